@@ -1,0 +1,29 @@
+"""Evolve tiny sparse networks that answer the easy inputs and defer the rest."""
+
+from importlib import import_module
+from typing import Any
+
+# Imported on first use, so that `neuroevo --help` does not wait for torch.
+_HOMES = {
+    "Cascade": "cascade.module",
+    "EvolvedClassifier": "estimators.evolved",
+    "EvolvedRegressor": "estimators.evolved",
+    "Graph": "nets.graph",
+    "InputError": "errors",
+    "PopulationNet": "nets.modules",
+    "SparseNet": "nets.modules",
+    "SymbolicRegressor": "estimators.symbolic",
+    "load": "runs.storage",
+    "minimize": "optim.minimize",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'neuroevo' has no attribute {name!r}")
+    return getattr(import_module(f"neuroevo.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Conventional networks, and their training with Lightning."""

@@ -1,0 +1,1 @@
+"""The cascade module, the choice of its stages, and their certification."""

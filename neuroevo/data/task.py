@@ -1,0 +1,35 @@
+"""The one shape in which data enters."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from torch.utils.data import Dataset
+
+Kind = Literal["classification", "regression", "forecast"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """Datasets of `(x, y)`, where y is an index into `classes` or, for the other kinds, a number.
+
+    A table's `train` is a `TableDataset`, whose columns are encoded only once the splits are known.
+    """
+
+    name: str
+    train: Dataset
+    test: Dataset | None = None  # None: the test rows are split off `train`
+    kind: Kind = "classification"
+    classes: tuple[str, ...] = ()
+    positive: str | None = None  # the class that the two-class rates are about
+    features: tuple[str, ...] = ()
+    ids: np.ndarray | None = None  # a name for each row of `train`; its position by default
+    groups: np.ndarray | None = None  # rows of `train` with the same value stay in one part
+    last_value: np.ndarray | None = None  # forecasts: the newest target known at each row of `train`
+    gap: int = 0  # forecasts: rows left out between parts, whose targets lie in the next part's past
+    notes: tuple[str, ...] = ()  # what the reader decided or left out, for the user to see
+
+    @property
+    def ordered(self) -> bool:
+        """Whether rows are in time order, which splits must then keep."""
+        return self.kind == "forecast"

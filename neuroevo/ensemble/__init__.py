@@ -1,0 +1,1 @@
+"""Diverse member selection and the GP combiner."""

@@ -1,0 +1,20 @@
+"""The error for input that the user can fix, and the checks that settings share."""
+
+import math
+from collections.abc import Collection
+
+
+class InputError(ValueError):
+    """Its message names the cause and the fix; the command line prints it without a traceback."""
+
+
+def check_range(name: str, value: float | None, low: float, high: float = math.inf) -> None:
+    """Refuse a setting outside [low, high]. None, which means "automatic" or "off", passes."""
+    if value is not None and not (low <= value <= high and math.isfinite(value)):
+        wanted = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+        raise InputError(f"{name} must be {wanted}, not {value}.")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")

@@ -1,0 +1,1 @@
+"""Designers, tuners and objectives, and the one loop that joins them."""

@@ -1,0 +1,1 @@
+"""NEAT, with the whole population held as flat arrays."""

@@ -1,0 +1,1 @@
+"""Genetic programming: trees, their operators and the adaptive search."""

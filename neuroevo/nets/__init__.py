@@ -1,0 +1,1 @@
+"""Sparse networks: the graph that every designer yields, and the modules that run it."""
