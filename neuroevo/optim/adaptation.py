@@ -1,0 +1,119 @@
+"""The rules by which the GA and GP set their own operators, mutation rate and population size.
+
+Each rule is updated once a generation from two [n] vectors: the offspring's losses, and the loss of
+each one's better parent. Only comparisons of losses are used, so their scale does not matter and NaN
+ranks last. A rule that is switched off is simply never updated, and keeps its starting value.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from neuroevo.errors import check_range
+from neuroevo.optim.losses import is_better, ranks
+
+
+@dataclass(kw_only=True)
+class Adaptations:
+    """Which rules a search updates."""
+
+    self_configuration: bool = True
+    adaptive_mutation: bool = True
+    adaptive_size: bool = True
+
+
+class SelfConfiguration:
+    """The probabilities of one group's operator variants, over a search of about `generations` updates."""
+
+    def __init__(self, variants: Sequence[str], generations: int) -> None:
+        check_range("The number of operator variants", len(variants), 1)
+        check_range("generations", generations, 1)
+        self.variants = tuple(variants)
+        self.probabilities = np.full(len(variants), 1 / len(variants))
+        self._floor = 3 / (10 * len(variants))
+        self._step = 2 / (len(variants) * generations)
+
+    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """[count] indices into `variants`, one for each offspring."""
+        return self.probabilities[:-1].cumsum().searchsorted(rng.random(count), side="right")
+
+    def update(self, choices: np.ndarray, losses: np.ndarray) -> None:
+        """Move probability to the variant whose offspring have the best mean rank; ties share it."""
+        if len(self.variants) == 1 or len(choices) == 0:
+            return
+        uses = np.bincount(choices, minlength=len(self.variants))
+        totals = np.bincount(choices, ranks(losses), minlength=len(self.variants))
+        means = np.where(uses > 0, totals / np.maximum(uses, 1), np.inf)
+        winners = means == means.min()
+        kept = np.maximum(self.probabilities - self._step, self._floor)
+        self.probabilities = kept + winners * ((1 - kept.sum()) / winners.sum())
+
+    def record(self, group: str) -> dict[str, float]:
+        """The probabilities under keys such as "crossover/uniform", for a run's history."""
+        return {f"{group}/{v}": p for v, p in zip(self.variants, self.probabilities.tolist(), strict=True)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"probabilities": self.probabilities.copy()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.probabilities = np.array(state["probabilities"], dtype=np.float64)
+
+
+class AdaptiveMutation:
+    """A mutation rate of `level` / L, where `level` starts at 1 and stays within a factor `limit` of it."""
+
+    def __init__(self, generations: int, limit: float = 8.0) -> None:
+        check_range("generations", generations, 1)
+        check_range("limit", limit, 1)
+        self.level = 1.0
+        self._limit = limit
+        self._gain = min(1.0, 4 / math.sqrt(generations))
+
+    def rate(self, length: int) -> float:
+        """The chance that each gene of a genome of `length` genes mutates."""
+        return min(0.5, self.level / length)
+
+    def update(self, losses: np.ndarray, parent_losses: np.ndarray) -> None:
+        if len(losses) == 0:
+            return
+        unharmed = 1 - np.count_nonzero(is_better(parent_losses, losses)) / len(losses)
+        level = self.level * math.exp(self._gain * (unharmed - 0.2))
+        self.level = min(max(level, 1 / self._limit), self._limit)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"level": self.level}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.level = state["level"]
+
+
+class AdaptiveSize:
+    """A population size between half and all of `initial`, led by the offspring's success rate."""
+
+    def __init__(self, initial: int) -> None:
+        check_range("population_size", initial, 2)
+        self._initial = initial
+        self._share = 1.0
+        self._mean_success: float | None = None
+
+    @property
+    def size(self) -> int:
+        return max(2, math.ceil(self._share * self._initial - 1e-9))
+
+    def update(self, losses: np.ndarray, parent_losses: np.ndarray) -> None:
+        if len(losses) == 0:
+            return
+        success = int(np.count_nonzero(is_better(losses, parent_losses))) / len(losses)
+        mean = success if self._mean_success is None else self._mean_success
+        if success != mean:
+            self._share = min(max(self._share + (0.05 if success < mean else -0.05), 0.5), 1.0)
+        self._mean_success = 0.9 * mean + 0.1 * success
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"share": self._share, "mean_success": self._mean_success}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._share, self._mean_success = state["share"], state["mean_success"]

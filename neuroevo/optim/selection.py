@@ -1,0 +1,61 @@
+"""Parent selection: from a loss vector to indices into it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from neuroevo.errors import check_choice
+from neuroevo.optim.losses import ranks
+
+_TOURNAMENTS = {f"tournament_{size}": size for size in (2, 3, 5, 7)}
+SELECTIONS = ("proportional", "stochastic_universal", "rank", *_TOURNAMENTS)
+
+
+def select(method: str, losses: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Draw `count` parents, with replacement and in random order, by one of `SELECTIONS`."""
+    check_choice("selection", method, SELECTIONS)
+    losses = np.asarray(losses, dtype=np.float64)
+    return _select(method, losses, ranks(losses), count, rng)
+
+
+def select_pairs(
+    methods: Sequence[str], choices: np.ndarray, losses: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """[n, 2] parents for n offspring, of which the i-th selects by `methods[choices[i]]`."""
+    losses = np.asarray(losses, dtype=np.float64)
+    places = ranks(losses)
+    drawn = []
+    for method, count in zip(methods, np.bincount(choices, minlength=len(methods)).tolist(), strict=True):
+        check_choice("selection", method, SELECTIONS)
+        drawn.append(_select(method, losses, places, 2 * count, rng))
+    pairs = np.empty((len(choices), 2), dtype=np.intp)
+    pairs[np.argsort(choices, kind="stable")] = np.concatenate(drawn).reshape(-1, 2)
+    return pairs
+
+
+def _select(
+    method: str, losses: np.ndarray, places: np.ndarray, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    if method in _TOURNAMENTS:
+        entrants = (rng.random((count, _TOURNAMENTS[method])) * len(losses)).astype(np.intp)
+        return entrants[np.arange(count), places[entrants].argmin(axis=1)]
+    wheel = (len(losses) - places if method == "rank" else _fitness(losses, places)).cumsum()
+    if method == "stochastic_universal":
+        # Shuffled, or neighbouring pointers would mate an individual with itself.
+        pointers = (rng.permutation(count) + rng.random()) / max(count, 1)
+    else:
+        pointers = rng.random(count)
+    return wheel[:-1].searchsorted(pointers * wheel[-1], side="right")
+
+
+def _fitness(losses: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """The distance below the worst finite loss, so that shifting or scaling a loss changes nothing."""
+    finite = np.isfinite(losses)
+    usable = losses[finite] / 2  # halved, so that the difference of two losses cannot overflow
+    if usable.size and not (losses == -np.inf).any():
+        distance = usable.max() - usable
+        if (widest := distance.max()) > 0:
+            fitness = np.zeros(len(losses))
+            fitness[finite] = distance / widest
+            return fitness
+    return (places == places.min()).astype(np.float64)
