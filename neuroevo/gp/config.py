@@ -1,0 +1,38 @@
+"""The settings of the tree search."""
+
+from dataclasses import dataclass, field
+
+from neuroevo.errors import InputError, check_choice, check_range
+from neuroevo.gp.operators import CROSSOVERS, INITIALISATIONS, MUTATIONS
+from neuroevo.optim.adaptation import Adaptations
+from neuroevo.optim.selection import SELECTIONS
+
+
+@dataclass(kw_only=True)
+class GPConfig:
+    """Each offspring draws one selection, one crossover and one mutation from the lists."""
+
+    population_size: int = 100
+    max_depth: int = 6
+    initial_depth: int = 3  # never more than max_depth, whatever is set here
+    initialisation: str = "half_and_half"
+    selections: list[str] = field(default_factory=lambda: list(SELECTIONS))
+    crossovers: list[str] = field(default_factory=lambda: list(CROSSOVERS))
+    mutations: list[str] = field(default_factory=lambda: list(MUTATIONS))
+    elite_share: float = 0.2  # of the parents, who compete with the offspring for a place; at least one does
+    node_penalty: float = 0.0  # added to the loss for each node
+    adaptations: Adaptations = field(default_factory=Adaptations)
+
+    def __post_init__(self) -> None:
+        check_range("population_size", self.population_size, 2)
+        check_range("max_depth", self.max_depth, 1)
+        check_range("initial_depth", self.initial_depth, 1)
+        check_choice("initialisation", self.initialisation, INITIALISATIONS)
+        check_range("elite_share", self.elite_share, 0, 1)
+        check_range("node_penalty", self.node_penalty, 0)
+        for name, known in (("selections", SELECTIONS), ("crossovers", CROSSOVERS), ("mutations", MUTATIONS)):
+            chosen = getattr(self, name)
+            if isinstance(chosen, str) or not chosen or len(set(chosen)) < len(chosen):
+                raise InputError(f"{name} must list one or more of {', '.join(known)}, each once.")
+            for variant in chosen:
+                check_choice(f"Each of {name}", variant, known)

@@ -1,0 +1,210 @@
+"""The adaptive search over trees, in the toolkit's ask/tell shape."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from neuroevo.errors import InputError
+from neuroevo.gp.config import GPConfig
+from neuroevo.gp.operators import CROSSOVERS, MUTATIONS, initial_tree, pick
+from neuroevo.gp.tree import Primitives, Tree, check_tree, depth, from_json, to_json
+from neuroevo.optim.adaptation import AdaptiveMutation, AdaptiveSize, SelfConfiguration
+from neuroevo.optim.losses import as_losses
+from neuroevo.optim.selection import select_pairs
+
+# A twin would waste an evaluation, but a small primitive set may have nothing new to offer.
+_TRIES_FOR_A_NEW_TREE = 5
+
+
+class _Brood(NamedTuple):
+    """Trees that wait for their losses, and how they were made. The first generation has no parents."""
+
+    trees: list[Tree]
+    choices: dict[str, np.ndarray]
+    parents: np.ndarray | None
+    generator_before: dict[str, Any]
+
+
+class TreeSearch:
+    """Genetic programming over any primitives. Lower losses are better, and NaN ranks last.
+
+    Args:
+        generations: about how many the caller will run; it sets the pace of the adaptations.
+        seeds: trees for the first generation. All are asked for, even more than `population_size`.
+
+    Attributes:
+        population: the kept trees, best first by loss plus node penalty.
+        losses: [len(population)] their losses as told, without that penalty.
+    """
+
+    def __init__(
+        self,
+        primitives: Primitives,
+        config: GPConfig,
+        generator: np.random.Generator,
+        *,
+        generations: int,
+        seeds: Sequence[Tree] = (),
+    ) -> None:
+        for seed in seeds:
+            check_tree(seed)
+            if depth(seed) > config.max_depth:
+                raise InputError(f"A seed has depth {depth(seed)}: raise max_depth from {config.max_depth}.")
+        self.config = config
+        self.population: list[Tree] = []
+        self.losses = np.empty(0)
+        self.generation = 0
+        self._primitives = primitives
+        self._generator = generator
+        self._seeds = list(seeds)
+        self._groups = {
+            "selection": SelfConfiguration(config.selections, generations),
+            "crossover": SelfConfiguration(config.crossovers, generations),
+            "mutation": SelfConfiguration(config.mutations, generations),
+        }
+        self._mutation = AdaptiveMutation(generations)
+        self._size = AdaptiveSize(config.population_size)
+        self._brood: _Brood | None = None
+
+    @property
+    def best(self) -> Tree:
+        self._require_population()
+        return self.population[0]
+
+    @property
+    def best_loss(self) -> float:
+        self._require_population()
+        return float(self.losses[0])
+
+    def ask(self) -> list[Tree]:
+        """The next generation's new trees. Asking again before `tell` gives the same ones."""
+        if self._brood is None:
+            self._brood = self._breed() if self.population else self._initialise()
+        return list(self._brood.trees)
+
+    def tell(self, losses: ArrayLike, trees: Sequence[Tree] | None = None) -> None:
+        """Take the losses of the trees last asked for, and optionally those trees with tuned leaves."""
+        brood = self._brood
+        if brood is None:
+            raise RuntimeError("Call ask() before tell().")
+        offspring = brood.trees if trees is None else list(trees)
+        if len(offspring) != len(brood.trees):
+            raise InputError(f"Expected the {len(brood.trees)} trees back, but got {len(offspring)}.")
+        values = as_losses(losses, len(offspring))
+        if brood.parents is not None:
+            # The population is sorted, so the better parent is the earlier one.
+            parent_scores = self._scores(self.population, self.losses)[brood.parents.min(axis=1)]
+            self._adapt(brood.choices, self._scores(offspring, values), parent_scores)
+        elites = max(1, round(self.config.elite_share * len(self.population)))
+        self._keep(offspring + self.population[:elites], np.concatenate([values, self.losses[:elites]]))
+        self._brood = None
+        self.generation += 1
+
+    def rescore(self, losses: ArrayLike, extra: Sequence[Tree] = ()) -> None:
+        """Take new losses for `population` followed by `extra`, when the rows behind the loss have changed.
+
+        The `extra` trees, such as the best one on all rows, compete for a place.
+        """
+        if self._brood is not None:
+            raise RuntimeError("Call rescore() after tell() and before the next ask().")
+        trees = self.population + list(extra)
+        self._keep(trees, as_losses(losses, len(trees)))
+
+    def record(self) -> dict[str, float]:
+        """One row of a run's history: the state after the last `tell`."""
+        record = {
+            "generation": self.generation,
+            "best_loss": self.best_loss,
+            "population_size": self._size.size,
+            "mean_nodes": sum(map(len, self.population)) / len(self.population),
+            "mutation_level": self._mutation.level,
+        }
+        for name, group in self._groups.items():
+            record |= group.record(name)
+        return record
+
+    def state_dict(self) -> dict[str, Any]:
+        """Between `ask` and `tell`, this is the state before that `ask`."""
+        return {
+            "generation": self.generation,
+            "population": [to_json(tree) for tree in self.population],
+            "losses": self.losses.copy(),
+            "generator": self._brood.generator_before if self._brood else self._generator_state(),
+            "groups": {name: group.state_dict() for name, group in self._groups.items()},
+            "mutation": self._mutation.state_dict(),
+            "size": self._size.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.generation = state["generation"]
+        self.population = [from_json(nodes) for nodes in state["population"]]
+        self.losses = np.array(state["losses"], dtype=np.float64)
+        self._generator.bit_generator.state = state["generator"]
+        for name, group in self._groups.items():
+            group.load_state_dict(state["groups"][name])
+        self._mutation.load_state_dict(state["mutation"])
+        self._size.load_state_dict(state["size"])
+        self._brood = None
+
+    def _initialise(self) -> _Brood:
+        config, before = self.config, self._generator_state()
+        max_depth = min(config.initial_depth, config.max_depth)
+        trees, known = list(self._seeds), set(self._seeds)
+        while len(trees) < config.population_size:
+            for _ in range(_TRIES_FOR_A_NEW_TREE):
+                tree = initial_tree(config.initialisation, self._primitives, max_depth, self._generator)
+                if tree not in known:
+                    break
+            trees.append(tree)
+            known.add(tree)
+        return _Brood(trees, {}, None, before)
+
+    def _breed(self) -> _Brood:
+        config, generator, before = self.config, self._generator, self._generator_state()
+        choices = {name: group.draw(self._size.size, generator) for name, group in self._groups.items()}
+        scores = self._scores(self.population, self.losses)
+        parents = select_pairs(config.selections, choices["selection"], scores, generator)
+        trees, known = [], set(self.population)
+        for (first, second), crossover, mutation in zip(
+            parents.tolist(), choices["crossover"].tolist(), choices["mutation"].tolist(), strict=True
+        ):
+            cross, mutate = CROSSOVERS[config.crossovers[crossover]], MUTATIONS[config.mutations[mutation]]
+            child = cross(self.population[first], self.population[second], config.max_depth, generator)
+            places = (generator.random(len(child)) < self._mutation.rate(len(child))).nonzero()[0].tolist()
+            for _ in range(_TRIES_FOR_A_NEW_TREE):
+                if places:
+                    child = mutate(child, places, self._primitives, config.max_depth, generator)
+                if child not in known:
+                    break
+                places = [pick(range(len(child)), generator)]
+            trees.append(child)
+            known.add(child)
+        return _Brood(trees, choices, parents, before)
+
+    def _adapt(self, choices: dict[str, np.ndarray], scores: np.ndarray, parent_scores: np.ndarray) -> None:
+        adaptations = self.config.adaptations
+        if adaptations.self_configuration:
+            for name, group in self._groups.items():
+                group.update(choices[name], scores)
+        if adaptations.adaptive_mutation:
+            self._mutation.update(scores, parent_scores)
+        if adaptations.adaptive_size:
+            self._size.update(scores, parent_scores)
+
+    def _keep(self, trees: list[Tree], losses: np.ndarray) -> None:
+        # Of equals the smaller tree wins, and then the earlier one: offspring, so that the search can drift.
+        sizes = np.array([len(tree) for tree in trees])
+        order = np.lexsort((sizes, self._scores(trees, losses)))[: self._size.size]
+        self.population, self.losses = [trees[index] for index in order], losses[order]
+
+    def _scores(self, trees: Sequence[Tree], losses: np.ndarray) -> np.ndarray:
+        return losses + self.config.node_penalty * np.array([len(tree) for tree in trees])
+
+    def _generator_state(self) -> dict[str, Any]:
+        return dict(self._generator.bit_generator.state)
+
+    def _require_population(self) -> None:
+        if not self.population:
+            raise RuntimeError("There is no best tree before the first tell().")

@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from neuroevo.gp import operators
+from neuroevo.gp.tree import Node, Primitives, check_tree, depth, levels
+
+PRIMITIVES = Primitives(
+    functions=(Node("u", 1), Node("v", 1), Node("f", 2), Node("g", 2), Node("t", 3)),
+    draw_leaf=lambda generator: Node("abcd"[generator.integers(4)]),
+)
+ARITIES = {node.symbol: node.arity for node in PRIMITIVES.functions}
+
+
+def parse(prefix):
+    return tuple(Node(symbol, ARITIES.get(symbol, 0)) for symbol in prefix)
+
+
+def outcomes(operator, *arguments):
+    generator = np.random.default_rng(0)
+    return {"".join(node.symbol for node in operator(*arguments, generator)) for _ in range(400)}
+
+
+def leaf_levels(tree):
+    return {level for node, level in zip(tree, levels(tree), strict=True) if node.arity == 0}
+
+
+@pytest.mark.parametrize(
+    ("method", "expected"), [("full", {3}), ("grow", {0, 1, 2, 3}), ("half_and_half", {0, 1, 2, 3})]
+)
+def test_where_each_initialisation_puts_its_leaves(method, expected):
+    generator = np.random.default_rng(0)
+    trees = [operators.initial_tree(method, PRIMITIVES, 3, generator) for _ in range(100)]
+    assert set().union(*map(leaf_levels, trees)) == expected
+
+
+def test_uniform_crossover_mixes_symbols_and_takes_unlike_subtrees_whole():
+    # f(a, u(b)) with g(g(c, d), v(c))
+    expected = {
+        root + left + unary + leaf
+        for root in "fg"
+        for left in ("a", "gcd")
+        for unary in "uv"
+        for leaf in "bc"
+    }
+    assert outcomes(operators.uniform_crossover, parse("faub"), parse("ggcdvc"), 2) == expected
+
+
+def test_one_point_crossover_cuts_only_in_the_common_region():
+    assert outcomes(operators.one_point_crossover, parse("faub"), parse("ggcdvc"), 2) == {
+        "fgcdub",
+        "favc",
+        "fauc",
+    }
+
+
+def test_subtree_crossover_shortens_a_branch_that_would_pass_the_limit():
+    assert outcomes(operators.subtree_crossover, parse("ua"), parse("vb"), 2) == {"vb", "b", "uvb", "ub"}
+    assert outcomes(operators.subtree_crossover, parse("ua"), parse("vb"), 1) == {"vb", "b", "ub"}
+
+
+def test_point_mutation_changes_the_given_places_and_keeps_arities():
+    found = outcomes(operators.point_mutation, parse("faub"), [0, 3], PRIMITIVES, 2)
+    assert found == {"gaua", "gaub", "gauc", "gaud"}
+
+
+def test_subtree_mutation_leaves_the_rest_alone():
+    found = outcomes(operators.subtree_mutation, parse("fuab"), [1], PRIMITIVES, 2)
+    assert all(child[0] == "f" and child[-1] == "b" for child in found)
+    assert {len(child) for child in found} == {3, 4, 5, 6}
+
+
+def test_insert_mutation_keeps_the_old_subtree_as_an_argument():
+    found = outcomes(operators.insert_mutation, parse("x"), [0], PRIMITIVES, 1)
+    assert all(child[0] in ARITIES and child.count("x") == 1 for child in found)
+    assert {child.index("x") for child in found} == {1, 2, 3}
+    assert outcomes(operators.insert_mutation, parse("ux"), [0, 1], PRIMITIVES, 1) == {"ux"}
+
+
+def test_shrink_mutation_puts_an_argument_in_its_functions_place():
+    assert outcomes(operators.shrink_mutation, parse("ufavb"), [1, 2], PRIMITIVES, 3) == {"ua", "uvb"}
+
+
+@settings(derandomize=True, deadline=None, max_examples=60, database=None)
+@given(seed=st.integers(0, 10**6), max_depth=st.integers(1, 4))
+def test_every_child_is_a_tree_within_the_depth_limit(seed, max_depth):
+    generator = np.random.default_rng(seed)
+    first, second = (
+        operators.initial_tree("half_and_half", PRIMITIVES, max_depth, generator) for _ in range(2)
+    )
+    places = np.flatnonzero(generator.random(len(first)) < 0.4).tolist()
+    offspring = [cross(first, second, max_depth, generator) for cross in operators.CROSSOVERS.values()]
+    offspring += [
+        mutate(first, places, PRIMITIVES, max_depth, generator) for mutate in operators.MUTATIONS.values()
+    ]
+    for child in offspring:
+        check_tree(child)
+        assert depth(child) <= max_depth
