@@ -1,0 +1,24 @@
+"""A table's rows, before they are encoded."""
+
+import numpy as np
+import pandas as pd
+from torch.utils.data import Dataset
+
+
+class TableDataset(Dataset):
+    """Typed feature columns and their targets: int64 class indices, or floats.
+
+    The columns stay as read because their encoding may be fitted only on the training rows.
+    """
+
+    def __init__(self, frame: pd.DataFrame, y: np.ndarray) -> None:
+        if len(frame) != len(y):
+            raise ValueError(f"{len(frame)} rows of features do not match {len(y)} targets.")
+        self.frame = frame
+        self.y = y
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getitem__(self, index: int) -> tuple[pd.Series, np.generic]:
+        return self.frame.iloc[index], self.y[index]

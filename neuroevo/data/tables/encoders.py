@@ -1,0 +1,126 @@
+"""How one column becomes floats. The fields of these classes are a stored format: add, never change."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import pandas as pd
+
+from neuroevo.data.tables.columns import ColumnType, place
+from neuroevo.data.tables.names import match_names
+from neuroevo.errors import InputError
+
+MAX_CATEGORIES = 32
+_DAY = np.timedelta64(1, "D")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NumberEncoder:
+    type: ClassVar[ColumnType] = "number"
+    fill: float
+
+    @classmethod
+    def fit(cls, column: pd.Series) -> "NumberEncoder":
+        check_finite(column)
+        return cls(fill=float(column.median()))
+
+    def features(self, name: str) -> list[str]:
+        return [name]
+
+    def encode(self, column: pd.Series) -> np.ndarray:
+        check_finite(column)
+        return column.fillna(self.fill).to_numpy()[:, None]
+
+    def describe(self) -> str:
+        return f"as it is; {self.fill:g} where missing"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CategoryEncoder:
+    """A missing, rare or unseen value has 0 in every column."""
+
+    type: ClassVar[ColumnType] = "category"
+    categories: list[str]
+
+    @classmethod
+    def fit(cls, column: pd.Series) -> "CategoryEncoder":
+        counts = column.value_counts().sort_index().sort_values(ascending=False, kind="stable")
+        return cls(categories=sorted(counts.index[:MAX_CATEGORIES]))
+
+    def features(self, name: str) -> list[str]:
+        return [f"{name}={category}" for category in self.categories]
+
+    def encode(self, column: pd.Series) -> np.ndarray:
+        codes, values = pd.factorize(column)
+        # One value at a time, so that a row's encoding does not depend on the rows beside it.
+        matches = [match_names([value], self.categories).get(value) for value in values]
+        places = np.array(
+            [-1 if match is None else self.categories.index(match) for match in [*matches, None]]
+        )
+        return places[codes][:, None] == np.arange(len(self.categories))
+
+    def describe(self) -> str:
+        most = ", the most frequent" if len(self.categories) == MAX_CATEGORIES else ""
+        return f"one-hot, {len(self.categories)} categories{most}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DateEncoder:
+    """Days since `origin`, and the sine and cosine of each cycle, so that December lies beside January."""
+
+    type: ClassVar[ColumnType] = "date"
+    origin: str  # the median date; counting from it keeps hours within float32's precision
+    trend: bool
+    cycles: list[str]
+
+    @classmethod
+    def fit(cls, column: pd.Series, trend: bool) -> "DateEncoder":
+        dates = column.dropna().sort_values()
+        cycles = [cycle for cycle in ("month", "weekday", "hour") if _phase(dates, cycle).nunique() > 1]
+        if dates.dt.is_month_start.all() or dates.dt.is_month_end.all():  # monthly: the weekday is noise
+            cycles = [cycle for cycle in cycles if cycle != "weekday"]
+        return cls(origin=dates.iloc[len(dates) // 2].isoformat(), trend=trend, cycles=cycles)
+
+    def features(self, name: str) -> list[str]:
+        waves = [f"{name} {cycle} {wave}" for cycle in self.cycles for wave in ("sin", "cos")]
+        return [f"{name} days"] * self.trend + waves
+
+    def encode(self, column: pd.Series) -> np.ndarray:
+        origin = pd.Timestamp(self.origin)
+        dates = column.fillna(origin)
+        parts = [(dates - origin) / _DAY] * self.trend
+        for cycle in self.cycles:
+            angle = 2 * np.pi * _phase(dates, cycle)
+            parts += [np.sin(angle), np.cos(angle)]
+        return np.array(parts).reshape(len(parts), len(dates)).T
+
+    def describe(self) -> str:
+        parts = [f"days since {self.origin[:10]}"] * self.trend + [f"{cycle} cycle" for cycle in self.cycles]
+        return ", ".join(parts) or "orders the rows"
+
+
+Encoder = NumberEncoder | CategoryEncoder | DateEncoder
+ENCODERS: dict[str, type[Encoder]] = {
+    "number": NumberEncoder,
+    "category": CategoryEncoder,
+    "date": DateEncoder,
+}
+
+
+def _phase(dates: pd.Series, cycle: str) -> pd.Series:
+    """How far through the cycle each date is, from 0 to 1."""
+    if cycle == "month":
+        return (dates.dt.month - 1) / 12
+    if cycle == "weekday":
+        return dates.dt.weekday / 7
+    return (dates - dates.dt.normalize()) / _DAY
+
+
+def check_finite(column: pd.Series) -> None:
+    beyond = np.abs(column.to_numpy()) > np.finfo(np.float32).max
+    if beyond.any():
+        position = int(beyond.argmax())
+        raise InputError(
+            f"{place(column, position)}: {column.iloc[position]:g} is infinite or too large for float32. "
+            "Correct it, or list it in task.missing."
+        )

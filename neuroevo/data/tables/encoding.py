@@ -1,0 +1,159 @@
+"""From a table's columns to a model's floats, fitted on training rows and saved with the model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from neuroevo.data.tables.columns import ColumnType, type_columns, type_of
+from neuroevo.data.tables.encoders import ENCODERS, CategoryEncoder, DateEncoder, Encoder, NumberEncoder
+from neuroevo.data.tables.lags import lag_name
+from neuroevo.data.tables.options import ReadOptions
+from neuroevo.data.tables.source import Source
+from neuroevo.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
+
+FORMAT = 1
+MAX_ENCODED_VALUES = 250_000_000  # 1 GB of float32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Column:
+    name: str
+    type: ColumnType
+    missing: int  # training rows without a value; if there were any, a feature flags the gaps
+    encoder: Encoder | None  # None: the column never varied in training, and is not needed
+
+    @property
+    def features(self) -> list[str]:
+        if self.encoder is None:
+            return []
+        return self.encoder.features(self.name) + [f"{self.name} missing"] * bool(self.missing)
+
+
+@dataclass(frozen=True)
+class TableEncoding:
+    """Imputes, one-hot encodes and expands dates. It does not scale: models own their scaling."""
+
+    columns: Sequence[Column]
+    source: Source
+
+    @classmethod
+    def fit(cls, frame: pd.DataFrame) -> "TableEncoding":
+        """Learn from training rows, whose dtypes say which columns are numbers, dates and categories."""
+        source = Source.of(frame)
+        frame = frame.rename(columns=str)
+        types = {name: type_of(frame[name]) for name in frame.columns}
+        frame, _ = type_columns(frame, types, ReadOptions(missing=source.missing))
+        # A forecaster is always used after its training dates, where a trend could only extrapolate.
+        columns = [_fit_column(frame[name], trend=source.lags is None) for name in frame.columns]
+        encoding = cls(columns, source)
+        if not encoding.features:
+            raise InputError("No feature column varies in the training rows, so there is nothing to learn.")
+        return encoding
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return tuple(feature for column in self.columns for feature in column.features)
+
+    def read(self, path: str | Path, **options: Any) -> pd.DataFrame:
+        """A new file of the training table, with one row for each prediction, ready for `encode`.
+
+        The index holds the row ids; for a forecaster, those of the rows that it forecasts from.
+        `options` are the fields of `ReadOptions`.
+        """
+        frame = self.source.read(path, self._raw_types(), ReadOptions(**options))
+        if (lags := self.source.lags) is None:
+            return frame
+        if lags.time is not None:
+            frame = lags.in_order(frame)
+            frame = frame.set_axis(frame[lags.time].astype(str).to_numpy())
+        return lags.apply(frame)
+
+    def encode(self, frame: pd.DataFrame) -> "torch.Tensor":
+        """Float32 `[N, features]`. Columns are found by name, and others are ignored.
+
+        A forecaster also takes the raw series, and then gives a row for each time that has enough
+        history, oldest first.
+        """
+        import torch
+
+        return torch.from_numpy(self.to_array(frame))
+
+    def to_array(self, frame: pd.DataFrame) -> np.ndarray:
+        """`encode`, without torch."""
+        if not isinstance(frame, pd.DataFrame):
+            raise InputError(f"A table's rows must be a pandas DataFrame, not {type(frame).__name__}.")
+        if frame.index.name in self.source.names and frame.index.name not in frame.columns:
+            frame = frame.reset_index()
+        lags = self.source.lags
+        if lags is not None and self.columns[0].name not in frame.columns:
+            frame = lags.apply(lags.in_order(self.source.select(frame, self._raw_types())))
+        frame = self.source.select(frame, {one.name: one.type for one in self.columns if one.features})
+        if len(frame) * len(self.features) > MAX_ENCODED_VALUES:
+            raise InputError(
+                f"{len(frame):,} rows of {len(self.features):,} features pass the limit of "
+                f"{MAX_ENCODED_VALUES:,} values. Use fewer rows, or add columns to task.ignore."
+            )
+        blocks = []
+        for column in self.columns:
+            if column.encoder is not None and column.features:
+                blocks.append(column.encoder.encode(frame[column.name]))
+                if column.missing:
+                    blocks.append(frame[column.name].isna().to_numpy()[:, None])
+        return np.ascontiguousarray(np.concatenate(blocks, axis=1, dtype=np.float32))
+
+    def describe(self) -> list[dict[str, Any]]:
+        """For each column: its `name`, its `type`, how many training rows were `missing`, its `encoding`."""
+        rows = []
+        for column in self.columns:
+            outcome = "left out: it never varies"
+            if column.encoder is not None:
+                outcome = column.encoder.describe() + "; gaps flagged" * bool(column.missing)
+            rows.append(
+                {"name": column.name, "type": column.type, "missing": column.missing, "encoding": outcome}
+            )
+        return rows
+
+    def to_json(self) -> dict[str, Any]:
+        columns = [asdict(column) for column in self.columns]
+        return {"format": FORMAT, "columns": columns, "source": self.source.to_json()}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "TableEncoding":
+        try:
+            if data["format"] > FORMAT:
+                raise InputError("This table encoding was saved by a newer neuroevo. Upgrade to read it.")
+            columns = [
+                Column(**{**one, "encoder": one["encoder"] and ENCODERS[one["type"]](**one["encoder"])})
+                for one in data["columns"]
+            ]
+            return cls(columns, Source.from_json(data["source"]))
+        except (AttributeError, KeyError, TypeError) as error:
+            raise InputError(f"The saved table encoding is damaged: {error!r}.") from error
+
+    def _raw_types(self) -> dict[str, ColumnType]:
+        """The columns that a new file must have."""
+        if self.source.lags is None:
+            return {column.name: column.type for column in self.columns if column.features}
+        types = {column.name: column.type for column in self.columns}
+        return {name: types[lag_name(name, 0)] for name in self.source.lags.counts}
+
+
+def _fit_column(column: pd.Series, trend: bool) -> Column:
+    kind = type_of(column)
+    encoder: Encoder | None
+    if column.nunique(dropna=False) < 2:
+        encoder = None
+    elif kind == "number":
+        encoder = NumberEncoder.fit(column)
+    elif kind == "date":
+        encoder = DateEncoder.fit(column, trend)
+    else:
+        encoder = CategoryEncoder.fit(column)
+    return Column(name=str(column.name), type=kind, missing=int(column.isna().sum()), encoder=encoder)

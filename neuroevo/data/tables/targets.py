@@ -1,0 +1,56 @@
+"""What a target column asks for: classes or numbers."""
+
+import numpy as np
+import pandas as pd
+
+from neuroevo.data.tables.columns import as_text, type_of
+from neuroevo.data.tables.names import fold, listing, match_names
+from neuroevo.errors import InputError
+
+MAX_CLASSES = 1000
+_FEW_VALUES = 20
+_OPPOSITES = ({"0": "1", "-1": "1", "no": "yes", "n": "y", "false": "true", "negative": "positive"}).items()
+
+
+def holds_classes(target: pd.Series) -> bool:
+    """Whether an observed target is classes; refuses one that could as well be a quantity."""
+    values = np.sort(target.unique())
+    if type_of(target) == "category" or len(values) <= 2:
+        return True
+    whole = (values % 1 == 0).all()
+    repeats = len(target) / len(values)
+    codes = whole and values[0] in (0, 1) and values[-1] <= len(values) and repeats >= 5
+    if codes or (len(values) <= _FEW_VALUES and (whole or repeats >= 2)):
+        raise InputError(
+            f"The target {target.name!r} ({listing(map(as_text, values), 6)}) could be classes or numbers. "
+            "Set task.kind=classification or task.kind=regression."
+        )
+    return False
+
+
+def number_classes(target: pd.Series) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Each row's class index, and the class names in sorted order."""
+    codes, values = pd.factorize(target, sort=True)
+    if len(values) > MAX_CLASSES or (len(values) > _FEW_VALUES and len(values) > len(target) / 2):
+        raise InputError(
+            f"The target {target.name!r} has {len(values):,} values in {len(target):,} rows: too many for "
+            "classes. Check task.target, or set task.kind=regression if it is a quantity."
+        )
+    return codes.astype(np.int64), tuple(as_text(value) for value in values)
+
+
+def find_positive(positive: object, classes: tuple[str, ...]) -> str:
+    name = as_text(positive)
+    found = match_names([name], classes).get(name)
+    if found is None:
+        raise InputError(f"task.positive={positive} is not one of the classes: {listing(classes)}.")
+    if len(classes) != 2:
+        raise InputError(f"task.positive needs two classes, but there are {len(classes)}. Remove it.")
+    return found
+
+
+def usual_positive(y: np.ndarray, classes: tuple[str, ...]) -> str:
+    """Of two classes, the one that means "yes", or else the rarer."""
+    if tuple(map(fold, classes)) in _OPPOSITES:
+        return classes[1]
+    return classes[int(y.mean() <= 0.5)]

@@ -1,0 +1,178 @@
+"""A user's own table, for classification, regression or forecasting."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from neuroevo.data.tables import targets
+from neuroevo.data.tables.columns import as_text, type_of
+from neuroevo.data.tables.dataset import TableDataset
+from neuroevo.data.tables.files import MAX_CELLS
+from neuroevo.data.tables.lags import Lags, lag_name
+from neuroevo.data.tables.options import ReadOptions
+from neuroevo.data.tables.roles import ColumnKey, Table, group_labels, read_roles
+from neuroevo.data.task import Kind, Task
+from neuroevo.errors import InputError, check_choice
+
+_FORECAST_DEFAULTS = {"lags": 24, "outside_lags": 1, "horizon": 1}
+
+
+def load(
+    path: str | Path,
+    target: ColumnKey,
+    kind: Kind | None = None,
+    positive: str | float | None = None,
+    ignore: Sequence[ColumnKey] = (),
+    group: ColumnKey | None = None,
+    *,
+    keep: Sequence[ColumnKey] = (),
+    categorical: Sequence[ColumnKey] = (),
+    match_case: bool = False,
+    lags: int = _FORECAST_DEFAULTS["lags"],
+    outside_lags: int = _FORECAST_DEFAULTS["outside_lags"],
+    horizon: int = _FORECAST_DEFAULTS["horizon"],
+    **reading: Any,
+) -> Task:
+    """docs/tables.md explains the settings. `reading` holds the fields of `ReadOptions`, such as `header`."""
+    if kind is not None:
+        check_choice("task.kind", kind, ("classification", "regression", "forecast"))
+    for name, value in {"lags": lags, "outside_lags": outside_lags, "horizon": horizon}.items():
+        if not isinstance(value, int) or value < 1:
+            raise InputError(f"task.{name} must be a whole number from 1, not {value!r}.")
+        if kind != "forecast" and value != _FORECAST_DEFAULTS[name]:
+            raise InputError(f"task.{name} applies only with task.kind=forecast.")
+    if positive is not None and kind not in (None, "classification"):
+        raise InputError(f"task.positive names a class, so it does not apply to task.kind={kind}.")
+    if group is not None and kind == "forecast":
+        raise InputError("split.group does not apply to a forecast, which is one series, split by time.")
+
+    table = read_roles(
+        path,
+        ReadOptions(**reading),
+        target=target,
+        group=group,
+        ignore=ignore,
+        keep=keep,
+        categorical=categorical,
+        match_case=match_case,
+    )
+    _check_target(table.target, kind)
+    if kind == "forecast":
+        return _forecast(Path(path).stem, table, lags, outside_lags, horizon)
+    return _independent_rows(Path(path).stem, table, kind, positive)
+
+
+def _check_target(target: pd.Series, kind: Kind | None) -> None:
+    values = target.dropna().unique()
+    if len(values) < 2:
+        fault = f"is always {as_text(values[0])!r}" if len(values) else "is empty"
+        raise InputError(
+            f"The target {target.name!r} {fault}, so there is nothing to learn. Check task.target."
+        )
+    if type_of(target) == "date":
+        raise InputError(
+            f"The target {target.name!r} holds dates, not classes or numbers. Check task.target."
+        )
+    if kind in ("regression", "forecast") and type_of(target) != "number":
+        raise InputError(
+            f"task.kind={kind} needs numbers, but the target {target.name!r} has categories such as {values[0]!r}."
+        )
+
+
+def _unobserved_note(target: pd.Series) -> list[str]:
+    count = target.isna().sum()
+    return [f"Left out {count:,} of {len(target):,} rows, which have no target."] if count else []
+
+
+def _independent_rows(name: str, table: Table, kind: Kind | None, positive: object) -> Task:
+    if table.features.columns.empty:
+        raise InputError(
+            " ".join(
+                ["The table has no feature column.", *table.notes, "For a series, set task.kind=forecast."]
+            )
+        )
+    notes = [*table.notes, *_unobserved_note(table.target)]
+    observed = table.target.notna().to_numpy()
+    target = table.target[observed]
+    if kind is None:
+        kind = "classification" if positive is not None or targets.holds_classes(target) else "regression"
+
+    classes: tuple[str, ...] = ()
+    positive_class = None
+    if kind == "regression":
+        y = target.to_numpy(dtype=np.float64, copy=True)
+    else:
+        y, classes = targets.number_classes(target)
+        if positive is not None:
+            positive_class = targets.find_positive(positive, classes)
+        elif len(classes) == 2:
+            positive_class = targets.usual_positive(y, classes)
+            notes.append(f"The positive class is {positive_class!r}. To change it, set task.positive.")
+    frame = table.source.attach(table.features[observed].reset_index(drop=True))
+    return Task(
+        name=name,
+        train=TableDataset(frame, y),
+        kind=kind,
+        classes=classes,
+        positive=positive_class,
+        features=tuple(frame.columns),
+        ids=table.ids[observed],
+        groups=None if table.groups is None else group_labels(table.groups[observed]),
+        notes=tuple(notes),
+    )
+
+
+def _forecast(name: str, table: Table, target_lags: int, outside_lags: int, horizon: int) -> Task:
+    target = str(table.target.name)
+    dates = [column for column in table.features if type_of(table.features[column]) == "date"]
+    counts = {target: target_lags} | {
+        column: 1 if column in dates else outside_lags for column in table.features
+    }
+    lags = Lags(counts=counts, horizon=horizon, time=dates[0] if dates else None)
+    if len(table.target) <= lags.history + horizon:
+        raise InputError(
+            f"{len(table.target)} rows are too few for {lags.history} lags and a horizon of {horizon}. "
+            "Lower task.lags or task.horizon."
+        )
+    if len(table.target) * sum(counts.values()) > MAX_CELLS:
+        raise InputError(f"The lags make over {MAX_CELLS:,} cells. Lower task.lags or task.outside_lags.")
+
+    unordered = pd.concat([table.target, table.features], axis=1)
+    series = lags.in_order(unordered)
+    frame = lags.apply(series)
+    future = series[target].shift(-horizon).iloc[lags.history - 1 :]
+    last_value = frame[lag_name(target, 0)]
+    scored = (future.notna() & last_value.notna()).to_numpy()
+    if not scored.any():
+        raise InputError(f"The target {target!r} has no values after the first lags. Lower task.lags.")
+    ids = table.ids if lags.time is None else series[lags.time].astype(str).to_numpy()
+
+    notes = [*table.notes, *_order_notes(series, lags.time), *_unobserved_note(future.iloc[:-horizon])]
+    frame = replace(table.source, lags=lags).attach(frame[scored].reset_index(drop=True))
+    return Task(
+        name=name,
+        train=TableDataset(frame, future.to_numpy()[scored]),
+        kind="forecast",
+        features=tuple(frame.columns),
+        ids=ids[lags.history - 1 :][scored],
+        last_value=last_value.to_numpy()[scored],
+        # A target h rows ahead is known only then, so the last h - 1 would be later than the next origin.
+        gap=horizon - 1,
+        notes=tuple(notes),
+    )
+
+
+def _order_notes(series: pd.DataFrame, time: str | None) -> list[str]:
+    if time is None:
+        return ["There is no date column: rows are taken to be evenly spaced, oldest first."]
+    notes = [] if series.index.is_monotonic_increasing else [f"Sorted the rows by {time!r}, oldest first."]
+    steps = series[time].diff().dropna()
+    if long_steps := (steps > 1.5 * steps.median()).sum():
+        notes.append(
+            f"Column {time!r} has {long_steps:,} longer steps than usual. Lags count rows, not time."
+        )
+    return notes
