@@ -1,0 +1,117 @@
+"""Many graphs in one set of arrays, so that a population needs no object per member."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from neuroevo.errors import InputError
+from neuroevo.nets.graph import Graph
+from neuroevo.nets.topology import gather_runs, reaches, starts_of
+
+ARRAYS = ("source", "target", "weight", "bias", "activation")
+
+
+@dataclass(frozen=True, eq=False)
+class GraphBatch:
+    """The arrays of `Graph`, end to end; `edge_starts` and `node_starts`, `[P + 1]`, mark the joints."""
+
+    n_inputs: int
+    n_outputs: int
+    edge_starts: np.ndarray
+    node_starts: np.ndarray
+    source: np.ndarray
+    target: np.ndarray
+    weight: np.ndarray
+    bias: np.ndarray
+    activation: np.ndarray
+
+    @classmethod
+    def of(cls, graphs: Iterable[Graph]) -> "GraphBatch":
+        if isinstance(graphs, GraphBatch):
+            return graphs
+        members = list(graphs)
+        shapes = {(graph.n_inputs, graph.n_outputs) for graph in members}
+        if len(shapes) != 1:
+            raise InputError(
+                f"A population needs at least one graph, all of one (inputs, outputs); got {sorted(shapes)}."
+            )
+        return cls(
+            *shapes.pop(),
+            starts_of(np.array([len(graph.weight) for graph in members])),
+            starts_of(np.array([len(graph.bias) for graph in members])),
+            *(np.concatenate([getattr(graph, name) for graph in members]) for name in ARRAYS),
+        )
+
+    def __len__(self) -> int:
+        return len(self.edge_starts) - 1
+
+    def __getitem__(self, member: int) -> Graph:
+        member = range(len(self))[member]
+        edges = slice(*self.edge_starts[member : member + 2])
+        nodes = slice(*self.node_starts[member : member + 2])
+        return Graph(
+            self.n_inputs,
+            self.n_outputs,
+            *(array[edges].copy() for array in (self.source, self.target, self.weight)),
+            *(array[nodes].copy() for array in (self.bias, self.activation)),
+        )
+
+    def __iter__(self) -> Iterator[Graph]:
+        return (self[member] for member in range(len(self)))
+
+    def take(self, members: np.ndarray) -> Self:
+        edges, _ = gather_runs(self.edge_starts, members)
+        nodes, _ = gather_runs(self.node_starts, members)
+        return replace(
+            self,
+            edge_starts=starts_of(np.diff(self.edge_starts)[members]),
+            node_starts=starts_of(np.diff(self.node_starts)[members]),
+            source=self.source[edges],
+            target=self.target[edges],
+            weight=self.weight[edges],
+            bias=self.bias[nodes],
+            activation=self.activation[nodes],
+        )
+
+    @cached_property
+    def edge_owner(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self)), np.diff(self.edge_starts))
+
+    @cached_property
+    def node_owner(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self)), np.diff(self.node_starts))
+
+    def joint(self, member: np.ndarray, node: np.ndarray) -> np.ndarray:
+        """Number the nodes of all members as one graph's, in which they share the inputs."""
+        return np.where(node < self.n_inputs, node, node + self.node_starts[member])
+
+    @cached_property
+    def joint_edges(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.joint(self.edge_owner, self.source), self.joint(self.edge_owner, self.target)
+
+    @property
+    def joint_outputs(self) -> np.ndarray:
+        return (self.n_inputs + self.node_starts[:-1, None] + np.arange(self.n_outputs)).ravel()
+
+    @cached_property
+    def _live_edges(self) -> np.ndarray:
+        source, target = self.joint_edges
+        outputs = np.zeros(self.n_inputs + len(self.bias), dtype=bool)
+        outputs[self.joint_outputs] = True
+        return reaches(source, target, outputs)[target]
+
+    @cached_property
+    def macs(self) -> np.ndarray:
+        """`[P]`: each member's `Graph.macs`."""
+        return np.bincount(self.edge_owner[self._live_edges], minlength=len(self))
+
+    @cached_property
+    def n_inputs_read(self) -> np.ndarray:
+        """`[P]`: how many inputs each member's outputs depend on."""
+        reads = self._live_edges & (self.source < self.n_inputs)
+        read = np.zeros((len(self), self.n_inputs), dtype=bool)
+        read[self.edge_owner[reads], self.source[reads]] = True
+        return read.sum(axis=1)

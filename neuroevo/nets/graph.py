@@ -1,0 +1,146 @@
+"""The one phenotype: an acyclic network as flat arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from neuroevo.errors import InputError
+from neuroevo.nets.activations import IDENTITY, code_of
+from neuroevo.nets.topology import depths, reaches
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes are numbered inputs, outputs, hidden. A node gives activation(bias + its weighted sources).
+
+    `source`, `target` and `weight` are `[edges]`; `bias` and `activation` are `[outputs + hidden]`.
+    `from_edges` checks its arguments; the plain constructor trusts them.
+    """
+
+    n_inputs: int
+    n_outputs: int
+    source: np.ndarray
+    target: np.ndarray
+    weight: np.ndarray
+    bias: np.ndarray
+    activation: np.ndarray
+
+    @classmethod
+    def from_edges(
+        cls,
+        n_inputs: int,
+        n_outputs: int,
+        source: ArrayLike,
+        target: ArrayLike,
+        weight: ArrayLike,
+        activation: str | Sequence[str] = "relu",
+        bias: ArrayLike | None = None,
+    ) -> Self:
+        """`activation` is one name for all hidden nodes, or a name for each. Outputs are linear."""
+        if n_inputs < 1 or n_outputs < 1:
+            raise InputError(f"A graph needs an input and an output, not {n_inputs} and {n_outputs}.")
+        sources, targets = _node_numbers("source", source), _node_numbers("target", target)
+        weights = np.asarray(weight, dtype=np.float32).copy()
+        if not sources.shape == targets.shape == weights.shape:
+            raise InputError(
+                "source, target and weight need one entry for each edge, but their shapes are "
+                f"{sources.shape}, {targets.shape} and {weights.shape}."
+            )
+        if (targets < n_inputs).any():
+            raise InputError(f"An edge ends at input {targets.min()}; targets start at {n_inputs}.")
+
+        biases = None if bias is None else np.asarray(bias, dtype=np.float32).copy()
+        n_nodes = max(
+            n_outputs + (0 if isinstance(activation, str) else len(activation)),
+            int(max(sources.max(initial=0), targets.max(initial=0))) + 1 - n_inputs,
+            0 if biases is None else biases.size,
+        )
+        codes = np.full(n_nodes, IDENTITY, dtype=np.uint8)
+        if isinstance(activation, str):
+            codes[n_outputs:] = code_of(activation)
+        elif len(activation) == n_nodes - n_outputs:
+            codes[n_outputs:] = [code_of(name) for name in activation]
+        else:
+            raise InputError(f"Got {len(activation)} activations for {n_nodes - n_outputs} hidden nodes.")
+        if biases is None:
+            biases = np.zeros(n_nodes, dtype=np.float32)
+        if biases.shape != (n_nodes,):
+            raise InputError(f"bias needs {n_nodes} entries (outputs, then hidden), not {biases.shape}.")
+        if not (np.isfinite(weights).all() and np.isfinite(biases).all()):
+            raise InputError("Weights and biases must be finite.")
+        if len(np.unique(sources * (n_inputs + n_nodes) + targets)) < len(sources):
+            raise InputError("Two edges join the same pair of nodes; add their weights into one.")
+        depths(sources, targets, n_inputs + n_nodes)  # refuses cycles
+        return cls(n_inputs, n_outputs, sources, targets, weights, biases, codes)
+
+    @property
+    def n_hidden(self) -> int:
+        return len(self.bias) - self.n_outputs
+
+    @cached_property
+    def _live_nodes(self) -> np.ndarray:
+        outputs = np.zeros(self.n_inputs + len(self.bias), dtype=bool)
+        outputs[self.n_inputs : self.n_inputs + self.n_outputs] = True
+        return reaches(self.source, self.target, outputs)
+
+    @property
+    def macs(self) -> int:
+        """Multiply-accumulates per sample: one for each edge on a path to an output."""
+        return int(self._live_nodes[self.target].sum())
+
+    @property
+    def inputs_read(self) -> np.ndarray:
+        return np.flatnonzero(self._live_nodes[: self.n_inputs])
+
+    @property
+    def vector(self) -> np.ndarray:
+        """Every tunable number: the weights, then the biases."""
+        return np.concatenate([self.weight, self.bias])
+
+    def with_vector(self, vector: np.ndarray) -> Self:
+        weight, bias = np.split(vector.astype(np.float32), [len(self.weight)])
+        return replace(self, weight=weight, bias=bias)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def pruned(self) -> Self:
+        """The same function, without the nodes and edges that no output depends on."""
+        kept = self._live_nodes.copy()
+        kept[: self.n_inputs] = True
+        number, edges, nodes = np.cumsum(kept) - 1, kept[self.target], kept[self.n_inputs :]
+        return replace(
+            self,
+            source=number[self.source[edges]],
+            target=number[self.target[edges]],
+            weight=self.weight[edges],
+            bias=self.bias[nodes],
+            activation=self.activation[nodes],
+        )
+
+    def reading_raw(self, centre: np.ndarray, scale: np.ndarray) -> Self:
+        """Fold `(x - centre) / scale` into the weights and biases, so that scaling costs nothing."""
+        reads = self.source < self.n_inputs
+        weight = self.weight.astype(np.float64)
+        weight[reads] /= scale[self.source[reads]]
+        shift = weight[reads] * centre[self.source[reads]]
+        bias = self.bias - np.bincount(self.target[reads] - self.n_inputs, shift, len(self.bias))
+        return self.with_vector(np.concatenate([weight, bias]))
+
+    def with_outputs(self, gain: np.ndarray, offset: np.ndarray) -> Self:
+        """Fold `outputs * gain + offset` into the weights and biases. No output may feed a node."""
+        gains = np.concatenate([gain, np.ones(self.n_hidden)])
+        bias = self.bias * gains + np.concatenate([offset, np.zeros(self.n_hidden)])
+        return self.with_vector(np.concatenate([self.weight * gains[self.target - self.n_inputs], bias]))
+
+
+def _node_numbers(name: str, values: ArrayLike) -> np.ndarray:
+    array = np.asarray(values)
+    if array.ndim != 1 or (array.size and (array.dtype.kind not in "iu" or array.min() < 0)):
+        raise InputError(f"{name} must be a flat list of node numbers, whole and from 0.")
+    return array.astype(np.int64)

@@ -1,0 +1,30 @@
+"""How sure a classifier is. Everything here is elementwise, since `argmax` over few classes is slow."""
+
+import torch
+from torch import Tensor
+
+
+def top_two(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """The largest and second largest along the last axis; they are equal on a tie."""
+    first, *others = scores.unbind(-1)
+    second = torch.full_like(first, -torch.inf)
+    for column in others:
+        second = torch.maximum(second, torch.minimum(first, column))
+        first = torch.maximum(first, column)
+    return first, second
+
+
+def score_of(outputs: Tensor, labels: Tensor) -> Tensor:
+    """`[P, N, outputs]` and `[N]` to `[P, N]`: each row's output for its own class."""
+    return outputs.transpose(1, 2).gather(1, labels.expand(len(outputs), 1, -1))[:, 0]
+
+
+def margin(outputs: Tensor, n_classes: int) -> Tensor:
+    """The top class's output minus the larger of the runner-up's and "don't know".
+
+    `outputs` is `[..., n_classes]`, or has one more column for "don't know".
+    """
+    best, rival = top_two(outputs[..., :n_classes])
+    if outputs.shape[-1] > n_classes:
+        rival = torch.maximum(rival, outputs[..., n_classes])
+    return best - rival

@@ -1,0 +1,123 @@
+"""Graphs as torch modules."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from neuroevo.errors import InputError
+from neuroevo.nets.batch import GraphBatch
+from neuroevo.nets.graph import Graph
+from neuroevo.nets.schedule import Schedule
+
+
+def tile_size(schedule: Schedule) -> int:
+    """Samples to run at once: few enough for a CPU's cache, or for a modest share of a card's memory."""
+    values, largest = (2**20, 2**10) if schedule.device.type == "cpu" else (2**26, 2**14)
+    return int(np.clip(values // schedule.n_rows // 128 * 128, 128, largest))
+
+
+class _Run(torch.autograd.Function):
+    """`[N, inputs]` to `[P * outputs, N]`. Of several tiles it keeps none, and backward runs them again."""
+
+    @staticmethod
+    def forward(ctx: Any, numbers: Tensor, x: Tensor, schedule: Schedule) -> Tensor:
+        ctx.save_for_backward(numbers, x)
+        ctx.schedule, ctx.kept = schedule, None
+        numbers, tile = numbers.detach(), tile_size(schedule)
+        if 0 < len(x) <= tile:
+            ctx.kept = values, _ = schedule.trace(numbers, x)
+            return values.index_select(0, schedule.outputs)
+        outputs = numbers.new_empty(len(schedule.outputs), len(x))
+        memory = numbers.new_empty(schedule.n_rows * min(tile, len(x)))
+        for start in range(0, len(x), tile):
+            rows = x[start : start + tile]
+            values = memory[: schedule.n_rows * len(rows)].view(schedule.n_rows, len(rows))
+            schedule.forward(numbers, rows, values)
+            outputs[:, start : start + tile] = values.index_select(0, schedule.outputs)
+        return outputs
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        numbers, x = (tensor.detach() for tensor in ctx.saved_tensors)
+        schedule, tile = ctx.schedule, tile_size(ctx.schedule)
+        for_numbers = torch.zeros_like(numbers)
+        for_x = torch.empty_like(x) if ctx.needs_input_grad[1] else None
+        for start in range(0, len(x), tile):
+            span = slice(start, start + tile)
+            values, sums = ctx.kept or schedule.trace(numbers, x[span])
+            delta = schedule.deltas(numbers, values, sums, upstream[:, span])
+            for_numbers += schedule.number_gradient(values, delta)
+            if for_x is not None:
+                for_x[span] = schedule.input_gradient(numbers, delta)
+        return for_numbers, for_x, None
+
+
+class PopulationNet(nn.Module):
+    """Different topologies in one pass: `[N, inputs]` to `[P, N, outputs]`.
+
+    Its one parameter, `numbers`, holds every weight and bias in the order of execution.
+    Images may come unflattened.
+    """
+
+    def __init__(self, graphs: Iterable[Graph], device: torch.device | str = "cpu") -> None:
+        super().__init__()
+        self._structure = batch = GraphBatch.of(graphs)
+        self._schedule = Schedule(batch, torch.empty(0, device=device).device)
+        numbers = np.concatenate([batch.weight, batch.bias])[self._schedule.order]
+        self.numbers = nn.Parameter(torch.as_tensor(numbers, dtype=torch.float32, device=device))
+
+    @property
+    def schedule(self) -> Schedule:
+        if self._schedule.device != self.numbers.device:
+            self._schedule = Schedule(self._structure, self.numbers.device)
+        return self._schedule
+
+    @property
+    def macs(self) -> int:
+        """Multiply-accumulates per sample, over all members."""
+        return int(self._structure.macs.sum())
+
+    @property
+    def graphs(self) -> GraphBatch:
+        """The members, with their present weights."""
+        weight, bias = self.split(self.numbers)
+        return replace(self._structure, weight=weight, bias=bias)
+
+    def split(self, like_numbers: Tensor) -> list[np.ndarray]:
+        """Reorder `numbers`, or its gradient, as the graphs' `weight` and `bias`."""
+        natural = np.empty(len(like_numbers), dtype=np.float32)
+        natural[self._schedule.order] = like_numbers.detach().cpu().numpy()
+        return np.split(natural, [len(self._structure.weight)])
+
+    def load_numbers(self, weight: np.ndarray, bias: np.ndarray) -> None:
+        """Give the same topologies other weights and biases, the members' end to end."""
+        natural = np.concatenate([weight.ravel(), bias.ravel()], dtype=np.float32)
+        self.numbers.detach().copy_(torch.from_numpy(natural[self._schedule.order]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        batch = self._structure
+        if x.ndim < 2 or x.shape[1:].numel() != batch.n_inputs:
+            raise InputError(f"Expected inputs of shape [N, {batch.n_inputs}], not {list(x.shape)}.")
+        outputs = _Run.apply(self.numbers, x.flatten(1), self.schedule)
+        # Samples stay the innermost axis in memory, which keeps reductions over the outputs vectorised.
+        return outputs.view(len(batch), batch.n_outputs, len(x)).transpose(1, 2)
+
+
+class SparseNet(PopulationNet):
+    """One graph, trainable: `[N, inputs]` to `[N, outputs]`."""
+
+    def __init__(self, graph: Graph, device: torch.device | str = "cpu") -> None:
+        super().__init__([graph], device)
+
+    @property
+    def graph(self) -> Graph:
+        return self.graphs[0]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x)[0]

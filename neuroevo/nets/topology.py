@@ -1,0 +1,40 @@
+"""Walks over edge lists. Each pass handles all edges, so the loops run once per depth."""
+
+import numpy as np
+
+from neuroevo.errors import InputError
+
+
+def depths(source: np.ndarray, target: np.ndarray, n_nodes: int) -> np.ndarray:
+    """`[n_nodes]`: the length of the longest path that ends at each node."""
+    depth = np.zeros(n_nodes, dtype=np.int64)
+    while len(source):
+        waiting = np.zeros(n_nodes, dtype=bool)
+        waiting[target] = True
+        depth += waiting
+        blocked = waiting[source]
+        if blocked.all():
+            raise InputError("The edges form a cycle; a graph must be acyclic.")
+        source, target = source[blocked], target[blocked]
+    return depth
+
+
+def reaches(source: np.ndarray, target: np.ndarray, goal: np.ndarray) -> np.ndarray:
+    """Which nodes have a path to one that the mask `goal` marks, those included."""
+    reached = goal.copy()
+    while (arriving := reached[target]).any():
+        reached[source[arriving]] = True
+        source, target = source[~arriving], target[~arriving]
+    return reached
+
+
+def starts_of(counts: np.ndarray) -> np.ndarray:
+    """`[len(counts) + 1]`: where each run of a concatenation begins, and where the last one ends."""
+    return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
+
+
+def gather_runs(starts: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of the `chosen` runs, end to end, and for each position which choice it came from."""
+    counts = starts[chosen + 1] - starts[chosen]
+    choice = np.repeat(np.arange(len(chosen)), counts)
+    return np.arange(len(choice)) + (starts[chosen] - starts_of(counts)[:-1])[choice], choice

@@ -1,0 +1,47 @@
+"""Progress bars on a terminal, and a few plain lines in a log."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich import progress as bars
+from rich.console import Console
+
+Advance = Callable[[str], None]
+
+
+class Progress:
+    """Silent without a console."""
+
+    def __init__(self, console: Console | None = None) -> None:
+        self._console = console or Console(quiet=True)
+
+    def say(self, text: str) -> None:
+        self._console.print(text, markup=False, highlight=False, soft_wrap=True)
+
+    @contextmanager
+    def phase(self, title: str, total: int) -> Iterator[Advance]:
+        """Yields a function to call after each of `total` steps, with a word on how things stand."""
+        display = bars.Progress(
+            bars.TextColumn("{task.description:<18}", markup=False),
+            bars.BarColumn(bar_width=20),
+            bars.MofNCompleteColumn(),
+            bars.TimeRemainingColumn(elapsed_when_finished=True),
+            bars.TextColumn("{task.fields[status]}", markup=False),
+            console=self._console,
+            disable=self._console.quiet or not self._console.is_terminal,
+        )
+        bar = display.add_task(title, total=total, status="")
+        done = 0
+
+        def advance(status: str) -> None:
+            nonlocal done
+            done += 1
+            display.update(bar, completed=done, status=status)
+            if display.disable and done * 4 // total > (done - 1) * 4 // total:
+                self.say(f"{title} {done}/{total}  {status}")
+
+        if display.disable:
+            yield advance
+        else:
+            with display:
+                yield advance
