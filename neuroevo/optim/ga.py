@@ -1,0 +1,208 @@
+"""The adaptive genetic algorithm."""
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from neuroevo.errors import InputError, check_choice, check_range
+from neuroevo.optim.adaptation import Adaptations, AdaptiveMutation, AdaptiveSize, SelfConfiguration
+from neuroevo.optim.coding import MIXING_CROSSOVERS, NUMERIC_CROSSOVERS, Coding
+from neuroevo.optim.losses import as_losses, is_better
+from neuroevo.optim.selection import SELECTIONS, select_pairs
+
+
+@dataclass(kw_only=True)
+class GAConfig:
+    population_size: int = 50
+    # The variants that offspring draw from. None means all that the coding has; one name fixes the operator.
+    selection: list[str] | None = None
+    crossover: list[str] | None = None
+    mutation: list[str] | None = None
+    # The share of the population, best first, that competes with its offspring for survival.
+    elitism: float = 1.0
+    # The share of each generation's evaluations spent on single changes to the best individual.
+    local_descent: float = 0.04
+    adaptations: Adaptations = field(default_factory=Adaptations)
+
+    def __post_init__(self) -> None:
+        check_range("population_size", self.population_size, 2)
+        check_range("elitism", self.elitism, 0, 1)
+        check_range("local_descent", self.local_descent, 0, 0.5)
+        _variants("selection", self.selection, SELECTIONS)
+        _variants("crossover", self.crossover, MIXING_CROSSOVERS + NUMERIC_CROSSOVERS)
+
+
+class GA:
+    """A search over `coding`, whose adaptations are paced for a run of about `generations`.
+
+    `ask` never gives more than `config.population_size` candidates, local descent's included. `best` is the
+    best candidate told so far, and `best_loss` its loss, NaN before the first `tell`.
+    """
+
+    def __init__(self, coding: Coding, config: GAConfig, generations: int, rng: np.random.Generator) -> None:
+        self.generation = 0
+        self.evaluations = 0
+        self.best_loss = math.nan
+        self._coding = coding
+        self._config = config
+        self._rng = rng
+        offered = {"selection": SELECTIONS, "crossover": coding.crossovers, "mutation": coding.mutations}
+        self._operators = {
+            group: SelfConfiguration(_variants(group, getattr(config, group), names), generations)
+            for group, names in offered.items()
+        }
+        self._mutation = AdaptiveMutation(generations, coding.mutation_limit)
+        self._size = AdaptiveSize(config.population_size)
+        self._genomes = coding.sample(config.population_size, rng)
+        # Sorted, as the genomes are with them; None while the population is still to be scored.
+        self._losses: np.ndarray | None = None
+        self._best = self._genomes[0].copy()
+        # Local descent's gains of the last generation, joined into one genome that is still to be tried.
+        self._joined: np.ndarray | None = None
+        # Between ask and tell: the genomes, and for offspring their operators and better parent's loss.
+        self._asked: dict[str, np.ndarray] | None = None
+
+    @property
+    def best(self) -> np.ndarray:
+        return self._coding.decode(self._best[None])[0]
+
+    def ask(self) -> np.ndarray:
+        """[P, D] candidates; P may change between generations. Asking again before `tell` gives the same."""
+        if self._asked is None:
+            self._asked = {"genomes": self._genomes} if self._losses is None else self._breed(self._losses)
+        return self._coding.decode(self._asked["genomes"])
+
+    def tell(self, losses: ArrayLike) -> None:
+        """Take the [P] losses of the candidates last asked for."""
+        if self._asked is None:
+            raise RuntimeError("Call ask() before tell().")
+        asked, genomes = self._asked, self._asked["genomes"]
+        values = as_losses(losses, len(genomes))
+        self._asked = None
+        self.generation += 1
+        self.evaluations += len(values)
+        if self._losses is not None:
+            offspring = len(asked["parent_losses"])
+            self._adapt(asked, values[:offspring])
+            self._joined = self._join_gains(genomes[offspring:], values[offspring:])
+            # Offspring stand first, so that they win ties and the search can drift across a plateau.
+            elite = math.ceil(self._config.elitism * len(self._losses))
+            genomes = np.concatenate([genomes, self._genomes[:elite]])
+            values = np.concatenate([values, self._losses[:elite]])
+        survivors = values.argsort(kind="stable")[: self._size.size]
+        self._genomes, self._losses = genomes[survivors], values[survivors]
+        if not is_better(self.best_loss, self._losses[0]):
+            self._best, self.best_loss = self._genomes[0].copy(), float(self._losses[0])
+
+    def forget(self) -> None:
+        """Drop every loss, because the objective has changed: the next `ask` gives the current population."""
+        self._losses = self._joined = self._asked = None
+        self.best_loss = math.nan
+
+    def record(self) -> dict[str, float]:
+        """One flat row for a run's history."""
+        row = {
+            "generation": self.generation,
+            "evaluations": self.evaluations,
+            "best_loss": self.best_loss,
+            "population_size": self._size.size,
+            "mutation_rate": self._mutation.rate(self._coding.length),
+        }
+        for group, operators in self._operators.items():
+            row.update(operators.record(group))
+        return row
+
+    def state_dict(self) -> dict[str, Any]:
+        """Arrays and JSON values, the generator's state among them, from which a like-built GA continues."""
+        state = {
+            "generation": self.generation,
+            "evaluations": self.evaluations,
+            "genomes": self._genomes,
+            "losses": self._losses,
+            "best": self._best,
+            "best_loss": np.array([self.best_loss]),  # JSON has no NaN
+            "joined": self._joined,
+            "asked": self._asked,
+            "rules": {name: rule.state_dict() for name, rule in self._rules().items()},
+            "rng": self._rng.bit_generator.state,
+        }
+        return copy.deepcopy(state)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = copy.deepcopy(state)
+        self.generation, self.evaluations = state["generation"], state["evaluations"]
+        self._genomes, self._losses = state["genomes"], state["losses"]
+        self._best, self.best_loss = state["best"], float(state["best_loss"][0])
+        self._joined, self._asked = state["joined"], state["asked"]
+        for name, rule in self._rules().items():
+            rule.load_state_dict(state["rules"][name])
+        self._rng.bit_generator.state = state["rng"]
+
+    def _rules(self) -> dict[str, SelfConfiguration | AdaptiveMutation | AdaptiveSize]:
+        return {**self._operators, "mutation_rate": self._mutation, "size": self._size}
+
+    def _breed(self, losses: np.ndarray) -> dict[str, np.ndarray]:
+        coding, rng, population = self._coding, self._rng, self._genomes
+        trials = math.ceil(self._config.local_descent * self._size.size)
+        count = self._size.size - trials
+        choices = {group: operators.draw(count, rng) for group, operators in self._operators.items()}
+
+        # The population is sorted, so the lower index is the better parent.
+        parents = select_pairs(self._operators["selection"].variants, choices["selection"], losses, rng)
+        parents.sort(axis=1)
+        children = np.empty((count, population.shape[1]), dtype=population.dtype)
+        for method, rows in self._users("crossover", choices):
+            children[rows] = coding.cross(method, population, parents[rows], rng)
+        rate = self._mutation.rate(coding.length)
+        for method, rows in self._users("mutation", choices):
+            children[rows] = coding.mutate(method, children[rows], rate, rng)
+
+        # A copy of a parent would waste an evaluation and crowd out the rest.
+        copies = np.flatnonzero((children == population[parents.T]).all(axis=2).any(axis=0))
+        children[copies] = coding.change_one(children[copies], rng)
+
+        neighbours = coding.change_one(np.repeat(self._best[None], trials, axis=0), rng)
+        if self._joined is not None:
+            neighbours[0] = self._joined
+        genomes = np.concatenate([children, neighbours])
+        return {"genomes": genomes, "parent_losses": losses[parents[:, 0]], **choices}
+
+    def _users(self, group: str, choices: dict[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
+        for index, method in enumerate(self._operators[group].variants):
+            if (rows := (choices[group] == index).nonzero()[0]).size:
+                yield method, rows
+
+    def _adapt(self, asked: dict[str, np.ndarray], losses: np.ndarray) -> None:
+        adaptations = self._config.adaptations
+        if adaptations.self_configuration:
+            for group, operators in self._operators.items():
+                operators.update(asked[group], losses)
+        if adaptations.adaptive_mutation:
+            self._mutation.update(losses, asked["parent_losses"])
+        if adaptations.adaptive_size:
+            self._size.update(losses, asked["parent_losses"])
+
+    def _join_gains(self, neighbours: np.ndarray, losses: np.ndarray) -> np.ndarray | None:
+        """The best genome with every change that improved it; None unless there were several."""
+        gains = np.flatnonzero(is_better(losses, self.best_loss))
+        if len(gains) < 2:
+            return None
+        joined = self._best
+        for neighbour in neighbours[gains[np.argsort(-losses[gains], kind="stable")]]:
+            joined = np.where(neighbour != self._best, neighbour, joined)
+        return joined
+
+
+def _variants(group: str, chosen: Sequence[str] | None, offered: Sequence[str]) -> Sequence[str]:
+    if chosen is None:
+        return offered
+    if isinstance(chosen, str) or not chosen or len(set(chosen)) < len(chosen):
+        raise InputError(f"{group} must be a list of different names out of {', '.join(offered)}.")
+    for name in chosen:
+        check_choice(group, name, offered)
+    return chosen

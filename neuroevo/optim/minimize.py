@@ -1,0 +1,111 @@
+"""Minimise a black-box function within bounds."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from numbers import Real
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from neuroevo.errors import InputError, check_choice
+from neuroevo.optim.bit_coding import BinaryCoding
+from neuroevo.optim.bounds import as_bounds
+from neuroevo.optim.cmaes import CMAES, default_population_size
+from neuroevo.optim.ga import GA, GAConfig
+from neuroevo.optim.losses import as_losses, is_better
+
+Objective = Callable[[np.ndarray], ArrayLike]
+
+_EVALUATIONS_PER_VARIABLE = 10_000
+
+
+@dataclass(frozen=True)
+class Minimum:
+    x: np.ndarray  # [D], the best point evaluated
+    fun: float  # its value; NaN only if every value was
+    nfev: int  # points evaluated
+    history: list[dict[str, float]]  # a row for each generation, with "evaluations" and "best_loss"
+
+
+def minimize(
+    f: Objective,
+    bounds: ArrayLike,
+    method: str = "ga",
+    max_evaluations: int | None = None,
+    seed: int | None = 0,
+    *,
+    target: float | None = None,
+    config: GAConfig | None = None,
+) -> Minimum:
+    """Minimise `f`, which maps [P, D] points to [P] values, within one (low, high) pair for each variable.
+
+    `method` is "ga", the adaptive GA on Gray code (`config` replaces its settings), or "cma", CMA-ES with
+    restarts. The search ends after exactly `max_evaluations` points, 10,000 for each variable by default, or
+    with the first generation that reaches a value of `target` or less. NaN ranks last.
+    """
+    check_choice("method", method, ("ga", "cma"))
+    if config is not None and method != "ga":
+        raise InputError(f"config holds settings of the GA, which method={method!r} does not use.")
+    low, high = as_bounds(bounds)
+    budget = _EVALUATIONS_PER_VARIABLE * len(low) if max_evaluations is None else max_evaluations
+    if not (isinstance(budget, Real) and budget >= 1 and budget % 1 == 0):
+        raise InputError(f"max_evaluations must be a whole number of at least 1, not {budget!r}.")
+
+    ledger = _Ledger(f, int(budget), low)
+    rng = np.random.default_rng(seed)
+    history = []
+    for row in _ga(ledger, bounds, config, rng) if method == "ga" else _cma(ledger, low, high, rng):
+        history.append(row | {"evaluations": ledger.spent, "best_loss": ledger.best_loss})
+        if ledger.spent == ledger.budget or (target is not None and ledger.best_loss <= target):
+            break
+    return Minimum(ledger.best, ledger.best_loss, ledger.spent, history)
+
+
+@dataclass
+class _Ledger:
+    """Calls the objective within the budget, and remembers the best point."""
+
+    objective: Objective
+    budget: int
+    best: np.ndarray
+    best_loss: float = np.nan
+    spent: int = 0
+
+    def evaluate(self, points: np.ndarray) -> np.ndarray:
+        """[P] losses; NaN for the points beyond the budget."""
+        count = min(len(points), self.budget - self.spent)
+        losses = np.full(len(points), np.nan)
+        # A copy, because an objective may work in place.
+        losses[:count] = as_losses(self.objective(points[:count].copy()), count)
+        self.spent += count
+        winner = losses.argsort(kind="stable")[0]
+        if not is_better(self.best_loss, losses[winner]):
+            self.best, self.best_loss = points[winner].copy(), float(losses[winner])
+        return losses
+
+
+def _ga(
+    ledger: _Ledger, bounds: ArrayLike, config: GAConfig | None, rng: np.random.Generator
+) -> Iterator[dict[str, float]]:
+    if config is None:
+        # 400 generations where the budget allows, but never so few individuals that crossover starves.
+        config = GAConfig(population_size=min(max(ledger.budget // 400, 30), 250))
+    ga = GA(BinaryCoding(bounds), config, max(1, ledger.budget // config.population_size), rng)
+    while True:
+        ga.tell(ledger.evaluate(ga.ask()))
+        yield ga.record()
+
+
+def _cma(
+    ledger: _Ledger, low: np.ndarray, high: np.ndarray, rng: np.random.Generator
+) -> Iterator[dict[str, float]]:
+    """Each restart doubles the population (IPOP). Searching the unit cube lets one sigma fit every range."""
+    cube = [(0.0, 1.0)] * len(low)
+    size, restart, generation = default_population_size(len(low)), 0, 0
+    while True:
+        search = CMAES(rng.random(len(low)), 0.3, rng, size, cube)
+        while not search.done:
+            search.tell(ledger.evaluate(np.minimum(low + search.ask() * (high - low), high)))
+            generation += 1
+            yield {"generation": generation, "restart": restart, "population_size": size}
+        size, restart = 2 * size, restart + 1
