@@ -79,7 +79,7 @@ def _check_target(target: pd.Series, kind: Kind | None) -> None:
         )
     if kind in ("regression", "forecast") and type_of(target) != "number":
         raise InputError(
-            f"task.kind={kind} needs numbers, but the target {target.name!r} has categories such as {values[0]!r}."
+            f"task.kind={kind} needs numbers, but the target {target.name!r} has text such as {values[0]!r}."
         )
 
 
@@ -132,23 +132,20 @@ def _forecast(name: str, table: Table, target_lags: int, outside_lags: int, hori
     counts = {target: target_lags} | {
         column: 1 if column in dates else outside_lags for column in table.features
     }
-    lags = Lags(counts=counts, horizon=horizon, time=dates[0] if dates else None)
-    if len(table.target) <= lags.history + horizon:
+    lags = Lags(target=target, counts=counts, horizon=horizon, time=dates[0] if dates else None)
+    if table.target.count() <= lags.history + horizon:
         raise InputError(
-            f"{len(table.target)} rows are too few for {lags.history} lags and a horizon of {horizon}. "
+            f"{table.target.count()} values are too few for {lags.history} lags and a horizon of {horizon}. "
             "Lower task.lags or task.horizon."
         )
     if len(table.target) * sum(counts.values()) > MAX_CELLS:
         raise InputError(f"The lags make over {MAX_CELLS:,} cells. Lower task.lags or task.outside_lags.")
 
-    unordered = pd.concat([table.target, table.features], axis=1)
-    series = lags.in_order(unordered)
+    series = lags.in_order(pd.concat([table.target, table.features], axis=1))
     frame = lags.apply(series)
-    future = series[target].shift(-horizon).iloc[lags.history - 1 :]
+    future = series[target].shift(-horizon).tail(len(frame))
     last_value = frame[lag_name(target, 0)]
-    scored = (future.notna() & last_value.notna()).to_numpy()
-    if not scored.any():
-        raise InputError(f"The target {target!r} has no values after the first lags. Lower task.lags.")
+    scored = future.notna().to_numpy()
     ids = table.ids if lags.time is None else series[lags.time].astype(str).to_numpy()
 
     notes = [*table.notes, *_order_notes(series, lags.time), *_unobserved_note(future.iloc[:-horizon])]
@@ -158,7 +155,7 @@ def _forecast(name: str, table: Table, target_lags: int, outside_lags: int, hori
         train=TableDataset(frame, future.to_numpy()[scored]),
         kind="forecast",
         features=tuple(frame.columns),
-        ids=ids[lags.history - 1 :][scored],
+        ids=ids[-len(scored) :][scored],
         last_value=last_value.to_numpy()[scored],
         # A target h rows ahead is known only then, so the last h - 1 would be later than the next origin.
         gap=horizon - 1,
@@ -168,7 +165,10 @@ def _forecast(name: str, table: Table, target_lags: int, outside_lags: int, hori
 
 def _order_notes(series: pd.DataFrame, time: str | None) -> list[str]:
     if time is None:
-        return ["There is no date column: rows are taken to be evenly spaced, oldest first."]
+        notes = ["There is no date column: rows are taken to be evenly spaced, oldest first."]
+        if np.ptp(series.index) >= len(series):
+            notes.append("Empty lines are not steps of the series. Write NA for a missing value.")
+        return notes
     notes = [] if series.index.is_monotonic_increasing else [f"Sorted the rows by {time!r}, oldest first."]
     steps = series[time].diff().dropna()
     if long_steps := (steps > 1.5 * steps.median()).sum():

@@ -1,4 +1,4 @@
-"""The Wisconsin diagnostic breast cancer data (Wolberg, Street, Mangasarian; UCI): 569 rows of 30 measures."""
+"""The Wisconsin diagnostic breast cancer data (Wolberg, Street, Mangasarian; UCI): 569 rows, 30 features."""
 
 import numpy as np
 from sklearn.datasets import load_breast_cancer

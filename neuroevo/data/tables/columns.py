@@ -3,13 +3,14 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from neuroevo.data.tables.dates import is_date, parse_dates, to_naive
-from neuroevo.data.tables.numbers import is_number, parse_numbers
+from neuroevo.data.tables.numbers import is_number, parse_number, parse_numbers, spell
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.errors import InputError
 
@@ -71,33 +72,42 @@ def type_columns(
         kind = types.get(name, "category" if column.dtype == "category" else None)
         if native == "date" and kind in (None, "date"):
             columns[name] = to_naive(column)
-        elif native == "number" and kind in (None, "number") and options.missing is None:
-            columns[name] = column.astype("float64")
+        elif native == "number" and kind in (None, "number"):
+            codes = [parse_number(str(marker), "point") for marker in options.missing or ()]
+            numbers = column.astype("float64")
+            columns[name] = numbers.mask(numbers.isin(codes)) if codes else numbers
         else:
-            undecided[name] = _Spelled.read(column, kind or (native if native == "number" else None), options)
+            undecided[name] = _Spelled.read(column, kind, options)
 
-    decimal = options.decimal or _agreed(undecided, "number")
-    day_first = _agreed(undecided, "date") if options.day_first is None else options.day_first
-    found = replace(options, decimal=decimal, day_first=day_first)
-    if habits is not None:
-        decimal = decimal or habits.decimal
-        day_first = habits.day_first if day_first is None else day_first
+    habits = habits or ReadOptions()
+    marks, orders = _shown(undecided, "number"), _shown(undecided, "date")
+    decimal = _settle(options.decimal, marks, habits.decimal)
+    day_first = _settle(options.day_first, orders, habits.day_first)
+    # 1.234 is over a thousand only where there is some sign of decimal commas.
+    points_likely = not marks and (separator in (",", None) or (separator != ";" and decimal is None))
     for name, spelled in undecided.items():
-        choice = decimal if spelled.kind == "number" else day_first
-        if spelled.kind == "number" and options.decimal is None and not spelled.has_comma:
-            # 1.234 is a thousand only in a text file, and in one whose commas are free to be decimal marks.
-            if separator is None or (choice is None and separator != ";"):
-                choice = "point"
-        columns[name] = spelled.choose(choice)
-    return pd.DataFrame({name: columns[name] for name in frame.columns}, index=frame.index), found
+        if spelled.kind != "number":
+            columns[name] = spelled.choose(day_first)
+        else:
+            columns[name] = spelled.choose("point" if points_likely and not spelled.has_comma else decimal)
+    typed = pd.DataFrame({name: columns[name] for name in frame.columns}, index=frame.index)
+    return typed, replace(options, decimal=decimal, day_first=day_first)
 
 
-def _agreed(columns: Mapping[str, "_Spelled"], kind: ColumnType) -> Any:
-    """The one spelling that the unambiguous columns of this type use, if there is one."""
-    used = {
-        next(iter(one.readings)) for one in columns.values() if one.kind == kind and len(one.readings) == 1
+def _shown(columns: Mapping[str, "_Spelled"], kind: ColumnType) -> set[Any]:
+    """The spellings that the unambiguous columns of this type use."""
+    return {
+        key for one in columns.values() if one.kind == kind and len(one.readings) == 1 for key in one.readings
     }
-    return used.pop() if len(used) == 1 else None
+
+
+def _settle(setting: Any, shown: set[Any], habit: Any) -> Any:
+    """The spelling for ambiguous columns; None if there is no evidence, or it conflicts."""
+    if setting is not None:
+        return setting
+    if not shown:
+        return habit
+    return next(iter(shown)) if len(shown) == 1 else None
 
 
 @dataclass(frozen=True)
@@ -118,7 +128,8 @@ class _Spelled:
             raise InputError(
                 f"Column {column.name!r} holds lists or records. Add it to task.ignore."
             ) from error
-        texts = [str(value).strip() for value in values.tolist()]
+        text_of = str if kind == "category" else partial(spell, decimal=options.decimal)
+        texts = [text_of(value).strip() for value in values.tolist()]
         kind = kind or _infer_type(*_drop_missing(codes, texts, options, "number"))
         codes, texts = _drop_missing(codes, texts, options, kind)
         if kind == "category":
@@ -128,14 +139,14 @@ class _Spelled:
 
         readings: dict[Any, np.ndarray] = parse_numbers(texts) if kind == "number" else parse_dates(texts)
         setting = options.decimal if kind == "number" else options.day_first
-        if setting is not None and type_of(column) == "category":
+        if setting is not None:
             readings = {setting: readings[setting]}
         fitting = {key: values for key, values in readings.items() if not pd.isna(values).any()}
         spelled = cls(column, kind, codes, texts, fitting)
         if not fitting:
             failed = min((pd.isna(values) for values in readings.values()), key=np.count_nonzero)
             if setting is not None and kind == "number":
-                failed = np.array([not _fits(text, str(setting)) for text in texts])
+                failed = np.isnan([parse_number(text, str(setting)) for text in texts])
             raise InputError(
                 f"{spelled._quote(failed)} is not a {kind} like the others. Correct it, list it in "
                 "task.missing, or add the column to task.categorical or task.ignore."
@@ -158,10 +169,6 @@ class _Spelled:
     def _quote(self, chosen: np.ndarray) -> str:
         code = int(chosen.argmax())
         return f"{place(self.column, int((self.codes == code).argmax()))}: {self.texts[code][:40]!r}"
-
-
-def _fits(text: str, decimal: str) -> bool:
-    return not np.isnan(parse_numbers([text])[decimal][0])
 
 
 def _drop_missing(

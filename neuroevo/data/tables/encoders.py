@@ -112,7 +112,7 @@ def _phase(dates: pd.Series, cycle: str) -> pd.Series:
     if cycle == "month":
         return (dates.dt.month - 1) / 12
     if cycle == "weekday":
-        return dates.dt.weekday / 7
+        return dates.dt.day_of_week / 7
     return (dates - dates.dt.normalize()) / _DAY
 
 

@@ -4,16 +4,17 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile
 
 import pandas as pd
 
 from neuroevo.data.tables.names import listing, match_names
+from neuroevo.data.tables.numbers import is_number, spell
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.errors import InputError
 
@@ -84,50 +85,65 @@ def read_parquet(path: Path) -> pd.DataFrame:
     return frame.reset_index(drop=not any(frame.index.names))
 
 
-def read_workbook(path: Path, sheet: str | None) -> list[Row]:
+def read_workbook(path: Path, options: ReadOptions) -> tuple[list[Row], list[str]]:
+    """The rows, and a note of their sheet if there was a choice."""
     import openpyxl
 
     try:
         with path.open("rb") as file:
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            pages = {page.title: page for page in book.worksheets}
-            for page in pages.values():
+            for page in book.worksheets:
                 page.reset_dimensions()  # some writers state a wrong size, which would cut the table short
-            filled = [
-                title
-                for title, page in pages.items()
-                if page.sheet_state == "visible" and any(any(row) for row in page.values)
-            ]
-            if sheet is not None:
-                filled = list(match_names([str(sheet)], list(pages)).values())
-            if len(filled) > 1 or (sheet is not None and not filled):
-                raise InputError(f"Set task.sheet to one of the sheets of {path.name}: {listing(pages)}.")
-            values = list(pages[filled[0]].values) if filled else []
+            title = _choose_sheet({page.title: page for page in book.worksheets}, options.sheet)
+            values = list(book[title].values)
     except (BadZipFile, KeyError, OSError, ParseError) as error:
         raise InputError(f"{path.name} is not a readable xlsx workbook. Save it again, or as CSV.") from error
     width = max(map(len, values), default=0)
     _check_cells(path, width * len(values))
-    return [
-        Row(line, ["" if value is None else str(value).strip() for value in row] + [""] * (width - len(row)))
+    rows = [
+        Row(line, ["" if value is None else spell(value, options.decimal) for value in row])
         for line, row in enumerate(values, start=1)
     ]
+    for row in rows:
+        row.cells.extend([""] * (width - len(row.cells)))
+    chosen = options.sheet is None and len(book.worksheets) > 1
+    return rows, [f"Read the sheet {title!r}. For another, set task.sheet."] * chosen
+
+
+def _choose_sheet(pages: Mapping[str, Any], wanted: str | None) -> str:
+    """The named sheet, or the only visible one with a table; a page of remarks has one column."""
+    if wanted is None:
+        columns = {}
+        for title, page in pages.items():
+            filled = [len(row) - row.count(None) for row in islice(page.values, _SAMPLE_ROWS)]
+            if page.sheet_state == "visible":
+                columns[title] = 2 if sum(count > 1 for count in filled) > 1 else int(any(filled))
+        titles = [title for title, count in columns.items() if count == max(columns.values())]
+        if not any(columns.values()):
+            raise InputError("The workbook is empty.")
+    else:
+        titles = list(match_names([str(wanted)], list(pages)).values())
+    if len(titles) != 1:
+        raise InputError(f"Set task.sheet to one of the workbook's sheets: {listing(pages)}.")
+    return titles[0]
 
 
 def read_text(path: Path, options: ReadOptions) -> tuple[list[Row], str]:
     """The rows, and the separator between their cells."""
-    advice = "Set task.encoding, for example to cp1252 or utf-16."
+    not_text = (
+        f"{path.name} is not {options.encoding.removesuffix('-sig')} text. "
+        "Set task.encoding, for example to cp1252 or utf-16."
+    )
     try:
         text = path.read_text(encoding=options.encoding)
     except UnicodeError as error:
-        raise InputError(
-            f"{path.name} is not {options.encoding.removesuffix('-sig')} text. {advice}"
-        ) from error
+        raise InputError(not_text) from error
     except LookupError as error:
         raise InputError(f"task.encoding={options.encoding} is not a known encoding.") from error
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     if "\0" in text:
-        raise InputError(f"{path.name} is not {options.encoding.removesuffix('-sig')} text. {advice}")
+        raise InputError(f"{not_text} It has NUL characters.")
 
     lines = io.StringIO(text).readlines()
     skipped = min(options.skip_rows or 0, len(lines))
@@ -165,6 +181,9 @@ def _split(lines: list[str], separator: str) -> Iterator[Row]:
 def _find_separator(lines: list[str]) -> str:
     """The first mark that cuts most rows into the same number of cells, or else cuts most rows at all."""
     sample = list(islice((line for line in lines if line.strip() and line[0] != "#"), _SAMPLE_ROWS))
+    numbers = [line.strip() for line in sample[1:]]
+    if numbers and "," not in sample[0] and all(" " not in text and is_number(text) for text in numbers):
+        return ";"  # one column, in which any commas are part of the numbers
     even, cut = {}, {}
     for separator in _SEPARATORS:
         widths: Counter[int] = Counter()

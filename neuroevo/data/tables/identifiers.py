@@ -11,7 +11,7 @@ _ID_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uuid|guid|identifier)$|^id[\W_]|^row_?id$|^unnamed: 0$)|[a-z](Id|ID)$"
 )
 # These also name measurements ("heat index", "NO"), so the values must agree.
-_COUNTER_NAME = re.compile(r"(^|[\W_])(index|idx|no|nr|num|number|code|key|row|serial)\.?$|^#$", re.I)
+_COUNTER_NAME = re.compile(r"(^|[\W_])(index|idx|no|nr|num|number|code|key|row|serial)\.?$|^#$|id$", re.I)
 _MIN_ROWS = 20  # below this, distinct values prove little
 
 
@@ -25,7 +25,8 @@ def why_identifier(column: pd.Series) -> str | None:
     if has_identifier_name(name):
         return "its name marks an identifier"
     if type_of(column) == "category":
-        return "nearly every row has its own text" if _nearly_unique(values) else None
+        own = _nearly_unique(values) or (values.is_unique and len(values) >= _MIN_ROWS // 2)
+        return "nearly every row has its own text" if own else None
     if not _whole_numbers(values):
         return None
     if len(values) >= 5 and values.is_unique:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import pandas as pd
+from pandas.api.extensions import ExtensionArray
 
 from neuroevo.data.tables.columns import place, type_of
 from neuroevo.errors import InputError
@@ -16,6 +17,7 @@ def lag_name(column: str, lag: int) -> str:
 class Lags:
     """Row t of the result serves to forecast the target `horizon` rows after t."""
 
+    target: str
     counts: dict[str, int]  # how many of each column's values, from t backwards
     horizon: int
     time: str | None = None  # the date column that orders the rows
@@ -39,10 +41,16 @@ class Lags:
 
     def apply(self, series: pd.DataFrame) -> pd.DataFrame:
         """One row, with its index label, for each row of an ordered series that has enough history."""
-        if len(series) < self.history:
-            raise InputError(f"A forecast needs the last {self.history} rows, but there are {len(series)}.")
-        lagged = {}
+        started = int(
+            series[self.target].notna().cummax().sum()
+        )  # there is nothing to fill earlier gaps from
+        if started < self.history:
+            raise InputError(
+                f"A forecast needs {self.history} rows from the first value of {self.target!r} on, "
+                f"but there are {started}."
+            )
+        lagged: dict[str, ExtensionArray] = {}
         for name, count in self.counts.items():
             known = series[name].ffill() if type_of(series[name]) == "number" else series[name]
             lagged |= {lag_name(name, lag): known.shift(lag).array for lag in range(count)}
-        return pd.DataFrame(lagged, index=series.index).iloc[self.history - 1 :]
+        return pd.DataFrame(lagged, index=series.index).tail(started - self.history + 1)

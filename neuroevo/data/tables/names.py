@@ -1,5 +1,6 @@
 """Finding columns and classes by the names that users type."""
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 from neuroevo.errors import InputError
@@ -7,7 +8,7 @@ from neuroevo.errors import InputError
 
 def fold(name: object) -> str:
     """The form in which two spellings of one name are equal."""
-    return " ".join(str(name).split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", str(name)).split()).casefold().removesuffix(".")
 
 
 def match_names(wanted: Iterable[str], names: Sequence[str]) -> dict[str, str]:
@@ -36,8 +37,8 @@ def find_column(column: str | int, names: Sequence[str], setting: str) -> str:
     found = named if named is not None else placed
     if found is None:
         raise InputError(
-            f"{setting}={column} is not a column. Use a position from 0 to {len(names) - 1}, "
-            f"or one of: {listing(names)}."
+            f"{setting}={column} is not a column. Use a position from 0, or one of: {listing(names)}. "
+            "If those are not the column names, set task.header, task.skip_rows or task.separator."
         )
     return found
 

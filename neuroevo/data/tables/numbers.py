@@ -37,6 +37,15 @@ def parse_number(text: str, decimal: str) -> float:
     return float(text.translate(_TO_PYTHON[decimal])) / divisor
 
 
+def spell(value: object, decimal: str | None) -> str:
+    """A typed cell as text. A float gets a spelling that cannot be taken for thousands."""
+    text = str(value).strip()
+    if not isinstance(value, float):
+        return text
+    text += "0" * bool(_PATTERNS["comma"].fullmatch(text) and "." in text)
+    return text.replace(".", ",") if decimal == "comma" else text
+
+
 def is_number(text: str) -> bool:
     return any(not np.isnan(parse_number(text, decimal)) for decimal in _PATTERNS)
 

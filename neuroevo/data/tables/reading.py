@@ -41,7 +41,9 @@ def read_cells(
         return Cells(frame=frame.set_axis(unique_names(list(map(str, frame.columns))), axis=1), header=True)
     if path.suffix.lower() in files.WORKBOOK_SUFFIXES:
         _refuse_unused(path, options, "separator", "encoding")
-        return find_table(files.read_workbook(path, options.sheet), options, known, widths)
+        rows, notes = files.read_workbook(path, options)
+        cells = find_table(rows, options, known, widths)
+        return replace(cells, notes=(*notes, *cells.notes))
     _refuse_unused(path, options, "sheet")
     rows, separator = files.read_text(path, options)
     return replace(find_table(rows, options, known, widths), separator=separator)

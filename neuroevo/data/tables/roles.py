@@ -119,14 +119,14 @@ def group_labels(groups: pd.Series) -> np.ndarray:
 
 
 def _merge_spellings(column: pd.Series, notes: list[str]) -> pd.Series:
-    """Spellings that differ only in letter case become the most frequent of them."""
+    """Spellings that differ in letter case, Unicode form or a final period become the most frequent."""
     usual: dict[str, str] = {}
     spellings = {text: usual.setdefault(fold(text), text) for text in column.value_counts().index}
     changed = [text for text, merged in spellings.items() if text != merged]
     if not changed:
         return column
     notes.append(
-        f"Column {column.name!r}: letter case is ignored, so {changed[0]!r} is {spellings[changed[0]]!r}. "
+        f"Column {column.name!r}: {changed[0]!r} is read as {spellings[changed[0]]!r}. "
         "To tell them apart, set task.match_case=true."
     )
     return column.map(spellings)

@@ -20,7 +20,7 @@ _ATTRIBUTE = "neuroevo.source"
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """Travels in the `attrs` of a task's frame, which selecting rows keeps, and is saved with the encoding."""
+    """Travels in the `attrs` of a task's frame, which row selection keeps, into the saved encoding."""
 
     names: tuple[str, ...]  # every column of the file, in order
     header: bool = True
@@ -47,7 +47,8 @@ class Source:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Source":
-        fields = {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}
+        fields = dict(data, names=tuple(data["names"]))
+        fields["missing"] = None if data["missing"] is None else tuple(data["missing"])
         fields["lags"] = data["lags"] and Lags(**data["lags"])
         return cls(**fields)
 

@@ -50,6 +50,8 @@ def find_table(
     header = _has_header(rows, options, known) if options.header is None else options.header
     titles = rows[0].cells if header else []
     body = [row for row in rows if row.cells != titles]  # joined files repeat their header
+    if header and _gives_units(body, options):
+        notes.append(f"Skipped line {body.pop(0).line}, which gives units.")
     if not body:
         raise InputError("The table has a header but no rows. If that line is data, set task.header=false.")
     grid = _to_grid(body, titles)
@@ -62,6 +64,8 @@ def find_table(
         inside = np.flatnonzero(used)
         kept = np.arange(len(used)) if len(used) in widths else np.arange(inside[0], inside[-1] + 1)
         names = [str(position) for position in range(len(kept))]
+        if len(kept) < len(used):
+            notes.append("Skipped empty columns at the edges of the table. Positions do not count them.")
     lines = pd.Index([row.line for row in body], name="line")
     frame = pd.DataFrame(grid[:, kept], columns=names, index=lines, dtype=object)
     return Cells(frame=frame, header=header, notes=tuple(notes))
@@ -141,7 +145,8 @@ def _count_footers(rows: list[Row]) -> int:
     for count, row in enumerate(rows[:1:-1]):
         first, *others = _filled(row)
         before = rows[-count - 2]
-        remark = not others and not _is_value(first) and (" " in first or row.line > before.line + 1)
+        prose = ": " in first or (" " in first and len(row.cells) < len(rows[0].cells))
+        remark = not others and not _is_value(first) and (prose or row.line > before.line + 1)
         total = _TOTAL.fullmatch(first) and sum(first in other.cells for other in rows) == 1
         if not (remark or total or (first.startswith("#") and len(row.cells) != len(rows[0].cells))):
             return count
@@ -197,6 +202,17 @@ def _has_header(rows: list[Row], options: ReadOptions, known: set[str]) -> bool:
     return False
 
 
+def _gives_units(body: list[Row], options: ReadOptions) -> bool:
+    """Whether the first row has words, such as "kg" or "-", above numbers and dates, and nothing else."""
+    markers = missing_markers(options.missing, "category")
+    if len(body) < 3 or any(cell and cell.casefold() in markers for cell in body[0].cells):
+        return False
+    columns = _columns(body, options)
+    return len(body[0].cells) > 1 and all(
+        not _is_value(cell) and _holds_values(below) for cell, below in columns
+    )
+
+
 def _to_grid(body: list[Row], titles: list[str]) -> np.ndarray:
     width = _usual([len(row.cells) for row in body] + [len(titles)] * bool(titles))
     if titles and len(body) == 1 and len(body[0].cells) < width and not titles[-1]:
@@ -207,7 +223,9 @@ def _to_grid(body: list[Row], titles: list[str]) -> np.ndarray:
                 f"Line {row.line} has {len(row.cells)} cells where the table has {width}. Correct the line; "
                 "or set task.separator, or task.skip_rows to the number of lines above the table."
             )
-    return np.array([row.cells[:width] for row in body], dtype=object)
+    return np.array(
+        [row.cells if len(row.cells) == width else row.cells[:width] for row in body], dtype=object
+    )
 
 
 def _fit_titles(titles: list[str], used: np.ndarray) -> list[str]:

@@ -9,7 +9,7 @@ from neuroevo.errors import InputError
 
 MAX_CLASSES = 1000
 _FEW_VALUES = 20
-_OPPOSITES = ({"0": "1", "-1": "1", "no": "yes", "n": "y", "false": "true", "negative": "positive"}).items()
+_OPPOSITES = {"0": "1", "-1": "1", "no": "yes", "n": "y", "false": "true", "negative": "positive"}
 
 
 def holds_classes(target: pd.Series) -> bool:
@@ -51,6 +51,7 @@ def find_positive(positive: object, classes: tuple[str, ...]) -> str:
 
 def usual_positive(y: np.ndarray, classes: tuple[str, ...]) -> str:
     """Of two classes, the one that means "yes", or else the rarer."""
-    if tuple(map(fold, classes)) in _OPPOSITES:
-        return classes[1]
+    for no, yes in (classes, classes[::-1]):
+        if _OPPOSITES.get(fold(no)) == fold(yes):
+            return yes
     return classes[int(y.mean() <= 0.5)]
