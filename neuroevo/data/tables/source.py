@@ -47,7 +47,7 @@ class Source:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Source":
-        fields = dict(data, names=tuple(data["names"]))
+        fields: dict[str, Any] = dict(data, names=tuple(data["names"]))
         fields["missing"] = None if data["missing"] is None else tuple(data["missing"])
         fields["lags"] = data["lags"] and Lags(**data["lags"])
         return cls(**fields)
