@@ -21,6 +21,7 @@ class GPConfig:
     mutations: list[str] = field(default_factory=lambda: list(MUTATIONS))
     elite_share: float = 0.2  # of the parents, who compete with the offspring for a place; at least one does
     node_penalty: float = 0.0  # added to the loss for each node
+    distinct_losses: bool = False  # keep one tree of each loss; for smooth losses, where a tie means a twin
     adaptations: Adaptations = field(default_factory=Adaptations)
 
     def __post_init__(self) -> None:

@@ -72,7 +72,9 @@ def formula_primitives(n_variables: int, functions: Sequence[str] = DEFAULT_FUNC
     for name in functions:
         check_choice("Each of functions", name, FUNCTIONS)
     return Primitives(
-        functions=tuple(Node(name, FUNCTIONS[name].arity) for name in functions),
+        functions=tuple(
+            Node(name, function.arity) for name, function in FUNCTIONS.items() if name in functions
+        ),
         draw_leaf=partial(_draw_leaf, n_variables),
         vary_leaf=partial(_vary_leaf, n_variables),
     )

@@ -48,11 +48,15 @@ def _random_tree(primitives: Primitives, max_depth: int, branch_chance: float, g
     return tuple(nodes)
 
 
-def no_crossover(first: Tree, second: Tree, max_depth: int, generator: Generator) -> Tree:
+def no_crossover(
+    first: Tree, second: Tree, primitives: Primitives, max_depth: int, generator: Generator
+) -> Tree:
     return first
 
 
-def subtree_crossover(first: Tree, second: Tree, max_depth: int, generator: Generator) -> Tree:
+def subtree_crossover(
+    first: Tree, second: Tree, primitives: Primitives, max_depth: int, generator: Generator
+) -> Tree:
     """Put any subtree of the second parent anywhere in the first."""
     cut = pick(range(len(first)), generator)
     room = max_depth - levels(first)[cut]
@@ -63,14 +67,18 @@ def subtree_crossover(first: Tree, second: Tree, max_depth: int, generator: Gene
     return replace(first, cut, branch)
 
 
-def one_point_crossover(first: Tree, second: Tree, max_depth: int, generator: Generator) -> Tree:
+def one_point_crossover(
+    first: Tree, second: Tree, primitives: Primitives, max_depth: int, generator: Generator
+) -> Tree:
     """Cut both parents at one place below the root, in the region where their shapes agree."""
     places = _common_region(first, second)
     cut, donated = pick(places[1:] or places, generator)
     return replace(first, cut, subtree(second, donated))
 
 
-def uniform_crossover(first: Tree, second: Tree, max_depth: int, generator: Generator) -> Tree:
+def uniform_crossover(
+    first: Tree, second: Tree, primitives: Primitives, max_depth: int, generator: Generator
+) -> Tree:
     """Draw a donor at each common place: its symbol where the arities agree, else its whole subtree."""
     child: list[Node] = []
     for left, right in _common_region(first, second):
@@ -80,6 +88,13 @@ def uniform_crossover(first: Tree, second: Tree, max_depth: int, generator: Gene
         else:
             child += subtree(donor, place)
     return tuple(child)
+
+
+def append_crossover(
+    first: Tree, second: Tree, primitives: Primitives, max_depth: int, generator: Generator
+) -> Tree:
+    """Keep all of the first parent, and set a subtree of the second beside it."""
+    return _append(first, subtree(second, pick(range(len(second)), generator)), primitives, max_depth)
 
 
 def _common_region(first: Tree, second: Tree) -> list[tuple[int, int]]:
@@ -131,13 +146,7 @@ def insert_mutation(
     for place in sorted(places, reverse=True):
         kept, room = subtree(tree, place), max_depth - level[place] - 1
         if depth(kept) <= room:
-            function = pick(primitives.functions, generator)
-            arguments = [
-                grown_tree(primitives, min(_MUTATION_DEPTH, room), generator)
-                for _ in range(function.arity - 1)
-            ]
-            arguments.insert(pick(range(function.arity), generator), kept)
-            tree = replace(tree, place, sum(arguments, (function,)))
+            tree = replace(tree, place, _wrap(kept, primitives, min(_MUTATION_DEPTH, room), generator))
     return tree
 
 
@@ -151,15 +160,56 @@ def shrink_mutation(
     return tree
 
 
-CROSSOVERS: dict[str, Callable[[Tree, Tree, int, Generator], Tree]] = {
+def append_mutation(
+    tree: Tree, places: Sequence[int], primitives: Primitives, max_depth: int, generator: Generator
+) -> Tree:
+    """Keep the tree, and set beside it new parts: random ones, or built on the subtrees at `places`."""
+    for source in [subtree(tree, place) for place in places]:
+        if generator.random() < 0.5:
+            part = _wrap(source, primitives, 1, generator)
+        else:
+            part = grown_tree(primitives, min(_MUTATION_DEPTH + 1, max_depth - 1), generator)
+        tree = _append(tree, part, primitives, max_depth)
+    return tree
+
+
+def _wrap(kept: Tree, primitives: Primitives, room: int, generator: Generator) -> Tree:
+    """A random function of `kept` and of new arguments that are at most `room` deep."""
+    function = pick(primitives.functions, generator)
+    arguments = [grown_tree(primitives, room, generator) for _ in range(function.arity - 1)]
+    arguments.insert(pick(range(function.arity), generator), kept)
+    return sum(arguments, (function,))
+
+
+def _append(tree: Tree, part: Tree, primitives: Primitives, max_depth: int) -> Tree:
+    """Join `part` to the operand of the tree's top joins that leaves the most room, if any leaves enough."""
+    joiner = primitives.joiner
+    if joiner is None:
+        return tree
+    level, part_depth = levels(tree), depth(part)
+    options, start = [], 0
+    while start < len(tree):
+        if tree[start] == joiner:
+            start += 1
+        else:
+            end = subtree_end(tree, start)
+            options.append((1 + max(*level[start:end], level[start] + part_depth), start, end))
+            start = end
+    reached, start, end = min(options)
+    return (*tree[:start], joiner, *tree[start:end], *part, *tree[end:]) if reached <= max_depth else tree
+
+
+CROSSOVERS: dict[str, Callable[[Tree, Tree, Primitives, int, Generator], Tree]] = {
     "none": no_crossover,
     "subtree": subtree_crossover,
     "one_point": one_point_crossover,
     "uniform": uniform_crossover,
+    "append": append_crossover,
 }
 MUTATIONS: dict[str, Callable[[Tree, Sequence[int], Primitives, int, Generator], Tree]] = {
     "point": point_mutation,
     "subtree": subtree_mutation,
     "insert": insert_mutation,
     "shrink": shrink_mutation,
+    "append": append_mutation,
 }

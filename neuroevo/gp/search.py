@@ -171,7 +171,9 @@ class TreeSearch:
             parents.tolist(), choices["crossover"].tolist(), choices["mutation"].tolist(), strict=True
         ):
             cross, mutate = CROSSOVERS[config.crossovers[crossover]], MUTATIONS[config.mutations[mutation]]
-            child = cross(self.population[first], self.population[second], config.max_depth, generator)
+            child = cross(
+                self.population[first], self.population[second], self._primitives, config.max_depth, generator
+            )
             places = (generator.random(len(child)) < self._mutation.rate(len(child))).nonzero()[0].tolist()
             for _ in range(_TRIES_FOR_A_NEW_TREE):
                 if places:
@@ -196,7 +198,13 @@ class TreeSearch:
     def _keep(self, trees: list[Tree], losses: np.ndarray) -> None:
         # Of equals the smaller tree wins, and then the earlier one: offspring, so that the search can drift.
         sizes = np.array([len(tree) for tree in trees])
-        order = np.lexsort((sizes, self._scores(trees, losses)))[: self._size.size]
+        order = np.lexsort((sizes, self._scores(trees, losses)))
+        if self.config.distinct_losses:
+            # Single precision, because two ways to write one formula round differently.
+            with np.errstate(over="ignore"):
+                _, firsts = np.unique(losses[order].astype(np.float32), return_index=True)
+            order = order[np.sort(firsts)]
+        order = order[: self._size.size]
         self.population, self.losses = [trees[index] for index in order], losses[order]
 
     def _scores(self, trees: Sequence[Tree], losses: np.ndarray) -> np.ndarray:

@@ -30,7 +30,7 @@ class Primitives:
     """What trees are made of. Any function must accept any subtree as an argument.
 
     Attributes:
-        functions: the inner nodes.
+        functions: the inner nodes. List first the one that sets parts side by side, such as addition.
         draw_leaf: makes a random leaf.
         vary_leaf: makes a leaf near a given one, for point mutation; without it a new leaf is drawn.
     """
@@ -42,6 +42,11 @@ class Primitives:
     def __post_init__(self) -> None:
         if not self.functions or any(node.arity < 1 for node in self.functions):
             raise InputError("Trees need at least one function, and every function at least one argument.")
+
+    @property
+    def joiner(self) -> Node | None:
+        """The first function of two arguments, with which the `append` operators add a part to a tree."""
+        return next((node for node in self.functions if node.arity == 2), None)
 
 
 def subtree_end(tree: Tree, start: int) -> int:

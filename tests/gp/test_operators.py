@@ -44,11 +44,11 @@ def test_uniform_crossover_mixes_symbols_and_takes_unlike_subtrees_whole():
         for unary in "uv"
         for leaf in "bc"
     }
-    assert outcomes(operators.uniform_crossover, parse("faub"), parse("ggcdvc"), 2) == expected
+    assert outcomes(operators.uniform_crossover, parse("faub"), parse("ggcdvc"), PRIMITIVES, 2) == expected
 
 
 def test_one_point_crossover_cuts_only_in_the_common_region():
-    assert outcomes(operators.one_point_crossover, parse("faub"), parse("ggcdvc"), 2) == {
+    assert outcomes(operators.one_point_crossover, parse("faub"), parse("ggcdvc"), PRIMITIVES, 2) == {
         "fgcdub",
         "favc",
         "fauc",
@@ -56,8 +56,13 @@ def test_one_point_crossover_cuts_only_in_the_common_region():
 
 
 def test_subtree_crossover_shortens_a_branch_that_would_pass_the_limit():
-    assert outcomes(operators.subtree_crossover, parse("ua"), parse("vb"), 2) == {"vb", "b", "uvb", "ub"}
-    assert outcomes(operators.subtree_crossover, parse("ua"), parse("vb"), 1) == {"vb", "b", "ub"}
+    assert outcomes(operators.subtree_crossover, parse("ua"), parse("vb"), PRIMITIVES, 2) == {
+        "vb",
+        "b",
+        "uvb",
+        "ub",
+    }
+    assert outcomes(operators.subtree_crossover, parse("ua"), parse("vb"), PRIMITIVES, 1) == {"vb", "b", "ub"}
 
 
 def test_point_mutation_changes_the_given_places_and_keeps_arities():
@@ -82,6 +87,23 @@ def test_shrink_mutation_puts_an_argument_in_its_functions_place():
     assert outcomes(operators.shrink_mutation, parse("ufavb"), [1, 2], PRIMITIVES, 3) == {"ua", "uvb"}
 
 
+def test_append_crossover_joins_a_part_where_there_is_room():
+    assert outcomes(operators.append_crossover, parse("fuab"), parse("vc"), PRIMITIVES, 2) == {
+        "fuafbc",
+        "fuab",
+    }
+    assert outcomes(operators.append_crossover, parse("gab"), parse("vc"), PRIMITIVES, 2) == {
+        "fgabc",
+        "fgabvc",
+    }
+
+
+def test_append_mutation_keeps_the_tree_and_may_reuse_its_parts():
+    found = outcomes(operators.append_mutation, parse("ux"), [1], PRIMITIVES, 4)
+    assert all(child.startswith("fux") for child in found)
+    assert {"fuxvx", "fuxa"} <= found
+
+
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
 @given(seed=st.integers(0, 10**6), max_depth=st.integers(1, 4))
 def test_every_child_is_a_tree_within_the_depth_limit(seed, max_depth):
@@ -90,7 +112,9 @@ def test_every_child_is_a_tree_within_the_depth_limit(seed, max_depth):
         operators.initial_tree("half_and_half", PRIMITIVES, max_depth, generator) for _ in range(2)
     )
     places = np.flatnonzero(generator.random(len(first)) < 0.4).tolist()
-    offspring = [cross(first, second, max_depth, generator) for cross in operators.CROSSOVERS.values()]
+    offspring = [
+        cross(first, second, PRIMITIVES, max_depth, generator) for cross in operators.CROSSOVERS.values()
+    ]
     offspring += [
         mutate(first, places, PRIMITIVES, max_depth, generator) for mutate in operators.MUTATIONS.values()
     ]
