@@ -1,0 +1,21 @@
+# The keys and their defaults stand in the dataclasses behind `schema`, `designer` and `tuner`;
+# `neuroevo run --cfg job` prints them.
+defaults:
+  - schema
+  - designer: neat
+  - tuner: hybrid
+  - task: digits
+  - fallback: null
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+  - _self_
+
+# The run makes its own folder, so that it can refuse one before anything is written there.
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${run_dir}
+    subdir: ${hydra.job.num}

@@ -1,0 +1,4 @@
+# @package _global_
+task:
+  _target_: neuroevo.tasks.digits.load
+max_added_error: 0.02  # 359 calibration rows can certify no less than 0.0084

@@ -1,0 +1,5 @@
+import sys
+
+from neuroevo.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,132 @@
+"""Training a conventional network: the only code that knows Lightning."""
+
+import logging
+import math
+import signal
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+import torch.nn.functional as F
+from pytorch_lightning.plugins.environments import LightningEnvironment
+from torch import Tensor
+
+from neuroevo.baselines.networks import Conventional, run_batched
+from neuroevo.baselines.settings import FallbackSettings
+from neuroevo.data.augment import Augment
+from neuroevo.data.rows import Rows
+from neuroevo.data.splits import Splits
+from neuroevo.errors import InputError
+from neuroevo.progress import Advance, Progress
+from neuroevo.seeds import generator
+
+MIN_EPOCHS, MIN_STEPS = 15, 1_500
+
+
+class Epochs:
+    """Shuffled, augmented batches. Each epoch's depend only on the seed and its number."""
+
+    def __init__(self, rows: Rows, augment: Augment, batch_size: int, seed: int) -> None:
+        self.rows, self.augment, self.batch_size, self.seed = rows, augment, batch_size, seed
+        self.epoch = 0
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.rows) / self.batch_size)
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        rng = generator(self.seed, "fallback epoch", self.epoch)
+        order = torch.as_tensor(rng.permutation(len(self.rows)), device=self.rows.x.device)
+        for batch in order.tensor_split(len(self)):
+            yield self.augment(self.rows.x[batch], rng), self.rows.y[batch]
+
+
+class FallbackModule(pl.LightningModule):
+    def __init__(
+        self,
+        network: Conventional,
+        settings: FallbackSettings,
+        batches: Epochs,
+        validation: Rows,
+        advance: Advance,
+    ) -> None:
+        super().__init__()
+        self.network, self.settings, self.batches = network, settings, batches
+        self.validation, self.advance = validation, advance
+        self.history: list[dict[str, Any]] = []
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.network(x)
+
+    def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        x, y = batch
+        return F.cross_entropy(self(x), y)
+
+    def on_train_epoch_end(self) -> None:
+        scores = run_batched(self.network.eval(), self.validation.x)
+        self.network.train()
+        if not scores.isfinite().all():
+            raise InputError("The fallback's training diverged. Lower fallback.learning_rate.")
+        error = (scores.argmax(1) != self.validation.y).double().mean().item()
+        self.history.append({"part": "fallback", "step": self.current_epoch, "validation_error": error})
+        self.batches.epoch = self.current_epoch + 1
+        self.advance(f"validation error {error:.2%}")
+
+    def configure_optimizers(self) -> Any:
+        rate, steps = self.settings.learning_rate, (self.trainer.max_epochs or 1) * len(self.batches)
+        optimiser = torch.optim.AdamW(
+            self.parameters(), rate, weight_decay=self.settings.weight_decay, fused=True
+        )
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, total_steps=steps, pct_start=0.15)
+        return {"optimizer": optimiser, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+
+def train_fallback(
+    splits: Splits, settings: FallbackSettings, augment: Augment, seed: int, progress: Progress
+) -> tuple[Conventional, list[dict[str, Any]]]:
+    """The network after its last epoch, trained on the training rows alone, and its history."""
+    shape, device = splits.train.x.shape[1:], splits.train.x.device
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(generator(seed, "fallback weights").integers(2**62)))
+        network = Conventional(settings.kind_for(len(shape)), shape, len(splits.task.classes))
+    network.fit_scaling(splits.train.x)
+    batches = Epochs(splits.train, augment, settings.batch_size, seed)
+    epochs = settings.epochs or max(MIN_EPOCHS, math.ceil(MIN_STEPS / len(batches)))
+    with progress.phase("Fallback", epochs) as advance, _contained():
+        module = FallbackModule(network, settings, batches, splits.validation, advance)
+        _trainer(device, epochs).fit(module, batches)
+    return network.to(device).eval().requires_grad_(False), module.history
+
+
+def _trainer(device: torch.device, epochs: int) -> pl.Trainer:
+    return pl.Trainer(
+        accelerator=device.type,
+        devices=[device.index or 0] if device.type == "cuda" else 1,
+        plugins=[LightningEnvironment()],  # or Lightning would join any Slurm or torchrun job it finds
+        max_epochs=epochs,
+        barebones=True,
+    )
+
+
+@contextmanager
+def _contained() -> Iterator[None]:
+    """Keep Lightning's notices, its hold on Ctrl-C and its cuDNN choices from outliving the training."""
+    loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
+    levels, on_interrupt = [logger.level for logger in loggers], signal.getsignal(signal.SIGINT)
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), torch.backends.cudnn.flags(enabled=True, deterministic=True):
+            warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
+            yield
+    except SystemExit as stop:
+        if isinstance(stop.__context__, KeyboardInterrupt):
+            signal.signal(signal.SIGINT, on_interrupt)
+            raise KeyboardInterrupt from None
+        # Lightning's own exit on SIGTERM has status 0, which would pass for success.
+        raise SystemExit(128 + signal.SIGTERM) from None
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)

@@ -1,0 +1,123 @@
+"""From candidate stages and a fallback to a certified cascade."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from neuroevo.baselines.networks import run_batched
+from neuroevo.cascade.certify import Answers, Budget, certify, choose_test
+from neuroevo.cascade.choice import Option, choose_stages
+from neuroevo.cascade.guard import Guard
+from neuroevo.cascade.module import Cascade, Signature
+from neuroevo.cascade.stage import Plan
+from neuroevo.data.rows import Rows
+from neuroevo.ensemble.bank import Bank, Member
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guarantee:
+    max_added_error: float
+    confidence: float
+    calibration_samples: int
+    certified: bool
+    reason: str | None = None  # why not, if not certified
+    test: str | None = None  # "harm" or "net"
+    harms: int | None = None  # on the calibration rows, at the thresholds kept
+    rescues: int | None = None
+    max_class_loss: float | None = None  # None without rare classes
+    rare_classes: tuple[str, ...] = ()
+    dropped: tuple[str, ...] = ()  # candidate stages that did not pay on the validation rows
+    validation_macs: float | None = None  # per sample, expected before calibration
+
+    @classmethod
+    def none(cls, budget: Budget, calibration_samples: int, reason: str) -> "Guarantee":
+        return cls(
+            max_added_error=budget.max_added_error,
+            confidence=budget.confidence,
+            calibration_samples=calibration_samples,
+            certified=False,
+            reason=reason,
+        )
+
+
+class Parts(NamedTuple):
+    """Everything that a cascade is made of, but its stages."""
+
+    signature: Signature
+    guard: Guard
+    pool: Sequence[Member]
+    fallback: nn.Module | None
+    fallback_macs: int
+
+    def cascade(self, plans: Sequence[Plan]) -> Cascade:
+        return Cascade(self.signature, self.guard, self.pool, plans, self.fallback, self.fallback_macs)
+
+    @torch.no_grad()
+    def outputs(self, x: Tensor) -> Tensor:
+        """The whole pool's, `[models, N, outputs]`."""
+        return Bank(self.pool).to(x.device)(x)
+
+    @torch.no_grad()
+    def answers(self, plans: Sequence[Plan], rows: Rows) -> Answers:
+        """Through the very modules that will serve, so that what is certified is what runs."""
+        assert self.fallback is not None
+        n_classes, trusted, known = len(self.signature.classes), self.guard(rows.x), None
+        margins, right = [], []
+        for stage in self.cascade(plans).evolved:
+            scores, known = stage.resume(rows.x, known)
+            sure, margin = stage.answers(scores, n_classes)
+            margins.append(torch.where(sure & trusted, margin, -torch.inf))
+            right.append(scores[:, :n_classes].argmax(1) == rows.y)
+        fallback_right = run_batched(self.fallback, rows.x).argmax(1) == rows.y
+        tensors = torch.stack(margins), torch.stack(right), fallback_right, rows.y
+        return Answers._make(tensor.cpu().numpy() for tensor in tensors)
+
+
+def certified_cascade(
+    parts: Parts,
+    candidates: Sequence[Plan],
+    validation: Rows,
+    calibration: Rows,
+    budget: Budget,
+    max_stages: int,
+) -> tuple[Cascade, Guarantee]:
+    """Stages, test and thresholds to try are all fixed on validation rows; calibration rows are used once."""
+    seen, n, classes = parts.answers(candidates, validation), len(calibration), parts.signature.classes
+    options = [
+        Option(
+            {model: parts.pool[model].model.macs for model in plan.recipe.reads},
+            plan.recipe.operations(parts.signature.n_outputs),
+            margin,
+            seen.fallback_right & ~right,
+        )
+        for plan, margin, right in zip(candidates, seen.margin, seen.right, strict=True)
+    ]
+    # Rescues lie among the hard rows, so about half of the best candidate's will be deferred.
+    rescue_rate = float((seen.right[seen.right.mean(axis=1).argmax()] & ~seen.fallback_right).mean()) / 2
+    test, harms_allowed = choose_test(n, budget, rescue_rate)
+    choice = choose_stages(options, parts.fallback_macs, (harms_allowed + 1) / n, max_stages)
+    refusal = replace(
+        Guarantee.none(budget, n, "no evolved stage saved compute on the validation rows"),
+        max_class_loss=budget.max_class_loss if budget.rare_classes else None,
+        rare_classes=tuple(classes[label] for label in budget.rare_classes),
+        dropped=tuple(plan.name for index, plan in enumerate(candidates) if index not in choice.stages),
+        validation_macs=choice.expected_macs,
+    )
+    if not choice.stages:
+        return parts.cascade([]), refusal
+
+    plans = [candidates[index] for index in choice.stages]
+    setting, harms, rescues, rare = certify(parts.answers(plans, calibration), choice.settings, test, budget)
+    if setting is None or choice.macs[setting] >= parts.fallback_macs:
+        limit = "the budget" if rare is None else f"max_class_loss for the rare class {classes[rare]!r}"
+        reason = f"no threshold that saves compute kept within {limit} on the calibration rows"
+        return parts.cascade([]), replace(refusal, reason=reason, test=test)
+    plans = [
+        plan._replace(threshold=float(t)) for plan, t in zip(plans, choice.settings[setting], strict=True)
+    ]
+    return parts.cascade(plans), replace(
+        refusal, certified=True, reason=None, test=test, harms=harms, rescues=rescues
+    )

@@ -1,0 +1,117 @@
+"""Certifying thresholds by Learn-then-Test. This is the only code that sees the calibration rows."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from neuroevo.cascade import risk
+from neuroevo.errors import InputError
+
+RARE = 0.25  # a class is rare below this share of the largest class's rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    max_added_error: float
+    max_class_loss: float = 0.05
+    confidence: float = 0.95
+    rare_classes: tuple[int, ...] = ()
+
+    @property
+    def delta(self) -> float:
+        return 1 - self.confidence
+
+
+class Answers(NamedTuple):
+    """What each stage would say about each row, were the row to reach it."""
+
+    margin: np.ndarray  # [stages, N]; -inf where a stage may not answer
+    right: np.ndarray  # [stages, N]
+    fallback_right: np.ndarray  # [N]
+    label: np.ndarray  # [N]: the true class
+
+    def changes(self, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows harmed, and the rows rescued."""
+        right = self.fallback_right
+        for stage in reversed(range(len(thresholds))):
+            right = np.where(self.margin[stage] >= thresholds[stage], self.right[stage], right)
+        return self.fallback_right & ~right, right & ~self.fallback_right
+
+
+class Certificate(NamedTuple):
+    setting: int | None  # the last of the list to pass; None if the first fails
+    harms: int
+    rescues: int
+    stopped_by: int | None  # the rare class that failed the next setting, if one did
+
+
+def rare_classes(labels: np.ndarray, n_classes: int) -> tuple[int, ...]:
+    counts = np.bincount(labels, minlength=n_classes)
+    return tuple(np.flatnonzero((counts > 0) & (counts < RARE * counts.max())).tolist())
+
+
+def choose_test(n: int, budget: Budget, rescue_rate: float) -> tuple[str, int]:
+    """The test that allows more harms at the expected rate of rescues, and how many that is.
+
+    The net test is open only where its true error rate is within the stated one.
+    """
+    arguments = n, budget.max_added_error, budget.delta
+    exact = risk.harms_allowed(*arguments)
+    net = int(risk.net_harms_allowed(np.array([round(rescue_rate * n)]), *arguments)[0])
+    return ("net", net) if net > exact and risk.net_test_size(*arguments) <= budget.delta else ("harm", exact)
+
+
+def certify(answers: Answers, settings: np.ndarray, test: str, budget: Budget) -> Certificate:
+    """Walk `settings`, `[settings, stages]` from strict to loose, and keep the last before a failure."""
+    arguments = len(answers.label), budget.max_added_error, budget.delta
+    rare = {label: answers.label == label for label in budget.rare_classes}
+    passed = Certificate(None, 0, 0, None)
+    for index, thresholds in enumerate(settings):
+        harmed, rescued = answers.changes(thresholds)
+        harms, rescues = int(harmed.sum()), int(rescued.sum())
+        if not (
+            risk.net_test(harms, rescues, *arguments) if test == "net" else risk.harm_test(harms, *arguments)
+        ):
+            break
+        for label, rows in rare.items():
+            if not risk.harm_test(harmed[rows].sum(), rows.sum(), budget.max_class_loss, budget.delta):
+                return passed._replace(stopped_by=label)
+        passed = Certificate(index, harms, rescues, None)
+    return passed
+
+
+def check_feasible(
+    class_rows: np.ndarray, spare: np.ndarray, classes: tuple[str, ...], budget: Budget
+) -> None:
+    """Stop if not even a faultless cascade could be certified, and name overrides with which it could.
+
+    `class_rows` counts the calibration rows of each class, and `spare` its training rows.
+    """
+    n, delta = int(class_rows.sum()), budget.delta
+    causes, overrides, wanted = [], [], risk.rows_needed(budget.max_added_error, delta)
+    if n < wanted:
+        causes.append(
+            f"max_added_error={budget.max_added_error:g} needs {wanted:,} calibration rows, and there are {n:,}"
+        )
+        overrides.append(f"max_added_error={risk.least_budget(n, delta):g}")
+    if budget.rare_classes:
+        rarest = min(budget.rare_classes, key=lambda label: class_rows[label])
+        have, need = int(class_rows[rarest]), risk.rows_needed(budget.max_class_loss, delta)
+        # One row more than needed, as a class's count in a part may round down.
+        share = (class_rows[rarest] + spare[rarest]) / (n + spare.sum())
+        wanted = max(wanted, math.ceil((need + 1) / share))
+        if have < need:
+            causes.append(
+                f"max_class_loss={budget.max_class_loss:g} needs {need} calibration rows of the rare class "
+                f"{classes[rarest]!r}, and there are {have}"
+            )
+            overrides.append(f"max_class_loss={risk.least_budget(have, delta):g}" if have else "")
+    if not causes:
+        return
+    fixes = [" ".join(overrides)] if all(overrides) else []
+    if wanted - n <= 0.75 * spare.sum():
+        fixes.insert(0, f"split.calibration={wanted}")
+    advice = f"Run with {' or with '.join(fixes)}" if fixes else "Bring more rows, or use fallback=none"
+    raise InputError(f"Too few rows to certify: {'; '.join(causes)}. {advice}.")

@@ -1,0 +1,103 @@
+"""Choosing the stages, and the list of thresholds to certify, on validation rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from neuroevo.evolve.harm import harm_chance
+
+STAGE_GAIN = 0.02  # a further stage must lower the expected cost by this share
+SETTINGS = 600
+
+
+@dataclass(frozen=True)
+class Option:
+    """A possible stage, as it does on the validation rows."""
+
+    reads: dict[int, int]  # the MACs of each model that it reads
+    combiner_macs: int
+    margin: np.ndarray  # [N]
+    harmed: np.ndarray  # [N]: wrong where the fallback is right
+
+    @property
+    def macs(self) -> int:
+        return sum(self.reads.values()) + self.combiner_macs
+
+
+class Outcome(NamedTuple):
+    thresholds: np.ndarray
+    macs: float  # expected per sample
+    harm: float  # expected rate
+
+
+class Choice(NamedTuple):
+    stages: tuple[int, ...]  # positions in the options; empty if none pays
+    settings: np.ndarray  # [settings, stages], from strict to loose
+    macs: np.ndarray  # [settings]: the mean cost of each on the validation rows
+    expected_macs: float  # at the harm rate aimed for
+
+
+class _Planner:
+    def __init__(self, options: Sequence[Option], fallback_macs: int) -> None:
+        self.options, self.fallback_macs = options, fallback_macs
+        self.margin = np.stack([option.margin for option in options]).astype(np.float64)
+        harmed = np.stack([option.harmed for option in options])
+        self.chance = harm_chance(torch.from_numpy(self.margin), torch.from_numpy(harmed)).numpy()
+        self.surest = [np.argsort(-row, kind="stable")[: (row > 0).sum()] for row in self.margin]
+
+    def stage_macs(self, stages: tuple[int, ...]) -> list[int]:
+        """A model that an earlier stage has run is not paid for again."""
+        costs, done = [], set[int]()
+        for option in (self.options[stage] for stage in stages):
+            costs.append(
+                option.combiner_macs + sum(m for model, m in option.reads.items() if model not in done)
+            )
+            done |= set(option.reads)
+        return costs
+
+    def at_price(self, stages: tuple[int, ...], price: float) -> Outcome:
+        """The thresholds that minimise MACs + `price` x expected harms, set from the last stage back."""
+        macs, harm = np.full(self.margin.shape[1], float(self.fallback_macs)), np.zeros(self.margin.shape[1])
+        thresholds = []
+        for stage, cost in zip(stages[::-1], self.stage_macs(stages)[::-1], strict=True):
+            rows = self.surest[stage]
+            gain = np.cumsum(macs[rows] + price * (harm[rows] - self.chance[stage, rows]))
+            threshold = self.margin[stage, rows[gain.argmax()]] if gain.max(initial=0) > 0 else np.inf
+            answers = self.margin[stage] >= threshold
+            macs, harm = cost + macs * ~answers, np.where(answers, self.chance[stage], harm)
+            thresholds.append(threshold)
+        return Outcome(np.array(thresholds[::-1]), float(macs.mean()), float(harm.mean()))
+
+    def price_for(self, stages: tuple[int, ...], harm: float) -> float:
+        low, high = np.log(self.fallback_macs) + np.array([-1.0, 16.0])
+        for _ in range(14):
+            middle = (low + high) / 2
+            low, high = (middle, high) if self.at_price(stages, np.exp(middle)).harm > harm else (low, middle)
+        return float(np.exp(high))
+
+    def macs_at(self, stages: tuple[int, ...], thresholds: np.ndarray) -> float:
+        deferred = np.logical_and.accumulate(self.margin[list(stages)] < thresholds[:, None]).mean(axis=1)
+        return float(np.dot([1, *deferred], [*self.stage_macs(stages), self.fallback_macs]))
+
+
+def choose_stages(options: Sequence[Option], fallback_macs: int, harm_rate: float, max_stages: int) -> Choice:
+    """The sequence, cheap to dear, with the least expected cost at `harm_rate`."""
+    planner = _Planner(options, fallback_macs)
+    by_size = sorted(range(len(options)), key=lambda index: options[index].macs)
+    best, least, best_score = tuple[int, ...](), float(fallback_macs), float(fallback_macs)
+    for length in range(1, max_stages + 1):
+        for stages in combinations(by_size, length):
+            macs = planner.at_price(stages, planner.price_for(stages, harm_rate)).macs
+            if (score := macs * (1 + STAGE_GAIN) ** length) < best_score:
+                best, least, best_score = stages, macs, score
+    if not best:
+        return Choice((), np.zeros((0, 0)), np.zeros(0), least)
+
+    prices = np.geomspace(planner.price_for(best, harm_rate / 100), fallback_macs / 2, SETTINGS)
+    settings = np.minimum.accumulate([planner.at_price(best, price).thresholds for price in prices])
+    settings = settings[np.append(True, (settings[1:] != settings[:-1]).any(axis=1))]
+    return Choice(best, settings, np.array([planner.macs_at(best, row) for row in settings]), least)

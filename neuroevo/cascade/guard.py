@@ -1,0 +1,33 @@
+"""The range of inputs on which the evolved stages may answer."""
+
+import torch
+from torch import Tensor, nn
+
+REACH = 3.0  # how many times the training range a value may lie outside it
+
+
+class Guard(nn.Module):
+    """`[N, ...]` to `[N]`: whether a row is finite and not far outside the training range."""
+
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, low: Tensor, high: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("low", low)
+        self.register_buffer("high", high)
+
+    @classmethod
+    def around(cls, x: Tensor) -> "Guard":
+        """One range for all the pixels of an image; one for each feature of a vector."""
+        low, high = (x.min()[None], x.max()[None]) if x.ndim == 4 else x.flatten(1).aminmax(dim=0)
+        # No net reads a feature that never varied, so any finite value will do there.
+        largest = torch.finfo(x.dtype).max
+        reach = torch.where(high > low, REACH * (high - low), torch.inf)
+        return cls((low - reach).clamp(min=-largest), (high + reach).clamp(max=largest))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.flatten(1)
+        if len(self.low) == 1:
+            return (x.amin(1) >= self.low) & (x.amax(1) <= self.high)
+        return ((x >= self.low) & (x <= self.high)).all(1)

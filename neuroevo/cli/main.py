@@ -1,0 +1,52 @@
+"""The `neuroevo` command. It imports a subcommand only to run it, so that help is instant."""
+
+import sys
+from importlib import import_module
+from importlib.metadata import version
+
+from neuroevo.errors import InputError
+
+COMMANDS = ("run",)
+HELP = """\
+Usage: neuroevo run [-m] [KEY=VALUE ...]
+
+Evolve tiny sparse networks that answer the easy inputs, and leave the rest to a conventional one.
+
+  neuroevo run                                  the embedded digits, in under a minute
+  neuroevo run task=mnist max_added_error=0.0017
+  neuroevo run task=table task.path=FILE task.target=COLUMN
+  neuroevo run -m task=wbc,wdbc seed=0,1,2      every combination, a subfolder for each
+  neuroevo run --cfg job [KEY=VALUE ...]        print every setting, and stop
+
+  task        digits, mnist, fashion_mnist, cifar10, wbc, wdbc, table
+  designer    neat, ga, gp, ga_gp
+  tuner       hybrid, cma, ga, auto, mutation
+  fallback    auto, cnn, mlp, none
+  experiment  gradient_free, classic_neat, adaptive_ensemble
+
+  max_added_error   the most that the cascade may add to the fallback's error, as a fraction
+  data_dir, run_dir, seed, device (auto, cpu, cuda)
+"""
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if not arguments or {"-h", "--help"} & set(arguments):
+        print(HELP, end="")
+        return 0
+    if arguments == ["--version"]:
+        print(version("neuroevo"))
+        return 0
+    try:
+        if arguments[0] not in COMMANDS:
+            raise InputError(
+                f"There is no command {arguments[0]!r}; the commands are: {', '.join(COMMANDS)}."
+            )
+        import_module(f"neuroevo.cli.{arguments[0]}").main(arguments[1:])
+    except (InputError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,75 @@
+"""What the training rows say about each input: its scale, its significance and its neighbours."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from neuroevo.errors import InputError
+
+SAMPLE_ROWS = 10_000
+NEIGHBOURS = 12
+
+
+@dataclass(frozen=True)
+class InputProfile:
+    centre: np.ndarray  # [inputs]
+    scale: np.ndarray  # [inputs]
+    usable: np.ndarray  # the inputs that an evolved net may read
+    chance: np.ndarray  # [usable]: how often a new edge picks each of them
+    neighbours: (
+        np.ndarray
+    )  # [inputs, k]: the usable inputs most correlated with each; in images, nearby pixels
+
+    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return rng.choice(self.usable, count, p=self.chance)
+
+    def near(self, inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return self.neighbours[inputs, rng.integers(self.neighbours.shape[1], size=len(inputs))]
+
+
+def significance(x: Tensor) -> np.ndarray:
+    """`[inputs]`, from 0 to 1.
+
+    A pixel whose mean is v, on a scale of 0 to 255, scores 1 - |v - 128| / 128. A feature of a vector scores
+    its standard deviation over half its range, which is 1 when it splits the rows into two equal halves.
+    """
+    flat, tiny = x.flatten(1).double(), torch.finfo(torch.float64).tiny
+    if x.ndim == 4:
+        mean = 255 * (flat.mean(0) - flat.min()) / (flat.max() - flat.min()).clamp(min=tiny)
+        return (1 - (mean - 128).abs() / 128).cpu().numpy()
+    half_range = (flat.amax(0) - flat.amin(0)) / 2
+    return (flat.std(0, correction=0) / half_range.clamp(min=tiny)).cpu().numpy()
+
+
+def profile_inputs(x: Tensor, min_significance: float = 0.0) -> InputProfile:
+    x = x[:: -(-len(x) // SAMPLE_ROWS)]
+    flat = x.flatten(1)
+    spread, centre = torch.std_mean(flat.double(), dim=0, correction=0)
+    scores = significance(x)
+    varies = (flat.amax(0) > flat.amin(0)).cpu().numpy()
+    if not varies.any():
+        raise InputError(
+            "Every input has the same value in all training rows; there is nothing to learn from."
+        )
+    usable = np.flatnonzero(varies & (scores >= min_significance))
+    if not len(usable):
+        raise InputError(
+            f"search.min_significance={min_significance} leaves no input; "
+            f"the most significant scores {scores[varies].max():.3f}."
+        )
+
+    unit = ((flat - centre) / spread.clamp(min=1e-30)).float()
+    candidates, k = unit[:, usable], min(NEIGHBOURS, len(usable))
+    nearest = torch.cat([(block.T @ candidates).abs().topk(k).indices for block in unit.split(1024, dim=1)])
+
+    spreads = spread.cpu().numpy()
+    if x.ndim == 4:
+        # One scale for all pixels: each one's own would blow up those that are rarely lit.
+        scale, chance = np.full(len(spreads), np.sqrt(np.mean(spreads[usable] ** 2))), spreads[usable]
+    else:
+        scale, chance = np.where(varies, spreads, 1.0), np.ones(len(usable))
+    return InputProfile(
+        centre.cpu().numpy(), scale, usable, chance / chance.sum(), usable[nearest.cpu().numpy()]
+    )

@@ -1,0 +1,1 @@
+"""Designers whose genome is a code for the structure alone: a bit string for the GA, a tree for GP."""

@@ -1,0 +1,112 @@
+"""What the coded designers share: turning structures into graphs that inherit the champion's weights."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuroevo.evolve.neat.genomes import find
+from neuroevo.evolve.roles import Brief, EdgeGradients
+from neuroevo.nets.activations import ACTIVATIONS, IDENTITY
+from neuroevo.nets.batch import GraphBatch
+from neuroevo.nets.graph import Graph
+from neuroevo.optim.losses import as_losses
+
+
+class Blueprint(NamedTuple):
+    """A structure without numbers. Nodes are numbered as in `Graph`."""
+
+    source: np.ndarray
+    target: np.ndarray
+    activation: np.ndarray  # [hidden]
+    tag: np.ndarray  # [hidden]: the same for the same neuron in related genomes
+
+
+class Champion(NamedTuple):
+    graph: Graph
+    names: np.ndarray  # [nodes]
+
+
+def joined(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """`[2, edges]`: every source to every target."""
+    return np.stack([np.tile(sources, len(targets)), np.repeat(targets, len(sources))]).astype(np.int64)
+
+
+class CodedDesigner:
+    """The code holds no weights. So that tuning adds up over the generations, each structure starts from
+    the champion's weights where it has the same edges, and the champion itself is asked for again, last.
+    """
+
+    def __init__(self, brief: Brief, rng: np.random.Generator) -> None:
+        self.brief, self.rng = brief, rng
+        self.settled = np.zeros(0, dtype=bool)
+        self._champion: Champion | None = None
+        self._kept: Champion | None = None
+        self._asked: list[Champion] = []
+
+    def _propose(self) -> list[Blueprint]:
+        raise NotImplementedError
+
+    def _learn(self, losses: np.ndarray) -> None:
+        raise NotImplementedError
+
+    def ask(self) -> GraphBatch:
+        self._asked = [self._build(blueprint) for blueprint in self._propose()]
+        proposed = len(self._asked)
+        self._asked += [self._champion] if self._champion else []
+        self.settled = np.arange(len(self._asked)) >= proposed
+        return GraphBatch.of(member.graph for member in self._asked)
+
+    def tell(self, graphs: GraphBatch, losses: np.ndarray, gradients: EdgeGradients | None = None) -> None:
+        losses = as_losses(losses, len(self._asked))
+        best = int(np.argsort(losses, kind="stable")[0])
+        self._champion = Champion(graphs[best], self._asked[best].names)
+        self._learn(losses[~self.settled])
+
+    def refresh(self, keep_best: bool) -> None:
+        if keep_best:
+            self._kept = self._champion
+        self._champion = self._kept
+
+    def _build(self, blueprint: Blueprint) -> Champion:
+        n_inputs, n_outputs = self.brief.n_inputs, self.brief.n_outputs
+        source, target, fixed = blueprint.source, blueprint.target, n_inputs + n_outputs
+        names = np.concatenate(
+            [np.arange(fixed), fixed + blueprint.tag * len(ACTIVATIONS) + blueprint.activation]
+        )
+        weight = self.rng.standard_normal(len(source)) / np.sqrt(np.bincount(target)[target])
+        bias = np.zeros(len(names) - n_inputs)
+        if self._champion:
+            old, old_names = self._champion
+            same_node, old_node = _match(old_names[n_inputs:], names[n_inputs:])
+            bias[same_node] = old.bias[old_node]
+            # A new edge into a tuned node starts weak, so that it spoils little.
+            weight[same_node[target - n_inputs]] *= 0.1
+            same_edge, old_edge = _match(
+                old_names[old.source] << 31 | old_names[old.target], names[source] << 31 | names[target]
+            )
+            weight[same_edge] = old.weight[old_edge]
+        codes = np.concatenate([np.full(n_outputs, IDENTITY), blueprint.activation]).astype(np.uint8)
+        graph = Graph(
+            n_inputs, n_outputs, source, target, weight.astype(np.float32), bias.astype(np.float32), codes
+        )
+        return Champion(graph, names)
+
+    def state_dict(self) -> dict[str, Any]:
+        members = {"champion": self._champion, "kept": self._kept}
+        return {
+            name: member and {"graph": member.graph.state_dict(), "names": member.names}
+            for name, member in members.items()
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._champion, self._kept = (
+            state[name] and Champion(Graph(**state[name]["graph"]), state[name]["names"])
+            for name in ("champion", "kept")
+        )
+
+
+def _match(old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which of `new` are in `old`, and where."""
+    order = np.argsort(old)
+    place, found = find(old[order], new)
+    return found, order[place[found]]

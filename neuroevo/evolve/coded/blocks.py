@@ -1,0 +1,127 @@
+"""Networks from trees of blocks, searched by GP.
+
+A leaf is a block of inputs or of neurons. `A + B` sets two parts side by side. `A > B` joins the nodes of A
+that feed nothing to the neurons of B that no neuron feeds.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from neuroevo.errors import check_range
+from neuroevo.evolve.coded.base import Blueprint, CodedDesigner, joined
+from neuroevo.evolve.roles import Brief
+from neuroevo.gp.config import GPConfig
+from neuroevo.gp.search import TreeSearch
+from neuroevo.gp.tree import Node, Primitives, Tree, fold
+from neuroevo.nets.activations import ACTIVATIONS
+
+BESIDE, INTO = Node("+", 2), Node(">", 2)
+INPUTS, NEURONS = (
+    "inputs",
+    "neurons",
+)  # their values: the inputs; (count, activation, a label for inheritance)
+LABELS, MAX_BLOCK = 2**12, 64
+
+
+@dataclass(kw_only=True)
+class BlocksSettings:
+    max_neurons: int = 8  # in one block
+    gp: GPConfig = field(default_factory=lambda: GPConfig(max_depth=4))
+
+    def __post_init__(self) -> None:
+        check_range("designer.max_neurons", self.max_neurons, 1, MAX_BLOCK)
+        check_range("designer.gp.max_depth", self.gp.max_depth, 1, 7)
+
+
+def decode(tree: Tree, n_inputs: int, n_outputs: int) -> Blueprint:
+    """Neurons that nothing feeds read all the tree's inputs; nodes that feed nothing then feed the outputs."""
+    first = n_inputs + n_outputs
+    activation: list[int] = []
+    tag: list[int] = []
+    seen: Counter[int] = Counter()
+
+    def visit(node: Node, parts: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+        """A part is its nodes, and its edges as `[2, edges]`."""
+        none = np.zeros((2, 0), dtype=np.int64)
+        if node.symbol == INPUTS:
+            return np.array(node.value, dtype=np.int64), none
+        if node.symbol == NEURONS:
+            count, code, label = node.value
+            # Crossover may copy a block; each copy needs neurons of its own.
+            tag.extend((seen[label] * LABELS + label) * MAX_BLOCK + np.arange(count))
+            seen[label] += 1
+            activation.extend([code] * count)
+            return first + np.arange(len(tag) - count, len(tag)), none
+        (left, left_edges), (right, right_edges) = parts
+        edges = [left_edges, right_edges]
+        if node == INTO:
+            fed = right_edges[1, right_edges[0] >= first]
+            edges.append(joined(np.setdiff1d(left, left_edges[0]), np.setdiff1d(right[right >= first], fed)))
+        return np.union1d(left, right), np.concatenate(edges, axis=1)
+
+    nodes, edges = fold(tree, visit)
+    edges = np.hstack([edges, joined(nodes[nodes < first], np.setdiff1d(nodes[nodes >= first], edges[1]))])
+    edges = np.hstack([edges, joined(np.setdiff1d(nodes, edges[0]), n_inputs + np.arange(n_outputs))])
+    source, target = np.unique(edges, axis=1)
+    return Blueprint(source, target, np.array(activation, dtype=np.int64), np.array(tag, dtype=np.int64))
+
+
+class BlocksDesigner(CodedDesigner):
+    def __init__(self, settings: BlocksSettings, brief: Brief, rng: np.random.Generator) -> None:
+        super().__init__(brief, rng)
+        self.max_neurons = settings.max_neurons
+        self.search = TreeSearch(
+            Primitives(functions=(BESIDE, INTO), draw_leaf=self._draw_leaf, vary_leaf=self._vary_leaf),
+            replace(settings.gp, population_size=brief.population),
+            rng,
+            generations=brief.generations,
+        )
+        self._stale = False  # whether the kept trees' losses are from rows no longer in play
+
+    def _draw_leaf(self, rng: np.random.Generator) -> Node:
+        if rng.random() < 0.6:
+            size = rng.integers(1, max(4, len(self.brief.profile.usable) // 8) + 1)
+            return Node(INPUTS, 0, tuple(np.unique(self.brief.profile.draw(int(size), rng)).tolist()))
+        return Node(
+            NEURONS,
+            0,
+            tuple(rng.integers([1, 0, 0], [self.max_neurons + 1, len(ACTIVATIONS), LABELS]).tolist()),
+        )
+
+    def _vary_leaf(self, leaf: Node, rng: np.random.Generator) -> Node:
+        if leaf.symbol == NEURONS:
+            value, place = list(leaf.value), int(rng.integers(2))
+            value[place] = int(
+                rng.integers(1, self.max_neurons + 1) if place == 0 else rng.integers(len(ACTIVATIONS))
+            )
+            return leaf._replace(value=tuple(value))
+        inputs, step = rng.permutation(leaf.value), max(1, len(leaf.value) // 8)
+        if len(inputs) > 1 and rng.random() < 0.5:
+            return leaf._replace(value=tuple(np.sort(inputs[step:]).tolist()))
+        return leaf._replace(value=tuple(np.union1d(inputs, self.brief.profile.draw(step, rng)).tolist()))
+
+    def _propose(self) -> list[Blueprint]:
+        trees = self.search.population if self._stale else self.search.ask()
+        return [decode(tree, self.brief.n_inputs, self.brief.n_outputs) for tree in trees]
+
+    def _learn(self, losses: np.ndarray) -> None:
+        (self.search.rescore if self._stale else self.search.tell)(losses)
+        self._stale = False
+
+    def refresh(self, keep_best: bool) -> None:
+        super().refresh(keep_best)
+        self._stale = True
+
+    def record(self) -> dict[str, Any]:
+        return self.search.record()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "search": self.search.state_dict(), "stale": self._stale}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.search.load_state_dict(state["search"])
+        self._stale = state["stale"]

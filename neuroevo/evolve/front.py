@@ -1,0 +1,52 @@
+"""The size-against-error front: the best net on validation rows at each size."""
+
+from typing import Any
+
+import numpy as np
+
+from neuroevo.evolve.arena import Arena
+from neuroevo.nets.batch import GraphBatch
+from neuroevo.nets.graph import Graph
+
+MAX_CHAMPIONS = 5
+
+
+class Front:
+    """Sizes are classed by powers of two."""
+
+    def __init__(self) -> None:
+        self._best: dict[int, tuple[float, Graph]] = {}
+
+    @property
+    def best_verdict(self) -> float:
+        return min(verdict for verdict, _ in self._best.values())
+
+    def offer(self, graphs: GraphBatch, fitness: np.ndarray, arena: Arena) -> None:
+        """Only the fittest of each size is shown the validation rows."""
+        order = np.argsort(fitness, kind="stable")
+        sizes, first = np.unique(np.frexp(graphs.macs[order])[1], return_index=True)
+        leaders = graphs.take(order[first])
+        for size, verdict, graph in zip(
+            sizes.tolist(), arena.verdicts(leaders).tolist(), leaders, strict=True
+        ):
+            if size not in self._best or verdict < self._best[size][0]:
+                self._best[size] = verdict, graph.pruned()
+
+    def champions(self) -> list[Graph]:
+        """Smallest first, each better than all smaller ones."""
+        front: list[tuple[float, Graph]] = []
+        for _, (verdict, graph) in sorted(self._best.items()):
+            if not front or verdict < front[-1][0]:
+                front.append((verdict, graph))
+        return [graph for _, graph in front[-MAX_CHAMPIONS:]]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            str(size): {"verdict": np.array([verdict]), "graph": graph.state_dict()}
+            for size, (verdict, graph) in self._best.items()
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._best = {
+            int(size): (float(entry["verdict"][0]), Graph(**entry["graph"])) for size, entry in state.items()
+        }

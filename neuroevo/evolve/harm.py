@@ -1,0 +1,64 @@
+"""A smooth estimate of how many rows a net must defer.
+
+A few thousand rows hold very few confident mistakes, so counting them is mostly noise. A logistic curve of
+mistakes against the margin is fitted to all of them, and its tail stands in for the count.
+"""
+
+import torch
+from torch import Tensor
+
+BINS, SPAN = 96, 3.0  # margins are binned from 0 to SPAN times their mean
+
+
+def fit_logistic(at: Tensor, hits: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Intercepts and slopes, `[P, 1]`, of hits / rows against `at`, a margin over its mean; all `[P, K]`.
+
+    The slope is never positive. A weak prior keeps both finite where there are no hits.
+    """
+    at, hits, rows = at.double(), hits.double(), rows.double()
+    intercept = ((hits.sum(1, keepdim=True) + 0.5) / (rows.sum(1, keepdim=True) + 1)).logit()
+    slope = torch.zeros_like(intercept)
+    for _ in range(14):
+        chance = torch.sigmoid(intercept + slope * at)
+        miss, weight = hits - rows * chance, rows * chance * (1 - chance)
+        g0 = miss.sum(1, keepdim=True) - 0.5 * (intercept + 1)
+        g1 = (miss * at).sum(1, keepdim=True) - 0.01 * (slope + 5)
+        h00, h01 = weight.sum(1, keepdim=True) + 0.5, (weight * at).sum(1, keepdim=True)
+        h11 = (weight * at * at).sum(1, keepdim=True) + 0.01
+        determinant = h00 * h11 - h01 * h01
+        step0, step1 = (h11 * g0 - h01 * g1) / determinant, (h00 * g1 - h01 * g0) / determinant
+        damping = (2 / torch.maximum(step0.abs(), step1.abs())).clamp(max=1)  # Newton overshoots from afar
+        intercept, slope = intercept + damping * step0, slope + damping * step1
+    return intercept, slope.clamp(max=0)
+
+
+def relative(margins: Tensor) -> Tensor:
+    """Margins `[P, N]` over their mean, so that scaling a net's outputs changes nothing."""
+    positive = margins.nan_to_num(0, 0, 0).clamp(min=0)
+    return positive / positive.mean(1, keepdim=True).clamp(min=1e-30)
+
+
+def harm_chance(margins: Tensor, harmed: Tensor) -> Tensor:
+    """`[P, N]`: the fitted chance that answering each row does harm."""
+    at, answerable = relative(margins), margins > 0
+    intercept, slope = fit_logistic(at, harmed & answerable, answerable)
+    return torch.sigmoid(intercept + slope * at)
+
+
+def deferred_share(margins: Tensor, wrong: Tensor, allowed: float) -> Tensor:
+    """`[P]`: the share of rows to defer so that the expected share answered wrongly is `allowed`."""
+    place = (relative(margins) * ((BINS - 1) / SPAN)).clamp(max=BINS - 1.001)
+    low, above = place.long(), place.frac()
+
+    def histogram(counted: Tensor) -> Tensor:
+        """Each row is shared between two bins, so that the result moves smoothly with the weights."""
+        bins = place.new_zeros(len(place), BINS)
+        return bins.scatter_add_(1, low, counted * (1 - above)).scatter_add_(1, low + 1, counted * above)
+
+    answerable = margins > 0
+    rows, at = histogram(answerable), torch.linspace(0, SPAN, BINS, device=margins.device)
+    intercept, slope = fit_logistic(at, histogram(wrong & answerable), rows)
+    mistakes = rows * torch.sigmoid(intercept + slope * at)
+    spent_above = mistakes.sum(1, keepdim=True) - mistakes.cumsum(1)
+    answered = ((allowed * margins.shape[1] - spent_above) / mistakes.clamp(min=1e-30)).clamp(0, 1)
+    return 1 - (rows * answered).sum(1) / margins.shape[1]

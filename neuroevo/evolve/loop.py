@@ -1,0 +1,100 @@
+"""The one loop that joins a designer, a tuner and an objective, and chooses the rows."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from neuroevo.data.instance_selection import InstanceSelection
+from neuroevo.evolve.arena import Arena
+from neuroevo.evolve.front import Front
+from neuroevo.evolve.roles import Designer, Tuner
+from neuroevo.nets.batch import GraphBatch
+from neuroevo.nets.graph import Graph
+from neuroevo.seeds import generator
+
+MAX_JUDGED_ROWS = 50_000  # instance selection's "all rows", thinned evenly beyond this
+
+
+class Evolution:
+    def __init__(
+        self,
+        designer: Designer,
+        tuner: Tuner,
+        arena: Arena,
+        *,
+        generations: int,
+        fitness_rows: int,
+        seed: int,
+        selection: InstanceSelection | None = None,
+    ) -> None:
+        self.designer, self.tuner, self.arena, self.selection = designer, tuner, arena, selection
+        self.generations, self.fitness_rows, self.seed = generations, fitness_rows, seed
+        self.generation = 0
+        self.front = Front()
+        # Under instance selection: the best net on all training rows, and its fitness there.
+        self._kept: Graph | None = None
+        self._kept_fitness = math.inf
+
+    def step(self) -> dict[str, Any]:
+        """Run one generation, and give its row of the history."""
+        arena, rng = self.arena, generator(self.seed, "generation", self.generation)
+        if self.selection:
+            arena.rows = self.selection.rows
+        asked = self.designer.ask()
+        graphs, gradients = self.tuner.tune(
+            asked, self.designer.settled, arena, self.generation / self.generations, rng
+        )
+        fitness = arena.fitness(graphs, arena.draw(self.fitness_rows, rng))
+        self.front.offer(graphs, fitness, arena)
+        self.designer.tell(graphs, fitness, gradients)
+        self.generation += 1
+        best = graphs.take(fitness.argmin(keepdims=True))
+        if self.selection and (self.selection.due(self.generation) or self.generation == self.generations):
+            self._redraw(self.selection, best)
+        return {
+            "step": self.generation,
+            **self.designer.record(),
+            "population_size": len(graphs),
+            "fitness": float(fitness.min()),
+            "validation_loss": self.front.best_verdict,
+            "best_macs": int(best.macs[0]),
+            "mean_macs": float(graphs.macs.mean()),
+            "row_evaluations": arena.evaluations,
+        }
+
+    def _redraw(self, selection: InstanceSelection, best: GraphBatch) -> None:
+        arena = self.arena
+        x, y = arena.plain(selection.rows)
+        selection.update(arena.goal.objective.right(next(arena.outputs(best, x)), y)[0].cpu().numpy())
+        everything = np.arange(0, len(arena.train), math.ceil(len(arena.train) / MAX_JUDGED_ROWS))
+        fitness = float(arena.fitness(best, arena.plain(everything))[0])
+        if improved := fitness < self._kept_fitness or self._kept is None:
+            self._kept, self._kept_fitness = best[0].pruned(), fitness
+        self.designer.refresh(keep_best=improved)
+
+    def finish(self) -> list[Graph]:
+        """The champions, after the tuner's last effort on all training rows. They read scaled inputs."""
+        self.arena.rows = np.arange(len(self.arena.train))
+        champions = GraphBatch.of(self.front.champions() + ([self._kept] if self._kept else []))
+        return list(self.tuner.finish(champions, self.arena, generator(self.seed, "finish")))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "generation": self.generation,
+            "evaluations": self.arena.evaluations,
+            "designer": self.designer.state_dict(),
+            "front": self.front.state_dict(),
+            "selection": self.selection.state_dict() if self.selection else None,
+            "kept": self._kept.state_dict() if self._kept else None,
+            "kept_fitness": np.array([self._kept_fitness]),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.generation, self.arena.evaluations = state["generation"], state["evaluations"]
+        self.designer.load_state_dict(state["designer"])
+        self.front.load_state_dict(state["front"])
+        if self.selection:
+            self.selection.load_state_dict(state["selection"])
+        self._kept = Graph(**state["kept"]) if state["kept"] else None
+        self._kept_fitness = float(state["kept_fitness"][0])

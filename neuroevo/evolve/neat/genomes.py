@@ -1,0 +1,178 @@
+"""A population of NEAT genomes as two sorted tables, one of edge genes and one of node genes.
+
+A gene's key holds its genome's position in the high bits and its number in the low ones, so one binary
+search matches genes across the whole population.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from neuroevo.nets.batch import GraphBatch
+from neuroevo.nets.topology import gather_runs, starts_of
+
+NUMBER_BITS = 44
+
+
+class Edges(NamedTuple):
+    key: np.ndarray  # genome and innovation number
+    source: np.ndarray  # node numbers, which hold for the whole run
+    target: np.ndarray
+    weight: np.ndarray
+    enabled: np.ndarray
+
+
+class Nodes(NamedTuple):
+    key: np.ndarray  # genome and node number; outputs and hidden nodes only
+    bias: np.ndarray
+    activation: np.ndarray
+
+
+Table = TypeVar("Table", Edges, Nodes)
+
+
+def innovation(source: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """The same edge gets the same number in every genome, and edges of newer nodes get higher ones."""
+    newer = np.maximum(source, target)
+    return newer * newer + np.where(source > target, newer + target, source)
+
+
+def key_of(genome: np.ndarray, number: np.ndarray) -> np.ndarray:
+    return (genome << NUMBER_BITS) | number
+
+
+def genome_of(key: np.ndarray) -> np.ndarray:
+    return key >> NUMBER_BITS
+
+
+def number_of(key: np.ndarray) -> np.ndarray:
+    return key & ((1 << NUMBER_BITS) - 1)
+
+
+def edges_of(genome: np.ndarray, source: np.ndarray, target: np.ndarray, weight: np.ndarray) -> Edges:
+    key = key_of(genome, innovation(source, target))
+    return Edges(key, source, target, weight.astype(np.float32), np.ones(len(key), dtype=bool))
+
+
+def nodes_of(genome: np.ndarray, number: np.ndarray, activation: int | np.ndarray) -> Nodes:
+    codes = np.broadcast_to(activation, number.shape).astype(np.uint8)
+    return Nodes(key_of(genome, number), np.zeros(len(number), dtype=np.float32), codes)
+
+
+def pick(table: Table, rows: np.ndarray) -> Table:
+    return table._make(column[rows] for column in table)
+
+
+def merge(first: Table, *others: Table) -> Table:
+    """One sorted table; of genes with one key, the earliest stays."""
+    joined = first._make(np.concatenate(columns) for columns in zip(first, *others, strict=True))
+    return pick(joined, np.unique(joined.key, return_index=True)[1])
+
+
+def find(ordered: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each wanted value stands in `ordered`, and whether it is there at all."""
+    if not len(ordered):
+        return np.zeros(len(wanted), dtype=np.int64), np.zeros(len(wanted), dtype=bool)
+    place = np.minimum(np.searchsorted(ordered, wanted), len(ordered) - 1)
+    return place, ordered[place] == wanted
+
+
+@dataclass(frozen=True, eq=False)
+class Genomes:
+    n_inputs: int
+    n_outputs: int
+    size: int
+    edges: Edges
+    nodes: Nodes
+
+    @cached_property
+    def edge_owner(self) -> np.ndarray:
+        return genome_of(self.edges.key)
+
+    @cached_property
+    def node_owner(self) -> np.ndarray:
+        return genome_of(self.nodes.key)
+
+    @cached_property
+    def edge_starts(self) -> np.ndarray:
+        return np.searchsorted(self.edge_owner, np.arange(self.size + 1))
+
+    @cached_property
+    def node_starts(self) -> np.ndarray:
+        return np.searchsorted(self.node_owner, np.arange(self.size + 1))
+
+    @property
+    def n_edges(self) -> np.ndarray:
+        return np.diff(self.edge_starts)
+
+    @property
+    def n_hidden(self) -> np.ndarray:
+        return np.diff(self.node_starts) - self.n_outputs
+
+    @property
+    def hidden(self) -> np.ndarray:
+        """The rows of `nodes` that are hidden nodes."""
+        return np.flatnonzero(number_of(self.nodes.key) >= self.n_inputs + self.n_outputs)
+
+    def take(self, members: np.ndarray) -> Self:
+        def taken(table: Table, starts: np.ndarray) -> Table:
+            rows, genome = gather_runs(starts, members)
+            return pick(table, rows)._replace(key=key_of(genome, number_of(table.key[rows])))
+
+        edges, nodes = taken(self.edges, self.edge_starts), taken(self.nodes, self.node_starts)
+        return replace(self, size=len(members), edges=edges, nodes=nodes)
+
+    def followed_by(self, other: Self) -> Self:
+        shift = self.size << NUMBER_BITS
+        edges = merge(self.edges, other.edges._replace(key=other.edges.key + shift))
+        nodes = merge(self.nodes, other.nodes._replace(key=other.nodes.key + shift))
+        return replace(self, size=self.size + other.size, edges=edges, nodes=nodes)
+
+    def local(self, genome: np.ndarray, node: np.ndarray) -> np.ndarray:
+        """Each node's number in its genome's graph, or -1 where the genome lacks it."""
+        local, own = node.copy(), np.flatnonzero(node >= self.n_inputs + self.n_outputs)
+        place, found = find(self.nodes.key, key_of(genome[own], node[own]))
+        local[own] = np.where(found, self.n_inputs + place - self.node_starts[genome[own]], -1)
+        return local
+
+    def graphs(self) -> GraphBatch:
+        edges = pick(self.edges, self.edges.enabled)
+        owner = genome_of(edges.key)
+        return GraphBatch(
+            self.n_inputs,
+            self.n_outputs,
+            starts_of(np.bincount(owner, minlength=self.size)),
+            self.node_starts,
+            self.local(owner, edges.source),
+            self.local(owner, edges.target),
+            edges.weight,
+            self.nodes.bias,
+            self.nodes.activation,
+        )
+
+    def with_numbers(self, graphs: GraphBatch) -> Self:
+        """These genomes with the weights and biases of their graphs, tuned."""
+        weight = self.edges.weight.copy()
+        weight[self.edges.enabled] = graphs.weight
+        return replace(
+            self, edges=self.edges._replace(weight=weight), nodes=self.nodes._replace(bias=graphs.bias)
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        shape = [self.n_inputs, self.n_outputs, self.size]
+        return {"shape": shape, "edges": self.edges._asdict(), "nodes": self.nodes._asdict()}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        n_inputs, n_outputs, size = state["shape"]
+        return cls(n_inputs, n_outputs, size, Edges(**state["edges"]), Nodes(**state["nodes"]))
+
+
+def lowest(owner: np.ndarray, priority: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The positions of the `counts[g]` candidates of lowest priority that each genome g owns."""
+    wanted = np.flatnonzero(counts[owner] > 0)
+    order = wanted[np.lexsort((priority[wanted], owner[wanted]))]
+    rank = np.arange(len(order)) - np.searchsorted(owner[order], owner[order])
+    return order[rank < counts[owner[order]]]

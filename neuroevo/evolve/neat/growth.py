@@ -1,0 +1,155 @@
+"""The first genomes, and the mutations that add genes. `counts[g]` is how many genome g should get."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from neuroevo.evolve.neat.genomes import (
+    Edges,
+    Genomes,
+    edges_of,
+    find,
+    genome_of,
+    key_of,
+    lowest,
+    merge,
+    nodes_of,
+    number_of,
+    pick,
+)
+from neuroevo.evolve.neat.registry import Registry
+from neuroevo.evolve.roles import Brief, EdgeGradients
+from neuroevo.nets.activations import IDENTITY
+
+WIDE = 64  # with a fitting tuner, more usable inputs than this start sparse
+FAN_IN, FAN_OUT = 24, 12  # draws for a sprouted node's edges; repeats make them fewer
+CANDIDATES = 8  # proposed for each edge that is added
+
+
+@dataclass(frozen=True)
+class Growth:
+    brief: Brief
+    registry: Registry
+    activation: int
+    rng: np.random.Generator
+
+    def first_genomes(self, n_hidden: int) -> Genomes:
+        """All alike: hidden nodes joined to the inputs and the outputs."""
+        brief, rng, usable = self.brief, self.rng, self.brief.profile.usable
+        outputs = brief.n_inputs + np.arange(brief.n_outputs)
+        hidden = brief.n_inputs + brief.n_outputs + np.arange(n_hidden)
+        readers = np.concatenate([hidden, outputs]) if brief.fitted or not n_hidden else hidden
+        if brief.fitted and len(usable) > WIDE:
+            patches = self._patch(np.repeat(brief.profile.draw(n_hidden, rng), FAN_IN))
+            source = np.concatenate([patches, brief.profile.draw(len(outputs) * FAN_IN, rng)])
+            target = np.repeat(readers, FAN_IN)
+        else:
+            source, target = np.tile(usable, len(readers)), np.repeat(readers, len(usable))
+        source = np.concatenate([source, np.tile(hidden, len(outputs))])
+        target = np.concatenate([target, np.repeat(outputs, n_hidden)])
+
+        edges = merge(edges_of(np.zeros_like(source), source, target, np.zeros(len(source))))
+        nodes = np.concatenate([outputs, hidden])
+        codes = np.repeat([IDENTITY, self.activation], [len(outputs), n_hidden])
+        one = Genomes(brief.n_inputs, brief.n_outputs, 1, edges, nodes_of(np.zeros_like(nodes), nodes, codes))
+        # Fitted genomes share their first weights too, so that a node means the same in both parents.
+        weight = rng.standard_normal((1 if brief.fitted else brief.population, len(edges.key)))
+        weight /= np.sqrt(np.bincount(edges.target)[edges.target])
+        genomes = one.take(np.zeros(brief.population, dtype=np.int64))
+        weight = np.broadcast_to(weight, (brief.population, len(edges.key))).ravel().astype(np.float32)
+        return replace(genomes, edges=genomes.edges._replace(weight=weight))
+
+    def add_edges(self, genomes: Genomes, counts: np.ndarray, gradients: EdgeGradients | None) -> Genomes:
+        """Of the candidates, those with the steepest gradient; without gradients, any."""
+        rng, layer = self.rng, self.registry.layer
+        owner = np.repeat(np.arange(genomes.size), counts * CANDIDATES)
+        if not len(owner):
+            return genomes
+        # Most candidates resemble an edge that the genome has: the same target, and a like source.
+        like_source, like_target = self._some_edge(genomes, owner)
+        free = rng.random(len(owner)) < 0.3
+        target = np.where(free, self._some_node(genomes, owner, 0), like_target)
+        source = np.where(free, self.brief.profile.draw(len(owner), rng), self._near(like_source))
+        inner = np.where(free, rng.random(len(owner)) < 0.5, like_source >= genomes.n_inputs)
+        source = np.where(inner, self._some_node(genomes, owner, genomes.n_outputs), source)
+
+        weight = np.zeros(len(owner)) if self.brief.fitted else rng.standard_normal(len(owner))
+        new = merge(pick(edges_of(owner, source, target, weight), layer[source] < layer[target]))
+        new = pick(new, ~find(genomes.edges.key, new.key)[1])
+        if not len(new.key):
+            return genomes
+        owner = genome_of(new.key)
+        priority = rng.random(len(owner)) if gradients is None else -gradients(owner, new.source, new.target)
+        return replace(genomes, edges=merge(genomes.edges, pick(new, lowest(owner, priority, counts))))
+
+    def split_edges(self, genomes: Genomes, counts: np.ndarray) -> Genomes:
+        """Disable an edge, and lead it through a new node: weight 1 in, the old weight out."""
+        edges, layer = genomes.edges, self.registry.layer
+        room = np.flatnonzero(edges.enabled & (layer[edges.target] - layer[edges.source] > 1))
+        split = room[lowest(genomes.edge_owner[room], self.rng.random(len(room)), counts)]
+        node = self.registry.between(edges.source[split], edges.target[split], self.rng)
+        fresh = ~find(genomes.nodes.key, key_of(genomes.edge_owner[split], node))[1]
+        split, node = split[fresh], node[fresh]
+        owner, enabled = genomes.edge_owner[split], edges.enabled.copy()
+        enabled[split] = False
+        return self._with(
+            replace(genomes, edges=edges._replace(enabled=enabled)),
+            owner,
+            node,
+            edges_of(owner, edges.source[split], node, np.ones(len(node))),
+            edges_of(owner, node, edges.target[split], edges.weight[split]),
+        )
+
+    def sprout_nodes(self, genomes: Genomes, counts: np.ndarray) -> Genomes:
+        """New nodes with a patch of sources, whose outgoing weights start at 0 for a tuner to fit."""
+        rng, registry = self.rng, self.registry
+        owner = np.repeat(np.arange(genomes.size), counts * CANDIDATES)
+        source, target = self._some_edge(genomes, owner)[0], self._some_edge(genomes, owner)[1]
+        room = np.flatnonzero(registry.layer[target] - registry.layer[source] > 1)
+        chosen = room[lowest(owner[room], rng.random(len(room)), counts)]
+        node = registry.between(source[chosen], target[chosen], rng)
+        fresh = ~find(genomes.nodes.key, key_of(owner[chosen], node))[1]
+        node, owner, source, target = node[fresh], *(part[chosen[fresh]] for part in (owner, source, target))
+
+        owners, nodes = np.repeat(owner, FAN_IN), np.repeat(node, FAN_IN)
+        anchor, inner = np.repeat(source, FAN_IN), self._some_node(genomes, owners, genomes.n_outputs)
+        patch = self._patch(
+            np.where(anchor < genomes.n_inputs, anchor, self.brief.profile.draw(len(anchor), rng))
+        )
+        sources = np.where(registry.layer[inner] < registry.layer[nodes], inner, patch)
+        incoming = edges_of(owners, sources, nodes, rng.normal(0, FAN_IN**-0.5, len(nodes)))
+
+        owners, nodes = np.repeat(owner, FAN_OUT), np.repeat(node, FAN_OUT)
+        targets = self._some_edge(genomes, owners)[1]
+        targets = np.where(
+            registry.layer[targets] > registry.layer[nodes], targets, np.repeat(target, FAN_OUT)
+        )
+        return self._with(
+            genomes, owner, node, incoming, edges_of(owners, nodes, targets, np.zeros(len(nodes)))
+        )
+
+    def _with(self, genomes: Genomes, owner: np.ndarray, node: np.ndarray, *edges: Edges) -> Genomes:
+        if not len(node):
+            return genomes
+        nodes = merge(genomes.nodes, nodes_of(owner, node, self.activation))
+        return replace(genomes, edges=merge(genomes.edges, *edges), nodes=nodes)
+
+    def _near(self, node: np.ndarray) -> np.ndarray:
+        """An input near each node; callers discard the result for nodes that are not inputs."""
+        return self.brief.profile.near(np.minimum(node, self.brief.n_inputs - 1), self.rng)
+
+    def _patch(self, anchor: np.ndarray) -> np.ndarray:
+        return self._near(self._near(anchor))
+
+    def _some_node(self, genomes: Genomes, owner: np.ndarray, skip: int) -> np.ndarray:
+        """A random node of each owner, past its first `skip`; its last output if it has no more."""
+        low, high = genomes.node_starts[owner] + skip, genomes.node_starts[owner + 1]
+        return number_of(genomes.nodes.key[self.rng.integers(np.minimum(low, high - 1), high)])
+
+    def _some_edge(self, genomes: Genomes, owner: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The ends of a random edge of each owner; an input and an output if it has none."""
+        source, target = self.brief.profile.draw(len(owner), self.rng), np.full(len(owner), genomes.n_inputs)
+        has = np.flatnonzero(genomes.n_edges[owner])
+        edge = self.rng.integers(genomes.edge_starts[owner[has]], genomes.edge_starts[owner[has] + 1])
+        source[has], target[has] = genomes.edges.source[edge], genomes.edges.target[edge]
+        return source, target

@@ -1,0 +1,79 @@
+"""NEAT's settings."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from neuroevo.errors import InputError, check_range
+from neuroevo.evolve.roles import Brief
+from neuroevo.nets.activations import code_of
+
+# What None stands for: with blind weight mutation (AccNEAT's rates), and with a tuner that fits the weights.
+AUTOMATIC: dict[str, tuple[float, float]] = {
+    "max_depth": (8, 2),
+    "add_edge": (0.3, 0.8),
+    "add_node": (0.01, 0.8),
+    "delete_edge": (0.3, 0.8),
+    "delete_node": (0.01, 0.3),
+    "batch_share": (0.0, 0.15),
+    "crossover": (0.75, 0.25),
+    "prune_patience": (5, 2),
+}
+CHANCES = ("add_edge", "add_node", "delete_edge", "delete_node", "toggle", "change_activation", "crossover")
+
+
+@dataclass(kw_only=True)
+class NeatSettings:
+    initial_hidden: int | None = None  # None: 1; with a fitting tuner 16 to 64, by the number of inputs
+    max_hidden: int = 512
+    max_edges: int = 50_000  # growth stops here, so that a generation's time is bounded
+    max_depth: int | None = None  # hidden nodes on one path
+    # New nodes get the first activation; a mutation picks any.
+    activations: list[str] = field(default_factory=lambda: ["relu", "tanh", "sigmoid", "abs"])
+
+    # The chance of each operator, for each offspring.
+    add_edge: float | None = None
+    add_node: float | None = None
+    delete_edge: float | None = None
+    delete_node: float | None = None
+    toggle: float = 0.02
+    change_activation: float = 0.03
+    crossover: float | None = None
+    batch_share: float | None = None  # a mutation adds or deletes this share of the genome; at least one gene
+
+    compatibility: float = 1.0  # the distance within which a genome joins a species
+    species: int | None = (
+        None  # the threshold moves to keep this many; 0 fixes it; None: 2 to 10, by population
+    )
+    excess_weight: float = 1.0
+    disjoint_weight: float = 1.0
+    difference_weight: float = 0.4
+    survival: float = 0.4  # the share of a species that may breed
+    stagnation: int = 15  # generations without progress after which a species gets no offspring
+
+    phased: bool = True  # grow and prune in turns; else every mutation is open all the time
+    phase_margin: float = 1.0  # pruning starts when mean complexity is this share above its last floor
+    prune_patience: int | None = None  # generations without a fall in complexity that end pruning
+
+    def __post_init__(self) -> None:
+        for name in (*CHANCES, "batch_share", "survival"):
+            check_range(f"designer.{name}", getattr(self, name), 0, 1)
+        for name in ("max_edges", "max_depth", "stagnation", "prune_patience"):
+            check_range(f"designer.{name}", getattr(self, name), 1)
+        distances = ("compatibility", "excess_weight", "disjoint_weight", "difference_weight")
+        for name in (*distances, "max_hidden", "species", "phase_margin"):
+            check_range(f"designer.{name}", getattr(self, name), 0)
+        check_range("designer.initial_hidden", self.initial_hidden, 0, self.max_hidden)
+        if not self.activations:
+            raise InputError("designer.activations must name at least one activation.")
+        for name in self.activations:
+            code_of(name)
+
+    def resolved(self, brief: Brief) -> Any:
+        """These settings with a number for every None."""
+        automatic: dict[str, Any] = {name: values[brief.fitted] for name, values in AUTOMATIC.items()}
+        hidden = min(max(len(brief.profile.usable) // 10, 16), 64) if brief.fitted else 1
+        automatic["initial_hidden"] = min(hidden, self.max_hidden)
+        automatic["species"] = min(max(brief.population // 8, 2), 10)
+        return replace(
+            self, **{name: value for name, value in automatic.items() if getattr(self, name) is None}
+        )

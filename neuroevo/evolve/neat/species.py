@@ -1,0 +1,94 @@
+"""Species: who belongs with whom, and how many offspring each may have."""
+
+from typing import Any
+
+import numpy as np
+
+from neuroevo.evolve.neat.genomes import Genomes, find, number_of
+from neuroevo.evolve.neat.settings import NeatSettings
+
+
+def distances(genomes: Genomes, other: Genomes, settings: NeatSettings) -> np.ndarray:
+    """`[P]`: from each genome to the single genome `other`."""
+    own, theirs, owner = number_of(genomes.edges.key), other.edges.key, genomes.edge_owner
+    place, matches = find(theirs, own)
+    shared = np.bincount(owner[matches], minlength=genomes.size)
+    gaps = np.abs(genomes.edges.weight[matches] - other.edges.weight[place[matches]])
+    difference = np.bincount(owner[matches], gaps, genomes.size) / np.maximum(shared, 1)
+
+    newest = np.where(genomes.n_edges > 0, np.append(own, -1)[genomes.edge_starts[1:] - 1], -1)
+    excess = np.bincount(owner[own > theirs.max(initial=-1)], minlength=genomes.size)
+    excess += len(theirs) - np.searchsorted(theirs, newest, side="right")
+    disjoint = genomes.n_edges + len(theirs) - 2 * shared - excess
+    larger = np.maximum(genomes.n_edges, max(len(theirs), 1))
+    unshared = (settings.excess_weight * excess + settings.disjoint_weight * disjoint) / larger
+    return unshared + settings.difference_weight * difference
+
+
+def allot(shares: np.ndarray, total: int) -> np.ndarray:
+    """Whole numbers in proportion to `shares` that sum to exactly `total`, by largest remainder."""
+    exact = shares / shares.sum() * total
+    counts = exact.astype(np.int64)
+    counts[np.argsort(counts - exact, kind="stable")[: total - counts.sum()]] += 1
+    return counts
+
+
+class Species:
+    """Each species is represented by its best genome of the last generation."""
+
+    def __init__(self, settings: NeatSettings) -> None:
+        self.settings = settings
+        self.threshold = settings.compatibility
+        self.representatives: Genomes | None = None
+        self.best = np.empty(0)  # each species' lowest loss so far
+        self.idle = np.empty(0, dtype=np.int64)  # generations since it fell
+
+    def update(self, ranked: Genomes, losses: np.ndarray) -> np.ndarray:
+        """Sort genomes, given best first, into species; each joins the first within the threshold."""
+        species, count = np.full(ranked.size, -1), 0
+        while len(left := np.flatnonzero(species < 0)):
+            if self.representatives and count < self.representatives.size:
+                representative = self.representatives.take(np.array([count]))
+            else:
+                representative, species[left[0]] = ranked.take(left[:1]), count
+            near = distances(ranked.take(left), representative, self.settings) <= self.threshold
+            species[left[near]] = count
+            count += 1
+
+        alive, leaders, species = np.unique(species, return_index=True, return_inverse=True)
+        before = np.append(self.best, np.full(count, np.inf))[alive]
+        idle = np.append(self.idle, np.zeros(count, dtype=np.int64))[alive]
+        self.idle = np.where(losses[leaders] < before, 0, idle + 1)
+        self.best, self.representatives = np.minimum(before, losses[leaders]), ranked.take(leaders)
+        if self.settings.species:
+            self.threshold *= float(np.clip(len(alive) / self.settings.species, 0.5, 2)) ** 0.3
+        return species
+
+    def offspring(self, species: np.ndarray, total: int) -> np.ndarray:
+        """Each species' part of the next generation, from `update`'s result. The champion's has at least 1."""
+        # Fitness is by rank, as losses have no natural zero. Sharing divides it by the species' size.
+        fitness = np.arange(len(species), 0, -1)
+        shared = np.bincount(species, fitness) / np.bincount(species)
+        stagnant = self.idle >= self.settings.stagnation
+        stagnant[species[0]] = False
+        counts = allot(shared * ~stagnant, total - 1)
+        counts[species[0]] += 1
+        return counts
+
+    def forget_losses(self) -> None:
+        self.best = np.full(len(self.best), np.inf)
+
+    def state_dict(self) -> dict[str, Any]:
+        representatives = self.representatives.state_dict() if self.representatives else None
+        return {
+            "threshold": self.threshold,
+            "representatives": representatives,
+            "best": self.best,
+            "idle": self.idle,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.threshold, self.best, self.idle = state["threshold"], state["best"], state["idle"]
+        self.representatives = (
+            Genomes.from_state(state["representatives"]) if state["representatives"] else None
+        )

@@ -1,0 +1,84 @@
+"""Crossover, and the mutations that delete or change genes. `counts[g]` is how many of genome g's."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from neuroevo.evolve.neat.genomes import Genomes, Table, find, genome_of, key_of, lowest, merge, pick
+
+
+def crossover(fitter: Genomes, other: Genomes, tied: np.ndarray, rng: np.random.Generator) -> Genomes:
+    """Matching genes from either parent at random; the rest from the fitter one, or from both if `tied`."""
+
+    def crossed(own: Table, theirs: Table) -> Table:
+        place, matches = find(own.key, theirs.key)
+        donated = np.flatnonzero(matches & (rng.random(len(matches)) < 0.5))
+        child = own._make(column.copy() for column in own)
+        for column, their_column in zip(child, theirs, strict=True):
+            column[place[donated]] = their_column[donated]
+        extra = ~matches & tied[genome_of(theirs.key)]
+        return merge(child, pick(theirs, extra)) if extra.any() else child
+
+    return replace(fitter, edges=crossed(fitter.edges, other.edges), nodes=crossed(fitter.nodes, other.nodes))
+
+
+def delete_edges(genomes: Genomes, counts: np.ndarray, weakest: bool, rng: np.random.Generator) -> Genomes:
+    edges = genomes.edges
+    priority = np.abs(edges.weight) * edges.enabled if weakest else rng.random(len(edges.key))
+    kept = np.ones(len(priority), dtype=bool)
+    kept[lowest(genomes.edge_owner, priority, counts)] = False
+    return replace(genomes, edges=pick(edges, kept))
+
+
+def delete_nodes(genomes: Genomes, counts: np.ndarray, weakest: bool, rng: np.random.Generator) -> Genomes:
+    hidden = genomes.hidden
+    if weakest:
+        strength = genomes.edges.weight**2 * genomes.edges.enabled
+        priority = _total(genomes, genomes.edges.source, strength) * _total(
+            genomes, genomes.edges.target, strength
+        )
+    else:
+        priority = rng.random(len(genomes.nodes.key))
+    return _without(genomes, hidden[lowest(genomes.node_owner[hidden], priority[hidden], counts)])
+
+
+def drop_dead_ends(genomes: Genomes) -> Genomes:
+    """Remove the hidden nodes that deletions have left with no outgoing gene."""
+    while True:
+        hidden = genomes.hidden
+        outgoing = _total(genomes, genomes.edges.source, np.ones(len(genomes.edges.key)))
+        if not len(dead := hidden[outgoing[hidden] == 0]):
+            return genomes
+        genomes = _without(genomes, dead)
+
+
+def toggle_edges(genomes: Genomes, counts: np.ndarray, rng: np.random.Generator) -> Genomes:
+    enabled = genomes.edges.enabled.copy()
+    enabled[lowest(genomes.edge_owner, rng.random(len(enabled)), counts)] ^= True
+    return replace(genomes, edges=genomes.edges._replace(enabled=enabled))
+
+
+def change_activations(
+    genomes: Genomes, counts: np.ndarray, codes: list[int], rng: np.random.Generator
+) -> Genomes:
+    hidden, activation = genomes.hidden, genomes.nodes.activation.copy()
+    changed = hidden[lowest(genomes.node_owner[hidden], rng.random(len(hidden)), counts)]
+    activation[changed] = rng.choice(codes, len(changed))
+    return replace(genomes, nodes=genomes.nodes._replace(activation=activation))
+
+
+def _total(genomes: Genomes, end: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each node gene, the sum of `values` over the edges that have it as their `end`."""
+    own = np.flatnonzero(end >= genomes.n_inputs + genomes.n_outputs)
+    place = np.searchsorted(genomes.nodes.key, key_of(genomes.edge_owner[own], end[own]))
+    return np.bincount(place, values[own], len(genomes.nodes.key))
+
+
+def _without(genomes: Genomes, rows: np.ndarray) -> Genomes:
+    if not len(rows):
+        return genomes
+    gone, edges, owner = np.sort(genomes.nodes.key[rows]), genomes.edges, genomes.edge_owner
+    cut = find(gone, key_of(owner, edges.source))[1] | find(gone, key_of(owner, edges.target))[1]
+    return replace(
+        genomes, edges=pick(edges, ~cut), nodes=pick(genomes.nodes, ~find(gone, genomes.nodes.key)[1])
+    )

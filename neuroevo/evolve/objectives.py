@@ -1,0 +1,174 @@
+"""Objectives map outputs `[P, N, outputs]` and targets `[N]` to losses `[P]`. Lower is better.
+
+They alone know about classes, regression and "don't know", which is the output after the last class.
+"""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from neuroevo.errors import InputError, check_choice, check_range
+from neuroevo.evolve.harm import deferred_share
+from neuroevo.nets.margin import margin, score_of, top_two
+
+SCORINGS = ("auto", "cascade_cost", "cross_entropy", "competitive", "soft_competitive", "arithmetic")
+
+
+@dataclass(kw_only=True)
+class ObjectiveSettings:
+    # auto: cascade_cost in a certified cascade; else competitive with "don't know", cross_entropy without.
+    scoring: str = "auto"
+    dont_know: bool | None = None  # an output of its own; None: with the three scorings made for it
+    unknown_cost: float = 0.25  # of "don't know", as a share of a full error
+    runner_up_cost: float = 0.9  # of a wrong answer whose second choice is right
+    max_unknown: float = 1.0  # the quota: the share of rows on which "don't know" is charged unknown_cost
+    min_correct: float = 0.0  # the share of rows that a net must get right to unlock "don't know"
+    min_margin: float = 0.0  # two largest outputs closer than this, after a sigmoid, mean "don't know"
+    class_weights: dict[str, float] = field(default_factory=dict)  # by class name; 1 where not named
+
+    def __post_init__(self) -> None:
+        check_choice("objective.scoring", self.scoring, SCORINGS)
+        for name in ("unknown_cost", "runner_up_cost", "max_unknown", "min_correct", "min_margin"):
+            check_range(f"objective.{name}", getattr(self, name), 0, 1)
+        for name, weight in self.class_weights.items():
+            check_range(f"objective.class_weights.{name}", weight, 1e-6)
+
+
+class Objective(Protocol):
+    n_outputs: int
+
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The loss that selection uses; it need not be differentiable."""
+
+    def surrogate(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """`[P, N]`: a differentiable loss for each row."""
+
+    def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """`[P, N]`: 0 for the right class and 1 otherwise, or the residual."""
+
+    def right(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """`[P, N]`: the rows that instance selection may draw less often."""
+
+
+class SquaredError:
+    n_outputs = 1
+
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.surrogate(outputs, targets).mean(1)
+
+    def surrogate(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.errors(outputs, targets).square()
+
+    def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return outputs[..., 0] - targets
+
+    def right(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        size = self.errors(outputs, targets).abs()
+        return size <= size.median(dim=1, keepdim=True).values
+
+
+class CrossEntropy:
+    """The smooth loss for classes, and the base of the other scorings, which share it as their surrogate."""
+
+    def __init__(self, classes: tuple[str, ...], dont_know: bool, settings: ObjectiveSettings) -> None:
+        if unknown := sorted(set(settings.class_weights) - set(classes)):
+            raise InputError(
+                f"objective.class_weights names {unknown[0]!r}; the classes are {list(classes)}."
+            )
+        self.settings, self.n_classes, self.n_outputs = settings, len(classes), len(classes) + dont_know
+        weights = torch.tensor([settings.class_weights.get(name, 1.0) for name in classes])
+        self._weights = weights / weights.mean() if settings.class_weights else None
+
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.surrogate(outputs, targets).mean(1)
+
+    def _weighted(self, losses: Tensor, targets: Tensor) -> Tensor:
+        if self._weights is None:
+            return losses
+        self._weights = self._weights.to(targets.device)
+        return losses * self._weights[targets]
+
+    def surrogate(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        classes = outputs[..., : self.n_classes].transpose(1, 2)
+        losses = F.cross_entropy(classes, targets.expand(len(outputs), -1), reduction="none")
+        if self.n_outputs > self.n_classes:
+            # Least when "don't know" wins on just the rows whose chance of error exceeds its cost.
+            best, cost = classes.detach().amax(1), self.settings.unknown_cost
+            lead, wrong = outputs[..., -1] - best, score_of(outputs.detach(), targets) < best
+            losses = losses + torch.where(wrong, 1 - cost, cost) * F.softplus(torch.where(wrong, -lead, lead))
+        return self._weighted(losses, targets)
+
+    def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return (~self.right(outputs, targets)).float()
+
+    def right(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return score_of(outputs, targets) > top_two(outputs)[1]
+
+
+class Arithmetic(CrossEntropy):
+    """The summed absolute distance of the outputs, through a sigmoid, from the one-hot target."""
+
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self._weighted(_distance(outputs, targets), targets).mean(1)
+
+
+class Competitive(CrossEntropy):
+    """The largest output is the answer, and each row costs a share of a full error."""
+
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self._weighted(self.shares(outputs, targets), targets).mean(1)
+
+    def shares(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        settings, own = self.settings, score_of(outputs, targets)
+        first, second = top_two(outputs)
+        clear = first > second
+        close = torch.zeros_like(clear)
+        if settings.min_margin:
+            close = clear & (first.sigmoid() - second.sigmoid() < settings.min_margin)
+        decided = clear & ~close
+        correct = decided & (own == first)
+        shares = 1 - (decided & (own == second)) * (1 - settings.runner_up_cost)
+        if self.n_outputs > self.n_classes:
+            # Past the quota every "don't know" is excused in part, so that the order of rows is no matter.
+            unsure = decided & (outputs[..., -1] == first)
+            quota = settings.max_unknown * len(targets)
+            excused = (quota / unsure.sum(1, keepdim=True).clamp(min=1)).clamp(max=1)
+            unlocked = correct.sum(1, keepdim=True) >= settings.min_correct * len(targets) - 1e-9
+            shares = shares + unsure * (excused * unlocked) * (settings.unknown_cost - shares)
+        return shares.masked_fill(close, settings.unknown_cost) * ~correct
+
+
+class SoftCompetitive(Competitive):
+    """Competitive, where a full error is the arithmetic distance."""
+
+    def shares(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return super().shares(outputs, targets) * _distance(outputs, targets)
+
+
+class CascadeCost(CrossEntropy):
+    """The share of rows that must go to the fallback if at most `allowed` may be answered wrongly."""
+
+    def __init__(
+        self, classes: tuple[str, ...], dont_know: bool, settings: ObjectiveSettings, allowed: float
+    ) -> None:
+        super().__init__(classes, dont_know, settings)
+        self.allowed = allowed
+
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        wrong = score_of(outputs, targets) < outputs[..., : self.n_classes].amax(2)
+        return deferred_share(margin(outputs, self.n_classes), wrong, self.allowed)
+
+
+def _distance(outputs: Tensor, targets: Tensor) -> Tensor:
+    return outputs.sigmoid().sum(2) + 1 - 2 * score_of(outputs, targets).sigmoid()
+
+
+CLASS_OBJECTIVES = {
+    "cross_entropy": CrossEntropy,
+    "competitive": Competitive,
+    "soft_competitive": SoftCompetitive,
+    "arithmetic": Arithmetic,
+}

@@ -1,0 +1,67 @@
+"""The contracts between the loop, the designers and the tuners."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from neuroevo.data.inputs import InputProfile
+from neuroevo.evolve.arena import Arena
+from neuroevo.nets.batch import GraphBatch
+
+# Given member, source and target, each [edges]: how steeply the loss would change along each new edge.
+EdgeGradients = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Brief:
+    """What a designer is asked for."""
+
+    profile: InputProfile
+    n_outputs: int
+    population: int
+    generations: int
+    fitted: bool  # whether a tuner fits the weights, so that many new ones can be added at once
+
+    @property
+    def n_inputs(self) -> int:
+        return len(self.profile.centre)
+
+
+class Designer(Protocol):
+    """Proposes structures."""
+
+    settled: np.ndarray  # [P]: members of the last ask() that blind weight mutation must leave alone
+
+    def ask(self) -> GraphBatch: ...
+
+    def tell(self, graphs: GraphBatch, losses: np.ndarray, gradients: EdgeGradients | None = None) -> None:
+        """Take the graphs back, tuned, with their `[P]` losses."""
+
+    def refresh(self, keep_best: bool) -> None:
+        """The rows have changed. Keep the best of the last tell(), or reinsert the one kept before."""
+
+    def record(self) -> dict[str, Any]:
+        """A flat row for the run's history."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Tuned(NamedTuple):
+    graphs: GraphBatch
+    gradients: EdgeGradients | None = None
+
+
+class Tuner(Protocol):
+    """Changes only numbers, and keeps no state from one generation to the next."""
+
+    def tune(
+        self, graphs: GraphBatch, settled: np.ndarray, arena: Arena, progress: float, rng: np.random.Generator
+    ) -> Tuned:
+        """`progress` runs from 0 in the first generation towards 1."""
+
+    def finish(self, champions: GraphBatch, arena: Arena, rng: np.random.Generator) -> GraphBatch:
+        """A last, longer effort on the champions, kept where validation agrees."""

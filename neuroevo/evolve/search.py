@@ -1,0 +1,171 @@
+"""Setting up the searches of a run, and gathering their champions."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuroevo.data.augment import Augment
+from neuroevo.data.inputs import InputProfile
+from neuroevo.data.instance_selection import InstanceSelection
+from neuroevo.data.rows import Rows
+from neuroevo.errors import check_range
+from neuroevo.evolve.arena import Arena, Goal
+from neuroevo.evolve.coded.blocks import BlocksDesigner, BlocksSettings
+from neuroevo.evolve.coded.layers import LayersDesigner, LayersSettings
+from neuroevo.evolve.loop import Evolution
+from neuroevo.evolve.neat.designer import Neat
+from neuroevo.evolve.neat.settings import NeatSettings
+from neuroevo.evolve.roles import Brief, Designer, Tuner
+from neuroevo.evolve.tuners.hybrid import HybridTuner
+from neuroevo.evolve.tuners.mutation import MutationTuner
+from neuroevo.nets.graph import Graph
+from neuroevo.progress import Progress
+from neuroevo.seeds import generator
+
+LARGE = 5_000_000  # training values, from which one long search does better than several short ones
+MIN_SELECTED_ROWS = 256
+
+
+@dataclass(kw_only=True)
+class SelectionSettings:
+    enabled: bool | None = None  # None: with tuners that score whole row sets, on rows that are not augmented
+    share: float = 0.15
+    period: int | None = None  # generations between draws; None: 50, or a tenth of a short run
+
+    def __post_init__(self) -> None:
+        check_range("search.instance_selection.share", self.share, 1e-6, 1)
+        check_range("search.instance_selection.period", self.period, 1)
+
+
+@dataclass(kw_only=True)
+class SearchSettings:
+    """None is chosen from the tuner and the size of the data."""
+
+    population: int | None = None
+    generations: int | None = None
+    restarts: int | None = None  # independent searches for each designer, whose champions share one pool
+    fitness_rows: int = 8192  # at most, in each generation
+    min_significance: float = 0.0
+    # Without a fallback: what an edge, and an input that is read, add to the loss summed over all rows.
+    edge_cost: float = 0.02
+    input_cost: float | None = None  # None: 0 for NEAT; for the others, more than a column of noise gains
+    instance_selection: SelectionSettings = field(default_factory=SelectionSettings)
+
+    def __post_init__(self) -> None:
+        check_range("search.population", self.population, 2, 100_000)
+        for name in ("generations", "restarts", "fitness_rows"):
+            check_range(f"search.{name}", getattr(self, name), 1)
+        check_range("search.min_significance", self.min_significance, 0, 1)
+        check_range("search.edge_cost", self.edge_cost, 0)
+        check_range("search.input_cost", self.input_cost, 0)
+
+    def effort(self, tuner: Tuner, train: Rows) -> tuple[int, int, int]:
+        """Population, generations and restarts."""
+        large = train.x.numel() >= LARGE
+        if isinstance(tuner, MutationTuner):
+            automatic = 150, 300, 1
+        elif isinstance(tuner, HybridTuner):
+            automatic = (8, 80, 1) if large else (12, 24, 3)
+        else:
+            automatic = (8, 60, 1) if large else (12, 20, 1)
+        return (
+            self.population or automatic[0],
+            self.generations or automatic[1],
+            self.restarts or automatic[2],
+        )
+
+
+@dataclass(kw_only=True)
+class BothSettings:
+    """The GA and GP designers, on an even budget."""
+
+    ga: LayersSettings = field(default_factory=LayersSettings)
+    gp: BlocksSettings = field(default_factory=BlocksSettings)
+
+
+DESIGNERS: dict[type, tuple[str, Any]] = {
+    NeatSettings: ("neat", Neat),
+    LayersSettings: ("ga", LayersDesigner),
+    BlocksSettings: ("gp", BlocksDesigner),
+}
+
+
+class Found(NamedTuple):
+    graphs: list[Graph]  # they read the task's inputs as they come
+    history: list[dict[str, Any]]
+    row_evaluations: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Searches:
+    train: Rows
+    validation: Rows
+    profile: InputProfile
+    goal: Goal
+    designer: Any
+    tuner: Tuner
+    settings: SearchSettings
+    augment: Augment
+    seed: int
+
+    def evolution(self, designer_settings: Any, index: int) -> Evolution:
+        """The search with this number, at generation 0."""
+        settings, goal, seed = (
+            self.settings,
+            self.goal,
+            int(generator(self.seed, "search", index).integers(2**62)),
+        )
+        population, generations, _ = settings.effort(self.tuner, self.train)
+        brief = Brief(
+            profile=self.profile,
+            n_outputs=goal.objective.n_outputs,
+            population=population,
+            generations=generations,
+            fitted=not isinstance(self.tuner, MutationTuner),
+        )
+        designer: Designer = DESIGNERS[type(designer_settings)][1](
+            designer_settings, brief, generator(seed, "designer")
+        )
+        return Evolution(
+            designer,
+            self.tuner,
+            Arena(self.train, self.validation, self.profile, self.augment, goal),
+            generations=generations,
+            fitness_rows=settings.fitness_rows,
+            seed=seed,
+            selection=self._selection(generations, seed),
+        )
+
+    def _selection(self, generations: int, seed: int) -> InstanceSelection | None:
+        settings, y = self.settings.instance_selection, self.train.y
+        # Gradient steps cost the same on few rows as on many, and so do batches far smaller than the data.
+        helps = not isinstance(self.tuner, HybridTuner) and len(y) <= self.settings.fitness_rows
+        if not (helps and not self.augment.active if settings.enabled is None else settings.enabled):
+            return None
+        selection = InstanceSelection(
+            np.zeros(len(y)) if y.is_floating_point() else y.cpu().numpy(),
+            share=settings.share,
+            period=settings.period or min(50, max(1, generations // 10)),
+            min_rows=MIN_SELECTED_ROWS,
+            generator=generator(seed, "instance selection"),
+        )
+        return None if selection.takes_all_rows else selection
+
+    def run(self, progress: Progress) -> Found:
+        _, generations, restarts = self.settings.effort(self.tuner, self.train)
+        both = isinstance(self.designer, BothSettings)
+        designers = ([self.designer.ga, self.designer.gp] if both else [self.designer]) * restarts
+        graphs, history, evaluations = [], [], 0
+        with progress.phase("Evolution", len(designers) * (generations + 1)) as advance:
+            for index, designer in enumerate(designers):
+                evolution = self.evolution(designer, index)
+                while evolution.generation < generations:
+                    row = evolution.step()
+                    history.append({"part": f"{DESIGNERS[type(designer)][0]} {index + 1}", **row})
+                    advance(f"best {row['best_macs']:,} edges, validation loss {row['validation_loss']:.4f}")
+                champions = evolution.finish()
+                advance(f"{len(champions)} champions, up to {max(graph.macs for graph in champions):,} edges")
+                graphs += [graph.reading_raw(self.profile.centre, self.profile.scale) for graph in champions]
+                evaluations += evolution.arena.evaluations
+        return Found(graphs, history, evaluations)

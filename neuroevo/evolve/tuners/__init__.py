@@ -1,0 +1,1 @@
+"""Tuners: they change a graph's numbers, never its structure."""

@@ -1,0 +1,51 @@
+"""What happens to each test row. Every test figure is computed from this table."""
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from neuroevo.baselines.networks import run_batched
+from neuroevo.cascade.assemble import Parts
+from neuroevo.cascade.module import Cascade, predict_batched
+from neuroevo.data.splits import Splits
+from neuroevo.ensemble.bank import Bank, Member
+from neuroevo.ensemble.build import Ensembles
+from neuroevo.ensemble.families import fit_family
+
+MAX_LINEAR_VALUES = 50_000_000  # the linear model is fitted on rows thinned evenly to this many values
+
+
+@torch.no_grad()
+def outcomes_on_test(
+    cascade: Cascade, splits: Splits, parts: Parts, ensembles: Ensembles | None
+) -> pd.DataFrame:
+    """Classes are indices, and -1 is no answer. Columns after `macs` are what other models would say."""
+    test, n_classes = splits.test, len(cascade.classes)
+    predicted = predict_batched(cascade, test.x)
+
+    def answer(scores: Tensor) -> np.ndarray:
+        return (scores[:, :n_classes].argmax(1) if n_classes else scores[:, 0]).cpu().numpy()
+
+    columns = {
+        "id": test.ids,
+        "target": test.y.cpu().numpy(),
+        "prediction": (predicted.label if n_classes else predicted.value).numpy(),
+        "stage": predicted.stage.numpy(),
+        "margin": predicted.margin.numpy(),
+        "macs": predicted.macs.numpy(),
+    }
+    if cascade.fallback is not None:
+        return pd.DataFrame({**columns, "fallback": answer(run_batched(cascade.fallback, test.x))})
+
+    # The linear model needs no validation rows, so it is given them to train on.
+    x, y = (torch.cat([getattr(rows, name) for rows in (splits.train, splits.validation)]) for name in "xy")
+    kept = slice(None, None, -(-x.numel() // MAX_LINEAR_VALUES))
+    linear = Bank([Member("linear", fit_family("linear", x[kept], y[kept], n_classes))]).to(x.device)
+    columns["linear"] = answer(linear(test.x)[0])
+    if test.last_value is not None:
+        columns["last_value"] = test.last_value
+    if ensembles:
+        outputs = parts.outputs(test.x)
+        columns |= {f"combiner_{name}": answer(recipe(outputs)) for name, recipe in ensembles.recipes.items()}
+    return pd.DataFrame(columns)

@@ -1,0 +1,65 @@
+"""Scores of predictions against targets, with 95% intervals."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+Z = 1.959964
+RESAMPLES = 1000
+
+
+def wilson(hits: int, n: int) -> list[float]:
+    centre, reach = hits + Z * Z / 2, Z * math.sqrt(hits * (n - hits) / n + Z * Z / 4)
+    return [max(0.0, (centre - reach) / (n + Z * Z)), min(1.0, (centre + reach) / (n + Z * Z))]
+
+
+def class_scores(
+    predicted: np.ndarray, target: np.ndarray, classes: tuple[str, ...], positive: str | None = None
+) -> dict[str, Any]:
+    """A row with label -1 is deferred: neither correct nor wrong."""
+    n, correct, deferred = len(target), int((predicted == target).sum()), int((predicted < 0).sum())
+    wrong = n - correct - deferred
+    scores = {
+        "error": wrong / n,
+        "error_interval": wilson(wrong, n),
+        "correct": correct,
+        "wrong": wrong,
+        "deferred": deferred,
+        "accuracy": 1 - wrong / n,
+        "completeness": 1 - deferred / n,
+        "recall": {name: _share(predicted == label, target == label) for label, name in enumerate(classes)},
+    }
+    if len(classes) != 2:
+        return scores
+    label = classes.index(positive) if positive else 1
+    right, answered = predicted == target, predicted >= 0
+    rates = {
+        "positive": classes[label],
+        "tpr": _share(right, answered & (target == label)),
+        "tnr": _share(right, answered & (target != label)),
+        "ppv": _share(right, predicted == label),
+        "npv": _share(right, predicted == 1 - label),
+    }
+    return {**scores, "rates": rates}
+
+
+def value_scores(predicted: np.ndarray, target: np.ndarray, ordered: bool) -> dict[str, Any]:
+    """Over the rows answered. The interval resamples rows or, in a series, runs of neighbouring rows."""
+    errors = (predicted.astype(np.float64) - target)[np.isfinite(predicted)]
+    scores = {"deferred": len(target) - len(errors), "error": None, "error_interval": None, "mae": None}
+    if not len(errors):
+        return scores
+    n_blocks = min(math.ceil(len(errors) ** (2 / 3 if ordered else 1)), 2000)
+    block = np.arange(len(errors)) * n_blocks // len(errors)
+    draws = np.random.default_rng(0).integers(n_blocks, size=(RESAMPLES, n_blocks))
+    resampled = np.sqrt(np.bincount(block, errors**2)[draws].sum(1) / np.bincount(block)[draws].sum(1))
+    return scores | {
+        "error": float(np.sqrt(np.mean(errors**2))),
+        "error_interval": np.quantile(resampled, [0.025, 0.975]).tolist(),
+        "mae": float(np.abs(errors).mean()),
+    }
+
+
+def _share(hit: np.ndarray, among: np.ndarray) -> float | None:
+    return float(hit[among].mean()) if among.any() else None

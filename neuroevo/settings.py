@@ -1,0 +1,71 @@
+"""All the settings of a run. Each component owns its part, and each default stands there alone."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from neuroevo.baselines.settings import FallbackSettings
+from neuroevo.data.augment import Augment
+from neuroevo.data.splits import SplitSettings
+from neuroevo.ensemble.combiner import EnsembleSettings
+from neuroevo.errors import InputError, check_range
+from neuroevo.evolve.neat.settings import NeatSettings
+from neuroevo.evolve.objectives import ObjectiveSettings
+from neuroevo.evolve.search import SearchSettings
+from neuroevo.evolve.tuners.hybrid import HybridTuner
+
+
+@dataclass(kw_only=True)
+class Settings:
+    seed: int = 0
+    device: str = "auto"  # auto, cpu, cuda or cuda:N
+
+    max_added_error: float = 0.005
+    max_class_loss: float = 0.05  # of each rare class's recall
+    confidence: float = 0.95
+    certify: bool = True  # false: one stage, whose largest output decides, and no guarantee
+    max_stages: int = 4
+
+    designer: Any = field(default_factory=NeatSettings)
+    tuner: Any = field(default_factory=HybridTuner)
+    fallback: FallbackSettings = field(default_factory=FallbackSettings)
+    objective: ObjectiveSettings = field(default_factory=ObjectiveSettings)
+    search: SearchSettings = field(default_factory=SearchSettings)
+    ensemble: EnsembleSettings = field(default_factory=EnsembleSettings)
+    split: SplitSettings = field(default_factory=SplitSettings)
+    augment: Augment = field(default_factory=Augment)
+
+    def __post_init__(self) -> None:
+        check_range("seed", self.seed, 0)
+        for name in ("max_added_error", "max_class_loss"):
+            if not 0 < (value := getattr(self, name)) < 1:
+                raise InputError(
+                    f"{name} is a fraction above 0 and below 1 (0.005 is half a point), not {value}."
+                )
+        check_range("confidence", self.confidence, 0.5, 0.999999)
+        check_range("max_stages", self.max_stages, 1, 6)
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+            raise InputError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}.")
+        if self.has_fallback and self.split.folds:
+            raise InputError("split.folds cross-validates a model on its own. Add fallback=none.")
+        if self.ensemble.families and (self.has_fallback or self.objective.dont_know):
+            raise InputError("ensemble.families needs fallback=none and objective.dont_know=false.")
+
+    @property
+    def has_fallback(self) -> bool:
+        return self.fallback.kind != "none"
+
+    @property
+    def certified(self) -> bool:
+        return self.has_fallback and self.certify
+
+    def torch_device(self) -> torch.device:
+        cards = torch.cuda.device_count() if self.device != "cpu" and torch.cuda.is_available() else 0
+        device = torch.device(("cuda" if cards else "cpu") if self.device == "auto" else self.device)
+        if device.type == "cuda" and (device.index or 0) >= cards:
+            raise InputError(
+                f"device={self.device}, but PyTorch finds {cards or 'no'} CUDA card(s). Use device=cpu."
+            )
+        return device

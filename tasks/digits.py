@@ -1,0 +1,14 @@
+"""The 1,797 handwritten digits of 8x8 pixels that come with scikit-learn (Alpaydin and Kaynak; UCI)."""
+
+import torch
+from sklearn.datasets import load_digits
+from torch.utils.data import TensorDataset
+
+from neuroevo.data.task import Task
+
+
+def load() -> Task:
+    digits = load_digits()
+    x = torch.tensor(digits.images[:, None] / 16, dtype=torch.float32)
+    classes = tuple(str(name) for name in digits.target_names)
+    return Task(name="digits", train=TensorDataset(x, torch.tensor(digits.target)), classes=classes)
