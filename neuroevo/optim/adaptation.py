@@ -26,14 +26,19 @@ class Adaptations:
 
 
 class SelfConfiguration:
-    """The probabilities of one group's operator variants, over a search of about `generations` updates."""
+    """The probabilities of one group's operator variants, over a search of about `generations` updates.
 
-    def __init__(self, variants: Sequence[str], generations: int) -> None:
+    At each update every variant gives up 2 / (z * generations), z being their number, and the best one takes
+    it all. A share `reserve` of the probability stays spread evenly, so that a loser can come back.
+    """
+
+    def __init__(self, variants: Sequence[str], generations: int, reserve: float = 0.3) -> None:
         check_range("The number of operator variants", len(variants), 1)
         check_range("generations", generations, 1)
+        check_range("reserve", reserve, 0, 1)
         self.variants = tuple(variants)
         self.probabilities = np.full(len(variants), 1 / len(variants))
-        self._floor = 3 / (10 * len(variants))
+        self._floor = reserve / len(variants)
         self._step = 2 / (len(variants) * generations)
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -41,13 +46,17 @@ class SelfConfiguration:
         return self.probabilities[:-1].cumsum().searchsorted(rng.random(count), side="right")
 
     def update(self, choices: np.ndarray, losses: np.ndarray) -> None:
-        """Move probability to the variant whose offspring have the best mean rank; ties share it."""
+        """Favour the variant whose offspring have the best mean rank."""
+        self.reward(choices, -ranks(losses))
+
+    def reward(self, choices: np.ndarray, rewards: np.ndarray) -> None:
+        """Favour the variant whose offspring have the largest mean reward; equals share the gain."""
         if len(self.variants) == 1 or len(choices) == 0:
             return
         uses = np.bincount(choices, minlength=len(self.variants))
-        totals = np.bincount(choices, ranks(losses), minlength=len(self.variants))
-        means = np.where(uses > 0, totals / np.maximum(uses, 1), np.inf)
-        winners = means == means.min()
+        totals = np.bincount(choices, rewards, minlength=len(self.variants))
+        means = np.where(uses > 0, totals / np.maximum(uses, 1), -np.inf)
+        winners = means == means.max()
         kept = np.maximum(self.probabilities - self._step, self._floor)
         self.probabilities = kept + winners * ((1 - kept.sum()) / winners.sum())
 

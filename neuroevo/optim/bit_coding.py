@@ -10,6 +10,7 @@ from neuroevo.optim.coding import (
     NUMERIC_CROSSOVERS,
     combine,
     donors,
+    lengths,
     mutation_sites,
     segments,
 )
@@ -26,7 +27,6 @@ class _Words:
     """
 
     mutations: tuple[str, ...] = tuple(_STRENGTHS)
-    mutation_limit = 8.0
 
     def __init__(self, widths: np.ndarray) -> None:
         self.length = int(widths.sum())
@@ -86,6 +86,9 @@ class BitStrings(_Words):
     def decode(self, genomes: np.ndarray) -> np.ndarray:
         return genomes.astype(bool)
 
+    def distance(self, genomes: np.ndarray, others: np.ndarray) -> np.ndarray:
+        return lengths(genomes - others)
+
 
 class BinaryCoding(_Words):
     """Candidates are [D] reals within `bounds`, each written as the number of a point on a grid.
@@ -109,6 +112,9 @@ class BinaryCoding(_Words):
 
     def decode(self, genomes: np.ndarray) -> np.ndarray:
         return np.minimum(self._low + self._numbers(genomes) * self.step, self._high)
+
+    def distance(self, genomes: np.ndarray, others: np.ndarray) -> np.ndarray:
+        return lengths((self._numbers(genomes) - self._numbers(others)) / self._ones)
 
     def cross(
         self, method: str, population: np.ndarray, parents: np.ndarray, rng: np.random.Generator

@@ -13,8 +13,7 @@ NUMERIC_CROSSOVERS = ("arithmetic", "extending", "differential")
 class Coding(Protocol):
     """Genomes are the rows of one array, whose columns only the coding understands."""
 
-    length: int  # genes in a genome: the L of the mutation rate 1/L
-    mutation_limit: float  # how far adaptive mutation may move from 1/L, as a factor
+    length: int  # the L of the base mutation rate 1/L: as a rule, the number of genes
     crossovers: tuple[str, ...]
     mutations: tuple[str, ...]
 
@@ -23,6 +22,9 @@ class Coding(Protocol):
 
     def decode(self, genomes: np.ndarray) -> np.ndarray:
         """The [n, D] candidates, in a new array."""
+
+    def distance(self, genomes: np.ndarray, others: np.ndarray) -> np.ndarray:
+        """How far apart the candidates lie, 0 for equal ones. The leading axes broadcast."""
 
     def cross(
         self, method: str, population: np.ndarray, parents: np.ndarray, rng: np.random.Generator
@@ -65,6 +67,11 @@ def donors(method: str, parents: np.ndarray, population_size: int, rng: np.rando
         return parents.T
     bystanders = (rng.random((2, len(parents))) * population_size).astype(np.intp)
     return np.concatenate([parents.T, bystanders])
+
+
+def lengths(vectors: np.ndarray) -> np.ndarray:
+    """Euclidean lengths along the last axis."""
+    return np.sqrt(np.einsum("...i,...i->...", vectors, vectors))
 
 
 def mutation_sites(

@@ -15,6 +15,11 @@ from neuroevo.optim.coding import MIXING_CROSSOVERS, NUMERIC_CROSSOVERS, Coding
 from neuroevo.optim.losses import as_losses, is_better
 from neuroevo.optim.selection import SELECTIONS, select_pairs
 
+# The best operators change as a search narrows, so their probabilities turn over within this many
+# generations however long the run is, and little is held back for the losers.
+_OPERATOR_HORIZON = 20
+_OPERATOR_RESERVE = 0.1
+
 
 @dataclass(kw_only=True)
 class GAConfig:
@@ -53,10 +58,14 @@ class GA:
         self._rng = rng
         offered = {"selection": SELECTIONS, "crossover": coding.crossovers, "mutation": coding.mutations}
         self._operators = {
-            group: SelfConfiguration(_variants(group, getattr(config, group), names), generations)
+            group: SelfConfiguration(
+                _variants(group, getattr(config, group), names),
+                min(generations, _OPERATOR_HORIZON),
+                _OPERATOR_RESERVE,
+            )
             for group, names in offered.items()
         }
-        self._mutation = AdaptiveMutation(generations, coding.mutation_limit)
+        self._mutation = AdaptiveMutation(generations)
         self._size = AdaptiveSize(config.population_size)
         self._genomes = coding.sample(config.population_size, rng)
         # Sorted, as the genomes are with them; None while the population is still to be scored.
@@ -64,7 +73,7 @@ class GA:
         self._best = self._genomes[0].copy()
         # Local descent's gains of the last generation, joined into one genome that is still to be tried.
         self._joined: np.ndarray | None = None
-        # Between ask and tell: the genomes, and for offspring their operators and better parent's loss.
+        # Between ask and tell: the genomes, and for offspring their operators, novelty and parent's loss.
         self._asked: dict[str, np.ndarray] | None = None
 
     @property
@@ -87,13 +96,14 @@ class GA:
         self.generation += 1
         self.evaluations += len(values)
         if self._losses is not None:
-            offspring = len(asked["parent_losses"])
-            self._adapt(asked, values[:offspring])
-            self._joined = self._join_gains(genomes[offspring:], values[offspring:])
+            count = len(asked["parent_losses"])
+            self._adapt(asked, values[:count], self._losses[-1])
+            self._descend(genomes[count:], values[count:], self._losses)
+            # The places that local descent took from the offspring go to the elite too.
+            elite = max(math.ceil(self._config.elitism * len(self._losses)), len(values) - count)
             # Offspring stand first, so that they win ties and the search can drift across a plateau.
-            elite = math.ceil(self._config.elitism * len(self._losses))
-            genomes = np.concatenate([genomes, self._genomes[:elite]])
-            values = np.concatenate([values, self._losses[:elite]])
+            genomes = np.concatenate([genomes[:count], self._genomes[:elite]])
+            values = np.concatenate([values[:count], self._losses[:elite]])
         survivors = values.argsort(kind="stable")[: self._size.size]
         self._genomes, self._losses = genomes[survivors], values[survivors]
         if not is_better(self.best_loss, self._losses[0]):
@@ -110,6 +120,7 @@ class GA:
             "generation": self.generation,
             "evaluations": self.evaluations,
             "best_loss": self.best_loss,
+            "median_loss": math.nan if self._losses is None else float(self._losses[len(self._losses) // 2]),
             "population_size": self._size.size,
             "mutation_rate": self._mutation.rate(self._coding.length),
         }
@@ -163,39 +174,46 @@ class GA:
             children[rows] = coding.mutate(method, children[rows], rate, rng)
 
         # A copy of a parent would waste an evaluation and crowd out the rest.
-        copies = np.flatnonzero((children == population[parents.T]).all(axis=2).any(axis=0))
+        novelty = coding.distance(children, population[parents.T]).min(axis=0)
+        copies = np.flatnonzero(novelty == 0)
         children[copies] = coding.change_one(children[copies], rng)
 
-        neighbours = coding.change_one(np.repeat(self._best[None], trials, axis=0), rng)
+        neighbours = coding.change_one(np.repeat(population[:1], trials, axis=0), rng)
         if self._joined is not None:
             neighbours[0] = self._joined
         genomes = np.concatenate([children, neighbours])
-        return {"genomes": genomes, "parent_losses": losses[parents[:, 0]], **choices}
+        return {"genomes": genomes, "parent_losses": losses[parents[:, 0]], "novelty": novelty, **choices}
 
     def _users(self, group: str, choices: dict[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
         for index, method in enumerate(self._operators[group].variants):
             if (rows := (choices[group] == index).nonzero()[0]).size:
                 yield method, rows
 
-    def _adapt(self, asked: dict[str, np.ndarray], losses: np.ndarray) -> None:
+    def _adapt(self, asked: dict[str, np.ndarray], losses: np.ndarray, worst_loss: float) -> None:
         adaptations = self._config.adaptations
         if adaptations.self_configuration:
+            # Rewarding low loss alone favours the operators that copy good parents, and the population
+            # collapses. So a child that is good enough to live earns its distance from the nearer parent.
+            rewards = np.where(is_better(losses, worst_loss), asked["novelty"], 0.0)
             for group, operators in self._operators.items():
-                operators.update(asked[group], losses)
+                operators.reward(asked[group], rewards)
         if adaptations.adaptive_mutation:
             self._mutation.update(losses, asked["parent_losses"])
         if adaptations.adaptive_size:
             self._size.update(losses, asked["parent_losses"])
 
-    def _join_gains(self, neighbours: np.ndarray, losses: np.ndarray) -> np.ndarray | None:
-        """The best genome with every change that improved it; None unless there were several."""
-        gains = np.flatnonzero(is_better(losses, self.best_loss))
-        if len(gains) < 2:
-            return None
-        joined = self._best
-        for neighbour in neighbours[gains[np.argsort(-losses[gains], kind="stable")]]:
-            joined = np.where(neighbour != self._best, neighbour, joined)
-        return joined
+    def _descend(self, neighbours: np.ndarray, losses: np.ndarray, population_losses: np.ndarray) -> None:
+        """Put the best neighbour in the leader's place, if better, and join the gains for the next trial.
+
+        The others stay out of the population, which would soon hold nothing but near copies of the leader.
+        """
+        gains = np.flatnonzero(is_better(losses, population_losses[0]))
+        gains = gains[np.argsort(-losses[gains], kind="stable")]
+        leader = joined = self._genomes[0].copy()
+        for gain in gains:
+            joined = np.where(neighbours[gain] != leader, neighbours[gain], joined)
+            self._genomes[0], population_losses[0] = neighbours[gain], losses[gain]
+        self._joined = joined if (joined != self._genomes[0]).any() else None
 
 
 def _variants(group: str, chosen: Sequence[str] | None, offered: Sequence[str]) -> Sequence[str]:

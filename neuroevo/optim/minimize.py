@@ -1,5 +1,6 @@
 """Minimise a black-box function within bounds."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from numbers import Real
@@ -17,6 +18,7 @@ from neuroevo.optim.losses import as_losses, is_better
 Objective = Callable[[np.ndarray], ArrayLike]
 
 _EVALUATIONS_PER_VARIABLE = 10_000
+_PATIENCE = 15  # generations over which the GA's progress is judged
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,9 @@ def minimize(
 ) -> Minimum:
     """Minimise `f`, which maps [P, D] points to [P] values, within one (low, high) pair for each variable.
 
-    `method` is "ga", the adaptive GA on Gray code (`config` replaces its settings), or "cma", CMA-ES with
-    restarts. The search ends after exactly `max_evaluations` points, 10,000 for each variable by default, or
-    with the first generation that reaches a value of `target` or less. NaN ranks last.
+    `method` is "ga", the adaptive GA on Gray code (`config` replaces its settings), or "cma", CMA-ES. Both
+    restart when they stall. The search ends after exactly `max_evaluations` points, 10,000 for each variable
+    by default, or with the first generation that reaches a value of `target` or less. NaN ranks last.
     """
     check_choice("method", method, ("ga", "cma"))
     if config is not None and method != "ga":
@@ -53,9 +55,10 @@ def minimize(
 
     ledger = _Ledger(f, int(budget), low)
     rng = np.random.default_rng(seed)
-    history = []
+    history: list[dict[str, float]] = []
     for row in _ga(ledger, bounds, config, rng) if method == "ga" else _cma(ledger, low, high, rng):
-        history.append(row | {"evaluations": ledger.spent, "best_loss": ledger.best_loss})
+        totals = {"generation": len(history) + 1, "evaluations": ledger.spent, "best_loss": ledger.best_loss}
+        history.append(row | totals)
         if ledger.spent == ledger.budget or (target is not None and ledger.best_loss <= target):
             break
     return Minimum(ledger.best, ledger.best_loss, ledger.spent, history)
@@ -90,10 +93,24 @@ def _ga(
     if config is None:
         # 400 generations where the budget allows, but never so few individuals that crossover starves.
         config = GAConfig(population_size=min(max(ledger.budget // 400, 30), 250))
-    ga = GA(BinaryCoding(bounds), config, max(1, ledger.budget // config.population_size), rng)
-    while True:
-        ga.tell(ledger.evaluate(ga.ask()))
-        yield ga.record()
+    coding = BinaryCoding(bounds)
+    for restart in itertools.count():
+        ga = GA(coding, config, max(1, ledger.budget // config.population_size), rng)
+        medians: list[float] = []
+        while not _stalled(medians, ga.best_loss - ledger.best_loss):
+            ga.tell(ledger.evaluate(ga.ask()))
+            row = ga.record()
+            # The lowest so far, since without elitism the median goes up and down.
+            medians.append(float(np.fmin(row["median_loss"], medians[-1] if medians else np.nan)))
+            yield row | {"restart": restart}
+
+
+def _stalled(medians: list[float], lag: float) -> bool:
+    """Whether a population has stopped, or gains too slowly to make up its `lag` behind the best."""
+    if len(medians) <= _PATIENCE:
+        return False
+    before, now = medians[-1 - _PATIENCE], medians[-1]
+    return not is_better(now, before) or before - now <= max(0.01 * lag, 1e-12 * abs(now))
 
 
 def _cma(
@@ -101,11 +118,9 @@ def _cma(
 ) -> Iterator[dict[str, float]]:
     """Each restart doubles the population (IPOP). Searching the unit cube lets one sigma fit every range."""
     cube = [(0.0, 1.0)] * len(low)
-    size, restart, generation = default_population_size(len(low)), 0, 0
-    while True:
+    for restart in itertools.count():
+        size = default_population_size(len(low)) * 2**restart
         search = CMAES(rng.random(len(low)), 0.3, rng, size, cube)
         while not search.done:
             search.tell(ledger.evaluate(np.minimum(low + search.ask() * (high - low), high)))
-            generation += 1
-            yield {"generation": generation, "restart": restart, "population_size": size}
-        size, restart = 2 * size, restart + 1
+            yield {"restart": restart, "population_size": size}

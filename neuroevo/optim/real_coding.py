@@ -1,6 +1,7 @@
 """Real-coded genes: a genome is the candidate itself."""
 
 import math
+from abc import ABC, abstractmethod
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,37 +13,40 @@ from neuroevo.optim.coding import (
     NUMERIC_CROSSOVERS,
     combine,
     donors,
+    lengths,
     mutation_sites,
     segments,
 )
 
-# Mutation steps are spread evenly over this many powers of ten below the coding's scale, as the flips of
-# a bit string are, so that no step size has to be set or learnt.
-_STEP_DECADES = 2.0
+# Each child draws its step size between these powers of ten of the coding's scale. Like the flips of a bit
+# string, the steps then come in many sizes, and none has to be set or learnt.
+_STEP_POWERS = (-0.75, 0.5)
+_RELATIVE_SCALE = 0.3  # of multiplicative mutation, as a share of the gene's value
 
 
-class _Reals:
+class _Reals(ABC):
     crossovers: tuple[str, ...] = MIXING_CROSSOVERS + NUMERIC_CROSSOVERS
     mutations: tuple[str, ...] = ("replacing", "additive", "multiplicative")
 
     def __init__(self, scale: np.ndarray) -> None:
-        self.length = len(scale)
-        # A few genes out of thousands would barely move a long vector.
-        self.mutation_limit = max(8.0, self.length / 2)
+        self.length = self._genes = len(scale)
         self._scale = scale
 
+    @abstractmethod
     def _fresh(self, positions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """New values for the genes at `positions`, drawn as in the first population."""
-        raise NotImplementedError
 
     def _repair(self, genomes: np.ndarray) -> np.ndarray:
         return genomes
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        return self._fresh(np.broadcast_to(np.arange(self.length), (count, self.length)), rng)
+        return self._fresh(np.broadcast_to(np.arange(self._genes), (count, self._genes)), rng)
 
     def decode(self, genomes: np.ndarray) -> np.ndarray:
         return genomes.copy()
+
+    def distance(self, genomes: np.ndarray, others: np.ndarray) -> np.ndarray:
+        return lengths((genomes - others) / self._scale)
 
     def cross(
         self, method: str, population: np.ndarray, parents: np.ndarray, rng: np.random.Generator
@@ -56,16 +60,16 @@ class _Reals:
         if method == "uniform":
             mask = rng.integers(2, size=first.shape, dtype=bool)
         else:
-            start, stop = segments(method, len(parents), self.length, rng)
-            positions = np.arange(self.length)
+            start, stop = segments(method, len(parents), self._genes, rng)
+            positions = np.arange(self._genes)
             mask = (positions >= start[:, None]) & (positions < stop[:, None])
         return np.where(mask, population[parents[:, 1]], first)
 
     def mutate(self, method: str, genomes: np.ndarray, rate: float, rng: np.random.Generator) -> np.ndarray:
-        return self._change(method, genomes, *mutation_sites(len(genomes), self.length, rate, rng), rng)
+        return self._change(method, genomes, *mutation_sites(len(genomes), self._genes, rate, rng), rng)
 
     def change_one(self, genomes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        positions = rng.integers(self.length, size=len(genomes))
+        positions = rng.integers(self._genes, size=len(genomes))
         return self._change("additive", genomes, np.arange(len(genomes)), positions, rng)
 
     def _change(
@@ -80,9 +84,11 @@ class _Reals:
         if method == "replacing":
             changed[rows, positions] = self._fresh(positions, rng)
         else:
-            sizes = 10 ** (-_STEP_DECADES * rng.random(len(genomes)))
+            sizes = 10 ** rng.uniform(*_STEP_POWERS, len(genomes))
             steps = sizes[rows] * rng.standard_normal(len(rows))
-            scale = self._scale[positions] if method == "additive" else genomes[rows, positions]
+            scale = (
+                self._scale[positions] if method == "additive" else _RELATIVE_SCALE * genomes[rows, positions]
+            )
             changed[rows, positions] += steps * scale
         return self._repair(changed)
 
@@ -100,6 +106,8 @@ class RealCoding(_Reals):
         if not 0 < sigma < math.inf:
             raise InputError(f"sigma must be a positive number, not {sigma}.")
         super().__init__(np.full(len(self._start), sigma))
+        # One gene in thousands would barely move a network, so a quarter of them mutate at the base rate.
+        self.length = min(self.length, 4)
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
         genomes = super().sample(count, rng)
@@ -115,7 +123,7 @@ class BoundedRealCoding(_Reals):
 
     def __init__(self, bounds: ArrayLike) -> None:
         self._low, self._high = as_bounds(bounds)
-        super().__init__((self._high - self._low) / 4)
+        super().__init__((self._high - self._low) / 20)
 
     def _fresh(self, positions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return rng.uniform(self._low[positions], self._high[positions])
