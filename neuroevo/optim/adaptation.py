@@ -1,8 +1,8 @@
 """The rules by which the GA and GP set their own operators, mutation rate and population size.
 
-Each rule is updated once a generation from two [n] vectors: the offspring's losses, and the loss of
-each one's better parent. Only comparisons of losses are used, so their scale does not matter and NaN
-ranks last. A rule that is switched off is simply never updated, and keeps its starting value.
+Each rule is updated once a generation from [n] vectors: the offspring's losses, with their operators or
+the loss of each one's better parent. Losses are only compared, so their scale does not matter and NaN
+ranks last. A rule that is switched off is never updated, and keeps its starting value.
 """
 
 import math
@@ -14,6 +14,11 @@ import numpy as np
 
 from neuroevo.errors import check_range
 from neuroevo.optim.losses import is_better, ranks
+
+_LEVEL_LIMIT = 8.0
+_UNHARMED_TARGET = 0.2
+_EASY_SUCCESS = 0.1
+_SMALLEST_SHARE = 0.65
 
 
 @dataclass(kw_only=True)
@@ -72,13 +77,15 @@ class SelfConfiguration:
 
 
 class AdaptiveMutation:
-    """A mutation rate of `level` / L, where `level` starts at 1 and stays within a factor `limit` of it."""
+    """A mutation rate of `level` / L, where `level` starts at 1 and stays between 1/8 and 8.
 
-    def __init__(self, generations: int, limit: float = 8.0) -> None:
+    The level rises while more than a fifth of the offspring are at least as good as their better parent, and
+    falls otherwise. Ties count as good, so a plateau raises it. A short search moves it in larger steps.
+    """
+
+    def __init__(self, generations: int) -> None:
         check_range("generations", generations, 1)
-        check_range("limit", limit, 1)
         self.level = 1.0
-        self._limit = limit
         self._gain = min(1.0, 4 / math.sqrt(generations))
 
     def rate(self, length: int) -> float:
@@ -89,8 +96,8 @@ class AdaptiveMutation:
         if len(losses) == 0:
             return
         unharmed = 1 - np.count_nonzero(is_better(parent_losses, losses)) / len(losses)
-        level = self.level * math.exp(self._gain * (unharmed - 0.2))
-        self.level = min(max(level, 1 / self._limit), self._limit)
+        level = self.level * math.exp(self._gain * (unharmed - _UNHARMED_TARGET))
+        self.level = min(max(level, 1 / _LEVEL_LIMIT), _LEVEL_LIMIT)
 
     def state_dict(self) -> dict[str, Any]:
         return {"level": self.level}
@@ -100,7 +107,11 @@ class AdaptiveMutation:
 
 
 class AdaptiveSize:
-    """A population size between half and all of `initial`, led by the offspring's success rate."""
+    """A population size between 65% and all of `initial`.
+
+    While offspring often beat their better parent the search is easy, and fewer of them will do. When they
+    rarely do, the population grows back. Each update moves it by 5% of `initial`.
+    """
 
     def __init__(self, initial: int) -> None:
         check_range("population_size", initial, 2)
@@ -117,9 +128,9 @@ class AdaptiveSize:
             return
         success = int(np.count_nonzero(is_better(losses, parent_losses))) / len(losses)
         mean = success if self._mean_success is None else self._mean_success
-        if success != mean:
-            self._share = min(max(self._share + (0.05 if success < mean else -0.05), 0.5), 1.0)
         self._mean_success = 0.9 * mean + 0.1 * success
+        change = -0.05 if self._mean_success > _EASY_SUCCESS else 0.05
+        self._share = min(max(self._share + change, _SMALLEST_SHARE), 1.0)
 
     def state_dict(self) -> dict[str, Any]:
         return {"share": self._share, "mean_success": self._mean_success}
