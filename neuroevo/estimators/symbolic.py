@@ -80,7 +80,7 @@ class SymbolicRegressor(RegressorMixin, BaseEstimator):
         tune_constants: bool = True,
         self_configuration: bool = True,
         adaptive_mutation: bool = True,
-        adaptive_size: bool = True,
+        adaptive_size: bool = False,
         instance_selection: bool = True,
         random_state: int | np.random.RandomState | None = None,
     ) -> None:
