@@ -13,8 +13,27 @@ from neuroevo.ensemble.combiner import EnsembleSettings
 from neuroevo.errors import InputError, check_range
 from neuroevo.evolve.neat.settings import NeatSettings
 from neuroevo.evolve.objectives import ObjectiveSettings
-from neuroevo.evolve.search import SearchSettings
+from neuroevo.evolve.coded.blocks import BlocksSettings
+from neuroevo.evolve.coded.layers import LayersSettings
+from neuroevo.evolve.search import BothSettings, SearchSettings
+from neuroevo.evolve.tuners.auto import AutoTuner
+from neuroevo.evolve.tuners.black_box import CMATuner, GATuner
 from neuroevo.evolve.tuners.hybrid import HybridTuner
+from neuroevo.evolve.tuners.mutation import MutationTuner
+
+DESIGNERS: dict[str, Any] = {
+    "neat": NeatSettings,
+    "ga": LayersSettings,
+    "gp": BlocksSettings,
+    "ga_gp": BothSettings,
+}
+TUNERS: dict[str, Any] = {
+    "hybrid": HybridTuner,
+    "cma": CMATuner,
+    "ga": GATuner,
+    "auto": AutoTuner,
+    "mutation": MutationTuner,
+}
 
 
 @dataclass(kw_only=True)

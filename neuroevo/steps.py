@@ -1,5 +1,6 @@
 """The steps of `pipeline.py`: each takes what it needs from the run's settings to one component."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ from neuroevo.evolve.goal import Prices, make_goal
 from neuroevo.evolve.neat.settings import NeatSettings
 from neuroevo.evolve.search import Searches
 from neuroevo.evolve.targets import TargetScale
+from neuroevo.evolve.teacher import prepare_lessons
+from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.nets.macs import count_macs
 from neuroevo.progress import Progress
 from neuroevo.seeds import generator
@@ -108,6 +111,9 @@ def fill_pool(
 ) -> Pool:
     """The champions of every search, and any other families."""
     train, classes, goal = splits.train, splits.task.classes, _goal(splits, settings, fallback)
+    if fallback.module and isinstance(settings.tuner, HybridTuner) and settings.tuner.distil:
+        rng = generator(settings.seed, "lessons")
+        goal = replace(goal, lessons=prepare_lessons(fallback.module, train.x, settings.augment, rng))
     targets = None if classes else TargetScale.fit(train)
     found = Searches(
         train=targets.scaled(train) if targets else train,

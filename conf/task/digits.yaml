@@ -2,3 +2,7 @@
 task:
   _target_: neuroevo.tasks.digits.load
 max_added_error: 0.02  # 359 calibration rows can certify no less than 0.0084
+augment:
+  shift: 0.5
+  rotate: 10
+  stretch: 0.1

@@ -95,9 +95,7 @@ def certified_cascade(
         )
         for plan, margin, right in zip(candidates, seen.margin, seen.right, strict=True)
     ]
-    # Rescues lie among the hard rows, so about half of the best candidate's will be deferred.
-    rescue_rate = float((seen.right[seen.right.mean(axis=1).argmax()] & ~seen.fallback_right).mean()) / 2
-    test, harms_allowed = choose_test(n, budget, rescue_rate)
+    test, harms_allowed = choose_test(n, budget, seen)
     choice = choose_stages(options, parts.fallback_macs, (harms_allowed + 1) / n, max_stages)
     refusal = replace(
         Guarantee.none(budget, n, "no evolved stage saved compute on the validation rows"),

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from neuroevo.cascade import risk
 from neuroevo.errors import InputError
 
 RARE = 0.25  # a class is rare below this share of the largest class's rows
+BOUND_RISK = 1e-6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,15 +54,22 @@ def rare_classes(labels: np.ndarray, n_classes: int) -> tuple[int, ...]:
     return tuple(np.flatnonzero((counts > 0) & (counts < RARE * counts.max())).tolist())
 
 
-def choose_test(n: int, budget: Budget, rescue_rate: float) -> tuple[str, int]:
-    """The test that allows more harms at the expected rate of rescues, and how many that is.
+def choose_test(n: int, budget: Budget, validation: Answers) -> tuple[str, int]:
+    """The test that should allow more harms in `n` calibration rows, and how many that is.
 
     The net test is open only where its true error rate is within the stated one.
     """
-    arguments = n, budget.max_added_error, budget.delta
+    arguments, mistakes = (n, budget.max_added_error, budget.delta), ~validation.fallback_right
+    # Rescues lie among the hard rows, so about half of the best candidate's will be deferred.
+    rescue_rate = (validation.right[validation.right.mean(axis=1).argmax()] & mistakes).mean() / 2
     exact = risk.harms_allowed(*arguments)
     net = int(risk.net_harms_allowed(np.array([round(rescue_rate * n)]), *arguments)[0])
-    return ("net", net) if net > exact and risk.net_test_size(*arguments) <= budget.delta else ("harm", exact)
+    # No cascade rescues more rows than the fallback gets wrong. The chance that this bound on its error
+    # fails is charged to the test.
+    ceiling = 1.0 if mistakes.all() else special.bdtri(mistakes.sum(), len(mistakes), BOUND_RISK)
+    if net > exact and risk.net_test_size(*arguments, ceiling) + BOUND_RISK <= budget.delta:
+        return "net", net
+    return "harm", exact
 
 
 def certify(answers: Answers, settings: np.ndarray, test: str, budget: Budget) -> Certificate:
@@ -93,7 +102,7 @@ def check_feasible(
     causes, overrides, wanted = [], [], risk.rows_needed(budget.max_added_error, delta)
     if n < wanted:
         causes.append(
-            f"max_added_error={budget.max_added_error:g} needs {wanted:,} calibration rows, and there are {n:,}"
+            f"max_added_error={budget.max_added_error:g} needs {wanted:,} calibration rows, not {n:,}"
         )
         overrides.append(f"max_added_error={risk.least_budget(n, delta):g}")
     if budget.rare_classes:
@@ -105,7 +114,7 @@ def check_feasible(
         if have < need:
             causes.append(
                 f"max_class_loss={budget.max_class_loss:g} needs {need} calibration rows of the rare class "
-                f"{classes[rarest]!r}, and there are {have}"
+                f"{classes[rarest]!r}, not {have}"
             )
             overrides.append(f"max_class_loss={risk.least_budget(have, delta):g}" if have else "")
     if not causes:

@@ -4,7 +4,6 @@ A *harm* is a wrong answer from a stage where the fallback is right; a *rescue* 
 """
 
 import math
-from functools import lru_cache
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -41,15 +40,14 @@ def net_harms_allowed(rescues: np.ndarray, n: int, budget: float, delta: float) 
     return low
 
 
-@lru_cache
-def net_test_size(n: int, budget: float, delta: float) -> float:
+def net_test_size(n: int, budget: float, delta: float, max_rescue_rate: float = 1.0) -> float:
     """The net test's true chance of passing when the added error equals the budget, at its worst.
 
-    The sum over outcomes is exact. The worst is sought on a grid of rescue rates, from none to all that fit.
+    The sum over outcomes is exact. The worst is sought on a grid of rescue rates, from 0 to the largest.
     """
     allowed = net_harms_allowed(np.arange(n + 1), n, budget, delta)
     worst = 0.0
-    for rate in (1 - budget) / 2 * np.linspace(0, 1, 400) ** 3:
+    for rate in min(max_rescue_rate, (1 - budget) / 2) * np.linspace(0, 1, 400) ** 3:
         reach = 8 * math.sqrt(n * rate) + 10  # outcomes further from the mean weigh under 1e-12
         rescues = np.arange(max(0, int(n * rate - reach)), min(n, int(n * rate + reach)) + 1)
         rescues = rescues[allowed[rescues] >= 0]

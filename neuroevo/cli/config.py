@@ -21,27 +21,10 @@ from omegaconf.errors import (
 
 from neuroevo.data.task import Task
 from neuroevo.errors import InputError
-from neuroevo.evolve.coded.blocks import BlocksSettings
-from neuroevo.evolve.coded.layers import LayersSettings
-from neuroevo.evolve.neat.settings import NeatSettings
-from neuroevo.evolve.search import BothSettings
-from neuroevo.evolve.tuners.auto import AutoTuner
-from neuroevo.evolve.tuners.black_box import CMATuner, GATuner
-from neuroevo.evolve.tuners.hybrid import HybridTuner
-from neuroevo.evolve.tuners.mutation import MutationTuner
-from neuroevo.settings import Settings
+from neuroevo.settings import DESIGNERS, TUNERS, Settings
 
 CONFIG_MODULE, CONFIG_NAME = "neuroevo.conf", "config"
-SCHEMAS: dict[str, dict[str, type]] = {
-    "designer": {"neat": NeatSettings, "ga": LayersSettings, "gp": BlocksSettings, "ga_gp": BothSettings},
-    "tuner": {
-        "hybrid": HybridTuner,
-        "cma": CMATuner,
-        "ga": GATuner,
-        "auto": AutoTuner,
-        "mutation": MutationTuner,
-    },
-}
+SCHEMAS = {"designer": DESIGNERS, "tuner": TUNERS}
 PATH_KEYS = ("data_dir", "run_dir", "task.path")
 TEXT_KEYS = ("task.target", "task.positive", "task.sheet", "task.separator", "split.group")
 
@@ -143,7 +126,7 @@ def _no_such(key: str) -> str:
     near = [name for name in everything if name.endswith(f".{key}")] or difflib.get_close_matches(
         key, everything, 1, 0.75
     )
-    hint = f"Did you mean {near[0]}?" if near else "`neuroevo run --cfg job` lists them all."
+    hint = f"Did you mean {' or '.join(near[:3])}?" if near else "`neuroevo run --cfg job` lists them all."
     return f"There is no setting {key}. {hint}"
 
 

@@ -38,24 +38,31 @@ class Augment:
             )
 
     def __call__(self, x: Tensor, rng: np.random.Generator) -> Tensor:
-        """`[N, channels, height, width]`; the border repeats into what a move uncovers."""
-        if not self.active:
-            return x
-        height, width = x.shape[2:]
-        turn, *draws = rng.uniform(-1, 1, (5, len(x)))
+        """`x` is `[N, channels, height, width]`."""
+        return moved(x, self.maps(len(x), x, rng)) if self.active else x
+
+    def maps(self, count: int, like: Tensor, rng: np.random.Generator) -> Tensor:
+        """`[count, 2, 3]` random affine maps for images like those of `like`."""
+        height, width = like.shape[2:]
+        turn, *draws = rng.uniform(-1, 1, (5, count))
         cos, sin = np.cos(np.radians(self.rotate * turn)), np.sin(np.radians(self.rotate * turn))
         across, down = 1 + self.stretch * np.array(draws[:2])
         if self.flip:
-            across = across * rng.choice([-1, 1], len(x))
+            across = across * rng.choice([-1, 1], count)
         left, up = self.shift * np.array(draws[2:])
         # Whole pixels, unless something else calls for interpolation, which blurs.
         if not (self.rotate or self.stretch):
             left, up = np.round(left), np.round(up)
         maps = np.array([[across * cos, -across * sin, left], [down * sin, down * cos, up]])
         maps = (maps * 2 / np.array([width, height])[:, None, None]).transpose(2, 0, 1)
-        grid = torch.as_tensor(maps, dtype=x.dtype, device=x.device) @ _pixels(height, width, x.device)
-        grid = grid.view(len(x), 2, height, width).permute(0, 2, 3, 1)
-        return F.grid_sample(x, grid, padding_mode="border", align_corners=False)
+        return torch.as_tensor(np.ascontiguousarray(maps), dtype=like.dtype, device=like.device)
+
+
+def moved(x: Tensor, maps: Tensor) -> Tensor:
+    """Each image through its map. The border repeats into what a move uncovers."""
+    height, width = x.shape[2:]
+    grid = (maps @ _pixels(height, width, x.device)).view(len(x), 2, height, width).permute(0, 2, 3, 1)
+    return F.grid_sample(x, grid, padding_mode="border", align_corners=False)
 
 
 @lru_cache(maxsize=4)

@@ -14,7 +14,7 @@ NEIGHBOURS, MAX_REMEMBERED = 16, 20_000
 
 
 class TensorModel(nn.Module):
-    """`[N, ...]` to `[N, outputs]`. Its buffers, which are its constructor's arguments, are all that it is."""
+    """`[N, ...]` to `[N, outputs]`. Its buffers are its constructor's arguments, and its whole state."""
 
     kind: str
     macs: int
@@ -94,7 +94,7 @@ def fit_family(name: str, x: Tensor, y: Tensor, n_classes: int, weights: np.ndar
 
 
 def _to_classes(present: np.ndarray, n_classes: int) -> tuple[np.ndarray, np.ndarray]:
-    """The matrix and offset from scikit-learn's scores to one for each class. Of two classes it scores one."""
+    """The matrix and offset from scikit-learn's scores (one, for two classes) to one for each class."""
     mix = np.eye(n_classes)[present]
     return (mix[1:] - mix[:1]) / 2 if len(present) == 2 else mix, -30 * (1 - mix.sum(axis=0))
 

@@ -12,6 +12,7 @@ from neuroevo.data.augment import Augment
 from neuroevo.data.inputs import InputProfile
 from neuroevo.data.rows import Rows
 from neuroevo.evolve.objectives import Objective
+from neuroevo.evolve.teacher import Lessons
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.modules import PopulationNet
 from neuroevo.optim.losses import as_losses
@@ -21,7 +22,7 @@ MAX_OUTPUT_VALUES = 2**21  # a larger population is scored in chunks
 
 class Batch(NamedTuple):
     x: Tensor  # [N, inputs], scaled
-    y: Tensor
+    y: Tensor  # [N]; in a lesson, the fallback's scores [N, classes]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,7 @@ class Goal:
     judge: Objective  # chooses champions, on validation rows
     mac_price: float
     input_price: float = 0.0
+    lessons: Lessons | None = None  # what gradient steps imitate, in place of the labels
 
 
 class Arena:
@@ -59,10 +61,20 @@ class Arena:
 
     def draw(self, count: int, rng: np.random.Generator) -> Batch:
         """Up to `count` different rows of those in play, augmented."""
-        rows = self.rows if count >= len(self.rows) else rng.choice(self.rows, count, replace=False)
-        chosen = torch.as_tensor(rows, device=self.device)
+        chosen = self._some_rows(count, rng)
         x = self.augment(self.train.x.index_select(0, chosen), rng)
         return Batch(self._scaled(x), self.train.y.index_select(0, chosen))
+
+    def lesson(self, count: int, rng: np.random.Generator) -> Batch:
+        """Like `draw`, for an objective's surrogate."""
+        if self.goal.lessons is None:
+            return self.draw(count, rng)
+        x, scores = self.goal.lessons.of(self.train.x, self._some_rows(count, rng), rng)
+        return Batch(self._scaled(x), scores)
+
+    def _some_rows(self, count: int, rng: np.random.Generator) -> Tensor:
+        rows = self.rows if count >= len(self.rows) else rng.choice(self.rows, count, replace=False)
+        return torch.as_tensor(rows, device=self.device)
 
     def draws_vary(self, count: int) -> bool:
         return self.augment.active or count < len(self.rows)

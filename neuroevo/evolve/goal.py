@@ -19,7 +19,7 @@ class Prices(NamedTuple):
 def make_goal(
     classes: tuple[str, ...], settings: ObjectiveSettings, prices: Prices, allowed_wrong: float | None
 ) -> Goal:
-    """`allowed_wrong` is the share of rows that a certified stage may get wrong; None outside a certified cascade."""
+    """`allowed_wrong` is the share of rows that a stage may get wrong; None outside a certified cascade."""
     if not classes:
         if settings != ObjectiveSettings():
             raise InputError(

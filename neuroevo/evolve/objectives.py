@@ -15,6 +15,7 @@ from neuroevo.evolve.harm import deferred_share
 from neuroevo.nets.margin import margin, score_of, top_two
 
 SCORINGS = ("auto", "cascade_cost", "cross_entropy", "competitive", "soft_competitive", "arithmetic")
+TEMPERATURE = 2.0  # softens a teacher's scores, so that its second choices count
 
 
 @dataclass(kw_only=True)
@@ -44,7 +45,7 @@ class Objective(Protocol):
         """The loss that selection uses; it need not be differentiable."""
 
     def surrogate(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """`[P, N]`: a differentiable loss for each row."""
+        """`[P, N]`: a differentiable loss for each row. For classes, `targets` may be a teacher's scores."""
 
     def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """`[P, N]`: 0 for the right class and 1 otherwise, or the residual."""
@@ -93,7 +94,11 @@ class CrossEntropy:
 
     def surrogate(self, outputs: Tensor, targets: Tensor) -> Tensor:
         classes = outputs[..., : self.n_classes].transpose(1, 2)
-        losses = F.cross_entropy(classes, targets.expand(len(outputs), -1), reduction="none")
+        if targets.ndim == 2:
+            taught, targets = (targets.T / TEMPERATURE).softmax(0), targets.argmax(1)
+            losses = -((classes / TEMPERATURE).log_softmax(1) * (TEMPERATURE * taught)).sum(1)
+        else:
+            losses = F.cross_entropy(classes, targets.expand(len(outputs), -1), reduction="none")
         if self.n_outputs > self.n_classes:
             # Least when "don't know" wins on just the rows whose chance of error exceeds its cost.
             best, cost = classes.detach().amax(1), self.settings.unknown_cost

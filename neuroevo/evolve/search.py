@@ -45,7 +45,7 @@ class SearchSettings:
     population: int | None = None
     generations: int | None = None
     restarts: int | None = None  # independent searches for each designer, whose champions share one pool
-    fitness_rows: int = 8192  # at most, in each generation
+    fitness_rows: int = 16_384  # at most, in each generation
     min_significance: float = 0.0
     # Without a fallback: what an edge, and an input that is read, add to the loss summed over all rows.
     edge_cost: float = 0.02

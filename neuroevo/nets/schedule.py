@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from neuroevo.nets.activations import ACTIVATIONS, Activation
+from neuroevo.nets.activations import ACTIVATIONS
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.topology import depths, starts_of
 
@@ -44,7 +44,7 @@ class Bags(NamedTuple):
 class Level(NamedTuple):
     rows: slice
     bags: Bags
-    runs: list[tuple[slice, Activation]]  # the level's nodes, grouped by activation
+    runs: list[tuple[slice, int]]  # the level's nodes, grouped by activation
 
 
 class Schedule:
@@ -78,7 +78,7 @@ class Schedule:
         slab = np.arange(n_nodes) // (CPU_SLAB if device.type == "cpu" else n_nodes)
         for begin, end in _runs(group // len(ACTIVATIONS) + slab):
             runs = [
-                (slice(low, high), ACTIVATIONS[group[begin + low] % len(ACTIVATIONS)])
+                (slice(low, high), int(group[begin + low]) % len(ACTIVATIONS))
                 for low, high in _runs(group[begin:end])
             ]
             span = slice(first + begin, first + end)
@@ -98,8 +98,8 @@ class Schedule:
         values[self.n_inputs] = 1
         for level in self.levels:
             total, block = level.bags.times(numbers, values), values[level.rows]
-            for run, activation in level.runs:
-                activation.apply(total[run], block[run])
+            for run, code in level.runs:
+                ACTIVATIONS[code].apply(total[run], block[run])
             if sums is not None:
                 sums.append(total)
 
@@ -129,8 +129,8 @@ class Schedule:
             block = delta[level.rows.start - self.first_node : level.rows.stop - self.first_node]
             if len(bags.columns):
                 block += bags.times(transposed, delta)
-            for run, activation in level.runs:
-                block[run].mul_(activation.slope(total[run], values[level.rows][run]))
+            for run, code in level.runs:
+                block[run].mul_(ACTIVATIONS[code].slope(total[run], values[level.rows][run]))
         return delta
 
     def number_gradient(self, values: Tensor, delta: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
-"""The run folder. One process writes it, each file appears whole or not at all, and report.json comes last."""
+"""The run folder. One process writes it, each file appears whole, and report.json comes last."""
 
 import json
 import os
-import tempfile
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -24,9 +24,8 @@ SAMPLE_ROWS = 256
 
 
 def new_folder(name: str, parent: Path = Path("outputs")) -> Path:
-    """Unique even among runs started in the same second."""
-    parent.mkdir(exist_ok=True)
-    return parent / Path(tempfile.mkdtemp(prefix=f"{datetime.now():%Y%m%d-%H%M%S}-{name}-", dir=parent)).name
+    """A path that is unique even among runs started in the same second."""
+    return parent / f"{datetime.now():%Y%m%d-%H%M%S}-{name[:40]}-{secrets.token_hex(3)}"
 
 
 @contextmanager

@@ -37,7 +37,7 @@ class BlocksSettings:
 
 
 def decode(tree: Tree, n_inputs: int, n_outputs: int) -> Blueprint:
-    """Neurons that nothing feeds read all the tree's inputs; nodes that feed nothing then feed the outputs."""
+    """Unfed neurons read all the tree's inputs; nodes that feed nothing then feed the outputs."""
     first = n_inputs + n_outputs
     activation: list[int] = []
     tag: list[int] = []

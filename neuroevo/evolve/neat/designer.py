@@ -96,10 +96,10 @@ class Neat:
 
         if self.phases.pruning or not settings.phased:
             genomes = variation.delete_edges(
-                genomes, counts(settings.delete_edge, genomes.n_edges), fitted, rng
+                genomes, counts(settings.delete_edge, genomes.n_edges / 2), fitted, rng
             )
             genomes = variation.delete_nodes(
-                genomes, counts(settings.delete_node, genomes.n_hidden / 2), fitted, rng
+                genomes, counts(settings.delete_node, genomes.n_hidden / 4), fitted, rng
             )
             genomes = variation.drop_dead_ends(genomes)
         if not self.phases.pruning:

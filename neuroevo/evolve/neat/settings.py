@@ -38,7 +38,7 @@ class NeatSettings:
     toggle: float = 0.02
     change_activation: float = 0.03
     crossover: float | None = None
-    batch_share: float | None = None  # a mutation adds or deletes this share of the genome; at least one gene
+    batch_share: float | None = None  # a mutation adds this share of the genome, or deletes half as much
 
     compatibility: float = 1.0  # the distance within which a genome joins a species
     species: int | None = (

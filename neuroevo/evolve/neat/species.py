@@ -65,7 +65,7 @@ class Species:
         return species
 
     def offspring(self, species: np.ndarray, total: int) -> np.ndarray:
-        """Each species' part of the next generation, from `update`'s result. The champion's has at least 1."""
+        """Each species' part of the next generation, from `update`'s result. The champion's is never 0."""
         # Fitness is by rank, as losses have no natural zero. Sharing divides it by the species' size.
         fitness = np.arange(len(species), 0, -1)
         shared = np.bincount(species, fitness) / np.bincount(species)

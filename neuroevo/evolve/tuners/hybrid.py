@@ -28,6 +28,7 @@ class HybridTuner:
     batch_size: int = 128
     learning_rate: float = 0.01
     weight_decay: float = 1.0  # the precision of a Gaussian prior on weights, so it fades as rows grow
+    distil: bool = True  # in front of a fallback, learn its scores in place of the labels
     polish: int = 40  # the champions' last training, in generations' worth of steps
     cma_evaluations: int = 480  # for each champion; 0 leaves CMA-ES out
 
@@ -42,7 +43,7 @@ class HybridTuner:
         self, graphs: GraphBatch, settled: np.ndarray, arena: Arena, progress: float, rng: np.random.Generator
     ) -> Tuned:
         net = self._train(graphs, 1, self.learning_rate * (1 - 0.5 * progress), arena, rng)
-        return Tuned(net.graphs, _edge_gradients(net, graphs, arena, arena.draw(PROBE_ROWS, rng)))
+        return Tuned(net.graphs, _edge_gradients(net, graphs, arena, arena.lesson(PROBE_ROWS, rng)))
 
     def finish(self, champions: GraphBatch, arena: Arena, rng: np.random.Generator) -> GraphBatch:
         polished = self._train(champions, self.polish, self.learning_rate / 2, arena, rng).graphs
@@ -66,7 +67,7 @@ class HybridTuner:
         for step in range(steps):
             # A warm-up, as Adam starts afresh; then a decline, so that members are judged at rest.
             optimiser.param_groups[0]["lr"] = rate * min((step + 1) / 10, 1) * (1 - step / steps)
-            x, y = arena.draw(self.batch_size, rng)
+            x, y = arena.lesson(self.batch_size, rng)
             loss = arena.goal.objective.surrogate(arena.run(net, x), y).mean(1).sum()
             net.numbers.grad = torch.autograd.grad(loss, net.numbers)[0].addcmul_(net.numbers.detach(), decay)
             optimiser.step()

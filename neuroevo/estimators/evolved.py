@@ -1,0 +1,162 @@
+"""An evolved network or ensemble as the whole model, for scikit-learn."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from scipy.special import softmax
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+from torch.utils.data import TensorDataset
+
+from neuroevo import pipeline
+from neuroevo.baselines.settings import FallbackSettings
+from neuroevo.data.splits import SplitSettings, Splitter
+from neuroevo.data.task import Task
+from neuroevo.ensemble.combiner import EnsembleSettings
+from neuroevo.errors import InputError, check_choice
+from neuroevo.evolve.objectives import ObjectiveSettings
+from neuroevo.evolve.search import SearchSettings
+from neuroevo.progress import Progress
+from neuroevo.settings import DESIGNERS, TUNERS, Settings
+
+
+class _Evolved(BaseEstimator):
+    """The parameters are those of `neuroevo run fallback=none`; None is chosen from the data.
+
+    `designer` and `tuner` are names, or their settings objects. After `fit`, `model_` is the torch module,
+    `formula_` says how its members are joined, and `history_` has a row for each generation.
+    """
+
+    def __init__(
+        self,
+        *,
+        designer: Any = "neat",
+        tuner: Any = "hybrid",
+        population: int | None = None,
+        generations: int | None = None,
+        restarts: int | None = None,
+        members: int = EnsembleSettings.members,
+        families: Sequence[str] = (),
+        validation_fraction: float = SplitSettings.validation,
+        device: str = "cpu",
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        self.designer = designer
+        self.tuner = tuner
+        self.population = population
+        self.generations = generations
+        self.restarts = restarts
+        self.members = members
+        self.families = families
+        self.validation_fraction = validation_fraction
+        self.device = device
+        self.random_state = random_state
+
+    def _fit(self, x: np.ndarray, y: np.ndarray, classes: tuple[str, ...], weights: dict[str, float]) -> Self:
+        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        settings = Settings(
+            seed=seed,
+            device=self.device,
+            designer=_chosen("designer", self.designer, DESIGNERS),
+            tuner=_chosen("tuner", self.tuner, TUNERS),
+            fallback=FallbackSettings(kind="none"),
+            objective=ObjectiveSettings(class_weights=weights),
+            search=SearchSettings(
+                population=self.population, generations=self.generations, restarts=self.restarts
+            ),
+            ensemble=EnsembleSettings(members=self.members, families=list(self.families)),
+            split=SplitSettings(validation=self.validation_fraction, seed=seed),
+        )
+        dataset = TensorDataset(torch.tensor(np.ascontiguousarray(x)), torch.tensor(np.ascontiguousarray(y)))
+        task = Task(
+            name="array", train=dataset, kind="classification" if classes else "regression", classes=classes
+        )
+        splitter = Splitter(task, settings.split)
+        splits = splitter.splits(splitter.parts(calibrate=False, test=False)).to(settings.torch_device())
+        fitted = pipeline.fit(splits, settings, Progress())
+        self.model_, self.history_ = fitted.cascade.cpu(), fitted.history
+        self.formula_ = self.model_.evolved[0].formula
+        return self
+
+    def _scores(self, X: ArrayLike) -> np.ndarray:
+        """From the stage itself: an estimator must answer even far outside the training range."""
+        check_is_fitted(self)
+        x = validate_data(self, X, dtype=np.float32, order="C", reset=False)
+        with torch.no_grad():
+            return self.model_.evolved[0](torch.tensor(x)).double().numpy()
+
+
+class EvolvedClassifier(ClassifierMixin, _Evolved):
+    __doc__ = f"""A classifier. `class_weight` is a dict by class, or "balanced".\n\n    {_Evolved.__doc__}"""
+
+    def __init__(
+        self,
+        *,
+        designer: Any = "neat",
+        tuner: Any = "hybrid",
+        population: int | None = None,
+        generations: int | None = None,
+        restarts: int | None = None,
+        members: int = EnsembleSettings.members,
+        families: Sequence[str] = (),
+        validation_fraction: float = SplitSettings.validation,
+        class_weight: dict | str | None = None,
+        device: str = "cpu",
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        super().__init__(
+            designer=designer,
+            tuner=tuner,
+            population=population,
+            generations=generations,
+            restarts=restarts,
+            members=members,
+            families=families,
+            validation_fraction=validation_fraction,
+            device=device,
+            random_state=random_state,
+        )
+        self.class_weight = class_weight
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        x, labels = validate_data(self, X, y, dtype=np.float32, ensure_min_samples=3)
+        check_classification_targets(labels)
+        self.classes_, indices = np.unique(labels, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise InputError("y has only one class; a classifier needs at least two.")
+        names, weights = tuple(map(str, self.classes_)), {}
+        if self.class_weight is not None:
+            values = compute_class_weight(self.class_weight, classes=self.classes_, y=labels)
+            weights = dict(zip(names, values.tolist(), strict=True))
+        return self._fit(x, indices, names, weights)
+
+    def predict_proba(self, X: ArrayLike) -> np.ndarray:
+        return softmax(self._scores(X), axis=1)
+
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        best = self._scores(X).argmax(axis=1)
+        return self.classes_[best]
+
+
+class EvolvedRegressor(RegressorMixin, _Evolved):
+    __doc__ = f"""A regressor.\n\n    {_Evolved.__doc__}"""
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        x, values = validate_data(self, X, y, dtype=np.float32, y_numeric=True, ensure_min_samples=3)
+        return self._fit(x, values.astype(np.float32), (), {})
+
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        return self._scores(X)[:, 0]
+
+
+def _chosen(role: str, given: Any, options: dict[str, Callable[[], Any]]) -> Any:
+    if type(given) in options.values():
+        return given
+    check_choice(role, given, options)
+    return options[given]()

@@ -1,0 +1,90 @@
+import pytest
+import torch
+from torch import nn
+
+from neuroevo import Cascade, Graph, InputError
+from neuroevo.cascade.guard import Guard
+from neuroevo.cascade.module import Signature
+from neuroevo.cascade.stage import LARGEST_DECIDES, Plan
+from neuroevo.ensemble.bank import Member
+from neuroevo.ensemble.build import Recipe
+from neuroevo.gp.formula import call, variable
+
+# The first net's margin is |x0| and the second's |x1|.
+POOL = [Member(f"net{k}", Graph.from_edges(2, 2, [k], [2], [1.0])) for k in (0, 1)]
+PLANS = [
+    Plan("net0", Recipe((0,)), 2.0),
+    Plan("ensemble", Recipe((0, 1), call("add", variable(0), variable(1))), 2.0),
+]
+GUARD = Guard.around(torch.tensor([[-3.0, -3], [3, 3]]))
+FIRST, SECOND, HARD = [3.0, 0.0], [-1.0, -1.5], [0.5, 0.25]
+
+
+class Spy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def forward(self, x):
+        self.seen += x.tolist()
+        return torch.tensor([0.0, 7.0]).expand(len(x), 2)
+
+
+def cascade(fallback=True, plans=PLANS):
+    signature = Signature(shape=(2,), classes=("a", "b"), n_outputs=2)
+    return Cascade(signature, GUARD, POOL, plans, Spy() if fallback else None, 100)
+
+
+def test_each_model_sees_only_the_rows_deferred_to_it_and_runs_once():
+    model, sizes = cascade(), []
+    for stage in model.stages:
+        stage.bank.register_forward_hook(lambda _, inputs, outputs: sizes.append(tuple(outputs.shape[:2])))
+    out = model.predict(torch.tensor([HARD, FIRST, SECOND, FIRST]))
+    assert model.fallback.seen == [HARD]
+    assert sizes == [(1, 4), (1, 2)]
+    assert (out.stage.tolist(), out.label.tolist()) == ([2, 0, 1, 0], [1, 0, 1, 0])
+    assert out.margin.tolist() == [7, 3, 2.5, 3]
+    assert out.macs.tolist() == [104, 1, 4, 1]  # the ensemble pays for one new edge and two additions
+    assert model.stages[1].formula == "net0 + net1"
+    assert model.stages[1](torch.tensor([SECOND])).tolist() == [[-2.5, 0]]
+
+
+@pytest.mark.parametrize("rows", [[FIRST, FIRST], [SECOND, HARD, FIRST], [HARD, HARD], []])
+def test_a_batch_gives_the_answers_of_its_rows_in_order(rows):
+    model, x = cascade(), torch.tensor(rows).reshape(-1, 2)
+    scores = model(x)
+    assert model.fallback.seen == [row for row in rows if row == HARD]
+    assert scores.shape == (len(rows), 2)
+    assert scores.tolist() == [model(row[None])[0].tolist() for row in x]
+
+
+def test_far_inputs_go_to_the_fallback_and_non_finite_ones_get_no_answer():
+    model = cascade()
+    out = model.predict(torch.tensor([[255.0, 0], [3, torch.nan], [torch.inf, 0]]))
+    assert model.fallback.seen == [[255, 0]]
+    assert (out.label.tolist(), out.answered.tolist()) == ([1, -1, -1], [True, False, False])
+
+
+def test_without_a_fallback_an_unanswered_row_has_label_minus_one():
+    out = cascade(fallback=False).predict(torch.tensor([FIRST, HARD]))
+    assert (out.label.tolist(), out.answered.tolist()) == ([0, -1], [True, False])
+
+
+def test_without_stages_it_is_the_fallback():
+    assert cascade(plans=[]).predict(torch.tensor([FIRST])).label.tolist() == [1]
+
+
+def test_the_dont_know_output_and_min_margin_defer():
+    graph = Graph.from_edges(2, 3, [0, 1], [2, 4], [1.0, 1.0])
+    plan = Plan("net", Recipe((0,)), LARGEST_DECIDES, min_margin=0.1)
+    model = Cascade(
+        Signature(shape=(2,), classes=("a", "b"), n_outputs=3), GUARD, [Member("net", graph)], [plan]
+    )
+    x = torch.tensor([[2.0, -1], [2, 3], [0.1, -1]])
+    assert model.predict(x).label.tolist() == [0, -1, -1]
+    assert model(x).shape == (3, 2)
+
+
+def test_a_wrong_shape_is_named():
+    with pytest.raises(InputError, match=r"\[N, 2\], not \[2\]"):
+        cascade()(torch.zeros(2))

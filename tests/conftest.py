@@ -1,0 +1,49 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import TensorDataset
+
+from neuroevo.data.task import Task
+
+torch.set_num_threads(1)  # the tensors here are small, and threads only get in each other's way
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("needs the real data sets in ../shared/data, beside the checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def blobs():
+    """Three classes of eight-dimensional vectors; most rows are easy."""
+
+    def make(rows=1500, shares=(1 / 3, 1 / 3, 1 / 3), classes=("a", "b", "c"), spread=0.7):
+        rng = np.random.default_rng(0)
+        y = rng.permutation(
+            np.repeat(np.arange(len(shares)), np.round(np.multiply(shares, rows)).astype(int))
+        )
+        x = 2 * np.eye(8)[y] + spread * rng.normal(size=(len(y), 8))
+        return Task(
+            name="blobs", train=TensorDataset(torch.tensor(x).float(), torch.tensor(y)), classes=classes
+        )
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def quick():
+    """Overrides that make a run take about a second."""
+    return [
+        "device=cpu",
+        "search.generations=3",
+        "search.population=4",
+        "search.restarts=2",
+        "fallback.epochs=6",
+        "ensemble.generations=2",
+        "ensemble.gp.population_size=8",
+    ]

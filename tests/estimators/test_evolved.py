@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+from sklearn.datasets import make_friedman1, make_moons
+from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+from neuroevo import EvolvedClassifier, EvolvedRegressor
+from neuroevo.evolve.tuners.hybrid import HybridTuner
+
+
+def small(estimator, steps=25, **options):
+    tuner = HybridTuner(steps=steps, learning_rate=0.1, polish=1, cma_evaluations=0)
+    return estimator(
+        **{"tuner": tuner, "population": 2, "generations": 1, "restarts": 1, "members": 1, **options}
+    )
+
+
+@pytest.mark.parametrize("estimator", [EvolvedClassifier, EvolvedRegressor])
+def test_scikit_learns_own_checks(estimator):
+    results = check_estimator(small(estimator), on_skip=None)
+    assert sum(result["status"] == "passed" for result in results) > 40
+
+
+def test_both_beat_what_a_linear_model_can_reach_inside_a_pipeline():
+    options = {"steps": 80, "generations": 3, "restarts": 2, "members": 4, "random_state": 0}
+    classifier = make_pipeline(StandardScaler(), small(EvolvedClassifier, **options))
+    assert cross_val_score(classifier, *make_moons(400, noise=0.1, random_state=0), cv=2).mean() > 0.95
+    x, y = make_friedman1(600, 5, random_state=0)
+    assert cross_val_score(small(EvolvedRegressor, **options), x, 1000 * y + 5000, cv=2).mean() > 0.9
+
+
+def test_a_class_weight_raises_that_classs_recall():
+    x, y = make_moons(600, noise=0.5, random_state=0)
+    names = np.array(["fine", "faulty"])[y]
+    plain, weighted = (
+        small(EvolvedClassifier, class_weight=weight, random_state=0).fit(x, names).predict(x[y == 1])
+        for weight in (None, {"faulty": 10})
+    )
+    assert np.mean(weighted == "faulty") > np.mean(plain == "faulty") + 0.05

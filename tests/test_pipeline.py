@@ -1,0 +1,83 @@
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from neuroevo import pipeline
+from neuroevo.cascade import assemble
+from neuroevo.cli.config import composed, settings_of
+from neuroevo.data.splits import Splitter
+from neuroevo.progress import Progress
+from neuroevo.runs.storage import model_files
+
+
+@pytest.fixture(scope="module")
+def settings(quick):
+    return settings_of(
+        composed(
+            [*quick, "tuner.polish=2", "tuner.cma_evaluations=32", "augment={shift:0,rotate:0,stretch:0}"]
+        )
+    )
+
+
+@pytest.fixture(scope="module")
+def splits(blobs, settings):
+    splitter = Splitter(blobs(), settings.split)
+    return splitter.splits(splitter.parts(calibrate=True, test=True))
+
+
+def global_states():
+    return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()  # noqa: NPY002
+
+
+def test_one_seed_gives_one_model_whatever_the_test_rows_and_leaves_global_generators_alone(splits, settings):
+    before = global_states()
+    first = model_files(pipeline.fit(splits, settings, Progress()).cascade)
+    assert global_states() == before
+    assert model_files(pipeline.fit(replace(splits, test=None), settings, Progress()).cascade) == first
+    assert model_files(pipeline.fit(splits, replace(settings, seed=1), Progress()).cascade) != first
+
+
+def test_calibration_rows_move_the_thresholds_and_nothing_else(splits, settings):
+    fits = [
+        pipeline.fit(replace(splits, calibration=rows), settings, Progress())
+        for rows in (splits.calibration, replace(splits.calibration, x=splits.calibration.x * 0.5))
+    ]
+    assert all(fit.guarantee.certified for fit in fits)
+    assert len({model_files(fit.cascade)["model.safetensors"] for fit in fits}) == 1
+    assert len({tuple(stage.threshold for stage in fit.cascade.stages) for fit in fits}) == 2
+
+
+def test_the_certificate_counts_what_the_saved_cascade_really_does(splits, settings):
+    fitted, rows = (
+        pipeline.fit(splits, replace(settings, max_added_error=0.03), Progress()),
+        splits.calibration,
+    )
+    right = fitted.cascade.predict(rows.x).label == rows.y
+    fallback_right = fitted.cascade.fallback(rows.x).argmax(1) == rows.y
+    assert fitted.guarantee.harms == (fallback_right & ~right).sum()
+    assert fitted.guarantee.rescues == (right & ~fallback_right).sum()
+
+
+def test_if_no_threshold_passes_the_model_is_the_fallback_alone(blobs, settings, monkeypatch):
+    certify = assemble.certify
+
+    def all_harmed(answers, *rest):
+        return certify(answers._replace(margin=answers.margin + 1e6, right=answers.right & False), *rest)
+
+    monkeypatch.setattr(assemble, "certify", all_harmed)
+    result = pipeline.run(blobs(), settings)
+    assert len(result.cascade.stages) == 0
+    assert not result.report["guarantee"]["certified"]
+    assert "no threshold" in result.report["guarantee"]["reason"]
+    assert (result.report["test"]["mac_ratio"], result.report["test"]["added_error"]) == (1, 0)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+def test_a_whole_run_on_cuda(blobs, settings):
+    result = pipeline.run(blobs(), replace(settings, device="cuda"))
+    on_cpu = result.cascade.cpu().predict(result.splits.test.x.cpu()).label
+    assert result.report["test"]["cascade"]["error"] < 0.1
+    assert np.mean(on_cpu.numpy() == result.outcomes["prediction"]) > 0.99
