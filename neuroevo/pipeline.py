@@ -39,6 +39,7 @@ def fit(splits: Splits, settings: Settings, progress: Progress) -> Fitted:
     fallback = steps.train_fallback(splits, settings, progress)
     pool = steps.fill_pool(splits, profile, fallback, settings, progress)
     ensembles = steps.combine(pool, splits, settings)
+    pool = steps.refit_families(pool, splits, settings)
     cascade, guarantee = steps.assemble(pool, ensembles, splits, settings)
     history = [*fallback.history, *pool.history, *(ensembles.history if ensembles else [])]
     return Fitted(cascade, guarantee, pool, ensembles, history)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from neuroevo.baselines.networks import check_fits
 from neuroevo.cascade.assemble import Guarantee, Parts, certified_cascade
@@ -131,14 +131,7 @@ def fill_pool(
     )
     pool = [Member(f"net{number}", graph) for number, graph in enumerate(graphs, 1)]
 
-    weights = None
-    if named := settings.objective.class_weights:
-        weights = np.array([named.get(name, 1.0) for name in classes])[train.y.cpu().numpy()]
-    pool += [
-        Member(name, fit_family(name, train.x, train.y, len(classes), weights))
-        for name in settings.ensemble.families
-    ]
-
+    pool += _other_families(train.x, train.y, classes, settings)
     signature = Signature(
         shape=tuple(train.x.shape[1:]),
         classes=classes,
@@ -149,11 +142,28 @@ def fill_pool(
     return Pool(parts, goal, found.history, found.row_evaluations)
 
 
+def _other_families(x: Tensor, y: Tensor, classes: tuple[str, ...], settings: Settings) -> list[Member]:
+    weights = None
+    if named := settings.objective.class_weights:
+        weights = np.array([named.get(name, 1.0) for name in classes])[y.cpu().numpy()]
+    return [
+        Member(name, fit_family(name, x, y, len(classes), weights)) for name in settings.ensemble.families
+    ]
+
+
 def combine(pool: Pool, splits: Splits, settings: Settings) -> Ensembles | None:
-    if settings.ensemble.members == 1:
+    if settings.ensemble.members == 1 and not settings.ensemble.families:
         return None
     outputs, rng = pool.parts.outputs(splits.validation.x), generator(settings.seed, "ensemble")
     return build_ensemble(outputs, splits.validation.y, pool.goal.objective, settings.ensemble, rng)
+
+
+def refit_families(pool: Pool, splits: Splits, settings: Settings) -> Pool:
+    """Once the formula is fixed, the other families may learn from the validation rows too."""
+    if not settings.ensemble.families:
+        return pool
+    refitted = _other_families(*splits.fitting_rows(), splits.task.classes, settings)
+    return pool._replace(parts=pool.parts._replace(pool=[*pool.parts.pool[: -len(refitted)], *refitted]))
 
 
 def assemble(

@@ -39,6 +39,7 @@ class Signature:
     classes: tuple[str, ...]  # empty for regression
     n_outputs: int  # of the evolved models: one more than the classes with "don't know"
     encoding: "TableEncoding | None" = None
+    plain_images: bool = False  # whether x is an image file's pixels in 0..1
 
 
 class Cascade(nn.Module):

@@ -6,9 +6,9 @@ from importlib.metadata import version
 
 from neuroevo.errors import InputError
 
-COMMANDS = ("run",)
+COMMANDS = ("run", "inspect", "predict", "export")
 HELP = """\
-Usage: neuroevo run [-m] [KEY=VALUE ...]
+Usage: neuroevo run|inspect|predict|export [KEY=VALUE ...]
 
 Evolve tiny sparse networks that answer the easy inputs, and leave the rest to a conventional one.
 
@@ -17,11 +17,14 @@ Evolve tiny sparse networks that answer the easy inputs, and leave the rest to a
   neuroevo run task=table task.path=FILE task.target=COLUMN
   neuroevo run -m task=wbc,wdbc seed=0,1,2      every combination, a subfolder for each
   neuroevo run --cfg job [KEY=VALUE ...]        print every setting, and stop
+  neuroevo inspect task=...                     how the data is read and split; no training
+  neuroevo predict run_dir=DIR input=PATH output=FILE.csv
+  neuroevo export run_dir=DIR output=FILE.onnx|FILE.c
 
-  task        digits, mnist, fashion_mnist, cifar10, wbc, wdbc, table
+  task        digits, mnist, fashion_mnist, cifar10, wbc, wdbc, table, image_folder, torch
   designer    neat, ga, gp, ga_gp
   tuner       hybrid, cma, ga, auto, mutation
-  fallback    auto, cnn, mlp, none
+  fallback    auto, cnn, mlp, custom, none
   experiment  gradient_free, classic_neat, adaptive_ensemble
 
   max_added_error   the most that the cascade may add to the fallback's error, as a fraction
@@ -37,6 +40,10 @@ def main(arguments: list[str] | None = None) -> int:
     if arguments == ["--version"]:
         print(version("neuroevo"))
         return 0
+    if "" not in sys.path:
+        sys.path.append(
+            ""
+        )  # a console script cannot otherwise import the user's modules from the working folder
     try:
         if arguments[0] not in COMMANDS:
             raise InputError(

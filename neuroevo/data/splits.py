@@ -52,6 +52,10 @@ class Splits:
     test: Rows
     encoding: TableEncoding | None = None
 
+    def fitting_rows(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The training and validation rows together, for a model that has nothing left to choose."""
+        return torch.cat([self.train.x, self.validation.x]), torch.cat([self.train.y, self.validation.y])
+
     def to(self, device: torch.device) -> "Splits":
         parts = (self.train, self.validation, self.calibration, self.test)
         train, validation, calibration, test = (part.to(device) for part in parts)

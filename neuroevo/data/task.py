@@ -19,6 +19,8 @@ class Task:
     name: str
     train: Dataset
     test: Dataset | None = None  # None: the test rows are split off `train`
+    held_out: Dataset | None = None  # if given, validation, calibration and test rows all come from it
+    plain_images: bool = False  # x is an image file's pixels in 0..1, so a saved model can read such files
     kind: Kind = "classification"
     classes: tuple[str, ...] = ()
     positive: str | None = None  # the class that the two-class rates are about

@@ -1,6 +1,6 @@
 """Setting up the searches of a run, and gathering their champions."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ from neuroevo.seeds import generator
 
 LARGE = 5_000_000  # training values, from which one long search does better than several short ones
 MIN_SELECTED_ROWS = 256
+DECAY_FACTORS = (1, 4, 0.25, 16)  # restarts differ in weight decay, so that validation can choose it
 
 
 @dataclass(kw_only=True)
@@ -60,13 +61,13 @@ class SearchSettings:
         check_range("search.edge_cost", self.edge_cost, 0)
         check_range("search.input_cost", self.input_cost, 0)
 
-    def effort(self, tuner: Tuner, train: Rows) -> tuple[int, int, int]:
-        """Population, generations and restarts."""
+    def effort(self, tuner: Tuner, train: Rows, taught: bool) -> tuple[int, int, int]:
+        """Population, generations and restarts. Nets `taught` by a fallback overfit less, and need no restarts."""
         large = train.x.numel() >= LARGE
         if isinstance(tuner, MutationTuner):
             automatic = 150, 300, 1
         elif isinstance(tuner, HybridTuner):
-            automatic = (8, 80, 1) if large else (12, 24, 3)
+            automatic = (8, 80, 1) if large else (12, 60, 1) if taught else (12, 24, 4)
         else:
             automatic = (8, 60, 1) if large else (12, 20, 1)
         return (
@@ -116,7 +117,7 @@ class Searches:
             self.goal,
             int(generator(self.seed, "search", index).integers(2**62)),
         )
-        population, generations, _ = settings.effort(self.tuner, self.train)
+        population, generations, _ = settings.effort(self.tuner, self.train, self.goal.lessons is not None)
         brief = Brief(
             profile=self.profile,
             n_outputs=goal.objective.n_outputs,
@@ -127,9 +128,14 @@ class Searches:
         designer: Designer = DESIGNERS[type(designer_settings)][1](
             designer_settings, brief, generator(seed, "designer")
         )
+        tuner = self.tuner
+        if isinstance(tuner, HybridTuner):
+            tuner = replace(
+                tuner, weight_decay=tuner.weight_decay * DECAY_FACTORS[index % len(DECAY_FACTORS)]
+            )
         return Evolution(
             designer,
-            self.tuner,
+            tuner,
             Arena(self.train, self.validation, self.profile, self.augment, goal),
             generations=generations,
             fitness_rows=settings.fitness_rows,
@@ -153,7 +159,7 @@ class Searches:
         return None if selection.takes_all_rows else selection
 
     def run(self, progress: Progress) -> Found:
-        _, generations, restarts = self.settings.effort(self.tuner, self.train)
+        _, generations, restarts = self.settings.effort(self.tuner, self.train, self.goal.lessons is not None)
         both = isinstance(self.designer, BothSettings)
         designers = ([self.designer.ga, self.designer.gp] if both else [self.designer]) * restarts
         graphs, history, evaluations = [], [], 0

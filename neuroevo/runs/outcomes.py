@@ -38,8 +38,7 @@ def outcomes_on_test(
     if cascade.fallback is not None:
         return pd.DataFrame({**columns, "fallback": answer(run_batched(cascade.fallback, test.x))})
 
-    # The linear model needs no validation rows, so it is given them to train on.
-    x, y = (torch.cat([getattr(rows, name) for rows in (splits.train, splits.validation)]) for name in "xy")
+    x, y = splits.fitting_rows()
     kept = slice(None, None, -(-x.numel() // MAX_LINEAR_VALUES))
     linear = Bank([Member("linear", fit_family("linear", x[kept], y[kept], n_classes))]).to(x.device)
     columns["linear"] = answer(linear(test.x)[0])
