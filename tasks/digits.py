@@ -11,4 +11,5 @@ def load() -> Task:
     digits = load_digits()
     x = torch.tensor(digits.images[:, None] / 16, dtype=torch.float32)
     classes = tuple(str(name) for name in digits.target_names)
-    return Task(name="digits", train=TensorDataset(x, torch.tensor(digits.target)), classes=classes)
+    train = TensorDataset(x, torch.tensor(digits.target))
+    return Task(name="digits", train=train, classes=classes, plain_images=True)

@@ -26,7 +26,9 @@ class Task:
     positive: str | None = None  # the class that the two-class rates are about
     features: tuple[str, ...] = ()
     ids: np.ndarray | None = None  # a name for each row of `train`; its position by default
-    groups: np.ndarray | None = None  # rows of `train` with the same value stay in one part
+    held_out_ids: np.ndarray | None = None
+    test_ids: np.ndarray | None = None
+    groups: np.ndarray | None = None  # of `train`, then `held_out`: rows with one value stay in one part
     last_value: np.ndarray | None = None  # forecasts: the newest target known at each row of `train`
     gap: int = 0  # forecasts: rows left out between parts, whose targets lie in the next part's past
     notes: tuple[str, ...] = ()  # what the reader decided or left out, for the user to see

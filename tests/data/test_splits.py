@@ -71,3 +71,43 @@ def test_bad_data_is_named(blobs):
     task.train.tensors[0][17, 2] = torch.nan
     with pytest.raises(InputError, match="Row 17 has a NaN"):
         Splitter(task, SplitSettings()).splits(parts(task))
+
+
+@pytest.mark.parametrize(
+    ("own_test", "settings", "sizes"),
+    [
+        (False, {}, [300, 150, 200, 200]),
+        (False, {"calibration": 480}, [300, 30, 480, 40]),
+        (False, {"validation": 10, "calibration": 20, "test": 30}, [300, 10, 20, 30]),
+        (True, {"validation": 0.05}, [300, 110, 440, 60]),
+    ],
+)
+def test_held_out_rows_give_every_part_but_the_training_one(blobs, own_test, settings, sizes):
+    held_out = TensorDataset(100 + torch.arange(550.0)[:, None].expand(-1, 8), torch.arange(550) % 3)
+    task = replace(blobs(300), held_out=held_out, test=blobs(60).train if own_test else None)
+    splits = Splitter(task, SplitSettings(**settings)).splits(parts(task, **settings))
+    found = [splits.train, splits.validation, splits.calibration, splits.test]
+    assert list(map(len, found)) == sizes and torch.equal(splits.train.x, task.train.tensors[0])
+    held = found[1 : 3 if own_test else 4]
+    assert len({row for part in held for row in part.ids}) == sum(map(len, held))
+    for part in held:
+        assert (part.x[:, 0] - 100).tolist() == part.ids.tolist()
+        assert part.y.tolist() == (part.ids % 3).tolist()
+
+
+def test_held_out_and_test_rows_are_checked_too(blobs):
+    task, spoilt = replace(blobs(), held_out=blobs(90).train), blobs(90).train
+    with pytest.raises(InputError, match=r"90 held-out rows are too few for split\.calibration=90"):
+        parts(task, calibration=90)
+    with pytest.raises(InputError, match=r"split\.folds"):
+        parts(task, folds=3)
+    spoilt.tensors[0][4, 0] = torch.inf
+    for part, name in {"held_out": "Held-out", "test": "Test"}.items():
+        bad = replace(task, **{part: spoilt})
+        with pytest.raises(InputError, match=f"{name} row 4 has a NaN"):
+            Splitter(bad, SplitSettings()).splits(parts(bad))
+
+
+def test_a_class_of_one_row_is_trained_on(blobs):
+    task = blobs(200, shares=(0.5, 0.495, 0.005))
+    assert (task.train.tensors[1][parts(task).train] == 2).sum() == 1

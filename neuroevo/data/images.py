@@ -1,0 +1,124 @@
+"""From image files to tensors. Training and prediction share this one path, so they see the same pixels."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
+
+from neuroevo.errors import InputError
+
+SUFFIXES = frozenset(
+    f".{name}" for name in ("avif", "bmp", "gif", "jfif", "jpeg", "jpg", "png", "tif", "tiff", "webp")
+) | {".pbm", ".pgm", ".pnm", ".ppm"}
+MAX_AUTOMATIC_SIDE = 224
+_QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
+
+Shape = tuple[int, int, int]  # channels, height, width
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def visible_files(folder: str | Path) -> list[Path]:
+    """Every file below a folder, sorted. Links are followed, except back into a folder above them."""
+    folder = Path(folder).expanduser()
+    if not folder.is_dir():
+        raise InputError(f"There is no folder {folder}.")
+    found: list[Path] = []
+    for place, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
+        here = Path(place)
+        above = {here.resolve(), *(parent.resolve() for parent in here.parents)}
+        folders[:] = [one for one in folders if not is_hidden(one) and (here / one).resolve() not in above]
+        found += [here / name for name in names if not is_hidden(name)]
+    return sorted(found, key=lambda path: path.parts)
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def image_files(folder: str | Path) -> list[Path]:
+    """The images below a folder, sorted, without hidden files and folders."""
+    return [path for path in visible_files(folder) if path.suffix.lower() in SUFFIXES]
+
+
+def read_image(path: str | Path, shape: Sequence[int]) -> Tensor:
+    """The picture that a viewer shows, as float32 `[channels, height, width]` in 0..1."""
+    with _opened(path) as image:
+        return to_tensor(image, shape)
+
+
+def read_shape(path: str | Path) -> Shape:
+    with _opened(path) as image:
+        return shape_of(image)
+
+
+@contextmanager
+def _opened(path: str | Path) -> Iterator[Image.Image]:
+    try:
+        # Given a path, Pillow maps a raw TIFF into memory, and scrambles one that is turned.
+        with Path(path).open("rb") as file, Image.open(file) as image:
+            yield image
+    # Pillow's decoders raise all of these.
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        cause = "it is empty, or not an image" if isinstance(error, UnidentifiedImageError) else str(error)
+        raise InputError(
+            f"Cannot read the image {path}: {cause.rstrip('.')}. Replace or remove it."
+        ) from None
+
+
+def shape_of(image: Image.Image) -> Shape:
+    width, height = image.size
+    # Pillow gives a TIFF's size as already turned.
+    if image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS:
+        width, height = height, width
+    grey = image.mode != "P" and Image.getmodebase(image.mode) == "L"
+    return 1 if grey else 3, height, width
+
+
+def to_tensor(image: Image.Image, shape: Sequence[int]) -> Tensor:
+    """Upright, on white where it is transparent, and stretched to `shape`."""
+    channels, height, width = shape
+    image = ImageOps.exif_transpose(image)
+    if image.mode[0] in "IF":
+        # Pillow's own conversion would clip these at 255.
+        white = 1.0 if image.mode == "F" else 65535.0
+        values = np.asarray(image, dtype=np.float32)
+        if not (values.min() >= 0 and values.max() <= white):
+            raise InputError(f"its pixels run from {values.min():g} to {values.max():g}, not 0 to {white:g}")
+        image = Image.fromarray(values)
+    else:
+        white = 255.0
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image.convert("L" if channels == 1 else "RGB")
+    pixels = np.array(image.resize((width, height), Image.Resampling.BILINEAR), dtype=np.float32)
+    planes = torch.from_numpy(pixels).reshape(height, width, -1).permute(2, 0, 1)
+    return (planes / white).clamp(0, 1).expand(channels, -1, -1).contiguous()
+
+
+def common_shape(
+    shapes: Sequence[Shape], size: int | Sequence[int] | None = None, channels: int | None = None
+) -> tuple[Shape, list[str]]:
+    """The shape in which to read images of these shapes, and a note if that changes any of them."""
+    if channels not in (None, 1, 3):
+        raise InputError(f"task.channels must be 1 (grey) or 3 (colour), not {channels!r}.")
+    if size is None:
+        median = np.median([shape[1:] for shape in shapes], axis=0)
+        size = [max(1, round(side * min(1, MAX_AUTOMATIC_SIDE / median.max()))) for side in median]
+    sides = list(size) if isinstance(size, Sequence) else [size, size]
+    if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
+        raise InputError(f"task.size must be a number of pixels, or [height,width], not {size!r}.")
+    shape = channels or max(shape[0] for shape in shapes), sides[0], sides[1]
+    if set(shapes) == {shape}:
+        return shape, []
+    return shape, [
+        f"Images are read in {'grey' if shape[0] == 1 else 'colour'}, {shape[1]} pixels high and "
+        f"{shape[2]} wide. To change that, set task.size or task.channels."
+    ]

@@ -1,0 +1,144 @@
+"""From the labels that datasets yield to targets: one map by name, across all parts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset
+
+from neuroevo.data.task import Kind
+from neuroevo.errors import InputError
+
+MAX_CLASSES = 1000
+_FEW_VALUES = 20
+
+Label = int | float | str
+
+
+class Labels(NamedTuple):
+    values: list[Label]
+    names: list[tuple[str, ...]]  # for each row, the `classes` of the dataset that it came from
+
+
+class Targets(NamedTuple):
+    y: dict[str, Tensor]
+    kind: Kind
+    classes: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def plain_label(label: Any) -> Label:
+    if isinstance(label, Tensor | np.ndarray | np.generic | list | tuple):
+        array = label if isinstance(label, Tensor) else np.asarray(label)
+        if len(flat := array.reshape(-1)) != 1:
+            raise InputError(
+                f"its label has {len(flat)} values. Yield one class or number (for one-hot, its argmax)"
+            )
+        label = flat.tolist()[0]
+    if isinstance(label, bytes):
+        label = label.decode()
+    if not isinstance(label, int | float | str) or label == "":
+        raise InputError(f"its label is {label!r:.40}, not a number or a name")
+    if isinstance(label, float) and not abs(label) <= torch.finfo(torch.float32).max:
+        raise InputError(f"its label is {label}. Leave out rows without a finite label")
+    return int(label) if isinstance(label, int) else label
+
+
+def origin(dataset: Any, row: int) -> tuple[Any, int]:
+    """The dataset that holds a row, behind any `Subset` and `ConcatDataset`, and the row's place in it."""
+    if isinstance(dataset, Subset):
+        return origin(dataset.dataset, int(dataset.indices[row]))
+    if isinstance(dataset, ConcatDataset):
+        member = int(np.searchsorted(dataset.cumulative_sizes, row, side="right"))
+        return origin(dataset.datasets[member], row - [0, *dataset.cumulative_sizes][member])
+    return dataset, row
+
+
+def class_names(dataset: Any, rows: Sequence[int]) -> list[tuple[str, ...]]:
+    known: dict[int, tuple[str, ...]] = {}
+    sources = [origin(dataset, row)[0] for row in rows]
+    for source in sources:
+        if id(source) not in known:
+            names = getattr(source, "classes", None)
+            # A target transform gives labels that the names no longer describe.
+            usable = isinstance(names, list | tuple | np.ndarray) and not getattr(
+                source, "target_transform", None
+            )
+            known[id(source)] = tuple(map(str, names)) if usable and names is not None else ()
+    return [known[id(source)] for source in sources]
+
+
+def targets_of(parts: Mapping[str, Labels], kind: Kind | None) -> Targets:
+    """The first part is the training data. Floats mean regression, unless `kind` says otherwise."""
+    values = [value for part in parts.values() for value in part.values]
+    text = next((value for value in values if isinstance(value, str)), None)
+    fraction = next((value for value in values if isinstance(value, float) and value % 1), None)
+    floats = any(isinstance(value, float) for value in values)
+    if kind == "classification" or (kind is None and (text is not None or not floats)):
+        if fraction is not None:
+            raise InputError(f"The label {fraction} is not a class. Classes are whole numbers or names.")
+        return _classes(parts)
+    if text is not None:
+        raise InputError(f"task.kind=regression needs numbers, but one label is {text!r}.")
+    if len(distinct := set(values)) < 2:
+        raise InputError(f"Every label is {values[0]}, so there is nothing to learn.")
+    notes = []
+    if kind is None and fraction is None and len(distinct) <= _FEW_VALUES:
+        notes.append(
+            "The labels are floats, so this is a regression. If they are classes, "
+            "yield integers or set task.kind=classification."
+        )
+    y = {name: torch.tensor(part.values, dtype=torch.float32) for name, part in parts.items()}
+    return Targets(y, "regression", notes=tuple(notes))
+
+
+def _classes(parts: Mapping[str, Labels]) -> Targets:
+    named, declared = _named(parts)
+    train, *others = named
+    known = set(named[train])
+    if len(known) < 2:
+        raise InputError(f"All rows of {train} have the class {named[train][0]!r}; a classifier needs two.")
+    if len(known) > MAX_CLASSES or len(known) > max(_FEW_VALUES, len(named[train]) / 2):
+        raise InputError(
+            f"There are {len(known):,} different labels in {len(named[train]):,} rows: too many for classes "
+            f"(at most {MAX_CLASSES:,}, of two rows on average). For a quantity, set task.kind=regression."
+        )
+    for part in others:
+        if unknown := sorted(set(named[part]) - known):
+            raise InputError(
+                f"The class {unknown[0]!r} is in {part} but not in {train}, which has "
+                f"{', '.join(sorted(known)[:12])}. Spell the classes alike, or add training rows of it."
+            )
+    # A dataset's own order is kept, unused names included: it is the order of a model trained on it.
+    numbered = all(name.removeprefix("-").isdecimal() for name in known)
+    classes = tuple(dict.fromkeys([*declared, *sorted(sorted(known), key=int if numbered else str)]))
+    index = {name: number for number, name in enumerate(classes)}
+    y = {part: torch.tensor([index[name] for name in names]) for part, names in named.items()}
+    return Targets(y, "classification", classes)
+
+
+def _named(parts: Mapping[str, Labels]) -> tuple[dict[str, list[str]], tuple[str, ...]]:
+    """Each row's class name, and the first list of names that a dataset declares."""
+    rows = {part: list(zip(labels.values, labels.names, strict=True)) for part, labels in parts.items()}
+    lists = {id(names): names for labels in parts.values() for names in labels.names if names}
+    declared = next(iter(lists.values()), ())
+    # A dataset without names of its own is taken to number its classes like the one that has them.
+    pairs = {(value, id(names or declared)) for part in rows.values() for value, names in part}
+    lists[id(declared)] = declared
+    numbers = [(int(value), lists[key]) for value, key in pairs if not isinstance(value, str)]
+    positions = all(0 <= value < len(names) for value, names in numbers)
+    if not positions and not all(str(value) in names for value, names in numbers):
+        if len(set(lists.values())) > 1:
+            raise InputError("The datasets list different `classes`, and some labels lie outside the lists.")
+        declared = ()
+
+    def name(value: Label, names: tuple[str, ...]) -> str:
+        if isinstance(value, str):
+            return value
+        return (names or declared)[int(value)] if positions else str(int(value))
+
+    named = {part: [name(*row) for row in part_rows] for part, part_rows in rows.items()}
+    fits = not set(declared).isdisjoint(next(iter(named.values())))
+    return named, declared if fits else ()

@@ -1,0 +1,165 @@
+"""Reading the rows of a user's dataset into one tensor. Whatever goes wrong, the row is named."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import count, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from neuroevo.data.images import to_tensor
+from neuroevo.data.labels import Label, Labels, class_names, origin, plain_label
+from neuroevo.data.sampling import stratified
+from neuroevo.errors import InputError
+
+MAX_ROWS = 10_000_000
+
+Input = Image.Image | Tensor
+
+
+class Loaded(NamedTuple):
+    x: Tensor  # float32 [N, ...]
+    labels: Labels
+    rows: np.ndarray  # [N]: positions in the dataset
+    total: int  # rows in the dataset
+
+
+class Loader:
+    def __init__(self, dataset: Any, part: str) -> None:
+        """`part` names the dataset in messages, such as "the test data"."""
+        self.dataset, self.part = dataset, part
+        self.streams = isinstance(dataset, IterableDataset)
+        if isinstance(dataset, DataLoader):
+            raise InputError(f"A DataLoader was given as {part}. Give its `dataset`.")
+        indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+        if isinstance(dataset, str | Mapping) or not (self.streams or indexed):
+            raise InputError(
+                f"{part.capitalize()} must be a Dataset of (x, y), with __len__ and __getitem__, "
+                f"not a {type(dataset).__name__}."
+            )
+        self.size = math.inf if self.streams else len(dataset)
+        if not self.streams:
+            self._check_size(len(dataset))
+
+    def _check_size(self, rows: int) -> None:
+        if not rows:
+            raise InputError(f"There are no rows in {self.part}.")
+        if rows > MAX_ROWS:
+            raise InputError(f"There are over {MAX_ROWS:,} rows in {self.part}, the limit. Give a subset.")
+
+    @contextmanager
+    def _naming(self, row: int) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"Row {row} of {self.part}: {str(error).rstrip('.')}.") from None
+        except Exception as error:  # the dataset is the user's code, which may raise anything
+            cause = " ".join([f"{type(error).__name__}:", *str(error).splitlines()[:1]])
+            raise InputError(f"Reading row {row} of {self.part} failed with {cause}") from error
+
+    def _pairs(self, rows: Sequence[int]) -> Iterator[tuple[int, Input, Label]]:
+        for row in rows:
+            with self._naming(row):
+                x, label = _pair(self.dataset[row])
+            yield row, x, label
+
+    def _stream(self) -> Iterator[tuple[int, Input, Label]]:
+        with self._naming(0):
+            items, end = iter(self.dataset), object()
+        for row in count():
+            with self._naming(row):
+                if (item := next(items, end)) is end:
+                    break
+                x, label = _pair(item)
+            self._check_size(row + 1)
+            yield row, x, label
+        self._check_size(row)
+
+    def glance(self, rows: int) -> Iterator[Input]:
+        """A few inputs, from all over the dataset if it can be indexed."""
+        if self.streams:
+            return (x for _, x, _ in islice(self._stream(), rows))
+        spread = np.unique(np.linspace(0, self.size - 1, rows).astype(int))
+        return (x for _, x, _ in self._pairs(spread.tolist()))
+
+    def has_float_labels(self) -> bool:
+        return isinstance(next(self._stream() if self.streams else self._pairs([0]))[2], float)
+
+    def load(self, shape: tuple[int, ...], limit: int, classes: bool, rng: np.random.Generator) -> Loaded:
+        """At most `limit` rows. With `classes`, a sample keeps the shares of the labels."""
+        if self.streams:
+            return self._load_stream(shape, limit, rng)
+        rows = np.arange(total := len(self.dataset))
+        if total > limit:
+            rows = stratified(self._strata() if classes else np.zeros(total), limit, rng)
+        x, labels = torch.empty(len(rows), *shape), []
+        for slot, (row, value, label) in enumerate(self._pairs(rows.tolist())):
+            x[slot] = self._tensor(row, value, shape)
+            labels.append(label)
+        return Loaded(x, Labels(labels, class_names(self.dataset, rows.tolist())), rows, total)
+
+    def _load_stream(self, shape: tuple[int, ...], limit: int, rng: np.random.Generator) -> Loaded:
+        """Reservoir sampling, as a stream may give its rows in another order each time."""
+        kept: dict[int, tuple[int, Tensor, Label]] = {}
+        for row, value, label in self._stream():
+            if (slot := row if row < limit else int(rng.integers(row + 1))) < limit:
+                kept[slot] = row, self._tensor(row, value, shape).clone(), label
+        rows, inputs, labels = zip(*sorted(kept.values(), key=lambda one: one[0]), strict=True)
+        names = class_names(self.dataset, rows)
+        return Loaded(torch.stack(inputs), Labels(list(labels), names), np.array(rows), row + 1)
+
+    def _strata(self) -> np.ndarray:
+        """From `targets` where the dataset lists them, as torchvision's do; otherwise by a pass over it."""
+        labels, rows = [], range(len(self.dataset))
+        for source, place in (origin(self.dataset, row) for row in rows):
+            targets: Any = getattr(source, "targets", None)
+            if not isinstance(targets, list | np.ndarray | Tensor) or len(targets) != len(source):
+                return np.array([str(label) for _, _, label in self._pairs(rows)])
+            labels.append(targets[place].tolist() if isinstance(targets, Tensor) else targets[place])
+        return np.array(list(map(str, labels)))
+
+    def _tensor(self, row: int, value: Input, shape: tuple[int, ...]) -> Tensor:
+        with self._naming(row):
+            if isinstance(value, Image.Image):
+                if len(shape) != 3 or shape[0] not in (1, 3):
+                    raise InputError(f"it is an image, but other inputs have the shape {list(shape)}")
+                return to_tensor(value, shape)
+            if value.shape != shape:
+                raise InputError(
+                    f"its input has the shape {list(value.shape)}, but others have {list(shape)}. "
+                    "Resize or pad the inputs to one shape"
+                )
+            if not value.isfinite().all():
+                raise InputError("it has a NaN or infinite input. Fill it in, or leave the row out")
+            return value
+
+
+def _pair(item: Any) -> tuple[Input, Label]:
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        found = f"{len(item)} values" if isinstance(item, tuple | list) else f"a {type(item).__name__}"
+        raise InputError(f"it is {found}, but a dataset must yield pairs (x, y)")
+    return _input(item[0]), plain_label(item[1])
+
+
+def _input(x: Any) -> Input:
+    if isinstance(x, Image.Image):
+        return x
+    if not isinstance(x, Tensor):
+        array = np.asarray(x)
+        if array.dtype.kind not in "biuf":
+            raise InputError(f"its input is {x!r:.40}, not an image, or an array or tensor of real numbers")
+        if array.dtype == np.uint8 and channels_last(array.shape):
+            return Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)
+        x = torch.from_numpy(np.array(array, dtype=np.float32))
+    if x.is_complex() or not x.numel():
+        raise InputError(f"its input is {'complex' if x.numel() else 'empty'}, but must hold real numbers")
+    return torch.atleast_1d(x.detach().to("cpu", torch.float32))
+
+
+def channels_last(shape: Sequence[int]) -> bool:
+    return len(shape) == 3 and shape[2] in (1, 3, 4) and min(shape[:2]) > 4
