@@ -10,7 +10,7 @@ from common import configured, parser_for
 
 from neuroevo import pipeline
 from neuroevo.data.splits import Parts, Splitter
-from neuroevo.progress import Progress
+from neuroevo.steps import Job
 
 # The limits keep each net within the published one's size.
 SETS = {
@@ -34,7 +34,7 @@ def main() -> None:
         splitter, rows, runs = Splitter(task, settings.split), np.arange(len(task.train)), []
         splits = splitter.splits(Parts(train=rows, validation=rows, calibration=rows[:0], test=rows))
         for seed in arguments.seeds:
-            cascade = pipeline.fit(splits, replace(settings, seed=seed), Progress()).cascade
+            cascade = pipeline.fit(Job(splits, replace(settings, seed=seed))).cascade
             label, graph = cascade.predict(splits.test.x).label, cascade.members[0].model
             deferred = int((label < 0).sum())
             runs.append(
@@ -46,7 +46,8 @@ def main() -> None:
                 ]
             )
         print(
-            f"{name}, all rows: wrong, deferred, edges and biases, hidden: {runs}; medians {np.median(runs, axis=0)}"
+            f"{name}, all rows: wrong, deferred, edges and biases, hidden: {runs}"
+            f"; medians {np.median(runs, axis=0)}"
         )
 
 

@@ -13,7 +13,7 @@ from common import configured, parser_for
 from neuroevo import pipeline
 from neuroevo.data.splits import Splitter
 from neuroevo.data.tables.dataset import TableDataset
-from neuroevo.progress import Progress
+from neuroevo.steps import Job
 
 SHARED = [
     "task=wdbc",
@@ -35,7 +35,7 @@ def main() -> None:
             splitter, runs = Splitter(task, settings.split), []
             for splits in map(splitter.splits, splitter.folds()):
                 for seed in arguments.seeds:
-                    cascade = pipeline.fit(splits, replace(settings, seed=seed), Progress()).cascade
+                    cascade = pipeline.fit(Job(splits, replace(settings, seed=seed))).cascade
                     read = cascade.members[0].model.inputs_read
                     right = cascade.predict(splits.test.x).label == splits.test.y
                     runs.append([right.double().mean().item(), (read < 30).sum(), (read >= 30).sum()])

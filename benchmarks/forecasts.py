@@ -20,7 +20,7 @@ def main() -> None:
         test = report["test"]
         low, high = test["cascade"]["error_interval"]
         print(
-            f"{name}: RMSE {test['cascade']['error']:.2f} ({low:.2f} to {high:.2f}) on {test['samples']} rows, "
+            f"{name}: RMSE {test['cascade']['error']:.2f} ({low:.2f} to {high:.2f}), {test['samples']} rows, "
             f"{test['cascade']['deferred']} unanswered; linear {test['compared']['linear']['error']:.2f}; "
             f"last value {test['compared']['last_value']['error']:.2f}; {report['search']['seconds']:.0f} s"
         )

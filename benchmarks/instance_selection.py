@@ -12,7 +12,7 @@ from common import configured, parser_for
 
 from neuroevo import pipeline
 from neuroevo.data.splits import Splitter
-from neuroevo.progress import Progress
+from neuroevo.steps import Job
 
 
 def main() -> None:
@@ -32,17 +32,16 @@ def main() -> None:
         splitter, runs = Splitter(task, settings.split), []
         for splits in map(splitter.splits, splitter.folds()):
             for seed in arguments.seeds:
-                fitted = pipeline.fit(splits, replace(settings, seed=seed), Progress())
+                fitted = pipeline.fit(Job(splits, replace(settings, seed=seed)))
                 right = fitted.cascade.predict(splits.test.x).label == splits.test.y
                 runs.append([100 * right.double().mean().item(), fitted.pool.row_evaluations])
         results[enabled] = np.array(runs)
         accuracy, evaluations = results[enabled].mean(axis=0)
-        print(
-            f"instance selection {enabled!s:5}: accuracy {accuracy:.2f}%, {evaluations:,.0f} row evaluations a fit"
-        )
+        print(f"selection {enabled!s:5}: accuracy {accuracy:.2f}%, {evaluations:,.0f} row evaluations")
     change = results[True][:, 0] - results[False][:, 0]
     print(
-        f"{results[False][:, 1].sum() / results[True][:, 1].sum():.1f}x fewer; accuracy {change.mean():+.2f} points "
+        f"{results[False][:, 1].sum() / results[True][:, 1].sum():.1f}x fewer; "
+        f"accuracy {change.mean():+.2f} points "
         f"(standard error {change.std(ddof=1) / np.sqrt(len(change)):.2f}, {len(change)} pairs)"
     )
 

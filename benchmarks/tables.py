@@ -18,7 +18,6 @@ from sklearn.preprocessing import StandardScaler
 
 from neuroevo import steps
 from neuroevo.data.splits import Splits, Splitter
-from neuroevo.progress import Progress
 from neuroevo.runs.outcomes import outcomes_on_test
 from neuroevo.settings import Settings
 
@@ -51,7 +50,7 @@ def one_fold(splits: Splits, settings: Settings) -> dict[str, float]:
             else 100 * np.mean(predicted == target)
         )
 
-    mixed = steps.fill_pool(splits, steps.check(splits, settings), steps.Fallback(), settings, Progress())
+    mixed = steps.fill_pool(steps.Job(splits, settings), steps.Fallback())
     nets = mixed.parts.pool[: -len(settings.ensemble.families)]
     arms = {
         "evolved": (
@@ -62,9 +61,10 @@ def one_fold(splits: Splits, settings: Settings) -> dict[str, float]:
     }
     scores = {}
     for arm, (pool, own) in arms.items():
-        ensembles = steps.combine(pool, splits, own)
-        pool = steps.refit_families(pool, splits, own)
-        cascade, _ = steps.assemble(pool, ensembles, splits, own)
+        job = steps.Job(splits, own)
+        ensembles = steps.combine(job, pool)
+        pool = steps.refit_families(job, pool)
+        cascade, _ = steps.assemble(job, pool, ensembles)
         outcomes = outcomes_on_test(cascade, splits, pool.parts, ensembles)
         scores[arm] = score(outcomes["prediction"].to_numpy())
         for name in ("best", "mean", "vote", "gp"):

@@ -11,8 +11,10 @@ _HOMES = {
     "Graph": "nets.graph",
     "InputError": "errors",
     "PopulationNet": "nets.modules",
+    "Settings": "settings",
     "SparseNet": "nets.modules",
     "SymbolicRegressor": "estimators.symbolic",
+    "fit_cascade": "api",
     "load": "runs.storage",
     "minimize": "optim.minimize",
 }

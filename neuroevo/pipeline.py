@@ -8,6 +8,7 @@ import pandas as pd
 from neuroevo import steps
 from neuroevo.cascade.assemble import Guarantee
 from neuroevo.cascade.module import Cascade
+from neuroevo.checkpoints import Checkpoints
 from neuroevo.data.splits import Splits, Splitter
 from neuroevo.data.task import Task
 from neuroevo.ensemble.build import Ensembles
@@ -24,6 +25,9 @@ class Fitted(NamedTuple):
     ensembles: Ensembles | None
     history: steps.History
 
+    def tested(self, splits: Splits) -> pd.DataFrame:
+        return outcomes_on_test(self.cascade, splits, self.pool.parts, self.ensembles)
+
 
 class Result(NamedTuple):
     cascade: Cascade
@@ -33,35 +37,37 @@ class Result(NamedTuple):
     splits: Splits
 
 
-def fit(splits: Splits, settings: Settings, progress: Progress) -> Fitted:
+def fit(job: steps.Job) -> Fitted:
     """Everything that learns or chooses. It never reads the test rows."""
-    profile = steps.check(splits, settings)
-    fallback = steps.train_fallback(splits, settings, progress)
-    pool = steps.fill_pool(splits, profile, fallback, settings, progress)
-    ensembles = steps.combine(pool, splits, settings)
-    pool = steps.refit_families(pool, splits, settings)
-    cascade, guarantee = steps.assemble(pool, ensembles, splits, settings)
+    steps.check(job)
+    fallback = steps.get_fallback(job)
+    pool = steps.fill_pool(job, fallback)
+    ensembles = steps.combine(job, pool)
+    pool = steps.refit_families(job, pool)
+    cascade, guarantee = steps.assemble(job, pool, ensembles)
     history = [*fallback.history, *pool.history, *(ensembles.history if ensembles else [])]
     return Fitted(cascade, guarantee, pool, ensembles, history)
 
 
-def run(task: Task, settings: Settings, progress: Progress | None = None) -> Result:
+def run(
+    task: Task, settings: Settings, progress: Progress | None = None, checkpoints: Checkpoints | None = None
+) -> Result:
     """With `split.folds`, each fold is fitted and tested apart, and the model kept is fitted on all rows."""
-    device, progress, start = settings.torch_device(), progress or Progress(), time.perf_counter()
-    splitter, folds = Splitter(task, settings.split), settings.split.folds
+    progress, checkpoints = progress or Progress(), checkpoints or Checkpoints()
+    device, splitter, start = settings.torch_device(), Splitter(task, settings.split), time.perf_counter()
+    folds = list(splitter.folds()) if settings.split.folds else []
     splits = splitter.splits(splitter.parts(calibrate=settings.certified, test=not folds)).to(device)
 
-    def tested(fitted: Fitted, on: Splits) -> pd.DataFrame:
-        return outcomes_on_test(fitted.cascade, on, fitted.pool.parts, fitted.ensembles)
-
-    outcomes = []
-    for number, parts in enumerate(list(splitter.folds()) if folds else [], 1):
-        progress.say(f"Fold {number} of {folds}")
-        fold = splitter.splits(parts).to(device)
-        outcomes.append(tested(fit(fold, settings, progress), fold).assign(fold=number))
-    fitted = fit(splits, settings, progress)
-    results = pd.concat(outcomes, ignore_index=True) if folds else tested(fitted, splits)
+    by_fold = []
+    for number, parts in enumerate(folds, 1):
+        progress.say(f"Fold {number} of {len(folds)}")
+        job = steps.Job(
+            splitter.splits(parts).to(device), settings, progress, checkpoints.within(f"fold{number}")
+        )
+        by_fold.append(fit(job).tested(job.splits).assign(fold=number))
+    fitted = fit(steps.Job(splits, settings, progress, checkpoints))
+    outcomes = pd.concat(by_fold, ignore_index=True) if folds else fitted.tested(splits)
 
     effort = {"seconds": time.perf_counter() - start, "row_evaluations": fitted.pool.row_evaluations}
-    report = build_report(fitted.cascade, fitted.guarantee, splits, results, effort)
-    return Result(fitted.cascade, report, fitted.history, results, splits)
+    report = fitted.cascade.report = build_report(fitted.cascade, fitted.guarantee, splits, outcomes, effort)
+    return Result(fitted.cascade, report, fitted.history, outcomes, splits)

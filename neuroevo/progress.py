@@ -19,7 +19,7 @@ class Progress:
         self._console.print(text, markup=False, highlight=False, soft_wrap=True)
 
     @contextmanager
-    def phase(self, title: str, total: int) -> Iterator[Advance]:
+    def phase(self, title: str, total: int, done: int = 0) -> Iterator[Advance]:
         """Yields a function to call after each of `total` steps, with a word on how things stand."""
         display = bars.Progress(
             bars.TextColumn("{task.description:<18}", markup=False),
@@ -30,8 +30,7 @@ class Progress:
             console=self._console,
             disable=self._console.quiet or not self._console.is_terminal,
         )
-        bar = display.add_task(title, total=total, status="")
-        done = 0
+        bar = display.add_task(title, total=total, completed=done, status="")
 
         def advance(status: str) -> None:
             nonlocal done

@@ -11,15 +11,16 @@ from neuroevo.data.augment import Augment
 from neuroevo.data.splits import SplitSettings
 from neuroevo.ensemble.combiner import EnsembleSettings
 from neuroevo.errors import InputError, check_range
-from neuroevo.evolve.neat.settings import NeatSettings
-from neuroevo.evolve.objectives import ObjectiveSettings
 from neuroevo.evolve.coded.blocks import BlocksSettings
 from neuroevo.evolve.coded.layers import LayersSettings
+from neuroevo.evolve.neat.settings import NeatSettings
+from neuroevo.evolve.objectives import ObjectiveSettings
 from neuroevo.evolve.search import BothSettings, SearchSettings
 from neuroevo.evolve.tuners.auto import AutoTuner
 from neuroevo.evolve.tuners.black_box import CMATuner, GATuner
 from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.evolve.tuners.mutation import MutationTuner
+from neuroevo.nets.pooling import PoolingSettings
 
 DESIGNERS: dict[str, Any] = {
     "neat": NeatSettings,
@@ -54,6 +55,7 @@ class Settings:
     search: SearchSettings = field(default_factory=SearchSettings)
     ensemble: EnsembleSettings = field(default_factory=EnsembleSettings)
     split: SplitSettings = field(default_factory=SplitSettings)
+    pooling: PoolingSettings = field(default_factory=PoolingSettings)
     augment: Augment = field(default_factory=Augment)
 
     def __post_init__(self) -> None:

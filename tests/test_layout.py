@@ -6,8 +6,20 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    *("errors", "seeds", "progress", "nets", "optim", "gp", "data", "evolve", "ensemble", "baselines"),
-    *("cascade", "measure", "runs", "settings", "steps", "pipeline", "estimators", "cli", "__main__"),
+    *(
+        "errors",
+        "seeds",
+        "progress",
+        "checkpoints",
+        "nets",
+        "optim",
+        "gp",
+        "data",
+        "evolve",
+        "ensemble",
+        "baselines",
+    ),
+    *("cascade", "measure", "runs", "settings", "steps", "pipeline", "api", "estimators", "cli", "__main__"),
 ]
 
 

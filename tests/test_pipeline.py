@@ -9,8 +9,8 @@ from neuroevo import pipeline
 from neuroevo.cascade import assemble
 from neuroevo.cli.config import composed, settings_of
 from neuroevo.data.splits import Splitter
-from neuroevo.progress import Progress
 from neuroevo.runs.storage import model_files
+from neuroevo.steps import Job
 
 
 @pytest.fixture(scope="module")
@@ -34,16 +34,19 @@ def global_states():
 
 def test_one_seed_gives_one_model_whatever_the_test_rows_and_leaves_global_generators_alone(splits, settings):
     before = global_states()
-    first = model_files(pipeline.fit(splits, settings, Progress()).cascade)
+    first = model_files(pipeline.fit(Job(splits, settings)).cascade)
     assert global_states() == before
-    assert model_files(pipeline.fit(replace(splits, test=None), settings, Progress()).cascade) == first
-    assert model_files(pipeline.fit(splits, replace(settings, seed=1), Progress()).cascade) != first
+    assert model_files(pipeline.fit(Job(replace(splits, test=None), settings)).cascade) == first
+    assert model_files(pipeline.fit(Job(splits, replace(settings, seed=1))).cascade) != first
 
 
 def test_calibration_rows_move_the_thresholds_and_nothing_else(splits, settings):
     fits = [
-        pipeline.fit(replace(splits, calibration=rows), settings, Progress())
-        for rows in (splits.calibration, replace(splits.calibration, x=splits.calibration.x * 0.5))
+        pipeline.fit(Job(replace(splits, calibration=rows), settings))
+        for rows in (
+            splits.calibration,
+            replace(splits.calibration, x=splits.calibration.x + splits.calibration.x.roll(1, 0)),
+        )
     ]
     assert all(fit.guarantee.certified for fit in fits)
     assert len({model_files(fit.cascade)["model.safetensors"] for fit in fits}) == 1
@@ -52,7 +55,7 @@ def test_calibration_rows_move_the_thresholds_and_nothing_else(splits, settings)
 
 def test_the_certificate_counts_what_the_saved_cascade_really_does(splits, settings):
     fitted, rows = (
-        pipeline.fit(splits, replace(settings, max_added_error=0.03), Progress()),
+        pipeline.fit(Job(splits, replace(settings, max_added_error=0.03))),
         splits.calibration,
     )
     right = fitted.cascade.predict(rows.x).label == rows.y

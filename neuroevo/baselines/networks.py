@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from neuroevo.data.inputs import batch_size_for
 from neuroevo.errors import InputError
 
 
@@ -17,6 +18,7 @@ class Conventional(nn.Module):
     def __init__(self, kind: str, shape: Sequence[int], n_classes: int) -> None:
         super().__init__()
         self.kind, self.shape, self.n_classes = kind, tuple(shape), n_classes
+        self.trained_on = ""  # a digest of its training rows, by which a later run may reuse it
         check_fits(kind, shape)
         per_input = (shape[0], 1, 1) if len(shape) == 3 else tuple(shape)
         self.register_buffer("centre", torch.zeros(per_input))
@@ -77,5 +79,5 @@ def _cnn(shape: tuple[int, ...], n_classes: int) -> list[nn.Module]:
 
 
 @torch.no_grad()
-def run_batched(module: nn.Module, x: Tensor, batch_size: int = 256) -> Tensor:
-    return torch.cat([module(batch) for batch in x.split(batch_size)])
+def run_batched(module: nn.Module, x: Tensor) -> Tensor:
+    return torch.cat([module(batch) for batch in x.split(batch_size_for(x))])

@@ -8,19 +8,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
+from pytorch_lightning.callbacks import LambdaCallback
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from torch import Tensor
+from torch.optim.lr_scheduler import OneCycleLR
 
 from neuroevo.baselines.networks import Conventional, run_batched
 from neuroevo.baselines.settings import FallbackSettings
+from neuroevo.checkpoints import Checkpoints
 from neuroevo.data.augment import Augment
 from neuroevo.data.rows import Rows
 from neuroevo.data.splits import Splits
 from neuroevo.errors import InputError
-from neuroevo.progress import Advance, Progress
+from neuroevo.progress import Progress
 from neuroevo.seeds import generator
 
 MIN_EPOCHS, MIN_STEPS = 15, 1_500
@@ -44,68 +48,108 @@ class Epochs:
 
 
 class FallbackModule(pl.LightningModule):
+    """It saves and restores its own state, as Lightning's checkpoints are pickles."""
+
     def __init__(
         self,
         network: Conventional,
         settings: FallbackSettings,
         batches: Epochs,
         validation: Rows,
-        advance: Advance,
+        epochs: int,
     ) -> None:
         super().__init__()
-        self.network, self.settings, self.batches = network, settings, batches
-        self.validation, self.advance = validation, advance
+        self.network, self.batches, self.validation = network, batches, validation
         self.history: list[dict[str, Any]] = []
+        rate = settings.learning_rate
+        self.optimiser = torch.optim.AdamW(
+            self.parameters(), rate, weight_decay=settings.weight_decay, fused=True
+        )
+        self.schedule = OneCycleLR(self.optimiser, rate, total_steps=epochs * len(batches), pct_start=0.15)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.network(x)
+
+    def configure_optimizers(self) -> Any:
+        return {"optimizer": self.optimiser, "lr_scheduler": {"scheduler": self.schedule, "interval": "step"}}
 
     def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
         x, y = batch
         return F.cross_entropy(self(x), y)
 
-    def on_train_epoch_end(self) -> None:
+    def end_epoch(self) -> None:
         scores = run_batched(self.network.eval(), self.validation.x)
         self.network.train()
         if not scores.isfinite().all():
             raise InputError("The fallback's training diverged. Lower fallback.learning_rate.")
         error = (scores.argmax(1) != self.validation.y).double().mean().item()
-        self.history.append({"part": "fallback", "step": self.current_epoch, "validation_error": error})
-        self.batches.epoch = self.current_epoch + 1
-        self.advance(f"validation error {error:.2%}")
+        self.batches.epoch += 1
+        self.history.append({"part": "fallback", "step": self.batches.epoch, "validation_error": error})
 
-    def configure_optimizers(self) -> Any:
-        rate, steps = self.settings.learning_rate, (self.trainer.max_epochs or 1) * len(self.batches)
-        optimiser = torch.optim.AdamW(
-            self.parameters(), rate, weight_decay=self.settings.weight_decay, fused=True
-        )
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, total_steps=steps, pct_start=0.15)
-        return {"optimizer": optimiser, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+    def progress(self) -> dict[str, Any]:
+        def arrays(tensors: dict[str, Tensor]) -> dict[str, np.ndarray]:
+            return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+
+        optimiser = self.optimiser.state_dict()
+        return {
+            "history": self.history,
+            "network": arrays(self.network.state_dict()),
+            "moments": [arrays(moments) for _, moments in sorted(optimiser["state"].items())],
+            "groups": optimiser["param_groups"],
+            "schedule": self.schedule.state_dict(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        def tensors(arrays: dict[str, np.ndarray]) -> dict[str, Tensor]:
+            return {name: torch.tensor(array) for name, array in arrays.items()}
+
+        self.history, self.batches.epoch = state["history"], len(state["history"])
+        self.network.load_state_dict(tensors(state["network"]))
+        moments = dict(enumerate(map(tensors, state["moments"])))
+        self.optimiser.load_state_dict({"state": moments, "param_groups": state["groups"]})
+        self.schedule.load_state_dict(state["schedule"])
 
 
 def train_fallback(
-    splits: Splits, settings: FallbackSettings, augment: Augment, seed: int, progress: Progress
+    splits: Splits,
+    settings: FallbackSettings,
+    augment: Augment,
+    seed: int,
+    progress: Progress,
+    checkpoints: Checkpoints,
 ) -> tuple[Conventional, list[dict[str, Any]]]:
     """The network after its last epoch, trained on the training rows alone, and its history."""
     shape, device = splits.train.x.shape[1:], splits.train.x.device
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(generator(seed, "fallback weights").integers(2**62)))
-        network = Conventional(settings.kind_for(len(shape)), shape, len(splits.task.classes))
+        network = Conventional(settings.kind_for(len(shape)), shape, len(splits.task.classes)).to(device)
     network.fit_scaling(splits.train.x)
     batches = Epochs(splits.train, augment, settings.batch_size, seed)
     epochs = settings.epochs or max(MIN_EPOCHS, math.ceil(MIN_STEPS / len(batches)))
-    with progress.phase("Fallback", epochs) as advance, _contained():
-        module = FallbackModule(network, settings, batches, splits.validation, advance)
-        _trainer(device, epochs).fit(module, batches)
+    module = FallbackModule(network, settings, batches, splits.validation, epochs)
+    if state := checkpoints.load("fallback"):
+        module.restore(state)
+
+    with progress.phase("Fallback", epochs, batches.epoch) as advance, _contained():
+
+        def after_epoch(*_: object) -> None:
+            module.end_epoch()
+            checkpoints.save("fallback", module.progress())
+            advance(f"validation error {module.history[-1]['validation_error']:.2%}")
+
+        if batches.epoch < epochs:
+            trainer = _trainer(device, epochs - batches.epoch, LambdaCallback(on_train_epoch_end=after_epoch))
+            trainer.fit(module, batches)
     return network.to(device).eval().requires_grad_(False), module.history
 
 
-def _trainer(device: torch.device, epochs: int) -> pl.Trainer:
+def _trainer(device: torch.device, epochs: int, callback: pl.Callback) -> pl.Trainer:
     return pl.Trainer(
         accelerator=device.type,
         devices=[device.index or 0] if device.type == "cuda" else 1,
         plugins=[LightningEnvironment()],  # or Lightning would join any Slurm or torchrun job it finds
         max_epochs=epochs,
+        callbacks=[callback],
         barebones=True,
     )
 

@@ -11,7 +11,8 @@ from neuroevo.baselines.networks import run_batched
 from neuroevo.cascade.certify import Answers, Budget, certify, choose_test
 from neuroevo.cascade.choice import Option, choose_stages
 from neuroevo.cascade.guard import Guard
-from neuroevo.cascade.module import Cascade, Signature
+from neuroevo.cascade.module import Cascade
+from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import Plan
 from neuroevo.data.rows import Rows
 from neuroevo.ensemble.bank import Bank, Member
@@ -27,6 +28,7 @@ class Guarantee:
     test: str | None = None  # "harm" or "net"
     harms: int | None = None  # on the calibration rows, at the thresholds kept
     rescues: int | None = None
+    deferred_share: float | None = None  # of the calibration rows, to the fallback
     max_class_loss: float | None = None  # None without rare classes
     rare_classes: tuple[str, ...] = ()
     dropped: tuple[str, ...] = ()  # candidate stages that did not pay on the validation rows
@@ -58,16 +60,16 @@ class Parts(NamedTuple):
     @torch.no_grad()
     def outputs(self, x: Tensor) -> Tensor:
         """The whole pool's, `[models, N, outputs]`."""
-        return Bank(self.pool).to(x.device)(x)
+        return Bank(self.pool).to(x.device)(self.signature.pooled(x))
 
     @torch.no_grad()
     def answers(self, plans: Sequence[Plan], rows: Rows) -> Answers:
         """Through the very modules that will serve, so that what is certified is what runs."""
         assert self.fallback is not None
         n_classes, trusted, known = len(self.signature.classes), self.guard(rows.x), None
-        margins, right = [], []
+        margins, right, x = [], [], self.signature.pooled(rows.x)
         for stage in self.cascade(plans).evolved:
-            scores, known = stage.resume(rows.x, known)
+            scores, known = stage.resume(x, known)
             sure, margin = stage.answers(scores, n_classes)
             margins.append(torch.where(sure & trusted, margin, -torch.inf))
             right.append(scores[:, :n_classes].argmax(1) == rows.y)
@@ -88,7 +90,9 @@ def certified_cascade(
     seen, n, classes = parts.answers(candidates, validation), len(calibration), parts.signature.classes
     options = [
         Option(
-            {model: parts.pool[model].model.macs for model in plan.recipe.reads},
+            # Pooling is paid for once, like a model that every stage reads.
+            {-1: parts.signature.pooling_macs}
+            | {model: parts.pool[model].model.macs for model in plan.recipe.reads},
             plan.recipe.operations(parts.signature.n_outputs),
             margin,
             seen.fallback_right & ~right,
@@ -108,7 +112,8 @@ def certified_cascade(
         return parts.cascade([]), refusal
 
     plans = [candidates[index] for index in choice.stages]
-    setting, harms, rescues, rare = certify(parts.answers(plans, calibration), choice.settings, test, budget)
+    answers = parts.answers(plans, calibration)
+    setting, harms, rescues, rare = certify(answers, choice.settings, test, budget)
     if setting is None or choice.macs[setting] >= parts.fallback_macs:
         limit = "the budget" if rare is None else f"max_class_loss for the rare class {classes[rare]!r}"
         reason = f"no threshold that saves compute kept within {limit} on the calibration rows"
@@ -116,6 +121,7 @@ def certified_cascade(
     plans = [
         plan._replace(threshold=float(t)) for plan, t in zip(plans, choice.settings[setting], strict=True)
     ]
+    deferred = float((answers.margin < choice.settings[setting][:, None]).all(axis=0).mean())
     return parts.cascade(plans), replace(
-        refusal, certified=True, reason=None, test=test, harms=harms, rescues=rescues
+        refusal, certified=True, reason=None, test=test, harms=harms, rescues=rescues, deferred_share=deferred
     )

@@ -109,7 +109,7 @@ def check_feasible(
         rarest = min(budget.rare_classes, key=lambda label: class_rows[label])
         have, need = int(class_rows[rarest]), risk.rows_needed(budget.max_class_loss, delta)
         # One row more than needed, as a class's count in a part may round down.
-        share = (class_rows[rarest] + spare[rarest]) / (n + spare.sum())
+        share = max(class_rows[rarest] + spare[rarest], 1) / (n + spare.sum())
         wanted = max(wanted, math.ceil((need + 1) / share))
         if have < need:
             causes.append(

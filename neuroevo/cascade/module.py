@@ -1,22 +1,21 @@
 """The cascade: each stage sees only the rows that the one before deferred."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from neuroevo.cascade.guard import Guard
+from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import Plan, Stage
+from neuroevo.data.inputs import batch_size_for
 from neuroevo.ensemble.bank import Bank, Member
 from neuroevo.errors import InputError
 from neuroevo.nets.margin import margin
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from neuroevo.data.tables.encoding import TableEncoding
 
 
 class Prediction(NamedTuple):
@@ -29,17 +28,6 @@ class Prediction(NamedTuple):
     value: Tensor  # regression's answer; NaN if unanswered, and for classes
     scores: Tensor
     macs: Tensor  # what the row cost
-
-
-@dataclass(frozen=True, kw_only=True)
-class Signature:
-    """What goes in and what comes out."""
-
-    shape: tuple[int, ...]  # of one input
-    classes: tuple[str, ...]  # empty for regression
-    n_outputs: int  # of the evolved models: one more than the classes with "don't know"
-    encoding: "TableEncoding | None" = None
-    plain_images: bool = False  # whether x is an image file's pixels in 0..1
 
 
 class Cascade(nn.Module):
@@ -64,8 +52,9 @@ class Cascade(nn.Module):
                 banks.append(Bank([pool[model] for model in new]))
                 owned += new
             recipe = plan.recipe._replace(reads=tuple(owned.index(model) for model in plan.recipe.reads))
-            self.stages.append(Stage(plan._replace(recipe=recipe), banks, bool(new), signature.n_outputs))
+            self.stages.append(Stage(plan._replace(recipe=recipe), banks, bool(new), signature))
         self.fallback, self.fallback_macs = fallback, fallback_macs
+        self.report: dict[str, Any] | None = None  # the guarantee and test figures of the run that made it
         self.to(guard.low.device).eval()
 
     @property
@@ -104,15 +93,17 @@ class Cascade(nn.Module):
         macs = torch.zeros_like(stage_of)
 
         rows, known = self.guard(x).nonzero()[:, 0], None
+        seen = self.signature.pooled(_rows_of(x, rows)) if last and len(rows) else x
         for number, stage in enumerate(self.evolved):
             if not len(rows):
                 break
-            outputs, known = stage.resume(_rows_of(x, rows), known)
+            outputs, known = stage.resume(seen, known)
             sure, margins[rows] = stage.answers(outputs, n_classes)
             scores[rows] = outputs[:, : scores.shape[1]]
             macs[rows] += stage.macs
             stage_of[rows[sure]] = number
-            rows, known = rows[~sure], known[:, ~sure]
+            left = (~sure).nonzero()[:, 0]
+            rows, seen, known = rows[left], _rows_of(seen, left), known[:, left]
 
         answered = stage_of < last
         if self.fallback is not None and len(rows := (~answered).nonzero()[:, 0]):
@@ -144,6 +135,6 @@ def _rows_of(x: Tensor, rows: Tensor) -> Tensor:
     return x if len(rows) == len(x) else x.index_select(0, rows)
 
 
-def predict_batched(cascade: Cascade, x: Tensor, batch_size: int = 512) -> Prediction:
-    parts = [cascade.predict(batch) for batch in x.split(batch_size)]
+def predict_batched(cascade: Cascade, x: Tensor) -> Prediction:
+    parts = [cascade.predict(batch) for batch in x.split(batch_size_for(x))]
     return Prediction._make(torch.cat(column).cpu() for column in zip(*parts, strict=True))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from neuroevo.cascade.signature import Signature
 from neuroevo.ensemble.bank import Bank
 from neuroevo.ensemble.build import Recipe
 from neuroevo.gp.printing import format_formula
@@ -28,12 +29,14 @@ class Stage(nn.Module):
     `banks` hold the cascade's models up to this stage. The stage owns the last if `owns_last`.
     """
 
-    def __init__(self, plan: Plan, banks: Sequence[Bank], owns_last: bool, n_outputs: int) -> None:
+    def __init__(self, plan: Plan, banks: Sequence[Bank], owns_last: bool, signature: Signature) -> None:
         super().__init__()
-        self.plan, self._banks = plan, tuple(banks)
+        self.plan, self._banks, self._signature = plan, tuple(banks), signature
         self.bank = banks[-1] if owns_last else None
         # Per sample that reaches the stage; models that ran earlier are not paid for again.
-        self.macs = (self.bank.macs if self.bank else 0) + plan.recipe.operations(n_outputs)
+        self.macs = (self.bank.macs if self.bank else 0) + plan.recipe.operations(signature.n_outputs)
+        if owns_last and len(banks) == 1:
+            self.macs += signature.pooling_macs
 
     @property
     def name(self) -> str:
@@ -52,10 +55,11 @@ class Stage(nn.Module):
         return f"{self.formula}, threshold={self.threshold:.4g}, macs={self.macs}"
 
     def forward(self, x: Tensor) -> Tensor:
+        x = self._signature.pooled(x)
         return self.plan.recipe(torch.cat([bank(x) for bank in self._banks]))
 
     def resume(self, x: Tensor, known: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The scores, and every model's outputs so far, given the earlier ones' for the same rows."""
+        """The scores, and every model's outputs so far, from pooled rows and the earlier models' outputs."""
         if self.bank:
             known = self.bank(x) if known is None else torch.cat([known, self.bank(x)])
         assert known is not None

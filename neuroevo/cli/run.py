@@ -1,8 +1,10 @@
 """`neuroevo run`."""
 
 import os
+import shlex
 import sys
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import hydra
@@ -11,7 +13,6 @@ from omegaconf import DictConfig, OmegaConf
 from rich.console import Console
 
 from neuroevo import pipeline
-from neuroevo.cli import summary
 from neuroevo.cli.config import (
     CONFIG_MODULE,
     CONFIG_NAME,
@@ -22,7 +23,9 @@ from neuroevo.cli.config import (
     task_of,
 )
 from neuroevo.progress import Progress
-from neuroevo.runs.folder import claimed, new_folder, write_run
+from neuroevo.runs import summary
+from neuroevo.runs.folder import claimed, differences, new_folder, write_run
+from neuroevo.runs.storage import REPORT
 
 CERTIFYING_KEYS = ("max_added_error", "max_class_loss", "confidence", "max_stages", "split.calibration")
 
@@ -30,7 +33,7 @@ CERTIFYING_KEYS = ("max_added_error", "max_class_loss", "confidence", "max_stage
 def main(arguments: list[str]) -> None:
     flags = {argument for argument in arguments if argument.startswith("-")}
     if not flags:
-        run(composed(arguments), arguments)
+        run(composed(arguments), arguments, arguments)
         return
     # Sweeps and Hydra's other flags go through its own entry point. That reads the process's arguments,
     # and raises its errors only if the environment says so.
@@ -48,11 +51,20 @@ def main(arguments: list[str]) -> None:
 def _job(config: DictConfig) -> None:
     job = HydraConfig.get()
     if "num" in job.job:
-        config.run_dir = str(Path(job.sweep.dir, job.sweep.subdir))
-    run(config, job.overrides.task)
+        folder = Path(job.sweep.dir, job.sweep.subdir).expanduser()
+        config.run_dir = str(folder)
+        if (folder / REPORT).exists() and not differences(folder, _record(config)):
+            print(f"{folder} is already finished.")
+            return
+    run(config, job.overrides.task, sys.argv[1:])
 
 
-def run(config: DictConfig, overrides: list[str]) -> None:
+def _record(config: DictConfig) -> Any:
+    return OmegaConf.to_container(config, resolve=True)
+
+
+def run(config: DictConfig, overrides: list[str], arguments: list[str]) -> None:
+    """`overrides` are this job's, and `arguments` the whole command's."""
     settings, console, progress = settings_of(config), Console(), Progress(Console(stderr=True))
     settings.torch_device()
     if not settings.certified:
@@ -63,8 +75,12 @@ def run(config: DictConfig, overrides: list[str]) -> None:
     for note in task.notes:
         progress.say(f"Note: {note}")
     folder = Path(settings.run_dir).expanduser() if settings.run_dir else new_folder(task.name)
-    with claimed(folder):
-        result = pipeline.run(task, settings, progress)
-        write_run(folder, result, OmegaConf.to_yaml(config, resolve=True))
+    try:
+        with claimed(folder, _record(config)) as checkpoints:
+            write_run(folder, result := pipeline.run(task, settings, progress, checkpoints))
+    except (KeyboardInterrupt, SystemExit, OSError):
+        again = [*arguments, *([] if settings.run_dir else [f"run_dir={folder}"])]
+        progress.say(f"To continue: neuroevo run {shlex.join(again)}")
+        raise
     summary.show(result.report, console)
     console.print(f"Saved in {folder}", markup=False, highlight=False, soft_wrap=True)

@@ -29,7 +29,7 @@ class Augment:
     def active(self) -> bool:
         return bool(self.shift or self.rotate or self.stretch or self.flip)
 
-    def check(self, shape: torch.Size) -> None:
+    def check(self, shape: tuple[int, ...]) -> None:
         if self.active and len(shape) != 3:
             raise InputError("The augment settings are for images, and these inputs are vectors.")
         if self.active and self.shift >= min(shape[1:]):
@@ -54,7 +54,8 @@ class Augment:
         if not (self.rotate or self.stretch):
             left, up = np.round(left), np.round(up)
         maps = np.array([[across * cos, -across * sin, left], [down * sin, down * cos, up]])
-        maps = (maps * 2 / np.array([width, height])[:, None, None]).transpose(2, 0, 1)
+        # From pixels to shares of the image, so that a map also fits a pooled copy of it.
+        maps = maps.transpose(2, 0, 1) * [width / 2, height / 2, 1] / [[width / 2], [height / 2]]
         return torch.as_tensor(np.ascontiguousarray(maps), dtype=like.dtype, device=like.device)
 
 
@@ -67,8 +68,8 @@ def moved(x: Tensor, maps: Tensor) -> Tensor:
 
 @lru_cache(maxsize=4)
 def _pixels(height: int, width: int, device: torch.device) -> Tensor:
-    """`[3, pixels]`: each pixel's column and row, counted from the centre, and 1."""
+    """`[3, pixels]`: each pixel's column and row, from -1 to 1 across the image, and 1."""
     rows, columns = torch.meshgrid(
-        *(torch.arange(size) - (size - 1) / 2 for size in (height, width)), indexing="ij"
+        *((2 * torch.arange(size) + 1) / size - 1 for size in (height, width)), indexing="ij"
     )
     return torch.stack([columns, rows, torch.ones(height, width)]).flatten(1).to(device)

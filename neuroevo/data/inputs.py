@@ -29,6 +29,11 @@ class InputProfile:
         return self.neighbours[inputs, rng.integers(self.neighbours.shape[1], size=len(inputs))]
 
 
+def batch_size_for(x: Tensor) -> int:
+    """Rows to give a conventional network at once; few enough that large images fit in memory."""
+    return int(np.clip(2**21 // x.shape[1:].numel(), 1, 256))
+
+
 def significance(x: Tensor) -> np.ndarray:
     """`[inputs]`, from 0 to 1.
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuroevo.errors import check_choice, check_range
 from neuroevo.ensemble.families import FAMILIES
+from neuroevo.errors import check_choice, check_range
 from neuroevo.evolve.arena import score
 from neuroevo.evolve.objectives import Objective
 from neuroevo.gp import formula

@@ -22,8 +22,8 @@ from neuroevo.ensemble.combiner import EnsembleSettings
 from neuroevo.errors import InputError, check_choice
 from neuroevo.evolve.objectives import ObjectiveSettings
 from neuroevo.evolve.search import SearchSettings
-from neuroevo.progress import Progress
 from neuroevo.settings import DESIGNERS, TUNERS, Settings
+from neuroevo.steps import Job
 
 
 class _Evolved(BaseEstimator):
@@ -79,7 +79,7 @@ class _Evolved(BaseEstimator):
         )
         splitter = Splitter(task, settings.split)
         splits = splitter.splits(splitter.parts(calibrate=False, test=False)).to(settings.torch_device())
-        fitted = pipeline.fit(splits, settings, Progress())
+        fitted = pipeline.fit(Job(splits, settings))
         self.model_, self.history_ = fitted.cascade.cpu(), fitted.history
         self.formula_ = self.model_.evolved[0].formula
         return self

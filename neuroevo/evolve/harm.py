@@ -61,4 +61,4 @@ def deferred_share(margins: Tensor, wrong: Tensor, allowed: float) -> Tensor:
     mistakes = rows * torch.sigmoid(intercept + slope * at)
     spent_above = mistakes.sum(1, keepdim=True) - mistakes.cumsum(1)
     answered = ((allowed * margins.shape[1] - spent_above) / mistakes.clamp(min=1e-30)).clamp(0, 1)
-    return 1 - (rows * answered).sum(1) / margins.shape[1]
+    return (1 - (rows * answered).sum(1) / margins.shape[1]).clamp(min=0)

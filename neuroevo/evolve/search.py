@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from neuroevo.checkpoints import Checkpoints
 from neuroevo.data.augment import Augment
 from neuroevo.data.inputs import InputProfile
 from neuroevo.data.instance_selection import InstanceSelection
@@ -20,7 +21,7 @@ from neuroevo.evolve.roles import Brief, Designer, Tuner
 from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.evolve.tuners.mutation import MutationTuner
 from neuroevo.nets.graph import Graph
-from neuroevo.progress import Progress
+from neuroevo.progress import Advance, Progress
 from neuroevo.seeds import generator
 
 LARGE = 5_000_000  # training values, from which one long search does better than several short ones
@@ -62,7 +63,7 @@ class SearchSettings:
         check_range("search.input_cost", self.input_cost, 0)
 
     def effort(self, tuner: Tuner, train: Rows, taught: bool) -> tuple[int, int, int]:
-        """Population, generations and restarts. Nets `taught` by a fallback overfit less, and need no restarts."""
+        """Population, generations and restarts. Nets `taught` by a fallback need no restarts."""
         large = train.x.numel() >= LARGE
         if isinstance(tuner, MutationTuner):
             automatic = 150, 300, 1
@@ -158,20 +159,40 @@ class Searches:
         )
         return None if selection.takes_all_rows else selection
 
-    def run(self, progress: Progress) -> Found:
+    def run(self, progress: Progress, checkpoints: Checkpoints) -> Found:
         _, generations, restarts = self.settings.effort(self.tuner, self.train, self.goal.lessons is not None)
         both = isinstance(self.designer, BothSettings)
         designers = ([self.designer.ga, self.designer.gp] if both else [self.designer]) * restarts
-        graphs, history, evaluations = [], [], 0
         with progress.phase("Evolution", len(designers) * (generations + 1)) as advance:
-            for index, designer in enumerate(designers):
-                evolution = self.evolution(designer, index)
-                while evolution.generation < generations:
-                    row = evolution.step()
-                    history.append({"part": f"{DESIGNERS[type(designer)][0]} {index + 1}", **row})
-                    advance(f"best {row['best_macs']:,} edges, validation loss {row['validation_loss']:.4f}")
-                champions = evolution.finish()
-                advance(f"{len(champions)} champions, up to {max(graph.macs for graph in champions):,} edges")
-                graphs += [graph.reading_raw(self.profile.centre, self.profile.scale) for graph in champions]
-                evaluations += evolution.arena.evaluations
-        return Found(graphs, history, evaluations)
+            states = [
+                self._search(designer, index, advance, checkpoints)
+                for index, designer in enumerate(designers)
+            ]
+        centre, scale = self.profile.centre, self.profile.scale
+        return Found(
+            [Graph(**graph).reading_raw(centre, scale) for state in states for graph in state["champions"]],
+            [row for state in states for row in state["history"]],
+            sum(state["evaluations"] for state in states),
+        )
+
+    def _search(
+        self, designer: Any, index: int, advance: Advance, checkpoints: Checkpoints
+    ) -> dict[str, Any]:
+        """Run one search to its end, from wherever it stood, and give its last saved state."""
+        name, evolution = f"search{index + 1}", self.evolution(designer, index)
+        state = checkpoints.load(name) or {"history": []}
+        history = state["history"]
+        if "evolution" in state:
+            evolution.load_state_dict(state["evolution"])
+        for generation in range(evolution.generations):
+            if generation == len(history):
+                history.append({"part": f"{DESIGNERS[type(designer)][0]} {index + 1}", **evolution.step()})
+                checkpoints.save(name, {"history": history, "evolution": evolution.state_dict()})
+            row = history[generation]
+            advance(f"best {row['best_macs']:,} edges, validation loss {row['validation_loss']:.4f}")
+        if "champions" not in state:
+            champions = [graph.state_dict() for graph in evolution.finish()]
+            state = {"history": history, "champions": champions, "evaluations": evolution.arena.evaluations}
+            checkpoints.save(name, state)
+        advance(f"{len(state['champions'])} champions")
+        return state

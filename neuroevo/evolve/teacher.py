@@ -5,6 +5,7 @@ fallback's opinion, doubts included. The views are scored once, as the fallback 
 """
 
 from collections.abc import Callable
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +13,10 @@ import torch
 from torch import Tensor
 
 from neuroevo.data.augment import Augment, moved
+from neuroevo.data.inputs import batch_size_for
+from neuroevo.progress import Progress
 
-LESSONS, MAX_VIEWS = 360_000, 64
+LESSONS, MAX_VIEWS, MAX_MACS = 360_000, 64, 10**12
 
 
 class Lessons(NamedTuple):
@@ -29,12 +32,20 @@ class Lessons(NamedTuple):
 
 @torch.no_grad()
 def prepare_lessons(
-    fallback: Callable[[Tensor], Tensor], x: Tensor, augment: Augment, rng: np.random.Generator
+    fallback: Callable[[Tensor], Tensor],
+    macs: int,
+    x: Tensor,
+    augment: Augment,
+    rng: np.random.Generator,
+    progress: Progress,
 ) -> Lessons:
-    batches = x.split(256)
-    if not augment.active:
-        return Lessons(torch.cat([fallback(batch) for batch in batches])[None], None)
-    views = min(max(LESSONS // len(x), 1), MAX_VIEWS)
-    maps = augment.maps(views * len(x), x, rng).view(views, len(x), 2, 3)
-    scores = [fallback(moved(*pair)) for view in maps for pair in zip(batches, view.split(256), strict=True)]
+    views = int(np.clip(min(LESSONS, MAX_MACS // macs) // len(x), 1, MAX_VIEWS)) if augment.active else 1
+    maps = augment.maps(views * len(x), x, rng).view(views, len(x), 2, 3) if augment.active else None
+    size, scores = batch_size_for(x), []
+    starts = range(0, len(x), size)
+    with progress.phase("Lessons", views * len(starts)) as advance:
+        for view, start in product(range(views), starts):
+            batch = x[start : start + size]
+            scores.append(fallback(batch if maps is None else moved(batch, maps[view, start : start + size])))
+            advance("the fallback scores the training rows")
     return Lessons(torch.cat(scores).view(views, len(x), -1), maps)

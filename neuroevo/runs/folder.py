@@ -1,26 +1,29 @@
 """The run folder. One process writes it, each file appears whole, and report.json comes last."""
 
 import json
-import os
 import secrets
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import yaml
 from filelock import FileLock, Timeout
 from safetensors.torch import save
 
+from neuroevo.checkpoints import Checkpoints, write_whole
 from neuroevo.errors import InputError
-from neuroevo.runs.storage import model_files
+from neuroevo.runs.storage import REPORT, model_files
 from neuroevo.runs.tables import history_csv, outcomes_csv
 
 if TYPE_CHECKING:
     from neuroevo.pipeline import Result
 
-REPORT, CONFIG, LOCK = "report.json", "config.yaml", ".neuroevo.lock"
-SAMPLE_ROWS = 256
+CONFIG, UNFINISHED = "config.yaml", "unfinished"
+FREE_TO_CHANGE = ("run_dir", "data_dir", "task.data_dir", "task.download")  # the data itself is compared
+SAMPLE_ROWS, SAMPLE_VALUES = 256, 2_000_000
 
 
 def new_folder(name: str, parent: Path = Path("outputs")) -> Path:
@@ -28,46 +31,80 @@ def new_folder(name: str, parent: Path = Path("outputs")) -> Path:
     return parent / f"{datetime.now():%Y%m%d-%H%M%S}-{name[:40]}-{secrets.token_hex(3)}"
 
 
-@contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Hold `folder` for one run. It must be new, empty, or left by a run that did not finish."""
+def differences(folder: Path, config: Mapping[str, Any]) -> list[str]:
+    """Each setting in which `config` departs from the one that `folder` records."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if (folder / REPORT).exists():
-            raise InputError(
-                f"{folder} holds a finished run, which is never overwritten. Set another run_dir."
-            )
-        if any(folder.iterdir()) and not (folder / LOCK).exists():
-            raise InputError(f"{folder} holds other files. Set run_dir to a new or empty folder.")
-        lock = FileLock(folder / LOCK)
+        before, now = _flat(yaml.safe_load((folder / CONFIG).read_bytes())), _flat(config)
+    except (yaml.YAMLError, AttributeError):
+        raise InputError(f"{folder / CONFIG} is damaged. Set another run_dir.") from None
+    return [
+        f"{key} was {before.get(key)}, and is now {now.get(key)}"
+        for key in {**before, **now}
+        if before.get(key) != now.get(key) and key not in FREE_TO_CHANGE
+    ]
+
+
+def _flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+@contextmanager
+def claimed(folder: Path, config: Mapping[str, Any]) -> Iterator[Checkpoints]:
+    """Hold `folder` for one run. It must be new, empty, or an unfinished run with the same settings."""
+    progress, is_new = folder / UNFINISHED, not folder.exists()
+    try:
+        _check_open(folder)
+        progress.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(progress / "lock")
         lock.acquire(blocking=False)
     except Timeout:
         raise InputError(f"Another run is writing to {folder}. Set another run_dir.") from None
     except OSError as error:
         raise InputError(f"Cannot write to run_dir={folder}: {error.strerror}.") from None
     try:
-        yield
+        _check_open(folder)  # again, as the run that held the lock may just have finished
+        if _has_progress(folder) and (changed := differences(folder, config)):
+            raise InputError(
+                f"{folder} holds an unfinished run with other settings: {'; '.join(changed[:4])}. "
+                "Repeat its settings to continue it, or set another run_dir."
+            )
+        write_whole(
+            folder / CONFIG, yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True).encode()
+        )
+        yield Checkpoints(progress)
     finally:
-        (folder / LOCK).unlink(missing_ok=True)
+        finished = (folder / REPORT).exists()
+        if finished or not _has_progress(folder):
+            if not finished:
+                (folder / CONFIG).unlink(missing_ok=True)
+            shutil.rmtree(progress, ignore_errors=True)
+            if is_new:
+                with suppress(OSError):
+                    folder.rmdir()  # only if the run left nothing
         lock.release()
-        with suppress(OSError):
-            folder.rmdir()  # only if the run left nothing
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+def _check_open(folder: Path) -> None:
+    if (folder / REPORT).exists():
+        raise InputError(f"{folder} holds a finished run, which is never overwritten. Set another run_dir.")
+    ours = (folder / UNFINISHED / "lock").exists() or _has_progress(folder)
+    if not ours and any(path.is_file() for path in folder.rglob("*")):
+        raise InputError(f"{folder} holds other files. Set run_dir to a new or empty folder.")
 
 
-def write_run(folder: Path, result: "Result", config: str) -> None:
+def _has_progress(folder: Path) -> bool:
+    return any((folder / UNFINISHED).glob("*digest.safetensors"))
+
+
+def write_run(folder: Path, result: "Result") -> None:
+    x = result.splits.validation.x
+    sample = x[: min(SAMPLE_ROWS, max(1, SAMPLE_VALUES // x[0].numel()))]
     files = {
-        CONFIG: config.encode(),
         **model_files(result.cascade),
-        "sample.safetensors": save({"x": result.splits.validation.x[:SAMPLE_ROWS].cpu().contiguous()}),
+        "sample.safetensors": save({"x": sample.cpu().contiguous()}),
         "history.csv": history_csv(result.history),
         "test_results.csv": outcomes_csv(result.outcomes, result.cascade.classes),
         REPORT: json.dumps(result.report, indent=1, allow_nan=False).encode(),

@@ -39,9 +39,10 @@ def outcomes_on_test(
         return pd.DataFrame({**columns, "fallback": answer(run_batched(cascade.fallback, test.x))})
 
     x, y = splits.fitting_rows()
+    x = cascade.signature.pooled(x)
     kept = slice(None, None, -(-x.numel() // MAX_LINEAR_VALUES))
     linear = Bank([Member("linear", fit_family("linear", x[kept], y[kept], n_classes))]).to(x.device)
-    columns["linear"] = answer(linear(test.x)[0])
+    columns["linear"] = answer(linear(cascade.signature.pooled(test.x))[0])
     if test.last_value is not None:
         columns["last_value"] = test.last_value
     if ensembles:

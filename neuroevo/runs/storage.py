@@ -1,19 +1,26 @@
 """The saved model: its structure as JSON and its numbers as safetensors. Loading executes nothing."""
 
+import hashlib
 import json
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save
-from torch import Tensor
+from safetensors.torch import load as load_bytes
+from safetensors.torch import save
+from torch import Tensor, nn
 
+from neuroevo.baselines.custom import Frozen, Reading, restore
 from neuroevo.baselines.networks import Conventional
 from neuroevo.cascade.guard import Guard
-from neuroevo.cascade.module import Cascade, Signature
+from neuroevo.cascade.module import Cascade
+from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import Plan
 from neuroevo.ensemble.bank import Member
 from neuroevo.ensemble.build import Recipe
@@ -23,28 +30,37 @@ from neuroevo.gp import tree
 from neuroevo.gp.formula import check_formula
 from neuroevo.nets.activations import NAMES
 from neuroevo.nets.graph import Graph
+from neuroevo.nets.pooling import Pooling
 
 FORMAT = 1
-STRUCTURE, NUMBERS = "model.json", "model.safetensors"
+STRUCTURE, NUMBERS, REPORT = "model.json", "model.safetensors", "report.json"
 
 
 def model_files(cascade: Cascade) -> dict[str, bytes]:
     signature, fallback, members = cascade.signature, cascade.fallback, cascade.members
     groups = {"guard": cascade.guard.state_dict()}
     groups |= {f"models.{index}": _tensors_of(member.model) for index, member in enumerate(members)}
-    described = None
-    if fallback is not None:
-        assert isinstance(fallback, Conventional)
-        groups["fallback"], described = (
-            fallback.state_dict(),
-            {"kind": fallback.kind, "macs": cascade.fallback_macs},
-        )
+    described: dict[str, Any] | None = None
+    if isinstance(fallback, Conventional):
+        groups["fallback"] = fallback.state_dict()
+        described = {"kind": fallback.kind, "macs": cascade.fallback_macs, "trained_on": fallback.trained_on}
+    elif isinstance(fallback, Frozen):
+        # A model that came as an object can only come back as one, so its weights would be of no use here.
+        groups |= {
+            "probe": fallback.probe,
+            "fallback": fallback.model.state_dict() if fallback.reading.model else {},
+        }
+        described = {"kind": "custom", "macs": cascade.fallback_macs, "reading": asdict(fallback.reading)}
+    elif fallback is not None:
+        raise InputError(f"A fallback of type {type(fallback).__name__} cannot be saved; use fit_cascade.")
     structure = {
         "format": FORMAT,
         "input_shape": signature.shape,
         "classes": signature.classes,
         "n_outputs": signature.n_outputs,
         "encoding": signature.encoding.to_json() if signature.encoding else None,
+        "plain_images": signature.plain_images,
+        "pooling": signature.pooling and signature.pooling._asdict(),
         "activations": NAMES,
         "models": [{"name": name, "kind": getattr(model, "kind", "graph")} for name, model in members],
         "stages": [_stage_to_json(stage.plan) for stage in cascade.evolved],
@@ -55,53 +71,102 @@ def model_files(cascade: Cascade) -> dict[str, bytes]:
         for group, named in groups.items()
         for name, t in named.items()
     }
-    return {NUMBERS: save(tensors), STRUCTURE: json.dumps(structure, indent=1).encode()}
+    numbers = save(tensors)
+    structure["numbers_sha256"] = hashlib.sha256(numbers).hexdigest()
+    return {NUMBERS: numbers, STRUCTURE: json.dumps(structure, indent=1).encode()}
 
 
-def load(run_dir: str | Path) -> Cascade:
-    """The model of a finished run, on the CPU and in eval mode."""
+def load(
+    run_dir: str | Path,
+    fallback: nn.Module | None = None,
+    trust_code: bool = False,
+    *,
+    stages_only: bool = False,
+) -> Cascade:
+    """The model of a finished run, on the CPU and in eval mode.
+
+    A custom fallback is not built from the folder unless `trust_code` allows it, since that imports and calls
+    whatever the folder names. Else pass it as `fallback`, or leave it out with `stages_only`.
+    """
     folder = Path(run_dir).expanduser()
-    if not (folder / STRUCTURE).is_file():
-        raise InputError(f"{folder} has no {STRUCTURE}, so it is not the folder of a finished run.")
+    if not (folder / REPORT).is_file():
+        raise InputError(f"{folder} has no {REPORT}, so it is not the folder of a finished run.")
+    with _reading(folder):
+        structure = json.loads((folder / STRUCTURE).read_bytes())
+        written = int(structure["format"])
+    if written > FORMAT:
+        raise InputError(
+            f"{folder} has format {written}, and this neuroevo reads up to {FORMAT}. Upgrade it."
+        )
+
+    with _reading(folder):
+        numbers = (folder / NUMBERS).read_bytes()
+        if hashlib.sha256(numbers).hexdigest() != structure["numbers_sha256"]:
+            raise ValueError(f"{NUMBERS} does not match its checksum")
+        tensors, signature = load_bytes(numbers), _signature(structure)
+        members = [
+            Member(
+                entry["name"],
+                _model(
+                    entry["kind"], _group(tensors, f"models.{index}"), signature, structure["activations"]
+                ),
+            )
+            for index, entry in enumerate(structure["models"])
+        ]
+        plans = [_stage_from_json(stage) for stage in structure["stages"]]
+        cascade = Cascade(signature, Guard(**_group(tensors, "guard")), members, plans).requires_grad_(False)
+        cascade.report = json.loads((folder / REPORT).read_bytes())
+        described = None if stages_only else structure["fallback"]
+        reading = Reading(**described["reading"]) if described and described["kind"] == "custom" else None
+        if described:
+            cascade.fallback_macs = int(described["macs"])
+        if described and not reading:
+            cascade.fallback = _built_in(described, signature, _group(tensors, "fallback"))
+    if reading:
+        cascade.fallback = restore(
+            reading, fallback, trust_code, _group(tensors, "fallback"), _group(tensors, "probe")
+        )
+    elif fallback is not None:
+        raise InputError(f"The run in {folder} was not certified against a custom fallback; do not pass one.")
+    return cascade
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
     try:
-        structure = json.loads((folder / STRUCTURE).read_text(encoding="utf-8"))
-        if (written := structure["format"]) <= FORMAT:
-            return _cascade(structure, load_file(folder / NUMBERS))
+        yield
     except (ValueError, LookupError, TypeError, RuntimeError, OSError, SafetensorError) as error:
         raise InputError(
-            f"The model in {folder} is damaged ({error!r:.200}). Restore it, or run again."
+            f"The model in {folder} is damaged ({error!s:.200}). Restore it, or run again."
         ) from error
-    raise InputError(
-        f"{folder} has format {written}, and this neuroevo reads up to {FORMAT}. Upgrade neuroevo."
-    )
 
 
-def _cascade(structure: dict[str, Any], tensors: dict[str, Tensor]) -> Cascade:
-    def group(prefix: str) -> dict[str, Tensor]:
-        return {name[len(prefix) + 1 :]: t for name, t in tensors.items() if name.startswith(f"{prefix}.")}
+def _group(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name[len(prefix) + 1 :]: t for name, t in tensors.items() if name.startswith(f"{prefix}.")}
 
+
+def _signature(structure: dict[str, Any]) -> Signature:
     encoding = None
     if structure["encoding"]:
         from neuroevo.data.tables.encoding import TableEncoding  # pandas is slow to import
 
         encoding = TableEncoding.from_json(structure["encoding"])
-    shape, classes = tuple(structure["input_shape"]), tuple(structure["classes"])
-    signature = Signature(shape=shape, classes=classes, n_outputs=structure["n_outputs"], encoding=encoding)
-    members = [
-        Member(
-            entry["name"],
-            _model(entry["kind"], group(f"models.{index}"), signature, structure["activations"]),
-        )
-        for index, entry in enumerate(structure["models"])
-    ]
-    fallback, macs = None, 0
-    if described := structure["fallback"]:
-        with torch.device("meta"):  # no first weights are drawn, so the caller's generator is left alone
-            fallback, macs = Conventional(described["kind"], shape, len(classes)), described["macs"]
-        fallback.load_state_dict(group("fallback"), assign=True)
-        fallback.requires_grad_(False)
-    plans = [_stage_from_json(stage) for stage in structure["stages"]]
-    return Cascade(signature, Guard(**group("guard")), members, plans, fallback, macs)
+    return Signature(
+        shape=tuple(structure["input_shape"]),
+        classes=tuple(structure["classes"]),
+        n_outputs=structure["n_outputs"],
+        encoding=encoding,
+        plain_images=structure["plain_images"],
+        pooling=structure["pooling"] and Pooling(**structure["pooling"]),
+    )
+
+
+def _built_in(described: dict[str, Any], signature: Signature, weights: dict[str, Tensor]) -> Conventional:
+    with torch.device("meta"):  # no first weights are drawn, so the caller's generator is left alone
+        network = Conventional(described["kind"], signature.shape, len(signature.classes))
+    network.load_state_dict(weights, assign=True)
+    network.trained_on = described["trained_on"]
+    return network.requires_grad_(False).eval()
 
 
 def _tensors_of(model: Model) -> dict[str, Tensor]:
@@ -116,7 +181,7 @@ def _model(kind: str, tensors: dict[str, Tensor], signature: Signature, activati
     if kind != "graph":
         return KINDS[kind](**tensors)
     return Graph.from_edges(
-        math.prod(signature.shape),
+        signature.n_inputs,
         signature.n_outputs,
         source=tensors["source"].numpy(),
         target=tensors["target"].numpy(),

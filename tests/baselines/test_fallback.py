@@ -4,6 +4,7 @@ import torch
 from neuroevo.baselines.networks import Conventional
 from neuroevo.baselines.settings import FallbackSettings
 from neuroevo.baselines.training import train_fallback
+from neuroevo.checkpoints import Checkpoints
 from neuroevo.data.augment import Augment
 from neuroevo.data.splits import SplitSettings, Splitter
 from neuroevo.nets.macs import count_macs
@@ -32,7 +33,9 @@ def test_it_trains_on_fewer_rows_than_a_batch_and_only_on_the_training_part(blob
             seen.extend(map(tuple, x.tolist()))
             return x
 
-    network, history = train_fallback(splits, FallbackSettings(epochs=30), Watch(), 0, Progress())
+    network, history = train_fallback(
+        splits, FallbackSettings(epochs=30), Watch(), 0, Progress(), Checkpoints()
+    )
     assert set(seen) == set(map(tuple, splits.train.x.tolist()))
     assert torch.equal(network(splits.train.x).argmax(1), splits.train.y)
     assert len(history) == 30

@@ -4,7 +4,7 @@ from torch import nn
 
 from neuroevo import Cascade, Graph, InputError
 from neuroevo.cascade.guard import Guard
-from neuroevo.cascade.module import Signature
+from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import LARGEST_DECIDES, Plan
 from neuroevo.ensemble.bank import Member
 from neuroevo.ensemble.build import Recipe

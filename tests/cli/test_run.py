@@ -65,7 +65,7 @@ def test_a_finished_run_and_a_strangers_files_are_never_overwritten(digits_run, 
 def test_two_runs_never_share_a_folder():
     first, second = new_folder("digits"), new_folder("digits")
     assert first != second
-    with claimed(first), pytest.raises(neuroevo.InputError, match="Another run"), claimed(first):
+    with claimed(first, {}), pytest.raises(neuroevo.InputError, match="Another run"), claimed(first, {}):
         pass
 
 

@@ -50,13 +50,14 @@ def _cascade(report: dict[str, Any], table: Table) -> list[str]:
 
     ratio, timing, energy = test["mac_ratio"], report["latency"][-1], report["energy"]
     left = stages[-1]["deferred"] if stages else test["samples"]
+    speed = timing["fallback_seconds"] / timing["cascade_seconds"]
+    thrift = energy["fallback_joules"] / energy["cascade_joules"]
     wrong, n = sum(stage["wrong"] for stage in stages), test["samples"]
     lines = [
         f"Compute: {_against(ratio, 'fewer', 'more')} MACs than the fallback, "
         f"{1 - 1 / ratio:.1%} saved (counted).",
-        f"Time at batch {timing['batch_size']}: "
-        f"{_against(timing['fallback_seconds'] / timing['cascade_seconds'], 'faster', 'slower')} (measured). "
-        f"Energy: {_against(energy['fallback_joules'] / energy['cascade_joules'], 'less', 'more')} (modelled).",
+        f"Time at batch {timing['batch_size']}: {_against(speed, 'faster', 'slower')} (measured). "
+        f"Energy: {_against(thrift, 'less', 'more')} (modelled).",
         f"Evolved stages: accuracy {1 - wrong / n:.2%}, completeness {1 - left / n:.2%}.",
         f"Added error on the test set: {100 * test['added_error']:+.2f} points.",
         *_guarantee(report["guarantee"], bool(stages)),

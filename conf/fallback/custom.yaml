@@ -1,0 +1,5 @@
+kind: custom
+model:
+  _target_: ???
+transform:
+  _target_: null

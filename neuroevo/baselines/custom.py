@@ -1,0 +1,199 @@
+"""A user's own trained network as the fallback."""
+
+import math
+import pickle
+import pkgutil
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from neuroevo.baselines.settings import FallbackSettings
+from neuroevo.errors import InputError
+
+PROBE_ROWS = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How the model's outputs become a logit for each of the task's classes."""
+
+    columns: list[int]  # the model's output for each class
+    probabilities: bool
+    threshold: float  # for a model with one output: the probability from which the second class is chosen
+    # How to build the model and its transform, as {_target_, arguments}; None if they came as objects.
+    model: dict[str, Any] | None = None
+    transform: dict[str, Any] | None = None
+
+
+class Frozen(nn.Module):
+    """The user's transform and model, always in eval mode and without gradients.
+
+    `probe` holds a few inputs and their scores, by which a model passed in later is known to be the same.
+    """
+
+    def __init__(
+        self, model: nn.Module, transform: Callable[[Tensor], Tensor] | None, reading: Reading
+    ) -> None:
+        super().__init__()
+        self.model, self.transform, self.reading = model, transform, reading
+        self.probe: dict[str, Tensor] = {}
+        self.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    @torch.no_grad()
+    def raw(self, x: Tensor) -> Tensor:
+        outputs = self.model(x if self.transform is None else self.transform(x))
+        outputs = getattr(outputs, "logits", outputs)
+        if not isinstance(outputs, Tensor) or outputs.ndim not in (1, 2):
+            found = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+            raise InputError(f"The fallback must give scores of shape [N, classes], not {found}.")
+        return (outputs if outputs.ndim == 2 else outputs[:, None]).to(x.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        scores, reading = self.raw(x), self.reading
+        if scores.shape[1] == 1:
+            if reading.probabilities:
+                scores = scores.clamp(min=1e-30).log() - (1 - scores).clamp(min=1e-30).log()
+            lead = (scores - math.log(reading.threshold / (1 - reading.threshold))) / 2
+            scores = torch.cat([-lead, lead], dim=1)
+        elif reading.probabilities:
+            scores = scores.clamp(min=1e-30).log()
+        return scores[:, reading.columns]
+
+
+def build(spec: Any) -> Any:
+    """Call a `_target_` with the other entries as its arguments. This runs the user's code."""
+    if isinstance(spec, list):
+        return [build(item) for item in spec]
+    if not isinstance(spec, dict) or "_target_" not in spec:
+        return spec
+    arguments = {name: build(value) for name, value in spec.items() if name != "_target_"}
+    try:
+        return spec["_target_"] and pkgutil.resolve_name(spec["_target_"])(**arguments)
+    except Exception as error:
+        raise InputError(f"Could not build {spec['_target_']}: {type(error).__name__}: {error}") from error
+
+
+def prepare(settings: FallbackSettings, classes: Sequence[str], x: Tensor) -> Frozen:
+    """Build the model, and find from its outputs on the rows `x` how to read them."""
+    model, transform = build(settings.model), build(settings.transform)
+    if not isinstance(model, nn.Module):
+        raise InputError(f"fallback.model must be a torch.nn.Module, not {type(model).__name__}.")
+    if settings.weights:
+        _load_weights(model, Path(settings.weights).expanduser())
+    specs = [spec if isinstance(spec, dict) else None for spec in (settings.model, settings.transform)]
+    threshold = settings.threshold or 0.5
+    reading = Reading(
+        columns=[], probabilities=False, threshold=threshold, model=specs[0], transform=specs[1]
+    )
+    frozen = Frozen(model, transform, reading).to(x.device)
+
+    outputs = _tried(frozen.raw, x[:128])
+    if settings.threshold is not None and outputs.shape[1] > 1:
+        raise InputError(
+            f"fallback.threshold is for a model with one output; this one has {outputs.shape[1]}."
+        )
+    names = list(classes) if settings.classes is None else [str(name) for name in settings.classes]
+    if len(names) != max(outputs.shape[1], 2):
+        raise InputError(
+            f"The fallback has {outputs.shape[1]} outputs for {len(names)} classes. "
+            "List the class of each output, in order, in fallback.classes."
+        )
+    if missing := [name for name in classes if name not in names]:
+        raise InputError(f"fallback.classes lacks {missing[0]!r}; the task's classes are {list(classes)}.")
+    in_range = bool(((outputs >= 0) & (outputs <= 1)).all())
+    looks_so = in_range and (outputs.shape[1] == 1 or bool(((outputs.sum(1) - 1).abs() < 1e-3).all()))
+    frozen.reading = replace(
+        reading,
+        columns=[names.index(name) for name in classes],
+        probabilities=looks_so if settings.probabilities is None else settings.probabilities,
+    )
+    frozen.probe = {"x": x[:PROBE_ROWS].cpu(), "scores": frozen(x[:PROBE_ROWS]).cpu()}
+    return frozen
+
+
+def restore(
+    reading: Reading,
+    model: nn.Module | None,
+    trust_code: bool,
+    weights: dict[str, Tensor],
+    probe: dict[str, Tensor],
+) -> Frozen:
+    """A saved run's fallback: the caller's `model`, or the one that `reading` names if that is trusted."""
+    transform = None
+    if model is None:
+        if not (reading.model and trust_code):
+            targets = " and ".join(
+                re.findall(r"'_target_': '([^']*)'", str([reading.model, reading.transform]))
+            )
+            trust = f", or set trust_code=true to import and call {targets}" if reading.model else ""
+            raise InputError(f"This run has a custom fallback. Pass the model to neuroevo.load{trust}.")
+        model, transform = build(reading.model), build(reading.transform)
+        _fit_weights(model, weights, "the run")
+    frozen = Frozen(model, transform, reading)
+    frozen.probe, expected = probe, probe["scores"]
+    scores = _tried(frozen, probe["x"].to(next(frozen.parameters(), expected).device)).cpu()
+    if not torch.allclose(scores, expected, atol=0.01 * float(expected.std()), rtol=0.01):
+        raise InputError(
+            "This fallback does not give the scores of the one that was certified. Pass the same model "
+            "with the same weights and, if it had a transform, as nn.Sequential(transform, model)."
+        )
+    return frozen
+
+
+def check_better_than_chance(predicted: np.ndarray, labels: np.ndarray) -> None:
+    """By mean recall, on which any guess scores 1 / classes, however uneven they are."""
+    counts = np.bincount(labels)
+    recalls = np.bincount(labels, predicted == labels)[counts > 0] / counts[counts > 0]
+    chance = 1 / len(recalls)
+    doubt = math.sqrt(chance * (1 - chance) * np.sum(1 / counts[counts > 0])) / len(recalls)
+    if recalls.mean() <= chance + 2 * doubt:
+        raise InputError(
+            f"The fallback is no better than chance on the validation rows (mean recall {recalls.mean():.1%}, "
+            f"chance {chance:.1%}). Check fallback.weights, fallback.transform and the order in fallback.classes."
+        )
+
+
+def _tried(model: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    try:
+        return model(x)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"The fallback fails on inputs of shape {list(x.shape)}: {str(error)[:300]}. "
+            "Give it a transform from those to what it expects."
+        ) from error
+
+
+def _load_weights(model: nn.Module, path: Path) -> None:
+    if not path.is_file():
+        raise InputError(f"There is no file fallback.weights={path}.")
+    try:
+        state = (
+            load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        )
+        state = state.get("state_dict", state)  # Lightning's checkpoints wrap it
+    except (pickle.UnpicklingError, SafetensorError, EOFError, AttributeError, RuntimeError) as error:
+        raise InputError(
+            f"{path} is not a state dict. Save one with torch.save(model.state_dict(), ...)."
+        ) from error
+    _fit_weights(model, state, str(path))
+
+
+def _fit_weights(model: Any, state: dict[str, Tensor], origin: str) -> None:
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(f"The weights in {origin} do not fit the model: {cause}") from None

@@ -1,0 +1,20 @@
+"""The steps of `pipeline.py`: each takes what it needs from the run's settings to the components."""
+
+from neuroevo.steps.checks import check
+from neuroevo.steps.fallback import Fallback, get_fallback
+from neuroevo.steps.job import History, Job
+from neuroevo.steps.pool import Pool, combine, fill_pool, refit_families
+from neuroevo.steps.stages import assemble
+
+__all__ = [
+    "Fallback",
+    "History",
+    "Job",
+    "Pool",
+    "assemble",
+    "check",
+    "combine",
+    "fill_pool",
+    "get_fallback",
+    "refit_families",
+]

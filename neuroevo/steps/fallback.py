@@ -1,0 +1,85 @@
+"""Getting the fallback: the user's own, an earlier run's, or one trained now."""
+
+import hashlib
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from neuroevo.baselines import custom
+from neuroevo.baselines.networks import Conventional, run_batched
+from neuroevo.errors import InputError
+from neuroevo.nets.macs import count_macs
+from neuroevo.runs.storage import load
+from neuroevo.steps.job import Job
+
+
+class Fallback(NamedTuple):
+    module: nn.Module | None = None
+    macs: int = 0
+    validation_error: float = 0.0
+    history: tuple[dict[str, Any], ...] = ()
+
+
+def get_fallback(job: Job) -> Fallback:
+    settings, train, validation = job.settings.fallback, job.splits.train, job.splits.validation
+    trained_on, history = _digest(train.x, train.y), []
+    module: Any = None
+    if settings.kind == "custom":
+        module = custom.prepare(settings, job.classes, validation.x)
+    elif settings.reuse:
+        module = _reused(settings.reuse, settings.kind_for(len(job.shape)), trained_on)
+    elif job.settings.has_fallback:
+        from neuroevo.baselines.training import train_fallback  # Lightning takes seconds to import
+
+        _pin(job, trained_on)
+        module, history = train_fallback(
+            job.splits, settings, job.settings.augment, job.settings.seed, job.progress, job.checkpoints
+        )
+        module.trained_on = trained_on
+    else:
+        _pin(job, trained_on)
+        return Fallback()
+
+    predicted = run_batched(module, validation.x).argmax(1)
+    error = (predicted != validation.y).double().mean().item()
+    if not (macs := settings.macs or count_macs(module, train.x)):
+        raise InputError(
+            "No MACs could be counted in the fallback. State them, per sample, in fallback.macs."
+        )
+    if not history:
+        job.progress.say(
+            f"The fallback: {1 - error:.2%} right on the validation rows, {macs:,} MACs per sample."
+        )
+        custom.check_better_than_chance(predicted.cpu().numpy(), validation.y.cpu().numpy())
+        _pin(job, trained_on + _digest(*module.state_dict().values()))
+    return Fallback(module, macs, error, tuple(history))
+
+
+def _reused(run_dir: str, kind: str, trained_on: str) -> Conventional:
+    module = load(run_dir).fallback
+    if not isinstance(module, Conventional) or module.kind != kind:
+        raise InputError(f"fallback.reuse={run_dir} holds no built-in fallback of kind {kind}.")
+    if module.trained_on != trained_on:
+        raise InputError(
+            f"The fallback in {run_dir} trained on other rows, which would make the guarantee false. "
+            "Use that run's task and split settings, or drop fallback.reuse."
+        )
+    return module
+
+
+def _pin(job: Job, digest: str) -> None:
+    """From here on there is progress to keep, and it is good for these rows and this fallback alone."""
+    digest += _digest(job.splits.validation.x, job.splits.validation.y)
+    if not (before := job.checkpoints.load("digest")):
+        job.checkpoints.save("digest", {"sha256": digest})
+    elif before["sha256"] != digest:
+        raise InputError("The data or the fallback has changed since this run began. Set another run_dir.")
+    else:
+        job.progress.say("Continuing the unfinished run.")
+
+
+def _digest(*tensors: Tensor) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(tensor.detach().cpu().float().contiguous().numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,70 @@
+"""What every step of one fit is given."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from neuroevo.cascade.certify import Budget, rare_classes
+from neuroevo.checkpoints import Checkpoints
+from neuroevo.data.inputs import InputProfile, profile_inputs
+from neuroevo.data.rows import Rows
+from neuroevo.data.splits import Splits
+from neuroevo.evolve.arena import Goal
+from neuroevo.evolve.goal import Prices, make_goal
+from neuroevo.evolve.neat.settings import NeatSettings
+from neuroevo.nets.pooling import Pooling
+from neuroevo.progress import Progress
+from neuroevo.settings import Settings
+
+History = list[dict[str, Any]]
+SELECTING_COST = 1.5  # the coded designers' price of an input; a column of noise gains about 0.5 by chance
+
+
+@dataclass(frozen=True)
+class Job:
+    splits: Splits
+    settings: Settings
+    progress: Progress = field(default_factory=Progress)
+    checkpoints: Checkpoints = field(default_factory=Checkpoints)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.splits.task.classes
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.splits.train.x.shape[1:])
+
+    @property
+    def pooling(self) -> Pooling | None:
+        return self.settings.pooling.for_shape(self.shape)
+
+    def pooled(self, rows: Rows) -> Rows:
+        """The rows as the evolved nets see them."""
+        return replace(rows, x=self.pooling(rows.x)) if self.pooling else rows
+
+    @cached_property
+    def profile(self) -> InputProfile:
+        return profile_inputs(self.pooled(self.splits.train).x, self.settings.search.min_significance)
+
+    @property
+    def budget(self) -> Budget:
+        return Budget(
+            max_added_error=self.settings.max_added_error,
+            max_class_loss=self.settings.max_class_loss,
+            confidence=self.settings.confidence,
+            rare_classes=rare_classes(self.splits.train.y.cpu().numpy(), len(self.classes)),
+        )
+
+    def goal(self, fallback_macs: int, fallback_error: float) -> Goal:
+        settings, n = self.settings, len(self.splits.train)
+        selects = not (isinstance(settings.designer, NeatSettings) or settings.has_fallback)
+        input_cost = (
+            SELECTING_COST * selects if settings.search.input_cost is None else settings.search.input_cost
+        )
+        prices = Prices(
+            1 / fallback_macs if settings.has_fallback else settings.search.edge_cost / n, input_cost / n
+        )
+        # A stage's mistakes do no harm where the fallback errs too, as it does on about half of those rows.
+        allowed = settings.max_added_error + fallback_error / 2 if settings.certified else None
+        return make_goal(self.classes, settings.objective, prices, allowed)

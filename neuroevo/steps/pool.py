@@ -1,0 +1,94 @@
+"""Filling the pool of models, and choosing an ensemble from it."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from neuroevo.cascade.assemble import Parts
+from neuroevo.cascade.guard import Guard
+from neuroevo.cascade.signature import Signature
+from neuroevo.ensemble.bank import Member
+from neuroevo.ensemble.build import Ensembles, build_ensemble
+from neuroevo.ensemble.families import fit_family
+from neuroevo.evolve.arena import Goal
+from neuroevo.evolve.search import Searches
+from neuroevo.evolve.targets import TargetScale
+from neuroevo.evolve.teacher import prepare_lessons
+from neuroevo.evolve.tuners.hybrid import HybridTuner
+from neuroevo.seeds import generator
+from neuroevo.steps.fallback import Fallback
+from neuroevo.steps.job import History, Job
+
+
+class Pool(NamedTuple):
+    parts: Parts
+    goal: Goal
+    history: History
+    row_evaluations: int
+
+
+def fill_pool(job: Job, fallback: Fallback) -> Pool:
+    """The champions of every search, smallest first, and then any other families."""
+    splits, settings, goal = job.splits, job.settings, job.goal(fallback.macs, fallback.validation_error)
+    if fallback.module and isinstance(settings.tuner, HybridTuner) and settings.tuner.distil:
+        rng = generator(settings.seed, "lessons")
+        lessons = prepare_lessons(
+            fallback.module, fallback.macs, splits.train.x, settings.augment, rng, job.progress
+        )
+        goal = replace(goal, lessons=lessons)
+
+    train, validation = job.pooled(splits.train), job.pooled(splits.validation)
+    targets = None if job.classes else TargetScale.fit(train)
+    found = Searches(
+        train=targets.scaled(train) if targets else train,
+        validation=targets.scaled(validation) if targets else validation,
+        profile=job.profile,
+        goal=goal,
+        designer=settings.designer,
+        tuner=settings.tuner,
+        settings=settings.search,
+        augment=replace(settings.augment, shift=settings.augment.shift * train.x.shape[-1] / job.shape[-1]),
+        seed=settings.seed,
+    ).run(job.progress, job.checkpoints)
+    graphs = [targets.restored(graph) if targets else graph for graph in found.graphs]
+    pool = [Member(f"net{rank}", graph) for rank, graph in enumerate(sorted(graphs, key=lambda g: g.macs), 1)]
+    pool += _other_families(job, splits.train.x, train.y)
+
+    signature = Signature(
+        shape=job.shape,
+        classes=job.classes,
+        n_outputs=goal.objective.n_outputs,
+        encoding=splits.encoding,
+        plain_images=splits.task.plain_images,
+        pooling=job.pooling,
+    )
+    parts = Parts(signature, Guard.around(splits.train.x), pool, fallback.module, fallback.macs)
+    return Pool(parts, goal, found.history, found.row_evaluations)
+
+
+def combine(job: Job, pool: Pool) -> Ensembles | None:
+    settings, validation = job.settings.ensemble, job.splits.validation
+    if settings.members == 1 and not settings.families:
+        return None
+    rng = generator(job.settings.seed, "ensemble")
+    return build_ensemble(pool.parts.outputs(validation.x), validation.y, pool.goal.objective, settings, rng)
+
+
+def refit_families(job: Job, pool: Pool) -> Pool:
+    """Once the formula is fixed, the other families may learn from the validation rows too."""
+    if not job.settings.ensemble.families:
+        return pool
+    refitted = _other_families(job, *job.splits.fitting_rows())
+    return pool._replace(parts=pool.parts._replace(pool=[*pool.parts.pool[: -len(refitted)], *refitted]))
+
+
+def _other_families(job: Job, x: Tensor, y: Tensor) -> list[Member]:
+    weights = None
+    if named := job.settings.objective.class_weights:
+        weights = np.array([named.get(name, 1.0) for name in job.classes])[y.cpu().numpy()]
+    return [
+        Member(name, fit_family(name, job.pooling(x) if job.pooling else x, y, len(job.classes), weights))
+        for name in job.settings.ensemble.families
+    ]

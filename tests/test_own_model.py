@@ -1,0 +1,126 @@
+"""A user's trained network as the fallback, from Python and from the command line."""
+
+import sys
+import textwrap
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import neuroevo
+from neuroevo import InputError, Settings
+from neuroevo.baselines.custom import prepare
+from neuroevo.baselines.settings import FallbackSettings
+from neuroevo.cli.main import main
+from neuroevo.ensemble.combiner import EnsembleSettings
+from neuroevo.evolve.search import SearchSettings
+from neuroevo.evolve.tuners.hybrid import HybridTuner
+from neuroevo.nets.pooling import Pooling, PoolingSettings
+
+QUICK = Settings(
+    device="cpu",
+    max_added_error=0.03,
+    tuner=HybridTuner(polish=2, cma_evaluations=0),
+    search=SearchSettings(population=4, generations=3),
+    ensemble=EnsembleSettings(members=1),
+    pooling=PoolingSettings(size=4),
+)
+
+
+def images(count, seed):
+    """The class is the brighter of two channels."""
+    rng = torch.Generator().manual_seed(seed)
+    x = torch.rand(count, 2, 1, 1, generator=rng) + 0.1 * torch.rand(count, 2, 12, 10, generator=rng)
+    return TensorDataset(x, x.mean((2, 3)).argmax(1))
+
+
+def network(flipped=False):
+    """Right on every row, at a cost of 120 x 2 x 64 + 128 MACs."""
+    model = nn.Sequential(
+        nn.Conv2d(2, 64, 1), nn.Dropout(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 2)
+    )
+    for layer, weight in ((model[0], torch.eye(64, 2)), (model[4], 10 * torch.eye(2, 64))):
+        layer.weight.data, layer.bias.data = weight.view_as(layer.weight), torch.zeros_like(layer.bias)
+    if flipped:
+        model[4].weight.data = model[4].weight.data.flip(0)
+    return model
+
+
+def fit(model, **options):
+    return neuroevo.fit_cascade(
+        images(400, 0), images(900, 1), model, settings=QUICK, verbose=False, **options
+    )
+
+
+def test_a_frozen_model_gets_a_cheaper_drop_in_whose_pooling_is_counted(tmp_path):
+    model, (x, y) = network(flipped=True), images(200, 2).tensors
+    cascade = fit(model, classes=[1, 0], run_dir=tmp_path)
+    out = cascade.predict(x)
+
+    assert cascade.report["guarantee"]["certified"] and cascade.report["rows"]["train"] == 400
+    assert (out.label == y).float().mean() > 0.95 and cascade.fallback_macs == 15_488
+    # Four windows of 3 rows, and three of 4 columns that overlap, in each of two channels.
+    assert cascade.signature.pooling == Pooling("mean", 4, 3)
+    assert out.macs.min() == 2 * 12 * 12 + cascade.stages[0].bank.macs
+    assert torch.equal(cascade.stages[0](x)[out.stage == 0], out.scores[out.stage == 0])
+    torch.testing.assert_close(model.state_dict(), network(flipped=True).state_dict())
+    assert not cascade.train().fallback.model.training
+
+    assert torch.equal(neuroevo.load(tmp_path, fallback=network(flipped=True))(x), out.scores)
+    with pytest.raises(InputError, match="one that was certified"):
+        neuroevo.load(tmp_path, fallback=network())
+    with pytest.raises(InputError, match="Pass the model"):
+        neuroevo.load(tmp_path, trust_code=True)
+
+
+def test_what_would_make_the_guarantee_worthless_stops_the_run():
+    with pytest.raises(InputError, match="never saw"):
+        neuroevo.fit_cascade(images(2000, 0), fallback=network(), settings=QUICK)
+    with pytest.raises(InputError, match="no better than chance"):
+        fit(network(flipped=True))
+    with pytest.raises(InputError, match="fails on inputs of shape"):
+        fit(nn.Linear(3, 2))
+    with pytest.raises(InputError, match="2 outputs for 3 classes"):
+        fit(network(), classes=[0, 1, 2])
+
+
+@pytest.mark.parametrize("model", [nn.Identity(), nn.Sigmoid()])
+def test_one_output_decides_at_the_threshold_as_a_logit_or_a_probability(model):
+    x = torch.tensor([[0.1], [0.75], [0.85]]).logit()
+    settings = FallbackSettings(kind="custom", model=model, threshold=0.8, classes=["well", "ill"])
+    assert prepare(settings, ("ill", "well"), x)(x).argmax(1).tolist() == [1, 1, 0]
+
+
+def test_softmax_outputs_become_logits_again():
+    x = torch.tensor([[0.0, 3, 1], [2, 0, 0]])
+    frozen = prepare(FallbackSettings(kind="custom", model=nn.Softmax(1)), "abc", x)
+    torch.testing.assert_close(frozen(x), x.log_softmax(1))
+
+
+def test_from_the_command_line_and_loading_runs_nothing_unless_trusted(quick, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = """
+        import torch
+        def rows(seed):
+            x = torch.randn(900, 2, generator=torch.Generator().manual_seed(seed))
+            return torch.utils.data.TensorDataset(x, x.argmax(1))
+        def net(width):
+            return torch.nn.Sequential(torch.nn.Linear(2, width, False), torch.nn.Linear(width, 2, False))
+    """
+    (tmp_path / "own_model.py").write_text(textwrap.dedent(source))
+    torch.save(
+        {"state_dict": {"0.weight": torch.eye(500, 2), "1.weight": 5 * torch.eye(2, 500)}}, "epoch=3.ckpt"
+    )
+    arguments = """task=torch task.dataset._target_=own_model.rows +task.dataset.seed=0 max_added_error=0.03
+        task.held_out._target_=own_model.rows +task.held_out.seed=1 tuner.polish=2 tuner.cma_evaluations=0
+        fallback=custom fallback.model._target_=own_model.net +fallback.model.width=500
+        fallback.weights=epoch=3.ckpt fallback.transform._target_=torch.nn.Tanh run_dir=run"""
+    assert main(["run", *(key for key in quick if "fallback" not in key), *arguments.split()]) == 0
+
+    del sys.modules["own_model"]
+    with pytest.raises(InputError, match=r"trust_code=true to import and call own_model\.net"):
+        neuroevo.load("run")
+    assert neuroevo.load("run", stages_only=True).fallback is None and "own_model" not in sys.modules
+    x = torch.tensor([[0.5, -1.0]])
+    torch.testing.assert_close(neuroevo.load("run", trust_code=True).fallback(x), 5 * x.tanh())
