@@ -18,6 +18,7 @@ from neuroevo.settings import Settings
 
 History = list[dict[str, Any]]
 SELECTING_COST = 1.5  # the coded designers' price of an input; a column of noise gains about 0.5 by chance
+LAST_STAGE_SHARE = 0.2  # about this share of rows pays for the largest net, as smaller ones stand before it
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,9 @@ class Job:
         input_cost = (
             SELECTING_COST * selects if settings.search.input_cost is None else settings.search.input_cost
         )
-        prices = Prices(
-            1 / fallback_macs if settings.has_fallback else settings.search.edge_cost / n, input_cost / n
-        )
+        mac_price = 1 / fallback_macs if settings.has_fallback else settings.search.edge_cost / n
+        if settings.certified and settings.max_stages > 1:
+            mac_price *= LAST_STAGE_SHARE
         # A stage's mistakes do no harm where the fallback errs too, as it does on about half of those rows.
         allowed = settings.max_added_error + fallback_error / 2 if settings.certified else None
-        return make_goal(self.classes, settings.objective, prices, allowed)
+        return make_goal(self.classes, settings.objective, Prices(mac_price, input_cost / n), allowed)
