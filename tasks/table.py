@@ -12,6 +12,7 @@ from neuroevo.data.tables import targets
 from neuroevo.data.tables.columns import as_text, type_of
 from neuroevo.data.tables.dataset import TableDataset
 from neuroevo.data.tables.files import MAX_CELLS
+from neuroevo.data.tables.held_out import with_held_out
 from neuroevo.data.tables.lags import Lags, lag_name
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.data.tables.roles import ColumnKey, Table, group_labels, read_roles
@@ -29,6 +30,7 @@ def load(
     ignore: Sequence[ColumnKey] = (),
     group: ColumnKey | None = None,
     *,
+    held_out: str | Path | None = None,
     keep: Sequence[ColumnKey] = (),
     categorical: Sequence[ColumnKey] = (),
     match_case: bool = False,
@@ -49,10 +51,17 @@ def load(
         raise InputError(f"task.positive names a class, so it does not apply to task.kind={kind}.")
     if group is not None and kind == "forecast":
         raise InputError("split.group does not apply to a forecast, which is one series, split by time.")
+    if not isinstance(held_out, str | Path | None):
+        raise InputError("With task=table, task.held_out is a file: write task.held_out=FILE.")
+    if held_out is not None and kind == "forecast":
+        raise InputError("A forecast is tested on the end of its series. Append task.held_out's rows to it.")
+    if held_out is not None and Path(held_out).expanduser().resolve() == Path(path).expanduser().resolve():
+        raise InputError("task.held_out is the training table itself. Name a file of other rows.")
 
+    options = ReadOptions(**reading)
     table = read_roles(
         path,
-        ReadOptions(**reading),
+        options,
         target=target,
         group=group,
         ignore=ignore,
@@ -63,7 +72,8 @@ def load(
     _check_target(table.target, kind)
     if kind == "forecast":
         return _forecast(Path(path).stem, table, lags, outside_lags, horizon)
-    return _independent_rows(Path(path).stem, table, kind, positive)
+    task = _independent_rows(Path(path).stem, table, kind, positive)
+    return task if held_out is None else with_held_out(task, table, held_out, options, match_case)
 
 
 def _check_target(target: pd.Series, kind: Kind | None) -> None:

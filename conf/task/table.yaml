@@ -3,6 +3,7 @@ task:
   _target_: neuroevo.tasks.table.load
   path: ???
   target: ???
+  held_out: null
   kind: null
   positive: null
   ignore: []

@@ -5,10 +5,15 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from importlib.resources import files
+from itertools import pairwise
+from pathlib import Path
+from traceback import extract_tb
 from typing import Any
 
 from hydra import compose, initialize_config_module
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.utils import instantiate
 from omegaconf import MISSING, DictConfig, OmegaConf
@@ -25,7 +30,11 @@ from neuroevo.settings import DESIGNERS, TUNERS, Settings
 
 CONFIG_MODULE, CONFIG_NAME = "neuroevo.conf", "config"
 SCHEMAS = {"designer": DESIGNERS, "tuner": TUNERS}
-PATH_KEYS = ("data_dir", "run_dir", "task.path")
+OWN_CONFIGS, CONFIG_DIR_FLAGS = Path("conf"), ("--config-dir", "-cd")
+DATASET_KEYS = ("task.dataset", "task.test", "task.held_out")
+UNSWEPT_KEYS = ("data_dir", "run_dir", "task.separator")
+PATH_ARGUMENT = re.compile(r"[._](root|path|dir|directory|folder|file|filename)$")
+PATH_KEYS = ("data_dir", "run_dir", "task.path", "task.held_out", "fallback.weights", "fallback.reuse")
 TEXT_KEYS = ("task.target", "task.positive", "task.sheet", "task.separator", "split.group")
 
 
@@ -46,20 +55,65 @@ for _group, _options in SCHEMAS.items():
 
 
 def quoted(arguments: Sequence[str], sweep: bool = False) -> list[str]:
-    """Quote paths and names for the user: Hydra's grammar would trip on `é`, `=`, `(`, `~` or `,` in them."""
+    """The arguments as Hydra must get them, to mean what the user typed."""
+    folders = [OWN_CONFIGS, *(Path(value) for flag, value in pairwise(arguments) if flag in CONFIG_DIR_FLAGS)]
     result = []
     for argument in arguments:
         key, _, value = argument.partition("=")
-        is_name = key in TEXT_KEYS and not re.fullmatch(r"-?\d+|null", value)
-        if (key in PATH_KEYS or is_name) and value and value[0] not in "'\"":
-            values = (
-                value.split(",")
-                if sweep and key not in ("data_dir", "run_dir", "task.separator")
-                else [value]
+        name = key.lstrip("+")
+        values = value.split(",") if sweep and name not in UNSWEPT_KEYS else [value]
+        if ".".join(name.split(".")[:2]) in DATASET_KEYS and (name not in DATASET_KEYS or value[:1] == "{"):
+            key = f"++{name}"  # a dataset's arguments are its own, so no schema lists them
+        if key == "task":
+            value = ",".join(_task_option(one, folders) for one in values)
+        elif _needs_quotes(name, value, sweep):
+            value = ",".join(
+                _literal(f"{Path.home()}{one[1:]}" if one.startswith("~/") else one) for one in values
             )
-            argument = f"{key}={','.join(map(_literal, values))}"
-        result.append(argument)
+        result.append(f"{key}={value}" if "=" in argument else argument)
     return result
+
+
+def _needs_quotes(key: str, value: str, sweep: bool) -> bool:
+    """Hydra's grammar would trip on `é`, `=`, `(`, `~` or `,` in a path or a name."""
+    if value == "null" or value[:1] in "'\"" or re.fullmatch(r"\{.*:.*\}", value):
+        return False
+    if key in PATH_KEYS or key in TEXT_KEYS:
+        return key in PATH_KEYS or not re.fullmatch(r"-?\d+", value)
+    if (
+        not key.startswith(("task.", "fallback.model.", "fallback.transform."))
+        or value[0] + value[-1] == "[]"
+    ):
+        return False
+    try:
+        parsed = OverridesParser.create().parse_override(f"key={value}")
+    except HydraException:
+        return True
+    is_path = PATH_ARGUMENT.search(key) and not isinstance(parsed.value(), bool)
+    return bool(is_path) or (parsed.is_sweep_override() and not sweep and Path(value).exists())
+
+
+def _task_option(name: str, folders: Sequence[Path]) -> str:
+    """Register the user's own YAML file, if `name` means one. Hydra alone would prefer a built-in's name."""
+    found = [folder / "task" / f"{name}.yaml" for folder in folders]
+    named = name.endswith((".yaml", ".yml"))
+    path = Path(name).expanduser() if named else next(filter(Path.is_file, found), None)
+    if path is None:
+        return name
+    if not named and (built_in := files(CONFIG_MODULE) / "task" / path.name).is_file():
+        if built_in.read_bytes() == path.read_bytes():
+            return name
+        raise InputError(f"{path} has the name of a built-in task. Rename it, or write task={path}.")
+    try:
+        node = OmegaConf.load(path)
+    except Exception as error:  # the file system's, the decoder's or the YAML parser's
+        raise InputError(f"Cannot read the task in {path}: {' '.join(str(error).split())}") from None
+    if not isinstance(node, DictConfig) or not {"task", "defaults", "_target_"} & set(node.keys()):
+        raise InputError(f"{path} must start from a built-in task, as `defaults: [table, _self_]` does.")
+    option = "own_" + re.sub(r"\W", "_", str(path.with_suffix("")), flags=re.ASCII)
+    whole = "task" in node or "@package _global_" in path.read_text(encoding="utf-8")
+    _store.store(group="task", name=option, node=node, package="_global_" if whole else "task")
+    return option
 
 
 def _literal(text: str) -> str:
@@ -84,14 +138,38 @@ def settings_of(config: DictConfig) -> RunConfig:
 
 
 def task_of(config: DictConfig) -> Task:
+    with plain_errors():
+        spec: Any = OmegaConf.to_container(config.task, throw_on_missing=True)
+    for part in ("test", "held_out"):
+        if isinstance(given := spec.get(part), dict) and not given.get("_target_"):
+            changes = {key: value for key, value in given.items() if key != "_target_"}
+            spec[part] = {**spec.get("dataset", {}), **changes} if changes else None
     try:
-        return instantiate(config.task, _convert_="all")
+        # Under the config again, for the interpolations: resolved twice, a path with `${` would break.
+        task = instantiate(OmegaConf.create(spec, parent=config), _convert_="all")
     except HydraException as error:
-        if isinstance(error.__cause__, InputError):
-            raise error.__cause__ from None
-        if stray := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
-            raise InputError(f"There is no setting task.{stray[1]} for this task.") from None
-        raise
+        raise _task_error(error) from None
+    if not isinstance(task, Task):
+        raise InputError("task._target_ must return a Task. For a Dataset, use task=torch.")
+    return task
+
+
+def _task_error(error: BaseException) -> BaseException:
+    """A fault in the user's code becomes one line, and one in ours keeps its traceback."""
+    target, cause = re.search(r"target '([^']+)'", str(error)), error.__cause__ or error
+    while isinstance(cause, HydraException | ImportError) and cause.__cause__:
+        cause = cause.__cause__
+    if isinstance(cause, InputError) or not target:
+        return cause
+    said = f"{type(cause).__name__}: {' '.join(str(cause).split())[:300].rstrip('.')}"
+    frames = [frame for frame in extract_tb(cause.__traceback__) if Path(frame.filename).parent == Path.cwd()]
+    where = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    if "Error locating" in str(error):
+        return InputError(f"Cannot import {target[1]} from the working folder or a package: {said}{where}.")
+    if not target[1].startswith("neuroevo."):
+        return InputError(f"{target[1]} failed with {said}{where}.")
+    stray = re.search(r"unexpected keyword argument '(\w+)'", said)
+    return InputError(f"There is no setting task.{stray[1]} for this task.") if stray else cause
 
 
 def _refuse_strays(node: DictConfig, prefix: str) -> None:

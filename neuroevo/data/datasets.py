@@ -32,7 +32,7 @@ def task_from_datasets(
     kind: Kind | None = None,
     size: int | Sequence[int] | None = None,
     channels: int | None = None,
-    max_gigabytes: float = MAX_GIGABYTES,
+    max_gigabytes: float | None = None,
     seed: int = 0,
 ) -> Task:
     """Reads every row once, or a sample that fits `max_gigabytes`. Row ids are positions in each dataset.
@@ -41,6 +41,7 @@ def task_from_datasets(
     """
     if kind is not None:
         check_choice("task.kind", kind, ("classification", "regression"))
+    max_gigabytes = MAX_GIGABYTES if max_gigabytes is None else max_gigabytes
     given = {TRAIN: train, HELD_OUT: held_out, TEST: test}
     loaders = {part: Loader(data, part) for part, data in given.items() if part == TRAIN or data is not None}
     # Random transforms then give the same rows in every run, and leave the caller's generator alone.

@@ -1,0 +1,9 @@
+# @package _global_
+task:
+  _target_: neuroevo.tasks.image_folder.load
+  path: ???
+  held_out: null
+  size: null
+  channels: null
+  max_gigabytes: null
+  seed: ${split.seed}

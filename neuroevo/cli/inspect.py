@@ -1,0 +1,112 @@
+"""`neuroevo inspect`: the data as a run would read and split it, without any training."""
+
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+from rich.cells import cell_len
+
+from neuroevo import steps
+from neuroevo.cascade.risk import least_budget
+from neuroevo.cli.config import composed, settings_of, task_of
+from neuroevo.data.duplicates import duplicates_note
+from neuroevo.data.splits import Parts, Splits, Splitter
+from neuroevo.data.tables.columns import type_of
+from neuroevo.data.tables.dataset import TableDataset
+from neuroevo.data.tables.encoding import TableEncoding
+from neuroevo.data.tables.names import listing
+from neuroevo.errors import InputError
+
+
+def main(arguments: list[str]) -> None:
+    if flags := [argument for argument in arguments if argument.startswith("-")]:
+        raise InputError(f"inspect takes only KEY=VALUE settings, for one task; {flags[0]} belongs to run.")
+    config = composed(arguments)
+    settings, task = settings_of(config), task_of(config)
+    # The notes come first, as they often explain a refusal below.
+    for note in task.notes:
+        print(f"Note: {note}")
+    splitter, folds = Splitter(task, settings.split), settings.split.folds
+    splits = splitter.splits(splitter.parts(calibrate=settings.certified, test=not folds))
+    print(*_overview(splits), sep="\n")
+    if isinstance(task.train, TableDataset) and splits.encoding:
+        print("", *_aligned(_columns(task.train.frame, splits.encoding)), sep="\n")
+    print("", *_aligned(_parts(splits)), "", sep="\n")
+    if folds:
+        sizes = [len(fold.test) for fold in splitter.folds()]
+        print(f"Tested by cross-validation: {folds} folds of {min(sizes):,} to {max(sizes):,} rows.")
+    print(duplicates_note(splits) or "No duplicate rows across the splits.")
+    print(_verdict(steps.Job(splits, settings)))
+
+
+def _overview(splits: Splits) -> Iterator[str]:
+    task, x = splits.task, splits.train.x
+    yield f"{task.name}: {task.kind}, {sum(len(getattr(splits, name)) for name in Parts._fields):,} rows"
+    if splits.encoding is None:
+        yield f"Inputs: shape {list(x.shape[1:])}, from {x.min():.4g} to {x.max():.4g} in training"
+    else:
+        yield f"Inputs: {x.shape[1]:,} features from {len(splits.encoding.columns):,} columns"
+        if target := splits.encoding.source.target:
+            yield f"Target: column {target!r}"
+    if task.classes:
+        yield f"Classes: {len(task.classes):,}" + (f", {task.positive!r} positive" if task.positive else "")
+
+
+def _columns(frame: pd.DataFrame, encoding: TableEncoding) -> list[list[str]]:
+    rows = [["Column", "Type", "Missing", "Values", "Encoding"]]
+    for column in encoding.describe():
+        values = frame[column["name"]].dropna()
+        rows.append(
+            [
+                column["name"],
+                column["type"],
+                f"{len(frame) - len(values):,}",
+                _span(values),
+                column["encoding"],
+            ]
+        )
+    return rows
+
+
+def _span(values: pd.Series) -> str:
+    if values.empty or type_of(values) == "category":
+        return listing(values.value_counts().index, 3)
+    if type_of(values) == "date":
+        return f"{values.min()} to {values.max()}".replace(" 00:00:00", "")
+    return f"{values.min():.7g} to {values.max():.7g}"
+
+
+def _parts(splits: Splits) -> list[list[str]]:
+    targets = {name: y for name in Parts._fields if len(y := getattr(splits, name).y)}
+    rows = [["", *targets], ["Rows", *(f"{len(y):,}" for y in targets.values())]]
+    if classes := splits.task.classes:
+        counts = [y.bincount(minlength=len(classes)).tolist() for y in targets.values()]
+        rows += [[f"  {name}", *(f"{n:,}" for n in row)] for name, *row in zip(classes, *counts, strict=True)]
+    else:
+        for name in ("min", "mean", "max"):
+            rows.append([f"  target {name}", *(f"{getattr(y, name)():.6g}" for y in targets.values())])
+    return rows
+
+
+def _verdict(job: steps.Job) -> str:
+    settings, rows = job.settings, len(job.splits.calibration)
+    try:
+        steps.check(job)
+    except InputError as error:
+        return f"A run would stop. {error}"
+    if not settings.certified:
+        return f"Nothing is certified, as {'certify=false' if settings.has_fallback else 'fallback=none'}."
+    return (
+        f"max_added_error={settings.max_added_error:g} can be certified: {rows:,} calibration rows "
+        f"allow as little as {least_budget(rows, job.budget.delta):g}."
+    )
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Plain lines, which unlike a drawn table never cut a name short to fit the terminal."""
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)
+        ).rstrip()
+        for row in rows
+    ]

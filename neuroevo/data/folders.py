@@ -1,0 +1,97 @@
+"""What the layout of an image folder says: each file's class, and the part that it belongs to."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from neuroevo.data.images import SUFFIXES, visible_files
+from neuroevo.errors import InputError
+
+_ROLES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+class Picture(NamedTuple):
+    path: Path
+    name: str  # relative to the folder that the user named
+    label: str
+
+
+class Found(NamedTuple):
+    train: list[Picture]
+    test: list[Picture]
+    held_out: list[Picture]
+    notes: list[str]
+
+
+def find_pictures(folder: Path, held_out: Path | None) -> Found:
+    """`held_out` may lie inside `folder`, and is then no part of the rest."""
+    notes: list[str] = []
+    held, apart = [], None
+    if held_out is not None:
+        if folder.resolve().is_relative_to(held_out.resolve()):
+            raise InputError("task.held_out contains the training images. Name a folder of other images.")
+        held = _labelled(held_out, "", _images(held_out, None, notes), notes)
+        apart = held_out.resolve()
+    files = _images(folder, apart, notes)
+    tops = sorted({file.parts[0] for file in files if len(file.parts) > 1})
+    roles = {top: _ROLES[top.lower()] for top in tops if top.lower() in _ROLES}
+
+    # Beside other folders, a lone `train` may be a class of vehicles.
+    if "train" not in roles.values() or len(roles) == 1 < len(tops):
+        notes += [f"The folder {top} is read as a class." for top in roles]
+        return Found(_labelled(folder, "", files, notes), [], held, notes)
+
+    _note_left_out(
+        [file for file in files if file.parts[0] not in roles], f"outside {', '.join(roles)}", notes
+    )
+    parts: dict[str, list[Picture]] = {"train": [], "test": []}
+    for top, role in roles.items():
+        if role == "validation":
+            role = "train" if "test" in roles.values() else "test"
+            notes.append(
+                f"The folder {top} is {'added to the training data' if role == 'train' else 'the test set'}. "
+                "To validate and calibrate on it, name it in task.held_out."
+            )
+        parts[role] += _labelled(folder, top, [file for file in files if file.parts[0] == top], notes)
+    return Found(parts["train"], parts["test"], held, notes)
+
+
+def _images(folder: Path, apart: Path | None, notes: list[str]) -> list[Path]:
+    """Relative to `folder`, and without those below `apart`."""
+    files = visible_files(folder)
+    if apart is not None:
+        places = {place for place in {file.parent for file in files} if place.resolve().is_relative_to(apart)}
+        files = [file for file in files if file.parent not in places]
+    files = [file.relative_to(folder) for file in files]
+    images = [file for file in files if file.suffix.lower() in SUFFIXES]
+    if not images:
+        raise InputError(f"There are no images ({', '.join(sorted(SUFFIXES))}) in {folder}.")
+    _note_left_out([file for file in files if file.suffix.lower() not in SUFFIXES], "of other types", notes)
+    return images
+
+
+def _labelled(folder: Path, top: str, files: Sequence[Path], notes: list[str]) -> list[Picture]:
+    """The class is the first folder below `folder / top`."""
+    depth = 1 if top else 0
+    loose = [file for file in files if len(file.parts) < depth + 2]
+    if len(loose) == len(files):
+        raise InputError(
+            f"The images in {folder / top} have no class. Put them in a folder for each class"
+            + (
+                f", or set task.path to {folder / 'train'}."
+                if top and _ROLES[top.lower()] != "train"
+                else "."
+            )
+        )
+    _note_left_out(loose, "in no class folder", notes)
+    labelled = (file for file in files if len(file.parts) >= depth + 2)
+    return [Picture(folder / file, file.as_posix(), file.parts[depth]) for file in labelled]
+
+
+def _note_left_out(files: Sequence[Path], which: str, notes: list[str]) -> None:
+    if files:
+        notes.append(f"Left out {len(files):,} file(s) {which}, such as {files[0].as_posix()}.")

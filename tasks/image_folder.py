@@ -1,0 +1,65 @@
+"""A user's own images, in a folder for each class."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from neuroevo.data.datasets import IMAGES_MEASURED, task_from_datasets
+from neuroevo.data.folders import Picture, find_pictures
+from neuroevo.data.images import Shape, common_shape, read_image, read_shape
+from neuroevo.data.task import Task
+from neuroevo.errors import InputError
+
+
+class _Files(Dataset):
+    def __init__(self, pictures: Sequence[Picture], shape: Shape) -> None:
+        self.pictures, self.shape = pictures, shape
+        self.targets = [picture.label for picture in pictures]
+        self.classes = sorted(set(self.targets))  # torchvision's order, which a user's own model will have
+
+    def __len__(self) -> int:
+        return len(self.pictures)
+
+    def __getitem__(self, row: int) -> tuple[Tensor, str]:
+        return read_image(self.pictures[row].path, self.shape), self.targets[row]
+
+
+def load(
+    path: str | Path,
+    held_out: str | Path | None = None,
+    size: int | Sequence[int] | None = None,
+    channels: int | None = None,
+    max_gigabytes: float | None = None,
+    seed: int = 0,
+) -> Task:
+    if not isinstance(held_out, str | Path | None):
+        raise InputError("With task=image_folder, task.held_out is a folder: write task.held_out=DIR.")
+    folder = Path(path).expanduser()
+    found = find_pictures(folder, None if held_out is None else Path(held_out).expanduser())
+    parts = found.train, found.test, found.held_out
+    measured = [picture for part in parts for picture in part[:: max(1, len(part) // IMAGES_MEASURED)]]
+    shape, notes = common_shape([read_shape(picture.path) for picture in measured], size, channels)
+    task = task_from_datasets(
+        _Files(found.train, shape),
+        _Files(found.test, shape) if found.test else None,
+        _Files(found.held_out, shape) if found.held_out else None,
+        folder.resolve().name,
+        max_gigabytes=max_gigabytes,
+        seed=seed,
+    )
+    return replace(
+        task,
+        plain_images=True,
+        ids=_names(found.train, task.ids),
+        test_ids=_names(found.test, task.test_ids),
+        held_out_ids=_names(found.held_out, task.held_out_ids),
+        notes=(*found.notes, *notes, *task.notes),
+    )
+
+
+def _names(pictures: Sequence[Picture], rows: np.ndarray | None) -> np.ndarray | None:
+    return None if rows is None else np.array([pictures[row].name for row in rows])

@@ -1,0 +1,18 @@
+import numpy as np
+import torch
+
+from neuroevo.data.duplicates import count_duplicates, duplicates_note
+from neuroevo.data.rows import Rows
+from neuroevo.data.splits import Splits
+
+
+def splits(*parts):
+    rows = (Rows(torch.tensor(x).float()[:, None], torch.zeros(len(x)), np.arange(len(x))) for x in parts)
+    return Splits(None, *rows)
+
+
+def test_only_repeats_of_an_earlier_part_count():
+    found = splits([0.0, 1, 1], [-0.0, 5, 5], [], [5, 1, 1, 7])
+    assert count_duplicates(found) == {"validation": 1, "calibration": 0, "test": 3}
+    assert "1 of 3 validation rows, 3 of 4 test rows" in duplicates_note(found)
+    assert duplicates_note(splits([1, 1], [2], [3], [4, 4])) is None
