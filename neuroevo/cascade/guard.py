@@ -26,6 +26,12 @@ class Guard(nn.Module):
         reach = torch.where(high > low, REACH * (high - low), torch.inf)
         return cls((low - reach).clamp(min=-largest), (high + reach).clamp(max=largest))
 
+    def admits_all(self, x: Tensor) -> bool:
+        if self.low.numel() > 1 or not x.numel():
+            return bool(self(x).all())
+        least, most = x.aminmax()
+        return self.low.item() <= least.item() and most.item() <= self.high.item()
+
     def forward(self, x: Tensor) -> Tensor:
         x = x.flatten(1)
         if len(self.low) == 1:

@@ -30,6 +30,12 @@ class Prediction(NamedTuple):
     macs: Tensor  # what the row cost
 
 
+class Visit(NamedTuple):
+    number: int  # of a stage, or of the fallback
+    rows: Tensor | None  # None for all
+    outputs: Tensor
+
+
 class Cascade(nn.Module):
     """Of `pool`, it keeps the models that its `plans` read, each once."""
 
@@ -44,7 +50,7 @@ class Cascade(nn.Module):
     ) -> None:
         super().__init__()
         self.signature, self.guard = signature, guard
-        self.stages = nn.ModuleList()
+        self._stages: list[Stage] = []
         banks: list[Bank] = []
         owned: list[int] = []
         for plan in plans:
@@ -52,7 +58,8 @@ class Cascade(nn.Module):
                 banks.append(Bank([pool[model] for model in new]))
                 owned += new
             recipe = plan.recipe._replace(reads=tuple(owned.index(model) for model in plan.recipe.reads))
-            self.stages.append(Stage(plan._replace(recipe=recipe), banks, bool(new), signature))
+            self._stages.append(Stage(plan._replace(recipe=recipe), banks, bool(new), signature))
+        self.stages = nn.ModuleList(self._stages)
         self.fallback, self.fallback_macs = fallback, fallback_macs
         self.report: dict[str, Any] | None = None  # the guarantee and test figures of the run that made it
         self.to(guard.low.device).eval()
@@ -64,7 +71,7 @@ class Cascade(nn.Module):
     @property
     def evolved(self) -> list[Stage]:
         """`stages`, with their type."""
-        return [stage for stage in self.stages if isinstance(stage, Stage)]
+        return list(self._stages)
 
     @property
     def members(self) -> list[Member]:
@@ -79,44 +86,77 @@ class Cascade(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """The scores of the model that answers each row or, failing that, saw it last. NaN if none did."""
-        return self._route(x).scores
+        return self._scores(self._route(x := self._checked(x))[0], x)
 
     @torch.no_grad()
     def predict(self, x: Tensor) -> Prediction:
-        return self._route(x)
-
-    def _route(self, x: Tensor) -> Prediction:
-        x, n_classes, last = self._checked(x), len(self.classes), len(self.stages)
-        scores = x.new_full((len(x), max(n_classes, 1)), torch.nan)
+        visits, unanswered = self._route(x := self._checked(x))
+        scores, n_classes = self._scores(visits, x), len(self.classes)
         margins = x.new_full((len(x),), torch.nan)
-        stage_of = torch.full((len(x),), last, device=x.device)
-        macs = torch.zeros_like(stage_of)
-
-        rows, known = self.guard(x).nonzero()[:, 0], None
-        seen = self.signature.pooled(_rows_of(x, rows)) if last and len(rows) else x
-        for number, stage in enumerate(self.evolved):
-            if not len(rows):
-                break
-            outputs, known = stage.resume(seen, known)
-            sure, margins[rows] = stage.answers(outputs, n_classes)
-            scores[rows] = outputs[:, : scores.shape[1]]
-            macs[rows] += stage.macs
-            stage_of[rows[sure]] = number
-            left = (~sure).nonzero()[:, 0]
-            rows, seen, known = rows[left], _rows_of(seen, left), known[:, left]
-
-        answered = stage_of < last
-        if self.fallback is not None and len(rows := (~answered).nonzero()[:, 0]):
-            rows = rows[_rows_of(x, rows).flatten(1).isfinite().all(1)]
-            if len(rows):
-                outputs = self.fallback(_rows_of(x, rows))
-                scores[rows], margins[rows] = outputs, margin(outputs, n_classes)
-                macs[rows] += self.fallback_macs
-                answered[rows] = outputs.isfinite().all(1)
+        stage = torch.full((len(x),), len(self._stages), device=x.device)
+        macs, answered = torch.zeros_like(stage), torch.zeros_like(stage, dtype=torch.bool)
+        costs = [*(one.macs for one in self._stages), self.fallback_macs]
+        for number, rows, outputs in visits:
+            where = slice(None) if rows is None else rows
+            stage[where], answered[where] = number, True
+            macs[where] += costs[number]
+            if n_classes:
+                margins[where] = margin(outputs, n_classes)
+            if number == len(self._stages):
+                answered[where] = outputs.isfinite().all(1)
+        if unanswered is not None:
+            stage[unanswered], answered[unanswered] = len(self._stages), False
 
         label = torch.where(answered & bool(n_classes), scores.argmax(1), -1)
         value = torch.where(answered & (not n_classes), scores[:, 0], torch.nan)
-        return Prediction(label, stage_of, margins, answered, value, scores, macs)
+        return Prediction(label, stage, margins, answered, value, scores, macs)
+
+    def _route(self, x: Tensor) -> tuple[list[Visit], Tensor | None]:
+        """The models that ran, in order, and the rows, if any, that the last stage deferred to no fallback.
+
+        A small net costs less than a dozen tensor calls, so a batch that needs no sorting gets none.
+        """
+        if self.guard.admits_all(x):
+            visits, left = self._through_stages(x)
+        else:
+            inside = self.guard(x)
+            rows = inside.nonzero()[:, 0]
+            visits, left = self._through_stages(x[rows])
+            visits = [one._replace(rows=rows if one.rows is None else rows[one.rows]) for one in visits]
+            onward = ~inside & x.flatten(1).isfinite().all(1)
+            if left is not None:
+                onward[rows[left]] = True
+            left = onward.nonzero()[:, 0] if onward.any() else None
+        if left is None or self.fallback is None:
+            return visits, left
+        return [*visits, Visit(len(self._stages), left, self.fallback(x.index_select(0, left)))], None
+
+    def _through_stages(self, x: Tensor) -> tuple[list[Visit], Tensor | None]:
+        """The stages that ran, and the rows, if any, that they all deferred."""
+        if not (n := x.shape[0]):
+            return [], None
+        visits, rows, known = [], None, None
+        for number, stage in enumerate(self._stages):
+            x = x if number else self.signature.pooled(x)
+            outputs, known = stage.resume(x, known)
+            visits.append(Visit(number, rows, outputs))
+            if (left := stage.deferred(outputs)) is None:
+                return visits, None
+            if left.shape[0] < x.shape[0]:
+                rows = left if rows is None else rows.index_select(0, left)
+                x, known = x.index_select(0, left), tuple(bank.index_select(1, left) for bank in known)
+        return visits, torch.arange(n, device=x.device) if rows is None else rows
+
+    def _scores(self, visits: list[Visit], x: Tensor) -> Tensor:
+        width, scores = len(self.signature.classes) or 1, None
+        for _, rows, outputs in visits:
+            own = outputs if outputs.shape[1] == width else outputs[:, :width]
+            if rows is None:
+                scores = own
+            else:
+                scores = x.new_full((len(x), width), torch.nan) if scores is None else scores
+                scores = scores.index_copy(0, rows, own.to(scores.dtype))
+        return x.new_full((len(x), width), torch.nan) if scores is None else scores.contiguous()
 
     def _checked(self, x: Tensor) -> Tensor:
         shape = self.signature.shape
@@ -129,10 +169,6 @@ class Cascade(nn.Module):
         if len(shape) == 3 and not x.is_floating_point():
             raise InputError(f"Expected float images, scaled as in training, not {x.dtype}.")
         return x.to(self.guard.low.dtype)
-
-
-def _rows_of(x: Tensor, rows: Tensor) -> Tensor:
-    return x if len(rows) == len(x) else x.index_select(0, rows)
 
 
 def predict_batched(cascade: Cascade, x: Tensor) -> Prediction:

@@ -10,10 +10,14 @@ from torch import Tensor, nn
 from neuroevo.cascade.signature import Signature
 from neuroevo.ensemble.bank import Bank
 from neuroevo.ensemble.build import Recipe
+from neuroevo.gp import formula
 from neuroevo.gp.printing import format_formula
 from neuroevo.nets.margin import margin
 
 LARGEST_DECIDES = torch.finfo(torch.float32).tiny  # the threshold that defers only ties and "don't know"
+ALONE = formula.variable(0)
+
+Known = tuple[Tensor, ...]  # the outputs of each bank that has run, `[members, N, outputs]`
 
 
 class Plan(NamedTuple):
@@ -32,7 +36,9 @@ class Stage(nn.Module):
     def __init__(self, plan: Plan, banks: Sequence[Bank], owns_last: bool, signature: Signature) -> None:
         super().__init__()
         self.plan, self._banks, self._signature = plan, tuple(banks), signature
-        self.bank = banks[-1] if owns_last else None
+        self.bank, self._owns_last = banks[-1] if owns_last else None, owns_last
+        places = [(index, member) for index, bank in enumerate(banks) for member in range(len(bank.names))]
+        self._places = [places[model] for model in plan.recipe.reads]
         # Per sample that reaches the stage; models that ran earlier are not paid for again.
         self.macs = (self.bank.macs if self.bank else 0) + plan.recipe.operations(signature.n_outputs)
         if owns_last and len(banks) == 1:
@@ -58,19 +64,35 @@ class Stage(nn.Module):
         x = self._signature.pooled(x)
         return self.plan.recipe(torch.cat([bank(x) for bank in self._banks]))
 
-    def resume(self, x: Tensor, known: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The scores, and every model's outputs so far, from pooled rows and the earlier models' outputs."""
-        if self.bank:
-            known = self.bank(x) if known is None else torch.cat([known, self.bank(x)])
-        assert known is not None
-        return self.plan.recipe(known), known
+    def resume(self, x: Tensor, known: Known | None) -> tuple[Tensor, Known]:
+        """The scores, and every bank's outputs so far, from pooled rows and the earlier banks' outputs."""
+        known = (*(known or ()), self._banks[-1](x)) if self._owns_last else known or ()
+        outputs = [known[bank][member] for bank, member in self._places]
+        tree = self.plan.recipe.formula
+        return outputs[0] if tree == ALONE else formula.evaluate(tree, outputs), known
 
     def answers(self, scores: Tensor, n_classes: int) -> tuple[Tensor, Tensor]:
         """Which rows this stage answers, and their margins. Regression has none, and answers all."""
         if not n_classes:
             return scores[:, 0].isfinite(), torch.full_like(scores[:, 0], torch.nan)
         margins = margin(scores, n_classes)
-        sure = (margins >= self.threshold) & (margins < torch.inf)
+        return self._sure(scores, margins), margins
+
+    def deferred(self, scores: Tensor) -> Tensor | None:
+        """The positions of the rows that `answers` refuses; None if there are none."""
+        if n_classes := len(self._signature.classes):
+            margins = margin(scores, n_classes)
+            least, most = margins.aminmax()
+            if self.threshold <= least.item() and most.item() < math.inf and not self.plan.min_margin:
+                return None
+            sure = self._sure(scores, margins)
+        else:
+            sure = self.answers(scores, 0)[0]
+        (left,) = sure.logical_not().nonzero(as_tuple=True)
+        return left if left.shape[0] else None
+
+    def _sure(self, scores: Tensor, margins: Tensor) -> Tensor:
+        sure = (margins >= self.threshold) & (margins < math.inf)
         if self.plan.min_margin:
-            sure &= margin(scores.sigmoid(), n_classes) >= self.plan.min_margin
-        return sure, margins
+            sure &= margin(scores.sigmoid(), len(self._signature.classes)) >= self.plan.min_margin
+        return sure

@@ -26,6 +26,7 @@ class Bank(nn.Module):
         graphs = [model for _, model in members if isinstance(model, Graph)]
         self.nets = PopulationNet(graphs).requires_grad_(False) if graphs else None
         self.others = nn.ModuleList(model for _, model in members if not isinstance(model, Graph))
+        self._only_nets = len(graphs) == len(members)
         self.macs = sum(model.macs for _, model in members)
         # Where each member stands when the networks come first.
         self._place = np.argsort(
@@ -38,7 +39,7 @@ class Bank(nn.Module):
         return [Member(name, models[place]) for name, place in zip(self.names, self._place, strict=True)]
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.nets and not self.others:
-            return self.nets(x)
-        outputs = [*(self.nets(x) if self.nets else []), *(model(x) for model in self.others)]
+        if (nets := self.nets) and self._only_nets:
+            return nets(x)
+        outputs = [*(nets(x) if nets else []), *(model(x) for model in self.others)]
         return torch.stack([outputs[place] for place in self._place])

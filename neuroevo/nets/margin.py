@@ -1,11 +1,16 @@
-"""How sure a classifier is. Everything here is elementwise, since `argmax` over few classes is slow."""
+"""How sure a classifier is. Many rows are compared elementwise, since `argmax` over few classes is slow."""
 
 import torch
 from torch import Tensor
 
+FEW_SCORES = 8192  # up to here one call beats the elementwise ones
+
 
 def top_two(scores: Tensor) -> tuple[Tensor, Tensor]:
     """The largest and second largest along the last axis; they are equal on a tie."""
+    if scores.numel() <= FEW_SCORES and scores.shape[-1] > 1:
+        first, second = scores.topk(2).values.unbind(-1)
+        return first, second
     first, *others = scores.unbind(-1)
     second = torch.full_like(first, -torch.inf)
     for column in others:
@@ -24,7 +29,7 @@ def margin(outputs: Tensor, n_classes: int) -> Tensor:
 
     `outputs` is `[..., n_classes]`, or has one more column for "don't know".
     """
+    if outputs.shape[-1] == n_classes:
+        return torch.sub(*top_two(outputs))
     best, rival = top_two(outputs[..., :n_classes])
-    if outputs.shape[-1] > n_classes:
-        rival = torch.maximum(rival, outputs[..., n_classes])
-    return best - rival
+    return best - torch.maximum(rival, outputs[..., n_classes])

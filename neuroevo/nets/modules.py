@@ -15,12 +15,6 @@ from neuroevo.nets.graph import Graph
 from neuroevo.nets.schedule import Schedule
 
 
-def tile_size(schedule: Schedule) -> int:
-    """Samples to run at once: few enough for a CPU's cache, or for a modest share of a card's memory."""
-    values, largest = (2**20, 2**10) if schedule.device.type == "cpu" else (2**26, 2**14)
-    return int(np.clip(values // schedule.n_rows // 128 * 128, 128, largest))
-
-
 class _Run(torch.autograd.Function):
     """`[N, inputs]` to `[P * outputs, N]`. Of several tiles it keeps none, and backward runs them again."""
 
@@ -28,7 +22,7 @@ class _Run(torch.autograd.Function):
     def forward(ctx: Any, numbers: Tensor, x: Tensor, schedule: Schedule) -> Tensor:
         ctx.save_for_backward(numbers, x)
         ctx.schedule, ctx.kept = schedule, None
-        numbers, tile = numbers.detach(), tile_size(schedule)
+        numbers, tile = numbers.detach(), schedule.tile
         if 0 < len(x) <= tile:
             ctx.kept = values, _ = schedule.trace(numbers, x)
             return values.index_select(0, schedule.outputs)
@@ -45,7 +39,7 @@ class _Run(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
         numbers, x = (tensor.detach() for tensor in ctx.saved_tensors)
-        schedule, tile = ctx.schedule, tile_size(ctx.schedule)
+        schedule, tile = ctx.schedule, ctx.schedule.tile
         for_numbers = torch.zeros_like(numbers)
         for_x = torch.empty_like(x) if ctx.needs_input_grad[1] else None
         for start in range(0, len(x), tile):
@@ -101,12 +95,16 @@ class PopulationNet(nn.Module):
         self.numbers.detach().copy_(torch.from_numpy(natural[self._schedule.order]))
 
     def forward(self, x: Tensor) -> Tensor:
-        batch = self._structure
+        batch, numbers, schedule = self._structure, self.numbers, self.schedule
         if x.ndim < 2 or x.shape[1:].numel() != batch.n_inputs:
             raise InputError(f"Expected inputs of shape [N, {batch.n_inputs}], not {list(x.shape)}.")
-        outputs = _Run.apply(self.numbers, x.flatten(1), self.schedule)
+        x, n = x.flatten(1), x.shape[0]
+        if numbers.requires_grad or x.requires_grad or not 0 < n <= schedule.tile:
+            outputs = _Run.apply(numbers, x, schedule)
+        else:
+            outputs = schedule.trace(numbers, x)[0].index_select(0, schedule.outputs)
         # Samples stay the innermost axis in memory, which keeps reductions over the outputs vectorised.
-        return outputs.view(len(batch), batch.n_outputs, len(x)).transpose(1, 2)
+        return outputs.view(len(batch), batch.n_outputs, n).transpose(1, 2)
 
 
 class SparseNet(PopulationNet):

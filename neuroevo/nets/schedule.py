@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from neuroevo.nets.activations import ACTIVATIONS
@@ -23,6 +22,12 @@ warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)"
 CPU_SLAB = 1024
 
 
+def tile_size(n_rows: int, device: torch.device) -> int:
+    """Samples to run at once: few enough for a CPU's cache, or for a modest share of a card's memory."""
+    values, largest = (2**20, 2**10) if device.type == "cpu" else (2**26, 2**14)
+    return int(np.clip(values // n_rows // 128 * 128, 128, largest))
+
+
 class Bags(NamedTuple):
     """A block of a sparse matrix: its columns, where each row starts, and its part of the numbers."""
 
@@ -31,14 +36,9 @@ class Bags(NamedTuple):
     span: slice
 
     def times(self, numbers: Tensor, dense: Tensor) -> Tensor:
-        return F.embedding_bag(
-            self.columns,
-            dense,
-            self.offsets,
-            mode="sum",
-            per_sample_weights=numbers[self.span],
-            include_last_offset=True,
-        )
+        # F.embedding_bag(mode="sum", include_last_offset=True), whose checks take as long as a small net.
+        weights = numbers[self.span]
+        return torch.embedding_bag(dense, self.columns, self.offsets, False, 0, False, weights, True)[0]
 
 
 class Level(NamedTuple):
@@ -83,6 +83,9 @@ class Schedule:
             ]
             span = slice(first + begin, first + end)
             self.levels.append(Level(span, self._bags(self._columns, starts, span), runs))
+        sizes = (run.stop - run.start for level in self.levels for run, _ in level.runs)
+        self._run_sizes = [self.n_inputs, 1, *sizes]
+        self.tile = tile_size(self.n_rows, device)
 
     def _bags(self, columns: np.ndarray, starts: np.ndarray, rows: slice) -> Bags:
         span = slice(int(starts[rows.start]), int(starts[rows.stop]))
@@ -94,18 +97,20 @@ class Schedule:
 
     def forward(self, numbers: Tensor, x: Tensor, values: Tensor, sums: list[Tensor] | None = None) -> None:
         """Fill `values` from `x`, `[samples, inputs]`. `sums` collects what `deltas` needs."""
-        values[: self.n_inputs] = x.T
-        values[self.n_inputs] = 1
+        inputs, ones, *blocks = values.split_with_sizes(self._run_sizes)
+        inputs.copy_(x.t())
+        ones.fill_(1)
+        block = iter(blocks)
         for level in self.levels:
-            total, block = level.bags.times(numbers, values), values[level.rows]
+            total = level.bags.times(numbers, values)
             for run, code in level.runs:
-                ACTIVATIONS[code].apply(total[run], block[run])
+                ACTIVATIONS[code].apply(total[run] if len(level.runs) > 1 else total, next(block))
             if sums is not None:
                 sums.append(total)
 
     def trace(self, numbers: Tensor, x: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The values, and each level's sums before activation."""
-        values = numbers.new_empty(self.n_rows, len(x))
+        values = numbers.new_empty(self.n_rows, x.shape[0])
         sums: list[Tensor] = []
         self.forward(numbers, x, values, sums)
         return values, sums
