@@ -1,0 +1,51 @@
+"""`neuroevo predict`."""
+
+import sys
+
+from neuroevo.cli.arguments import Reader, boolean, parse, path, texts, whole_number
+from neuroevo.errors import InputError
+
+USAGE = "neuroevo predict run_dir=DIR input=PATH output=FILE.csv"
+READING: dict[str, Reader] = {
+    "task.header": boolean,
+    "task.skip_rows": whole_number,
+    "task.separator": str,
+    "task.encoding": str,
+    "task.sheet": str,
+    "task.decimal": str,
+    "task.day_first": boolean,
+    "task.missing": texts,
+}
+
+
+def main(arguments: list[str]) -> None:
+    paths = dict.fromkeys(("run_dir", "input", "output"), path)
+    settings = parse(arguments, paths, {"trust_code": boolean, **READING}, USAGE)
+    if settings["output"].suffix.lower() != ".csv":
+        raise InputError(f"output must end in .csv, unlike {settings['output']}.")
+
+    # Imported here, so that a mistyped command does not wait for torch.
+    from neuroevo.runs.batches import batches_of
+    from neuroevo.runs.destination import destination
+    from neuroevo.runs.predictions import COLUMNS, departure, write_predictions
+    from neuroevo.runs.storage import load
+
+    output = destination(settings["output"], f"{','.join(COLUMNS)}\n".encode(), settings["input"])
+    cascade = load(settings["run_dir"], trust_code=settings.get("trust_code", False))
+    reading = {key.removeprefix("task."): value for key, value in settings.items() if key in READING}
+    batches = batches_of(settings["input"], cascade.signature, reading)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    tally = write_predictions(cascade, batches, output)
+
+    names = [f"stage {number}" for number in range(len(cascade.stages))] + ["the fallback"]
+    counts = [f"{count:,} by {name}" for count, name in zip(tally.by_stage, names, strict=True) if count]
+    counts += [f"{tally.unanswered:,} unanswered"] * bool(tally.unanswered)
+    print(f"Wrote {tally.rows:,} row{'s' * (tally.rows != 1)} to {settings['output']}: {', '.join(counts)}.")
+    if tally.outside:
+        print(
+            f"Warning: {tally.outside:,} of the rows held values far outside the training range, "
+            "or not finite, so no evolved stage answered them. Check their units and scaling.",
+            file=sys.stderr,
+        )
+    if warning := departure(tally, cascade.report and cascade.report.get("guarantee")):
+        print(f"Warning: {warning}", file=sys.stderr)
