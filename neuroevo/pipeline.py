@@ -1,17 +1,18 @@
 """The whole product, from a task to a tested model."""
 
-import time
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from neuroevo import steps
-from neuroevo.cascade.assemble import Guarantee
+from neuroevo.cascade.assemble import Assembly, Guarantee
 from neuroevo.cascade.module import Cascade
 from neuroevo.checkpoints import Checkpoints
 from neuroevo.data.splits import Splits, Splitter
 from neuroevo.data.task import Task
 from neuroevo.ensemble.build import Ensembles
+from neuroevo.measure.search_cost import SearchCost, Stopwatch
 from neuroevo.progress import Progress
 from neuroevo.runs.outcomes import outcomes_on_test
 from neuroevo.runs.report import build_report
@@ -19,11 +20,20 @@ from neuroevo.settings import Settings
 
 
 class Fitted(NamedTuple):
-    cascade: Cascade
-    guarantee: Guarantee | None
+    assembly: Assembly
+    fallback: steps.Fallback
     pool: steps.Pool
     ensembles: Ensembles | None
     history: steps.History
+    cost: SearchCost
+
+    @property
+    def cascade(self) -> Cascade:
+        return self.assembly.cascade
+
+    @property
+    def guarantee(self) -> Guarantee | None:
+        return self.assembly.guarantee
 
     def tested(self, splits: Splits) -> pd.DataFrame:
         return outcomes_on_test(self.cascade, splits, self.pool.parts, self.ensembles)
@@ -35,18 +45,21 @@ class Result(NamedTuple):
     history: steps.History
     outcomes: pd.DataFrame  # a row for each test sample
     splits: Splits
+    settings: Settings
 
 
 def fit(job: steps.Job) -> Fitted:
     """Everything that learns or chooses. It never reads the test rows."""
     steps.check(job)
     fallback = steps.get_fallback(job)
+    stopwatch = Stopwatch(job.checkpoints)  # only now: the fallback's training is no cost of the search
+    job = replace(job, checkpoints=stopwatch.checkpoints)
     pool = steps.fill_pool(job, fallback)
     ensembles = steps.combine(job, pool)
     pool = steps.refit_families(job, pool)
-    cascade, guarantee = steps.assemble(job, pool, ensembles)
+    assembly = steps.assemble(job, pool, ensembles)
     history = [*fallback.history, *pool.history, *(ensembles.history if ensembles else [])]
-    return Fitted(cascade, guarantee, pool, ensembles, history)
+    return Fitted(assembly, fallback, pool, ensembles, history, steps.search_cost(job, pool, stopwatch))
 
 
 def run(
@@ -54,7 +67,7 @@ def run(
 ) -> Result:
     """With `split.folds`, each fold is fitted and tested apart, and the model kept is fitted on all rows."""
     progress, checkpoints = progress or Progress(), checkpoints or Checkpoints()
-    device, splitter, start = settings.torch_device(), Splitter(task, settings.split), time.perf_counter()
+    device, splitter = settings.torch_device(), Splitter(task, settings.split)
     folds = list(splitter.folds()) if settings.split.folds else []
     splits = splitter.splits(splitter.parts(calibrate=settings.certified, test=not folds)).to(device)
 
@@ -68,6 +81,6 @@ def run(
     fitted = fit(steps.Job(splits, settings, progress, checkpoints))
     outcomes = pd.concat(by_fold, ignore_index=True) if folds else fitted.tested(splits)
 
-    effort = {"seconds": time.perf_counter() - start, "row_evaluations": fitted.pool.row_evaluations}
-    report = fitted.cascade.report = build_report(fitted.cascade, fitted.guarantee, splits, outcomes, effort)
-    return Result(fitted.cascade, report, fitted.history, outcomes, splits)
+    report = build_report(fitted.assembly, fitted.pool.parts, splits, outcomes, fitted.cost, None)
+    fitted.cascade.report = report
+    return Result(fitted.cascade, report, fitted.history, outcomes, splits, settings)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -45,6 +46,26 @@ class Guarantee:
         )
 
 
+class Assembly(NamedTuple):
+    cascade: Cascade
+    guarantee: Guarantee | None
+    # If certified: the stages before they got thresholds, and the list that was walked, [settings, stages].
+    plans: Sequence[Plan] = ()
+    settings: np.ndarray | None = None
+
+
+class Marked(NamedTuple):
+    """Rows on which the fallback has been run, so that it need not run again for each candidate."""
+
+    rows: Rows
+    fallback_right: np.ndarray  # [N]
+
+    @classmethod
+    def by(cls, fallback: nn.Module | None, rows: Rows) -> "Marked":
+        assert fallback is not None
+        return cls(rows, (run_batched(fallback, rows.x).argmax(1) == rows.y).cpu().numpy())
+
+
 class Parts(NamedTuple):
     """Everything that a cascade is made of, but its stages."""
 
@@ -62,32 +83,33 @@ class Parts(NamedTuple):
         """The whole pool's, `[models, N, outputs]`."""
         return Bank(self.pool).to(x.device)(self.signature.pooled(x))
 
-    @torch.no_grad()
-    def answers(self, plans: Sequence[Plan], rows: Rows) -> Answers:
-        """Through the very modules that will serve, so that what is certified is what runs."""
-        assert self.fallback is not None
-        n_classes, trusted, known = len(self.signature.classes), self.guard(rows.x), None
-        margins, right, x = [], [], self.signature.pooled(rows.x)
-        for stage in self.cascade(plans).evolved:
-            scores, known = stage.resume(x, known)
-            sure, margin = stage.answers(scores, n_classes)
-            margins.append(torch.where(sure & trusted, margin, -torch.inf))
-            right.append(scores[:, :n_classes].argmax(1) == rows.y)
-        fallback_right = run_batched(self.fallback, rows.x).argmax(1) == rows.y
-        tensors = torch.stack(margins), torch.stack(right), fallback_right, rows.y
-        return Answers._make(tensor.cpu().numpy() for tensor in tensors)
+
+@torch.no_grad()
+def answers_of(parts: Parts, plans: Sequence[Plan], marked: Marked) -> Answers:
+    """Through the very modules that will serve, so that what is certified is what runs."""
+    cascade, rows, n_classes = parts.cascade(plans), marked.rows, len(parts.signature.classes)
+    x, trusted, known = cascade.signature.pooled(rows.x), cascade.guard(rows.x), None
+    margins, right = [], []
+    for stage in cascade.evolved:
+        scores, known = stage.resume(x, known)
+        sure, margin = stage.answers(scores, n_classes)
+        margins.append(torch.where(sure & trusted, margin, -torch.inf))
+        right.append(scores[:, :n_classes].argmax(1) == rows.y)
+    by_stage = [torch.stack(tensors).cpu().numpy() for tensors in (margins, right)]
+    return Answers(by_stage[0], by_stage[1], marked.fallback_right, rows.y.cpu().numpy())
 
 
 def certified_cascade(
     parts: Parts,
     candidates: Sequence[Plan],
-    validation: Rows,
-    calibration: Rows,
+    validation: Marked,
+    calibration: Marked,
     budget: Budget,
     max_stages: int,
-) -> tuple[Cascade, Guarantee]:
+) -> Assembly:
     """Stages, test and thresholds to try are all fixed on validation rows; calibration rows are used once."""
-    seen, n, classes = parts.answers(candidates, validation), len(calibration), parts.signature.classes
+    seen, classes = answers_of(parts, candidates, validation), parts.signature.classes
+    n = len(calibration.rows)
     options = [
         Option(
             # Pooling is paid for once, like a model that every stage reads.
@@ -109,19 +131,20 @@ def certified_cascade(
         validation_macs=choice.expected_macs,
     )
     if not choice.stages:
-        return parts.cascade([]), refusal
+        return Assembly(parts.cascade([]), refusal)
 
     plans = [candidates[index] for index in choice.stages]
-    answers = parts.answers(plans, calibration)
+    answers = answers_of(parts, plans, calibration)
     setting, harms, rescues, rare = certify(answers, choice.settings, test, budget)
     if setting is None or choice.macs[setting] >= parts.fallback_macs:
         limit = "the budget" if rare is None else f"max_class_loss for the rare class {classes[rare]!r}"
         reason = f"no threshold that saves compute kept within {limit} on the calibration rows"
-        return parts.cascade([]), replace(refusal, reason=reason, test=test)
-    plans = [
+        return Assembly(parts.cascade([]), replace(refusal, reason=reason, test=test))
+    kept = [
         plan._replace(threshold=float(t)) for plan, t in zip(plans, choice.settings[setting], strict=True)
     ]
     deferred = float((answers.margin < choice.settings[setting][:, None]).all(axis=0).mean())
-    return parts.cascade(plans), replace(
+    guarantee = replace(
         refusal, certified=True, reason=None, test=test, harms=harms, rescues=rescues, deferred_share=deferred
     )
+    return Assembly(parts.cascade(kept), guarantee, plans, choice.settings)

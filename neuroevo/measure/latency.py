@@ -1,7 +1,8 @@
 """Time per batch of the real cascade, routing included, beside the fallback alone."""
 
-import time
-from collections.abc import Callable
+import math
+from collections.abc import Mapping, Sequence
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -9,33 +10,98 @@ import torch
 from torch import Tensor
 
 from neuroevo.cascade.module import Cascade
+from neuroevo.measure.forms import Form, forms_of
+from neuroevo.measure.workload import Effort, Workload
+from neuroevo.seeds import generator
 
-BATCH_SIZES = (1, 32, 256)
-ROUNDS = 5
+DEFERRED_ROWS, MAX_NEEDED_ROWS = 8, 1024  # a turn should hold this many deferred rows, within that many rows
+MAX_VALUES = 2**25  # of the inputs drawn for one turn
+MIN_ROUNDS, ROUNDS_AT_LONGEST = 3, 4  # slow rounds are cut to what this many of the longest turns would take
 
 
 @torch.inference_mode()
-def measure_latency(cascade: Cascade, x: Tensor) -> list[dict[str, Any]]:
-    """Medians of rounds in which the arms take turns, after one to warm up.
-
-    A round runs many batches, since the cascade's time depends on which rows it gets.
-    """
-    arms = {"cascade_seconds": cascade, "fallback_seconds": cascade.fallback}
-    rows = []
-    for size in BATCH_SIZES:
-        count = min(max(1024 // size, 4), 128)
-        batches = x[torch.arange(count * size, device=x.device) % len(x)].split(size)
-        rounds = [
-            {name: _seconds(arm, batches) for name, arm in arms.items() if arm} for _ in range(ROUNDS + 1)
-        ]
-        medians = {name: float(np.median([one[name] for one in rounds[1:]])) for name in rounds[0]}
-        rows.append({"batch_size": size, **dict.fromkeys(arms), **medians})
-    return rows
+def measure_latency(cascade: Cascade, rows: Workload, effort: Effort) -> list[dict[str, Any]]:
+    """A row for each batch size, but for those at which one batch would take too long."""
+    forms = {} if cascade.fallback is None else forms_of(cascade.fallback, rows.x[:2])
+    return compare(Form(cascade), forms, rows, rows.deferred_share(cascade), effort)
 
 
-def _seconds(arm: Callable[[Tensor], Tensor], batches: tuple[Tensor, ...]) -> float:
-    start = time.perf_counter()
+def compare(
+    cascade: Form, forms: Mapping[str, Form], rows: Workload, deferred_share: float, effort: Effort
+) -> list[dict[str, Any]]:
+    """`cascade` against the fastest of `forms`, which is chosen afresh at each batch size."""
+    results: list[dict[str, Any]] = []
+    for size in sorted(effort.batch_sizes):
+        if results:
+            last = results[-1]
+            slower = max(last["cascade_seconds"], last["fallback_seconds"] or 0)
+            if slower * size / last["batch_size"] > effort.longest_turn:
+                break
+        results.append(_at_size(cascade, forms, rows, deferred_share, size, effort))
+    return results
+
+
+def _at_size(
+    cascade: Form, forms: Mapping[str, Form], rows: Workload, share: float, size: int, effort: Effort
+) -> dict[str, Any]:
+    rng = generator(0, "latency", size)
+    one = rows.draw(size, rng).x
+    paces = _paces({"cascade": cascade, **forms}, one, effort)
+    fastest = min(forms, key=paces.__getitem__, default=None)
+    arms, pace = {"cascade": cascade}, {"cascade": paces["cascade"]}
+    if fastest:
+        arms["fallback"], pace["fallback"] = forms[fastest], paces[fastest]
+        pace["cascade"] = max(pace["cascade"], share * pace["fallback"])  # `one` may have deferred nothing
+
+    # Only the cascade's time depends on the rows, so only it needs many.
+    needed = min(DEFERRED_ROWS / share, MAX_NEEDED_ROWS) / size if share else 1
+    counts = {}
+    for arm in arms:
+        wanted = math.ceil(max(effort.turn / pace[arm], needed if arm == "cascade" else 1))
+        counts[arm] = max(1, min(wanted, int(effort.longest_turn / pace[arm]), MAX_VALUES // one.numel()))
+    affordable = ROUNDS_AT_LONGEST * effort.longest_turn / sum(counts[arm] * pace[arm] for arm in arms)
+
+    times: dict[str, list[float]] = {"cascade": [], "fallback": []}
+    rounds = min(effort.rounds, max(MIN_ROUNDS, int(affordable)))
+    for number in range(rounds + 1):
+        for arm in list(arms)[:: -1 if number % 2 else 1]:
+            seconds = _seconds(arms[arm], arms[arm].batches(rows.draw(counts[arm] * size, rng).x, size))
+            times[arm] += [seconds] * bool(number)  # the first round warms up
+
+    result: dict[str, Any] = {"batch_size": size}
+    for arm, taken in times.items():
+        result[f"{arm}_seconds"] = float(np.median(taken)) if taken else None
+        result[f"{arm}_spread"] = np.quantile(taken, [0.1, 0.9]).tolist() if taken else None
+        result[f"{arm}_rows_per_second"] = size / float(np.median(taken)) if taken else None
+    return result | {
+        "fallback_form": fastest,
+        "deferred_share": share,
+        "rounds": rounds,
+        "rows_per_round": counts["cascade"] * size,
+    }
+
+
+def _paces(forms: Mapping[str, Form], x: Tensor, effort: Effort) -> dict[str, float]:
+    """Each form's best time on one batch. They take turns, so that a busy moment misleads about none."""
+    batches = {name: form.batches(x, len(x)) for name, form in forms.items()}
+    paces, start = dict.fromkeys(forms, math.inf), perf_counter()
+    for attempt in range(effort.rounds):
+        if attempt >= 2 and perf_counter() - start > effort.longest_turn:
+            break
+        paces = {name: min(paces[name], _seconds(form, batches[name])) for name, form in forms.items()}
+    return paces
+
+
+def _seconds(form: Form, batches: Sequence[Tensor]) -> float:
+    run, device = form.run, batches[0].device
+    synchronise(device)
+    start = perf_counter()
     for batch in batches:
-        result = arm(batch)
-    result.cpu()  # waits for a card to finish
-    return (time.perf_counter() - start) / len(batches)
+        run(batch)
+    synchronise(device)
+    return (perf_counter() - start) / len(batches)
+
+
+def synchronise(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from neuroevo.baselines.networks import run_batched
-from neuroevo.cascade.assemble import Parts
+from neuroevo.cascade.assemble import Marked, Parts
 from neuroevo.cascade.module import Cascade, predict_batched
 from neuroevo.data.splits import Splits
 from neuroevo.ensemble.bank import Bank, Member
 from neuroevo.ensemble.build import Ensembles
 from neuroevo.ensemble.families import fit_family
+from neuroevo.measure.workload import Workload
 
 MAX_LINEAR_VALUES = 50_000_000  # the linear model is fitted on rows thinned evenly to this many values
 
@@ -49,3 +50,14 @@ def outcomes_on_test(
         outputs = parts.outputs(test.x)
         columns |= {f"combiner_{name}": answer(recipe(outputs)) for name, recipe in ensembles.recipes.items()}
     return pd.DataFrame(columns)
+
+
+def marked_test(splits: Splits, outcomes: pd.DataFrame) -> Marked:
+    return Marked(splits.test, (outcomes["fallback"] == outcomes["target"]).to_numpy())
+
+
+def workload_of(cascade: Cascade, splits: Splits, outcomes: pd.DataFrame) -> Workload:
+    """The rows to time: the test rows or, after cross-validation, which leaves none, the validation rows."""
+    if "fold" in outcomes:
+        return Workload.of(cascade, splits.validation.x)
+    return Workload(splits.test.x, outcomes["stage"].to_numpy(), outcomes["macs"].to_numpy())

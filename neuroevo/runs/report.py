@@ -5,14 +5,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
-from neuroevo.cascade.assemble import Guarantee
+from neuroevo.cascade.assemble import Assembly, Parts
 from neuroevo.cascade.module import Cascade
 from neuroevo.data.splits import Splits
 from neuroevo.data.task import Task
-from neuroevo.measure.energy import modelled_energy
+from neuroevo.measure.energy import measure_energy
 from neuroevo.measure.latency import measure_latency
+from neuroevo.measure.search_cost import SearchCost, payback
+from neuroevo.measure.workload import SHORT
 from neuroevo.nets.graph import Graph
+from neuroevo.runs.curve import curve
+from neuroevo.runs.outcomes import marked_test, workload_of
 from neuroevo.runs.scores import class_scores, value_scores
 from neuroevo.runs.storage import FORMAT
 
@@ -20,15 +25,16 @@ COMPARED = ("linear", "last_value", "combiner_best", "combiner_mean", "combiner_
 
 
 def build_report(
-    cascade: Cascade,
-    guarantee: Guarantee | None,
+    assembly: Assembly,
+    parts: Parts,
     splits: Splits,
     outcomes: pd.DataFrame,
-    search: dict[str, Any],
+    search: SearchCost,
+    rivals: list[dict[str, Any]] | None,
 ) -> dict[str, Any]:
-    task, test = splits.task, _test_figures(cascade, splits.task, outcomes)
-    reached_fallback = float((outcomes["stage"] == len(cascade.stages)).mean()) * cascade.fallback_macs
-    sample = splits.test.x if len(splits.test) else splits.validation.x
+    cascade, task, rows = assembly.cascade, splits.task, workload_of(assembly.cascade, splits, outcomes)
+    test, latency = _test_figures(cascade, task, outcomes), measure_latency(cascade, rows, SHORT)
+    saved_macs = cascade.fallback_macs - test["cascade"]["macs_per_sample"]
     return {
         "format": FORMAT,
         "task": {
@@ -38,17 +44,16 @@ def build_report(
             "notes": list(task.notes),
         },
         "rows": {name: len(getattr(splits, name)) for name in ("train", "validation", "calibration")},
-        "device": str(sample.device),
-        "guarantee": asdict(guarantee) if guarantee else None,
+        "device": str(rows.x.device),
+        "threads": torch.get_num_threads(),
+        "guarantee": asdict(assembly.guarantee) if assembly.guarantee else None,
         "test": test,
+        "curve": curve(assembly, parts, marked_test(splits, outcomes)) if assembly.plans else None,
+        "rivals": rivals,
         "models": [_described(name, model) for name, model in cascade.members],
-        "search": search,
-        "latency": measure_latency(cascade, sample),
-        "energy": modelled_energy(
-            test["cascade"]["macs_per_sample"] - reached_fallback,
-            reached_fallback,
-            cascade.fallback_macs or None,
-        ),
+        "search": {**search._asdict(), "payback": payback(search, saved_macs, latency[-1])},
+        "latency": latency,
+        "energy": measure_energy(cascade, rows, latency[-1], SHORT),
     }
 
 

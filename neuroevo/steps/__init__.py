@@ -1,6 +1,7 @@
 """The steps of `pipeline.py`: each takes what it needs from the run's settings to the components."""
 
 from neuroevo.steps.checks import check
+from neuroevo.steps.cost import search_cost
 from neuroevo.steps.fallback import Fallback, get_fallback
 from neuroevo.steps.job import History, Job
 from neuroevo.steps.pool import Pool, combine, fill_pool, refit_families
@@ -17,4 +18,5 @@ __all__ = [
     "fill_pool",
     "get_fallback",
     "refit_families",
+    "search_cost",
 ]

@@ -1,7 +1,6 @@
 """From the pool to the model that is saved."""
 
-from neuroevo.cascade.assemble import Guarantee, certified_cascade
-from neuroevo.cascade.module import Cascade
+from neuroevo.cascade.assemble import Assembly, Guarantee, Marked, certified_cascade
 from neuroevo.cascade.stage import LARGEST_DECIDES, Plan
 from neuroevo.ensemble.build import Ensembles, Recipe
 from neuroevo.evolve.arena import score
@@ -11,7 +10,7 @@ from neuroevo.steps.pool import Pool
 MAX_CANDIDATES = 8  # single nets offered as stages; the sequences to weigh grow as a power of this
 
 
-def assemble(job: Job, pool: Pool, ensembles: Ensembles | None) -> tuple[Cascade, Guarantee | None]:
+def assemble(job: Job, pool: Pool, ensembles: Ensembles | None) -> Assembly:
     """Choose the stages on validation rows and, in front of a fallback, certify their thresholds."""
     settings, validation, parts = job.settings, job.splits.validation, pool.parts
     verdicts = score(pool.goal.judge, parts.outputs(validation.x), validation.y)
@@ -24,10 +23,11 @@ def assemble(job: Job, pool: Pool, ensembles: Ensembles | None) -> tuple[Cascade
     if settings.certified:
         front = [index for index, verdict in enumerate(verdicts) if verdict <= verdicts[: index + 1].min()]
         recipes = [Recipe((index,)) for index in front[-MAX_CANDIDATES:]] + [recipe] * (len(recipe.reads) > 1)
-        candidates, calibration = list(map(plan, recipes)), job.splits.calibration
-        return certified_cascade(parts, candidates, validation, calibration, job.budget, settings.max_stages)
+        seen, unseen = (Marked.by(parts.fallback, rows) for rows in (validation, job.splits.calibration))
+        candidates = list(map(plan, recipes))
+        return certified_cascade(parts, candidates, seen, unseen, job.budget, settings.max_stages)
 
     may_defer = settings.has_fallback or parts.signature.n_outputs > len(job.classes) > 0
     cascade = parts.cascade([plan(recipe)._replace(threshold=LARGEST_DECIDES) if may_defer else plan(recipe)])
     reason = "certify=false, so the largest output decides"
-    return cascade, Guarantee.none(job.budget, 0, reason) if settings.has_fallback else None
+    return Assembly(cascade, Guarantee.none(job.budget, 0, reason) if settings.has_fallback else None)

@@ -1,0 +1,51 @@
+"""The rows to measure on, and how long to go on."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from neuroevo.cascade.module import Cascade, predict_batched
+
+
+class Effort(NamedTuple):
+    rounds: int  # at each batch size; in a round each arm has a turn
+    turn: float  # the seconds that a turn should last
+    longest_turn: float  # a batch size is left out if one batch would take longer
+    energy_rounds: int
+    window: float  # the seconds over which an energy counter is read
+    batch_sizes: Sequence[int] = (1, 32, 256)
+
+
+SHORT = Effort(rounds=5, turn=0.004, longest_turn=0.5, energy_rounds=2, window=0.5)
+THOROUGH = Effort(rounds=21, turn=0.2, longest_turn=20.0, energy_rounds=5, window=3.0)
+
+
+class Workload(NamedTuple):
+    """A cascade's time depends on where its rows are answered, so each row comes with that."""
+
+    x: Tensor
+    stage: np.ndarray  # [N]
+    macs: np.ndarray  # [N]
+
+    @classmethod
+    def of(cls, cascade: Cascade, x: Tensor) -> "Workload":
+        predicted = predict_batched(cascade, x)
+        return cls(x, predicted.stage.numpy(), predicted.macs.numpy())
+
+    def deferred_share(self, cascade: Cascade) -> float:
+        return float(np.mean(self.stage == len(cascade.stages)))
+
+    def draw(self, count: int, rng: np.random.Generator) -> "Workload":
+        """Rows in random order, of which each stage answers its share to within one row.
+
+        No row comes twice unless there are too few.
+        """
+        by_stage = np.lexsort((rng.random(len(self.stage)), self.stage))
+        places = (np.arange(count) + rng.random()) * len(by_stage) / count
+        rows = rng.permutation(by_stage[places.astype(int).clip(max=len(by_stage) - 1)])
+        return Workload(
+            self.x[torch.as_tensor(rows, device=self.x.device)], self.stage[rows], self.macs[rows]
+        )
