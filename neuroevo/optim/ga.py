@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,8 @@ class GAConfig:
     adaptations: Adaptations = field(default_factory=Adaptations)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.population_size, Integral):
+            raise InputError(f"population_size must be a whole number, not {self.population_size!r}.")
         check_range("population_size", self.population_size, 2)
         check_range("elitism", self.elitism, 0, 1)
         check_range("local_descent", self.local_descent, 0, 0.5)

@@ -1,9 +1,10 @@
 """Minimise a black-box function within bounds."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from numbers import Real
+from dataclasses import dataclass, field
+from numbers import Integral, Real
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,7 +27,8 @@ class Minimum:
     x: np.ndarray  # [D], the best point evaluated
     fun: float  # its value; NaN only if every value was
     nfev: int  # points evaluated
-    history: list[dict[str, float]]  # a row for each generation, with "evaluations" and "best_loss"
+    # A row for each generation, with "evaluations" and "best_loss"; too long to print with the rest.
+    history: list[dict[str, float]] = field(repr=False)
 
 
 def minimize(
@@ -45,9 +47,7 @@ def minimize(
     restart when they stall. The search ends after exactly `max_evaluations` points, 10,000 for each variable
     by default, or with the first generation that reaches a value of `target` or less. NaN ranks last.
     """
-    check_choice("method", method, ("ga", "cma"))
-    if config is not None and method != "ga":
-        raise InputError(f"config holds settings of the GA, which method={method!r} does not use.")
+    _check_arguments(f, method, seed, target, config)
     low, high = as_bounds(bounds)
     budget = _EVALUATIONS_PER_VARIABLE * len(low) if max_evaluations is None else max_evaluations
     if not (isinstance(budget, Real) and budget >= 1 and budget % 1 == 0):
@@ -64,6 +64,20 @@ def minimize(
     return Minimum(ledger.best, ledger.best_loss, ledger.spent, history)
 
 
+def _check_arguments(f: object, method: str, seed: object, target: object, config: object) -> None:
+    if not callable(f):
+        raise InputError(f"f must be a function, not a {type(f).__name__}: call minimize(f, bounds).")
+    check_choice("method", method, ("ga", "cma"))
+    if seed is not None and not (isinstance(seed, Integral) and int(seed) >= 0):
+        raise InputError(f"seed must be a whole number of at least 0, or None, not {seed!r}.")
+    if target is not None and (not isinstance(target, Real) or math.isnan(target)):
+        raise InputError(f"target must be a number, or None, not {target!r}.")
+    if config is not None and not isinstance(config, GAConfig):
+        raise InputError(f"config must be a neuroevo.optim.ga.GAConfig, not a {type(config).__name__}.")
+    if config is not None and method != "ga":
+        raise InputError(f"config holds settings of the GA, which method={method!r} does not use.")
+
+
 @dataclass
 class _Ledger:
     """Calls the objective within the budget, and remembers the best point."""
@@ -78,13 +92,27 @@ class _Ledger:
         """[P] losses; NaN for the points beyond the budget."""
         count = min(len(points), self.budget - self.spent)
         losses = np.full(len(points), np.nan)
-        # A copy, because an objective may work in place.
-        losses[:count] = as_losses(self.objective(points[:count].copy()), count)
+        # On a square batch, a function that reads rows as variables would give the right shape by accident.
+        if self.spent == 0 and count == points.shape[1] > 1:
+            losses[: count - 1] = self._call(points[: count - 1])
+            losses[count - 1 : count] = self._call(points[count - 1 : count])
+        else:
+            losses[:count] = self._call(points[:count])
         self.spent += count
         winner = losses.argsort(kind="stable")[0]
         if not is_better(self.best_loss, losses[winner]):
             self.best, self.best_loss = points[winner].copy(), float(losses[winner])
         return losses
+
+    def _call(self, points: np.ndarray) -> np.ndarray:
+        values = self.objective(points.copy())  # a copy, because an objective may work in place
+        try:
+            return as_losses(values, len(points))
+        except InputError as error:
+            raise InputError(
+                f"{error} f gets a point in each row of an array of shape {points.shape}. "
+                "If it takes a single point, pass lambda points: [f(x) for x in points]."
+            ) from None
 
 
 def _ga(

@@ -79,12 +79,35 @@ def test_a_misshapen_objective_is_named(method, f, message):
         minimize(f, BOX, method)
 
 
+def test_a_function_of_one_point_is_refused_even_when_the_batch_is_square():
+    def one_point(x):
+        return x[0] ** 2 + x[1] ** 2
+
+    box, config = [(-5, 5)] * 10, GAConfig(population_size=10)
+    with pytest.raises(InputError, match="single point"):
+        minimize(one_point, box, max_evaluations=100, config=config)
+    result = minimize(lambda points: [one_point(x) for x in points], box, max_evaluations=10, config=config)
+    assert result.nfev == 10 and result.fun == one_point(result.x)
+
+
+def test_swapped_arguments_are_refused():
+    with pytest.raises(InputError, match="f must be a function"):
+        minimize(BOX, rastrigin)
+
+
+def test_the_result_prints_without_its_history():
+    assert len(repr(minimize(rastrigin, BOX, max_evaluations=300))) < 200
+
+
 @pytest.mark.parametrize(
     "arguments",
     [
         {"method": "newton"},
         {"max_evaluations": 0},
         {"max_evaluations": 2.5},
+        {"seed": -1},
+        {"target": np.nan},
+        {"config": {"population_size": 10}},
         {"config": GAConfig(), "method": "cma"},
     ],
 )
