@@ -12,6 +12,7 @@ from neuroevo.checkpoints import Checkpoints
 from neuroevo.data.splits import Splits, Splitter
 from neuroevo.data.task import Task
 from neuroevo.ensemble.build import Ensembles
+from neuroevo.errors import InputError
 from neuroevo.measure.search_cost import SearchCost, Stopwatch
 from neuroevo.progress import Progress
 from neuroevo.runs.outcomes import outcomes_on_test
@@ -66,6 +67,8 @@ def run(
     task: Task, settings: Settings, progress: Progress | None = None, checkpoints: Checkpoints | None = None
 ) -> Result:
     """With `split.folds`, each fold is fitted and tested apart, and the model kept is fitted on all rows."""
+    if checkpoints is None and settings.logger != "csv":
+        raise InputError(f"logger={settings.logger} writes into the run folder. Set run_dir.")
     progress, checkpoints = progress or Progress(), checkpoints or Checkpoints()
     device, splitter = settings.torch_device(), Splitter(task, settings.split)
     folds = list(splitter.folds()) if settings.split.folds else []
@@ -78,9 +81,10 @@ def run(
             splitter.splits(parts).to(device), settings, progress, checkpoints.within(f"fold{number}")
         )
         by_fold.append(fit(job).tested(job.splits).assign(fold=number))
-    fitted = fit(steps.Job(splits, settings, progress, checkpoints))
+    fitted = fit(job := steps.Job(splits, settings, progress, checkpoints))
+    rivals = steps.get_rivals(job, fitted.fallback, fitted.pool.goal.lessons) if settings.rivals else None
     outcomes = pd.concat(by_fold, ignore_index=True) if folds else fitted.tested(splits)
 
-    report = build_report(fitted.assembly, fitted.pool.parts, splits, outcomes, fitted.cost, None)
+    report = build_report(fitted.assembly, fitted.pool.parts, splits, outcomes, fitted.cost, rivals)
     fitted.cascade.report = report
     return Result(fitted.cascade, report, fitted.history, outcomes, splits, settings)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from neuroevo.baselines.settings import FallbackSettings
 from neuroevo.data.augment import Augment
 from neuroevo.data.splits import SplitSettings
 from neuroevo.ensemble.combiner import EnsembleSettings
-from neuroevo.errors import InputError, check_range
+from neuroevo.errors import InputError, check_choice, check_range
 from neuroevo.evolve.coded.blocks import BlocksSettings
 from neuroevo.evolve.coded.layers import LayersSettings
 from neuroevo.evolve.neat.settings import NeatSettings
@@ -48,6 +49,10 @@ class Settings:
     certify: bool = True  # false: one stage, whose largest output decides, and no guarantee
     max_stages: int = 4
 
+    rivals: bool = False  # also train and certify simpler first stages, and show them beside the evolved ones
+    rival_steps: int | None = None  # the length of their training; None: 20 epochs, in 1,500 to 8,000 steps
+    logger: str = "csv"  # tensorboard: the history is also saved as event files
+
     designer: Any = field(default_factory=NeatSettings)
     tuner: Any = field(default_factory=HybridTuner)
     fallback: FallbackSettings = field(default_factory=FallbackSettings)
@@ -69,6 +74,15 @@ class Settings:
         check_range("max_stages", self.max_stages, 1, 6)
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise InputError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}.")
+        check_range("rival_steps", self.rival_steps, 1)
+        if self.rival_steps and not self.rivals:
+            raise InputError("rival_steps needs rivals=true.")
+        if self.rivals and not self.certified:
+            fix = "certify=true" if self.has_fallback else "fallback=auto"
+            raise InputError(f"rivals=true compares first stages of a certified cascade. Add {fix}.")
+        check_choice("logger", self.logger, ("csv", "tensorboard"))
+        if self.logger == "tensorboard" and not (find_spec("tensorboard") or find_spec("tensorboardX")):
+            raise InputError("logger=tensorboard needs TensorBoard. Install it: pip install tensorboard.")
         if self.has_fallback and self.split.folds:
             raise InputError("split.folds cross-validates a model on its own. Add fallback=none.")
         if self.ensemble.families and (self.has_fallback or self.objective.dont_know):

@@ -6,9 +6,9 @@ from importlib.metadata import version
 
 from neuroevo.errors import InputError
 
-COMMANDS = ("run", "inspect", "predict", "export")
+COMMANDS = ("run", "inspect", "predict", "measure", "export")
 HELP = """\
-Usage: neuroevo run|inspect|predict|export [KEY=VALUE ...]
+Usage: neuroevo run|inspect|predict|measure|export [KEY=VALUE ...]
 
 Evolve tiny sparse networks that answer the easy inputs, and leave the rest to a conventional one.
 
@@ -19,6 +19,7 @@ Evolve tiny sparse networks that answer the easy inputs, and leave the rest to a
   neuroevo run --cfg job [KEY=VALUE ...]        print every setting, and stop
   neuroevo inspect task=...                     how the data is read and split; no training
   neuroevo predict run_dir=DIR input=PATH output=FILE.csv
+  neuroevo measure run_dir=DIR [input=PATH]     time and energy here; with labelled rows, the budget too
   neuroevo export run_dir=DIR output=FILE.onnx|FILE.c
 
   task        digits, mnist, fashion_mnist, cifar10, wbc, wdbc, table, image_folder, torch
@@ -28,6 +29,7 @@ Evolve tiny sparse networks that answer the easy inputs, and leave the rest to a
   experiment  gradient_free, classic_neat, adaptive_ensemble
 
   max_added_error   the most that the cascade may add to the fallback's error, as a fraction
+  rivals=true       also certify simpler first stages, to see whether one does as well
   data_dir, run_dir, seed, device (auto, cpu, cuda)
 """
 

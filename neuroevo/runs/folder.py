@@ -11,19 +11,20 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 from filelock import FileLock, Timeout
-from safetensors.torch import save
 
 from neuroevo.checkpoints import Checkpoints, write_whole
 from neuroevo.errors import InputError
+from neuroevo.runs.history import history_files
+from neuroevo.runs.outcomes import workload_of
+from neuroevo.runs.sample import SAMPLE, sample_file
 from neuroevo.runs.storage import REPORT, model_files
-from neuroevo.runs.tables import history_csv, outcomes_csv
+from neuroevo.runs.tables import outcomes_csv
 
 if TYPE_CHECKING:
     from neuroevo.pipeline import Result
 
 CONFIG, UNFINISHED = "config.yaml", "unfinished"
 FREE_TO_CHANGE = ("run_dir", "data_dir", "task.data_dir", "task.download")  # the data itself is compared
-SAMPLE_ROWS, SAMPLE_VALUES = 256, 2_000_000
 
 
 def new_folder(name: str, parent: Path = Path("outputs")) -> Path:
@@ -100,14 +101,13 @@ def _has_progress(folder: Path) -> bool:
 
 
 def write_run(folder: Path, result: "Result") -> None:
-    x = result.splits.validation.x
-    sample = x[: min(SAMPLE_ROWS, max(1, SAMPLE_VALUES // x[0].numel()))]
     files = {
         **model_files(result.cascade),
-        "sample.safetensors": save({"x": sample.cpu().contiguous()}),
-        "history.csv": history_csv(result.history),
+        SAMPLE: sample_file(workload_of(result.cascade, result.splits, result.outcomes)),
+        **history_files(result.history, result.settings.logger),
         "test_results.csv": outcomes_csv(result.outcomes, result.cascade.classes),
         REPORT: json.dumps(result.report, indent=1, allow_nan=False).encode(),
     }
     for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         write_whole(folder / name, content)

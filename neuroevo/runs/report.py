@@ -18,6 +18,7 @@ from neuroevo.measure.workload import SHORT
 from neuroevo.nets.graph import Graph
 from neuroevo.runs.curve import curve
 from neuroevo.runs.outcomes import marked_test, workload_of
+from neuroevo.runs.rivals import Rivals, rival_figures
 from neuroevo.runs.scores import class_scores, value_scores
 from neuroevo.runs.storage import FORMAT
 
@@ -30,7 +31,7 @@ def build_report(
     splits: Splits,
     outcomes: pd.DataFrame,
     search: SearchCost,
-    rivals: list[dict[str, Any]] | None,
+    rivals: Rivals | None,
 ) -> dict[str, Any]:
     cascade, task, rows = assembly.cascade, splits.task, workload_of(assembly.cascade, splits, outcomes)
     test, latency = _test_figures(cascade, task, outcomes), measure_latency(cascade, rows, SHORT)
@@ -49,7 +50,7 @@ def build_report(
         "guarantee": asdict(assembly.guarantee) if assembly.guarantee else None,
         "test": test,
         "curve": curve(assembly, parts, marked_test(splits, outcomes)) if assembly.plans else None,
-        "rivals": rivals,
+        "rivals": rival_figures(rivals, marked_test(splits, outcomes)) if rivals else None,
         "models": [_described(name, model) for name, model in cascade.members],
         "search": {**search._asdict(), "payback": payback(search, saved_macs, latency[-1])},
         "latency": latency,

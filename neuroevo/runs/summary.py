@@ -7,6 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from neuroevo.runs import wording
+
 LABELS = {
     "linear": "linear model",
     "last_value": "last value",
@@ -28,7 +30,12 @@ def show(report: dict[str, Any], console: Console) -> None:
         column.justify = "right"
     console.print()
     console.print(table)
+    if report["rivals"]:
+        console.print(wording.rivals_table(report["rivals"], test))
+        console.print()
     lines += [f"Ensemble: {stage['formula']}" for stage in test["stages"] if stage["name"] == "ensemble"]
+    if report["rivals"] is not None:
+        lines.append(wording.rivals_line(report["rivals"], test))
     for line in lines:
         console.print(Text(line))
 
@@ -48,16 +55,15 @@ def _cascade(report: dict[str, Any], table: Table) -> list[str]:
     for name, arm in (("cascade", own), ("fallback alone", fallback)):
         table.add_row(name, f"{arm['error']:.2%}", *_counts(arm), f"{arm['macs_per_sample']:,.0f}")
 
-    ratio, timing, energy = test["mac_ratio"], report["latency"][-1], report["energy"]
+    ratio = test["mac_ratio"]
     left = stages[-1]["deferred"] if stages else test["samples"]
-    speed = timing["fallback_seconds"] / timing["cascade_seconds"]
-    thrift = energy["fallback_joules"] / energy["cascade_joules"]
     wrong, n = sum(stage["wrong"] for stage in stages), test["samples"]
     lines = [
-        f"Compute: {_against(ratio, 'fewer', 'more')} MACs than the fallback, "
+        f"Compute: {wording.against(ratio, 'fewer', 'more')} MACs than the fallback, "
         f"{1 - 1 / ratio:.1%} saved (counted).",
-        f"Time at batch {timing['batch_size']}: {_against(speed, 'faster', 'slower')} (measured). "
-        f"Energy: {_against(thrift, 'less', 'more')} (modelled).",
+        wording.time_line(report["latency"]),
+        wording.energy_line(report["energy"]),
+        wording.search_line(report["search"]),
         f"Evolved stages: accuracy {1 - wrong / n:.2%}, completeness {1 - left / n:.2%}.",
         f"Added error on the test set: {100 * test['added_error']:+.2f} points.",
         *_guarantee(report["guarantee"], bool(stages)),
@@ -107,6 +113,7 @@ def _alone(report: dict[str, Any], table: Table) -> list[str]:
             table.add_row(name, f"{arm['error']:.4g}", f"{low:.4g} to {high:.4g}", f"{arm['mae']:.4g}")
 
     lines = [f"Cost: {own['macs_per_sample']:,.0f} MACs per sample (counted)."]
+    lines.append(wording.time_line(report["latency"]))
     if classes:
         lines.append(f"Accuracy {own['accuracy']:.2%}, completeness {own['completeness']:.2%}.")
     elif own["deferred"]:
@@ -136,7 +143,3 @@ def _counts(arm: dict[str, Any]) -> list[str]:
 
 def _percent(share: float | None) -> str:
     return "undefined" if share is None else f"{share:.1%}"
-
-
-def _against(ratio: float, better: str, worse: str) -> str:
-    return f"{ratio:.1f}x {better}" if ratio >= 1 else f"{1 / ratio:.1f}x {worse}"

@@ -26,7 +26,3 @@ def outcomes_csv(outcomes: pd.DataFrame, classes: tuple[str, ...]) -> bytes:
         names = np.array([*map(as_text, classes), ""], dtype=object)
         table = table.assign(**{name: names[table[name]] for name in table if name not in NOT_ANSWERS})
     return table.to_csv(index=False).encode()
-
-
-def history_csv(history: list[dict]) -> bytes:
-    return pd.DataFrame(history, dtype=object).to_csv(index=False).encode()

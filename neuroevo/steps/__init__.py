@@ -5,6 +5,7 @@ from neuroevo.steps.cost import search_cost
 from neuroevo.steps.fallback import Fallback, get_fallback
 from neuroevo.steps.job import History, Job
 from neuroevo.steps.pool import Pool, combine, fill_pool, refit_families
+from neuroevo.steps.rivals import get_rivals
 from neuroevo.steps.stages import assemble
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "combine",
     "fill_pool",
     "get_fallback",
+    "get_rivals",
     "refit_families",
     "search_cost",
 ]

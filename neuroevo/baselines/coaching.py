@@ -1,0 +1,117 @@
+"""Training the rivals. Several share each batch, since drawing it costs as much as a small net's step."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from neuroevo.baselines.rivals import Rival
+from neuroevo.checkpoints import Checkpoints
+from neuroevo.data.rows import Rows
+from neuroevo.evolve.objectives import Objective
+from neuroevo.evolve.teacher import Lessons
+from neuroevo.progress import Progress
+from neuroevo.seeds import generator
+
+BATCH_SIZE, STEPS_PER_SAVE = 128, 500
+WEIGHT_DECAY = 0.02
+PRUNING_STARTS, PRUNING_ENDS, CUTS = 0.05, 0.6, 40  # the first two are shares of a course
+
+
+@dataclass(frozen=True, kw_only=True)
+class Course:
+    name: str
+    steps: int
+    learning_rate: float
+    taught: bool = True  # the fallback's scores on augmented rows; else the labels of the rows as they are
+    edges: int | None = None  # what to prune the first net down to; it never regains an edge
+
+
+@dataclass(frozen=True, kw_only=True)
+class Coach:
+    train: Rows
+    lessons: Lessons
+    objective: Objective
+    seed: int
+    progress: Progress
+    checkpoints: Checkpoints
+
+    @torch.enable_grad()
+    def run(self, course: Course, rivals: Sequence[Rival]) -> None:
+        """Train `rivals` in place, from wherever an interrupted run left this course."""
+        nets = nn.ModuleList(rivals).requires_grad_()
+        optimiser = torch.optim.AdamW(
+            nets.parameters(), betas=(0.9, 0.99), weight_decay=WEIGHT_DECAY, fused=True
+        )
+        first_edges = sum(int(weight.count_nonzero()) for weight in rivals[0].weights)
+        starts, done = range(0, course.steps, STEPS_PER_SAVE), 0
+        if state := self.checkpoints.load(course.name):
+            done = _restore(state, nets, optimiser)
+        with self.progress.phase(f"Rival {course.name}", len(starts), done) as advance:
+            for number, start in list(enumerate(starts))[done:]:
+                rng = generator(self.seed, f"rival {course.name}", number)
+                masks = _masks(rivals[0], None) if course.edges else []
+                for step in range(start, min(start + STEPS_PER_SAVE, course.steps)):
+                    if course.edges and (edges := _edges_at(step, course.steps, first_edges, course.edges)):
+                        masks = _masks(rivals[0], edges)
+                    optimiser.param_groups[0]["lr"] = course.learning_rate * _rate(step, course)
+                    x, targets = self._batch(course, rng)
+                    loss = self.objective.surrogate(torch.stack([net(x) for net in nets]), targets)
+                    optimiser.zero_grad()
+                    loss.mean(1).sum().backward()
+                    optimiser.step()
+                    for weight, mask in zip(rivals[0].weights, masks, strict=False):
+                        weight.detach().mul_(mask)
+                self.checkpoints.save(course.name, _state(number + 1, nets, optimiser))
+                advance(f"loss {loss.mean().item():.3f}")
+        nets.requires_grad_(False).zero_grad()
+
+    def _batch(self, course: Course, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        x, y = self.train.x, self.train.y
+        rows = torch.as_tensor(rng.choice(len(y), min(BATCH_SIZE, len(y)), replace=False), device=x.device)
+        return self.lessons.of(x, rows, rng) if course.taught else (x[rows], y[rows])
+
+
+def _rate(step: int, course: Course) -> float:
+    """A warm-up, then a decline to 0. Under pruning it stays up for longer, to mend each cut."""
+    share = step / course.steps
+    return min((share + 1 / course.steps) / 0.03, 1, (1 - share) / (0.6 if course.edges else 0.97))
+
+
+def _edges_at(step: int, steps: int, first: int, last: int) -> int | None:
+    """The edges to keep if a cut falls on this step: Zhu and Gupta's cubic schedule."""
+    start, end = int(PRUNING_STARTS * steps), int(PRUNING_ENDS * steps)
+    if not start <= step <= end or (end - step) % math.ceil((end - start + 1) / CUTS):
+        return None
+    return round(last + max(first - last, 0) * ((end - step) / max(end - start, 1)) ** 3)
+
+
+@torch.no_grad()
+def _masks(rival: Rival, edges: int | None) -> list[Tensor]:
+    """1 for the `edges` largest weights of all layers, or for all that are not yet cut."""
+    sizes = torch.cat([weight.abs().flatten() for weight in rival.weights])
+    floor = sizes.kthvalue(len(sizes) - edges).values if edges and edges < len(sizes) else 0
+    return [(weight.abs() > floor).to(weight.dtype) for weight in rival.weights]
+
+
+def _state(done: int, nets: nn.Module, optimiser: torch.optim.Optimizer) -> dict[str, Any]:
+    def arrays(tensors: dict[str, Tensor]) -> dict[str, np.ndarray]:
+        return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+
+    moments = [arrays(moments) for _, moments in sorted(optimiser.state_dict()["state"].items())]
+    return {"done": done, "nets": arrays(nets.state_dict()), "moments": moments}
+
+
+def _restore(state: dict[str, Any], nets: nn.Module, optimiser: torch.optim.Optimizer) -> int:
+    def tensors(arrays: dict[str, np.ndarray]) -> dict[str, Tensor]:
+        return {name: torch.tensor(array) for name, array in arrays.items()}
+
+    nets.load_state_dict(tensors(state["nets"]))
+    optimiser.load_state_dict(
+        optimiser.state_dict() | {"state": dict(enumerate(map(tensors, state["moments"])))}
+    )
+    return state["done"]
