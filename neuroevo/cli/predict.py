@@ -33,7 +33,8 @@ def main(arguments: list[str]) -> None:
     output = destination(settings["output"], f"{','.join(COLUMNS)}\n".encode(), settings["input"])
     cascade = load(settings["run_dir"], trust_code=settings.get("trust_code", False))
     reading = {key.removeprefix("task."): value for key, value in settings.items() if key in READING}
-    batches = batches_of(settings["input"], cascade.signature, reading)
+    warnings: list[str] = []
+    batches = batches_of(settings["input"], cascade.signature, reading, warnings.append)
     output.parent.mkdir(parents=True, exist_ok=True)
     tally = write_predictions(cascade, batches, output)
 
@@ -42,10 +43,11 @@ def main(arguments: list[str]) -> None:
     counts += [f"{tally.unanswered:,} unanswered"] * bool(tally.unanswered)
     print(f"Wrote {tally.rows:,} row{'s' * (tally.rows != 1)} to {settings['output']}: {', '.join(counts)}.")
     if tally.outside:
-        print(
-            f"Warning: {tally.outside:,} of the rows held values far outside the training range, "
-            "or not finite, so no evolved stage answered them. Check their units and scaling.",
-            file=sys.stderr,
+        warnings.append(
+            f"{tally.outside:,} of the rows held values far outside the training range, "
+            "or not finite, so no evolved stage answered them. Check their units and scaling."
         )
     if warning := departure(tally, cascade.report and cascade.report.get("guarantee")):
+        warnings.append(warning)
+    for warning in warnings:
         print(f"Warning: {warning}", file=sys.stderr)

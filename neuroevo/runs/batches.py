@@ -1,7 +1,8 @@
 """A table, images or a .npy file as batches of a model's input."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import mimetypes
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,14 +22,19 @@ class Batch(NamedTuple):
     x: Tensor
 
 
-def batches_of(path: Path, signature: Signature, reading: Mapping[str, Any]) -> Iterator[Batch]:
-    """`reading` holds fields of `ReadOptions`, for a table."""
+def batches_of(
+    path: Path,
+    signature: Signature,
+    reading: Mapping[str, Any],
+    warn: Callable[[str], object] = lambda message: None,
+) -> Iterator[Batch]:
+    """For a table, `reading` holds fields of `ReadOptions`, and `warn` hears what training had not seen."""
     if not path.exists():
         raise InputError(f"There is no file or folder input={path}.")
     size = batch_size_for(torch.empty(0, *signature.shape))  # as in a run's own test
     is_array = path.suffix.lower() == ".npy" and path.is_file()
     if signature.encoding and not is_array:
-        return _table(path, signature, reading, size)
+        return _table(path, signature, reading, size, warn)
     if reading:
         raise InputError(f"task.{next(iter(reading))} is for tables only. Remove it.")
     if is_array:
@@ -41,17 +47,27 @@ def batches_of(path: Path, signature: Signature, reading: Mapping[str, Any]) -> 
     )
 
 
-def _table(path: Path, signature: Signature, reading: Mapping[str, Any], size: int) -> Iterator[Batch]:
+def _table(
+    path: Path, signature: Signature, reading: Mapping[str, Any], size: int, warn: Callable[[str], object]
+) -> Iterator[Batch]:
+    from neuroevo.runs.pieces import pieces_of  # only tables need their readers
+    from neuroevo.runs.surprises import Surprises
+
+    if path.is_dir() or mimetypes.types_map.get(path.suffix.lower(), "").startswith("image/"):
+        raise InputError(f"This model reads tables. Pass a CSV, xlsx, Parquet or .npy file, not {path}.")
     encoding = signature.encoding
     assert encoding is not None
-    # Whole, since what a cell such as 1,234 means may be settled only by the last row of its column.
-    rows = encoding.read(path, **reading)
+    surprises = Surprises(encoding)
     step = size * max(1, ENCODED_VALUES // (size * math.prod(signature.shape)))
-    for start in range(0, len(rows), step):
-        part = rows.iloc[start : start + step]
-        ids, x = part.index.to_series().astype(object).fillna("").tolist(), encoding.encode(part)
-        for first in range(0, len(part), size):
-            yield Batch(ids[first : first + size], x[first : first + size])
+    for rows in pieces_of(path, encoding, reading):
+        surprises.look_at(rows)
+        for start in range(0, len(rows), step):
+            part = rows.iloc[start : start + step]
+            ids, x = part.index.to_series().astype(object).fillna("").tolist(), encoding.encode(part)
+            for first in range(0, len(part), size):
+                yield Batch(ids[first : first + size], x[first : first + size])
+    for message in surprises.warnings():
+        warn(message)
 
 
 def _images(path: Path, shape: tuple[int, ...], size: int) -> Iterator[Batch]:
@@ -86,7 +102,10 @@ def _array(path: Path, shape: tuple[int, ...], size: int) -> Iterator[Batch]:
     if _squeezed(array.shape) == _squeezed(shape):
         array = array[None]
     elif not array.ndim or _squeezed(array.shape[1:]) != _squeezed(shape):
-        raise InputError(f"{path.name} has shape {list(array.shape)}, and the model takes {_rows_of(shape)}.")
+        raise InputError(
+            f"{path.name} has shape {list(array.shape)}, and the model takes {_rows_of(shape)}. "
+            "Save it in that shape."
+        )
     if not len(array):
         raise InputError(f"{path.name} has no rows.")
     for start in range(0, len(array), size):

@@ -13,6 +13,10 @@ def destination(output: Path, mark: bytes, source: Path | None = None) -> Path:
     """
     target = output.resolve()
     if not target.exists():
+        if not (above := next(parent for parent in target.parents if parent.exists())).is_dir():
+            raise InputError(
+                f"output={output} lies inside {above.name}, which is a file. Choose another path."
+            )
         return target
     if not target.is_file():
         raise InputError(f"output={output} is not a file. Give the path of the file to write.")

@@ -21,12 +21,13 @@ from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import Plan
 from neuroevo.cli.main import main
 from neuroevo.cli.predict import READING
+from neuroevo.data.tables import files
 from neuroevo.data.tables.encoding import TableEncoding
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.data.tables.source import Source
 from neuroevo.ensemble.bank import Member
 from neuroevo.ensemble.build import Recipe
-from neuroevo.runs import batches
+from neuroevo.runs import batches, pieces
 from neuroevo.runs.predictions import smaller_tail
 from neuroevo.runs.storage import model_files
 
@@ -150,12 +151,76 @@ def test_columns_are_matched_by_name_and_formulas_stay_text():
     assert written("new/é=1.csv") == ["007,'=1+1,0,1.5", "'@SUM(A1),-2,0,2.0", ",'=1+1,0,1.0"]
 
 
-def test_a_long_table_keeps_its_order(monkeypatch):
-    monkeypatch.setattr(batches, "ENCODED_VALUES", 1024)
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """A piece has about 260 lines, and no longer file can be read whole."""
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 40)
+    monkeypatch.setattr(pieces, "PIECE_CELLS", 1200)
+    monkeypatch.setattr(files, "MAX_CELLS", 1500)
+    monkeypatch.setattr(batches, "ENCODED_VALUES", 512)
     save_table_run(classes=())
+
+
+def test_long_parquet_is_streamed_in_order(small_pieces):
     pd.DataFrame({"a": np.arange(1100) / 128, "b": 1.0}).to_parquet("in.parquet")
     assert predict("in.parquet") == 0
     assert pd.read_csv("out.csv").iloc[:, :2].to_numpy().tolist() == [[row, row / 128] for row in range(1100)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_long_text_is_streamed_with_its_titles_footers_and_quoted_lines(small_pieces, encoding):
+    rows = [f'r{row};"one\r\ntwo\r\nthree";1;{row / 128:.7f}'.replace(".", ",") for row in range(1100)]
+    lines = ["Export of May", "", "ID;note;b;a", *rows[:500], "ID;note;b;a", *rows[500:], "Total;;1100;7"]
+    Path("in.csv").write_bytes("\r\n".join(lines).encode(encoding))
+    assert predict("in.csv", f"task.encoding={encoding}") == 0
+    assert pd.read_csv("out.csv").iloc[:, :2].to_numpy().tolist() == [[f"r{k}", k / 128] for k in range(1100)]
+
+
+def test_long_text_without_a_header_is_matched_by_position(small_pieces, capsys):
+    Path("in.csv").write_text("".join(f"{row},{row % 7},1\n" for row in range(1100)))
+    assert predict("in.csv") == 2
+    assert "task.header=false" in capsys.readouterr().err
+    assert predict("in.csv", "task.header=false") == 0
+    assert written() == [f"{row},{row % 7}.0,0," for row in range(1100)]
+
+
+@pytest.mark.parametrize(
+    ("header", "last", "cause"),
+    [
+        ("a\tb", "1,5\t1", "Set task.decimal"),  # the rows before were read as 1.25, and mean 1250
+        ("a\tb", "much\t1", "line 1102: 'much'"),
+        ("a\tb", "1\t1\t1", "Line 1102 has 3 cells"),
+        ("a\tb", '"1\t1', "unmatched quote"),
+        ("a\tc", "1\t1", "lacks these columns: b"),
+    ],
+)
+def test_a_fault_late_in_a_long_table_is_named_and_nothing_is_written(
+    small_pieces, header, last, cause, capsys
+):
+    Path("in.tsv").write_text("\n".join([header, *["1.250\t1"] * 1100, last]))
+    assert predict("in.tsv") == 2
+    assert cause in capsys.readouterr().err
+    assert {path.name for path in Path().iterdir()} == {"run", "in.tsv"}
+
+
+def test_new_categories_new_gaps_and_absent_ids_are_reported(capsys):
+    frame = pd.DataFrame({"a": [0, 2.0, 1], "b": ["red", "blue", None]})
+    encoding = TableEncoding.fit(Source(names=("id", "a", "b"), identifier="id").attach(frame))
+    save_run(shape=(4,), encoding=encoding)
+    Path("in.csv").write_text("id,a,b\nx,1,RED\ny,2,\n")
+    assert predict("in.csv") == 0
+    assert capsys.readouterr().err == ""
+    Path("in.csv").write_text("a,b\n1,rouge\n?,red\n2,bleu\n")
+    assert predict("in.csv") == 0
+    unseen, gaps, ids = capsys.readouterr().err.splitlines()
+    assert "such as 'rouge', in 2 of the rows" in unseen and "1 in a." in gaps and "no column 'id'" in ids
+
+
+def test_a_table_model_refuses_images(capsys):
+    save_table_run()
+    Image.new("L", (2, 2)).save("a.png")
+    assert predict("a.png") == predict("run") == 2
+    assert capsys.readouterr().err.count("This model reads tables") == 2
 
 
 def test_the_reading_settings_that_messages_name_are_accepted():
@@ -179,6 +244,7 @@ def test_the_reading_settings_that_messages_name_are_accepted():
         ("a.csv", "Usage: neuroevo predict"),
         ("input=", "input has no value."),
         ("input=~nobody-at-all.npy", "There is no file or folder input=~nobody-at-all.npy."),
+        ("output=x.npy/a.csv", "lies inside x.npy, which is a file."),
         ("output=run/model.json", "output must end in .csv"),
     ],
 )
