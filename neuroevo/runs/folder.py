@@ -16,6 +16,7 @@ from neuroevo.checkpoints import Checkpoints, write_whole
 from neuroevo.errors import InputError
 from neuroevo.runs.history import history_files
 from neuroevo.runs.outcomes import workload_of
+from neuroevo.runs.page import render
 from neuroevo.runs.sample import SAMPLE, sample_file
 from neuroevo.runs.storage import REPORT, model_files
 from neuroevo.runs.tables import outcomes_csv
@@ -106,6 +107,7 @@ def write_run(folder: Path, result: "Result") -> None:
         SAMPLE: sample_file(workload_of(result.cascade, result.splits, result.outcomes)),
         **history_files(result.history, result.settings.logger),
         "test_results.csv": outcomes_csv(result.outcomes, result.cascade.classes),
+        "report.html": render(result).encode(),
         REPORT: json.dumps(result.report, indent=1, allow_nan=False).encode(),
     }
     for name, content in files.items():
