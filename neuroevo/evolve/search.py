@@ -49,6 +49,7 @@ class SearchSettings:
     restarts: int | None = None  # independent searches for each designer, whose champions share one pool
     fitness_rows: int = 16_384  # at most, in each generation
     min_significance: float = 0.0
+    augment: bool = True  # false: only the fallback sees augmented rows, which the smallest nets cannot fit
     # Without a fallback: what an edge, and an input that is read, add to the loss summed over all rows.
     edge_cost: float = 0.02
     input_cost: float | None = None  # None: 0 for NEAT; for the others, more than a column of noise gains
@@ -68,7 +69,7 @@ class SearchSettings:
         if isinstance(tuner, MutationTuner):
             automatic = 150, 300, 1
         elif isinstance(tuner, HybridTuner):
-            automatic = (8, 80, 1) if large else (12, 60, 1) if taught else (12, 24, 4)
+            automatic = (8, 60, 1) if large else (12, 60, 1) if taught else (12, 24, 4)
         else:
             automatic = (8, 60, 1) if large else (12, 20, 1)
         return (

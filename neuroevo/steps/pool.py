@@ -9,6 +9,7 @@ from torch import Tensor
 from neuroevo.cascade.assemble import Parts
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.signature import Signature
+from neuroevo.data.augment import Augment
 from neuroevo.ensemble.bank import Member
 from neuroevo.ensemble.build import Ensembles, build_ensemble
 from neuroevo.ensemble.families import fit_family
@@ -32,11 +33,10 @@ class Pool(NamedTuple):
 def fill_pool(job: Job, fallback: Fallback) -> Pool:
     """The champions of every search, smallest first, and then any other families."""
     splits, settings, goal = job.splits, job.settings, job.goal(fallback.macs, fallback.validation_error)
+    augment = settings.augment if settings.search.augment else Augment()
     if fallback.module and isinstance(settings.tuner, HybridTuner) and settings.tuner.distil:
         rng = generator(settings.seed, "lessons")
-        lessons = prepare_lessons(
-            fallback.module, fallback.macs, splits.train.x, settings.augment, rng, job.progress
-        )
+        lessons = prepare_lessons(fallback.module, fallback.macs, splits.train.x, augment, rng, job.progress)
         goal = replace(goal, lessons=lessons)
 
     train, validation = job.pooled(splits.train), job.pooled(splits.validation)
@@ -49,7 +49,7 @@ def fill_pool(job: Job, fallback: Fallback) -> Pool:
         designer=settings.designer,
         tuner=settings.tuner,
         settings=settings.search,
-        augment=replace(settings.augment, shift=settings.augment.shift * train.x.shape[-1] / job.shape[-1]),
+        augment=replace(augment, shift=augment.shift * train.x.shape[-1] / job.shape[-1]),
         seed=settings.seed,
     ).run(job.progress, job.checkpoints)
     graphs = [targets.restored(graph) if targets else graph for graph in found.graphs]

@@ -16,6 +16,7 @@ AUTOMATIC: dict[str, tuple[float, float]] = {
     "delete_node": (0.01, 0.3),
     "batch_share": (0.0, 0.15),
     "crossover": (0.75, 0.25),
+    "phase_margin": (1.0, 2.0),
     "prune_patience": (5, 2),
 }
 CHANCES = ("add_edge", "add_node", "delete_edge", "delete_node", "toggle", "change_activation", "crossover")
@@ -41,9 +42,8 @@ class NeatSettings:
     batch_share: float | None = None  # a mutation adds this share of the genome, or deletes half as much
 
     compatibility: float = 1.0  # the distance within which a genome joins a species
-    species: int | None = (
-        None  # the threshold moves to keep this many; 0 fixes it; None: 2 to 10, by population
-    )
+    # The threshold moves to keep this many; 0 fixes it; None: 2 to 10, by population.
+    species: int | None = None
     excess_weight: float = 1.0
     disjoint_weight: float = 1.0
     difference_weight: float = 0.4
@@ -51,7 +51,7 @@ class NeatSettings:
     stagnation: int = 15  # generations without progress after which a species gets no offspring
 
     phased: bool = True  # grow and prune in turns; else every mutation is open all the time
-    phase_margin: float = 1.0  # pruning starts when mean complexity is this share above its last floor
+    phase_margin: float | None = None  # pruning starts when mean complexity is this share above its floor
     prune_patience: int | None = None  # generations without a fall in complexity that end pruning
 
     def __post_init__(self) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from neuroevo.errors import check_range
 from neuroevo.evolve.arena import Arena
-from neuroevo.evolve.tuners.black_box import CMATuner, GATuner
+from neuroevo.evolve.tuners.black_box import CMATuner, GATuner, Trial
 from neuroevo.nets.graph import Graph
 
 
@@ -18,8 +18,6 @@ class AutoTuner(GATuner, CMATuner):
         super().__post_init__()
         check_range("tuner.crossover_point", self.crossover_point, 0)
 
-    def _search(
-        self, graph: Graph, sigma: float, evaluations: int, arena: Arena, rng: np.random.Generator
-    ) -> Graph:
+    def _search(self, graph: Graph, trial: Trial, arena: Arena, rng: np.random.Generator) -> Graph:
         method = GATuner if len(graph.vector) > self.crossover_point else CMATuner
-        return method._search(self, graph, sigma, evaluations, arena, rng)
+        return method._search(self, graph, trial, arena, rng)

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import cycle, islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +22,16 @@ from neuroevo.optim.real_coding import RealCoding
 
 Variants = Callable[[np.ndarray, Tensor], Tensor]  # vectors [P, D] and inputs to outputs [P, N, outputs]
 FINISH_EFFORT = 8  # a champion gets this many times a generation's evaluations
+MAX_DRAWN_VALUES = 2**26
+
+
+class Trial(NamedTuple):
+    """What one search of a net's numbers is given."""
+
+    sigma: float
+    evaluations: int
+    population_size: int
+    batches: list[Batch]
 
 
 def variants_of(graph: Graph, population: int, arena: Arena) -> Variants:
@@ -58,74 +70,67 @@ class BlackBoxTuner:
         check_range("tuner.rows", self.rows, 1)
         check_range("tuner.sigma", self.sigma, 1e-9)
 
-    def _search(
-        self, graph: Graph, sigma: float, evaluations: int, arena: Arena, rng: np.random.Generator
-    ) -> Graph:
+    def _search(self, graph: Graph, trial: Trial, arena: Arena, rng: np.random.Generator) -> Graph:
         raise NotImplementedError
 
     def tune(
         self, graphs: GraphBatch, settled: np.ndarray, arena: Arena, progress: float, rng: np.random.Generator
     ) -> Tuned:
-        sigma = self.sigma * 0.25**progress
-        return Tuned(
-            GraphBatch.of(self._search(graph, sigma, self.evaluations, arena, rng) for graph in graphs)
-        )
+        trial = self.trial(self.sigma * 0.25**progress, self.evaluations, arena, rng)
+        return Tuned(GraphBatch.of(self._search(graph, trial, arena, rng) for graph in graphs))
 
     def finish(self, champions: GraphBatch, arena: Arena, rng: np.random.Generator) -> GraphBatch:
-        budget = FINISH_EFFORT * self.evaluations
-        tuned = GraphBatch.of(self._search(graph, self.sigma / 4, budget, arena, rng) for graph in champions)
+        trial = self.trial(self.sigma / 4, FINISH_EFFORT * self.evaluations, arena, rng)
+        tuned = GraphBatch.of(self._search(graph, trial, arena, rng) for graph in champions)
         return better_of(champions, tuned, arena.verdicts)
+
+    def trial(self, sigma: float, evaluations: int, arena: Arena, rng: np.random.Generator) -> Trial:
+        """Drawing rows costs more than running small nets on them, so all genomes get the same."""
+        room = MAX_DRAWN_VALUES // (self.rows * arena.train.x[0].numel())
+        count = max(2, min(evaluations // self.population_size, room)) if arena.draws_vary(self.rows) else 1
+        batches = [arena.draw(self.rows, rng) for _ in range(count)]
+        # Stored as the nets read them, one input's values after another.
+        batches = [Batch(x.T.contiguous().T, y) for x, y in batches]
+        return Trial(sigma, evaluations, self.population_size, batches)
 
 
 @dataclass(kw_only=True)
 class CMATuner(BlackBoxTuner):
-    def _search(
-        self, graph: Graph, sigma: float, evaluations: int, arena: Arena, rng: np.random.Generator
-    ) -> Graph:
+    def _search(self, graph: Graph, trial: Trial, arena: Arena, rng: np.random.Generator) -> Graph:
         run = variants_of(graph, self.population_size, arena)
-        return graph.with_vector(run_cma(graph.vector, run, self, sigma, evaluations, arena, rng))
+        return graph.with_vector(run_cma(graph.vector, run, trial, arena, rng))
 
 
 @dataclass(kw_only=True)
 class GATuner(BlackBoxTuner):
     ga: GAConfig = field(default_factory=GAConfig)
 
-    def _search(
-        self, graph: Graph, sigma: float, evaluations: int, arena: Arena, rng: np.random.Generator
-    ) -> Graph:
+    def _search(self, graph: Graph, trial: Trial, arena: Arena, rng: np.random.Generator) -> Graph:
+        """Survivors keep their losses, so every generation sees the same rows."""
         config = replace(self.ga, population_size=self.population_size)
-        search = GA(
-            RealCoding(graph.vector, sigma), config, math.ceil(evaluations / self.population_size), rng
-        )
-        run, batch = variants_of(graph, self.population_size, arena), arena.draw(self.rows, rng)
-        while search.evaluations + len(vectors := search.ask()) <= evaluations:
+        generations = math.ceil(trial.evaluations / self.population_size)
+        search = GA(RealCoding(graph.vector, trial.sigma), config, generations, rng)
+        run, batch = variants_of(graph, self.population_size, arena), trial.batches[0]
+        while search.evaluations + len(vectors := search.ask()) <= trial.evaluations:
             search.tell(score(arena.goal.objective, run(vectors, batch.x), batch.y))
         return graph.with_vector(search.best)
 
 
 @torch.no_grad()
 def run_cma(
-    start: np.ndarray,
-    run: Variants,
-    settings: BlackBoxTuner,
-    sigma: float,
-    evaluations: int,
-    arena: Arena,
-    rng: np.random.Generator,
+    start: np.ndarray, run: Variants, trial: Trial, arena: Arena, rng: np.random.Generator
 ) -> np.ndarray:
-    """Each iteration sees fresh rows where there are more than one batch of them."""
+    """The iterations take the trial's batches in turn."""
     if not len(start):
         return start
-    search = CMAES(start, sigma, rng, settings.population_size)
-    noisy, batch = arena.draws_vary(settings.rows), arena.draw(settings.rows, rng)
+    search = CMAES(start, trial.sigma, rng, trial.population_size)
 
     def losses(vectors: np.ndarray, rows: Batch) -> np.ndarray:
         return score(arena.goal.objective, run(vectors, rows.x), rows.y)
 
-    for _ in range(evaluations // settings.population_size):
+    for batch in islice(cycle(trial.batches), trial.evaluations // trial.population_size):
         search.tell(losses(search.ask(), batch))
-        batch = arena.draw(settings.rows, rng) if noisy else batch
-    if noisy:  # the best candidate is then mostly the luckiest
+    if len(trial.batches) > 1:  # the best candidate is then mostly the luckiest
         return search.mean
     finalists = np.stack([start, search.mean, search.best])
-    return finalists[losses(finalists, batch).argmin()]
+    return finalists[losses(finalists, trial.batches[0]).argmin()]

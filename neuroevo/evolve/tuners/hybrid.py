@@ -10,7 +10,7 @@ from torch import Tensor
 from neuroevo.errors import check_range
 from neuroevo.evolve.arena import Arena, Batch
 from neuroevo.evolve.roles import EdgeGradients, Tuned
-from neuroevo.evolve.tuners.black_box import CMATuner, better_of, run_cma, variants_of
+from neuroevo.evolve.tuners.black_box import CMATuner, Trial, better_of, run_cma, variants_of
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.modules import PopulationNet
@@ -20,16 +20,17 @@ from neuroevo.nets.topology import starts_of
 MIN_STEPS, MAX_STEPS = 30, 400
 SMALL_NET = 200  # CMA-ES tunes all the numbers of a net that has at most this many
 PROBE_ROWS, HARD_ROWS = 4096, 512
+AUGMENTED_ROWS = 3  # against the prior on weights, a row that is augmented counts as this many
 
 
 @dataclass(kw_only=True)
 class HybridTuner:
     steps: int | None = None  # in each generation; None: one pass over the rows, within 30 to 400 steps
     batch_size: int = 128
-    learning_rate: float = 0.01
+    learning_rate: float | None = None  # None: 0.01, and less where a generation has many steps
     weight_decay: float = 1.0  # the precision of a Gaussian prior on weights, so it fades as rows grow
     distil: bool = True  # in front of a fallback, learn its scores in place of the labels
-    polish: int = 40  # the champions' last training, in generations' worth of steps
+    polish: int = 60  # the champions' last training, in generations' worth of steps
     cma_evaluations: int = 480  # for each champion; 0 leaves CMA-ES out
 
     def __post_init__(self) -> None:
@@ -42,27 +43,30 @@ class HybridTuner:
     def tune(
         self, graphs: GraphBatch, settled: np.ndarray, arena: Arena, progress: float, rng: np.random.Generator
     ) -> Tuned:
-        net = self._train(graphs, 1, self.learning_rate * (1 - 0.5 * progress), arena, rng)
+        net = self._train(graphs, 1, 1 - 0.5 * progress, arena, rng)
         return Tuned(net.graphs, _edge_gradients(net, graphs, arena, arena.lesson(PROBE_ROWS, rng)))
 
     def finish(self, champions: GraphBatch, arena: Arena, rng: np.random.Generator) -> GraphBatch:
-        polished = self._train(champions, self.polish, self.learning_rate / 2, arena, rng).graphs
+        polished = self._train(champions, self.polish, 0.5, arena, rng).graphs
         champions = better_of(champions, polished, arena.verdicts)
         if not self.cma_evaluations:
             return champions
-        tuned = GraphBatch.of(self._cma(graph, arena, rng) for graph in champions)
+        trial = CMATuner(population_size=16, rows=PROBE_ROWS).trial(0.1, self.cma_evaluations, arena, rng)
+        tuned = GraphBatch.of(self._cma(graph, trial, arena, rng) for graph in champions)
         return better_of(champions, tuned, arena.verdicts)
 
     @torch.enable_grad()
     def _train(
-        self, graphs: GraphBatch, generations: int, rate: float, arena: Arena, rng: np.random.Generator
+        self, graphs: GraphBatch, generations: int, rate_share: float, arena: Arena, rng: np.random.Generator
     ) -> PopulationNet:
         """Adam treats each number alone, so one optimiser on the summed loss trains each member apart."""
         per_pass = math.ceil(len(arena.rows) / self.batch_size)
-        steps = generations * (self.steps or min(max(per_pass, MIN_STEPS), MAX_STEPS))
+        per_generation = self.steps or min(max(per_pass, MIN_STEPS), MAX_STEPS)
+        rate = rate_share * (self.learning_rate or min(0.01, 0.1 / math.sqrt(per_generation)))
+        steps, rows = generations * per_generation, len(arena.train) * AUGMENTED_ROWS**arena.augment.active
         net = PopulationNet(graphs, arena.device)
         is_weight = torch.as_tensor(net.schedule.order < len(graphs.weight), device=arena.device)
-        decay = is_weight * (self.weight_decay / len(arena.train))
+        decay = is_weight * (self.weight_decay / rows)
         optimiser = torch.optim.Adam(net.parameters(), betas=(0.9, 0.99), fused=True)
         for step in range(steps):
             # A warm-up, as Adam starts afresh; then a decline, so that members are judged at rest.
@@ -73,12 +77,11 @@ class HybridTuner:
             optimiser.step()
         return net
 
-    def _cma(self, graph: Graph, arena: Arena, rng: np.random.Generator) -> Graph:
+    def _cma(self, graph: Graph, trial: Trial, arena: Arena, rng: np.random.Generator) -> Graph:
         """All the numbers of a small net; the gain and bias of each output of a large one."""
-        settings, budget = CMATuner(population_size=16, rows=PROBE_ROWS), self.cma_evaluations
         if len(graph.vector) <= SMALL_NET:
-            run = variants_of(graph, settings.population_size, arena)
-            return graph.with_vector(run_cma(graph.vector, run, settings, 0.02, budget, arena, rng))
+            run = variants_of(graph, trial.population_size, arena)
+            return graph.with_vector(run_cma(graph.vector, run, trial._replace(sigma=0.02), arena, rng))
 
         net = PopulationNet([graph], arena.device)
 
@@ -87,7 +90,7 @@ class HybridTuner:
             gain, offset = change[:, :, None].chunk(2, dim=1)
             return (arena.run(net, x).transpose(1, 2) * (1 + gain / 4) + offset).transpose(1, 2)
 
-        found = run_cma(np.zeros(2 * graph.n_outputs), adjusted, settings, 0.1, budget, arena, rng)
+        found = run_cma(np.zeros(2 * graph.n_outputs), adjusted, trial, arena, rng)
         gain, offset = np.split(found, 2)
         return graph.with_outputs(1 + gain / 4, offset)
 
