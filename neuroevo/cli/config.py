@@ -24,6 +24,7 @@ from omegaconf.errors import (
     OmegaConfBaseException,
 )
 
+from neuroevo.cli.arguments import texts
 from neuroevo.data.task import Task
 from neuroevo.errors import InputError
 from neuroevo.settings import DESIGNERS, TUNERS, Settings
@@ -31,11 +32,12 @@ from neuroevo.settings import DESIGNERS, TUNERS, Settings
 CONFIG_MODULE, CONFIG_NAME = "neuroevo.conf", "config"
 SCHEMAS = {"designer": DESIGNERS, "tuner": TUNERS}
 OWN_CONFIGS, CONFIG_DIR_FLAGS = Path("conf"), ("--config-dir", "-cd")
-DATASET_KEYS = ("task.dataset", "task.test", "task.held_out")
+OPEN_KEYS = ("task.dataset", "task.test", "task.held_out", "fallback.model", "fallback.transform")
 UNSWEPT_KEYS = ("data_dir", "run_dir", "task.separator")
 PATH_ARGUMENT = re.compile(r"[._](root|path|dir|directory|folder|file|filename)$")
 PATH_KEYS = ("data_dir", "run_dir", "task.path", "task.held_out", "fallback.weights", "fallback.reuse")
 TEXT_KEYS = ("task.target", "task.positive", "task.sheet", "task.separator", "split.group")
+NAME_LIST_KEYS = ("task.ignore", "task.keep", "task.categorical", "task.missing", "fallback.classes")
 
 
 @dataclass(kw_only=True)
@@ -62,16 +64,30 @@ def quoted(arguments: Sequence[str], sweep: bool = False) -> list[str]:
         key, _, value = argument.partition("=")
         name = key.lstrip("+")
         values = value.split(",") if sweep and name not in UNSWEPT_KEYS else [value]
-        if ".".join(name.split(".")[:2]) in DATASET_KEYS and (name not in DATASET_KEYS or value[:1] == "{"):
-            key = f"++{name}"  # a dataset's arguments are its own, so no schema lists them
+        if ".".join(name.split(".")[:2]) in OPEN_KEYS and (name not in OPEN_KEYS or value[:1] == "{"):
+            key = f"++{name}"  # the arguments of a user's code are its own, so no schema lists them
         if key == "task":
             value = ",".join(_task_option(one, folders) for one in values)
+        elif name in NAME_LIST_KEYS and re.fullmatch(r"\[[^][\"]+\]", value) and not _is_readable(value):
+            value = f"[{','.join(map(_name_or_position, texts(value)))}]"
         elif _needs_quotes(name, value, sweep):
             value = ",".join(
                 _literal(f"{Path.home()}{one[1:]}" if one.startswith("~/") else one) for one in values
             )
         result.append(f"{key}={value}" if "=" in argument else argument)
     return result
+
+
+def _is_readable(value: str) -> bool:
+    try:
+        OverridesParser.create().parse_override(f"key={value}")
+    except HydraException:
+        return False
+    return True
+
+
+def _name_or_position(text: str) -> str:
+    return text if re.fullmatch(r"-?\d+", text) else _literal(text)
 
 
 def _needs_quotes(key: str, value: str, sweep: bool) -> bool:
@@ -85,10 +101,9 @@ def _needs_quotes(key: str, value: str, sweep: bool) -> bool:
         or value[0] + value[-1] == "[]"
     ):
         return False
-    try:
-        parsed = OverridesParser.create().parse_override(f"key={value}")
-    except HydraException:
+    if not _is_readable(value):
         return True
+    parsed = OverridesParser.create().parse_override(f"key={value}")
     is_path = PATH_ARGUMENT.search(key) and not isinstance(parsed.value(), bool)
     return bool(is_path) or (parsed.is_sweep_override() and not sweep and Path(value).exists())
 

@@ -49,7 +49,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _job(config: DictConfig) -> None:
-    job = HydraConfig.get()
+    job: Any = HydraConfig.get()  # a DictConfig, though typed as its schema
     if "num" in job.job:
         folder = Path(job.sweep.dir, job.sweep.subdir).expanduser()
         config.run_dir = str(folder)

@@ -155,7 +155,8 @@ def _input(x: Any) -> Input:
             raise InputError(f"its input is {x!r:.40}, not an image, or an array or tensor of real numbers")
         if array.dtype == np.uint8 and channels_last(array.shape):
             return Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)
-        x = torch.from_numpy(np.array(array, dtype=np.float32))
+        with np.errstate(over="ignore"):  # such a row becomes infinite, and is refused by its number
+            x = torch.from_numpy(np.array(array, dtype=np.float32))
     if x.is_complex() or not x.numel():
         raise InputError(f"its input is {'complex' if x.numel() else 'empty'}, but must hold real numbers")
     return torch.atleast_1d(x.detach().to("cpu", torch.float32))

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -128,14 +129,21 @@ def _choose_sheet(pages: Mapping[str, Any], wanted: str | None) -> str:
     return titles[0]
 
 
+def text_encoding(path: Path, options: ReadOptions) -> str:
+    if options.encoding != ReadOptions.encoding:
+        return options.encoding
+    with path.open("rb") as file:
+        return json.detect_encoding(file.read(4))  # it tells the forms of Unicode apart, in any text
+
+
 def read_text(path: Path, options: ReadOptions) -> tuple[list[Row], str]:
     """The rows, and the separator between their cells."""
     not_text = (
         f"{path.name} is not {options.encoding.removesuffix('-sig')} text. "
-        "Set task.encoding, for example to cp1252 or utf-16."
+        "Set task.encoding, for example to cp1252."
     )
     try:
-        text = path.read_text(encoding=options.encoding)
+        text = path.read_text(encoding=text_encoding(path, options))
     except UnicodeError as error:
         raise InputError(not_text) from error
     except LookupError as error:

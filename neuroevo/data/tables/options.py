@@ -13,7 +13,7 @@ class ReadOptions:
     header: bool | None = None
     skip_rows: int | None = None  # lines above the table
     separator: str | None = None  # one character, "tab" or "space"
-    encoding: str = "utf-8-sig"  # UTF-8, with or without a byte-order mark
+    encoding: str = "utf-8-sig"  # this default also reads UTF-16 and UTF-32
     sheet: str | None = None
     decimal: str | None = None  # "point" or "comma"
     day_first: bool | None = None

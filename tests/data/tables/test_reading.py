@@ -145,7 +145,12 @@ def test_empty_and_repeated_names_are_completed_as_pandas_does(write):
     assert list(read_table(path).columns) == list(pd.read_csv(path).columns)
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_unicode_needs_no_setting(write, encoding):
+    assert read_table(write(CLEAN, encoding=encoding)).to_dict("list") == EXPECTED
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "mac_roman"])
 def test_other_encodings_need_the_setting(write, encoding):
     path = write(CLEAN, encoding=encoding)
     with pytest.raises(InputError, match=r"task\.encoding"):
