@@ -13,6 +13,7 @@ from neuroevo import pipeline
 from neuroevo.baselines.settings import FallbackSettings
 from neuroevo.cascade.module import Cascade
 from neuroevo.data.datasets import task_from_datasets
+from neuroevo.data.labels import plain_label
 from neuroevo.errors import InputError
 from neuroevo.progress import Progress
 from neuroevo.runs import summary
@@ -26,9 +27,12 @@ def fit_cascade(
     fallback: nn.Module | None = None,
     max_added_error: float | None = None,
     *,
+    test_set: Dataset | None = None,
     transform: Callable[[Tensor], Tensor] | None = None,
     classes: Sequence[Any] | None = None,
     threshold: float | None = None,
+    size: int | Sequence[int] | None = None,
+    max_gigabytes: float | None = None,
     settings: Settings | None = None,
     run_dir: str | Path | None = None,
     verbose: bool = True,
@@ -38,7 +42,9 @@ def fit_cascade(
     Args:
         held_out: rows that `fallback` never trained on; validation, calibration and test all come from them.
         max_added_error: 0.005 unless `settings` has another.
+        test_set: rows for the test figures alone, in place of a part of the others.
         transform, classes, threshold: how to feed and read `fallback`, as in `FallbackSettings`.
+        size, max_gigabytes: the size in which PIL images are read, and the memory that the rows may take.
         settings: everything else that `neuroevo run` can set.
         run_dir: where to save the run, which the same call continues if it is interrupted.
 
@@ -48,7 +54,8 @@ def fit_cascade(
     settings = settings or Settings()
     if max_added_error is not None:
         settings = replace(settings, max_added_error=max_added_error)
-    given = {"transform": transform, "classes": classes and list(classes), "threshold": threshold}
+    names = None if classes is None else [str(plain_label(name)) for name in classes]
+    given = {"transform": transform, "classes": names, "threshold": threshold}
     given = {name: value for name, value in given.items() if value is not None}
     if fallback is not None:
         custom = settings.fallback if settings.fallback.kind == "custom" else FallbackSettings(kind="custom")
@@ -56,10 +63,19 @@ def fit_cascade(
     elif given:
         raise InputError(f"{next(iter(given))} describes your own fallback, and none was passed.")
 
-    task, progress = (
-        task_from_datasets(train_set, held_out=held_out),
-        Progress(Console(stderr=True, quiet=not verbose)),
+    task = task_from_datasets(
+        train_set,
+        test_set,
+        held_out,
+        # A model with one output is usually trained on float labels.
+        kind="classification" if settings.has_fallback else None,
+        size=size,
+        max_gigabytes=max_gigabytes,
+        seed=settings.split.seed,
     )
+    progress = Progress(Console(stderr=True, quiet=not verbose))
+    for note in task.notes:
+        progress.say(f"Note: {note}")
     if run_dir is None:
         result = pipeline.run(task, settings, progress)
     else:

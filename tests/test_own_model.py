@@ -3,6 +3,7 @@
 import sys
 import textwrap
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -10,7 +11,7 @@ from torch.utils.data import TensorDataset
 
 import neuroevo
 from neuroevo import InputError, Settings
-from neuroevo.baselines.custom import prepare
+from neuroevo.baselines.custom import check_scores, order_note, prepare
 from neuroevo.baselines.settings import FallbackSettings
 from neuroevo.cli.main import main
 from neuroevo.ensemble.combiner import EnsembleSettings
@@ -55,7 +56,7 @@ def fit(model, **options):
 
 def test_a_frozen_model_gets_a_cheaper_drop_in_whose_pooling_is_counted(tmp_path):
     model, (x, y) = network(flipped=True), images(200, 2).tensors
-    cascade = fit(model, classes=[1, 0], run_dir=tmp_path)
+    cascade = fit(model, classes=np.array([1, 0]), run_dir=tmp_path)
     out = cascade.predict(x)
 
     assert cascade.report["guarantee"]["certified"] and cascade.report["rows"]["train"] == 400
@@ -77,8 +78,12 @@ def test_a_frozen_model_gets_a_cheaper_drop_in_whose_pooling_is_counted(tmp_path
 def test_what_would_make_the_guarantee_worthless_stops_the_run():
     with pytest.raises(InputError, match="never saw"):
         neuroevo.fit_cascade(images(2000, 0), fallback=network(), settings=QUICK)
+    with pytest.raises(InputError, match="100% of the held-out rows are copies"):
+        neuroevo.fit_cascade(images(900, 0), images(900, 0), network(), settings=QUICK)
     with pytest.raises(InputError, match="no better than chance"):
         fit(network(flipped=True))
+    with pytest.raises(InputError, match="NaN or infinite scores"):
+        fit(network(), transform=lambda x: (x - 0.5).log())
     with pytest.raises(InputError, match="fails on inputs of shape"):
         fit(nn.Linear(3, 2))
     with pytest.raises(InputError, match="2 outputs for 3 classes"):
@@ -92,13 +97,37 @@ def test_one_output_decides_at_the_threshold_as_a_logit_or_a_probability(model):
     assert prepare(settings, ("ill", "well"), x)(x).argmax(1).tolist() == [1, 1, 0]
 
 
+def test_float_labels_are_classes_and_the_callers_notes_are_shown(capsys):
+    train, held_out = (TensorDataset(x, y.float()) for x, y in (images(400, s).tensors for s in (0, 1)))
+    with pytest.raises(InputError, match="no better than chance"):
+        neuroevo.fit_cascade(train, held_out, network(flipped=True), 0.1, max_gigabytes=0.0005)
+    printed = capsys.readouterr().err
+    assert "Sampled 260 of the 400 rows" in printed and "0.00% right on the validation rows" in printed
+
+
+def test_code_that_works_in_place_or_squeezes_does_no_harm():
+    x = torch.tensor([[1.0, 3], [4, 2]])
+    settings = FallbackSettings(kind="custom", model=nn.Identity(), transform=lambda x: x.mul_(2).squeeze())
+    assert prepare(settings, "ab", x)(x[:1]).tolist() == [[2, 6]] and x.tolist() == [[1, 3], [4, 2]]
+
+
+def test_swapped_classes_are_named_though_the_model_beats_chance():
+    labels = torch.arange(100) % 4
+    swapped = torch.eye(4)[[0, 2, 1, 3]][labels]
+    check_scores(swapped, labels)
+    assert "100.00% right" in (note := order_note(swapped, labels, "abcd"))
+    assert "('b' as 'c', 'c' as 'b')" in note
+    assert order_note(torch.eye(4)[labels], labels, "abcd") is None
+    assert order_note(torch.rand(100, 4, generator=torch.Generator().manual_seed(0)), labels, "abcd") is None
+
+
 def test_softmax_outputs_become_logits_again():
     x = torch.tensor([[0.0, 3, 1], [2, 0, 0]])
     frozen = prepare(FallbackSettings(kind="custom", model=nn.Softmax(1)), "abc", x)
     torch.testing.assert_close(frozen(x), x.log_softmax(1))
 
 
-def test_from_the_command_line_and_loading_runs_nothing_unless_trusted(quick, tmp_path, monkeypatch):
+def test_from_the_command_line_and_loading_runs_nothing_unless_trusted(quick, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     source = """
         import torch
@@ -114,7 +143,7 @@ def test_from_the_command_line_and_loading_runs_nothing_unless_trusted(quick, tm
     )
     arguments = """task=torch task.dataset._target_=own_model.rows +task.dataset.seed=0 max_added_error=0.03
         task.held_out._target_=own_model.rows +task.held_out.seed=1 tuner.polish=2 tuner.cma_evaluations=0
-        fallback=custom fallback.model._target_=own_model.net +fallback.model.width=500
+        fallback=custom fallback.model._target_=own_model.net fallback.model.width=500
         fallback.weights=epoch=3.ckpt fallback.transform._target_=torch.nn.Tanh run_dir=run"""
     assert main(["run", *(key for key in quick if "fallback" not in key), *arguments.split()]) == 0
 
@@ -124,3 +153,6 @@ def test_from_the_command_line_and_loading_runs_nothing_unless_trusted(quick, tm
     assert neuroevo.load("run", stages_only=True).fallback is None and "own_model" not in sys.modules
     x = torch.tensor([[0.5, -1.0]])
     torch.testing.assert_close(neuroevo.load("run", trust_code=True).fallback(x), 5 * x.tanh())
+
+    assert main(["run", "fallback.reuse=run"]) == 2
+    assert "holds no built-in fallback" in capsys.readouterr().err

@@ -1,8 +1,6 @@
 """A user's own trained network as the fallback."""
 
 import math
-import pickle
-import pkgutil
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,14 +9,18 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from neuroevo.baselines.building import build_model, build_transform, fit_weights, load_weights, one_line
 from neuroevo.baselines.settings import FallbackSettings
+from neuroevo.data.tables.names import listing
 from neuroevo.errors import InputError
 
-PROBE_ROWS = 16
+PROBE_ROWS, TRIED_ROWS = 16, 64
+
+
+class NeedsModelError(InputError):
+    """A run with a custom fallback was loaded without it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,9 +54,12 @@ class Frozen(nn.Module):
 
     @torch.no_grad()
     def raw(self, x: Tensor) -> Tensor:
+        x = x.clone()  # the user's code may normalise in place
         outputs = self.model(x if self.transform is None else self.transform(x))
         outputs = getattr(outputs, "logits", outputs)
-        if not isinstance(outputs, Tensor) or outputs.ndim not in (1, 2):
+        if isinstance(outputs, Tensor) and len(x) == 1:
+            outputs = outputs.reshape(1, -1)  # a closing squeeze() drops the batch of a single row
+        if not isinstance(outputs, Tensor) or outputs.ndim not in (1, 2) or len(outputs) != len(x):
             found = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
             raise InputError(f"The fallback must give scores of shape [N, classes], not {found}.")
         return (outputs if outputs.ndim == 2 else outputs[:, None]).to(x.dtype)
@@ -71,26 +76,11 @@ class Frozen(nn.Module):
         return scores[:, reading.columns]
 
 
-def build(spec: Any) -> Any:
-    """Call a `_target_` with the other entries as its arguments. This runs the user's code."""
-    if isinstance(spec, list):
-        return [build(item) for item in spec]
-    if not isinstance(spec, dict) or "_target_" not in spec:
-        return spec
-    arguments = {name: build(value) for name, value in spec.items() if name != "_target_"}
-    try:
-        return spec["_target_"] and pkgutil.resolve_name(spec["_target_"])(**arguments)
-    except Exception as error:
-        raise InputError(f"Could not build {spec['_target_']}: {type(error).__name__}: {error}") from error
-
-
 def prepare(settings: FallbackSettings, classes: Sequence[str], x: Tensor) -> Frozen:
     """Build the model, and find from its outputs on the rows `x` how to read them."""
-    model, transform = build(settings.model), build(settings.transform)
-    if not isinstance(model, nn.Module):
-        raise InputError(f"fallback.model must be a torch.nn.Module, not {type(model).__name__}.")
+    model, transform = build_model(settings.model), build_transform(settings.transform)
     if settings.weights:
-        _load_weights(model, Path(settings.weights).expanduser())
+        load_weights(model, Path(settings.weights).expanduser())
     specs = [spec if isinstance(spec, dict) else None for spec in (settings.model, settings.transform)]
     threshold = settings.threshold or 0.5
     reading = Reading(
@@ -98,7 +88,7 @@ def prepare(settings: FallbackSettings, classes: Sequence[str], x: Tensor) -> Fr
     )
     frozen = Frozen(model, transform, reading).to(x.device)
 
-    outputs = _tried(frozen.raw, x[:128])
+    outputs = _tried(frozen.raw, x[:: -(-len(x) // TRIED_ROWS)])
     if settings.threshold is not None and outputs.shape[1] > 1:
         raise InputError(
             f"fallback.threshold is for a model with one output; this one has {outputs.shape[1]}."
@@ -109,8 +99,12 @@ def prepare(settings: FallbackSettings, classes: Sequence[str], x: Tensor) -> Fr
             f"The fallback has {outputs.shape[1]} outputs for {len(names)} classes. "
             "List the class of each output, in order, in fallback.classes."
         )
+    if len(set(names)) < len(names):
+        raise InputError("fallback.classes names a class twice. Give each output its own.")
     if missing := [name for name in classes if name not in names]:
-        raise InputError(f"fallback.classes lacks {missing[0]!r}; the task's classes are {list(classes)}.")
+        raise InputError(
+            f"fallback.classes lacks {missing[0]!r}; the task's classes are {listing(classes, 12)}."
+        )
     in_range = bool(((outputs >= 0) & (outputs <= 1)).all())
     looks_so = in_range and (outputs.shape[1] == 1 or bool(((outputs.sum(1) - 1).abs() < 1e-3).all()))
     frozen.reading = replace(
@@ -118,7 +112,7 @@ def prepare(settings: FallbackSettings, classes: Sequence[str], x: Tensor) -> Fr
         columns=[names.index(name) for name in classes],
         probabilities=looks_so if settings.probabilities is None else settings.probabilities,
     )
-    frozen.probe = {"x": x[:PROBE_ROWS].cpu(), "scores": frozen(x[:PROBE_ROWS]).cpu()}
+    frozen.probe = {"x": x[:PROBE_ROWS].cpu().clone(), "scores": frozen(x[:PROBE_ROWS]).cpu()}
     return frozen
 
 
@@ -137,9 +131,9 @@ def restore(
                 re.findall(r"'_target_': '([^']*)'", str([reading.model, reading.transform]))
             )
             trust = f", or set trust_code=true to import and call {targets}" if reading.model else ""
-            raise InputError(f"This run has a custom fallback. Pass the model to neuroevo.load{trust}.")
-        model, transform = build(reading.model), build(reading.transform)
-        _fit_weights(model, weights, "the run")
+            raise NeedsModelError(f"This run has a custom fallback. Pass the model to neuroevo.load{trust}.")
+        model, transform = build_model(reading.model), build_transform(reading.transform)
+        fit_weights(model, weights, "the run")
     frozen = Frozen(model, transform, reading)
     frozen.probe, expected = probe, probe["scores"]
     scores = _tried(frozen, probe["x"].to(next(frozen.parameters(), expected).device)).cpu()
@@ -151,17 +145,42 @@ def restore(
     return frozen
 
 
-def check_better_than_chance(predicted: np.ndarray, labels: np.ndarray) -> None:
-    """By mean recall, on which any guess scores 1 / classes, however uneven they are."""
-    counts = np.bincount(labels)
-    recalls = np.bincount(labels, predicted == labels)[counts > 0] / counts[counts > 0]
+def check_scores(scores: Tensor, labels: Tensor) -> None:
+    """Refuse NaN, and a mean recall that a guess would reach: 1 / classes, however uneven they are."""
+    if broken := int((~scores.isfinite().all(1)).sum()):
+        raise InputError(
+            f"The fallback gives NaN or infinite scores on {broken:,} validation rows. "
+            "Check fallback.weights and fallback.transform."
+        )
+    truth, counts = labels.cpu().numpy(), labels.bincount().cpu().numpy()
+    recalls = np.bincount(truth, scores.argmax(1).cpu().numpy() == truth)[counts > 0] / counts[counts > 0]
     chance = 1 / len(recalls)
     doubt = math.sqrt(chance * (1 - chance) * np.sum(1 / counts[counts > 0])) / len(recalls)
-    if recalls.mean() <= chance + 2 * doubt:
+    if len(recalls) > 1 and recalls.mean() <= chance + 2 * doubt:
         raise InputError(
-            f"The fallback is no better than chance on the validation rows (mean recall {recalls.mean():.1%}, "
-            f"chance {chance:.1%}). Check fallback.weights, fallback.transform and the order in fallback.classes."
+            f"The fallback is no better than chance on the validation rows (mean recall "
+            f"{recalls.mean():.1%}, chance {chance:.1%}). Check fallback.weights, fallback.transform and "
+            "the order in fallback.classes."
         )
+
+
+def order_note(scores: Tensor, labels: Tensor, classes: Sequence[str]) -> str | None:
+    """Two swapped classes out of ten leave a model far above chance, so the best order is looked for."""
+    from scipy.optimize import linear_sum_assignment  # slow to import, and loading a model needs none of it
+
+    predicted, truth = scores.argmax(1).cpu().numpy(), labels.cpu().numpy()
+    confusion = np.zeros((len(classes), len(classes)))
+    np.add.at(confusion, (predicted, truth), 1)
+    _, meant = linear_sum_assignment(confusion + np.eye(len(classes)) / 2, maximize=True)
+    before, after = predicted == truth, meant[predicted] == truth
+    # A sign test at three standard deviations, as the order was picked on these same rows.
+    if after.sum() - before.sum() <= 3 * math.sqrt((after != before).sum()):
+        return None
+    moves = [f"{classes[now]!r} as {classes[then]!r}" for now, then in enumerate(meant) if now != then]
+    return (
+        f"The fallback would be {after.mean():.2%} right if its outputs were read in another order "
+        f"({listing(moves, 4)}). Check fallback.classes."
+    )
 
 
 def _tried(model: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -171,29 +190,6 @@ def _tried(model: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         raise
     except Exception as error:
         raise InputError(
-            f"The fallback fails on inputs of shape {list(x.shape)}: {str(error)[:300]}. "
+            f"The fallback fails on inputs of shape {list(x.shape)}: {one_line(error)}. "
             "Give it a transform from those to what it expects."
         ) from error
-
-
-def _load_weights(model: nn.Module, path: Path) -> None:
-    if not path.is_file():
-        raise InputError(f"There is no file fallback.weights={path}.")
-    try:
-        state = (
-            load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-        )
-        state = state.get("state_dict", state)  # Lightning's checkpoints wrap it
-    except (pickle.UnpicklingError, SafetensorError, EOFError, AttributeError, RuntimeError) as error:
-        raise InputError(
-            f"{path} is not a state dict. Save one with torch.save(model.state_dict(), ...)."
-        ) from error
-    _fit_weights(model, state, str(path))
-
-
-def _fit_weights(model: Any, state: dict[str, Tensor], origin: str) -> None:
-    try:
-        model.load_state_dict(state)
-    except RuntimeError as error:
-        cause = " ".join(str(error).split())[:300]
-        raise InputError(f"The weights in {origin} do not fit the model: {cause}") from None

@@ -1,5 +1,7 @@
 """Rows that stand in more than one part, and so make a model look better on them than on new data."""
 
+from collections import Counter
+
 from torch import Tensor
 
 from neuroevo.data.splits import Parts, Splits
@@ -30,6 +32,17 @@ def duplicates_note(splits: Splits) -> str | None:
         f"Duplicates across the splits: {', '.join(found)} have the inputs of a row in an earlier part. "
         "If they are copies, remove them, or the scores will be too good."
     )
+
+
+def copied_share(splits: Splits) -> float:
+    """The share of validation and calibration rows that equal a training row, beyond what chance explains.
+
+    Where inputs take few values, a new row has a twin in training as often as a training row has one.
+    """
+    train = Counter(_fingerprints(splits.train.x))
+    held = _fingerprints(splits.validation.x) + _fingerprints(splits.calibration.x)
+    by_chance = sum(count for count in train.values() if count > 1) / train.total()
+    return sum(row in train for row in held) / len(held) - by_chance
 
 
 def _fingerprints(x: Tensor) -> list[int]:

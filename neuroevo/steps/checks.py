@@ -4,10 +4,12 @@ import numpy as np
 
 from neuroevo.baselines.networks import check_fits
 from neuroevo.cascade.certify import check_feasible
+from neuroevo.data.duplicates import copied_share, duplicates_note
 from neuroevo.errors import InputError
 from neuroevo.steps.job import Job
 
 MAX_INPUTS = 20_000  # of the evolved nets; finding each input's neighbours takes the square of this
+MAX_COPIED_SHARE = 0.5  # of held-out rows; a few copies get a note
 
 
 def check(job: Job) -> None:
@@ -15,13 +17,12 @@ def check(job: Job) -> None:
     settings.augment.check(job.shape)
     if settings.has_fallback:
         if not job.classes:
-            raise InputError(f"A cascade needs classes, and this task is a {task.kind}. Use fallback=none.")
+            raise InputError(
+                f"A cascade needs classes, and this task is a {task.kind}. Use fallback=none or, "
+                "if the targets are classes, task.kind=classification."
+            )
         check_fits(settings.fallback.kind_for(len(job.shape)), job.shape)
-    if settings.fallback.kind == "custom" and task.held_out is None:
-        raise InputError(
-            "Rows that your fallback trained on would make the guarantee false. "
-            "Name data that it never saw, in task.held_out (held_out= in Python)."
-        )
+    _check_fallback(job)
     if settings.certified:
         # A larger calibration part would come out of these rows.
         spare = splits.train if task.held_out is None else splits.validation
@@ -39,3 +40,27 @@ def check(job: Job) -> None:
             f"The evolved nets would have {n_inputs:,} inputs; the limit is {MAX_INPUTS:,}. {fix}."
         )
     job.profile  # noqa: B018  # it refuses inputs that never vary
+    if note := duplicates_note(splits):
+        job.progress.say(f"Note: {note}")
+
+
+def _check_fallback(job: Job) -> None:
+    settings = job.settings.fallback
+    if settings.reuse:
+        training = ("epochs", "batch_size", "learning_rate", "weight_decay")
+        if stray := [name for name in training if getattr(settings, name) != getattr(type(settings), name)]:
+            job.progress.say(f"Note: fallback.{stray[0]} has no effect, as the fallback is reused.")
+        if not job.settings.has_fallback:
+            raise InputError("fallback.reuse takes an earlier run's fallback. Add fallback=auto.")
+    if settings.kind != "custom":
+        return
+    if job.splits.task.held_out is None:
+        raise InputError(
+            "Rows that your fallback trained on would make the guarantee false. Name data that it never "
+            "saw, in task.held_out of task=torch, image_folder or table (held_out= in Python)."
+        )
+    if (share := copied_share(job.splits)) > MAX_COPIED_SHARE:
+        raise InputError(
+            f"At least {share:.0%} of the held-out rows are copies of training rows, which would make the "
+            "guarantee false. Name other data in task.held_out."
+        )

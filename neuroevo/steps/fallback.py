@@ -22,7 +22,8 @@ class Fallback(NamedTuple):
 
 def get_fallback(job: Job) -> Fallback:
     settings, train, validation = job.settings.fallback, job.splits.train, job.splits.validation
-    trained_on, history = _digest(train.x, train.y), []
+    trained_on = _digest(train.x, train.y)
+    history: list[dict[str, Any]] = []
     module: Any = None
     if settings.kind == "custom":
         module = custom.prepare(settings, job.classes, validation.x)
@@ -40,8 +41,8 @@ def get_fallback(job: Job) -> Fallback:
         _pin(job, trained_on)
         return Fallback()
 
-    predicted = run_batched(module, validation.x).argmax(1)
-    error = (predicted != validation.y).double().mean().item()
+    scores = run_batched(module, validation.x)
+    error = (scores.argmax(1) != validation.y).double().mean().item()
     if not (macs := settings.macs or count_macs(module, train.x)):
         raise InputError(
             "No MACs could be counted in the fallback. State them, per sample, in fallback.macs."
@@ -50,13 +51,20 @@ def get_fallback(job: Job) -> Fallback:
         job.progress.say(
             f"The fallback: {1 - error:.2%} right on the validation rows, {macs:,} MACs per sample."
         )
-        custom.check_better_than_chance(predicted.cpu().numpy(), validation.y.cpu().numpy())
-        _pin(job, trained_on + _digest(*module.state_dict().values()))
+        if note := custom.order_note(scores, validation.y, job.classes):
+            job.progress.say(f"Note: {note}")
+        custom.check_scores(scores, validation.y)
+        # A quantised model also keeps dtypes and packed tuples there.
+        weights = (one for one in module.state_dict().values() if isinstance(one, Tensor))
+        _pin(job, trained_on + _digest(*(one.dequantize() if one.is_quantized else one for one in weights)))
     return Fallback(module, macs, error, tuple(history))
 
 
 def _reused(run_dir: str, kind: str, trained_on: str) -> Conventional:
-    module = load(run_dir).fallback
+    try:
+        module = load(run_dir).fallback
+    except custom.NeedsModelError:
+        module = None
     if not isinstance(module, Conventional) or module.kind != kind:
         raise InputError(f"fallback.reuse={run_dir} holds no built-in fallback of kind {kind}.")
     if module.trained_on != trained_on:

@@ -37,7 +37,7 @@ def working_folder(tmp_path, monkeypatch):
 
 def save(name, text):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Path(name).write_text(text)
+    Path(name).write_text(text, encoding="utf-8")
 
 
 @pytest.mark.parametrize("root", ["données (1), it's", "epoch=3", "2024", "a,b", "~/parts"])
@@ -73,6 +73,26 @@ def test_a_task_file_sets_other_settings_and_the_command_line_wins():
     save("mine.yaml", "defaults: [table, _self_]\ntask: {path: t.csv, target: x}\nseed: 4\nconfidence: 0.9")
     config = composed(["task=mine.yaml", "task.target=y", "seed=5"])
     assert (config.task.target, config.seed, config.confidence, config.fallback.kind) == ("y", 5, 0.9, "none")
+
+
+@pytest.mark.parametrize("typed", ["[âge (ans), 2]", "['âge (ans)',2]"])
+def test_names_in_a_list_are_taken_as_typed(typed):
+    save("t.csv", "x,âge (ans),z,y\n1,5,4,a\n3,7,1,b\n2,4,9,a\n")
+    task = task_of(composed(["task=table", "task.path=t.csv", "task.target=y", f"task.ignore={typed}"]))
+    assert task.features == ("x",)
+
+
+def test_a_run_notes_duplicates_across_the_splits(quick, capsys):
+    save("t.csv", "x,y\n" + "1,a\n3,b\n" * 10)
+    arguments = [
+        "task=table",
+        "task.path=t.csv",
+        "task.target=y",
+        "tuner.polish=1",
+        "tuner.cma_evaluations=0",
+    ]
+    assert main(["run", *quick, *arguments]) == 0
+    assert "Duplicates across the splits: 3 of 3 validation rows, 4 of 4 test rows" in capsys.readouterr().err
 
 
 def test_a_shadowed_name_is_refused_in_any_config_folder():

@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from neuroevo.data.duplicates import count_duplicates, duplicates_note
+from neuroevo.data.duplicates import copied_share, count_duplicates, duplicates_note
 from neuroevo.data.rows import Rows
 from neuroevo.data.splits import Splits
 
@@ -16,3 +16,8 @@ def test_only_repeats_of_an_earlier_part_count():
     assert count_duplicates(found) == {"validation": 1, "calibration": 0, "test": 3}
     assert "1 of 3 validation rows, 3 of 4 test rows" in duplicates_note(found)
     assert duplicates_note(splits([1, 1], [2], [3], [4, 4])) is None
+
+
+def test_rows_that_repeat_by_nature_are_not_copies():
+    assert copied_share(splits([1, 2, 3, 4], [1, 2], [3, 9], [])) == 0.75
+    assert copied_share(splits([0, 1, 0, 1], [1, 0], [0, 0], [])) == 0
