@@ -4,7 +4,7 @@
 
 Both libraries run on one thread, and time is the process's CPU time, which equals wall time on an idle
 core and stays fair on a shared one. Error is the test RMSE over the test targets' standard deviation.
-All settings, gplearn's too, were chosen with `--problems tuning`, whose formulas are not reported.
+Settings, gplearn's too, were tuned on `--problems tuning`, which has other formulas and other seeds.
 """
 
 import argparse
@@ -193,12 +193,16 @@ def rival(problems: dict[str, Problem], seeds: range) -> None:
     )
 
 
+# What `ablation` and `rows` vary from.
+REFERENCE = {"self_configuration": True, "adaptive_mutation": True, "adaptive_size": False}
+
+
 def compare(runs: list[tuple[Data, int]], variants: dict[str, dict[str, Any]]) -> None:
     """Each variant against the first, paired by formula and seed, on one budget of evaluations."""
     print_row("variant", "error ratio (geometric mean)", "better / worse runs", "Wilcoxon p", "mean seconds")
     reference = None
     for name, settings in variants.items():
-        errors, seconds, _ = np.array([run_ours(data, seed, **settings) for data, seed in runs]).T
+        errors, seconds, _ = np.array([run_ours(data, seed, **REFERENCE | settings) for data, seed in runs]).T
         reference = errors if reference is None else reference
         change = log(errors / reference)
         p_value = wilcoxon(change).pvalue if change.any() else "-"
@@ -207,16 +211,15 @@ def compare(runs: list[tuple[Data, int]], variants: dict[str, dict[str, Any]]) -
 
 
 def ablation(problems: dict[str, Problem], seeds: range) -> None:
-    defaults = SymbolicRegressor().get_params()
-    adaptations = ("self_configuration", "adaptive_mutation", "adaptive_size")
+    reference = SymbolicRegressor(**REFERENCE).get_params()
 
     def without(variant: str, *groups: str) -> dict[str, list[str]]:
-        return {group: [name for name in defaults[group] if name != variant] for group in groups}
+        return {group: [name for name in reference[group] if name != variant] for group in groups}
 
-    variants: dict[str, dict[str, Any]] = {"defaults": {}}
-    for switch in (*adaptations, "tune_constants"):
-        variants[f"{switch}={not defaults[switch]}"] = {switch: not defaults[switch]}
-    variants["no adaptation"] = dict.fromkeys(adaptations, False)
+    variants: dict[str, dict[str, Any]] = {"reference": {}}
+    for switch in (*REFERENCE, "tune_constants"):
+        variants[f"{switch}={not reference[switch]}"] = {switch: not reference[switch]}
+    variants["no adaptation"] = dict.fromkeys(REFERENCE, False)
     variants["no uniform crossover"] = without("uniform", "crossovers")
     variants["no append operators"] = without("append", "crossovers", "mutations")
     compare([(draw(problem, seed), seed) for problem in problems.values() for seed in seeds], variants)

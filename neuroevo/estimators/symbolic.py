@@ -1,8 +1,8 @@
 """Symbolic regression as a scikit-learn estimator."""
 
 import math
-from collections.abc import Sequence
-from numbers import Integral
+from collections.abc import Collection, Sequence
+from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
@@ -36,6 +36,7 @@ _TUNED_SHARE = 0.05  # of each generation, the best, whose inner constants are t
 _TUNING_STEPS = 3
 _FINAL_STEPS = 20
 _FINAL_SHARE = 0.02  # of the budget, kept for tuning the winner on all rows
+_LARGEST_TARGET = 1e130  # sums of squares stay within float64
 
 
 class SymbolicRegressor(RegressorMixin, BaseEstimator):
@@ -79,7 +80,7 @@ class SymbolicRegressor(RegressorMixin, BaseEstimator):
         mutations: Sequence[str] = tuple(MUTATIONS),
         tune_constants: bool = True,
         self_configuration: bool = True,
-        adaptive_mutation: bool = True,
+        adaptive_mutation: bool = False,
         adaptive_size: bool = False,
         instance_selection: bool = True,
         random_state: int | np.random.RandomState | None = None,
@@ -104,7 +105,10 @@ class SymbolicRegressor(RegressorMixin, BaseEstimator):
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         self._check_settings()
         features, targets = validate_data(self, X, y, dtype=np.float64, y_numeric=True)
-        run = _Run(self, np.ascontiguousarray(features.T), targets.astype(np.float64))
+        targets = targets.astype(np.float64)
+        if (largest := np.abs(targets).max()) and not 1 / _LARGEST_TARGET < largest < _LARGEST_TARGET:
+            raise InputError(f"y is of size {largest:.1g}, too extreme for squared errors: rescale it.")
+        run = _Run(self, np.ascontiguousarray(features.T), targets)
         self.history_ = []
         while run.step():
             self.history_.append(run.search.record() | {"evaluations": run.evaluations})
@@ -128,8 +132,12 @@ class SymbolicRegressor(RegressorMixin, BaseEstimator):
             if not isinstance(getattr(self, name), Integral):
                 raise InputError(f"{name} must be a whole number, not {getattr(self, name)!r}.")
         for name in ("functions", "selections", "crossovers", "mutations"):
-            if isinstance(getattr(self, name), str):
-                raise InputError(f"{name} must be a list of names, such as [{getattr(self, name)!r}].")
+            names = getattr(self, name)
+            if isinstance(names, str) or not isinstance(names, Collection) or len(names) == 0:
+                raise InputError(f"{name} must be a list of one or more names, not {names!r}.")
+        for name in ("node_penalty", "unused_penalty"):
+            if not isinstance(getattr(self, name), Real | None):
+                raise InputError(f"{name} must be a number, not {getattr(self, name)!r}.")
         check_range("population_size", self.population_size, 2)
         check_range("unused_penalty", self.unused_penalty, 0)
         if self.max_evaluations < 2 * self.population_size:
