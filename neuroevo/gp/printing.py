@@ -12,11 +12,13 @@ def format_formula(tree: Tree, names: Sequence[str] | None = None, digits: int =
     """The formula in Python's notation, such as `0.5*net1*sin(net2) - 2*net3`.
 
     Variables are x0, x1, ... unless named, and constants are rounded to `digits` significant digits.
+    A name that is no identifier stands in backticks, as in `pandas.eval`.
     """
 
     def visit(node: Node, arguments: list[tuple[str, int]]) -> tuple[str, int]:
         if node.symbol == VARIABLE:
-            return (f"x{node.value}" if names is None else str(names[node.value])), _ATOM
+            name = f"x{node.value}" if names is None else str(names[node.value])
+            return (name if name.isidentifier() else f"`{name}`"), _ATOM
         if node.symbol == CONSTANT:
             return f"{node.value:.{digits}g}", _ATOM
         if node.symbol in ("add", "sub"):
@@ -28,6 +30,8 @@ def format_formula(tree: Tree, names: Sequence[str] | None = None, digits: int =
             left = _bracket(arguments[0], _PRODUCT)
             right = _bracket(arguments[1], _ATOM if node.symbol == "div" else _PRODUCT)
             right = f"({right})" if right.startswith("-") else right
+            if node.symbol == "mul" and left in ("1", "-1"):
+                return left[:-1] + right, _PRODUCT
             return f"{left}{'*' if node.symbol == 'mul' else '/'}{right}", _PRODUCT
         return f"{node.symbol}({', '.join(text for text, _ in arguments)})", _ATOM
 

@@ -41,6 +41,21 @@ def test_it_prints_its_formula_in_the_columns_names():
     assert model.n_operations_ == 4
 
 
+def test_pandas_can_evaluate_the_formula_whatever_the_columns_are_called():
+    frame = pd.DataFrame(sample()[0], columns=["in-flow", "noise", "out flow"])
+    targets = frame["in-flow"] - frame["out flow"]
+    model = small().fit(frame, targets)
+    assert str(model) == "`in-flow` - `out flow`"
+    np.testing.assert_allclose(frame.eval(model.formula_), targets)
+
+
+@pytest.mark.parametrize("unit", [1e-200, 1e200])
+def test_targets_whose_squares_leave_float64_are_refused(unit):
+    x, y = sample()
+    with pytest.raises(InputError, match="rescale"):
+        small().fit(x, y * unit)
+
+
 def test_pipeline_and_cross_validation():
     pipeline = make_pipeline(StandardScaler(), small(max_evaluations=600))
     assert cross_val_score(pipeline, *noisy(150), cv=3).min() > 0.9
@@ -117,6 +132,9 @@ def test_units_do_not_matter(x_unit, y_unit):
         {"max_depth": 0},
         {"functions": ["pow"]},
         {"functions": "add"},
+        {"functions": []},
+        {"selections": None},
+        {"node_penalty": "bic"},
         {"crossovers": ["two_point"]},
         {"node_penalty": -1},
         {"unused_penalty": -1},
