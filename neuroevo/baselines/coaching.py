@@ -18,7 +18,7 @@ from neuroevo.progress import Progress
 from neuroevo.seeds import generator
 
 BATCH_SIZE, STEPS_PER_SAVE = 128, 500
-WEIGHT_DECAY = 0.02
+WEIGHT_DECAY = 0.1
 PRUNING_STARTS, PRUNING_ENDS, CUTS = 0.05, 0.6, 40  # the first two are shares of a course
 
 
@@ -54,10 +54,10 @@ class Coach:
         with self.progress.phase(f"Rival {course.name}", len(starts), done) as advance:
             for number, start in list(enumerate(starts))[done:]:
                 rng = generator(self.seed, f"rival {course.name}", number)
-                masks = _masks(rivals[0], None) if course.edges else []
+                masks = [(weight != 0).float() for weight in rivals[0].weights] if course.edges else []
                 for step in range(start, min(start + STEPS_PER_SAVE, course.steps)):
                     if course.edges and (edges := _edges_at(step, course.steps, first_edges, course.edges)):
-                        masks = _masks(rivals[0], edges)
+                        masks = _largest(rivals[0], edges)
                     optimiser.param_groups[0]["lr"] = course.learning_rate * _rate(step, course)
                     x, targets = self._batch(course, rng)
                     loss = self.objective.surrogate(torch.stack([net(x) for net in nets]), targets)
@@ -91,11 +91,20 @@ def _edges_at(step: int, steps: int, first: int, last: int) -> int | None:
 
 
 @torch.no_grad()
-def _masks(rival: Rival, edges: int | None) -> list[Tensor]:
-    """1 for the `edges` largest weights of all layers, or for all that are not yet cut."""
-    sizes = torch.cat([weight.abs().flatten() for weight in rival.weights])
-    floor = sizes.kthvalue(len(sizes) - edges).values if edges and edges < len(sizes) else 0
-    return [(weight.abs() > floor).to(weight.dtype) for weight in rival.weights]
+def _largest(rival: Rival, edges: int) -> list[Tensor]:
+    """Masks that keep `edges` weights: in each layer its largest, and none that leads nowhere.
+
+    One bar for all layers could empty a layer of small weights. So a squared weight is measured against the
+    sum of those in its layer that are at least as large (LAMP; Lee and others, 2021).
+    """
+    scores = []
+    for weight, live in zip(rival.weights, rival.live_edges(), strict=True):
+        squares, order = (weight * live).flatten().square().sort(descending=True, stable=True)
+        shares = squares / squares.cumsum(0).clamp(min=1e-30)
+        scores.append(torch.empty_like(shares).scatter_(0, order, shares).view_as(weight))
+    joint = torch.cat([score.flatten() for score in scores])
+    floor = joint.kthvalue(len(joint) - edges).values if edges < len(joint) else 0
+    return [(score > floor).float() for score in scores]
 
 
 def _state(done: int, nets: nn.Module, optimiser: torch.optim.Optimizer) -> dict[str, Any]:

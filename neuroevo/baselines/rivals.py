@@ -43,11 +43,15 @@ class Rival(nn.Module):
         """A pruned net is counted like an evolved one: one MAC for each edge on a path to an output."""
         if self.family != "pruned_mlp":
             return count_macs(self.layers, self.centre[None])
-        edges, live = 0, torch.ones_like(self.weights[-1][:, 0], dtype=torch.bool)
+        return sum(int(live.sum()) for live in self.live_edges())
+
+    def live_edges(self) -> list[Tensor]:
+        """For each dense layer, which of its weights are not 0 and lie on a path to an output."""
+        masks, used = list[Tensor](), torch.ones_like(self.weights[-1][:, 0], dtype=torch.bool)
         for weight in reversed(self.weights):
-            used = weight[live] != 0
-            edges, live = edges + int(used.sum()), used.any(0)
-        return edges
+            masks.insert(0, (weight != 0) & used[:, None])
+            used = masks[0].any(0)
+        return masks
 
 
 def perceptron(

@@ -38,8 +38,9 @@ def _as_first_rank() -> Iterator[None]:
     """Lightning's loggers drop everything in a process that Slurm gave a rank above 0, even a lone run."""
     from lightning_fabric.utilities.rank_zero import rank_zero_only
 
-    rank, rank_zero_only.rank = rank_zero_only.rank, 0
+    gate: Any = rank_zero_only
+    rank, gate.rank = gate.rank, 0
     try:
         yield
     finally:
-        rank_zero_only.rank = rank
+        gate.rank = rank

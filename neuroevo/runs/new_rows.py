@@ -1,5 +1,6 @@
 """A saved model on new rows: where they are answered and, if they have labels, how well."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,28 +38,29 @@ class Seen(NamedTuple):
 @torch.no_grad()
 def run_on(cascade: Cascade, batches: Iterable[Batch]) -> Seen:
     device, rng = cascade.guard.low.device, generator(0, "rows to time")
+    room = max(1, min(KEPT_ROWS, MAX_VALUES // math.prod(cascade.signature.shape)))
     ids, labels, alone, kept, keys = [], [], [], [], np.zeros(0)
-
-    def thinned() -> tuple[list[Tensor], np.ndarray]:
-        lucky = np.sort(np.argsort(keys)[:room])
-        return [torch.cat(kept)[lucky]], keys[lucky]
-
     for names, rows in batches:
-        x, room = rows.to(device), max(1, min(KEPT_ROWS, MAX_VALUES // rows[0].numel()))
+        x = rows.to(device)
         ids += list(names)
         labels.append(cascade.predict(x).label.cpu())
         if cascade.fallback is not None:
             scores = cascade.fallback(x)
             alone.append(torch.where(scores.isfinite().all(1), scores.argmax(1), -1).cpu())
-        kept, keys = [*kept, rows], np.append(keys, rng.random(len(rows)))
+        kept.append(rows)
+        keys = np.append(keys, rng.random(len(rows)))
         if len(keys) > 2 * room:
-            kept, keys = thinned()
+            kept, keys = _thinned(kept, keys, room)
+    (sample,), _ = _thinned(kept, keys, room)
     return Seen(
-        ids,
-        torch.cat(labels).numpy(),
-        torch.cat(alone).numpy() if alone else None,
-        thinned()[0][0].to(device),
+        ids, torch.cat(labels).numpy(), torch.cat(alone).numpy() if alone else None, sample.to(device)
     )
+
+
+def _thinned(parts: list[Tensor], keys: np.ndarray, room: int) -> tuple[list[Tensor], np.ndarray]:
+    """The rows with the smallest random keys are a fair sample, however often this is done."""
+    lucky = np.sort(np.argsort(keys)[:room])
+    return [torch.cat(parts)[lucky]], keys[lucky]
 
 
 def labels_of(path: Path, ids: Sequence[Any], signature: Signature, reading: Mapping[str, Any]) -> np.ndarray:

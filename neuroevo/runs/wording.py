@@ -112,8 +112,8 @@ def score_lines(scores: Figures) -> list[str]:
         "undecided": f"{limit} lies between those bounds: more rows are needed to tell.",
     }
     lines.append(
-        f"Added error: {100 * budget['added_error']:+.2f} points; at least {low:+.2f} and at most {high:+.2f}, "
-        f"each with {100 * budget['confidence']:g}% confidence."
+        f"Added error: {100 * budget['added_error']:+.2f} points; at least {low:+.2f} and at most "
+        f"{high:+.2f}, each with {100 * budget['confidence']:g}% confidence."
     )
     losing = budget["rare_classes_over_budget"]
     if not losing or budget["added_error_bounds"][0] > budget["max_added_error"]:

@@ -1,0 +1,60 @@
+"""Train and certify the rivals against a finished run's fallback, without evolving again.
+
+python benchmarks/rivals.py DATA_DIR RUN_DIR
+
+The run must be of a built-in task and fallback; its seed, budget, splits and augmentation are taken over.
+The figures are those that `rivals=true` would have added to its report.
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import yaml
+from common import configured, parser_for
+from rich.console import Console
+
+from neuroevo import steps
+from neuroevo.cascade.assemble import Marked
+from neuroevo.data.splits import Splitter
+from neuroevo.progress import Progress
+from neuroevo.runs import wording
+from neuroevo.runs.rivals import rival_figures
+
+KEYS = ("seed", "max_added_error", "max_class_loss", "confidence", "max_stages")
+GROUPS = ("split", "augment", "pooling")
+
+
+def overrides_of(run_dir: Path, task: str) -> list[str]:
+    config = yaml.safe_load((run_dir / "config.yaml").read_bytes())
+    values = {key: config[key] for key in KEYS}
+    values |= {f"{group}.{key}": value for group in GROUPS for key, value in config[group].items()}
+    fallback = [f"fallback.kind={config['fallback']['kind']}", f"fallback.reuse={run_dir}"]
+    return [f"task={task}", *fallback, *(f"{key}={json.dumps(value)}" for key, value in values.items())]
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("run_dir", type=Path)
+    parser.add_argument("--output", type=Path, help="a JSON file for the figures")
+    arguments = parser.parse_args()
+    report = json.loads((arguments.run_dir / "report.json").read_bytes())
+    overrides = overrides_of(arguments.run_dir, report["task"]["name"])
+    task, settings = configured([*overrides, f"data_dir={arguments.data_dir}", "rivals=true", *arguments.set])
+
+    splitter, start = Splitter(task, settings.split), time.process_time()
+    splits = splitter.splits(splitter.parts(calibrate=True, test=True)).to(settings.torch_device())
+    job = steps.Job(splits, settings, Progress(Console(file=sys.stderr)))
+    fallback = steps.get_fallback(job)
+    rows = rival_figures(steps.get_rivals(job, fallback, None), Marked.by(fallback.module, splits.test))
+
+    Console().print(wording.rivals_table(rows, report["test"]))
+    print(wording.rivals_line(rows, report["test"]))
+    print(f"{time.process_time() - start:.0f} CPU seconds")
+    if arguments.output:
+        arguments.output.write_text(json.dumps(rows, indent=1))
+
+
+if __name__ == "__main__":
+    main()
