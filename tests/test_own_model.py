@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 
 import neuroevo
 from neuroevo import InputError, Settings
-from neuroevo.baselines.custom import check_scores, order_note, prepare
+from neuroevo.baselines.custom import check_scores, count_unfused_macs, order_note, prepare
 from neuroevo.baselines.settings import FallbackSettings
 from neuroevo.cli.main import main
 from neuroevo.ensemble.combiner import EnsembleSettings
@@ -119,6 +119,26 @@ def test_swapped_classes_are_named_though_the_model_beats_chance():
     assert "('b' as 'c', 'c' as 'b')" in note
     assert order_note(torch.eye(4)[labels], labels, "abcd") is None
     assert order_note(torch.rand(100, 4, generator=torch.Generator().manual_seed(0)), labels, "abcd") is None
+
+
+def test_recurrent_and_attention_layers_are_counted():
+    x = torch.ones(2, 10, 16)
+    assert count_unfused_macs(nn.LSTM(16, 32, batch_first=True), x) == 10 * 4 * 32 * (16 + 32)
+    # For each of ten tokens: four projections, two products with all tokens, and two dense layers.
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    assert count_unfused_macs(layer, x) == 10 * (4 * 16 * 16 + 2 * 10 * 16 + 2 * 16 * 32)
+    assert torch.backends.mha.get_fastpath_enabled() and torch.backends.mkldnn.enabled
+
+
+class Annotated(nn.Identity):
+    def get_extra_state(self):
+        return "not a tensor"
+
+
+def test_a_model_whose_state_cannot_be_saved_must_come_back_as_an_object(monkeypatch):
+    monkeypatch.setattr(nn, "Annotated", Annotated, raising=False)
+    settings = FallbackSettings(kind="custom", model={"_target_": "torch.nn.Annotated"})
+    assert prepare(settings, "ab", torch.eye(2)).reading.model is None
 
 
 def test_softmax_outputs_become_logits_again():

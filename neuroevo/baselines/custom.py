@@ -10,11 +10,13 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from neuroevo.baselines.building import build_model, build_transform, fit_weights, load_weights, one_line
 from neuroevo.baselines.settings import FallbackSettings
 from neuroevo.data.tables.names import listing
 from neuroevo.errors import InputError
+from neuroevo.nets.macs import count_macs
 
 PROBE_ROWS, TRIED_ROWS = 16, 64
 
@@ -82,6 +84,8 @@ def prepare(settings: FallbackSettings, classes: Sequence[str], x: Tensor) -> Fr
     if settings.weights:
         load_weights(model, Path(settings.weights).expanduser())
     specs = [spec if isinstance(spec, dict) else None for spec in (settings.model, settings.transform)]
+    if not all(isinstance(one, Tensor) and not one.is_quantized for one in model.state_dict().values()):
+        specs[0] = None  # safetensors cannot hold its weights, so it can only come back as an object
     threshold = settings.threshold or 0.5
     reading = Reading(
         columns=[], probabilities=False, threshold=threshold, model=specs[0], transform=specs[1]
@@ -145,23 +149,43 @@ def restore(
     return frozen
 
 
+def count_unfused_macs(module: nn.Module, x: Tensor) -> int:
+    """The counter sees nothing inside the fused kernels of attention and recurrent layers."""
+    fast_path, mkldnn = torch.backends.mha.get_fastpath_enabled(), torch.backends.mkldnn.enabled
+    torch.backends.mha.set_fastpath_enabled(False)
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    try:
+        with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
+            return count_macs(module, x)
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+        torch.backends.mkldnn.enabled = mkldnn
+
+
 def check_scores(scores: Tensor, labels: Tensor) -> None:
-    """Refuse NaN, and a mean recall that a guess would reach: 1 / classes, however uneven they are."""
     if broken := int((~scores.isfinite().all(1)).sum()):
         raise InputError(
             f"The fallback gives NaN or infinite scores on {broken:,} validation rows. "
             "Check fallback.weights and fallback.transform."
         )
+    if verdict := chance_verdict(scores, labels):
+        raise InputError(
+            f"{verdict} Check fallback.weights, fallback.transform and the order in fallback.classes."
+        )
+
+
+def chance_verdict(scores: Tensor, labels: Tensor) -> str | None:
+    """By mean recall, on which any guess scores 1 / classes, however uneven they are."""
     truth, counts = labels.cpu().numpy(), labels.bincount().cpu().numpy()
     recalls = np.bincount(truth, scores.argmax(1).cpu().numpy() == truth)[counts > 0] / counts[counts > 0]
     chance = 1 / len(recalls)
     doubt = math.sqrt(chance * (1 - chance) * np.sum(1 / counts[counts > 0])) / len(recalls)
-    if len(recalls) > 1 and recalls.mean() <= chance + 2 * doubt:
-        raise InputError(
-            f"The fallback is no better than chance on the validation rows (mean recall "
-            f"{recalls.mean():.1%}, chance {chance:.1%}). Check fallback.weights, fallback.transform and "
-            "the order in fallback.classes."
-        )
+    if len(recalls) == 1 or recalls.mean() > chance + 2 * doubt:
+        return None
+    return (
+        "The fallback is no better than chance on the validation rows "
+        f"(mean recall {recalls.mean():.1%}, chance {chance:.1%})."
+    )
 
 
 def order_note(scores: Tensor, labels: Tensor, classes: Sequence[str]) -> str | None:

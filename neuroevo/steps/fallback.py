@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from neuroevo.baselines import custom
 from neuroevo.baselines.networks import Conventional, run_batched
 from neuroevo.errors import InputError
-from neuroevo.nets.macs import count_macs
 from neuroevo.runs.storage import load
 from neuroevo.steps.job import Job
 
@@ -43,7 +42,7 @@ def get_fallback(job: Job) -> Fallback:
 
     scores = run_batched(module, validation.x)
     error = (scores.argmax(1) != validation.y).double().mean().item()
-    if not (macs := settings.macs or count_macs(module, train.x)):
+    if not (macs := settings.macs or custom.count_unfused_macs(module, train.x)):
         raise InputError(
             "No MACs could be counted in the fallback. State them, per sample, in fallback.macs."
         )
@@ -57,6 +56,8 @@ def get_fallback(job: Job) -> Fallback:
         # A quantised model also keeps dtypes and packed tuples there.
         weights = (one for one in module.state_dict().values() if isinstance(one, Tensor))
         _pin(job, trained_on + _digest(*(one.dequantize() if one.is_quantized else one for one in weights)))
+    elif verdict := custom.chance_verdict(scores, validation.y):
+        job.progress.say(f"Note: {verdict} Raise fallback.epochs, or bring more rows.")
     return Fallback(module, macs, error, tuple(history))
 
 

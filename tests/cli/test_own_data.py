@@ -82,17 +82,13 @@ def test_names_in_a_list_are_taken_as_typed(typed):
     assert task.features == ("x",)
 
 
-def test_a_run_notes_duplicates_across_the_splits(quick, capsys):
-    save("t.csv", "x,y\n" + "1,a\n3,b\n" * 10)
-    arguments = [
-        "task=table",
-        "task.path=t.csv",
-        "task.target=y",
-        "tuner.polish=1",
-        "tuner.cma_evaluations=0",
-    ]
-    assert main(["run", *quick, *arguments]) == 0
-    assert "Duplicates across the splits: 3 of 3 validation rows, 4 of 4 test rows" in capsys.readouterr().err
+def test_a_run_notes_duplicates_and_a_fallback_that_only_guesses(quick, capsys):
+    save("t.csv", "x,y\n" + "1,a\n1,b\n3,a\n3,b\n" * 5)
+    arguments = "task=table task.path=t.csv task.target=y fallback=mlp certify=false tuner.polish=1"
+    assert main(["run", *quick, *arguments.split(), "tuner.cma_evaluations=0"]) == 0
+    printed = capsys.readouterr().err
+    assert "Duplicates across the splits: 3 of 3 validation rows, 4 of 4 test rows" in printed
+    assert "Note: The fallback is no better than chance" in printed
 
 
 def test_a_shadowed_name_is_refused_in_any_config_folder():
