@@ -1,0 +1,32 @@
+"""A cheaper drop-in for a trained network, from Python. Run it in a copy of this folder."""
+
+import shapes
+from torch import nn
+from torchvision.transforms import Normalize
+from torchvision.transforms.functional import to_tensor
+
+import neuroevo
+from neuroevo.evolve.search import SearchSettings
+
+# Leave these out for a full search.
+short = neuroevo.Settings(search=SearchSettings(generations=3, restarts=1))
+
+train_set, unseen = shapes.Shapes(600), shapes.Shapes(900, seed=1)
+model, transform = shapes.trained(train_set), Normalize(shapes.MEAN, shapes.SPREAD)
+cascade = neuroevo.fit_cascade(
+    train_set,
+    held_out=unseen,
+    fallback=model,
+    max_added_error=0.03,
+    transform=transform,
+    classes=shapes.CLASSES,
+    settings=short,
+    run_dir="outputs/own_model",
+)
+print("Certified:", cascade.report["guarantee"]["certified"])
+
+# Later, in another program. Loading runs no code from the folder, so the model is passed in.
+cascade = neuroevo.load("outputs/own_model", fallback=nn.Sequential(transform, model))
+image, name = shapes.Shapes(1, seed=2)[0]
+out = cascade.predict(to_tensor(image)[None])
+print(f"A {name} is called a {cascade.classes[out.label[0]]} by stage {out.stage[0]}.")
