@@ -63,7 +63,8 @@ def _counted(
     samples: dict[str, list[float]] = {"cascade": [], "fallback": []}
     for number in range(effort.energy_rounds):
         for arm in list(arms)[:: -1 if number % 2 else 1]:
-            joules, calls, _ = _window(counter, runners[arm], effort.window)
+            with arms[arm].in_force():
+                joules, calls, _ = _window(counter, runners[arm], effort.window)
             samples[arm].append(joules / (calls * size))
     sleep(effort.window)  # clocks and fans take a while to come down
     joules, _, seconds = _window(counter, lambda: sleep(0.005), effort.window)

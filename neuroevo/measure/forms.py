@@ -1,7 +1,8 @@
 """The ordinary eager forms of a fallback. The cascade is held against the fastest."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -15,11 +16,22 @@ LAYOUTS = {"contiguous": torch.contiguous_format, "channels_last": torch.channel
 
 class Form(NamedTuple):
     run: Callable[[Tensor], object]
-    layout: torch.memory_format | None = None  # of its input
+    layout: torch.memory_format = torch.preserve_format  # of its input
+    onednn: bool = True  # on a CPU, a small convolution may be faster without that library
 
     def batches(self, x: Tensor, size: int) -> tuple[Tensor, ...]:
-        """Laid out before any clock starts."""
-        return (x if self.layout is None else x.clone(memory_format=self.layout)).split(size)
+        """Laid out before any clock starts, in a copy, as a user's model may write into its input."""
+        return x.clone(memory_format=self.layout).split(size)
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        backend: Any = torch.backends.mkldnn
+        before = backend.enabled
+        backend.enabled = before and self.onednn
+        try:
+            yield
+        finally:
+            backend.enabled = before
 
 
 def forms_of(fallback: nn.Module, x: Tensor) -> dict[str, Form]:
@@ -35,6 +47,8 @@ def forms_of(fallback: nn.Module, x: Tensor) -> dict[str, Form]:
             except (RuntimeError, TypeError):  # it cannot be copied, or it flattens with view()
                 continue
             forms[name] = form
+    if x.device.type == "cpu" and "contiguous" in forms:
+        forms["no_onednn"] = forms["contiguous"]._replace(onednn=False)
     return forms
 
 

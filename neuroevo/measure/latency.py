@@ -82,24 +82,28 @@ def _at_size(
 
 
 def _paces(forms: Mapping[str, Form], x: Tensor, effort: Effort) -> dict[str, float]:
-    """Each form's best time on one batch. They take turns, so that a busy moment misleads about none."""
+    """Each form's best time for the batch `x`. They take turns, so that a busy moment misleads about none."""
     batches = {name: form.batches(x, len(x)) for name, form in forms.items()}
-    paces, start = dict.fromkeys(forms, math.inf), perf_counter()
-    for attempt in range(effort.rounds):
-        if attempt >= 2 and perf_counter() - start > effort.longest_turn:
+    paces, start = {name: _seconds(form, batches[name]) for name, form in forms.items()}, perf_counter()
+    for _ in range(effort.rounds):
+        for name, form in forms.items():
+            # A quick form runs several times over, as it will when it is timed in earnest.
+            repeats = int(np.clip(effort.turn / 4 / paces[name], 1, 100))
+            paces[name] = min(paces[name], _seconds(form, batches[name] * repeats))
+        if perf_counter() - start > effort.longest_turn / 2:
             break
-        paces = {name: min(paces[name], _seconds(form, batches[name])) for name, form in forms.items()}
     return paces
 
 
 def _seconds(form: Form, batches: Sequence[Tensor]) -> float:
     run, device = form.run, batches[0].device
-    synchronise(device)
-    start = perf_counter()
-    for batch in batches:
-        run(batch)
-    synchronise(device)
-    return (perf_counter() - start) / len(batches)
+    with form.in_force():
+        synchronise(device)
+        start = perf_counter()
+        for batch in batches:
+            run(batch)
+        synchronise(device)
+        return (perf_counter() - start) / len(batches)
 
 
 def synchronise(device: torch.device) -> None:

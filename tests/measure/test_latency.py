@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from neuroevo.baselines.custom import Frozen, Reading
+from neuroevo.baselines.networks import Conventional
+from neuroevo.measure.forms import Form, forms_of
+from neuroevo.measure.latency import compare, measure_latency
+from neuroevo.measure.workload import SHORT, Workload
+
+
+def test_the_times_are_those_of_the_real_share_of_deferred_rows(bench):
+    rows = measure_latency(bench.cascade, bench.rows, SHORT)
+    assert [row["batch_size"] for row in rows] == [1, 32, 256]
+    for row in rows:
+        size, (low, high) = row["batch_size"], row["cascade_spread"]
+        assert row["fallback_seconds"] == pytest.approx(size * 1e-4)
+        assert row["fallback_rows_per_second"] == pytest.approx(1e4)
+        assert row["cascade_seconds"] == pytest.approx(size * (1e-6 + 0.02 * 1e-4), rel=0.07)
+        assert low <= row["cascade_seconds"] <= high
+
+
+def test_a_heavy_fallback_gets_few_calls_and_no_batch_that_would_take_long(bench):
+    bench.row_seconds, start = 0.01, bench.now
+    rows = measure_latency(bench.cascade, bench.rows, SHORT)
+    assert [row["batch_size"] for row in rows] == [1, 32] and max(bench.calls) == 32
+    assert bench.now - start < 6  # on the fake clock
+
+
+def test_arms_take_turns_after_a_warm_up_and_the_fastest_form_is_chosen_at_each_size(bench):
+    order = []
+
+    def form(name, per_call, per_row):
+        def run(x):
+            bench.now += per_call + per_row * len(x) + (name not in order) * 0.1  # the first call is slow
+            order.append(name)
+
+        return Form(run)
+
+    forms = {"light": form("light", 0, 1e-3), "wide": form("wide", 1e-2, 0)}
+    one, many = compare(form("cascade", 5e-3, 0), forms, bench.rows, 0, SHORT._replace(batch_sizes=(32, 1)))
+    assert (one["fallback_form"], many["fallback_form"]) == ("light", "wide")
+    assert one["fallback_spread"] + many["fallback_spread"] == pytest.approx([1e-3, 1e-3, 1e-2, 1e-2])
+    assert order[-8:] == ["cascade", "wide", "wide", "cascade"] * 2
+
+
+def test_a_draw_keeps_each_stages_share_and_repeats_no_row():
+    stage = np.repeat([0, 1, 2], [900, 80, 20])
+    drawn = Workload(torch.arange(1000), stage, stage).draw(100, np.random.default_rng(0))
+    assert np.bincount(drawn.stage).tolist() == [90, 8, 2]
+    assert len(drawn.x.unique()) == 100 and (stage[drawn.x] == drawn.stage).all()
+
+
+def test_every_form_computes_the_fallback_and_leaves_it_as_it_was():
+    fallback, x = Conventional("cnn", (3, 16, 16), 4).eval(), torch.rand(5, 3, 16, 16)
+    fallback.fit_scaling(x)
+    strides, forms = [weight.stride() for weight in fallback.parameters()], forms_of(fallback, x)
+    assert set(forms) == {"as_is", "contiguous", "channels_last", "no_onednn"}
+    for name, form in forms.items():
+        with form.in_force():
+            assert torch.backends.mkldnn.enabled == (name != "no_onednn")
+            scores = form.run(form.batches(x, 5)[0])
+        torch.testing.assert_close(scores, fallback(x))
+    assert torch.backends.mkldnn.enabled
+    assert [weight.stride() for weight in fallback.parameters()] == strides
+
+
+def test_a_users_model_is_timed_bare_and_only_in_layouts_that_it_takes():
+    class Viewing(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x).view(len(x), -1)
+
+    model, x = Viewing(3, 2, 3), torch.rand(2, 3, 4, 4)
+    forms = forms_of(Frozen(model, None, Reading(columns=[1, 0], probabilities=False, threshold=0.5)), x)
+    assert set(forms) == {"as_is", "contiguous", "no_onednn"} and forms["as_is"].run is model

@@ -1,0 +1,72 @@
+from types import SimpleNamespace
+
+import pytest
+
+from neuroevo import pipeline, steps
+from neuroevo.checkpoints import Checkpoints
+from neuroevo.cli.config import composed, settings_of
+from neuroevo.data.splits import Splitter
+from neuroevo.evolve.arena import Arena
+from neuroevo.evolve.loop import Evolution
+from neuroevo.measure import search_cost
+from neuroevo.measure.search_cost import SearchCost, payback
+
+
+@pytest.fixture(scope="module")
+def job(blobs, quick):
+    brief = ["tuner.polish=2", "tuner.steps=5", "tuner.cma_evaluations=0", "fallback.epochs=2"]
+    settings = settings_of(composed([*quick, *brief, "augment={shift:0,rotate:0,stretch:0}"]))
+    splitter = Splitter(blobs(), settings.split)
+    splits = splitter.splits(splitter.parts(calibrate=True, test=True))
+    return lambda folder: steps.Job(splits, settings, checkpoints=Checkpoints(folder))
+
+
+def test_seconds_add_up_over_sittings_and_leave_out_the_fallback(job, tmp_path, monkeypatch):
+    clock, step, get_fallback = SimpleNamespace(now=0.0, steps=0), Evolution.step, steps.get_fallback
+
+    def slow_fallback(job):
+        clock.now += 1000
+        return get_fallback(job)
+
+    def slow_step(self):
+        clock.steps += 1
+        if clock.steps == 5:
+            raise KeyboardInterrupt
+        clock.now += 10
+        return step(self)
+
+    monkeypatch.setattr(search_cost, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(steps, "get_fallback", slow_fallback)
+    monkeypatch.setattr(Evolution, "step", slow_step)
+    with pytest.raises(KeyboardInterrupt):
+        pipeline.fit(job(tmp_path))
+    resumed, retraced, unbroken = (pipeline.fit(job(folder)).cost for folder in (tmp_path, tmp_path, None))
+    assert resumed == retraced == unbroken and unbroken.seconds == 10 * (clock.steps - 1) / 2
+
+
+def test_the_modelled_macs_are_near_a_count_of_the_nets_run(job, monkeypatch):
+    run, counted = Arena.run, []
+
+    def counting(self, net, x):
+        counted.append(net.macs * len(x))
+        return run(self, net, x)
+
+    monkeypatch.setattr(Arena, "run", counting)
+    fitted = pipeline.fit(job(None))
+    asked = 1500 - 300  # the fallback scores each row once, but for the test rows
+    assert fitted.cost.macs - asked * fitted.fallback.macs == pytest.approx(3 * sum(counted), rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("saved_macs", "cascade", "fallback", "by_macs", "by_time"),
+    [
+        (300, 1.0, 3.0, 4, 120),
+        (300, 3.0, 1.0, 4, None),
+        (0, 1.0, 1.1, None, None),
+        (-5, 1.0, None, None, None),
+    ],
+)
+def test_payback(saved_macs, cascade, fallback, by_macs, by_time):
+    timing = {"batch_size": 4, "cascade_seconds": cascade, "fallback_seconds": fallback}
+    repaid = payback(SearchCost(60.0, 1, 1000), saved_macs, timing)
+    assert (repaid["by_macs"], repaid["by_time"]) == (by_macs, by_time)

@@ -1,0 +1,38 @@
+import io
+
+import pandas as pd
+import pytest
+
+from neuroevo import pipeline, settings
+from neuroevo.errors import InputError
+from neuroevo.runs.history import CSV, EVENTS, history_files
+
+HISTORY = [
+    {"part": "fallback", "step": 1, "validation_error": 0.25},
+    {"part": "neat 1", "step": 1, "fitness": 0.5, "phase": "grow"},
+    {"part": "neat 1", "step": 2, "fitness": 0.125, "phase": "prune"},
+]
+
+
+def test_the_csv_holds_every_row_even_in_a_process_with_a_slurm_rank(monkeypatch):
+    monkeypatch.setattr("lightning_fabric.utilities.rank_zero.rank_zero_only.rank", 3)
+    files = history_files(HISTORY, "csv")
+    assert list(files) == [CSV]
+    pd.testing.assert_frame_equal(pd.read_csv(io.BytesIO(files[CSV])), pd.DataFrame(HISTORY), check_like=True)
+
+
+def test_tensorboard_reads_the_events(tmp_path):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    (tmp_path / EVENTS).parent.mkdir()
+    (tmp_path / EVENTS).write_bytes(history_files(HISTORY, "tensorboard")[EVENTS])
+    events = reader.EventAccumulator(str((tmp_path / EVENTS).parent)).Reload()
+    assert [(event.step, event.value) for event in events.Scalars("neat 1/fitness")] == [(1, 0.5), (2, 0.125)]
+
+
+def test_tensorboard_without_the_package_or_a_folder_is_refused_early(monkeypatch, blobs):
+    monkeypatch.setattr(settings, "find_spec", lambda _: None)
+    with pytest.raises(InputError, match="pip install tensorboard"):
+        settings.Settings(logger="tensorboard")
+    monkeypatch.setattr(settings, "find_spec", bool)
+    with pytest.raises(InputError, match="Set run_dir"):
+        pipeline.run(blobs(), settings.Settings(logger="tensorboard"))
