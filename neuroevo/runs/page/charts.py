@@ -55,7 +55,7 @@ def chart(title: str, draw: Callable[[Axes], object], width: int = 500, height: 
         FigureCanvasSVG(figure).print_svg(text := io.StringIO())
     body = text.getvalue().partition("</metadata>")[2]
     # Its style sheet would apply to the whole page, and its groups have the same ids in every chart.
-    body = re.sub(r'<style.*?</style>|(?<=<g) id="\w+"|font-family: [^;"]*;?', "", body)
+    body = re.sub(r'<style.*?</style>|(?<=<g) id="[^"]*"|font-family: [^;"]*;?', "", body)
     opening = Markup('<svg class="chart" role="img" aria-label="{}" viewBox="0 0 {} {}">')
     return opening.format(title, width, height) + Markup(body)
 

@@ -1,6 +1,7 @@
 """How the page writes its numbers and names."""
 
 from collections.abc import Callable
+from unicodedata import east_asian_width
 
 NOTHING = "\N{EN DASH}"
 TIMES, MINUS = "\N{MULTIPLICATION SIGN}", "\N{MINUS SIGN}"
@@ -50,12 +51,14 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
-def short(name: object, length: int) -> str:
-    """Both ends stay, since columns and files tend to differ at the end."""
-    text, tail = str(name), length // 2
-    return (
-        text if len(text) <= length else f"{text[: length - tail - 1]}\N{HORIZONTAL ELLIPSIS}{text[-tail:]}"
-    )
+def short(name: object, room: int) -> str:
+    """To about the width of `room` small letters. Both ends stay, as names tend to differ at the end."""
+    text = str(name)
+    width = sum(2 if east_asian_width(letter) in "WF" else 1.45 if letter.isupper() else 1 for letter in text)
+    if width <= room:
+        return text
+    length = int(room * len(text) / width)
+    return f"{text[: (length - 1) // 2]}\N{HORIZONTAL ELLIPSIS}{text[-(length // 2) :]}"
 
 
 FILTERS: dict[str, Callable[..., str]] = {

@@ -8,7 +8,7 @@ from neuroevo.nets.graph import Graph
 from neuroevo.runs.page.wiring import WIDTH, columns_of
 
 MAX_HIDDEN = 3  # deeper networks have several depths in one layer
-SIDE, THICKEST, RISE, BOX = 60, 34, 30, 24
+SIDE, THICKEST, RISE, BOX = 60, 26, 30, 24
 
 
 class Layer(NamedTuple):
@@ -51,7 +51,7 @@ def layers(graph: Graph) -> Layers:
     for start, end in np.argwhere(np.triu(joins, 1)).tolist():
         # Arcs on one side nest, with the inputs' above and the others below, so their labels stay apart.
         rise = 0 if end == start + 1 else (BOX + RISE * (end - start - 1)) * (-1 if start else 1)
-        width = 1.5 + (THICKEST if not rise else RISE * 0.8) * joins[start, end] / joins.max()
+        width = 1.5 + THICKEST * joins[start, end] / joins.max()
         bands.append(Band(boxes[start], boxes[end], int(joins[start, end]), round(width, 1), rise))
     rises = [0, *(band.rise for band in bands)]
     top, bottom = max(max(rises), BOX) + 16, max(-min(rises), BOX) + 16

@@ -44,13 +44,13 @@ def trade_off(result: "Result") -> dict[str, Any] | None:
         for rival in rivals:
             face = families[rival["family"]]
             marker = "^" if rival["alone"] else "D"
-            axes.plot(*_coordinates([rival]), marker, color=face, markersize=8, markeredgecolor="white")
+            axes.plot(*_coordinates([rival]), marker, color=face, ms=9, mec="white", zorder=3)
         if test["stages"]:
-            axes.plot(*_coordinates([test]), "o", color=colour(0), ms=13, mec="white", mew=2)
+            axes.plot(*_coordinates([test]), "o", color=colour(0), ms=16, mec="white", mew=2)
         axes.set(xlabel="Added error on the test rows, in points", ylabel="Fallback's MACs over the model's")
 
     return {
-        "chart": chart("Saving against added error", draw, height=280),
+        "chart": chart("Saving against added error", draw, height=320),
         "has_stages": bool(test["stages"]),
         "has_curve": bool(curve),
         "families": families,

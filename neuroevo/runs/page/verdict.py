@@ -39,7 +39,8 @@ def better_rivals(report: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def cascade_verdict(report: dict[str, Any]) -> str:
-    test, better, timing = report["test"], better_rivals(report), report["latency"][-1]
+    test, better = report["test"], better_rivals(report)
+    slow = [row for row in report["latency"] if row["cascade_seconds"] > row["fallback_seconds"]]
     drawbacks = []
     if not test["stages"]:
         sentence = (
@@ -54,9 +55,9 @@ def cascade_verdict(report: dict[str, Any]) -> str:
             drawbacks.append("nothing bounds the added error")
         elif test["added_error"] > report["guarantee"]["max_added_error"]:
             drawbacks.append("on these rows the added error is over the budget")
-        if timing["cascade_seconds"] > timing["fallback_seconds"]:
-            slower = times(timing["cascade_seconds"] / timing["fallback_seconds"])
-            drawbacks.append(f"it runs {slower} slower at batch {timing['batch_size']}")
+        if slow:
+            slower = times(slow[-1]["cascade_seconds"] / slow[-1]["fallback_seconds"])
+            drawbacks.append(f"it runs {slower} slower at batch {slow[-1]['batch_size']}")
     if better:
         rival = better[0]
         how = "" if rival["certified"] else ", uncertified"

@@ -12,8 +12,9 @@ from neuroevo.nets.topology import depths
 
 WHOLE_EDGES, WHOLE_COLUMN = 120, 30  # a network is drawn whole up to this many edges, and nodes in a column
 PATH_EDGES, PATH_COLUMN = 56, 20  # no more paths are added from here on
-WIDTH, LEFT, RIGHT, TOP, PITCH, MIN_HEIGHT = 700, 150, 120, 14, 19, 190
-SWEEPS = 4
+WIDTH, LEFT, RIGHT, TOP, PITCH, MIN_HEIGHT = 700, 165, 140, 14, 19, 190
+SWEEPS, CLEARANCE = 4, 13
+BENDS = np.outer(np.arange(0, 60, 6), [-1, 1]).ravel()
 
 
 class Node(NamedTuple):
@@ -28,6 +29,7 @@ class Edge(NamedTuple):
     target: Node
     weight: float
     width: float
+    bend: float  # how far down its control points move
 
 
 class Wiring(NamedTuple):
@@ -57,24 +59,21 @@ def wiring(graph: Graph, strength: np.ndarray, names: list[str]) -> Wiring:
 
     drawn = {number: node(number) for number in nodes.tolist()}
     widths = 0.6 + 3.4 * np.sqrt(strength[edges] / (strength[edges].max(initial=0) or 1))
-    lines = [
-        Edge(
-            drawn[source[index]],
-            drawn[target[index]],
-            float(graph.weight[edges[index]]),
-            round(widths[index], 2),
-        )
-        for index in np.argsort(widths)
-    ]
+    lines, centres = [], np.array([(one.x, one.y) for one in drawn.values()])
+    for index in np.argsort(widths):
+        ends = drawn[source[index]], drawn[target[index]]
+        bend = _bend(*ends, centres, height + 2 * TOP)
+        lines.append(Edge(*ends, float(graph.weight[edges[index]]), round(widths[index], 2), bend))
     return Wiring(list(drawn.values()), lines, WIDTH, height + 2 * TOP)
 
 
 def columns_of(graph: Graph, edges: np.ndarray) -> np.ndarray:
     """`[nodes]`: 0 for the inputs, a hidden node's depth along `edges`, and the last for the outputs."""
     first_hidden = graph.n_inputs + graph.n_outputs
-    column = depths(graph.source[edges], graph.target[edges], first_hidden + graph.n_hidden)
     hidden = np.intersect1d(graph.source[edges], first_hidden + np.arange(graph.n_hidden))
-    column[hidden] = np.maximum(column[hidden], 1)  # a node with only a bias is no input
+    # As if an input fed every hidden node, so that one with only a bias stands to the right of the inputs.
+    source, target = np.r_[graph.source[edges], 0 * hidden], np.r_[graph.target[edges], hidden]
+    column = depths(source, target, first_hidden + graph.n_hidden)
     column[graph.n_inputs : first_hidden] = column[hidden].max(initial=0) + 1
     return column
 
@@ -110,3 +109,17 @@ def _places(nodes: np.ndarray, column: np.ndarray, source: np.ndarray, target: n
         pull = np.bincount(ends, place[others], len(place))[members] / np.bincount(ends)[members]
         place[members[np.argsort(pull, kind="stable")]] = np.sort(place[members])
     return place
+
+
+def _bend(start: Node, end: Node, centres: np.ndarray, height: int) -> float:
+    """The least that keeps an edge clear of the nodes that it skips, which it would seem to join."""
+    skipped = centres[(centres[:, 0] > start.x) & (centres[:, 0] < end.x)]
+    if not len(skipped):
+        return 0.0
+    t = np.linspace(0, 1, 96)
+    inner = 3 * t * (1 - t)  # the weight of a cubic's two control points together
+    x = start.x + (end.x - start.x) * (inner / 2 + t**3)
+    y = start.y + (end.y - start.y) * (inner * t + t**3) + BENDS[:, None] * inner
+    gap = np.hypot(x[:, None] - skipped[:, 0], y[..., None] - skipped[:, 1]).min((1, 2))
+    inside = ((y > 0) & (y < height)).all(1)
+    return float(BENDS[(inside * np.minimum(gap, CLEARANCE)).argmax()])
