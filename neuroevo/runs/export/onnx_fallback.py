@@ -3,36 +3,55 @@
 import contextlib
 import io
 import logging
+import sys
 import warnings
 from collections.abc import Iterator
+from typing import Any
+from unittest import mock
 
 import torch
-from onnx import GraphProto, ModelProto, compose, helper
+from onnx import GraphProto, ModelProto, TensorProto, compose, helper
 from torch import Tensor, nn
 
+from neuroevo.baselines.custom import Frozen
 from neuroevo.errors import InputError
 from neuroevo.runs.export.onnx_builder import OPSET, Builder
 
 MAX_BYTES = 2_000_000_000  # one protobuf message holds 2 GiB
 INSTEAD = "Export the evolved stages to a .c file, and run the fallback in PyTorch."
+FIXED_BATCH = f"The fallback's code fixes its batch size, which routing must vary. {INSTEAD}"
+
+
+class _Unchecked(Frozen):
+    """Loading has checked the shape of the scores, and a check while tracing would fix the batch size."""
+
+    def raw(self, x: Tensor) -> Tensor:
+        outputs = self.model(x.clone() if self.transform is None else self.transform(x.clone()))
+        return getattr(outputs, "logits", outputs).reshape(x.shape[0], -1).to(x.dtype)
 
 
 def exported_fallback(fallback: nn.Module, example: Tensor) -> ModelProto:
     """`example` needs two rows or more, or the exporter takes the batch size for a constant."""
     if sum(tensor.nbytes for tensor in (*fallback.parameters(), *fallback.buffers())) > MAX_BYTES:
         raise InputError(f"The fallback's weights pass 2 GB, the limit of one ONNX file. {INSTEAD}")
+    if isinstance(fallback, Frozen):
+        fallback = _Unchecked(fallback.model, fallback.transform, fallback.reading)
     try:
-        with _quiet():
+        with _quiet(), _traceable_normalize(), torch.no_grad():
             program = torch.onnx.export(
                 fallback,
                 (example,),
                 dynamo=True,
-                dynamic_shapes=({0: torch.export.Dim.AUTO},),
+                # On failing to keep this, it tries a slower tracer, which follows len(x).
+                dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
                 opset_version=OPSET,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0][:200]
+        cause = str(error.__cause__ or error).strip()
+        if "Dim.DYNAMIC" in cause:
+            raise InputError(FIXED_BATCH) from error
+        cause = cause.partition("\n")[0][:200]
         raise InputError(f"PyTorch cannot export the fallback to ONNX ({cause}). {INSTEAD}") from error
     assert program is not None
     model = program.model_proto
@@ -40,8 +59,9 @@ def exported_fallback(fallback: nn.Module, example: Tensor) -> ModelProto:
     sizes = program.exported_program.range_constraints.values() if program.exported_program else []
     named = model.graph.input[0].type.tensor_type.shape.dim[0].dim_param
     if not named or any(size.lower == size.upper == len(example) for size in sizes):
-        raise InputError(f"The fallback's code fixes its batch size, which routing must vary. {INSTEAD}")
+        raise InputError(FIXED_BATCH)
     _drop_notes(model.graph)
+    _keep_batch_axis(model.graph)
     return compose.add_prefix(model, "fallback/")
 
 
@@ -50,6 +70,29 @@ def run_fallback(op: Builder, fallback: ModelProto, x: str) -> str:
     op.nodes += [helper.make_node("Identity", [x], [graph.input[0].name]), *graph.node]
     op.constants += graph.initializer
     return graph.output[0].name
+
+
+def _traceable_normalize() -> contextlib.AbstractContextManager:
+    """torchvision's Normalize branches on a tensor to check for zero, which the exporter cannot follow."""
+
+    def normalize(tensor: Tensor, mean: Any, std: Any, inplace: bool = False) -> Tensor:
+        mean, std = (torch.as_tensor(one, dtype=tensor.dtype).view(-1, 1, 1) for one in (mean, std))
+        return tensor.sub_(mean).div_(std) if inplace else (tensor - mean) / std
+
+    home = sys.modules.get("torchvision.transforms._functional_tensor")
+    return mock.patch.object(home, "normalize", normalize) if home else contextlib.nullcontext()
+
+
+def _keep_batch_axis(graph: GraphProto) -> None:
+    """A bare `squeeze()` would also drop the batch when one row is deferred, so its axes are spelled out."""
+    shapes = {value.name: value.type.tensor_type.shape.dim for value in (*graph.input, *graph.value_info)}
+    for node in graph.node:
+        if node.op_type == "Squeeze" and len(node.input) == 1 and node.input[0] in shapes:
+            if axes := [axis for axis, size in enumerate(shapes[node.input[0]]) if size.dim_value == 1]:
+                node.input.append(name := f"{node.output[0]}_axes")
+                graph.initializer.append(helper.make_tensor(name, TensorProto.INT64, [len(axes)], axes))
+            else:
+                node.op_type = "Identity"
 
 
 def _drop_notes(graph: GraphProto) -> None:
