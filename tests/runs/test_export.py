@@ -13,8 +13,10 @@ import onnxruntime
 import pytest
 import torch
 from torch import nn
+from torchvision.transforms import Normalize
 
 from neuroevo import Cascade, Graph, InputError
+from neuroevo.baselines.custom import Frozen, Reading
 from neuroevo.baselines.networks import Conventional
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.signature import Signature
@@ -162,6 +164,14 @@ def test_dont_know_ties_and_min_margin_defer(exported):
         assert_agrees(out, cascade, x)
 
 
+def test_a_margin_that_overflows_is_no_answer(exported):
+    pool = [Member("net", Graph.from_edges(2, 2, [0, 0], [2, 3], [1e38, -1e38]))]
+    assert exported(cascade_of(pool, [Plan("net", Recipe((0,)))]), [[1, 0], [3, 0]])["label"].tolist() == [
+        0,
+        -1,
+    ]
+
+
 def test_nets_without_edges_constant_formulas_and_closed_stages(exported):
     pool = [Member("net", Graph.from_edges(2, 2, [], [], [], bias=[1, 4]))]
     plans = [
@@ -242,13 +252,31 @@ def test_onnx_names_the_classes_and_no_file_of_this_machine(routed):
     assert b".py" not in routed.SerializeToString()
 
 
+class Roots(nn.Module):
+    def forward(self, x):
+        return x.sqrt()
+
+
 def test_without_stages_onnx_is_the_fallback_and_c_is_refused():
-    cascade = cascade_of(plans=[], fallback=nn.Identity())
+    cascade = cascade_of(plans=[], fallback=Roots())
     session = session_of(to_onnx(cascade))
-    assert outputs_of(session, [FIRST, [NAN, 0], [0, 1]])["label"].tolist() == [0, -1, 1]
+    assert outputs_of(session, [FIRST, [NAN, 0], [0, 1], [4, -1]])["label"].tolist() == [0, -1, 1, -1]
     assert outputs_of(session, np.zeros((0, 2)))["scores"].shape == (0, 2)
     with pytest.raises(InputError, match="no evolved stage"):
         to_c(cascade)
+
+
+class OneLogit(nn.Module):
+    def forward(self, x):
+        return x.view(len(x), -1).sum(1, keepdim=True).squeeze()
+
+
+def test_a_users_fallback_is_exported_with_its_transform_and_class_order():
+    reading = Reading(columns=[1, 0], probabilities=False, threshold=0.5)
+    fallback = Frozen(OneLogit(), Normalize([1.0, 0.0], [2.0, 4.0]), reading)
+    session = session_of(to_onnx(cascade_of(fallback=fallback, shape=(2, 1, 1))))
+    for rows, scores in (([HARD], [[-3 / 32, 3 / 32]]), ([HARD, FAR], [[-3 / 32, 3 / 32], [63.5, -63.5]])):
+        assert outputs_of(session, np.reshape(rows, (-1, 2, 1, 1)))["scores"].tolist() == scores
 
 
 class Branching(nn.Module):

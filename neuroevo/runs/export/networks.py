@@ -45,7 +45,10 @@ def layers_of(bank: Bank) -> Layers:
     # A node without sources is a constant, and joins the first layer.
     depth = depths(graph.source, graph.target, n_inputs + len(graph.bias))[n_inputs:].clip(min=1)
     depth[: graph.n_outputs] = depth[graph.n_outputs :].max(initial=0) + 1
-    order = np.lexsort((graph.activation, depth))
+    # With equal numbers of edges side by side, a processor foresees where C's loop over them ends.
+    degree = np.bincount(graph.target - n_inputs, minlength=len(depth))
+    degree[: graph.n_outputs] = 0  # the outputs keep their order
+    order = np.lexsort((degree, graph.activation, depth))
     number = np.zeros(n_inputs + len(order), dtype=np.int64)
     number[np.concatenate([reads, n_inputs + order])] = np.arange(len(reads) + len(order))
     source, target = number[graph.source], number[graph.target]

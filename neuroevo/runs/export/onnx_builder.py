@@ -38,19 +38,12 @@ class Builder:
         self.constants.append(numpy_helper.from_array(array.astype(kind), name))
         return name
 
-    def across(self, reduction: str, matrix: str) -> str:
-        """`[N, columns]` to `[N]`."""
-        return self(reduction, matrix, [1], keepdims=0)
-
     def split(self, matrix: str, widths: Sequence[int] | np.ndarray) -> list[str]:
         return self.several(len(widths), "Split", matrix, widths, axis=1) if len(widths) > 1 else [matrix]
 
-    def filled(self, value: Operand, like: str) -> str:
-        """`value`, a number or a row, once for each row of `like`."""
-        shape = self("Shape", like, end=1)
-        if np.ndim(value):
-            shape = self("Concat", shape, [1], axis=0)
-        return self("Expand", value, shape)
+    def filled(self, row: np.ndarray, like: str) -> str:
+        """`row`, once for each row of `like`."""
+        return self("Expand", row, self("Concat", self("Shape", like, end=1), [1], axis=0))
 
     def graph(
         self, name: str, inputs: Sequence[ValueInfoProto], outputs: Sequence[ValueInfoProto]

@@ -1,12 +1,13 @@
 """The whole cascade as one ONNX model.
 
 Each later model stands inside an `If` of the one before. It gets only the deferred rows, and a batch with
-none of them never enters it.
+none of them never enters it. A small batch's time goes mostly into starting operators, so they are few.
 """
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import cache
 from importlib.metadata import version
 from typing import NamedTuple
 
@@ -18,20 +19,20 @@ from neuroevo.cascade.stage import Plan
 from neuroevo.runs.export.networks import check_networks, layers_of
 from neuroevo.runs.export.onnx_builder import IR_VERSION, OPSET, Builder
 from neuroevo.runs.export.onnx_fallback import exported_fallback, run_fallback
-from neuroevo.runs.export.onnx_networks import features_of, run_formula, run_layers
+from neuroevo.runs.export.onnx_networks import LARGEST, pooled, run_formula, run_layers
 
 PRODUCER = "neuroevo"
 FLOAT, INTEGER = TensorProto.FLOAT, TensorProto.INT64
-Results = list[str]  # label, stage, margin and scores; in regression, value and stage
+Take = Callable[[str], str]  # from a value to its chosen rows
 
 
 class Rows(NamedTuple):
     """What the rows that reach a stage bring along."""
 
-    x: str | None  # None without a fallback
-    features: str
-    inside: str  # the guard's verdict
-    known: list[str]  # the outputs of the members that have run
+    x: str | None  # flattened; None without a fallback
+    features: str  # `x` itself without pooling
+    veto: str  # the guard's verdict, which is added to the outputs
+    known: dict[int, str]  # the outputs of the members that have run
 
 
 def to_onnx(cascade: Cascade) -> ModelProto:
@@ -60,137 +61,147 @@ def to_onnx(cascade: Cascade) -> ModelProto:
 
 
 class _Router:
+    """A row's result is its scores, its margin and its stage, in one matrix that is merged in one step.
+
+    The stage is one more than the fallback's where no model answers.
+    """
+
     def __init__(self, cascade: Cascade) -> None:
         self.cascade, self.signature, self.n_classes = cascade, cascade.signature, len(cascade.classes)
-        self.fields: dict[str, tuple[int, list[int]]] = {"value": (FLOAT, []), "stage": (INTEGER, [])}
-        if self.n_classes:
-            self.fields = {"label": (INTEGER, []), "stage": (INTEGER, []), "margin": (FLOAT, [])}
-            self.fields["scores"] = (FLOAT, [self.n_classes])
+        self.width, self.last = max(self.n_classes, 1), len(cascade.evolved)
         self.fallback = ModelProto()
         if cascade.fallback is not None:
             example = cascade.guard.low.new_zeros(2, *self.signature.shape)
             self.fallback = exported_fallback(cascade.fallback, example)
 
     def graph(self) -> GraphProto:
-        op, x = Builder(), None if self.cascade.fallback is None else "x"
+        op = Builder()
+        flat = op("Flatten", "x", axis=1)
+        x = None if self.cascade.fallback is None else flat
         if self.cascade.evolved:
+            pooling = self.signature.pooling
+            features = pooled(op, "x", pooling, self.signature.shape[1:]) if pooling else flat
             # The guard only vetoes answers. Taking out the rare rows outside it would copy the rest.
-            rows = Rows(x, features_of(op, "x", self.signature), self._guard(op), [])
-            results = self._from_stage(op, 0, rows)
+            results = self._from_stage(op, 0, Rows(x, features, self._guard(op, flat), {}))
         else:
-            unseen = op.filled(np.full(max(self.n_classes, 1), np.nan), "x")
-            results = self._from_fallback(op, x, unseen, op.filled(math.nan, "x"))
-        pairs = zip(results, self.fields, strict=True)
-        op.nodes += [helper.make_node("Identity", [result], [name]) for result, name in pairs]
-        return op.graph(
-            "cascade",
-            [helper.make_tensor_value_info("x", FLOAT, ["N", *self.signature.shape])],
-            [
-                helper.make_tensor_value_info(name, kind, ["N", *shape])
-                for name, (kind, shape) in self.fields.items()
-            ],
-        )
+            results = self._from_fallback(op, x, op.filled(np.full(self.width + 1, np.nan), flat))
+        outputs = []
+        for name, (value, kind, shape) in self._fields(op, results).items():
+            op.nodes.append(helper.make_node("Identity", [value], [name]))
+            outputs.append(helper.make_tensor_value_info(name, kind, ["N", *shape]))
+        inputs = [helper.make_tensor_value_info("x", FLOAT, ["N", *self.signature.shape])]
+        return op.graph("cascade", inputs, outputs)
 
-    def _guard(self, op: Builder) -> str:
-        """A runtime's minimum and maximum may skip NaN, so it is found by sums."""
-        x = op("Flatten", "x", axis=1)
+    def _fields(self, op: Builder, results: str) -> dict[str, tuple[str, int, list[int]]]:
+        """Each output's value, its type and its shape for one row."""
+        code = op("Cast", op("Gather", results, self.width + 1, axis=1), to=INTEGER)
+        stage, unanswered = op("Min", code, self.last), op("Greater", code, self.last)
+        if not self.n_classes:
+            value = op("Where", unanswered, math.nan, op("Gather", results, 0, axis=1))
+            return {"value": (value, FLOAT, []), "stage": (stage, INTEGER, [])}
+        scores = op("Slice", results, [0], [self.width], [1])
+        return {
+            "label": (op("Where", unanswered, -1, op("ArgMax", scores, axis=1, keepdims=0)), INTEGER, []),
+            "stage": (stage, INTEGER, []),
+            "margin": (op("Gather", results, self.width, axis=1), FLOAT, []),
+            "scores": (scores, FLOAT, [self.width]),
+        }
+
+    def _guard(self, op: Builder, x: str) -> str:
+        """`[N, 1]`: 0 inside the guard, and outside it NaN, as the root of a negative number."""
         low, high = self.cascade.guard.low.cpu().numpy(), self.cascade.guard.high.cpu().numpy()
-        if len(low) > 1:
-            excess = op("Abs", op("Sub", x, op("Min", op("Max", x, low), high)))
-            return op("Equal", op.across("ReduceSum", excess), 0.0)
-        above = op("GreaterOrEqual", op.across("ReduceMin", x), low[0])
-        below = op("LessOrEqual", op.across("ReduceMax", x), high[0])
-        return op("And", op("And", above, below), op("Not", op("IsNaN", op.across("ReduceSum", x))))
+        nearest = op("Min", op("Max", x, low), high) if len(low) > 1 else op("Clip", x, low[0], high[0])
+        excess = op("ReduceSum", op("Abs", op("Sub", x, nearest)), [1])
+        return op("Sqrt", op("Neg", excess))
 
-    def _from_stage(self, op: Builder, number: int, rows: Rows) -> Results:
-        stage, known = self.cascade.evolved[number], rows.known
-        if stage.bank:
-            together = run_layers(op, layers_of(stage.bank), rows.features)
-            known = known + op.split(together, [self.signature.n_outputs] * len(stage.bank.names))
-        recipe = stage.plan.recipe
-        outputs = run_formula(op, recipe.formula, [known[model] for model in recipe.reads])
-        answer, margin, scores = self._reading(op, outputs, self.signature.n_outputs)
-        sure = self._sure(op, stage.plan, outputs, margin) if self.n_classes else _finite(op, outputs)
+    def _from_stage(self, op: Builder, number: int, rows: Rows) -> str:
+        stages, known = self.cascade.evolved, dict(rows.known)
+        if bank := stages[number].bank:
+            first = sum(len(stage.bank.names) for stage in stages[:number] if stage.bank)
+            together = run_layers(op, layers_of(bank), rows.features)
+            known |= enumerate(op.split(together, [self.signature.n_outputs] * len(bank.names)), first)
+        plan = stages[number].plan
+        outputs = run_formula(op, plan.recipe.formula, [known[model] for model in plan.recipe.reads])
+        outputs = op("Add", outputs, rows.veto)
+        scores, margin = self._reading(op, outputs, self.signature.n_outputs)
+        seen = op("Concat", scores, margin, axis=1)
 
-        def onward(op: Builder, take: Callable[[str], str]) -> Results:
-            x, inside = rows.x and take(rows.x), take(rows.inside)
-            if number + 1 < len(self.cascade.evolved):
-                return self._from_stage(
-                    op, number + 1, Rows(x, take(rows.features), inside, [*map(take, known)])
-                )
-            seen = op("Where", op("Unsqueeze", inside, [1]), take(scores), math.nan)
-            return self._from_fallback(op, x, seen, op("Where", inside, take(margin), math.nan))
+        def onward(op: Builder, take: Take) -> str:
+            x = rows.x and take(rows.x)
+            if number + 1 == self.last:
+                return self._from_fallback(op, x, take(seen))
+            needed = {model for stage in stages[number + 1 :] for model in stage.plan.recipe.reads}
+            kept = {model: take(value) for model, value in known.items() if model in needed}
+            return self._from_stage(op, number + 1, Rows(x, take(rows.features), take(rows.veto), kept))
 
-        results = [answer, op.filled(number, answer), margin, scores]
-        return self._routed(op, op("Not", op("And", sure, rows.inside)), results, onward)
+        return self._routed(op, self._doubt(op, plan, outputs, margin), _stamped(op, seen, number), onward)
 
-    def _from_fallback(self, op: Builder, x: str | None, scores: str, margin: str) -> Results:
-        """`scores` and `margin` stand for the rows that the fallback does not see."""
-        last, no_answer = len(self.cascade.evolved), -1 if self.n_classes else math.nan
-
-        def onward(op: Builder, take: Callable[[str], str]) -> Results:
-            assert x is not None
-            outputs = run_fallback(op, self.fallback, take(x))
-            answer, margin, _ = self._reading(op, outputs, self.n_classes)
-            return [
-                op("Where", _finite(op, outputs), answer, no_answer),
-                op.filled(last, answer),
-                margin,
-                outputs,
-            ]
-
-        unanswered = [op.filled(no_answer, margin), op.filled(last, margin), margin, scores]
+    def _from_fallback(self, op: Builder, x: str | None, seen: str) -> str:
+        """`seen`, the scores and margins so far, stands for the rows that the fallback does not get."""
+        unanswered = _stamped(op, seen, self.last + 1)
         if x is None:
             return unanswered
-        return self._routed(op, _finite(op, op("Flatten", x, axis=1)), unanswered, onward)
 
-    def _routed(
-        self,
-        op: Builder,
-        chosen: str,
-        results: Results,
-        onward: Callable[[Builder, Callable[[str], str]], Results],
-    ) -> Results:
-        """`results`, with those of `onward` in the `chosen` rows. It is given a function that takes them."""
+        def onward(op: Builder, take: Take) -> str:
+            outputs = run_fallback(op, self.fallback, op("Reshape", take(x), [-1, *self.signature.shape]))
+            broken = op("IsNaN", _nan_unless_finite(op, outputs, self.width))
+            stage = op("Where", broken, self.last + 1.0, float(self.last))
+            return op("Concat", *self._reading(op, outputs, self.width), stage, axis=1)
+
+        finite = op("Equal", _nan_unless_finite(op, x, math.prod(self.signature.shape)), 0.0)
+        return self._routed(op, finite, unanswered, onward)
+
+    def _routed(self, op: Builder, chosen: str, results: str, onward: Callable[[Builder, Take], str]) -> str:
+        """`results`, with those of `onward` in the rows where `chosen`, `[N, 1]`, is not zero."""
         found, some, none = op("NonZero", chosen), op.branch(), op.branch()
-        positions, column = some("Squeeze", found, [0]), some("Transpose", found)
-        later = onward(some, lambda value: some("Gather", value, positions, axis=0))
-        kept = results[: len(self.fields)]
-        merged = [some("ScatterND", old, column, new) for old, new in zip(kept, later, strict=False)]
-        return op.several(
-            len(kept),
+        positions = some("Gather", found, 0, axis=0)
+        later = onward(some, cache(lambda value: some("Gather", value, positions, axis=0)))
+        merged = some("ScatterND", results, some("Unsqueeze", positions, [1]), later)
+        return op(
             "If",
             op("Cast", op("Size", found), to=TensorProto.BOOL),
             then_branch=self._branch(some, merged),
-            else_branch=self._branch(none, [none("Identity", old) for old in kept]),
+            else_branch=self._branch(none, none("Identity", results)),
         )
 
-    def _branch(self, op: Builder, results: Sequence[str]) -> GraphProto:
-        outputs = [
-            helper.make_tensor_value_info(name, kind, [None, *shape])
-            for name, (kind, shape) in zip(results, self.fields.values(), strict=True)
-        ]
-        return op.graph(f"branch_{results[0]}", [], outputs)
+    def _branch(self, op: Builder, results: str) -> GraphProto:
+        output = helper.make_tensor_value_info(results, FLOAT, [None, self.width + 2])
+        return op.graph(f"branch_{results}", [], [output])
 
-    def _reading(self, op: Builder, outputs: str, width: int) -> tuple[str, str, str]:
-        """The label or value, the margin, and the scores without "don't know"."""
+    def _reading(self, op: Builder, outputs: str, n_outputs: int) -> tuple[str, str]:
+        """The scores without "don't know", and the `[N, 1]` margins."""
         if not self.n_classes:
-            return op("Gather", outputs, 0, axis=1), op.filled(math.nan, outputs), outputs
-        scores = op("Slice", outputs, [0], [self.n_classes], [1]) if width > self.n_classes else outputs
-        label = op("ArgMax", scores, axis=1, keepdims=1)
-        rivals = op("ScatterElements", outputs, label, op.filled(np.array([-np.inf]), label), axis=1)
-        lead = op("Sub", op.across("ReduceMax", scores), op.across("ReduceMax", rivals))
-        broken = op("IsNaN", op.across("ReduceSum", op("Abs", outputs)))
-        return op("Squeeze", label, [1]), op("Where", broken, math.nan, lead), scores
+            return outputs, op("Add", outputs, math.nan)
+        scores, *unknown = op.split(outputs, [self.n_classes, 1]) if n_outputs > self.n_classes else [outputs]
+        top, _ = op.several(2, "TopK", scores, [2])
+        if unknown:  # a rival, but never the best
+            best, second = op.split(top, [1, 1])
+            top = op("Concat", best, op("Max", second, *unknown), axis=1)
+        # A runtime's TopK may skip NaN.
+        return scores, op("Gemm", top, np.array([[1.0], [-1.0]]), _nan_unless_finite(op, outputs, n_outputs))
 
-    def _sure(self, op: Builder, plan: Plan, outputs: str, margin: str) -> str:
-        sure = op("And", op("GreaterOrEqual", margin, float(plan.threshold)), op("Less", margin, math.inf))
+    def _doubt(self, op: Builder, plan: Plan, outputs: str, margin: str) -> str:
+        """`[N, 1]`: zero where the stage answers."""
+        if not self.n_classes:
+            return _nan_unless_finite(op, outputs, 1)
+        doubt = _shortfall(op, margin, plan.threshold)
         if not plan.min_margin:
-            return sure
-        _, lead, _ = self._reading(op, op("Sigmoid", outputs), self.signature.n_outputs)
-        return op("And", sure, op("GreaterOrEqual", lead, float(plan.min_margin)))
+            return doubt
+        _, lead = self._reading(op, op("Sigmoid", outputs), self.signature.n_outputs)
+        return op("Add", op("Abs", doubt), op("Abs", _shortfall(op, lead, plan.min_margin)))
 
 
-def _finite(op: Builder, matrix: str) -> str:
-    """`[N]`: whether all of a row is finite, since only a finite number less itself is 0."""
-    return op("Equal", op.across("ReduceSum", op("Sub", matrix, matrix)), 0.0)
+def _stamped(op: Builder, matrix: str, stage: int) -> str:
+    return op("Pad", matrix, [0, 0, 0, 1], float(stage))
+
+
+def _shortfall(op: Builder, value: str, least: float) -> str:
+    """Zero only where `value` is finite and at least `least`."""
+    if least > LARGEST:
+        return op("Add", value, math.nan)
+    return op("Sub", op("Clip", value, max(float(least), -LARGEST), LARGEST), value)
+
+
+def _nan_unless_finite(op: Builder, matrix: str, width: int) -> str:
+    """`[N, 1]`: 0 for a finite row, since only a finite number times 0 is 0."""
+    return op("MatMul", matrix, np.zeros((width, 1)))

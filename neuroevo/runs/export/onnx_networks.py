@@ -5,15 +5,15 @@ from itertools import pairwise
 
 import numpy as np
 
-from neuroevo.cascade.signature import Signature
 from neuroevo.gp.formula import CONSTANT, VARIABLE, variables_of
 from neuroevo.gp.tree import Node, Tree, fold
 from neuroevo.nets.activations import NAMES
+from neuroevo.nets.pooling import Pooling
 from neuroevo.runs.export.networks import Layers
 from neuroevo.runs.export.onnx_builder import Builder
 
 LARGEST = float(np.finfo(np.float32).max)
-GATHER_COST = 100  # what onnxruntime takes to pick out one column's value, in MACs of a dense product
+GATHER_COST = 60  # what onnxruntime takes to pick out one column's value, in MACs of a dense product
 
 
 def _bell(op: Builder, z: str) -> str:
@@ -57,17 +57,16 @@ FUNCTIONS: dict[str, Callable[..., str]] = {
 }
 
 
-def features_of(op: Builder, x: str, signature: Signature) -> str:
-    """`[N, *shape]` to the `[N, inputs]` that the networks read."""
-    if pooling := signature.pooling:
-        sizes, cells = signature.shape[1:], (pooling.height, pooling.width)
-        kernel, rest = np.divmod(sizes, cells)
-        if not rest.any():
-            operator = "AveragePool" if pooling.kind == "mean" else "MaxPool"
-            x = op(operator, x, kernel_shape=kernel.tolist(), strides=kernel.tolist())
-        else:
-            for axis, size, n_cells in zip((2, 3), sizes, cells, strict=True):
-                x = _pooled_unevenly(op, x, pooling.kind, axis, size, n_cells)
+def pooled(op: Builder, x: str, pooling: Pooling, sizes: Sequence[int]) -> str:
+    """`[N, channels, *sizes]` to the `[N, inputs]` that the networks read."""
+    cells = pooling.height, pooling.width
+    kernel, rest = np.divmod(sizes, cells)
+    if not rest.any():
+        operator = "AveragePool" if pooling.kind == "mean" else "MaxPool"
+        x = op(operator, x, kernel_shape=kernel.tolist(), strides=kernel.tolist())
+    else:
+        for axis, size, n_cells in zip((2, 3), sizes, cells, strict=True):
+            x = _pooled_unevenly(op, x, pooling.kind, axis, size, n_cells)
     return op("Flatten", x, axis=1)
 
 
@@ -86,12 +85,14 @@ def _pooled_unevenly(op: Builder, x: str, kind: str, axis: int, size: int, n_cel
 def run_layers(op: Builder, layers: Layers, features: str) -> str:
     """`[N, inputs]` to `[N, members * outputs]`.
 
-    ONNX has no sparse product, and at these sizes a dense one beats gathering and summing edges.
+    ONNX has no sparse product, and at these sizes a dense one is as fast as gathering and summing edges.
     """
     n_read, n_nodes = len(layers.reads), len(layers.bias)
     # Each block is a value with its width, and the column that stands for each of its numbers.
     if n_read and n_read * (GATHER_COST + n_nodes) < layers.n_inputs * n_nodes:
-        blocks = [(op("Gather", features, layers.reads, axis=1), n_read, np.arange(n_read))]
+        # GatherElements is about three times as fast as Gather along the last axis.
+        read = op("GatherElements", features, op.filled(layers.reads, features), axis=1)
+        blocks = [(read, n_read, np.arange(n_read))]
     else:
         blocks = [(features, layers.n_inputs, layers.reads)]
     block_of = np.searchsorted(layers.starts, layers.source, side="right")
