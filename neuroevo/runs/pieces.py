@@ -38,6 +38,7 @@ def pieces_of(path: Path, encoding: TableEncoding, reading: Mapping[str, Any]) -
         if suffix in files.PARQUET_SUFFIXES:
             pieces = _parquet_cells(path, copy, options)
         else:
+            options = replace(options, encoding=files.text_encoding(path, options))
             pieces = _text_cells(_text_rows(path, copy, options), encoding.source, options)
         yield from _typed(pieces, encoding, options)
 
@@ -102,7 +103,7 @@ def _texts(path: Path, options: ReadOptions) -> Iterator[str]:
     except (UnicodeError, LookupError) as error:
         raise InputError(
             f"{path.name} is not {options.encoding.removesuffix('-sig')} text. "
-            "Set task.encoding, for example to cp1252 or utf-16."
+            "Set task.encoding, for example to cp1252."
         ) from error
 
 

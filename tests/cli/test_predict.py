@@ -172,7 +172,7 @@ def test_long_text_is_streamed_with_its_titles_footers_and_quoted_lines(small_pi
     rows = [f'r{row};"one\r\ntwo\r\nthree";1;{row / 128:.7f}'.replace(".", ",") for row in range(1100)]
     lines = ["Export of May", "", "ID;note;b;a", *rows[:500], "ID;note;b;a", *rows[500:], "Total;;1100;7"]
     Path("in.csv").write_bytes("\r\n".join(lines).encode(encoding))
-    assert predict("in.csv", f"task.encoding={encoding}") == 0
+    assert predict("in.csv") == 0
     assert pd.read_csv("out.csv").iloc[:, :2].to_numpy().tolist() == [[f"r{k}", k / 128] for k in range(1100)]
 
 
