@@ -14,7 +14,7 @@ from neuroevo.steps import Job
 
 # The limits keep each net within the published one's size.
 SETS = {
-    "wbc": ["designer.initial_hidden=4", "designer.max_hidden=7", "designer.max_edges=88"],
+    "wbc": ["designer.initial_hidden=4", "designer.max_hidden=7", "designer.max_edges=87"],
     "wdbc": ["designer.initial_hidden=5", "designer.max_hidden=5", "objective.dont_know=false"],
 }
 SHARED = ["ensemble.members=1", "search.restarts=1", "tuner.weight_decay=0.1", "tuner.learning_rate=0.03"]

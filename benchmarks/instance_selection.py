@@ -16,7 +16,7 @@ from neuroevo.steps import Job
 
 
 def main() -> None:
-    arguments = parser_for(__doc__, seeds=2).parse_args()
+    arguments = parser_for(__doc__, seeds=6).parse_args()
     table = [
         "task=table",
         f"task.path={arguments.data_dir}/phoneme.csv",

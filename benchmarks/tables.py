@@ -64,7 +64,7 @@ def one_fold(splits: Splits, settings: Settings) -> dict[str, float]:
         job = steps.Job(splits, own)
         ensembles = steps.combine(job, pool)
         pool = steps.refit_families(job, pool)
-        cascade, _ = steps.assemble(job, pool, ensembles)
+        cascade = steps.assemble(job, pool, ensembles)[0]
         outcomes = outcomes_on_test(cascade, splits, pool.parts, ensembles)
         scores[arm] = score(outcomes["prediction"].to_numpy())
         for name in ("best", "mean", "vote", "gp"):

@@ -21,7 +21,7 @@ from neuroevo.evolve.goal import Prices, make_goal
 from neuroevo.evolve.tuners.black_box import CMATuner, GATuner
 from neuroevo.nets.batch import GraphBatch
 
-SHAPES = [(2, 1), (6, 3), (12, 6), (24, 12), (48, 24), (48, 96)]  # inputs read, hidden nodes
+SHAPES = [(2, 1), (6, 3), (12, 6), (24, 12), (48, 24), (48, 96), (48, 384), (48, 1536)]  # inputs, hidden
 ROUNDS = 6
 
 

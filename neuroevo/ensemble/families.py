@@ -1,5 +1,6 @@
 """Models of other families that may join the pool: fitted by scikit-learn, then held as plain tensors."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -88,9 +89,12 @@ Model = Graph | TensorModel
 def fit_family(name: str, x: Tensor, y: Tensor, n_classes: int, weights: np.ndarray | None = None) -> Model:
     """`n_classes` is 0 for regression, and `weights` has one for each row."""
     inputs, targets = x.flatten(1).cpu().numpy(), y.cpu().numpy()
-    return {"linear": _linear, "neighbours": _neighbours, "boosting": _boosting}[name](
-        inputs, targets, n_classes, weights
-    )
+    fits: dict[str, Callable[..., Model]] = {
+        "linear": _linear,
+        "neighbours": _neighbours,
+        "boosting": _boosting,
+    }
+    return fits[name](inputs, targets, n_classes, weights)
 
 
 def _to_classes(present: np.ndarray, n_classes: int) -> tuple[np.ndarray, np.ndarray]:
@@ -114,7 +118,10 @@ def _linear(x: np.ndarray, y: np.ndarray, n_classes: int, weights: np.ndarray | 
     weight = np.atleast_2d(model.coef_).T @ mix
     source, output = np.nonzero(weight)
     bias = np.atleast_1d(model.intercept_) @ mix + offset
-    graph = Graph.from_edges(*weight.shape, source, output + len(weight), weight[source, output], bias=bias)
+    n_inputs, n_outputs = weight.shape
+    graph = Graph.from_edges(
+        n_inputs, n_outputs, source, output + n_inputs, weight[source, output], bias=bias
+    )
     return graph.reading_raw(centre, scale)
 
 

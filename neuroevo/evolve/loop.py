@@ -49,7 +49,7 @@ class Evolution:
         self.front.offer(graphs, fitness, arena)
         self.designer.tell(graphs, fitness, gradients)
         self.generation += 1
-        best = graphs.take(fitness.argmin(keepdims=True))
+        best = graphs.take(fitness.argmin(0, keepdims=True))
         if self.selection and (self.selection.due(self.generation) or self.generation == self.generations):
             self._redraw(self.selection, best)
         return {

@@ -1,6 +1,6 @@
 """Large images reach the evolved nets pooled down."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from neuroevo.errors import check_choice, check_range
 
-KINDS = {"mean": F.adaptive_avg_pool2d, "max": F.adaptive_max_pool2d}
+KINDS: dict[str, Callable[..., Tensor]] = {"mean": F.adaptive_avg_pool2d, "max": F.adaptive_max_pool2d}
 
 
 class Pooling(NamedTuple):

@@ -17,7 +17,7 @@ from neuroevo.progress import Progress
 from neuroevo.settings import Settings
 
 History = list[dict[str, Any]]
-SELECTING_COST = 1.5  # the coded designers' price of an input; a column of noise gains about 0.5 by chance
+SELECTING_COST = 2.0  # the coded designers' price of an input; a column of noise gains about 0.5 by chance
 LAST_STAGE_SHARE = 0.2  # about this share of rows pays for the largest net, as smaller ones stand before it
 
 

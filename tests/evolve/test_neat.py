@@ -56,16 +56,15 @@ def test_innovation_numbers_are_distinct_and_rise_with_the_newest_node():
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.integers(0, 2**32), st.booleans(), st.booleans(), st.sampled_from([1, 3, 80]))
 def test_any_breeding_gives_valid_graphs_within_the_limits(seed, fitted, phased, inputs):
-    designer = neat(
-        12, fitted, seed, inputs, phased=phased, initial_hidden=1, max_hidden=5, max_depth=3, **BUSY
-    )
+    limits = {"max_hidden": 5, "max_edges": 70, "max_depth": 3}
+    designer = neat(12, fitted, seed, inputs, phased=phased, initial_hidden=1, **limits, **BUSY)
     rng = np.random.default_rng(seed)
     for _ in range(12):
         designer.tell(designer.ask(), rng.integers(3, size=12))  # many ties
         assert (np.diff(designer.genomes.edges.key) > 0).all()
     for graph in designer.ask():
         Graph.from_edges(inputs, 2, graph.source, graph.target, graph.weight, bias=graph.bias)
-        assert graph.n_hidden <= 5
+        assert graph.n_hidden <= 5 and len(graph.weight) <= 70
         assert depths(graph.source, graph.target, inputs + len(graph.bias)).max() <= 4
 
 

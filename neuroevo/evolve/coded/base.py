@@ -1,5 +1,6 @@
 """What the coded designers share: turning structures into graphs that inherit the champion's weights."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ class Blueprint(NamedTuple):
 class Champion(NamedTuple):
     graph: Graph
     names: np.ndarray  # [nodes]
+    dropped: np.ndarray  # inputs that this line did better without
 
 
 def joined(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -34,6 +36,8 @@ def joined(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
 class CodedDesigner:
     """The code holds no weights. So that tuning adds up over the generations, each structure starts from
     the champion's weights where it has the same edges, and the champion itself is asked for again, last.
+
+    With it come copies that lack some of its weakest inputs, as blind mutation rarely hits the right ones.
     """
 
     def __init__(self, brief: Brief, rng: np.random.Generator) -> None:
@@ -52,14 +56,14 @@ class CodedDesigner:
     def ask(self) -> GraphBatch:
         self._asked = [self._build(blueprint) for blueprint in self._propose()]
         proposed = len(self._asked)
-        self._asked += [self._champion] if self._champion else []
+        self._asked += [*self._thinned(self._champion), self._champion] if self._champion else []
         self.settled = np.arange(len(self._asked)) >= proposed
         return GraphBatch.of(member.graph for member in self._asked)
 
     def tell(self, graphs: GraphBatch, losses: np.ndarray, gradients: EdgeGradients | None = None) -> None:
         losses = as_losses(losses, len(self._asked))
         best = int(np.argsort(losses, kind="stable")[0])
-        self._champion = Champion(graphs[best], self._asked[best].names)
+        self._champion = self._asked[best]._replace(graph=graphs[best])
         self._learn(losses[~self.settled])
 
     def refresh(self, keep_best: bool) -> None:
@@ -67,16 +71,33 @@ class CodedDesigner:
             self._kept = self._champion
         self._champion = self._kept
 
+    def _thinned(self, champion: Champion) -> list[Champion]:
+        """Without its weakest input, without another of the weaker half, and without several."""
+        graph, read = champion.graph, champion.graph.inputs_read
+        if len(read) < 3:
+            return []
+        weakest = read[np.bincount(graph.source, graph.weight**2)[read].argsort(kind="stable")]
+        place, copies = self.rng.integers(1, len(read) // 2 + 1), []
+        for columns in (weakest[:1], weakest[place : place + 1], weakest[: place + 1]):
+            kept = ~np.isin(graph.source, columns)
+            thin = replace(
+                graph, source=graph.source[kept], target=graph.target[kept], weight=graph.weight[kept]
+            )
+            copies.append(Champion(thin, champion.names, np.append(champion.dropped, columns)))
+        return copies
+
     def _build(self, blueprint: Blueprint) -> Champion:
         n_inputs, n_outputs = self.brief.n_inputs, self.brief.n_outputs
-        source, target, fixed = blueprint.source, blueprint.target, n_inputs + n_outputs
+        dropped = self._champion.dropped if self._champion else np.zeros(0, dtype=np.int64)
+        kept, fixed = ~np.isin(blueprint.source, dropped), n_inputs + n_outputs
+        source, target = blueprint.source[kept], blueprint.target[kept]
         names = np.concatenate(
             [np.arange(fixed), fixed + blueprint.tag * len(ACTIVATIONS) + blueprint.activation]
         )
         weight = self.rng.standard_normal(len(source)) / np.sqrt(np.bincount(target)[target])
         bias = np.zeros(len(names) - n_inputs)
         if self._champion:
-            old, old_names = self._champion
+            old, old_names, _ = self._champion
             same_node, old_node = _match(old_names[n_inputs:], names[n_inputs:])
             bias[same_node] = old.bias[old_node]
             # A new edge into a tuned node starts weak, so that it spoils little.
@@ -89,18 +110,18 @@ class CodedDesigner:
         graph = Graph(
             n_inputs, n_outputs, source, target, weight.astype(np.float32), bias.astype(np.float32), codes
         )
-        return Champion(graph, names)
+        return Champion(graph, names, dropped)
 
     def state_dict(self) -> dict[str, Any]:
         members = {"champion": self._champion, "kept": self._kept}
         return {
-            name: member and {"graph": member.graph.state_dict(), "names": member.names}
+            name: member and member._asdict() | {"graph": member.graph.state_dict()}
             for name, member in members.items()
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._champion, self._kept = (
-            state[name] and Champion(Graph(**state[name]["graph"]), state[name]["names"])
+            state[name] and Champion(**state[name] | {"graph": Graph(**state[name]["graph"])})
             for name in ("champion", "kept")
         )
 

@@ -29,7 +29,7 @@ class Neat:
         self.brief, self.rng = brief, rng
         self.registry = Registry(brief.n_inputs, brief.n_outputs, resolved.initial_hidden, resolved.max_depth)
         self.growth = Growth(brief, self.registry, code_of(resolved.activations[0]), rng)
-        self.genomes = self.growth.first_genomes(resolved.initial_hidden)
+        self.genomes = self._within_limit(self.growth.first_genomes(resolved.initial_hidden))
         self.species = Species(resolved)
         self.phases = Phases(resolved.phase_margin, resolved.prune_patience, _complexity(self.genomes))
         self.settled = np.ones(brief.population, dtype=bool)
@@ -111,10 +111,16 @@ class Neat:
             new = np.minimum(counts(settings.add_node, genomes.n_hidden), room)
             splits = new * (rng.random(genomes.size) < 0.1) > 0 if fitted else new
             genomes = self.growth.split_edges(genomes, splits.astype(np.int64))
-            genomes = self.growth.sprout_nodes(genomes, new - splits)
+            genomes = self._within_limit(self.growth.sprout_nodes(genomes, new - splits))
         genomes = variation.toggle_edges(genomes, counts(settings.toggle), rng)
         codes = [code_of(name) for name in settings.activations]
         return variation.change_activations(genomes, counts(settings.change_activation), codes, rng)
+
+    def _within_limit(self, genomes: Genomes) -> Genomes:
+        """New nodes bring edges with them, so the weakest may have to make room."""
+        if not (excess := np.maximum(genomes.n_edges - self.settings.max_edges, 0)).any():
+            return genomes
+        return variation.drop_dead_ends(variation.delete_edges(genomes, excess, True, self.rng))
 
     def refresh(self, keep_best: bool) -> None:
         self.species.forget_losses()

@@ -62,12 +62,12 @@ def nodes_of(genome: np.ndarray, number: np.ndarray, activation: int | np.ndarra
 
 
 def pick(table: Table, rows: np.ndarray) -> Table:
-    return table._make(column[rows] for column in table)
+    return type(table)(*(column[rows] for column in table))
 
 
 def merge(first: Table, *others: Table) -> Table:
     """One sorted table; of genes with one key, the earliest stays."""
-    joined = first._make(np.concatenate(columns) for columns in zip(first, *others, strict=True))
+    joined = type(first)(*(np.concatenate(columns) for columns in zip(first, *others, strict=True)))
     return pick(joined, np.unique(joined.key, return_index=True)[1])
 
 

@@ -26,7 +26,7 @@ CHANCES = ("add_edge", "add_node", "delete_edge", "delete_node", "toggle", "chan
 class NeatSettings:
     initial_hidden: int | None = None  # None: 1; with a fitting tuner 16 to 64, by the number of inputs
     max_hidden: int = 1024
-    max_edges: int = 50_000  # growth stops here, so that a generation's time is bounded
+    max_edges: int = 50_000  # of a genome, so that a generation's time is bounded
     max_depth: int | None = None  # hidden nodes on one path
     # New nodes get the first activation; a mutation picks any.
     activations: list[str] = field(default_factory=lambda: ["relu", "tanh", "sigmoid", "abs"])

@@ -13,7 +13,7 @@ def crossover(fitter: Genomes, other: Genomes, tied: np.ndarray, rng: np.random.
     def crossed(own: Table, theirs: Table) -> Table:
         place, matches = find(own.key, theirs.key)
         donated = np.flatnonzero(matches & (rng.random(len(matches)) < 0.5))
-        child = own._make(column.copy() for column in own)
+        child = type(own)(*(column.copy() for column in own))
         for column, their_column in zip(child, theirs, strict=True):
             column[place[donated]] = their_column[donated]
         extra = ~matches & tied[genome_of(theirs.key)]

@@ -12,7 +12,8 @@ from neuroevo.nets.graph import Graph
 
 @dataclass(kw_only=True)
 class AutoTuner(GATuner, CMATuner):
-    crossover_point: int = 100  # the GA tunes nets with more numbers; see benchmarks/tuner_crossover.py
+    # The GA tunes nets with more numbers. In benchmarks/tuner_crossover.py CMA-ES wins up to here.
+    crossover_point: int = 90_634
 
     def __post_init__(self) -> None:
         super().__post_init__()
