@@ -10,7 +10,7 @@ import torch
 
 from neuroevo.evolve.harm import harm_chance
 
-STAGE_GAIN = 0.02  # a further stage must lower the expected cost by this share
+STAGE_GAIN = 0.1  # a further stage must lower the expected MACs by this share, as routing takes time too
 SETTINGS = 600
 
 

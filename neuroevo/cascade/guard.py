@@ -27,10 +27,10 @@ class Guard(nn.Module):
         return cls((low - reach).clamp(min=-largest), (high + reach).clamp(max=largest))
 
     def admits_all(self, x: Tensor) -> bool:
-        if self.low.numel() > 1 or not x.numel():
+        if (low := self.low).numel() > 1 or not x.numel():
             return bool(self(x).all())
         least, most = x.aminmax()
-        return self.low.item() <= least.item() and most.item() <= self.high.item()
+        return low.item() <= least.item() and most.item() <= self.high.item()
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.flatten(1)

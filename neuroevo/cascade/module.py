@@ -168,7 +168,7 @@ class Cascade(nn.Module):
             )
         if len(shape) == 3 and not x.is_floating_point():
             raise InputError(f"Expected float images, scaled as in training, not {x.dtype}.")
-        return x.to(self.guard.low.dtype)
+        return x.float()
 
 
 def predict_batched(cascade: Cascade, x: Tensor) -> Prediction:

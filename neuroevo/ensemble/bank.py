@@ -40,6 +40,6 @@ class Bank(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if (nets := self.nets) and self._only_nets:
-            return nets(x)
+            return nets.forward(x)
         outputs = [*(nets(x) if nets else []), *(model(x) for model in self.others)]
         return torch.stack([outputs[place] for place in self._place])

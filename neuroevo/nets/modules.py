@@ -95,7 +95,8 @@ class PopulationNet(nn.Module):
         self.numbers.detach().copy_(torch.from_numpy(natural[self._schedule.order]))
 
     def forward(self, x: Tensor) -> Tensor:
-        batch, numbers, schedule = self._structure, self.numbers, self.schedule
+        batch, numbers = self._structure, self.numbers
+        schedule = self._schedule if self._schedule.device == numbers.device else self.schedule
         if x.ndim < 2 or x.shape[1:].numel() != batch.n_inputs:
             raise InputError(f"Expected inputs of shape [N, {batch.n_inputs}], not {list(x.shape)}.")
         x, n = x.flatten(1), x.shape[0]
@@ -104,7 +105,7 @@ class PopulationNet(nn.Module):
         else:
             outputs = schedule.trace(numbers, x)[0].index_select(0, schedule.outputs)
         # Samples stay the innermost axis in memory, which keeps reductions over the outputs vectorised.
-        return outputs.view(len(batch), batch.n_outputs, n).transpose(1, 2)
+        return outputs.view(len(batch), batch.n_outputs, n).mT
 
 
 class SparseNet(PopulationNet):
