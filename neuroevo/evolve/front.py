@@ -32,6 +32,13 @@ class Front:
             if size not in self._best or verdict < self._best[size][0]:
                 self._best[size] = verdict, graph.pruned()
 
+    def adopt(self, graph: Graph, arena: Arena) -> None:
+        """Take a net in the place of the one of its size, unless that is both smaller and better."""
+        size, verdict = graph.macs.bit_length(), float(arena.verdicts(GraphBatch.of([graph]))[0])
+        held = self._best.get(size)
+        if held is None or verdict < held[0] or graph.macs < held[1].macs:
+            self._best[size] = verdict, graph
+
     def champions(self) -> list[Graph]:
         """Smallest first, each better than all smaller ones."""
         front: list[tuple[float, Graph]] = []

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from neuroevo.data.instance_selection import InstanceSelection
+from neuroevo.evolve import thinning
 from neuroevo.evolve.arena import Arena
 from neuroevo.evolve.front import Front
 from neuroevo.evolve.roles import Designer, Tuner
@@ -26,11 +27,12 @@ class Evolution:
         generations: int,
         fitness_rows: int,
         seed: int,
+        halvings: int = 0,
         selection: InstanceSelection | None = None,
     ) -> None:
         self.designer, self.tuner, self.arena, self.selection = designer, tuner, arena, selection
         self.generations, self.fitness_rows, self.seed = generations, fitness_rows, seed
-        self.generation = 0
+        self.halvings, self.generation = halvings, 0
         self.front = Front()
         # Under instance selection: the best net on all training rows, and its fitness there.
         self._kept: Graph | None = None
@@ -76,6 +78,9 @@ class Evolution:
     def finish(self) -> list[Graph]:
         """The champions, after the tuner's last effort on all training rows. They read scaled inputs."""
         self.arena.rows = np.arange(len(self.arena.train))
+        best, rng = self.front.champions()[-1], generator(self.seed, "thinning")
+        for graph in thinning.halvings(best, self.halvings, self.tuner, self.arena, rng):
+            self.front.adopt(graph, self.arena)
         champions = GraphBatch.of(self.front.champions() + ([self._kept] if self._kept else []))
         return list(self.tuner.finish(champions, self.arena, generator(self.seed, "finish")))
 

@@ -23,6 +23,7 @@ class Brief:
     population: int
     generations: int
     fitted: bool  # whether a tuner fits the weights, so that many new ones can be added at once
+    large: bool = False  # whether gradients and many rows can train a large net from the start
 
     @property
     def n_inputs(self) -> int:

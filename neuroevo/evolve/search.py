@@ -47,6 +47,7 @@ class SearchSettings:
     population: int | None = None
     generations: int | None = None
     restarts: int | None = None  # independent searches for each designer, whose champions share one pool
+    halvings: int | None = None  # ever smaller copies of the best net; None: 4 if a fallback teaches, else 0
     fitness_rows: int = 16_384  # at most, in each generation
     min_significance: float = 0.0
     augment: bool = True  # false: only the fallback sees augmented rows, which the smallest nets cannot fit
@@ -60,6 +61,7 @@ class SearchSettings:
         for name in ("generations", "restarts", "fitness_rows"):
             check_range(f"search.{name}", getattr(self, name), 1)
         check_range("search.min_significance", self.min_significance, 0, 1)
+        check_range("search.halvings", self.halvings, 0)
         check_range("search.edge_cost", self.edge_cost, 0)
         check_range("search.input_cost", self.input_cost, 0)
 
@@ -69,7 +71,7 @@ class SearchSettings:
         if isinstance(tuner, MutationTuner):
             automatic = 150, 300, 1
         elif isinstance(tuner, HybridTuner):
-            automatic = (8, 60, 1) if large else (12, 60, 1) if taught else (12, 24, 4)
+            automatic = (6, 40, 1) if large else (12, 60, 1) if taught else (12, 24, 4)
         else:
             automatic = (8, 60, 1) if large else (12, 20, 1)
         return (
@@ -126,6 +128,7 @@ class Searches:
             population=population,
             generations=generations,
             fitted=not isinstance(self.tuner, MutationTuner),
+            large=isinstance(self.tuner, HybridTuner) and self.train.x.numel() >= LARGE,
         )
         designer: Designer = DESIGNERS[type(designer_settings)][1](
             designer_settings, brief, generator(seed, "designer")
@@ -142,6 +145,7 @@ class Searches:
             generations=generations,
             fitness_rows=settings.fitness_rows,
             seed=seed,
+            halvings=4 * (goal.lessons is not None) if settings.halvings is None else settings.halvings,
             selection=self._selection(generations, seed),
         )
 

@@ -18,7 +18,7 @@ from neuroevo.settings import Settings
 
 History = list[dict[str, Any]]
 SELECTING_COST = 2.0  # the coded designers' price of an input; a column of noise gains about 0.5 by chance
-LAST_STAGE_SHARE = 0.2  # about this share of rows pays for the largest net, as smaller ones stand before it
+LAST_STAGE_SHARE = 0.05  # about this share of rows pays for the largest net, as smaller ones stand before it
 
 
 @dataclass(frozen=True)

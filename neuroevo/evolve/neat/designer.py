@@ -19,6 +19,7 @@ from neuroevo.nets.topology import starts_of
 from neuroevo.optim.losses import as_losses
 
 ELITE_FROM = 5  # a species with this many offspring passes its best genome on unchanged
+FULL = 0.95  # of max_edges
 
 
 class Neat:
@@ -44,9 +45,9 @@ class Neat:
         ranked, losses = self.genomes.with_numbers(graphs).take(order), losses[order]
         if self.settings.phased:
             better, worse = (half.mean() for half in np.array_split(ranked.n_edges, 2))
-            self.phases.update(
-                _complexity(ranked), bool(better < worse) if self.settings.batch_share else None
-            )
+            smaller_won = bool(better < worse) if self.settings.batch_share else None
+            full = bool(ranked.n_edges.mean() > FULL * self.settings.max_edges)
+            self.phases.update(_complexity(ranked), smaller_won, full)
         first, second, elite = self._parents(self.species.update(ranked, losses))
 
         size = (

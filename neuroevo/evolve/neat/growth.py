@@ -23,6 +23,7 @@ from neuroevo.nets.activations import IDENTITY
 
 WIDE = 64  # with a fitting tuner, more usable inputs than this start sparse
 FAN_IN, FAN_OUT = 24, 12  # draws for a sprouted node's edges; repeats make them fewer
+BROAD_FAN_IN, SECOND_FAN_IN = 72, 160  # the same for the first genome's nodes, where it has two layers
 CANDIDATES = 8  # proposed for each edge that is added
 
 
@@ -34,19 +35,25 @@ class Growth:
     rng: np.random.Generator
 
     def first_genomes(self, n_hidden: int) -> Genomes:
-        """All alike: hidden nodes joined to the inputs and the outputs."""
+        """All alike: one or two layers of hidden nodes between the inputs and the outputs."""
         brief, rng, usable = self.brief, self.rng, self.brief.profile.usable
         outputs = brief.n_inputs + np.arange(brief.n_outputs)
         hidden = brief.n_inputs + brief.n_outputs + np.arange(n_hidden)
-        readers = np.concatenate([hidden, outputs]) if brief.fitted or not n_hidden else hidden
+        first, second = (hidden[self.registry.layer[hidden] == 1], hidden[self.registry.layer[hidden] > 1])
+        readers = np.concatenate([first, outputs]) if brief.fitted or not n_hidden else first
         if brief.fitted and len(usable) > WIDE:
-            patches = self._patch(np.repeat(brief.profile.draw(n_hidden, rng), FAN_IN))
-            source = np.concatenate([patches, brief.profile.draw(len(outputs) * FAN_IN, rng)])
-            target = np.repeat(readers, FAN_IN)
+            draws, patches = (BROAD_FAN_IN, 2) if len(second) else (FAN_IN, 1)
+            source = np.repeat(brief.profile.draw(len(first), rng), draws)
+            for _ in range(patches):
+                source = self._patch(source)
+            source = np.concatenate([source, brief.profile.draw(len(outputs) * FAN_IN, rng)])
+            target = np.concatenate([np.repeat(first, draws), np.repeat(outputs, FAN_IN)])
         else:
             source, target = np.tile(usable, len(readers)), np.repeat(readers, len(usable))
-        source = np.concatenate([source, np.tile(hidden, len(outputs))])
-        target = np.concatenate([target, np.repeat(outputs, n_hidden)])
+        feeding = rng.permuted(np.tile(first, (len(second), 1)), axis=1)[:, :SECOND_FAN_IN]
+        last = second if len(second) else first
+        source = np.concatenate([source, feeding.ravel(), np.tile(last, len(outputs))])
+        target = np.concatenate([target, np.repeat(second, feeding.shape[1]), np.repeat(outputs, len(last))])
 
         edges = merge(edges_of(np.zeros_like(source), source, target, np.zeros(len(source))))
         nodes = np.concatenate([outputs, hidden])

@@ -6,6 +6,8 @@ import numpy as np
 
 from neuroevo.evolve.neat.genomes import find, innovation
 
+ONE_LAYER = 64  # of more first nodes than this, a quarter form a second layer
+
 
 class Registry:
     """A node keeps the layer that it was born in, and edges only lead to later layers.
@@ -14,7 +16,9 @@ class Registry:
     """
 
     def __init__(self, n_inputs: int, n_outputs: int, initial_hidden: int, max_depth: int) -> None:
-        self.layer = np.repeat([0, max_depth + 1, 1], [n_inputs, n_outputs, initial_hidden])
+        second = initial_hidden // 4 if initial_hidden > ONE_LAYER and max_depth > 1 else 0
+        sizes = [n_inputs, n_outputs, initial_hidden - second, second]
+        self.layer = np.repeat([0, max_depth + 1, 1, max_depth], sizes)
         self._origin = np.full(len(self.layer), -1)  # the innovation number of the edge that a node split
 
     def between(self, source: np.ndarray, target: np.ndarray, rng: np.random.Generator) -> np.ndarray:

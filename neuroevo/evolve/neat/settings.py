@@ -24,9 +24,9 @@ CHANCES = ("add_edge", "add_node", "delete_edge", "delete_node", "toggle", "chan
 
 @dataclass(kw_only=True)
 class NeatSettings:
-    initial_hidden: int | None = None  # None: 1; with a fitting tuner 16 to 64, by the number of inputs
+    initial_hidden: int | None = None  # None: 1; with a fitting tuner 16 to 64, or to 672 on large data
     max_hidden: int = 1024
-    max_edges: int = 50_000  # of a genome, so that a generation's time is bounded
+    max_edges: int = 60_000  # of a genome, so that a generation's time is bounded
     max_depth: int | None = None  # hidden nodes on one path
     # New nodes get the first activation; a mutation picks any.
     activations: list[str] = field(default_factory=lambda: ["relu", "tanh", "sigmoid", "abs"])
@@ -71,7 +71,8 @@ class NeatSettings:
     def resolved(self, brief: Brief) -> Any:
         """These settings with a number for every None."""
         automatic: dict[str, Any] = {name: values[brief.fitted] for name, values in AUTOMATIC.items()}
-        hidden = min(max(len(brief.profile.usable) // 10, 16), 64) if brief.fitted else 1
+        inputs = len(brief.profile.usable)
+        hidden = max(min(inputs, 672) if brief.large else min(inputs // 10, 64), 16) if brief.fitted else 1
         automatic["initial_hidden"] = min(hidden, self.max_hidden)
         automatic["species"] = min(max(brief.population // 8, 2), 10)
         return replace(

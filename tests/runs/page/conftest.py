@@ -81,7 +81,7 @@ def results(tmp_path_factory, quick, blobs, names, random_graph):
         "images": run("max_added_error=0.1", images),
         "uncertified": run("certify=false", vectors),
         "fallback only": run(
-            "max_added_error=0.1 designer.initial_hidden=1000 search.generations=1", vectors
+            "max_added_error=0.1 designer.initial_hidden=1000 search.generations=1 search.halvings=0", vectors
         ),
         "folds": run(f"task=table task.path={folder / 'classes.csv'} task.target=y split.folds=2"),
         "regression": run(f"{values} task.kind=regression ensemble.families=[linear,neighbours]"),
