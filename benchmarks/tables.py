@@ -85,7 +85,7 @@ def main() -> None:
     shared = [
         f"data_dir={arguments.data_dir}",
         "split.folds=5",
-        "ensemble.families=[linear,neighbours,boosting]",
+        "ensemble.families=[linear,neighbours,boosting,forest]",
     ]
     for name in arguments.tables:
         own = [override.format(arguments.data_dir) for override in TABLES[name]]

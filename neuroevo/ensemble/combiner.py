@@ -28,7 +28,7 @@ PROOF = 2.0  # standard errors by which a fitted formula must beat the plain mea
 class EnsembleSettings:
     members: int = 8  # at most; 1 means no ensemble
     min_distance: float = 0.0  # no member joins that is this close to a chosen one
-    families: list[str] = field(default_factory=list)  # others in the pool: linear, neighbours, boosting
+    families: list[str] = field(default_factory=list)  # in the pool: linear, neighbours, boosting, forest
     combiner: str = "gp"  # or the mean, a weighted vote, or the best member alone
     generations: int = 12
     gp: GPConfig = field(default_factory=lambda: GPConfig(population_size=40))

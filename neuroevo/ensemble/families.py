@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from neuroevo.nets.graph import Graph
 
-FAMILIES = ("linear", "neighbours", "boosting")
+FAMILIES = ("linear", "neighbours", "boosting", "forest")
 NEIGHBOURS, MAX_REMEMBERED = 16, 20_000
+FOREST = {"n_estimators": 100, "max_leaf_nodes": 2048, "random_state": 0}
 
 
 class TensorModel(nn.Module):
@@ -33,7 +34,7 @@ class TensorModel(nn.Module):
 
 
 class Neighbours(TensorModel):
-    """The nearest remembered rows vote, by inverse squared distance. Classes get centred log shares."""
+    """The nearest remembered rows vote, by inverse squared distance."""
 
     kind = "neighbours"
     centre: Tensor
@@ -51,38 +52,61 @@ class Neighbours(TensorModel):
         )
         gap, nearest = gaps.topk(min(NEIGHBOURS, len(self.rows)), largest=False)
         weight = F.normalize(1 / (gap.square() + 1e-6), p=1, dim=1, eps=0)
-        mean = (weight[..., None] * self.votes[nearest]).sum(1)
-        if mean.shape[1] == 1:
-            return mean
-        logits = (mean + 0.03).log()
-        return logits - logits.mean(1, keepdim=True)
+        return _from_votes((weight[..., None] * self.votes[nearest]).sum(1))
 
 
-class Boosting(TensorModel):
+def _from_votes(mean: Tensor) -> Tensor:
+    """A mean target as it is; classes' shares as centred logarithms."""
+    if mean.shape[1] == 1:
+        return mean
+    logits = (mean + 0.03).log()
+    return logits - logits.mean(1, keepdim=True)
+
+
+class Trees(TensorModel):
     """Decision trees in one table of nodes, where a leaf is its own child. A comparison counts as a MAC."""
 
-    kind = "boosting"
     roots: Tensor  # [trees]
     feature: Tensor  # [nodes]
     threshold: Tensor
     children_of: Tensor  # [nodes, 2]
     value: Tensor
-    mix: Tensor  # [trees, outputs]
-    offset: Tensor  # [outputs]
     depth: Tensor  # [trees]
 
     def __init__(self, **tensors: Tensor) -> None:
         super().__init__(**tensors)
-        self.macs, self._steps = int(self.depth.sum()) + len(self.roots), int(self.depth.max())
+        self.macs, self._steps = (
+            int(self.depth.sum()) + len(self.roots) * self.value[0].numel(),
+            int(self.depth.max()),
+        )
 
-    def _scores(self, x: Tensor) -> Tensor:
+    def _leaves(self, x: Tensor) -> Tensor:
+        """`[N, trees, ...]`: the value of the leaf that each row reaches."""
         node = self.roots.expand(len(x), -1)
         for _ in range(self._steps):
             node = self.children_of[node, (x.gather(1, self.feature[node]) > self.threshold[node]).long()]
-        return self.value[node] @ self.mix + self.offset
+        return self.value[node]
 
 
-KINDS: dict[str, type[TensorModel]] = {model.kind: model for model in (Neighbours, Boosting)}
+class Boosting(Trees):
+    kind = "boosting"
+    mix: Tensor  # [trees, outputs]
+    offset: Tensor  # [outputs]
+
+    def _scores(self, x: Tensor) -> Tensor:
+        return self._leaves(x) @ self.mix + self.offset
+
+
+class Forest(Trees):
+    """Extremely randomised trees. `value` is `[nodes, outputs]`."""
+
+    kind = "forest"
+
+    def _scores(self, x: Tensor) -> Tensor:
+        return _from_votes(self._leaves(x).mean(1))
+
+
+KINDS: dict[str, type[TensorModel]] = {model.kind: model for model in (Neighbours, Boosting, Forest)}
 Model = Graph | TensorModel
 
 
@@ -93,6 +117,7 @@ def fit_family(name: str, x: Tensor, y: Tensor, n_classes: int, weights: np.ndar
         "linear": _linear,
         "neighbours": _neighbours,
         "boosting": _boosting,
+        "forest": _forest,
     }
     return fits[name](inputs, targets, n_classes, weights)
 
@@ -143,25 +168,48 @@ def _boosting(x: np.ndarray, y: np.ndarray, n_classes: int, weights: np.ndarray 
     mix, offset = _to_classes(model.classes_, n_classes) if n_classes else (np.ones((1, 1)), np.zeros(1))
     # scikit-learn has no public view of these trees; a test holds this to its predictions.
     trees = [tree.nodes for round_ in model._predictors for tree in round_]
-    nodes, roots = np.concatenate(trees), np.cumsum([0, *map(len, trees)])[:-1]
-    children = (
-        np.stack([nodes["left"], nodes["right"]], axis=1) + np.repeat(roots, list(map(len, trees)))[:, None]
-    )
-    threshold = nodes["num_threshold"].astype(np.float32)
+    nodes = np.concatenate(trees)
+    children = np.where(nodes["is_leaf"], -1, np.array([nodes["left"], nodes["right"]], dtype=np.int64))
     return Boosting(
+        **_tree_table(list(map(len, trees)), nodes["feature_idx"], nodes["num_threshold"], children),
         **_tensors(
-            roots=roots,
-            feature=nodes["feature_idx"],
-            # Rounded down, so that float32 inputs fall on the same side as in float64.
-            threshold=np.where(
-                threshold > nodes["num_threshold"], np.nextafter(threshold, -np.inf), threshold
-            ),
-            children_of=np.where(nodes["is_leaf"][:, None], np.arange(len(nodes))[:, None], children),
             value=nodes["value"],
             mix=np.tile(mix, (len(model._predictors), 1)),
             offset=model._baseline_prediction.ravel() @ mix + offset,
             depth=np.array([tree["depth"].max() for tree in trees]),
-        )
+        ),
+    )
+
+
+def _forest(x: np.ndarray, y: np.ndarray, n_classes: int, weights: np.ndarray | None) -> Forest:
+    from sklearn.ensemble import ExtraTreesClassifier, ExtraTreesRegressor
+
+    model = (ExtraTreesClassifier if n_classes else ExtraTreesRegressor)(**FOREST).fit(x, y, weights)
+    trees = [tree.tree_ for tree in model.estimators_]
+    feature, threshold, left, right, value = (
+        np.concatenate([getattr(tree, name) for tree in trees])
+        for name in ("feature", "threshold", "children_left", "children_right", "value")
+    )
+    return Forest(
+        **_tree_table([tree.node_count for tree in trees], feature, threshold, np.array([left, right])),
+        **_tensors(
+            value=value[:, 0] @ np.eye(n_classes)[model.classes_] if n_classes else value[:, 0],
+            depth=np.array([tree.max_depth for tree in trees]),
+        ),
+    )
+
+
+def _tree_table(
+    sizes: list[int], feature: np.ndarray, threshold: np.ndarray, children: np.ndarray
+) -> dict[str, Any]:
+    """From the trees' nodes end to end. `children`, `[2, nodes]`, count within a tree; a leaf's are -1."""
+    roots, leaf, single = np.cumsum([0, *sizes[:-1]]), children[0] < 0, threshold.astype(np.float32)
+    return _tensors(
+        roots=roots,
+        feature=np.where(leaf, 0, feature),
+        # Rounded down, so that float32 inputs fall on the same side as in float64.
+        threshold=np.where(single > threshold, np.nextafter(single, -np.inf), single),
+        children_of=np.where(leaf, np.arange(len(leaf)), children + np.repeat(roots, sizes)).T,
     )
 
 

@@ -177,9 +177,7 @@ def test_a_cross_validated_table_with_other_families_and_hostile_text(quick, tmp
     frame.assign(y=np.where(frame.u * frame.v > 0, "=1+1", "ok")).to_csv("données.csv", index=False)
     arguments = ["task=table", "task.path=données.csv", "task.target=y", "split.folds=2", "search.restarts=1"]
     assert (
-        main(
-            ["run", *quick, *BRIEF, *arguments, "ensemble.families=[linear,neighbours,boosting]", "run_dir=r"]
-        )
+        main(["run", *quick, *BRIEF, *arguments, "ensemble.families=[linear,neighbours,forest]", "run_dir=r"])
         == 0
     )
     test, cascade = report_in(tmp_path / "r")["test"], neuroevo.load("r")

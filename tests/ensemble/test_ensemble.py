@@ -1,7 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.ensemble import (
+    ExtraTreesClassifier,
+    ExtraTreesRegressor,
+    HistGradientBoostingClassifier,
+    HistGradientBoostingRegressor,
+)
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
@@ -10,7 +15,7 @@ from sklearn.preprocessing import StandardScaler
 from neuroevo.ensemble.bank import Bank, Member
 from neuroevo.ensemble.build import Recipe, build_ensemble
 from neuroevo.ensemble.combiner import EnsembleSettings, fit_combiners
-from neuroevo.ensemble.families import fit_family
+from neuroevo.ensemble.families import FOREST, fit_family
 from neuroevo.ensemble.selection import diverse, strong
 from neuroevo.evolve.objectives import SquaredError
 from neuroevo.gp import formula
@@ -69,6 +74,7 @@ def test_each_family_gives_scikit_learns_predictions(n_classes):
     neighbours = (KNeighborsClassifier if n_classes else KNeighborsRegressor)(16, weights=by_squared_distance)
     peers = {
         "boosting": boosting(random_state=0),
+        "forest": (ExtraTreesClassifier if n_classes else ExtraTreesRegressor)(**FOREST),
         "linear": make_pipeline(StandardScaler(), LogisticRegression() if n_classes else Ridge()),
         "neighbours": make_pipeline(StandardScaler(), neighbours),
     }
@@ -80,6 +86,9 @@ def test_each_family_gives_scikit_learns_predictions(n_classes):
         peer.fit(x[:300], y[:300])
         if not n_classes:
             np.testing.assert_allclose(ours[:, 0], peer.predict(x[300:]), atol=1e-3)
+        elif name == "forest":
+            shares = ours.softmax(1) * (1 + 0.03 * n_classes) - 0.03
+            np.testing.assert_allclose(shares, peer.predict_proba(x[300:]), atol=1e-4)
         elif name == "neighbours":
             assert ours.argmax(1).tolist() == peer.predict(x[300:]).tolist()
         else:
