@@ -9,6 +9,7 @@ from neuroevo import steps
 from neuroevo.cascade.assemble import Assembly, Guarantee
 from neuroevo.cascade.module import Cascade
 from neuroevo.checkpoints import Checkpoints
+from neuroevo.data.duplicates import duplicates_note
 from neuroevo.data.splits import Splits, Splitter
 from neuroevo.data.task import Task
 from neuroevo.ensemble.build import Ensembles
@@ -73,6 +74,8 @@ def run(
     device, splitter = settings.torch_device(), Splitter(task, settings.split)
     folds = list(splitter.folds()) if settings.split.folds else []
     splits = splitter.splits(splitter.parts(calibrate=settings.certified, test=not folds)).to(device)
+    if note := duplicates_note(splits):
+        progress.say(f"Note: {note}")
 
     by_fold = []
     for number, parts in enumerate(folds, 1):

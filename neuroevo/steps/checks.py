@@ -4,7 +4,7 @@ import numpy as np
 
 from neuroevo.baselines.networks import check_fits
 from neuroevo.cascade.certify import check_feasible
-from neuroevo.data.duplicates import copied_share, duplicates_note
+from neuroevo.data.duplicates import copied_share
 from neuroevo.errors import InputError
 from neuroevo.steps.job import Job
 
@@ -40,8 +40,6 @@ def check(job: Job) -> None:
             f"The evolved nets would have {n_inputs:,} inputs; the limit is {MAX_INPUTS:,}. {fix}."
         )
     job.profile  # noqa: B018  # it refuses inputs that never vary
-    if note := duplicates_note(splits):
-        job.progress.say(f"Note: {note}")
 
 
 def _check_fallback(job: Job) -> None:

@@ -17,7 +17,7 @@ from neuroevo.runs.page.formats import number
 INK, MUTED, LINE = "#1c2430", "#5b6675", "#e3e7ec"
 # After Okabe and Ito, so that they differ for colour-blind readers too.
 COLOURS = ("#1769aa", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7a68a6", "#8a939f")
-LEFT, RIGHT, TOP, BOTTOM = 62, 14, 8, 42  # fixed margins, since fitting them draws each chart twice
+LEFT, RIGHT, TOP, BOTTOM = 74, 14, 8, 42  # fixed margins, since fitting them draws each chart twice
 STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "text.parse_math": False,

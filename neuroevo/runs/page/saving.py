@@ -47,7 +47,7 @@ def trade_off(result: "Result") -> dict[str, Any] | None:
             axes.plot(*_coordinates([rival]), marker, color=face, ms=9, mec="white", zorder=3)
         if test["stages"]:
             axes.plot(*_coordinates([test]), "o", color=colour(0), ms=16, mec="white", mew=2)
-        axes.set(xlabel="Added error on the test rows, in points", ylabel="Fallback's MACs over the model's")
+        axes.set(xlabel="Added error on the test rows, in points", ylabel="Times fewer MACs")
 
     return {
         "chart": chart("Saving against added error", draw, height=320),
