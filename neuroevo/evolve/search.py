@@ -71,7 +71,7 @@ class SearchSettings:
         if isinstance(tuner, MutationTuner):
             automatic = 150, 300, 1
         elif isinstance(tuner, HybridTuner):
-            automatic = (6, 40, 1) if large else (12, 60, 1) if taught else (12, 24, 4)
+            automatic = (6, 50, 1) if large else (12, 60, 1) if taught else (12, 24, 4)
         else:
             automatic = (8, 60, 1) if large else (12, 20, 1)
         return (
