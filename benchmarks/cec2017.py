@@ -11,7 +11,19 @@ from pathlib import Path
 
 import minionpy
 import numpy as np
-from cec2017_runs import DIMENSION, FIXED, FUNCTIONS, GENERATIONS, Arm, Results, ga, results
+from cec2017_runs import (
+    DEFAULT,
+    DIMENSION,
+    FIXED,
+    FUNCTIONS,
+    GENERATIONS,
+    SHORT_BUDGET,
+    Arm,
+    Results,
+    ga,
+    results,
+    short_run,
+)
 from scipy.stats import rankdata, wilcoxon
 
 PLAIN = "tournament_3, uniform, average"  # the textbook GA, and one of the fixed settings
@@ -23,7 +35,7 @@ ABLATION = {name: Arm(ga(rules)) for rules, name in enumerate([CONFIGURED, MUTAT
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seeds", type=int, default=7, help="runs of each function, from seed 0")
-    parser.add_argument("--side-seeds", type=int, default=3, help="the same, for CMA-ES and the two controls")
+    parser.add_argument("--side-seeds", type=int, default=3, help="the same, for CMA-ES and the controls")
     parser.add_argument("--entrants", type=Path, help="CSV with columns algorithm, function, dimension, mean")
     parser.add_argument("--reference", type=Path, help="CSV with columns function, dimension, x0..., value")
     parser.add_argument("--cache", type=Path, default=Path("outputs/cec2017"))
@@ -51,6 +63,10 @@ def main() -> None:
     for name, rival, arm in controls:
         ours, theirs = run(ABLATION[name], args.side_seeds), run(arm, args.side_seeds)
         compare(f"{name} against {rival} ({args.side_seeds} seeds)", ours.error, theirs.error)
+    on, off = (run(short_run(adaptive), args.side_seeds).error for adaptive in (True, False))
+    compare(
+        f"adaptive mutation on against off, {SHORT_BUDGET:,} evaluations ({args.side_seeds} seeds)", on, off
+    )
 
     heading(f"Adaptive size over {GENERATIONS} generations")
     large, adaptive = found[MUTATING], found[FULL]
@@ -63,7 +79,13 @@ def main() -> None:
         compare("  against the full size", result.error_at_generations, large.error_at_generations)
     compare(f"adaptive against fixed size {size}", adaptive.error_at_generations, small.error_at_generations)
 
-    means = {"GA": errors[FULL].mean(axis=1), "CMA-ES": run(Arm(None), args.side_seeds).error.mean(axis=1)}
+    heading("The GA as minimize sets it for this budget")
+    default = run(DEFAULT)
+    for rival in (FULL, best_fixed):
+        compare(f"against {rival}", default.error, errors[rival])
+
+    finalists = {"full GA": found[FULL], "default GA": default, "CMA-ES": run(Arm(None), args.side_seeds)}
+    means = {name: result.error.mean(axis=1) for name, result in finalists.items()}
     fixed = {"median fixed": median_fixed(errors), "best fixed": errors[best_fixed].mean(axis=1)}
     report_functions(means | fixed)
     if entrants:

@@ -12,13 +12,14 @@ import numpy as np
 
 from neuroevo.optim.adaptation import Adaptations, AdaptiveMutation
 from neuroevo.optim.ga import GAConfig
-from neuroevo.optim.minimize import minimize
+from neuroevo.optim.minimize import default_config, minimize
 
 FUNCTIONS = (1, *range(3, 31))
 DIMENSION = 10
 POPULATION = 250
 GENERATIONS = 400
 BUDGET = POPULATION * GENERATIONS
+SHORT_BUDGET = 5000
 SOLVED = 1e-8
 
 
@@ -45,6 +46,15 @@ def ga(rules: int, population_size: int = POPULATION, **operators: list[str]) ->
     on = Adaptations(self_configuration=rules > 0, adaptive_mutation=rules > 1, adaptive_size=rules > 2)
     return GAConfig(population_size=population_size, adaptations=on, **operators)
 
+
+def short_run(adaptive_mutation: bool) -> Arm:
+    """What `minimize` chooses for a small budget, with or without adaptive mutation."""
+    config = default_config(SHORT_BUDGET)
+    config.adaptations.adaptive_mutation = adaptive_mutation
+    return Arm(config, budget=SHORT_BUDGET)
+
+
+DEFAULT = Arm(default_config(BUDGET))
 
 # Every selection and crossover appears, and each mutation strength four times. These share the full GA's
 # coding, elitism, local descent and restarts. The last is the best fixed setting seen while tuning.

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from neuroevo.errors import InputError, check_choice
+from neuroevo.optim.adaptation import Adaptations
 from neuroevo.optim.bit_coding import BinaryCoding
 from neuroevo.optim.bounds import as_bounds
 from neuroevo.optim.cmaes import CMAES, default_population_size
@@ -62,6 +63,15 @@ def minimize(
         if ledger.spent == ledger.budget or (target is not None and ledger.best_loss <= target):
             break
     return Minimum(ledger.best, ledger.best_loss, ledger.spent, history)
+
+
+def default_config(max_evaluations: int) -> GAConfig:
+    """The GA's settings for a budget."""
+    # 400 generations where the budget allows, but never so few individuals that crossover starves.
+    size = min(max(max_evaluations // 400, 30), 250)
+    # On a budget of evaluations, only self-configuration measurably helps (docs/optimisers.md).
+    adaptations = Adaptations(adaptive_mutation=False, adaptive_size=False)
+    return GAConfig(population_size=size, adaptations=adaptations)
 
 
 def _check_arguments(f: object, method: str, seed: object, target: object, config: object) -> None:
@@ -118,9 +128,7 @@ class _Ledger:
 def _ga(
     ledger: _Ledger, bounds: ArrayLike, config: GAConfig | None, rng: np.random.Generator
 ) -> Iterator[dict[str, float]]:
-    if config is None:
-        # 400 generations where the budget allows, but never so few individuals that crossover starves.
-        config = GAConfig(population_size=min(max(ledger.budget // 400, 30), 250))
+    config = config or default_config(ledger.budget)
     coding = BinaryCoding(bounds)
     for restart in itertools.count():
         ga = GA(coding, config, max(1, ledger.budget // config.population_size), rng)

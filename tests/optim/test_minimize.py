@@ -90,6 +90,13 @@ def test_a_function_of_one_point_is_refused_even_when_the_batch_is_square():
     assert result.nfev == 10 and result.fun == one_point(result.x)
 
 
+@pytest.mark.parametrize("figure", ["mutation_rate", "population_size"])
+def test_rate_and_size_adapt_only_when_a_config_asks(figure):
+    for config in (None, GAConfig()):
+        history = minimize(rastrigin, BOX, max_evaluations=600, config=config).history
+        assert (len({row[figure] for row in history}) > 1) == (config is not None)
+
+
 def test_swapped_arguments_are_refused():
     with pytest.raises(InputError, match="f must be a function"):
         minimize(BOX, rastrigin)
