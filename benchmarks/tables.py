@@ -67,6 +67,9 @@ def one_fold(splits: Splits, settings: Settings) -> dict[str, float]:
         cascade = steps.assemble(job, pool, ensembles)[0]
         outcomes = outcomes_on_test(cascade, splits, pool.parts, ensembles)
         scores[arm] = score(outcomes["prediction"].to_numpy())
+        scores[f"{arm}: share of folds with a formula"] = float(
+            ensembles.recipes["gp"] != ensembles.recipes["mean"]
+        )
         for name in ("best", "mean", "vote", "gp"):
             scores[f"{arm}: {name}"] = score(outcomes[f"combiner_{name}"].to_numpy())
     scores["seconds, both arms"] = time.perf_counter() - start
@@ -92,7 +95,7 @@ def main() -> None:
         task, settings = configured([*own, *shared, *arguments.set])
         splitter = Splitter(task, settings.split)
         folds = pd.DataFrame([one_fold(splitter.splits(parts), settings) for parts in splitter.folds()])
-        columns[name] = folds.mean()
+        columns[name] = folds.mean(skipna=False)
         columns[name]["seconds, both arms"] = folds["seconds, both arms"].max()
         print(
             f"{name}: {columns[name]['evolved']:.3f}, with families {columns[name]['families']:.3f}",

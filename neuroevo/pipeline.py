@@ -9,7 +9,6 @@ from neuroevo import steps
 from neuroevo.cascade.assemble import Assembly, Guarantee
 from neuroevo.cascade.module import Cascade
 from neuroevo.checkpoints import Checkpoints
-from neuroevo.data.duplicates import duplicates_note
 from neuroevo.data.splits import Splits, Splitter
 from neuroevo.data.task import Task
 from neuroevo.ensemble.build import Ensembles
@@ -37,8 +36,8 @@ class Fitted(NamedTuple):
     def guarantee(self) -> Guarantee | None:
         return self.assembly.guarantee
 
-    def tested(self, splits: Splits) -> pd.DataFrame:
-        return outcomes_on_test(self.cascade, splits, self.pool.parts, self.ensembles)
+    def tested(self, job: steps.Job) -> pd.DataFrame:
+        return outcomes_on_test(self.cascade, job.splits, self.pool.parts, self.ensembles, job.class_weights)
 
 
 class Result(NamedTuple):
@@ -74,8 +73,7 @@ def run(
     device, splitter = settings.torch_device(), Splitter(task, settings.split)
     folds = list(splitter.folds()) if settings.split.folds else []
     splits = splitter.splits(splitter.parts(calibrate=settings.certified, test=not folds)).to(device)
-    if note := duplicates_note(splits):
-        progress.say(f"Note: {note}")
+    splits = steps.with_notes(splits, settings, progress)
 
     by_fold = []
     for number, parts in enumerate(folds, 1):
@@ -83,10 +81,10 @@ def run(
         job = steps.Job(
             splitter.splits(parts).to(device), settings, progress, checkpoints.within(f"fold{number}")
         )
-        by_fold.append(fit(job).tested(job.splits).assign(fold=number))
+        by_fold.append(fit(job).tested(job).assign(fold=number))
     fitted = fit(job := steps.Job(splits, settings, progress, checkpoints))
     rivals = steps.get_rivals(job, fitted.fallback, fitted.pool.goal.lessons) if settings.rivals else None
-    outcomes = pd.concat(by_fold, ignore_index=True) if folds else fitted.tested(splits)
+    outcomes = pd.concat(by_fold, ignore_index=True) if folds else fitted.tested(job)
 
     report = build_report(fitted.assembly, fitted.pool.parts, splits, outcomes, fitted.cost, rivals)
     fitted.cascade.report = report

@@ -1,9 +1,9 @@
 """All the settings of a run. Each component owns its part, and each default stands there alone."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -64,7 +64,19 @@ class Settings:
     augment: Augment = field(default_factory=Augment)
 
     def __post_init__(self) -> None:
+        self.designer, self.tuner = (
+            _chosen("designer", self.designer, DESIGNERS),
+            _chosen("tuner", self.tuner, TUNERS),
+        )
+        for part in fields(Settings):
+            if is_dataclass(kind := part.type) and not isinstance(getattr(self, part.name), cast(type, kind)):
+                raise InputError(f"{part.name} must be a {kind.__module__}.{cast(type, kind).__name__}.")
         check_range("seed", self.seed, 0)
+        if self.certified and self.objective.class_weights:
+            raise InputError(
+                "objective.class_weights is for a model on its own; add fallback=none. "
+                "In a certified cascade, max_class_loss protects rare classes."
+            )
         for name in ("max_added_error", "max_class_loss"):
             if not 0 < (value := getattr(self, name)) < 1:
                 raise InputError(
@@ -104,3 +116,11 @@ class Settings:
                 f"device={self.device}, but PyTorch finds {cards or 'no'} CUDA card(s). Use device=cpu."
             )
         return device
+
+
+def _chosen(role: str, given: Any, options: dict[str, Any]) -> Any:
+    """A name stands for its default settings."""
+    if type(given) in options.values():
+        return given
+    check_choice(role, given, options)
+    return options[given]()

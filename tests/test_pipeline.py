@@ -1,14 +1,16 @@
 import random
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from neuroevo import pipeline
+from neuroevo import InputError, pipeline, steps
 from neuroevo.cascade import assemble
 from neuroevo.cli.config import composed, settings_of
 from neuroevo.data.splits import Splitter
+from neuroevo.progress import Progress
 from neuroevo.runs.storage import model_files
 from neuroevo.steps import Job
 
@@ -84,3 +86,36 @@ def test_a_whole_run_on_cuda(blobs, settings):
     on_cpu = result.cascade.cpu().predict(result.splits.test.x.cpu()).label
     assert result.report["test"]["cascade"]["error"] < 0.1
     assert np.mean(on_cpu.numpy() == result.outcomes["prediction"]) > 0.99
+
+
+def test_a_class_that_is_rare_only_among_held_out_rows_is_protected(blobs, settings):
+    natural = blobs(3000, (0.97, 0.03), ("fine", "defect"))
+    splitter = Splitter(
+        replace(blobs(600, (0.5, 0.5), natural.classes), held_out=natural.train), settings.split
+    )
+    job = Job(splitter.splits(splitter.parts(calibrate=True, test=True)), settings)
+    assert job.budget.rare_classes == (1,)
+
+
+def test_training_rows_are_refused_as_held_out_rows(blobs, settings):
+    with pytest.raises(InputError, match="copies of training rows"):
+        pipeline.run(replace(task := blobs(), held_out=task.train), settings)
+
+
+def test_the_advice_for_too_few_groups_works(blobs, settings):
+    def checked(settings):
+        splitter = Splitter(replace(blobs(), groups=np.arange(1500) // 3), settings.split)
+        steps.check(job := Job(splitter.splits(splitter.parts(calibrate=True, test=True)), settings))
+        return len(job.splits.calibration)
+
+    with pytest.raises(InputError, match="one row counts for each group") as refusal:
+        checked(settings)
+    advised = int(re.search(r"split.calibration=(\d+)", str(refusal.value))[1])
+    assert checked(replace(settings, split=replace(settings.split, calibration=advised))) >= 149
+
+
+def test_a_setting_without_effect_is_noted_in_the_report(splits, settings):
+    idle = replace(settings, objective=replace(settings.objective, runner_up_cost=0.5))
+    assert not steps.with_notes(splits, settings, Progress()).task.notes
+    (note,) = steps.with_notes(splits, idle, Progress()).task.notes
+    assert note.startswith("objective.runner_up_cost has no effect")

@@ -92,11 +92,12 @@ def certify(answers: Answers, settings: np.ndarray, test: str, budget: Budget) -
 
 
 def check_feasible(
-    class_rows: np.ndarray, spare: np.ndarray, classes: tuple[str, ...], budget: Budget
+    class_rows: np.ndarray, spare: np.ndarray, classes: tuple[str, ...], budget: Budget, group_size: float = 1
 ) -> None:
     """Stop if not even a faultless cascade could be certified, and name overrides with which it could.
 
-    `class_rows` counts the calibration rows of each class, and `spare` its training rows.
+    `class_rows` counts the calibration rows of each class, and `spare` its training rows. Of each group,
+    with `group_size` rows on average, calibration keeps one.
     """
     n, delta = int(class_rows.sum()), budget.delta
     causes, overrides, wanted = [], [], risk.rows_needed(budget.max_added_error, delta)
@@ -120,6 +121,9 @@ def check_feasible(
     if not causes:
         return
     fixes = [" ".join(overrides)] if all(overrides) else []
+    if group_size > 1:
+        causes[-1] += " (one row counts for each group)"
+        n, wanted = round(n * group_size), math.ceil(1.2 * wanted * group_size)  # groups differ in size
     if wanted - n <= 0.75 * spare.sum():
         fixes.insert(0, f"split.calibration={wanted}")
     advice = f"Run with {' or with '.join(fixes)}" if fixes else "Bring more rows, or use fallback=none"

@@ -1,7 +1,7 @@
 """The cascade: each stage sees only the rows that the one before deferred."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -78,6 +78,13 @@ class Cascade(nn.Module):
         """The models that the stages' recipes number."""
         return [member for stage in self.evolved if stage.bank for member in stage.bank.members]
 
+    def train(self, mode: bool = True) -> Self:
+        """The fallback stays in eval mode, or batch normalisation would change what was certified."""
+        super().train(mode)
+        if self.fallback is not None:
+            self.fallback.eval()
+        return self
+
     def encode(self, frame: "pd.DataFrame") -> Tensor:
         """A table's rows as this model's input."""
         if self.signature.encoding is None:
@@ -101,7 +108,7 @@ class Cascade(nn.Module):
             stage[where], answered[where] = number, True
             macs[where] += costs[number]
             if n_classes:
-                margins[where] = margin(outputs, n_classes)
+                margins[where] = margin(outputs, n_classes).to(margins.dtype)
             if number == len(self._stages):
                 answered[where] = outputs.isfinite().all(1)
         if unanswered is not None:
@@ -152,7 +159,7 @@ class Cascade(nn.Module):
         for _, rows, outputs in visits:
             own = outputs if outputs.shape[1] == width else outputs[:, :width]
             if rows is None:
-                scores = own
+                scores = own if own.dtype == x.dtype else own.to(x.dtype)
             else:
                 scores = x.new_full((len(x), width), torch.nan) if scores is None else scores
                 scores = scores.index_copy(0, rows, own.to(scores.dtype))
@@ -168,7 +175,11 @@ class Cascade(nn.Module):
             )
         if len(shape) == 3 and not x.is_floating_point():
             raise InputError(f"Expected float images, scaled as in training, not {x.dtype}.")
-        return x.float()
+        if x.device != (own := self.guard.low).device:
+            raise InputError(
+                f"The inputs are on {x.device} and the model is on {own.device}. Move one with .to()."
+            )
+        return x if x.dtype == own.dtype else x.to(own.dtype)
 
 
 def predict_batched(cascade: Cascade, x: Tensor) -> Prediction:

@@ -32,7 +32,15 @@ from neuroevo.settings import DESIGNERS, TUNERS, Settings
 CONFIG_MODULE, CONFIG_NAME = "neuroevo.conf", "config"
 SCHEMAS = {"designer": DESIGNERS, "tuner": TUNERS}
 OWN_CONFIGS, CONFIG_DIR_FLAGS = Path("conf"), ("--config-dir", "-cd")
-OPEN_KEYS = ("task.dataset", "task.test", "task.held_out", "fallback.model", "fallback.transform")
+OPEN_KEYS = (
+    "task.dataset",
+    "task.test",
+    "task.held_out",
+    "fallback.model",
+    "fallback.transform",
+    "objective.class_weights",
+)
+GROUPS = ("task", "designer", "tuner", "fallback", "experiment")
 UNSWEPT_KEYS = ("data_dir", "run_dir", "task.separator")
 PATH_ARGUMENT = re.compile(r"[._](root|path|dir|directory|folder|file|filename)$")
 PATH_KEYS = ("data_dir", "run_dir", "task.path", "task.held_out", "fallback.weights", "fallback.reuse")
@@ -63,9 +71,15 @@ def quoted(arguments: Sequence[str], sweep: bool = False) -> list[str]:
     for argument in arguments:
         key, _, value = argument.partition("=")
         name = key.lstrip("+")
+        if argument in ("experiment=none", "experiment=null"):
+            continue
+        if name in GROUPS and value == "null":
+            raise InputError(
+                f"{name}=null names no {name}.{' Did you mean fallback=none?' * (name == 'fallback')}"
+            )
         values = value.split(",") if sweep and name not in UNSWEPT_KEYS else [value]
         if ".".join(name.split(".")[:2]) in OPEN_KEYS and (name not in OPEN_KEYS or value[:1] == "{"):
-            key = f"++{name}"  # the arguments of a user's code are its own, so no schema lists them
+            key = f"++{name}"  # no schema lists a user's classes, or the arguments of their code
         if key == "task":
             value = ",".join(_task_option(one, folders) for one in values)
         elif name in NAME_LIST_KEYS and re.fullmatch(r"\[[^][\"]+\]", value) and not _is_readable(value):
@@ -138,8 +152,16 @@ def _literal(text: str) -> str:
 
 def composed(overrides: Sequence[str]) -> DictConfig:
     """The config that these overrides give, for use outside the command line."""
+    return composed_as_is(quoted(overrides))
+
+
+def composed_as_is(overrides: list[str]) -> DictConfig:
     with plain_errors(), initialize_config_module(CONFIG_MODULE, version_base="1.3"):
-        return compose(CONFIG_NAME, quoted(overrides))
+        return compose(CONFIG_NAME, overrides)
+
+
+def record_of(config: DictConfig) -> Any:
+    return OmegaConf.to_container(config, resolve=True)
 
 
 def settings_of(config: DictConfig) -> RunConfig:
@@ -234,6 +256,8 @@ def plain_errors() -> Iterator[None]:
 def _explained(error: Exception) -> str:
     cause: Any = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
     first_line = str(cause).splitlines()[0]
+    if preset := re.match(r"In 'experiment/(\w+)': ConfigKeyError", str(error)):
+        return f"experiment={preset[1]} sets up its own designer and tuner. Drop it, or leave those alone."
     if isinstance(cause, MissingConfigException) and cause.options:
         group, _, name = str(cause.missing_cfg_file).rpartition("/")
         return f"There is no {group} {name!r}. Choose from: {', '.join(cause.options)}."

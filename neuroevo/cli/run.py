@@ -9,7 +9,7 @@ from unittest import mock
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from rich.console import Console
 
 from neuroevo import pipeline
@@ -19,9 +19,12 @@ from neuroevo.cli.config import (
     composed,
     plain_errors,
     quoted,
+    record_of,
     settings_of,
     task_of,
 )
+from neuroevo.cli.sweep import check_sweep
+from neuroevo.errors import InputError
 from neuroevo.progress import Progress
 from neuroevo.runs import summary
 from neuroevo.runs.folder import claimed, differences, new_folder, write_run
@@ -40,27 +43,40 @@ def main(arguments: list[str]) -> None:
     sweep = bool(flags & {"-m", "--multirun"})
     if sweep and not any(argument.startswith("run_dir=") for argument in arguments):
         arguments = [*arguments, f"run_dir={new_folder('sweep')}"]
+    prepared = quoted(arguments, sweep)
+    if flags <= {"-m", "--multirun"}:
+        check_sweep([argument for argument in prepared if argument not in flags])
+
+    def job(config: DictConfig) -> None:
+        _job(config, arguments)
+
     with (
-        mock.patch.object(sys, "argv", ["neuroevo run", *quoted(arguments, sweep)]),
+        mock.patch.object(sys, "argv", ["neuroevo run", *prepared]),
         mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
         plain_errors(),
     ):
-        hydra.main(f"pkg://{CONFIG_MODULE}", CONFIG_NAME, version_base="1.3")(_job)()
+        hydra.main(f"pkg://{CONFIG_MODULE}", CONFIG_NAME, version_base="1.3")(job)()
 
 
-def _job(config: DictConfig) -> None:
+def _job(config: DictConfig, arguments: list[str]) -> None:
     job: Any = HydraConfig.get()  # a DictConfig, though typed as its schema
-    if "num" in job.job:
-        folder = Path(job.sweep.dir, job.sweep.subdir).expanduser()
-        config.run_dir = str(folder)
-        if (folder / REPORT).exists() and not differences(folder, _record(config)):
-            print(f"{folder} is already finished.")
-            return
-    run(config, job.overrides.task, sys.argv[1:])
-
-
-def _record(config: DictConfig) -> Any:
-    return OmegaConf.to_container(config, resolve=True)
+    if "num" not in job.job:
+        run(config, job.overrides.task, arguments)
+        return
+    folder = Path(job.sweep.dir, job.sweep.subdir).expanduser()
+    config.run_dir = str(folder)
+    print(
+        f"Job {job.job.num}: {' '.join(one for one in job.overrides.task if not one.startswith('run_dir='))}"
+    )
+    if (folder / REPORT).exists() and not differences(folder, record_of(config)):
+        print(f"{folder} is already finished.")
+        return
+    try:
+        run(config, job.overrides.task, arguments)
+    except InputError as error:
+        # Hydra goes on to the next job, and raises only the first failure, at the end.
+        print(f"Job {job.job.num} failed: {error}", file=sys.stderr)
+        raise
 
 
 def run(config: DictConfig, overrides: list[str], arguments: list[str]) -> None:
@@ -76,7 +92,7 @@ def run(config: DictConfig, overrides: list[str], arguments: list[str]) -> None:
         progress.say(f"Note: {note}")
     folder = Path(settings.run_dir).expanduser() if settings.run_dir else new_folder(task.name)
     try:
-        with claimed(folder, _record(config)) as checkpoints:
+        with claimed(folder, record_of(config)) as checkpoints:
             write_run(folder, result := pipeline.run(task, settings, progress, checkpoints))
     except (KeyboardInterrupt, SystemExit, OSError):
         again = [*arguments, *([] if settings.run_dir else [f"run_dir={folder}"])]

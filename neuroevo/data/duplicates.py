@@ -1,5 +1,6 @@
 """Rows that stand in more than one part, and so make a model look better on them than on new data."""
 
+import math
 from collections import Counter
 
 from torch import Tensor
@@ -38,10 +39,14 @@ def copied_share(splits: Splits) -> float:
     """The share of validation and calibration rows that equal a training row, beyond what chance explains.
 
     Where inputs take few values, a new row has a twin in training as often as a training row has one.
+    Oversampling gives training rows twins too, so chance is also bounded by how often held-out rows collide.
     """
     train = Counter(_fingerprints(splits.train.x))
     held = _fingerprints(splits.validation.x) + _fingerprints(splits.calibration.x)
     by_chance = sum(count for count in train.values() if count > 1) / train.total()
+    pairs = sum(math.comb(count, 2) for count in Counter(held).values())
+    collision = (pairs + 1) / max(math.comb(len(held), 2), 1)
+    by_chance = min(by_chance, 1 - math.exp(-collision * train.total()))
     return sum(row in train for row in held) / len(held) - by_chance
 
 

@@ -34,6 +34,11 @@ def batch_size_for(x: Tensor) -> int:
     return int(np.clip(2**21 // x.shape[1:].numel(), 1, 256))
 
 
+def thinned(rows: int, most: int) -> np.ndarray:
+    """At most `most` positions below `rows`, always the same. A stride would miss periodic inputs."""
+    return np.sort(np.random.default_rng(0).permutation(rows)[:most])
+
+
 def significance(x: Tensor) -> np.ndarray:
     """`[inputs]`, from 0 to 1.
 
@@ -49,11 +54,13 @@ def significance(x: Tensor) -> np.ndarray:
 
 
 def profile_inputs(x: Tensor, min_significance: float = 0.0) -> InputProfile:
-    x = x[:: -(-len(x) // SAMPLE_ROWS)]
+    varies = (x.amax(0) > x.amin(0)).flatten().cpu().numpy()
+    whole, x = x.flatten(1), x[thinned(len(x), SAMPLE_ROWS)]
     flat = x.flatten(1)
     spread, centre = torch.std_mean(flat.double(), dim=0, correction=0)
+    if (rare := (spread == 0) & torch.as_tensor(varies, device=x.device)).any():
+        spread[rare] = whole[:, rare].double().std(0, correction=0)
     scores = significance(x)
-    varies = (flat.amax(0) > flat.amin(0)).cpu().numpy()
     if not varies.any():
         raise InputError(
             "Every input has the same value in all training rows; there is nothing to learn from."

@@ -159,7 +159,13 @@ class Splitter:
                 f"Class {self.task.classes[lost[0]]!r} has no row left to train on. "
                 "Add rows of it, or make the other parts of the split smaller."
             )
-        return parts
+        if self.task.groups is None or not len(parts.calibration):
+            return parts
+        # The guarantee counts on independent rows, and those of one group are not.
+        rows = generator(self.settings.seed, "one of each group").permutation(parts.calibration)
+        return parts._replace(
+            calibration=np.sort(rows[np.unique(self.task.groups[rows], return_index=True)[1]])
+        )
 
     def _take(self, rows: np.ndarray, part: str, scale: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
         """What is left of `rows`, and the part."""

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from neuroevo.data.inputs import thinned
 from neuroevo.nets.graph import Graph
 
 FAMILIES = ("linear", "neighbours", "boosting", "forest")
@@ -154,7 +155,7 @@ def _neighbours(x: np.ndarray, y: np.ndarray, n_classes: int, weights: np.ndarra
     centre, scale = _standardiser(x)
     votes = np.eye(n_classes)[y] if n_classes else y[:, None]
     votes = votes if weights is None else votes * weights[:, None]
-    kept = slice(None, None, -(-len(x) // MAX_REMEMBERED))
+    kept = thinned(len(x), MAX_REMEMBERED)
     return Neighbours(
         **_tensors(centre=centre, scale=scale, rows=(x[kept] - centre) / scale, votes=votes[kept])
     )

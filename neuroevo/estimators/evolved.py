@@ -1,6 +1,6 @@
 """An evolved network or ensemble as the whole model, for scikit-learn."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -19,10 +19,10 @@ from neuroevo.baselines.settings import FallbackSettings
 from neuroevo.data.splits import SplitSettings, Splitter
 from neuroevo.data.task import Task
 from neuroevo.ensemble.combiner import EnsembleSettings
-from neuroevo.errors import InputError, check_choice
+from neuroevo.errors import InputError
 from neuroevo.evolve.objectives import ObjectiveSettings
 from neuroevo.evolve.search import SearchSettings
-from neuroevo.settings import DESIGNERS, TUNERS, Settings
+from neuroevo.settings import Settings
 from neuroevo.steps import Job
 
 
@@ -63,14 +63,17 @@ class _Evolved(BaseEstimator):
         settings = Settings(
             seed=seed,
             device=self.device,
-            designer=_chosen("designer", self.designer, DESIGNERS),
-            tuner=_chosen("tuner", self.tuner, TUNERS),
+            designer=self.designer,
+            tuner=self.tuner,
             fallback=FallbackSettings(kind="none"),
             objective=ObjectiveSettings(class_weights=weights),
             search=SearchSettings(
                 population=self.population, generations=self.generations, restarts=self.restarts
             ),
-            ensemble=EnsembleSettings(members=self.members, families=list(self.families)),
+            ensemble=EnsembleSettings(
+                members=self.members,
+                families=[self.families] if isinstance(self.families, str) else list(self.families),
+            ),
             split=SplitSettings(validation=self.validation_fraction, seed=seed),
         )
         dataset = TensorDataset(torch.tensor(np.ascontiguousarray(x)), torch.tensor(np.ascontiguousarray(y)))
@@ -145,18 +148,14 @@ class EvolvedClassifier(ClassifierMixin, _Evolved):
 
 
 class EvolvedRegressor(RegressorMixin, _Evolved):
-    __doc__ = f"""A regressor.\n\n    {_Evolved.__doc__}"""
+    __doc__ = (
+        f"""A regressor. Its `model_` gives the target less `offset_`, the mean.\n\n    {_Evolved.__doc__}"""
+    )
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         x, values = validate_data(self, X, y, dtype=np.float32, y_numeric=True, ensure_min_samples=3)
-        return self._fit(x, values.astype(np.float32), (), {})
+        self.offset_ = float(np.mean(values, dtype=np.float64))  # float32 would round small changes away
+        return self._fit(x, (values.astype(np.float64) - self.offset_).astype(np.float32), (), {})
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        return self._scores(X)[:, 0]
-
-
-def _chosen(role: str, given: Any, options: dict[str, Callable[[], Any]]) -> Any:
-    if type(given) in options.values():
-        return given
-    check_choice(role, given, options)
-    return options[given]()
+        return self._scores(X)[:, 0] + self.offset_

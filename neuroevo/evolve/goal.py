@@ -23,7 +23,8 @@ def make_goal(
     if not classes:
         if settings != ObjectiveSettings():
             raise InputError(
-                "The objective settings are for classes; regression minimises the squared error."
+                "The objective settings, which experiment=gradient_free and classic_neat set too, are for "
+                "classes. Regression minimises the squared error."
             )
         return Goal(
             objective=SquaredError(), judge=SquaredError(), mac_price=prices.mac, input_price=prices.input

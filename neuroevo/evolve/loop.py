@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from neuroevo.data.inputs import thinned
 from neuroevo.data.instance_selection import InstanceSelection
 from neuroevo.evolve import thinning
 from neuroevo.evolve.arena import Arena
@@ -14,7 +15,7 @@ from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.seeds import generator
 
-MAX_JUDGED_ROWS = 50_000  # instance selection's "all rows", thinned evenly beyond this
+MAX_JUDGED_ROWS = 50_000  # instance selection's "all rows", sampled beyond this
 
 
 class Evolution:
@@ -44,7 +45,7 @@ class Evolution:
         if self.selection:
             arena.rows = self.selection.rows
         asked = self.designer.ask()
-        graphs, gradients = self.tuner.tune(
+        graphs, gradients, tuning = self.tuner.tune(
             asked, self.designer.settled, arena, self.generation / self.generations, rng
         )
         fitness = arena.fitness(graphs, arena.draw(self.fitness_rows, rng))
@@ -57,6 +58,7 @@ class Evolution:
         return {
             "step": self.generation,
             **self.designer.record(),
+            **(tuning or {}),
             "population_size": len(graphs),
             "fitness": float(fitness.min()),
             "validation_loss": self.front.best_verdict,
@@ -69,7 +71,7 @@ class Evolution:
         arena = self.arena
         x, y = arena.plain(selection.rows)
         selection.update(arena.goal.objective.right(next(arena.outputs(best, x)), y)[0].cpu().numpy())
-        everything = np.arange(0, len(arena.train), math.ceil(len(arena.train) / MAX_JUDGED_ROWS))
+        everything = thinned(len(arena.train), MAX_JUDGED_ROWS)
         fitness = float(arena.fitness(best, arena.plain(everything))[0])
         if improved := fitness < self._kept_fitness or self._kept is None:
             self._kept, self._kept_fitness = best[0].pruned(), fitness

@@ -4,7 +4,7 @@ They alone know about classes, regression and "don't know", which is the output 
 """
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -28,12 +28,13 @@ class ObjectiveSettings:
     max_unknown: float = 1.0  # the quota: the share of rows on which "don't know" is charged unknown_cost
     min_correct: float = 0.0  # the share of rows that a net must get right to unlock "don't know"
     min_margin: float = 0.0  # two largest outputs closer than this, after a sigmoid, mean "don't know"
-    class_weights: dict[str, float] = field(default_factory=dict)  # by class name; 1 where not named
+    class_weights: dict[Any, float] = field(default_factory=dict)  # by class name; 1 where not named
 
     def __post_init__(self) -> None:
         check_choice("objective.scoring", self.scoring, SCORINGS)
         for name in ("unknown_cost", "runner_up_cost", "max_unknown", "min_correct", "min_margin"):
             check_range(f"objective.{name}", getattr(self, name), 0, 1)
+        self.class_weights = {str(name): weight for name, weight in self.class_weights.items()}
         for name, weight in self.class_weights.items():
             check_range(f"objective.class_weights.{name}", weight, 1e-6)
 

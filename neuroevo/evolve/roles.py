@@ -54,6 +54,7 @@ class Designer(Protocol):
 class Tuned(NamedTuple):
     graphs: GraphBatch
     gradients: EdgeGradients | None = None
+    record: dict[str, float] | None = None  # for the run's history
 
 
 class Tuner(Protocol):

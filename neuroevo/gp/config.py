@@ -22,10 +22,7 @@ class GPConfig:
     elite_share: float = 0.2  # of the parents, who compete with the offspring for a place; at least one does
     node_penalty: float = 0.0  # added to the loss for each node
     distinct_losses: bool = False  # keep one tree of each loss; for smooth losses, where a tie means a twin
-    # Only self-configuration measurably helps symbolic regression (docs/gp.md).
-    adaptations: Adaptations = field(
-        default_factory=lambda: Adaptations(adaptive_mutation=False, adaptive_size=False)
-    )
+    adaptations: Adaptations = field(default_factory=Adaptations)
 
     def __post_init__(self) -> None:
         check_range("population_size", self.population_size, 2)

@@ -45,7 +45,7 @@ def _at_size(
     cascade: Form, forms: Mapping[str, Form], rows: Workload, share: float, size: int, effort: Effort
 ) -> dict[str, Any]:
     rng = generator(0, "latency", size)
-    one = rows.draw(size, rng).x
+    one = (rows.draw_deferring(size, int(share * size), rng) if 0 < share < 1 else rows.draw(size, rng)).x
     paces = _paces({"cascade": cascade, **forms}, one, effort)
     fastest = min(forms, key=paces.__getitem__, default=None)
     arms, pace = {"cascade": cascade}, {"cascade": paces["cascade"]}
@@ -65,7 +65,7 @@ def _at_size(
     rounds = min(effort.rounds, max(MIN_ROUNDS, int(affordable)))
     for number in range(rounds + 1):
         for arm in list(arms)[:: -1 if number % 2 else 1]:
-            seconds = _seconds(arms[arm], arms[arm].batches(rows.draw(counts[arm] * size, rng).x, size))
+            seconds = _turn(arms[arm], rows, counts[arm] * size, size, share * (arm == "cascade"), rng)
             times[arm] += [seconds] * bool(number)  # the first round warms up
 
     result: dict[str, Any] = {"batch_size": size}
@@ -79,6 +79,21 @@ def _at_size(
         "rounds": rounds,
         "rows_per_round": counts["cascade"] * size,
     }
+
+
+def _turn(form: Form, rows: Workload, count: int, size: int, share: float, rng: np.random.Generator) -> float:
+    """Seconds per batch. Where few rows are deferred, one more or less would decide the result.
+
+    So the whole numbers on each side of their expected count are both timed, and weighted to give it.
+    """
+    if not 0 < share * count < min(DEFERRED_ROWS, count):
+        return _seconds(form, form.batches(rows.draw(count, rng).x, size))
+    fewer, part = divmod(share * count, 1)
+    low, high = (
+        _seconds(form, form.batches(rows.draw_deferring(count, int(fewer) + more, rng).x, size))
+        for more in (0, 1)
+    )
+    return low + part * (high - low)
 
 
 def _paces(forms: Mapping[str, Form], x: Tensor, effort: Effort) -> dict[str, float]:

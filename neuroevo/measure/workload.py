@@ -45,7 +45,20 @@ class Workload(NamedTuple):
         """
         by_stage = np.lexsort((rng.random(len(self.stage)), self.stage))
         places = (np.arange(count) + rng.random()) * len(by_stage) / count
-        rows = rng.permutation(by_stage[places.astype(int).clip(max=len(by_stage) - 1)])
+        return self._take(rng.permutation(by_stage[places.astype(int).clip(max=len(by_stage) - 1)]))
+
+    def draw_deferring(self, count: int, deferred: int, rng: np.random.Generator) -> "Workload":
+        """Like `draw`, with exactly `deferred` of the rows that go furthest."""
+        furthest = self.stage == self.stage.max()
+        positions = self._replace(x=torch.arange(len(self.stage)))
+        drawn = [
+            positions._take(np.flatnonzero(among)).draw(wanted, rng).x.numpy()
+            for among, wanted in ((furthest, deferred), (~furthest, count - deferred))
+            if wanted
+        ]
+        return self._take(rng.permutation(np.concatenate(drawn)))
+
+    def _take(self, rows: np.ndarray) -> "Workload":
         return Workload(
             self.x[torch.as_tensor(rows, device=self.x.device)], self.stage[rows], self.macs[rows]
         )

@@ -23,11 +23,11 @@ _SMALLEST_SHARE = 0.65
 
 @dataclass(kw_only=True)
 class Adaptations:
-    """Which rules a search updates."""
+    """Which rules a search updates. Only the first measurably helps (docs/optimisers.md, docs/gp.md)."""
 
     self_configuration: bool = True
-    adaptive_mutation: bool = True
-    adaptive_size: bool = True
+    adaptive_mutation: bool = False
+    adaptive_size: bool = False
 
 
 class SelfConfiguration:

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from neuroevo.errors import InputError, check_choice
-from neuroevo.optim.adaptation import Adaptations
 from neuroevo.optim.bit_coding import BinaryCoding
 from neuroevo.optim.bounds import as_bounds
 from neuroevo.optim.cmaes import CMAES, default_population_size
@@ -69,9 +68,7 @@ def default_config(max_evaluations: int) -> GAConfig:
     """The GA's settings for a budget."""
     # 400 generations where the budget allows, but never so few individuals that crossover starves.
     size = min(max(max_evaluations // 400, 30), 250)
-    # On a budget of evaluations, only self-configuration measurably helps (docs/optimisers.md).
-    adaptations = Adaptations(adaptive_mutation=False, adaptive_size=False)
-    return GAConfig(population_size=size, adaptations=adaptations)
+    return GAConfig(population_size=size)
 
 
 def _check_arguments(f: object, method: str, seed: object, target: object, config: object) -> None:

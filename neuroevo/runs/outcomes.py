@@ -8,20 +8,28 @@ from torch import Tensor
 from neuroevo.baselines.networks import run_batched
 from neuroevo.cascade.assemble import Marked, Parts
 from neuroevo.cascade.module import Cascade, predict_batched
+from neuroevo.data.inputs import thinned
 from neuroevo.data.splits import Splits
 from neuroevo.ensemble.bank import Bank, Member
 from neuroevo.ensemble.build import Ensembles
 from neuroevo.ensemble.families import fit_family
 from neuroevo.measure.workload import Workload
 
-MAX_LINEAR_VALUES = 50_000_000  # the linear model is fitted on rows thinned evenly to this many values
+MAX_LINEAR_VALUES = 50_000_000  # the linear model is fitted on a sample of the rows with this many values
 
 
 @torch.no_grad()
 def outcomes_on_test(
-    cascade: Cascade, splits: Splits, parts: Parts, ensembles: Ensembles | None
+    cascade: Cascade,
+    splits: Splits,
+    parts: Parts,
+    ensembles: Ensembles | None,
+    weights: np.ndarray | None = None,
 ) -> pd.DataFrame:
-    """Classes are indices, and -1 is no answer. Columns after `macs` are what other models would say."""
+    """Classes are indices, and -1 is no answer. Columns after `macs` are what other models would say.
+
+    `weights` has one for each class.
+    """
     test, n_classes = splits.test, len(cascade.classes)
     predicted = predict_batched(cascade, test.x)
 
@@ -34,6 +42,7 @@ def outcomes_on_test(
         "prediction": (predicted.label if n_classes else predicted.value).numpy(),
         "stage": predicted.stage.numpy(),
         "margin": predicted.margin.numpy(),
+        **({} if weights is None else {"weight": weights[test.y.cpu().numpy()]}),
         "macs": predicted.macs.numpy(),
     }
     if cascade.fallback is not None:
@@ -41,8 +50,9 @@ def outcomes_on_test(
 
     x, y = splits.fitting_rows()
     x = cascade.signature.pooled(x)
-    kept = slice(None, None, -(-x.numel() // MAX_LINEAR_VALUES))
-    linear = Bank([Member("linear", fit_family("linear", x[kept], y[kept], n_classes))]).to(x.device)
+    kept = thinned(len(x), MAX_LINEAR_VALUES // x[0].numel())
+    by_row = None if weights is None else weights[y[kept].cpu().numpy()]
+    linear = Bank([Member("linear", fit_family("linear", x[kept], y[kept], n_classes, by_row))]).to(x.device)
     columns["linear"] = answer(linear(cascade.signature.pooled(test.x))[0])
     if test.last_value is not None:
         columns["last_value"] = test.last_value

@@ -64,7 +64,13 @@ def _test_figures(cascade: Cascade, task: Task, outcomes: pd.DataFrame) -> dict[
     def scores(column: str) -> dict[str, Any]:
         predicted = outcomes[column].to_numpy()
         if task.classes:
-            return class_scores(predicted, target, task.classes, task.positive)
+            scores = class_scores(predicted, target, task.classes, task.positive)
+            if "weight" in outcomes:
+                wrong = (predicted >= 0) & (predicted != target)
+                scores["weighted_error"] = float(np.average(wrong, weights=outcomes["weight"]))
+            return scores
+        # Every arm is scored on the rows that this model answers, so that they can be compared.
+        predicted = np.where(np.isfinite(outcomes["prediction"]), predicted, np.nan)
         return value_scores(predicted, target, task.ordered)
 
     macs = float(outcomes["macs"].mean())

@@ -83,7 +83,7 @@ def load(
     *,
     stages_only: bool = False,
 ) -> Cascade:
-    """The model of a finished run, on the CPU and in eval mode.
+    """The model of a finished run, in eval mode, on the CPU or on the device of `fallback`.
 
     A custom fallback is not built from the folder unless `trust_code` allows it, since that imports and calls
     whatever the folder names. Else pass it as `fallback`, or leave it out with `stages_only`.
@@ -126,6 +126,7 @@ def load(
         cascade.fallback = restore(
             reading, fallback, trust_code, _group(tensors, "fallback"), _group(tensors, "probe")
         )
+        cascade.to(next(cascade.fallback.parameters(), cascade.guard.low).device)
     elif fallback is not None:
         raise InputError(f"The run in {folder} was not certified against a custom fallback; do not pass one.")
     return cascade

@@ -15,7 +15,7 @@ LABELS = {
     "combiner_best": "best member",
     "combiner_mean": "mean of members",
     "combiner_vote": "weighted vote",
-    "combiner_gp": "GP formula",
+    "combiner_gp": "GP formula, or mean if unproven",
 }
 
 
@@ -55,8 +55,9 @@ def _cascade(report: dict[str, Any], table: Table) -> list[str]:
     for name, arm in (("cascade", own), ("fallback alone", fallback)):
         table.add_row(name, f"{arm['error']:.2%}", *_counts(arm), f"{arm['macs_per_sample']:,.0f}")
 
-    ratio = test["mac_ratio"]
-    left = stages[-1]["deferred"] if stages else test["samples"]
+    if not stages:
+        return _guarantee(report["guarantee"], False) + _rates(own)
+    ratio, left = test["mac_ratio"], stages[-1]["deferred"]
     wrong, n = sum(stage["wrong"] for stage in stages), test["samples"]
     lines = [
         f"Compute: {wording.against(ratio, 'fewer', 'more')} MACs than the fallback, "
@@ -66,7 +67,7 @@ def _cascade(report: dict[str, Any], table: Table) -> list[str]:
         wording.search_line(report["search"]),
         f"Evolved stages: accuracy {1 - wrong / n:.2%}, completeness {1 - left / n:.2%}.",
         f"Added error on the test set: {100 * test['added_error']:+.2f} points.",
-        *_guarantee(report["guarantee"], bool(stages)),
+        *_guarantee(report["guarantee"], True),
     ]
     for name in report["guarantee"]["rare_classes"]:
         recalls = _percent(own["recall"][name]), _percent(fallback["recall"][name])
@@ -76,7 +77,11 @@ def _cascade(report: dict[str, Any], table: Table) -> list[str]:
 
 def _guarantee(guarantee: dict[str, Any], has_stages: bool) -> list[str]:
     dropped = guarantee["dropped"]
-    lines = [f"Dropped before calibration, as they did not pay: {', '.join(dropped)}."] if dropped else []
+    lines = (
+        [f"Dropped before calibration, as they did not pay as stages of their own: {', '.join(dropped)}."]
+        if dropped
+        else []
+    )
     if not guarantee["certified"]:
         saved = "Nothing bounds the added error." if has_stages else "The saved model is the fallback alone."
         return [*lines, f"Uncertified: {guarantee['reason']}. {saved}"]
@@ -112,18 +117,22 @@ def _alone(report: dict[str, Any], table: Table) -> list[str]:
             low, high = arm["error_interval"]
             table.add_row(name, f"{arm['error']:.4g}", f"{low:.4g} to {high:.4g}", f"{arm['mae']:.4g}")
 
-    lines = [f"Cost: {own['macs_per_sample']:,.0f} MACs per sample (counted)."]
+    lines = [f"Cost of the saved model: {test['stages'][0]['macs']:,} MACs per sample (counted)."]
     lines.append(wording.time_line(report["latency"]))
     if classes:
         lines.append(f"Accuracy {own['accuracy']:.2%}, completeness {own['completeness']:.2%}.")
     elif own["deferred"]:
         lines.append(
-            f"{own['deferred']:,} rows lie far outside the training range; they got no answer or score."
+            f"{own['deferred']:,} rows lie far outside the training range; they got no answer, "
+            "and every line of the table leaves them out."
         )
     if own["deferred"] and classes:
         lines.append("The other rows of the table answer every sample, so their errors are of a harder job.")
+    key = "weighted_error" if "weighted_error" in own else "error"
+    if key != "error":
+        lines.append(f"Weighted error: {own[key]:.2%}; the linear model's is {compared['linear'][key]:.2%}.")
     for name in ("linear", "last_value"):
-        if name in compared and own["error"] is not None and compared[name]["error"] < own["error"]:
+        if name in compared and own[key] is not None and compared[name][key] < own[key]:
             lines.append(f"The {LABELS[name]} does better on these rows.")
     if test["folds"]:
         lines.append("The saved model was fitted afresh on all the rows.")

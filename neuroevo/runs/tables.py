@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-NOT_ANSWERS = ("id", "stage", "margin", "macs", "fold")
+NOT_ANSWERS = ("id", "weight", "stage", "margin", "macs", "fold")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 

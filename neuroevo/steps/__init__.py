@@ -4,6 +4,7 @@ from neuroevo.steps.checks import check
 from neuroevo.steps.cost import search_cost
 from neuroevo.steps.fallback import Fallback, get_fallback
 from neuroevo.steps.job import History, Job
+from neuroevo.steps.notes import with_notes
 from neuroevo.steps.pool import Pool, combine, fill_pool, refit_families
 from neuroevo.steps.rivals import get_rivals
 from neuroevo.steps.stages import assemble
@@ -21,4 +22,5 @@ __all__ = [
     "get_rivals",
     "refit_families",
     "search_cost",
+    "with_notes",
 ]

@@ -30,7 +30,8 @@ def check(job: Job) -> None:
             np.bincount(rows.y.cpu().numpy(), minlength=len(job.classes))
             for rows in (splits.calibration, spare)
         )
-        check_feasible(held, others, job.classes, job.budget)
+        group_size = 1 if task.groups is None else len(task.groups) / len(np.unique(task.groups))
+        check_feasible(held, others, job.classes, job.budget, group_size)
     if job.goal(1, 0).objective.n_outputs > max(len(job.classes), 1) and settings.ensemble.families:
         raise InputError("ensemble.families needs objective.dont_know=false.")
     n_inputs = job.shape[0] * job.pooling.height * job.pooling.width if job.pooling else np.prod(job.shape)
@@ -50,13 +51,13 @@ def _check_fallback(job: Job) -> None:
             job.progress.say(f"Note: fallback.{stray[0]} has no effect, as the fallback is reused.")
         if not job.settings.has_fallback:
             raise InputError("fallback.reuse takes an earlier run's fallback. Add fallback=auto.")
-    if settings.kind != "custom":
-        return
-    if job.splits.task.held_out is None:
+    if job.splits.task.held_out is None and settings.kind == "custom":
         raise InputError(
             "Rows that your fallback trained on would make the guarantee false. Name data that it never "
             "saw, in task.held_out of task=torch, image_folder or table (held_out= in Python)."
         )
+    if job.splits.task.held_out is None or not job.settings.has_fallback:
+        return
     if (share := copied_share(job.splits)) > MAX_COPIED_SHARE:
         raise InputError(
             f"At least {share:.0%} of the held-out rows are copies of training rows, which would make the "

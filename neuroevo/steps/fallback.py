@@ -71,14 +71,15 @@ def _reused(run_dir: str, kind: str, trained_on: str) -> Conventional:
     if module.trained_on != trained_on:
         raise InputError(
             f"The fallback in {run_dir} trained on other rows, which would make the guarantee false. "
-            "Use that run's task and split settings, or drop fallback.reuse."
+            "Use that run's task, split and certify settings, or drop fallback.reuse."
         )
     return module
 
 
 def _pin(job: Job, digest: str) -> None:
     """From here on there is progress to keep, and it is good for these rows and this fallback alone."""
-    digest += _digest(job.splits.validation.x, job.splits.validation.y)
+    for rows in (job.splits.validation, job.splits.calibration):
+        digest += _digest(rows.x, rows.y)
     if not (before := job.checkpoints.load("digest")):
         job.checkpoints.save("digest", {"sha256": digest})
     elif before["sha256"] != digest:

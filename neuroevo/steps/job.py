@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from neuroevo.cascade.certify import Budget, rare_classes
 from neuroevo.checkpoints import Checkpoints
 from neuroevo.data.inputs import InputProfile, profile_inputs
@@ -33,6 +35,11 @@ class Job:
         return self.splits.task.classes
 
     @property
+    def class_weights(self) -> np.ndarray | None:
+        named = self.settings.objective.class_weights
+        return np.array([named.get(name, 1.0) for name in self.classes]) if named else None
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.splits.train.x.shape[1:])
 
@@ -50,11 +57,14 @@ class Job:
 
     @property
     def budget(self) -> Budget:
+        # Held-out rows may have other class shares than the training rows.
+        parts = [self.splits.train, *[self.splits.validation] * (self.splits.task.held_out is not None)]
+        rare = {label for rows in parts for label in rare_classes(rows.y.cpu().numpy(), len(self.classes))}
         return Budget(
             max_added_error=self.settings.max_added_error,
             max_class_loss=self.settings.max_class_loss,
             confidence=self.settings.confidence,
-            rare_classes=rare_classes(self.splits.train.y.cpu().numpy(), len(self.classes)),
+            rare_classes=tuple(sorted(rare)),
         )
 
     def goal(self, fallback_macs: int, fallback_error: float) -> Goal:

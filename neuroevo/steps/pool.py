@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from neuroevo.cascade.assemble import Parts
@@ -85,9 +84,7 @@ def refit_families(job: Job, pool: Pool) -> Pool:
 
 
 def _other_families(job: Job, x: Tensor, y: Tensor) -> list[Member]:
-    weights = None
-    if named := job.settings.objective.class_weights:
-        weights = np.array([named.get(name, 1.0) for name in job.classes])[y.cpu().numpy()]
+    weights = None if job.class_weights is None else job.class_weights[y.cpu().numpy()]
     return [
         Member(name, fit_family(name, job.pooling(x) if job.pooling else x, y, len(job.classes), weights))
         for name in job.settings.ensemble.families

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -9,6 +11,7 @@ from neuroevo.cascade.stage import LARGEST_DECIDES, Plan
 from neuroevo.ensemble.bank import Member
 from neuroevo.ensemble.build import Recipe
 from neuroevo.gp.formula import call, variable
+from neuroevo.nets.pooling import Pooling
 
 # The first net's margin is |x0| and the second's |x1|.
 POOL = [Member(f"net{k}", Graph.from_edges(2, 2, [k], [2], [1.0])) for k in (0, 1)]
@@ -88,3 +91,38 @@ def test_the_dont_know_output_and_min_margin_defer():
 def test_a_wrong_shape_is_named():
     with pytest.raises(InputError, match=r"\[N, 2\], not \[2\]"):
         cascade()(torch.zeros(2))
+
+
+def test_a_mixed_batch_gives_each_row_its_own_answer():
+    kinds = torch.tensor([FIRST, SECOND, HARD, [255.0, 0], [torch.nan, 0]])
+    picks = torch.randint(5, (60,), generator=torch.Generator().manual_seed(0))
+    for model, labels in ((cascade(), [0, 1, 1, 1, -1]), (cascade(fallback=False), [0, 1, -1, -1, -1])):
+        out = model.predict(kinds[picks])
+        assert out.label.tolist() == torch.tensor(labels)[picks].tolist()
+        assert out.stage.tolist() == torch.tensor([0, 1, 2, 2, 2])[picks].tolist()
+
+
+def test_a_regression_on_pooled_images_answers_only_those_in_range():
+    signature = Signature(shape=(1, 2, 2), classes=(), n_outputs=1, pooling=Pooling("mean", 1, 1))
+    x = torch.tensor([[0.0, 1, 1, 1], [0, 0, 0, 255], [0, 0, 0, 1]]).view(3, 1, 2, 2)
+    double = Member("net", Graph.from_edges(1, 1, [0], [1], [2.0]))
+    out = Cascade(signature, Guard.around(x[:1]), [double], [Plan("net", Recipe((0,)))]).predict(x)
+    assert out.value.nan_to_num(-1).tolist() == [1.5, -1, 0.5]
+    assert out.macs.tolist() == [5, 0, 5]
+
+
+def test_other_dtypes_reach_the_fallback_and_other_devices_are_named():
+    model, x = cascade(), torch.tensor([FIRST, HARD])
+    model.fallback = nn.Linear(2, 2)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert model.predict(x).stage.tolist() == [0, 2]
+    assert copy.deepcopy(model).double()(x).dtype == torch.float64
+    with pytest.raises(InputError, match="inputs are on meta"):
+        model(x.to("meta"))
+
+
+def test_training_mode_leaves_the_certified_fallback_alone():
+    model = cascade()
+    model.fallback = nn.BatchNorm1d(2)
+    nn.Sequential(model).train()(torch.tensor([HARD, HARD]))
+    assert model.fallback.running_mean.tolist() == [0, 0]

@@ -204,3 +204,39 @@ def test_a_forecast_beats_the_last_value_and_continues_a_raw_series(quick, tmp_p
     assert cascade.predict(cascade.encode(series)).value[-1] == pytest.approx(
         500 + 100 * np.sin(601 / 3), abs=10
     )
+
+
+@pytest.mark.parametrize("given", ["={3: 5}", ".3=5"])
+def test_class_weights_are_taken_as_typed(given):
+    settings = settings_of(composed(["fallback=none", "experiment=none", f"objective.class_weights{given}"]))
+    assert settings.objective.class_weights == {"3": 5}
+
+
+def test_with_class_weights_both_arms_are_compared_by_them(quick, tmp_path):
+    assert (
+        main(["run", *quick, *BRIEF, "task=wdbc", "objective.class_weights.malignant=30", "run_dir=r"]) == 0
+    )
+    rows, test = pd.read_csv(tmp_path / "r" / "test_results.csv"), report_in(tmp_path / "r")["test"]
+    weight = 1 + 29 * (rows["target"] == "malignant")
+    expected = (weight * (rows["linear"] != rows["target"])).sum() / weight.sum()
+    assert test["compared"]["linear"]["weighted_error"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("-m task=wdbc seed=0,-1 run_dir=new", "seed must"),
+        ("-m task=wdbc,wbc run_dir=new", "breast-cancer-wisconsin.data"),
+        ("-m task=wdbc seed=0,1 run_dir=.", "other files"),
+        ("fallback=null", "fallback=none"),
+        ("experiment=gradient_free tuner=hybrid", "its own designer and tuner"),
+        ("objective.class_weights.8=2", "max_class_loss"),
+    ],
+)
+def test_sweeps_and_clashing_groups_are_refused_before_anything_is_written(
+    arguments, message, tmp_path, capsys
+):
+    (tmp_path / "mine.txt").touch()
+    assert main(["run", *arguments.split()]) == 2
+    assert message in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]

@@ -20,4 +20,9 @@ def test_only_repeats_of_an_earlier_part_count():
 
 def test_rows_that_repeat_by_nature_are_not_copies():
     assert copied_share(splits([1, 2, 3, 4], [1, 2], [3, 9], [])) == 0.75
-    assert copied_share(splits([0, 1, 0, 1], [1, 0], [0, 0], [])) == 0
+    assert copied_share(splits([0, 1, 0, 1], [1, 0], [0, 0], [])) < 0.1
+
+
+def test_oversampled_training_rows_do_not_hide_copies():
+    rows = list(range(200))
+    assert copied_share(splits(rows * 3, rows[:100], rows[100:], [])) > 0.95

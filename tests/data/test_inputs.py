@@ -40,3 +40,9 @@ def test_each_augmentation_moves_a_pixel_where_it_should():
     assert lit_pixels(Augment(shift=1)) == {(row, column) for row in (2, 3, 4) for column in (5, 6, 7)}
     assert {(1, 4), (5, 4)} <= lit_pixels(Augment(rotate=90))
     assert {row for row, _ in lit_pixels(Augment(stretch=0.5))} == {3}
+
+
+def test_periodic_and_rare_inputs_are_usable_in_a_long_table():
+    hours = torch.eye(24)[torch.arange(35_000) % 24]
+    profile = profile_inputs(torch.cat([hours, torch.eye(35_000, 8)], dim=1))
+    assert len(profile.usable) == 32 and (profile.scale > 0).all()

@@ -39,3 +39,9 @@ def test_a_class_weight_raises_that_classs_recall():
         for weight in (None, {"faulty": 10})
     )
     assert np.mean(weighted == "faulty") > np.mean(plain == "faulty") + 0.05
+
+
+def test_a_target_far_from_zero_is_learnt():
+    x = np.random.default_rng(0).normal(size=(100, 2))
+    model = EvolvedRegressor(generations=2, restarts=1, members=1, random_state=0)
+    assert model.fit(x, y := 1e9 + x[:, 0]).score(x, y) > 0.99

@@ -45,7 +45,7 @@ def through_json(state):
 @pytest.mark.parametrize("tuner", TUNERS)
 @pytest.mark.parametrize("designer", DESIGNERS)
 def test_every_designer_learns_with_every_tuner(evolution, designer, tuner):
-    population, generations = (40, 25) if tuner == "mutation" else (5, 5)
+    population, generations = (40, 25) if tuner == "mutation" else (5, 8)
     search = evolution(DESIGNERS[designer], TUNERS[tuner], population, generations)
     for _ in range(generations):
         search.step()
@@ -106,3 +106,8 @@ def test_edge_gradients_find_the_missing_inputs(evolution):
     tuned = HybridTuner(steps=1).tune(blind, np.zeros(2, bool), arena, 0, np.random.default_rng(0))
     slopes = tuned.gradients(np.ones(24, int), np.tile(np.arange(8), 3), np.repeat([8, 9, 10], 8))
     assert slopes.reshape(3, 8).argmax(axis=1).tolist() == [0, 1, 2]
+
+
+def test_the_ga_tuners_operator_probabilities_reach_the_history(evolution):
+    row = evolution(DESIGNERS["neat"], TUNERS["ga"], population=2).step()
+    assert sum(value for name, value in row.items() if name.startswith("tuner_selection")) == pytest.approx(1)

@@ -74,3 +74,11 @@ def test_a_users_model_is_timed_bare_and_only_in_layouts_that_it_takes():
     model, x = Viewing(3, 2, 3), torch.rand(2, 3, 4, 4)
     forms = forms_of(Frozen(model, None, Reading(columns=[1, 0], probabilities=False, threshold=0.5)), x)
     assert set(forms) == {"as_is", "contiguous", "no_onednn"} and forms["as_is"].run is model
+
+
+@pytest.mark.parametrize("row_seconds", [0.03, 0.12])
+def test_a_turn_too_short_to_defer_a_row_still_pays_its_share_of_the_fallback(bench, row_seconds):
+    bench.row_seconds = row_seconds
+    (row,) = measure_latency(bench.cascade, bench.rows, SHORT._replace(batch_sizes=(1,), longest_turn=0.01))
+    assert row["rows_per_round"] < 25
+    assert row["cascade_seconds"] == pytest.approx(1e-6 + 0.02 * row_seconds)

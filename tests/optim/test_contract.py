@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from neuroevo.errors import InputError
+from neuroevo.optim.adaptation import Adaptations
 from neuroevo.optim.bit_coding import BinaryCoding, BitStrings
 from neuroevo.optim.cmaes import CMAES
 from neuroevo.optim.ga import GA, GAConfig
@@ -17,7 +18,12 @@ OPTIMUM = np.array([1.0, 0.0, 1.0, 1.0])
 
 
 def ga(coding):
-    return lambda rng: GA(coding, GAConfig(population_size=30), 60, rng)
+    return lambda rng: GA(
+        coding,
+        GAConfig(population_size=30, adaptations=Adaptations(adaptive_mutation=True, adaptive_size=True)),
+        60,
+        rng,
+    )
 
 
 OPTIMISERS = {

@@ -108,7 +108,12 @@ def test_each_switch_moves_its_own_columns_only(rule):
 
 def test_self_configuration_finds_the_crossover_for_a_slanted_valley():
     rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(6, 6)))[0] * np.logspace(0, 3, 6)
-    ga = GA(BinaryCoding([(-3, 3)] * 6), GAConfig(population_size=100), 60, np.random.default_rng(0))
+    ga = GA(
+        BinaryCoding([(-3, 3)] * 6),
+        GAConfig(population_size=100, adaptations=Adaptations(adaptive_mutation=True, adaptive_size=True)),
+        60,
+        np.random.default_rng(0),
+    )
     rows = advance(ga, 60, lambda x: sphere((x - 1) @ rotation))
     assert np.mean([row["crossover/differential"] for row in rows]) > 2 / 7
 

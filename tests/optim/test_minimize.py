@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from neuroevo import InputError, minimize
+from neuroevo.optim.adaptation import Adaptations
 from neuroevo.optim.ga import GAConfig
 
 both_methods = pytest.mark.parametrize("method", ["ga", "cma"])
@@ -92,7 +93,7 @@ def test_a_function_of_one_point_is_refused_even_when_the_batch_is_square():
 
 @pytest.mark.parametrize("figure", ["mutation_rate", "population_size"])
 def test_rate_and_size_adapt_only_when_a_config_asks(figure):
-    for config in (None, GAConfig()):
+    for config in (None, GAConfig(adaptations=Adaptations(adaptive_mutation=True, adaptive_size=True))):
         history = minimize(rastrigin, BOX, max_evaluations=600, config=config).history
         assert (len({row[figure] for row in history}) > 1) == (config is not None)
 

@@ -23,6 +23,7 @@ from neuroevo.optim.real_coding import RealCoding
 Variants = Callable[[np.ndarray, Tensor], Tensor]  # vectors [P, D] and inputs to outputs [P, N, outputs]
 FINISH_EFFORT = 8  # a champion gets this many times a generation's evaluations
 MAX_DRAWN_VALUES = 2**26
+RECORDED = ("selection", "crossover", "mutation", "population_size")
 
 
 class Trial(NamedTuple):
@@ -32,6 +33,7 @@ class Trial(NamedTuple):
     evaluations: int
     population_size: int
     batches: list[Batch]
+    records: list[dict[str, float]]  # each GA search adds its last
 
 
 def variants_of(graph: Graph, population: int, arena: Arena) -> Variants:
@@ -77,7 +79,10 @@ class BlackBoxTuner:
         self, graphs: GraphBatch, settled: np.ndarray, arena: Arena, progress: float, rng: np.random.Generator
     ) -> Tuned:
         trial = self.trial(self.sigma * 0.25**progress, self.evaluations, arena, rng)
-        return Tuned(GraphBatch.of(self._search(graph, trial, arena, rng) for graph in graphs))
+        tuned = GraphBatch.of(self._search(graph, trial, arena, rng) for graph in graphs)
+        names = [name for record in trial.records[:1] for name in record if name.startswith(RECORDED)]
+        means = {f"tuner_{name}": float(np.mean([one[name] for one in trial.records])) for name in names}
+        return Tuned(tuned, record=means)
 
     def finish(self, champions: GraphBatch, arena: Arena, rng: np.random.Generator) -> GraphBatch:
         trial = self.trial(self.sigma / 4, FINISH_EFFORT * self.evaluations, arena, rng)
@@ -91,7 +96,7 @@ class BlackBoxTuner:
         batches = [arena.draw(self.rows, rng) for _ in range(count)]
         # Stored as the nets read them, one input's values after another.
         batches = [Batch(x.T.contiguous().T, y) for x, y in batches]
-        return Trial(sigma, evaluations, self.population_size, batches)
+        return Trial(sigma, evaluations, self.population_size, batches, [])
 
 
 @dataclass(kw_only=True)
@@ -113,6 +118,7 @@ class GATuner(BlackBoxTuner):
         run, batch = variants_of(graph, self.population_size, arena), trial.batches[0]
         while search.evaluations + len(vectors := search.ask()) <= trial.evaluations:
             search.tell(score(arena.goal.objective, run(vectors, batch.x), batch.y))
+        trial.records.append(search.record())
         return graph.with_vector(search.best)
 
 

@@ -75,22 +75,29 @@ def model_verdict(report: dict[str, Any]) -> str:
     if own["deferred"] == test["samples"]:
         return "The model answered none of the test rows."
     where = f"in {test['folds']}-fold cross-validation" if test["folds"] else "on the test rows"
-    score = f"{percent(own['error'])} error" if has_classes else f"an RMSE of {number(own['error'])}"
+    key = "weighted_error" if "weighted_error" in own else "error"
+    score = (
+        f"{percent(own[key])} {key.replace('_', ' ')}"
+        if has_classes
+        else f"an RMSE of {number(own['error'])}"
+    )
     sentence = f"The model has {score} {where}"
     if own["deferred"]:
         sentence += f" and leaves {percent(own['deferred'] / test['samples'])} unanswered"
 
     errors = {
-        label: test["compared"][name]["error"] for name, label in SIMPLER.items() if name in test["compared"]
+        label: test["compared"][name][key] for name, label in SIMPLER.items() if name in test["compared"]
     }
     label = min(errors, key=errors.__getitem__)
-    if errors[label] < own["error"]:
+    if errors[label] < own[key]:
         return f"{sentence}; {label} does better, with {written(errors[label])}."
-    if errors[label] == own["error"]:
+    if errors[label] == own[key]:
         return f"{sentence}; {label} does as well."
     if own["deferred"]:
         return f"{sentence}; {label}, which answers every row, has {written(errors[label])}."
-    doubt = ", a lead within the noise" if errors[label] <= own["error_interval"][1] else ""
+    doubt = (
+        ", a lead within the noise" if key == "error" and errors[label] <= own["error_interval"][1] else ""
+    )
     return f"{sentence}, against {written(errors[label])} for {label}{doubt}."
 
 
@@ -142,11 +149,11 @@ def _model_tiles(report: dict[str, Any]) -> list[Tile]:
 
 
 def _cost_tiles(report: dict[str, Any]) -> list[Tile]:
-    timing, energy = report["latency"][-1], report["energy"]
+    test, timing, energy = report["test"], report["latency"][-1], report["energy"]
+    # The folds' models are not the one that is saved.
+    macs = test["stages"][0]["macs"] if test["folds"] else test["cascade"]["macs_per_sample"]
     return [
-        Tile(
-            "Compute", "counted", f"{count(report['test']['cascade']['macs_per_sample'])} MACs", "per sample"
-        ),
+        Tile("Compute", "counted", f"{count(macs)} MACs", "per sample"),
         Tile(
             f"Time at batch {timing['batch_size']}",
             "measured",

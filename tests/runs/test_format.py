@@ -1,0 +1,29 @@
+"""Models saved in a released format must open, and give the answers they gave. Never regenerate the files."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from sklearn.datasets import load_digits
+
+import neuroevo
+
+FOLDER = Path(__file__).parent / "format_1"
+ANSWERS = json.loads((FOLDER / "answers.json").read_text())
+
+
+def test_a_cascade_with_its_cnn():
+    cascade = neuroevo.load(FOLDER / "cascade")
+    out = cascade.predict(torch.tensor(load_digits().images[:60, None] / 16))
+    assert (out.label.tolist(), out.stage.tolist()) == (ANSWERS["label"], ANSWERS["stage"])
+    assert out.margin.tolist() == pytest.approx(ANSWERS["margin"], abs=2e-3)
+    assert len(cascade.stages) in ANSWERS["stage"] and cascade.report["guarantee"]["certified"]
+
+
+def test_a_tables_ensemble_with_a_member_of_every_kind():
+    model = neuroevo.load(FOLDER / "table")
+    values = model.predict(model.encode(pd.DataFrame(ANSWERS["rows"]))).value
+    assert len(model.members) == 5
+    assert values.tolist() == pytest.approx(ANSWERS["value"], abs=1e-3)
