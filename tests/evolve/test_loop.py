@@ -89,14 +89,14 @@ def test_a_misshapen_objective_is_named_and_nan_ranks_last():
 
 def test_cma_skips_an_empty_vector_and_tunes_a_lone_bias(evolution):
     arena, rng = evolution(NeatSettings(), MutationTuner()).arena, np.random.default_rng(0)
-    assert run_cma(np.zeros(0), None, CMATuner().trial(0.1, 320, arena, rng), arena, rng).size == 0
+    assert run_cma(np.zeros(0), None, CMATuner().trial(0.1, 320, arena, rng), rng).size == 0
 
     def first_class_raised(vectors, x):
         return (torch.tensor(vectors).float() * torch.tensor([1.0, 0, 0]))[:, None].expand(-1, len(x), -1)
 
     # The classes are equally common, so the best bias is 0.
     trial = CMATuner().trial(1, 640, arena, rng)
-    assert abs(run_cma(np.array([3.0]), first_class_raised, trial, arena, rng)[0]) < 0.05
+    assert abs(run_cma(np.array([3.0]), first_class_raised, trial, rng)[0]) < 0.05
 
 
 def test_edge_gradients_find_the_missing_inputs(evolution):

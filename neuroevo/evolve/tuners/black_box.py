@@ -12,6 +12,7 @@ from torch import Tensor
 
 from neuroevo.errors import check_range
 from neuroevo.evolve.arena import Arena, Batch, score
+from neuroevo.evolve.objectives import Objective
 from neuroevo.evolve.roles import Tuned
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
@@ -21,7 +22,7 @@ from neuroevo.optim.ga import GA, GAConfig
 from neuroevo.optim.real_coding import RealCoding
 
 Variants = Callable[[np.ndarray, Tensor], Tensor]  # vectors [P, D] and inputs to outputs [P, N, outputs]
-FINISH_EFFORT = 8  # a champion gets this many times a generation's evaluations
+FINISH_EFFORT, FINISH_ROWS = 8, 4  # a champion gets these multiples of a generation's evaluations and rows
 MAX_DRAWN_VALUES = 2**26
 RECORDED = ("selection", "crossover", "mutation", "population_size")
 
@@ -29,6 +30,7 @@ RECORDED = ("selection", "crossover", "mutation", "population_size")
 class Trial(NamedTuple):
     """What one search of a net's numbers is given."""
 
+    objective: Objective
     sigma: float
     evaluations: int
     population_size: int
@@ -85,7 +87,10 @@ class BlackBoxTuner:
         return Tuned(tuned, record=means)
 
     def finish(self, champions: GraphBatch, arena: Arena, rng: np.random.Generator) -> GraphBatch:
-        trial = self.trial(self.sigma / 4, FINISH_EFFORT * self.evaluations, arena, rng)
+        """Against the judge. In a cascade that hangs on a few confident mistakes, so it needs more rows."""
+        settings = replace(self, rows=FINISH_ROWS * self.rows)
+        trial = settings.trial(self.sigma / 4, FINISH_EFFORT * self.evaluations, arena, rng)
+        trial = trial._replace(objective=arena.goal.judge)
         tuned = GraphBatch.of(self._search(graph, trial, arena, rng) for graph in champions)
         return better_of(champions, tuned, arena.verdicts)
 
@@ -96,14 +101,14 @@ class BlackBoxTuner:
         batches = [arena.draw(self.rows, rng) for _ in range(count)]
         # Stored as the nets read them, one input's values after another.
         batches = [Batch(x.T.contiguous().T, y) for x, y in batches]
-        return Trial(sigma, evaluations, self.population_size, batches, [])
+        return Trial(arena.goal.objective, sigma, evaluations, self.population_size, batches, [])
 
 
 @dataclass(kw_only=True)
 class CMATuner(BlackBoxTuner):
     def _search(self, graph: Graph, trial: Trial, arena: Arena, rng: np.random.Generator) -> Graph:
         run = variants_of(graph, self.population_size, arena)
-        return graph.with_vector(run_cma(graph.vector, run, trial, arena, rng))
+        return graph.with_vector(run_cma(graph.vector, run, trial, rng))
 
 
 @dataclass(kw_only=True)
@@ -117,22 +122,20 @@ class GATuner(BlackBoxTuner):
         search = GA(RealCoding(graph.vector, trial.sigma), config, generations, rng)
         run, batch = variants_of(graph, self.population_size, arena), trial.batches[0]
         while search.evaluations + len(vectors := search.ask()) <= trial.evaluations:
-            search.tell(score(arena.goal.objective, run(vectors, batch.x), batch.y))
+            search.tell(score(trial.objective, run(vectors, batch.x), batch.y))
         trial.records.append(search.record())
         return graph.with_vector(search.best)
 
 
 @torch.no_grad()
-def run_cma(
-    start: np.ndarray, run: Variants, trial: Trial, arena: Arena, rng: np.random.Generator
-) -> np.ndarray:
+def run_cma(start: np.ndarray, run: Variants, trial: Trial, rng: np.random.Generator) -> np.ndarray:
     """The iterations take the trial's batches in turn."""
     if not len(start):
         return start
     search = CMAES(start, trial.sigma, rng, trial.population_size)
 
     def losses(vectors: np.ndarray, rows: Batch) -> np.ndarray:
-        return score(arena.goal.objective, run(vectors, rows.x), rows.y)
+        return score(trial.objective, run(vectors, rows.x), rows.y)
 
     for batch in islice(cycle(trial.batches), trial.evaluations // trial.population_size):
         search.tell(losses(search.ask(), batch))

@@ -81,7 +81,7 @@ class HybridTuner:
         """All the numbers of a small net; the gain and bias of each output of a large one."""
         if len(graph.vector) <= SMALL_NET:
             run = variants_of(graph, trial.population_size, arena)
-            return graph.with_vector(run_cma(graph.vector, run, trial._replace(sigma=0.02), arena, rng))
+            return graph.with_vector(run_cma(graph.vector, run, trial._replace(sigma=0.02), rng))
 
         net = PopulationNet([graph], arena.device)
 
@@ -90,7 +90,7 @@ class HybridTuner:
             gain, offset = change[:, :, None].chunk(2, dim=1)
             return (arena.run(net, x).transpose(1, 2) * (1 + gain / 4) + offset).transpose(1, 2)
 
-        found = run_cma(np.zeros(2 * graph.n_outputs), adjusted, trial, arena, rng)
+        found = run_cma(np.zeros(2 * graph.n_outputs), adjusted, trial, rng)
         gain, offset = np.split(found, 2)
         return graph.with_outputs(1 + gain / 4, offset)
 
