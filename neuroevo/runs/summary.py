@@ -69,6 +69,11 @@ def _cascade(report: dict[str, Any], table: Table) -> list[str]:
         f"Added error on the test set: {100 * test['added_error']:+.2f} points.",
         *_guarantee(report["guarantee"], True),
     ]
+    if report["guarantee"]["certified"] and test["added_error"] > report["guarantee"]["max_added_error"]:
+        lines.append(
+            "The test set's added error is over the budget: by chance, or because its rows are not drawn "
+            "like the calibration rows. `neuroevo measure` can test that on more labelled data."
+        )
     for name in report["guarantee"]["rare_classes"]:
         recalls = _percent(own["recall"][name]), _percent(fallback["recall"][name])
         lines.append(f"Recall of the rare class {name!r}: {recalls[0]}, against the fallback's {recalls[1]}.")
