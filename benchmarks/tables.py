@@ -102,7 +102,11 @@ def main() -> None:
             flush=True,
         )
     table = pd.DataFrame(columns)
-    print(table.assign(mean_accuracy=table.drop(columns="wine", errors="ignore").mean(axis=1)).round(3).to_string())
+    print(
+        table.assign(mean_accuracy=table.drop(columns="wine", errors="ignore").mean(axis=1))
+        .round(3)
+        .to_string()
+    )
 
 
 if __name__ == "__main__":

@@ -82,7 +82,7 @@ class Stage(nn.Module):
         """The positions of the rows that `answers` refuses; None if there are none."""
         if n_classes := len(self._signature.classes):
             margins = margin(scores, n_classes)
-            least, most = margins.aminmax()
+            least, most = (margins, margins) if margins.numel() == 1 else margins.aminmax()
             if self.threshold <= least.item() and most.item() < math.inf and not self.plan.min_margin:
                 return None
             sure = self._sure(scores, margins)

@@ -31,8 +31,7 @@ class _Run(torch.autograd.Function):
         for start in range(0, len(x), tile):
             rows = x[start : start + tile]
             values = memory[: schedule.n_rows * len(rows)].view(schedule.n_rows, len(rows))
-            schedule.forward(numbers, rows, values)
-            outputs[:, start : start + tile] = values.index_select(0, schedule.outputs)
+            outputs[:, start : start + tile] = schedule.forward(numbers, rows, values)
         return outputs
 
     @staticmethod
@@ -103,7 +102,7 @@ class PopulationNet(nn.Module):
         if numbers.requires_grad or x.requires_grad or not 0 < n <= schedule.tile:
             outputs = _Run.apply(numbers, x, schedule)
         else:
-            outputs = schedule.trace(numbers, x)[0].index_select(0, schedule.outputs)
+            outputs = schedule.forward(numbers, x, numbers.new_empty(schedule.n_rows, n))
         # Samples stay the innermost axis in memory, which keeps reductions over the outputs vectorised.
         return outputs.view(len(batch), batch.n_outputs, n).mT
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuroevo.nets.activations import ACTIVATIONS
+from neuroevo.nets.activations import ACTIVATIONS, IDENTITY
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.topology import depths, starts_of
 
@@ -73,19 +73,23 @@ class Schedule:
         self._all = self._bags(self._columns, starts, slice(first, self.n_rows))
 
         self.levels = []
-        group = group[by_group]
+        # Nodes that pruning left without sources can run with the first depth, unless it reads them.
+        if not ((source >= graphs.n_inputs) & (depth[target - graphs.n_inputs] == 1)).any():
+            depth = np.maximum(depth, 1)
+        codes = graphs.activation[by_group].astype(np.int64)
         # On a CPU a depth is cut into slabs, whose sums stay in the cache and need no fresh pages.
         slab = np.arange(n_nodes) // (CPU_SLAB if device.type == "cpu" else n_nodes)
-        for begin, end in _runs(group // len(ACTIVATIONS) + slab):
-            runs = [
-                (slice(low, high), int(group[begin + low]) % len(ACTIVATIONS))
-                for low, high in _runs(group[begin:end])
-            ]
+        for begin, end in _runs(depth[by_group] + slab):
+            runs = [(slice(low, high), int(codes[begin + low])) for low, high in _runs(codes[begin:end])]
             span = slice(first + begin, first + end)
             self.levels.append(Level(span, self._bags(self._columns, starts, span), runs))
         sizes = (run.stop - run.start for level in self.levels for run, _ in level.runs)
         self._run_sizes = [self.n_inputs, 1, *sizes]
         self.tile = tile_size(self.n_rows, device)
+        last, outputs = self.levels[-1], self.row_of[graphs.joint_outputs]
+        self._ends_in_outputs = np.array_equal(outputs, np.arange(last.rows.start, last.rows.stop)) and all(
+            code == IDENTITY for _, code in last.runs
+        )
 
     def _bags(self, columns: np.ndarray, starts: np.ndarray, rows: slice) -> Bags:
         span = slice(int(starts[rows.start]), int(starts[rows.stop]))
@@ -95,18 +99,24 @@ class Schedule:
     def _indices(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array.astype(np.int32), device=self.device)
 
-    def forward(self, numbers: Tensor, x: Tensor, values: Tensor, sums: list[Tensor] | None = None) -> None:
-        """Fill `values` from `x`, `[samples, inputs]`. `sums` collects what `deltas` needs."""
+    def forward(self, numbers: Tensor, x: Tensor, values: Tensor, sums: list[Tensor] | None = None) -> Tensor:
+        """The outputs, `[P * outputs, samples]`, for `x`, `[samples, inputs]`; it works in `values`.
+
+        With `sums`, which collects what `deltas` needs, all of `values` is filled.
+        """
         inputs, ones, *blocks = values.split_with_sizes(self._run_sizes)
-        inputs.copy_(x.t())
+        inputs.unsqueeze(0).copy_(x.t())  # torch transposes a plain matrix on one thread only
         ones.fill_(1)
         block = iter(blocks)
         for level in self.levels:
             total = level.bags.times(numbers, values)
-            for run, code in level.runs:
-                ACTIVATIONS[code].apply(total[run] if len(level.runs) > 1 else total, next(block))
             if sums is not None:
                 sums.append(total)
+            elif self._ends_in_outputs and level is self.levels[-1]:
+                return total
+            for run, code in level.runs:
+                ACTIVATIONS[code].apply(total[run] if len(level.runs) > 1 else total, next(block))
+        return values.index_select(0, self.outputs)
 
     def trace(self, numbers: Tensor, x: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The values, and each level's sums before activation."""
