@@ -7,6 +7,8 @@ mistakes against the margin is fitted to all of them, and its tail stands in for
 import torch
 from torch import Tensor
 
+from neuroevo.nets.activations import sigmoid
+
 BINS, SPAN = 96, 3.0  # margins are binned from 0 to SPAN times their mean
 
 
@@ -16,10 +18,11 @@ def fit_logistic(at: Tensor, hits: Tensor, rows: Tensor) -> tuple[Tensor, Tensor
     The slope is never positive. A weak prior keeps both finite where there are no hits.
     """
     at, hits, rows = at.double(), hits.double(), rows.double()
-    intercept = ((hits.sum(1, keepdim=True) + 0.5) / (rows.sum(1, keepdim=True) + 1)).logit()
+    n_hits = hits.sum(1, keepdim=True)
+    intercept = ((n_hits + 0.5) / (rows.sum(1, keepdim=True) - n_hits + 0.5)).log()
     slope = torch.zeros_like(intercept)
     for _ in range(14):
-        chance = torch.sigmoid(intercept + slope * at)
+        chance = sigmoid(intercept + slope * at)
         miss, weight = hits - rows * chance, rows * chance * (1 - chance)
         g0 = miss.sum(1, keepdim=True) - 0.5 * (intercept + 1)
         g1 = (miss * at).sum(1, keepdim=True) - 0.01 * (slope + 5)
@@ -42,7 +45,7 @@ def harm_chance(margins: Tensor, harmed: Tensor) -> Tensor:
     """`[P, N]`: the fitted chance that answering each row does harm."""
     at, answerable = relative(margins), margins > 0
     intercept, slope = fit_logistic(at, harmed & answerable, answerable)
-    return torch.sigmoid(intercept + slope * at)
+    return sigmoid(intercept + slope * at)
 
 
 def deferred_share(margins: Tensor, wrong: Tensor, allowed: float) -> Tensor:
@@ -58,7 +61,7 @@ def deferred_share(margins: Tensor, wrong: Tensor, allowed: float) -> Tensor:
     answerable = margins > 0
     rows, at = histogram(answerable), torch.linspace(0, SPAN, BINS, device=margins.device)
     intercept, slope = fit_logistic(at, histogram(wrong & answerable), rows)
-    mistakes = rows * torch.sigmoid(intercept + slope * at)
+    mistakes = rows * sigmoid(intercept + slope * at)
     spent_above = mistakes.sum(1, keepdim=True) - mistakes.cumsum(1)
     answered = ((allowed * margins.shape[1] - spent_above) / mistakes.clamp(min=1e-30)).clamp(0, 1)
     return (1 - (rows * answered).sum(1) / margins.shape[1]).clamp(min=0)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from neuroevo.errors import InputError, check_choice, check_range
 from neuroevo.evolve.harm import deferred_share
+from neuroevo.nets.activations import sigmoid
 from neuroevo.nets.margin import margin, score_of, top_two
 
 SCORINGS = ("auto", "cascade_cost", "cross_entropy", "competitive", "soft_competitive", "arithmetic")
@@ -104,7 +105,9 @@ class CrossEntropy:
             # Least when "don't know" wins on just the rows whose chance of error exceeds its cost.
             best, cost = classes.detach().amax(1), self.settings.unknown_cost
             lead, wrong = outputs[..., -1] - best, score_of(outputs.detach(), targets) < best
-            losses = losses + torch.where(wrong, 1 - cost, cost) * F.softplus(torch.where(wrong, -lead, lead))
+            losses = losses - torch.where(wrong, 1 - cost, cost) * F.logsigmoid(
+                torch.where(wrong, lead, -lead)
+            )
         return self._weighted(losses, targets)
 
     def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -133,7 +136,7 @@ class Competitive(CrossEntropy):
         clear = first > second
         close = torch.zeros_like(clear)
         if settings.min_margin:
-            close = clear & (first.sigmoid() - second.sigmoid() < settings.min_margin)
+            close = clear & (sigmoid(first) - sigmoid(second) < settings.min_margin)
         decided = clear & ~close
         correct = decided & (own == first)
         shares = 1 - (decided & (own == second)) * (1 - settings.runner_up_cost)
@@ -169,7 +172,7 @@ class CascadeCost(CrossEntropy):
 
 
 def _distance(outputs: Tensor, targets: Tensor) -> Tensor:
-    return outputs.sigmoid().sum(2) + 1 - 2 * score_of(outputs, targets).sigmoid()
+    return sigmoid(outputs).sum(2) + 1 - 2 * sigmoid(score_of(outputs, targets))
 
 
 CLASS_OBJECTIVES = {

@@ -22,30 +22,24 @@ class _Run(torch.autograd.Function):
     def forward(ctx: Any, numbers: Tensor, x: Tensor, schedule: Schedule) -> Tensor:
         ctx.save_for_backward(numbers, x)
         ctx.schedule, ctx.kept = schedule, None
-        numbers, tile = numbers.detach(), schedule.tile
-        if 0 < len(x) <= tile:
-            ctx.kept = values, _ = schedule.trace(numbers, x)
-            return values.index_select(0, schedule.outputs)
-        outputs = numbers.new_empty(len(schedule.outputs), len(x))
-        memory = numbers.new_empty(schedule.n_rows * min(tile, len(x)))
-        for start in range(0, len(x), tile):
-            rows = x[start : start + tile]
-            values = memory[: schedule.n_rows * len(rows)].view(schedule.n_rows, len(rows))
-            outputs[:, start : start + tile] = schedule.forward(numbers, rows, values)
-        return outputs
+        if not 0 < len(x) <= schedule.tile:
+            return schedule.forward(numbers.detach(), x)
+        ctx.kept = values, _ = schedule.trace(numbers.detach(), x)
+        return values.index_select(0, schedule.outputs)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         numbers, x = (tensor.detach() for tensor in ctx.saved_tensors)
         schedule, tile = ctx.schedule, ctx.schedule.tile
-        for_numbers = torch.zeros_like(numbers)
+        for_numbers = None if len(x) else torch.zeros_like(numbers)
         for_x = torch.empty_like(x) if ctx.needs_input_grad[1] else None
         for start in range(0, len(x), tile):
             span = slice(start, start + tile)
             values, sums = ctx.kept or schedule.trace(numbers, x[span])
             delta = schedule.deltas(numbers, values, sums, upstream[:, span])
-            for_numbers += schedule.number_gradient(values, delta)
+            gradient = schedule.number_gradient(values, delta)
+            for_numbers = gradient if for_numbers is None else for_numbers.add_(gradient)
             if for_x is not None:
                 for_x[span] = schedule.input_gradient(numbers, delta)
         return for_numbers, for_x, None
@@ -99,10 +93,12 @@ class PopulationNet(nn.Module):
         if x.ndim < 2 or x.shape[1:].numel() != batch.n_inputs:
             raise InputError(f"Expected inputs of shape [N, {batch.n_inputs}], not {list(x.shape)}.")
         x, n = x.flatten(1), x.shape[0]
-        if numbers.requires_grad or x.requires_grad or not 0 < n <= schedule.tile:
+        if not (numbers.requires_grad or x.requires_grad):
+            outputs = schedule.forward(numbers, x)
+        elif torch.is_grad_enabled():
             outputs = _Run.apply(numbers, x, schedule)
-        else:
-            outputs = schedule.forward(numbers, x, numbers.new_empty(schedule.n_rows, n))
+        else:  # embedding_bag prepares for a backward pass whenever its weights require a gradient
+            outputs = schedule.forward(numbers.detach(), x)
         # Samples stay the innermost axis in memory, which keeps reductions over the outputs vectorised.
         return outputs.view(len(batch), batch.n_outputs, n).mT
 

@@ -28,6 +28,18 @@ def reaches(source: np.ndarray, target: np.ndarray, goal: np.ndarray) -> np.ndar
     return reached
 
 
+def stable_order(keys: np.ndarray) -> np.ndarray:
+    """A stable `argsort` of keys from 0. NumPy sorts values much faster, so each key carries its position."""
+    bits = len(keys).bit_length()
+    if int(keys.max(initial=0)).bit_length() + bits > 63:
+        return np.argsort(keys, kind="stable")
+    packed = keys.astype(np.int64, copy=False) << bits
+    packed |= np.arange(len(keys))
+    packed.sort()
+    packed &= (1 << bits) - 1
+    return packed
+
+
 def starts_of(counts: np.ndarray) -> np.ndarray:
     """`[len(counts) + 1]`: where each run of a concatenation begins, and where the last one ends."""
     return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
