@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuroevo.data.augment import Augment
+from neuroevo.data.augment import Augment, moved
 from neuroevo.data.inputs import InputProfile
 from neuroevo.data.rows import Rows
 from neuroevo.evolve.objectives import Objective
@@ -16,8 +16,12 @@ from neuroevo.evolve.teacher import Lessons
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.modules import PopulationNet
 from neuroevo.optim.losses import as_losses
+from neuroevo.ranks import Ranks
 
 MAX_OUTPUT_VALUES = 2**21  # a larger population is scored in chunks
+# So is one with much work, for ranks to share. A chunk copies the inputs, so it needs edges to repay that.
+CHUNK_MACS, CHUNK_EDGES_PER_INPUT = 2**26, 16
+BLOCK_VALUES = 2**17  # rows are prepared in blocks that a CPU's cache holds
 
 
 class Batch(NamedTuple):
@@ -37,12 +41,22 @@ class Goal:
 
 
 class Arena:
-    """`rows` are the positions of the training rows in play. `evaluations` counts (net, row) pairs run."""
+    """`rows` are the positions of the training rows in play. `evaluations` counts (net, row) pairs run.
+
+    `losses`, `fitness` and `verdicts` are shared among `ranks`, and give the same on any number of them.
+    """
 
     def __init__(
-        self, train: Rows, validation: Rows, profile: InputProfile, augment: Augment, goal: Goal
+        self,
+        train: Rows,
+        validation: Rows,
+        profile: InputProfile,
+        augment: Augment,
+        goal: Goal,
+        ranks: Ranks | None = None,
     ) -> None:
         self.train, self.profile, self.augment, self.goal = train, profile, augment, goal
+        self.ranks = ranks or Ranks()
         self.device = train.x.device
         self._centre, self._scale = (
             torch.as_tensor(array, dtype=torch.float32, device=self.device)
@@ -51,6 +65,13 @@ class Arena:
         self.validation = Batch(self._scaled(validation.x), validation.y)
         self.rows = np.arange(len(train))
         self.evaluations = 0
+        self._memory = train.x.new_empty(0)
+
+    def collect_evaluations(self) -> int:
+        """Each rank counts its own. This moves all counts to rank 0, and gives their sum."""
+        total = sum(self.ranks.gather(lambda: self.evaluations))
+        self.evaluations = total if self.ranks.leads else 0
+        return total
 
     def _scaled(self, x: Tensor) -> Tensor:
         return (x.flatten(1) - self._centre).div_(self._scale)
@@ -64,6 +85,26 @@ class Arena:
         chosen = self._some_rows(count, rng)
         x = self.augment(self.train.x.index_select(0, chosen), rng)
         return Batch(self._scaled(x), self.train.y.index_select(0, chosen))
+
+    def draws(self, batches: int, count: int, rng: np.random.Generator) -> list[Batch]:
+        """Like `draw`, several times, into memory that the next call reuses.
+
+        Every rank draws the same rows, so this must be cheap, and fresh pages cost more than filling them.
+        """
+        x, inputs, count = self.train.x, len(self._centre), min(count, len(self.rows))
+        if len(self._memory) < (values := batches * inputs * count):
+            self._memory = x.new_empty(values)
+        size, drawn = max(16, BLOCK_VALUES // inputs) if self.device.type == "cpu" else count, []
+        # Stored as the nets read them, one input's values after another.
+        for memory in self._memory[:values].view(batches, inputs, count):
+            chosen = self._some_rows(count, rng)
+            maps = self.augment.maps(count, x, rng) if self.augment.active else None
+            for start in range(0, count, size):
+                span = slice(start, start + size)
+                block = x.index_select(0, chosen[span])
+                memory[:, span] = self._scaled(block if maps is None else moved(block, maps[span])).T
+            drawn.append(Batch(memory.T, self.train.y.index_select(0, chosen)))
+        return drawn
 
     def lesson(self, count: int, rng: np.random.Generator) -> Batch:
         """Like `draw`, for an objective's surrogate."""
@@ -87,16 +128,21 @@ class Arena:
     @torch.no_grad()
     def outputs(self, graphs: GraphBatch, x: Tensor) -> Iterator[Tensor]:
         """`[members, N, outputs]` for one chunk of the population after another."""
-        members = max(1, MAX_OUTPUT_VALUES // (len(x) * graphs.n_outputs))
-        for start in range(0, len(graphs), members):
-            chunk = np.arange(start, min(start + members, len(graphs)))
-            yield self.run(
-                PopulationNet(graphs if len(chunk) == len(graphs) else graphs.take(chunk), self.device), x
-            )
+        for chunk in _chunks(graphs, len(x)):
+            yield self.run(self.compiled(graphs, chunk), x)
 
+    def compiled(self, graphs: GraphBatch, members: np.ndarray) -> PopulationNet:
+        """`members` are positions in `graphs`, in order."""
+        return PopulationNet(graphs if len(members) == len(graphs) else graphs.take(members), self.device)
+
+    @torch.no_grad()
     def losses(self, graphs: GraphBatch, batch: Batch, objective: Objective | None = None) -> np.ndarray:
-        objective = objective or self.goal.objective
-        return np.concatenate([score(objective, chunk, batch.y) for chunk in self.outputs(graphs, batch.x)])
+        def scored(chunk: np.ndarray) -> np.ndarray:
+            outputs = self.run(self.compiled(graphs, chunk), batch.x)
+            return score(objective or self.goal.objective, outputs, batch.y)
+
+        chunks, sizes = _chunks(graphs, len(batch.x)), sizes_of(graphs)
+        return np.concatenate(self.ranks.map(scored, chunks, [sizes[chunk].sum() for chunk in chunks]))
 
     def fitness(self, graphs: GraphBatch, batch: Batch) -> np.ndarray:
         losses = self.losses(graphs, batch) + self.goal.mac_price * graphs.macs
@@ -104,6 +150,20 @@ class Arena:
 
     def verdicts(self, graphs: GraphBatch) -> np.ndarray:
         return self.losses(graphs, self.validation, self.goal.judge)
+
+
+def sizes_of(graphs: GraphBatch) -> np.ndarray:
+    """`[P]`: each member's weights and biases, which is what running it costs."""
+    return np.diff(graphs.edge_starts) + np.diff(graphs.node_starts)
+
+
+def _chunks(graphs: GraphBatch, rows: int) -> list[np.ndarray]:
+    """Rounding can depend on a net's neighbours, so the chunks never depend on the number of ranks."""
+    members = max(1, MAX_OUTPUT_VALUES // (rows * graphs.n_outputs))
+    edges = max(CHUNK_MACS // rows, CHUNK_EDGES_PER_INPUT * graphs.n_inputs)
+    count = max(-(-len(graphs) // members), len(graphs.weight) // edges)
+    even = count + count % 2 if count > 1 else 1
+    return np.array_split(np.arange(len(graphs)), min(even, len(graphs)))
 
 
 def score(objective: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, targets: Tensor) -> np.ndarray:

@@ -1,4 +1,8 @@
-"""The one loop that joins a designer, a tuner and an objective, and chooses the rows."""
+"""The one loop that joins a designer, a tuner and an objective, and chooses the rows.
+
+All ranks tune and score. The designer, the front and the choice of rows live on rank 0, which sends each
+population out, so the ranks cannot drift apart however they round.
+"""
 
 import math
 from typing import Any
@@ -10,7 +14,7 @@ from neuroevo.data.instance_selection import InstanceSelection
 from neuroevo.evolve import thinning
 from neuroevo.evolve.arena import Arena
 from neuroevo.evolve.front import Front
-from neuroevo.evolve.roles import Designer, Tuner
+from neuroevo.evolve.roles import Designer, EdgeGradients, Tuner
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.seeds import generator
@@ -42,16 +46,31 @@ class Evolution:
     def step(self) -> dict[str, Any]:
         """Run one generation, and give its row of the history."""
         arena, rng = self.arena, generator(self.seed, "generation", self.generation)
-        if self.selection:
-            arena.rows = self.selection.rows
-        asked = self.designer.ask()
-        graphs, gradients, tuning = self.tuner.tune(
-            asked, self.designer.settled, arena, self.generation / self.generations, rng
-        )
-        fitness = arena.fitness(graphs, arena.draw(self.fitness_rows, rng))
-        self.front.offer(graphs, fitness, arena)
-        self.designer.tell(graphs, fitness, gradients)
+        ranks, progress = arena.ranks, self.generation / self.generations
+        asked, settled, rows = ranks.first(self._ask)
+        if rows is not None:
+            arena.rows = rows
+        graphs, gradients, tuning = self.tuner.tune(asked, settled, arena, progress, rng)
+        fitness = arena.fitness(graphs, arena.draws(1, self.fitness_rows, rng)[0])
+
+        def tell(gradients: EdgeGradients | None) -> None:
+            self.designer.tell(graphs, fitness, gradients)
+
+        if gradients:
+            ranks.lead(tell, gradients)
+        else:
+            ranks.first(lambda: tell(None))
         self.generation += 1
+        row = ranks.first(lambda: self._take_stock(graphs, fitness, tuning))
+        return row | {"row_evaluations": arena.collect_evaluations()}
+
+    def _ask(self) -> tuple[GraphBatch, np.ndarray, np.ndarray | None]:
+        return self.designer.ask(), self.designer.settled, self.selection.rows if self.selection else None
+
+    def _take_stock(
+        self, graphs: GraphBatch, fitness: np.ndarray, tuning: dict[str, float] | None
+    ) -> dict[str, Any]:
+        self.front.offer(graphs, fitness, self.arena)
         best = graphs.take(fitness.argmin(0, keepdims=True))
         if self.selection and (self.selection.due(self.generation) or self.generation == self.generations):
             self._redraw(self.selection, best)
@@ -64,7 +83,6 @@ class Evolution:
             "validation_loss": self.front.best_verdict,
             "best_macs": int(best.macs[0]),
             "mean_macs": float(graphs.macs.mean()),
-            "row_evaluations": arena.evaluations,
         }
 
     def _redraw(self, selection: InstanceSelection, best: GraphBatch) -> None:
@@ -80,13 +98,19 @@ class Evolution:
     def finish(self) -> list[Graph]:
         """The champions, after the tuner's last effort on all training rows. They read scaled inputs."""
         self.arena.rows = np.arange(len(self.arena.train))
+        champions = self.arena.ranks.first(self._champions)
+        finished = self.tuner.finish(champions, self.arena, generator(self.seed, "finish"))
+        self.arena.collect_evaluations()
+        return list(finished)
+
+    def _champions(self) -> GraphBatch:
         best, rng = self.front.champions()[-1], generator(self.seed, "thinning")
         for graph in thinning.halvings(best, self.halvings, self.tuner, self.arena, rng):
             self.front.adopt(graph, self.arena)
-        champions = GraphBatch.of(self.front.champions() + ([self._kept] if self._kept else []))
-        return list(self.tuner.finish(champions, self.arena, generator(self.seed, "finish")))
+        return GraphBatch.of(self.front.champions() + ([self._kept] if self._kept else []))
 
     def state_dict(self) -> dict[str, Any]:
+        """Rank 0's is the whole state, and continues on any number of ranks."""
         return {
             "generation": self.generation,
             "evaluations": self.arena.evaluations,
@@ -98,7 +122,11 @@ class Evolution:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.generation, self.arena.evaluations = state["generation"], state["evaluations"]
+        """Only rank 0 needs more than the generation."""
+        self.generation = state["generation"]
+        if not self.arena.ranks.leads:
+            return
+        self.arena.evaluations = state["evaluations"]
         self.designer.load_state_dict(state["designer"])
         self.front.load_state_dict(state["front"])
         if self.selection:

@@ -11,6 +11,7 @@ from neuroevo.evolve.arena import Arena
 from neuroevo.nets.batch import GraphBatch
 
 # Given member, source and target, each [edges]: how steeply the loss would change along each new edge.
+# A tuner's are called by all ranks together.
 EdgeGradients = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 
@@ -58,7 +59,10 @@ class Tuned(NamedTuple):
 
 
 class Tuner(Protocol):
-    """Changes only numbers, and keeps no state from one generation to the next."""
+    """Changes only numbers, and keeps no state from one generation to the next.
+
+    All ranks call it alike. It shares its work through `arena.ranks`, and leaves `rng` the same on each.
+    """
 
     def tune(
         self, graphs: GraphBatch, settled: np.ndarray, arena: Arena, progress: float, rng: np.random.Generator

@@ -22,6 +22,7 @@ from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.evolve.tuners.mutation import MutationTuner
 from neuroevo.nets.graph import Graph
 from neuroevo.progress import Advance, Progress
+from neuroevo.ranks import Ranks
 from neuroevo.seeds import generator
 
 LARGE = 5_000_000  # training values, from which one long search does better than several short ones
@@ -113,6 +114,7 @@ class Searches:
     settings: SearchSettings
     augment: Augment
     seed: int
+    ranks: Ranks = field(default_factory=Ranks)
 
     def evolution(self, designer_settings: Any, index: int) -> Evolution:
         """The search with this number, at generation 0."""
@@ -141,7 +143,7 @@ class Searches:
         return Evolution(
             designer,
             tuner,
-            Arena(self.train, self.validation, self.profile, self.augment, goal),
+            Arena(self.train, self.validation, self.profile, self.augment, goal, self.ranks),
             generations=generations,
             fitness_rows=settings.fitness_rows,
             seed=seed,
@@ -185,19 +187,22 @@ class Searches:
     ) -> dict[str, Any]:
         """Run one search to its end, from wherever it stood, and give its last saved state."""
         name, evolution = f"search{index + 1}", self.evolution(designer, index)
-        state = checkpoints.load(name) or {"history": []}
+        state = self.ranks.first(lambda: checkpoints.load(name)) or {"history": []}
         history = state["history"]
         if "evolution" in state:
             evolution.load_state_dict(state["evolution"])
         for generation in range(evolution.generations):
             if generation == len(history):
                 history.append({"part": f"{DESIGNERS[type(designer)][0]} {index + 1}", **evolution.step()})
-                checkpoints.save(name, {"history": history, "evolution": evolution.state_dict()})
+                if self.ranks.leads:
+                    checkpoints.save(name, {"history": history, "evolution": evolution.state_dict()})
             row = history[generation]
             advance(f"best {row['best_macs']:,} edges, validation loss {row['validation_loss']:.4f}")
         if "champions" not in state:
             champions = [graph.state_dict() for graph in evolution.finish()]
-            state = {"history": history, "champions": champions, "evaluations": evolution.arena.evaluations}
-            checkpoints.save(name, state)
+            evaluations = evolution.arena.collect_evaluations()
+            state = {"history": history, "champions": champions, "evaluations": evaluations}
+            if self.ranks.leads:
+                checkpoints.save(name, state)
         advance(f"{len(state['champions'])} champions")
         return state

@@ -15,8 +15,10 @@ from torch import Tensor
 from neuroevo.data.augment import Augment, moved
 from neuroevo.data.inputs import batch_size_for
 from neuroevo.progress import Progress
+from neuroevo.ranks import Ranks
 
 LESSONS, MAX_VIEWS, MAX_MACS = 360_000, 64, 10**12
+BATCHES_PER_ROUND = 16  # for each rank, between exchanges
 
 
 class Lessons(NamedTuple):
@@ -38,14 +40,20 @@ def prepare_lessons(
     augment: Augment,
     rng: np.random.Generator,
     progress: Progress,
+    ranks: Ranks | None = None,
 ) -> Lessons:
     views = int(np.clip(min(LESSONS, MAX_MACS // macs) // len(x), 1, MAX_VIEWS)) if augment.active else 1
     maps = augment.maps(views * len(x), x, rng).view(views, len(x), 2, 3) if augment.active else None
-    size, scores = batch_size_for(x), []
-    starts = range(0, len(x), size)
-    with progress.phase("Lessons", views * len(starts)) as advance:
-        for view, start in product(range(views), starts):
-            batch = x[start : start + size]
-            scores.append(fallback(batch if maps is None else moved(batch, maps[view, start : start + size])))
-            advance("the fallback scores the training rows")
-    return Lessons(torch.cat(scores).view(views, len(x), -1), maps)
+    ranks, size, scores = ranks or Ranks(), batch_size_for(x), []
+    batches, per_round = list(product(range(views), range(0, len(x), size))), BATCHES_PER_ROUND * ranks.size
+
+    def scored(place: tuple[int, int]) -> Tensor:
+        view, rows = place[0], slice(place[1], place[1] + size)
+        return fallback(x[rows] if maps is None else moved(x[rows], maps[view, rows])).cpu()
+
+    with progress.phase("Lessons", len(batches)) as advance:
+        for start in range(0, len(batches), per_round):
+            for part in ranks.map(scored, batches[start : start + per_round]):
+                scores.append(part)
+                advance("the fallback scores the training rows")
+    return Lessons(torch.cat(scores).view(views, len(x), -1).to(x.device), maps)

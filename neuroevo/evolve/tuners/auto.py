@@ -5,9 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from neuroevo.errors import check_range
-from neuroevo.evolve.arena import Arena
-from neuroevo.evolve.tuners.black_box import CMATuner, GATuner, Trial
-from neuroevo.nets.graph import Graph
+from neuroevo.evolve.tuners.black_box import CMATuner, GATuner, Search, Trial
 
 
 @dataclass(kw_only=True)
@@ -19,6 +17,6 @@ class AutoTuner(GATuner, CMATuner):
         super().__post_init__()
         check_range("tuner.crossover_point", self.crossover_point, 0)
 
-    def _search(self, graph: Graph, trial: Trial, arena: Arena, rng: np.random.Generator) -> Graph:
-        method = GATuner if len(graph.vector) > self.crossover_point else CMATuner
-        return method._search(self, graph, trial, arena, rng)
+    def _begin(self, start: np.ndarray, trial: Trial, rng: np.random.Generator) -> Search:
+        method = GATuner if len(start) > self.crossover_point else CMATuner
+        return method._begin(self, start, trial, rng)

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from itertools import cycle, islice
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+from joblib import wrap_non_picklable_objects
 from torch import Tensor
 
 from neuroevo.errors import check_range
-from neuroevo.evolve.arena import Arena, Batch, score
+from neuroevo.evolve.arena import Arena, Batch, score, sizes_of
 from neuroevo.evolve.objectives import Objective
 from neuroevo.evolve.roles import Tuned
 from neuroevo.nets.batch import GraphBatch
@@ -35,7 +35,29 @@ class Trial(NamedTuple):
     evaluations: int
     population_size: int
     batches: list[Batch]
-    records: list[dict[str, float]]  # each GA search adds its last
+
+
+class Search(Protocol):
+    """One search of a net's numbers. It holds no rows, so it can pause and go on at another rank."""
+
+    def advance(self, run: Variants, trial: Trial, share: float) -> None:
+        """Go on until this share of the trial's evaluations is spent."""
+
+    def result(self, run: Variants, trial: Trial) -> np.ndarray: ...
+
+    def record(self) -> dict[str, float]: ...
+
+
+class _Effort(NamedTuple):
+    graph: Graph
+    rng: np.random.Generator
+    paused: Search | None = None
+    record: dict[str, float] | None = None
+
+
+def streams(rng: np.random.Generator, count: int) -> list[np.random.Generator]:
+    """A generator for each member, so that it is no matter which rank tunes it."""
+    return [np.random.default_rng(seed) for seed in rng.integers(2**62, size=count)]
 
 
 def variants_of(graph: Graph, population: int, arena: Arena) -> Variants:
@@ -74,16 +96,32 @@ class BlackBoxTuner:
         check_range("tuner.rows", self.rows, 1)
         check_range("tuner.sigma", self.sigma, 1e-9)
 
-    def _search(self, graph: Graph, trial: Trial, arena: Arena, rng: np.random.Generator) -> Graph:
+    def _begin(self, start: np.ndarray, trial: Trial, rng: np.random.Generator) -> Search:
         raise NotImplementedError
+
+    @torch.no_grad()
+    def _search_all(
+        self, graphs: GraphBatch, trial: Trial, arena: Arena, rng: np.random.Generator
+    ) -> tuple[GraphBatch, list[dict[str, float]]]:
+        def advance(effort: _Effort, share: float) -> _Effort:
+            graph, run = effort.graph, variants_of(effort.graph, trial.population_size, arena)
+            search = effort.paused or self._begin(graph.vector, trial, effort.rng)
+            search.advance(run, trial, share)
+            if share < 1:  # CMA-ES holds closures, which plain pickle cannot send
+                return effort._replace(paused=effort.paused or wrap_non_picklable_objects(search))
+            return _Effort(graph.with_vector(search.result(run, trial)), effort.rng, None, search.record())
+
+        efforts = list(map(_Effort, graphs, streams(rng, len(graphs))))
+        done = arena.ranks.relay(advance, efforts, sizes_of(graphs).tolist())
+        return GraphBatch.of(one.graph for one in done), [one.record for one in done if one.record]
 
     def tune(
         self, graphs: GraphBatch, settled: np.ndarray, arena: Arena, progress: float, rng: np.random.Generator
     ) -> Tuned:
         trial = self.trial(self.sigma * 0.25**progress, self.evaluations, arena, rng)
-        tuned = GraphBatch.of(self._search(graph, trial, arena, rng) for graph in graphs)
-        names = [name for record in trial.records[:1] for name in record if name.startswith(RECORDED)]
-        means = {f"tuner_{name}": float(np.mean([one[name] for one in trial.records])) for name in names}
+        tuned, records = self._search_all(graphs, trial, arena, rng)
+        names = [name for record in records[:1] for name in record if name.startswith(RECORDED)]
+        means = {f"tuner_{name}": float(np.mean([one[name] for one in records])) for name in names}
         return Tuned(tuned, record=means)
 
     def finish(self, champions: GraphBatch, arena: Arena, rng: np.random.Generator) -> GraphBatch:
@@ -91,55 +129,77 @@ class BlackBoxTuner:
         settings = replace(self, rows=FINISH_ROWS * self.rows)
         trial = settings.trial(self.sigma / 4, FINISH_EFFORT * self.evaluations, arena, rng)
         trial = trial._replace(objective=arena.goal.judge)
-        tuned = GraphBatch.of(self._search(graph, trial, arena, rng) for graph in champions)
+        tuned, _ = self._search_all(champions, trial, arena, rng)
         return better_of(champions, tuned, arena.verdicts)
 
     def trial(self, sigma: float, evaluations: int, arena: Arena, rng: np.random.Generator) -> Trial:
         """Drawing rows costs more than running small nets on them, so all genomes get the same."""
         room = MAX_DRAWN_VALUES // (self.rows * arena.train.x[0].numel())
         count = max(2, min(evaluations // self.population_size, room)) if arena.draws_vary(self.rows) else 1
-        batches = [arena.draw(self.rows, rng) for _ in range(count)]
-        # Stored as the nets read them, one input's values after another.
-        batches = [Batch(x.T.contiguous().T, y) for x, y in batches]
-        return Trial(arena.goal.objective, sigma, evaluations, self.population_size, batches, [])
+        batches = arena.draws(count, self.rows, rng)
+        return Trial(arena.goal.objective, sigma, evaluations, self.population_size, batches)
 
 
 @dataclass(kw_only=True)
 class CMATuner(BlackBoxTuner):
-    def _search(self, graph: Graph, trial: Trial, arena: Arena, rng: np.random.Generator) -> Graph:
-        run = variants_of(graph, self.population_size, arena)
-        return graph.with_vector(run_cma(graph.vector, run, trial, rng))
+    def _begin(self, start: np.ndarray, trial: Trial, rng: np.random.Generator) -> Search:
+        return _CMASearch(start, trial, rng)
 
 
 @dataclass(kw_only=True)
 class GATuner(BlackBoxTuner):
     ga: GAConfig = field(default_factory=GAConfig)
 
-    def _search(self, graph: Graph, trial: Trial, arena: Arena, rng: np.random.Generator) -> Graph:
-        """Survivors keep their losses, so every generation sees the same rows."""
+    def _begin(self, start: np.ndarray, trial: Trial, rng: np.random.Generator) -> Search:
         config = replace(self.ga, population_size=self.population_size)
         generations = math.ceil(trial.evaluations / self.population_size)
-        search = GA(RealCoding(graph.vector, trial.sigma), config, generations, rng)
-        run, batch = variants_of(graph, self.population_size, arena), trial.batches[0]
-        while search.evaluations + len(vectors := search.ask()) <= trial.evaluations:
-            search.tell(score(trial.objective, run(vectors, batch.x), batch.y))
-        trial.records.append(search.record())
-        return graph.with_vector(search.best)
+        return _GASearch(GA(RealCoding(start, trial.sigma), config, generations, rng))
+
+
+class _GASearch(NamedTuple):
+    """Survivors keep their losses, so every generation sees the same rows."""
+
+    ga: GA
+
+    def advance(self, run: Variants, trial: Trial, share: float) -> None:
+        x, y = trial.batches[0]
+        while self.ga.evaluations + len(vectors := self.ga.ask()) <= share * trial.evaluations:
+            self.ga.tell(score(trial.objective, run(vectors, x), y))
+
+    def result(self, run: Variants, trial: Trial) -> np.ndarray:
+        return self.ga.best
+
+    def record(self) -> dict[str, float]:
+        return self.ga.record()
+
+
+class _CMASearch:
+    """The iterations take the trial's batches in turn."""
+
+    def __init__(self, start: np.ndarray, trial: Trial, rng: np.random.Generator) -> None:
+        self.start, self.iteration = start, 0
+        self.cma = CMAES(start, trial.sigma, rng, trial.population_size)
+
+    def advance(self, run: Variants, trial: Trial, share: float) -> None:
+        while self.iteration < share * (trial.evaluations // trial.population_size):
+            x, y = trial.batches[self.iteration % len(trial.batches)]
+            self.cma.tell(score(trial.objective, run(self.cma.ask(), x), y))
+            self.iteration += 1
+
+    def result(self, run: Variants, trial: Trial) -> np.ndarray:
+        if len(trial.batches) > 1:  # the best candidate is then mostly the luckiest
+            return self.cma.mean
+        finalists, (x, y) = np.stack([self.start, self.cma.mean, self.cma.best]), trial.batches[0]
+        return finalists[score(trial.objective, run(finalists, x), y).argmin()]
+
+    def record(self) -> dict[str, float]:
+        return {}
 
 
 @torch.no_grad()
 def run_cma(start: np.ndarray, run: Variants, trial: Trial, rng: np.random.Generator) -> np.ndarray:
-    """The iterations take the trial's batches in turn."""
     if not len(start):
         return start
-    search = CMAES(start, trial.sigma, rng, trial.population_size)
-
-    def losses(vectors: np.ndarray, rows: Batch) -> np.ndarray:
-        return score(trial.objective, run(vectors, rows.x), rows.y)
-
-    for batch in islice(cycle(trial.batches), trial.evaluations // trial.population_size):
-        search.tell(losses(search.ask(), batch))
-    if len(trial.batches) > 1:  # the best candidate is then mostly the luckiest
-        return search.mean
-    finalists = np.stack([start, search.mean, search.best])
-    return finalists[losses(finalists, trial.batches[0]).argmin()]
+    search = _CMASearch(start, trial, rng)
+    search.advance(run, trial, 1)
+    return search.result(run, trial)

@@ -1,16 +1,17 @@
 """The default tuner: gradient steps for the whole population at once, then CMA-ES for the champions."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from neuroevo.errors import check_range
-from neuroevo.evolve.arena import Arena, Batch
+from neuroevo.evolve.arena import Arena, Batch, sizes_of
 from neuroevo.evolve.roles import EdgeGradients, Tuned
-from neuroevo.evolve.tuners.black_box import CMATuner, Trial, better_of, run_cma, variants_of
+from neuroevo.evolve.tuners.black_box import CMATuner, Trial, better_of, run_cma, streams, variants_of
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.modules import PopulationNet
@@ -21,6 +22,11 @@ MIN_STEPS, MAX_STEPS = 30, 400
 SMALL_NET = 200  # CMA-ES tunes all the numbers of a net that has at most this many
 PROBE_ROWS, HARD_ROWS = 4096, 512
 AUGMENTED_ROWS = 3  # against the prior on weights, a row that is augmented counts as this many
+
+
+class _Trained(NamedTuple):
+    graphs: GraphBatch
+    net: PopulationNet | None  # this rank's share of them, if it has one
 
 
 @dataclass(kw_only=True)
@@ -43,29 +49,49 @@ class HybridTuner:
     def tune(
         self, graphs: GraphBatch, settled: np.ndarray, arena: Arena, progress: float, rng: np.random.Generator
     ) -> Tuned:
-        net = self._train(graphs, 1, 1 - 0.5 * progress, arena, rng)
-        return Tuned(net.graphs, _edge_gradients(net, graphs, arena, arena.lesson(PROBE_ROWS, rng)))
+        trained = self._train_shares(graphs, 1, 1 - 0.5 * progress, arena, rng)
+        return Tuned(trained.graphs, _edge_gradients(trained, arena, arena.lesson(PROBE_ROWS, rng)))
 
     def finish(self, champions: GraphBatch, arena: Arena, rng: np.random.Generator) -> GraphBatch:
-        polished = self._train(champions, self.polish, 0.5, arena, rng).graphs
+        polished = self._train_shares(champions, self.polish, 0.5, arena, rng).graphs
         champions = better_of(champions, polished, arena.verdicts)
         if not self.cma_evaluations:
             return champions
         trial = CMATuner(population_size=16, rows=PROBE_ROWS).trial(0.1, self.cma_evaluations, arena, rng)
-        tuned = GraphBatch.of(self._cma(graph, trial, arena, rng) for graph in champions)
-        return better_of(champions, tuned, arena.verdicts)
+        jobs, costs = list(zip(champions, streams(rng, len(champions)), strict=True)), sizes_of(champions)
+        tuned = arena.ranks.map(lambda job: self._cma(job[0], trial, arena, job[1]), jobs, costs.tolist())
+        return better_of(champions, GraphBatch.of(tuned), arena.verdicts)
+
+    def _train_shares(
+        self, graphs: GraphBatch, generations: int, rate_share: float, arena: Arena, rng: np.random.Generator
+    ) -> _Trained:
+        """Each rank trains its share of the members, and all draw the same minibatches."""
+        net = None
+
+        def train(share: list[int]) -> list[tuple[np.ndarray, np.ndarray]]:
+            nonlocal net
+            net = arena.compiled(graphs, np.array(share))
+            self._train(net, generations, rate_share, arena, rng)
+            own = net.graphs
+            weights = np.split(own.weight, own.edge_starts[1:-1])
+            return list(zip(weights, np.split(own.bias, own.node_starts[1:-1]), strict=True))
+
+        numbers = arena.ranks.map_shares(train, sizes_of(graphs).tolist())
+        # A rank without a share has drawn nothing.
+        rng.bit_generator.state = arena.ranks.first(lambda: rng.bit_generator.state)
+        weight, bias = map(np.concatenate, zip(*numbers, strict=True))
+        return _Trained(replace(graphs, weight=weight, bias=bias), net)
 
     @torch.enable_grad()
     def _train(
-        self, graphs: GraphBatch, generations: int, rate_share: float, arena: Arena, rng: np.random.Generator
-    ) -> PopulationNet:
+        self, net: PopulationNet, generations: int, rate_share: float, arena: Arena, rng: np.random.Generator
+    ) -> None:
         """Adam treats each number alone, so one optimiser on the summed loss trains each member apart."""
         per_pass = math.ceil(len(arena.rows) / self.batch_size)
         per_generation = self.steps or min(max(per_pass, MIN_STEPS), MAX_STEPS)
         rate = rate_share * (self.learning_rate or min(0.01, 0.1 / math.sqrt(per_generation)))
         steps, rows = generations * per_generation, len(arena.train) * AUGMENTED_ROWS**arena.augment.active
-        net = PopulationNet(graphs, arena.device)
-        is_weight = torch.as_tensor(net.schedule.order < len(graphs.weight), device=arena.device)
+        is_weight = torch.as_tensor(net.schedule.order < len(net.graphs.weight), device=arena.device)
         decay = is_weight * (self.weight_decay / rows)
         optimiser = torch.optim.Adam(net.parameters(), betas=(0.9, 0.99), fused=True)
         for step in range(steps):
@@ -75,7 +101,6 @@ class HybridTuner:
             loss = arena.goal.objective.surrogate(arena.run(net, x), y).mean(1).sum()
             net.numbers.grad = torch.autograd.grad(loss, net.numbers)[0].addcmul_(net.numbers.detach(), decay)
             optimiser.step()
-        return net
 
     def _cma(self, graph: Graph, trial: Trial, arena: Arena, rng: np.random.Generator) -> Graph:
         """All the numbers of a small net; the gain and bias of each output of a large one."""
@@ -95,32 +120,53 @@ class HybridTuner:
         return graph.with_outputs(1 + gain / 4, offset)
 
 
-def _edge_gradients(net: PopulationNet, graphs: GraphBatch, arena: Arena, probe: Batch) -> EdgeGradients:
+def _edge_gradients(trained: _Trained, arena: Arena, probe: Batch) -> EdgeGradients:
     """The gradient at a weight of 0, for any edge. The hardest rows hold nearly all of it."""
+    ranks, net, costs = arena.ranks, trained.net, sizes_of(trained.graphs).tolist()
 
     @torch.no_grad()
     def gradients(member: np.ndarray, source: np.ndarray, target: np.ndarray) -> np.ndarray:
-        objective, schedule, numbers = arena.goal.objective, net.schedule, net.numbers.detach()
-        hardness = objective.surrogate(arena.run(net, probe.x), probe.y).mean(0)
-        hard = hardness.topk(min(HARD_ROWS, len(hardness))).indices
-        values, sums = schedule.trace(numbers, probe.x[hard])
-        with torch.enable_grad():
-            outputs = values[schedule.outputs].requires_grad_()
-            shaped = outputs.view(len(graphs), graphs.n_outputs, -1).transpose(1, 2)
-            (upstream,) = torch.autograd.grad(objective.surrogate(shaped, probe.y[hard]).sum(), outputs)
-        delta = schedule.deltas(numbers, values, sums, upstream)
+        def row_losses(share: list[int]) -> list[np.ndarray]:
+            assert net is not None
+            return list(arena.goal.objective.surrogate(arena.run(net, probe.x), probe.y).cpu().numpy())
 
-        rows = schedule.row_of[graphs.joint(member, target)] - schedule.first_node
-        pairs, pair = np.unique(
-            rows * schedule.n_rows + schedule.row_of[graphs.joint(member, source)], return_inverse=True
-        )
-        offsets = starts_of(np.bincount(pairs // schedule.n_rows, minlength=len(delta)))
-        pattern = [
-            torch.as_tensor(array, device=arena.device) for array in (offsets, pairs % schedule.n_rows)
-        ]
-        # Over its standard error, or the outputs and the loudest nodes would take every edge.
-        slope = sampled_products(pattern[0], pattern[1], delta, values).abs()
-        spread = sampled_products(pattern[0], pattern[1], delta.square_(), values.square_()).sqrt()
-        return (slope / spread.clamp(min=1e-12)).cpu().numpy()[pair]
+        hardness = torch.as_tensor(np.stack(ranks.map_shares(row_losses, costs))).mean(0)
+        hard = hardness.topk(min(HARD_ROWS, len(hardness))).indices.to(arena.device)
+
+        def slopes(share: list[int]) -> list[np.ndarray]:
+            assert net is not None
+            own = np.isin(member, share)
+            local = np.searchsorted(share, member[own])
+            found = _slopes(net, arena, Batch(probe.x[hard], probe.y[hard]), local, source[own], target[own])
+            return [found[local == place] for place in range(len(share))]
+
+        result = np.empty(len(member), dtype=np.float32)
+        result[np.argsort(member, kind="stable")] = np.concatenate(ranks.map_shares(slopes, costs))
+        return result
 
     return gradients
+
+
+def _slopes(
+    net: PopulationNet, arena: Arena, rows: Batch, member: np.ndarray, source: np.ndarray, target: np.ndarray
+) -> np.ndarray:
+    if not len(member):
+        return np.zeros(0, dtype=np.float32)
+    graphs, schedule, numbers = net.graphs, net.schedule, net.numbers.detach()
+    values, sums = schedule.trace(numbers, rows.x)
+    with torch.enable_grad():
+        outputs = values[schedule.outputs].requires_grad_()
+        shaped = outputs.view(len(graphs), graphs.n_outputs, -1).transpose(1, 2)
+        (upstream,) = torch.autograd.grad(arena.goal.objective.surrogate(shaped, rows.y).sum(), outputs)
+    delta = schedule.deltas(numbers, values, sums, upstream)
+
+    readers = schedule.row_of[graphs.joint(member, target)] - schedule.first_node
+    pairs, pair = np.unique(
+        readers * schedule.n_rows + schedule.row_of[graphs.joint(member, source)], return_inverse=True
+    )
+    offsets = starts_of(np.bincount(pairs // schedule.n_rows, minlength=len(delta)))
+    pattern = [torch.as_tensor(array, device=arena.device) for array in (offsets, pairs % schedule.n_rows)]
+    # Over its standard error, or the outputs and the loudest nodes would take every edge.
+    slope = sampled_products(pattern[0], pattern[1], delta, values).abs()
+    spread = sampled_products(pattern[0], pattern[1], delta.square_(), values.square_()).sqrt()
+    return (slope / spread.clamp(min=1e-12)).cpu().numpy()[pair]
