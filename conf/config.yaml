@@ -14,6 +14,8 @@ defaults:
 # The run makes its own folder, so that it can refuse one before anything is written there.
 hydra:
   output_subdir: null
+  job:
+    name: neuroevo
   run:
     dir: .
   sweep:

@@ -41,6 +41,7 @@ OPEN_KEYS = (
     "objective.class_weights",
 )
 GROUPS = ("task", "designer", "tuner", "fallback", "experiment")
+LAUNCHER_EXTRAS = {"joblib": "joblib", "submitit_local": "submitit", "submitit_slurm": "submitit"}
 UNSWEPT_KEYS = ("data_dir", "run_dir", "task.separator")
 PATH_ARGUMENT = re.compile(r"[._](root|path|dir|directory|folder|file|filename)$")
 PATH_KEYS = ("data_dir", "run_dir", "task.path", "task.held_out", "fallback.weights", "fallback.reuse")
@@ -86,7 +87,7 @@ def quoted(arguments: Sequence[str], sweep: bool = False) -> list[str]:
             value = f"[{','.join(map(_name_or_position, texts(value)))}]"
         elif _needs_quotes(name, value, sweep):
             value = ",".join(
-                _literal(f"{Path.home()}{one[1:]}" if one.startswith("~/") else one) for one in values
+                literal(f"{Path.home()}{one[1:]}" if one.startswith("~/") else one) for one in values
             )
         result.append(f"{key}={value}" if "=" in argument else argument)
     return result
@@ -101,7 +102,7 @@ def _is_readable(value: str) -> bool:
 
 
 def _name_or_position(text: str) -> str:
-    return text if re.fullmatch(r"-?\d+", text) else _literal(text)
+    return text if re.fullmatch(r"-?\d+", text) else literal(text)
 
 
 def _needs_quotes(key: str, value: str, sweep: bool) -> bool:
@@ -141,23 +142,24 @@ def _task_option(name: str, folders: Sequence[Path]) -> str:
         raise InputError(f"{path} must start from a built-in task, as `defaults: [table, _self_]` does.")
     option = "own_" + re.sub(r"\W", "_", str(path.with_suffix("")), flags=re.ASCII)
     whole = "task" in node or "@package _global_" in path.read_text(encoding="utf-8")
-    _store.store(group="task", name=option, node=node, package="_global_" if whole else "task")
+    # Not `_store`: a launcher that runs a job in this process puts a copy in its place.
+    ConfigStore.instance().store(
+        group="task", name=option, node=node, package="_global_" if whole else "task"
+    )
     return option
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
+    """`text` as the value of an override."""
     text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
     return "'" + re.sub(r"(\\*)('|$)", lambda found: found[1] * 2 + "\\'" * bool(found[2]), text) + "'"
 
 
 def composed(overrides: Sequence[str]) -> DictConfig:
     """The config that these overrides give, for use outside the command line."""
-    return composed_as_is(quoted(overrides))
-
-
-def composed_as_is(overrides: list[str]) -> DictConfig:
+    prepared = quoted(overrides)
     with plain_errors(), initialize_config_module(CONFIG_MODULE, version_base="1.3"):
-        return compose(CONFIG_NAME, overrides)
+        return compose(CONFIG_NAME, prepared)
 
 
 def record_of(config: DictConfig) -> Any:
@@ -260,6 +262,8 @@ def _explained(error: Exception) -> str:
         return f"experiment={preset[1]} sets up its own designer and tuner. Drop it, or leave those alone."
     if isinstance(cause, MissingConfigException) and cause.options:
         group, _, name = str(cause.missing_cfg_file).rpartition("/")
+        if group == "hydra/launcher" and (extra := LAUNCHER_EXTRAS.get(name)):
+            return f"The {name} launcher is not installed. Install the extra: pip install 'neuroevo[{extra}]'"
         return f"There is no {group} {name!r}. Choose from: {', '.join(cause.options)}."
     if isinstance(cause, OverrideParseException):
         return f"Cannot read {cause.override!r}. Write settings as KEY=VALUE, and lists as KEY=[a,b]."

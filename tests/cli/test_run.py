@@ -115,36 +115,16 @@ def test_bad_input_gets_one_line_before_any_training_and_leaves_nothing(argument
     assert not list(tmp_path.glob("outputs/*"))
 
 
-def test_a_sweep_of_the_classifier_alone_with_dont_know(quick, tmp_path, capsys):
-    assert (
-        main(
-            [
-                "run",
-                "-m",
-                *quick,
-                *BRIEF,
-                "task=wdbc",
-                "seed=0,1",
-                "objective.min_margin=0.3",
-                "run_dir=sweep",
-            ]
-        )
-        == 0
-    )
+def test_the_classifier_alone_with_dont_know(quick, tmp_path, capsys):
+    assert main(["run", *quick, *BRIEF, "task=wdbc", "objective.min_margin=0.3", "run_dir=run"]) == 0
     assert "completeness" in capsys.readouterr().out
-    for job in "01":
-        report = report_in(tmp_path / "sweep" / job)
-        rows, own = pd.read_csv(tmp_path / "sweep" / job / "test_results.csv"), report["test"]["cascade"]
-        assert (
-            report["guarantee"]
-            is report["test"]["fallback"]
-            is neuroevo.load(f"sweep/{job}").fallback
-            is None
-        )
-        assert own["deferred"] == rows["prediction"].isna().sum() > 0
-        said = rows[rows["prediction"] == "malignant"]
-        assert own["rates"]["ppv"] == pytest.approx((said["target"] == "malignant").mean())
-        assert own["accuracy"] > 0.9
+    report = report_in(tmp_path / "run")
+    rows, own = pd.read_csv(tmp_path / "run" / "test_results.csv"), report["test"]["cascade"]
+    assert report["guarantee"] is report["test"]["fallback"] is neuroevo.load("run").fallback is None
+    assert own["deferred"] == rows["prediction"].isna().sum() > 0
+    said = rows[rows["prediction"] == "malignant"]
+    assert own["rates"]["ppv"] == pytest.approx((said["target"] == "malignant").mean())
+    assert own["accuracy"] > 0.9
 
 
 def test_wbc_on_the_real_data(quick, real_data, tmp_path):
@@ -225,18 +205,27 @@ def test_with_class_weights_both_arms_are_compared_by_them(quick, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("-m task=wdbc seed=0,-1 run_dir=new", "seed must"),
-        ("-m task=wdbc,wbc run_dir=new", "breast-cancer-wisconsin.data"),
-        ("-m task=wdbc seed=0,1 run_dir=.", "other files"),
         ("fallback=null", "fallback=none"),
         ("experiment=gradient_free tuner=hybrid", "its own designer and tuner"),
         ("objective.class_weights.8=2", "max_class_loss"),
     ],
 )
-def test_sweeps_and_clashing_groups_are_refused_before_anything_is_written(
-    arguments, message, tmp_path, capsys
-):
+def test_clashing_groups_are_refused_before_anything_is_written(arguments, message, tmp_path, capsys):
     (tmp_path / "mine.txt").touch()
     assert main(["run", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [
+        ("--cfg job seed=7", "seed: 7"),
+        ("seed=7 --cfg=job", "seed: 7"),
+        ("--info searchpath", "neuroevo.conf"),
+    ],
+)
+def test_hydras_flags_print_and_write_nothing(arguments, shown, tmp_path, capsys):
+    assert main(["run", *arguments.split()]) == 0
+    assert shown in capsys.readouterr().out
+    assert not list(tmp_path.iterdir())

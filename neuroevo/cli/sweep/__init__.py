@@ -1,0 +1,45 @@
+"""`neuroevo run -m`: plan the jobs, check them, hand them to a launcher, and end with their table."""
+
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+
+from neuroevo.cli.sweep.checks import check
+from neuroevo.cli.sweep.launch import launch
+from neuroevo.cli.sweep.plan import planned
+from neuroevo.cli.sweep.resources import resources_for
+from neuroevo.errors import InputError
+from neuroevo.runs import sweep_table
+
+
+def main(arguments: list[str]) -> None:
+    if "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise InputError("torchrun shares out one run, not a sweep. Drop -m, or use a hydra/launcher.")
+    plan = planned(arguments)
+    resources = resources_for(plan)
+    check(plan, here=not resources.remote)
+    plan.record()
+    try:
+        with _exit_on_sigterm():
+            launch(plan, resources)
+    finally:
+        left = sweep_table.save_and_show(plan.root, plan.jobs, Console())
+        if plan.pending:
+            print(f"To continue: neuroevo run {shlex.join(plan.arguments)}", file=sys.stderr)
+    if left:
+        raise InputError(f"{left} of {len(plan.jobs)} jobs did not finish.")
+
+
+@contextmanager
+def _exit_on_sigterm() -> Iterator[None]:
+    """Python's default would leave joblib's workers running, and no table."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
