@@ -1,7 +1,9 @@
 """The pipeline from Python, without Hydra."""
 
+import copy
 from collections.abc import Callable, Sequence
-from dataclasses import fields, is_dataclass, replace
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +16,14 @@ from neuroevo.baselines.settings import FallbackSettings
 from neuroevo.cascade.module import Cascade
 from neuroevo.data.datasets import task_from_datasets
 from neuroevo.data.labels import plain_label
+from neuroevo.data.task import Task
 from neuroevo.errors import InputError
+from neuroevo.joining import joined
 from neuroevo.progress import Progress
+from neuroevo.ranks import Ranks
 from neuroevo.runs import summary
 from neuroevo.runs.folder import claimed, write_run
-from neuroevo.settings import Settings
+from neuroevo.settings import Settings, recorded
 
 
 def fit_cascade(
@@ -36,6 +41,7 @@ def fit_cascade(
     settings: Settings | None = None,
     run_dir: str | Path | None = None,
     verbose: bool = True,
+    distributed: bool = True,
 ) -> Cascade:
     """Evolve stages in front of `fallback` or, without one, in front of a built-in network trained here.
 
@@ -47,50 +53,57 @@ def fit_cascade(
         size, max_gigabytes: the size in which PIL images are read, and the memory that the rows may take.
         settings: everything else that `neuroevo run` can set.
         run_dir: where to save the run, which the same call continues if it is interrupted.
+        distributed: under torchrun, whether all ranks make this call together. Each then gets the cascade.
 
     Returns:
         The cascade. Its `report` holds the guarantee and the test figures.
     """
-    settings = settings or Settings()
-    if max_added_error is not None:
-        settings = replace(settings, max_added_error=max_added_error)
-    names = None if classes is None else [str(plain_label(name)) for name in classes]
-    given = {"transform": transform, "classes": names, "threshold": threshold}
-    given = {name: value for name, value in given.items() if value is not None}
-    if fallback is not None:
-        custom = settings.fallback if settings.fallback.kind == "custom" else FallbackSettings(kind="custom")
-        settings = replace(settings, fallback=replace(custom, model=fallback, **given))  # type: ignore[arg-type]
-    elif given:
-        raise InputError(f"{next(iter(given))} describes your own fallback, and none was passed.")
+    with joined() if distributed else nullcontext(Ranks()) as ranks:
+        settings = settings or Settings()
+        if max_added_error is not None:
+            settings = replace(settings, max_added_error=max_added_error)
+        names = None if classes is None else [str(plain_label(name)) for name in classes]
+        settings = _with_fallback(settings, fallback, transform=transform, classes=names, threshold=threshold)
+        task = task_from_datasets(
+            train_set,
+            test_set,
+            held_out,
+            # A model with one output is usually trained on float labels.
+            kind="classification" if settings.has_fallback else None,
+            size=size,
+            max_gigabytes=max_gigabytes,
+            seed=settings.split.seed,
+        )
+        if not ranks.leads:
+            own = pipeline.assist(task, settings, ranks)
+            received: Any = ranks.first(lambda: None)
+            received.to(settings.torch_device(ranks.local_rank)).fallback = own.module
+            return received
+        cascade = _lead(task, settings, run_dir, verbose, ranks)
+        if ranks.size > 1:
+            # Without the fallback, which each rank has, and which pickle may not take.
+            ranks.first(lambda: copy.deepcopy(cascade, {id(cascade.fallback): None}).cpu())
+        return cascade
 
-    task = task_from_datasets(
-        train_set,
-        test_set,
-        held_out,
-        # A model with one output is usually trained on float labels.
-        kind="classification" if settings.has_fallback else None,
-        size=size,
-        max_gigabytes=max_gigabytes,
-        seed=settings.split.seed,
-    )
+
+def _with_fallback(settings: Settings, model: nn.Module | None, **reading: Any) -> Settings:
+    given = {name: value for name, value in reading.items() if value is not None}
+    if model is not None:
+        custom = settings.fallback if settings.fallback.kind == "custom" else FallbackSettings(kind="custom")
+        return replace(settings, fallback=replace(custom, model=model, **given))
+    if given:
+        raise InputError(f"{next(iter(given))} describes your own fallback, and none was passed.")
+    return settings
+
+
+def _lead(task: Task, settings: Settings, run_dir: str | Path | None, verbose: bool, ranks: Ranks) -> Cascade:
     progress = Progress(Console(stderr=True, quiet=not verbose))
     for note in task.notes:
         progress.say(f"Note: {note}")
     if run_dir is None:
-        result = pipeline.run(task, settings, progress)
+        result = pipeline.run(task, settings, progress, ranks=ranks)
     else:
-        with claimed(folder := Path(run_dir).expanduser(), _record(settings)) as checkpoints:
-            write_run(folder, result := pipeline.run(task, settings, progress, checkpoints))
+        with claimed(folder := Path(run_dir).expanduser(), recorded(settings)) as checkpoints:
+            write_run(folder, result := pipeline.run(task, settings, progress, checkpoints, ranks))
     summary.show(result.report, Console(quiet=not verbose))
     return result.cascade
-
-
-def _record(value: Any) -> Any:
-    """Settings as plain data, in which any other object is known by its type."""
-    if is_dataclass(value):
-        return {field.name: _record(getattr(value, field.name)) for field in fields(value)}
-    if isinstance(value, dict):
-        return {str(key): _record(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_record(item) for item in value]
-    return value if type(value) in (str, int, float, bool, type(None)) else type(value).__name__

@@ -4,26 +4,28 @@ import os
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 
 import torch.distributed as dist
 
 from neuroevo.errors import InputError
-from neuroevo.ranks import Ranks
+from neuroevo.ranks import LostRankError, Ranks
 from neuroevo.torchrun import world_size
 
 # Ranks wait while rank 0 works alone, for as long as that takes. One that dies is noticed at once.
 PATIENCE = timedelta(days=30)
 JOINING = timedelta(minutes=30)
 
+_open: list[Ranks] = []  # a process joins once, however many of its functions ask
+
 
 @contextmanager
 def joined() -> Iterator[Ranks]:
     """The ranks of this torchrun job, or this process alone. Bad input on any is raised on all."""
-    if world_size() == 1:
-        yield Ranks()
+    if _open or world_size() == 1:
+        yield _open[0] if _open else Ranks()
         return
     if ours := not dist.is_initialized():
         rank, size = int(os.environ["RANK"]), world_size()
@@ -31,13 +33,18 @@ def joined() -> Iterator[Ranks]:
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=PATIENCE)
     # A group of our own, beside any of the calling script's, and beside DDP's traffic.
     ranks = Ranks(dist.new_group(backend="gloo", timeout=PATIENCE), int(os.environ["LOCAL_RANK"]))
+    _open.append(ranks)
     try:
         yield ranks
-        ranks.gather(lambda: None)
+        with suppress(*[LostRankError] * ranks.leads):  # rank 0 has finished, whatever befell the others
+            ranks.gather(lambda: None)
+    except LostRankError:
+        raise
     except (InputError, OSError) as error:
         ranks.refuse(str(error))
         raise
     finally:
+        _open.clear()
         dist.destroy_process_group(None if ours else ranks.group)
         ranks.group = None  # this closes its connections, which wakes any rank that still waits
 

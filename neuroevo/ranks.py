@@ -105,6 +105,13 @@ class Ranks:
         work(lambda *arguments: joint(*self.first(lambda: arguments)))
         self.first(lambda: None)
 
+    def in_turn(self, work: Callable[[], Result]) -> Result:
+        """This rank's own result. Rank 0 goes first, then one on each other machine, then the rest."""
+        turn, results = 0 if self.leads else 2 if self.local_rank else 1, []
+        for now in range(3):
+            self.gather((lambda: results.append(work())) if now == turn else lambda: None)
+        return results[0]
+
     @contextmanager
     def alone(self) -> Iterator[None]:
         """Within it, this rank does all of the work that it asks for."""

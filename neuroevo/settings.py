@@ -108,14 +108,33 @@ class Settings:
     def certified(self) -> bool:
         return self.has_fallback and self.certify
 
-    def torch_device(self) -> torch.device:
+    def torch_device(self, local_rank: int = 0) -> torch.device:
+        """Under torchrun each process on a machine takes the next card."""
         cards = torch.cuda.device_count() if self.device != "cpu" and torch.cuda.is_available() else 0
         device = torch.device(("cuda" if cards else "cpu") if self.device == "auto" else self.device)
         if device.type == "cuda" and (device.index or 0) >= cards:
             raise InputError(
                 f"device={self.device}, but PyTorch finds {cards or 'no'} CUDA card(s). Use device=cpu."
             )
-        return device
+        if device.type == "cpu" or not local_rank:
+            return device
+        if (index := (device.index or 0) + local_rank) >= cards:
+            raise InputError(
+                f"Each process needs its own CUDA card, and there is no cuda:{index}. "
+                "Start fewer processes, or use device=cpu."
+            )
+        return torch.device("cuda", index)
+
+
+def recorded(value: Any) -> Any:
+    """Settings as plain data, in which any other object is known by its type."""
+    if is_dataclass(value):
+        return {field.name: recorded(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, dict):
+        return {str(key): recorded(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [recorded(item) for item in value]
+    return value if type(value) in (str, int, float, bool, type(None)) else type(value).__name__
 
 
 def _chosen(role: str, given: Any, options: dict[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import signal
 import warnings
 from collections.abc import Iterator
@@ -11,40 +12,55 @@ from typing import Any
 import numpy as np
 import pytorch_lightning as pl
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from pytorch_lightning.callbacks import LambdaCallback
-from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from pytorch_lightning.strategies import DDPStrategy
 from torch import Tensor
 from torch.optim.lr_scheduler import OneCycleLR
 
+from neuroevo.baselines.batch_norm import shared_statistics
 from neuroevo.baselines.networks import Conventional, run_batched
 from neuroevo.baselines.settings import FallbackSettings
 from neuroevo.checkpoints import Checkpoints
-from neuroevo.data.augment import Augment
+from neuroevo.data.augment import Augment, moved
 from neuroevo.data.rows import Rows
 from neuroevo.data.splits import Splits
 from neuroevo.errors import InputError
 from neuroevo.progress import Progress
+from neuroevo.ranks import LostRankError, Ranks
 from neuroevo.seeds import generator
 
 MIN_EPOCHS, MIN_STEPS = 15, 1_500
 
 
 class Epochs:
-    """Shuffled, augmented batches. Each epoch's depend only on the seed and its number."""
+    """Shuffled, augmented batches. Each epoch's depend only on the seed and its number.
 
-    def __init__(self, rows: Rows, augment: Augment, batch_size: int, seed: int) -> None:
+    A rank gets its part of each batch, which may be empty, and the size of the whole.
+    """
+
+    def __init__(self, rows: Rows, augment: Augment, batch_size: int, seed: int, ranks: Ranks) -> None:
         self.rows, self.augment, self.batch_size, self.seed = rows, augment, batch_size, seed
+        self.rank, self.parts = ranks.rank, ranks.size
         self.epoch = 0
 
     def __len__(self) -> int:
         return math.ceil(len(self.rows) / self.batch_size)
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor, int]]:
         rng = generator(self.seed, "fallback epoch", self.epoch)
         order = torch.as_tensor(rng.permutation(len(self.rows)), device=self.rows.x.device)
         for batch in order.tensor_split(len(self)):
-            yield self.augment(self.rows.x[batch], rng), self.rows.y[batch]
+            if self.parts == 1:
+                yield self.augment(self.rows.x[batch], rng), self.rows.y[batch], len(batch)
+                continue
+            part = slice(self.rank, None, self.parts)
+            x = self.rows.x[batch[part]]
+            if self.augment.active:
+                x = moved(x, self.augment.maps(len(batch), x, rng)[part])
+            yield x, self.rows.y[batch[part]], len(batch)
 
 
 class FallbackModule(pl.LightningModule):
@@ -73,16 +89,21 @@ class FallbackModule(pl.LightningModule):
     def configure_optimizers(self) -> Any:
         return {"optimizer": self.optimiser, "lr_scheduler": {"scheduler": self.schedule, "interval": "step"}}
 
-    def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
-        x, y = batch
-        return F.cross_entropy(self(x), y)
+    def training_step(self, batch: tuple[Tensor, Tensor, int]) -> Tensor:
+        x, y, whole = batch
+        if self.batches.parts == 1:
+            return F.cross_entropy(self(x), y)
+        # DDP takes the mean over ranks, whose parts may differ in size.
+        return F.cross_entropy(self(x), y, reduction="sum") * (self.batches.parts / whole)
 
-    def end_epoch(self) -> None:
+    def validation_error(self) -> float:
         scores = run_batched(self.network.eval(), self.validation.x)
         self.network.train()
         if not scores.isfinite().all():
             raise InputError("The fallback's training diverged. Lower fallback.learning_rate.")
-        error = (scores.argmax(1) != self.validation.y).double().mean().item()
+        return (scores.argmax(1) != self.validation.y).double().mean().item()
+
+    def end_epoch(self, error: float) -> None:
         self.batches.epoch += 1
         self.history.append({"part": "fallback", "step": self.batches.epoch, "validation_error": error})
 
@@ -117,41 +138,76 @@ def train_fallback(
     seed: int,
     progress: Progress,
     checkpoints: Checkpoints,
+    ranks: Ranks | None = None,
 ) -> tuple[Conventional, list[dict[str, Any]]]:
     """The network after its last epoch, trained on the training rows alone, and its history."""
+    ranks = ranks or Ranks()
     shape, device = splits.train.x.shape[1:], splits.train.x.device
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(generator(seed, "fallback weights").integers(2**62)))
         network = Conventional(settings.kind_for(len(shape)), shape, len(splits.task.classes)).to(device)
     network.fit_scaling(splits.train.x)
-    batches = Epochs(splits.train, augment, settings.batch_size, seed)
+    batches = Epochs(splits.train, augment, settings.batch_size, seed, ranks)
     epochs = settings.epochs or max(MIN_EPOCHS, math.ceil(MIN_STEPS / len(batches)))
     module = FallbackModule(network, settings, batches, splits.validation, epochs)
-    if state := checkpoints.load("fallback"):
+    if state := ranks.first(lambda: checkpoints.load("fallback")):
         module.restore(state)
 
     with progress.phase("Fallback", epochs, batches.epoch) as advance, _contained():
 
         def after_epoch(*_: object) -> None:
-            module.end_epoch()
-            checkpoints.save("fallback", module.progress())
+            module.end_epoch(ranks.first(module.validation_error))
+            ranks.first(lambda: checkpoints.save("fallback", module.progress()))
             advance(f"validation error {module.history[-1]['validation_error']:.2%}")
 
         if batches.epoch < epochs:
-            trainer = _trainer(device, epochs - batches.epoch, LambdaCallback(on_train_epoch_end=after_epoch))
-            trainer.fit(module, batches)
+            with _placement(network, device, ranks) as placement:
+                callback = LambdaCallback(on_train_epoch_end=after_epoch)
+                _trainer(device, epochs - batches.epoch, callback, placement).fit(module, batches)
+    if ranks.size > 1:  # machines may round their steps differently
+        network.load_state_dict(ranks.first(network.cpu().state_dict))
     return network.to(device).eval().requires_grad_(False), module.history
 
 
-def _trainer(device: torch.device, epochs: int, callback: pl.Callback) -> pl.Trainer:
+def _trainer(
+    device: torch.device, epochs: int, callback: pl.Callback, placement: dict[str, Any]
+) -> pl.Trainer:
     return pl.Trainer(
         accelerator=device.type,
         devices=[device.index or 0] if device.type == "cuda" else 1,
-        plugins=[LightningEnvironment()],  # or Lightning would join any Slurm or torchrun job it finds
         max_epochs=epochs,
         callbacks=[callback],
         barebones=True,
+        **placement,
     )
+
+
+class _OneDeviceEach(TorchElasticEnvironment):
+    """Each process is given only its own device, so machines may differ in how many they run."""
+
+    def local_rank(self) -> int:
+        return 0
+
+    def validate_settings(self, num_devices: int, num_nodes: int) -> None:
+        pass
+
+
+@contextmanager
+def _placement(network: Conventional, device: torch.device, ranks: Ranks) -> Iterator[dict[str, Any]]:
+    """The `Trainer`'s arguments that say which processes train."""
+    if ranks.size == 1:
+        yield {"plugins": [LightningEnvironment()]}  # or Lightning would join any job that it finds
+        return
+    group = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
+    try:
+        with shared_statistics(network, group):
+            yield {"strategy": DDPStrategy(cluster_environment=_OneDeviceEach(), process_group=group)}
+    except RuntimeError as error:
+        if re.search("Connection (closed|reset)|Broken pipe", str(error)):  # gloo's errors have no type
+            raise LostRankError from error
+        raise
+    finally:
+        dist.destroy_process_group(group)
 
 
 @contextmanager
@@ -164,6 +220,7 @@ def _contained() -> Iterator[None]:
     try:
         with warnings.catch_warnings(), torch.backends.cudnn.flags(enabled=True, deterministic=True):
             warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
+            warnings.filterwarnings("ignore", "Grad strides do not match")  # DDP, on an axis of length 1
             yield
     except SystemExit as stop:
         if isinstance(stop.__context__, KeyboardInterrupt):

@@ -3,16 +3,20 @@
 import shlex
 from pathlib import Path
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from rich.console import Console
 
 from neuroevo import pipeline
 from neuroevo.cli.config import (
+    RunConfig,
     record_of,
     settings_of,
     task_of,
 )
+from neuroevo.data.task import Task
+from neuroevo.joining import joined, kept
 from neuroevo.progress import Progress
+from neuroevo.ranks import Ranks
 from neuroevo.runs import summary
 from neuroevo.runs.folder import claimed, new_folder, write_run
 
@@ -21,19 +25,37 @@ CERTIFYING_KEYS = ("max_added_error", "max_class_loss", "confidence", "max_stage
 
 def run(config: DictConfig, overrides: list[str], arguments: list[str]) -> None:
     """`overrides` are this job's, and `arguments` the whole command's."""
-    settings, console, progress = settings_of(config), Console(), Progress(Console(stderr=True))
-    settings.torch_device()
+    with joined() as ranks:
+        settings = settings_of(config)
+        settings.torch_device(ranks.local_rank)
+        if ranks.leads:
+            _lead(config, settings, overrides, arguments, ranks)
+        else:
+            pipeline.assist(_task(config, ranks), settings, ranks)
+
+
+def _task(config: DictConfig, ranks: Ranks) -> Task:
+    """Ranks that downloaded into one folder at once would read each other's halves."""
+    keys = ("task.download", "task.dataset.download")
+    downloads = any(ranks.gather(lambda: any(OmegaConf.select(config, key) for key in keys)))
+    return ranks.in_turn(lambda: task_of(config)) if downloads else task_of(config)
+
+
+def _lead(
+    config: DictConfig, settings: RunConfig, overrides: list[str], arguments: list[str], ranks: Ranks
+) -> None:
+    console, progress = Console(), Progress(Console(stderr=True))
     if not settings.certified:
         for key in sorted({override.partition("=")[0] for override in overrides} & set(CERTIFYING_KEYS)):
             progress.say(f"Note: {key} has no effect, as this run certifies nothing.")
 
-    task = task_of(config)
+    task = _task(config, ranks)
     for note in task.notes:
         progress.say(f"Note: {note}")
-    folder = Path(settings.run_dir).expanduser() if settings.run_dir else new_folder(task.name)
+    folder = Path(settings.run_dir or kept("run_dir", str(new_folder(task.name)))).expanduser()
     try:
         with claimed(folder, record_of(config)) as checkpoints:
-            write_run(folder, result := pipeline.run(task, settings, progress, checkpoints))
+            write_run(folder, result := pipeline.run(task, settings, progress, checkpoints, ranks))
     except (KeyboardInterrupt, SystemExit, OSError):
         again = [*arguments, *([] if settings.run_dir else [f"run_dir={folder}"])]
         progress.say(f"To continue: neuroevo run {shlex.join(again)}")

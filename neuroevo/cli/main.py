@@ -1,9 +1,13 @@
 """The `neuroevo` command. It imports a subcommand only to run it, so that help is instant."""
 
+import io
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from importlib import import_module
 from importlib.metadata import version
 
+from neuroevo import torchrun
 from neuroevo.errors import InputError
 
 COMMANDS = ("run", "inspect", "predict", "measure", "export")
@@ -35,27 +39,41 @@ Evolve tiny sparse networks that answer the easy inputs, and leave the rest to a
 
 
 def main(arguments: list[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    with nullcontext() if torchrun.is_first() else redirect_stdout(io.StringIO()):
+        status, message = _command(sys.argv[1:] if arguments is None else arguments)
+    if message and torchrun.is_first():
+        print(message, file=sys.stderr)
+    return status
+
+
+def _command(arguments: list[str]) -> tuple[int, str]:
     if not arguments or {"-h", "--help"} & set(arguments):
         print(HELP, end="")
-        return 0
+        return 0, ""
     if arguments == ["--version"]:
         print(version("neuroevo"))
-        return 0
+        return 0, ""
     if "" not in sys.path:
         sys.path.append(
             ""
         )  # a console script cannot otherwise import the user's modules from the working folder
     try:
-        if arguments[0] not in COMMANDS:
-            raise InputError(
-                f"There is no command {arguments[0]!r}; the commands are: {', '.join(COMMANDS)}."
-            )
-        import_module(f"neuroevo.cli.{arguments[0]}").main(arguments[1:])
+        with _together():
+            if arguments[0] not in COMMANDS:
+                raise InputError(
+                    f"There is no command {arguments[0]!r}; the commands are: {', '.join(COMMANDS)}."
+                )
+            if arguments[0] == "run" or torchrun.is_first():  # only a run is shared
+                import_module(f"neuroevo.cli.{arguments[0]}").main(arguments[1:])
     except (InputError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 2
+        return 2, f"Error: {error}"
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return 130
-    return 0
+        return 130, "Interrupted."
+    return 0, ""
+
+
+@contextmanager
+def _together() -> Iterator[None]:
+    """Under torchrun the ranks join first of all, so that rank 0 hears of whatever another refuses."""
+    with import_module("neuroevo.joining").joined() if torchrun.world_size() > 1 else nullcontext():
+        yield

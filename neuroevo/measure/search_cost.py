@@ -15,6 +15,7 @@ class SearchCost(NamedTuple):
     seconds: float  # measured
     row_evaluations: int  # counted: pairs of a net and a row
     macs: int  # modelled
+    processes: int = 1  # that shared those seconds; the most of any sitting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,8 +43,10 @@ class Stopwatch:
     Whatever is saved through `checkpoints` saves the time too, so a kill loses only that of the lost step.
     """
 
-    def __init__(self, checkpoints: Checkpoints) -> None:
+    def __init__(self, checkpoints: Checkpoints, processes: int = 1) -> None:
         self._store, self._state = checkpoints, checkpoints.load("stopwatch") or {"seconds": 0.0}
+        before = self._state.get("processes", 1)
+        self.processes: int = before if self._state.get("stopped") else max(before, processes)
         self._start = time.perf_counter() - self._state["seconds"]
         self.checkpoints = _Noted(checkpoints.folder, checkpoints.prefix, inner=checkpoints, note=self._note)
 
@@ -54,7 +57,8 @@ class Stopwatch:
 
     def _note(self, stopped: bool = False) -> None:
         if not self._state.get("stopped"):
-            self._state = {"seconds": time.perf_counter() - self._start, "stopped": stopped}
+            seconds = time.perf_counter() - self._start
+            self._state = {"seconds": seconds, "stopped": stopped, "processes": self.processes}
             self._store.save("stopwatch", self._state)
 
 

@@ -36,7 +36,7 @@ def new_folder(name: str, parent: Path = Path("outputs")) -> Path:
 def differences(folder: Path, config: Mapping[str, Any]) -> list[str]:
     """Each setting in which `config` departs from the one that `folder` records."""
     try:
-        before, now = _flat(yaml.safe_load((folder / CONFIG).read_bytes())), _flat(config)
+        before, now = flattened(yaml.safe_load((folder / CONFIG).read_bytes())), flattened(config)
     except (yaml.YAMLError, AttributeError):
         raise InputError(f"{folder / CONFIG} is damaged. Set another run_dir.") from None
     return [
@@ -46,10 +46,12 @@ def differences(folder: Path, config: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flattened(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+        flat |= (
+            flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+        )
     return flat
 
 

@@ -66,8 +66,10 @@ def search_line(search: Figures) -> str:
         "never" if count is None else f"after {count:,} predictions"
         for count in (repaid["by_macs"], repaid["by_time"])
     )
+    shared = f" in {count} processes" if (count := search.get("processes", 1)) > 1 else ""
     return (
-        f"The search took {search['seconds']:,.0f} s. Repaid in time at batch {repaid['batch_size']}: "
+        f"The search took {search['seconds']:,.0f} s{shared}. "
+        f"Repaid in time at batch {repaid['batch_size']}: "
         f"{by_time} (measured); in MACs: {by_macs} (modelled)."
     )
 

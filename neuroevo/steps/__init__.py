@@ -1,5 +1,6 @@
 """The steps of `pipeline.py`: each takes what it needs from the run's settings to the components."""
 
+from neuroevo.steps.agreement import check_agreement
 from neuroevo.steps.checks import check
 from neuroevo.steps.cost import search_cost
 from neuroevo.steps.fallback import Fallback, get_fallback
@@ -16,6 +17,7 @@ __all__ = [
     "Pool",
     "assemble",
     "check",
+    "check_agreement",
     "combine",
     "fill_pool",
     "get_fallback",

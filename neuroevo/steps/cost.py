@@ -19,4 +19,4 @@ def search_cost(job: Job, pool: Pool, stopwatch: Stopwatch) -> SearchCost:
     if job.settings.certified:
         fallback_rows += len(job.splits.validation) + len(job.splits.calibration)
     macs += fallback_rows * pool.parts.fallback_macs
-    return SearchCost(stopwatch.stop(), pool.row_evaluations, round(macs))
+    return SearchCost(stopwatch.stop(), pool.row_evaluations, round(macs), stopwatch.processes)

@@ -1,6 +1,5 @@
 """Getting the fallback: the user's own, an earlier run's, or one trained now."""
 
-import hashlib
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -9,6 +8,7 @@ from neuroevo.baselines import custom
 from neuroevo.baselines.networks import Conventional, run_batched
 from neuroevo.errors import InputError
 from neuroevo.runs.storage import load
+from neuroevo.steps.agreement import check_same, digest_of
 from neuroevo.steps.job import Job
 
 
@@ -21,19 +21,21 @@ class Fallback(NamedTuple):
 
 def get_fallback(job: Job) -> Fallback:
     settings, train, validation = job.settings.fallback, job.splits.train, job.splits.validation
-    trained_on = _digest(train.x, train.y)
+    trained_on = digest_of(train.x, train.y)
     history: list[dict[str, Any]] = []
     module: Any = None
     if settings.kind == "custom":
         module = custom.prepare(settings, job.classes, validation.x)
     elif settings.reuse:
-        module = _reused(settings.reuse, settings.kind_for(len(job.shape)), trained_on)
+        run_dir, kind = settings.reuse, settings.kind_for(len(job.shape))
+        module = job.ranks.first(lambda: _reused(run_dir, kind, trained_on)).to(train.x.device)
     elif job.settings.has_fallback:
         from neuroevo.baselines.training import train_fallback  # Lightning takes seconds to import
 
         _pin(job, trained_on)
+        augment, seed = job.settings.augment, job.settings.seed
         module, history = train_fallback(
-            job.splits, settings, job.settings.augment, job.settings.seed, job.progress, job.checkpoints
+            job.splits, settings, augment, seed, job.progress, job.checkpoints, job.ranks
         )
         module.trained_on = trained_on
     else:
@@ -55,10 +57,10 @@ def get_fallback(job: Job) -> Fallback:
         custom.check_scores(scores, validation.y)
         # A quantised model also keeps dtypes and packed tuples there.
         weights = (one for one in module.state_dict().values() if isinstance(one, Tensor))
-        _pin(job, trained_on + _digest(*(one.dequantize() if one.is_quantized else one for one in weights)))
+        _pin(job, trained_on + digest_of(*(one.dequantize() if one.is_quantized else one for one in weights)))
     elif verdict := custom.chance_verdict(scores, validation.y):
         job.progress.say(f"Note: {verdict} Raise fallback.epochs, or bring more rows.")
-    return Fallback(module, macs, error, tuple(history))
+    return Fallback(module, *job.ranks.first(lambda: (macs, error)), tuple(history))
 
 
 def _reused(run_dir: str, kind: str, trained_on: str) -> Conventional:
@@ -79,17 +81,11 @@ def _reused(run_dir: str, kind: str, trained_on: str) -> Conventional:
 def _pin(job: Job, digest: str) -> None:
     """From here on there is progress to keep, and it is good for these rows and this fallback alone."""
     for rows in (job.splits.validation, job.splits.calibration):
-        digest += _digest(rows.x, rows.y)
+        digest += digest_of(rows.x, rows.y)
+    check_same("rows or fallback weights", digest, job.ranks)
     if not (before := job.checkpoints.load("digest")):
         job.checkpoints.save("digest", {"sha256": digest})
     elif before["sha256"] != digest:
         raise InputError("The data or the fallback has changed since this run began. Set another run_dir.")
     else:
         job.progress.say("Continuing the unfinished run.")
-
-
-def _digest(*tensors: Tensor) -> str:
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(tensor.detach().cpu().float().contiguous().numpy().data)
-    return digest.hexdigest()

@@ -16,6 +16,7 @@ from neuroevo.evolve.goal import Prices, make_goal
 from neuroevo.evolve.neat.settings import NeatSettings
 from neuroevo.nets.pooling import Pooling
 from neuroevo.progress import Progress
+from neuroevo.ranks import Ranks
 from neuroevo.settings import Settings
 
 History = list[dict[str, Any]]
@@ -28,7 +29,8 @@ class Job:
     splits: Splits
     settings: Settings
     progress: Progress = field(default_factory=Progress)
-    checkpoints: Checkpoints = field(default_factory=Checkpoints)
+    checkpoints: Checkpoints = field(default_factory=Checkpoints)  # only rank 0 has a folder
+    ranks: Ranks = field(default_factory=Ranks)
 
     @property
     def classes(self) -> tuple[str, ...]:

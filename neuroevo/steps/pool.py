@@ -35,7 +35,9 @@ def fill_pool(job: Job, fallback: Fallback) -> Pool:
     augment = settings.augment if settings.search.augment else Augment()
     if fallback.module and isinstance(settings.tuner, HybridTuner) and settings.tuner.distil:
         rng = generator(settings.seed, "lessons")
-        lessons = prepare_lessons(fallback.module, fallback.macs, splits.train.x, augment, rng, job.progress)
+        lessons = prepare_lessons(
+            fallback.module, fallback.macs, splits.train.x, augment, rng, job.progress, job.ranks
+        )
         goal = replace(goal, lessons=lessons)
 
     train, validation = job.pooled(splits.train), job.pooled(splits.validation)
@@ -43,13 +45,14 @@ def fill_pool(job: Job, fallback: Fallback) -> Pool:
     found = Searches(
         train=targets.scaled(train) if targets else train,
         validation=targets.scaled(validation) if targets else validation,
-        profile=job.profile,
+        profile=job.ranks.first(lambda: job.profile),
         goal=goal,
         designer=settings.designer,
         tuner=settings.tuner,
         settings=settings.search,
         augment=replace(augment, shift=augment.shift * train.x.shape[-1] / job.shape[-1]),
         seed=settings.seed,
+        ranks=job.ranks,
     ).run(job.progress, job.checkpoints)
     graphs = [targets.restored(graph) if targets else graph for graph in found.graphs]
     pool = [Member(f"net{rank}", graph) for rank, graph in enumerate(sorted(graphs, key=lambda g: g.macs), 1)]

@@ -1,0 +1,106 @@
+"""Evolution on MNIST: one process against two ranks, each with one thread.
+
+    python benchmarks/ranks.py DATA_DIR
+
+It times the first generations of `experiment=gradient_free` and of the default hybrid search, checkpoints
+included, and prints medians over the seeds. Loading, the fallback and the champions' finish are left out; the
+hybrid tuner learns from one view of each row, scored as its label. Two free cores give the true figure. The
+ratio of CPU times, to the busier rank, estimates it on a busy machine, but leaves out the ranks' waiting.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from common import configured, parser_for
+
+from neuroevo import steps, torchrun
+from neuroevo.checkpoints import Checkpoints
+from neuroevo.data.augment import Augment
+from neuroevo.data.splits import Splitter
+from neuroevo.evolve.search import Searches
+from neuroevo.evolve.teacher import Lessons
+from neuroevo.evolve.tuners.hybrid import HybridTuner
+from neuroevo.joining import joined
+from neuroevo.optim.cmaes import CMAES
+from neuroevo.ranks import Ranks
+
+CASES = {"gradient-free": (["experiment=gradient_free"], 4), "hybrid": ([], 2)}  # overrides, generations
+FALLBACK_MACS, FALLBACK_ERROR = 2_293_000, 0.006
+
+
+def searches_of(overrides: list[str]) -> Searches:
+    task, settings = configured(overrides)
+    splitter = Splitter(task, settings.split)
+    job = steps.Job(splitter.splits(splitter.parts(calibrate=True, test=True)), settings)
+    train, goal = job.splits.train, job.goal(FALLBACK_MACS, FALLBACK_ERROR)
+    if isinstance(settings.tuner, HybridTuner):
+        maps = settings.augment.maps(len(train), train.x, np.random.default_rng(0))
+        goal = replace(goal, lessons=Lessons(10 * torch.eye(10)[train.y][None], maps[None]))
+    return Searches(
+        train=train,
+        validation=job.splits.validation,
+        profile=job.profile,
+        goal=goal,
+        designer=settings.designer,
+        tuner=settings.tuner,
+        settings=settings.search,
+        augment=settings.augment if settings.search.augment else Augment(),
+        seed=0,
+    )
+
+
+def timed(searches: Searches, generations: int) -> tuple[float, float, float]:
+    """Wall seconds, this process's CPU seconds, and the fitness reached."""
+    evolution = searches.evolution(searches.designer, 0)
+    with tempfile.TemporaryDirectory() as folder:
+        searches.ranks.gather(lambda: None)
+        wall, cpu = time.perf_counter(), time.process_time()
+        for _ in range(generations):
+            row = evolution.step()
+            if searches.ranks.leads:
+                Checkpoints(Path(folder)).save("search", evolution.state_dict())
+        return time.perf_counter() - wall, time.process_time() - cpu, row["fitness"]
+
+
+def compare(searches: Searches, generations: int, ranks: Ranks) -> list[float]:
+    one = ranks.first(lambda: timed(searches, generations))
+    own = timed(replace(searches, ranks=ranks), generations)
+    two = ranks.gather(lambda: own)
+    busier = max(cpu for _, cpu, _ in two)
+    return [one[0], two[0][0], one[0] / two[0][0], one[1] / busier, abs(one[2] - two[0][2])]
+
+
+def main() -> None:
+    arguments = parser_for(__doc__, seeds=3).parse_args()
+    if torchrun.world_size() == 1:
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+        loopback = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", "--master-port=29517"]
+        threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+        environment = os.environ | threads | {"GLOO_SOCKET_IFNAME": "lo"}
+        sys.exit(subprocess.call([*launcher, *loopback, *sys.argv], env=environment))
+
+    CMAES([0.0], 1, np.random.default_rng(0))  # it imports cma, which takes seconds
+    with joined() as ranks:
+        for name, (overrides, generations) in CASES.items():
+            data = ["task=mnist", f"data_dir={arguments.data_dir}", "device=cpu"]
+            searches = searches_of([*data, *overrides, *arguments.set])
+            runs = [compare(replace(searches, seed=seed), generations, ranks) for seed in arguments.seeds]
+            one, two, ratio, by_cpu, _ = np.median(runs, axis=0)
+            if ranks.leads:
+                print(
+                    f"{name}, {generations} generations: {one:.1f} s in one process, {two:.1f} s in two: "
+                    f"{ratio:.2f}x ({by_cpu:.2f}x by CPU time). "
+                    f"The fitness differs by at most {max(run[-1] for run in runs):.2g}.",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()
