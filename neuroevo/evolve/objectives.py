@@ -3,6 +3,7 @@
 They alone know about classes, regression and "don't know", which is the output after the last class.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -17,6 +18,9 @@ from neuroevo.nets.margin import margin, score_of, top_two
 
 SCORINGS = ("auto", "cascade_cost", "cross_entropy", "competitive", "soft_competitive", "arithmetic")
 TEMPERATURE = 2.0  # softens a teacher's scores, so that its second choices count
+CPU_BLOCK = 2**17  # output values that are scored at once
+
+RowLosses = Callable[[Tensor, Tensor], Tensor]  # outputs and targets to [P, N]
 
 
 @dataclass(kw_only=True)
@@ -60,7 +64,7 @@ class SquaredError:
     n_outputs = 1
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return self.surrogate(outputs, targets).mean(1)
+        return _means(self.surrogate, outputs, targets)
 
     def surrogate(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self.errors(outputs, targets).square()
@@ -86,7 +90,7 @@ class CrossEntropy:
         self._weights = weights / weights.mean() if settings.class_weights else None
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return self.surrogate(outputs, targets).mean(1)
+        return _means(self.surrogate, outputs, targets)
 
     def _weighted(self, losses: Tensor, targets: Tensor) -> Tensor:
         if self._weights is None:
@@ -94,13 +98,16 @@ class CrossEntropy:
         self._weights = self._weights.to(targets.device)
         return losses * self._weights[targets]
 
+    def _weighted_means(self, losses: RowLosses, outputs: Tensor, targets: Tensor) -> Tensor:
+        return _means(lambda block, y: self._weighted(losses(block, y), y), outputs, targets)
+
     def surrogate(self, outputs: Tensor, targets: Tensor) -> Tensor:
         classes = outputs[..., : self.n_classes].transpose(1, 2)
         if targets.ndim == 2:
             taught, targets = (targets.T / TEMPERATURE).softmax(0), targets.argmax(1)
             losses = -((classes / TEMPERATURE).log_softmax(1) * (TEMPERATURE * taught)).sum(1)
         else:
-            losses = F.cross_entropy(classes, targets.expand(len(outputs), -1), reduction="none")
+            losses = -score_of(classes.log_softmax(1).transpose(1, 2), targets)
         if self.n_outputs > self.n_classes:
             # Least when "don't know" wins on just the rows whose chance of error exceeds its cost.
             best, cost = classes.detach().amax(1), self.settings.unknown_cost
@@ -121,14 +128,14 @@ class Arithmetic(CrossEntropy):
     """The summed absolute distance of the outputs, through a sigmoid, from the one-hot target."""
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return self._weighted(_distance(outputs, targets), targets).mean(1)
+        return self._weighted_means(_distance, outputs, targets)
 
 
 class Competitive(CrossEntropy):
     """The largest output is the answer, and each row costs a share of a full error."""
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return self._weighted(self.shares(outputs, targets), targets).mean(1)
+        return self._weighted_means(self.shares, outputs, targets)
 
     def shares(self, outputs: Tensor, targets: Tensor) -> Tensor:
         settings, own = self.settings, score_of(outputs, targets)
@@ -169,6 +176,14 @@ class CascadeCost(CrossEntropy):
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
         wrong = score_of(outputs, targets) < outputs[..., : self.n_classes].amax(2)
         return deferred_share(margin(outputs, self.n_classes), wrong, self.allowed)
+
+
+def _means(losses: RowLosses, outputs: Tensor, targets: Tensor) -> Tensor:
+    """`[P]`. A CPU takes a few members at a time, so that the steps between stay in its cache."""
+    if not outputs.is_cpu or outputs.numel() <= CPU_BLOCK:
+        return losses(outputs, targets).mean(1)
+    blocks = outputs.split(max(1, CPU_BLOCK // outputs[0].numel()))
+    return torch.cat([losses(block, targets).mean(1) for block in blocks])
 
 
 def _distance(outputs: Tensor, targets: Tensor) -> Tensor:

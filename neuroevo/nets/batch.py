@@ -9,7 +9,7 @@ import numpy as np
 
 from neuroevo.errors import InputError
 from neuroevo.nets.graph import Graph
-from neuroevo.nets.topology import gather_runs, reaches, starts_of
+from neuroevo.nets.topology import positions_of_runs, reaches, starts_of
 
 ARRAYS = ("source", "target", "weight", "bias", "activation")
 
@@ -63,12 +63,12 @@ class GraphBatch:
         return (self[member] for member in range(len(self)))
 
     def take(self, members: np.ndarray) -> Self:
-        edges, _ = gather_runs(self.edge_starts, members)
-        nodes, _ = gather_runs(self.node_starts, members)
+        edges, n_edges = positions_of_runs(self.edge_starts, members)
+        nodes, n_nodes = positions_of_runs(self.node_starts, members)
         return replace(
             self,
-            edge_starts=starts_of(np.diff(self.edge_starts)[members]),
-            node_starts=starts_of(np.diff(self.node_starts)[members]),
+            edge_starts=starts_of(n_edges),
+            node_starts=starts_of(n_nodes),
             source=self.source[edges],
             target=self.target[edges],
             weight=self.weight[edges],
@@ -86,7 +86,7 @@ class GraphBatch:
 
     def joint(self, member: np.ndarray, node: np.ndarray) -> np.ndarray:
         """Number the nodes of all members as one graph's, in which they share the inputs."""
-        return np.where(node < self.n_inputs, node, node + self.node_starts[member])
+        return node + (node >= self.n_inputs) * self.node_starts.take(member)
 
     @cached_property
     def joint_edges(self) -> tuple[np.ndarray, np.ndarray]:
@@ -106,7 +106,7 @@ class GraphBatch:
     @cached_property
     def macs(self) -> np.ndarray:
         """`[P]`: each member's `Graph.macs`."""
-        return np.bincount(self.edge_owner[self._live_edges], minlength=len(self))
+        return np.diff(np.searchsorted(np.flatnonzero(self._live_edges), self.edge_starts))
 
     @cached_property
     def n_inputs_read(self) -> np.ndarray:

@@ -21,7 +21,8 @@ def top_two(scores: Tensor) -> tuple[Tensor, Tensor]:
 
 def score_of(outputs: Tensor, labels: Tensor) -> Tensor:
     """`[P, N, outputs]` and `[N]` to `[P, N]`: each row's output for its own class."""
-    return outputs.transpose(1, 2).gather(1, labels.expand(len(outputs), 1, -1))[:, 0]
+    places = torch.arange(len(labels), device=labels.device).add_(labels, alpha=len(labels))
+    return outputs.transpose(1, 2).flatten(1).index_select(1, places)  # several times as fast as gather
 
 
 def margin(outputs: Tensor, n_classes: int) -> Tensor:

@@ -23,6 +23,7 @@ warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)"
 # On a CPU the population runs in parts of about this many nodes, one after another in the same memory, and a
 # depth in slabs. So values and sums stay in the cache and need no fresh pages.
 CPU_PART, CPU_SLAB = 2048, 1024
+FRESH_BYTES = 2**25  # from this size on, malloc asks the system for new pages every time
 
 
 def tile_size(n_rows: int, device: torch.device) -> int:
@@ -166,7 +167,7 @@ class Schedule:
         if len(self._parts) == 1 and 0 < n <= tile:
             part, values = self._parts[0], numbers.new_empty(height, n)
             return part.run(numbers, values, _loaded(values, part.sizes, x))
-        outputs, memory = numbers.new_empty(len(self._outputs), n), numbers.new_empty(height * min(tile, n))
+        outputs, memory = _result(numbers, len(self._outputs), n), numbers.new_empty(height * min(tile, n))
         for start in range(0, n, tile):
             rows = x[start : start + tile]
             values = memory[: height * len(rows)].view(height, len(rows))
@@ -268,6 +269,13 @@ def sampled_products(offsets: Tensor, columns: Tensor, left: Tensor, right: Tens
         offsets, columns, left.new_zeros(len(columns)), (len(left), len(right)), check_invariants=False
     )
     return torch.sparse.sampled_addmm(pattern, left, right.T, beta=0).values()
+
+
+def _result(like: Tensor, height: int, width: int) -> Tensor:
+    """An empty matrix. NumPy asks for huge pages, so a large one is quicker to fill than torch's."""
+    if not like.is_cpu or height * width * like.itemsize < FRESH_BYTES:
+        return like.new_empty(height, width)
+    return torch.from_numpy(np.empty((height, width * like.itemsize), dtype=np.uint8)).view(like.dtype)
 
 
 def _loaded(values: Tensor, sizes: list[int], x: Tensor) -> Iterator[Tensor]:

@@ -12,19 +12,20 @@ def depths(source: np.ndarray, target: np.ndarray, n_nodes: int) -> np.ndarray:
         waiting = np.zeros(n_nodes, dtype=bool)
         waiting[target] = True
         depth += waiting
-        blocked = waiting[source]
-        if blocked.all():
+        blocked = np.flatnonzero(waiting.take(source))
+        if len(blocked) == len(source):
             raise InputError("The edges form a cycle; a graph must be acyclic.")
-        source, target = source[blocked], target[blocked]
+        source, target = source.take(blocked), target.take(blocked)
     return depth
 
 
 def reaches(source: np.ndarray, target: np.ndarray, goal: np.ndarray) -> np.ndarray:
     """Which nodes have a path to one that the mask `goal` marks, those included."""
     reached = goal.copy()
-    while (arriving := reached[target]).any():
-        reached[source[arriving]] = True
-        source, target = source[~arriving], target[~arriving]
+    while (arriving := reached.take(target)).any():
+        reached[source.compress(arriving)] = True
+        left = np.flatnonzero(~arriving)
+        source, target = source.take(left), target.take(left)
     return reached
 
 
@@ -45,8 +46,9 @@ def starts_of(counts: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
 
 
-def gather_runs(starts: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The positions of the `chosen` runs, end to end, and for each position which choice it came from."""
+def positions_of_runs(starts: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of the `chosen` runs, end to end, and the length of each."""
     counts = starts[chosen + 1] - starts[chosen]
-    choice = np.repeat(np.arange(len(chosen)), counts)
-    return np.arange(len(choice)) + (starts[chosen] - starts_of(counts)[:-1])[choice], choice
+    positions = np.repeat(starts[chosen] - starts_of(counts)[:-1], counts)
+    positions += np.arange(len(positions))
+    return positions, counts

@@ -13,7 +13,7 @@ from neuroevo.evolve.neat.designer import Neat
 from neuroevo.evolve.neat.genomes import Genomes, edges_of, innovation, merge, nodes_of, number_of
 from neuroevo.evolve.neat.phases import Phases
 from neuroevo.evolve.neat.settings import NeatSettings
-from neuroevo.evolve.neat.species import Species, allot, distances
+from neuroevo.evolve.neat.species import Distances, Species, allot
 from neuroevo.evolve.roles import Brief
 from neuroevo.nets.topology import depths
 
@@ -32,6 +32,10 @@ def genome(genes):
     edges = merge(edges_of(np.zeros_like(source), source, target, np.array(list(genes.values()))))
     nodes = np.union1d([4, 5], np.r_[source, target][np.r_[source, target] > 5])
     return Genomes(4, 2, 1, edges, nodes_of(np.zeros_like(nodes), nodes, 0))
+
+
+def distances(genomes, other, settings):
+    return Distances(genomes, settings).to(other)
 
 
 def genes_of(genomes):
@@ -125,6 +129,26 @@ def test_distance_by_hand():
 def test_genomes_that_share_no_gene_are_a_finite_distance_apart(first, expected):
     one, other = genome(first), genome({(1, 5): 1})
     assert distances(one, other, NeatSettings()) == distances(other, one, NeatSettings()) == expected
+
+
+def test_each_genome_joins_the_first_species_whose_founder_is_near():
+    designer, rng = neat(60, phased=False, **BUSY), np.random.default_rng(0)
+    for _ in range(8):
+        designer.tell(designer.ask(), rng.random(60))
+    genomes, settings = designer.genomes, NeatSettings(compatibility=0.5, species=0)
+
+    def distance(one, other):
+        shared = one.keys() & other.keys()
+        gap = sum(abs(one[edge] - other[edge]) for edge in shared) / max(len(shared), 1)
+        return len(one.keys() ^ other.keys()) / max(len(one), len(other), 1) + 0.4 * gap
+
+    founders, expected = [], []
+    for genes in (genes_of(genomes.take(np.array([member]))) for member in range(60)):
+        near = [distance(genes, founder) <= 0.5 for founder in founders]
+        expected.append(near.index(True) if any(near) else len(founders))
+        founders += [] if any(near) else [genes]
+    assert 5 < len(founders) < 55
+    assert Species(settings).update(genomes, np.arange(60.0)).tolist() == expected
 
 
 def test_sharing_allots_by_mean_fitness_not_by_head_count():

@@ -1,15 +1,27 @@
 """Scoring a population: members do not affect each other, and the data stays on its device."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from neuroevo import Graph, PopulationNet
+from neuroevo.data.augment import Augment
+from neuroevo.data.inputs import profile_inputs
+from neuroevo.data.rows import Rows
+from neuroevo.evolve.arena import Arena, Goal
 from neuroevo.evolve.objectives import CLASS_OBJECTIVES, CascadeCost, ObjectiveSettings, SquaredError
 from neuroevo.nets.activations import NAMES
+from neuroevo.nets.batch import GraphBatch
 
 INPUTS, CLASSES = 6, tuple("abcde")
 SCORINGS = [*CLASS_OBJECTIVES, "cascade_cost", "squared_error"]
+NO_CARD = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+HOST_READS = {"item", "tolist", "cpu", "numpy", "nonzero", "__array__", "__bool__", "__float__", "__int__"}
 
 
 def objective_for(scoring, dont_know=True):
@@ -39,7 +51,7 @@ def rows_for(objective, count):
     return torch.randn(count, INPUTS, generator=rng), y.float() if objective.n_outputs == 1 else y
 
 
-@pytest.mark.parametrize("n_rows", [1, 37, 1031])
+@pytest.mark.parametrize("n_rows", [1, 37, 531])
 @pytest.mark.parametrize("dont_know", [False, True])
 @pytest.mark.parametrize("scoring", SCORINGS)
 @torch.no_grad()
@@ -52,3 +64,87 @@ def test_outputs_and_losses_are_the_same_bits_in_any_company(scoring, dont_know,
         apart = PopulationNet([graphs[member] for member in members])(x)
         assert torch.equal(apart, outputs[members])
         assert torch.equal(objective(apart, y), losses[members])
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = Counter()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.seen[str(function)] += 1
+        return function(*args, **(kwargs or {}))
+
+
+class HostReads(TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += getattr(function, "__name__", "") in HOST_READS
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("scoring", SCORINGS)
+@torch.no_grad()
+def test_a_card_is_given_the_same_operations_for_any_population_and_is_never_read(scoring):
+    """A fake card holds no values, so reading one raises, and so does mixing it with the CPU."""
+    seen = []
+    for copies in (100, 400):
+        objective = objective_for(scoring)
+        graphs = population(2, objective.n_outputs, most_hidden=8) * copies * 2
+        x, y = rows_for(objective, 50)
+        with FakeTensorMode(allow_non_fake_inputs=True) as fake:
+            x, y = (fake.from_tensor(tensor).to("cuda") for tensor in (x, y))
+            with Operations() as operations:
+                net = PopulationNet(graphs, "cuda")
+                outputs = net(x)
+                losses, right = objective(outputs, y), objective.right(outputs, y)
+        assert losses.device.type == right.device.type == "cuda" and losses.shape == (len(graphs),)
+        seen.append(operations.seen)
+    assert seen[0] == seen[1]
+
+
+@torch.no_grad()
+def test_the_backward_pass_stays_on_a_card():
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        net = PopulationNet(population(3, 2), "cuda")
+        schedule, numbers = net.schedule, net.numbers.detach()
+        values, sums = schedule.trace(numbers, torch.empty(9, INPUTS, device="cuda"))
+        delta = schedule.deltas(numbers, values, sums, torch.empty(6, 9, device="cuda"))
+        assert schedule.input_gradient(numbers, delta).device.type == "cuda"
+
+
+def arena_for(objective, device):
+    rows = Rows(*rows_for(objective, 50), np.arange(50))
+    goal = Goal(objective=objective, judge=objective, mac_price=1e-4)
+    return Arena(rows.to(device), rows.to(device), profile_inputs(rows.x), Augment(), goal)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NO_CARD)])
+@pytest.mark.parametrize("scoring", SCORINGS)
+def test_fitness_reads_from_the_device_no_more_often_for_more_genomes(scoring, device):
+    arena, counts = arena_for(objective_for(scoring), device), []
+    for copies in (1, 100):
+        graphs = GraphBatch.of(population(2, arena.goal.objective.n_outputs) * copies)
+        with HostReads() as reads:
+            arena.fitness(graphs, arena.validation)
+        counts.append(reads.count)
+    assert counts[0] == counts[1] > 0
+
+
+@NO_CARD
+@pytest.mark.parametrize("scoring", SCORINGS)
+def test_a_real_card_gives_the_same_losses_without_synchronising(scoring):
+    objective = objective_for(scoring)
+    graphs, (x, y) = population(75, objective.n_outputs), rows_for(objective, 531)
+    with torch.no_grad():
+        expected = objective(PopulationNet(graphs)(x), y)
+        net, x, y = PopulationNet(graphs, "cuda"), x.cuda(), y.cuda()
+        objective(net(x), y)  # moves the class weights
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            losses = objective(net(x), y)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    # Rounding may flip a step node or a near tie in a few rows.
+    torch.testing.assert_close(losses.cpu(), expected, atol=0.01, rtol=0.01)

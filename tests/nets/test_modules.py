@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from neuroevo import Graph, InputError, PopulationNet, SparseNet
 from neuroevo.nets.activations import NAMES
 from neuroevo.nets.batch import GraphBatch
+from neuroevo.nets.topology import stable_order
 
 FORMULAS = {
     "identity": lambda z: z,
@@ -178,3 +179,27 @@ def test_bad_edges_are_named(arguments, message):
 def test_a_wrong_width_is_named():
     with pytest.raises(InputError, match=r"\[N, 2\], not \[4, 3\]"):
         SparseNet(Graph.from_edges(2, 1, [0], [2], [1.0]))(torch.zeros(4, 3))
+
+
+def test_parts_slabs_and_a_large_result_change_no_output_or_gradient(monkeypatch):
+    rng = np.random.default_rng(0)
+    graphs = [random_graph(rng, 3, 2) for _ in range(12)]
+    x = torch.tensor(rng.normal(size=(1100, 3)), dtype=torch.float32)
+    for name, value in (("CPU_PART", 16), ("CPU_SLAB", 3), ("FRESH_BYTES", 1)):
+        monkeypatch.setattr(f"neuroevo.nets.schedule.{name}", value)
+    net = PopulationNet(graphs).double()
+    outputs = net(x.double())
+    outputs.square().mean().backward()
+
+    numbers = [[torch.tensor(a).double().requires_grad_() for a in (g.weight, g.bias)] for g in graphs]
+    expected = torch.stack([interpret(g, x.double(), *own) for g, own in zip(graphs, numbers, strict=True)])
+    weights, biases = zip(*numbers, strict=True)
+    slopes = torch.autograd.grad(expected.square().mean(), [*weights, *biases], materialize_grads=True)
+    torch.testing.assert_close(outputs, expected)
+    np.testing.assert_allclose(np.concatenate(net.split(net.numbers.grad)), torch.cat(slopes), atol=1e-6)
+
+
+@pytest.mark.parametrize("largest", [0, 5, 2**62])
+def test_stable_order_is_numpys_stable_argsort(largest):
+    keys = np.random.default_rng(0).choice([0, largest // 2, largest], 100)
+    assert stable_order(keys).tolist() == np.argsort(keys, kind="stable").tolist()

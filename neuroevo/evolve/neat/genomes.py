@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 
 from neuroevo.nets.batch import GraphBatch
-from neuroevo.nets.topology import gather_runs, starts_of
+from neuroevo.nets.topology import positions_of_runs, stable_order, starts_of
 
 NUMBER_BITS = 44
 
@@ -62,13 +62,26 @@ def nodes_of(genome: np.ndarray, number: np.ndarray, activation: int | np.ndarra
 
 
 def pick(table: Table, rows: np.ndarray) -> Table:
-    return type(table)(*(column[rows] for column in table))
+    """`rows` are positions or a mask."""
+    rows = np.flatnonzero(rows) if rows.dtype == bool else rows
+    return type(table)(*(column.take(rows) for column in table))
 
 
 def merge(first: Table, *others: Table) -> Table:
     """One sorted table; of genes with one key, the earliest stays."""
     joined = type(first)(*(np.concatenate(columns) for columns in zip(first, *others, strict=True)))
-    return pick(joined, np.unique(joined.key, return_index=True)[1])
+    order = np.argsort(joined.key, kind="stable")
+    return pick(joined, order[np.diff(joined.key.take(order), prepend=-1) > 0])
+
+
+def distinct(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique(numbers, return_inverse=True)`, by a quicker sort."""
+    order = stable_order(numbers)
+    ordered = numbers.take(order)
+    firsts = np.flatnonzero(np.diff(ordered, prepend=-1) > 0)
+    inverse = np.empty_like(order)
+    inverse[order] = np.repeat(np.arange(len(firsts)), np.diff(firsts, append=len(order)))
+    return ordered[firsts], inverse
 
 
 def find(ordered: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -76,7 +89,7 @@ def find(ordered: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarra
     if not len(ordered):
         return np.zeros(len(wanted), dtype=np.int64), np.zeros(len(wanted), dtype=bool)
     place = np.minimum(np.searchsorted(ordered, wanted), len(ordered) - 1)
-    return place, ordered[place] == wanted
+    return place, ordered.take(place) == wanted
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,13 +110,13 @@ class Genomes:
 
     @cached_property
     def edge_starts(self) -> np.ndarray:
-        return np.searchsorted(self.edge_owner, np.arange(self.size + 1))
+        return np.searchsorted(self.edges.key, np.arange(self.size + 1) << NUMBER_BITS)
 
     @cached_property
     def node_starts(self) -> np.ndarray:
-        return np.searchsorted(self.node_owner, np.arange(self.size + 1))
+        return np.searchsorted(self.nodes.key, np.arange(self.size + 1) << NUMBER_BITS)
 
-    @property
+    @cached_property
     def n_edges(self) -> np.ndarray:
         return np.diff(self.edge_starts)
 
@@ -118,11 +131,23 @@ class Genomes:
 
     def take(self, members: np.ndarray) -> Self:
         def taken(table: Table, starts: np.ndarray) -> Table:
-            rows, genome = gather_runs(starts, members)
-            return pick(table, rows)._replace(key=key_of(genome, number_of(table.key[rows])))
+            rows, counts = positions_of_runs(starts, members)
+            picked = pick(table, rows)
+            moved = np.repeat((np.arange(len(members)) - members) << NUMBER_BITS, counts)
+            return picked._replace(key=picked.key + moved)
 
         edges, nodes = taken(self.edges, self.edge_starts), taken(self.nodes, self.node_starts)
         return replace(self, size=len(members), edges=edges, nodes=nodes)
+
+    def member(self, genome: int) -> Self:
+        """`take` for one genome, whose columns are views."""
+
+        def cut(table: Table, starts: np.ndarray) -> Table:
+            key, *others = (column[starts[genome] : starts[genome + 1]] for column in table)
+            return type(table)(number_of(key), *others)
+
+        edges, nodes = cut(self.edges, self.edge_starts), cut(self.nodes, self.node_starts)
+        return replace(self, size=1, edges=edges, nodes=nodes)
 
     def followed_by(self, other: Self) -> Self:
         shift = self.size << NUMBER_BITS
@@ -133,21 +158,22 @@ class Genomes:
     def local(self, genome: np.ndarray, node: np.ndarray) -> np.ndarray:
         """Each node's number in its genome's graph, or -1 where the genome lacks it."""
         local, own = node.copy(), np.flatnonzero(node >= self.n_inputs + self.n_outputs)
-        place, found = find(self.nodes.key, key_of(genome[own], node[own]))
-        local[own] = np.where(found, self.n_inputs + place - self.node_starts[genome[own]], -1)
+        genome = genome.take(own)
+        place, found = find(self.nodes.key, key_of(genome, node.take(own)))
+        local[own] = np.where(found, self.n_inputs + place - self.node_starts.take(genome), -1)
         return local
 
     def graphs(self) -> GraphBatch:
-        edges = pick(self.edges, self.edges.enabled)
-        owner = genome_of(edges.key)
+        rows = np.flatnonzero(self.edges.enabled)
+        owner = self.edge_owner.take(rows)
         return GraphBatch(
             self.n_inputs,
             self.n_outputs,
-            starts_of(np.bincount(owner, minlength=self.size)),
+            np.searchsorted(rows, self.edge_starts),
             self.node_starts,
-            self.local(owner, edges.source),
-            self.local(owner, edges.target),
-            edges.weight,
+            self.local(owner, self.edges.source.take(rows)),
+            self.local(owner, self.edges.target.take(rows)),
+            self.edges.weight.take(rows),
             self.nodes.bias,
             self.nodes.activation,
         )
@@ -172,7 +198,8 @@ class Genomes:
 
 def lowest(owner: np.ndarray, priority: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The positions of the `counts[g]` candidates of lowest priority that each genome g owns."""
-    wanted = np.flatnonzero(counts[owner] > 0)
-    order = wanted[np.lexsort((priority[wanted], owner[wanted]))]
-    rank = np.arange(len(order)) - np.searchsorted(owner[order], owner[order])
-    return order[rank < counts[owner[order]]]
+    wanted = np.flatnonzero((counts > 0).take(owner))
+    by_priority = wanted[np.argsort(priority[wanted], kind="stable")]
+    order = by_priority[stable_order(owner[by_priority])]
+    ends = starts_of(np.bincount(owner[order], minlength=len(counts)))[:-1] + counts
+    return order[np.arange(len(order)) < ends[owner[order]]]

@@ -92,7 +92,7 @@ class Growth:
     def split_edges(self, genomes: Genomes, counts: np.ndarray) -> Genomes:
         """Disable an edge, and lead it through a new node: weight 1 in, the old weight out."""
         edges, layer = genomes.edges, self.registry.layer
-        room = np.flatnonzero(edges.enabled & (layer[edges.target] - layer[edges.source] > 1))
+        room = np.flatnonzero(edges.enabled & (layer.take(edges.target) - layer.take(edges.source) > 1))
         split = room[lowest(genomes.edge_owner[room], self.rng.random(len(room)), counts)]
         node = self.registry.between(edges.source[split], edges.target[split], self.rng)
         fresh = ~find(genomes.nodes.key, key_of(genomes.edge_owner[split], node))[1]
@@ -109,6 +109,8 @@ class Growth:
 
     def sprout_nodes(self, genomes: Genomes, counts: np.ndarray) -> Genomes:
         """New nodes with a patch of sources, whose outgoing weights start at 0 for a tuner to fit."""
+        if not counts.any():
+            return genomes
         rng, registry = self.rng, self.registry
         owner = np.repeat(np.arange(genomes.size), counts * CANDIDATES)
         source, target = self._some_edge(genomes, owner)[0], self._some_edge(genomes, owner)[1]

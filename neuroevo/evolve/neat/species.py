@@ -4,25 +4,44 @@ from typing import Any
 
 import numpy as np
 
-from neuroevo.evolve.neat.genomes import Genomes, find, number_of
+from neuroevo.evolve.neat.genomes import Genomes, distinct, find, key_of, number_of
 from neuroevo.evolve.neat.settings import NeatSettings
 
 
-def distances(genomes: Genomes, other: Genomes, settings: NeatSettings) -> np.ndarray:
-    """`[P]`: from each genome to the single genome `other`."""
-    own, theirs, owner = number_of(genomes.edges.key), other.edges.key, genomes.edge_owner
-    place, matches = find(theirs, own)
-    shared = np.bincount(owner[matches], minlength=genomes.size)
-    gaps = np.abs(genomes.edges.weight[matches] - other.edges.weight[place[matches]])
-    difference = np.bincount(owner[matches], gaps, genomes.size) / np.maximum(shared, 1)
+class Distances:
+    """From each of some genomes to any other. Their genes are indexed once, so that matching is a look-up."""
 
-    newest = np.where(genomes.n_edges > 0, np.append(own, -1)[genomes.edge_starts[1:] - 1], -1)
-    excess = np.bincount(owner[own > theirs.max(initial=-1)], minlength=genomes.size)
-    excess += len(theirs) - np.searchsorted(theirs, newest, side="right")
-    disjoint = genomes.n_edges + len(theirs) - 2 * shared - excess
-    larger = np.maximum(genomes.n_edges, max(len(theirs), 1))
-    unshared = (settings.excess_weight * excess + settings.disjoint_weight * disjoint) / larger
-    return unshared + settings.difference_weight * difference
+    def __init__(self, genomes: Genomes, settings: NeatSettings) -> None:
+        self.genomes, self.settings = genomes, settings
+        own = number_of(genomes.edges.key)
+        self._numbers, self._gene = distinct(own)
+        self._filled = np.flatnonzero(genomes.n_edges)
+        self._newest = np.full(genomes.size, -1)
+        self._newest[self._filled] = own[genomes.edge_starts[self._filled + 1] - 1]
+
+    def to(self, other: Genomes) -> np.ndarray:
+        """`[P]`; `other` is a single genome."""
+        genomes, settings, theirs = self.genomes, self.settings, other.edges.key
+        place, known = find(self._numbers, theirs)
+        has, weight = np.zeros(len(self._numbers), dtype=bool), np.zeros(len(self._numbers), dtype=np.float32)
+        has[place[known]], weight[place[known]] = True, other.edges.weight[known]
+        matches = has.take(self._gene)
+        gaps = np.abs(genomes.edges.weight - weight.take(self._gene)) * matches
+        shared = self._totals(matches, np.int32)
+        difference = self._totals(gaps, np.float64) / np.maximum(shared, 1)
+
+        past_theirs = key_of(np.arange(genomes.size), theirs.max(initial=-1) + 1)
+        excess = genomes.edge_starts[1:] - np.searchsorted(genomes.edges.key, past_theirs)
+        excess += len(theirs) - np.searchsorted(theirs, self._newest, side="right")
+        disjoint = genomes.n_edges + len(theirs) - 2 * shared - excess
+        larger = np.maximum(genomes.n_edges, max(len(theirs), 1))
+        unshared = (settings.excess_weight * excess + settings.disjoint_weight * disjoint) / larger
+        return unshared + settings.difference_weight * difference
+
+    def _totals(self, values: np.ndarray, dtype: type) -> np.ndarray:
+        totals: np.ndarray = np.zeros(self.genomes.size, dtype=dtype)
+        totals[self._filled] = np.add.reduceat(values, self.genomes.edge_starts[self._filled], dtype=dtype)
+        return totals
 
 
 def allot(shares: np.ndarray, total: int) -> np.ndarray:
@@ -46,13 +65,16 @@ class Species:
     def update(self, ranked: Genomes, losses: np.ndarray) -> np.ndarray:
         """Sort genomes, given best first, into species; each joins the first within the threshold."""
         species, count = np.full(ranked.size, -1), 0
+        indexed, distances = np.arange(ranked.size), Distances(ranked, self.settings)
         while len(left := np.flatnonzero(species < 0)):
+            if 4 * len(left) < len(indexed):
+                indexed, distances = left, Distances(ranked.take(left), self.settings)
             if self.representatives and count < self.representatives.size:
-                representative = self.representatives.take(np.array([count]))
+                representative = self.representatives.member(count)
             else:
-                representative, species[left[0]] = ranked.take(left[:1]), count
-            near = distances(ranked.take(left), representative, self.settings) <= self.threshold
-            species[left[near]] = count
+                representative, species[left[0]] = ranked.member(left[0]), count
+            near = distances.to(representative) <= self.threshold
+            species[indexed[near & (species[indexed] < 0)]] = count
             count += 1
 
         alive, leaders, species = np.unique(species, return_index=True, return_inverse=True)

@@ -10,16 +10,20 @@ from neuroevo.evolve.neat.genomes import Genomes, Table, find, genome_of, key_of
 def crossover(fitter: Genomes, other: Genomes, tied: np.ndarray, rng: np.random.Generator) -> Genomes:
     """Matching genes from either parent at random; the rest from the fitter one, or from both if `tied`."""
 
-    def crossed(own: Table, theirs: Table) -> Table:
+    def crossed(own: Table, theirs: Table, *varying: str) -> Table:
         place, matches = find(own.key, theirs.key)
         donated = np.flatnonzero(matches & (rng.random(len(matches)) < 0.5))
-        child = type(own)(*(column.copy() for column in own))
-        for column, their_column in zip(child, theirs, strict=True):
-            column[place[donated]] = their_column[donated]
-        extra = ~matches & tied[genome_of(theirs.key)]
+        place, alleles = place.take(donated), {name: getattr(own, name).copy() for name in varying}
+        for name, column in alleles.items():
+            column[place] = getattr(theirs, name).take(donated)
+        child = own._replace(**alleles)
+        if not tied.any():
+            return child
+        extra = ~matches & tied.take(genome_of(theirs.key))
         return merge(child, pick(theirs, extra)) if extra.any() else child
 
-    return replace(fitter, edges=crossed(fitter.edges, other.edges), nodes=crossed(fitter.nodes, other.nodes))
+    edges = crossed(fitter.edges, other.edges, "weight", "enabled")
+    return replace(fitter, edges=edges, nodes=crossed(fitter.nodes, other.nodes, "bias", "activation"))
 
 
 def delete_edges(genomes: Genomes, counts: np.ndarray, weakest: bool, rng: np.random.Generator) -> Genomes:
