@@ -15,8 +15,10 @@ from rich.console import Console
 
 from neuroevo import pipeline
 from neuroevo.cli.main import main
+from neuroevo.cli.run import main as run_command
 from neuroevo.cli.sweep.plan import planned
 from neuroevo.cli.sweep.resources import resources_for
+from neuroevo.errors import InputError
 from neuroevo.runs import sweep_table
 from neuroevo.runs.sweep_folder import SweepJob
 
@@ -242,11 +244,11 @@ def test_a_missing_launcher_names_its_extra(launcher, extra, monkeypatch, capsys
     assert f"pip install 'neuroevo[{extra}]'" in capsys.readouterr().err
 
 
-def test_torchrun_is_refused(monkeypatch, capsys):
+def test_torchrun_is_refused(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
-    assert sweep("seed=0,1") == 2
-    assert "Drop -m" in capsys.readouterr().err
+    with pytest.raises(InputError, match="Drop -m"):
+        run_command(["-m", "seed=0,1"])  # below the entry point, which would wait for the other rank
 
 
 def test_the_widest_table_fits_80_columns_and_users_text_stays_text(capsys):

@@ -1,6 +1,5 @@
 """`neuroevo run -m`: plan the jobs, check them, hand them to a launcher, and end with their table."""
 
-import os
 import shlex
 import signal
 import sys
@@ -9,6 +8,7 @@ from contextlib import contextmanager
 
 from rich.console import Console
 
+from neuroevo import torchrun
 from neuroevo.cli.sweep.checks import check
 from neuroevo.cli.sweep.launch import launch
 from neuroevo.cli.sweep.plan import planned
@@ -18,7 +18,7 @@ from neuroevo.runs import sweep_table
 
 
 def main(arguments: list[str]) -> None:
-    if "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+    if torchrun.world_size() > 1:
         raise InputError("torchrun shares out one run, not a sweep. Drop -m, or use a hydra/launcher.")
     plan = planned(arguments)
     resources = resources_for(plan)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
+from hydra import initialize_config_module
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
@@ -13,8 +14,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from neuroevo.checkpoints import write_whole
-from neuroevo.cli.config import literal, plain_errors, quoted
+from neuroevo.cli.config import CONFIG_MODULE, CONFIG_NAME, literal, plain_errors, quoted
 from neuroevo.cli.flags import SEARCH_FLAGS, means_sweep, separated, through_hydra
+from neuroevo.cli.launchers import set_launcher_defaults
 from neuroevo.errors import InputError
 from neuroevo.runs.folder import new_folder
 from neuroevo.runs.sweep_folder import LOGS, SWEEP_RECORD, SweepJob
@@ -82,6 +84,10 @@ def planned(arguments: list[str]) -> Plan:
 
 def _loader(flags: list[str]) -> tuple[ConfigLoader, str | None]:
     """Hydra's config loader as these flags set it up, and the name of the primary config."""
+    if not flags:
+        set_launcher_defaults()
+        with initialize_config_module(CONFIG_MODULE, version_base="1.3"):
+            return GlobalHydra.instance().config_loader(), CONFIG_NAME
     found = []
 
     def keep(_: DictConfig) -> None:
