@@ -69,7 +69,10 @@ ACTIVATIONS = (
     Activation("exp", lambda z, out: torch.clamp(z, max=1, out=out).exp_(), _slope(lambda z, a: a * (z < 1))),
 )
 NAMES = tuple(activation.name for activation in ACTIVATIONS)
-IDENTITY = NAMES.index("identity")
+IDENTITY, SIGMOID = NAMES.index("identity"), NAMES.index("sigmoid")
+# A net without neighbours takes torch's own sigmoid, since on a single row each call counts.
+KERNELS = (*ACTIVATIONS, ACTIVATIONS[SIGMOID]._replace(apply=lambda z, out: torch.sigmoid(z, out=out)))
+LONE_SIGMOID = len(ACTIVATIONS)
 
 
 def code_of(name: str) -> int:

@@ -49,20 +49,22 @@ class PopulationNet(nn.Module):
     """Different topologies in one pass: `[N, inputs]` to `[P, N, outputs]`.
 
     Its one parameter, `numbers`, holds every weight and bias in the order of execution.
-    Images may come unflattened.
+    Images may come unflattened. On a CPU a member's outputs do not depend on the others, to the last bit.
     """
+
+    _alone = False
 
     def __init__(self, graphs: Iterable[Graph], device: torch.device | str = "cpu") -> None:
         super().__init__()
         self._structure = batch = GraphBatch.of(graphs)
-        self._schedule = Schedule(batch, torch.empty(0, device=device).device)
+        self._schedule = Schedule(batch, torch.empty(0, device=device).device, self._alone)
         numbers = np.concatenate([batch.weight, batch.bias])[self._schedule.order]
         self.numbers = nn.Parameter(torch.as_tensor(numbers, dtype=torch.float32, device=device))
 
     @property
     def schedule(self) -> Schedule:
         if self._schedule.device != self.numbers.device:
-            self._schedule = Schedule(self._structure, self.numbers.device)
+            self._schedule = Schedule(self._structure, self.numbers.device, self._alone)
         return self._schedule
 
     @property
@@ -105,6 +107,8 @@ class PopulationNet(nn.Module):
 
 class SparseNet(PopulationNet):
     """One graph, trainable: `[N, inputs]` to `[N, outputs]`."""
+
+    _alone = True
 
     def __init__(self, graph: Graph, device: torch.device | str = "cpu") -> None:
         super().__init__([graph], device)

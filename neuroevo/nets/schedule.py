@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuroevo.nets.activations import ACTIVATIONS, IDENTITY, Activation
+from neuroevo.nets.activations import ACTIVATIONS, IDENTITY, KERNELS, LONE_SIGMOID, SIGMOID
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.topology import depths, stable_order, starts_of
 
@@ -22,8 +22,8 @@ warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)"
 
 # On a CPU the population runs in parts of about this many nodes, one after another in the same memory, and a
 # depth in slabs. So values and sums stay in the cache and need no fresh pages.
-CPU_PART, CPU_SLAB = 2048, 1024
-FRESH_BYTES = 2**25  # from this size on, malloc asks the system for new pages every time
+CPU_PART, CPU_SLAB = 4096, 4096
+HUGE_BYTES = 2**22  # NumPy asks for huge pages from this size on
 
 
 def tile_size(n_rows: int, device: torch.device) -> int:
@@ -51,14 +51,14 @@ class Level(NamedTuple):
     rows: slice
     bags: Bags
     sizes: list[int]
-    activations: list[Activation]
+    codes: list[int]  # positions in KERNELS
 
     def runs(self, block: Tensor) -> Sequence[Tensor]:
         return block.split_with_sizes(self.sizes) if len(self.sizes) > 1 else (block,)
 
     def activate(self, total: Tensor, blocks: Iterator[Tensor]) -> None:
-        for activation, run in zip(self.activations, self.runs(total), strict=True):
-            activation.apply(run, next(blocks))
+        for code, run in zip(self.codes, self.runs(total), strict=True):
+            KERNELS[code].apply(run, next(blocks))
 
 
 class Part(NamedTuple):
@@ -83,10 +83,11 @@ class Part(NamedTuple):
 class Schedule:
     """The structure of a batch of graphs, on one device. It holds no weights.
 
-    `tile` is the number of samples that one `trace` should be given.
+    `tile` is the number of samples that one `trace` should be given. A net that always runs `alone` need
+    not round as it would in company.
     """
 
-    def __init__(self, graphs: GraphBatch, device: torch.device) -> None:
+    def __init__(self, graphs: GraphBatch, device: torch.device, alone: bool = False) -> None:
         self.device, self.n_inputs = device, graphs.n_inputs
         self.first_node = first = graphs.n_inputs + 1
         n_nodes = len(graphs.bias)
@@ -114,6 +115,8 @@ class Schedule:
         if not depth.all() and not (depth[target[source >= graphs.n_inputs] - graphs.n_inputs] == 1).any():
             stage += depth == 0
         stage, codes = stage[by_stage], graphs.activation[by_stage]
+        if alone:
+            codes[codes == SIGMOID] = LONE_SIGMOID
         members = _runs(part_of)
         self._part_rows = first + int(max(graphs.node_starts[b] - graphs.node_starts[a] for a, b in members))
         self._parts = []
@@ -135,11 +138,11 @@ class Schedule:
                         rows,
                         self._bags(self._columns, self._starts, rows, shift),
                         [stop - start for start, stop in runs],
-                        [ACTIVATIONS[codes[low + start]] for start, _ in runs],
+                        [int(codes[low + start]) for start, _ in runs],
                     )
                 )
         last, places = levels[-1], self._outputs[outputs]
-        linear = last.activations == [ACTIVATIONS[IDENTITY]]
+        linear = last.codes == [IDENTITY]
         direct = linear and np.array_equal(places, np.arange(last.rows.start, last.rows.stop))
         sizes = [size for level in levels for size in level.sizes]
         spare = self._part_rows - first - len(codes)
@@ -240,11 +243,9 @@ class Schedule:
         beyond.copy_(upstream)
         activated = list(values.split_with_sizes([self.first_node, *self._run_sizes]))
         for level, bags, total in zip(self._levels[::-1], leaving[::-1], sums[::-1], strict=True):
-            runs = zip(
-                level.activations, level.runs(bags.times(transposed, delta)), level.runs(total), strict=True
-            )
-            for activation, arriving, argument in reversed(list(runs)):
-                activation.chain(arriving, argument, activated.pop(), blocks.pop())
+            runs = zip(level.codes, level.runs(bags.times(transposed, delta)), level.runs(total), strict=True)
+            for code, arriving, argument in reversed(list(runs)):
+                KERNELS[code].chain(arriving, argument, activated.pop(), blocks.pop())
         return delta[:n_nodes]
 
     def number_gradient(self, values: Tensor, delta: Tensor) -> Tensor:
@@ -272,8 +273,8 @@ def sampled_products(offsets: Tensor, columns: Tensor, left: Tensor, right: Tens
 
 
 def _result(like: Tensor, height: int, width: int) -> Tensor:
-    """An empty matrix. NumPy asks for huge pages, so a large one is quicker to fill than torch's."""
-    if not like.is_cpu or height * width * like.itemsize < FRESH_BYTES:
+    """An empty matrix. A large one is quicker to fill in huge pages, which torch does not ask for."""
+    if not like.is_cpu or height * width * like.itemsize < HUGE_BYTES:
         return like.new_empty(height, width)
     return torch.from_numpy(np.empty((height, width * like.itemsize), dtype=np.uint8)).view(like.dtype)
 

@@ -57,10 +57,10 @@ def rows_for(objective, count):
 @torch.no_grad()
 def test_outputs_and_losses_are_the_same_bits_in_any_company(scoring, dont_know, n_rows):
     objective = objective_for(scoring, dont_know)
-    graphs, (x, y) = population(75, objective.n_outputs), rows_for(objective, n_rows)
+    graphs, (x, y) = population(150, objective.n_outputs), rows_for(objective, n_rows)
     outputs = PopulationNet(graphs)(x)
     losses = objective(outputs, y)
-    for members in ([0], [74], [40], [9, 3], list(range(1, 75, 2))):
+    for members in ([0], [149], [40], [9, 3], list(range(1, 150, 2))):
         apart = PopulationNet([graphs[member] for member in members])(x)
         assert torch.equal(apart, outputs[members])
         assert torch.equal(objective(apart, y), losses[members])

@@ -1,5 +1,7 @@
 """The compiled modules against an interpreter that handles one node and one edge at a time."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -114,6 +116,12 @@ def test_a_hidden_node_without_inputs_gives_its_activated_bias():
     assert SparseNet(graph)(torch.tensor([[7.0], [-7.0]])).tolist() == [[3.0], [3.0]]
 
 
+def test_a_net_that_has_trained_can_be_sent_to_another_process():
+    net = SparseNet(Graph.from_edges(1, 1, [0, 2], [2, 1], [1.0, 4.0], "sigmoid"))
+    net(torch.ones(2, 1)).sum().backward()
+    assert pickle.loads(pickle.dumps(net))(torch.zeros(1, 1)).item() == 2
+
+
 def test_dead_ends_cost_nothing():
     assert Graph.from_edges(2, 1, [0, 1, 3], [2, 3, 4], [1, 1, 1]).macs == 1
 
@@ -185,7 +193,7 @@ def test_parts_slabs_and_a_large_result_change_no_output_or_gradient(monkeypatch
     rng = np.random.default_rng(0)
     graphs = [random_graph(rng, 3, 2) for _ in range(12)]
     x = torch.tensor(rng.normal(size=(1100, 3)), dtype=torch.float32)
-    for name, value in (("CPU_PART", 16), ("CPU_SLAB", 3), ("FRESH_BYTES", 1)):
+    for name, value in (("CPU_PART", 16), ("CPU_SLAB", 3), ("HUGE_BYTES", 1)):
         monkeypatch.setattr(f"neuroevo.nets.schedule.{name}", value)
     net = PopulationNet(graphs).double()
     outputs = net(x.double())
