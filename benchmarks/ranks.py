@@ -31,7 +31,7 @@ from neuroevo.joining import joined
 from neuroevo.optim.cmaes import CMAES
 from neuroevo.ranks import Ranks
 
-CASES = {"gradient-free": (["experiment=gradient_free"], 4), "hybrid": ([], 2)}  # overrides, generations
+CASES = {"gradient-free": (["experiment=gradient_free"], 5), "hybrid": ([], 2)}  # overrides, generations
 FALLBACK_MACS, FALLBACK_ERROR = 2_293_000, 0.006
 
 

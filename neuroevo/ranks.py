@@ -4,10 +4,11 @@ All ranks make the same calls on their `Ranks`, in the same order. Machines may 
 decides those calls must be exact, or be the result of one of them.
 """
 
-import math
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import accumulate, pairwise, product
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -81,19 +82,20 @@ class Ranks:
     ) -> list[Job]:
         """Like `map`, for jobs that can pause: `advance` takes one on until that share of it is done.
 
-        Three whole jobs on two ranks take the time of two. In halves, that change hands, they take 1.5.
+        Three whole jobs on two ranks take the time of two. If one changes hands half-way, they take 1.5.
         """
-        jobs, legs = list(jobs), self.size // math.gcd(len(jobs), self.size)
-        turns = [(index, (leg + 1) / legs) for leg in range(legs) for index in range(len(jobs))]
-        rounds = [turns[start : start + self.size] for start in range(0, len(turns), self.size)]
-        in_legs = sum(max(costs[index] for index, _ in round_) for round_ in rounds) / legs
         whole = max(sum(costs[index] for index in share) for share in _shares(costs, self.size))
-        if len(jobs) <= self.size or whole < RELAY_GAIN * in_legs:
+        if whole <= RELAY_GAIN * max([sum(costs) / self.size, *costs]):
             return self.map(lambda job: advance(job, 1), jobs, costs)
-        for round_ in rounds:
-            advanced = self.map(lambda turn: advance(jobs[turn[0]], turn[1]), round_)
-            for (index, _), job in zip(round_, advanced, strict=True):
-                jobs[index] = job
+        jobs = list(jobs)
+
+        def run(legs: dict[int, float]) -> dict[int, Job]:
+            return {index: advance(jobs[index], share) for index, share in legs.items()}
+
+        for round_ in _rounds(costs, self.size):
+            for part in self.gather(partial(run, round_[self.rank])):
+                for index, job in part.items():
+                    jobs[index] = job
         return jobs
 
     def lead(self, work: Callable[[Callable[..., Result]], object], joint: Callable[..., Result]) -> None:
@@ -154,3 +156,22 @@ def _shares(costs: Sequence[int], size: int) -> list[list[int]]:
         shares[rank].append(index)
         loads[rank] += costs[index]
     return [sorted(share) for share in shares]
+
+
+def _rounds(costs: Sequence[int], size: int) -> Iterator[list[dict[int, float]]]:
+    """For each round and rank: its jobs, and the share of each that is done when the round ends.
+
+    McNaughton's rule: the jobs, end to end, are cut into equal lanes. One that is cut begins at the head of
+    the later lane, and a round ends there, so that the earlier lane can take it over.
+    """
+    spans = list(pairwise(accumulate((size * max(cost, 1) for cost in costs), initial=0)))
+    lane = max(spans[-1][1] // size, *(end - start for start, end in spans))
+    stops = sorted({0, lane, *(end % lane for start, end in spans if start // lane < end // lane)})
+    done = [0] * len(costs)
+    for early, late in pairwise(stops):
+        round_: list[dict[int, float]] = [{} for _ in range(size)]
+        for rank, (index, (start, end)) in product(range(size), enumerate(spans)):
+            if (leg := min(end, rank * lane + late) - max(start, rank * lane + early)) > 0:
+                done[index] += leg
+                round_[rank][index] = done[index] / (end - start)
+        yield round_

@@ -2,8 +2,6 @@
 
 import os
 
-from neuroevo.errors import InputError
-
 
 def world_size() -> int:
     """Other launchers, and Slurm, set variables like these for jobs that are meant to run apart."""
@@ -12,8 +10,3 @@ def world_size() -> int:
 
 def is_first() -> bool:
     return world_size() == 1 or os.environ["RANK"] == "0"
-
-
-def refuse_sweep() -> None:
-    if world_size() > 1:
-        raise InputError("torchrun shares one run among processes, and -m starts many. Use one or the other.")

@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import neuroevo
-from neuroevo import checkpoints, torchrun
+from neuroevo import checkpoints
 from neuroevo.baselines.settings import FallbackSettings
 from neuroevo.checkpoints import Checkpoints
 from neuroevo.cli.main import main
@@ -33,6 +33,7 @@ from neuroevo.evolve.objectives import ObjectiveSettings
 from neuroevo.evolve.search import Searches, SearchSettings
 from neuroevo.evolve.teacher import prepare_lessons
 from neuroevo.joining import joined
+from neuroevo.nets.batch import GraphBatch
 from neuroevo.progress import Progress
 from neuroevo.ranks import Ranks
 from neuroevo.settings import DESIGNERS, TUNERS, Settings
@@ -179,9 +180,14 @@ def sharing(rank):
         assert ranks.map(lambda job: ranks.map(abs, job), [[-1, -2]]) == [[1, 2]]
         assert ranks.map(abs, []) == []
         assert ranks.in_turn(lambda: rank) == rank
-        legs = ranks.relay(lambda job, share: [*job, (rank, share)], [[]] * 4, [1] * 4)
-        assert [[share for _, share in job] for job in legs] == [[1 / 3, 2 / 3, 1]] * 4
-        assert sorted(by for job in legs for by, _ in job) == [0] * 4 + [1] * 4 + [2] * 4
+        costs, loads = [4, 4, 5, 5], [0, 0, 0]
+        relayed = ranks.relay(lambda job, share: [*job, (rank, share)], [[]] * 4, costs)
+        for cost, legs in zip(costs, relayed, strict=True):
+            assert legs[-1][1] == 1
+            for (by, _), leg in zip(legs, np.diff([0, *(share for _, share in legs)]), strict=True):
+                assert leg > 0
+                loads[by] += cost * leg
+        assert loads == pytest.approx([6, 6, 6])
     evolving(rank, [("neat", "hybrid"), ("neat", "cma")], population=2)
 
 
@@ -336,12 +342,23 @@ def test_only_torchrun_joins_and_each_process_takes_the_next_card(monkeypatch):
         monkeypatch.setenv(name, value)
     with joined() as ranks:
         assert ranks.size == 1 and not dist.is_initialized()
-    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
-    with pytest.raises(neuroevo.InputError, match="-m starts many"):
-        torchrun.refuse_sweep()
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     assert Settings().torch_device(1) == torch.device("cuda:1")
     with pytest.raises(neuroevo.InputError, match="no cuda:2"):
         Settings(device="cuda:1").torch_device(1)
+
+
+@pytest.mark.parametrize("augment", [Augment(), Augment(shift=1, rotate=5)])
+def test_the_draws_that_every_rank_repeats_are_plain_draws(augment):
+    splits = splits_of(400, (1, 40, 40))
+    goal = make_goal(splits.task.classes, ObjectiveSettings(), Prices(1e-4), None)
+    place = arena.Arena(splits.train, splits.validation, profile_inputs(splits.train.x), augment, goal)
+    readers = GraphBatch.of([neuroevo.Graph.from_edges(1600, 3, [5, 70], [1600, 1601], [1.0, 1.0])])
+    for given, read in ((None, slice(None)), (readers, [5, 70])):
+        rng = np.random.default_rng(0)
+        for x, y in place.draws(2, 200, np.random.default_rng(0), given):
+            expected = place.draw(200, rng)
+            assert torch.equal(y, expected.y)
+            torch.testing.assert_close(x[:, read], expected.x[:, read])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ MAX_OUTPUT_VALUES = 2**21  # a larger population is scored in chunks
 # So is one with much work, for ranks to share. A chunk copies the inputs, so it needs edges to repay that.
 CHUNK_MACS, CHUNK_EDGES_PER_INPUT = 2**26, 16
 BLOCK_VALUES = 2**17  # rows are prepared in blocks that a CPU's cache holds
+MAX_COPIED_VALUES = 2**26  # training rows up to this size may be kept a second time, by input
 
 
 class Batch(NamedTuple):
@@ -86,17 +88,28 @@ class Arena:
         x = self.augment(self.train.x.index_select(0, chosen), rng)
         return Batch(self._scaled(x), self.train.y.index_select(0, chosen))
 
-    def draws(self, batches: int, count: int, rng: np.random.Generator) -> list[Batch]:
+    def draws(
+        self, batches: int, count: int, rng: np.random.Generator, readers: GraphBatch | None = None
+    ) -> list[Batch]:
         """Like `draw`, several times, into memory that the next call reuses.
 
-        Every rank draws the same rows, so this must be cheap, and fresh pages cost more than filling them.
+        Every rank draws the same rows, so this must be cheap: fresh pages cost more than filling them,
+        and inputs that none of `readers` has an edge from may be left with stale values.
         """
         x, inputs, count = self.train.x, len(self._centre), min(count, len(self.rows))
         if len(self._memory) < (values := batches * inputs * count):
-            self._memory = x.new_empty(values)
-        size, drawn = max(16, BLOCK_VALUES // inputs) if self.device.type == "cpu" else count, []
+            self._memory = x.new_zeros(values)
         # Stored as the nets read them, one input's values after another.
-        for memory in self._memory[:values].view(batches, inputs, count):
+        memories, on_cpu = self._memory[:values].view(batches, inputs, count), self.device.type == "cpu"
+        if readers is not None and on_cpu and not self.augment.active and x.numel() <= MAX_COPIED_VALUES:
+            rows = torch.stack([self._some_rows(count, rng) for _ in range(batches)])
+            places, columns, filled = rows.numpy(), self._columns, memories.numpy()
+            for read in np.flatnonzero(np.bincount(readers.source)[:inputs]):
+                filled[:, read] = columns[read].take(places)
+            return [Batch(memory.T, y) for memory, y in zip(memories, self.train.y[rows], strict=True)]
+
+        size, drawn = max(16, BLOCK_VALUES // inputs) if on_cpu else count, []
+        for memory in memories:
             chosen = self._some_rows(count, rng)
             maps = self.augment.maps(count, x, rng) if self.augment.active else None
             for start in range(0, count, size):
@@ -105,6 +118,14 @@ class Arena:
                 memory[:, span] = self._scaled(block if maps is None else moved(block, maps[span])).T
             drawn.append(Batch(memory.T, self.train.y.index_select(0, chosen)))
         return drawn
+
+    @cached_property
+    def _columns(self) -> np.ndarray:
+        """`[inputs, rows]`: all training rows, scaled."""
+        columns = self.train.x.new_empty(len(self._centre), len(self.train))
+        for start in range(0, len(self.train), 256):
+            columns[:, start : start + 256] = self._scaled(self.train.x[start : start + 256]).T
+        return columns.numpy()
 
     def lesson(self, count: int, rng: np.random.Generator) -> Batch:
         """Like `draw`, for an objective's surrogate."""

@@ -51,7 +51,7 @@ class Evolution:
         if rows is not None:
             arena.rows = rows
         graphs, gradients, tuning = self.tuner.tune(asked, settled, arena, progress, rng)
-        fitness = arena.fitness(graphs, arena.draws(1, self.fitness_rows, rng)[0])
+        fitness = arena.fitness(graphs, arena.draws(1, self.fitness_rows, rng, graphs)[0])
 
         def tell(gradients: EdgeGradients | None) -> None:
             self.designer.tell(graphs, fitness, gradients)

@@ -24,6 +24,7 @@ from neuroevo.optim.real_coding import RealCoding
 Variants = Callable[[np.ndarray, Tensor], Tensor]  # vectors [P, D] and inputs to outputs [P, N, outputs]
 FINISH_EFFORT, FINISH_ROWS = 8, 4  # a champion gets these multiples of a generation's evaluations and rows
 MAX_DRAWN_VALUES = 2**26
+OUTPUT_COST = 40  # scoring an output takes about as long as running this many edges
 RECORDED = ("selection", "crossover", "mutation", "population_size")
 
 
@@ -112,13 +113,14 @@ class BlackBoxTuner:
             return _Effort(graph.with_vector(search.result(run, trial)), effort.rng, None, search.record())
 
         efforts = list(map(_Effort, graphs, streams(rng, len(graphs))))
-        done = arena.ranks.relay(advance, efforts, sizes_of(graphs).tolist())
+        costs = sizes_of(graphs) + OUTPUT_COST * graphs.n_outputs
+        done = arena.ranks.relay(advance, efforts, costs.tolist())
         return GraphBatch.of(one.graph for one in done), [one.record for one in done if one.record]
 
     def tune(
         self, graphs: GraphBatch, settled: np.ndarray, arena: Arena, progress: float, rng: np.random.Generator
     ) -> Tuned:
-        trial = self.trial(self.sigma * 0.25**progress, self.evaluations, arena, rng)
+        trial = self.trial(self.sigma * 0.25**progress, self.evaluations, arena, rng, graphs)
         tuned, records = self._search_all(graphs, trial, arena, rng)
         names = [name for record in records[:1] for name in record if name.startswith(RECORDED)]
         means = {f"tuner_{name}": float(np.mean([one[name] for one in records])) for name in names}
@@ -127,16 +129,23 @@ class BlackBoxTuner:
     def finish(self, champions: GraphBatch, arena: Arena, rng: np.random.Generator) -> GraphBatch:
         """Against the judge. In a cascade that hangs on a few confident mistakes, so it needs more rows."""
         settings = replace(self, rows=FINISH_ROWS * self.rows)
-        trial = settings.trial(self.sigma / 4, FINISH_EFFORT * self.evaluations, arena, rng)
+        trial = settings.trial(self.sigma / 4, FINISH_EFFORT * self.evaluations, arena, rng, champions)
         trial = trial._replace(objective=arena.goal.judge)
         tuned, _ = self._search_all(champions, trial, arena, rng)
         return better_of(champions, tuned, arena.verdicts)
 
-    def trial(self, sigma: float, evaluations: int, arena: Arena, rng: np.random.Generator) -> Trial:
+    def trial(
+        self,
+        sigma: float,
+        evaluations: int,
+        arena: Arena,
+        rng: np.random.Generator,
+        readers: GraphBatch | None = None,
+    ) -> Trial:
         """Drawing rows costs more than running small nets on them, so all genomes get the same."""
         room = MAX_DRAWN_VALUES // (self.rows * arena.train.x[0].numel())
         count = max(2, min(evaluations // self.population_size, room)) if arena.draws_vary(self.rows) else 1
-        batches = arena.draws(count, self.rows, rng)
+        batches = arena.draws(count, self.rows, rng, readers)
         return Trial(arena.goal.objective, sigma, evaluations, self.population_size, batches)
 
 
