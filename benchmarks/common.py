@@ -10,9 +10,14 @@ import time
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from neuroevo import pipeline
 from neuroevo.cli.config import RunConfig, composed, settings_of, task_of
 from neuroevo.data.task import Task
+
+KEYS = ("seed", "max_added_error", "max_class_loss", "confidence", "max_stages")
+GROUPS = ("split", "augment", "pooling")
 
 
 def parser_for(doc: str | None, seeds: int | None = None, data: bool = True) -> argparse.ArgumentParser:
@@ -41,6 +46,16 @@ def run_command(overrides: list[str]) -> tuple[dict[str, Any], float, float]:
 def configured(overrides: list[str]) -> tuple[Task, RunConfig]:
     config = composed(overrides)
     return task_of(config), settings_of(config)
+
+
+def settings_of_run(run_dir: Path) -> list[str]:
+    """Overrides that take over a finished run's built-in task, fallback, seed, budget and splits."""
+    config = yaml.safe_load((run_dir / "config.yaml").read_bytes())
+    task = json.loads((run_dir / "report.json").read_bytes())["task"]["name"]
+    values = {key: config[key] for key in KEYS}
+    values |= {f"{group}.{key}": value for group in GROUPS for key, value in config[group].items()}
+    fallback = [f"fallback.kind={config['fallback']['kind']}", f"fallback.reuse={run_dir}"]
+    return [f"task={task}", *fallback, *(f"{key}={json.dumps(value)}" for key, value in values.items())]
 
 
 def report_of(overrides: list[str]) -> dict[str, Any]:

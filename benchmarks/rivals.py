@@ -11,8 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-import yaml
-from common import configured, parser_for
+from common import configured, parser_for, settings_of_run
 from rich.console import Console
 
 from neuroevo import steps
@@ -22,17 +21,6 @@ from neuroevo.progress import Progress
 from neuroevo.runs import wording
 from neuroevo.runs.rivals import rival_figures
 
-KEYS = ("seed", "max_added_error", "max_class_loss", "confidence", "max_stages")
-GROUPS = ("split", "augment", "pooling")
-
-
-def overrides_of(run_dir: Path, task: str) -> list[str]:
-    config = yaml.safe_load((run_dir / "config.yaml").read_bytes())
-    values = {key: config[key] for key in KEYS}
-    values |= {f"{group}.{key}": value for group in GROUPS for key, value in config[group].items()}
-    fallback = [f"fallback.kind={config['fallback']['kind']}", f"fallback.reuse={run_dir}"]
-    return [f"task={task}", *fallback, *(f"{key}={json.dumps(value)}" for key, value in values.items())]
-
 
 def main() -> None:
     parser = parser_for(__doc__)
@@ -40,7 +28,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="a JSON file for the figures")
     arguments = parser.parse_args()
     report = json.loads((arguments.run_dir / "report.json").read_bytes())
-    overrides = overrides_of(arguments.run_dir, report["task"]["name"])
+    overrides = settings_of_run(arguments.run_dir)
     task, settings = configured([*overrides, f"data_dir={arguments.data_dir}", "rivals=true", *arguments.set])
 
     splitter, start = Splitter(task, settings.split), time.process_time()

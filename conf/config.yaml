@@ -2,7 +2,7 @@
 # `neuroevo run --cfg job` prints them.
 defaults:
   - schema
-  - designer: neat
+  - designer: auto
   - tuner: hybrid
   - task: digits
   - fallback: null

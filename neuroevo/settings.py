@@ -14,9 +14,10 @@ from neuroevo.ensemble.combiner import EnsembleSettings
 from neuroevo.errors import InputError, check_choice, check_range
 from neuroevo.evolve.coded.blocks import BlocksSettings
 from neuroevo.evolve.coded.layers import LayersSettings
+from neuroevo.evolve.conv.search import ConvSettings
 from neuroevo.evolve.neat.settings import NeatSettings
 from neuroevo.evolve.objectives import ObjectiveSettings
-from neuroevo.evolve.search import BothSettings, SearchSettings
+from neuroevo.evolve.search import AutoSettings, BothSettings, SearchSettings
 from neuroevo.evolve.tuners.auto import AutoTuner
 from neuroevo.evolve.tuners.black_box import CMATuner, GATuner
 from neuroevo.evolve.tuners.hybrid import HybridTuner
@@ -24,7 +25,9 @@ from neuroevo.evolve.tuners.mutation import MutationTuner
 from neuroevo.nets.pooling import PoolingSettings
 
 DESIGNERS: dict[str, Any] = {
+    "auto": AutoSettings,
     "neat": NeatSettings,
+    "conv": ConvSettings,
     "ga": LayersSettings,
     "gp": BlocksSettings,
     "ga_gp": BothSettings,
@@ -53,7 +56,7 @@ class Settings:
     rival_steps: int | None = None  # the length of their training; None: 20 epochs, in 1,500 to 8,000 steps
     logger: str = "csv"  # tensorboard: the history is also saved as event files
 
-    designer: Any = field(default_factory=NeatSettings)
+    designer: Any = field(default_factory=AutoSettings)
     tuner: Any = field(default_factory=HybridTuner)
     fallback: FallbackSettings = field(default_factory=FallbackSettings)
     objective: ObjectiveSettings = field(default_factory=ObjectiveSettings)
@@ -72,6 +75,14 @@ class Settings:
             if is_dataclass(kind := part.type) and not isinstance(getattr(self, part.name), cast(type, kind)):
                 raise InputError(f"{part.name} must be a {kind.__module__}.{cast(type, kind).__name__}.")
         check_range("seed", self.seed, 0)
+        if isinstance(self.designer, ConvSettings):
+            if not isinstance(self.tuner, HybridTuner):
+                raise InputError("designer=conv trains by gradients. Use tuner=hybrid, or another designer.")
+            if self.search.instance_selection.enabled or self.search.input_cost:
+                raise InputError(
+                    "designer=conv selects neither rows nor inputs. "
+                    "Drop search.instance_selection.enabled and search.input_cost, or use another designer."
+                )
         if self.certified and self.objective.class_weights:
             raise InputError(
                 "objective.class_weights is for a model on its own; add fallback=none. "

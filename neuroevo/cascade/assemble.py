@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from neuroevo.baselines.networks import run_batched
 from neuroevo.cascade.certify import Answers, Budget, certify, choose_test
-from neuroevo.cascade.choice import Option, choose_stages
+from neuroevo.cascade.choice import Choice, Option, choose_stages
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.signature import Signature
@@ -59,11 +59,13 @@ class Marked(NamedTuple):
 
     rows: Rows
     fallback_right: np.ndarray  # [N]
+    scores: Tensor | None = None  # the fallback's, [N, classes]
 
     @classmethod
     def by(cls, fallback: nn.Module | None, rows: Rows) -> "Marked":
         assert fallback is not None
-        return cls(rows, (run_batched(fallback, rows.x).argmax(1) == rows.y).cpu().numpy())
+        scores = run_batched(fallback, rows.x)
+        return cls(rows, (scores.argmax(1) == rows.y).cpu().numpy(), scores)
 
 
 class Parts(NamedTuple):
@@ -99,17 +101,11 @@ def answers_of(parts: Parts, plans: Sequence[Plan], marked: Marked) -> Answers:
     return Answers(by_stage[0], by_stage[1], marked.fallback_right, rows.y.cpu().numpy())
 
 
-def certified_cascade(
-    parts: Parts,
-    candidates: Sequence[Plan],
-    validation: Marked,
-    calibration: Marked,
-    budget: Budget,
-    max_stages: int,
-) -> Assembly:
-    """Stages, test and thresholds to try are all fixed on validation rows; calibration rows are used once."""
-    seen, classes = answers_of(parts, candidates, validation), parts.signature.classes
-    n = len(calibration.rows)
+def planned(
+    parts: Parts, candidates: Sequence[Plan], validation: Marked, n: int, budget: Budget, max_stages: int
+) -> tuple[Choice, str]:
+    """The stages, their list of thresholds, and the test that `n` calibration rows will face."""
+    seen = answers_of(parts, candidates, validation)
     options = [
         Option(
             # Pooling is paid for once, like a model that every stage reads.
@@ -122,7 +118,20 @@ def certified_cascade(
         for plan, margin, right in zip(candidates, seen.margin, seen.right, strict=True)
     ]
     test, harms_allowed = choose_test(n, budget, seen)
-    choice = choose_stages(options, parts.fallback_macs, (harms_allowed + 1) / n, max_stages)
+    return choose_stages(options, parts.fallback_macs, (harms_allowed + 1) / n, max_stages), test
+
+
+def certified_cascade(
+    parts: Parts,
+    candidates: Sequence[Plan],
+    validation: Marked,
+    calibration: Marked,
+    budget: Budget,
+    max_stages: int,
+) -> Assembly:
+    """Stages, test and thresholds to try are all fixed on validation rows; calibration rows are used once."""
+    classes, n = parts.signature.classes, len(calibration.rows)
+    choice, test = planned(parts, candidates, validation, n, budget, max_stages)
     refusal = replace(
         Guarantee.none(budget, n, "no evolved stage saved compute on the validation rows"),
         max_class_loss=budget.max_class_loss if budget.rare_classes else None,

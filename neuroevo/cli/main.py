@@ -27,7 +27,7 @@ Evolve tiny sparse networks that answer the easy inputs, and leave the rest to a
   neuroevo export run_dir=DIR output=FILE.onnx|FILE.c
 
   task        digits, mnist, fashion_mnist, cifar10, wbc, wdbc, table, image_folder, torch
-  designer    neat, ga, gp, ga_gp
+  designer    auto, neat, conv, ga, gp, ga_gp
   tuner       hybrid, cma, ga, auto, mutation
   fallback    auto, cnn, mlp, custom, none
   experiment  gradient_free, classic_neat, adaptive_ensemble

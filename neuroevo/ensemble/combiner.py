@@ -21,7 +21,7 @@ from neuroevo.gp.tuning import tune_constants
 COMBINERS = ("gp", "mean", "vote", "best")
 FUNCTIONS = ("add", "sub", "mul", "div", "sin", "tanh", "min", "max")
 TUNING_EVALUATIONS = 120
-PROOF = 2.0  # standard errors by which a fitted formula must beat the plain mean
+PROOF = 2.0  # standard errors by which a fitted formula must beat a plain one
 
 
 @dataclass(kw_only=True)
@@ -100,8 +100,11 @@ def fit_combiners(
         search.tell(scores, trees)
         history.append({"part": "combiner", "step": search.generation, **search.record()})
 
-    # The formula was fitted on these very rows, so a small lead over the mean proves nothing.
-    mean, fitted = objective.surrogate(run([formulas["mean"], search.best]), targets)
-    lead = (mean - fitted).cpu().numpy()
-    proven = lead.mean() > PROOF * lead.std() / math.sqrt(len(lead))
+    proven = leads(*objective.surrogate(run([search.best, formulas["mean"]]), targets))
     return Combiners({**formulas, "gp": search.best if proven else formulas["mean"]}, history)
+
+
+def leads(fitted: Tensor, plain: Tensor) -> bool:
+    """From `[N]` losses. One model was fitted on these very rows, so a small lead proves nothing."""
+    lead = (plain - fitted).cpu().numpy()
+    return bool(lead.mean() > PROOF * lead.std() / math.sqrt(len(lead)))

@@ -12,16 +12,17 @@ from torch import Tensor
 from neuroevo.data.augment import Augment, moved
 from neuroevo.data.inputs import InputProfile
 from neuroevo.data.rows import Rows
+from neuroevo.errors import InputError
 from neuroevo.evolve.objectives import Objective
 from neuroevo.evolve.teacher import Lessons
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.modules import PopulationNet
-from neuroevo.optim.losses import as_losses
 from neuroevo.ranks import Ranks
 
 MAX_OUTPUT_VALUES = 2**21  # a larger population is scored in chunks
 # So is one with much work, for ranks to share. A chunk copies the inputs, so it needs edges to repay that.
 CHUNK_MACS, CHUNK_EDGES_PER_INPUT = 2**26, 16
+CARD_OUTPUT_VALUES = 2**27  # a card takes far larger chunks, as each costs an upload
 BLOCK_VALUES = 2**17  # rows are prepared in blocks that a CPU's cache holds
 MAX_COPIED_VALUES = 2**26  # training rows up to this size may be kept a second time, by input
 
@@ -141,7 +142,7 @@ class Arena:
     def draws_vary(self, count: int) -> bool:
         return self.augment.active or count < len(self.rows)
 
-    def run(self, net: PopulationNet, x: Tensor) -> Tensor:
+    def run(self, net: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         outputs = net(x)
         self.evaluations += len(outputs) * len(x)
         return outputs
@@ -149,7 +150,7 @@ class Arena:
     @torch.no_grad()
     def outputs(self, graphs: GraphBatch, x: Tensor) -> Iterator[Tensor]:
         """`[members, N, outputs]` for one chunk of the population after another."""
-        for chunk in _chunks(graphs, len(x)):
+        for chunk in _chunks(graphs, len(x), self.device, 1):
             yield self.run(self.compiled(graphs, chunk), x)
 
     def compiled(self, graphs: GraphBatch, members: np.ndarray) -> PopulationNet:
@@ -158,12 +159,16 @@ class Arena:
 
     @torch.no_grad()
     def losses(self, graphs: GraphBatch, batch: Batch, objective: Objective | None = None) -> np.ndarray:
-        def scored(chunk: np.ndarray) -> np.ndarray:
-            outputs = self.run(self.compiled(graphs, chunk), batch.x)
-            return score(objective or self.goal.objective, outputs, batch.y)
+        chunks = _chunks(graphs, len(batch.x), self.device, self.ranks.size)
 
-        chunks, sizes = _chunks(graphs, len(batch.x)), sizes_of(graphs)
-        return np.concatenate(self.ranks.map(scored, chunks, [sizes[chunk].sum() for chunk in chunks]))
+        def scored(share: list[int]) -> list[np.ndarray]:
+            """The host waits once, for the whole share."""
+            outputs = (self.run(self.compiled(graphs, chunks[index]), batch.x) for index in share)
+            losses = [_sound_losses(objective or self.goal.objective, one, batch.y) for one in outputs]
+            return np.split(torch.cat(losses).cpu().numpy(), np.cumsum(list(map(len, losses)))[:-1])
+
+        sizes = sizes_of(graphs)
+        return np.concatenate(self.ranks.map_shares(scored, [sizes[chunk].sum() for chunk in chunks]))
 
     def fitness(self, graphs: GraphBatch, batch: Batch) -> np.ndarray:
         losses = self.losses(graphs, batch) + self.goal.mac_price * graphs.macs
@@ -178,16 +183,25 @@ def sizes_of(graphs: GraphBatch) -> np.ndarray:
     return np.diff(graphs.edge_starts) + np.diff(graphs.node_starts)
 
 
-def _chunks(graphs: GraphBatch, rows: int) -> list[np.ndarray]:
-    """Rounding can depend on a net's neighbours, so the chunks never depend on the number of ranks."""
-    members = max(1, MAX_OUTPUT_VALUES // (rows * graphs.n_outputs))
+def _chunks(graphs: GraphBatch, rows: int, device: torch.device, n_ranks: int) -> list[np.ndarray]:
+    """On the CPU they never depend on the number of ranks, and so neither does any rounding."""
+    on_cpu = device.type == "cpu"
+    members = max(1, (MAX_OUTPUT_VALUES if on_cpu else CARD_OUTPUT_VALUES) // (rows * graphs.n_outputs))
     edges = max(CHUNK_MACS // rows, CHUNK_EDGES_PER_INPUT * graphs.n_inputs)
-    count = max(-(-len(graphs) // members), len(graphs.weight) // edges)
-    even = count + count % 2 if count > 1 else 1
+    count = max(-(-len(graphs) // members), len(graphs.weight) // edges if on_cpu else n_ranks)
+    even = count + count % 2 if count > 1 and on_cpu else count
     return np.array_split(np.arange(len(graphs)), min(even, len(graphs)))
+
+
+def _sound_losses(objective: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, targets: Tensor) -> Tensor:
+    losses = objective(outputs, targets).double()
+    if losses.shape != outputs.shape[:1]:
+        raise InputError(
+            f"Expected one loss for each of {len(outputs)} nets, not shape {tuple(losses.shape)}."
+        )
+    return losses.masked_fill(losses.isnan() | ~outputs.sum((1, 2)).isfinite(), torch.inf)
 
 
 def score(objective: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, targets: Tensor) -> np.ndarray:
     """`[P]` losses, in which a net with a NaN loss or a non-finite output ranks last."""
-    losses = as_losses(objective(outputs, targets).cpu().numpy(), len(outputs))
-    return np.where(np.isnan(losses) | ~outputs.sum((1, 2)).isfinite().cpu().numpy(), np.inf, losses)
+    return _sound_losses(objective, outputs, targets).cpu().numpy()

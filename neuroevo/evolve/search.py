@@ -10,10 +10,11 @@ from neuroevo.data.augment import Augment
 from neuroevo.data.inputs import InputProfile
 from neuroevo.data.instance_selection import InstanceSelection
 from neuroevo.data.rows import Rows
-from neuroevo.errors import check_range
+from neuroevo.errors import InputError, check_range
 from neuroevo.evolve.arena import Arena, Goal
 from neuroevo.evolve.coded.blocks import BlocksDesigner, BlocksSettings
 from neuroevo.evolve.coded.layers import LayersDesigner, LayersSettings
+from neuroevo.evolve.conv.search import ConvEvolution, ConvSettings
 from neuroevo.evolve.loop import Evolution
 from neuroevo.evolve.neat.designer import Neat
 from neuroevo.evolve.neat.settings import NeatSettings
@@ -27,6 +28,7 @@ from neuroevo.seeds import generator
 
 LARGE = 5_000_000  # training values, from which one long search does better than several short ones
 MIN_SELECTED_ROWS = 256
+CONV_SIDE = 12  # pixels; designer=auto leaves smaller images to NEAT
 DECAY_FACTORS = (1, 4, 0.25, 16)  # restarts differ in weight decay, so that validation can choose it
 
 
@@ -48,7 +50,9 @@ class SearchSettings:
     population: int | None = None
     generations: int | None = None
     restarts: int | None = None  # independent searches for each designer, whose champions share one pool
-    halvings: int | None = None  # ever smaller copies of the best net; None: 4 if a fallback teaches, else 0
+    # Ever smaller copies of the best net. None: with designer=conv, down to 100 edges for each output;
+    # else 4 if a fallback teaches, and 0 if not.
+    halvings: int | None = None
     fitness_rows: int = 16_384  # at most, in each generation
     min_significance: float = 0.0
     augment: bool = True  # false: only the fallback sees augmented rows, which the smallest nets cannot fit
@@ -66,10 +70,12 @@ class SearchSettings:
         check_range("search.edge_cost", self.edge_cost, 0)
         check_range("search.input_cost", self.input_cost, 0)
 
-    def effort(self, tuner: Tuner, train: Rows, taught: bool) -> tuple[int, int, int]:
+    def effort(self, designer: Any, tuner: Tuner, train: Rows, taught: bool) -> tuple[int, int, int]:
         """Population, generations and restarts. Nets `taught` by a fallback need no restarts."""
         large = train.x.numel() >= LARGE
-        if isinstance(tuner, MutationTuner):
+        if isinstance(designer, ConvSettings):
+            automatic = 6, 3, 1
+        elif isinstance(tuner, MutationTuner):
             automatic = 150, 300, 1
         elif isinstance(tuner, HybridTuner):
             automatic = (6, 50, 1) if large else (12, 60, 1) if taught else (12, 24, 4)
@@ -83,6 +89,11 @@ class SearchSettings:
 
 
 @dataclass(kw_only=True)
+class AutoSettings(NeatSettings):
+    """`conv` for images in front of a fallback that teaches. Else NEAT, which any of its settings selects."""
+
+
+@dataclass(kw_only=True)
 class BothSettings:
     """The GA and GP designers, on an even budget."""
 
@@ -91,7 +102,9 @@ class BothSettings:
 
 
 DESIGNERS: dict[type, tuple[str, Any]] = {
+    AutoSettings: ("neat", Neat),
     NeatSettings: ("neat", Neat),
+    ConvSettings: ("conv", ConvEvolution),
     LayersSettings: ("ga", LayersDesigner),
     BlocksSettings: ("gp", BlocksDesigner),
 }
@@ -116,38 +129,45 @@ class Searches:
     seed: int
     ranks: Ranks = field(default_factory=Ranks)
 
-    def evolution(self, designer_settings: Any, index: int) -> Evolution:
+    def evolution(self, designer_settings: Any, index: int) -> Evolution | ConvEvolution:
         """The search with this number, at generation 0."""
-        settings, goal, seed = (
-            self.settings,
-            self.goal,
-            int(generator(self.seed, "search", index).integers(2**62)),
-        )
-        population, generations, _ = settings.effort(self.tuner, self.train, self.goal.lessons is not None)
+        settings, goal, tuner = self.settings, self.goal, self.tuner
+        seed, taught = int(generator(self.seed, "search", index).integers(2**62)), goal.lessons is not None
+        population, generations, _ = settings.effort(designer_settings, tuner, self.train, taught)
+        arena = Arena(self.train, self.validation, self.profile, self.augment, goal, self.ranks)
+        if isinstance(tuner, HybridTuner):
+            factor = DECAY_FACTORS[index % len(DECAY_FACTORS)]
+            tuner = replace(tuner, weight_decay=tuner.weight_decay * factor)
+            if isinstance(designer_settings, ConvSettings):
+                return ConvEvolution(
+                    designer_settings,
+                    tuner,
+                    arena,
+                    population=population,
+                    generations=generations,
+                    fitness_rows=settings.fitness_rows,
+                    seed=seed,
+                    halvings=settings.halvings,
+                )
         brief = Brief(
             profile=self.profile,
             n_outputs=goal.objective.n_outputs,
             population=population,
             generations=generations,
-            fitted=not isinstance(self.tuner, MutationTuner),
-            large=isinstance(self.tuner, HybridTuner) and self.train.x.numel() >= LARGE,
+            fitted=not isinstance(tuner, MutationTuner),
+            large=isinstance(tuner, HybridTuner) and self.train.x.numel() >= LARGE,
         )
         designer: Designer = DESIGNERS[type(designer_settings)][1](
             designer_settings, brief, generator(seed, "designer")
         )
-        tuner = self.tuner
-        if isinstance(tuner, HybridTuner):
-            tuner = replace(
-                tuner, weight_decay=tuner.weight_decay * DECAY_FACTORS[index % len(DECAY_FACTORS)]
-            )
         return Evolution(
             designer,
             tuner,
-            Arena(self.train, self.validation, self.profile, self.augment, goal, self.ranks),
+            arena,
             generations=generations,
             fitness_rows=settings.fitness_rows,
             seed=seed,
-            halvings=4 * (goal.lessons is not None) if settings.halvings is None else settings.halvings,
+            halvings=4 * taught if settings.halvings is None else settings.halvings,
             selection=self._selection(generations, seed),
         )
 
@@ -166,11 +186,26 @@ class Searches:
         )
         return None if selection.takes_all_rows else selection
 
+    def _designers(self, checkpoints: Checkpoints) -> list[Any]:
+        """The settings of each search."""
+        designer, shape, taught = self.designer, self.train.x.shape[1:], self.goal.lessons is not None
+        # config.yaml cannot tell auto from neat, so it is the history that says which designer began.
+        history = self.ranks.first(lambda: (checkpoints.load("search1") or {}).get("history"))
+        by_conv = history[0]["part"].startswith("conv") if history else None
+        if designer == AutoSettings():
+            images = len(shape) == 3 and min(shape[1:]) >= CONV_SIDE
+            selects = self.settings.instance_selection.enabled or self.settings.input_cost
+            suits = images and taught and not selects
+            designer = ConvSettings() if (suits if by_conv is None else by_conv) else designer
+        elif by_conv and not isinstance(designer, ConvSettings):
+            raise InputError("This run began with designer=auto. Repeat that, or set another run_dir.")
+        restarts = self.settings.effort(designer, self.tuner, self.train, taught)[2]
+        return ([designer.ga, designer.gp] if isinstance(designer, BothSettings) else [designer]) * restarts
+
     def run(self, progress: Progress, checkpoints: Checkpoints) -> Found:
-        _, generations, restarts = self.settings.effort(self.tuner, self.train, self.goal.lessons is not None)
-        both = isinstance(self.designer, BothSettings)
-        designers = ([self.designer.ga, self.designer.gp] if both else [self.designer]) * restarts
-        with progress.phase("Evolution", len(designers) * (generations + 1)) as advance:
+        designers = self._designers(checkpoints)
+        steps = self.evolution(designers[0], 0).generations + 1
+        with progress.phase("Evolution", len(designers) * steps) as advance:
             states = [
                 self._search(designer, index, advance, checkpoints)
                 for index, designer in enumerate(designers)

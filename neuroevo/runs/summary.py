@@ -33,7 +33,11 @@ def show(report: dict[str, Any], console: Console) -> None:
     if report["rivals"]:
         console.print(wording.rivals_table(report["rivals"], test))
         console.print()
-    lines += [f"Ensemble: {stage['formula']}" for stage in test["stages"] if stage["name"] == "ensemble"]
+    for stage in test["stages"]:
+        if stage["name"] == "ensemble":
+            lines.append(f"Ensemble: {stage['formula']}")
+        elif stage["name"].endswith("+"):
+            lines.append(f"{stage['name']} reuses earlier stages: {stage['formula']}")
     if report["rivals"] is not None:
         lines.append(wording.rivals_line(report["rivals"], test))
     for line in lines:

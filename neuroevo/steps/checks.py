@@ -6,6 +6,7 @@ from neuroevo.baselines.networks import check_fits
 from neuroevo.cascade.certify import check_feasible
 from neuroevo.data.duplicates import copied_share
 from neuroevo.errors import InputError
+from neuroevo.evolve.conv.search import ConvSettings
 from neuroevo.steps.job import Job
 
 MAX_INPUTS = 20_000  # of the evolved nets; finding each input's neighbours takes the square of this
@@ -15,6 +16,8 @@ MAX_COPIED_SHARE = 0.5  # of held-out rows; a few copies get a note
 def check(job: Job) -> None:
     splits, settings, task = job.splits, job.settings, job.splits.task
     settings.augment.check(job.shape)
+    if isinstance(settings.designer, ConvSettings) and len(job.shape) != 3:
+        raise InputError("designer=conv is for images, and these inputs are vectors. Use designer=neat.")
     if settings.has_fallback:
         if not job.classes:
             raise InputError(

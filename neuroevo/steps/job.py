@@ -12,6 +12,7 @@ from neuroevo.data.inputs import InputProfile, profile_inputs
 from neuroevo.data.rows import Rows
 from neuroevo.data.splits import Splits
 from neuroevo.evolve.arena import Goal
+from neuroevo.evolve.conv.search import ConvSettings
 from neuroevo.evolve.goal import Prices, make_goal
 from neuroevo.evolve.neat.settings import NeatSettings
 from neuroevo.nets.pooling import Pooling
@@ -71,7 +72,7 @@ class Job:
 
     def goal(self, fallback_macs: int, fallback_error: float) -> Goal:
         settings, n = self.settings, len(self.splits.train)
-        selects = not (isinstance(settings.designer, NeatSettings) or settings.has_fallback)
+        selects = not (isinstance(settings.designer, NeatSettings | ConvSettings) or settings.has_fallback)
         input_cost = (
             SELECTING_COST * selects if settings.search.input_cost is None else settings.search.input_cost
         )

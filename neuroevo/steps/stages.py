@@ -1,19 +1,26 @@
 """From the pool to the model that is saved."""
 
-from neuroevo.cascade.assemble import Assembly, Guarantee, Marked, certified_cascade
+from dataclasses import replace
+
+from torch import Tensor
+
+from neuroevo.cascade.assemble import Assembly, Guarantee, Marked, certified_cascade, planned
 from neuroevo.cascade.stage import LARGEST_DECIDES, Plan
+from neuroevo.ensemble.blend import blend
 from neuroevo.ensemble.build import Ensembles, Recipe
 from neuroevo.evolve.arena import score
+from neuroevo.seeds import generator
 from neuroevo.steps.job import Job
 from neuroevo.steps.pool import Pool
 
-MAX_CANDIDATES = 8  # single nets offered as stages; the sequences to weigh grow as a power of this
+MAX_CANDIDATES = 10  # single nets offered as stages; the sequences to weigh grow as a power of this
 
 
 def assemble(job: Job, pool: Pool, ensembles: Ensembles | None) -> Assembly:
     """Choose the stages on validation rows and, in front of a fallback, certify their thresholds."""
     settings, validation, parts = job.settings, job.splits.validation, pool.parts
-    verdicts = score(pool.goal.judge, parts.outputs(validation.x), validation.y)
+    outputs = parts.outputs(validation.x)
+    verdicts = score(pool.goal.judge, outputs, validation.y)
     recipe = ensembles.recipes[settings.ensemble.combiner] if ensembles else Recipe((int(verdicts.argmin()),))
 
     def plan(recipe: Recipe) -> Plan:
@@ -23,11 +30,37 @@ def assemble(job: Job, pool: Pool, ensembles: Ensembles | None) -> Assembly:
     if settings.certified:
         front = [index for index, verdict in enumerate(verdicts) if verdict <= verdicts[: index + 1].min()]
         recipes = [Recipe((index,)) for index in front[-MAX_CANDIDATES:]] + [recipe] * (len(recipe.reads) > 1)
-        seen, unseen = (Marked.by(parts.fallback, rows) for rows in (validation, job.splits.calibration))
-        candidates = list(map(plan, recipes))
-        return certified_cascade(parts, candidates, seen, unseen, job.budget, settings.max_stages)
+        return _certified(job, pool, list(map(plan, recipes)), outputs)
 
     may_defer = settings.has_fallback or parts.signature.n_outputs > len(job.classes) > 0
     cascade = parts.cascade([plan(recipe)._replace(threshold=LARGEST_DECIDES) if may_defer else plan(recipe)])
     reason = "certify=false, so the largest output decides"
     return Assembly(cascade, Guarantee.none(job.budget, 0, reason) if settings.has_fallback else None)
+
+
+def _certified(job: Job, pool: Pool, candidates: list[Plan], outputs: Tensor) -> Assembly:
+    parts, splits, most = pool.parts, job.splits, job.settings.max_stages
+    seen, unseen = (Marked.by(parts.fallback, rows) for rows in (splits.validation, splits.calibration))
+    dropped = list[str]()
+    # Only nets that learnt the fallback's scores share a scale, on which a formula can be held to them.
+    if pool.goal.lessons is not None and seen.scores is not None:
+        stages = planned(parts, candidates, seen, len(splits.calibration), job.budget, most)[0].stages
+        if len(stages) > 1:
+            dropped = [plan.name for index, plan in enumerate(candidates) if index not in stages]
+            candidates = _blended(job, pool, [candidates[index] for index in stages], outputs, seen.scores)
+    assembly = certified_cascade(parts, candidates, seen, unseen, job.budget, most)
+    guarantee = assembly.guarantee
+    assert guarantee is not None
+    return assembly._replace(guarantee=replace(guarantee, dropped=(*dropped, *guarantee.dropped)))
+
+
+def _blended(job: Job, pool: Pool, plans: list[Plan], outputs: Tensor, scores: Tensor) -> list[Plan]:
+    """These stages, each of a single net joined with the nets that have run before it where that helps."""
+    blended, rng = list[Plan](), generator(job.settings.seed, "blends")
+    for number, plan in enumerate(plans, 1):
+        members = list(dict.fromkeys(model for one in plans[:number] for model in one.recipe.reads))
+        if plan.recipe.reads == (members[-1],):
+            recipe = blend(members, outputs, scores, pool.goal.objective, job.settings.ensemble, rng)
+            plan = plan._replace(name=plan.name + "+" * (len(recipe.reads) > 1), recipe=recipe)
+        blended.append(plan)
+    return blended

@@ -15,11 +15,13 @@ from neuroevo.nets.topology import depths
 TUNER = HybridTuner(steps=20, learning_rate=0.05, polish=1, cma_evaluations=0)
 
 
-def test_a_layer_of_small_weights_is_not_emptied():
-    # Into the hidden node: 30, 20, 10, which score 1, 4/13 and 1/14. Out of it: 0.1, which scores 1.
-    graph = Graph.from_edges(3, 1, [0, 1, 2, 4], [4, 4, 4, 3], [10, -30, 20, 0.1])
-    assert strongest(graph, 3).weight.tolist() == [-30, 20, np.float32(0.1)]
-    assert strongest(graph, 2).weight.tolist() == [-30, np.float32(0.1)]
+def test_the_edge_that_is_least_felt_is_cut_and_leaves_its_mean_behind(evolution):
+    # Output 8 reads inputs 0 and 1, and hidden node 11, which is 5 + a thousandth of input 2.
+    # So the largest weight, 100, swings by 0.1, and the two smaller ones by 1 and 2.
+    graph = Graph.from_edges(8, 3, [0, 1, 11, 2], [8, 8, 8, 11], [1, 2, 100, 1e-3], bias=[-500, 0, 0, 5])
+    cut = strongest(graph, 2, evolution(NeatSettings(), TUNER).arena, np.random.default_rng(0))
+    assert (cut.source.tolist(), cut.weight.tolist(), cut.n_hidden) == ([0, 1], [1, 2], 0)
+    np.testing.assert_allclose(cut.bias, 0, atol=0.01)
 
 
 def test_each_halving_is_half_as_large_and_still_works(evolution):

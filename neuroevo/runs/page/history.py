@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from neuroevo.pipeline import Result
 
 MAX_STEPS = 200  # of an operator's probability
+NEAT_PHASES = {"grow": "growing", "prune": "pruning"}
+CONV_PHASES = {"design": "evolving blueprints", "train": "training the best", "prune": "pruning"}
 
 
 class Panel(NamedTuple):
@@ -38,9 +40,18 @@ def history(result: "Result") -> dict[str, Any] | None:
     if not searches:
         return None
     runs = list(searches.values())
+    designs = {
+        name: run["blueprint"].dropna().iloc[-1] for name, run in searches.items() if "blueprint" in run
+    }
+    stretches = {name: phases(run["phase"]) for name, run in searches.items() if "phase" in run}
     panels = [
         _panel("Fitness", "The best of each generation; lower is better.", runs, ["fitness"]),
-        _panel("Validation loss", "The lowest so far.", runs, ["validation_loss"]),
+        _panel(
+            "Validation loss",
+            "The best net's." if designs else "The lowest so far.",
+            runs,
+            ["validation_loss"],
+        ),
         _panel(
             "Size in MACs", "The best net's, and dashed the mean.", runs, ["best_macs", "mean_macs"], True
         ),
@@ -63,7 +74,9 @@ def history(result: "Result") -> dict[str, Any] | None:
     return {
         "searches": {name: colour(index) for index, name in enumerate(searches)},
         "panels": panels,
-        "phases": {name: phases(run["phase"]) for name, run in searches.items() if "phase" in run},
+        "phases": stretches,
+        "phase_names": CONV_PHASES if designs else NEAT_PHASES,
+        "designs": designs,
         "operators": {name: groups for name, run in adapting.items() if (groups := operators(run))},
     }
 

@@ -1,0 +1,173 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import TensorDataset
+from torch.utils.flop_counter import FlopCounterMode
+
+from neuroevo import SparseNet, load, pipeline
+from neuroevo.baselines.settings import FallbackSettings
+from neuroevo.checkpoints import Checkpoints
+from neuroevo.data.augment import Augment
+from neuroevo.data.task import Task
+from neuroevo.ensemble.combiner import EnsembleSettings
+from neuroevo.errors import InputError
+from neuroevo.evolve.conv.blueprints import OPTIONS, Blueprints
+from neuroevo.evolve.conv.network import ConvNet
+from neuroevo.evolve.conv.search import ConvEvolution, ConvSettings
+from neuroevo.evolve.neat.settings import NeatSettings
+from neuroevo.evolve.search import AutoSettings, SearchSettings, SelectionSettings
+from neuroevo.evolve.tuners.hybrid import HybridTuner
+from neuroevo.runs.folder import write_run
+from neuroevo.settings import Settings
+
+BLUEPRINTS = st.tuples(*(st.integers(0, count - 1) for count in OPTIONS)).map(np.array)
+SHAPES = st.tuples(st.integers(1, 3), st.integers(1, 15), st.integers(1, 15))
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(BLUEPRINTS, SHAPES)
+@torch.no_grad()
+def test_an_unrolled_net_computes_what_torchs_convolutions_do(blueprint, shape):
+    rng, n_inputs = np.random.default_rng(0), int(np.prod(shape))
+    layout, usable = Blueprints(shape, 3, 8_000).layout(blueprint), np.arange(0, n_inputs, 2)
+    net = ConvNet(layout, shape, 3, usable, rng)
+    x = torch.tensor(rng.normal(1, 2, (16, n_inputs)), dtype=torch.float32)
+    net(x)  # gives batch normalisation some statistics
+    graph = net.eval().unrolled()
+    with FlopCounterMode(display=False) as counter:
+        expected = net(x)[0]
+    torch.testing.assert_close(SparseNet(graph)(x), expected, atol=1e-5, rtol=1e-4)
+    assert graph.macs <= layout.edges == counter.get_total_flops() // (2 * len(x))
+    assert set(graph.inputs_read) <= set(usable)
+
+
+def test_a_blueprint_is_made_as_wide_as_the_limit_allows():
+    # 28 -> 13 -> 6. With f filters in both layers: 169 x 16 f + 36 x 9 f x f + (36 f + 10) x 32 edges.
+    blueprint, ten = np.array([0, 1, 0, 1, 1, 0, 0, 0, 0, 0]), 27_040 + 32_400 + 11_840
+    exact, less = (Blueprints((1, 28, 28), 10, limit).layout(blueprint) for limit in (ten, ten - 1))
+    assert (exact.edges, str(exact)) == (ten, "10 of 4x4 by 2; 10 of 3x3 by 2; dense 32")
+    assert less.convolutions[0].filters == 9
+
+
+def test_breeding_climbs_and_tries_no_network_twice():
+    blueprints, rng = Blueprints((1, 28, 28), 10, 50_000), np.random.default_rng(0)
+    tried = first = blueprints.offspring(np.zeros((0, len(OPTIONS)), int), 6, rng)
+    for _ in range(5):
+        ranked = tried[np.argsort(-tried.sum(1))]
+        tried = np.concatenate([tried, last := blueprints.offspring(ranked, 6, rng)])
+    assert len({blueprints.layout(one) for one in tried}) == 36
+    assert first.sum(1).mean() < 11 and last.sum(1).mean() > 14  # of 17
+
+
+@pytest.fixture(scope="module")
+def bars():
+    """Noisy 12x12 images with a lying, a standing or a slanting bar somewhere."""
+    rng = np.random.default_rng(0)
+    y, (row, column) = rng.integers(3, size=1500), rng.integers(7, size=(2, 1500, 1))
+    x, along = rng.normal(0, 0.3, (1500, 1, 12, 12)), np.arange(5)
+    x[np.arange(1500)[:, None], 0, row + along * (y[:, None] > 0), column + along * (y[:, None] != 1)] += 1.2
+    return Task(
+        name="bars", train=TensorDataset(torch.tensor(x).float(), torch.tensor(y)), classes=tuple("-|/")
+    )
+
+
+def quick(**changes):
+    return Settings(
+        **{
+            "device": "cpu",
+            "max_added_error": 0.05,
+            "designer": ConvSettings(max_edges=12_000),
+            "tuner": HybridTuner(steps=20, polish=12, batch_size=64, cma_evaluations=16),
+            "search": SearchSettings(population=2, generations=2, halvings=2),
+            "fallback": FallbackSettings(epochs=3),
+            "ensemble": EnsembleSettings(generations=1),
+            "augment": Augment(),
+        }
+        | changes
+    )
+
+
+@pytest.fixture(scope="module")
+def result(bars):
+    return pipeline.run(bars, quick())
+
+
+def test_a_run_designs_trains_and_halves_and_is_saved(result, tmp_path):
+    rows = [row for row in result.history if row["part"] == "conv 1"]
+    assert [row["phase"] for row in rows] == ["design", "design", "train", "prune", "prune"]
+    sizes = np.array([row["best_macs"] for row in rows[2:]])
+    assert sizes[0] <= 12_000 and (sizes[1:] <= sizes[:-1] / 2).all() and (sizes[1:] > sizes[:-1] / 3).all()
+    assert result.report["guarantee"]["certified"] and result.report["test"]["mac_ratio"] > 2
+    assert result.report["test"]["cascade"]["error"] < 0.1  # chance is 0.67
+    write_run(tmp_path, result)
+    x = result.splits.test.x
+    assert torch.equal(load(tmp_path)(x), result.cascade(x))
+    assert rows[1]["blueprint"] in (tmp_path / "report.html").read_text()
+
+
+def interrupted(task, settings, folder, monkeypatch, at):
+    step = ConvEvolution.step
+
+    def stopping(self):
+        if self.generation == at:
+            raise KeyboardInterrupt
+        return step(self)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ConvEvolution, "step", stopping)
+        pipeline.run(task, settings, checkpoints=Checkpoints(folder))
+
+
+def test_a_search_stopped_in_any_phase_ends_as_an_unbroken_one(bars, result, tmp_path, monkeypatch):
+    for at in (1, 2, 4):
+        interrupted(bars, quick(), tmp_path, monkeypatch, at)
+    again, x = pipeline.run(bars, quick(), checkpoints=Checkpoints(tmp_path)), result.splits.test.x
+    assert torch.equal(again.cascade(x), result.cascade(x)) and again.history == result.history
+
+
+TINY = {
+    "tuner": HybridTuner(steps=1, polish=1, cma_evaluations=0),
+    "search": SearchSettings(population=2, generations=1, halvings=0),
+    "fallback": FallbackSettings(kind="mlp", epochs=1),
+}
+
+
+def designer_of(task, checkpoints=None, **changes):
+    history = pipeline.run(task, quick(**TINY | changes), checkpoints=checkpoints).history
+    return next(row["part"] for row in history if "fitness" in row).split()[0]
+
+
+def test_auto_is_conv_only_for_taught_images_and_untouched_neat_settings(bars, blobs):
+    assert designer_of(bars, designer="auto") == "conv"
+    assert designer_of(bars, designer=AutoSettings(max_edges=500)) == "neat"
+    assert designer_of(bars, designer="auto", tuner="mutation") == "neat"
+    assert designer_of(blobs(), designer="auto") == "neat"
+
+
+def test_a_search_goes_on_with_the_designer_that_began_it(bars, tmp_path):
+    by_neat, by_conv = (Checkpoints(tmp_path).within(name) for name in ("neat", "conv"))
+    designer_of(bars, by_neat, designer=NeatSettings())
+    assert designer_of(bars, by_neat, designer="auto") == "neat"
+    designer_of(bars, by_conv, designer="auto")
+    with pytest.raises(InputError, match="began with designer=auto"):
+        designer_of(bars, by_conv, designer="neat")
+
+
+def test_conv_also_fits_a_model_on_its_own_within_a_limit_that_one_filter_exceeds(bars):
+    x, y = bars.train.tensors
+    task = Task(name="height", train=TensorDataset(x.repeat(1, 3, 2, 2), y.float()), kind="regression")
+    settings = quick(
+        **TINY | {"designer": ConvSettings(max_edges=1_000), "fallback": FallbackSettings(kind="none")}
+    )
+    assert 0 < pipeline.run(task, settings).cascade.members[0].model.macs <= 1_000
+
+
+def test_conv_refuses_what_it_cannot_do(blobs):
+    with pytest.raises(InputError, match="tuner=hybrid"):
+        Settings(designer="conv", tuner="cma")
+    with pytest.raises(InputError, match="instance_selection"):
+        Settings(designer="conv", search=SearchSettings(instance_selection=SelectionSettings(enabled=True)))
+    with pytest.raises(InputError, match="for images"):
+        pipeline.run(blobs(), quick())
