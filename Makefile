@@ -8,7 +8,7 @@ demo: $(READY)
 	$(BIN)/neuroevo run
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -197,9 +197,9 @@ def test_jobs_are_shared_evenly_and_ranks_may_outnumber_the_population(launch):
 
 def evolving(rank, pairs, population=3):
     arena.CHUNK_MACS = arena.CHUNK_EDGES_PER_INPUT = 1  # so that even these nets are scored in shares
-    splits = splits_of(400)
     with joined() as ranks:
         for designer, tuner in pairs:
+            splits = splits_of(400, (1, 4, 4) if designer == "conv" else (8,))
             searches = Searches(
                 train=splits.train,
                 validation=splits.validation,
@@ -216,14 +216,15 @@ def evolving(rank, pairs, population=3):
                 continue
             alone = searches.run(Progress(), Checkpoints())
             assert shared.row_evaluations == alone.row_evaluations, (designer, tuner)
-            assert tuner == "hybrid" or shared.history == alone.history, (designer, tuner)
+            exact = tuner != "hybrid" or designer == "conv"
+            assert not exact or shared.history == alone.history, (designer, tuner)
             for one, other in zip(shared.graphs, alone.graphs, strict=True):
                 np.testing.assert_array_equal(one.source, other.source)
-                np.testing.assert_allclose(one.vector, other.vector, rtol=0, atol=1e-4 * (tuner == "hybrid"))
+                np.testing.assert_allclose(one.vector, other.vector, rtol=0, atol=0 if exact else 1e-4)
 
 
 def test_every_designer_and_tuner_gives_the_one_process_result(launch):
-    passes(launch(evolving, list(product(["neat", "ga", "gp"], TUNERS))))
+    passes(launch(evolving, [*product(["neat", "ga", "gp"], TUNERS), ("conv", "hybrid")]))
 
 
 def training(rank):

@@ -227,7 +227,7 @@ def _contained() -> Iterator[None]:
             signal.signal(signal.SIGINT, on_interrupt)
             raise KeyboardInterrupt from None
         # Lightning's own exit on SIGTERM has status 0, which would pass for success.
-        raise SystemExit(128 + signal.SIGTERM) from None
+        raise SystemExit(stop.code or 128 + signal.SIGTERM) from None
     finally:
         for logger, level in zip(loggers, levels, strict=True):
             logger.setLevel(level)

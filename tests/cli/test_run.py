@@ -1,6 +1,7 @@
 """The command line, as a user runs it."""
 
 import json
+import logging
 import shutil
 
 import numpy as np
@@ -225,7 +226,9 @@ def test_clashing_groups_are_refused_before_anything_is_written(arguments, messa
         ("--info searchpath", "neuroevo.conf"),
     ],
 )
-def test_hydras_flags_print_and_write_nothing(arguments, shown, tmp_path, capsys):
+def test_hydras_flags_print_and_write_nothing(arguments, shown, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])  # --info adds one for good, and lowers the level
+    monkeypatch.setattr(logging.root, "level", logging.root.level)
     assert main(["run", *arguments.split()]) == 0
     assert shown in capsys.readouterr().out
     assert not list(tmp_path.iterdir())

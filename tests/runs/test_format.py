@@ -1,6 +1,7 @@
 """Models saved in a released format must open, and give the answers they gave. Never regenerate the files."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -9,6 +10,8 @@ import torch
 from sklearn.datasets import load_digits
 
 import neuroevo
+from neuroevo.checkpoints import Checkpoints
+from neuroevo.cli.main import main
 
 FOLDER = Path(__file__).parent / "format_1"
 ANSWERS = json.loads((FOLDER / "answers.json").read_text())
@@ -27,3 +30,13 @@ def test_a_tables_ensemble_with_a_member_of_every_kind():
     values = model.predict(model.encode(pd.DataFrame(ANSWERS["rows"]))).value
     assert len(model.members) == 5
     assert values.tolist() == pytest.approx(ANSWERS["value"], abs=1e-3)
+
+
+def test_an_unfinished_run_goes_on_from_its_second_generation(tmp_path, capsys):
+    folder = shutil.copytree(FOLDER / "unfinished_wdbc", tmp_path / "run")
+    began = Checkpoints(folder / "unfinished").load("search1")["history"]
+    search = ["search.population=2", "search.generations=3", "search.restarts=1", "tuner.polish=1"]
+    assert main(["run", "task=wdbc", "device=cpu", *search, f"run_dir={folder}"]) == 0
+    assert "Continuing the unfinished run." in capsys.readouterr().err
+    fitness = pd.read_csv(folder / "history.csv")["fitness"].dropna().tolist()
+    assert len(fitness) == 3 and fitness[:2] == pytest.approx([row["fitness"] for row in began])

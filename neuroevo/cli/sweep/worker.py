@@ -42,10 +42,6 @@ class Worker:
                     traceback.print_exc()
                 job.fail(cause := str(error) if expected else f"{type(error).__name__}: {error}")
                 print(f"Job {job.number} failed: {printable(cause)}", file=sys.stderr)
-            except SystemExit as stop:
-                # submitit asks for a requeue by its exit status, which the fallback's training replaces.
-                first = stop.__context__
-                raise (first if isinstance(first, SystemExit) and first.code else stop) from None
 
     def _settle(self) -> None:
         os.chdir(self.working_folder)
