@@ -2,10 +2,10 @@
 
     python benchmarks/ranks.py DATA_DIR
 
-It times the first generations of `experiment=gradient_free` and of the default hybrid search, checkpoints
-included, and prints medians over the seeds. Loading, the fallback and the champions' finish are left out; the
-hybrid tuner learns from one view of each row, scored as its label. Two free cores give the true figure. The
-ratio of CPU times, to the busier rank, estimates it on a busy machine, but leaves out the ranks' waiting.
+It times the first generations of three searches, checkpoints included, and prints medians over the seeds.
+Loading, the fallback and all that follows the generations are left out; the hybrid tuner learns from one view
+of each row, scored as its label. Two free cores give the true figure. The ratio of CPU times, to the busier
+rank, estimates it on a busy machine, but leaves out the ranks' waiting.
 """
 
 import os
@@ -31,7 +31,11 @@ from neuroevo.joining import joined
 from neuroevo.optim.cmaes import CMAES
 from neuroevo.ranks import Ranks
 
-CASES = {"gradient-free": (["experiment=gradient_free"], 5), "hybrid": ([], 2)}  # overrides, generations
+CASES = {  # overrides, generations
+    "gradient-free": (["experiment=gradient_free"], 5),
+    "NEAT with gradients": (["designer=neat"], 2),
+    "conv's blueprints": (["designer=conv", "tuner.steps=100"], 2),
+}
 FALLBACK_MACS, FALLBACK_ERROR = 2_293_000, 0.006
 
 

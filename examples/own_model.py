@@ -7,9 +7,12 @@ from torchvision.transforms.functional import to_tensor
 
 import neuroevo
 from neuroevo.evolve.search import SearchSettings
+from neuroevo.evolve.tuners.hybrid import HybridTuner
 
 # Leave these out for a full search.
-short = neuroevo.Settings(search=SearchSettings(generations=3, restarts=1))
+short = neuroevo.Settings(
+    search=SearchSettings(generations=1, population=3), tuner=HybridTuner(steps=40, polish=15)
+)
 
 train_set, unseen = shapes.Shapes(600), shapes.Shapes(900, seed=1)
 model, transform = shapes.trained(train_set), Normalize(shapes.MEAN, shapes.SPREAD)

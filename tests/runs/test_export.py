@@ -205,6 +205,28 @@ def test_a_net_that_reads_few_of_many_inputs(exported):
     assert exported(cascade, x)["margin"].tolist() == [3.25]
 
 
+def test_a_node_that_reads_only_a_constant_one(exported):
+    # Node 5 is sigmoid(0) = 0.5, node 4 is relu(6 x 0.5), and the first output adds x0 to that.
+    graph = Graph.from_edges(2, 2, [5, 4, 0], [4, 2, 2], [6.0, 1.0, 1.0], ["relu", "sigmoid"])
+    cascade = cascade_of([Member("net", graph)], [Plan("net", Recipe((0,)))])
+    assert exported(cascade, [[1.0, 0.0]])["margin"].tolist() == [4]
+
+
+@pytest.mark.parametrize("activation", ["relu", "sigmoid"])
+def test_wide_layers_of_local_nodes_run_as_stacks_of_small_matrices(exported, activation):
+    rng = np.random.default_rng(0)
+    first, second = 503 + np.arange(600), 1103 + np.arange(300)
+    near = [(rng.integers(490, size=(600, 1)), first), (first[rng.integers(590, size=(300, 1))], second)]
+    source = np.concatenate([*((start + np.array([0, 2, 3, 7])).ravel() for start, _ in near), second])
+    target = np.concatenate([*(nodes.repeat(4) for _, nodes in near), 500 + second % 3])
+    weight, bias = rng.normal(0, 0.3, len(source)), rng.normal(0, 0.3, 903)
+    pool = [Member("net", Graph.from_edges(500, 3, source, target, weight, activation, bias))]
+    cascade = cascade_of(pool, [Plan("net", Recipe((0,)))], shape=(500,), classes=tuple("abc"))
+    x = rng.normal(size=(9, 500))
+    assert_agrees(exported(cascade, x), cascade, x)
+    assert to_onnx(cascade).ByteSize() < 300_000  # two dense layers would take over 1 MB
+
+
 def test_members_that_are_not_networks_are_refused_by_name(exported):
     tensors = {"centre": torch.zeros(2), "scale": torch.ones(2), "rows": torch.eye(2), "votes": torch.eye(2)}
     with pytest.raises(InputError, match=r"'nearby' \(neighbours\)"):

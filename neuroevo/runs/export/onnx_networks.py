@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,11 +10,13 @@ from neuroevo.gp.formula import CONSTANT, VARIABLE, variables_of
 from neuroevo.gp.tree import Node, Tree, fold
 from neuroevo.nets.activations import NAMES
 from neuroevo.nets.pooling import Pooling
+from neuroevo.runs.export.groups import Groups, grouped
 from neuroevo.runs.export.networks import Layers
 from neuroevo.runs.export.onnx_builder import Builder
 
 LARGEST = float(np.finfo(np.float32).max)
 GATHER_COST = 60  # what onnxruntime takes to pick out one column's value, in MACs of a dense product
+GATHERING_NODES = 200  # a larger net's groups pick their own inputs
 
 
 def _bell(op: Builder, z: str) -> str:
@@ -82,35 +85,58 @@ def _pooled_unevenly(op: Builder, x: str, kind: str, axis: int, size: int, n_cel
     return op("Max", *(op("Gather", x, pixels, axis=axis) for pixels in windows.T))
 
 
+class _Block(NamedTuple):
+    """The inputs, or one layer's values."""
+
+    value: str  # [N, width]; [width, N] if `turned`
+    width: int
+    column: np.ndarray  # where each of its numbers stands
+    turned: bool = False
+
+
 def run_layers(op: Builder, layers: Layers, features: str) -> str:
     """`[N, inputs]` to `[N, members * outputs]`.
 
-    ONNX has no sparse product, and at these sizes a dense one is as fast as gathering and summing edges.
+    ONNX has no sparse product. A layer is a dense one or, where that is cheaper, a stack of small ones.
     """
     n_read, n_nodes = len(layers.reads), len(layers.bias)
-    # Each block is a value with its width, and the column that stands for each of its numbers.
-    if n_read and n_read * (GATHER_COST + n_nodes) < layers.n_inputs * n_nodes:
+    if n_read and n_read * (GATHER_COST + n_nodes) < layers.n_inputs * n_nodes and n_nodes < GATHERING_NODES:
         # GatherElements is about three times as fast as Gather along the last axis.
         read = op("GatherElements", features, op.filled(layers.reads, features), axis=1)
-        blocks = [(read, n_read, np.arange(n_read))]
+        blocks = [_Block(read, n_read, np.arange(n_read))]
     else:
-        blocks = [(features, layers.n_inputs, layers.reads)]
+        blocks = [_Block(features, layers.n_inputs, layers.reads)]
     block_of = np.searchsorted(layers.starts, layers.source, side="right")
     within = layers.source - np.concatenate([[0], layers.starts])[block_of]
 
     for start, stop in pairwise(layers.starts):
         nodes = slice(start - n_read, stop - n_read)
         arriving = (start <= layers.target) & (layers.target < stop)
-        bias = layers.bias[nodes]
-        total = op.constant(bias) if arriving.any() else op.filled(bias, features)
-        for block in np.unique(block_of[arriving]):
-            value, width, column = blocks[block]
-            edges = arriving & (block_of == block)
-            matrix = np.zeros((width, stop - start), np.float32)
-            np.add.at(matrix, (column[within[edges]], layers.target[edges] - start), layers.weight[edges])
-            total = op("Gemm", value, matrix, total)
-        blocks.append((_activated(op, total, layers.activation[nodes]), len(bias), np.arange(len(bias))))
-    return blocks[-1][0]
+        bias, codes, products = layers.bias[nodes], layers.activation[nodes], []
+        for number in np.unique(block_of[arriving]):
+            block, edges = blocks[number], arriving & (block_of == number)
+            matrix = np.zeros((block.width, stop - start), np.float32)
+            places = block.column[within[edges]], layers.target[edges] - start
+            np.add.at(matrix, places, layers.weight[edges])
+            products.append((block, matrix))
+        uniform = len(products) == 1 and stop < layers.starts[-1] and (codes == codes[0]).all()
+        if uniform and (groups := grouped(products[0][1])):
+            blocks.append(_in_groups(op, products[0][0], groups, bias, NAMES[codes[0]]))
+            continue
+        total = op.constant(bias) if products else op.filled(bias, features)
+        for block, matrix in products:
+            total = op("Gemm", block.value, matrix, total, transA=int(block.turned))
+        blocks.append(_Block(_activated(op, total, codes), len(bias), np.arange(len(bias))))
+    return blocks[-1].value
+
+
+def _in_groups(op: Builder, block: _Block, groups: Groups, bias: np.ndarray, activation: str) -> _Block:
+    rows = block.value if block.turned else op("Transpose", block.value)
+    biases = np.zeros((*groups.weights.shape[:2], 1), np.float32)
+    biases.flat[groups.places] = bias
+    total = op("Add", op("MatMul", groups.weights, op("Gather", rows, groups.sources, axis=0)), biases)
+    value = op("Flatten", ACTIVATIONS[activation](op, total), axis=2)
+    return _Block(value, biases.size, groups.places, turned=True)
 
 
 def _activated(op: Builder, total: str, activation: np.ndarray) -> str:
