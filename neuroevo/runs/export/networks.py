@@ -42,7 +42,7 @@ def check_networks(cascade: Cascade) -> None:
 def layers_of(bank: Bank) -> Layers:
     graph = _merged([model.pruned() for _, model in bank.members if isinstance(model, Graph)])
     n_inputs, reads = graph.n_inputs, graph.inputs_read
-    # As if an input fed every node, so that one without sources joins the first layer, and its readers do not.
+    # As if an input fed every node, so one without sources joins the first layer, and its readers do not.
     nodes = n_inputs + np.arange(len(graph.bias))
     depth = depths(np.r_[graph.source, 0 * nodes], np.r_[graph.target, nodes], nodes[-1] + 1)[n_inputs:]
     depth[: graph.n_outputs] = depth[graph.n_outputs :].max(initial=0) + 1
