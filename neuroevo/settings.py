@@ -78,10 +78,15 @@ class Settings:
         if isinstance(self.designer, ConvSettings):
             if not isinstance(self.tuner, HybridTuner):
                 raise InputError("designer=conv trains by gradients. Use tuner=hybrid, or another designer.")
-            if self.search.instance_selection.enabled or self.search.input_cost:
+            search = self.search
+            if (
+                search.instance_selection.enabled
+                or search.input_cost
+                or search.edge_cost != SearchSettings.edge_cost
+            ):
                 raise InputError(
-                    "designer=conv selects neither rows nor inputs. "
-                    "Drop search.instance_selection.enabled and search.input_cost, or use another designer."
+                    "designer=conv has no use for search.instance_selection, input_cost or edge_cost. "
+                    "Drop them, or use another designer."
                 )
         if self.certified and self.objective.class_weights:
             raise InputError(

@@ -1,6 +1,6 @@
 """Setting up the searches of a run, and gathering their champions."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from neuroevo.evolve.conv.search import ConvEvolution, ConvSettings
 from neuroevo.evolve.loop import Evolution
 from neuroevo.evolve.neat.designer import Neat
 from neuroevo.evolve.neat.settings import NeatSettings
+from neuroevo.evolve.objectives import CascadeCost
 from neuroevo.evolve.roles import Brief, Designer, Tuner
 from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.evolve.tuners.mutation import MutationTuner
@@ -90,7 +91,18 @@ class SearchSettings:
 
 @dataclass(kw_only=True)
 class AutoSettings(NeatSettings):
-    """`conv` for images in front of a fallback that teaches. Else NEAT, which any of its settings selects."""
+    """`conv` for images in a certified cascade whose fallback teaches; else NEAT."""
+
+    def for_neat(self, search: SearchSettings) -> list[str]:
+        """The settings that were changed, and that `conv` lacks or reads otherwise."""
+        plain = asdict(AutoSettings())
+        own = [f"designer.{name}" for name, value in asdict(self).items() if value != plain[name]]
+        changed = {
+            "search.halvings": search.halvings is not None,
+            "search.input_cost": search.input_cost,
+            "search.instance_selection.enabled": search.instance_selection.enabled,
+        }
+        return own + [name for name, value in changed.items() if value]
 
 
 @dataclass(kw_only=True)
@@ -127,6 +139,7 @@ class Searches:
     settings: SearchSettings
     augment: Augment
     seed: int
+    fallback_macs: int = 0
     ranks: Ranks = field(default_factory=Ranks)
 
     def evolution(self, designer_settings: Any, index: int) -> Evolution | ConvEvolution:
@@ -148,6 +161,7 @@ class Searches:
                     fitness_rows=settings.fitness_rows,
                     seed=seed,
                     halvings=settings.halvings,
+                    fallback_macs=self.fallback_macs,
                 )
         brief = Brief(
             profile=self.profile,
@@ -186,24 +200,26 @@ class Searches:
         )
         return None if selection.takes_all_rows else selection
 
-    def _designers(self, checkpoints: Checkpoints) -> list[Any]:
+    def _designers(self, progress: Progress, checkpoints: Checkpoints) -> list[Any]:
         """The settings of each search."""
         designer, shape, taught = self.designer, self.train.x.shape[1:], self.goal.lessons is not None
         # config.yaml cannot tell auto from neat, so it is the history that says which designer began.
         history = self.ranks.first(lambda: (checkpoints.load("search1") or {}).get("history"))
-        by_conv = history[0]["part"].startswith("conv") if history else None
-        if designer == AutoSettings():
-            images = len(shape) == 3 and min(shape[1:]) >= CONV_SIDE
-            selects = self.settings.instance_selection.enabled or self.settings.input_cost
-            suits = images and taught and not selects
-            designer = ConvSettings() if (suits if by_conv is None else by_conv) else designer
-        elif by_conv and not isinstance(designer, ConvSettings):
+        began = history[0]["part"].split()[0] if history else None
+        images = len(shape) == 3 and min(shape[1:]) >= CONV_SIDE
+        suits = images and taught and isinstance(self.goal.judge, CascadeCost)
+        if isinstance(designer, AutoSettings) and suits and began != "neat":
+            if stray := designer.for_neat(self.settings):
+                progress.say(f"Note: {stray[0]} selects NEAT. On images, designer=conv usually saves more.")
+            else:
+                designer = ConvSettings()
+        if began == "conv" and not isinstance(designer, ConvSettings):
             raise InputError("This run began with designer=auto. Repeat that, or set another run_dir.")
         restarts = self.settings.effort(designer, self.tuner, self.train, taught)[2]
         return ([designer.ga, designer.gp] if isinstance(designer, BothSettings) else [designer]) * restarts
 
     def run(self, progress: Progress, checkpoints: Checkpoints) -> Found:
-        designers = self._designers(checkpoints)
+        designers = self._designers(progress, checkpoints)
         steps = self.evolution(designers[0], 0).generations + 1
         with progress.phase("Evolution", len(designers) * steps) as advance:
             states = [

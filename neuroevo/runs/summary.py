@@ -37,7 +37,7 @@ def show(report: dict[str, Any], console: Console) -> None:
         if stage["name"] == "ensemble":
             lines.append(f"Ensemble: {stage['formula']}")
         elif stage["name"].endswith("+"):
-            lines.append(f"{stage['name']} reuses earlier stages: {stage['formula']}")
+            lines.append(f"Stage {stage['name']} joins nets: {stage['formula']}")
     if report["rivals"] is not None:
         lines.append(wording.rivals_line(report["rivals"], test))
     for line in lines:

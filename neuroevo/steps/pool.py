@@ -52,6 +52,7 @@ def fill_pool(job: Job, fallback: Fallback) -> Pool:
         settings=settings.search,
         augment=replace(augment, shift=augment.shift * train.x.shape[-1] / job.shape[-1]),
         seed=settings.seed,
+        fallback_macs=fallback.macs,
         ranks=job.ranks,
     ).run(job.progress, job.checkpoints)
     graphs = [targets.restored(graph) if targets else graph for graph in found.graphs]

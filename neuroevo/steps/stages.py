@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 from torch import Tensor
 
 from neuroevo.cascade.assemble import Assembly, Guarantee, Marked, certified_cascade, planned
@@ -28,14 +29,22 @@ def assemble(job: Job, pool: Pool, ensembles: Ensembles | None) -> Assembly:
         return Plan(name, recipe, min_margin=settings.objective.min_margin)
 
     if settings.certified:
-        front = [index for index, verdict in enumerate(verdicts) if verdict <= verdicts[: index + 1].min()]
-        recipes = [Recipe((index,)) for index in front[-MAX_CANDIDATES:]] + [recipe] * (len(recipe.reads) > 1)
+        nets = spread_front(np.array([member.model.macs for member in parts.pool]), verdicts)
+        recipes = [Recipe((index,)) for index in nets] + [recipe] * (len(recipe.reads) > 1)
         return _certified(job, pool, list(map(plan, recipes)), outputs)
 
     may_defer = settings.has_fallback or parts.signature.n_outputs > len(job.classes) > 0
     cascade = parts.cascade([plan(recipe)._replace(threshold=LARGEST_DECIDES) if may_defer else plan(recipe)])
     reason = "certify=false, so the largest output decides"
     return Assembly(cascade, Guarantee.none(job.budget, 0, reason) if settings.has_fallback else None)
+
+
+def spread_front(sizes: np.ndarray, verdicts: np.ndarray) -> list[int]:
+    """Of nets in order of size, those that beat all smaller ones; if too many, fewer over the same range."""
+    front = np.flatnonzero(verdicts <= np.minimum.accumulate(verdicts)).tolist()
+    while len(front) > MAX_CANDIDATES:  # of the two closest in size, the smaller is the worse
+        del front[int(np.diff(np.log(sizes[front] + 1)).argmin())]
+    return front
 
 
 def _certified(job: Job, pool: Pool, candidates: list[Plan], outputs: Tensor) -> Assembly:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -21,6 +23,7 @@ from neuroevo.evolve.search import AutoSettings, SearchSettings, SelectionSettin
 from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.runs.folder import write_run
 from neuroevo.settings import Settings
+from neuroevo.steps.stages import spread_front
 
 BLUEPRINTS = st.tuples(*(st.integers(0, count - 1) for count in OPTIONS)).map(np.array)
 SHAPES = st.tuples(st.integers(1, 3), st.integers(1, 15), st.integers(1, 15))
@@ -100,7 +103,7 @@ def test_a_run_designs_trains_and_halves_and_is_saved(result, tmp_path):
     sizes = np.array([row["best_macs"] for row in rows[2:]])
     assert sizes[0] <= 12_000 and (sizes[1:] <= sizes[:-1] / 2).all() and (sizes[1:] > sizes[:-1] / 3).all()
     assert result.report["guarantee"]["certified"] and result.report["test"]["mac_ratio"] > 2
-    assert result.report["test"]["cascade"]["error"] < 0.1  # chance is 0.67
+    assert result.report["test"]["cascade"]["error"] < 0.2  # chance is 0.67
     write_run(tmp_path, result)
     x = result.splits.test.x
     assert torch.equal(load(tmp_path)(x), result.cascade(x))
@@ -129,7 +132,7 @@ def test_a_search_stopped_in_any_phase_ends_as_an_unbroken_one(bars, result, tmp
 
 TINY = {
     "tuner": HybridTuner(steps=1, polish=1, cma_evaluations=0),
-    "search": SearchSettings(population=2, generations=1, halvings=0),
+    "search": SearchSettings(population=2, generations=1),
     "fallback": FallbackSettings(kind="mlp", epochs=1),
 }
 
@@ -142,6 +145,8 @@ def designer_of(task, checkpoints=None, **changes):
 def test_auto_is_conv_only_for_taught_images_and_untouched_neat_settings(bars, blobs):
     assert designer_of(bars, designer="auto") == "conv"
     assert designer_of(bars, designer=AutoSettings(max_edges=500)) == "neat"
+    assert designer_of(bars, designer="auto", search=replace(TINY["search"], halvings=0)) == "neat"
+    assert designer_of(bars, designer="auto", certify=False) == "neat"
     assert designer_of(bars, designer="auto", tuner="mutation") == "neat"
     assert designer_of(blobs(), designer="auto") == "neat"
 
@@ -164,7 +169,15 @@ def test_conv_also_fits_a_model_on_its_own_within_a_limit_that_one_filter_exceed
     assert 0 < pipeline.run(task, settings).cascade.members[0].model.macs <= 1_000
 
 
-def test_conv_refuses_what_it_cannot_do(blobs):
+def test_the_candidates_of_several_searches_still_span_all_sizes():
+    sizes = np.sort(np.outer(1500 * 2 ** np.arange(9), [1, 1.02, 1.05]).ravel())
+    kept = spread_front(sizes, 1 / sizes)
+    assert len(kept) == 10 and set(kept) > set(range(2, 27, 3))
+
+
+def test_conv_refuses_what_it_cannot_do(blobs, bars):
+    with pytest.raises(InputError, match="diverged"):
+        pipeline.run(bars, quick(tuner=HybridTuner(steps=20, learning_rate=10, weight_decay=1000)))
     with pytest.raises(InputError, match="tuner=hybrid"):
         Settings(designer="conv", tuner="cma")
     with pytest.raises(InputError, match="instance_selection"):

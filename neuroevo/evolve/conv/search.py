@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from neuroevo.errors import check_range
+from neuroevo.errors import InputError, check_range
 from neuroevo.evolve.arena import Arena, score
 from neuroevo.evolve.conv.blueprints import GENES, Blueprints, Layout
 from neuroevo.evolve.conv.network import ConvNet
@@ -27,7 +27,7 @@ from neuroevo.nets.modules import PopulationNet
 from neuroevo.seeds import generator
 
 EDGES_PER_PIXEL, FIRST_EDGES = 500, 400_000
-LAST_EDGES_PER_OUTPUT = 100
+LAST_EDGES_PER_OUTPUT, LAST_SHARE = 100, 0.02  # halving stops at the lesser; the share is of the fallback
 MIN_STEPS, MAX_STEPS = 120, 540  # of a trial: a pass and a half over the rows, within these
 LEARNING_RATE, DECAY = 0.01, 0.04
 # Shares of `tuner.polish`: the best blueprint's training, and each halving's.
@@ -60,6 +60,7 @@ class ConvEvolution:
         fitness_rows: int,
         seed: int,
         halvings: int | None,
+        fallback_macs: int,
     ) -> None:
         self.tuner, self.arena, self.seed = tuner, arena, seed
         self.population, self.designs, self.fitness_rows = population, generations, fitness_rows
@@ -67,7 +68,8 @@ class ConvEvolution:
         max_edges = settings.max_edges or min(EDGES_PER_PIXEL * shape[1] * shape[2], FIRST_EDGES)
         self.blueprints = Blueprints(shape, n_outputs, max_edges)
         if halvings is None:
-            halvings = max(0, int(math.log2(max_edges / (LAST_EDGES_PER_OUTPUT * max(n_outputs, 2)))))
+            last = min(LAST_EDGES_PER_OUTPUT * max(n_outputs, 2), LAST_SHARE * fallback_macs or math.inf)
+            halvings = max(0, int(math.log2(max_edges / last)))
         self.generations, self.generation = generations + 1 + halvings, 0
         steps = math.ceil(1.5 * len(arena.train) / tuner.batch_size)
         self.trial_steps = tuner.steps or min(max(steps, MIN_STEPS), MAX_STEPS)
@@ -105,6 +107,8 @@ class ConvEvolution:
             return graph, self._losses(PopulationNet([graph], self.arena.device))
 
         graph, losses = self.arena.ranks.first(work)
+        if not np.isfinite(losses).all():
+            raise InputError("The search's training diverged. Lower tuner.learning_rate, in another run_dir.")
         if [graph.macs] != before:
             self.champions.append(graph)
         return self._row(phase, np.array(losses), graph.macs, [np.mean([*before, graph.macs]).item()])
