@@ -74,6 +74,8 @@ def quoted(arguments: Sequence[str], sweep: bool = False) -> list[str]:
         name = key.lstrip("+")
         if argument in ("experiment=none", "experiment=null"):
             continue
+        if name in ("hydra.launcher", "hydra.sweeper"):
+            raise InputError(f"Write {name.replace('.', '/')}={value}, with a slash.")
         if name in GROUPS and value == "null":
             raise InputError(
                 f"{name}=null names no {name}.{' Did you mean fallback=none?' * (name == 'fallback')}"
@@ -231,6 +233,10 @@ def _keys(tree: Any, prefix: str = "") -> Iterator[str]:
 
 
 def _no_such(key: str) -> str:
+    if key.startswith("hydra."):
+        return (
+            f"There is no setting {key}. `neuroevo run --cfg hydra hydra/launcher=NAME` lists a launcher's."
+        )
     homes = {"": OmegaConf.structured(RunConfig)} | {
         f"{group}={name}": OmegaConf.create({group: schema})
         for group, options in SCHEMAS.items()

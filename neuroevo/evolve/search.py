@@ -248,12 +248,13 @@ class Searches:
                 if self.ranks.leads:
                     checkpoints.save(name, {"history": history, "evolution": evolution.state_dict()})
             row = history[generation]
-            advance(f"best {row['best_macs']:,} edges, validation loss {row['validation_loss']:.4f}")
+            phase = f"{row['phase']}: " if "phase" in row else ""
+            advance(f"{phase}best {row['best_macs']:,} edges, validation loss {row['validation_loss']:.4f}")
         if "champions" not in state:
             champions = [graph.state_dict() for graph in evolution.finish()]
             evaluations = evolution.arena.collect_evaluations()
             state = {"history": history, "champions": champions, "evaluations": evaluations}
             if self.ranks.leads:
                 checkpoints.save(name, state)
-        advance(f"{len(state['champions'])} champions")
+        advance(f"champions: {len(state['champions'])}")
         return state

@@ -16,6 +16,7 @@ class SearchCost(NamedTuple):
     row_evaluations: int  # counted: pairs of a net and a row
     macs: int  # modelled
     processes: int = 1  # that shared those seconds; the most of any sitting
+    designers: tuple[str, ...] = ()  # those that ran, which the settings do not say of designer=auto
 
 
 @dataclass(frozen=True, kw_only=True)

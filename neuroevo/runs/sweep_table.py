@@ -58,7 +58,7 @@ def _figures(report: dict[str, Any]) -> Row:
         "certified": guarantee.get("certified"),
         "added_error": test["added_error"],
         "mac_ratio": test["mac_ratio"],
-        "validation_macs": guarantee.get("validation_macs"),
+        "validation_macs": guarantee.get("validation_macs") if guarantee.get("certified") else None,
         "error" if report["task"]["classes"] else "rmse": own["error"],
         "deferred_share": own["deferred"] / test["samples"],
     }
@@ -112,7 +112,7 @@ def _notes(jobs: Sequence[SweepJob], rows: list[Row]) -> list[str]:
         notes.append("In brackets: the share of test rows that got no answer, and count as no error.")
     notes.append(CAVEAT)
     if any(row["validation_macs"] is not None for row in rows):
-        notes.append("Valid. MACs, the cost per sample on the validation rows, uses no test row.")
+        notes.append("Valid. MACs, the cost per sample expected before calibration, uses no test row.")
     if any(job.shared and job.finished for job in jobs):
         notes.append(
             "Jobs may have shared a machine, so do not trust the times and energy in their reports. "

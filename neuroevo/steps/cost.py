@@ -19,4 +19,5 @@ def search_cost(job: Job, pool: Pool, stopwatch: Stopwatch) -> SearchCost:
     if job.settings.certified:
         fallback_rows += len(job.splits.validation) + len(job.splits.calibration)
     macs += fallback_rows * pool.parts.fallback_macs
-    return SearchCost(stopwatch.stop(), pool.row_evaluations, round(macs), stopwatch.processes)
+    designers = tuple(dict.fromkeys(row["part"].split()[0] for row in pool.history))
+    return SearchCost(stopwatch.stop(), pool.row_evaluations, round(macs), stopwatch.processes, designers)

@@ -42,6 +42,8 @@ def signal_once(save):
 class Rows:
     def __init__(self, root, fate="fine"):
         self.rows = int((Path(root) / "count").read_text())
+        if fate == "broken" and Path("outputs").exists():
+            raise ValueError("only once the sweep has begun")
         if "SUBMITIT_EXECUTOR" in os.environ:
             Path("data/cards").write_text(os.environ.get("CUDA_VISIBLE_DEVICES", "unset"))
             if fate == "killed":
@@ -126,6 +128,9 @@ def test_a_sweep_outlives_a_failure_and_an_interruption_and_then_continues(monke
     assert sweep("task=wdbc", "seed=0,1,3", "run_dir=s") == 2
     assert "s/2 holds an unfinished run in which seed was 2" in capsys.readouterr().err
 
+    assert sweep("task=wdbc", "seed=0,1", "run_dir=s") == 2
+    assert "more jobs than these 2" in capsys.readouterr().err
+
     shutil.rmtree("s/logs")  # multirun.yaml and the run folders are all that a sweep needs
     monkeypatch.setattr(pipeline, "run", lambda *given: began.append(given[1].seed) or run(*given))
     assert sweep(*arguments) == sweep(*arguments) == 0
@@ -140,7 +145,7 @@ def test_a_sweep_outlives_a_failure_and_an_interruption_and_then_continues(monke
 def test_joblibs_workers_find_the_users_files_and_keep_off_the_terminal(own_files, tmp_path, capfd):
     launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
     own = ["task=mine.yaml", "--config-dir", "presets", "experiment=sure"]
-    assert sweep(*launcher, *own, "split.test=0.2,5000") == 2
+    assert sweep(*launcher, *own, "task.dataset.fate=fine,broken") == 2
     (root,), printed = Path("outputs").iterdir(), capfd.readouterr()
     assert {path.name for path in tmp_path.iterdir()} - own_files == {"outputs"}
     assert table_in(root)["status"].tolist() == ["finished", "failed"]
@@ -223,6 +228,9 @@ def test_jobs_are_numbered_as_hydra_numbers_them_and_named_as_typed(own_files):
         ("-m hydra/launcher=basic,joblib", "one value"),
         ("-m seed=interval(0,1)", "no values"),
         ("-m seed=0,1 hydra.sweep.subdir=same", "one folder"),
+        ("-m max_added_error=0.02,0.001", "Job 1 max_added_error=0.001: Too few rows"),
+        ("-m hydra.launcher=joblib", "with a slash"),
+        ("-m hydra.launcher.n_jobs=2", "--cfg hydra"),
         ("-m --cfg job", "does not go with -m"),
         ("hydra/launcher=submitit_slurm", "Add -m"),
     ],

@@ -138,8 +138,10 @@ TINY = {
 
 
 def designer_of(task, checkpoints=None, **changes):
-    history = pipeline.run(task, quick(**TINY | changes), checkpoints=checkpoints).history
-    return next(row["part"] for row in history if "fitness" in row).split()[0]
+    (name,) = pipeline.run(task, quick(**TINY | changes), checkpoints=checkpoints).report["search"][
+        "designers"
+    ]
+    return name
 
 
 def test_auto_is_conv_only_for_taught_images_and_untouched_neat_settings(bars, blobs):

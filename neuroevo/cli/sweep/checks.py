@@ -1,9 +1,9 @@
 """Checking every job of a sweep before the first one trains."""
 
-from omegaconf import OmegaConf
-
+from neuroevo import steps
 from neuroevo.cli.config import record_of, settings_of, task_of
-from neuroevo.cli.sweep.plan import Plan
+from neuroevo.cli.sweep.plan import Job, Plan
+from neuroevo.data.splits import Splitter
 from neuroevo.errors import InputError
 from neuroevo.runs.folder import differences
 from neuroevo.runs.sweep_folder import SWEEP_RECORD
@@ -21,6 +21,27 @@ def check(plan: Plan, here: bool) -> None:
         if job.begun and (changed := differences(job.folder, record_of(job.config))):
             kind = "a finished" if job.finished else "an unfinished"
             raise InputError(f"{job.folder} holds {kind} run in which {changed[0]}. Set another run_dir.")
-    tasks = {OmegaConf.to_yaml(job.config.task, resolve=True): job.config for job in plan.pending}
-    for config in tasks.values():
-        task_of(config)
+    if (root / str(len(plan.jobs))).exists():
+        raise InputError(
+            f"{root} holds more jobs than these {len(plan.jobs)}, and its table would lose them. "
+            "Repeat all its values, or set another run_dir."
+        )
+    _check_data(plan.pending)
+
+
+def _check_data(jobs: list[Job]) -> None:
+    """What a run refuses before it trains. Each task is read once, and all seeds count as one job."""
+    by_task: dict[str, dict[str, Job]] = {}
+    for job in jobs:
+        record = record_of(job.config) | {"seed": None, "run_dir": None}
+        by_task.setdefault(repr(record["task"]), {}).setdefault(repr(record), job)
+    for alike in by_task.values():
+        task = task_of(next(iter(alike.values())).config)
+        for job in alike.values():
+            settings = settings_of(job.config)
+            try:
+                splitter = Splitter(task, settings.split)
+                parts = splitter.parts(calibrate=settings.certified, test=not settings.split.folds)
+                steps.check(steps.Job(splitter.splits(parts), settings))
+            except InputError as error:
+                raise InputError(f"{job.title}: {error}") from None

@@ -1,6 +1,7 @@
 """Handing a sweep's unfinished jobs to Hydra's launcher, and waiting for all of them."""
 
 import os
+import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -109,12 +110,16 @@ def _watching(jobs: list[Job]) -> Iterator[None]:
 def _outliving_lost_jobs(resources: Resources) -> Iterator[None]:
     """The launcher would raise at the first job that dies, with others still queued.
 
-    Here the result of such a job is the cause, as text.
+    Here the result of such a job is the cause, as text. Local jobs end with the command.
     """
     import submitit
     from submitit.core.utils import FailedJobError, UncompletedJobError
 
-    results = submitit.Job.results
+    results, construct, jobs = submitit.Job.results, submitit.Job.__init__, []
+
+    def noted(job: Any, *arguments: Any, **options: Any) -> None:
+        construct(job, *arguments, **options)
+        jobs.append(job)
 
     def result_or_cause(job: Any) -> list[Any]:
         try:
@@ -123,12 +128,21 @@ def _outliving_lost_jobs(resources: Resources) -> Iterator[None]:
             state = f" (Slurm says {job.state})" * resources.remote
             return [f"Its process ended without a result{state}. See {job.paths.folder}."]
 
+    # A job is cancelled by SIGINT. Started from a shell's background, it would inherit deafness to that.
+    if deaf := signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda *_: None)
     try:
-        with mock.patch.object(submitit.Job, "results", result_or_cause):
+        with mock.patch.multiple(submitit.Job, results=result_or_cause, __init__=noted):
             yield
     except FailedJobError as error:
         raise InputError(f"The jobs were not accepted: {' '.join(str(error).split())[:500]}") from None
     except (KeyboardInterrupt, SystemExit):
         if resources.remote:
             print("Slurm keeps the submitted jobs; `scancel` stops them.", file=sys.stderr)
+        else:
+            for job in jobs:
+                job.cancel()
         raise
+    finally:
+        if deaf:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
