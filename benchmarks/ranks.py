@@ -32,9 +32,9 @@ from neuroevo.optim.cmaes import CMAES
 from neuroevo.ranks import Ranks
 
 CASES = {  # overrides, generations
-    "gradient-free": (["experiment=gradient_free"], 5),
-    "NEAT with gradients": (["designer=neat"], 2),
-    "conv's blueprints": (["designer=conv", "tuner.steps=100"], 2),
+    "gradient-free": (["experiment=gradient_free"], 20),
+    "neat": (["designer=neat"], 2),
+    "conv": (["designer=conv", "tuner.steps=100"], 2),
 }
 FALLBACK_MACS, FALLBACK_ERROR = 2_293_000, 0.006
 
@@ -82,7 +82,10 @@ def compare(searches: Searches, generations: int, ranks: Ranks) -> list[float]:
 
 
 def main() -> None:
-    arguments = parser_for(__doc__, seeds=3).parse_args()
+    parser = parser_for(__doc__, seeds=3)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--generations", type=int, help="in place of each case's own number")
+    arguments = parser.parse_args()
     if torchrun.world_size() == 1:
         launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
         loopback = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", "--master-port=29517"]
@@ -92,7 +95,8 @@ def main() -> None:
 
     CMAES([0.0], 1, np.random.default_rng(0))  # it imports cma, which takes seconds
     with joined() as ranks:
-        for name, (overrides, generations) in CASES.items():
+        for name in arguments.cases:
+            overrides, generations = CASES[name][0], arguments.generations or CASES[name][1]
             data = ["task=mnist", f"data_dir={arguments.data_dir}", "device=cpu"]
             searches = searches_of([*data, *overrides, *arguments.set])
             runs = [compare(replace(searches, seed=seed), generations, ranks) for seed in arguments.seeds]

@@ -161,10 +161,13 @@ class Arena:
     def losses(self, graphs: GraphBatch, batch: Batch, objective: Objective | None = None) -> np.ndarray:
         chunks = _chunks(graphs, len(batch.x), self.device, self.ranks.size)
 
+        def on_device(chunk: np.ndarray) -> Tensor:
+            outputs = self.run(self.compiled(graphs, chunk), batch.x)
+            return _sound_losses(objective or self.goal.objective, outputs, batch.y)
+
         def scored(share: list[int]) -> list[np.ndarray]:
             """The host waits once, for the whole share."""
-            outputs = (self.run(self.compiled(graphs, chunks[index]), batch.x) for index in share)
-            losses = [_sound_losses(objective or self.goal.objective, one, batch.y) for one in outputs]
+            losses = [on_device(chunks[index]) for index in share]
             return np.split(torch.cat(losses).cpu().numpy(), np.cumsum(list(map(len, losses)))[:-1])
 
         sizes = sizes_of(graphs)
