@@ -49,7 +49,7 @@ def _grouped(matrix: np.ndarray, reads: np.ndarray, width: int) -> Groups:
             # Of equals, the widest goes first, as narrow nodes fit anywhere.
             node = int(np.where(free, missing - degree / (width + 1), np.inf).argmin())
         places[members] = NODES * len(sources) + np.arange(len(members))
-        spare, block = width - held.sum(), matrix[np.ix_(held, members)].T
+        spare, block = width - held.sum(), matrix[:, members][held].T
         sources.append(np.pad(np.flatnonzero(held), (0, spare)))
         weights.append(np.pad(block, ((0, NODES - len(members)), (0, spare))))
     return Groups(np.stack(sources), np.stack(weights), places)
