@@ -44,16 +44,20 @@ def prepare_lessons(
 ) -> Lessons:
     views = int(np.clip(min(LESSONS, MAX_MACS // macs) // len(x), 1, MAX_VIEWS)) if augment.active else 1
     maps = augment.maps(views * len(x), x, rng).view(views, len(x), 2, 3) if augment.active else None
-    ranks, size, scores = ranks or Ranks(), batch_size_for(x), []
+    ranks, size = ranks or Ranks(), batch_size_for(x)
     batches, per_round = list(product(range(views), range(0, len(x), size))), BATCHES_PER_ROUND * ranks.size
 
     def scored(place: tuple[int, int]) -> Tensor:
         view, rows = place[0], slice(place[1], place[1] + size)
         return fallback(x[rows] if maps is None else moved(x[rows], maps[view, rows])).cpu()
 
+    # One tensor for all: kept apart, each batch's few scores would pin the megabytes freed around them.
+    scores, done = x.new_empty(0), 0
     with progress.phase("Lessons", len(batches)) as advance:
         for start in range(0, len(batches), per_round):
             for part in ranks.map(scored, batches[start : start + per_round]):
-                scores.append(part)
+                scores = scores if done else part.new_empty(views * len(x), part.shape[1])
+                scores[done : done + len(part)] = part
+                done += len(part)
                 advance("the fallback scores the training rows")
-    return Lessons(torch.cat(scores).view(views, len(x), -1).to(x.device), maps)
+    return Lessons(scores.view(views, len(x), -1).to(x.device), maps)
