@@ -1,22 +1,15 @@
-"""Building a user's model and transform from their names, and giving the model its weights."""
+"""Building a user's model and transform from their names."""
 
 import inspect
-import pickle
 import pkgutil
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import nn
 
 from neuroevo.errors import InputError
-
-# Where training scripts keep the weights, beside the optimiser's state.
-_CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")
 
 
 def build_model(spec: Any) -> nn.Module:
@@ -70,41 +63,3 @@ def _lacks_first_argument(target: Any, arguments: Mapping[str, Any]) -> bool:
 
 def one_line(error: Exception) -> str:
     return " ".join(str(error).split())[:300].rstrip(".")
-
-
-def load_weights(model: nn.Module, path: Path) -> None:
-    """From safetensors or `torch.save`, without running anything that the file holds."""
-    if not path.is_file():
-        raise InputError(f"There is no file fallback.weights={path}.")
-    not_weights = InputError(
-        f"{path} is not a state dict. Save one with torch.save(model.state_dict(), ...)."
-    )
-    try:
-        state = (
-            load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-        )
-    except (pickle.UnpicklingError, SafetensorError, EOFError, LookupError, RuntimeError, OSError) as error:
-        raise not_weights from error
-    if not isinstance(state, Mapping):
-        raise not_weights
-    inner: Any = next((state[key] for key in _CHECKPOINT_KEYS if isinstance(state.get(key), Mapping)), state)
-    fit_weights(model, _unwrapped(inner, model), str(path))
-
-
-def _unwrapped(state: Mapping[str, Any], model: nn.Module) -> Mapping[str, Any]:
-    """Without the prefix that DataParallel, torch.compile or a LightningModule puts before each name."""
-    wanted, names = list(model.state_dict()), set(map(str, state))
-    if not wanted or names >= set(wanted):
-        return state
-    prefixes = {name.removesuffix(wanted[0]) for name in names if name.endswith(f".{wanted[0]}")}
-    fitting = [prefix for prefix in prefixes if all(prefix + name in names for name in wanted)]
-    if len(fitting) != 1:  # of two copies, such as a student and its teacher, neither is guessed
-        return state
-    return {name.removeprefix(fitting[0]): state[name] for name in state if name.startswith(fitting[0])}
-
-
-def fit_weights(model: nn.Module, state: Mapping[str, Any], origin: str) -> None:
-    try:
-        model.load_state_dict(state)
-    except RuntimeError as error:
-        raise InputError(f"The weights in {origin} do not fit the model: {one_line(error)}.") from None

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from neuroevo.baselines.building import build_model, build_transform, fit_weights, load_weights, one_line
+from neuroevo.baselines.building import build_model, build_transform, one_line
 from neuroevo.baselines.settings import FallbackSettings
+from neuroevo.baselines.weights import fit_weights, load_weights
 from neuroevo.data.tables.names import listing
 from neuroevo.errors import InputError
 from neuroevo.nets.macs import count_macs
@@ -82,7 +83,7 @@ def prepare(settings: FallbackSettings, classes: Sequence[str], x: Tensor) -> Fr
     """Build the model, and find from its outputs on the rows `x` how to read them."""
     model, transform = build_model(settings.model), build_transform(settings.transform)
     if settings.weights:
-        load_weights(model, Path(settings.weights).expanduser())
+        load_weights(model, Path(settings.weights).expanduser(), settings.weights_key)
     specs = [spec if isinstance(spec, dict) else None for spec in (settings.model, settings.transform)]
     if not all(isinstance(one, Tensor) and not one.is_quantized for one in model.state_dict().values()):
         specs[0] = None  # safetensors cannot hold its weights, so it can only come back as an object

@@ -5,7 +5,16 @@ from typing import Any
 
 from neuroevo.errors import InputError, check_choice, check_range
 
-CUSTOM_ONLY = ("model", "weights", "transform", "classes", "threshold", "probabilities", "macs")
+CUSTOM_ONLY = (
+    "model",
+    "weights",
+    "weights_key",
+    "transform",
+    "classes",
+    "threshold",
+    "probabilities",
+    "macs",
+)
 
 
 @dataclass(kw_only=True)
@@ -21,7 +30,8 @@ class FallbackSettings:
 
     # kind=custom: a trained network, used frozen.
     model: Any = None  # {_target_, arguments} or, from Python, the module itself
-    weights: str | None = None  # a state dict, as safetensors or from torch.save
+    weights: str | None = None  # a checkpoint, as safetensors or from torch.save
+    weights_key: str | None = None  # which copy in it, such as "ema"
     transform: Any = None  # like `model`: from a batch of the task's inputs to the model's
     classes: list[Any] | None = None  # the class of each output; None: the task's order
     threshold: float | None = None  # with one output: the probability that decides; None: 0.5

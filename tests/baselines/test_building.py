@@ -1,55 +1,9 @@
 import pytest
 import torch
-from safetensors.torch import save_file
 from torch import nn
 
 from neuroevo import InputError
-from neuroevo.baselines.building import build_model, build_transform, load_weights
-
-WEIGHTS = {"weight": torch.tensor([[2.0, 3]]), "bias": torch.tensor([5.0])}
-
-
-def prefixed(prefix):
-    return {prefix + name: tensor for name, tensor in WEIGHTS.items()}
-
-
-@pytest.mark.parametrize(
-    "saved",
-    [
-        WEIGHTS,
-        prefixed("module."),
-        {"epoch": 3, "model_state_dict": WEIGHTS},
-        {"state_dict": prefixed("net._orig_mod.") | {"loss.weight": torch.ones(2)}},
-    ],
-)
-def test_weights_as_training_scripts_save_them(saved, tmp_path):
-    torch.save(saved, tmp_path / "net.pt")
-    load_weights(model := nn.Linear(2, 1), tmp_path / "net.pt")
-    assert model(torch.tensor([1.0, 10])).item() == 37
-
-
-def test_safetensors(tmp_path):
-    save_file(WEIGHTS, tmp_path / "net.safetensors")
-    load_weights(model := nn.Linear(2, 1), tmp_path / "net.safetensors")
-    assert model.bias.item() == 5
-
-
-@pytest.mark.parametrize(
-    ("saved", "message"),
-    [
-        (nn.Linear(2, 1), "not a state dict"),
-        (torch.ones(2), "not a state dict"),
-        (b"", "not a state dict"),
-        (b"hello", "not a state dict"),
-        ({"weight": WEIGHTS["weight"]}, "do not fit.*bias"),
-        (prefixed("student.") | prefixed("teacher."), "do not fit"),
-    ],
-)
-def test_other_files_are_refused(saved, message, tmp_path):
-    path = tmp_path / "net.pt"
-    path.write_bytes(saved) if isinstance(saved, bytes) else torch.save(saved, path)
-    with pytest.raises(InputError, match=message):
-        load_weights(nn.Linear(2, 1), path)
+from neuroevo.baselines.building import build_model, build_transform
 
 
 @pytest.mark.parametrize(
