@@ -5,10 +5,11 @@ python benchmarks/forecasts.py DATA_DIR
 
 from common import parser_for, report_of
 
-# The test sizes are the observed targets in the last 20% of each file's lines.
+# The test sizes are the observed targets in the last 20% of each file's lines, but for 150 of
+# pollution's 8,666, which follow gaps and so get no forecast.
 SERIES = {
     "sunspots": ["task.path={}/monthly-sunspots.csv", "task.target=1", "task.ignore=[0]", "split.test=564"],
-    "pollution": ["task.path={}/pollution.csv", "task.target=pm2.5", "task.ignore=[year]", "split.test=8666"],
+    "pollution": ["task.path={}/pollution.csv", "task.target=pm2.5", "task.ignore=[year]", "split.test=8516"],
 }
 
 

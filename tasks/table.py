@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from neuroevo.data.tables import targets
+from neuroevo.data.tables import clock, targets
 from neuroevo.data.tables.columns import as_text, type_of
 from neuroevo.data.tables.dataset import TableDataset
 from neuroevo.data.tables.files import MAX_CELLS
 from neuroevo.data.tables.held_out import with_held_out
-from neuroevo.data.tables.lags import Lags, lag_name
+from neuroevo.data.tables.lags import NO_FORECAST, Lags, lag_name, longest_fill
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.data.tables.roles import ColumnKey, Table, group_labels, read_roles
 from neuroevo.data.task import Kind, Task
 from neuroevo.errors import InputError, check_choice
 
 _FORECAST_DEFAULTS = {"lags": 24, "outside_lags": 1, "horizon": 1}
+_USUALLY_PRESENT = 0.95
 
 
 def load(
@@ -142,7 +143,13 @@ def _forecast(name: str, table: Table, target_lags: int, outside_lags: int, hori
     counts = {target: target_lags} | {
         column: 1 if column in dates else outside_lags for column in table.features
     }
-    lags = Lags(target=target, counts=counts, horizon=horizon, time=dates[0] if dates else None)
+    lags = Lags(
+        target=target,
+        counts=counts,
+        horizon=horizon,
+        time=dates[0] if dates else None,
+        time_parts={} if dates else clock.find_time_parts(table.features),
+    )
     if table.target.count() <= lags.history + horizon:
         raise InputError(
             f"{table.target.count()} values are too few for {lags.history} lags and a horizon of {horizon}. "
@@ -152,37 +159,53 @@ def _forecast(name: str, table: Table, target_lags: int, outside_lags: int, hori
         raise InputError(f"The lags make over {MAX_CELLS:,} cells. Lower task.lags or task.outside_lags.")
 
     series = lags.in_order(pd.concat([table.target, table.features], axis=1))
+    lags = replace(lags, required=[target, *_usually_present(series.drop(columns=target), outside_lags)])
+    if (times := lags.dates(series)) is not None:
+        lags = replace(lags, **clock.fit_steps(times))
     frame = lags.apply(series)
-    future = series[target].shift(-horizon).tail(len(frame))
-    last_value = frame[lag_name(target, 0)]
-    scored = future.notna().to_numpy()
-    ids = table.ids if lags.time is None else series[lags.time].astype(str).to_numpy()
+    future = lags.future(series)[-len(frame) :]
+    causes = frame.pop(NO_FORECAST)[~np.isnan(future)]
+    scored = frame.index.isin(causes.index[causes == ""])
+    if lags.time is None:
+        ids = pd.Series(table.ids, index=table.target.index)[frame.index].to_numpy()
+    else:
+        ids = series[lags.time].astype(str).to_numpy()[-len(frame) :]
 
-    notes = [*table.notes, *_order_notes(series, lags.time), *_unobserved_note(future.iloc[:-horizon])]
+    left_out = [
+        f"Left out {count:,} rows: {cause}." for cause, count in causes[causes != ""].value_counts().items()
+    ]
+    if scored.sum() < 2:
+        raise InputError(
+            " ".join(["The series has too many gaps.", *left_out, "Lower task.lags, or fill the gaps."])
+        )
+    unobserved = _unobserved_note(pd.Series(future[:-horizon]))
+    notes = [*table.notes, *_order_notes(series, lags), *unobserved, *left_out]
     frame = replace(table.source, lags=lags).attach(frame[scored].reset_index(drop=True))
     return Task(
         name=name,
-        train=TableDataset(frame, future.to_numpy()[scored]),
+        train=TableDataset(frame, future[scored]),
         kind="forecast",
         features=tuple(frame.columns),
-        ids=ids[-len(scored) :][scored],
-        last_value=last_value.to_numpy()[scored],
+        ids=ids[scored],
+        last_value=frame[lag_name(target, 0)].to_numpy(copy=True),
         # A target h rows ahead is known only then, so the last h - 1 would be later than the next origin.
         gap=horizon - 1,
         notes=tuple(notes),
     )
 
 
-def _order_notes(series: pd.DataFrame, time: str | None) -> list[str]:
-    if time is None:
+def _usually_present(outside: pd.DataFrame, count: int) -> list[str]:
+    """The numbers without many long gaps. With the others, a model learns to do without a fresh value."""
+    early = outside.head(len(outside) // 2).select_dtypes("number")  # the later rows test the model
+    present = early.ffill(limit=longest_fill(count)).notna().mean()
+    return list(present.index[present >= _USUALLY_PRESENT])
+
+
+def _order_notes(series: pd.DataFrame, lags: Lags) -> list[str]:
+    if lags.step is None:
         notes = ["There is no date column: rows are taken to be evenly spaced, oldest first."]
         if np.ptp(series.index) >= len(series):
             notes.append("Empty lines are not steps of the series. Write NA for a missing value.")
         return notes
-    notes = [] if series.index.is_monotonic_increasing else [f"Sorted the rows by {time!r}, oldest first."]
-    steps = series[time].diff().dropna()
-    if long_steps := (steps > 1.5 * steps.median()).sum():
-        notes.append(
-            f"Column {time!r} has {long_steps:,} longer steps than usual. Lags count rows, not time."
-        )
-    return notes
+    columns = ", ".join(map(repr, lags.time_parts.values() or [lags.time]))
+    return [] if series.index.is_monotonic_increasing else [f"Sorted the rows by {columns}, oldest first."]

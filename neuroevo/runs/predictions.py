@@ -49,7 +49,10 @@ def write_predictions(cascade: Cascade, batches: Iterable[Batch], path: Path) ->
             )
             tally.by_stage += np.bincount(out.stage[out.answered].numpy(), minlength=last + 1)
             tally.unanswered += int((~out.answered).sum())
-            tally.outside += int((~cascade.guard(x[out.stage == last])).sum())
+            left = x[out.stage == last]
+            if (encoding := cascade.signature.encoding) and encoding.source.lags:
+                left = left[~left.isnan().all(1)]  # the series' own gaps, for which the reader names a cause
+            tally.outside += int((~cascade.guard(left)).sum())
     return tally
 
 

@@ -9,6 +9,7 @@ from neuroevo.cascade.assemble import Parts
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.signature import Signature
 from neuroevo.data.augment import Augment
+from neuroevo.data.inputs import profile_inputs
 from neuroevo.ensemble.bank import Member
 from neuroevo.ensemble.build import Ensembles, build_ensemble
 from neuroevo.ensemble.families import fit_family
@@ -42,10 +43,17 @@ def fill_pool(job: Job, fallback: Fallback) -> Pool:
 
     train, validation = job.pooled(splits.train), job.pooled(splits.validation)
     targets = None if job.classes else TargetScale.fit(train)
+    x = splits.train.x
+    if (level := _level(job)) is not None:
+        # The nets forecast a trend's change. What never varies is neither read by them nor guarded.
+        x = x.clone()
+        x[:, level] = 0
     found = Searches(
         train=targets.scaled(train) if targets else train,
         validation=targets.scaled(validation) if targets else validation,
-        profile=job.ranks.first(lambda: job.profile),
+        profile=job.ranks.first(
+            lambda: job.profile if level is None else profile_inputs(x, settings.search.min_significance)
+        ),
         goal=goal,
         designer=settings.designer,
         tuner=settings.tuner,
@@ -67,7 +75,7 @@ def fill_pool(job: Job, fallback: Fallback) -> Pool:
         plain_images=splits.task.plain_images,
         pooling=job.pooling,
     )
-    parts = Parts(signature, Guard.around(splits.train.x), pool, fallback.module, fallback.macs)
+    parts = Parts(signature, Guard.around(x), pool, fallback.module, fallback.macs)
     return Pool(parts, goal, found.history, found.row_evaluations)
 
 
@@ -76,7 +84,11 @@ def combine(job: Job, pool: Pool) -> Ensembles | None:
     if settings.members == 1 and not settings.families:
         return None
     rng = generator(job.settings.seed, "ensemble")
-    return build_ensemble(pool.parts.outputs(validation.x), validation.y, pool.goal.objective, settings, rng)
+    if settings.combiner == "gp" and _level(job) is not None:
+        settings = replace(settings, combiner="mean")  # a fitted formula holds only at the levels it saw
+    built = build_ensemble(pool.parts.outputs(validation.x), validation.y, pool.goal.objective, settings, rng)
+    built.recipes.setdefault(job.settings.ensemble.combiner, built.recipes["mean"])
+    return built
 
 
 def refit_families(job: Job, pool: Pool) -> Pool:
@@ -85,6 +97,10 @@ def refit_families(job: Job, pool: Pool) -> Pool:
         return pool
     refitted = _other_families(job, *job.splits.fitting_rows())
     return pool._replace(parts=pool.parts._replace(pool=[*pool.parts.pool[: -len(refitted)], *refitted]))
+
+
+def _level(job: Job) -> int | None:
+    return job.splits.encoding.level if job.splits.encoding else None
 
 
 def _other_families(job: Job, x: Tensor, y: Tensor) -> list[Member]:

@@ -1,38 +1,58 @@
 """How one column becomes floats. The fields of these classes are a stored format: add, never change."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 import pandas as pd
 
+from neuroevo.data.tables.clock import CALENDAR
 from neuroevo.data.tables.columns import ColumnType, place
 from neuroevo.data.tables.names import match_names
 from neuroevo.errors import InputError
 
 MAX_CATEGORIES = 32
 _DAY = np.timedelta64(1, "D")
+_MAX_DEVIATIONS = 10_000  # this far from zero, float32 still resolves a thousandth of a deviation
+# From a cycle's first phase to its last. A net that saw a part of a cycle would guess at the rest.
+_CYCLE_DAYS = {"month": 334, "weekday": 6, "hour": 23 / 24}
 
 
 @dataclass(frozen=True, kw_only=True)
 class NumberEncoder:
     type: ClassVar[ColumnType] = "number"
     fill: float
+    offset: float = 0.0  # subtracted while the values are still float64
+    # A column that tells the time is held within what training saw, since later times are sure to come.
+    seen: list[float] | None = None
+    part: str | None = None  # of `CALENDAR`; a value that it cannot have is left for the guard to judge
 
     @classmethod
-    def fit(cls, column: pd.Series) -> "NumberEncoder":
+    def fit(cls, column: pd.Series, part: str | None = None, counts_up: bool = False) -> "NumberEncoder":
         check_finite(column)
-        return cls(fill=float(column.median()))
+        median = float(column.median())
+        return cls(
+            fill=median,
+            offset=median if abs(median) > _MAX_DEVIATIONS * column.std() > 0 else 0.0,
+            seen=[float(column.min()), float(column.max())] if part or counts_up else None,
+            part=None if counts_up else part,
+        )
 
     def features(self, name: str) -> list[str]:
-        return [name]
+        return [f"{name} {'-' if self.offset > 0 else '+'} {abs(self.offset)!r}" if self.offset else name]
 
     def encode(self, column: pd.Series) -> np.ndarray:
         check_finite(column)
-        return column.fillna(self.fill).to_numpy()[:, None]
+        values = column.fillna(self.fill)
+        if self.seen:
+            possible = values.between(*CALENDAR.get(self.part or "", (-np.inf, np.inf)))
+            values = values.mask(possible, values.clip(*self.seen))
+        return values.to_numpy()[:, None] - self.offset
 
     def describe(self) -> str:
-        return f"as it is; {self.fill:g} where missing"
+        changes = [f"held from {self.seen[0]:.15g} to {self.seen[1]:.15g}"] if self.seen else []
+        changes += [f"less {self.offset!r}"] * bool(self.offset)
+        return f"{', '.join(changes) or 'as it is'}; {self.fill:g} where missing"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,14 +92,20 @@ class DateEncoder:
     origin: str  # the median date; counting from it keeps hours within float32's precision
     trend: bool
     cycles: list[str]
+    seen: list[list[float]] | None = None  # each feature's least and greatest, within which it is held
 
     @classmethod
     def fit(cls, column: pd.Series, trend: bool) -> "DateEncoder":
         dates = column.dropna().sort_values()
-        cycles = [cycle for cycle in ("month", "weekday", "hour") if _phase(dates, cycle).nunique() > 1]
+        days = (dates.iloc[-1] - dates.iloc[0]) / _DAY
+        cycles = [
+            one for one, least in _CYCLE_DAYS.items() if days >= least and _phase(dates, one).nunique() > 1
+        ]
         if dates.dt.is_month_start.all() or dates.dt.is_month_end.all():  # monthly: the weekday is noise
             cycles = [cycle for cycle in cycles if cycle != "weekday"]
-        return cls(origin=dates.iloc[len(dates) // 2].isoformat(), trend=trend, cycles=cycles)
+        encoder = cls(origin=dates.iloc[len(dates) // 2].isoformat(), trend=trend, cycles=cycles)
+        features = encoder.encode(dates)
+        return replace(encoder, seen=[features.min(axis=0).tolist(), features.max(axis=0).tolist()])
 
     def features(self, name: str) -> list[str]:
         waves = [f"{name} {cycle} {wave}" for cycle in self.cycles for wave in ("sin", "cos")]
@@ -92,7 +118,8 @@ class DateEncoder:
         for cycle in self.cycles:
             angle = 2 * np.pi * _phase(dates, cycle)
             parts += [np.sin(angle), np.cos(angle)]
-        return np.array(parts).reshape(len(parts), len(dates)).T
+        features = np.array(parts).reshape(len(parts), len(dates)).T
+        return features.clip(self.seen[0], self.seen[1]) if self.seen else features
 
     def describe(self) -> str:
         parts = [f"days since {self.origin[:10]}"] * self.trend + [f"{cycle} cycle" for cycle in self.cycles]

@@ -1,16 +1,17 @@
 """From a table's columns to a model's floats, fitted on training rows and saved with the model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
 
+from neuroevo.data.tables.clock import calendar_part
 from neuroevo.data.tables.columns import ColumnType, type_columns, type_of
 from neuroevo.data.tables.encoders import ENCODERS, CategoryEncoder, DateEncoder, Encoder, NumberEncoder
-from neuroevo.data.tables.lags import lag_name
+from neuroevo.data.tables.lags import NO_FORECAST, Lags, lag_name
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.data.tables.source import Source
 from neuroevo.errors import InputError
@@ -18,8 +19,9 @@ from neuroevo.errors import InputError
 if TYPE_CHECKING:
     import torch
 
-FORMAT = 1
+FORMAT = 2
 MAX_ENCODED_VALUES = 250_000_000  # 1 GB of float32
+_MIN_TREND_ROWS = 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,12 +30,14 @@ class Column:
     type: ColumnType
     missing: int  # training rows without a value; if there were any, a feature flags the gaps
     encoder: Encoder | None  # None: the column never varied in training, and is not needed
+    less: str | None = None  # another column, which is subtracted before this one is encoded
 
     @property
     def features(self) -> list[str]:
         if self.encoder is None:
             return []
-        return self.encoder.features(self.name) + [f"{self.name} missing"] * bool(self.missing)
+        name = self.name if self.less is None else f"{self.name} - {self.less}"
+        return self.encoder.features(name) + [f"{self.name} missing"] * bool(self.missing)
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,10 @@ class TableEncoding:
         frame = frame.rename(columns=str)
         types = {name: type_of(frame[name]) for name in frame.columns}
         frame, _ = type_columns(frame, types, ReadOptions(missing=source.missing))
-        # A forecaster is always used after its training dates, where a trend could only extrapolate.
-        columns = [_fit_column(frame[name], trend=source.lags is None) for name in frame.columns]
+        if source.lags is None:
+            columns = [_fit_column(frame[name], name, "feature") for name in frame.columns]
+        else:
+            columns = _fit_lagged(frame, source.lags)
         encoding = cls(columns, source)
         if not encoding.features:
             raise InputError("No feature column varies in the training rows, so there is nothing to learn.")
@@ -61,17 +67,23 @@ class TableEncoding:
     def features(self) -> tuple[str, ...]:
         return tuple(feature for column in self.columns for feature in column.features)
 
+    @property
+    def level(self) -> int | None:
+        """Of a series with a trend, the feature that is its newest value, to which a forecast is added."""
+        return 0 if any(column.less for column in self.columns) else None
+
     def read(self, path: str | Path, **options: Any) -> pd.DataFrame:
         """A new file of the training table, with one row for each prediction, ready for `encode`.
 
-        The index holds the row ids; for a forecaster, those of the rows that it forecasts from.
+        The index holds the row ids; for a forecaster, those of the rows that it forecasts from,
+        and the column `NO_FORECAST` says why a row will get no answer.
         `options` are the fields of `ReadOptions`.
         """
         frame = self.source.read(path, self._raw_types(), ReadOptions(**options))
         if (lags := self.source.lags) is None:
             return frame
+        frame = lags.in_order(frame)
         if lags.time is not None:
-            frame = lags.in_order(frame)
             frame = frame.set_axis(frame[lags.time].astype(str).to_numpy())
         return lags.apply(frame)
 
@@ -79,7 +91,7 @@ class TableEncoding:
         """Float32 `[N, features]`. Columns are found by name, and others are ignored.
 
         A forecaster also takes the raw series, and then gives a row for each time that has enough
-        history, oldest first.
+        history, oldest first. A row that cannot be forecast is NaN, which no model answers.
         """
         import torch
 
@@ -94,6 +106,7 @@ class TableEncoding:
         lags = self.source.lags
         if lags is not None and self.columns[0].name not in frame.columns:
             frame = lags.apply(lags.in_order(self.source.select(frame, self._raw_types())))
+        refused = frame[NO_FORECAST].to_numpy() != "" if lags and NO_FORECAST in frame.columns else []
         frame = self.source.select(frame, {one.name: one.type for one in self.columns if one.features})
         if len(frame) * len(self.features) > MAX_ENCODED_VALUES:
             raise InputError(
@@ -103,10 +116,12 @@ class TableEncoding:
         blocks = []
         for column in self.columns:
             if column.encoder is not None and column.features:
-                blocks.append(column.encoder.encode(frame[column.name]))
+                blocks.append(column.encoder.encode(_values(frame, column.name, column.less)))
                 if column.missing:
                     blocks.append(frame[column.name].isna().to_numpy()[:, None])
-        return np.ascontiguousarray(np.concatenate(blocks, axis=1, dtype=np.float32))
+        x = np.ascontiguousarray(np.concatenate(blocks, axis=1, dtype=np.float32))
+        x[refused] = np.nan
+        return x
 
     def describe(self) -> list[dict[str, Any]]:
         """For each column: its `name`, its `type`, how many training rows were `missing`, its `encoding`."""
@@ -115,6 +130,7 @@ class TableEncoding:
             outcome = "left out: it never varies"
             if column.encoder is not None:
                 outcome = column.encoder.describe() + "; gaps flagged" * bool(column.missing)
+                outcome = outcome if column.less is None else f"its difference from {column.less}"
             rows.append(
                 {"name": column.name, "type": column.type, "missing": column.missing, "encoding": outcome}
             )
@@ -145,15 +161,51 @@ class TableEncoding:
         return {name: types[lag_name(name, 0)] for name in self.source.lags.counts}
 
 
-def _fit_column(column: pd.Series, trend: bool) -> Column:
+def _fit_lagged(frame: pd.DataFrame, lags: Lags) -> list[Column]:
+    """A trend leads out of any training range, so the lags of such a target are given as changes."""
+    newest = lag_name(lags.target, 0)
+    columns = {
+        lag_name(name, lag): _fit_column(
+            frame[lag_name(name, lag)], name, "target" if name == lags.target else "outside"
+        )
+        for name, count in lags.counts.items()
+        for lag in range(count)
+    }
+    outside = [columns[lag_name(name, 0)] for name in lags.counts if name != lags.target]
+    measured = [one for one in outside if isinstance(one.encoder, NumberEncoder) and not one.encoder.seen]
+    # Beside another column with a trend, the distance between their levels may be what tells the future.
+    if _has_trend(frame[newest]) and not any(_has_trend(frame[one.name]) for one in measured):
+        for name in (lag_name(lags.target, lag) for lag in range(1, lags.counts[lags.target])):
+            encoder = NumberEncoder.fit(_values(frame, name, newest))
+            columns[name] = replace(columns[name], encoder=encoder, less=newest)
+    return list(columns.values())
+
+
+def _has_trend(values: pd.Series) -> bool:
+    third = len(values) // 3
+    change = values.tail(third).mean() - values.head(third).mean()
+    return len(values) >= _MIN_TREND_ROWS and bool(abs(change) > values.std())
+
+
+def _values(frame: pd.DataFrame, name: str, less: str | None) -> pd.Series:
+    return frame[name] if less is None else (frame[name] - frame[less]).rename(name)
+
+
+def _fit_column(column: pd.Series, name: str, role: Literal["feature", "outside", "target"]) -> Column:
+    """`name` is the file's. The last two roles are those of a forecast's columns."""
     kind = type_of(column)
     encoder: Encoder | None
-    if column.nunique(dropna=False) < 2:
+    # The median of one value would be that row's own.
+    if column.nunique(dropna=False) < 2 or column.count() < 2:
         encoder = None
     elif kind == "number":
-        encoder = NumberEncoder.fit(column)
+        part = None if role == "target" else calendar_part(name, column)
+        # What rises at every step of a series tells the time, whatever its name.
+        counts_up = role == "outside" and not part and bool((column.diff().iloc[1:] > 0).all())
+        encoder = NumberEncoder.fit(column, part, counts_up)
     elif kind == "date":
-        encoder = DateEncoder.fit(column, trend)
+        # A forecaster is always used after its training dates, where a trend would be constant.
+        encoder = DateEncoder.fit(column, trend=role == "feature")
     else:
         encoder = CategoryEncoder.fit(column)
     return Column(name=str(column.name), type=kind, missing=int(column.isna().sum()), encoder=encoder)
