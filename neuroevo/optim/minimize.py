@@ -45,7 +45,8 @@ def minimize(
 
     `method` is "ga", the adaptive GA on Gray code (`config` replaces its settings), or "cma", CMA-ES. Both
     restart when they stall. The search ends after exactly `max_evaluations` points, 10,000 for each variable
-    by default, or with the first generation that reaches a value of `target` or less. NaN ranks last.
+    by default, or with the first generation that reaches a value of `target` or less. An invalid
+    value (NaN, masked, None, NA or not real) ranks last.
     """
     _check_arguments(f, method, seed, target, config)
     low, high = as_bounds(bounds)
