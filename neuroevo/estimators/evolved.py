@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from scipy.special import softmax
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import check_random_state
+from sklearn.utils import check_array, check_random_state
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -16,7 +16,8 @@ from torch.utils.data import TensorDataset
 
 from neuroevo import pipeline
 from neuroevo.baselines.settings import FallbackSettings
-from neuroevo.data.splits import SplitSettings, Splitter
+from neuroevo.data.centring import offset_of
+from neuroevo.data.splits import Parts, SplitSettings, Splitter
 from neuroevo.data.task import Task
 from neuroevo.ensemble.combiner import EnsembleSettings
 from neuroevo.errors import InputError
@@ -25,11 +26,14 @@ from neuroevo.evolve.search import SearchSettings
 from neuroevo.settings import Settings
 from neuroevo.steps import Job
 
+_FEW_INPUTS = 30  # below this, no row can be spared, and the few that were could not judge a net
+
 
 class _Evolved(BaseEstimator):
     """The parameters are those of `neuroevo run fallback=none`; None is chosen from the data.
 
     `designer` and `tuner` are names, or their settings objects. After `fit`, `model_` is the torch module,
+    which reads `X - feature_offsets_`: those are 0 but for columns that float32 would blur.
     `formula_` says how its members are joined, and `history_` has a row for each generation.
     """
 
@@ -76,23 +80,33 @@ class _Evolved(BaseEstimator):
             ),
             split=SplitSettings(validation=self.validation_fraction, seed=seed),
         )
-        dataset = TensorDataset(torch.tensor(np.ascontiguousarray(x)), torch.tensor(np.ascontiguousarray(y)))
+        self.feature_offsets_ = np.array([offset_of(column) for column in x.T])
+        inputs = self._inputs(x)
+        dataset = TensorDataset(inputs, torch.tensor(np.ascontiguousarray(y)))
         task = Task(
             name="array", train=dataset, kind="classification" if classes else "regression", classes=classes
         )
         splitter = Splitter(task, settings.split)
-        splits = splitter.splits(splitter.parts(calibrate=False, test=False)).to(settings.torch_device())
+        if len(inputs.unique(dim=0)) < _FEW_INPUTS:
+            rows = np.arange(len(x))
+            parts = Parts(train=rows, validation=rows, calibration=rows[:0], test=rows[:0])
+        else:
+            parts = splitter.parts(calibrate=False, test=False)
+        splits = splitter.splits(parts).to(settings.torch_device())
         fitted = pipeline.fit(Job(splits, settings))
         self.model_, self.history_ = fitted.cascade.cpu(), fitted.history
         self.formula_ = self.model_.evolved[0].formula
         return self
 
+    def _inputs(self, x: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(check_array(x - self.feature_offsets_, dtype=np.float32, order="C"))
+
     def _scores(self, X: ArrayLike) -> np.ndarray:
         """From the stage itself: an estimator must answer even far outside the training range."""
         check_is_fitted(self)
-        x = validate_data(self, X, dtype=np.float32, order="C", reset=False)
+        x = validate_data(self, X, dtype=np.float64, reset=False)
         with torch.no_grad():
-            return self.model_.evolved[0](torch.tensor(x)).double().numpy()
+            return self.model_.evolved[0](self._inputs(x)).double().numpy()
 
 
 class EvolvedClassifier(ClassifierMixin, _Evolved):
@@ -128,7 +142,7 @@ class EvolvedClassifier(ClassifierMixin, _Evolved):
         self.class_weight = class_weight
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        x, labels = validate_data(self, X, y, dtype=np.float32, ensure_min_samples=3)
+        x, labels = validate_data(self, X, y, dtype=np.float64, ensure_min_samples=3)
         check_classification_targets(labels)
         self.classes_, indices = np.unique(labels, return_inverse=True)
         if len(self.classes_) < 2:
@@ -153,7 +167,7 @@ class EvolvedRegressor(RegressorMixin, _Evolved):
     )
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        x, values = validate_data(self, X, y, dtype=np.float32, y_numeric=True, ensure_min_samples=3)
+        x, values = validate_data(self, X, y, dtype=np.float64, y_numeric=True, ensure_min_samples=3)
         self.offset_ = float(np.mean(values, dtype=np.float64))  # float32 would round small changes away
         return self._fit(x, (values.astype(np.float64) - self.offset_).astype(np.float32), (), {})
 

@@ -11,11 +11,15 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from neuroevo.data.centring import offset_of
 from neuroevo.data.instance_selection import InstanceSelection, within_median
 from neuroevo.errors import InputError, check_range
 from neuroevo.gp.config import GPConfig
 from neuroevo.gp.formula import (
     DEFAULT_FUNCTIONS,
+    VARIABLE,
+    call,
+    constant,
     count_operations,
     evaluate,
     formula_primitives,
@@ -24,7 +28,7 @@ from neuroevo.gp.formula import (
 )
 from neuroevo.gp.least_squares import Fit, LeastSquares
 from neuroevo.gp.operators import CROSSOVERS, MUTATIONS
-from neuroevo.gp.printing import format_formula
+from neuroevo.gp.printing import FLOAT64_DIGITS, format_formula, with_short_constants
 from neuroevo.gp.search import TreeSearch
 from neuroevo.gp.tree import Tree
 from neuroevo.optim.adaptation import Adaptations
@@ -36,6 +40,7 @@ _TUNED_SHARE = 0.05  # of each generation, the best, whose inner constants are t
 _TUNING_STEPS = 3
 _FINAL_STEPS = 20
 _FINAL_SHARE = 0.02  # of the budget, kept for tuning the winner on all rows
+_PRINTED_ERROR = 1e-9  # of the targets' deviation: what rounding the printed constants may change
 _LARGEST_TARGET = 1e130  # sums of squares stay within float64
 
 
@@ -108,14 +113,19 @@ class SymbolicRegressor(RegressorMixin, BaseEstimator):
         targets = targets.astype(np.float64)
         if (largest := np.abs(targets).max()) and not 1 / _LARGEST_TARGET < largest < _LARGEST_TARGET:
             raise InputError(f"y is of size {largest:.1g}, too extreme for squared errors: rescale it.")
-        run = _Run(self, np.ascontiguousarray(features.T), targets)
+        variables = np.ascontiguousarray(features.T)
+        offsets = np.array([offset_of(column) for column in variables])
+        run = _Run(self, variables - offsets[:, None], targets)
         self.history_ = []
         while run.step():
             self.history_.append(run.search.record() | {"evaluations": run.evaluations})
-        self.tree_ = run.finish()
+        self.tree_ = _with_offsets(run.finish(), offsets)
         self.n_evaluations_ = run.evaluations
         self.n_operations_ = count_operations(self.tree_)
-        self.formula_ = format_formula(self.tree_, getattr(self, "feature_names_in_", None), digits=6)
+        names = getattr(self, "feature_names_in_", None)
+        sample = variables[:, :: -(-len(targets) // _MIN_SAMPLE_ROWS)]
+        shown = with_short_constants(self.tree_, sample, _PRINTED_ERROR * targets.std())
+        self.formula_ = format_formula(shown, names, FLOAT64_DIGITS, variables)
         return self
 
     def predict(self, X: ArrayLike) -> np.ndarray:
@@ -235,6 +245,17 @@ class _Run:
             node_penalty=self.search.config.node_penalty,
             unused_penalty=self._settings.unused_penalty,
         )
+
+
+def _with_offsets(tree: Tree, offsets: np.ndarray) -> Tree:
+    """From a formula over the centred variables, the same over the user's own."""
+    parts = (
+        call("sub", (node,), constant(offsets[node.value]))
+        if node.symbol == VARIABLE and offsets[node.value]
+        else (node,)
+        for node in tree
+    )
+    return sum(parts, ())
 
 
 def _search_config(settings: SymbolicRegressor, n_rows: int) -> GPConfig:

@@ -157,6 +157,12 @@ def evaluate(tree: Tree, variables: Array, constants: np.ndarray | None = None) 
     return _interpret(tree, variables, constants, torch, saturate=True)
 
 
+def evaluate_plainly(tree: Tree, variables: np.ndarray) -> np.ndarray:
+    """`evaluate` on [V, N], but with a FloatingPointError where that would saturate."""
+    with np.errstate(over="raise", under="ignore"):
+        return _interpret(tree, variables, None, np, saturate=False)
+
+
 def _interpret(
     tree: Tree, variables: Array, constants: np.ndarray | None, module: Any, saturate: bool
 ) -> Array:

@@ -14,6 +14,7 @@ from neuroevo.gp.formula import (
     constant,
     constants_of,
     evaluate,
+    evaluate_plainly,
     variables_of,
     weighted_sum,
     with_constants,
@@ -174,15 +175,17 @@ class LeastSquares:
         return np.array(units).reshape(len(terms), len(self._targets.unit))
 
     def _column(self, term: Tree) -> _Column | None:
-        """None for a term that is constant, or that would be unbounded between the rows."""
+        """None for a term that is constant, overflows, or would be unbounded between the rows."""
         try:
             return self._columns[term]
         except KeyError:
             if len(self._columns) >= self._cache_size:
                 self._columns.clear()
-            column = (
-                None if has_pole(term, self._variables) else _standardise(evaluate(term, self._variables))
-            )
+            try:
+                unbounded = has_pole(term, self._variables)
+                column = None if unbounded else _standardise(evaluate_plainly(term, self._variables))
+            except FloatingPointError:  # saturation is nothing that a printed formula could repeat
+                column = None
             self._columns[term] = column
             return column
 

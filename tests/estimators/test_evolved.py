@@ -45,3 +45,18 @@ def test_a_target_far_from_zero_is_learnt():
     x = np.random.default_rng(0).normal(size=(100, 2))
     model = EvolvedRegressor(generations=2, restarts=1, members=1, random_state=0)
     assert model.fit(x, y := 1e9 + x[:, 0]).score(x, y) > 0.99
+
+
+def test_features_far_from_zero_are_learnt():
+    a = np.random.default_rng(0).normal(size=(200, 2))
+    x, y = 1.7e9 + 40 * a, 1.7e9 + 40 * a[:, 0]
+    assert small(EvolvedRegressor, random_state=0).fit(x, y).score(x, y) > 0.95
+    assert small(EvolvedClassifier, random_state=0).fit(x, a[:, 0] > 0).score(x, a[:, 0] > 0) > 0.95
+
+
+@pytest.mark.parametrize("copies", [1, 10])
+@pytest.mark.parametrize("estimator", [EvolvedClassifier, EvolvedRegressor])
+def test_every_row_of_xor_is_fitted(estimator, copies):
+    x, y = [[0, 0], [0, 1], [1, 0], [1, 1]] * copies, [0, 1, 1, 0] * copies
+    model = small(estimator, 80, population=4, generations=2, random_state=0).fit(x, y)
+    assert model.predict(x).round().tolist() == y

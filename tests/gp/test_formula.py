@@ -98,19 +98,22 @@ def test_results_stay_on_the_variables_device():
 
 def test_printing():
     tree = weighted_sum([call("mul", X, call("sin", Y)), call("sub", X, Y)], [0.123456, -2])
-    assert format_formula(tree, ["net1", "net2"]) == "0.1235*net1*sin(net2) - 2*(net1 - net2)"
-    assert format_formula(call("div", X, call("mul", Y, constant(-1)))) == "x0/(x1*(-1))"
+    assert format_formula(tree, ["net1", "net2"]) == "0.123456*net1*sin(net2) - 2*(net1 - net2)"
+    assert (
+        format_formula(call("div", X, call("mul", Y, constant(-1))), variables=np.ones((2, 1)))
+        == "x0/(x1*(-1))"
+    )
+    assert format_formula(call("div", X, Y), ["a b", "class"]) == "`a b`/(`class` + (`class` == 0))"
 
 
 @quick
 @seeds
 def test_the_printed_formula_means_what_the_tree_does(seed):
-    tree = random_formula(seed, 4, ("add", "sub", "mul", "div", "tanh", "max"))
-    try:
-        printed = eval(format_formula(tree, digits=17), {"x0": 0.7, "x1": -1.3, **NAIVE})
-    except ZeroDivisionError:
-        return
-    assert printed == pytest.approx(interpret(iter(tree), (0.7, -1.3)), rel=1e-6, abs=1e-9)
+    tree = random_formula(seed, 4, ("add", "sub", "mul", "div", "log", "sin", "max"))
+    plain = {"log": math.log, "sin": math.sin}
+    for row in ((0.7, -1.3), (0.0, 2.0)):
+        printed = eval(format_formula(tree, digits=17), {"x0": row[0], "x1": row[1], **plain})
+        assert printed == pytest.approx(evaluate(tree, np.array(row)[:, None])[0], rel=1e-6, abs=1e-9)
 
 
 @quick

@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 
+from neuroevo.data.centring import offset_of
 from neuroevo.data.tables.clock import CALENDAR
 from neuroevo.data.tables.columns import ColumnType, place
 from neuroevo.data.tables.names import match_names
@@ -13,7 +14,6 @@ from neuroevo.errors import InputError
 
 MAX_CATEGORIES = 32
 _DAY = np.timedelta64(1, "D")
-_MAX_DEVIATIONS = 10_000  # this far from zero, float32 still resolves a thousandth of a deviation
 # From a cycle's first phase to its last. A net that saw a part of a cycle would guess at the rest.
 _CYCLE_DAYS = {"month": 334, "weekday": 6, "hour": 23 / 24}
 
@@ -30,10 +30,9 @@ class NumberEncoder:
     @classmethod
     def fit(cls, column: pd.Series, part: str | None = None, counts_up: bool = False) -> "NumberEncoder":
         check_finite(column)
-        median = float(column.median())
         return cls(
-            fill=median,
-            offset=median if abs(median) > _MAX_DEVIATIONS * column.std() > 0 else 0.0,
+            fill=float(column.median()),
+            offset=offset_of(column.dropna().to_numpy()),
             seen=[float(column.min()), float(column.max())] if part or counts_up else None,
             part=None if counts_up else part,
         )
