@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 FORMAT = 2
 MAX_ENCODED_VALUES = 250_000_000  # 1 GB of float32
 _MIN_TREND_ROWS = 30
+_LEVELS_GAIN = 0.85  # levels must cut the error to this share to be worth the limit on their range
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,11 +172,17 @@ def _fit_lagged(frame: pd.DataFrame, lags: Lags) -> list[Column]:
         for name, count in lags.counts.items()
         for lag in range(count)
     }
-    outside = [columns[lag_name(name, 0)] for name in lags.counts if name != lags.target]
-    measured = [one for one in outside if isinstance(one.encoder, NumberEncoder) and not one.encoder.seen]
-    # Beside another column with a trend, the distance between their levels may be what tells the future.
-    if _has_trend(frame[newest]) and not any(_has_trend(frame[one.name]) for one in measured):
-        for name in (lag_name(lags.target, lag) for lag in range(1, lags.counts[lags.target])):
+    earlier = [lag_name(lags.target, lag) for lag in range(1, lags.counts[lags.target])]
+    if not earlier or not _has_trend(frame[newest]):
+        return list(columns.values())
+    outside = [one for one in columns.values() if one.name not in (newest, *earlier)]
+    trending = [
+        one.name for one in outside if one.type == "number" and one.encoder and _has_trend(frame[one.name])
+    ]
+    if not trending or not _levels_tell(frame, newest, earlier, trending):
+        for name in trending:
+            columns[name] = replace(columns[name], encoder=NumberEncoder.fit(frame[name], counts_up=True))
+        for name in earlier:
             encoder = NumberEncoder.fit(_values(frame, name, newest))
             columns[name] = replace(columns[name], encoder=encoder, less=newest)
     return list(columns.values())
@@ -185,6 +192,17 @@ def _has_trend(values: pd.Series) -> bool:
     third = len(values) // 3
     change = values.tail(third).mean() - values.head(third).mean()
     return len(values) >= _MIN_TREND_ROWS and bool(abs(change) > values.std())
+
+
+def _levels_tell(frame: pd.DataFrame, newest: str, earlier: list[str], trending: list[str]) -> bool:
+    """Whether the levels of the target and of other columns cut a linear model's error on the next change."""
+    changes = frame[earlier].sub(frame[newest], axis=0)
+    following = frame[newest].diff().to_numpy()[1:]
+    errors = []
+    for inputs in (changes, changes.join(frame[[newest, *trending]])):
+        x = ((inputs - inputs.mean()) / inputs.std()).fillna(0).to_numpy()[:-1]
+        errors.append(np.std(following - x @ np.linalg.lstsq(x, following - following.mean(), rcond=None)[0]))
+    return bool(errors[1] < _LEVELS_GAIN * errors[0])
 
 
 def _values(frame: pd.DataFrame, name: str, less: str | None) -> pd.Series:

@@ -165,6 +165,16 @@ def test_a_series_without_a_step_is_refused(write):
         fitted(write, series(times))
 
 
+@pytest.mark.parametrize("follows", [False, True])
+def test_a_trend_is_given_as_changes_unless_it_follows_another_columns_level(write, follows):
+    wind, y = np.random.default_rng(0).normal(0.5, 1, (2, len(HOURLY))).cumsum(axis=1)
+    frame = HOURLY.assign(wind=wind, y=np.append(0, 2 * wind[:-1]) if follows else y)
+    _, encoding = fitted(write, frame, lags=3)
+    assert ("y[t-1] - y[t]" in encoding.features) != follows
+    later = encoding.to_array(frame.assign(wind=1000.0))[:, encoding.features.index("wind[t]")]
+    assert (later.max() == 1000) == follows
+
+
 def test_lags_far_from_zero_keep_their_digits(write):
     task, encoding = fitted(write, HOURLY.assign(y=HOURLY.y + 1.7e9))
     assert np.diff(encoding.to_array(task.train.frame)[:9, 0]).tolist() == [1] * 8
