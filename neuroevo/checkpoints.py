@@ -1,9 +1,6 @@
 """Saved progress, from which an interrupted run goes on. A state holds only arrays and JSON."""
 
 import json
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,24 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from neuroevo.errors import InputError
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write. `path` then appears whole or, after any failure, stays as it was."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    with replacing(path) as partial:
-        partial.write_bytes(content)
+from neuroevo.files import write_whole
 
 
 @dataclass(frozen=True)

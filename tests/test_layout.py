@@ -10,6 +10,7 @@ LAYERS = [
         "errors",
         "seeds",
         "progress",
+        "files",
         "checkpoints",
         "torchrun",
         "ranks",

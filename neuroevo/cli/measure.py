@@ -59,7 +59,7 @@ def main(arguments: list[str]) -> None:
     # Imported here, so that a mistyped command does not wait for torch.
     import torch
 
-    from neuroevo.checkpoints import write_whole
+    from neuroevo.files import write_whole
     from neuroevo.runs.destination import destination
 
     output: Path | None = destination(settings["output"], MARK) if "output" in settings else None

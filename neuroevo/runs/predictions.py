@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from neuroevo.cascade.module import Cascade
-from neuroevo.checkpoints import replacing
+from neuroevo.files import replacing
 from neuroevo.runs.batches import Batch
 from neuroevo.runs.tables import as_text
 

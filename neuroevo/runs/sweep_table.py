@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from neuroevo.checkpoints import write_whole
+from neuroevo.files import write_whole
 from neuroevo.runs.storage import REPORT
 from neuroevo.runs.sweep_folder import TABLE, SweepJob, printable
 from neuroevo.runs.tables import as_text

@@ -1,0 +1,58 @@
+"""Writing a file whole or not at all."""
+
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import gettempdir
+
+from filelock import FileLock
+
+PARTIAL = ".*.partial"  # what a killed writer leaves behind
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write. `path` then has that content or, after any failure, stays as it was.
+
+    A file that was there keeps its permissions, owner, attributes and links. Of two writers, the later wins.
+    """
+    path = path.resolve()
+    if (existed := path.exists()) and not os.access(path, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
+    partial = path.with_name(PARTIAL.replace("*", f"{path.name[:40]}.{secrets.token_hex(4)}"))
+    partial.touch(0o600 if existed else 0o666, exist_ok=False)
+    try:
+        renamable = not existed or _pass_for(partial, path)
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        if renamable:
+            partial.replace(path)
+        else:
+            with FileLock(Path(gettempdir(), f"neuroevo-{path.stat().st_ino}.lock")):
+                shutil.copyfile(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _pass_for(new: Path, old: Path) -> bool:
+    """Give `new` all of `old` but its content. False if it cannot have another's owner, or second name."""
+    own, wanted = new.stat(), old.stat()
+    if wanted.st_nlink > 1:
+        return False
+    try:
+        if (own.st_uid, own.st_gid) != (wanted.st_uid, wanted.st_gid):
+            os.chown(new, wanted.st_uid, wanted.st_gid)
+        shutil.copystat(old, new)
+    except PermissionError:
+        return False
+    return True
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
