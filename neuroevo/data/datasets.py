@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch.utils.data import Dataset, TensorDataset
 
-from neuroevo.data.images import common_shape, shape_of
+from neuroevo.data.images import check_values, common_shape, shape_of
 from neuroevo.data.labels import origin, targets_of
 from neuroevo.data.loading import Loader, channels_last
 from neuroevo.data.sampling import allot
@@ -17,7 +17,6 @@ from neuroevo.errors import InputError, check_choice
 from neuroevo.seeds import generator
 
 MAX_GIGABYTES = 2.0
-MAX_ROW_VALUES = 1_000_000
 MIN_SAMPLE_ROWS = 10
 IMAGES_MEASURED = 200  # of each part, to choose their common shape
 TRAIN, HELD_OUT, TEST = "the training data", "the held-out data", "the test data"
@@ -100,12 +99,8 @@ def _input_shape(
 def _row_limits(sizes: Sequence[float], shape: tuple[int, ...], max_gigabytes: Any) -> list[int]:
     if not isinstance(max_gigabytes, int | float) or not 0 < max_gigabytes < math.inf:
         raise InputError(f"task.max_gigabytes must be a number above 0, not {max_gigabytes!r}.")
-    if (values := math.prod(shape)) > MAX_ROW_VALUES:
-        raise InputError(
-            f"An input of shape {list(shape)} has {values:,} values, and the limit is {MAX_ROW_VALUES:,}. "
-            "Make the inputs smaller; for images, set task.size."
-        )
-    limits = allot(sizes, int(max_gigabytes * 1e9 / (4 * values)))
+    check_values(shape)
+    limits = allot(sizes, int(max_gigabytes * 1e9 / (4 * math.prod(shape))))
     if any(limit < min(size, MIN_SAMPLE_ROWS) for size, limit in zip(sizes, limits, strict=True)):
         raise InputError(
             f"task.max_gigabytes={max_gigabytes:g} holds only {sum(limits)} inputs of shape {list(shape)}. "

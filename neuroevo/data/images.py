@@ -1,6 +1,8 @@
 """From image files to tensors. Training and prediction share this one path, so they see the same pixels."""
 
+import math
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +18,9 @@ SUFFIXES = frozenset(
     f".{name}" for name in ("avif", "bmp", "gif", "jfif", "jpeg", "jpg", "png", "tif", "tiff", "webp")
 ) | {".pbm", ".pgm", ".pnm", ".ppm"}
 MAX_AUTOMATIC_SIDE = 224
+MAX_PIXELS = 80_000_000  # of a file; reading one takes up to 16 bytes for each
+MAX_ROW_VALUES = 1_000_000
+_TOO_LARGE = f"it has more than the limit of {MAX_PIXELS:,} pixels"
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
 
 Shape = tuple[int, int, int]  # channels, height, width
@@ -63,17 +68,38 @@ def read_shape(path: str | Path) -> Shape:
 def _opened(path: str | Path) -> Iterator[Image.Image]:
     try:
         # Given a path, Pillow maps a raw TIFF into memory, and scrambles one that is turned.
-        with Path(path).open("rb") as file, Image.open(file) as image:
+        with (
+            warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning),
+            Path(path).open("rb") as file,
+            Image.open(file) as image,
+        ):
             yield image
-    # Pillow's decoders raise all of these.
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        cause = "it is empty, or not an image" if isinstance(error, UnidentifiedImageError) else str(error)
+        return
+    except (Image.DecompressionBombWarning, Image.DecompressionBombError):  # Pillow's limit is above ours
+        cause = _TOO_LARGE
+    except UnidentifiedImageError:
+        cause = "it is empty, or not an image"
+    except (OSError, ValueError, SyntaxError, EOFError) as error:  # Pillow's decoders raise all of these
+        cause = str(error).rstrip(".")
+    raise InputError(f"Cannot read the image {path}: {cause}. Replace or remove it.")
+
+
+def _check_pixels(image: Image.Image) -> None:
+    """From the header, before anything is decoded."""
+    if image.width * image.height > MAX_PIXELS:
+        raise InputError(_TOO_LARGE)
+
+
+def check_values(shape: Sequence[int]) -> None:
+    if (values := math.prod(shape)) > MAX_ROW_VALUES:
         raise InputError(
-            f"Cannot read the image {path}: {cause.rstrip('.')}. Replace or remove it."
-        ) from None
+            f"An input of shape {list(shape)} has {values:,} values, and the limit is {MAX_ROW_VALUES:,}. "
+            "Make the inputs smaller; for images, set task.size."
+        )
 
 
 def shape_of(image: Image.Image) -> Shape:
+    _check_pixels(image)
     width, height = image.size
     # Pillow gives a TIFF's size as already turned.
     if image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS:
@@ -85,6 +111,7 @@ def shape_of(image: Image.Image) -> Shape:
 def to_tensor(image: Image.Image, shape: Sequence[int]) -> Tensor:
     """Upright, on white where it is transparent, and stretched to `shape`."""
     channels, height, width = shape
+    _check_pixels(image)
     image = ImageOps.exif_transpose(image)
     if image.mode[0] in "IF":
         # Pillow's own conversion would clip these at 255.
@@ -116,6 +143,7 @@ def common_shape(
     if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
         raise InputError(f"task.size must be a number of pixels, or [height,width], not {size!r}.")
     shape = channels or max(shape[0] for shape in shapes), sides[0], sides[1]
+    check_values(shape)
     if set(shapes) == {shape}:
         return shape, []
     return shape, [

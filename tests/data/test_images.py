@@ -59,3 +59,18 @@ def test_the_common_shape_is_the_median_within_a_limit():
     assert common_shape([(3, 3000, 4000)], [8, 6], 1)[0] == (1, 8, 6)
     with pytest.raises(InputError, match=r"task\.size"):
         common_shape([(1, 8, 8)], "8x8")
+
+
+@pytest.mark.parametrize("side", [9_000, 13_000, 13_500])
+def test_an_image_past_the_pixel_limit_is_refused_from_its_header(tmp_path, side, recwarn):
+    Image.new("1", (side, side)).save(path := tmp_path / "scan.png", compress_level=1)
+    path.write_bytes(path.read_bytes()[:200])  # so that decoding it would fail in other words
+    for read in (read_shape, lambda path: read_image(path, (1, 8, 8))):
+        with pytest.raises(InputError, match=r"scan\.png: it has more than the limit of 80,000,000 pixels"):
+            read(path)
+    assert not recwarn
+
+
+def test_a_size_past_the_limit_is_refused_before_any_image_is_stretched_to_it():
+    with pytest.raises(InputError, match="the limit is 1,000,000"):
+        common_shape([(3, 8, 8)], size=100_000)
