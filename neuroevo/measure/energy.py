@@ -1,4 +1,4 @@
-"""Energy per sample: from a hardware counter where one can be read, else from a model."""
+"""Energy per sample: from a hardware counter where one can be read, else from the measured time."""
 
 from collections.abc import Callable, Mapping
 from itertools import cycle
@@ -15,9 +15,8 @@ from neuroevo.measure.latency import MAX_VALUES, synchronise
 from neuroevo.measure.workload import Effort, Workload
 from neuroevo.seeds import generator
 
-MULTIPLY, ADD, READ = 3.7e-12, 0.9e-12, 5e-12  # Horowitz's figures for 45 nm, in joules
-DENSE_MAC = MULTIPLY + ADD + READ  # the read is the weight's
-SPARSE_MAC = DENSE_MAC + READ  # an edge also reads an index
+# Without a counter, energy is the measured time at an assumed power, so it cannot contradict the clock.
+THREAD_WATTS, CARD_WATTS = 10.0, 150.0
 
 ROWS = 4096
 PATIENCE = 1.0  # seconds to wait for a counter to move; NVML's does so every 20 to 100 ms
@@ -31,12 +30,15 @@ def measure_energy(
         with counter_for(rows.x.device) as counter:
             return _counted(counter, cascade, rows, timing, effort)
     except NoReading as reason:
-        dense_macs = rows.deferred_share(cascade) * cascade.fallback_macs
+        watts = THREAD_WATTS * torch.get_num_threads() if rows.x.is_cpu else CARD_WATTS
+        size, alone = timing["batch_size"], timing["fallback_seconds"]
         return {
             "source": "model",
             "reason": str(reason),
-            "cascade_joules": (float(rows.macs.mean()) - dense_macs) * SPARSE_MAC + dense_macs * DENSE_MAC,
-            "fallback_joules": cascade.fallback_macs * DENSE_MAC or None,
+            "batch_size": size,
+            "assumed_watts": watts,
+            "cascade_joules": watts * timing["cascade_seconds"] / size,
+            "fallback_joules": alone and watts * alone / size,
         }
 
 

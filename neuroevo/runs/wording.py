@@ -53,7 +53,10 @@ def energy_line(energy: Figures) -> str:
     if alone:
         figure = f"{against(alone / own, 'less', 'more')}, {figure} against {_scaled(alone, 'J')}"
     if energy["source"] == "model":
-        return f"Energy: {figure} (modelled, as {energy['reason']})."
+        return (
+            f"Energy: {figure} (modelled: the time at batch {energy['batch_size']}, at an assumed "
+            f"{energy['assumed_watts']:g} W, as {energy['reason']})."
+        )
     return (
         f"Energy: {figure} (measured by {energy['source'].upper()} at batch {energy['batch_size']}, "
         f"for {energy['covers']}, whose idle {energy['idle_watts']:.0f} W are included)."

@@ -13,7 +13,10 @@ from neuroevo.measure.counters import Counter, NoReading, counter_for
 from neuroevo.measure.workload import SHORT
 from neuroevo.runs.wording import energy_line
 
-CPU, TIMING = torch.device("cpu"), {"batch_size": 1000, "fallback_form": "as_is"}
+CPU, TIMING = (
+    torch.device("cpu"),
+    {"cascade_seconds": 0.003, "fallback_seconds": 0.001, "batch_size": 1000, "fallback_form": "as_is"},
+)
 
 
 @pytest.fixture
@@ -73,8 +76,10 @@ def test_without_a_working_counter_the_model_is_used_and_named(bench, zone, monk
         patch.setattr(Path, "read_text", denied if fault == "denied" else read)
         result = energy.measure_energy(bench.cascade, bench.rows, TIMING, SHORT)
     assert result["source"] == "model" and "modelled" in energy_line(result) and reason in energy_line(result)
-    assert result["fallback_joules"] * 1e12 == pytest.approx(100 * 9.6)
-    assert result["cascade_joules"] * 1e12 == pytest.approx(2 * 14.6 + 0.02 * 100 * 9.6)
+    # One thread, at an assumed 10 W: the clock's verdict, whatever the MACs say.
+    assert result["fallback_joules"] == pytest.approx(10 * 0.001 / TIMING["batch_size"])
+    assert result["cascade_joules"] == pytest.approx(3 * result["fallback_joules"])
+    assert "3.0x more" in energy_line(result)
 
 
 def test_a_counter_that_lags_gives_each_arms_joules_and_the_idle_power(bench, monkeypatch):
