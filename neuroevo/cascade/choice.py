@@ -12,6 +12,8 @@ from neuroevo.evolve.harm import harm_chance
 
 STAGE_GAIN = 0.1  # a further stage must lower the expected MACs by this share, as routing takes time too
 SETTINGS = 600
+ROUNDING = 1e-5  # of the largest margin: closer ones may change places in another batch or runtime
+GAP_SHARE = (3 - 5**0.5) / 2  # half-way between two margins of evenly spaced inputs there is often a third
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,14 @@ class _Planner:
             low, high = (middle, high) if self.at_price(stages, np.exp(middle)).harm > harm else (low, middle)
         return float(np.exp(high))
 
+    def in_gap(self, stage: int, thresholds: np.ndarray) -> np.ndarray:
+        """Each moved down into the next gap between margins, so that no input's route hangs on rounding."""
+        margins = np.append(self.margin[stage, self.surest[stage]], 0)
+        gaps = -np.diff(margins)
+        wide = np.flatnonzero((gaps > ROUNDING * margins[0]) | (margins[1:] == 0))
+        places = np.append(margins[wide] - GAP_SHARE * gaps[wide], np.inf)
+        return np.where(thresholds < np.inf, places[np.searchsorted(-margins[wide], -thresholds)], np.inf)
+
     def macs_at(self, stages: tuple[int, ...], thresholds: np.ndarray) -> float:
         deferred = np.logical_and.accumulate(self.margin[list(stages)] < thresholds[:, None]).mean(axis=1)
         return float(np.dot([1, *deferred], [*self.stage_macs(stages), self.fallback_macs]))
@@ -99,5 +109,6 @@ def choose_stages(options: Sequence[Option], fallback_macs: int, harm_rate: floa
 
     prices = np.geomspace(planner.price_for(best, harm_rate / 100), fallback_macs / 2, SETTINGS)
     settings = np.minimum.accumulate([planner.at_price(best, price).thresholds for price in prices])
+    settings = np.column_stack([planner.in_gap(*pair) for pair in zip(best, settings.T, strict=True)])
     settings = settings[np.append(True, (settings[1:] != settings[:-1]).any(axis=1))]
     return Choice(best, settings, np.array([planner.macs_at(best, row) for row in settings]), least)

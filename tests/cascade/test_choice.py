@@ -34,3 +34,12 @@ def test_a_member_already_computed_is_paid_for_once():
 
 def test_no_stage_is_chosen_if_none_is_cheaper_than_the_fallback():
     assert choose_stages([option({0: 900}, 3)], 1000, 0.002, max_stages=2).stages == ()
+
+
+def test_thresholds_keep_clear_of_the_margins_of_inputs_with_few_values():
+    """Only the even levels are seen, each with the rounding that another batch would give it."""
+    level = 2 * RNG.integers(1, 12, 5000)
+    margin = (level * (1 + 1e-7 * RNG.normal(size=5000))).astype(np.float32)
+    stage = Option({0: 100}, 0, margin, RNG.random(5000) < np.exp(-level / 2))
+    thresholds = choose_stages([stage], 100_000, 0.002, max_stages=1).settings
+    assert len(thresholds) > 3 and np.abs(thresholds - np.arange(24)).min() > 0.1
