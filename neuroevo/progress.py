@@ -1,5 +1,7 @@
 """Progress bars on a terminal, and a few plain lines in a log."""
 
+import io
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -7,6 +9,20 @@ from rich import progress as bars
 from rich.console import Console
 
 Advance = Callable[[str], None]
+
+
+@contextmanager
+def escaping_output() -> Iterator[None]:
+    """Within it, a letter that the output's encoding lacks is printed as an escape, as on stderr."""
+    if not isinstance(stream := sys.stdout, io.TextIOWrapper):
+        yield
+        return
+    before = stream.errors
+    stream.reconfigure(errors="backslashreplace")
+    try:
+        yield
+    finally:
+        stream.reconfigure(errors=before)
 
 
 class Progress:

@@ -9,6 +9,7 @@ from importlib.metadata import version
 
 from neuroevo import torchrun
 from neuroevo.errors import InputError
+from neuroevo.progress import escaping_output
 
 COMMANDS = ("run", "inspect", "predict", "measure", "export")
 HELP = """\
@@ -58,7 +59,7 @@ def _command(arguments: list[str]) -> tuple[int, str]:
             ""
         )  # a console script cannot otherwise import the user's modules from the working folder
     try:
-        with _together():
+        with escaping_output(), _together():
             if arguments[0] not in COMMANDS:
                 raise InputError(
                     f"There is no command {arguments[0]!r}; the commands are: {', '.join(COMMANDS)}."

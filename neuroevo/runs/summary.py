@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from neuroevo.progress import escaping_output
 from neuroevo.runs import wording
 
 LABELS = {
@@ -19,6 +20,7 @@ LABELS = {
 }
 
 
+@escaping_output()
 def show(report: dict[str, Any], console: Console) -> None:
     test = report["test"]
     where = f"{test['folds']}-fold cross-validation" if test["folds"] else "test set"
