@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import TensorDataset
 
 from neuroevo import InputError, pipeline, steps
 from neuroevo.cascade import assemble
@@ -103,15 +104,12 @@ def test_training_rows_are_refused_as_held_out_rows(blobs, settings):
 
 
 def test_the_advice_for_too_few_groups_works(blobs, settings):
-    def checked(settings):
-        splitter = Splitter(replace(blobs(), groups=np.arange(1500) // 3), settings.split)
-        steps.check(job := Job(splitter.splits(splitter.parts(calibrate=True, test=True)), settings))
-        return len(job.splits.calibration)
-
+    task = replace(blobs(), groups=np.arange(1500) // 3)
     with pytest.raises(InputError, match="one row counts for each group") as refusal:
-        checked(settings)
+        checked(task, settings)
     advised = int(re.search(r"split.calibration=(\d+)", str(refusal.value))[1])
-    assert checked(replace(settings, split=replace(settings.split, calibration=advised))) >= 149
+    job = checked(task, replace(settings, split=replace(settings.split, calibration=advised)))
+    assert len(job.splits.calibration) >= 149
 
 
 def test_a_setting_without_effect_is_noted_in_the_report(splits, settings):
@@ -119,3 +117,28 @@ def test_a_setting_without_effect_is_noted_in_the_report(splits, settings):
     assert not steps.with_notes(splits, settings, Progress()).task.notes
     (note,) = steps.with_notes(splits, idle, Progress()).task.notes
     assert note.startswith("objective.runner_up_cost has no effect")
+
+
+def checked(task, settings):
+    splitter = Splitter(task, settings.split)
+    steps.check(job := Job(splitter.splits(splitter.parts(calibrate=True, test=True)), settings))
+    return job
+
+
+@pytest.mark.parametrize("part", ["train", "held_out"])
+def test_copies_are_no_evidence_for_a_certificate(blobs, settings, part):
+    x, y = blobs(150, spread=0.5).train.tensors
+    task = replace(blobs(), **{part: TensorDataset(x.repeat(16, 1), y.repeat(16))})
+    with pytest.raises(InputError, match=r"needs 598 calibration rows, not \d\d \(only distinct rows count"):
+        checked(task, replace(settings, max_added_error=0.005))
+
+
+def test_a_class_that_held_out_rows_lack_is_named(blobs, settings):
+    with pytest.raises(InputError, match="class 'c' has no calibration row"):
+        checked(replace(blobs(), held_out=blobs(1500, (0.5, 0.5), spread=0.6).train), settings)
+
+
+def test_oversampling_does_not_hide_a_rare_class(blobs, settings):
+    task = blobs(4000, (0.9, 0.1), ("fine", "defect"))
+    x, y = (part.repeat_interleave(1 + 8 * task.train.tensors[1], 0) for part in task.train.tensors)
+    assert checked(replace(task, train=TensorDataset(x, y)), settings).budget.rare_classes == (1,)

@@ -1,6 +1,6 @@
 """From candidate stages and a fallback to a certified cascade."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ from neuroevo.ensemble.bank import Bank, Member
 class Guarantee:
     max_added_error: float
     confidence: float
-    calibration_samples: int
+    calibration_samples: int  # with copies counted once
     certified: bool
     reason: str | None = None  # why not, if not certified
     test: str | None = None  # "harm" or "net"
@@ -98,13 +98,23 @@ def answers_of(parts: Parts, plans: Sequence[Plan], marked: Marked) -> Answers:
         margins.append(torch.where(sure & trusted, margin, -torch.inf))
         right.append(scores[:, :n_classes].argmax(1) == rows.y)
     by_stage = [torch.stack(tensors).cpu().numpy() for tensors in (margins, right)]
-    return Answers(by_stage[0], by_stage[1], marked.fallback_right, rows.y.cpu().numpy())
+    return Answers(by_stage[0], by_stage[1], marked.fallback_right, rows.y.cpu().numpy(), rows.independent)
+
+
+def sizes_of(calibration: Rows) -> set[int]:
+    """All that the choice of a test may know about these rows."""
+    return {len(calibration), len(calibration.independent)}
 
 
 def planned(
-    parts: Parts, candidates: Sequence[Plan], validation: Marked, n: int, budget: Budget, max_stages: int
+    parts: Parts,
+    candidates: Sequence[Plan],
+    validation: Marked,
+    sizes: Collection[int],
+    budget: Budget,
+    max_stages: int,
 ) -> tuple[Choice, str]:
-    """The stages, their list of thresholds, and the test that `n` calibration rows will face."""
+    """The stages, their list of thresholds, and the test that calibration rows of these `sizes` will face."""
     seen = answers_of(parts, candidates, validation)
     options = [
         Option(
@@ -117,8 +127,8 @@ def planned(
         )
         for plan, margin, right in zip(candidates, seen.margin, seen.right, strict=True)
     ]
-    test, harms_allowed = choose_test(n, budget, seen)
-    return choose_stages(options, parts.fallback_macs, (harms_allowed + 1) / n, max_stages), test
+    test, harm_rate = choose_test(sizes, budget, seen)
+    return choose_stages(options, parts.fallback_macs, harm_rate, max_stages), test
 
 
 def certified_cascade(
@@ -130,10 +140,10 @@ def certified_cascade(
     max_stages: int,
 ) -> Assembly:
     """Stages, test and thresholds to try are all fixed on validation rows; calibration rows are used once."""
-    classes, n = parts.signature.classes, len(calibration.rows)
-    choice, test = planned(parts, candidates, validation, n, budget, max_stages)
+    classes, sizes = parts.signature.classes, sizes_of(calibration.rows)
+    choice, test = planned(parts, candidates, validation, sizes, budget, max_stages)
     refusal = replace(
-        Guarantee.none(budget, n, "no evolved stage saved compute on the validation rows"),
+        Guarantee.none(budget, min(sizes), "no evolved stage saved compute on the validation rows"),
         max_class_loss=budget.max_class_loss if budget.rare_classes else None,
         rare_classes=tuple(classes[label] for label in budget.rare_classes),
         dropped=tuple(plan.name for index, plan in enumerate(candidates) if index not in choice.stages),

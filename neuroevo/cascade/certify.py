@@ -1,6 +1,7 @@
 """Certifying thresholds by Learn-then-Test. This is the only code that sees the calibration rows."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,6 +34,15 @@ class Answers(NamedTuple):
     right: np.ndarray  # [stages, N]
     fallback_right: np.ndarray  # [N]
     label: np.ndarray  # [N]: the true class
+    independent: np.ndarray | slice = slice(None)  # one row of each input, or of each group
+
+    def both_ways(self) -> list["Answers"]:
+        """The rows as they come and, if some repeat, each counted once.
+
+        Repeats may be real traffic or an oversampled file. The rows cannot tell which, so both must pass.
+        """
+        once = Answers(*(array[..., self.independent] for array in self[:4]))
+        return [self, once] if len(once.label) < len(self.label) else [self]
 
     def changes(self, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows harmed, and the rows rescued."""
@@ -54,50 +64,57 @@ def rare_classes(labels: np.ndarray, n_classes: int) -> tuple[int, ...]:
     return tuple(np.flatnonzero((counts > 0) & (counts < RARE * counts.max())).tolist())
 
 
-def choose_test(n: int, budget: Budget, validation: Answers) -> tuple[str, int]:
-    """The test that should allow more harms in `n` calibration rows, and how many that is.
+def choose_test(sizes: Collection[int], budget: Budget, validation: Answers) -> tuple[str, float]:
+    """The test that should allow more harms among calibration rows of these numbers, and their rate.
 
     The net test is open only where its true error rate is within the stated one.
     """
-    arguments, mistakes = (n, budget.max_added_error, budget.delta), ~validation.fallback_right
+    validation, n = validation.both_ways()[-1], min(sizes)
+    arguments, mistakes = (budget.max_added_error, budget.delta), ~validation.fallback_right
     # Rescues lie among the hard rows, so about half of the best candidate's will be deferred.
     rescue_rate = (validation.right[validation.right.mean(axis=1).argmax()] & mistakes).mean() / 2
-    exact = risk.harms_allowed(*arguments)
-    net = int(risk.net_harms_allowed(np.array([round(rescue_rate * n)]), *arguments)[0])
+    exact = risk.harms_allowed(n, *arguments)
+    net = int(risk.net_harms_allowed(np.array([round(rescue_rate * n)]), n, *arguments)[0])
     # No cascade rescues more rows than the fallback gets wrong. The chance that this bound on its error
     # fails is charged to the test.
     ceiling = 1.0 if mistakes.all() else special.bdtri(mistakes.sum(), len(mistakes), BOUND_RISK)
-    if net > exact and risk.net_test_size(*arguments, ceiling) + BOUND_RISK <= budget.delta:
-        return "net", net
-    return "harm", exact
+    sound = (risk.net_test_size(size, *arguments, ceiling) + BOUND_RISK <= budget.delta for size in sizes)
+    return ("net", (net + 1) / n) if net > exact and all(sound) else ("harm", (exact + 1) / n)
 
 
 def certify(answers: Answers, settings: np.ndarray, test: str, budget: Budget) -> Certificate:
     """Walk `settings`, `[settings, stages]` from strict to loose, and keep the last before a failure."""
-    arguments = len(answers.label), budget.max_added_error, budget.delta
-    rare = {label: answers.label == label for label in budget.rare_classes}
-    passed = Certificate(None, 0, 0, None)
+    passed, ways = Certificate(None, 0, 0, None), answers.both_ways()
     for index, thresholds in enumerate(settings):
-        harmed, rescued = answers.changes(thresholds)
-        harms, rescues = int(harmed.sum()), int(rescued.sum())
-        if not (
-            risk.net_test(harms, rescues, *arguments) if test == "net" else risk.harm_test(harms, *arguments)
-        ):
-            break
-        for label, rows in rare.items():
-            if not risk.harm_test(harmed[rows].sum(), rows.sum(), budget.max_class_loss, budget.delta):
-                return passed._replace(stopped_by=label)
-        passed = Certificate(index, harms, rescues, None)
+        changes = [way.changes(thresholds) for way in ways]
+        for way, (harmed, rescued) in zip(ways, changes, strict=True):
+            harms, arguments = harmed.sum(), (len(harmed), budget.max_added_error, budget.delta)
+            if not (
+                risk.net_test(harms, rescued.sum(), *arguments)
+                if test == "net"
+                else risk.harm_test(harms, *arguments)
+            ):
+                return passed
+            for label in budget.rare_classes:
+                lost = harmed[way.label == label]
+                if not risk.harm_test(lost.sum(), len(lost), budget.max_class_loss, budget.delta):
+                    return passed._replace(stopped_by=label)
+        passed = Certificate(index, int(changes[0][0].sum()), int(changes[0][1].sum()), None)
     return passed
 
 
 def check_feasible(
-    class_rows: np.ndarray, spare: np.ndarray, classes: tuple[str, ...], budget: Budget, group_size: float = 1
+    class_rows: np.ndarray,
+    spare: np.ndarray,
+    classes: tuple[str, ...],
+    budget: Budget,
+    cluster_size: float = 1,
+    remark: str = "",
 ) -> None:
     """Stop if not even a faultless cascade could be certified, and name overrides with which it could.
 
-    `class_rows` counts the calibration rows of each class, and `spare` its training rows. Of each group,
-    with `group_size` rows on average, calibration keeps one.
+    `class_rows` counts the independent calibration rows of each class, and `spare` those that could join
+    them. Each stands for `cluster_size` rows of the data, as `remark` explains.
     """
     n, delta = int(class_rows.sum()), budget.delta
     causes, overrides, wanted = [], [], risk.rows_needed(budget.max_added_error, delta)
@@ -121,10 +138,10 @@ def check_feasible(
     if not causes:
         return
     fixes = [" ".join(overrides)] if all(overrides) else []
-    if group_size > 1:
-        causes[-1] += " (one row counts for each group)"
-        n, wanted = round(n * group_size), math.ceil(1.2 * wanted * group_size)  # groups differ in size
+    if cluster_size > 1:
+        causes[-1] += f" ({remark})"
+        wanted = math.ceil(1.2 * wanted)  # clusters differ in size
     if wanted - n <= 0.75 * spare.sum():
-        fixes.insert(0, f"split.calibration={wanted}")
+        fixes.insert(0, f"split.calibration={math.ceil(wanted * cluster_size)}")
     advice = f"Run with {' or with '.join(fixes)}" if fixes else "Bring more rows, or use fallback=none"
     raise InputError(f"Too few rows to certify: {'; '.join(causes)}. {advice}.")

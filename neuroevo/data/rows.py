@@ -1,6 +1,6 @@
 """A part of the data, as tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
 from neuroevo.errors import InputError
+from neuroevo.seeds import generator
 
 
 @dataclass(frozen=True)
@@ -17,12 +18,27 @@ class Rows:
     y: Tensor  # [N]: int64 class indices, or float32 values
     ids: np.ndarray  # [N]
     last_value: np.ndarray | None = None  # [N], for forecasts
+    # [N]: rows with one value are copies, or of one group, and so one piece of evidence. None: no two are.
+    cluster: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.y)
 
+    @property
+    def independent(self) -> np.ndarray:
+        """The positions of one random row of each cluster."""
+        if self.cluster is None:
+            return np.arange(len(self))
+        return one_of_each(self.cluster, generator(0, "independent rows"))
+
     def to(self, device: torch.device) -> "Rows":
-        return Rows(self.x.to(device), self.y.to(device), self.ids, self.last_value)
+        return replace(self, x=self.x.to(device), y=self.y.to(device))
+
+
+def one_of_each(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Sorted positions."""
+    order = rng.permutation(len(values))
+    return np.sort(order[np.unique(values[order], return_index=True)[1]])
 
 
 def stack(dataset: Dataset) -> tuple[Tensor, Tensor]:

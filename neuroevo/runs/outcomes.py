@@ -38,6 +38,7 @@ def outcomes_on_test(
 
     columns = {
         "id": test.ids,
+        "cluster": np.arange(len(test)) if test.cluster is None else test.cluster,
         "target": test.y.cpu().numpy(),
         "prediction": (predicted.label if n_classes else predicted.value).numpy(),
         "stage": predicted.stage.numpy(),

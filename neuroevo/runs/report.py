@@ -62,16 +62,16 @@ def _test_figures(cascade: Cascade, task: Task, outcomes: pd.DataFrame) -> dict[
     target, folds = outcomes["target"].to_numpy(), int(outcomes["fold"].max()) if "fold" in outcomes else None
 
     def scores(column: str) -> dict[str, Any]:
-        predicted = outcomes[column].to_numpy()
+        predicted, cluster = outcomes[column].to_numpy(), outcomes["cluster"].to_numpy()
         if task.classes:
-            scores = class_scores(predicted, target, task.classes, task.positive)
+            scores = class_scores(predicted, target, task.classes, task.positive, cluster)
             if "weight" in outcomes:
                 wrong = (predicted >= 0) & (predicted != target)
                 scores["weighted_error"] = float(np.average(wrong, weights=outcomes["weight"]))
             return scores
         # Every arm is scored on the rows that this model answers, so that they can be compared.
         predicted = np.where(np.isfinite(outcomes["prediction"]), predicted, np.nan)
-        return value_scores(predicted, target, task.ordered)
+        return value_scores(predicted, target, task.ordered, cluster)
 
     macs = float(outcomes["macs"].mean())
     own = scores("prediction") | {"macs_per_sample": macs}

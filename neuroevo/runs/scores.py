@@ -9,20 +9,37 @@ Z = 1.959964
 RESAMPLES = 1000
 
 
-def wilson(hits: int, n: int) -> list[float]:
+def wilson(hits: float, n: float) -> list[float]:
     centre, reach = hits + Z * Z / 2, Z * math.sqrt(hits * (n - hits) / n + Z * Z / 4)
     return [max(0.0, (centre - reach) / (n + Z * Z)), min(1.0, (centre + reach) / (n + Z * Z))]
 
 
+def effective_rows(hit: np.ndarray, cluster: np.ndarray | None) -> float:
+    """How many independent rows would estimate the share of hits as well as these clusters of rows do."""
+    if cluster is None:
+        return len(hit)
+    cluster, share = np.unique(cluster, return_inverse=True)[1], hit.mean()
+    fewest = len(hit) ** 2 / np.square(np.bincount(cluster)).sum()  # if a cluster's rows are all alike
+    variance = np.square(np.bincount(cluster, hit - share)).sum() / len(hit) ** 2
+    return float(np.clip(share * (1 - share) / variance if variance else 0, fewest, len(hit)))
+
+
 def class_scores(
-    predicted: np.ndarray, target: np.ndarray, classes: tuple[str, ...], positive: str | None = None
+    predicted: np.ndarray,
+    target: np.ndarray,
+    classes: tuple[str, ...],
+    positive: str | None = None,
+    cluster: np.ndarray | None = None,
 ) -> dict[str, Any]:
     """A row with label -1 is deferred: neither correct nor wrong."""
     n, correct, deferred = len(target), int((predicted == target).sum()), int((predicted < 0).sum())
-    wrong = n - correct - deferred
+    wrong, evidence = (
+        n - correct - deferred,
+        effective_rows((predicted != target) & (predicted >= 0), cluster),
+    )
     scores = {
         "error": wrong / n,
-        "error_interval": wilson(wrong, n),
+        "error_interval": wilson(wrong / n * evidence, evidence),
         "correct": correct,
         "wrong": wrong,
         "deferred": deferred,
@@ -44,14 +61,19 @@ def class_scores(
     return {**scores, "rates": rates}
 
 
-def value_scores(predicted: np.ndarray, target: np.ndarray, ordered: bool) -> dict[str, Any]:
-    """Over the rows answered. The interval resamples rows or, in a series, runs of neighbouring rows."""
+def value_scores(
+    predicted: np.ndarray, target: np.ndarray, ordered: bool, cluster: np.ndarray | None = None
+) -> dict[str, Any]:
+    """Over the rows answered. The interval resamples clusters or, in a series, runs of neighbouring rows."""
     errors = (predicted.astype(np.float64) - target)[np.isfinite(predicted)]
     scores = {"deferred": len(target) - len(errors), "error": None, "error_interval": None, "mae": None}
     if not len(errors):
         return scores
-    n_blocks = min(math.ceil(len(errors) ** (2 / 3 if ordered else 1)), 2000)
-    block = np.arange(len(errors)) * n_blocks // len(errors)
+    block = np.arange(len(errors))
+    if cluster is not None:
+        block = np.unique(cluster[np.isfinite(predicted)], return_inverse=True)[1]
+    n_blocks = min(math.ceil((n_clusters := block.max() + 1) ** (2 / 3 if ordered else 1)), 2000)
+    block = block * n_blocks // n_clusters
     draws = np.random.default_rng(0).integers(n_blocks, size=(RESAMPLES, n_blocks))
     resampled = np.sqrt(np.bincount(block, errors**2)[draws].sum(1) / np.bincount(block)[draws].sum(1))
     return scores | {

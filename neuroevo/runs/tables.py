@@ -21,7 +21,7 @@ def as_text(cell: object) -> object:
 
 def outcomes_csv(outcomes: pd.DataFrame, classes: tuple[str, ...]) -> bytes:
     """Classes by name, and an empty cell for no answer."""
-    table = outcomes.assign(id=outcomes["id"].map(as_text))
+    table = outcomes.drop(columns="cluster").assign(id=outcomes["id"].map(as_text))
     if classes:
         names = np.array([*map(as_text, classes), ""], dtype=object)
         table = table.assign(**{name: names[table[name]] for name in table if name not in NOT_ANSWERS})

@@ -4,17 +4,15 @@ import numpy as np
 
 from neuroevo.baselines.networks import check_fits
 from neuroevo.cascade.certify import check_feasible
-from neuroevo.data.duplicates import copied_share
 from neuroevo.errors import InputError
 from neuroevo.evolve.conv.search import ConvSettings
 from neuroevo.steps.job import Job
 
 MAX_INPUTS = 20_000  # of the evolved nets; finding each input's neighbours takes the square of this
-MAX_COPIED_SHARE = 0.5  # of held-out rows; a few copies get a note
 
 
 def check(job: Job) -> None:
-    splits, settings, task = job.splits, job.settings, job.splits.task
+    settings, task = job.settings, job.splits.task
     settings.augment.check(job.shape)
     if isinstance(settings.designer, ConvSettings) and len(job.shape) != 3:
         raise InputError("designer=conv is for images, and these inputs are vectors. Use designer=neat.")
@@ -27,14 +25,7 @@ def check(job: Job) -> None:
         check_fits(settings.fallback.kind_for(len(job.shape)), job.shape)
     _check_fallback(job)
     if settings.certified:
-        # A larger calibration part would come out of these rows.
-        spare = splits.train if task.held_out is None else splits.validation
-        held, others = (
-            np.bincount(rows.y.cpu().numpy(), minlength=len(job.classes))
-            for rows in (splits.calibration, spare)
-        )
-        group_size = 1 if task.groups is None else len(task.groups) / len(np.unique(task.groups))
-        check_feasible(held, others, job.classes, job.budget, group_size)
+        _check_calibration(job)
     if job.goal(1, 0).objective.n_outputs > max(len(job.classes), 1) and settings.ensemble.families:
         raise InputError("ensemble.families needs objective.dont_know=false.")
     n_inputs = job.shape[0] * job.pooling.height * job.pooling.width if job.pooling else np.prod(job.shape)
@@ -59,10 +50,25 @@ def _check_fallback(job: Job) -> None:
             "Rows that your fallback trained on would make the guarantee false. Name data that it never "
             "saw, in task.held_out of task=torch, image_folder or table (held_out= in Python)."
         )
-    if job.splits.task.held_out is None or not job.settings.has_fallback:
-        return
-    if (share := copied_share(job.splits)) > MAX_COPIED_SHARE:
-        raise InputError(
-            f"At least {share:.0%} of the held-out rows are copies of training rows, which would make the "
-            "guarantee false. Name other data in task.held_out."
-        )
+
+
+def _check_calibration(job: Job) -> None:
+    splits, task, budget = job.splits, job.splits.task, job.budget
+    # A larger calibration part would come out of the spare rows.
+    calibration, spare = splits.calibration, splits.train if task.held_out is None else splits.validation
+    held, others, trained = (
+        np.bincount(rows.y.cpu().numpy()[rows.independent], minlength=len(job.classes))
+        for rows in (calibration, spare, splits.train)
+    )
+    for label in np.flatnonzero((trained > 0) & (held == 0)):
+        if label not in budget.rare_classes:
+            raise InputError(
+                f"The class {job.classes[label]!r} has no calibration row, so no guarantee would cover it. "
+                f"Add {'distinct' if task.held_out is None else 'held-out'} rows of it."
+            )
+    if task.groups is None:
+        cluster_size = (len(calibration) + len(spare)) / (held.sum() + others.sum())
+        remark = "only distinct rows count, and these have copies"
+    else:
+        cluster_size, remark = len(task.groups) / len(np.unique(task.groups)), "one row counts for each group"
+    check_feasible(held, others, job.classes, budget, cluster_size, remark)

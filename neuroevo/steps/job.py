@@ -62,7 +62,9 @@ class Job:
     def budget(self) -> Budget:
         # Held-out rows may have other class shares than the training rows.
         parts = [self.splits.train, *[self.splits.validation] * (self.splits.task.held_out is not None)]
-        rare = {label for rows in parts for label in rare_classes(rows.y.cpu().numpy(), len(self.classes))}
+        # Copies hide how rare a class is.
+        labels = [rows.y.cpu().numpy()[kept] for rows in parts for kept in (slice(None), rows.independent)]
+        rare = {label for y in labels for label in rare_classes(y, len(self.classes))}
         return Budget(
             max_added_error=self.settings.max_added_error,
             max_class_loss=self.settings.max_class_loss,

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
-from neuroevo.data.duplicates import duplicates_note
 from neuroevo.data.splits import Splits
 from neuroevo.evolve.goal import MADE_FOR_DONT_KNOW
 from neuroevo.progress import Progress
@@ -13,7 +12,7 @@ from neuroevo.settings import Settings
 
 def with_notes(splits: Splits, settings: Settings, progress: Progress) -> Splits:
     """Say the notes now, and add them to the task's, which the report keeps."""
-    notes = [*filter(None, [duplicates_note(splits)]), *idle_settings(settings, splits)]
+    notes = [*splits.notes, *idle_settings(settings, splits)]
     if settings.split.folds and splits.task.test is not None:
         notes.append("split.folds tests on the training data in turn; the task's own test set is not used.")
     for note in notes:

@@ -12,7 +12,7 @@ from neuroevo.baselines import rivals as networks
 from neuroevo.baselines.coaching import BATCH_SIZE, Coach, Course
 from neuroevo.baselines.networks import run_batched
 from neuroevo.baselines.rivals import Rival
-from neuroevo.cascade.assemble import Marked, Parts, answers_of, certified_cascade
+from neuroevo.cascade.assemble import Marked, Parts, answers_of, certified_cascade, sizes_of
 from neuroevo.cascade.certify import certify, choose_test
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.signature import Signature
@@ -62,7 +62,7 @@ def get_rivals(job: Job, fallback: Fallback, lessons: Lessons | None) -> Rivals:
     for rival, plan in zip(trained, plans, strict=True):
         if rival.family == "cnn":
             # The same test, of the one setting that defers nothing.
-            test, _ = choose_test(len(unseen.rows), job.budget, answers_of(parts, [plan], seen))
+            test, _ = choose_test(sizes_of(unseen.rows), job.budget, answers_of(parts, [plan], seen))
             verdict = certify(answers_of(parts, [plan], unseen), np.full((1, 1), -np.inf), test, job.budget)
             entries.append(Entry(f"{rival.name} alone", "cnn", [plan], None, verdict.setting is not None))
     return Rivals(parts, entries)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from neuroevo.cascade.assemble import Assembly, Guarantee, Marked, certified_cascade, planned
+from neuroevo.cascade.assemble import Assembly, Guarantee, Marked, certified_cascade, planned, sizes_of
 from neuroevo.cascade.stage import LARGEST_DECIDES, Plan
 from neuroevo.ensemble.blend import blend
 from neuroevo.ensemble.build import Ensembles, Recipe
@@ -53,7 +53,7 @@ def _certified(job: Job, pool: Pool, candidates: list[Plan], outputs: Tensor) ->
     dropped = list[str]()
     # Only nets that learnt the fallback's scores share a scale, on which a formula can be held to them.
     if pool.goal.lessons is not None and seen.scores is not None:
-        stages = planned(parts, candidates, seen, len(splits.calibration), job.budget, most)[0].stages
+        stages = planned(parts, candidates, seen, sizes_of(splits.calibration), job.budget, most)[0].stages
         if len(stages) > 1:
             dropped = [plan.name for index, plan in enumerate(candidates) if index not in stages]
             candidates = _blended(job, pool, [candidates[index] for index in stages], outputs, seen.scores)

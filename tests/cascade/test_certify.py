@@ -46,13 +46,13 @@ def test_the_net_test_is_used_only_where_it_is_valid_and_allows_more():
         row = np.arange(5000)
         right = (row < rescued) | (row >= fallback_wrong)
         validation = Answers(np.ones((1, 5000)), right[None], row >= fallback_wrong, row * 0)
-        return choose_test(10_000, Budget(max_added_error=0.0017), validation)
+        return choose_test({10_000}, Budget(max_added_error=0.0017), validation)
 
-    assert chosen(30, 0) == ("harm", 10)
+    assert chosen(30, 0) == ("harm", 11 / 10_000)
     assert chosen(30, 10)[0] == "net"
     # Where the two may differ on nearly every row, the net test passes too often.
     assert risk.net_test_size(10_000, 0.0017, 0.05) > 0.05
-    assert chosen(2500, 10) == ("harm", 10)
+    assert chosen(2500, 10) == ("harm", 11 / 10_000)
 
 
 def test_the_walk_stops_at_the_first_failure_even_if_later_settings_would_pass():
@@ -100,3 +100,15 @@ def test_the_printed_overrides_make_certification_possible(class_rows):
     larger[0] += 1  # the row lost to rounding
     check_feasible(larger, 10 * rows, names, Budget(**asked))
     check_feasible(rows, 10 * rows, names, Budget(**asked | {key: float(v) for key, v in overrides.items()}))
+
+
+def test_repeated_rows_must_pass_as_they_come_and_counted_once():
+    def passes(copies, harmed):
+        """Of 300 inputs, the first `harmed` are. A budget of 0.03 allows 3 in 300."""
+        row = np.repeat(np.arange(300), copies)
+        answers = Answers(np.ones((1, len(row))), row[None] >= harmed, row >= 0, row * 0)
+        answers = answers._replace(independent=np.unique(row, return_index=True)[1])
+        return certify(answers, np.zeros((1, 1)), "harm", Budget(max_added_error=0.03)).setting == 0
+
+    assert passes(16, harmed=3) and not passes(16, harmed=4)  # though 64 in 4,800 would
+    assert not passes([100] + [1] * 299, harmed=1)

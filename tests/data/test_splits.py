@@ -56,7 +56,7 @@ def test_a_table_is_imputed_from_its_training_rows_only():
     y = np.arange(100) % 2
     column = np.full(100, 1000.0)
     found = parts(
-        Task(name="t", train=TensorDataset(torch.zeros(100, 1), torch.tensor(y)), classes=("a", "b"))
+        Task(name="t", train=TensorDataset(torch.arange(100.0)[:, None], torch.tensor(y)), classes=("a", "b"))
     )
     column[found.train], column[found.test[0]] = np.resize([4.0, 5.0, 6.0], len(found.train)), np.nan
     task = Task(name="t", train=TableDataset(pd.DataFrame({"x": column}), y), classes=("a", "b"))

@@ -27,3 +27,18 @@ def test_the_rmse_interval_matches_theory_and_widens_for_a_dependent_series():
     assert high - low == pytest.approx(2 * 1.96 / np.sqrt(2 * 5000), rel=0.15)
     low, high = value_scores(noise[:100].repeat(50), np.zeros(5000), ordered=True)["error_interval"]
     assert high - low > 0.1
+
+
+def test_copies_of_a_row_do_not_narrow_an_interval():
+    rng = np.random.default_rng(0)
+    target, predicted, copy = rng.integers(2, size=80), rng.integers(2, size=80), np.arange(80).repeat(16)
+    once = class_scores(predicted, target, ("a", "b"))["error_interval"]
+    assert class_scores(predicted[copy], target[copy], ("a", "b"), None, copy)["error_interval"] == (
+        pytest.approx(once)
+    )
+    faultless = class_scores(target[copy], target[copy], ("a", "b"), None, copy)["error_interval"]
+    assert faultless == pytest.approx(class_scores(target, target, ("a", "b"))["error_interval"])
+    once = value_scores(predicted * 1.0, target, False)["error_interval"]
+    assert value_scores(predicted[copy] * 1.0, target[copy], False, copy)["error_interval"] == pytest.approx(
+        once
+    )
