@@ -51,6 +51,10 @@ class Result(NamedTuple):
     splits: Splits
     settings: Settings
 
+    @property
+    def keeps_rows(self) -> bool:
+        return self.splits.task.public if self.settings.keep_rows is None else self.settings.keep_rows
+
 
 def fit(job: steps.Job) -> Fitted:
     """Everything that learns or chooses. It never reads the test rows."""

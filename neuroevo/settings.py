@@ -55,6 +55,9 @@ class Settings:
     rivals: bool = False  # also train and certify simpler first stages, and show them beside the evolved ones
     rival_steps: int | None = None  # the length of their training; None: 20 epochs, in 1,500 to 8,000 steps
     logger: str = "csv"  # tensorboard: the history is also saved as event files
+    keep_rows: bool | None = (
+        None  # some test inputs, in the run folder and its page; None: if the task is public
+    )
 
     designer: Any = field(default_factory=AutoSettings)
     tuner: Any = field(default_factory=HybridTuner)

@@ -12,4 +12,4 @@ def load() -> Task:
     x = torch.tensor(digits.images[:, None] / 16, dtype=torch.float32)
     classes = tuple(str(name) for name in digits.target_names)
     train = TensorDataset(x, torch.tensor(digits.target))
-    return Task(name="digits", train=train, classes=classes, plain_images=True)
+    return Task(name="digits", train=train, classes=classes, plain_images=True, public=True)

@@ -23,7 +23,9 @@ def vision_task(name: str, source: Any, data_dir: str, download: bool) -> Task:
             f"{fix}, or set data_dir to a folder that holds it in torchvision's layout."
         ) from None
     classes = tuple(label.split(" - ")[0] for label in train.classes)  # MNIST's read "0 - zero"
-    return Task(name=name, train=_tensors(train), test=_tensors(test), classes=classes, plain_images=True)
+    return Task(
+        name=name, train=_tensors(train), test=_tensors(test), classes=classes, plain_images=True, public=True
+    )
 
 
 def _tensors(images: Any) -> TensorDataset:

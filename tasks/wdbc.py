@@ -19,5 +19,6 @@ def load() -> Task:
         train=TableDataset(frame, y),
         classes=CLASSES,
         positive="malignant",
+        public=True,
         features=tuple(frame.columns),
     )

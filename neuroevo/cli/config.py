@@ -85,8 +85,10 @@ def quoted(arguments: Sequence[str], sweep: bool = False) -> list[str]:
             key = f"++{name}"  # no schema lists a user's classes, or the arguments of their code
         if key == "task":
             value = ",".join(_task_option(one, folders) for one in values)
-        elif name in NAME_LIST_KEYS and re.fullmatch(r"\[[^][\"]+\]", value) and not _is_readable(value):
+        elif name in NAME_LIST_KEYS and ("${" in value or _is_unreadable_list(value)):
             value = f"[{','.join(map(_name_or_position, texts(value)))}]"
+        elif name in PATH_KEYS + TEXT_KEYS and value[:1] in ("'", '"'):
+            value = re.sub(r"(?<!\\)\$\{", r"\\${", value)  # Hydra's quotes do not stop an interpolation
         elif _needs_quotes(name, value, sweep):
             value = ",".join(
                 literal(f"{Path.home()}{one[1:]}" if one.startswith("~/") else one) for one in values
@@ -101,6 +103,10 @@ def _is_readable(value: str) -> bool:
     except HydraException:
         return False
     return True
+
+
+def _is_unreadable_list(value: str) -> bool:
+    return bool(re.fullmatch(r"\[[^][\"]+\]", value)) and not _is_readable(value)
 
 
 def _name_or_position(text: str) -> str:

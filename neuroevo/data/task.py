@@ -21,6 +21,7 @@ class Task:
     test: Dataset | None = None  # None: the test rows are split off `train`
     held_out: Dataset | None = None  # if given, validation, calibration and test rows all come from it
     plain_images: bool = False  # x is an image file's pixels in 0..1, so a saved model can read such files
+    public: bool = False  # whether anyone may see the rows, so that a run folder can keep some
     kind: Kind = "classification"
     classes: tuple[str, ...] = ()
     positive: str | None = None  # the class that the two-class rates are about

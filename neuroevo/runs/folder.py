@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 import yaml
 from filelock import FileLock, Timeout
 
-from neuroevo.checkpoints import Checkpoints, write_whole
+from neuroevo.checkpoints import Checkpoints
 from neuroevo.errors import InputError
+from neuroevo.files import PARTIAL, write_whole
 from neuroevo.runs.history import history_files
 from neuroevo.runs.outcomes import workload_of
 from neuroevo.runs.page import render
@@ -75,6 +76,8 @@ def claimed(folder: Path, config: Mapping[str, Any]) -> Iterator[Checkpoints]:
                 f"{folder} holds an unfinished run with other settings: {'; '.join(changed[:4])}. "
                 "Repeat its settings to continue it, or set another run_dir."
             )
+        for leftover in folder.rglob(PARTIAL):
+            leftover.unlink()
         write_whole(
             folder / CONFIG, yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True).encode()
         )
@@ -104,9 +107,10 @@ def _has_progress(folder: Path) -> bool:
 
 
 def write_run(folder: Path, result: "Result") -> None:
-    files = {
-        **model_files(result.cascade),
-        SAMPLE: sample_file(workload_of(result.cascade, result.splits, result.outcomes)),
+    files = model_files(result.cascade)
+    if result.keeps_rows:
+        files[SAMPLE] = sample_file(workload_of(result.cascade, result.splits, result.outcomes))
+    files |= {
         **history_files(result.history, result.settings.logger),
         "test_results.csv": outcomes_csv(result.outcomes, result.cascade.classes),
         "report.html": render(result).encode(),

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 IMAGES, ROWS, COLUMNS = 12, 4, 4  # for each group
 
 
-def examples(result: "Result") -> dict[str, Any]:
+def examples(result: "Result") -> dict[str, Any] | None:
+    if not result.keeps_rows:
+        return None
     outcomes, classes, x = (
         result.outcomes.reset_index(drop=True),
         result.cascade.classes,

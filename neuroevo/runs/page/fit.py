@@ -51,9 +51,10 @@ def predicted(result: "Result") -> dict[str, Any] | None:
         axes.xaxis.set_major_locator(MaxNLocator(10, integer=True, steps=[1, 2, 5, 10]))
         axes.set(xlabel="Test row, in time order", xmargin=0)
 
+    in_time = result.splits.task.ordered and result.keeps_rows  # the series is the forecaster's own input
     return {
         "scatter": chart("Predicted against actual", scatter),
-        "series": chart("Forecast over time", series, 1064, 280) if result.splits.task.ordered else None,
+        "series": chart("Forecast over time", series, 1064, 280) if in_time else None,
         "shown": len(shown),
         "answered": len(answered),
         "times": list(recent["id"]),

@@ -16,7 +16,7 @@ from neuroevo.ensemble.build import Recipe
 from neuroevo.nets.graph import Graph
 from neuroevo.runs.page import render
 
-BRIEF = ["search.generations=2", "search.restarts=1", "tuner.polish=1", "fallback.epochs=2"]
+BRIEF = ["search.generations=2", "search.restarts=1", "tuner.polish=1", "fallback.epochs=2", "keep_rows=true"]
 UNAUGMENTED = ["augment.shift=0", "augment.rotate=0", "augment.stretch=0"]
 
 
