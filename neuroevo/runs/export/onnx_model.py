@@ -76,21 +76,26 @@ class _Router:
 
     def graph(self) -> GraphProto:
         op = Builder()
-        flat = op("Flatten", "x", axis=1)
-        x = None if self.cascade.fallback is None else flat
-        if self.cascade.evolved:
-            pooling = self.signature.pooling
-            features = pooled(op, "x", pooling, self.signature.shape[1:]) if pooling else flat
-            # The guard only vetoes answers. Taking out the rare rows outside it would copy the rest.
-            results = self._from_stage(op, 0, Rows(x, features, self._guard(op, flat), {}))
-        else:
-            results = self._from_fallback(op, x, op.filled(np.full(self.width + 1, np.nan), flat))
+        # An empty batch enters no model, as TopK on zero rows kills the process in onnxruntime 1.30.
+        some, none = op.branch(), op.branch()
+        nothing = none.constant(np.zeros((0, self.width + 2)))
+        results = self._if_any(op, "x", (some, self._from_start(some)), (none, none("Identity", nothing)))
         outputs = []
         for name, (value, kind, shape) in self._fields(op, results).items():
             op.nodes.append(helper.make_node("Identity", [value], [name]))
             outputs.append(helper.make_tensor_value_info(name, kind, ["N", *shape]))
         inputs = [helper.make_tensor_value_info("x", FLOAT, ["N", *self.signature.shape])]
         return op.graph("cascade", inputs, outputs)
+
+    def _from_start(self, op: Builder) -> str:
+        flat = op("Flatten", "x", axis=1)
+        x = None if self.cascade.fallback is None else flat
+        if not self.cascade.evolved:
+            return self._from_fallback(op, x, op.filled(np.full(self.width + 1, np.nan), flat))
+        pooling = self.signature.pooling
+        features = pooled(op, "x", pooling, self.signature.shape[1:]) if pooling else flat
+        # The guard only vetoes answers. Taking out the rare rows outside it would copy the rest.
+        return self._from_stage(op, 0, Rows(x, features, self._guard(op, flat), {}))
 
     def _fields(self, op: Builder, results: str) -> dict[str, tuple[str, int, list[int]]]:
         """Each output's value, its type and its shape for one row."""
@@ -157,11 +162,15 @@ class _Router:
         positions = some("Gather", found, 0, axis=0)
         later = onward(some, cache(lambda value: some("Gather", value, positions, axis=0)))
         merged = some("ScatterND", results, some("Unsqueeze", positions, [1]), later)
+        return self._if_any(op, found, (some, merged), (none, none("Identity", results)))
+
+    def _if_any(self, op: Builder, value: str, some: tuple[Builder, str], none: tuple[Builder, str]) -> str:
+        """The results of the branch `some`, or of `none` if `value` is empty."""
         return op(
             "If",
-            op("Cast", op("Size", found), to=TensorProto.BOOL),
-            then_branch=self._branch(some, merged),
-            else_branch=self._branch(none, none("Identity", results)),
+            op("Cast", op("Size", value), to=TensorProto.BOOL),
+            then_branch=self._branch(*some),
+            else_branch=self._branch(*none),
         )
 
     def _branch(self, op: Builder, results: str) -> GraphProto:
