@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from neuroevo.checkpoints import Checkpoints
 from neuroevo.data.augment import Augment
@@ -221,7 +222,11 @@ class Searches:
     def run(self, progress: Progress, checkpoints: Checkpoints) -> Found:
         designers = self._designers(progress, checkpoints)
         steps = self.evolution(designers[0], 0).generations + 1
-        with progress.phase("Evolution", len(designers) * steps) as advance:
+        with (
+            progress.phase("Evolution", len(designers) * steps) as advance,
+            # On a card, handing each small backward pass to another thread costs more than running it.
+            torch.autograd.set_multithreading_enabled(False),
+        ):
             states = [
                 self._search(designer, index, advance, checkpoints)
                 for index, designer in enumerate(designers)
