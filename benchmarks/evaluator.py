@@ -18,6 +18,7 @@ from neuroevo import Graph, PopulationNet
 NETS, ROWS, INPUTS, OUTPUTS, EDGES = 150, 2_048, 784, 10, 2_000
 PEER_ROWS = 32  # neat-python takes one row at a time, so its rate does not depend on their number
 ROUNDS = 5
+CARD_CALLS = 20  # in a round, as one call on a card is too short to time
 
 
 def layers(widening: int = 1) -> list[np.ndarray]:
@@ -91,6 +92,22 @@ def padded_dense(graphs: list[Graph], device: torch.device) -> Callable[[Tensor]
     return run if device.type != "cpu" else lambda x: torch.cat([run(tile) for tile in x.split(256)], dim=1)
 
 
+def in_tf32(work: Callable[[], object]) -> None:
+    """With factors cut to 10 bits of mantissa, which PyTorch's matrix products do not use by default."""
+    torch.backends.cuda.matmul.allow_tf32 = True
+    work()
+    torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def repeated(work: Callable[[], object], macs: int) -> tuple[Callable[[], object], int]:
+    def run() -> None:
+        for _ in range(CARD_CALLS):
+            work()
+
+    run()  # to warm up
+    return run, macs * CARD_CALLS
+
+
 @torch.no_grad()
 def rates(seed: int, device: torch.device, cpu_time: bool) -> dict[str, float]:
     """Each arm's live edge-samples (MACs) per second, as the median of some rounds."""
@@ -112,12 +129,14 @@ def rates(seed: int, device: torch.device, cpu_time: bool) -> dict[str, float]:
     arms: dict[str, tuple[Callable[[], object], int]] = {
         "PopulationNet": (lambda: net(x), net.macs * ROWS),
         "padded dense": (lambda: dense(x), net.macs * ROWS),
-        "neat-python": (run_peer, net.macs * PEER_ROWS),
         "float32 matmul": (lambda: square @ square, len(square) ** 3),
     }
     if device.type != "cpu":
+        arms["dense in TF32"] = (lambda: in_tf32(lambda: dense(x)), net.macs * ROWS)
+        arms = {name: repeated(*arm) for name, arm in arms.items()}
         on_cpu = PopulationNet(graphs)
         arms["one CPU core"] = (lambda: on_cpu(x_here), net.macs * ROWS)
+    arms["neat-python"] = (run_peer, net.macs * PEER_ROWS)
     rounds = [[macs / stopwatch(work, cpu_time) for work, macs in arms.values()] for _ in range(ROUNDS)]
     return dict(zip(arms, np.median(rounds, axis=0).tolist(), strict=True))
 
@@ -142,6 +161,7 @@ def main() -> None:
         f"{ratio('padded dense'):.1f}x padded dense (medians of {len(seeds)} seeds)"
     )
     if "one CPU core" in seeds[0]:
+        print(f"{ratio('dense in TF32'):.1f}x padded dense in TF32")
         print(f"{ratio('one CPU core'):.1f}x PopulationNet on one CPU core (target 30x)")
 
 
