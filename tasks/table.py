@@ -69,6 +69,7 @@ def load(
         keep=keep,
         categorical=categorical,
         match_case=match_case,
+        grouping=kind != "forecast",
     )
     _check_target(table.target, kind)
     if kind == "forecast":

@@ -2,6 +2,7 @@
 
 import math
 import mimetypes
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,9 +27,9 @@ def batches_of(
     path: Path,
     signature: Signature,
     reading: Mapping[str, Any],
-    warn: Callable[[str], object] = lambda message: None,
+    warn: Callable[[str], object] = lambda message: print(f"Warning: {message}", file=sys.stderr),
 ) -> Iterator[Batch]:
-    """For a table, `reading` holds fields of `ReadOptions`, and `warn` hears what training had not seen."""
+    """For a table, `reading` holds fields of `ReadOptions`, and `warn` hears what was skipped or is new."""
     if not path.exists():
         raise InputError(f"There is no file or folder input={path}.")
     size = batch_size_for(torch.empty(0, *signature.shape))  # as in a run's own test
@@ -40,7 +41,7 @@ def batches_of(
     if is_array:
         return _array(path, signature.shape, size)
     if signature.plain_images:
-        return _images(path, signature.shape, size)
+        return _images(path, signature.shape, size, warn)
     raise InputError(
         "This model was trained on tensors, and does not know how to make them from images or tables. "
         f"Pass a .npy file of shape {_rows_of(signature.shape)}, prepared as in training."
@@ -50,34 +51,44 @@ def batches_of(
 def _table(
     path: Path, signature: Signature, reading: Mapping[str, Any], size: int, warn: Callable[[str], object]
 ) -> Iterator[Batch]:
-    from neuroevo.runs.pieces import pieces_of  # only tables need their readers
-    from neuroevo.runs.surprises import Surprises
+    from neuroevo.data.tables.options import ReadOptions  # only tables need their readers
+    from neuroevo.data.tables.structure import Notes
+    from neuroevo.runs.novelty import Novelty
 
     if path.is_dir() or mimetypes.types_map.get(path.suffix.lower(), "").startswith("image/"):
         raise InputError(f"This model reads tables. Pass a CSV, xlsx, Parquet or .npy file, not {path}.")
     encoding = signature.encoding
     assert encoding is not None
-    surprises = Surprises(encoding)
+    notes, novelty = Notes(), Novelty(encoding)
     step = size * max(1, ENCODED_VALUES // (size * math.prod(signature.shape)))
-    for rows in pieces_of(path, encoding, reading):
-        surprises.look_at(rows)
+    for rows in encoding.chunks(path, ReadOptions(**reading), notes):
+        novelty.look_at(rows)
         for start in range(0, len(rows), step):
             part = rows.iloc[start : start + step]
             ids, x = part.index.to_series().astype(object).fillna("").tolist(), encoding.encode(part)
             for first in range(0, len(part), size):
                 yield Batch(ids[first : first + size], x[first : first + size])
-    for message in surprises.warnings():
+    for message in (*novelty.warnings(), *notes.texts()):
         warn(message)
 
 
-def _images(path: Path, shape: tuple[int, ...], size: int) -> Iterator[Batch]:
-    from neuroevo.data.images import SUFFIXES, image_files, read_image  # only images need Pillow
+def _images(path: Path, shape: tuple[int, ...], size: int, warn: Callable[[str], object]) -> Iterator[Batch]:
+    from neuroevo.data.images import SUFFIXES, read_image, visible_files  # only images need Pillow
 
     if path.is_file() and path.suffix.lower() not in SUFFIXES:
         raise InputError(f"This model reads images. Pass an image, a folder or a .npy file, not {path.name}.")
-    root, files = (path, image_files(path)) if path.is_dir() else (path.parent, [path])
+    root, found = (path, visible_files(path)) if path.is_dir() else (path.parent, [path])
+    files = [file for file in found if file.suffix.lower() in SUFFIXES]
+    others = [file.relative_to(root).as_posix() for file in found if file.suffix.lower() not in SUFFIXES]
+    skipped = [
+        f"Skipped {len(others):,} of {len(found):,} files, such as {name}, whose format is not read. "
+        "Save any images among them as PNG or JPEG."
+        for name in others[:1]
+    ]
     if not files:
-        raise InputError(f"There are no images in {path}.")
+        raise InputError(" ".join([f"There are no images in {path}.", *skipped]))
+    for note in skipped:
+        warn(note)
     for start in range(0, len(files), size):
         part = files[start : start + size]
         ids = [file.relative_to(root).as_posix() for file in part]

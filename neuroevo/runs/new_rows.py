@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from neuroevo.cascade.signature import Signature
 from neuroevo.data.tables.columns import as_text
 from neuroevo.data.tables.names import listing, match_names
 from neuroevo.data.tables.options import ReadOptions
+from neuroevo.data.tables.structure import Notes
 from neuroevo.errors import InputError
 from neuroevo.measure.budget import check_budget
 from neuroevo.measure.latency import MAX_VALUES
@@ -80,7 +82,8 @@ def labels_of(path: Path, ids: Sequence[Any], signature: Signature, reading: Map
         raise NoLabels("the model does not know its target column. Name a .npy file of labels in labels=")
     try:
         kind: Any = "number" if all(map(_is_number, signature.classes)) else "category"
-        column = source.read(path, {source.target: kind}, ReadOptions(**reading))[source.target]
+        chunks = source.chunks(path, {source.target: kind}, ReadOptions(**reading), Notes())
+        column = pd.concat(chunks)[source.target]
     except InputError as error:
         raise NoLabels(f"the target column cannot be read. {str(error).rstrip('.')}") from None
     if column.isna().all():

@@ -8,7 +8,7 @@ from neuroevo.cli.main import main
 
 @pytest.fixture
 def shop(tmp_path):
-    rows = [f"{n};{n % 2},5;{'north' if n % 2 else '?'};{'no' if n % 4 else 'yes'}" for n in range(100)]
+    rows = [f"{n};{n % 50},5;{'north' if n % 2 else '?'};{'no' if n % 4 else 'yes'}" for n in range(100)]
     (path := tmp_path / "données (1).csv").write_text("\n".join(["id;price;shop;sold", *rows]))
     return ["inspect", "task=table", f"task.path={path}", "task.target=sold"]
 
@@ -20,20 +20,20 @@ def lines(capsys):
 def test_a_table(shop, capsys):
     assert main(shop) == 0
     printed = lines(capsys)
-    assert {"train validation test", "Rows 65 15 20", "no 49 11 15", "yes 16 4 5"} <= set(printed)
+    assert {"train validation test", "Rows 64 16 20", "no 47 13 15", "yes 17 3 5"} <= set(printed)
     for start in (
         "Note: Left out column 'id'",
         "données (1): classification, 100 rows",
-        "price number 0 0.5 to 1.5",
+        "price number 0 0.5 to 49.5",
         "shop category 50 north",
-        "Duplicates across the splits: 15 of 15 validation rows, 20 of 20 test rows",
+        "50 of the 100 rows repeat the input of another",
     ):
         assert any(line.startswith(start) for line in printed), start
 
 
 def test_a_cross_validated_regression(shop, capsys):
     assert main([*shop, "task.target=price", "task.kind=regression", "split.folds=4"]) == 0
-    assert {"target max 1.5 1.5", "Tested by cross-validation: 4 folds of 25 to 25 rows."} <= set(
+    assert {"target max 49.5 49.5", "Tested by cross-validation: 4 folds of 25 to 25 rows."} <= set(
         lines(capsys)
     )
 

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from neuroevo.tasks.table import load
 from PIL import Image
 from scipy.stats import fisher_exact
 
@@ -27,7 +28,7 @@ from neuroevo.data.tables.options import ReadOptions
 from neuroevo.data.tables.source import Source
 from neuroevo.ensemble.bank import Member
 from neuroevo.ensemble.build import Recipe
-from neuroevo.runs import batches, pieces
+from neuroevo.runs import batches
 from neuroevo.runs.predictions import smaller_tail
 from neuroevo.runs.storage import model_files
 
@@ -152,23 +153,22 @@ def test_columns_are_matched_by_name_and_formulas_stay_text():
 
 
 @pytest.fixture
-def small_pieces(monkeypatch):
-    """A piece has about 260 lines, and no longer file can be read whole."""
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 40)
-    monkeypatch.setattr(pieces, "PIECE_CELLS", 1200)
+def small_chunks(monkeypatch):
+    """A chunk has a few hundred rows at most, and no longer file can be read whole."""
+    monkeypatch.setattr(files, "CHUNK_SIZE", 2000)
     monkeypatch.setattr(files, "MAX_CELLS", 1500)
     monkeypatch.setattr(batches, "ENCODED_VALUES", 512)
     save_table_run(classes=())
 
 
-def test_long_parquet_is_streamed_in_order(small_pieces):
+def test_long_parquet_is_streamed_in_order(small_chunks):
     pd.DataFrame({"a": np.arange(1100) / 128, "b": 1.0}).to_parquet("in.parquet")
     assert predict("in.parquet") == 0
     assert pd.read_csv("out.csv").iloc[:, :2].to_numpy().tolist() == [[row, row / 128] for row in range(1100)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_long_text_is_streamed_with_its_titles_footers_and_quoted_lines(small_pieces, encoding):
+def test_long_text_is_streamed_with_its_titles_footers_and_quoted_lines(small_chunks, encoding):
     rows = [f'r{row};"one\r\ntwo\r\nthree";1;{row / 128:.7f}'.replace(".", ",") for row in range(1100)]
     lines = ["Export of May", "", "ID;note;b;a", *rows[:500], "ID;note;b;a", *rows[500:], "Total;;1100;7"]
     Path("in.csv").write_bytes("\r\n".join(lines).encode(encoding))
@@ -176,7 +176,7 @@ def test_long_text_is_streamed_with_its_titles_footers_and_quoted_lines(small_pi
     assert pd.read_csv("out.csv").iloc[:, :2].to_numpy().tolist() == [[f"r{k}", k / 128] for k in range(1100)]
 
 
-def test_long_text_without_a_header_is_matched_by_position(small_pieces, capsys):
+def test_long_text_without_a_header_is_matched_by_position(small_chunks, capsys):
     Path("in.csv").write_text("".join(f"{row},{row % 7},1\n" for row in range(1100)))
     assert predict("in.csv") == 2
     assert "task.header=false" in capsys.readouterr().err
@@ -187,7 +187,6 @@ def test_long_text_without_a_header_is_matched_by_position(small_pieces, capsys)
 @pytest.mark.parametrize(
     ("header", "last", "cause"),
     [
-        ("a\tb", "1,5\t1", "Set task.decimal"),  # the rows before were read as 1.25, and mean 1250
         ("a\tb", "much\t1", "line 1102: 'much'"),
         ("a\tb", "1\t1\t1", "Line 1102 has 3 cells"),
         ("a\tb", '"1\t1', "unmatched quote"),
@@ -195,12 +194,69 @@ def test_long_text_without_a_header_is_matched_by_position(small_pieces, capsys)
     ],
 )
 def test_a_fault_late_in_a_long_table_is_named_and_nothing_is_written(
-    small_pieces, header, last, cause, capsys
+    small_chunks, header, last, cause, capsys
 ):
     Path("in.tsv").write_text("\n".join([header, *["1.250\t1"] * 1100, last]))
     assert predict("in.tsv") == 2
     assert cause in capsys.readouterr().err
     assert {path.name for path in Path().iterdir()} == {"run", "in.tsv"}
+
+
+@pytest.mark.parametrize("rows", [3, 1100])
+def test_the_last_row_settles_the_decimal_mark_of_a_table_of_any_length(small_chunks, rows):
+    Path("in.tsv").write_text("\n".join(["a\tb", *["1,250\t1"] * rows, "1,5\t1"]))
+    assert predict("in.tsv") == 0
+    assert pd.read_csv("out.csv")["prediction"].tolist() == [1.25] * rows + [1.5]
+
+
+def test_long_parquet_keeps_an_evenly_spaced_index(small_chunks):
+    pd.DataFrame({"a": 1.0, "b": 1.0}, pd.RangeIndex(5, 2205, 2, name="id")).to_parquet("in.parquet")
+    assert predict("in.parquet") == 0
+    assert pd.read_csv("out.csv")["id"].tolist() == list(range(5, 2205, 2))
+
+
+@pytest.mark.parametrize(
+    ("body", "answers", "said"),
+    [
+        ("2,2\n,\n-2,-2\n,\n", {0: 2, 1: 1, 2: -2}, "Skipped below the table: line 5."),
+        ("2,2\n\n-2,-2\n", {0: 2, 1: -2}, "Skipped as empty: line 3."),
+        ("unknown,-\n2,2\n-2,-2\n", {0: 1, 1: 2, 2: -2}, "1 in a, 1 in b"),
+        ("kg,-\n2,2\n-2,-2\n", {1: 2, 2: -2}, "Skipped a row of units: line 2."),
+        ("2,2\na,b\n-2,-2\nTotal,0\n", {0: 2, 2: -2}, "Skipped a repeated header: line 3."),
+    ],
+)
+def test_an_id_means_that_row_of_the_file_and_a_skipped_line_is_said(body, answers, said, capsys):
+    save_run(classes=(), encoding=TableEncoding.fit(pd.DataFrame({"a": [0, 2.0], "b": [1, 3.0]})))
+    Path("in.csv").write_text("a,b\n" + body)
+    assert predict("in.csv") == 0
+    assert pd.read_csv("out.csv", index_col="id")["prediction"].to_dict() == answers
+    assert said in capsys.readouterr().err
+
+
+def test_a_last_firm_named_total_gets_its_answer():
+    save_table_run(classes=())
+    Path("in.csv").write_text("id,a,b\nShell,2,2\nBP,-2,-2\nTotal,1,1\n")
+    assert predict("in.csv") == 0
+    assert written() == ["Shell,2.0,0,", "BP,-2.0,0,", "Total,1.0,0,"]
+
+
+def test_a_row_without_a_forecast_gets_its_cause(capsys):
+    Path("in.csv").write_text("y\n" + "".join(f"{row % 3}\n" for row in range(20)) + "NA\n")
+    encoding = TableEncoding.fit(load("in.csv", "y", "forecast", lags=2).train.frame)
+    save_run(classes=(), encoding=encoding)
+    assert predict("in.csv") == 0
+    assert written()[-2:] == ["19,1.0,0,", "20,,1,"]
+    assert "1 of the rows got no forecast: 'y' has no value" in capsys.readouterr().err
+
+
+def test_files_that_are_not_read_as_images_get_a_note(capsys):
+    save_run(shape=(1, 2, 2), plain_images=True)
+    Path("in").mkdir()
+    Path("in/b.heic").write_bytes(b"photo")
+    assert predict("in") == 2
+    Image.new("L", (2, 2)).save("in/a.png")
+    assert predict("in") == 0
+    assert capsys.readouterr().err.count("files, such as b.heic, whose format is not read") == 2
 
 
 def test_new_categories_new_gaps_and_absent_ids_are_reported(capsys):

@@ -1,15 +1,14 @@
 """Giving each column its type: float64 numbers, datetime64 dates, or categories as text."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from neuroevo.data.tables.dates import is_date, parse_dates, to_naive
+from neuroevo.data.tables.dates import is_date, parse_dates
 from neuroevo.data.tables.numbers import is_number, parse_number, parse_numbers, spell
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.errors import InputError
@@ -18,20 +17,12 @@ ColumnType = Literal["number", "date", "category"]
 
 _MARKERS = frozenset({"", "?", "na", "n/a", "n.a.", "nan", "nat", "null", "<na>", "#n/a", "\\n"})
 # Among words these may be real categories; among numbers and dates they cannot be.
-_VALUE_MARKERS = _MARKERS | {"none", "nil", "missing", "unknown", "-", "--", "\u2013", "\u2014", "."}
-_VALUE_MARKERS |= {"#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
+VALUE_MARKERS = _MARKERS | {"none", "nil", "missing", "unknown", "-", "--", "\u2013", "\u2014", "."}
+VALUE_MARKERS |= {"#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "#na", "#n/a n/a", "-nan"}
+VALUE_MARKERS |= {"1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan"}
 _WHOLE = re.compile(r"(-?\d+)\.0")
 _SAMPLE_VALUES = 500
-_SETTINGS = {
-    "number": "task.decimal=point or comma",
-    "date": "task.day_first=true or false",
-}
-
-
-def missing_markers(chosen: Sequence[str | float] | None, kind: ColumnType) -> frozenset[str]:
-    if chosen is not None:
-        return frozenset({"", *(as_text(marker).casefold() for marker in chosen)})
-    return _MARKERS if kind == "category" else _VALUE_MARKERS
+_SETTINGS = {"number": "task.decimal=point or comma", "date": "task.day_first=true or false"}
 
 
 def as_text(value: object) -> str:
@@ -41,9 +32,7 @@ def as_text(value: object) -> str:
 
 
 def type_of(column: pd.Series) -> ColumnType:
-    if pd.api.types.is_datetime64_any_dtype(column):
-        return "date"
-    return "number" if pd.api.types.is_any_real_numeric_dtype(column) else "category"
+    return "date" if column.dtype.kind == "M" else "number" if column.dtype.kind in "iuf" else "category"
 
 
 def place(column: pd.Series, position: int) -> str:
@@ -52,62 +41,104 @@ def place(column: pd.Series, position: int) -> str:
     return f"Column {column.name!r}, {unit} {column.index[position]}"
 
 
-def type_columns(
-    frame: pd.DataFrame,
-    types: Mapping[str, ColumnType],
-    options: ReadOptions,
-    separator: str | None = None,
-    habits: ReadOptions | None = None,
-) -> tuple[pd.DataFrame, ReadOptions]:
-    """The typed frame, and the options with the decimal mark and date order that it turned out to use.
+class Typer:
+    """Types one table's chunks alike. Columns not in `types` get the type of their cells.
 
-    Columns not in `types` get the type of their cells. `habits` settles what neither the options nor any
-    column does: it holds the spelling of the training file.
+    `habits`, the training file's spelling, settles what neither the options nor any column does.
     """
-    columns = {}
-    undecided: dict[str, _Spelled] = {}
-    for name in frame.columns:
-        column = frame[name]
-        native = type_of(column)
-        kind = types.get(name, "category" if column.dtype == "category" else None)
+
+    def __init__(
+        self,
+        types: Mapping[str, ColumnType],
+        options: ReadOptions,
+        separator: str | None = None,
+        habits: ReadOptions | None = None,
+    ) -> None:
+        self.types, self._options, self._separator = types, options, separator
+        self._settings = options, habits or ReadOptions()
+        self._fits: dict[ColumnType, dict[str, set[Any]]] = {"number": {}, "date": {}}  # spellings, by column
+        markers = [parse_numbers([str(marker)]).values() for marker in options.missing or ()]
+        codes = [comma[0] if np.isnan(point[0]) else point[0] for point, comma in markers]
+        self._codes = [*codes, *(float(np.float32(code)) for code in codes if abs(code) < 1e38)]
+
+    def typed(self, frame: pd.DataFrame, chunks: Iterable[pd.DataFrame] = ()) -> pd.DataFrame:
+        """`chunks`, all those of the table, are read only if this one can be read in two ways."""
+        columns = {name: self._read(name, column) for name, column in frame.items()}
+        if any(isinstance(one, _Spelled) and one.in_doubt().any() for one in columns.values()):
+            for chunk in chunks:
+                for name, column in chunk.items():
+                    self._read(name, column)
+        usual = {kind: self.usual(kind) for kind in self._fits}
+        # 1.234 is over a thousand only where there is some sign of decimal commas.
+        points = self._separator in (",", None) or (self._separator != ";" and usual["number"] is None)
+        points &= all(len(fits) > 1 for fits in self._fits["number"].values())
+        arrays = {}
+        for name, one in columns.items():
+            if isinstance(one, _Spelled):
+                fits = self._fits[one.kind][name]
+                point = one.kind == "number" and points and "," not in "".join(one.texts)
+                one = one.choose(
+                    next(iter(fits)) if len(fits) == 1 else "point" if point else usual[one.kind]
+                )
+            if one.dtype == float and self._codes:
+                one = np.where(np.isin(one, self._codes), np.nan, one)
+            arrays[name] = pd.Series(one, frame.index, object) if one.dtype == object else one
+        return pd.DataFrame(arrays, index=frame.index)
+
+    def usual(self, kind: ColumnType) -> Any:
+        """The spelling for ambiguous columns; None if there is no evidence, or it conflicts."""
+        setting, habit = (one.decimal if kind == "number" else one.day_first for one in self._settings)
+        shown = {key for fits in self._fits[kind].values() if len(fits) == 1 for key in fits}
+        return (
+            setting
+            if setting is not None
+            else habit
+            if not shown
+            else shown.pop()
+            if len(shown) == 1
+            else None
+        )
+
+    def _read(self, name: str, column: pd.Series) -> "np.ndarray | _Spelled":
+        native, options = type_of(column), self._options
+        kind = self.types.get(name, "category" if column.dtype == "category" else None)
         if native == "date" and kind in (None, "date"):
-            columns[name] = to_naive(column)
-        elif native == "number" and kind in (None, "number"):
-            codes = [parse_number(str(marker), "point") for marker in options.missing or ()]
-            numbers = column.astype("float64")
-            columns[name] = numbers.mask(numbers.isin(codes)) if codes else numbers
-        else:
-            undecided[name] = _Spelled.read(column, kind, options)
+            return pd.to_datetime(column, utc=True).dt.tz_convert(None).to_numpy("datetime64[us]")
+        if native == "number" and kind in (None, "number"):
+            return column.to_numpy(float, na_value=np.nan)
+        try:
+            codes, values = pd.factorize(column.to_numpy() if column.dtype == object else column)
+        except (TypeError, NotImplementedError) as error:
+            raise InputError(f"Column {name!r} holds lists or records. Add it to task.ignore.") from error
+        texts = [str(one).strip() if kind == "category" else spell(one, options.decimal) for one in values]
+        kind = kind or _infer_type(*self._present(codes, texts, "number"))
+        codes, texts = self._present(codes, texts, kind)
+        if kind == "category":
+            return np.array([*map(as_text, texts), np.nan], object)[codes]
 
-    habits = habits or ReadOptions()
-    marks, orders = _shown(undecided, "number"), _shown(undecided, "date")
-    decimal = _settle(options.decimal, marks, habits.decimal)
-    day_first = _settle(options.day_first, orders, habits.day_first)
-    # 1.234 is over a thousand only where there is some sign of decimal commas.
-    points_likely = not marks and (separator in (",", None) or (separator != ";" and decimal is None))
-    for name, spelled in undecided.items():
-        if spelled.kind != "number":
-            columns[name] = spelled.choose(day_first)
-        else:
-            columns[name] = spelled.choose("point" if points_likely and not spelled.has_comma else decimal)
-    typed = pd.DataFrame({name: columns[name] for name in frame.columns}, index=frame.index)
-    return typed, replace(options, decimal=decimal, day_first=day_first)
+        readings: dict[Any, np.ndarray] = parse_numbers(texts) if kind == "number" else parse_dates(texts)
+        setting = options.decimal if kind == "number" else options.day_first
+        fits = self._fits[kind].setdefault(name, set(readings) if setting is None else {setting})
+        failed = {key: pd.isna(values) for key, values in readings.items() if key in fits}
+        fits -= {key for key in failed if failed[key].any()}
+        spelled = _Spelled(column, kind, codes, texts, {key: readings[key] for key in sorted(fits)})
+        if not fits:
+            key = min(failed, key=lambda key: failed[key].sum())
+            wrong = np.isnan([parse_number(text, key) for text in texts]) if kind == "number" else failed[key]
+            raise InputError(
+                f"{spelled.quote(wrong)} is not a {kind} like the others. Correct it, list it in "
+                "task.missing, or add the column to task.categorical or task.ignore."
+            )
+        return spelled
 
-
-def _shown(columns: Mapping[str, "_Spelled"], kind: ColumnType) -> set[Any]:
-    """The spellings that the unambiguous columns of this type use."""
-    return {
-        key for one in columns.values() if one.kind == kind and len(one.readings) == 1 for key in one.readings
-    }
-
-
-def _settle(setting: Any, shown: set[Any], habit: Any) -> Any:
-    """The spelling for ambiguous columns; None if there is no evidence, or it conflicts."""
-    if setting is not None:
-        return setting
-    if not shown:
-        return habit
-    return next(iter(shown)) if len(shown) == 1 else None
+    def _present(self, codes: np.ndarray, texts: list[str], kind: ColumnType) -> tuple[np.ndarray, list[str]]:
+        """The texts that mark no missing value, and each row's place among them, or -1."""
+        chosen = self._options.missing
+        markers = VALUE_MARKERS if kind != "category" else _MARKERS if chosen is None else frozenset({""})
+        markers |= {as_text(marker).casefold() + end for marker in chosen or () for end in ("", ".0")}
+        present = np.array([text.casefold() not in markers for text in texts], dtype=bool)
+        renumbered = np.append(np.where(present, present.cumsum() - 1, -1), -1)
+        return renumbered[codes], [text for text, keep in zip(texts, present.tolist(), strict=True) if keep]
 
 
 @dataclass(frozen=True)
@@ -120,65 +151,19 @@ class _Spelled:
     texts: list[str]
     readings: dict[Any, np.ndarray]
 
-    @classmethod
-    def read(cls, column: pd.Series, kind: ColumnType | None, options: ReadOptions) -> "_Spelled":
-        try:
-            codes, values = pd.factorize(column)
-        except (TypeError, NotImplementedError) as error:
-            raise InputError(
-                f"Column {column.name!r} holds lists or records. Add it to task.ignore."
-            ) from error
-        text_of = str if kind == "category" else partial(spell, decimal=options.decimal)
-        texts = [text_of(value).strip() for value in values.tolist()]
-        kind = kind or _infer_type(*_drop_missing(codes, texts, options, "number"))
-        codes, texts = _drop_missing(codes, texts, options, kind)
-        if kind == "category":
-            return cls(
-                column, kind, codes, texts, {None: np.array([as_text(text) for text in texts], object)}
-            )
+    def in_doubt(self) -> np.ndarray:
+        readings = list(self.readings.values())
+        return readings[0] != readings[-1]
 
-        readings: dict[Any, np.ndarray] = parse_numbers(texts) if kind == "number" else parse_dates(texts)
-        setting = options.decimal if kind == "number" else options.day_first
-        if setting is not None:
-            readings = {setting: readings[setting]}
-        fitting = {key: values for key, values in readings.items() if not pd.isna(values).any()}
-        spelled = cls(column, kind, codes, texts, fitting)
-        if not fitting:
-            failed = min((pd.isna(values) for values in readings.values()), key=np.count_nonzero)
-            if setting is not None and kind == "number":
-                failed = np.isnan([parse_number(text, str(setting)) for text in texts])
-            raise InputError(
-                f"{spelled._quote(failed)} is not a {kind} like the others. Correct it, list it in "
-                "task.missing, or add the column to task.categorical or task.ignore."
-            )
-        return spelled
+    def choose(self, spelling: object) -> np.ndarray:
+        if spelling not in self.readings and (differ := self.in_doubt()).any():
+            raise InputError(f"{self.quote(differ)} can be read in two ways. Set {_SETTINGS[self.kind]}.")
+        values = self.readings.get(spelling, next(iter(self.readings.values())))
+        return pd.api.extensions.take(values, self.codes, allow_fill=True)
 
-    @property
-    def has_comma(self) -> bool:
-        return any("," in text for text in self.texts)
-
-    def choose(self, spelling: object) -> pd.Series:
-        first, *others = self.readings.values()
-        if others and spelling in self.readings:
-            first = self.readings[spelling]
-        elif others and (differ := first != others[0]).any():
-            raise InputError(f"{self._quote(differ)} can be read in two ways. Set {_SETTINGS[self.kind]}.")
-        values = pd.api.extensions.take(first, self.codes, allow_fill=True)
-        return pd.Series(values, index=self.column.index, dtype=first.dtype)
-
-    def _quote(self, chosen: np.ndarray) -> str:
+    def quote(self, chosen: np.ndarray) -> str:
         code = int(chosen.argmax())
         return f"{place(self.column, int((self.codes == code).argmax()))}: {self.texts[code][:40]!r}"
-
-
-def _drop_missing(
-    codes: np.ndarray, texts: list[str], options: ReadOptions, kind: ColumnType
-) -> tuple[np.ndarray, list[str]]:
-    markers = missing_markers(options.missing, kind)
-    plain: Callable[[str], str] = str if options.missing is None else as_text  # -999 also marks -999.0
-    present = np.array([plain(text).casefold() not in markers for text in texts], dtype=bool)
-    renumbered = np.append(np.where(present, present.cumsum() - 1, -1), -1)
-    return renumbered[codes], [text for text, keep in zip(texts, present, strict=True) if keep]
 
 
 def _infer_type(codes: np.ndarray, texts: list[str]) -> ColumnType:

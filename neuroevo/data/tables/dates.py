@@ -1,73 +1,86 @@
-"""Dates as people write them: 2024-03-01, 01.03.2024, 3/1/24 2:00 PM, 1 Mar 2024, 2024-03."""
+"""Dates and times as people and loggers write them: 01.03.2024, 3/1/24 2:00 PM, 20240301_140000."""
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
+from functools import lru_cache
 
 import numpy as np
-import pandas as pd
 
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_NAME = rf"(?P<name>{'|'.join(_MONTHS)})(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\.?"
-_DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?"
-_YEAR = r"(?P<year>\d{4}|\d\d)"
-_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
 _TIME = (
-    r"(?:(?:,?\s+|T)(?P<hour>\d\d?):(?P<minute>\d\d)(?P<second>:\d\d(?:[.,]\d+)?)?"
-    r"\s?(?P<half>[ap]m)?\s?(?:Z|UTC|GMT|(?P<zone>[+-]\d\d(?::?\d\d)?))?)?"
+    r"(?P<hour>[01]?\d|2[0-4])(?:(?P<mark>[:.h-]?)(?P<minute>[0-5]\d)"
+    r"(?:(?:(?P=mark)|m)(?P<second>[0-5]\d|60)(?:[.,:](?P<fraction>\d+))?s?)?)?"
+    r" ?(?:(?P<half>[ap])\.?m\.?)? ?(?P<zone>z|[a-z]{2,3}t|utc)?"
+    r" ?(?:(?P<sign>[+-])(?P<east>\d\d?):?(?P<east_minutes>\d\d)?(?: \(.*\)| [a-z]{3,4})?)?"
 )
+_WEEKDAY = r"\[?(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
 _FORMS = [
-    re.compile(_WEEKDAY + form + _TIME, re.IGNORECASE)
+    re.compile(_WEEKDAY + form + r"\]?", re.IGNORECASE)
     for form in (
-        r"(?P<year>\d{4})(?P<mark>[-/.])(?P<month>\d\d?)(?P=mark)(?P<day>\d\d?)",
-        r"(?P<year>\d{4})[-/](?P<month>0[1-9]|1[0-2])",
-        r"(?P<first>\d\d?)(?P<mark>[-/])(?P<next>\d\d?)(?P=mark)" + _YEAR,
-        r"(?P<first>\d\d?)(?P<mark>\.) ?(?P<next>\d\d?)\. ?" + _YEAR,
-        r"(?P<month>0?[1-9]|1[0-2])[-/](?P<year>\d{4})",
-        rf"{_DAY}[-/ ]?{_NAME}[-/, ]*{_YEAR}",
-        rf"{_NAME}[- ]{_DAY}[-, ]+{_YEAR}",
-        rf"{_NAME}[- ](?P<year>\d{{4}})",
-        rf"(?P<year>\d{{4}})[- ]{_NAME}(?:[- ]{_DAY})?",
+        r"(?P<date>(?=.*\D)[^:]{1,22})",
+        rf"(?P<date>\d+[-/.:]\w+[-/.:]\d+|.+?)(?:,? +(?:at |- )?|t|[_:-](?=\d\d[:.-]|\d{{6}})){_TIME}",
+        rf"(?P<date>[a-z]{{3}} +\d\d?) {_TIME} (?P<year>\d{{4}})",  # C's ctime
+        rf"(?=\d\d?:){_TIME},? (?P<date>.+)",
     )
 ]
-_CENTURY_PIVOT = 69  # as in POSIX: 68 is 2068, and 69 is 1969
+_ZONES = {"wet": 0, "west": 1, "bst": 1, "cet": 1, "cest": 2, "eet": 2, "eest": 3, "jst": 9, "aest": 10}
+_ZONES |= {"aedt": 11, "est": -5, "edt": -4, "cst": -6, "cdt": -5, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7}
+# By the shape of a date: n is a number of one or two digits, Y one of four, and b a month's name.
+_ORDERS = {"Ynn": "Ymd", "Yn": "Ym", "nY": "mY", "nbY": "dbY", "nbn": "dby", "bnY": "bdY", "bnn": "bdy"}
+_ORDERS |= {"bY": "bY", "Yb": "Yb", "Ybn": "Ybd", "nnY": "dmY", "nnn": "dmy"}
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"
+_PART = re.compile(rf"(?<!\d)(\d{{4}}|\d\d?)(?!\d)(?:st|nd|rd|th)?|{_MONTH}", re.IGNORECASE)
+# Codes such as 4-4-2, 1.2.3 and 2019-20 must stay text.
+_NUMERIC = re.compile(
+    r"\d{4}([-/.:])\d\d?\1\d\d?|\d\d?([-/.]) ?\d\d?\2 ?\d\d(\d\d)?|"
+    r"\d{4}[-/](0[1-9]|1[0-2])|(0?[1-9]|1[0-2])[-/]\d{4}"
+)
+_EPOCH = datetime(1970, 1, 1)
 
 
-def _fields(text: str) -> dict[str, str]:
-    for form in _FORMS:
-        if match := form.fullmatch(text):
-            return {key: value for key, value in match.groupdict().items() if value}
-    return {}
-
-
-def _iso(fields: dict[str, str], day_first: bool) -> str | None:
-    if not fields:
+@lru_cache(maxsize=4096)
+def _days(date: str) -> tuple[float, float] | None:
+    """Days since 1970, with the day first and with the month first. None if it has no date's shape."""
+    date = re.sub(r"^([12][09]\d\d)([01]\d)([0-3]\d)$", r"\1-\2-\3", date)
+    found = _PART.findall(date)
+    parts = [number or month for number, month in found]
+    shape = "".join("b" if month else "nY"[len(number) == 4] for number, month in found)
+    tidy = not _PART.sub("", date).strip("-/., ") if "b" in shape else _NUMERIC.fullmatch(date)
+    if shape not in _ORDERS or not tidy:
         return None
-    year = int(fields["year"])
-    if len(fields["year"]) == 2:
-        year += 2000 if year < _CENTURY_PIVOT else 1900
-    if "first" in fields:
-        day, month = int(fields["first"]), int(fields["next"])
-        if not day_first and fields["mark"] != ".":  # no country writes month.day.year
-            day, month = month, day
-    else:
-        day = int(fields.get("day", 1))
-        month = _MONTHS.index(fields["name"].lower()) + 1 if "name" in fields else int(fields["month"])
-    hour = int(fields.get("hour", 0))
-    if "half" in fields:
-        hour = hour % 12 + 12 * (fields["half"].lower() == "pm")
-    time = f"{hour:02}:{fields.get('minute', '00')}{fields.get('second', ':00').replace(',', '.')}"
-    return f"{year:04}-{month:02}-{day:02}T{time}{fields.get('zone', 'Z')}"
+    order, days = _ORDERS[shape], [np.nan, np.nan]
+    # No country writes month.day.year.
+    for place, one in enumerate((order, order if "." in date else order.replace("dm", "md"))):
+        with suppress(ValueError):
+            days[place] = (datetime.strptime(" ".join(parts), "%" + " %".join(one)) - _EPOCH).days
+    return days[0], days[1]
+
+
+def _microseconds(time: dict[str, str | None]) -> int:
+    """Since midnight, in UTC."""
+    hour = int(time.get("hour") or 0)
+    if half := time.get("half"):
+        hour = hour % 12 + 12 * (half in "pP")
+    east = 60 * _ZONES.get((time.get("zone") or "").lower(), 0)
+    if sign := time.get("sign"):
+        east = int(sign + "1") * (60 * int(time["east"] or 0) + int(time["east_minutes"] or 0))
+    seconds = 60 * (60 * hour + int(time.get("minute") or 0) - east) + int(time.get("second") or 0)
+    return seconds * 10**6 + int((time.get("fraction") or "").ljust(6, "0")[:6])
+
+
+def _parse(text: str) -> tuple[float, float, int] | None:
+    for form in _FORMS if len(text) < 80 else ():
+        if match := form.fullmatch(text):
+            fields = match.groupdict()
+            if days := _days(f"{fields['date']} {fields.get('year', '')}".strip()):
+                return *days, _microseconds(fields)
+    return None
 
 
 def is_date(text: str) -> bool:
-    return bool(_fields(text))
-
-
-def to_naive(dates: pd.Series) -> pd.Series:
-    """One dtype for all dates. Those with a time zone become UTC."""
-    if dates.dt.tz is not None:
-        dates = dates.dt.tz_convert(None)
-    return dates.astype("datetime64[us]")
+    """Also true of 2024-02-30, so that it is reported; but 18.00.00 is a time."""
+    return (parsed := _parse(text)) is not None and not (np.isnan(parsed[0]) and re.fullmatch(_TIME, text))
 
 
 def parse_dates(texts: Sequence[str]) -> dict[bool, np.ndarray]:
@@ -75,11 +88,6 @@ def parse_dates(texts: Sequence[str]) -> dict[bool, np.ndarray]:
 
     pandas' own parser would pick the order cell by cell, and complete partial dates from the clock.
     """
-    fields = [_fields(text) for text in texts]
-
-    def read(day_first: bool) -> np.ndarray:
-        iso = pd.Series([_iso(one, day_first) for one in fields], dtype=object)
-        return to_naive(pd.to_datetime(iso, format="ISO8601", errors="coerce", utc=True)).to_numpy()
-
-    dates = read(True)
-    return {True: dates, False: read(False) if any("first" in one for one in fields) else dates}
+    *days, times = np.array([_parse(text) or (np.nan, np.nan, 0) for text in texts]).reshape(-1, 3).T
+    first, second = (one.astype("datetime64[D]") + times.astype("timedelta64[us]") for one in days)
+    return {True: first, False: second}

@@ -1,6 +1,6 @@
 """From a table's columns to a model's floats, fitted on training rows and saved with the model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -9,11 +9,12 @@ import numpy as np
 import pandas as pd
 
 from neuroevo.data.tables.clock import calendar_part
-from neuroevo.data.tables.columns import ColumnType, type_columns, type_of
+from neuroevo.data.tables.columns import ColumnType, Typer, type_of
 from neuroevo.data.tables.encoders import ENCODERS, CategoryEncoder, DateEncoder, Encoder, NumberEncoder
 from neuroevo.data.tables.lags import NO_FORECAST, Lags, lag_name
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.data.tables.source import Source
+from neuroevo.data.tables.structure import Notes
 from neuroevo.errors import InputError
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ class TableEncoding:
         source = Source.of(frame)
         frame = frame.rename(columns=str)
         types = {name: type_of(frame[name]) for name in frame.columns}
-        frame, _ = type_columns(frame, types, ReadOptions(missing=source.missing))
+        frame = Typer(types, ReadOptions(missing=source.missing)).typed(frame)
         if source.lags is None:
             columns = [_fit_column(frame[name], name, "feature") for name in frame.columns]
         else:
@@ -80,13 +81,20 @@ class TableEncoding:
         and the column `NO_FORECAST` says why a row will get no answer.
         `options` are the fields of `ReadOptions`.
         """
-        frame = self.source.read(path, self._raw_types(), ReadOptions(**options))
+        return pd.concat(self.chunks(path, ReadOptions(**options), Notes()))
+
+    def chunks(self, path: str | Path, options: ReadOptions, notes: Notes) -> Iterator[pd.DataFrame]:
+        """The rows of `read`, a few at a time. A forecaster's series has to be sorted, so it comes whole."""
         if (lags := self.source.lags) is None:
-            return frame
-        frame = lags.in_order(frame)
+            yield from self.source.chunks(path, self._raw_types(), options, notes)
+            return
+        frame = lags.in_order(self.source.read(path, self._raw_types(), options, notes))
         if lags.time is not None:
             frame = frame.set_axis(frame[lags.time].astype(str).to_numpy())
-        return lags.apply(frame)
+        rows = lags.apply(frame)
+        if len(rows) < len(frame):
+            notes.add(f"The first {len(frame) - len(rows):,} rows are only history for the later forecasts.")
+        yield self.source.attach(rows)
 
     def encode(self, frame: pd.DataFrame) -> "torch.Tensor":
         """Float32 `[N, features]`. Columns are found by name, and others are ignored.
@@ -102,18 +110,24 @@ class TableEncoding:
         """`encode`, without torch."""
         if not isinstance(frame, pd.DataFrame):
             raise InputError(f"A table's rows must be a pandas DataFrame, not {type(frame).__name__}.")
-        if frame.index.name in self.source.names and frame.index.name not in frame.columns:
-            frame = frame.reset_index()
         lags = self.source.lags
+        known = {
+            one.name: one.encoder.categories
+            for one in self.columns
+            if isinstance(one.encoder, CategoryEncoder)
+        }
         if lags is not None and self.columns[0].name not in frame.columns:
-            frame = lags.apply(lags.in_order(self.source.select(frame, self._raw_types())))
+            raw = {name: known[lag_name(name, 0)] for name in lags.counts if lag_name(name, 0) in known}
+            series = self.source.select(frame, self._raw_types(), raw)
+            frame = self.source.attach(lags.apply(lags.in_order(series)))
         refused = frame[NO_FORECAST].to_numpy() != "" if lags and NO_FORECAST in frame.columns else []
-        frame = self.source.select(frame, {one.name: one.type for one in self.columns if one.features})
         if len(frame) * len(self.features) > MAX_ENCODED_VALUES:
             raise InputError(
                 f"{len(frame):,} rows of {len(self.features):,} features pass the limit of "
                 f"{MAX_ENCODED_VALUES:,} values. Use fewer rows, or add columns to task.ignore."
             )
+        types = {one.name: one.type for one in self.columns if one.features}
+        frame = self.source.select(frame, types, {name: known[name] for name in known if name in types})
         blocks = []
         for column in self.columns:
             if column.encoder is not None and column.features:

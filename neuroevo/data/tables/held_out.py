@@ -9,43 +9,50 @@ import pandas as pd
 from neuroevo.data.tables.columns import as_text, type_of
 from neuroevo.data.tables.dataset import TableDataset
 from neuroevo.data.tables.encoders import check_finite
+from neuroevo.data.tables.identifiers import linked
 from neuroevo.data.tables.names import fold, listing
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.data.tables.roles import Table, group_labels
+from neuroevo.data.tables.sentinels import check_codes
+from neuroevo.data.tables.structure import Notes
 from neuroevo.data.task import Task
 from neuroevo.errors import InputError
 
 
 def with_held_out(task: Task, table: Table, path: str | Path, options: ReadOptions, match_case: bool) -> Task:
     """The file's columns are found by name, and get the types and the classes of `table`'s."""
-    columns = [*(table.features[name] for name in table.features), table.target, table.groups]
-    types = {str(column.name): type_of(column) for column in columns if column is not None}
-    spelling = str if match_case else fold
+    chosen = table.groups if table.groups is not None and table.groups.name is not None else None
+    known = table.identifiers if chosen is None else chosen.to_frame()
+    types = {name: type_of(one) for part in (table.features, known) for name, one in part.items()}
+    types[table.target.name] = type_of(table.target)
+    said = Notes()
     try:
-        whole = table.source.read(path, types, options)
+        whole = table.source.read(path, types, options, said)
         frame = whole[whole[table.target.name].notna().to_numpy()]
         if frame.empty:
             raise InputError("No row has a target.")
-        for name in (name for name, kind in types.items() if kind == "number"):
+        for name in (name for name in (*table.features, table.target.name) if types[name] == "number"):
             check_finite(frame[name])
+            if options.missing != ():
+                check_codes(frame[name], table.features.get(name, table.target))
         y = _targets(frame[table.target.name], task.classes, match_case)
-        groups = [] if table.groups is None else list(map(spelling, group_labels(frame[table.groups.name])))
+        if chosen is not None:
+            group_labels(frame[chosen.name])
     except InputError as error:
         raise InputError(f"In task.held_out: {error}") from None
 
-    notes = list(task.notes)
+    notes = [*task.notes, *(f"In task.held_out: {note}" for note in said.texts())]
     if unobserved := len(whole) - len(frame):
         notes.append(f"Left out {unobserved:,} of {len(whole):,} held-out rows, which have no target.")
-    if task.groups is not None and (shared := sorted(set(groups) & set(map(spelling, task.groups)))):
-        raise InputError(
-            f"split.group keeps a group in one part, but both files have {listing(shared, 3)}. "
-            "Remove their rows from one file."
-        )
+    both = pd.concat([known[table.target.notna()], frame[known.columns]])
+    groups = linked(both, str if match_case else fold)
+    if shared := np.isin(groups[-len(frame) :], groups[: -len(frame)]).sum():
+        notes.append(f"The split leaves out {shared:,} held-out rows whose {listing(known)} is in training.")
     return replace(
         task,
-        held_out=TableDataset(frame[list(table.features)].reset_index(drop=True), y),
+        held_out=TableDataset(table.source.attach(frame[list(table.features)].reset_index(drop=True)), y),
         held_out_ids=frame.index.to_numpy(),
-        groups=None if task.groups is None else np.concatenate([task.groups, groups]),
+        groups=groups if chosen is not None or groups.max() + 1 < len(groups) else None,
         notes=tuple(notes),
     )
 

@@ -1,43 +1,112 @@
-"""Recognising columns that name rows. As features they leak the order in which a file was put together."""
+"""Columns that name rows or their subjects. As features they leak; where they repeat, they group the rows."""
 
 import re
+from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
 
-from neuroevo.data.tables.columns import type_of
+from neuroevo.data.tables.columns import VALUE_MARKERS, type_of
+from neuroevo.data.tables.names import fold
 
-_ID_NAME = re.compile(
-    r"(?i:(^|[\W_])(id|uuid|guid|identifier)$|^id[\W_]|^row_?id$|^unnamed: 0$)|[a-z](Id|ID)$"
+_SUBJECTS = "patient|subject|subj|participant|respondent|person|speaker|writer|user|customer|cust|client"
+_SUBJECTS += "|member|student|employee|passenger|player|household|animal"
+_THINGS = "row|record|case|sample|order|session|visit|account|device|sensor|machine|item|product|store|movie"
+_SUBJECT_NAME = re.compile(
+    rf"(.*[\W_])?({_SUBJECTS})[\W_]*u?id|({_SUBJECTS})[\W_]*(no|nr|number|code|key|name)?[.#]?|mrn", re.I
 )
-# These also name measurements ("heat index", "NO"), so the values must agree.
-_COUNTER_NAME = re.compile(r"(^|[\W_])(index|idx|no|nr|num|number|code|key|row|serial)\.?$|^#$|id$", re.I)
+_ID_NAME = re.compile(
+    rf"(?i:(^|[\W_])(id|uid|uuid|guid|identifier)$|^id[\W_]|({_SUBJECTS}|{_THINGS})id$|^unnamed: 0$)"
+    r"|[a-z](Id|ID)$"
+)
+_COUNTER_NAME = re.compile(r"(^|[\W_])(idx|nr|code|key|row|serial)\.?$|^#$", re.IGNORECASE)
+# These also name measurements, such as "price index" and "NO".
+_WEAK_NAME = re.compile(r"(^|[\W_])(index|no|num|number)\.?$", re.IGNORECASE)
 _MIN_ROWS = 20  # below this, distinct values prove little
+_MIN_GROUPS, _MIN_SUBJECTS = 10, 5  # fewer are the levels of a category
 
 
-def has_identifier_name(name: str) -> bool:
-    return bool(_ID_NAME.search(name))
+def names_subjects(name: str) -> bool:
+    return bool(_SUBJECT_NAME.fullmatch(name))
 
 
-def why_identifier(column: pd.Series) -> str | None:
-    """The reason to take a typed column for an identifier, if there is one."""
+def is_label(cells: pd.Series) -> bool:
+    """Whether its name marks an identifier. "subject" may also hold "maths", and "user" a load of 0.5."""
+    name = str(cells.name)
+    if _ID_NAME.search(name) or not names_subjects(name):
+        return bool(_ID_NAME.search(name))
+    texts = pd.Series(cells.dropna().unique()).astype(str)
+    if texts.str.contains(r"\d").mean() <= 0.5:
+        return len(texts) >= _MIN_ROWS
+    return len(texts) >= _MIN_SUBJECTS and not texts.str.fullmatch(r"-?\d*[.,]\d*[1-9]\d*").any()
+
+
+def why_identifier(column: pd.Series, label: bool) -> str | None:
+    """The reason to take a typed column for an identifier, if any. `label` is `is_label`'s answer."""
     name, values = str(column.name), column.dropna()
-    if has_identifier_name(name):
-        return "its name marks an identifier"
+    if label:
+        few = values.nunique() < min(_fewest(name), len(values) / 2)
+        return None if few else "its name marks an identifier"
     if type_of(column) == "category":
         own = _nearly_unique(values) or (values.is_unique and len(values) >= _MIN_ROWS // 2)
         return "nearly every row has its own text" if own else None
-    if not _whole_numbers(values):
+    if not _whole_numbers(values) or fold(name) in ("year", "age"):
         return None
     if len(values) >= 5 and values.is_unique:
         counts_up = (np.abs(np.diff(values)) == 1).all() and values.min() in (0, 1)
         if counts_up or (len(values) >= _MIN_ROWS and np.ptp(values) == len(values) - 1):
             return "it numbers the rows"
-    if _COUNTER_NAME.search(name) and _nearly_unique(values):
+    one_length = values.min() >= 10_000 and len(f"{values.min():.0f}") == len(f"{values.max():.0f}")
+    named = _COUNTER_NAME.search(name) or (
+        _WEAK_NAME.search(name) and (one_length or values.is_monotonic_increasing)
+    )
+    if named and _nearly_unique(values):
         return "its name and its distinct values mark an identifier"
     if name == "0" and could_be_identifier(column):
         return "it comes first, and nearly every row has its own long number"
     return None
+
+
+def grouping_columns(identifiers: pd.DataFrame, notes: list[str]) -> list[str]:
+    """Those that repeat, people first, as long as together they leave groups to divide."""
+    counts = {name: one.nunique() for name, one in identifiers.items() if not one.dropna().is_unique}
+    chosen: list[str] = []
+    for name in sorted(counts, key=lambda name: (not names_subjects(name), -counts[name])):
+        sizes = np.bincount(linked(identifiers[[*chosen, name]]))
+        if sizes.max() == 1:
+            continue
+        if len(sizes) >= _fewest(name) and not (chosen and sizes.max() > len(identifiers) / 2):
+            chosen.append(name)
+            notes.append(
+                f"Column {name!r} repeats, so rows that share its value stay in one part of the split "
+                f"({len(sizes):,} groups). To group by another column, set split.group."
+            )
+        elif chosen:
+            notes.append(f"Column {name!r} also repeats, but across the groups. To use it, set split.group.")
+    return chosen
+
+
+def linked(identifiers: pd.DataFrame, spelling: Callable[[object], str] = fold) -> np.ndarray:
+    """Each row's group, from 0. Rows that share a value in any column are in one; a gap links nothing."""
+    rows = len(identifiers)
+    groups = np.arange(rows)
+    for _, column in identifiers.items():
+        codes, values = pd.factorize(column)
+        names = [None if name.casefold() in VALUE_MARKERS else name for name in map(spelling, values)]
+        keys = np.append(pd.factorize(np.array(names, object))[0], -1)[codes]
+        keys = np.where(keys < 0, np.arange(rows) + len(names), keys)
+        if groups.max(initial=-1) + 1 < rows:
+            from scipy.sparse import coo_array, csgraph  # slow to import, and rarely needed
+
+            size = 2 * rows + len(names)
+            edges = coo_array((np.ones(rows), (groups, rows + keys)), shape=(size, size))
+            keys = csgraph.connected_components(edges, directed=False)[1][groups]
+        groups = pd.factorize(keys)[0]
+    return groups
+
+
+def _fewest(name: str) -> int:
+    return _MIN_SUBJECTS if names_subjects(name) else _MIN_GROUPS
 
 
 def could_be_identifier(column: pd.Series) -> bool:
@@ -47,7 +116,9 @@ def could_be_identifier(column: pd.Series) -> bool:
 
 
 def _whole_numbers(values: pd.Series) -> bool:
-    return type_of(values) == "number" and bool(((values >= 0) & (values % 1 == 0)).all())
+    return type_of(values) == "number" and bool(
+        (np.abs(np.round(values.to_numpy())) == values.to_numpy()).all()
+    )
 
 
 def _nearly_unique(values: pd.Series) -> bool:

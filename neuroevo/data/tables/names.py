@@ -1,7 +1,9 @@
 """Finding columns and classes by the names that users type."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 
 from neuroevo.errors import InputError
 
@@ -11,15 +13,22 @@ def fold(name: object) -> str:
     return " ".join(unicodedata.normalize("NFKC", str(name)).split()).casefold().removesuffix(".")
 
 
+def meaning(name: object) -> object:
+    """What is left of a name once pandas or a spreadsheet has made a number of 007, or of true."""
+    text = fold(name).removesuffix(" 00:00:00")
+    text = {"true": "1", "false": "0"}.get(text, text)
+    return Decimal(text) if re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", text) else text
+
+
 def match_names(wanted: Iterable[str], names: Sequence[str]) -> dict[str, str]:
-    """Each wanted name's exact match or, failing that, its only match up to letter case and spaces."""
+    """Each wanted name's exact match or, failing that, the only one with its `meaning`."""
     wanted = list(wanted)
     exact = set(names) & set(wanted)
-    folded: dict[str, list[str]] = {}
+    folded: dict[object, list[str]] = {}
     for name in names:
         if name not in exact:
-            folded.setdefault(fold(name), []).append(name)
-    found = {name: [name] if name in exact else folded.get(fold(name), []) for name in wanted}
+            folded.setdefault(meaning(name), []).append(name)
+    found = {name: [name] if name in exact else folded.get(meaning(name), []) for name in wanted}
     return {name: matches[0] for name, matches in found.items() if len(matches) == 1}
 
 
@@ -44,6 +53,6 @@ def find_column(column: str | int, names: Sequence[str], setting: str) -> str:
 
 
 def listing(items: Iterable[object], limit: int = 12) -> str:
-    texts = [str(item)[:40] for item in items]
-    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
-    return ", ".join(texts[:limit]) + rest
+    items = list(items)
+    rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(str(item)[:40] for item in items[:limit]) + rest

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from decimal import Decimal
 
 import numpy as np
 
@@ -39,14 +40,18 @@ def parse_number(text: str, decimal: str) -> float:
 
 def spell(value: object, decimal: str | None) -> str:
     """A typed cell as text. A float gets a spelling that cannot be taken for thousands."""
+    if type(value) is str:
+        return value.strip()
     text = str(value).strip()
-    if not isinstance(value, float):
+    if not isinstance(value, float | np.floating | Decimal):
         return text
     text += "0" * bool(_PATTERNS["comma"].fullmatch(text) and "." in text)
     return text.replace(".", ",") if decimal == "comma" else text
 
 
 def is_number(text: str) -> bool:
+    if _PATTERNS["point"].fullmatch(text):
+        return True
     return any(not np.isnan(parse_number(text, decimal)) for decimal in _PATTERNS)
 
 

@@ -17,7 +17,7 @@ class ReadOptions:
     sheet: str | None = None
     decimal: str | None = None  # "point" or "comma"
     day_first: bool | None = None
-    missing: Sequence[str | float] | None = None  # replaces the usual markers of a missing value
+    missing: Sequence[str | float] | None = None  # markers of a missing value; in text, the only ones
 
     def __post_init__(self) -> None:
         for name in ("header", "day_first"):

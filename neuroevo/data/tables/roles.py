@@ -1,22 +1,36 @@
 """Sorting a file's columns into target, features, identifier and groups."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from neuroevo.data.tables.columns import ColumnType, as_text, place, type_columns, type_of
+from neuroevo.data.tables.columns import ColumnType, Typer, as_text, place, type_of
+from neuroevo.data.tables.dates import is_date
 from neuroevo.data.tables.encoders import check_finite
-from neuroevo.data.tables.identifiers import could_be_identifier, has_identifier_name, why_identifier
+from neuroevo.data.tables.identifiers import (
+    could_be_identifier,
+    grouping_columns,
+    is_label,
+    linked,
+    names_subjects,
+    why_identifier,
+)
 from neuroevo.data.tables.names import find_column, fold, listing
+from neuroevo.data.tables.numbers import is_number
 from neuroevo.data.tables.options import ReadOptions, as_list
 from neuroevo.data.tables.reading import read_cells
-from neuroevo.data.tables.source import Source
+from neuroevo.data.tables.sentinels import check_codes
+from neuroevo.data.tables.source import Source, ids_of, join_clock
+from neuroevo.data.tables.structure import Notes
 from neuroevo.errors import InputError
 
 ColumnKey = str | int  # a name, or a position from 0
+_TIME_NAME = re.compile(r"(local.)?(time(.of.day)?|hour|(uhr)?zeit|heure|h?ora)(.?[(\[].*|.utc)?", re.I)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +40,8 @@ class Table:
     features: pd.DataFrame
     target: pd.Series
     ids: np.ndarray
-    groups: pd.Series | None
+    groups: pd.Series | None  # named after split.group, or without a name if identifiers gave them
+    identifiers: pd.DataFrame  # those by which a held-out row may belong with a training row
     source: Source
     notes: tuple[str, ...]
 
@@ -41,14 +56,18 @@ def read_roles(
     keep: Sequence[ColumnKey] = (),
     categorical: Sequence[ColumnKey] = (),
     match_case: bool = False,
+    grouping: bool = True,
 ) -> Table:
+    """Without a `group`, identifiers that repeat give the groups, unless `grouping` is off."""
     chosen = {"task.ignore": ignore, "task.keep": keep, "task.categorical": categorical}
     known = [target, *as_list(group), *(column for columns in chosen.values() for column in as_list(columns))]
-    cells = read_cells(path, options, known=[str(column) for column in known])
-    names = list(cells.frame.columns)
-    notes = list(cells.notes)
+    said = Notes()
+    cells = read_cells(path, options, [str(column) for column in known], said)
+    raw = cells.named(trim=True)
+    names, notes = list(raw.columns), said.texts()
     if not cells.header:
         notes.append("The table has no header: columns are named by position, from 0.")
+        notes += ["Positions do not count the empty columns at its edges."] * (raw.shape != cells.frame.shape)
 
     target = find_column(target, names, "task.target")
     group = None if group is None else find_column(group, names, "split.group")
@@ -64,52 +83,72 @@ def read_roles(
         )
 
     # Identifiers and groups are labels, whatever they look like: as floats, long ones would lose digits.
-    labels = {name for name in names if has_identifier_name(name) or name == group} - kept - {target}
+    labels = {name for name in names if is_label(raw[name]) or name == group} - kept - {target}
     types: dict[str, ColumnType] = dict.fromkeys(categories | labels, "category")
-    used = [name for name in names if name not in ignored or name in labels]
-    frame, spelling = type_columns(cells.frame[used], types, options, cells.separator)
-    if not match_case:
-        for name in used:
-            if type_of(frame[name]) == "category" and name not in labels - {group}:
-                frame[name] = _merge_spellings(frame[name], notes)
+    if clock := _find_clock(raw, ignored | kept | categories | {target, str(group)}):
+        raw = join_clock(raw, *clock)
+        notes.append(f"Column {clock[1]!r} is read as the time of day of {clock[0]!r}.")
+    typer = Typer(types, options, cells.separator)
+    frame = typer.typed(raw.drop(columns=list(ignored - labels)))
 
     features, identifiers = [], []
-    for name in used:
-        reason = None if name in kept or name == target else why_identifier(frame[name])
-        if reason is not None:
-            identifiers.append(name)
-        if name == target or name in ignored:
+    for name, column in frame.items():
+        if not match_case and type_of(column) == "category" and name not in labels - {group}:
+            frame[name] = column = _merge_spellings(column, notes)
+        reason = None if name in kept or name == target else why_identifier(column, name in labels)
+        identifiers += [name] * (reason is not None)
+        if name in ignored:
             continue
         if name == group and name not in kept:
             notes.append(f"Column {name!r} groups the rows, and is not a feature.")
         elif reason is not None:
             notes.append(f"Left out column {name!r}: {reason}. To use it, add it to task.keep.")
         else:
-            features.append(name)
-            if name == names[0] and name not in kept and could_be_identifier(frame[name]):
+            features += [name] * (name != target)
+            if name in labels:
+                notes.append(f"Column {name!r} has too few values to group the split, so it is a category.")
+            elif name == names[0] != target and name not in kept and could_be_identifier(column):
                 notes.append(f"Column {name!r} is a feature. If it identifies rows, add it to task.ignore.")
-    for name in [*features, target]:
-        if type_of(frame[name]) == "number":
-            check_finite(frame[name])
+            if type_of(column) == "number":
+                check_finite(column)
+                if name not in kept and options.missing != ():
+                    check_codes(column)
 
+    groups, grouped_by = None if group is None else frame[group], []
+    if group is None and grouping:
+        grouped_by = grouping_columns(frame[identifiers], notes)
+        groups = pd.Series(linked(frame[grouped_by]), frame.index) if grouped_by else None
     identifier = next((name for name in identifiers if frame[name].nunique() == len(frame)), None)
     source = Source(
         names=tuple(names),
         header=cells.header,
         target=target,
         identifier=identifier,
-        decimal=spelling.decimal,
-        day_first=spelling.day_first,
+        decimal=typer.usual("number"),
+        day_first=typer.usual("date"),
         missing=None if options.missing is None else tuple(map(str, options.missing)),
+        clock=clock,
     )
     return Table(
         features=frame[features],
         target=frame[target],
-        ids=np.arange(len(frame)) if identifier is None else cells.frame[identifier].to_numpy(),
-        groups=None if group is None else frame[group],
+        ids=cells.numbers if identifier is None else ids_of(raw[identifier]),
+        groups=groups,
+        identifiers=frame[[name for name in identifiers if name in grouped_by or names_subjects(name)]],
         source=source,
         notes=tuple(notes),
     )
+
+
+def _find_clock(frame: pd.DataFrame, taken: set[str]) -> tuple[str, ...]:
+    """A column of dates, and beside it one of times of day, as loggers write them."""
+    for date, time in (way for pair in pairwise(frame.columns) for way in (pair, pair[::-1])):
+        if _TIME_NAME.fullmatch(time) and not taken & {date, time}:
+            sample = frame[[date, time]].head(20).map(str)
+            texts = sample[date], join_clock(sample, date, time)[date]
+            if all(one.map(is_date).mean() > 0.5 for one in texts) and not any(map(is_number, sample[time])):
+                return date, time
+    return ()
 
 
 def group_labels(groups: pd.Series) -> np.ndarray:

@@ -1,21 +1,26 @@
 """What a later file of the same table needs to know about the training file."""
 
 import json
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from neuroevo.data.tables.columns import ColumnType, type_columns
+from neuroevo.data.tables.columns import ColumnType, Typer
 from neuroevo.data.tables.lags import Lags
-from neuroevo.data.tables.names import listing, match_names
+from neuroevo.data.tables.names import listing, match_names, meaning
 from neuroevo.data.tables.options import ReadOptions
-from neuroevo.data.tables.reading import read_cells
+from neuroevo.data.tables.reading import Cells, read_cells, read_chunks
+from neuroevo.data.tables.structure import Notes
 from neuroevo.errors import InputError
 
 _ATTRIBUTE = "neuroevo.source"
+# What pandas reads as missing, unless it is told otherwise.
+_PANDAS_GAPS = {"None", "NA", "N/A", "n/a", "NULL", "null", "NaN", "nan", "-nan", "<NA>", "#N/A", "#NA"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +35,7 @@ class Source:
     day_first: bool | None = None
     missing: tuple[str, ...] | None = None
     lags: Lags | None = None
+    clock: tuple[str, ...] = ()  # a column of dates and the column of their times, which are read as one
 
     def attach(self, frame: pd.DataFrame) -> pd.DataFrame:
         # As text, because pandas deep-copies attrs in every operation.
@@ -47,7 +53,7 @@ class Source:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Source":
-        fields: dict[str, Any] = dict(data, names=tuple(data["names"]))
+        fields: dict[str, Any] = dict(data, names=tuple(data["names"]), clock=tuple(data.get("clock", ())))
         fields["missing"] = None if data["missing"] is None else tuple(data["missing"])
         fields["lags"] = data["lags"] and Lags(**data["lags"])
         return cls(**fields)
@@ -56,45 +62,109 @@ class Source:
         self,
         frame: pd.DataFrame,
         types: Mapping[str, ColumnType],
-        options: ReadOptions | None = None,
-        separator: str | None = None,
+        categories: Mapping[str, Collection[str]] | None = None,
     ) -> pd.DataFrame:
-        """The columns in `types`, found by name and typed as in training."""
-        names = [str(name) for name in frame.columns]
-        found = match_names(types, names)
-        if absent := [name for name in types if name not in found]:
-            raise InputError(f"The table lacks these columns: {listing(absent)}. It has: {listing(names)}.")
-        if len(set(names)) < len(names) and (
-            twice := [one for one in found.values() if names.count(one) > 1]
-        ):
-            raise InputError(f"The table has several columns named {twice[0]!r}. Keep one.")
-        chosen = frame.set_axis(names, axis=1)[list(found.values())].set_axis(list(found), axis=1)
-        options = options or ReadOptions()
-        if options.missing is None:
-            options = replace(options, missing=self.missing)
-        habits = ReadOptions(decimal=self.decimal, day_first=self.day_first)
-        return type_columns(chosen, types, options, separator, habits)[0]
+        """A user's frame as the file would have been read. `categories` holds those of training."""
+        ours = _ATTRIBUTE in frame.attrs
+        if match_names(self.names, [str(name) for name in frame.index.names if name not in frame.columns]):
+            frame = frame.reset_index(allow_duplicates=True)
+        cells = self._chosen(frame, types, ours)
+        typed = self._typer(types, ReadOptions(), None).typed(cells)
+        for name, known in (categories or {}).items():
+            if not ours:
+                _check_recoverable(cells[name], known)
+            if (gaps := typed[name].isin(_PANDAS_GAPS - set(known))).any():
+                typed[name] = typed[name].mask(gaps)
+        return typed
 
-    def read(self, path: str | Path, types: Mapping[str, ColumnType], options: ReadOptions) -> pd.DataFrame:
-        """The columns in `types`, indexed by the identifier if the file has it, and otherwise from 0."""
-        orders = {len(order): order for order in ([n for n in self.names if n != self.target], self.names)}
-        cells = read_cells(path, options, known=self.names, widths=orders)
-        frame = cells.frame
-        unnamed = self.names == tuple(map(str, range(len(self.names))))
-        if not cells.header and self.header and not unnamed and options.header is None:
+    def read(
+        self, path: str | Path, types: Mapping[str, ColumnType], options: ReadOptions, notes: Notes
+    ) -> pd.DataFrame:
+        """The columns in `types`, indexed by the identifier if the file has it, or else by row number."""
+        cells = read_cells(path, options, self.names, notes)
+        return self._typed(cells, self._typer(types, options, cells.separator), options, notes)
+
+    def chunks(
+        self, path: str | Path, types: Mapping[str, ColumnType], options: ReadOptions, notes: Notes
+    ) -> Iterator[pd.DataFrame]:
+        """As `read`, for a file of any length. Where numbers are the ids, an empty row is a row too."""
+        typer, again = None, read_chunks(path, options, self.names, Notes())
+        everything = (self._chosen(self._named(cells, options), types) for cells in again)
+        for cells in read_chunks(path, options, self.names, notes, keep_empty=self.identifier is None):
+            typer = typer or self._typer(types, options, cells.separator)
+            yield self._typed(cells, typer, options, notes, everything)
+
+    def _typed(
+        self,
+        cells: Cells,
+        typer: Typer,
+        options: ReadOptions,
+        notes: Notes,
+        chunks: Iterable[pd.DataFrame] = (),
+    ) -> pd.DataFrame:
+        frame, ids = self._named(cells, options), cells.numbers
+        if found := match_names([self.identifier] if self.identifier else [], list(frame.columns)):
+            ids = ids_of(frame[found.popitem()[1]])
+        elif self.identifier and not (self.lags and self.lags.time):
+            notes.add(f"The table has no column {self.identifier!r}, so the ids are row numbers from 0.")
+        typed = typer.typed(self._chosen(frame, typer.types), chunks)
+        return self.attach(typed.set_axis(pd.Index(ids, dtype=ids.dtype)))
+
+    def _named(self, cells: Cells, options: ReadOptions) -> pd.DataFrame:
+        frame, unnamed = cells.named(trim=False), self.names == tuple(map(str, range(len(self.names))))
+        if cells.header and (not unnamed or set(frame.columns) <= set(self.names)):
+            return frame
+        if self.header and not unnamed and options.header is None:
             raise InputError(
                 "The table has no header, but the training table had one. Add it, "
                 "or set task.header=false if the columns are in the same order."
             )
-        if not cells.header or (unnamed and not set(frame.columns) <= set(self.names)):
-            if frame.shape[1] not in orders:
-                raise InputError(
-                    f"The table has {frame.shape[1]} columns, which are matched by position. It needs the "
-                    f"{len(self.names)} of the training table, or those without the target."
-                )
-            frame = frame.set_axis(list(orders[frame.shape[1]]), axis=1)
-        typed = self.select(frame, types, options, cells.separator)
-        identifier = match_names([self.identifier] if self.identifier else [], list(frame.columns))
-        if identifier:
-            return typed.set_axis(pd.Index(frame[identifier.popitem()[1]].to_numpy()))
-        return typed.reset_index(drop=True)
+        orders = {len(order): order for order in ([n for n in self.names if n != self.target], self.names)}
+        frame = frame if frame.shape[1] in orders else cells.named(trim=True)
+        if frame.shape[1] not in orders:
+            raise InputError(
+                f"The table has {frame.shape[1]} columns, which are matched by position. It needs the "
+                f"{len(self.names)} of the training table, or those without the target."
+            )
+        return frame.set_axis(list(orders[frame.shape[1]]), axis=1)
+
+    def _typer(self, types: Mapping[str, ColumnType], options: ReadOptions, separator: str | None) -> Typer:
+        options = replace(options, missing=self.missing) if options.missing is None else options
+        return Typer(types, options, separator, ReadOptions(decimal=self.decimal, day_first=self.day_first))
+
+    def _chosen(self, frame: pd.DataFrame, types: Collection[str], ours: bool = False) -> pd.DataFrame:
+        clock = self.clock if self.clock and self.clock[0] in types and not ours else ()
+        names, wanted = [str(name) for name in frame.columns], [*types, *clock[1:]]
+        found, counts = match_names(wanted, names), Counter(names)
+        if absent := [name for name in wanted if name not in found]:
+            raise InputError(f"The table lacks these columns: {listing(absent)}. It has: {listing(names)}.")
+        if twice := [name for name in found.values() if counts[name] > 1]:
+            raise InputError(f"The table has several columns named {twice[0]!r}. Keep one.")
+        frame = frame.set_axis(names, axis=1)[list(found.values())].set_axis(list(found), axis=1)
+        return join_clock(frame, *clock) if clock else frame
+
+
+def join_clock(frame: pd.DataFrame, date: str, time: str) -> pd.DataFrame:
+    """The frame with the times of day written after the dates, and without their own column."""
+    days, times = (frame[name].astype("string").fillna("").str.strip() for name in (date, time))
+    joined = (days.str.removesuffix(" 00:00:00") + " " + times).where(days.str.contains(r"\d"), days)
+    return frame.drop(columns=time).assign(**{date: joined.where(times.str.contains(r"\d"), "")})
+
+
+def ids_of(cells: pd.Series) -> np.ndarray:
+    return cells.str.strip().to_numpy(object) if cells.index.name == "line" else cells.to_numpy()
+
+
+def _check_recoverable(cells: pd.Series, known: Collection[str]) -> None:
+    """Refuses cells that pandas may have made of a category, if they could also be something else."""
+    values = cells.dropna().unique()
+    lost = sorted(_PANDAS_GAPS & set(known) - set(values)) if cells.isna().any() else []
+    for value in (value for value in values if not isinstance(value, str)):
+        alike = [category for category in known if meaning(category) == meaning(value)]
+        if len(alike) > 1 or (isinstance(value, float) and abs(value) >= 2**53):
+            lost = alike or [str(value)]
+    if lost:
+        raise InputError(
+            f"Column {cells.name!r}: pandas may have read the category {lost[0]!r} as a gap or a number. "
+            'Read the file with dtype=str and keep_default_na=False, or write its gaps as "".'
+        )

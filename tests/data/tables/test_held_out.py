@@ -32,7 +32,6 @@ def test_a_headerless_regression(write):
         ("size,ward,y\n1,e,d\n", "held_out: The class 'd'"),
         ("size,ward\n1,e\n", "held_out: The table lacks these columns: y"),
         ("size,ward,y\nbig,e,a\n", "held_out: Column 'size', line 2"),
-        ("size,ward,y\n1,N,a\n", "both files have n"),
         ("", "held_out: .*empty"),
     ],
 )

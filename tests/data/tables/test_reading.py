@@ -7,7 +7,6 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from neuroevo.data.tables import files
 from neuroevo.data.tables.reading import read_table
 from neuroevo.errors import InputError
 
@@ -31,6 +30,7 @@ SPELLINGS = {
     "empty rows": "\n" + CLEAN.replace("\n", "\n,,\n\n"),
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "units": CLEAN.replace("city\n", "city\n,kg,\n"),
+    "dashes for units": CLEAN.replace("city\n", "city\n-,-,-\n"),
     "footers": CLEAN + "Total,1198.5,\n\nSource: the shops\n",
     "repeated header": CLEAN.replace("2024-02-02", "day,size,city\n2024-02-02"),
 }
@@ -78,9 +78,29 @@ def test_markers_and_decimal_commas_leave_a_column_of_numbers(write):
     assert frame["b"].fillna("gap").tolist() == ["x", "none", "x", "gap", "x"]
 
 
-def test_chosen_markers_replace_the_usual_ones(write):
+def test_in_text_chosen_markers_replace_the_usual_ones(write):
     frame = read_table(write("region,t\nNA,-999.0\nEU,4\n"), missing=[-999])
     assert frame.fillna(0).to_dict("list") == {"region": ["NA", "EU"], "t": [0, 4]}
+
+
+@pytest.mark.parametrize("marker", [-200, "-200,0", "-200.00"])
+def test_a_chosen_number_is_missing_however_it_is_spelled(write, marker):
+    frame = read_table(write("a;b\n-200,0;1\n1,5;-200\n-2,00E+02;NA\n"), missing=[marker])
+    assert frame.fillna(0).to_dict("list") == {"a": [0, 1.5, 0], "b": [1, 0, 0]}
+
+
+@pytest.mark.parametrize(
+    "text", ["18.00.00", "1.2.3", "4-4-2", "2019-20", "12345678-9", "20210313-0071", "123-45-6789", "DEC123"]
+)
+def test_codes_are_not_dates(write, text):
+    assert read_table(write(f"a,b\n{text},1\n"))["a"].tolist() == [text]
+
+
+@pytest.mark.parametrize("rows", [3, 30, 300])
+def test_total_is_a_firm_unless_the_rows_add_up_to_it(write, rows):
+    text = "firm,a,b\n" + "".join(f"f{row},{row + 2},1.5\n" for row in range(rows))
+    assert read_table(write(text + "Total,4,2.5\n"))["firm"].iloc[-1] == "Total"
+    assert len(read_table(write(text + f"Total,{sum(range(2, rows + 2))},1.5\n"))) == rows
 
 
 def test_a_few_levels_with_a_common_word_are_categories(write):
@@ -99,6 +119,37 @@ def test_a_few_levels_with_a_common_word_are_categories(write):
         ("01.03.2024", "2024-03-01"),
         ("3/13/2024 12:30 AM", "2024-03-13 00:30"),
         ("2024-03-01T01:00:00+02:00", "2024-02-29 23:00"),
+        ("2024-03-01 18:00:00,125", "2024-03-01 18:00:00.125"),
+        ("2024-03-01 18:00:00:125", "2024-03-01 18:00:00.125"),
+        ("2024-03-01 24:00", "2024-03-02"),
+        ("Mar 2024", "2024-03-01"),
+        ("Sept. 3, 2024", "2024-09-03"),
+        ("13MAR2021:18:00:00", "2021-03-13 18:00"),
+        *(
+            (text, "2021-03-13 18:00")
+            for text in (
+                "13/03/2021 18.00.00",
+                "13.03.2021 18.00",
+                "13.03.21, 18:00",
+                "13-03-2021 18h00",
+                "2021-03-13_18-00-00",
+                "2021-03-13-18.00.00.000000",
+                "2021-03-13T18",
+                "2021:03:13 18:00:00",
+                "20210313T180000Z",
+                "20210313_180000",
+                "20210313 1800",
+                "[13/Mar/2021:19:00:00 +0100]",
+                "Sat Mar 13 18:00:00 2021",
+                "Sat Mar 13 19:00:00 CET 2021",
+                "Sat, 13 Mar 2021 18:00:00 GMT",
+                "Sat Mar 13 2021 19:00:00 GMT+0100 (Central European Standard Time)",
+                "2021-03-13 13:00:00 -0500 EST",
+                "2021/03/13 7:00:00 pm GMT+1",
+                "March 13, 2021 at 6 p.m.",
+                "18:00:00 13/03/2021",
+            )
+        ),
     ],
 )
 def test_date_spellings(write, text, expected):
@@ -177,13 +228,6 @@ def test_other_encodings_need_the_setting(write, encoding):
 def test_faults_are_named(write, text, name, message):
     with pytest.raises(InputError, match=message):
         read_table(write(text, name))
-
-
-def test_a_file_past_the_limit_is_refused_unread(tmp_path):
-    with (tmp_path / "big.csv").open("wb") as file:
-        file.truncate(files.MAX_TEXT_BYTES + 1)
-    with pytest.raises(InputError, match="limit for its format is 100 MB"):
-        read_table(tmp_path / "big.csv")
 
 
 def test_reading_does_not_import_torch():

@@ -48,6 +48,15 @@ def test_an_ignored_column_cannot_get_the_file_refused(write):
         ("heat index", np.arange(30) / 7, True),
         ("paid", np.arange(30) % 7, True),
         ("amount", np.arange(30) ** 2, True),
+        ("userid", np.arange(30) ** 2, False),
+        ("order number", np.arange(30) ** 2, False),
+        ("year", np.arange(1990, 2020), True),
+        ("subject", ["maths", "art", "music", "law", "Greek", "Latin"] * 5, True),
+        ("user", np.arange(30) / 8, True),
+        *(
+            (name, np.arange(30) * 7 % 30 * 13, True)
+            for name in ("amount_paid", "valid", "humid", "grid", "num", "price index", "sales_per_customer")
+        ),
     ],
 )
 def test_identifiers_are_told_from_measurements(write, name, values, is_feature):
@@ -55,6 +64,66 @@ def test_identifiers_are_told_from_measurements(write, name, values, is_feature)
     task = table.load(write(frame.to_csv(index=False)), "y")
     assert (name in task.features) == is_feature
     assert noted(task, "task.keep") != is_feature
+
+
+def column_of(write, values, **settings):
+    frame = pd.DataFrame({"v": values, "y": np.resize(["p", "q"], len(values))})
+    return table.load(write(frame.to_csv(index=False)), "y", **settings).train.frame["v"]
+
+
+@pytest.mark.parametrize(
+    ("ordinary", "code"),
+    [
+        *((np.arange(1, 10), code) for code in (-999, -99, -9, 99, 9999, -9999, 999999, -999.25, -200, 1e20)),
+        (np.arange(1, 10) * 10_000, -999),
+        (np.arange(-20, 35), -99),
+        (np.arange(1950, 2020), 9999),
+        (np.arange(90) / 3, -32768),
+    ],
+)
+def test_a_code_for_a_missing_value_stops_the_run(write, ordinary, code):
+    values = np.append(np.resize(ordinary, 90), [code] * 10)
+    with pytest.raises(InputError, match=r"'v', line 92: .*task\.missing"):
+        column_of(write, values)
+    assert column_of(write, values, missing=[code]).isna().sum() == 10
+    assert column_of(write, values, keep=["v"]).tolist() == values.tolist()
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [-1, -1, -1, *range(0, 900, 30)],
+        [0] * 20 + list(range(1000, 1010)),
+        [999, 999, *range(0, 700, 30)],
+        [-99, -99, *range(-90, 90, 7)],
+        [-100, -100, -100, *range(0, 300, 20)],
+        np.random.default_rng(0).pareto(0.5, 500).round(),
+    ],
+)
+def test_skewed_numbers_are_no_codes(write, values):
+    assert column_of(write, values).tolist() == list(values)
+
+
+def test_every_skipped_line_is_said_and_keeps_its_number(write):
+    task = table.load(write("Shops\nx,y\nkg,\n1.5,p\n,\n\nx,y\n2.5,q\n0.5,q\n\nSource: us\n"), "y")
+    assert task.ids.tolist() == [1, 4, 5]
+    assert set(task.notes) >= {
+        "Skipped above the table: line 1.",
+        "Skipped a row of units: line 3.",
+        "Skipped as empty: line 5, 6.",
+        "Skipped a repeated header: line 7.",
+        "Skipped below the table: line 11.",
+    }
+
+
+def test_a_date_and_the_time_beside_it_are_one_timestamp(write):
+    times = pd.date_range("2021-03-13", periods=40, freq="h")
+    path = write("Date,Time,y\n" + "".join(f"{t:%d/%m/%Y,%H.%M.%S},{t.hour**2}\n" for t in times))
+    task = table.load(path, "y", "forecast", lags=2)
+    assert task.ids.tolist() == times[1:-1].astype(str).tolist()
+    encoding = TableEncoding.fit(task.train.frame)
+    for rows in (encoding.read(path), pd.read_csv(path), pd.read_csv(path, parse_dates=[0], dayfirst=True)):
+        assert encoding.encode(rows)[:-1].equal(encoding.encode(task.train.frame))
 
 
 def test_a_target_that_could_be_either_needs_its_kind(write):

@@ -6,21 +6,25 @@ import pandas as pd
 
 from neuroevo.data.tables.encoders import MAX_CATEGORIES, CategoryEncoder
 from neuroevo.data.tables.encoding import TableEncoding
+from neuroevo.data.tables.lags import NO_FORECAST
 from neuroevo.data.tables.names import listing
 
 
-class Surprises:
+class Novelty:
     def __init__(self, encoding: TableEncoding) -> None:
         self._columns = [column for column in encoding.columns if column.features]
-        self._identifier = None if encoding.source.lags else encoding.source.identifier
         self._gaps: Counter[str] = Counter()
         self._unseen: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
-        self._numbered = False
+        self._is_series = encoding.source.lags is not None
+        self._no_forecast: Counter[str] = Counter()
 
     def look_at(self, rows: pd.DataFrame) -> None:
         """`rows` are typed, as `TableEncoding.read` gives them."""
-        self._numbered = isinstance(rows.index, pd.RangeIndex)
+        if self._is_series:
+            refused = rows[NO_FORECAST].ne("").to_numpy()
+            self._no_forecast.update(rows[NO_FORECAST][refused])
+            rows = rows[~refused]
         for column in self._columns:
             values, encoder = rows[column.name], column.encoder
             if not column.missing:
@@ -33,7 +37,7 @@ class Surprises:
                     self._examples.setdefault(column.name, str(unseen.iloc[0])[:40])
 
     def warnings(self) -> list[str]:
-        found = []
+        found = [f"{count:,} of the rows got no forecast: {why}." for why, count in self._no_forecast.items()]
         if self._unseen:
             name, count = self._unseen.most_common(1)[0]
             others = [other for other in self._unseen if other != name]
@@ -46,6 +50,4 @@ class Surprises:
         if gaps := +self._gaps:
             counts = listing(f"{count:,} in {name}" for name, count in gaps.most_common())
             found.append(f"Values are missing where training had no gaps, and were filled in: {counts}.")
-        if self._identifier and self._numbered:
-            found.append(f"The table has no column {self._identifier!r}, so the ids are row numbers from 0.")
         return found

@@ -1,0 +1,36 @@
+"""Numbers such as -999, which stand for a missing value."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from neuroevo.data.tables.columns import place
+from neuroevo.errors import InputError
+
+# Nines, 7777 and 8888, the ends of integer types, and netCDF's fill values.
+_CODE = re.compile(r"-9|-?(9+[89](\.9+|\.25)?|7{3,}|8{3,}|3276[78]|65535|214748364[78]|.*e\+[23]\d)")
+
+
+def check_codes(column: pd.Series, accepted: pd.Series | None = None) -> None:
+    """Refuses a lowest or highest value that looks like a code, and lies apart from all the others."""
+    values = column.to_numpy()
+    distinct = np.unique(values[~np.isnan(values)])
+    ends = [*distinct[:3], *distinct[-3:]]
+    codes = [value for value in ends if _CODE.fullmatch(f"{value:.10g}") or _CODE.fullmatch(f"{value:.7g}")]
+    for value in ends[:1] + ends[-1:]:
+        rest = distinct[~np.isin(distinct, [value, *codes])]
+        if len(rest) < 2 or (accepted is not None and accepted.eq(value).any()):
+            continue
+        far, count = abs(value) > 4 * np.abs(rest).max(), np.count_nonzero(values == value)
+        below = value < 0 <= rest[0] or value < min(rest[0] - np.ptp(rest), -9)
+        if value in codes:
+            suspect = far or (below and count > 1)
+        else:  # such as -200, again and again among readings that are never negative
+            suspect = far and value <= -10 and value % 1 == 0 and rest[0] >= 0 and count > 2 and len(rest) > 4
+        if suspect:
+            raise InputError(
+                f"{place(column, int((values == value).argmax()))}: {value:.10g} looks like a code for a "
+                f"missing value, as the others run from {rest[0]:g} to {rest[-1]:g}. Set "
+                f"task.missing=[{value:.10g}] or, if it is a real value, add the column to task.keep."
+            )
