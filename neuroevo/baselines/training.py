@@ -7,6 +7,7 @@ import signal
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from pytorch_lightning.accelerators import CUDAAccelerator
 from pytorch_lightning.callbacks import LambdaCallback
 from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from pytorch_lightning.strategies import DDPStrategy
@@ -28,11 +30,13 @@ from neuroevo.data.augment import Augment, moved
 from neuroevo.data.rows import Rows
 from neuroevo.data.splits import Splits
 from neuroevo.errors import InputError
-from neuroevo.progress import Progress
+from neuroevo.progress import Advance, Progress
 from neuroevo.ranks import LostRankError, Ranks
 from neuroevo.seeds import generator
+from neuroevo.torch_state import overridden
 
-MIN_EPOCHS, MIN_STEPS = 15, 1_500
+MIN_EPOCHS, MIN_STEPS = 15, 1_500  # of the first learning-rate cycle
+MAX_CYCLES, MAX_STEPS = 5, 200_000  # an MLP gets further cycles, each twice as long, within these limits
 
 
 class Epochs:
@@ -72,16 +76,19 @@ class FallbackModule(pl.LightningModule):
         settings: FallbackSettings,
         batches: Epochs,
         validation: Rows,
-        epochs: int,
     ) -> None:
         super().__init__()
         self.network, self.batches, self.validation = network, batches, validation
         self.history: list[dict[str, Any]] = []
-        rate = settings.learning_rate
+        self.settings = settings
+        self.before: dict[str, Tensor] = {}  # the weights at the end of the previous cycle
+
+    def begin_cycle(self, epochs: int) -> None:
+        rate, steps = self.settings.learning_rate, epochs * len(self.batches)
         self.optimiser = torch.optim.AdamW(
-            self.parameters(), rate, weight_decay=settings.weight_decay, fused=True
+            self.parameters(), rate, weight_decay=self.settings.weight_decay, fused=True
         )
-        self.schedule = OneCycleLR(self.optimiser, rate, total_steps=epochs * len(batches), pct_start=0.15)
+        self.schedule = OneCycleLR(self.optimiser, rate, total_steps=steps, pct_start=0.15)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.network(x)
@@ -115,6 +122,7 @@ class FallbackModule(pl.LightningModule):
         return {
             "history": self.history,
             "network": arrays(self.network.state_dict()),
+            "before": arrays(self.before),
             "moments": [arrays(moments) for _, moments in sorted(optimiser["state"].items())],
             "groups": optimiser["param_groups"],
             "schedule": self.schedule.state_dict(),
@@ -124,7 +132,7 @@ class FallbackModule(pl.LightningModule):
         def tensors(arrays: dict[str, np.ndarray]) -> dict[str, Tensor]:
             return {name: torch.tensor(array) for name, array in arrays.items()}
 
-        self.history, self.batches.epoch = state["history"], len(state["history"])
+        self.before = tensors(state.get("before", {}))
         self.network.load_state_dict(tensors(state["network"]))
         moments = dict(enumerate(map(tensors, state["moments"])))
         self.optimiser.load_state_dict({"state": moments, "param_groups": state["groups"]})
@@ -140,7 +148,11 @@ def train_fallback(
     checkpoints: Checkpoints,
     ranks: Ranks | None = None,
 ) -> tuple[Conventional, list[dict[str, Any]]]:
-    """The network after its last epoch, trained on the training rows alone, and its history."""
+    """The network, trained on the training rows alone, and its history.
+
+    Cycles of the learning rate follow each other until one fails to lower the validation error. That one is
+    undone, unless it is the first.
+    """
     ranks = ranks or Ranks()
     shape, device = splits.train.x.shape[1:], splits.train.x.device
     with torch.random.fork_rng(devices=[]):
@@ -148,32 +160,65 @@ def train_fallback(
         network = Conventional(settings.kind_for(len(shape)), shape, len(splits.task.classes)).to(device)
     network.fit_scaling(splits.train.x)
     batches = Epochs(splits.train, augment, settings.batch_size, seed, ranks)
-    epochs = settings.epochs or max(MIN_EPOCHS, math.ceil(MIN_STEPS / len(batches)))
-    module = FallbackModule(network, settings, batches, splits.validation, epochs)
+    module = FallbackModule(network, settings, batches, splits.validation)
     if state := ranks.first(lambda: checkpoints.load("fallback")):
-        module.restore(state)
+        module.history, batches.epoch = state["history"], len(state["history"])
 
-    with progress.phase("Fallback", epochs, batches.epoch) as advance, _contained():
-
-        def after_epoch(*_: object) -> None:
-            module.end_epoch(ranks.first(module.validation_error))
-            ranks.first(lambda: checkpoints.save("fallback", module.progress()))
-            advance(f"validation error {module.history[-1]['validation_error']:.2%}")
-
-        if batches.epoch < epochs:
-            with _placement(network, device, ranks) as placement:
-                callback = LambdaCallback(on_train_epoch_end=after_epoch)
-                _trainer(device, epochs - batches.epoch, callback, placement).fit(module, batches)
+    for start, end in _cycles(settings, network.kind, len(batches)):
+        if batches.epoch > end:  # an interrupted run was past this cycle
+            continue
+        module.begin_cycle(end - start)
+        if state:
+            module.restore(state)
+            state = None
+        if batches.epoch < end:
+            with progress.phase("Fallback", end - start, batches.epoch - start) as advance:
+                _train(module, end - batches.epoch, advance, checkpoints, ranks)
+        errors = [row["validation_error"] for row in module.history]
+        # The first cycle has no earlier one to beat, so it must beat its own first half.
+        if errors[-1] >= (errors[start - 1] if start else min(errors[: end // 2], default=0)):
+            if start:
+                network.load_state_dict(module.before)
+                del module.history[start:]
+            break
+        module.before = {name: tensor.clone() for name, tensor in network.state_dict().items()}
     if ranks.size > 1:  # machines may round their steps differently
         network.load_state_dict(ranks.first(network.cpu().state_dict))
     return network.to(device).eval().requires_grad_(False), module.history
+
+
+def _cycles(settings: FallbackSettings, kind: str, steps_per_epoch: int) -> list[tuple[int, int]]:
+    """The first and last epoch of each. A CNN fits its training rows in one."""
+    first = settings.epochs or max(MIN_EPOCHS, math.ceil(MIN_STEPS / steps_per_epoch))
+    more = [] if settings.epochs or kind == "cnn" else [first * (2**n - 1) for n in range(2, MAX_CYCLES + 1)]
+    return list(pairwise([0, first, *(end for end in more if end * steps_per_epoch <= MAX_STEPS)]))
+
+
+def _train(
+    module: FallbackModule, epochs: int, advance: Advance, checkpoints: Checkpoints, ranks: Ranks
+) -> None:
+    def after_epoch(*_: object) -> None:
+        module.end_epoch(ranks.first(module.validation_error))
+        ranks.first(lambda: checkpoints.save("fallback", module.progress()))
+        advance(f"validation error {module.history[-1]['validation_error']:.2%}")
+
+    device = module.validation.x.device
+    with _contained(), _placement(module.network, device, ranks) as placement:
+        callback = LambdaCallback(on_train_epoch_end=after_epoch)
+        _trainer(device, epochs, callback, placement).fit(module, module.batches)
+
+
+class _Card(CUDAAccelerator):
+    def setup_device(self, device: torch.device) -> None:
+        """Without Lightning's advice on TF32, which raises once the user has set `fp32_precision`."""
+        torch.cuda.set_device(device)
 
 
 def _trainer(
     device: torch.device, epochs: int, callback: pl.Callback, placement: dict[str, Any]
 ) -> pl.Trainer:
     return pl.Trainer(
-        accelerator=device.type,
+        accelerator=_Card() if device.type == "cuda" else device.type,
         devices=[device.index or 0] if device.type == "cuda" else 1,
         max_epochs=epochs,
         callbacks=[callback],
@@ -218,7 +263,7 @@ def _contained() -> Iterator[None]:
     for logger in loggers:
         logger.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(), torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        with warnings.catch_warnings(), overridden(torch.backends.cudnn, deterministic=True, benchmark=False):
             warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
             warnings.filterwarnings("ignore", "Grad strides do not match")  # DDP, on an axis of length 1
             yield
