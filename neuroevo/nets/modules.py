@@ -1,8 +1,9 @@
 """Graphs as torch modules."""
 
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from neuroevo.errors import InputError
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.schedule import Schedule
+from neuroevo.nets.structured import Structured
 
 
 class _Run(torch.autograd.Function):
@@ -45,7 +47,7 @@ class _Run(torch.autograd.Function):
         return for_numbers, for_x, None
 
 
-class PopulationNet(nn.Module):
+class PopulationNet(Structured):
     """Different topologies in one pass: `[N, inputs]` to `[P, N, outputs]`.
 
     Its one parameter, `numbers`, holds every weight and bias in the order of execution.
@@ -64,8 +66,22 @@ class PopulationNet(nn.Module):
     @property
     def schedule(self) -> Schedule:
         if self._schedule.device != self.numbers.device:
-            self._schedule = Schedule(self._structure, self.numbers.device, self._alone)
+            # The parts decide the order of `numbers`, so they stay as they were.
+            self._schedule = Schedule(
+                self._structure, self.numbers.device, self._alone, self._schedule.in_parts
+            )
         return self._schedule
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._schedule = self.schedule  # now, or its tensors would stay on the device that was left
+        return self
+
+    def structure(self) -> list[Any]:
+        batch = self._structure
+        arrays = (batch.edge_starts, batch.node_starts, batch.source, batch.target, batch.activation)
+        joined = np.concatenate([*arrays, self._schedule.order]).astype("<i8")
+        return [int(batch.n_inputs), int(batch.n_outputs), hashlib.sha256(joined.data).hexdigest()]
 
     @property
     def macs(self) -> int:

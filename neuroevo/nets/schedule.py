@@ -87,12 +87,15 @@ class Schedule:
     not round as it would in company.
     """
 
-    def __init__(self, graphs: GraphBatch, device: torch.device, alone: bool = False) -> None:
+    def __init__(
+        self, graphs: GraphBatch, device: torch.device, alone: bool = False, in_parts: bool | None = None
+    ) -> None:
         self.device, self.n_inputs = device, graphs.n_inputs
         self.first_node = first = graphs.n_inputs + 1
         n_nodes = len(graphs.bias)
         self.n_rows = first + n_nodes
-        part_nodes, slab = (CPU_PART, CPU_SLAB) if device.type == "cpu" else (n_nodes, n_nodes)
+        self.in_parts = device.type == "cpu" if in_parts is None else in_parts
+        part_nodes, slab = (CPU_PART, CPU_SLAB) if self.in_parts else (n_nodes, n_nodes)
         part_of = graphs.node_starts[:-1] // part_nodes
         part = part_of[graphs.node_owner]
 
