@@ -24,6 +24,7 @@ from neuroevo.ranks import Ranks
 from neuroevo.runs import summary
 from neuroevo.runs.folder import claimed, write_run
 from neuroevo.settings import Settings, recorded
+from neuroevo.torch_state import torch_defaults
 
 
 def fit_cascade(
@@ -36,6 +37,7 @@ def fit_cascade(
     transform: Callable[[Tensor], Tensor] | None = None,
     classes: Sequence[Any] | None = None,
     threshold: float | None = None,
+    output: int | str | None = None,
     size: int | Sequence[int] | None = None,
     max_gigabytes: float | None = None,
     settings: Settings | None = None,
@@ -45,11 +47,13 @@ def fit_cascade(
 ) -> Cascade:
     """Evolve stages in front of `fallback` or, without one, in front of a built-in network trained here.
 
+    `fallback` is only called: it keeps its mode, device, dtype and buffers.
+
     Args:
         held_out: rows that `fallback` never trained on; validation, calibration and test all come from them.
         max_added_error: 0.005 unless `settings` has another.
         test_set: rows for the test figures alone, in place of a part of the others.
-        transform, classes, threshold: how to feed and read `fallback`, as in `FallbackSettings`.
+        transform, classes, threshold, output: how to feed and read `fallback`, as in `FallbackSettings`.
         size, max_gigabytes: the size in which PIL images are read, and the memory that the rows may take.
         settings: everything else that `neuroevo run` can set.
         run_dir: where to save the run, which the same call continues if it is interrupted.
@@ -58,12 +62,14 @@ def fit_cascade(
     Returns:
         The cascade. Its `report` holds the guarantee and the test figures.
     """
-    with joined() if distributed else nullcontext(Ranks()) as ranks:
+    with torch_defaults(), joined() if distributed else nullcontext(Ranks()) as ranks:
         settings = settings or Settings()
         if max_added_error is not None:
             settings = replace(settings, max_added_error=max_added_error)
         names = None if classes is None else [str(plain_label(name)) for name in classes]
-        settings = _with_fallback(settings, fallback, transform=transform, classes=names, threshold=threshold)
+        settings = _with_fallback(
+            settings, fallback, transform=transform, classes=names, threshold=threshold, output=output
+        )
         task = task_from_datasets(
             train_set,
             test_set,

@@ -2,123 +2,98 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from neuroevo.baselines.building import build_model, build_transform, one_line
+from neuroevo.baselines.frozen import Frozen, Reading
+from neuroevo.baselines.probe import check_probe, make_probe
 from neuroevo.baselines.settings import FallbackSettings
 from neuroevo.baselines.weights import fit_weights, load_weights
 from neuroevo.data.tables.names import listing
 from neuroevo.errors import InputError
-from neuroevo.nets.macs import count_macs
+from neuroevo.nets.macs import counted
 
-PROBE_ROWS, TRIED_ROWS = 16, 64
+TRIED_ROWS = 64
+SUM_TOLERANCE = 0.02  # of probabilities that were rounded to bfloat16 or int8
 
 
 class NeedsModelError(InputError):
     """A run with a custom fallback was loaded without it."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Reading:
-    """How the model's outputs become a logit for each of the task's classes."""
+def prepare(
+    settings: FallbackSettings,
+    classes: Sequence[str],
+    x: Tensor,
+    empty: Collection[str] = (),
+    say: Callable[[str], None] = lambda note: None,
+) -> Frozen:
+    """Build the model, and find from its outputs on the rows `x` how to read them.
 
-    columns: list[int]  # the model's output for each class
-    probabilities: bool
-    threshold: float  # for a model with one output: the probability from which the second class is chosen
-    # How to build the model and its transform, as {_target_, arguments}; None if they came as objects.
-    model: dict[str, Any] | None = None
-    transform: dict[str, Any] | None = None
-
-
-class Frozen(nn.Module):
-    """The user's transform and model, always in eval mode and without gradients.
-
-    `probe` holds a few inputs and their scores, by which a model passed in later is known to be the same.
+    The model need not have an output for the `empty` classes, of which the task has no rows.
     """
-
-    def __init__(
-        self, model: nn.Module, transform: Callable[[Tensor], Tensor] | None, reading: Reading
-    ) -> None:
-        super().__init__()
-        self.model, self.transform, self.reading = model, transform, reading
-        self.probe: dict[str, Tensor] = {}
-        self.eval()
-
-    def train(self, mode: bool = True) -> Self:
-        return super().train(False)
-
-    @torch.no_grad()
-    def raw(self, x: Tensor) -> Tensor:
-        x = x.clone()  # the user's code may normalise in place
-        outputs = self.model(x if self.transform is None else self.transform(x))
-        outputs = getattr(outputs, "logits", outputs)
-        if isinstance(outputs, Tensor) and len(x) == 1:
-            outputs = outputs.reshape(1, -1)  # a closing squeeze() drops the batch of a single row
-        if not isinstance(outputs, Tensor) or outputs.ndim not in (1, 2) or len(outputs) != len(x):
-            found = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
-            raise InputError(f"The fallback must give scores of shape [N, classes], not {found}.")
-        return (outputs if outputs.ndim == 2 else outputs[:, None]).to(x.dtype)
-
-    def forward(self, x: Tensor) -> Tensor:
-        scores, reading = self.raw(x), self.reading
-        if scores.shape[1] == 1:
-            if reading.probabilities:
-                scores = scores.clamp(min=1e-30).log() - (1 - scores).clamp(min=1e-30).log()
-            lead = (scores - math.log(reading.threshold / (1 - reading.threshold))) / 2
-            scores = torch.cat([-lead, lead], dim=1)
-        elif reading.probabilities:
-            scores = scores.clamp(min=1e-30).log()
-        return scores[:, reading.columns]
-
-
-def prepare(settings: FallbackSettings, classes: Sequence[str], x: Tensor) -> Frozen:
-    """Build the model, and find from its outputs on the rows `x` how to read them."""
     model, transform = build_model(settings.model), build_transform(settings.transform)
-    if settings.weights:
-        load_weights(model, Path(settings.weights).expanduser(), settings.weights_key)
+    path = settings.weights and Path(settings.weights).expanduser()
+    if path and (note := load_weights(model, path, settings.weights_key)):
+        say(f"Note: {note}")
     specs = [spec if isinstance(spec, dict) else None for spec in (settings.model, settings.transform)]
     if not all(isinstance(one, Tensor) and not one.is_quantized for one in model.state_dict().values()):
         specs[0] = None  # safetensors cannot hold its weights, so it can only come back as an object
-    threshold = settings.threshold or 0.5
     reading = Reading(
-        columns=[], probabilities=False, threshold=threshold, model=specs[0], transform=specs[1]
+        columns=[],
+        probabilities=False,
+        threshold=settings.threshold or 0.5,
+        output=None if settings.output is None else str(settings.output),
+        transformed=transform is not None,
+        model=specs[0],
+        transform=specs[1],
     )
-    frozen = Frozen(model, transform, reading).to(x.device)
-
-    outputs = _tried(frozen.raw, x[:: -(-len(x) // TRIED_ROWS)])
+    frozen, rows = Frozen(model, transform, reading), x[:: -(-len(x) // TRIED_ROWS)]
+    if not specs[0] or x.is_cpu:
+        outputs = frozen.adapt(rows)
+    else:  # a model that was built here goes to the run's device, if it can run there
+        try:
+            outputs = frozen.to(x.device).adapt(rows)
+        except InputError:
+            outputs = frozen.cpu().adapt(rows)
     if settings.threshold is not None and outputs.shape[1] > 1:
         raise InputError(
             f"fallback.threshold is for a model with one output; this one has {outputs.shape[1]}."
         )
-    names = list(classes) if settings.classes is None else [str(name) for name in settings.classes]
-    if len(names) != max(outputs.shape[1], 2):
+    in_range = bool(((outputs >= 0) & (outputs <= 1)).all())
+    sum_to_one = outputs.shape[1] == 1 or bool(((outputs.sum(1) - 1).abs() < SUM_TOLERANCE).all())
+    frozen.reading = replace(
+        reading,
+        columns=_columns(settings.classes, classes, empty, outputs.shape[1]),
+        probabilities=in_range and sum_to_one if settings.probabilities is None else settings.probabilities,
+        feed=list(frozen.feed),
+    )
+    frozen.probe = make_probe(frozen, x)
+    return frozen
+
+
+def _columns(
+    given: Sequence[object] | None, classes: Sequence[str], empty: Collection[str], n_outputs: int
+) -> list[int]:
+    needed, width = [name for name in classes if name not in empty], max(n_outputs, 2)
+    names = list(map(str, given if given is not None else needed if len(needed) == width else classes))
+    if len(names) != width:
         raise InputError(
-            f"The fallback has {outputs.shape[1]} outputs for {len(names)} classes. "
+            f"The fallback has {n_outputs} outputs for {len(names)} classes. "
             "List the class of each output, in order, in fallback.classes."
         )
     if len(set(names)) < len(names):
         raise InputError("fallback.classes names a class twice. Give each output its own.")
-    if missing := [name for name in classes if name not in names]:
+    if missing := [name for name in needed if name not in names]:
         raise InputError(
             f"fallback.classes lacks {missing[0]!r}; the task's classes are {listing(classes, 12)}."
         )
-    in_range = bool(((outputs >= 0) & (outputs <= 1)).all())
-    looks_so = in_range and (outputs.shape[1] == 1 or bool(((outputs.sum(1) - 1).abs() < 1e-3).all()))
-    frozen.reading = replace(
-        reading,
-        columns=[names.index(name) for name in classes],
-        probabilities=looks_so if settings.probabilities is None else settings.probabilities,
-    )
-    frozen.probe = {"x": x[:PROBE_ROWS].cpu().clone(), "scores": frozen(x[:PROBE_ROWS]).cpu()}
-    return frozen
+    return [names.index(name) if name in names else -1 for name in classes]
 
 
 def restore(
@@ -127,6 +102,7 @@ def restore(
     trust_code: bool,
     weights: dict[str, Tensor],
     probe: dict[str, Tensor],
+    shape: tuple[int, ...],
 ) -> Frozen:
     """A saved run's fallback: the caller's `model`, or the one that `reading` names if that is trusted."""
     transform = None
@@ -139,28 +115,28 @@ def restore(
             raise NeedsModelError(f"This run has a custom fallback. Pass the model to neuroevo.load{trust}.")
         model, transform = build_model(reading.model), build_transform(reading.transform)
         fit_weights(model, weights, "the run")
-    frozen = Frozen(model, transform, reading)
-    frozen.probe, expected = probe, probe["scores"]
-    scores = _tried(frozen, probe["x"].to(next(frozen.parameters(), expected).device)).cpu()
-    if not torch.allclose(scores, expected, atol=0.01 * float(expected.std()), rtol=0.01):
-        raise InputError(
-            "This fallback does not give the scores of the one that was certified. Pass the same model "
-            "with the same weights and, if it had a transform, as nn.Sequential(transform, model)."
-        )
+    elif reading.transformed and type(model) is nn.Sequential and len(model) == 2:
+        transform, model = model  # apart, as each may have its own device and dtype
+    check_probe(frozen := Frozen(model, transform, reading), probe, shape)
     return frozen
 
 
-def count_unfused_macs(module: nn.Module, x: Tensor) -> int:
-    """The counter sees nothing inside the fused kernels of attention and recurrent layers."""
-    fast_path, mkldnn = torch.backends.mha.get_fastpath_enabled(), torch.backends.mkldnn.enabled
-    torch.backends.mha.set_fastpath_enabled(False)
-    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+def cost_of(module: nn.Module, x: Tensor) -> tuple[int, str | None]:
+    """MACs per sample, and a note if they are in doubt."""
+    rows = max(module.feed.least, 2) if isinstance(module, Frozen) else 2
     try:
-        with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
-            return count_macs(module, x)
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
-        torch.backends.mkldnn.enabled = mkldnn
+        macs, missed = counted(module, x, rows)
+        cause = f"there is no formula for {listing(missed, 4)}" if missed else "it multiplies no matrices"
+    except Exception as error:  # the user's code may raise anything
+        macs, missed, cause = 0, [], one_line(error)
+    fix = "State them, per sample, in fallback.macs."
+    if not macs:
+        macs = max(sum(one.numel() for one in module.weights()) if isinstance(module, Frozen) else 0, 1)
+        return (
+            macs,
+            f"The fallback's MACs could not be counted ({cause}), so one per weight is assumed. {fix}",
+        )
+    return macs, f"The fallback's MACs leave out the work of {listing(missed, 4)}. {fix}" if missed else None
 
 
 def check_scores(scores: Tensor, labels: Tensor) -> None:
@@ -206,15 +182,3 @@ def order_note(scores: Tensor, labels: Tensor, classes: Sequence[str]) -> str | 
         f"The fallback would be {after.mean():.2%} right if its outputs were read in another order "
         f"({listing(moves, 4)}). Check fallback.classes."
     )
-
-
-def _tried(model: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    try:
-        return model(x)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"The fallback fails on inputs of shape {list(x.shape)}: {one_line(error)}. "
-            "Give it a transform from those to what it expects."
-        ) from error

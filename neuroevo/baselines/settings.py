@@ -10,6 +10,7 @@ CUSTOM_ONLY = (
     "weights",
     "weights_key",
     "transform",
+    "output",
     "classes",
     "threshold",
     "probabilities",
@@ -22,7 +23,7 @@ class FallbackSettings:
     kind: str = "auto"  # auto: a CNN for images, an MLP for vectors
 
     # A built-in network.
-    epochs: int | None = None  # None: 15, or as many as make 1,500 steps
+    epochs: int | None = None  # None: 15 or 1,500 steps, and for an MLP more while it improves
     batch_size: int = 128
     learning_rate: float = 0.003  # the peak of a one-cycle schedule
     weight_decay: float = 0.05
@@ -33,6 +34,7 @@ class FallbackSettings:
     weights: str | None = None  # a checkpoint, as safetensors or from torch.save
     weights_key: str | None = None  # which copy in it, such as "ema"
     transform: Any = None  # like `model`: from a batch of the task's inputs to the model's
+    output: Any = None  # the position or key of the scores, if the model returns several things
     classes: list[Any] | None = None  # the class of each output; None: the task's order
     threshold: float | None = None  # with one output: the probability that decides; None: 0.5
     probabilities: bool | None = None  # whether the outputs are, rather than logits; None: judged from them

@@ -13,6 +13,7 @@ from neuroevo.data.inputs import batch_size_for
 from neuroevo.ensemble.bank import Bank, Member
 from neuroevo.errors import InputError
 from neuroevo.nets.margin import margin
+from neuroevo.nets.structured import Structured
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,7 +37,7 @@ class Visit(NamedTuple):
     outputs: Tensor
 
 
-class Cascade(nn.Module):
+class Cascade(Structured):
     """Of `pool`, it keeps the models that its `plans` read, each once."""
 
     def __init__(
@@ -60,9 +61,10 @@ class Cascade(nn.Module):
             recipe = plan.recipe._replace(reads=tuple(owned.index(model) for model in plan.recipe.reads))
             self._stages.append(Stage(plan._replace(recipe=recipe), banks, bool(new), signature))
         self.stages = nn.ModuleList(self._stages)
+        self.to(guard.low.device)  # before the fallback joins, which stays where it is
         self.fallback, self.fallback_macs = fallback, fallback_macs
         self.report: dict[str, Any] | None = None  # the guarantee and test figures of the run that made it
-        self.to(guard.low.device).eval()
+        self.eval()
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -85,6 +87,12 @@ class Cascade(nn.Module):
             self.fallback.eval()
         return self
 
+    def structure(self) -> list[Any]:
+        """The thresholds are part of it, as they were certified for one set of weights."""
+        nets = [stage.bank.nets.structure() for stage in self._stages if stage.bank and stage.bank.nets]
+        stages = [[one.formula, float(one.threshold), float(one.plan.min_margin)] for one in self._stages]
+        return [self.classes, self.signature.shape, self.signature.pooling, stages, nets]
+
     def encode(self, frame: "pd.DataFrame") -> Tensor:
         """A table's rows as this model's input."""
         if self.signature.encoding is None:
@@ -93,11 +101,13 @@ class Cascade(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """The scores of the model that answers each row or, failing that, saw it last. NaN if none did."""
-        return self._scores(self._route(x := self._checked(x))[0], x)
+        rows = self._checked(x)
+        scores = self._scores(self._route(rows)[0], rows)
+        return scores if rows is x else scores.to(x.device)
 
     @torch.no_grad()
     def predict(self, x: Tensor) -> Prediction:
-        visits, unanswered = self._route(x := self._checked(x))
+        visits, unanswered = self._route(x := self._checked(given := x))
         scores, n_classes = self._scores(visits, x), len(self.classes)
         margins = x.new_full((len(x),), torch.nan)
         stage = torch.full((len(x),), len(self._stages), device=x.device)
@@ -116,13 +126,17 @@ class Cascade(nn.Module):
 
         label = torch.where(answered & bool(n_classes), scores.argmax(1), -1)
         value = torch.where(answered & (not n_classes), scores[:, 0], torch.nan)
-        return Prediction(label, stage, margins, answered, value, scores, macs)
+        found = Prediction(label, stage, margins, answered, value, scores, macs)
+        return found if x is given else Prediction._make(one.to(given.device) for one in found)
 
     def _route(self, x: Tensor) -> tuple[list[Visit], Tensor | None]:
         """The models that ran, in order, and the rows, if any, that the last stage deferred to no fallback.
 
         A small net costs less than a dozen tensor calls, so a batch that needs no sorting gets none.
         """
+        if torch.is_autocast_enabled(kind := "cuda" if x.is_cuda else "cpu"):
+            with torch.autocast(kind, enabled=False):  # it would change the answers that were certified
+                return self._route(x)
         if self.guard.admits_all(x):
             visits, left = self._through_stages(x)
         else:
@@ -175,11 +189,8 @@ class Cascade(nn.Module):
             )
         if len(shape) == 3 and not x.is_floating_point():
             raise InputError(f"Expected float images, scaled as in training, not {x.dtype}.")
-        if x.device != (own := self.guard.low).device:
-            raise InputError(
-                f"The inputs are on {x.device} and the model is on {own.device}. Move one with .to()."
-            )
-        return x if x.dtype == own.dtype else x.to(own.dtype)
+        own = self.guard.low
+        return x if x.dtype == own.dtype and x.device == own.device else x.to(own.device, own.dtype)
 
 
 def predict_batched(cascade: Cascade, x: Tensor) -> Prediction:

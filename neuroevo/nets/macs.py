@@ -1,16 +1,68 @@
 """Counting the multiply-accumulates of a conventional module. Evolved nets are counted from their graphs."""
 
-import copy
+import re
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from neuroevo.nets.side_effects import EvalMode
+from neuroevo.torch_state import overridden
+
+_PRODUCTS = re.compile(r"linear(?!\dd)|conv(?!ert)|lstm|gru|rnn|attention|matmul|mm\b|mv\b|dot\b")
+
+
+class Counter(TorchDispatchMode):
+    """By PyTorch's formulas. Its FlopCounterMode also hooks into every module, and some fail on that."""
+
+    def __init__(self) -> None:
+        from torch.utils.flop_counter import flop_registry
+
+        super().__init__()
+        self._formulas, self.macs = flop_registry, 0
+        self.missed: set[str] = set()  # the operators that multiply matrices, and have no formula
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operator, kwargs = func.overloadpacket, kwargs or {}
+        if operator not in self._formulas and func is not torch.ops.prim.device.default:
+            with self:
+                if (outputs := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return outputs
+        outputs, name = func(*args, **kwargs), str(operator)
+        if operator in self._formulas:
+            self.macs += self._formulas[operator](*args, **kwargs, out_val=outputs) // 2
+        elif re.fullmatch(r"quantized\.(linear|conv\dd)(_relu)?(_dynamic)?", name):
+            self.macs += outputs.numel() * args[1].unpack()[0][0].numel()
+        elif _PRODUCTS.search(name):
+            self.missed.add(name)
+        return outputs
+
+
+def counted(run: Callable[[Tensor], object], sample: Tensor, rows: int = 2) -> tuple[int, list[str]]:
+    """MACs per sample, for inputs like `sample[0]`, and the operators whose work is not in that count.
+
+    One row would turn some products into matrix-vector ones, which have no formula.
+    """
+    with ExitStack() as stack:
+        # Nothing can be seen inside fused and compiled kernels.
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        stack.enter_context(torch.jit.optimized_execution(False))
+        for backend in (torch.backends.mkldnn, torch.backends.cudnn):
+            stack.enter_context(overridden(backend, enabled=False))
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        with torch.no_grad(), Counter() as counter:
+            run(torch.stack([sample[0]] * rows))
+    return counter.macs // rows, sorted(counter.missed)
 
 
 def count_macs(module: nn.Module, sample: Tensor) -> int:
-    """MACs per sample, for inputs like `sample[0]`. The module is left as it was."""
-    # A batch of two, because the counter misses matrix-vector products.
-    batch = torch.stack([sample[0], sample[0]])
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        copy.deepcopy(module).eval()(batch)
-    return counter.get_total_flops() // (2 * len(batch))
+    with EvalMode(module):
+        return counted(module, sample)[0]

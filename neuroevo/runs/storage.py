@@ -1,6 +1,5 @@
 """The saved model: its structure as JSON and its numbers as safetensors. Loading executes nothing."""
 
-import hashlib
 import json
 import math
 from collections.abc import Iterator
@@ -16,7 +15,8 @@ from safetensors.torch import load as load_bytes
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from neuroevo.baselines.custom import Frozen, Reading, restore
+from neuroevo.baselines.custom import restore
+from neuroevo.baselines.frozen import Frozen, Reading
 from neuroevo.baselines.networks import Conventional
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.module import Cascade
@@ -31,8 +31,9 @@ from neuroevo.gp.formula import check_formula
 from neuroevo.nets.activations import NAMES
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.pooling import Pooling
+from neuroevo.runs.formats import FORMAT, check_format_1_report, check_seals, from_format_1, sealed
+from neuroevo.torch_state import torch_defaults
 
-FORMAT = 1
 STRUCTURE, NUMBERS, REPORT = "model.json", "model.safetensors", "report.json"
 
 
@@ -72,10 +73,11 @@ def model_files(cascade: Cascade) -> dict[str, bytes]:
         for name, t in named.items()
     }
     numbers = save(tensors)
-    structure["numbers_sha256"] = hashlib.sha256(numbers).hexdigest()
+    structure = sealed(structure, numbers, cascade.report)
     return {NUMBERS: numbers, STRUCTURE: json.dumps(structure, indent=1).encode()}
 
 
+@torch_defaults()
 def load(
     run_dir: str | Path,
     fallback: nn.Module | None = None,
@@ -100,10 +102,12 @@ def load(
         )
 
     with _reading(folder):
-        numbers = (folder / NUMBERS).read_bytes()
-        if hashlib.sha256(numbers).hexdigest() != structure["numbers_sha256"]:
-            raise ValueError(f"{NUMBERS} does not match its checksum")
-        tensors, signature = load_bytes(numbers), _signature(structure)
+        numbers, report = (folder / NUMBERS).read_bytes(), json.loads((folder / REPORT).read_bytes())
+        check_seals(structure, numbers, report)
+        tensors = load_bytes(numbers)
+        if written == 1:
+            from_format_1(structure, tensors)
+        signature = _signature(structure)
         members = [
             Member(
                 entry["name"],
@@ -115,7 +119,9 @@ def load(
         ]
         plans = [_stage_from_json(stage) for stage in structure["stages"]]
         cascade = Cascade(signature, Guard(**_group(tensors, "guard")), members, plans).requires_grad_(False)
-        cascade.report = json.loads((folder / REPORT).read_bytes())
+        cascade.report = report
+        if written == 1:
+            check_format_1_report(cascade, structure, report)
         described = None if stages_only else structure["fallback"]
         reading = Reading(**described["reading"]) if described and described["kind"] == "custom" else None
         if described:
@@ -123,10 +129,9 @@ def load(
         if described and not reading:
             cascade.fallback = _built_in(described, signature, _group(tensors, "fallback"))
     if reading:
-        cascade.fallback = restore(
-            reading, fallback, trust_code, _group(tensors, "fallback"), _group(tensors, "probe")
-        )
-        cascade.to(next(cascade.fallback.parameters(), cascade.guard.low).device)
+        weights, probe = _group(tensors, "fallback"), _group(tensors, "probe")
+        frozen = restore(reading, fallback, trust_code, weights, probe, signature.shape)
+        cascade.to(frozen.device or "cpu").fallback = frozen
     elif fallback is not None:
         raise InputError(f"The run in {folder} was not certified against a custom fallback; do not pass one.")
     return cascade
@@ -136,7 +141,16 @@ def load(
 def _reading(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (ValueError, LookupError, TypeError, RuntimeError, OSError, SafetensorError) as error:
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        ArithmeticError,
+        RuntimeError,
+        OSError,
+        SafetensorError,
+    ) as error:
         raise InputError(
             f"The model in {folder} is damaged ({error!s:.200}). Restore it, or run again."
         ) from error

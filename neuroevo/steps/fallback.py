@@ -2,9 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from neuroevo.baselines import custom
+from neuroevo.baselines.frozen import Frozen
 from neuroevo.baselines.networks import Conventional, run_batched
 from neuroevo.errors import InputError
 from neuroevo.runs.storage import load
@@ -25,7 +26,9 @@ def get_fallback(job: Job) -> Fallback:
     history: list[dict[str, Any]] = []
     module: Any = None
     if settings.kind == "custom":
-        module = custom.prepare(settings, job.classes, validation.x)
+        present = {*train.y.unique().tolist(), *validation.y.unique().tolist()}
+        empty = [name for number, name in enumerate(job.classes) if number not in present]
+        module = custom.prepare(settings, job.classes, validation.x, empty, job.progress.say)
     elif settings.reuse:
         run_dir, kind = settings.reuse, settings.kind_for(len(job.shape))
         module = job.ranks.first(lambda: _reused(run_dir, kind, trained_on)).to(train.x.device)
@@ -44,10 +47,9 @@ def get_fallback(job: Job) -> Fallback:
 
     scores = run_batched(module, validation.x)
     error = (scores.argmax(1) != validation.y).double().mean().item()
-    if not (macs := settings.macs or custom.count_unfused_macs(module, train.x)):
-        raise InputError(
-            "No MACs could be counted in the fallback. State them, per sample, in fallback.macs."
-        )
+    macs, doubt = (settings.macs, None) if settings.macs else custom.cost_of(module, train.x)
+    if doubt:
+        job.progress.say(f"Note: {doubt}")
     if not history:
         job.progress.say(
             f"The fallback: {1 - error:.2%} right on the validation rows, {macs:,} MACs per sample."
@@ -55,11 +57,10 @@ def get_fallback(job: Job) -> Fallback:
         if note := custom.order_note(scores, validation.y, job.classes):
             job.progress.say(f"Note: {note}")
         custom.check_scores(scores, validation.y)
-        # A quantised model also keeps dtypes and packed tuples there.
-        weights = (one for one in module.state_dict().values() if isinstance(one, Tensor))
-        _pin(job, trained_on + digest_of(*(one.dequantize() if one.is_quantized else one for one in weights)))
+        weights = module.weights() if isinstance(module, Frozen) else module.state_dict().values()
+        _pin(job, trained_on + digest_of(*weights))
     elif verdict := custom.chance_verdict(scores, validation.y):
-        job.progress.say(f"Note: {verdict} Raise fallback.epochs, or bring more rows.")
+        job.progress.say(f"Note: {verdict} Check the labels, or bring more rows.")
     return Fallback(module, *job.ranks.first(lambda: (macs, error)), tuple(history))
 
 

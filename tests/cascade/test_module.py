@@ -111,14 +111,14 @@ def test_a_regression_on_pooled_images_answers_only_those_in_range():
     assert out.macs.tolist() == [5, 0, 5]
 
 
-def test_other_dtypes_reach_the_fallback_and_other_devices_are_named():
+def test_other_dtypes_reach_the_fallback_and_autocast_changes_nothing():
     model, x = cascade(), torch.tensor([FIRST, HARD])
     model.fallback = nn.Linear(2, 2)
+    plain = model(x)
     with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(model(x), plain)
         assert model.predict(x).stage.tolist() == [0, 2]
     assert copy.deepcopy(model).double()(x).dtype == torch.float64
-    with pytest.raises(InputError, match="inputs are on meta"):
-        model(x.to("meta"))
 
 
 def test_training_mode_leaves_the_certified_fallback_alone():

@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch import nn
 
-from neuroevo.baselines.custom import Frozen, Reading
+from neuroevo.baselines.frozen import Frozen, Reading
 from neuroevo.baselines.networks import Conventional
 from neuroevo.measure.forms import Form, forms_of
 from neuroevo.measure.latency import compare, measure_latency

@@ -16,7 +16,7 @@ from torch import nn
 from torchvision.transforms import Normalize
 
 from neuroevo import Cascade, Graph, InputError
-from neuroevo.baselines.custom import Frozen, Reading
+from neuroevo.baselines.frozen import Frozen, Reading
 from neuroevo.baselines.networks import Conventional
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.signature import Signature

@@ -10,12 +10,14 @@ from typing import Any
 from unittest import mock
 
 import torch
-from onnx import GraphProto, ModelProto, TensorProto, compose, helper
+from onnx import GraphProto, ModelProto, TensorProto, compose, helper, load_from_string, shape_inference
 from torch import Tensor, nn
 
-from neuroevo.baselines.custom import Frozen
+from neuroevo.baselines.frozen import Frozen
 from neuroevo.errors import InputError
+from neuroevo.nets.side_effects import EvalMode, side_effects_undone
 from neuroevo.runs.export.onnx_builder import OPSET, Builder
+from neuroevo.torch_state import overridden
 
 MAX_BYTES = 2_000_000_000  # one protobuf message holds 2 GiB
 INSTEAD = "Export the evolved stages to a .c file, and run the fallback in PyTorch."
@@ -26,8 +28,7 @@ class _Unchecked(Frozen):
     """Loading has checked the shape of the scores, and a check while tracing would fix the batch size."""
 
     def raw(self, x: Tensor) -> Tensor:
-        outputs = self.model(x.clone() if self.transform is None else self.transform(x.clone()))
-        return getattr(outputs, "logits", outputs).reshape(x.shape[0], -1).to(x.dtype)
+        return self.call(x).reshape(x.shape[0], -1).to(x.device, x.dtype)
 
 
 def exported_fallback(fallback: nn.Module, example: Tensor) -> ModelProto:
@@ -35,24 +36,66 @@ def exported_fallback(fallback: nn.Module, example: Tensor) -> ModelProto:
     if sum(tensor.nbytes for tensor in (*fallback.parameters(), *fallback.buffers())) > MAX_BYTES:
         raise InputError(f"The fallback's weights pass 2 GB, the limit of one ONNX file. {INSTEAD}")
     if isinstance(fallback, Frozen):
+        if (feed := fallback.feed).least == feed.most:
+            raise InputError(FIXED_BATCH)
+        example = example.to(fallback.device or "cpu")
         fallback = _Unchecked(fallback.model, fallback.transform, fallback.reading)
+        fallback.feed = feed
+    scripted = any(isinstance(module, torch.jit.ScriptModule) for module in fallback.modules())
+    undone = side_effects_undone(fallback, example, example.device)
+    with EvalMode(fallback), _quiet(), _traceable_normalize(), _readable_tf32(), torch.no_grad(), undone:
+        model = (_from_torchscript if scripted else _from_python)(fallback, example)
+    _drop_notes(model.graph)
+    _keep_batch_axis(model.graph)
+    return compose.add_prefix(model, "fallback/")
+
+
+def _from_torchscript(fallback: nn.Module, example: Tensor) -> ModelProto:
+    """Only PyTorch's older exporter reads TorchScript."""
+    file = io.BytesIO()
     try:
-        with _quiet(), _traceable_normalize(), torch.no_grad():
-            program = torch.onnx.export(
-                fallback,
-                (example,),
-                dynamo=True,
-                # On failing to keep this, it tries a slower tracer, which follows len(x).
-                dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
-                opset_version=OPSET,
-                verbose=False,
+        # The tracer warns where Python code turns a tensor into a constant, which could give wrong answers.
+        # Ours and torchvision's only look at sizes that never change.
+        with warnings.catch_warnings(record=True) as constants:
+            warnings.filterwarnings(
+                "always", category=torch.jit.TracerWarning, module=r"(?!(neuroevo|torch|torchvision)\.)"
             )
+            traced = torch.jit.trace(fallback, (example,), check_trace=False)
+        if constants:
+            raise _refusal(str(constants[0].message).partition(". ")[0])
+        torch.onnx.export(
+            traced,
+            (example,),
+            file,  # type: ignore[arg-type]
+            dynamo=False,
+            input_names=["x"],
+            dynamic_axes={"x": {0: "rows"}},
+            opset_version=OPSET,
+        )
+    except RuntimeError as error:
+        raise _refusal(str(error)) from error
+    return shape_inference.infer_shapes(load_from_string(file.getvalue()))
+
+
+def _refusal(cause: str) -> InputError:
+    line = cause.strip().partition("\n")[0][:200]
+    return InputError(f"PyTorch cannot export the fallback to ONNX ({line}). {INSTEAD}")
+
+
+def _from_python(fallback: nn.Module, example: Tensor) -> ModelProto:
+    try:
+        program = torch.onnx.export(
+            fallback,
+            (example,),
+            dynamo=True,
+            # On failing to keep this, it tries a slower tracer, which follows len(x).
+            dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
+            opset_version=OPSET,
+            verbose=False,
+        )
     except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip()
-        if "Dim.DYNAMIC" in cause:
-            raise InputError(FIXED_BATCH) from error
-        cause = cause.partition("\n")[0][:200]
-        raise InputError(f"PyTorch cannot export the fallback to ONNX ({cause}). {INSTEAD}") from error
+        cause = str(error.__cause__ or error)
+        raise (InputError(FIXED_BATCH) if "Dim.DYNAMIC" in cause else _refusal(cause)) from error
     assert program is not None
     model = program.model_proto
     # A fixed batch size comes back either as a number, or as a symbol whose range is that number.
@@ -60,9 +103,7 @@ def exported_fallback(fallback: nn.Module, example: Tensor) -> ModelProto:
     named = model.graph.input[0].type.tensor_type.shape.dim[0].dim_param
     if not named or any(size.lower == size.upper == len(example) for size in sizes):
         raise InputError(FIXED_BATCH)
-    _drop_notes(model.graph)
-    _keep_batch_axis(model.graph)
-    return compose.add_prefix(model, "fallback/")
+    return model
 
 
 def run_fallback(op: Builder, fallback: ModelProto, x: str) -> str:
@@ -83,6 +124,19 @@ def _traceable_normalize() -> contextlib.AbstractContextManager:
     return mock.patch.object(home, "normalize", normalize) if home else contextlib.nullcontext()
 
 
+@contextlib.contextmanager
+def _readable_tf32() -> Iterator[None]:
+    """The exporter reads cuDNN's `allow_tf32`, which raises once the user has set an `fp32_precision`."""
+    cudnn: Any = torch.backends.cudnn
+    with contextlib.ExitStack() as stack:
+        try:
+            bool(cudnn.allow_tf32)
+        except RuntimeError:
+            for operators in (cudnn.conv, cudnn.rnn):
+                stack.enter_context(overridden(operators, fp32_precision="tf32"))
+        yield
+
+
 def _keep_batch_axis(graph: GraphProto) -> None:
     """A bare `squeeze()` would also drop the batch when one row is deferred, so its axes are spelled out."""
     shapes = {value.name: value.type.tensor_type.shape.dim for value in (*graph.input, *graph.value_info)}
@@ -99,6 +153,7 @@ def _drop_notes(graph: GraphProto) -> None:
     """The exporter notes a stack trace on every node, with paths of the machine that it ran on."""
     for node in graph.node:
         node.ClearField("metadata_props")
+        node.ClearField("doc_string")
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 _drop_notes(attribute.g)

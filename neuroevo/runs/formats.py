@@ -1,0 +1,92 @@
+"""Checking that a run's files belong together, and bringing those of an older format up to date."""
+
+import hashlib
+import json
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from neuroevo.cascade.module import Cascade
+from neuroevo.nets.activations import NAMES
+from neuroevo.nets.graph import Graph
+
+FORMAT = 2
+FORMAT_1_MAX_INPUTS = 20_000  # of the evolved networks
+
+
+def sealed(structure: dict[str, Any], numbers: bytes, report: dict[str, Any] | None) -> dict[str, Any]:
+    """With checksums of the numbers, of what the report claims for this model, and of itself."""
+    structure = structure | {
+        "numbers_sha256": hashlib.sha256(numbers).hexdigest(),
+        "report_sha256": report and _checksum(_claims(report)),
+    }
+    return structure | {"sha256": _checksum(structure)}
+
+
+def check_seals(structure: dict[str, Any], numbers: bytes, report: dict[str, Any]) -> None:
+    if structure["format"] != 1 or "sha256" in structure:
+        if structure["sha256"] != _checksum({key: structure[key] for key in structure if key != "sha256"}):
+            raise ValueError("model.json does not match its checksum")
+        if structure["report_sha256"] and structure["report_sha256"] != _checksum(_claims(report)):
+            raise ValueError("report.json was edited, or belongs to another run")
+    if hashlib.sha256(numbers).hexdigest() != structure["numbers_sha256"]:
+        raise ValueError("model.safetensors does not match its checksum")
+
+
+def _claims(report: dict[str, Any]) -> list[Any]:
+    """Without the timings, so that one seed still gives one model.json."""
+    return [report["task"]["classes"], report["guarantee"], report["test"]]
+
+
+def _checksum(content: Any) -> str:
+    as_read = json.loads(json.dumps(content))
+    return hashlib.sha256(json.dumps(as_read, sort_keys=True).encode()).hexdigest()
+
+
+def from_format_1(structure: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """Its structure has no checksum, so the sizes are checked before anything is built from them."""
+    n_classes, shape, pooling = len(structure["classes"]), structure["input_shape"], structure["pooling"]
+    n_values = math.prod(shape)
+    n_pooled = shape[0] * pooling["height"] * pooling["width"] if pooling else n_values
+    models = {name.split(".")[1] for name in tensors if name.startswith("models.")}
+    rows = tensors.pop("probe.x", None)
+    checks = {
+        "n_outputs": structure["n_outputs"] in (n_classes or 1, n_classes + 1),
+        "input_shape": 0 < n_pooled <= min(n_values, FORMAT_1_MAX_INPUTS)
+        and len(tensors["guard.low"]) == (1 if len(shape) == 3 else n_values)
+        and (rows is None or list(rows.shape[1:]) == shape),
+        "activations": tuple(structure["activations"]) == tuple(NAMES[: len(structure["activations"])]),
+        "models": len(structure["models"]) == len(models),
+    }
+    if wrong := [name for name, holds in checks.items() if not holds]:
+        raise ValueError(f"{wrong[0]} in model.json does not fit the rest")
+    if rows is not None:  # real rows: ranges of no width around each
+        zero = rows.new_zeros(())
+        tensors |= {"probe.centre": rows, "probe.reach": zero, "probe.whole": zero.to(torch.bool)}
+
+
+def check_format_1_report(cascade: Cascade, structure: dict[str, Any], report: dict[str, Any]) -> None:
+    """The report repeats much of the structure."""
+    if "test" not in report:
+        return
+    test, fallback = report["test"], structure["fallback"]
+    stages = [
+        [one.name, one.formula, one.threshold if math.isfinite(one.threshold) else None, one.macs]
+        for one in cascade.evolved
+    ]
+    pairs = {
+        "classes": (list(cascade.classes), report["task"]["classes"]),
+        "stages": (
+            stages,
+            [[one[key] for key in ("name", "formula", "threshold", "macs")] for one in test["stages"]],
+        ),
+        "networks": (
+            [model.n_hidden for _, model in cascade.members if isinstance(model, Graph)],
+            [one["hidden"] for one in report["models"] if one["kind"] == "graph"],
+        ),
+        "fallback": (fallback and fallback["macs"], test["fallback"] and test["fallback"]["macs_per_sample"]),
+    }
+    if wrong := [name for name, (ours, theirs) in pairs.items() if ours != theirs]:
+        raise ValueError(f"model.json and report.json differ in the {wrong[0]}")
