@@ -1,6 +1,7 @@
 """Saved progress, from which an interrupted run goes on. A state holds only arrays and JSON."""
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,11 @@ class Checkpoints:
         text = json.dumps(state, default=set_aside)
         arrays["state"] = np.frombuffer(text.encode(), dtype=np.uint8)
         write_whole(self.folder / f"{self.prefix}{name}.safetensors", save(arrays))
+
+    def discard(self, keep: Collection[str]) -> None:
+        for path in self.folder.glob(f"{self.prefix}*.safetensors") if self.folder else ():
+            if path.stem.removeprefix(self.prefix) not in keep:
+                path.unlink()
 
     def load(self, name: str) -> dict[str, Any] | None:
         if self.folder is None or not (path := self.folder / f"{self.prefix}{name}.safetensors").exists():

@@ -18,3 +18,7 @@ def check_range(name: str, value: float | None, low: float, high: float = math.i
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
         raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())[:300].rstrip(".")

@@ -20,6 +20,7 @@ from neuroevo.progress import Progress
 from neuroevo.ranks import Ranks
 from neuroevo.runs.outcomes import outcomes_on_test
 from neuroevo.runs.report import build_report
+from neuroevo.runs.unfinished import splits_by_row
 from neuroevo.settings import Settings
 
 
@@ -108,7 +109,8 @@ def _jobs(
     task: Task, settings: Settings, progress: Progress, checkpoints: Checkpoints, ranks: Ranks
 ) -> tuple[steps.Job, Iterator[steps.Job]]:
     """The job on all rows, and one for each fold."""
-    device, splitter = settings.torch_device(ranks.local_rank), Splitter(task, settings.split)
+    device = settings.torch_device(ranks.local_rank)
+    splitter = Splitter(task, settings.split, by_row=ranks.first(lambda: splits_by_row(checkpoints)))
     folds = list(splitter.folds()) if settings.split.folds else []
     splits = splitter.splits(splitter.parts(calibrate=settings.certified, test=not folds)).to(device)
     steps.check_agreement(splits, settings, ranks)

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor, nn
 
-from neuroevo.baselines.building import build_model, build_transform, one_line
+from neuroevo.baselines.building import build_model, build_transform
 from neuroevo.baselines.frozen import Frozen, Reading
 from neuroevo.baselines.probe import check_probe, make_probe
 from neuroevo.baselines.settings import FallbackSettings
 from neuroevo.baselines.weights import fit_weights, load_weights
 from neuroevo.data.tables.names import listing
-from neuroevo.errors import InputError
+from neuroevo.errors import InputError, one_line
 from neuroevo.nets.macs import counted
 
 TRIED_ROWS = 64

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from neuroevo.baselines.building import one_line
 from neuroevo.data.tables.names import listing
-from neuroevo.errors import InputError
+from neuroevo.errors import InputError, one_line
 from neuroevo.nets.side_effects import EvalMode, side_effects_undone
 from neuroevo.torch_state import default_tensors
 

@@ -25,7 +25,7 @@ def make_probe(frozen: Frozen, x: Tensor) -> dict[str, Tensor]:
     low = torch.where(whole, low, low.maximum(mean - 3 * spread))
     high = torch.where(whole, high, high.minimum(mean + 3 * spread))
     probe = {"centre": (low + high) / 2, "reach": (high - low) / 2, "whole": whole}
-    inputs = _inputs(probe, (ROWS, *x.shape[1:])).to(frozen.device or "cpu")
+    inputs = made_up(probe, (ROWS, *x.shape[1:])).to(frozen.device or "cpu")
     with suppress(Exception):  # the user's code may check its inputs
         scores = frozen(inputs).cpu()
         # The second call shows up draws from a generator other than PyTorch's.
@@ -37,7 +37,7 @@ def make_probe(frozen: Frozen, x: Tensor) -> dict[str, Tensor]:
 def check_probe(frozen: Frozen, probe: dict[str, Tensor], shape: tuple[int, ...]) -> None:
     """Also adapts `frozen` to its model."""
     frozen.probe, expected = probe, probe.get("scores")
-    inputs = _inputs(probe, (ROWS if expected is None else len(expected), *shape)).to(frozen.device or "cpu")
+    inputs = made_up(probe, (ROWS if expected is None else len(expected), *shape)).to(frozen.device or "cpu")
     if expected is None:
         frozen.feed, frozen.has_side_effects = Feed(*frozen.reading.feed), True
         same = torch.equal(_digest(frozen), probe["weights"])
@@ -51,7 +51,8 @@ def check_probe(frozen: Frozen, probe: dict[str, Tensor], shape: tuple[int, ...]
         )
 
 
-def _inputs(probe: dict[str, Tensor], shape: tuple[int, ...]) -> Tensor:
+def made_up(probe: dict[str, Tensor], shape: tuple[int, ...]) -> Tensor:
+    """Inputs within `reach` of `centre`, and rounded where `whole`."""
     rng = np.random.RandomState(0)  # unlike a Generator, it gives the same stream in every NumPy version
     draws = rng.uniform(-1, 1, shape)
     # Rows of different level and contrast, as plain noise looks all alike to a network that pools.

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from neuroevo.baselines.building import one_line
 from neuroevo.baselines.checkpoint_files import not_weights, read_checkpoint
 from neuroevo.data.tables.names import listing
-from neuroevo.errors import InputError
+from neuroevo.errors import InputError, one_line
 
 # What DataParallel, torch.compile, FSDP, activation checkpointing and Fabric put into names, at any depth.
 WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}

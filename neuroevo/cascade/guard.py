@@ -26,6 +26,12 @@ class Guard(nn.Module):
         reach = torch.where(high > low, REACH * (high - low), torch.inf)
         return cls((low - reach).clamp(min=-largest), (high + reach).clamp(max=largest))
 
+    def ranges(self) -> dict[str, Tensor]:
+        """The training range, as `made_up` takes it."""
+        low, high = self.low.cpu(), self.high.cpu()
+        reach = ((high - low) / (2 + 4 * REACH)).nan_to_num(posinf=0)
+        return {"centre": (low + high) / 2, "reach": reach, "whole": torch.tensor(False)}
+
     def admits_all(self, x: Tensor) -> bool:
         if (low := self.low).numel() > 1 or not x.numel():
             return bool(self(x).all())

@@ -90,8 +90,9 @@ class Cascade(Structured):
     def structure(self) -> list[Any]:
         """The thresholds are part of it, as they were certified for one set of weights."""
         nets = [stage.bank.nets.structure() for stage in self._stages if stage.bank and stage.bank.nets]
-        stages = [[one.formula, float(one.threshold), float(one.plan.min_margin)] for one in self._stages]
-        return [self.classes, self.signature.shape, self.signature.pooling, stages, nets]
+        stages = [[one.plan.recipe, float(one.threshold), float(one.plan.min_margin)] for one in self._stages]
+        ends = self.signature
+        return [ends.classes, ends.shape, ends.pooling, ends.target_offset, stages, nets]
 
     def encode(self, frame: "pd.DataFrame") -> Tensor:
         """A table's rows as this model's input."""
@@ -177,7 +178,8 @@ class Cascade(Structured):
             else:
                 scores = x.new_full((len(x), width), torch.nan) if scores is None else scores
                 scores = scores.index_copy(0, rows, own.to(scores.dtype))
-        return x.new_full((len(x), width), torch.nan) if scores is None else scores.contiguous()
+        scores = x.new_full((len(x), width), torch.nan) if scores is None else scores.contiguous()
+        return scores.double() + offset if (offset := self.signature.target_offset) else scores
 
     def _checked(self, x: Tensor) -> Tensor:
         shape = self.signature.shape

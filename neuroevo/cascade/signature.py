@@ -20,6 +20,7 @@ class Signature:
     encoding: "TableEncoding | None" = None
     plain_images: bool = False  # whether x is an image file's pixels in 0..1
     pooling: Pooling | None = None  # between x and the evolved models
+    target_offset: float = 0.0  # added to a regression's outputs, in float64, where float32 would blur them
 
     def pooled(self, x: Tensor) -> Tensor:
         return self.pooling(x) if self.pooling else x

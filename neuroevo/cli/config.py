@@ -8,14 +8,12 @@ from dataclasses import dataclass, fields
 from importlib.resources import files
 from itertools import pairwise
 from pathlib import Path
-from traceback import extract_tb
 from typing import Any
 
 from hydra import compose, initialize_config_module
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.utils import instantiate
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import (
     ConfigAttributeError,
@@ -28,6 +26,7 @@ from neuroevo.cli.arguments import texts
 from neuroevo.data.task import Task
 from neuroevo.errors import InputError
 from neuroevo.settings import DESIGNERS, TUNERS, Settings
+from neuroevo.targets import build
 
 CONFIG_MODULE, CONFIG_NAME = "neuroevo.conf", "config"
 SCHEMAS = {"designer": DESIGNERS, "tuner": TUNERS}
@@ -186,37 +185,14 @@ def settings_of(config: DictConfig) -> RunConfig:
 
 def task_of(config: DictConfig) -> Task:
     with plain_errors():
-        spec: Any = OmegaConf.to_container(config.task, throw_on_missing=True)
+        spec: Any = OmegaConf.to_container(config.task, resolve=True, throw_on_missing=True)
     for part in ("test", "held_out"):
         if isinstance(given := spec.get(part), dict) and not given.get("_target_"):
             changes = {key: value for key, value in given.items() if key != "_target_"}
             spec[part] = {**spec.get("dataset", {}), **changes} if changes else None
-    try:
-        # Under the config again, for the interpolations: resolved twice, a path with `${` would break.
-        task = instantiate(OmegaConf.create(spec, parent=config), _convert_="all")
-    except HydraException as error:
-        raise _task_error(error) from None
-    if not isinstance(task, Task):
+    if not isinstance(task := build(spec, "task"), Task):
         raise InputError("task._target_ must return a Task. For a Dataset, use task=torch.")
     return task
-
-
-def _task_error(error: BaseException) -> BaseException:
-    """A fault in the user's code becomes one line, and one in ours keeps its traceback."""
-    target, cause = re.search(r"target '([^']+)'", str(error)), error.__cause__ or error
-    while isinstance(cause, HydraException | ImportError) and cause.__cause__:
-        cause = cause.__cause__
-    if isinstance(cause, InputError) or not target:
-        return cause
-    said = f"{type(cause).__name__}: {' '.join(str(cause).split())[:300].rstrip('.')}"
-    frames = [frame for frame in extract_tb(cause.__traceback__) if Path(frame.filename).parent == Path.cwd()]
-    where = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    if "Error locating" in str(error):
-        return InputError(f"Cannot import {target[1]} from the working folder or a package: {said}{where}.")
-    if not target[1].startswith("neuroevo."):
-        return InputError(f"{target[1]} failed with {said}{where}.")
-    stray = re.search(r"unexpected keyword argument '(\w+)'", said)
-    return InputError(f"There is no setting task.{stray[1]} for this task.") if stray else cause
 
 
 def _refuse_strays(node: DictConfig, prefix: str) -> None:

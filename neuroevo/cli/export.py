@@ -46,7 +46,7 @@ def _export_c(run_dir: Path, output: Path) -> str:
 
 
 def _write(target: Path, content: bytes) -> None:
-    from neuroevo.checkpoints import write_whole
+    from neuroevo.files import write_whole
 
     target.parent.mkdir(parents=True, exist_ok=True)
     write_whole(target, content)

@@ -82,13 +82,21 @@ def _measured(settings: dict[str, Any]) -> dict[str, Any]:
 
     from neuroevo.measure.energy import measure_energy
     from neuroevo.measure.latency import measure_latency
-    from neuroevo.measure.workload import THOROUGH
+    from neuroevo.measure.stand_in import stand_in
+    from neuroevo.measure.workload import THOROUGH, Workload
+    from neuroevo.runs.sample import SAMPLE, read_sample
     from neuroevo.runs.storage import load
     from neuroevo.settings import Settings
 
     device = Settings(device=settings.get("device", Settings.device)).torch_device()
     cascade = load(settings["run_dir"], trust_code=settings.get("trust_code", False)).to(device)
-    rows, scoring = _rows(cascade, settings)
+    scoring: dict[str, Any] = {"scores": None, "not_scored": None}
+    if made_up := "input" not in settings and not (settings["run_dir"] / SAMPLE).exists():
+        cascade, rows = stand_in(cascade, (cascade.report or {})["test"])
+    elif "input" not in settings:
+        rows = Workload.of(cascade, read_sample(settings["run_dir"], cascade.signature.shape).to(device))
+    else:
+        rows = _new_rows(cascade, settings, scoring)
     scale, sizes = settings.get("effort", 1.0), settings.get("batch_sizes", THOROUGH.batch_sizes)
     effort = THOROUGH._replace(
         rounds=max(3, math.ceil(THOROUGH.rounds * math.sqrt(scale))),
@@ -104,6 +112,7 @@ def _measured(settings: dict[str, Any]) -> dict[str, Any]:
         "device": str(device),
         "threads": torch.get_num_threads(),
         "rows": len(rows.x),
+        "made_up_rows": made_up,
         "macs_per_sample": float(rows.macs.mean()),
         "fallback_macs": cascade.fallback_macs if has_fallback else None,
         "deferred_share": rows.deferred_share(cascade),
@@ -114,17 +123,12 @@ def _measured(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _rows(cascade: "Cascade", settings: dict[str, Any]) -> tuple["Workload", dict[str, Any]]:
-    """The rows to time, and their scores or the reason for having none."""
+def _new_rows(cascade: "Cascade", settings: dict[str, Any], scoring: dict[str, Any]) -> "Workload":
+    """The rows to time. `scoring` gets their scores, or the reason for having none."""
     from neuroevo.measure.workload import Workload
     from neuroevo.runs import new_rows
     from neuroevo.runs.batches import batches_of
-    from neuroevo.runs.sample import read_sample
 
-    scoring: dict[str, Any] = {"scores": None, "not_scored": None}
-    if "input" not in settings:
-        x = read_sample(settings["run_dir"], cascade.signature.shape)
-        return Workload.of(cascade, x.to(cascade.guard.low.device)), scoring
     reading = {key.removeprefix("task."): value for key, value in settings.items() if key in READING}
     labels = new_rows.read_labels(settings["labels"], cascade.classes) if "labels" in settings else None
     seen = new_rows.run_on(cascade, batches_of(settings["input"], cascade.signature, reading))
@@ -137,7 +141,7 @@ def _rows(cascade: "Cascade", settings: dict[str, Any]) -> tuple["Workload", dic
     rows = Workload.of(cascade, seen.x)
     if not rows.macs.any():
         raise InputError(f"No model can read any row of {settings['input']}. Check their units and scaling.")
-    return rows, scoring
+    return rows
 
 
 def _show(figures: dict[str, Any]) -> None:
@@ -147,9 +151,10 @@ def _show(figures: dict[str, Any]) -> None:
     from neuroevo.runs import wording
 
     console, macs, threads = Console(), figures["macs_per_sample"], figures["threads"]
+    rows = "made-up rows, routed like the test rows" if figures["made_up_rows"] else "rows"
     console.print(
         f"Time per batch on {figures['device']} with {threads} thread{'s' * (threads > 1)}, "
-        f"over {figures['rows']:,} rows (measured):",
+        f"over {figures['rows']:,} {rows} (measured):",
         highlight=False,
     )
     console.print(wording.latency_table(figures["latency"]))

@@ -87,6 +87,10 @@ def _input_shape(
     if not isinstance(first, Image.Image):
         if size is not None or channels is not None:
             raise InputError("task.size and task.channels apply to PIL images, but the inputs are arrays.")
+        check_values(first.shape)
+        if first.dtype == torch.float64:
+            with torch.random.fork_rng(devices=[]):
+                loaders[0].check_precision(tuple(first.shape))
         note = f"Inputs of shape {list(first.shape)} are read as channels, height, width. Are channels last?"
         return tuple(first.shape), False, [note] if channels_last(first.shape) else []
     inputs = (x for loader in loaders for x in loader.glance(IMAGES_MEASURED))
@@ -99,7 +103,6 @@ def _input_shape(
 def _row_limits(sizes: Sequence[float], shape: tuple[int, ...], max_gigabytes: Any) -> list[int]:
     if not isinstance(max_gigabytes, int | float) or not 0 < max_gigabytes < math.inf:
         raise InputError(f"task.max_gigabytes must be a number above 0, not {max_gigabytes!r}.")
-    check_values(shape)
     limits = allot(sizes, int(max_gigabytes * 1e9 / (4 * math.prod(shape))))
     if any(limit < min(size, MIN_SAMPLE_ROWS) for size, limit in zip(sizes, limits, strict=True)):
         raise InputError(

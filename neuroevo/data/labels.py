@@ -90,7 +90,7 @@ def targets_of(parts: Mapping[str, Labels], kind: Kind | None) -> Targets:
             "The labels are floats, so this is a regression. If they are classes, "
             "yield integers or set task.kind=classification."
         )
-    y = {name: torch.tensor(part.values, dtype=torch.float32) for name, part in parts.items()}
+    y = {name: torch.tensor(part.values, dtype=torch.float64) for name, part in parts.items()}
     return Targets(y, "regression", notes=tuple(notes))
 
 

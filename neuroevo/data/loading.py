@@ -18,6 +18,7 @@ from neuroevo.data.sampling import stratified
 from neuroevo.errors import InputError
 
 MAX_ROWS = 10_000_000
+PRECISION_ROWS = 32
 
 Input = Image.Image | Tensor
 
@@ -87,6 +88,18 @@ class Loader:
         spread = np.unique(np.linspace(0, self.size - 1, rows).astype(int))
         return (x for _, x, _ in self._pairs(spread.tolist()))
 
+    def check_precision(self, shape: tuple[int, ...]) -> None:
+        """The model reads float32, in which a small change far from zero is lost."""
+        rows = [x for x in self.glance(PRECISION_ROWS) if isinstance(x, Tensor) and x.shape == shape]
+        x = torch.stack(rows).flatten(1).double()
+        lost, spread = (x - x.float()).std(0, correction=0), x.std(0, correction=0)
+        if (blurred := (lost > 0.01 * spread) & (spread > 1e-12 * x[0].abs())).any():
+            at = int(blurred.int().argmax())
+            raise InputError(
+                f"Input {at} of {self.part} varies by {spread[at]:.3g} around {x[:, at].mean():.9g}, which "
+                "float32 cannot hold. Subtract that offset in the dataset, and from new inputs."
+            )
+
     def has_float_labels(self) -> bool:
         return isinstance(next(self._stream() if self.streams else self._pairs([0]))[2], float)
 
@@ -134,7 +147,7 @@ class Loader:
                     f"its input has the shape {list(value.shape)}, but others have {list(shape)}. "
                     "Resize or pad the inputs to one shape"
                 )
-            if not value.isfinite().all():
+            if not (value := value.float()).isfinite().all():
                 raise InputError("it has a NaN or infinite input. Fill it in, or leave the row out")
             return value
 
@@ -155,11 +168,13 @@ def _input(x: Any) -> Input:
             raise InputError(f"its input is {x!r:.40}, not an image, or an array or tensor of real numbers")
         if array.dtype == np.uint8 and channels_last(array.shape):
             return Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)
-        with np.errstate(over="ignore"):  # such a row becomes infinite, and is refused by its number
-            x = torch.from_numpy(np.array(array, dtype=np.float32))
+        x = torch.from_numpy(
+            np.array(array, dtype=np.float32 if np.can_cast(array.dtype, "f") else np.float64)
+        )
     if x.is_complex() or not x.numel():
         raise InputError(f"its input is {'complex' if x.numel() else 'empty'}, but must hold real numbers")
-    return torch.atleast_1d(x.detach().to("cpu", torch.float32))
+    exact = x.dtype not in (torch.float64, torch.int64, torch.int32)
+    return torch.atleast_1d(x.detach().to("cpu", torch.float32 if exact else torch.float64))
 
 
 def channels_last(shape: Sequence[int]) -> bool:

@@ -15,7 +15,7 @@ from neuroevo.seeds import generator
 @dataclass(frozen=True)
 class Rows:
     x: Tensor  # float32 [N, ...], as the task yields it
-    y: Tensor  # [N]: int64 class indices, or float32 values
+    y: Tensor  # [N]: int64 class indices, or float32 values less `Splits.target_offset`
     ids: np.ndarray  # [N]
     last_value: np.ndarray | None = None  # [N], for forecasts
     # [N]: rows with one value are copies, or of one group, and so one piece of evidence. None: no two are.
@@ -53,4 +53,4 @@ def stack(dataset: Dataset) -> tuple[Tensor, Tensor]:
     inputs = [torch.as_tensor(x, dtype=torch.float32) for x, _ in pairs]
     if len(shapes := {tuple(x.shape) for x in inputs}) > 1:
         raise InputError(f"The inputs differ in shape ({sorted(shapes)[:3]}); resize them to one.")
-    return torch.stack(inputs), torch.stack([torch.as_tensor(y) for _, y in pairs])
+    return torch.stack(inputs), torch.as_tensor(np.array([y for _, y in pairs]))

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from neuroevo.data.centring import offset_of
 from neuroevo.data.duplicates import Duplicates
 from neuroevo.data.rows import Rows, one_of_each, stack
 from neuroevo.data.tables.dataset import TableDataset
@@ -60,6 +61,7 @@ class Splits:
     test: Rows
     encoding: TableEncoding | None = None
     notes: tuple[str, ...] = ()  # on copies of rows, and what became of them
+    target_offset: float = 0.0  # what was taken from targets far from zero, before they became float32
 
     def fitting_rows(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The training and validation rows together, for a model that has nothing left to choose."""
@@ -74,8 +76,9 @@ class Splits:
 class Splitter:
     """Parts keep the class shares and, for forecasts, the order of time. No two share a group or an input."""
 
-    def __init__(self, task: Task, settings: SplitSettings) -> None:
-        self.task, self.settings = task, settings
+    def __init__(self, task: Task, settings: SplitSettings, by_row: bool = False) -> None:
+        """With `by_row`, copies are not kept together; those that land in a later part are left out."""
+        self.task, self.settings, self.by_row = task, settings, by_row
         if task.held_out is not None and settings.folds:
             raise InputError("split.folds tests on the training data in turn. Remove it, or task.held_out.")
         if settings.group is not None and task.groups is None:
@@ -104,7 +107,7 @@ class Splitter:
         if y.ndim != 1 or not y.isfinite().all():
             raise InputError(f"Each row needs one finite target; the targets have shape {list(y.shape)}.")
         if not self.task.classes:
-            return y.float()
+            return y.double()
         if len(y) and (y.min() < 0 or y.max() >= len(self.task.classes)):
             raise InputError(f"Labels must run from 0 to {len(self.task.classes) - 1}, one for each class.")
         return y.long()
@@ -134,7 +137,7 @@ class Splitter:
         if (groups := self.task.groups) is not None:
             numbers = np.unique(groups, return_inverse=True)[1]
             return np.concatenate([numbers, np.arange(len(numbers), len(self._y))])
-        if self._duplicates.exhaustive and not calibrate:
+        if self.by_row or (self._duplicates.exhaustive and not calibrate):
             return np.arange(len(self._y))
         return self._duplicates.first
 
@@ -206,15 +209,17 @@ class Splitter:
                 f"Class {self.task.classes[lost[0]]!r} has no row left to train on. "
                 "Add distinct rows of it, or make the other parts of the split smaller."
             )
-        if self.task.groups is None:
+        if self.task.groups is None and not self.by_row:
             return parts
         # A copy may stand under another group's name.
         kept = [parts.train]
         for name, rows in zip(Parts._fields[1:], parts[1:], strict=True):
             kept.append(self._unseen(rows, np.concatenate(kept), name))
+        parts = Parts(*kept)
+        if self.task.groups is None:
+            return parts
         # The guarantee counts on independent rows, and those of one group are not.
-        parts, rng = Parts(*kept), generator(self.settings.seed, "one of each group")
-        rows = parts.calibration
+        rows, rng = parts.calibration, generator(self.settings.seed, "one of each group")
         return parts._replace(calibration=rows[one_of_each(self.task.groups[rows], rng)])
 
     def _take(
@@ -270,12 +275,14 @@ class Splitter:
         if isinstance(frame := sources[0].inputs, pd.DataFrame):
             encoding = TableEncoding.fit(frame.iloc[parts.train])
             sources = [source._replace(inputs=encoding.encode(source.inputs)) for source in sources]
+        offset = 0.0 if task.classes else offset_of(self._y[parts.train].numpy())
+        y = self._y if task.classes else (self._y - offset).float()
 
         def rows(part: np.ndarray, clusters: np.ndarray) -> Rows:
             number = int(np.searchsorted(self._starts, part[0], side="right")) - 1 if len(part) else 0
             source, own = sources[number], part - self._starts[number]
             last_value = None if task.last_value is None else task.last_value[part]
-            return Rows(source.inputs[own], self._y[part], source.ids[own], last_value, clusters[part])
+            return Rows(source.inputs[own], y[part], source.ids[own], last_value, clusters[part])
 
         clusters = self._clusters(len(parts.calibration) > 0)
         return Splits(
@@ -286,6 +293,7 @@ class Splitter:
             rows(parts.test, clusters),
             encoding,
             tuple(self._notes(parts)),
+            offset,
         )
 
     def _notes(self, parts: Parts) -> Iterator[str]:

@@ -21,8 +21,8 @@ class TargetScale:
     def fit(cls, train: Rows) -> "TargetScale":
         anchor, x = None, train.x.flatten(1)
         if train.last_value is not None:
-            last = torch.as_tensor(train.last_value, dtype=x.dtype, device=x.device)
-            anchor = int((x - last[:, None]).abs().sum(0).argmin())
+            last = torch.as_tensor(train.last_value, device=x.device)
+            anchor = int((x.double() - last[:, None]).std(0).argmin())  # it may differ by an offset
         spread, centre = torch.std_mean(cls(0.0, 1.0, anchor).scaled(train).y.double(), correction=0)
         return cls(float(centre), float(spread) or 1.0, anchor)
 

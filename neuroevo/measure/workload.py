@@ -1,5 +1,6 @@
 """The rows to measure on, and how long to go on."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,11 @@ class Effort(NamedTuple):
 
 SHORT = Effort(rounds=5, turn=0.004, longest_turn=0.5, energy_rounds=2, window=0.5)
 THOROUGH = Effort(rounds=21, turn=0.2, longest_turn=20.0, energy_rounds=5, window=3.0)
+
+
+def sample_size(shape: Sequence[int]) -> int:
+    """Rows enough to time a model on."""
+    return int(np.clip(4_000_000 // math.prod(shape), 1, 2048))
 
 
 class Workload(NamedTuple):

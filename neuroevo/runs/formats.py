@@ -62,6 +62,7 @@ def from_format_1(structure: dict[str, Any], tensors: dict[str, Tensor]) -> None
     }
     if wrong := [name for name, holds in checks.items() if not holds]:
         raise ValueError(f"{wrong[0]} in model.json does not fit the rest")
+    structure["target_offset"] = 0.0
     if rows is not None:  # real rows: ranges of no width around each
         zero = rows.new_zeros(())
         tensors |= {"probe.centre": rows, "probe.reach": zero, "probe.whole": zero.to(torch.bool)}
@@ -73,14 +74,14 @@ def check_format_1_report(cascade: Cascade, structure: dict[str, Any], report: d
         return
     test, fallback = report["test"], structure["fallback"]
     stages = [
-        [one.name, one.formula, one.threshold if math.isfinite(one.threshold) else None, one.macs]
+        [one.name, one.threshold if math.isfinite(one.threshold) else None, one.macs]
         for one in cascade.evolved
     ]
     pairs = {
         "classes": (list(cascade.classes), report["task"]["classes"]),
         "stages": (
             stages,
-            [[one[key] for key in ("name", "formula", "threshold", "macs")] for one in test["stages"]],
+            [[one[key] for key in ("name", "threshold", "macs")] for one in test["stages"]],
         ),
         "networks": (
             [model.n_hidden for _, model in cascade.members if isinstance(model, Graph)],

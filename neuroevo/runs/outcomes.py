@@ -34,12 +34,15 @@ def outcomes_on_test(
     predicted = predict_batched(cascade, test.x)
 
     def answer(scores: Tensor) -> np.ndarray:
-        return (scores[:, :n_classes].argmax(1) if n_classes else scores[:, 0]).cpu().numpy()
+        return scores[:, :n_classes].argmax(1).cpu().numpy() if n_classes else in_units(scores[:, 0])
+
+    def in_units(y: Tensor) -> np.ndarray:
+        return (y.double() + splits.target_offset if splits.target_offset else y).cpu().numpy()
 
     columns = {
         "id": test.ids,
         "cluster": np.arange(len(test)) if test.cluster is None else test.cluster,
-        "target": test.y.cpu().numpy(),
+        "target": in_units(test.y),
         "prediction": (predicted.label if n_classes else predicted.value).numpy(),
         "stage": predicted.stage.numpy(),
         "margin": predicted.margin.numpy(),

@@ -57,7 +57,7 @@ def write_predictions(cascade: Cascade, batches: Iterable[Batch], path: Path) ->
 
 
 def _cells(values: Tensor) -> list[str]:
-    """The shortest digits that give the same float32, and an empty cell for NaN."""
+    """The shortest digits that give the same number, and an empty cell for NaN."""
     return np.where(values.isnan().numpy(), "", values.numpy().astype(str)).tolist()
 
 

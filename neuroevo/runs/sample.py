@@ -1,4 +1,4 @@
-"""The few inputs that a run folder keeps, on which its model can be timed again."""
+"""The few inputs that a run folder may keep, on which its model can be timed again."""
 
 from pathlib import Path
 
@@ -7,16 +7,15 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from neuroevo.errors import InputError
-from neuroevo.measure.workload import Workload
+from neuroevo.measure.workload import Workload, sample_size
 from neuroevo.seeds import generator
 
 SAMPLE = "sample.safetensors"
-MAX_ROWS, MAX_VALUES = 2048, 4_000_000
 
 
 def sample_file(rows: Workload) -> bytes:
     """Each stage answers the same share of it as of `rows`."""
-    count = min(len(rows.x), MAX_ROWS, max(1, MAX_VALUES // rows.x[0].numel()))
+    count = min(len(rows.x), sample_size(rows.x.shape[1:]))
     return save({"x": rows.draw(count, generator(0, "sample")).x.cpu().contiguous()})
 
 
@@ -25,6 +24,6 @@ def read_sample(folder: Path, shape: tuple[int, ...]) -> Tensor:
         x = load((folder / SAMPLE).read_bytes())["x"]
         if x.shape[1:] == shape and len(x):
             return x
-    except (FileNotFoundError, SafetensorError, KeyError):
+    except (SafetensorError, KeyError):
         pass
-    raise InputError(f"{folder / SAMPLE} is missing or damaged. Name rows to time in input=PATH.")
+    raise InputError(f"{folder / SAMPLE} is damaged. Delete it, or name rows to time in input=PATH.")

@@ -62,6 +62,7 @@ def model_files(cascade: Cascade) -> dict[str, bytes]:
         "encoding": signature.encoding.to_json() if signature.encoding else None,
         "plain_images": signature.plain_images,
         "pooling": signature.pooling and signature.pooling._asdict(),
+        "target_offset": signature.target_offset,
         "activations": NAMES,
         "models": [{"name": name, "kind": getattr(model, "kind", "graph")} for name, model in members],
         "stages": [_stage_to_json(stage.plan) for stage in cascade.evolved],
@@ -173,6 +174,7 @@ def _signature(structure: dict[str, Any]) -> Signature:
         encoding=encoding,
         plain_images=structure["plain_images"],
         pooling=structure["pooling"] and Pooling(**structure["pooling"]),
+        target_offset=structure["target_offset"],
     )
 
 

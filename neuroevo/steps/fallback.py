@@ -9,6 +9,7 @@ from neuroevo.baselines.frozen import Frozen
 from neuroevo.baselines.networks import Conventional, run_batched
 from neuroevo.errors import InputError
 from neuroevo.runs.storage import load
+from neuroevo.runs.unfinished import pin
 from neuroevo.steps.agreement import check_same, digest_of
 from neuroevo.steps.job import Job
 
@@ -84,9 +85,5 @@ def _pin(job: Job, digest: str) -> None:
     for rows in (job.splits.validation, job.splits.calibration):
         digest += digest_of(rows.x, rows.y)
     check_same("rows or fallback weights", digest, job.ranks)
-    if not (before := job.checkpoints.load("digest")):
-        job.checkpoints.save("digest", {"sha256": digest})
-    elif before["sha256"] != digest:
-        raise InputError("The data or the fallback has changed since this run began. Set another run_dir.")
-    else:
-        job.progress.say("Continuing the unfinished run.")
+    if message := pin(job.checkpoints, digest, job.splits.encoding is not None):
+        job.progress.say(message)

@@ -74,6 +74,7 @@ def fill_pool(job: Job, fallback: Fallback) -> Pool:
         encoding=splits.encoding,
         plain_images=splits.task.plain_images,
         pooling=job.pooling,
+        target_offset=splits.target_offset,
     )
     parts = Parts(signature, Guard.around(x), pool, fallback.module, fallback.macs)
     return Pool(parts, goal, found.history, found.row_evaluations)

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -45,14 +46,15 @@ def measure(run, tmp_path, monkeypatch):
     return call
 
 
-def test_the_saved_sample_defers_the_tested_share_and_the_run_is_left_alone(run, measure, capsys):
+def test_made_up_rows_defer_the_tested_share_and_the_run_is_left_alone(run, measure, capsys):
     before = {path: path.read_bytes() for path in run.iterdir()}
     figures, test = (
         measure("batch_sizes=[16,2]", "device=cpu", "threads=1"),
         json.loads(before[run / "report.json"])["test"],
     )
     assert [row["batch_size"] for row in figures["latency"]] == [2, 16]
-    assert figures["macs_per_sample"] == pytest.approx(test["cascade"]["macs_per_sample"])
+    assert figures["macs_per_sample"] == pytest.approx(test["cascade"]["macs_per_sample"], rel=0.02)
+    assert figures["made_up_rows"] and 0 < figures["deferred_share"] < 1
     assert "Energy:" in capsys.readouterr().out
     assert measure(f"output={run / 'report.json'}") == measure(f"output={run / 'model.json'}") == 2
     assert {path: path.read_bytes() for path in run.iterdir()} == before
@@ -101,7 +103,7 @@ def test_rows_without_labels_are_timed_and_labels_may_come_apart(measure, capsys
         ("input=x.npy labels=x.npy", "one class for each row"),
         ("input=other.csv", "'maybe' is not one of"),
         ("input=nan.npy", "No model can read"),
-        ("run_dir=copy", "missing or damaged"),
+        ("run_dir=copy", "is damaged"),
     ],
 )
 def test_bad_input_gets_one_line(run, measure, arguments, message, capsys):
@@ -109,7 +111,7 @@ def test_bad_input_gets_one_line(run, measure, arguments, message, capsys):
     np.save("nan.npy", np.full((3, 2), np.nan))
     np.save("y.npy", [0, 1])
     table(5, 0).assign(y="maybe").to_csv("other.csv", index=False)
-    shutil.copytree(run, "copy", ignore=shutil.ignore_patterns("sample.*"))
+    (shutil.copytree(run, Path("copy")) / "sample.safetensors").write_bytes(b"half")
     assert measure(*arguments.split()) == 2
     assert message in (printed := capsys.readouterr().err) and printed.count("\n") == 1
 

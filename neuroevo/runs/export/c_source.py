@@ -117,7 +117,7 @@ PREDICT_VALUE = """\
     }}
     if (stage)
         *stage = number;
-    return number < N_STAGES ? score[0] : NAN;
+    return number < N_STAGES ? score[0]{offset} : NAN;
 }}
 """
 
@@ -159,13 +159,16 @@ def to_c(cascade: Cascade, name: str = "model") -> str:
         parts.append(c_text.floats("threshold", [plan.threshold for plan in plans]))
         parts += [c_text.floats("min_margin", [plan.min_margin for plan in plans]), SURE]
     body = PREDICT_CLASS if cascade.classes else PREDICT_VALUE
-    parts.append(body.format(prototype=predict, n_values=tables.n_values))
+    offset = f" + {signature.target_offset!r}" if signature.target_offset else ""
+    parts.append(body.format(prototype=predict, n_values=tables.n_values, offset=offset))
     return "\n".join([*parts, *(_look_up(prototype, texts) for prototype, texts in look_ups.items())])
 
 
 def prototype_of(cascade: Cascade, name: str) -> str:
     start = f"{c_text.identifier(name)}_predict(const float *x, int *stage"
-    return f"int {start}, float *margin)" if cascade.classes else f"float {start})"
+    if cascade.classes:
+        return f"int {start}, float *margin)"
+    return f"{'double' if cascade.signature.target_offset else 'float'} {start})"
 
 
 def _guard(cascade: Cascade) -> str:

@@ -12,7 +12,7 @@ from importlib.metadata import version
 from typing import NamedTuple
 
 import numpy as np
-from onnx import GraphProto, ModelProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.stage import Plan
@@ -22,7 +22,7 @@ from neuroevo.runs.export.onnx_fallback import exported_fallback, run_fallback
 from neuroevo.runs.export.onnx_networks import LARGEST, pooled, run_formula, run_layers
 
 PRODUCER = "neuroevo"
-FLOAT, INTEGER = TensorProto.FLOAT, TensorProto.INT64
+FLOAT, DOUBLE, INTEGER = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT64
 Take = Callable[[str], str]  # from a value to its chosen rows
 
 
@@ -103,7 +103,10 @@ class _Router:
         stage, unanswered = op("Min", code, self.last), op("Greater", code, self.last)
         if not self.n_classes:
             value = op("Where", unanswered, math.nan, op("Gather", results, 0, axis=1))
-            return {"value": (value, FLOAT, []), "stage": (stage, INTEGER, [])}
+            if offset := self.signature.target_offset:
+                exact = op("Constant", value=numpy_helper.from_array(np.array(offset)))
+                value = op("Add", op("Cast", value, to=DOUBLE), exact)
+            return {"value": (value, DOUBLE if offset else FLOAT, []), "stage": (stage, INTEGER, [])}
         scores = op("Slice", results, [0], [self.width], [1])
         return {
             "label": (op("Where", unanswered, -1, op("ArgMax", scores, axis=1, keepdims=0)), INTEGER, []),

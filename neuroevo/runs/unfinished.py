@@ -1,0 +1,37 @@
+"""Whether the progress that an interrupted run saved is good for the run that now continues it."""
+
+from neuroevo.checkpoints import Checkpoints
+from neuroevo.errors import InputError
+from neuroevo.runs.formats import FORMAT
+
+TRAINING_DIGEST = slice(64)  # a digest begins with that of the training rows
+
+
+def splits_by_row(checkpoints: Checkpoints) -> bool:
+    """Format 1 let copies of a row part. Its fallback is kept by keeping its training rows."""
+    began = checkpoints.load("digest")
+    return began is not None and began.get("by_row", checkpoints.load("fallback") is not None)
+
+
+def pin(checkpoints: Checkpoints, digest: str, encoded: bool) -> str | None:
+    """Tie the progress to the `digest` of the rows and the fallback, and say what becomes of any so far.
+
+    Since format 1, copies are left out of the split and some tables are `encoded` otherwise.
+    """
+    began, state = checkpoints.load("digest"), {"sha256": digest, "format": FORMAT}
+    if began and began["sha256"] == digest:
+        return "Continuing the unfinished run."
+    by_row, message = splits_by_row(checkpoints), None
+    if began:
+        same_training = began["sha256"][TRAINING_DIGEST] == digest[TRAINING_DIGEST]
+        if "format" in began or (by_row and not same_training and not encoded):
+            raise InputError(
+                "The data or the fallback has changed since this run began. Set another run_dir."
+            )
+        checkpoints.discard(keep=["digest", *["fallback"] * same_training])
+        lost = "its search begins" if same_training or not by_row else "its fallback and its search begin"
+        message = (
+            f"An earlier neuroevo began this run, and read or split the rows otherwise, so {lost} again."
+        )
+    checkpoints.save("digest", state | {"by_row": by_row})
+    return message
