@@ -44,6 +44,7 @@ def check_limit(path: Path, amount: float, limit: int, unit: str) -> None:
 
 
 def parquet_frames(path: Path, whole: bool) -> Iterator[pd.DataFrame]:
+    import pyarrow.compute
     import pyarrow.parquet
 
     pd.io.parquet.get_engine("pyarrow")  # which registers pandas' own types, such as periods
@@ -71,6 +72,10 @@ def parquet_frames(path: Path, whole: bool) -> Iterator[pd.DataFrame]:
             path, read_dictionary=list(shared), buffer_size=2**16, pre_buffer=False
         ) as file:
             for batch in file.iter_batches(max(1, CHUNK_SIZE // row_length)):
+                for column in (one for one in batch.columns if isinstance(one, pyarrow.DictionaryArray)):
+                    lengths = pyarrow.compute.binary_length(column.dictionary).take(column.indices)
+                    unpacked += pyarrow.compute.sum(lengths, min_count=0).as_py()
+                    check_limit(path, unpacked * whole, MAX_UNPACKED_BYTES, "bytes when unpacked")
                 frame = batch.to_pandas(integer_object_nulls=True)
                 rows = pd.RangeIndex(done, done := done + len(frame))
                 for index in ranges:
@@ -128,6 +133,8 @@ def _choose_sheet(pages: Mapping[str, Any], wanted: str | None) -> str:
             filled = [len(row) - row.count(None) for row in islice(page.values, SAMPLE_ROWS)]
             ranks[title] = page.sheet_state == "visible", sum(n > 1 for n in filled) > 1, any(filled)
         titles = [title for title, rank in ranks.items() if rank == max(ranks.values())]
+        if not any(has_cells for _, _, has_cells in ranks.values()) and len(pages) > 1:
+            raise InputError("The workbook is empty.")
     else:
         titles = list(match_names([str(wanted)], list(pages)).values())
     if len(titles) != 1:

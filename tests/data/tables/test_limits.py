@@ -79,11 +79,14 @@ def test_the_items_of_parquet_lists_count_as_cells(tmp_path, monkeypatch):
         read_table(path)
 
 
-def test_a_text_that_parquet_stores_once_is_held_once(tmp_path):
+def test_a_text_that_parquet_stores_once_is_held_once_but_counts_in_each_row(tmp_path, monkeypatch):
     column = pa.DictionaryArray.from_arrays(np.zeros(1000, np.int32), ["x" * 10_000])
     pq.write_table(pa.table({"a": column}), path := tmp_path / "long.parquet", store_schema=False)
     (frame,) = chunks_of(path)
     assert len(frame) == 1000 and len(set(map(id, frame["a"]))) == 1
+    monkeypatch.setattr(files, "MAX_UNPACKED_BYTES", 1_000_000)
+    with pytest.raises(InputError, match="bytes when unpacked"):
+        read_table(path)
 
 
 def test_long_rows_make_short_chunks(tmp_path, monkeypatch):
