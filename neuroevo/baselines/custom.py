@@ -179,6 +179,6 @@ def order_note(scores: Tensor, labels: Tensor, classes: Sequence[str]) -> str | 
         return None
     moves = [f"{classes[now]!r} as {classes[then]!r}" for now, then in enumerate(meant) if now != then]
     return (
-        f"The fallback would be {after.mean():.2%} right if its outputs were read in another order "
-        f"({listing(moves, 4)}). Check fallback.classes."
+        f"The fallback would be {after.mean():.2%} right, not {before.mean():.2%}, if its outputs were read "
+        f"in another order ({listing(moves, 4)}). List the class of each output in fallback.classes."
     )

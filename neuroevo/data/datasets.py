@@ -1,5 +1,6 @@
 """A task from any PyTorch datasets of `(x, y)`."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from PIL import Image
 from torch.utils.data import Dataset, TensorDataset
 
-from neuroevo.data.images import check_values, common_shape, shape_of
+from neuroevo.data.images import Shape, check_values, common_shape, shape_of, to_tensor
 from neuroevo.data.labels import origin, targets_of
 from neuroevo.data.loading import Loader, channels_last
 from neuroevo.data.sampling import allot
@@ -19,6 +20,7 @@ from neuroevo.seeds import generator
 MAX_GIGABYTES = 2.0
 MIN_SAMPLE_ROWS = 10
 IMAGES_MEASURED = 200  # of each part, to choose their common shape
+IMAGES_COMPARED, RESAMPLING_GAP = 16, 0.02  # two ways of resizing differ by less, on a scale of 0 to 1
 TRAIN, HELD_OUT, TEST = "the training data", "the held-out data", "the test data"
 
 
@@ -80,7 +82,7 @@ def task_from_datasets(
 def _input_shape(
     loaders: Sequence[Loader], size: int | Sequence[int] | None, channels: int | None
 ) -> tuple[tuple[int, ...], bool, list[str]]:
-    """The shape of a row, whether rows are images, and notes."""
+    """The shape of a row, whether rows are plain images, and notes."""
     first, *others = (next(loader.glance(1)) for loader in loaders)
     if any(isinstance(other, Image.Image) != isinstance(first, Image.Image) for other in others):
         raise InputError("One dataset yields images and another tensors. Give them all the same transform.")
@@ -95,9 +97,29 @@ def _input_shape(
         return tuple(first.shape), False, [note] if channels_last(first.shape) else []
     inputs = (x for loader in loaders for x in loader.glance(IMAGES_MEASURED))
     shape, notes = common_shape([shape_of(x) for x in inputs if isinstance(x, Image.Image)], size, channels)
-    if getattr(origin(loaders[0].dataset, 0)[0], "transform", None) is not None:
-        notes.append("The dataset's transform is not saved: `neuroevo predict` only resizes image files.")
-    return shape, True, notes
+    with torch.random.fork_rng(devices=[]):
+        plain = _transform_only_resizes(loaders[-1], shape)
+    if not plain:
+        notes.append("The dataset's transform is not saved, so `neuroevo predict` takes .npy files only.")
+    return shape, plain, notes
+
+
+def _transform_only_resizes(loader: Loader, shape: Shape) -> bool:
+    """Whether an image file, read as `neuroevo predict` would, gives what the dataset yields for it."""
+    if loader.streams:
+        return getattr(loader.dataset, "transform", None) is None
+    for row in np.linspace(0, loader.size - 1, IMAGES_COMPARED).astype(int):
+        source, place = origin(loader.dataset, int(row))
+        if getattr(source, "transform", None) is None:
+            continue
+        try:
+            (bare := copy.copy(source)).transform = None
+            own, raw = (to_tensor(one[place][0], shape) for one in (source, bare))
+        except Exception:  # the user's code may need its transform
+            return False
+        if (own - raw).abs().mean() > RESAMPLING_GAP:
+            return False
+    return True
 
 
 def _row_limits(sizes: Sequence[float], shape: tuple[int, ...], max_gigabytes: Any) -> list[int]:

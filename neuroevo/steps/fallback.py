@@ -56,6 +56,8 @@ def get_fallback(job: Job) -> Fallback:
             f"The fallback: {1 - error:.2%} right on the validation rows, {macs:,} MACs per sample."
         )
         if note := custom.order_note(scores, validation.y, job.classes):
+            if settings.kind == "custom" and settings.classes is None:  # the order was only our guess
+                raise InputError(note)
             job.progress.say(f"Note: {note}")
         custom.check_scores(scores, validation.y)
         weights = module.weights() if isinstance(module, Frozen) else module.state_dict().values()
