@@ -64,7 +64,8 @@ class CategoryEncoder:
     @classmethod
     def fit(cls, column: pd.Series) -> "CategoryEncoder":
         counts = column.value_counts().sort_index().sort_values(ascending=False, kind="stable")
-        return cls(categories=sorted(counts.index[:MAX_CATEGORIES]))
+        # The value of a single row, such as a name, is that row's own, and must not be saved with the model.
+        return cls(categories=sorted(counts.index[counts > 1][:MAX_CATEGORIES]))
 
     def features(self, name: str) -> list[str]:
         return [f"{name}={category}" for category in self.categories]

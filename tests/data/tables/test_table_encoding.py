@@ -71,6 +71,11 @@ def test_numbered_categories_match_however_they_are_typed():
     assert encoding.encode(pd.DataFrame({"c": [2.0, np.nan]})).tolist() == [[0, 1], [0, 0]]
 
 
+def test_a_category_of_one_row_is_not_saved():
+    encoding = TableEncoding.fit(pd.DataFrame({"note": ["ok", "ok", "Ann Lee has gout", "late", "late"]}))
+    assert encoding.features == ("note=late", "note=ok") and "Ann" not in json.dumps(encoding.to_json())
+
+
 def test_a_columns_only_value_is_not_saved_as_its_median():
     frame = pd.DataFrame({"a": [1, 2, 3], "pay": [None, 81234.0, None]})
     assert "81234" not in json.dumps(TableEncoding.fit(frame).to_json())
