@@ -10,6 +10,7 @@ LAYERS = [
         "errors",
         "targets",
         "seeds",
+        "torch_state",
         "progress",
         "files",
         "checkpoints",

@@ -8,7 +8,6 @@ from rich.cells import cell_len
 from neuroevo import steps
 from neuroevo.cascade.risk import least_budget
 from neuroevo.cli.config import composed, settings_of, task_of
-from neuroevo.data.duplicates import duplicates_note
 from neuroevo.data.splits import Parts, Splits, Splitter
 from neuroevo.data.tables.columns import type_of
 from neuroevo.data.tables.dataset import TableDataset
@@ -34,7 +33,7 @@ def main(arguments: list[str]) -> None:
     if folds:
         sizes = [len(fold.test) for fold in splitter.folds()]
         print(f"Tested by cross-validation: {folds} folds of {min(sizes):,} to {max(sizes):,} rows.")
-    print(duplicates_note(splits) or "No duplicate rows across the splits.")
+    print(" ".join(splits.notes) or "No duplicate rows across the splits.")
     print(_verdict(steps.Job(splits, settings)))
 
 

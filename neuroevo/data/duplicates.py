@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -28,7 +28,7 @@ class Duplicates(NamedTuple):
             columns = (column for _, column in frame.items())
         else:
             flat = [x.flatten(1) for x in sources]
-            hashes = np.array([one for x in flat for one in _hashes(x)])
+            hashes = np.array([one for x in flat for one in row_hashes(x)])
             columns = (np.concatenate([x[:, j].cpu() for x in flat]) for j in range(flat[0].shape[1]))
         _, distinct, inverse = np.unique(hashes, return_index=True, return_inverse=True)
         kinds = _kinds(columns, distinct) if len(distinct) < len(hashes) else (False, False)
@@ -61,11 +61,8 @@ def _kinds(columns: Iterable[np.ndarray], distinct: np.ndarray) -> tuple[bool, b
     return True, bool(chance.sum() >= FULL_COVERAGE) or 2 * widest <= len(distinct) <= FEW_INPUTS
 
 
-def _hashes(flat: Tensor) -> list[int]:
+def row_hashes(x: Tensor) -> list[int]:
+    flat = x.flatten(1)
     # Adding zero gives -0.0 the bytes of 0.0.
     chunks = ((chunk + 0.0).cpu().numpy() for chunk in flat.split(max(1, _CHUNK_VALUES // flat.shape[1])))
     return [hash(row.tobytes()) for chunk in chunks for row in chunk]
-
-
-def duplicates_note(splits: Any) -> str:
-    return " ".join(splits.notes)

@@ -48,11 +48,6 @@ def _raise(error: OSError) -> None:
     raise error
 
 
-def image_files(folder: str | Path) -> list[Path]:
-    """The images below a folder, sorted, without hidden files and folders."""
-    return [path for path in visible_files(folder) if path.suffix.lower() in SUFFIXES]
-
-
 def read_image(path: str | Path, shape: Sequence[int]) -> Tensor:
     """The picture that a viewer shows, as float32 `[channels, height, width]` in 0..1."""
     with _opened(path) as image:

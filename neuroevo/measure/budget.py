@@ -29,15 +29,29 @@ def check_budget(
     labels: np.ndarray,
     classes: Sequence[str],
     guarantee: Mapping[str, Any],
+    cluster: np.ndarray | None = None,
 ) -> dict[str, Any]:
-    """The verdict is "holds" or "broken" only where these rows show it, and otherwise "undecided"."""
-    harmed, n, delta = fallback_right & ~right, len(right), 1 - guarantee["confidence"]
-    harms, rescues = int(harmed.sum()), int((right & ~fallback_right).sum())
-    (low, high), budget = added_error_bounds(harms, rescues, n, delta), guarantee["max_added_error"]
+    """The verdict is "holds" or "broken" only where these rows show it, and otherwise "undecided".
+
+    Copies, which share a `cluster`, are one piece of evidence: the bounds cover both ways of counting them.
+    """
+    harmed, rescued, delta = fallback_right & ~right, right & ~fallback_right, 1 - guarantee["confidence"]
+    harms, rescues, n, budget = (
+        int(harmed.sum()),
+        int(rescued.sum()),
+        len(right),
+        guarantee["max_added_error"],
+    )
+    once = np.arange(n) if cluster is None else np.unique(cluster, return_index=True)[1]
+    bounds = [
+        *added_error_bounds(harms, rescues, n, delta),
+        *added_error_bounds(int(harmed[once].sum()), int(rescued[once].sum()), len(once), delta),
+    ]
+    low, high = min(bounds), max(bounds)
 
     rare, losing = guarantee["rare_classes"], []
     for name in rare:
-        lost = harmed[labels == classes.index(name)]
+        lost = harmed[once][labels[once] == classes.index(name)]
         if lost.any() and special.bdtrc(
             lost.sum() - 1, len(lost), guarantee["max_class_loss"]
         ) <= delta / len(rare):

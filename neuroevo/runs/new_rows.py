@@ -12,6 +12,7 @@ from torch import Tensor
 
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.signature import Signature
+from neuroevo.data.duplicates import row_hashes
 from neuroevo.data.tables.columns import as_text
 from neuroevo.data.tables.names import listing, match_names
 from neuroevo.data.tables.options import ReadOptions
@@ -34,6 +35,7 @@ class Seen(NamedTuple):
     ids: list[Any]
     label: np.ndarray  # [N]: the model's answers; -1 for none
     fallback_label: np.ndarray | None
+    cluster: np.ndarray  # [N]: the same for copies of a row
     x: Tensor  # the rows or, of many, a random sample
 
 
@@ -41,10 +43,11 @@ class Seen(NamedTuple):
 def run_on(cascade: Cascade, batches: Iterable[Batch]) -> Seen:
     device, rng = cascade.guard.low.device, generator(0, "rows to time")
     room = max(1, min(KEPT_ROWS, MAX_VALUES // math.prod(cascade.signature.shape)))
-    ids, labels, alone, kept, keys = [], [], [], [], np.zeros(0)
+    ids, hashes, labels, alone, kept, keys = [], [], [], [], [], np.zeros(0)
     for names, rows in batches:
         x = rows.to(device)
         ids += list(names)
+        hashes += row_hashes(rows)
         labels.append(cascade.predict(x).label.cpu())
         if cascade.fallback is not None:
             scores = cascade.fallback(x)
@@ -54,9 +57,8 @@ def run_on(cascade: Cascade, batches: Iterable[Batch]) -> Seen:
         if len(keys) > 2 * room:
             kept, keys = _thinned(kept, keys, room)
     (sample,), _ = _thinned(kept, keys, room)
-    return Seen(
-        ids, torch.cat(labels).numpy(), torch.cat(alone).numpy() if alone else None, sample.to(device)
-    )
+    fallback_label = torch.cat(alone).numpy() if alone else None
+    return Seen(ids, torch.cat(labels).numpy(), fallback_label, np.array(hashes), sample.to(device))
 
 
 def _thinned(parts: list[Tensor], keys: np.ndarray, room: int) -> tuple[list[Tensor], np.ndarray]:
@@ -115,14 +117,14 @@ def scored(cascade: Cascade, seen: Seen, labels: np.ndarray) -> dict[str, Any]:
     if len(labels) != len(seen.label):
         raise InputError(f"There are {len(labels):,} labels for {len(seen.label):,} rows. Give one for each.")
     known, guarantee = labels >= 0, (cascade.report or {}).get("guarantee")
-    labels, own = labels[known], seen.label[known]
-    scores = {"samples": len(labels), "cascade": class_scores(own, labels, cascade.classes)}
+    labels, own, cluster = labels[known], seen.label[known], seen.cluster[known]
+    scores = {"samples": len(labels), "cascade": class_scores(own, labels, cascade.classes, None, cluster)}
     if seen.fallback_label is None or not guarantee:
         return scores | {"fallback": None, "budget": None}
     alone = seen.fallback_label[known]
     return scores | {
-        "fallback": class_scores(alone, labels, cascade.classes),
-        "budget": check_budget(own == labels, alone == labels, labels, cascade.classes, guarantee),
+        "fallback": class_scores(alone, labels, cascade.classes, None, cluster),
+        "budget": check_budget(own == labels, alone == labels, labels, cascade.classes, guarantee, cluster),
     }
 
 

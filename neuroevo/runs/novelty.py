@@ -42,8 +42,8 @@ class Novelty:
             name, count = self._unseen.most_common(1)[0]
             others = [other for other in self._unseen if other != name]
             found.append(
-                f"Column {name!r} has a value that training did not, such as {self._examples[name]!r}, in "
-                f"{count:,} of the rows. It counts as none of the known ones."
+                f"Column {name!r} has a value that training did not, or had only once, such as "
+                f"{self._examples[name]!r}, in {count:,} of the rows. It counts as none of the known ones."
                 + f" The same holds for: {listing(others)}."
                 * bool(others)
             )

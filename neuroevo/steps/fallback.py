@@ -57,7 +57,7 @@ def get_fallback(job: Job) -> Fallback:
         )
         if note := custom.order_note(scores, validation.y, job.classes):
             if settings.kind == "custom" and settings.classes is None:  # the order was only our guess
-                raise InputError(note)
+                raise InputError(f"{custom.chance_verdict(scores, validation.y) or ''} {note}".lstrip())
             job.progress.say(f"Note: {note}")
         custom.check_scores(scores, validation.y)
         weights = module.weights() if isinstance(module, Frozen) else module.state_dict().values()

@@ -20,9 +20,9 @@ def test_a_transform_is_a_function_or_makes_one(spec):
 
 
 def test_what_cannot_be_built_is_named():
-    with pytest.raises(InputError, match=r"Could not build torch\.nn\.Linear: TypeError.*in_features"):
+    with pytest.raises(InputError, match=r"torch\.nn\.Linear failed with TypeError.*in_features"):
         build_model({"_target_": "torch.nn.Linear"})
     with pytest.raises(InputError, match="the class Linear itself"):
         build_model(nn.Linear)
-    with pytest.raises(InputError, match="size of the fallback has no _target_"):
+    with pytest.raises(InputError, match=r"size of fallback\.transform has no _target_"):
         build_transform({"_target_": None, "size": 64})

@@ -157,3 +157,9 @@ def test_an_unfinished_run_of_format_1_with_copies_keeps_its_fallback(tmp_path, 
     assert all(np.array_equal(kept[f"fallback.{name}"], weights) for name, weights in trained.items())
     originals = pd.read_csv(folder / "test_results.csv").id.str.extract(r"(\d+)-")[0].astype(int)
     assert (originals < 60).mean() < 0.1  # of 18% by row: most had a copy in an earlier part
+
+
+def test_a_guessed_order_of_the_classes_that_is_clearly_wrong_stops_the_run(blobs):
+    (swapped := nn.Linear(8, 3, bias=False)).weight.data = torch.eye(8)[[1, 0, 2]]
+    with pytest.raises(neuroevo.InputError, match=r"'0' as '1', '1' as '0'.*fallback\.classes"):
+        neuroevo.fit_cascade(blobs().train, blobs(spread=0.6).train, swapped, 0.05, verbose=False)

@@ -87,7 +87,7 @@ def test_a_run_notes_duplicates_and_a_fallback_that_only_guesses(quick, capsys):
     arguments = "task=table task.path=t.csv task.target=y fallback=mlp certify=false tuner.polish=1"
     assert main(["run", *quick, *arguments.split(), "tuner.cma_evaluations=0"]) == 0
     printed = capsys.readouterr().err
-    assert "Duplicates across the splits: 3 of 3 validation rows, 4 of 4 test rows" in printed
+    assert "18 of the 20 rows repeat the input of another. The inputs take so few values" in printed
     assert "Note: The fallback is no better than chance" in printed
 
 

@@ -260,7 +260,7 @@ def test_files_that_are_not_read_as_images_get_a_note(capsys):
 
 
 def test_new_categories_new_gaps_and_absent_ids_are_reported(capsys):
-    frame = pd.DataFrame({"a": [0, 2.0, 1], "b": ["red", "blue", None]})
+    frame = pd.DataFrame({"a": [0, 2.0, 1] * 2, "b": ["red", "blue", None] * 2})
     encoding = TableEncoding.fit(Source(names=("id", "a", "b"), identifier="id").attach(frame))
     save_run(shape=(4,), encoding=encoding)
     Path("in.csv").write_text("id,a,b\nx,1,RED\ny,2,\n")

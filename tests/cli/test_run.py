@@ -130,7 +130,8 @@ def test_the_classifier_alone_with_dont_know(quick, tmp_path, capsys):
 
 def test_wbc_on_the_real_data(quick, real_data, tmp_path):
     assert main(["run", *quick, *BRIEF, "task=wbc", f"data_dir={real_data / 'tables'}", "run_dir=run"]) == 0
-    assert report_in(tmp_path / "run")["test"]["cascade"]["correct"] > 0.85 * 140
+    test = report_in(tmp_path / "run")["test"]
+    assert test["cascade"]["correct"] > 0.85 * test["samples"] > 0.85 * 100
 
 
 def test_classic_neat_is_labelled_uncertified(quick, tmp_path, capsys):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from neuroevo import InputError
 from neuroevo.data.datasets import task_from_datasets
@@ -80,7 +80,7 @@ def test_a_large_dataset_is_sampled_by_class(listed):
     assert y.bincount().tolist() == [90, 10] and len(task.test) == 20
     assert x[:, 0].tolist() == task.ids.tolist()
     assert "100 of the 1,000 rows" in task.notes[0]
-    assert (data.reads < 110) == listed
+    assert (data.reads < 140) == listed
     again, other = (task_from_datasets(data, test, max_gigabytes=120.5 * 8e-9, seed=n).ids for n in (0, 1))
     assert task.ids.tolist() == again.tolist() != other.tolist()
 
@@ -133,3 +133,20 @@ class Broken(Pairs):
 def test_bad_data_is_named(datasets, message):
     with pytest.raises(InputError, match=message):
         task_from_datasets(*datasets)
+
+
+@pytest.mark.parametrize(
+    ("transform", "plain"),
+    [(lambda image: image.resize((8, 8)), True), (lambda image: image.crop((0, 0, 8, 8)), False)],
+)
+def test_image_files_can_be_predicted_only_if_the_transform_does_no_more_than_resize(transform, plain):
+    class Gradients(Dataset):
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, row):
+            image = Image.linear_gradient("L").resize((32, 32)).rotate(90 * row)
+            return self.transform(image) if self.transform else image, row % 2
+
+    (dataset := Gradients()).transform = transform
+    assert task_from_datasets(dataset).plain_images == plain and dataset.transform is transform

@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 from neuroevo import InputError
-from neuroevo.data.images import common_shape, image_files, read_image, read_shape
+from neuroevo.data.images import common_shape, read_image, read_shape, visible_files
 
 
 @pytest.mark.parametrize("suffix", ["png", "tiff", "pgm"])
@@ -49,7 +49,8 @@ def test_hidden_files_and_link_loops_are_skipped(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / "a/loop").symlink_to(tmp_path)
-    assert image_files(tmp_path) == [tmp_path / "a/deep/1.jpg", tmp_path / "b/2.PNG"]
+    images = [path for path in visible_files(tmp_path) if path.suffix != ".txt"]
+    assert images == [tmp_path / "a/deep/1.jpg", tmp_path / "b/2.PNG"]
 
 
 def test_the_common_shape_is_the_median_within_a_limit():

@@ -35,3 +35,10 @@ def test_verdicts(n, harms, rescues, rare_rows, verdict):
     result = check_budget(row >= harms, row < n - rescues, (row < rare_rows) * 1, ("a", "b"), GUARANTEE)
     assert (result["verdict"], result["harms"], result["rescues"]) == (verdict, harms, rescues)
     assert result["rare_classes_over_budget"] == ["b"] * bool(rare_rows)
+
+
+def test_copies_do_not_show_that_a_budget_holds():
+    right, guarantee = np.ones(2400, bool), {"max_added_error": 0.005, "confidence": 0.95, "rare_classes": []}
+    for distinct, verdict in {2400: "holds", 150: "undecided"}.items():
+        found = check_budget(right, right, np.zeros(2400), "a", guarantee, np.arange(2400) % distinct)
+        assert found["verdict"] == verdict

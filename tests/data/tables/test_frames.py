@@ -27,7 +27,8 @@ READERS = {
 
 
 def fit_on(path, **settings):
-    return TableEncoding.fit(load(path, "y", **settings).train.frame)
+    frame = load(path, "y", **settings).train.frame
+    return TableEncoding.fit(frame.loc[frame.index.repeat(2)])  # a category needs two rows
 
 
 @pytest.mark.parametrize("categorical", [["code", "version"], ["code", "day"]])
