@@ -27,6 +27,7 @@ from neuroevo.nets.graph import Graph
 from neuroevo.progress import Advance, Progress
 from neuroevo.ranks import Ranks
 from neuroevo.seeds import generator
+from neuroevo.torch_state import overridden
 
 LARGE = 5_000_000  # training values, from which one long search does better than several short ones
 MIN_SELECTED_ROWS = 256
@@ -226,6 +227,7 @@ class Searches:
             progress.phase("Evolution", len(designers) * steps) as advance,
             # On a card, handing each small backward pass to another thread costs more than running it.
             torch.autograd.set_multithreading_enabled(False),
+            overridden(torch.backends.cudnn, deterministic=True, benchmark=False),  # one seed, one result
         ):
             states = [
                 self._search(designer, index, advance, checkpoints)

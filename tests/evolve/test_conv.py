@@ -130,6 +130,12 @@ def test_a_search_stopped_in_any_phase_ends_as_an_unbroken_one(bars, result, tmp
     assert torch.equal(again.cascade(x), result.cascade(x)) and again.history == result.history
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+def test_one_seed_gives_one_search_on_a_card(bars):
+    first, second = (pipeline.run(bars, quick(device="cuda")) for _ in range(2))
+    assert first.history == second.history
+
+
 TINY = {
     "tuner": HybridTuner(steps=1, polish=1, cma_evaluations=0),
     "search": SearchSettings(population=2, generations=1),
