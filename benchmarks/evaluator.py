@@ -150,7 +150,7 @@ def main() -> None:
     torch.set_num_threads(1)
     seeds = [rates(seed, arguments.device, arguments.cpu_time) for seed in arguments.seeds]
     for name in seeds[0]:
-        each = "".join(f"{seed[name] / 1e9:10.4f}" for seed in seeds)
+        each = "".join(f"{seed[name] / 1e9:12.4f}" for seed in seeds)
         print(f"{name:16}{each} G live edge-samples (MACs) per second")
 
     def ratio(name: str) -> float:
