@@ -16,6 +16,7 @@ from torch import Tensor
 
 from neuroevo.nets.activations import ACTIVATIONS, IDENTITY, KERNELS, LONE_SIGMOID, SIGMOID
 from neuroevo.nets.batch import GraphBatch
+from neuroevo.nets.cuda_product import cuda_product
 from neuroevo.nets.topology import depths, stable_order, starts_of
 
 warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)", module=__name__)
@@ -40,8 +41,10 @@ class Bags(NamedTuple):
     span: slice
 
     def times(self, numbers: Tensor, dense: Tensor) -> Tensor:
-        # F.embedding_bag(mode="sum", include_last_offset=True), whose checks take as long as a small net.
         weights = numbers[self.span]
+        if dense.is_cuda and (total := cuda_product(self.columns, self.offsets, weights, dense)) is not None:
+            return total
+        # F.embedding_bag(mode="sum", include_last_offset=True), whose checks take as long as a small net.
         return torch.embedding_bag(dense, self.columns, self.offsets, False, 0, False, weights, True)[0]
 
 
@@ -269,8 +272,9 @@ class Schedule:
 
 def sampled_products(offsets: Tensor, columns: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """The entries of `left @ right.T` at the places of a CSR pattern, without computing the others."""
+    zeros, shape = left.new_zeros(len(columns)), (len(left), len(right))
     pattern = torch.sparse_csr_tensor(
-        offsets, columns, left.new_zeros(len(columns)), (len(left), len(right)), check_invariants=False
+        offsets, columns, zeros, shape, device=left.device, check_invariants=False
     )
     return torch.sparse.sampled_addmm(pattern, left, right.T, beta=0).values()
 
