@@ -18,13 +18,15 @@ import numpy as np
 import torch.nn.functional as F
 from common import configured, parser_for, settings_of_run
 
-from neuroevo import pipeline, steps
-from neuroevo.baselines.networks import run_batched
-from neuroevo.checkpoints import Checkpoints
+from neuroevo.cascade.models.built_in import run_batched
+from neuroevo.core.checkpoints import Checkpoints
+from neuroevo.core.seeds import generator
 from neuroevo.data.splits import Splitter
 from neuroevo.evolve.conv import search as conv
-from neuroevo.evolve.teacher import prepare_lessons
-from neuroevo.seeds import generator
+from neuroevo.pipeline import flow
+from neuroevo.pipeline.context import Context
+from neuroevo.pipeline.fallback import get_fallback
+from neuroevo.train.distillation import teacher_logits
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,13 @@ class UpToTheFinish(Checkpoints):
             super().save(name, state)
 
 
-def random_selection(job: steps.Job) -> list[AbstractContextManager]:
+def random_selection(job: Context) -> list[AbstractContextManager]:
     """Lots take the place of the trials, whose training would then change nothing."""
     rng = generator(job.settings.seed, "lots")
     return [mock.patch.object(conv.ConvEvolution, "trial", lambda *_: (rng.random(), np.nan))]
 
 
-def one_individual(job: steps.Job) -> list[AbstractContextManager]:
+def one_individual(job: Context) -> list[AbstractContextManager]:
     """The first blueprint drawn gets the steps of all the trials, on top of its own training."""
     settings = job.settings
     population, generations, _ = settings.search.effort(
@@ -61,7 +63,7 @@ ARMS = {
 }
 
 
-def figures(job: steps.Job, fitted: pipeline.Fitted) -> str:
+def figures(job: Context, fitted: flow.Fitted) -> str:
     x, macs = job.splits.validation.x, fitted.fallback.macs
     theirs = run_batched(fitted.fallback.module, x).log_softmax(1)
     stages = [run_batched(stage, x).log_softmax(1) for stage in fitted.cascade.evolved[-1:]]
@@ -89,15 +91,15 @@ def main() -> None:
     task, settings = configured(overrides)
     splitter = Splitter(task, settings.split)
     splits = splitter.splits(splitter.parts(calibrate=True, test=True)).to(settings.torch_device())
-    base = steps.Job(splits, settings)
-    fallback, rng = steps.get_fallback(base), generator(settings.seed, "lessons")
-    lessons = prepare_lessons(
+    base = Context(splits, settings)
+    fallback, rng = get_fallback(base), generator(settings.seed, "lessons")
+    lessons = teacher_logits(
         fallback.module, fallback.macs, splits.train.x, settings.augment, rng, base.progress
     )
 
     with (
         tempfile.TemporaryDirectory() as shared,
-        mock.patch("neuroevo.steps.pool.prepare_lessons", lambda *_: lessons),
+        mock.patch("neuroevo.pipeline.pool.teacher_logits", lambda *_: lessons),
     ):
         for name in arguments.arms:
             changes, patches = ARMS[name]
@@ -107,7 +109,7 @@ def main() -> None:
                 for patch in patches(job) if patches else []:
                     stack.enter_context(patch)
                 start = time.process_time()
-                fitted = pipeline.fit(job)
+                fitted = flow.fit(job)
             print(
                 f"{name} ({time.process_time() - start:.0f} CPU seconds): {figures(job, fitted)}", flush=True
             )

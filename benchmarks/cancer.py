@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 from common import configured, parser_for
 
-from neuroevo import pipeline
 from neuroevo.data.splits import Parts, Splitter
-from neuroevo.steps import Job
+from neuroevo.pipeline import flow
+from neuroevo.pipeline.context import Context
 
 # The limits keep each net within the published one's size.
 SETS = {
@@ -26,15 +26,15 @@ def main() -> None:
         task, settings = configured(
             [f"task={name}", f"data_dir={arguments.data_dir}", *own, *SHARED, *arguments.set]
         )
-        held_out = pipeline.run(task, replace(settings, split=replace(settings.split, folds=5))).report[
-            "test"
-        ]["cascade"]
+        held_out = flow.run(task, replace(settings, split=replace(settings.split, folds=5))).report["test"][
+            "cascade"
+        ]
         print(f"{name}, 5 folds: C/W/D {held_out['correct']}/{held_out['wrong']}/{held_out['deferred']}")
 
         splitter, rows, runs = Splitter(task, settings.split), np.arange(len(task.train)), []
         splits = splitter.splits(Parts(train=rows, validation=rows, calibration=rows[:0], test=rows))
         for seed in arguments.seeds:
-            cascade = pipeline.fit(Job(splits, replace(settings, seed=seed))).cascade
+            cascade = flow.fit(Context(splits, replace(settings, seed=seed))).cascade
             label, graph = cascade.predict(splits.test.x).label, cascade.members[0].model
             deferred = int((label < 0).sum())
             runs.append(

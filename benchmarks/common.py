@@ -12,9 +12,9 @@ from typing import Any
 
 import yaml
 
-from neuroevo import pipeline
 from neuroevo.cli.config import RunConfig, composed, settings_of, task_of
 from neuroevo.data.task import Task
+from neuroevo.pipeline import flow
 
 KEYS = ("seed", "max_added_error", "max_class_loss", "confidence", "max_stages")
 GROUPS = ("split", "augment", "pooling")
@@ -59,4 +59,4 @@ def settings_of_run(run_dir: Path) -> list[str]:
 
 
 def report_of(overrides: list[str]) -> dict[str, Any]:
-    return pipeline.run(*configured(overrides)).report
+    return flow.run(*configured(overrides)).report

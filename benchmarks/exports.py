@@ -20,10 +20,10 @@ import torch
 from torchvision.datasets import MNIST
 
 import neuroevo
+from neuroevo.backends.onnx_fallback import exported_fallback
 from neuroevo.cascade.module import predict_batched
 from neuroevo.cli import export
 from neuroevo.nets.margin import margin
-from neuroevo.runs.export.onnx_fallback import exported_fallback
 
 ROUNDING = 1e-4
 BATCH_SIZES = (1, 32, 256)

@@ -10,10 +10,10 @@ from dataclasses import replace
 import numpy as np
 from common import configured, parser_for
 
-from neuroevo import pipeline
 from neuroevo.data.splits import Splitter
 from neuroevo.data.tables.dataset import TableDataset
-from neuroevo.steps import Job
+from neuroevo.pipeline import flow
+from neuroevo.pipeline.context import Context
 
 SHARED = [
     "task=wdbc",
@@ -35,7 +35,7 @@ def main() -> None:
             splitter, runs = Splitter(task, settings.split), []
             for splits in map(splitter.splits, splitter.folds()):
                 for seed in arguments.seeds:
-                    cascade = pipeline.fit(Job(splits, replace(settings, seed=seed))).cascade
+                    cascade = flow.fit(Context(splits, replace(settings, seed=seed))).cascade
                     read = cascade.members[0].model.inputs_read
                     right = cascade.predict(splits.test.x).label == splits.test.y
                     runs.append([right.double().mean().item(), (read < 30).sum(), (read >= 30).sum()])

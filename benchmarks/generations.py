@@ -24,7 +24,7 @@ from timing import add_timing_arguments, stopwatch
 from neuroevo.data.augment import Augment
 from neuroevo.data.inputs import profile_inputs
 from neuroevo.data.rows import Rows
-from neuroevo.evolve.goal import Prices, make_goal
+from neuroevo.evolve.fitness import Prices, make_goal
 from neuroevo.evolve.loop import Evolution
 from neuroevo.evolve.neat.genomes import Genomes, number_of
 from neuroevo.evolve.neat.settings import NeatSettings
@@ -161,8 +161,8 @@ def peer_population(designer: Any, seed: int) -> neat.Population:
 
 
 def peer_arm(evolution: Evolution, seed: int, cpu_time: bool) -> Arm:
-    arena, population = evolution.arena, peer_population(evolution.designer, seed)
-    batch = arena.plain(arena.rows)
+    evaluator, population = evolution.evaluator, peer_population(evolution.designer, seed)
+    batch = evaluator.plain(evaluator.rows)
     rows, labels = batch.x.tolist(), batch.y.numpy()
     fitness, sizes = [], []
 
@@ -172,13 +172,13 @@ def peer_arm(evolution: Evolution, seed: int, cpu_time: bool) -> Arm:
             first, second = np.array([net.activate(row) for row in rows]).T
             loss = (np.logaddexp(first, second) - np.where(labels, second, first)).mean()
             edges = sum(len(step[-1]) for step in net.node_evals)
-            genome.fitness = -(loss + arena.goal.mac_price * edges)
+            genome.fitness = -(loss + evaluator.goal.mac_price * edges)
             fitness.append(-genome.fitness)
             sizes.append((edges, len(genome.nodes) - 2, len(population.species.species)))
 
     seconds = stopwatch(lambda: population.run(score, PEER_TIMED), cpu_time) / PEER_TIMED
     # A median, as neat-python leaves out the rare node that has lost all its sources.
-    gap = np.median(np.abs(fitness[:POPULATION] - arena.fitness(evolution.designer.ask(), batch)))
+    gap = np.median(np.abs(fitness[:POPULATION] - evaluator.fitness(evolution.designer.ask(), batch)))
     assert gap < 1e-5, f"The arms' fitness of the same genomes differs by {gap}."
     return Arm(seconds, *np.mean(sizes, axis=0))
 

@@ -10,9 +10,9 @@ from dataclasses import replace
 import numpy as np
 from common import configured, parser_for
 
-from neuroevo import pipeline
 from neuroevo.data.splits import Splitter
-from neuroevo.steps import Job
+from neuroevo.pipeline import flow
+from neuroevo.pipeline.context import Context
 
 
 def main() -> None:
@@ -32,7 +32,7 @@ def main() -> None:
         splitter, runs = Splitter(task, settings.split), []
         for splits in map(splitter.splits, splitter.folds()):
             for seed in arguments.seeds:
-                fitted = pipeline.fit(Job(splits, replace(settings, seed=seed)))
+                fitted = flow.fit(Context(splits, replace(settings, seed=seed)))
                 right = fitted.cascade.predict(splits.test.x).label == splits.test.y
                 runs.append([100 * right.double().mean().item(), fitted.pool.row_evaluations])
         results[enabled] = np.array(runs)

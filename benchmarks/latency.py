@@ -14,13 +14,13 @@ import torch
 from rich.console import Console
 
 import neuroevo
+from neuroevo.backends.onnx_fallback import exported_fallback
 from neuroevo.measure.forms import Form
 from neuroevo.measure.latency import compare, measure_latency
 from neuroevo.measure.workload import SHORT, THOROUGH, Workload
-from neuroevo.runs.export.onnx_fallback import exported_fallback
+from neuroevo.report.wording import latency_table
 from neuroevo.runs.export.onnx_model import to_onnx
 from neuroevo.runs.sample import read_sample
-from neuroevo.runs.wording import latency_table
 
 
 def session_of(model, threads: int) -> Form:

@@ -20,16 +20,17 @@ import numpy as np
 import torch
 from common import configured, parser_for
 
-from neuroevo import steps, torchrun
-from neuroevo.checkpoints import Checkpoints
+from neuroevo.core import torchrun
+from neuroevo.core.checkpoints import Checkpoints
+from neuroevo.core.process_group import joined
+from neuroevo.core.ranks import Ranks
 from neuroevo.data.augment import Augment
 from neuroevo.data.splits import Splitter
 from neuroevo.evolve.search import Searches
-from neuroevo.evolve.teacher import Lessons
 from neuroevo.evolve.tuners.hybrid import HybridTuner
-from neuroevo.joining import joined
 from neuroevo.optim.cmaes import CMAES
-from neuroevo.ranks import Ranks
+from neuroevo.pipeline.context import Context
+from neuroevo.train.distillation import TeacherLogits
 
 CASES = {  # overrides, generations
     "gradient-free": (["experiment=gradient_free"], 20),
@@ -42,11 +43,11 @@ FALLBACK_MACS, FALLBACK_ERROR = 2_293_000, 0.006
 def searches_of(overrides: list[str]) -> Searches:
     task, settings = configured(overrides)
     splitter = Splitter(task, settings.split)
-    job = steps.Job(splitter.splits(splitter.parts(calibrate=True, test=True)), settings)
+    job = Context(splitter.splits(splitter.parts(calibrate=True, test=True)), settings)
     train, goal = job.splits.train, job.goal(FALLBACK_MACS, FALLBACK_ERROR)
     if isinstance(settings.tuner, HybridTuner):
         maps = settings.augment.maps(len(train), train.x, np.random.default_rng(0))
-        goal = replace(goal, lessons=Lessons(10 * torch.eye(10)[train.y][None], maps[None]))
+        goal = replace(goal, lessons=TeacherLogits(10 * torch.eye(10)[train.y][None], maps[None]))
     return Searches(
         train=train,
         validation=job.splits.validation,

@@ -14,12 +14,14 @@ from pathlib import Path
 from common import configured, parser_for, settings_of_run
 from rich.console import Console
 
-from neuroevo import steps
-from neuroevo.cascade.assemble import Marked
+from neuroevo.cascade.assemble import ScoredRows
+from neuroevo.core.progress import Progress
 from neuroevo.data.splits import Splitter
-from neuroevo.progress import Progress
-from neuroevo.runs import wording
-from neuroevo.runs.rivals import rival_figures
+from neuroevo.pipeline.context import Context
+from neuroevo.pipeline.fallback import get_fallback
+from neuroevo.pipeline.rivals import get_rivals
+from neuroevo.report import wording
+from neuroevo.report.rivals import rival_figures
 
 
 def main() -> None:
@@ -33,9 +35,9 @@ def main() -> None:
 
     splitter, start = Splitter(task, settings.split), time.process_time()
     splits = splitter.splits(splitter.parts(calibrate=True, test=True)).to(settings.torch_device())
-    job = steps.Job(splits, settings, Progress(Console(file=sys.stderr)))
-    fallback = steps.get_fallback(job)
-    rows = rival_figures(steps.get_rivals(job, fallback, None), Marked.by(fallback.module, splits.test))
+    job = Context(splits, settings, Progress(Console(file=sys.stderr)))
+    fallback = get_fallback(job)
+    rows = rival_figures(get_rivals(job, fallback, None), ScoredRows.by(fallback.module, splits.test))
 
     Console().print(wording.rivals_table(rows, report["test"]))
     print(wording.rivals_line(rows, report["test"]))

@@ -3,11 +3,11 @@
 python benchmarks/scaling.py
 
 The base is the population of evaluator.py. `PopulationNet` is one call of a compiled population.
-`Arena.losses` is scoring as evolution does it: compiling, running and the cross-entropy, chunk by chunk.
+`RowEvaluator.losses` is scoring as evolution does it: compiling, running and the cross-entropy, chunk by chunk.
 
 Working memory is the peak that one call holds from torch's allocator, plus that from NumPy's and Python's,
-less the [P, N, outputs] result, which is printed beside it. Arena.losses holds that result for one chunk at a
-time. The graphs and the inputs are not counted; compiling is counted for Arena.losses only.
+less the [P, N, outputs] result, which is printed beside it. RowEvaluator.losses holds that result for one chunk at a
+time. The graphs and the inputs are not counted; compiling is counted for RowEvaluator.losses only.
 """
 
 import argparse
@@ -26,8 +26,8 @@ from neuroevo import PopulationNet
 from neuroevo.data.augment import Augment
 from neuroevo.data.inputs import profile_inputs
 from neuroevo.data.rows import Rows
-from neuroevo.evolve.arena import Arena
-from neuroevo.evolve.goal import Prices, make_goal
+from neuroevo.evolve.evaluator import RowEvaluator
+from neuroevo.evolve.fitness import Prices, make_goal
 from neuroevo.evolve.objectives import ObjectiveSettings
 from neuroevo.nets.batch import GraphBatch
 
@@ -61,11 +61,13 @@ def arms(case: Case, seed: int) -> dict[str, Arm]:
     y = torch.from_numpy(rng.integers(OUTPUTS, size=case.rows))
     goal = make_goal(tuple(map(str, range(OUTPUTS))), ObjectiveSettings(), Prices(0), None)
     train, few = Rows(x, y, np.arange(case.rows)), Rows(x[:256], y[:256], np.arange(256))
-    arena, net = Arena(train, few, profile_inputs(few.x), Augment(), goal), PopulationNet(graphs)
-    (batch,) = arena.draws(1, case.rows, rng)
+    evaluator, net = RowEvaluator(train, few, profile_inputs(few.x), Augment(), goal), PopulationNet(graphs)
+    (batch,) = evaluator.draws(1, case.rows, rng)
     return {
         "PopulationNet": Arm(lambda: net(x), lambda: [net(x)]),
-        "Arena.losses": Arm(lambda: arena.losses(graphs, batch), lambda: arena.outputs(graphs, batch.x)),
+        "RowEvaluator.losses": Arm(
+            lambda: evaluator.losses(graphs, batch), lambda: evaluator.outputs(graphs, batch.x)
+        ),
     }
 
 

@@ -16,10 +16,13 @@ from sklearn import ensemble, linear_model, neural_network, svm
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from neuroevo import steps
 from neuroevo.data.splits import Splits, Splitter
-from neuroevo.runs.outcomes import outcomes_on_test
-from neuroevo.settings import Settings
+from neuroevo.pipeline.context import Context
+from neuroevo.pipeline.fallback import Fallback
+from neuroevo.pipeline.pool import combine, fill_pool, refit_families
+from neuroevo.pipeline.settings import Settings
+from neuroevo.pipeline.stages import assemble
+from neuroevo.report.outcomes import outcomes_on_test
 
 TABLES = {
     "wbc": ["task=wbc", "objective.dont_know=false"],
@@ -50,7 +53,7 @@ def one_fold(splits: Splits, settings: Settings) -> dict[str, float]:
             else 100 * np.mean(predicted == target)
         )
 
-    mixed = steps.fill_pool(steps.Job(splits, settings), steps.Fallback())
+    mixed = fill_pool(Context(splits, settings), Fallback())
     nets = mixed.parts.pool[: -len(settings.ensemble.families)]
     arms = {
         "evolved": (
@@ -61,14 +64,14 @@ def one_fold(splits: Splits, settings: Settings) -> dict[str, float]:
     }
     scores = {}
     for arm, (pool, own) in arms.items():
-        job = steps.Job(splits, own)
-        ensembles = steps.combine(job, pool)
-        pool = steps.refit_families(job, pool)
-        cascade = steps.assemble(job, pool, ensembles)[0]
+        job = Context(splits, own)
+        ensembles = combine(job, pool)
+        pool = refit_families(job, pool)
+        cascade = assemble(job, pool, ensembles)[0]
         outcomes = outcomes_on_test(cascade, splits, pool.parts, ensembles)
         scores[arm] = score(outcomes["prediction"].to_numpy())
         scores[f"{arm}: share of folds with a formula"] = float(
-            ensembles.recipes["gp"] != ensembles.recipes["mean"]
+            ensembles.combinations["gp"] != ensembles.combinations["mean"]
         )
         for name in ("best", "mean", "vote", "gp"):
             scores[f"{arm}: {name}"] = score(outcomes[f"combiner_{name}"].to_numpy())

@@ -15,9 +15,9 @@ from neuroevo import Graph
 from neuroevo.data.augment import Augment
 from neuroevo.data.inputs import profile_inputs
 from neuroevo.data.splits import Splitter
-from neuroevo.evolve.arena import Arena
 from neuroevo.evolve.coded.base import joined
-from neuroevo.evolve.goal import Prices, make_goal
+from neuroevo.evolve.evaluator import RowEvaluator
+from neuroevo.evolve.fitness import Prices, make_goal
 from neuroevo.evolve.tuners.black_box import CMATuner, GATuner
 from neuroevo.nets.batch import GraphBatch
 
@@ -42,7 +42,7 @@ def main() -> None:
     splits = splitter.splits(splitter.parts(calibrate=True, test=True))
     profile = profile_inputs(splits.train.x)
     goal = make_goal(task.classes, settings.objective, Prices(0), None)
-    arena = Arena(splits.train, splits.validation, profile, Augment(), goal)
+    evaluator = RowEvaluator(splits.train, splits.validation, profile, Augment(), goal)
     print("numbers  CMA-ES loss  seconds  GA loss  seconds")
     for shape in SHAPES:
         figures = []
@@ -51,9 +51,9 @@ def main() -> None:
             graphs = GraphBatch.of([random_net(profile.usable, *shape, rng) for _ in seeds])
             for done in range(ROUNDS):
                 graphs = tuner.tune(
-                    graphs, np.zeros(len(graphs), dtype=bool), arena, done / ROUNDS, rng
+                    graphs, np.zeros(len(graphs), dtype=bool), evaluator, done / ROUNDS, rng
                 ).graphs
-            figures += [np.median(arena.verdicts(graphs)), (time.process_time() - start) / len(seeds)]
+            figures += [np.median(evaluator.verdicts(graphs)), (time.process_time() - start) / len(seeds)]
         print("{:7}  {:11.3f}  {:7.1f}  {:7.3f}  {:7.1f}".format(len(graphs[0].vector), *figures), flush=True)
 
 

@@ -8,11 +8,11 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from neuroevo.core.errors import InputError
 from neuroevo.data.datasets import IMAGES_MEASURED, task_from_datasets
 from neuroevo.data.folders import Picture, find_pictures
 from neuroevo.data.images import Shape, common_shape, read_image, read_shape
 from neuroevo.data.task import Task
-from neuroevo.errors import InputError
 
 
 class _Files(Dataset):

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch.utils.data import Dataset
 
+from neuroevo.core.errors import InputError
 from neuroevo.data.datasets import task_from_datasets
 from neuroevo.data.task import Kind, Task
-from neuroevo.errors import InputError
 
 
 def load(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from neuroevo.core.errors import InputError, check_choice
 from neuroevo.data.tables import clock, targets
 from neuroevo.data.tables.columns import as_text, type_of
 from neuroevo.data.tables.dataset import TableDataset
@@ -17,7 +18,6 @@ from neuroevo.data.tables.lags import NO_FORECAST, Lags, lag_name, longest_fill
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.data.tables.roles import ColumnKey, Table, group_labels, read_roles
 from neuroevo.data.task import Kind, Task
-from neuroevo.errors import InputError, check_choice
 
 _FORECAST_DEFAULTS = {"lags": 24, "outside_lags": 1, "horizon": 1}
 _USUALLY_PRESENT = 0.95

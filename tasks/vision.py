@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.utils.data import TensorDataset
 
+from neuroevo.core.errors import InputError
 from neuroevo.data.task import Task
-from neuroevo.errors import InputError
 
 
 def vision_task(name: str, source: Any, data_dir: str, download: bool) -> Task:

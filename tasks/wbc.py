@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
+from neuroevo.core.errors import InputError
 from neuroevo.data.tables.dataset import TableDataset
 from neuroevo.data.tables.reading import read_table
 from neuroevo.data.tables.source import Source
 from neuroevo.data.task import Task
-from neuroevo.errors import InputError
 
 FILE_NAME = "breast-cancer-wisconsin.data"
 URL = "https://archive.ics.uci.edu/dataset/15/breast+cancer+wisconsin+original"

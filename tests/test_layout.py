@@ -2,31 +2,49 @@ import ast
 import subprocess
 import sys
 import tomllib
+from collections import Counter
+from graphlib import TopologicalSorter
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    *(
-        "errors",
-        "targets",
-        "seeds",
-        "torch_state",
-        "progress",
-        "files",
-        "checkpoints",
-        "torchrun",
-        "ranks",
-        "joining",
-        "nets",
-        "optim",
-        "gp",
-        "data",
-        "evolve",
-        "ensemble",
-        "baselines",
-    ),
-    *("cascade", "measure", "runs", "settings", "steps", "pipeline", "api", "estimators", "cli", "__main__"),
+    "core",
+    "nets",
+    "optim",
+    "gp",
+    "data",
+    "cascade",
+    "train",
+    "evolve",
+    "candidates",
+    "backends",
+    "serve",
+    "measure",
+    "runs",
+    "report",
+    "pipeline",
+    "estimators",
+    "cli",
+    "__main__",
 ]
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
+        path.read_text()
+    )
+    for path in ROOT.glob("neuroevo/**/*.py")
+}
+
+
+def imports_of(tree):
+    """Wherever they stand: in a function, or under TYPE_CHECKING."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            named = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in MODULES else node.module for name in named)
 
 
 def test_every_package_is_listed_for_the_wheel():
@@ -36,14 +54,38 @@ def test_every_package_is_listed_for_the_wheel():
 
 
 def test_a_package_imports_only_those_before_it_and_only_the_cli_knows_hydra():
-    for path in set(ROOT.glob("neuroevo/**/*.py")) - {ROOT / "neuroevo/__init__.py"}:
-        own = Path(path.relative_to(ROOT).parts[1]).stem
-        for node in ast.parse(path.read_text()).body:
-            if isinstance(node, ast.ImportFrom):
-                top, *inner = node.module.split(".")
-                assert own == "cli" or top not in ("hydra", "omegaconf"), path
-                if top == "neuroevo":
-                    assert LAYERS.index(inner[0] if inner else node.names[0].name) <= LAYERS.index(own), path
+    for name in set(MODULES) - {"neuroevo"}:
+        own = name.split(".")[1]
+        for imported in imports_of(MODULES[name]):
+            top, *inner = imported.split(".")
+            assert own == "cli" or top not in ("hydra", "omegaconf"), name
+            assert top != "neuroevo" or LAYERS.index(inner[0]) <= LAYERS.index(own), (name, imported)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    TopologicalSorter({name: set(imports_of(tree)) for name, tree in MODULES.items()}).prepare()
+
+
+def test_no_name_is_that_of_two_classes():
+    names = Counter(
+        node.name for tree in MODULES.values() for node in tree.body if type(node) is ast.ClassDef
+    )
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+@pytest.mark.parametrize("folder", ["cascade", "table"])
+def test_loading_and_serving_import_nothing_that_trains_or_searches(folder, tmp_path):
+    code = f"""
+import sys, numpy, neuroevo
+from neuroevo.cli.main import main
+numpy.save("x.npy", numpy.zeros((2, *neuroevo.load({str(ROOT / "tests/runs/format_1" / folder)!r}).signature.shape)))
+assert not main(["predict", "run_dir={ROOT / "tests/runs/format_1" / folder}", "input=x.npy", "output=y.csv"])
+print(*sys.modules)
+"""
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=tmp_path).split()
+    ours = ("train", "evolve", "optim", "candidates", "pipeline", "report")
+    others = ("pytorch_lightning", "lightning_fabric", "hydra", "omegaconf", "cma", "matplotlib", "sklearn")
+    assert not {*others, *(f"neuroevo.{name}" for name in ours)} & set(loaded)
 
 
 def test_help_does_not_import_torch():

@@ -11,13 +11,13 @@ from torch.utils.data import TensorDataset
 
 import neuroevo
 from neuroevo import InputError, Settings
-from neuroevo.baselines.custom import check_scores, cost_of, order_note, prepare
-from neuroevo.baselines.settings import FallbackSettings
+from neuroevo.candidates.ensemble.combiner import EnsembleSettings
+from neuroevo.cascade.models.custom import check_scores, cost_of, order_note, prepare
+from neuroevo.cascade.models.settings import FallbackSettings
 from neuroevo.cli.main import main
-from neuroevo.ensemble.combiner import EnsembleSettings
+from neuroevo.data.pooling import Pooling, PoolingSettings
 from neuroevo.evolve.search import SearchSettings
 from neuroevo.evolve.tuners.hybrid import HybridTuner
-from neuroevo.nets.pooling import Pooling, PoolingSettings
 
 QUICK = Settings(
     device="cpu",

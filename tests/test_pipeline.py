@@ -7,13 +7,16 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
-from neuroevo import InputError, pipeline, steps
+from neuroevo import InputError
 from neuroevo.cascade import assemble
 from neuroevo.cli.config import composed, settings_of
+from neuroevo.core.progress import Progress
 from neuroevo.data.splits import Splitter
-from neuroevo.progress import Progress
+from neuroevo.pipeline import flow
+from neuroevo.pipeline.checks import check
+from neuroevo.pipeline.context import Context
+from neuroevo.pipeline.notes import with_notes
 from neuroevo.runs.storage import model_files
-from neuroevo.steps import Job
 
 
 @pytest.fixture(scope="module")
@@ -37,15 +40,15 @@ def global_states():
 
 def test_one_seed_gives_one_model_whatever_the_test_rows_and_leaves_global_generators_alone(splits, settings):
     before = global_states()
-    first = model_files(pipeline.fit(Job(splits, settings)).cascade)
+    first = model_files(flow.fit(Context(splits, settings)).cascade)
     assert global_states() == before
-    assert model_files(pipeline.fit(Job(replace(splits, test=None), settings)).cascade) == first
-    assert model_files(pipeline.fit(Job(splits, replace(settings, seed=1))).cascade) != first
+    assert model_files(flow.fit(Context(replace(splits, test=None), settings)).cascade) == first
+    assert model_files(flow.fit(Context(splits, replace(settings, seed=1))).cascade) != first
 
 
 def test_calibration_rows_move_the_thresholds_and_nothing_else(splits, settings):
     fits = [
-        pipeline.fit(Job(replace(splits, calibration=rows), settings))
+        flow.fit(Context(replace(splits, calibration=rows), settings))
         for rows in (
             splits.calibration,
             replace(splits.calibration, x=splits.calibration.x + splits.calibration.x.roll(1, 0)),
@@ -58,7 +61,7 @@ def test_calibration_rows_move_the_thresholds_and_nothing_else(splits, settings)
 
 def test_the_certificate_counts_what_the_saved_cascade_really_does(splits, settings):
     fitted, rows = (
-        pipeline.fit(Job(splits, replace(settings, max_added_error=0.03))),
+        flow.fit(Context(splits, replace(settings, max_added_error=0.03))),
         splits.calibration,
     )
     right = fitted.cascade.predict(rows.x).label == rows.y
@@ -74,7 +77,7 @@ def test_if_no_threshold_passes_the_model_is_the_fallback_alone(blobs, settings,
         return certify(answers._replace(margin=answers.margin + 1e6, right=answers.right & False), *rest)
 
     monkeypatch.setattr(assemble, "certify", all_harmed)
-    result = pipeline.run(blobs(), settings)
+    result = flow.run(blobs(), settings)
     assert len(result.cascade.stages) == 0
     assert not result.report["guarantee"]["certified"]
     assert "no threshold" in result.report["guarantee"]["reason"]
@@ -83,7 +86,7 @@ def test_if_no_threshold_passes_the_model_is_the_fallback_alone(blobs, settings,
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
 def test_a_whole_run_on_cuda(blobs, settings):
-    result = pipeline.run(blobs(), replace(settings, device="cuda"))
+    result = flow.run(blobs(), replace(settings, device="cuda"))
     on_cpu = result.cascade.cpu().predict(result.splits.test.x.cpu()).label
     assert result.report["test"]["cascade"]["error"] < 0.1
     assert np.mean(on_cpu.numpy() == result.outcomes["prediction"]) > 0.99
@@ -94,13 +97,13 @@ def test_a_class_that_is_rare_only_among_held_out_rows_is_protected(blobs, setti
     splitter = Splitter(
         replace(blobs(600, (0.5, 0.5), natural.classes), held_out=natural.train), settings.split
     )
-    job = Job(splitter.splits(splitter.parts(calibrate=True, test=True)), settings)
+    job = Context(splitter.splits(splitter.parts(calibrate=True, test=True)), settings)
     assert job.budget.rare_classes == (1,)
 
 
 def test_training_rows_are_refused_as_held_out_rows(blobs, settings):
     with pytest.raises(InputError, match="copies of training rows"):
-        pipeline.run(replace(task := blobs(), held_out=task.train), settings)
+        flow.run(replace(task := blobs(), held_out=task.train), settings)
 
 
 def test_the_advice_for_too_few_groups_works(blobs, settings):
@@ -109,19 +112,19 @@ def test_the_advice_for_too_few_groups_works(blobs, settings):
         checked(task, settings)
     advised = int(re.search(r"split.calibration=(\d+)", str(refusal.value))[1])
     job = checked(task, replace(settings, split=replace(settings.split, calibration=advised)))
-    assert len(job.splits.calibration) >= 149
+    assert len(job.splits.calibration.independent) >= 149
 
 
 def test_a_setting_without_effect_is_noted_in_the_report(splits, settings):
     idle = replace(settings, objective=replace(settings.objective, runner_up_cost=0.5))
-    assert not steps.with_notes(splits, settings, Progress()).task.notes
-    (note,) = steps.with_notes(splits, idle, Progress()).task.notes
+    assert not with_notes(splits, settings, Progress()).task.notes
+    (note,) = with_notes(splits, idle, Progress()).task.notes
     assert note.startswith("objective.runner_up_cost has no effect")
 
 
 def checked(task, settings):
     splitter = Splitter(task, settings.split)
-    steps.check(job := Job(splitter.splits(splitter.parts(calibrate=True, test=True)), settings))
+    check(job := Context(splitter.splits(splitter.parts(calibrate=True, test=True)), settings))
     return job
 
 

@@ -19,29 +19,29 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import neuroevo
-from neuroevo import checkpoints
-from neuroevo.baselines.settings import FallbackSettings
-from neuroevo.checkpoints import Checkpoints
+from neuroevo.cascade.models.settings import FallbackSettings
 from neuroevo.cli.main import main
+from neuroevo.core import checkpoints
+from neuroevo.core.checkpoints import Checkpoints
+from neuroevo.core.process_group import joined
+from neuroevo.core.progress import Progress
+from neuroevo.core.ranks import Ranks
 from neuroevo.data.augment import Augment
 from neuroevo.data.inputs import profile_inputs
 from neuroevo.data.splits import SplitSettings, Splitter
 from neuroevo.data.task import Task
-from neuroevo.evolve import arena
-from neuroevo.evolve.goal import Prices, make_goal
+from neuroevo.evolve import evaluator as evaluator
+from neuroevo.evolve.fitness import Prices, make_goal
 from neuroevo.evolve.objectives import ObjectiveSettings
 from neuroevo.evolve.search import Searches, SearchSettings
-from neuroevo.evolve.teacher import prepare_lessons
-from neuroevo.joining import joined
 from neuroevo.nets.batch import GraphBatch
-from neuroevo.progress import Progress
-from neuroevo.ranks import Ranks
-from neuroevo.settings import DESIGNERS, TUNERS, Settings
+from neuroevo.pipeline.settings import DESIGNERS, TUNERS, Settings
+from neuroevo.train.distillation import teacher_logits
 
 SLOW_IMPORTS = [
     *(
         "neuroevo.cli.run",
-        "neuroevo.baselines.training",
+        "neuroevo.train.fallback",
         "cma",
         "pytest",
         "sklearn.datasets",
@@ -196,7 +196,7 @@ def test_jobs_are_shared_evenly_and_ranks_may_outnumber_the_population(launch):
 
 
 def evolving(rank, pairs, population=3):
-    arena.CHUNK_MACS = arena.CHUNK_EDGES_PER_INPUT = 1  # so that even these nets are scored in shares
+    evaluator.CHUNK_MACS = evaluator.CHUNK_EDGES_PER_INPUT = 1  # so that even these nets are scored in shares
     with joined() as ranks:
         for designer, tuner in pairs:
             splits = splits_of(400, (1, 4, 4) if designer == "conv" else (8,))
@@ -228,7 +228,7 @@ def test_every_designer_and_tuner_gives_the_one_process_result(launch):
 
 
 def training(rank):
-    from neuroevo.baselines.training import train_fallback
+    from neuroevo.train.fallback import train_fallback
 
     # With BatchNorm, on batches of 9 and 8; then on batches of 1, of which rank 1 gets nothing.
     augment = Augment(shift=1, rotate=5)
@@ -243,7 +243,7 @@ def training(rank):
             torch.testing.assert_close(shared(splits.train.x), alone(splits.train.x), atol=2e-3, rtol=0)
             torch.testing.assert_close(shared.layers[1].running_var, alone.layers[1].running_var)
         lessons = [
-            prepare_lessons(shared, 1, splits.train.x, augment, np.random.default_rng(0), Progress(), one)
+            teacher_logits(shared, 1, splits.train.x, augment, np.random.default_rng(0), Progress(), one)
             for one in (ranks, Ranks())
         ]
         assert torch.equal(lessons[0].scores, lessons[1].scores)
@@ -355,7 +355,9 @@ def test_only_torchrun_joins_and_each_process_takes_the_next_card(monkeypatch):
 def test_the_draws_that_every_rank_repeats_are_plain_draws(augment):
     splits = splits_of(400, (1, 40, 40))
     goal = make_goal(splits.task.classes, ObjectiveSettings(), Prices(1e-4), None)
-    place = arena.Arena(splits.train, splits.validation, profile_inputs(splits.train.x), augment, goal)
+    place = evaluator.RowEvaluator(
+        splits.train, splits.validation, profile_inputs(splits.train.x), augment, goal
+    )
     readers = GraphBatch.of([neuroevo.Graph.from_edges(1600, 3, [5, 70], [1600, 1601], [1.0, 1.0])])
     for given, read in ((None, slice(None)), (readers, [5, 70])):
         rng = np.random.default_rng(0)

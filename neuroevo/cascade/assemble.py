@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from neuroevo.baselines.networks import run_batched
 from neuroevo.cascade.certify import Answers, Budget, certify, choose_test
 from neuroevo.cascade.choice import Choice, Option, choose_stages
+from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.guard import Guard
+from neuroevo.cascade.models.built_in import run_batched
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.signature import Signature
-from neuroevo.cascade.stage import Plan
+from neuroevo.cascade.stage import StageSpec
 from neuroevo.data.rows import Rows
-from neuroevo.ensemble.bank import Bank, Member
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,11 +50,11 @@ class Assembly(NamedTuple):
     cascade: Cascade
     guarantee: Guarantee | None
     # If certified: the stages before they got thresholds, and the list that was walked, [settings, stages].
-    plans: Sequence[Plan] = ()
+    plans: Sequence[StageSpec] = ()
     settings: np.ndarray | None = None
 
 
-class Marked(NamedTuple):
+class ScoredRows(NamedTuple):
     """Rows on which the fallback has been run, so that it need not run again for each candidate."""
 
     rows: Rows
@@ -62,13 +62,13 @@ class Marked(NamedTuple):
     scores: Tensor | None = None  # the fallback's, [N, classes]
 
     @classmethod
-    def by(cls, fallback: nn.Module | None, rows: Rows) -> "Marked":
+    def by(cls, fallback: nn.Module | None, rows: Rows) -> "ScoredRows":
         assert fallback is not None
         scores = run_batched(fallback, rows.x)
         return cls(rows, (scores.argmax(1) == rows.y).cpu().numpy(), scores)
 
 
-class Parts(NamedTuple):
+class Components(NamedTuple):
     """Everything that a cascade is made of, but its stages."""
 
     signature: Signature
@@ -77,17 +77,17 @@ class Parts(NamedTuple):
     fallback: nn.Module | None
     fallback_macs: int
 
-    def cascade(self, plans: Sequence[Plan]) -> Cascade:
+    def cascade(self, plans: Sequence[StageSpec]) -> Cascade:
         return Cascade(self.signature, self.guard, self.pool, plans, self.fallback, self.fallback_macs)
 
     @torch.no_grad()
     def outputs(self, x: Tensor) -> Tensor:
         """The whole pool's, `[models, N, outputs]`."""
-        return Bank(self.pool).to(x.device)(self.signature.pooled(x))
+        return ModelGroup(self.pool).to(x.device)(self.signature.pooled(x))
 
 
 @torch.no_grad()
-def answers_of(parts: Parts, plans: Sequence[Plan], marked: Marked) -> Answers:
+def answers_of(parts: Components, plans: Sequence[StageSpec], marked: ScoredRows) -> Answers:
     """Through the very modules that will serve, so that what is certified is what runs."""
     cascade, rows, n_classes = parts.cascade(plans), marked.rows, len(parts.signature.classes)
     x, trusted, known = cascade.signature.pooled(rows.x), cascade.guard(rows.x), None
@@ -107,9 +107,9 @@ def sizes_of(calibration: Rows) -> set[int]:
 
 
 def planned(
-    parts: Parts,
-    candidates: Sequence[Plan],
-    validation: Marked,
+    parts: Components,
+    candidates: Sequence[StageSpec],
+    validation: ScoredRows,
     sizes: Collection[int],
     budget: Budget,
     max_stages: int,
@@ -120,8 +120,8 @@ def planned(
         Option(
             # Pooling is paid for once, like a model that every stage reads.
             {-1: parts.signature.pooling_macs}
-            | {model: parts.pool[model].model.macs for model in plan.recipe.reads},
-            plan.recipe.operations(parts.signature.n_outputs),
+            | {model: parts.pool[model].model.macs for model in plan.combination.reads},
+            plan.combination.operations(parts.signature.n_outputs),
             margin,
             seen.fallback_right & ~right,
         )
@@ -132,10 +132,10 @@ def planned(
 
 
 def certified_cascade(
-    parts: Parts,
-    candidates: Sequence[Plan],
-    validation: Marked,
-    calibration: Marked,
+    parts: Components,
+    candidates: Sequence[StageSpec],
+    validation: ScoredRows,
+    calibration: ScoredRows,
     budget: Budget,
     max_stages: int,
 ) -> Assembly:

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import special
 
 from neuroevo.cascade import risk
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 
 RARE = 0.25  # a class is rare below this share of the largest class's rows
 BOUND_RISK = 1e-6
@@ -39,7 +39,8 @@ class Answers(NamedTuple):
     def both_ways(self) -> list["Answers"]:
         """The rows as they come and, if some repeat, each counted once.
 
-        Repeats may be real traffic or an oversampled file. The rows cannot tell which, so both must pass.
+        Copies may be real traffic or an oversampled file, and a few large groups may be much of the traffic
+        or a whim of the sample. The rows cannot tell which, so both ways must pass.
         """
         once = Answers(*(array[..., self.independent] for array in self[:4]))
         return [self, once] if len(once.label) < len(self.label) else [self]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from neuroevo.evolve.harm import harm_chance
+from neuroevo.cascade.harm import harm_chance
 
 STAGE_GAIN = 0.1  # a further stage must lower the expected MACs by this share, as routing takes time too
 SETTINGS = 600

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.signature import Signature
-from neuroevo.cascade.stage import Plan, Stage
+from neuroevo.cascade.stage import Stage, StageSpec
+from neuroevo.core.errors import InputError
 from neuroevo.data.inputs import batch_size_for
-from neuroevo.ensemble.bank import Bank, Member
-from neuroevo.errors import InputError
 from neuroevo.nets.margin import margin
 from neuroevo.nets.structured import Structured
 
@@ -45,21 +45,23 @@ class Cascade(Structured):
         signature: Signature,
         guard: Guard,
         pool: Sequence[Member],
-        plans: Sequence[Plan],
+        plans: Sequence[StageSpec],
         fallback: nn.Module | None = None,
         fallback_macs: int = 0,
     ) -> None:
         super().__init__()
         self.signature, self.guard = signature, guard
         self._stages: list[Stage] = []
-        banks: list[Bank] = []
+        banks: list[ModelGroup] = []
         owned: list[int] = []
         for plan in plans:
-            if new := [model for model in plan.recipe.reads if model not in owned]:
-                banks.append(Bank([pool[model] for model in new]))
+            if new := [model for model in plan.combination.reads if model not in owned]:
+                banks.append(ModelGroup([pool[model] for model in new]))
                 owned += new
-            recipe = plan.recipe._replace(reads=tuple(owned.index(model) for model in plan.recipe.reads))
-            self._stages.append(Stage(plan._replace(recipe=recipe), banks, bool(new), signature))
+            combination = plan.combination._replace(
+                reads=tuple(owned.index(model) for model in plan.combination.reads)
+            )
+            self._stages.append(Stage(plan._replace(combination=combination), banks, bool(new), signature))
         self.stages = nn.ModuleList(self._stages)
         self.to(guard.low.device)  # before the fallback joins, which stays where it is
         self.fallback, self.fallback_macs = fallback, fallback_macs
@@ -77,7 +79,7 @@ class Cascade(Structured):
 
     @property
     def members(self) -> list[Member]:
-        """The models that the stages' recipes number."""
+        """The models that the stages' combinations number."""
         return [member for stage in self.evolved if stage.bank for member in stage.bank.members]
 
     def train(self, mode: bool = True) -> Self:
@@ -90,7 +92,9 @@ class Cascade(Structured):
     def structure(self) -> list[Any]:
         """The thresholds are part of it, as they were certified for one set of weights."""
         nets = [stage.bank.nets.structure() for stage in self._stages if stage.bank and stage.bank.nets]
-        stages = [[one.plan.recipe, float(one.threshold), float(one.plan.min_margin)] for one in self._stages]
+        stages = [
+            [one.plan.combination, float(one.threshold), float(one.plan.min_margin)] for one in self._stages
+        ]
         ends = self.signature
         return [ends.classes, ends.shape, ends.pooling, ends.target_offset, stages, nets]
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from neuroevo.nets.pooling import Pooling
+from neuroevo.data.pooling import Pooling
 
 if TYPE_CHECKING:
     from neuroevo.data.tables.encoding import TableEncoding

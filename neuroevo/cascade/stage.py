@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from neuroevo.cascade.combination import Combination
+from neuroevo.cascade.group import ModelGroup
 from neuroevo.cascade.signature import Signature
-from neuroevo.ensemble.bank import Bank
-from neuroevo.ensemble.build import Recipe
 from neuroevo.gp import formula
 from neuroevo.gp.printing import format_formula
 from neuroevo.nets.margin import margin
@@ -20,9 +20,9 @@ ALONE = formula.variable(0)
 Known = tuple[Tensor, ...]  # the outputs of each bank that has run, `[members, N, outputs]`
 
 
-class Plan(NamedTuple):
+class StageSpec(NamedTuple):
     name: str
-    recipe: Recipe
+    combination: Combination
     threshold: float = -math.inf
     min_margin: float = 0.0  # the least lead after a sigmoid
 
@@ -33,14 +33,16 @@ class Stage(nn.Module):
     `banks` hold the cascade's models up to this stage. The stage owns the last if `owns_last`.
     """
 
-    def __init__(self, plan: Plan, banks: Sequence[Bank], owns_last: bool, signature: Signature) -> None:
+    def __init__(
+        self, plan: StageSpec, banks: Sequence[ModelGroup], owns_last: bool, signature: Signature
+    ) -> None:
         super().__init__()
         self.plan, self._banks, self._signature = plan, tuple(banks), signature
         self.bank, self._owns_last = banks[-1] if owns_last else None, owns_last
         places = [(index, member) for index, bank in enumerate(banks) for member in range(len(bank.names))]
-        self._places = [places[model] for model in plan.recipe.reads]
+        self._places = [places[model] for model in plan.combination.reads]
         # Per sample that reaches the stage; models that ran earlier are not paid for again.
-        self.macs = (self.bank.macs if self.bank else 0) + plan.recipe.operations(signature.n_outputs)
+        self.macs = (self.bank.macs if self.bank else 0) + plan.combination.operations(signature.n_outputs)
         if owns_last and len(banks) == 1:
             self.macs += signature.pooling_macs
 
@@ -55,20 +57,22 @@ class Stage(nn.Module):
     @property
     def formula(self) -> str:
         names = [name for bank in self._banks for name in bank.names]
-        return format_formula(self.plan.recipe.formula, [names[model] for model in self.plan.recipe.reads])
+        return format_formula(
+            self.plan.combination.formula, [names[model] for model in self.plan.combination.reads]
+        )
 
     def extra_repr(self) -> str:
         return f"{self.formula}, threshold={self.threshold:.4g}, macs={self.macs}"
 
     def forward(self, x: Tensor) -> Tensor:
         x = self._signature.pooled(x)
-        return self.plan.recipe(torch.cat([bank(x) for bank in self._banks]))
+        return self.plan.combination(torch.cat([bank(x) for bank in self._banks]))
 
     def resume(self, x: Tensor, known: Known | None) -> tuple[Tensor, Known]:
         """The scores, and every bank's outputs so far, from pooled rows and the earlier banks' outputs."""
         known = (*(known or ()), self._banks[-1](x)) if self._owns_last else known or ()
         outputs = [known[bank][member] for bank, member in self._places]
-        tree = self.plan.recipe.formula
+        tree = self.plan.combination.formula
         return outputs[0] if tree == ALONE else formula.evaluate(tree, outputs), known
 
     def answers(self, scores: Tensor, n_classes: int) -> tuple[Tensor, Tensor]:

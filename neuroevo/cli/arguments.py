@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 
 Reader = Callable[[str], Any]  # its ValueError says what was wanted
 

@@ -23,10 +23,10 @@ from omegaconf.errors import (
 )
 
 from neuroevo.cli.arguments import texts
+from neuroevo.core.errors import InputError
+from neuroevo.core.targets import build
 from neuroevo.data.task import Task
-from neuroevo.errors import InputError
-from neuroevo.settings import DESIGNERS, TUNERS, Settings
-from neuroevo.targets import build
+from neuroevo.pipeline.settings import DESIGNERS, TUNERS, Settings
 
 CONFIG_MODULE, CONFIG_NAME = "neuroevo.conf", "config"
 SCHEMAS = {"designer": DESIGNERS, "tuner": TUNERS}

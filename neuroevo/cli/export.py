@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from neuroevo.cli.arguments import boolean, parse, path
-from neuroevo.errors import InputError
-from neuroevo.runs.destination import destination
+from neuroevo.cli.destination import destination
+from neuroevo.core.errors import InputError
 
 USAGE = "neuroevo export run_dir=DIR output=FILE.onnx|FILE.c"
 
@@ -36,7 +36,7 @@ def _export_onnx(run_dir: Path, output: Path, trust_code: bool) -> str:
 
 
 def _export_c(run_dir: Path, output: Path) -> str:
-    from neuroevo.runs.export.c_source import OPENING, prototype_of, to_c
+    from neuroevo.backends.c_source import OPENING, prototype_of, to_c
     from neuroevo.runs.storage import load
 
     target = destination(output, OPENING.encode())
@@ -46,7 +46,7 @@ def _export_c(run_dir: Path, output: Path) -> str:
 
 
 def _write(target: Path, content: bytes) -> None:
-    from neuroevo.files import write_whole
+    from neuroevo.core.files import write_whole
 
     target.parent.mkdir(parents=True, exist_ok=True)
     write_whole(target, content)

@@ -5,15 +5,16 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 from rich.cells import cell_len
 
-from neuroevo import steps
 from neuroevo.cascade.risk import least_budget
 from neuroevo.cli.config import composed, settings_of, task_of
+from neuroevo.core.errors import InputError
 from neuroevo.data.splits import Parts, Splits, Splitter
 from neuroevo.data.tables.columns import type_of
 from neuroevo.data.tables.dataset import TableDataset
 from neuroevo.data.tables.encoding import TableEncoding
 from neuroevo.data.tables.names import listing
-from neuroevo.errors import InputError
+from neuroevo.pipeline.checks import check
+from neuroevo.pipeline.context import Context
 
 
 def main(arguments: list[str]) -> None:
@@ -34,7 +35,7 @@ def main(arguments: list[str]) -> None:
         sizes = [len(fold.test) for fold in splitter.folds()]
         print(f"Tested by cross-validation: {folds} folds of {min(sizes):,} to {max(sizes):,} rows.")
     print(" ".join(splits.notes) or "No duplicate rows across the splits.")
-    print(_verdict(steps.Job(splits, settings)))
+    print(_verdict(Context(splits, settings)))
 
 
 def _overview(splits: Splits) -> Iterator[str]:
@@ -86,10 +87,10 @@ def _parts(splits: Splits) -> list[list[str]]:
     return rows
 
 
-def _verdict(job: steps.Job) -> str:
+def _verdict(job: Context) -> str:
     settings, rows = job.settings, len(job.splits.calibration)
     try:
-        steps.check(job)
+        check(job)
     except InputError as error:
         return f"A run would stop. {error}"
     if not settings.certified:

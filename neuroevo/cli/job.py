@@ -6,19 +6,20 @@ from pathlib import Path
 from omegaconf import DictConfig, OmegaConf
 from rich.console import Console
 
-from neuroevo import pipeline
 from neuroevo.cli.config import (
     RunConfig,
     record_of,
     settings_of,
     task_of,
 )
+from neuroevo.core.process_group import joined, kept
+from neuroevo.core.progress import Progress
+from neuroevo.core.ranks import Ranks
 from neuroevo.data.task import Task
-from neuroevo.joining import joined, kept
-from neuroevo.progress import Progress
-from neuroevo.ranks import Ranks
-from neuroevo.runs import summary
-from neuroevo.runs.folder import claimed, new_folder, write_run
+from neuroevo.pipeline import flow
+from neuroevo.report import summary
+from neuroevo.report.files import write_run
+from neuroevo.runs.folder import claimed, new_folder
 
 CERTIFYING_KEYS = ("max_added_error", "max_class_loss", "confidence", "max_stages", "split.calibration")
 
@@ -31,7 +32,7 @@ def run(config: DictConfig, overrides: list[str], arguments: list[str]) -> None:
         if ranks.leads:
             _lead(config, settings, overrides, arguments, ranks)
         else:
-            pipeline.assist(_task(config, ranks), settings, ranks)
+            flow.assist(_task(config, ranks), settings, ranks)
 
 
 def _task(config: DictConfig, ranks: Ranks) -> Task:
@@ -55,7 +56,9 @@ def _lead(
     folder = Path(settings.run_dir or kept("run_dir", str(new_folder(task.name)))).expanduser()
     try:
         with claimed(folder, record_of(config)) as checkpoints:
-            write_run(folder, result := pipeline.run(task, settings, progress, checkpoints, ranks))
+            write_run(
+                folder, result := flow.run(task, settings, progress, checkpoints, ranks), settings.logger
+            )
     except (KeyboardInterrupt, SystemExit, OSError):
         again = [*arguments, *([] if settings.run_dir else [f"run_dir={folder}"])]
         progress.say(f"To continue: neuroevo run {shlex.join(again)}")

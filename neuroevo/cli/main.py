@@ -7,9 +7,9 @@ from contextlib import contextmanager, nullcontext, redirect_stdout
 from importlib import import_module
 from importlib.metadata import version
 
-from neuroevo import torchrun
-from neuroevo.errors import InputError
-from neuroevo.progress import escaping_output
+from neuroevo.core import torchrun
+from neuroevo.core.errors import InputError
+from neuroevo.core.progress import escaping_output
 
 COMMANDS = ("run", "inspect", "predict", "measure", "export")
 HELP = """\
@@ -76,5 +76,7 @@ def _command(arguments: list[str]) -> tuple[int, str]:
 @contextmanager
 def _together() -> Iterator[None]:
     """Under torchrun the ranks join first of all, so that rank 0 hears of whatever another refuses."""
-    with import_module("neuroevo.joining").joined() if torchrun.world_size() > 1 else nullcontext():
+    with (
+        import_module("neuroevo.core.process_group").joined() if torchrun.world_size() > 1 else nullcontext()
+    ):
         yield

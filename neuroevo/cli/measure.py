@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from neuroevo.cli.arguments import Reader, boolean, parse, path, texts
 from neuroevo.cli.predict import READING
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 
 if TYPE_CHECKING:
     from neuroevo.cascade.module import Cascade
@@ -59,8 +59,8 @@ def main(arguments: list[str]) -> None:
     # Imported here, so that a mistyped command does not wait for torch.
     import torch
 
-    from neuroevo.files import write_whole
-    from neuroevo.runs.destination import destination
+    from neuroevo.cli.destination import destination
+    from neuroevo.core.files import write_whole
 
     output: Path | None = destination(settings["output"], MARK) if "output" in settings else None
     if output:
@@ -84,9 +84,9 @@ def _measured(settings: dict[str, Any]) -> dict[str, Any]:
     from neuroevo.measure.latency import measure_latency
     from neuroevo.measure.stand_in import stand_in
     from neuroevo.measure.workload import THOROUGH, Workload
+    from neuroevo.pipeline.settings import Settings
     from neuroevo.runs.sample import SAMPLE, read_sample
     from neuroevo.runs.storage import load
-    from neuroevo.settings import Settings
 
     device = Settings(device=settings.get("device", Settings.device)).torch_device()
     cascade = load(settings["run_dir"], trust_code=settings.get("trust_code", False)).to(device)
@@ -125,9 +125,9 @@ def _measured(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _new_rows(cascade: "Cascade", settings: dict[str, Any], scoring: dict[str, Any]) -> "Workload":
     """The rows to time. `scoring` gets their scores, or the reason for having none."""
+    from neuroevo.measure import new_rows
     from neuroevo.measure.workload import Workload
-    from neuroevo.runs import new_rows
-    from neuroevo.runs.batches import batches_of
+    from neuroevo.serve.inputs import batches_of
 
     reading = {key.removeprefix("task."): value for key, value in settings.items() if key in READING}
     labels = new_rows.read_labels(settings["labels"], cascade.classes) if "labels" in settings else None
@@ -148,7 +148,7 @@ def _show(figures: dict[str, Any]) -> None:
     from rich.console import Console
     from rich.text import Text
 
-    from neuroevo.runs import wording
+    from neuroevo.report import wording
 
     console, macs, threads = Console(), figures["macs_per_sample"], figures["threads"]
     rows = "made-up rows, routed like the test rows" if figures["made_up_rows"] else "rows"

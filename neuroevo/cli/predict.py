@@ -3,7 +3,7 @@
 import sys
 
 from neuroevo.cli.arguments import Reader, boolean, parse, path, texts, whole_number
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 
 USAGE = "neuroevo predict run_dir=DIR input=PATH output=FILE.csv"
 READING: dict[str, Reader] = {
@@ -25,10 +25,10 @@ def main(arguments: list[str]) -> None:
         raise InputError(f"output must end in .csv, unlike {settings['output']}.")
 
     # Imported here, so that a mistyped command does not wait for torch.
-    from neuroevo.runs.batches import batches_of
-    from neuroevo.runs.destination import destination
-    from neuroevo.runs.predictions import COLUMNS, departure, write_predictions
+    from neuroevo.cli.destination import destination
     from neuroevo.runs.storage import load
+    from neuroevo.serve.inputs import batches_of
+    from neuroevo.serve.predictions import COLUMNS, departure, write_predictions
 
     output = destination(settings["output"], f"{','.join(COLUMNS)}\n".encode(), settings["input"])
     cascade = load(settings["run_dir"], trust_code=settings.get("trust_code", False))

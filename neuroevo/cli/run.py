@@ -9,7 +9,7 @@ from neuroevo.cli import sweep
 from neuroevo.cli.config import composed, quoted
 from neuroevo.cli.flags import asks_for_sweep, separated, through_hydra
 from neuroevo.cli.job import run
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 
 
 def main(arguments: list[str]) -> None:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from neuroevo.errors import InputError, check_range
+from neuroevo.core.errors import InputError, check_range
 
 
 @dataclass(kw_only=True)

@@ -10,13 +10,13 @@ import torch
 from PIL import Image
 from torch.utils.data import Dataset, TensorDataset
 
+from neuroevo.core.errors import InputError, check_choice
+from neuroevo.core.seeds import generator
 from neuroevo.data.images import Shape, check_values, common_shape, shape_of, to_tensor
 from neuroevo.data.labels import origin, targets_of
 from neuroevo.data.loading import Loader, channels_last
 from neuroevo.data.sampling import allot
 from neuroevo.data.task import Kind, Task
-from neuroevo.errors import InputError, check_choice
-from neuroevo.seeds import generator
 
 MAX_GIGABYTES = 2.0
 MIN_SAMPLE_ROWS = 10

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from neuroevo.core.errors import InputError
 from neuroevo.data.images import SUFFIXES, visible_files
-from neuroevo.errors import InputError
 
 _ROLES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -20,14 +20,14 @@ class Picture(NamedTuple):
     label: str
 
 
-class Found(NamedTuple):
+class Pictures(NamedTuple):
     train: list[Picture]
     test: list[Picture]
     held_out: list[Picture]
     notes: list[str]
 
 
-def find_pictures(folder: Path, held_out: Path | None) -> Found:
+def find_pictures(folder: Path, held_out: Path | None) -> Pictures:
     """`held_out` may lie inside `folder`, and is then no part of the rest."""
     notes: list[str] = []
     held, apart = [], None
@@ -43,7 +43,7 @@ def find_pictures(folder: Path, held_out: Path | None) -> Found:
     # Beside other folders, a lone `train` may be a class of vehicles.
     if "train" not in roles.values() or len(roles) == 1 < len(tops):
         notes += [f"The folder {top} is read as a class." for top in roles]
-        return Found(_labelled(folder, "", files, notes), [], held, notes)
+        return Pictures(_labelled(folder, "", files, notes), [], held, notes)
 
     _note_left_out(
         [file for file in files if file.parts[0] not in roles], f"outside {', '.join(roles)}", notes
@@ -57,7 +57,7 @@ def find_pictures(folder: Path, held_out: Path | None) -> Found:
                 "To validate and calibrate on it, name it in task.held_out."
             )
         parts[role] += _labelled(folder, top, [file for file in files if file.parts[0] == top], notes)
-    return Found(parts["train"], parts["test"], held, notes)
+    return Pictures(parts["train"], parts["test"], held, notes)
 
 
 def _images(folder: Path, apart: Path | None, notes: list[str]) -> list[Path]:

@@ -12,7 +12,7 @@ import torch
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 
 SUFFIXES = frozenset(
     f".{name}" for name in ("avif", "bmp", "gif", "jfif", "jpeg", "jpg", "png", "tif", "tiff", "webp")

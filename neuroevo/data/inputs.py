@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 
 SAMPLE_ROWS = 10_000
 NEIGHBOURS = 12

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from neuroevo.errors import InputError, check_range
+from neuroevo.core.errors import InputError, check_range
 
 
 class InstanceSelection:

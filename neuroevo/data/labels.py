@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
+from neuroevo.core.errors import InputError
 from neuroevo.data.task import Kind
-from neuroevo.errors import InputError
 
 MAX_CLASSES = 1000
 _FEW_VALUES = 20

@@ -12,10 +12,10 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+from neuroevo.core.errors import InputError
 from neuroevo.data.images import to_tensor
 from neuroevo.data.labels import Label, Labels, class_names, origin, plain_label
 from neuroevo.data.sampling import stratified
-from neuroevo.errors import InputError
 
 MAX_ROWS = 10_000_000
 PRECISION_ROWS = 32

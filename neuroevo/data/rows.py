@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
-from neuroevo.errors import InputError
-from neuroevo.seeds import generator
+from neuroevo.core.errors import InputError
+from neuroevo.core.seeds import generator
 
 
 @dataclass(frozen=True)
@@ -29,16 +29,11 @@ class Rows:
         """The positions of one random row of each cluster."""
         if self.cluster is None:
             return np.arange(len(self))
-        return one_of_each(self.cluster, generator(0, "independent rows"))
+        order = generator(0, "independent rows").permutation(len(self))
+        return np.sort(order[np.unique(self.cluster[order], return_index=True)[1]])
 
     def to(self, device: torch.device) -> "Rows":
         return replace(self, x=self.x.to(device), y=self.y.to(device))
-
-
-def one_of_each(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Sorted positions."""
-    order = rng.permutation(len(values))
-    return np.sort(order[np.unique(values[order], return_index=True)[1]])
 
 
 def stack(dataset: Dataset) -> tuple[Tensor, Tensor]:

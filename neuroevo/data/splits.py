@@ -9,14 +9,14 @@ import numpy as np
 import pandas as pd
 import torch
 
+from neuroevo.core.errors import InputError, check_range
+from neuroevo.core.seeds import generator
 from neuroevo.data.centring import offset_of
 from neuroevo.data.duplicates import Duplicates
-from neuroevo.data.rows import Rows, one_of_each, stack
+from neuroevo.data.rows import Rows, stack
 from neuroevo.data.tables.dataset import TableDataset
 from neuroevo.data.tables.encoding import TableEncoding
 from neuroevo.data.task import Task
-from neuroevo.errors import InputError, check_range
-from neuroevo.seeds import generator
 
 MAX_COPIED_SHARE = 0.5  # of held-out or test rows; more means that they are the training data itself
 
@@ -215,12 +215,7 @@ class Splitter:
         kept = [parts.train]
         for name, rows in zip(Parts._fields[1:], parts[1:], strict=True):
             kept.append(self._unseen(rows, np.concatenate(kept), name))
-        parts = Parts(*kept)
-        if self.task.groups is None:
-            return parts
-        # The guarantee counts on independent rows, and those of one group are not.
-        rows, rng = parts.calibration, generator(self.settings.seed, "one of each group")
-        return parts._replace(calibration=rows[one_of_each(self.task.groups[rows], rng)])
+        return Parts(*kept)
 
     def _take(
         self, rows: np.ndarray, clusters: np.ndarray, part: str, scale: float = 1
@@ -285,16 +280,11 @@ class Splitter:
             return Rows(source.inputs[own], y[part], source.ids[own], last_value, clusters[part])
 
         clusters = self._clusters(len(parts.calibration) > 0)
-        return Splits(
-            task,
-            rows(parts.train, clusters),
-            rows(parts.validation, clusters),
-            rows(parts.calibration, self._duplicates.first),
-            rows(parts.test, clusters),
-            encoding,
-            tuple(self._notes(parts)),
-            offset,
-        )
+        # Groups that begin with the same input may be copies, and a certificate counts them once.
+        _, first, cluster = np.unique(clusters, return_index=True, return_inverse=True)
+        train, validation, _, test = (rows(part, clusters) for part in parts)
+        calibration = rows(parts.calibration, self._duplicates.first[first[cluster]])
+        return Splits(task, train, validation, calibration, test, encoding, tuple(self._notes(parts)), offset)
 
     def _notes(self, parts: Parts) -> Iterator[str]:
         first = self._duplicates.first

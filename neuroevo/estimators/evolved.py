@@ -14,17 +14,17 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch.utils.data import TensorDataset
 
-from neuroevo import pipeline
-from neuroevo.baselines.settings import FallbackSettings
+from neuroevo.candidates.ensemble.combiner import EnsembleSettings
+from neuroevo.cascade.models.settings import FallbackSettings
+from neuroevo.core.errors import InputError
 from neuroevo.data.centring import offset_of
 from neuroevo.data.splits import Parts, SplitSettings, Splitter
 from neuroevo.data.task import Task
-from neuroevo.ensemble.combiner import EnsembleSettings
-from neuroevo.errors import InputError
 from neuroevo.evolve.objectives import ObjectiveSettings
 from neuroevo.evolve.search import SearchSettings
-from neuroevo.settings import Settings
-from neuroevo.steps import Job
+from neuroevo.pipeline import flow
+from neuroevo.pipeline.context import Context
+from neuroevo.pipeline.settings import Settings
 
 _FEW_INPUTS = 30  # below this, no row can be spared, and the few that were could not judge a net
 
@@ -93,7 +93,7 @@ class _Evolved(BaseEstimator):
         else:
             parts = splitter.parts(calibrate=False, test=False)
         splits = splitter.splits(parts).to(settings.torch_device())
-        fitted = pipeline.fit(Job(splits, settings))
+        fitted = flow.fit(Context(splits, settings))
         self.model_, self.history_ = fitted.cascade.cpu(), fitted.history
         self.formula_ = self.model_.evolved[0].formula
         return self

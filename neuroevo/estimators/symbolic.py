@@ -11,9 +11,9 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from neuroevo.core.errors import InputError, check_range
 from neuroevo.data.centring import offset_of
 from neuroevo.data.instance_selection import InstanceSelection, within_median
-from neuroevo.errors import InputError, check_range
 from neuroevo.gp.config import GPConfig
 from neuroevo.gp.formula import (
     DEFAULT_FUNCTIONS,
@@ -115,7 +115,7 @@ class SymbolicRegressor(RegressorMixin, BaseEstimator):
             raise InputError(f"y is of size {largest:.1g}, too extreme for squared errors: rescale it.")
         variables = np.ascontiguousarray(features.T)
         offsets = np.array([offset_of(column) for column in variables])
-        run = _Run(self, variables - offsets[:, None], targets)
+        run = _Fit(self, variables - offsets[:, None], targets)
         self.history_ = []
         while run.step():
             self.history_.append(run.search.record() | {"evaluations": run.evaluations})
@@ -157,7 +157,7 @@ class SymbolicRegressor(RegressorMixin, BaseEstimator):
             )
 
 
-class _Run:
+class _Fit:
     """One fit: it joins the search, the scoring and the choice of rows, and keeps the budget."""
 
     def __init__(self, settings: SymbolicRegressor, variables: np.ndarray, targets: np.ndarray) -> None:

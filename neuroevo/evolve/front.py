@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from neuroevo.evolve.arena import Arena
+from neuroevo.evolve.evaluator import RowEvaluator
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 
@@ -21,20 +21,20 @@ class Front:
     def best_verdict(self) -> float:
         return min(verdict for verdict, _ in self._best.values())
 
-    def offer(self, graphs: GraphBatch, fitness: np.ndarray, arena: Arena) -> None:
+    def offer(self, graphs: GraphBatch, fitness: np.ndarray, evaluator: RowEvaluator) -> None:
         """Only the fittest of each size is shown the validation rows."""
         order = np.argsort(fitness, kind="stable")
         sizes, first = np.unique(np.frexp(graphs.macs[order])[1], return_index=True)
         leaders = graphs.take(order[first])
         for size, verdict, graph in zip(
-            sizes.tolist(), arena.verdicts(leaders).tolist(), leaders, strict=True
+            sizes.tolist(), evaluator.verdicts(leaders).tolist(), leaders, strict=True
         ):
             if size not in self._best or verdict < self._best[size][0]:
                 self._best[size] = verdict, graph.pruned()
 
-    def adopt(self, graph: Graph, arena: Arena) -> None:
+    def adopt(self, graph: Graph, evaluator: RowEvaluator) -> None:
         """Take a net in the place of the one of its size, unless that is both smaller and better."""
-        size, verdict = graph.macs.bit_length(), float(arena.verdicts(GraphBatch.of([graph]))[0])
+        size, verdict = graph.macs.bit_length(), float(evaluator.verdicts(GraphBatch.of([graph]))[0])
         held = self._best.get(size)
         if held is None or verdict < held[0] or graph.macs < held[1].macs:
             self._best[size] = verdict, graph

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from neuroevo.core.seeds import generator
 from neuroevo.data.inputs import thinned
 from neuroevo.data.instance_selection import InstanceSelection
-from neuroevo.evolve import thinning
-from neuroevo.evolve.arena import Arena
+from neuroevo.evolve import pruning as thinning
+from neuroevo.evolve.components import Designer, EdgeGradients, Tuner
+from neuroevo.evolve.evaluator import RowEvaluator
 from neuroevo.evolve.front import Front
-from neuroevo.evolve.roles import Designer, EdgeGradients, Tuner
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
-from neuroevo.seeds import generator
 
 MAX_JUDGED_ROWS = 50_000  # instance selection's "all rows", sampled beyond this
 
@@ -27,7 +27,7 @@ class Evolution:
         self,
         designer: Designer,
         tuner: Tuner,
-        arena: Arena,
+        evaluator: RowEvaluator,
         *,
         generations: int,
         fitness_rows: int,
@@ -35,7 +35,7 @@ class Evolution:
         halvings: int = 0,
         selection: InstanceSelection | None = None,
     ) -> None:
-        self.designer, self.tuner, self.arena, self.selection = designer, tuner, arena, selection
+        self.designer, self.tuner, self.evaluator, self.selection = designer, tuner, evaluator, selection
         self.generations, self.fitness_rows, self.seed = generations, fitness_rows, seed
         self.halvings, self.generation = halvings, 0
         self.front = Front()
@@ -45,13 +45,13 @@ class Evolution:
 
     def step(self) -> dict[str, Any]:
         """Run one generation, and give its row of the history."""
-        arena, rng = self.arena, generator(self.seed, "generation", self.generation)
-        ranks, progress = arena.ranks, self.generation / self.generations
+        evaluator, rng = self.evaluator, generator(self.seed, "generation", self.generation)
+        ranks, progress = evaluator.ranks, self.generation / self.generations
         asked, settled, rows = ranks.first(self._ask)
         if rows is not None:
-            arena.rows = rows
-        graphs, gradients, tuning = self.tuner.tune(asked, settled, arena, progress, rng)
-        fitness = arena.fitness(graphs, arena.draws(1, self.fitness_rows, rng, graphs)[0])
+            evaluator.rows = rows
+        graphs, gradients, tuning = self.tuner.tune(asked, settled, evaluator, progress, rng)
+        fitness = evaluator.fitness(graphs, evaluator.draws(1, self.fitness_rows, rng, graphs)[0])
 
         def tell(gradients: EdgeGradients | None) -> None:
             self.designer.tell(graphs, fitness, gradients)
@@ -62,7 +62,7 @@ class Evolution:
             ranks.first(lambda: tell(None))
         self.generation += 1
         row = ranks.first(lambda: self._take_stock(graphs, fitness, tuning))
-        return row | {"row_evaluations": arena.collect_evaluations()}
+        return row | {"row_evaluations": evaluator.collect_evaluations()}
 
     def _ask(self) -> tuple[GraphBatch, np.ndarray, np.ndarray | None]:
         return self.designer.ask(), self.designer.settled, self.selection.rows if self.selection else None
@@ -70,7 +70,7 @@ class Evolution:
     def _take_stock(
         self, graphs: GraphBatch, fitness: np.ndarray, tuning: dict[str, float] | None
     ) -> dict[str, Any]:
-        self.front.offer(graphs, fitness, self.arena)
+        self.front.offer(graphs, fitness, self.evaluator)
         best = graphs.take(fitness.argmin(0, keepdims=True))
         if self.selection and (self.selection.due(self.generation) or self.generation == self.generations):
             self._redraw(self.selection, best)
@@ -86,34 +86,34 @@ class Evolution:
         }
 
     def _redraw(self, selection: InstanceSelection, best: GraphBatch) -> None:
-        arena = self.arena
-        x, y = arena.plain(selection.rows)
-        selection.update(arena.goal.objective.right(next(arena.outputs(best, x)), y)[0].cpu().numpy())
-        everything = thinned(len(arena.train), MAX_JUDGED_ROWS)
-        fitness = float(arena.fitness(best, arena.plain(everything))[0])
+        evaluator = self.evaluator
+        x, y = evaluator.plain(selection.rows)
+        selection.update(evaluator.goal.objective.right(next(evaluator.outputs(best, x)), y)[0].cpu().numpy())
+        everything = thinned(len(evaluator.train), MAX_JUDGED_ROWS)
+        fitness = float(evaluator.fitness(best, evaluator.plain(everything))[0])
         if improved := fitness < self._kept_fitness or self._kept is None:
             self._kept, self._kept_fitness = best[0].pruned(), fitness
         self.designer.refresh(keep_best=improved)
 
     def finish(self) -> list[Graph]:
         """The champions, after the tuner's last effort on all training rows. They read scaled inputs."""
-        self.arena.rows = np.arange(len(self.arena.train))
-        champions = self.arena.ranks.first(self._champions)
-        finished = self.tuner.finish(champions, self.arena, generator(self.seed, "finish"))
-        self.arena.collect_evaluations()
+        self.evaluator.rows = np.arange(len(self.evaluator.train))
+        champions = self.evaluator.ranks.first(self._champions)
+        finished = self.tuner.finish(champions, self.evaluator, generator(self.seed, "finish"))
+        self.evaluator.collect_evaluations()
         return list(finished)
 
     def _champions(self) -> GraphBatch:
         best, rng = self.front.champions()[-1], generator(self.seed, "thinning")
-        for graph in thinning.halvings(best, self.halvings, self.tuner, self.arena, rng):
-            self.front.adopt(graph, self.arena)
+        for graph in thinning.halvings(best, self.halvings, self.tuner, self.evaluator, rng):
+            self.front.adopt(graph, self.evaluator)
         return GraphBatch.of(self.front.champions() + ([self._kept] if self._kept else []))
 
     def state_dict(self) -> dict[str, Any]:
         """Rank 0's is the whole state, and continues on any number of ranks."""
         return {
             "generation": self.generation,
-            "evaluations": self.arena.evaluations,
+            "evaluations": self.evaluator.evaluations,
             "designer": self.designer.state_dict(),
             "front": self.front.state_dict(),
             "selection": self.selection.state_dict() if self.selection else None,
@@ -124,9 +124,9 @@ class Evolution:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Only rank 0 needs more than the generation."""
         self.generation = state["generation"]
-        if not self.arena.ranks.leads:
+        if not self.evaluator.ranks.leads:
             return
-        self.arena.evaluations = state["evaluations"]
+        self.evaluator.evaluations = state["evaluations"]
         self.designer.load_state_dict(state["designer"])
         self.front.load_state_dict(state["front"])
         if self.selection:

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from neuroevo.errors import InputError, check_choice, check_range
-from neuroevo.evolve.harm import deferred_share
+from neuroevo.cascade.harm import deferred_share
+from neuroevo.core.errors import InputError, check_choice, check_range
 from neuroevo.nets.activations import sigmoid
 from neuroevo.nets.margin import margin, score_of, top_two
 

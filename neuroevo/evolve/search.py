@@ -6,28 +6,28 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from neuroevo.checkpoints import Checkpoints
+from neuroevo.core.checkpoints import Checkpoints
+from neuroevo.core.errors import InputError, check_range
+from neuroevo.core.progress import Advance, Progress
+from neuroevo.core.ranks import Ranks
+from neuroevo.core.seeds import generator
+from neuroevo.core.torch_state import overridden
 from neuroevo.data.augment import Augment
 from neuroevo.data.inputs import InputProfile
 from neuroevo.data.instance_selection import InstanceSelection
 from neuroevo.data.rows import Rows
-from neuroevo.errors import InputError, check_range
-from neuroevo.evolve.arena import Arena, Goal
 from neuroevo.evolve.coded.blocks import BlocksDesigner, BlocksSettings
 from neuroevo.evolve.coded.layers import LayersDesigner, LayersSettings
+from neuroevo.evolve.components import Designer, SearchSpace, Tuner
 from neuroevo.evolve.conv.search import ConvEvolution, ConvSettings
+from neuroevo.evolve.evaluator import Fitness, RowEvaluator
 from neuroevo.evolve.loop import Evolution
 from neuroevo.evolve.neat.designer import Neat
 from neuroevo.evolve.neat.settings import NeatSettings
 from neuroevo.evolve.objectives import CascadeCost
-from neuroevo.evolve.roles import Brief, Designer, Tuner
 from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.evolve.tuners.mutation import MutationTuner
 from neuroevo.nets.graph import Graph
-from neuroevo.progress import Advance, Progress
-from neuroevo.ranks import Ranks
-from neuroevo.seeds import generator
-from neuroevo.torch_state import overridden
 
 LARGE = 5_000_000  # training values, from which one long search does better than several short ones
 MIN_SELECTED_ROWS = 256
@@ -135,7 +135,7 @@ class Searches:
     train: Rows
     validation: Rows
     profile: InputProfile
-    goal: Goal
+    goal: Fitness
     designer: Any
     tuner: Tuner
     settings: SearchSettings
@@ -149,7 +149,7 @@ class Searches:
         settings, goal, tuner = self.settings, self.goal, self.tuner
         seed, taught = int(generator(self.seed, "search", index).integers(2**62)), goal.lessons is not None
         population, generations, _ = settings.effort(designer_settings, tuner, self.train, taught)
-        arena = Arena(self.train, self.validation, self.profile, self.augment, goal, self.ranks)
+        evaluator = RowEvaluator(self.train, self.validation, self.profile, self.augment, goal, self.ranks)
         if isinstance(tuner, HybridTuner):
             factor = DECAY_FACTORS[index % len(DECAY_FACTORS)]
             tuner = replace(tuner, weight_decay=tuner.weight_decay * factor)
@@ -157,7 +157,7 @@ class Searches:
                 return ConvEvolution(
                     designer_settings,
                     tuner,
-                    arena,
+                    evaluator,
                     population=population,
                     generations=generations,
                     fitness_rows=settings.fitness_rows,
@@ -165,7 +165,7 @@ class Searches:
                     halvings=settings.halvings,
                     fallback_macs=self.fallback_macs,
                 )
-        brief = Brief(
+        brief = SearchSpace(
             profile=self.profile,
             n_outputs=goal.objective.n_outputs,
             population=population,
@@ -179,7 +179,7 @@ class Searches:
         return Evolution(
             designer,
             tuner,
-            arena,
+            evaluator,
             generations=generations,
             fitness_rows=settings.fitness_rows,
             seed=seed,
@@ -259,7 +259,7 @@ class Searches:
             advance(f"{phase}best {row['best_macs']:,} edges, validation loss {row['validation_loss']:.4f}")
         if "champions" not in state:
             champions = [graph.state_dict() for graph in evolution.finish()]
-            evaluations = evolution.arena.collect_evaluations()
+            evaluations = evolution.evaluator.collect_evaluations()
             state = {"history": history, "champions": champions, "evaluations": evaluations}
             if self.ranks.leads:
                 checkpoints.save(name, state)

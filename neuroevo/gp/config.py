@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from neuroevo.errors import InputError, check_choice, check_range
+from neuroevo.core.errors import InputError, check_choice, check_range
 from neuroevo.gp.operators import CROSSOVERS, INITIALISATIONS, MUTATIONS
 from neuroevo.optim.adaptation import Adaptations
 from neuroevo.optim.selection import SELECTIONS

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from neuroevo.errors import InputError, check_choice, check_range
+from neuroevo.core.errors import InputError, check_choice, check_range
 from neuroevo.gp.operators import pick
 from neuroevo.gp.tree import Node, Primitives, Tree, check_tree, fold
 

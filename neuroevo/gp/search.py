@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 from neuroevo.gp.config import GPConfig
 from neuroevo.gp.operators import CROSSOVERS, MUTATIONS, initial_tree, pick
 from neuroevo.gp.tree import Primitives, Tree, check_tree, depth, from_json, to_json

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 
 T = TypeVar("T")
 

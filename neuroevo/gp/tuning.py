@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from neuroevo.errors import check_range
+from neuroevo.core.errors import check_range
 from neuroevo.gp.formula import Array, constants_of, evaluate, with_constants
 from neuroevo.gp.tree import Tree
 from neuroevo.optim.cmaes import CMAES
@@ -16,7 +16,7 @@ _STEP = 0.3  # the first steps, as a share of each constant
 _SMALLEST_SCALE = 0.1  # lets a constant at zero move
 
 
-class Tuned(NamedTuple):
+class TunedTree(NamedTuple):
     tree: Tree
     loss: float
     evaluations: int
@@ -29,7 +29,7 @@ def tune_constants(
     generator: np.random.Generator,
     *,
     max_evaluations: int,
-) -> Tuned:
+) -> TunedTree:
     """The formula with the best constants found, which are never worse than those it came with.
 
     Args:
@@ -45,12 +45,12 @@ def tune_constants(
     start = constants_of(tree)
     start_loss, spent = float(losses_of(start[None])[0]), 1
     if start.size == 0:
-        return Tuned(tree, start_loss, spent)
+        return TunedTree(tree, start_loss, spent)
     scale = np.maximum(np.abs(start), _SMALLEST_SCALE)
     optimiser = CMAES(start / scale, _STEP, generator)
     while spent + optimiser.population_size <= max_evaluations and not optimiser.done:
         optimiser.tell(losses_of(optimiser.ask() * scale))
         spent += optimiser.population_size
     if is_better(optimiser.best_loss, start_loss):
-        return Tuned(with_constants(tree, optimiser.best * scale), optimiser.best_loss, spent)
-    return Tuned(tree, start_loss, spent)
+        return TunedTree(with_constants(tree, optimiser.best * scale), optimiser.best_loss, spent)
+    return TunedTree(tree, start_loss, spent)

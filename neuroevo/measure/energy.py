@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from neuroevo.cascade.module import Cascade
+from neuroevo.core.seeds import generator
 from neuroevo.measure.counters import Counter, NoReading, counter_for
 from neuroevo.measure.forms import Form, forms_of
 from neuroevo.measure.latency import MAX_VALUES, synchronise
 from neuroevo.measure.workload import Effort, Workload
-from neuroevo.seeds import generator
 
 # Without a counter, energy is the measured time at an assumed power, so it cannot contradict the clock.
 THREAD_WATTS, CARD_WATTS = 10.0, 150.0

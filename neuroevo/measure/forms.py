@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from neuroevo.baselines.frozen import Frozen
-from neuroevo.baselines.networks import Conventional
-from neuroevo.torch_state import overridden
+from neuroevo.cascade.models.built_in import Conventional
+from neuroevo.cascade.models.frozen import Frozen
+from neuroevo.core.torch_state import overridden
 
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from neuroevo.cascade.module import Cascade
+from neuroevo.core.seeds import generator
 from neuroevo.measure.forms import Form, forms_of
 from neuroevo.measure.workload import Effort, Workload
-from neuroevo.seeds import generator
 
 DEFERRED_ROWS, MAX_NEEDED_ROWS = 8, 1024  # a turn should hold this many deferred rows, within that many rows
 MAX_VALUES = 2**25  # of the inputs drawn for one turn

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from neuroevo.checkpoints import Checkpoints
+from neuroevo.core.checkpoints import Checkpoints
 
 
 class SearchCost(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from neuroevo.baselines.probe import made_up
+from neuroevo.cascade.models.probe import made_up
 from neuroevo.cascade.module import Cascade
 from neuroevo.measure.workload import Workload, sample_size
 from neuroevo.nets.margin import margin

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from neuroevo.errors import check_choice
+from neuroevo.core.errors import check_choice
 
 Chain = Callable[[Tensor, Tensor, Tensor, Tensor], object]
 ONE = torch.ones((), device="cpu")  # quicker to add than a Python number

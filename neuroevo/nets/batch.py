@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.topology import positions_of_runs, reaches, starts_of
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 from neuroevo.nets.activations import IDENTITY, code_of
 from neuroevo.nets.topology import depths, reaches
 

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from neuroevo.core.torch_state import overridden
 from neuroevo.nets.side_effects import EvalMode
-from neuroevo.torch_state import overridden
 
 _PRODUCTS = re.compile(r"linear(?!\dd)|conv(?!ert)|lstm|gru|rnn|attention|matmul|mm\b|mv\b|dot\b")
 
 
-class Counter(TorchDispatchMode):
+class MacCounter(TorchDispatchMode):
     """By PyTorch's formulas. Its FlopCounterMode also hooks into every module, and some fail on that."""
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ def counted(run: Callable[[Tensor], object], sample: Tensor, rows: int = 2) -> t
             stack.enter_context(overridden(backend, enabled=False))
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        with torch.no_grad(), Counter() as counter:
+        with torch.no_grad(), MacCounter() as counter:
             run(torch.stack([sample[0]] * rows))
     return counter.macs // rows, sorted(counter.missed)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.schedule import Schedule

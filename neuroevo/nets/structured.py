@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 
 KEY = "structure_sha256"
 

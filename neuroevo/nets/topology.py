@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 
 
 def depths(source: np.ndarray, target: np.ndarray, n_nodes: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from neuroevo.errors import check_range
+from neuroevo.core.errors import check_range
 from neuroevo.optim.losses import is_better, ranks
 
 _LEVEL_LIMIT = 8.0

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 
 
 def as_bounds(bounds: ArrayLike) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import ArrayLike
 
-from neuroevo.errors import InputError, check_range
+from neuroevo.core.errors import InputError, check_range
 from neuroevo.optim.bounds import as_bounds, reflect
 from neuroevo.optim.losses import as_losses, is_better
 

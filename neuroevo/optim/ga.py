@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from neuroevo.errors import InputError, check_choice, check_range
+from neuroevo.core.errors import InputError, check_choice, check_range
 from neuroevo.optim.adaptation import Adaptations, AdaptiveMutation, AdaptiveSize, SelfConfiguration
 from neuroevo.optim.coding import MIXING_CROSSOVERS, NUMERIC_CROSSOVERS, Coding
 from neuroevo.optim.losses import as_losses, is_better

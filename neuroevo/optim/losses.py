@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 
 
 def as_losses(values: ArrayLike, count: int) -> np.ndarray:

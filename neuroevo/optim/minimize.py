@@ -9,7 +9,7 @@ from numbers import Integral, Real
 import numpy as np
 from numpy.typing import ArrayLike
 
-from neuroevo.errors import InputError, check_choice
+from neuroevo.core.errors import InputError, check_choice
 from neuroevo.optim.bit_coding import BinaryCoding
 from neuroevo.optim.bounds import as_bounds
 from neuroevo.optim.cmaes import CMAES, default_population_size

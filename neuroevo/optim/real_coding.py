@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 from numpy.typing import ArrayLike
 
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 from neuroevo.optim.bounds import as_bounds, reflect
 from neuroevo.optim.coding import (
     MIXING_CROSSOVERS,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from neuroevo.errors import check_choice
+from neuroevo.core.errors import check_choice
 from neuroevo.optim.losses import ranks
 
 _TOURNAMENTS = {f"tournament_{size}": size for size in (2, 3, 5, 7)}

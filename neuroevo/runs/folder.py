@@ -1,29 +1,20 @@
 """The run folder. One process writes it, each file appears whole, and report.json comes last."""
 
-import json
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
 
-from neuroevo.checkpoints import Checkpoints
-from neuroevo.errors import InputError
-from neuroevo.files import PARTIAL, write_whole
-from neuroevo.runs.history import history_files
-from neuroevo.runs.outcomes import workload_of
-from neuroevo.runs.page import render
-from neuroevo.runs.sample import SAMPLE, sample_file
-from neuroevo.runs.storage import REPORT, model_files
-from neuroevo.runs.tables import outcomes_csv
-
-if TYPE_CHECKING:
-    from neuroevo.pipeline import Result
+from neuroevo.core.checkpoints import Checkpoints
+from neuroevo.core.errors import InputError
+from neuroevo.core.files import PARTIAL, write_whole
+from neuroevo.runs.storage import REPORT
 
 CONFIG, UNFINISHED = "config.yaml", "unfinished"
 FREE_TO_CHANGE = ("run_dir", "data_dir", "task.data_dir", "task.download")  # the data itself is compared
@@ -104,18 +95,3 @@ def _check_open(folder: Path) -> None:
 
 def _has_progress(folder: Path) -> bool:
     return any((folder / UNFINISHED).glob("*digest.safetensors"))
-
-
-def write_run(folder: Path, result: "Result") -> None:
-    files = model_files(result.cascade)
-    if result.keeps_rows:
-        files[SAMPLE] = sample_file(workload_of(result.cascade, result.splits, result.outcomes))
-    files |= {
-        **history_files(result.history, result.settings.logger),
-        "test_results.csv": outcomes_csv(result.outcomes, result.cascade.classes),
-        "report.html": render(result).encode(),
-        REPORT: json.dumps(result.report, indent=1, allow_nan=False).encode(),
-    }
-    for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        write_whole(folder / name, content)

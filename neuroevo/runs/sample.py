@@ -6,9 +6,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
+from neuroevo.core.seeds import generator
 from neuroevo.measure.workload import Workload, sample_size
-from neuroevo.seeds import generator
 
 SAMPLE = "sample.safetensors"
 

@@ -15,24 +15,24 @@ from safetensors.torch import load as load_bytes
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from neuroevo.baselines.custom import restore
-from neuroevo.baselines.frozen import Frozen, Reading
-from neuroevo.baselines.networks import Conventional
+from neuroevo.cascade.combination import Combination
+from neuroevo.cascade.group import Member
 from neuroevo.cascade.guard import Guard
+from neuroevo.cascade.models.built_in import Conventional
+from neuroevo.cascade.models.custom import restore
+from neuroevo.cascade.models.families import KINDS, Model
+from neuroevo.cascade.models.frozen import Frozen, Reading
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.signature import Signature
-from neuroevo.cascade.stage import Plan
-from neuroevo.ensemble.bank import Member
-from neuroevo.ensemble.build import Recipe
-from neuroevo.ensemble.families import KINDS, Model
-from neuroevo.errors import InputError
+from neuroevo.cascade.stage import StageSpec
+from neuroevo.core.errors import InputError
+from neuroevo.core.torch_state import torch_defaults
+from neuroevo.data.pooling import Pooling
 from neuroevo.gp import tree
 from neuroevo.gp.formula import check_formula
 from neuroevo.nets.activations import NAMES
 from neuroevo.nets.graph import Graph
-from neuroevo.nets.pooling import Pooling
 from neuroevo.runs.formats import FORMAT, check_format_1_report, check_seals, from_format_1, sealed
-from neuroevo.torch_state import torch_defaults
 
 STRUCTURE, NUMBERS, REPORT = "model.json", "model.safetensors", "report.json"
 
@@ -208,10 +208,10 @@ def _model(kind: str, tensors: dict[str, Tensor], signature: Signature, activati
     )
 
 
-def _stage_to_json(plan: Plan) -> dict[str, Any]:
+def _stage_to_json(plan: StageSpec) -> dict[str, Any]:
     # JSON has no infinity, which stands for "never answers" and "always answers".
     threshold = plan.threshold if math.isfinite(plan.threshold) else str(plan.threshold)
-    formula, reads = tree.to_json(plan.recipe.formula), plan.recipe.reads
+    formula, reads = tree.to_json(plan.combination.formula), plan.combination.reads
     return {
         "name": plan.name,
         "reads": reads,
@@ -221,7 +221,7 @@ def _stage_to_json(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _stage_from_json(stage: dict[str, Any]) -> Plan:
-    recipe = Recipe(tuple(stage["reads"]), tree.from_json(stage["formula"]))
-    check_formula(recipe.formula, len(recipe.reads))
-    return Plan(stage["name"], recipe, float(stage["threshold"]), float(stage["min_margin"]))
+def _stage_from_json(stage: dict[str, Any]) -> StageSpec:
+    combination = Combination(tuple(stage["reads"]), tree.from_json(stage["formula"]))
+    check_formula(combination.formula, len(combination.reads))
+    return StageSpec(stage["name"], combination, float(stage["threshold"]), float(stage["min_margin"]))

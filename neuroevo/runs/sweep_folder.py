@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from neuroevo.files import write_whole
+from neuroevo.core.files import write_whole
 from neuroevo.runs.folder import UNFINISHED
 from neuroevo.runs.storage import REPORT
 

@@ -1,7 +1,7 @@
 """Whether the progress that an interrupted run saved is good for the run that now continues it."""
 
-from neuroevo.checkpoints import Checkpoints
-from neuroevo.errors import InputError
+from neuroevo.core.checkpoints import Checkpoints
+from neuroevo.core.errors import InputError
 from neuroevo.runs.formats import FORMAT
 
 TRAINING_DIGEST = slice(64)  # a digest begins with that of the training rows

@@ -5,19 +5,19 @@ import torch
 from torch import nn
 
 from neuroevo import Cascade, Graph, InputError
+from neuroevo.cascade.combination import Combination
+from neuroevo.cascade.group import Member
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.signature import Signature
-from neuroevo.cascade.stage import LARGEST_DECIDES, Plan
-from neuroevo.ensemble.bank import Member
-from neuroevo.ensemble.build import Recipe
+from neuroevo.cascade.stage import LARGEST_DECIDES, StageSpec
+from neuroevo.data.pooling import Pooling
 from neuroevo.gp.formula import call, variable
-from neuroevo.nets.pooling import Pooling
 
 # The first net's margin is |x0| and the second's |x1|.
 POOL = [Member(f"net{k}", Graph.from_edges(2, 2, [k], [2], [1.0])) for k in (0, 1)]
 PLANS = [
-    Plan("net0", Recipe((0,)), 2.0),
-    Plan("ensemble", Recipe((0, 1), call("add", variable(0), variable(1))), 2.0),
+    StageSpec("net0", Combination((0,)), 2.0),
+    StageSpec("ensemble", Combination((0, 1), call("add", variable(0), variable(1))), 2.0),
 ]
 GUARD = Guard.around(torch.tensor([[-3.0, -3], [3, 3]]))
 FIRST, SECOND, HARD = [3.0, 0.0], [-1.0, -1.5], [0.5, 0.25]
@@ -79,7 +79,7 @@ def test_without_stages_it_is_the_fallback():
 
 def test_the_dont_know_output_and_min_margin_defer():
     graph = Graph.from_edges(2, 3, [0, 1], [2, 4], [1.0, 1.0])
-    plan = Plan("net", Recipe((0,)), LARGEST_DECIDES, min_margin=0.1)
+    plan = StageSpec("net", Combination((0,)), LARGEST_DECIDES, min_margin=0.1)
     model = Cascade(
         Signature(shape=(2,), classes=("a", "b"), n_outputs=3), GUARD, [Member("net", graph)], [plan]
     )
@@ -106,7 +106,7 @@ def test_a_regression_on_pooled_images_answers_only_those_in_range():
     signature = Signature(shape=(1, 2, 2), classes=(), n_outputs=1, pooling=Pooling("mean", 1, 1))
     x = torch.tensor([[0.0, 1, 1, 1], [0, 0, 0, 255], [0, 0, 0, 1]]).view(3, 1, 2, 2)
     double = Member("net", Graph.from_edges(1, 1, [0], [1], [2.0]))
-    out = Cascade(signature, Guard.around(x[:1]), [double], [Plan("net", Recipe((0,)))]).predict(x)
+    out = Cascade(signature, Guard.around(x[:1]), [double], [StageSpec("net", Combination((0,)))]).predict(x)
     assert out.value.nan_to_num(-1).tolist() == [1.5, -1, 0.5]
     assert out.macs.tolist() == [5, 0, 5]
 

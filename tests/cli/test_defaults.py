@@ -17,9 +17,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import neuroevo
-from neuroevo.checkpoints import Checkpoints
 from neuroevo.cli.config import composed, settings_of, task_of
 from neuroevo.cli.main import main
+from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.data.datasets import task_from_datasets
 
 BRIEF = ["tuner.polish=2", "tuner.cma_evaluations=0", "search.restarts=1"]

@@ -11,8 +11,8 @@ from PIL import Image
 import neuroevo
 from neuroevo.cascade.signature import Signature
 from neuroevo.cli.main import main
-from neuroevo.runs import new_rows
-from neuroevo.runs.batches import Batch, batches_of
+from neuroevo.measure import new_rows
+from neuroevo.serve.inputs import InputBatch, batches_of
 
 
 def table(rows, seed):
@@ -128,5 +128,5 @@ def test_images_take_their_labels_from_their_folders(tmp_path):
 def test_of_many_rows_all_are_answered_and_a_fair_sample_is_kept(run, monkeypatch):
     monkeypatch.setattr(new_rows, "KEPT_ROWS", 100)
     x = torch.linspace(0, 1, 1000)[:, None].repeat(1, 2)
-    seen = new_rows.run_on(neuroevo.load(run), (Batch(range(50), part) for part in x.split(50)))
+    seen = new_rows.run_on(neuroevo.load(run), (InputBatch(range(50), part) for part in x.split(50)))
     assert (len(seen.label), len(seen.x.unique())) == (1000, 100) and 0.4 < seen.x.mean() < 0.6

@@ -16,21 +16,21 @@ from PIL import Image
 from scipy.stats import fisher_exact
 
 from neuroevo import Cascade, Graph
-from neuroevo.baselines.networks import Conventional
+from neuroevo.cascade.combination import Combination
+from neuroevo.cascade.group import Member
 from neuroevo.cascade.guard import Guard
+from neuroevo.cascade.models.built_in import Conventional
 from neuroevo.cascade.signature import Signature
-from neuroevo.cascade.stage import Plan
+from neuroevo.cascade.stage import StageSpec
 from neuroevo.cli.main import main
 from neuroevo.cli.predict import READING
 from neuroevo.data.tables import files
 from neuroevo.data.tables.encoding import TableEncoding
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.data.tables.source import Source
-from neuroevo.ensemble.bank import Member
-from neuroevo.ensemble.build import Recipe
-from neuroevo.runs import batches
-from neuroevo.runs.predictions import smaller_tail
 from neuroevo.runs.storage import model_files
+from neuroevo.serve import inputs as batches
+from neuroevo.serve.predictions import smaller_tail
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +49,7 @@ def save_run(shape=(2,), classes=("up", "down"), fallback=False, guarantee=None,
         Signature(shape=shape, classes=classes, n_outputs=n_outputs, **signature),
         Guard.around(torch.stack([torch.full(shape, -3.0), torch.full(shape, 3.0)])),
         [Member("net", Graph.from_edges(n_inputs, n_outputs, [0], [n_inputs], [1.0]))],
-        [Plan("net", Recipe((0,)), 0.5)],
+        [StageSpec("net", Combination((0,)), 0.5)],
         network,
     )
     Path("run").mkdir()

@@ -8,8 +8,8 @@ import time
 
 import pytest
 
-from neuroevo import checkpoints
 from neuroevo.cli.main import main
+from neuroevo.core import checkpoints
 
 
 @pytest.fixture(scope="module")

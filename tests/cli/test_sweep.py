@@ -13,13 +13,13 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
 from rich.console import Console
 
-from neuroevo import pipeline
 from neuroevo.cli.main import main
 from neuroevo.cli.run import main as run_command
 from neuroevo.cli.sweep.plan import planned
 from neuroevo.cli.sweep.resources import resources_for
-from neuroevo.errors import InputError
-from neuroevo.runs import sweep_table
+from neuroevo.core.errors import InputError
+from neuroevo.pipeline import flow
+from neuroevo.report import sweep_table
 from neuroevo.runs.sweep_folder import SweepJob
 
 TINY = [
@@ -29,7 +29,7 @@ TINY = [
 MODULE = """
 import os, signal
 from pathlib import Path
-from neuroevo.checkpoints import Checkpoints
+from neuroevo.core.checkpoints import Checkpoints
 
 def signal_once(save):
     def saved(self, name, state):
@@ -110,7 +110,7 @@ def words(text):
 
 
 def test_a_sweep_outlives_a_failure_and_an_interruption_and_then_continues(monkeypatch, capsys):
-    arguments, run, began = ["task=wdbc", "seed=0,1,2", "run_dir=s"], pipeline.run, []
+    arguments, run, began = ["task=wdbc", "seed=0,1,2", "run_dir=s"], flow.run, []
 
     def troubled(task, settings, *rest):
         if settings.seed == 0:

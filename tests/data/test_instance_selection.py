@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
+from neuroevo.core.errors import InputError
 from neuroevo.data.instance_selection import InstanceSelection, within_median
-from neuroevo.errors import InputError
 
 
 def build(strata, share=0.15, period=5, min_rows=0, seed=0):

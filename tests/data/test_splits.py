@@ -31,7 +31,9 @@ def test_a_group_stays_in_one_part(blobs):
     groups = np.arange(1500) % 70
     found = parts(replace(blobs(), groups=groups))
     assert sum(len(set(groups[part])) for part in found) == 70
-    assert len(set(groups[found.calibration])) == len(found.calibration)  # independent rows
+    calibration = Splitter(replace(blobs(), groups=groups), SplitSettings()).splits(found).calibration
+    assert sorted(groups[calibration.ids[calibration.independent]]) == sorted(set(groups[found.calibration]))
+    assert sum(map(len, found)) == 1500  # a large group weighs in with all its rows too
 
 
 def test_a_series_is_split_in_time_order_with_gaps():

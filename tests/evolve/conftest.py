@@ -3,7 +3,7 @@ import pytest
 from neuroevo.data.augment import Augment
 from neuroevo.data.inputs import profile_inputs
 from neuroevo.data.splits import SplitSettings, Splitter
-from neuroevo.evolve.goal import Prices, make_goal
+from neuroevo.evolve.fitness import Prices, make_goal
 from neuroevo.evolve.objectives import ObjectiveSettings
 from neuroevo.evolve.search import Searches, SearchSettings, SelectionSettings
 

@@ -3,10 +3,12 @@ import torch
 
 from neuroevo.data.inputs import profile_inputs
 from neuroevo.evolve.coded import blocks, layers
-from neuroevo.evolve.roles import Brief
+from neuroevo.evolve.components import SearchSpace
 from neuroevo.gp.tree import Node
 
-BRIEF = Brief(profile=profile_inputs(torch.eye(3)), n_outputs=1, population=6, generations=5, fitted=True)
+BRIEF = SearchSpace(
+    profile=profile_inputs(torch.eye(3)), n_outputs=1, population=6, generations=5, fitted=True
+)
 
 
 def edges(blueprint):

@@ -8,22 +8,23 @@ from hypothesis import strategies as st
 from torch.utils.data import TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
-from neuroevo import SparseNet, load, pipeline
-from neuroevo.baselines.settings import FallbackSettings
-from neuroevo.checkpoints import Checkpoints
+from neuroevo import SparseNet, load
+from neuroevo.candidates.ensemble.combiner import EnsembleSettings
+from neuroevo.cascade.models.settings import FallbackSettings
+from neuroevo.core.checkpoints import Checkpoints
+from neuroevo.core.errors import InputError
 from neuroevo.data.augment import Augment
 from neuroevo.data.task import Task
-from neuroevo.ensemble.combiner import EnsembleSettings
-from neuroevo.errors import InputError
 from neuroevo.evolve.conv.blueprints import OPTIONS, Blueprints
 from neuroevo.evolve.conv.network import ConvNet
 from neuroevo.evolve.conv.search import ConvEvolution, ConvSettings
 from neuroevo.evolve.neat.settings import NeatSettings
 from neuroevo.evolve.search import AutoSettings, SearchSettings, SelectionSettings
 from neuroevo.evolve.tuners.hybrid import HybridTuner
+from neuroevo.pipeline import flow
+from neuroevo.pipeline.settings import Settings
+from neuroevo.pipeline.stages import spread_front
 from neuroevo.runs.folder import write_run
-from neuroevo.settings import Settings
-from neuroevo.steps.stages import spread_front
 
 BLUEPRINTS = st.tuples(*(st.integers(0, count - 1) for count in OPTIONS)).map(np.array)
 SHAPES = st.tuples(st.integers(1, 3), st.integers(1, 15), st.integers(1, 15))
@@ -94,7 +95,7 @@ def quick(**changes):
 
 @pytest.fixture(scope="module")
 def result(bars):
-    return pipeline.run(bars, quick())
+    return flow.run(bars, quick())
 
 
 def test_a_run_designs_trains_and_halves_and_is_saved(result, tmp_path):
@@ -120,19 +121,19 @@ def interrupted(task, settings, folder, monkeypatch, at):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(ConvEvolution, "step", stopping)
-        pipeline.run(task, settings, checkpoints=Checkpoints(folder))
+        flow.run(task, settings, checkpoints=Checkpoints(folder))
 
 
 def test_a_search_stopped_in_any_phase_ends_as_an_unbroken_one(bars, result, tmp_path, monkeypatch):
     for at in (1, 2, 4):
         interrupted(bars, quick(), tmp_path, monkeypatch, at)
-    again, x = pipeline.run(bars, quick(), checkpoints=Checkpoints(tmp_path)), result.splits.test.x
+    again, x = flow.run(bars, quick(), checkpoints=Checkpoints(tmp_path)), result.splits.test.x
     assert torch.equal(again.cascade(x), result.cascade(x)) and again.history == result.history
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
 def test_one_seed_gives_one_search_on_a_card(bars):
-    first, second = (pipeline.run(bars, quick(device="cuda")) for _ in range(2))
+    first, second = (flow.run(bars, quick(device="cuda")) for _ in range(2))
     assert first.history == second.history
 
 
@@ -144,9 +145,7 @@ TINY = {
 
 
 def designer_of(task, checkpoints=None, **changes):
-    (name,) = pipeline.run(task, quick(**TINY | changes), checkpoints=checkpoints).report["search"][
-        "designers"
-    ]
+    (name,) = flow.run(task, quick(**TINY | changes), checkpoints=checkpoints).report["search"]["designers"]
     return name
 
 
@@ -174,7 +173,7 @@ def test_conv_also_fits_a_model_on_its_own_within_a_limit_that_one_filter_exceed
     settings = quick(
         **TINY | {"designer": ConvSettings(max_edges=1_000), "fallback": FallbackSettings(kind="none")}
     )
-    assert 0 < pipeline.run(task, settings).cascade.members[0].model.macs <= 1_000
+    assert 0 < flow.run(task, settings).cascade.members[0].model.macs <= 1_000
 
 
 def test_the_candidates_of_several_searches_still_span_all_sizes():
@@ -185,10 +184,10 @@ def test_the_candidates_of_several_searches_still_span_all_sizes():
 
 def test_conv_refuses_what_it_cannot_do(blobs, bars):
     with pytest.raises(InputError, match="diverged"):
-        pipeline.run(bars, quick(tuner=HybridTuner(steps=20, learning_rate=10, weight_decay=1000)))
+        flow.run(bars, quick(tuner=HybridTuner(steps=20, learning_rate=10, weight_decay=1000)))
     with pytest.raises(InputError, match="tuner=hybrid"):
         Settings(designer="conv", tuner="cma")
     with pytest.raises(InputError, match="instance_selection"):
         Settings(designer="conv", search=SearchSettings(instance_selection=SelectionSettings(enabled=True)))
     with pytest.raises(InputError, match="for images"):
-        pipeline.run(blobs(), quick())
+        flow.run(blobs(), quick())

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from neuroevo import Graph, InputError
-from neuroevo.evolve.arena import score
 from neuroevo.evolve.coded.blocks import BlocksSettings
 from neuroevo.evolve.coded.layers import LayersSettings
+from neuroevo.evolve.evaluator import score
 from neuroevo.evolve.neat.settings import NeatSettings
 from neuroevo.evolve.tuners.auto import AutoTuner
 from neuroevo.evolve.tuners.black_box import CMATuner, GATuner, run_cma
@@ -49,7 +49,7 @@ def test_every_designer_learns_with_every_tuner(evolution, designer, tuner):
     search = evolution(DESIGNERS[designer], TUNERS[tuner], population, generations)
     for _ in range(generations):
         search.step()
-    champions, (x, y) = search.finish(), search.arena.validation
+    champions, (x, y) = search.finish(), search.evaluator.validation
     accuracy = max((SparseNet(graph)(x).argmax(1) == y).float().mean() for graph in champions)
     assert accuracy > 0.75  # chance is 0.33
 
@@ -69,14 +69,14 @@ def test_five_generations_and_five_more_equal_ten(evolution, designer, tuner, se
 
 def test_instance_selection_keeps_the_best_on_all_rows_and_scores_fewer(evolution):
     plain, selecting = (evolution(NeatSettings(), MutationTuner(), 40, select=on) for on in (False, True))
-    kept, everything = [], selecting.arena.plain(np.arange(len(selecting.arena.train)))
+    kept, everything = [], selecting.evaluator.plain(np.arange(len(selecting.evaluator.train)))
     for generation in range(10):
         plain.step(), selecting.step()
         if generation % 2:
             graph = Graph(**selecting.state_dict()["kept"])
-            kept.append(selecting.arena.fitness(GraphBatch.of([graph]), everything)[0])
+            kept.append(selecting.evaluator.fitness(GraphBatch.of([graph]), everything)[0])
     assert kept == sorted(kept, reverse=True)
-    assert selecting.arena.evaluations < 0.7 * plain.arena.evaluations
+    assert selecting.evaluator.evaluations < 0.7 * plain.evaluator.evaluations
 
 
 def test_a_misshapen_objective_is_named_and_nan_ranks_last():
@@ -88,22 +88,22 @@ def test_a_misshapen_objective_is_named_and_nan_ranks_last():
 
 
 def test_cma_skips_an_empty_vector_and_tunes_a_lone_bias(evolution):
-    arena, rng = evolution(NeatSettings(), MutationTuner()).arena, np.random.default_rng(0)
-    assert run_cma(np.zeros(0), None, CMATuner().trial(0.1, 320, arena, rng), rng).size == 0
+    evaluator, rng = evolution(NeatSettings(), MutationTuner()).evaluator, np.random.default_rng(0)
+    assert run_cma(np.zeros(0), None, CMATuner().trial(0.1, 320, evaluator, rng), rng).size == 0
 
     def first_class_raised(vectors, x):
         return (torch.tensor(vectors).float() * torch.tensor([1.0, 0, 0]))[:, None].expand(-1, len(x), -1)
 
     # The classes are equally common, so the best bias is 0.
-    trial = CMATuner().trial(1, 640, arena, rng)
+    trial = CMATuner().trial(1, 640, evaluator, rng)
     assert abs(run_cma(np.array([3.0]), first_class_raised, trial, rng)[0]) < 0.05
 
 
 def test_edge_gradients_find_the_missing_inputs(evolution):
     """Class k shows in input k alone, so edges from those inputs must be the steepest."""
-    arena = evolution(NeatSettings(), MutationTuner()).arena
+    evaluator = evolution(NeatSettings(), MutationTuner()).evaluator
     blind = GraphBatch.of([Graph.from_edges(8, 3, [7], [8], [0.0])] * 2)
-    tuned = HybridTuner(steps=1).tune(blind, np.zeros(2, bool), arena, 0, np.random.default_rng(0))
+    tuned = HybridTuner(steps=1).tune(blind, np.zeros(2, bool), evaluator, 0, np.random.default_rng(0))
     slopes = tuned.gradients(np.ones(24, int), np.tile(np.arange(8), 3), np.repeat([8, 9, 10], 8))
     assert slopes.reshape(3, 8).argmax(axis=1).tolist() == [0, 1, 2]
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from neuroevo import InputError
-from neuroevo.evolve.harm import deferred_share, harm_chance
+from neuroevo.cascade.harm import deferred_share, harm_chance
 from neuroevo.evolve.objectives import (
     Arithmetic,
     Competitive,

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 from neuroevo.gp.formula import (
     FUNCTIONS,
     call,

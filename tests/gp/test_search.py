@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 from neuroevo.gp.config import GPConfig
 from neuroevo.gp.search import TreeSearch
 from neuroevo.gp.tree import Node, Primitives, depth

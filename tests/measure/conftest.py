@@ -6,12 +6,12 @@ import pytest
 import torch
 from torch import nn
 
+from neuroevo.cascade.combination import Combination
+from neuroevo.cascade.group import Member
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.signature import Signature
-from neuroevo.cascade.stage import Plan
-from neuroevo.ensemble.bank import Member
-from neuroevo.ensemble.build import Recipe
+from neuroevo.cascade.stage import StageSpec
 from neuroevo.measure import energy, latency
 from neuroevo.measure.workload import Workload
 from neuroevo.nets.graph import Graph
@@ -38,7 +38,7 @@ def bench(monkeypatch):
     x = torch.tensor([[0.0, 0.1]] * 20 + [[5.0, 0.0]] * 980)  # the deferred rows all come first
     signature = Signature(shape=(2,), classes=("a", "b"), n_outputs=2)
     state.cascade = Cascade(
-        signature, Guard.around(x), [net], [Plan("net", Recipe((0,)), 1.0)], Fallback(), 100
+        signature, Guard.around(x), [net], [StageSpec("net", Combination((0,)), 1.0)], Fallback(), 100
     )
     state.cascade.register_forward_pre_hook(lambda _, inputs: spend(len(inputs[0]) * 1e-6, 20))
     state.rows = Workload.of(state.cascade, x)

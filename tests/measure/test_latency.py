@@ -3,8 +3,8 @@ import pytest
 import torch
 from torch import nn
 
-from neuroevo.baselines.frozen import Frozen, Reading
-from neuroevo.baselines.networks import Conventional
+from neuroevo.cascade.models.built_in import Conventional
+from neuroevo.cascade.models.frozen import Frozen, Reading
 from neuroevo.measure.forms import Form, forms_of
 from neuroevo.measure.latency import compare, measure_latency
 from neuroevo.measure.workload import SHORT, Workload

@@ -2,14 +2,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from neuroevo import pipeline, steps
-from neuroevo.checkpoints import Checkpoints
 from neuroevo.cli.config import composed, settings_of
+from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.data.splits import Splitter
-from neuroevo.evolve.arena import Arena
+from neuroevo.evolve.evaluator import RowEvaluator
 from neuroevo.evolve.loop import Evolution
 from neuroevo.measure import search_cost
 from neuroevo.measure.search_cost import SearchCost, payback
+from neuroevo.pipeline import flow
+from neuroevo.pipeline.context import Context
+from neuroevo.pipeline.fallback import get_fallback
 
 
 @pytest.fixture(scope="module")
@@ -18,11 +20,11 @@ def job(blobs, quick):
     settings = settings_of(composed([*quick, *brief, "augment={shift:0,rotate:0,stretch:0}"]))
     splitter = Splitter(blobs(), settings.split)
     splits = splitter.splits(splitter.parts(calibrate=True, test=True))
-    return lambda folder: steps.Job(splits, settings, checkpoints=Checkpoints(folder))
+    return lambda folder: Context(splits, settings, checkpoints=Checkpoints(folder))
 
 
 def test_seconds_add_up_over_sittings_and_leave_out_the_fallback(job, tmp_path, monkeypatch):
-    clock, step, get_fallback = SimpleNamespace(now=0.0, steps=0), Evolution.step, steps.get_fallback
+    clock, step, get_fallback = SimpleNamespace(now=0.0, steps=0), Evolution.step, get_fallback
 
     def slow_fallback(job):
         clock.now += 1000
@@ -39,20 +41,20 @@ def test_seconds_add_up_over_sittings_and_leave_out_the_fallback(job, tmp_path, 
     monkeypatch.setattr(steps, "get_fallback", slow_fallback)
     monkeypatch.setattr(Evolution, "step", slow_step)
     with pytest.raises(KeyboardInterrupt):
-        pipeline.fit(job(tmp_path))
-    resumed, retraced, unbroken = (pipeline.fit(job(folder)).cost for folder in (tmp_path, tmp_path, None))
+        flow.fit(job(tmp_path))
+    resumed, retraced, unbroken = (flow.fit(job(folder)).cost for folder in (tmp_path, tmp_path, None))
     assert resumed == retraced == unbroken and unbroken.seconds == 10 * (clock.steps - 1) / 2
 
 
 def test_the_modelled_macs_are_near_a_count_of_the_nets_run(job, monkeypatch):
-    run, counted = Arena.run, []
+    run, counted = RowEvaluator.run, []
 
     def counting(self, net, x):
         counted.append(net.macs * len(x))
         return run(self, net, x)
 
-    monkeypatch.setattr(Arena, "run", counting)
-    fitted = pipeline.fit(job(None))
+    monkeypatch.setattr(RowEvaluator, "run", counting)
+    fitted = flow.fit(job(None))
     asked = 1500 - 300  # the fallback scores each row once, but for the test rows
     assert fitted.cost.macs - asked * fitted.fallback.macs == pytest.approx(3 * sum(counted), rel=0.25)
 

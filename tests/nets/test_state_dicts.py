@@ -7,11 +7,11 @@ import torch
 from safetensors.torch import load, save
 
 from neuroevo import Cascade, Graph, InputError, PopulationNet, SparseNet
+from neuroevo.cascade.combination import Combination
+from neuroevo.cascade.group import Member
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.signature import Signature
-from neuroevo.cascade.stage import Plan
-from neuroevo.ensemble.bank import Member
-from neuroevo.ensemble.build import Recipe
+from neuroevo.cascade.stage import StageSpec
 from neuroevo.nets import schedule
 
 NO_CARD = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
@@ -27,7 +27,7 @@ def cascade(net, threshold=0.5, reach=20):
         Signature(shape=(2,), classes=("a", "b"), n_outputs=2),
         Guard.around(reach * torch.eye(2)),
     )
-    return Cascade(signature, guard, [Member("net", net)], [Plan("net", Recipe((0,)), threshold)])
+    return Cascade(signature, guard, [Member("net", net)], [StageSpec("net", Combination((0,)), threshold)])
 
 
 @pytest.mark.parametrize("build", [SparseNet, lambda one: PopulationNet([one, one]), cascade])

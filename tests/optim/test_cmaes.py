@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pytest
 
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 from neuroevo.optim.cmaes import CMAES
 
 

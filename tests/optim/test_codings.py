@@ -3,7 +3,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 from neuroevo.optim.bit_coding import BinaryCoding, BitStrings
 from neuroevo.optim.bounds import reflect
 from neuroevo.optim.real_coding import BoundedRealCoding, RealCoding

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 from neuroevo.optim.adaptation import Adaptations
 from neuroevo.optim.bit_coding import BinaryCoding, BitStrings
 from neuroevo.optim.cmaes import CMAES

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 from neuroevo.optim.adaptation import Adaptations
 from neuroevo.optim.bit_coding import BinaryCoding, BitStrings
 from neuroevo.optim.ga import GA, GAConfig

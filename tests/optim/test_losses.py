@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from neuroevo import minimize
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 from neuroevo.gp.config import GPConfig
 from neuroevo.gp.formula import formula_primitives
 from neuroevo.gp.search import TreeSearch

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 from neuroevo.optim.losses import is_better, ranks
 from neuroevo.optim.selection import SELECTIONS, select, select_pairs
 

@@ -10,8 +10,8 @@ import torch
 from sklearn.datasets import load_digits
 
 import neuroevo
-from neuroevo.checkpoints import Checkpoints
 from neuroevo.cli.main import main
+from neuroevo.core.checkpoints import Checkpoints
 
 FOLDER = Path(__file__).parent / "format_1"
 ANSWERS = json.loads((FOLDER / "answers.json").read_text())

@@ -3,8 +3,8 @@ import io
 import pandas as pd
 import pytest
 
-from neuroevo import pipeline, settings
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
+from neuroevo.pipeline import flow, settings
 from neuroevo.runs.history import CSV, EVENTS, history_files
 
 HISTORY = [
@@ -35,4 +35,4 @@ def test_tensorboard_without_the_package_or_a_folder_is_refused_early(monkeypatc
         settings.Settings(logger="tensorboard")
     monkeypatch.setattr(settings, "find_spec", bool)
     with pytest.raises(InputError, match="Set run_dir"):
-        pipeline.run(blobs(), settings.Settings(logger="tensorboard"))
+        flow.run(blobs(), settings.Settings(logger="tensorboard"))

@@ -8,13 +8,13 @@ from contextlib import contextmanager
 
 from rich.console import Console
 
-from neuroevo import torchrun
 from neuroevo.cli.sweep.checks import check
 from neuroevo.cli.sweep.launch import launch
 from neuroevo.cli.sweep.plan import planned
 from neuroevo.cli.sweep.resources import resources_for
-from neuroevo.errors import InputError
-from neuroevo.runs import sweep_table
+from neuroevo.core import torchrun
+from neuroevo.core.errors import InputError
+from neuroevo.report import sweep_table
 
 
 def main(arguments: list[str]) -> None:

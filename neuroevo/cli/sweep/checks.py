@@ -1,15 +1,16 @@
 """Checking every job of a sweep before the first one trains."""
 
-from neuroevo import steps
 from neuroevo.cli.config import record_of, settings_of, task_of
-from neuroevo.cli.sweep.plan import Job, Plan
+from neuroevo.cli.sweep.plan import Job, Sweep
+from neuroevo.core.errors import InputError
 from neuroevo.data.splits import Splitter
-from neuroevo.errors import InputError
+from neuroevo.pipeline.checks import check as check_run
+from neuroevo.pipeline.context import Context
 from neuroevo.runs.folder import differences
 from neuroevo.runs.sweep_folder import SWEEP_RECORD
 
 
-def check(plan: Plan, here: bool) -> None:
+def check(plan: Sweep, here: bool) -> None:
     """`here` says that the jobs run on this machine; a login node lacks the cards that they will have."""
     root = plan.root
     if not (root / SWEEP_RECORD).exists() and root.exists() and any(root.iterdir()):
@@ -42,6 +43,6 @@ def _check_data(jobs: list[Job]) -> None:
             try:
                 splitter = Splitter(task, settings.split)
                 parts = splitter.parts(calibrate=settings.certified, test=not settings.split.folds)
-                steps.check(steps.Job(splitter.splits(parts), settings))
+                check_run(Context(splitter.splits(parts), settings))
             except InputError as error:
                 raise InputError(f"{job.title}: {error}") from None

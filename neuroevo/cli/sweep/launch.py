@@ -15,17 +15,17 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 
 from neuroevo.cli.config import plain_errors
-from neuroevo.cli.sweep.plan import Job, Plan
+from neuroevo.cli.sweep.plan import Job, Sweep
 from neuroevo.cli.sweep.resources import Resources
 from neuroevo.cli.sweep.worker import Worker
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 from neuroevo.runs.sweep_folder import LOGS, SweepJob
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 POLL_SECONDS = 2
 
 
-def launch(plan: Plan, resources: Resources) -> None:
+def launch(plan: Sweep, resources: Resources) -> None:
     pending, callbacks = plan.pending, Callbacks(plan.config)
     for job in plan.jobs:
         if job not in pending:
@@ -59,7 +59,7 @@ def launch(plan: Plan, resources: Resources) -> None:
     callbacks.on_multirun_end(config=plan.config, config_name=plan.config.hydra.job.config_name)
 
 
-def _worker(plan: Plan, resources: Resources) -> Worker:
+def _worker(plan: Sweep, resources: Resources) -> Worker:
     environment = {}
     if resources.launcher == "submitit_local" and plan.config.hydra.launcher.gpus_per_node is None:
         # submitit would hide every card from the job.
@@ -73,7 +73,7 @@ def _thread_limits(resources: Resources) -> dict[str, str]:
     return dict.fromkeys(THREAD_VARIABLES, str(resources.threads)) if resources.threads else {}
 
 
-def _announcement(plan: Plan, resources: Resources) -> str:
+def _announcement(plan: Sweep, resources: Resources) -> str:
     jobs = len(plan.pending)
     how = f"{min(jobs, resources.at_once)} at a time, with {resources.threads} thread(s) each"
     return (

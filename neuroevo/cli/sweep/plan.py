@@ -13,11 +13,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from neuroevo.checkpoints import write_whole
 from neuroevo.cli.config import CONFIG_MODULE, CONFIG_NAME, literal, plain_errors, quoted
 from neuroevo.cli.flags import SEARCH_FLAGS, means_sweep, separated, through_hydra
 from neuroevo.cli.launchers import set_launcher_defaults
-from neuroevo.errors import InputError
+from neuroevo.core.checkpoints import write_whole
+from neuroevo.core.errors import InputError
 from neuroevo.runs.folder import new_folder
 from neuroevo.runs.sweep_folder import LOGS, SWEEP_RECORD, SweepJob
 
@@ -29,7 +29,7 @@ class Job(SweepJob):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Sweep:
     arguments: list[str]  # the command that repeats this sweep
     root: Path
     jobs: list[Job]
@@ -46,7 +46,7 @@ class Plan:
         (self.root / LOGS).mkdir(exist_ok=True)
 
 
-def planned(arguments: list[str]) -> Plan:
+def planned(arguments: list[str]) -> Sweep:
     """Writes nothing."""
     flags, typed = separated([argument for argument in arguments if not means_sweep(argument)])
     for flag in flags[::2]:
@@ -79,7 +79,7 @@ def planned(arguments: list[str]) -> Plan:
             jobs.append(_job(number, root, shown, own, load(own)))
     if len({job.folder for job in jobs}) < len(jobs):
         raise InputError("hydra.sweep.subdir gives two jobs one folder. Drop it.")
-    return Plan(arguments, root, jobs, config, loader)
+    return Sweep(arguments, root, jobs, config, loader)
 
 
 def _loader(flags: list[str]) -> tuple[ConfigLoader, str | None]:

@@ -7,8 +7,8 @@ import joblib
 import torch
 from omegaconf import DictConfig
 
-from neuroevo.cli.sweep.plan import Plan
-from neuroevo.errors import InputError, check_range
+from neuroevo.cli.sweep.plan import Sweep
+from neuroevo.core.errors import InputError, check_range
 
 KINDS = {
     "BasicLauncher": "basic",
@@ -31,7 +31,7 @@ class Resources:
         return self.launcher == "submitit_slurm"
 
 
-def resources_for(plan: Plan) -> Resources:
+def resources_for(plan: Sweep) -> Resources:
     """Also fits the launcher's settings in `plan.config` to the jobs.
 
     Finished jobs count too, since a continued run gives the same model only with the same threads.

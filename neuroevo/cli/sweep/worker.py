@@ -12,7 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from neuroevo.cli.job import run
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 from neuroevo.runs.sweep_folder import SweepJob, printable
 
 

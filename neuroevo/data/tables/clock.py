@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from neuroevo.core.errors import InputError
 from neuroevo.data.tables.columns import type_of
-from neuroevo.errors import InputError
 
 HOUR, DAY, WEEK = 3600, 86_400, 604_800
 # The values that a column of numbers can have if it is the part of a date that its name says.

@@ -8,10 +8,10 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
+from neuroevo.core.errors import InputError
 from neuroevo.data.tables.dates import is_date, parse_dates
 from neuroevo.data.tables.numbers import is_number, parse_number, parse_numbers, spell
 from neuroevo.data.tables.options import ReadOptions
-from neuroevo.errors import InputError
 
 ColumnType = Literal["number", "date", "category"]
 

@@ -6,11 +6,11 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 
+from neuroevo.core.errors import InputError
 from neuroevo.data.centring import offset_of
 from neuroevo.data.tables.clock import CALENDAR
 from neuroevo.data.tables.columns import ColumnType, place
 from neuroevo.data.tables.names import match_names
-from neuroevo.errors import InputError
 
 MAX_CATEGORIES = 32
 _DAY = np.timedelta64(1, "D")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import pandas as pd
 
+from neuroevo.core.errors import InputError
 from neuroevo.data.tables.clock import calendar_part
 from neuroevo.data.tables.columns import ColumnType, Typer, type_of
 from neuroevo.data.tables.encoders import ENCODERS, CategoryEncoder, DateEncoder, Encoder, NumberEncoder
@@ -15,7 +16,6 @@ from neuroevo.data.tables.lags import NO_FORECAST, Lags, lag_name
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.data.tables.source import Source
 from neuroevo.data.tables.structure import Notes
-from neuroevo.errors import InputError
 
 if TYPE_CHECKING:
     import torch

@@ -14,10 +14,10 @@ from zlib import error as DeflateError
 
 import pandas as pd
 
+from neuroevo.core.errors import InputError
 from neuroevo.data.tables.names import listing, match_names
 from neuroevo.data.tables.numbers import is_number, spell
 from neuroevo.data.tables.options import ReadOptions
-from neuroevo.errors import InputError
 
 MAX_TEXT_BYTES = 100_000_000
 MAX_WORKBOOK_BYTES = 20_000_000

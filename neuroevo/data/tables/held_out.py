@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from neuroevo.core.errors import InputError
 from neuroevo.data.tables.columns import as_text, type_of
 from neuroevo.data.tables.dataset import TableDataset
 from neuroevo.data.tables.encoders import check_finite
@@ -16,7 +17,6 @@ from neuroevo.data.tables.roles import Table, group_labels
 from neuroevo.data.tables.sentinels import check_codes
 from neuroevo.data.tables.structure import Notes
 from neuroevo.data.task import Task
-from neuroevo.errors import InputError
 
 
 def with_held_out(task: Task, table: Table, path: str | Path, options: ReadOptions, match_case: bool) -> Task:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from neuroevo.core.errors import InputError
 from neuroevo.data.tables import clock
 from neuroevo.data.tables.columns import place, type_of
-from neuroevo.errors import InputError
 
 NO_FORECAST = "why no forecast"  # a column of lagged rows: the cause, or "" where a forecast can be made
 _NEVER = 2**32  # more steps than any lag or horizon spans

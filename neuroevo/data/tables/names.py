@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
-from neuroevo.errors import InputError
+from neuroevo.core.errors import InputError
 
 
 def fold(name: object) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from neuroevo.errors import InputError, check_choice, check_range
+from neuroevo.core.errors import InputError, check_choice, check_range
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from neuroevo.core.errors import InputError
 from neuroevo.data.tables import files
 from neuroevo.data.tables.columns import ColumnType, Typer
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.data.tables.structure import Layout, Notes
-from neuroevo.errors import InputError
 
 _UNREAD = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".arff", ".zip", ".gz", ".bz2", ".xz")
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from neuroevo.core.errors import InputError
 from neuroevo.data.tables.columns import ColumnType, Typer, as_text, place, type_of
 from neuroevo.data.tables.dates import is_date
 from neuroevo.data.tables.encoders import check_finite
@@ -27,7 +28,6 @@ from neuroevo.data.tables.reading import read_cells
 from neuroevo.data.tables.sentinels import check_codes
 from neuroevo.data.tables.source import Source, ids_of, join_clock
 from neuroevo.data.tables.structure import Notes
-from neuroevo.errors import InputError
 
 ColumnKey = str | int  # a name, or a position from 0
 _TIME_NAME = re.compile(r"(local.)?(time(.of.day)?|hour|(uhr)?zeit|heure|h?ora)(.?[(\[].*|.utc)?", re.I)

@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pandas as pd
 
+from neuroevo.core.errors import InputError
 from neuroevo.data.tables.columns import place
-from neuroevo.errors import InputError
 
 # Nines, 7777 and 8888, the ends of integer types, and netCDF's fill values.
 _CODE = re.compile(r"-9|-?(9+[89](\.9+|\.25)?|7{3,}|8{3,}|3276[78]|65535|214748364[78]|.*e\+[23]\d)")

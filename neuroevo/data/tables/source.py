@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from neuroevo.core.errors import InputError
 from neuroevo.data.tables.columns import ColumnType, Typer
 from neuroevo.data.tables.lags import Lags
 from neuroevo.data.tables.names import listing, match_names, meaning
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.data.tables.reading import Cells, read_cells, read_chunks
 from neuroevo.data.tables.structure import Notes
-from neuroevo.errors import InputError
 
 _ATTRIBUTE = "neuroevo.source"
 # What pandas reads as missing, unless it is told otherwise.

@@ -8,6 +8,7 @@ from statistics import mode
 import numpy as np
 import pandas as pd
 
+from neuroevo.core.errors import InputError
 from neuroevo.data.tables import files
 from neuroevo.data.tables.columns import VALUE_MARKERS
 from neuroevo.data.tables.dates import is_date
@@ -15,7 +16,6 @@ from neuroevo.data.tables.files import SAMPLE_ROWS, Row
 from neuroevo.data.tables.names import fold, listing
 from neuroevo.data.tables.numbers import is_number, parse_numbers
 from neuroevo.data.tables.options import ReadOptions
-from neuroevo.errors import InputError
 
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
+from neuroevo.core.errors import InputError
 from neuroevo.data.tables.columns import as_text, type_of
 from neuroevo.data.tables.names import fold, listing, match_names
-from neuroevo.errors import InputError
 
 MAX_CLASSES = 1000
 _FEW_VALUES = 20

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from neuroevo.evolve.components import EdgeGradients, SearchSpace
 from neuroevo.evolve.neat.genomes import find
-from neuroevo.evolve.roles import Brief, EdgeGradients
 from neuroevo.nets.activations import ACTIVATIONS, IDENTITY
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
@@ -40,7 +40,7 @@ class CodedDesigner:
     With it come copies that lack some of its weakest inputs, as blind mutation rarely hits the right ones.
     """
 
-    def __init__(self, brief: Brief, rng: np.random.Generator) -> None:
+    def __init__(self, brief: SearchSpace, rng: np.random.Generator) -> None:
         self.brief, self.rng = brief, rng
         self.settled = np.zeros(0, dtype=bool)
         self._champion: Champion | None = None

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from neuroevo.errors import check_range
+from neuroevo.core.errors import check_range
 from neuroevo.evolve.coded.base import Blueprint, CodedDesigner, joined
-from neuroevo.evolve.roles import Brief
+from neuroevo.evolve.components import SearchSpace
 from neuroevo.gp.config import GPConfig
 from neuroevo.gp.search import TreeSearch
 from neuroevo.gp.tree import Node, Primitives, Tree, fold
@@ -70,7 +70,7 @@ def decode(tree: Tree, n_inputs: int, n_outputs: int) -> Blueprint:
 
 
 class BlocksDesigner(CodedDesigner):
-    def __init__(self, settings: BlocksSettings, brief: Brief, rng: np.random.Generator) -> None:
+    def __init__(self, settings: BlocksSettings, brief: SearchSpace, rng: np.random.Generator) -> None:
         super().__init__(brief, rng)
         self.max_neurons = settings.max_neurons
         self.search = TreeSearch(

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from neuroevo.errors import check_range
+from neuroevo.core.errors import check_range
 from neuroevo.evolve.coded.base import Blueprint, CodedDesigner, joined
-from neuroevo.evolve.roles import Brief
+from neuroevo.evolve.components import SearchSpace
 from neuroevo.optim.bit_coding import BitStrings
 from neuroevo.optim.ga import GA, GAConfig
 
@@ -28,7 +28,7 @@ class LayersSettings:
         check_range("designer.feature_share", self.feature_share, 0, 1)
 
 
-def decode(bits: np.ndarray, layers: int, brief: Brief) -> Blueprint:
+def decode(bits: np.ndarray, layers: int, brief: SearchSpace) -> Blueprint:
     """A bit for each usable input, then the neurons layer by layer. Empty layers are skipped."""
     usable = brief.profile.usable
     codes = bits[len(usable) :].reshape(layers, -1, len(PLACE_VALUES)) @ PLACE_VALUES
@@ -44,7 +44,7 @@ def decode(bits: np.ndarray, layers: int, brief: Brief) -> Blueprint:
 
 
 class LayersDesigner(CodedDesigner):
-    def __init__(self, settings: LayersSettings, brief: Brief, rng: np.random.Generator) -> None:
+    def __init__(self, settings: LayersSettings, brief: SearchSpace, rng: np.random.Generator) -> None:
         super().__init__(brief, rng)
         self.layers = settings.layers
         width = len(PLACE_VALUES) * (settings.neurons or max(5, 2 * brief.n_outputs))

@@ -32,7 +32,7 @@ class Convolution(NamedTuple):
         return (before + 2 * self.padding - self.kernel) // self.stride + 1
 
 
-class Layout(NamedTuple):
+class Architecture(NamedTuple):
     convolutions: tuple[Convolution, ...]
     units: int
     edges: int  # once unrolled; an upper bound, as padding needs none
@@ -52,12 +52,12 @@ class Blueprints(NamedTuple):
     n_outputs: int
     max_edges: int
 
-    def layout(self, blueprint: np.ndarray) -> Layout:
+    def layout(self, blueprint: np.ndarray) -> Architecture:
         genes = {name: GENES[name][option] for name, option in zip(GENES, blueprint, strict=True)}
         layouts = [self._with(genes, filters) for filters in range(1, MAX_FILTERS + 1)]
         return max((one for one in layouts if one.edges <= self.max_edges), default=layouts[0])
 
-    def _with(self, genes: dict[str, float], filters: int) -> Layout:
+    def _with(self, genes: dict[str, float], filters: int) -> Architecture:
         (channels, height, width), convolutions, edges = self.shape, [], 0
         for layer in range(int(genes["layers"])):
             one = Convolution(
@@ -72,7 +72,7 @@ class Blueprints(NamedTuple):
             convolutions.append(one)
         features, units = channels * height * width, int(genes["units"])
         edges += (features + self.n_outputs) * units
-        return Layout(tuple(convolutions), units, edges)
+        return Architecture(tuple(convolutions), units, edges)
 
     def offspring(self, ranked: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
         """`count` blueprints from those tried so far, best first; random ones if there are none.

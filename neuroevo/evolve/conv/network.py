@@ -7,7 +7,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor, nn
 
-from neuroevo.evolve.conv.blueprints import Layout
+from neuroevo.evolve.conv.blueprints import Architecture
 from neuroevo.nets.activations import IDENTITY, code_of
 from neuroevo.nets.graph import Graph
 
@@ -21,7 +21,7 @@ class ConvNet(nn.Module):
 
     def __init__(
         self,
-        layout: Layout,
+        layout: Architecture,
         shape: tuple[int, ...],
         n_outputs: int,
         usable: np.ndarray,

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from neuroevo.evolve.components import EdgeGradients, SearchSpace
 from neuroevo.evolve.neat import variation
 from neuroevo.evolve.neat.genomes import Genomes
 from neuroevo.evolve.neat.growth import Growth
@@ -12,7 +13,6 @@ from neuroevo.evolve.neat.phases import Phases
 from neuroevo.evolve.neat.registry import Registry
 from neuroevo.evolve.neat.settings import NeatSettings
 from neuroevo.evolve.neat.species import Species
-from neuroevo.evolve.roles import Brief, EdgeGradients
 from neuroevo.nets.activations import code_of
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.topology import starts_of
@@ -25,7 +25,7 @@ FULL = 0.95  # of max_edges
 class Neat:
     """The champion of the last generation is always member 0 of the next."""
 
-    def __init__(self, settings: NeatSettings, brief: Brief, rng: np.random.Generator) -> None:
+    def __init__(self, settings: NeatSettings, brief: SearchSpace, rng: np.random.Generator) -> None:
         self.settings = resolved = settings.resolved(brief)
         self.brief, self.rng = brief, rng
         self.registry = Registry(brief.n_inputs, brief.n_outputs, resolved.initial_hidden, resolved.max_depth)

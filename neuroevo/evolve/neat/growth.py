@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from neuroevo.evolve.components import EdgeGradients, SearchSpace
 from neuroevo.evolve.neat.genomes import (
     Edges,
     Genomes,
@@ -18,7 +19,6 @@ from neuroevo.evolve.neat.genomes import (
     pick,
 )
 from neuroevo.evolve.neat.registry import Registry
-from neuroevo.evolve.roles import Brief, EdgeGradients
 from neuroevo.nets.activations import IDENTITY
 
 WIDE = 64  # with a fitting tuner, more usable inputs than this start sparse
@@ -29,7 +29,7 @@ CANDIDATES = 8  # proposed for each edge that is added
 
 @dataclass(frozen=True)
 class Growth:
-    brief: Brief
+    brief: SearchSpace
     registry: Registry
     activation: int
     rng: np.random.Generator

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from neuroevo.errors import InputError, check_range
-from neuroevo.evolve.roles import Brief
+from neuroevo.core.errors import InputError, check_range
+from neuroevo.evolve.components import SearchSpace
 from neuroevo.nets.activations import code_of
 
 # What None stands for: with blind weight mutation (AccNEAT's rates), and with a tuner that fits the weights.
@@ -68,7 +68,7 @@ class NeatSettings:
         for name in self.activations:
             code_of(name)
 
-    def resolved(self, brief: Brief) -> Any:
+    def resolved(self, brief: SearchSpace) -> Any:
         """These settings with a number for every None."""
         automatic: dict[str, Any] = {name: values[brief.fitted] for name, values in AUTOMATIC.items()}
         inputs = len(brief.profile.usable)

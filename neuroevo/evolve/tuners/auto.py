@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from neuroevo.errors import check_range
+from neuroevo.core.errors import check_range
 from neuroevo.evolve.tuners.black_box import CMATuner, GATuner, Search, Trial
 
 

@@ -10,10 +10,10 @@ import torch
 from joblib import wrap_non_picklable_objects
 from torch import Tensor
 
-from neuroevo.errors import check_range
-from neuroevo.evolve.arena import Arena, Batch, score, sizes_of
+from neuroevo.core.errors import check_range
+from neuroevo.evolve.components import Tuned
+from neuroevo.evolve.evaluator import Batch, RowEvaluator, score, sizes_of
 from neuroevo.evolve.objectives import Objective
-from neuroevo.evolve.roles import Tuned
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.modules import PopulationNet
@@ -61,14 +61,14 @@ def streams(rng: np.random.Generator, count: int) -> list[np.random.Generator]:
     return [np.random.default_rng(seed) for seed in rng.integers(2**62, size=count)]
 
 
-def variants_of(graph: Graph, population: int, arena: Arena) -> Variants:
+def variants_of(graph: Graph, population: int, evaluator: RowEvaluator) -> Variants:
     """Compile `population` copies of one topology once, to run them with any numbers."""
-    net = PopulationNet([graph] * population, arena.device).requires_grad_(False)
+    net = PopulationNet([graph] * population, evaluator.device).requires_grad_(False)
 
     def run(vectors: np.ndarray, x: Tensor) -> Tensor:
         filled = np.resize(vectors, (population, vectors.shape[1]))  # the GA's population may shrink
         net.load_numbers(*np.split(filled, [len(graph.weight)], axis=1))
-        return arena.run(net, x)[: len(vectors)]
+        return evaluator.run(net, x)[: len(vectors)]
 
     return run
 
@@ -102,10 +102,10 @@ class BlackBoxTuner:
 
     @torch.no_grad()
     def _search_all(
-        self, graphs: GraphBatch, trial: Trial, arena: Arena, rng: np.random.Generator
+        self, graphs: GraphBatch, trial: Trial, evaluator: RowEvaluator, rng: np.random.Generator
     ) -> tuple[GraphBatch, list[dict[str, float]]]:
         def advance(effort: _Effort, share: float) -> _Effort:
-            graph, run = effort.graph, variants_of(effort.graph, trial.population_size, arena)
+            graph, run = effort.graph, variants_of(effort.graph, trial.population_size, evaluator)
             search = effort.paused or self._begin(graph.vector, trial, effort.rng)
             search.advance(run, trial, share)
             if share < 1:  # CMA-ES holds closures, which plain pickle cannot send
@@ -114,39 +114,46 @@ class BlackBoxTuner:
 
         efforts = list(map(_Effort, graphs, streams(rng, len(graphs))))
         costs = sizes_of(graphs) + OUTPUT_COST * graphs.n_outputs
-        done = arena.ranks.relay(advance, efforts, costs.tolist())
+        done = evaluator.ranks.relay(advance, efforts, costs.tolist())
         return GraphBatch.of(one.graph for one in done), [one.record for one in done if one.record]
 
     def tune(
-        self, graphs: GraphBatch, settled: np.ndarray, arena: Arena, progress: float, rng: np.random.Generator
+        self,
+        graphs: GraphBatch,
+        settled: np.ndarray,
+        evaluator: RowEvaluator,
+        progress: float,
+        rng: np.random.Generator,
     ) -> Tuned:
-        trial = self.trial(self.sigma * 0.25**progress, self.evaluations, arena, rng, graphs)
-        tuned, records = self._search_all(graphs, trial, arena, rng)
+        trial = self.trial(self.sigma * 0.25**progress, self.evaluations, evaluator, rng, graphs)
+        tuned, records = self._search_all(graphs, trial, evaluator, rng)
         names = [name for record in records[:1] for name in record if name.startswith(RECORDED)]
         means = {f"tuner_{name}": float(np.mean([one[name] for one in records])) for name in names}
         return Tuned(tuned, record=means)
 
-    def finish(self, champions: GraphBatch, arena: Arena, rng: np.random.Generator) -> GraphBatch:
+    def finish(self, champions: GraphBatch, evaluator: RowEvaluator, rng: np.random.Generator) -> GraphBatch:
         """Against the judge. In a cascade that hangs on a few confident mistakes, so it needs more rows."""
         settings = replace(self, rows=FINISH_ROWS * self.rows)
-        trial = settings.trial(self.sigma / 4, FINISH_EFFORT * self.evaluations, arena, rng, champions)
-        trial = trial._replace(objective=arena.goal.judge)
-        tuned, _ = self._search_all(champions, trial, arena, rng)
-        return better_of(champions, tuned, arena.verdicts)
+        trial = settings.trial(self.sigma / 4, FINISH_EFFORT * self.evaluations, evaluator, rng, champions)
+        trial = trial._replace(objective=evaluator.goal.judge)
+        tuned, _ = self._search_all(champions, trial, evaluator, rng)
+        return better_of(champions, tuned, evaluator.verdicts)
 
     def trial(
         self,
         sigma: float,
         evaluations: int,
-        arena: Arena,
+        evaluator: RowEvaluator,
         rng: np.random.Generator,
         readers: GraphBatch | None = None,
     ) -> Trial:
         """Drawing rows costs more than running small nets on them, so all genomes get the same."""
-        room = MAX_DRAWN_VALUES // (self.rows * arena.train.x[0].numel())
-        count = max(2, min(evaluations // self.population_size, room)) if arena.draws_vary(self.rows) else 1
-        batches = arena.draws(count, self.rows, rng, readers)
-        return Trial(arena.goal.objective, sigma, evaluations, self.population_size, batches)
+        room = MAX_DRAWN_VALUES // (self.rows * evaluator.train.x[0].numel())
+        count = (
+            max(2, min(evaluations // self.population_size, room)) if evaluator.draws_vary(self.rows) else 1
+        )
+        batches = evaluator.draws(count, self.rows, rng, readers)
+        return Trial(evaluator.goal.objective, sigma, evaluations, self.population_size, batches)
 
 
 @dataclass(kw_only=True)

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from neuroevo.errors import check_range
-from neuroevo.evolve.arena import Arena
-from neuroevo.evolve.roles import Tuned
+from neuroevo.core.errors import check_range
+from neuroevo.evolve.components import Tuned
+from neuroevo.evolve.evaluator import RowEvaluator
 from neuroevo.nets.batch import GraphBatch
 
 
@@ -22,7 +22,12 @@ class MutationTuner:
         check_range("tuner.replace_share", self.replace_share, 0, 1)
 
     def tune(
-        self, graphs: GraphBatch, settled: np.ndarray, arena: Arena, progress: float, rng: np.random.Generator
+        self,
+        graphs: GraphBatch,
+        settled: np.ndarray,
+        evaluator: RowEvaluator,
+        progress: float,
+        rng: np.random.Generator,
     ) -> Tuned:
         chosen = ~settled & (rng.random(len(graphs)) < self.probability)
         power = self.power * 10 ** -rng.random(len(graphs))
@@ -37,5 +42,5 @@ class MutationTuner:
         weight, bias = mutated(graphs.weight, graphs.edge_owner), mutated(graphs.bias, graphs.node_owner)
         return Tuned(replace(graphs, weight=weight, bias=bias))
 
-    def finish(self, champions: GraphBatch, arena: Arena, rng: np.random.Generator) -> GraphBatch:
+    def finish(self, champions: GraphBatch, evaluator: RowEvaluator, rng: np.random.Generator) -> GraphBatch:
         return champions

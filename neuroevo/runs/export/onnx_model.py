@@ -14,19 +14,19 @@ from typing import NamedTuple
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
+from neuroevo.backends.lowering import check_networks, layers_of
+from neuroevo.backends.onnx_builder import IR_VERSION, OPSET, Builder
+from neuroevo.backends.onnx_fallback import exported_fallback, run_fallback
+from neuroevo.backends.onnx_networks import LARGEST, pooled, run_formula, run_layers
 from neuroevo.cascade.module import Cascade
-from neuroevo.cascade.stage import Plan
-from neuroevo.runs.export.networks import check_networks, layers_of
-from neuroevo.runs.export.onnx_builder import IR_VERSION, OPSET, Builder
-from neuroevo.runs.export.onnx_fallback import exported_fallback, run_fallback
-from neuroevo.runs.export.onnx_networks import LARGEST, pooled, run_formula, run_layers
+from neuroevo.cascade.stage import StageSpec
 
 PRODUCER = "neuroevo"
 FLOAT, DOUBLE, INTEGER = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT64
 Take = Callable[[str], str]  # from a value to its chosen rows
 
 
-class Rows(NamedTuple):
+class Arriving(NamedTuple):
     """What the rows that reach a stage bring along."""
 
     x: str | None  # flattened; None without a fallback
@@ -95,7 +95,7 @@ class _Router:
         pooling = self.signature.pooling
         features = pooled(op, "x", pooling, self.signature.shape[1:]) if pooling else flat
         # The guard only vetoes answers. Taking out the rare rows outside it would copy the rest.
-        return self._from_stage(op, 0, Rows(x, features, self._guard(op, flat), {}))
+        return self._from_stage(op, 0, Arriving(x, features, self._guard(op, flat), {}))
 
     def _fields(self, op: Builder, results: str) -> dict[str, tuple[str, int, list[int]]]:
         """Each output's value, its type and its shape for one row."""
@@ -122,14 +122,16 @@ class _Router:
         excess = op("ReduceSum", op("Abs", op("Sub", x, nearest)), [1])
         return op("Sqrt", op("Neg", excess))
 
-    def _from_stage(self, op: Builder, number: int, rows: Rows) -> str:
+    def _from_stage(self, op: Builder, number: int, rows: Arriving) -> str:
         stages, known = self.cascade.evolved, dict(rows.known)
         if bank := stages[number].bank:
             first = sum(len(stage.bank.names) for stage in stages[:number] if stage.bank)
             together = run_layers(op, layers_of(bank), rows.features)
             known |= enumerate(op.split(together, [self.signature.n_outputs] * len(bank.names)), first)
         plan = stages[number].plan
-        outputs = run_formula(op, plan.recipe.formula, [known[model] for model in plan.recipe.reads])
+        outputs = run_formula(
+            op, plan.combination.formula, [known[model] for model in plan.combination.reads]
+        )
         outputs = op("Add", outputs, rows.veto)
         scores, margin = self._reading(op, outputs, self.signature.n_outputs)
         seen = op("Concat", scores, margin, axis=1)
@@ -138,9 +140,9 @@ class _Router:
             x = rows.x and take(rows.x)
             if number + 1 == self.last:
                 return self._from_fallback(op, x, take(seen))
-            needed = {model for stage in stages[number + 1 :] for model in stage.plan.recipe.reads}
+            needed = {model for stage in stages[number + 1 :] for model in stage.plan.combination.reads}
             kept = {model: take(value) for model, value in known.items() if model in needed}
-            return self._from_stage(op, number + 1, Rows(x, take(rows.features), take(rows.veto), kept))
+            return self._from_stage(op, number + 1, Arriving(x, take(rows.features), take(rows.veto), kept))
 
         return self._routed(op, self._doubt(op, plan, outputs, margin), _stamped(op, seen, number), onward)
 
@@ -192,7 +194,7 @@ class _Router:
         # A runtime's TopK may skip NaN.
         return scores, op("Gemm", top, np.array([[1.0], [-1.0]]), _nan_unless_finite(op, outputs, n_outputs))
 
-    def _doubt(self, op: Builder, plan: Plan, outputs: str, margin: str) -> str:
+    def _doubt(self, op: Builder, plan: StageSpec, outputs: str, margin: str) -> str:
         """`[N, 1]`: zero where the stage answers."""
         if not self.n_classes:
             return _nan_unless_finite(op, outputs, 1)

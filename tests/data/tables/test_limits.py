@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from neuroevo.core.errors import InputError
 from neuroevo.data.tables import files
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.data.tables.reading import read_chunks, read_table
 from neuroevo.data.tables.structure import Notes
-from neuroevo.errors import InputError
 
 
 def chunks_of(path):

@@ -7,8 +7,8 @@ import openpyxl
 import pandas as pd
 import pytest
 
+from neuroevo.core.errors import InputError
 from neuroevo.data.tables.reading import read_table
-from neuroevo.errors import InputError
 
 CLEAN = "day,size,city\n2024-01-31,1.5,Zürich\n2024-02-01,1200,New York\n2024-02-02,-3,Zürich\n"
 EXPECTED = {

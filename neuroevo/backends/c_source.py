@@ -1,0 +1,221 @@
+"""The evolved stages as one C99 file. Users' text appears in it only inside escaped string literals."""
+
+import math
+from collections.abc import Sequence
+
+from neuroevo.backends import c_text
+from neuroevo.backends.c_networks import Tables
+from neuroevo.backends.lowering import check_networks, layers_of
+from neuroevo.cascade.module import Cascade
+from neuroevo.cascade.stage import StageSpec
+from neuroevo.core.errors import InputError
+from neuroevo.gp.formula import CONSTANT, VARIABLE
+from neuroevo.gp.tree import Node, fold
+
+OPENING = "/* Written by neuroevo export"
+FUNCTIONS = {
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "div": "{0} / ({1} == 0 ? 1 : {1})",
+    "sin": "sinf({0})",
+    "cos": "cosf({0})",
+    "log": "logf({0} == 0 ? 1 : fabsf({0}))",
+    "exp": "expf({0})",
+    "tanh": "tanhf({0})",
+    "abs": "fabsf({0})",
+    "min": "{0} < {1} || isnan({0}) ? {0} : {1}",
+    "max": "{0} > {1} || isnan({0}) ? {0} : {1}",
+}
+
+HEAD = """\
+{opening}: the evolved stages of a cascade, in C99. Link with -lm.
+ *
+ * x is one input of shape {shape}, row-major and scaled as in training.
+{returns}
+ * Unless it is NULL, stage receives the number of the stage that answered, or {n_stages} if none did.
+ * A call keeps no state and allocates nothing; its arrays take {stack} bytes of stack.
+ */
+#include <float.h>
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__
+#error "Compile this file without -ffast-math, which removes the checks for NaN."
+#endif
+
+{prototypes}
+
+#define SATURATED(a) ((a) > FLT_MAX ? FLT_MAX : (a) < -FLT_MAX ? -FLT_MAX : (a))
+enum {{ N_CLASSES = {n_classes}, N_OUTPUTS = {n_outputs}, N_STAGES = {n_stages} }};
+"""
+RETURNS_CLASS = """\
+ * {name}_predict returns a class from 0, or -1 for "don't know".
+ * Unless it is NULL, margin receives the margin of the last stage to see x, or NaN if none did."""
+RETURNS_VALUE = """ * {name}_predict returns the predicted value, or NaN for "don't know"."""
+
+GUARD = """\
+/* Whether x is finite and not far outside the training range. */
+static int inside(const float *x)
+{{
+    long i;
+    int all = 1;
+    for (i = 0; i < {size}; i++)
+        all &= (x[i] >= low[{index}]) & (x[i] <= high[{index}]);
+    return all;
+}}
+"""
+
+# A sigmoid keeps the order of scores, so the lead after it needs only the best score and its rival.
+SURE = """\
+/* The best class if it leads every other output by enough, or else -1. */
+static int sure(const float *score, float threshold, float min_margin, float *margin)
+{
+    int i, best = 0;
+    float rival = -INFINITY;
+    for (i = 1; i < N_CLASSES; i++)
+        if (score[i] > score[best])
+            best = i;
+    for (i = 0; i < N_OUTPUTS; i++)
+        if (isnan(score[i]) || (i != best && score[i] > rival))
+            rival = score[i];
+    *margin = score[best] - rival;
+    if (min_margin > 0 && !(1 / (1 + expf(-score[best])) - 1 / (1 + expf(-rival)) >= min_margin))
+        return -1;
+    return *margin >= threshold && *margin < INFINITY ? best : -1;
+}
+"""
+
+PREDICT_CLASS = """\
+{prototype}
+{{
+    float value[{n_values}], score[N_OUTPUTS], lead = NAN;
+    int number = inside(x) ? 0 : N_STAGES, label = -1;
+    for (; number < N_STAGES; number++) {{
+        run_stage(number, x, value, score);
+        label = sure(score, threshold[number], min_margin[number], &lead);
+        if (label >= 0)
+            break;
+    }}
+    if (stage)
+        *stage = number;
+    if (margin)
+        *margin = lead;
+    return label;
+}}
+"""
+PREDICT_VALUE = """\
+{prototype}
+{{
+    float value[{n_values}], score[N_OUTPUTS] = {{0}};
+    int number = inside(x) ? 0 : N_STAGES;
+    for (; number < N_STAGES; number++) {{
+        run_stage(number, x, value, score);
+        if (isfinite(score[0]))
+            break;
+    }}
+    if (stage)
+        *stage = number;
+    return number < N_STAGES ? score[0]{offset} : NAN;
+}}
+"""
+
+LOOK_UP = """\
+/* In UTF-8; NULL if there is none with this number. */
+{prototype}
+{{
+    static const char *const names[] = {{
+{names}    }};
+    return index >= 0 && index < {count} ? names[index] : NULL;
+}}
+"""
+
+
+def to_c(cascade: Cascade, name: str = "model") -> str:
+    """Source that defines `NAME_predict`, which says "don't know" in place of the fallback."""
+    check_networks(cascade)
+    if not cascade.evolved:
+        raise InputError(
+            "This model has no evolved stage: its fallback answers everything. Export it to .onnx instead."
+        )
+    name, signature, plans = c_text.identifier(name), cascade.signature, [s.plan for s in cascade.evolved]
+    tables = Tables([layers_of(stage.bank) for stage in cascade.evolved if stage.bank], signature.n_outputs)
+    names = {"class": cascade.classes, "feature": signature.encoding.features if signature.encoding else ()}
+    look_ups = {f"const char *{name}_{kind}_name(int index)": texts for kind, texts in names.items() if texts}
+    predict = prototype_of(cascade, name)
+    head = HEAD.format(
+        opening=OPENING,
+        shape=list(signature.shape),
+        returns=(RETURNS_CLASS if cascade.classes else RETURNS_VALUE).format(name=name),
+        stack=4 * (tables.n_values + signature.n_outputs),
+        prototypes="\n".join(f"{prototype};" for prototype in (predict, *look_ups)),
+        n_classes=len(cascade.classes),
+        n_outputs=signature.n_outputs,
+        n_stages=len(plans),
+    )
+    parts = [head, tables.source_code(signature), _guard(cascade), _run_stage(cascade, tables)]
+    if cascade.classes:
+        parts.append(c_text.floats("threshold", [plan.threshold for plan in plans]))
+        parts += [c_text.floats("min_margin", [plan.min_margin for plan in plans]), SURE]
+    body = PREDICT_CLASS if cascade.classes else PREDICT_VALUE
+    offset = f" + {signature.target_offset!r}" if signature.target_offset else ""
+    parts.append(body.format(prototype=predict, n_values=tables.n_values, offset=offset))
+    return "\n".join([*parts, *(_look_up(prototype, texts) for prototype, texts in look_ups.items())])
+
+
+def prototype_of(cascade: Cascade, name: str) -> str:
+    start = f"{c_text.identifier(name)}_predict(const float *x, int *stage"
+    if cascade.classes:
+        return f"int {start}, float *margin)"
+    return f"{'double' if cascade.signature.target_offset else 'float'} {start})"
+
+
+def _guard(cascade: Cascade) -> str:
+    low, high = cascade.guard.low.tolist(), cascade.guard.high.tolist()
+    inside = GUARD.format(size=math.prod(cascade.signature.shape), index="i" if len(low) > 1 else "0")
+    return "\n".join([c_text.floats("low", low), c_text.floats("high", high), inside])
+
+
+def _run_stage(cascade: Cascade, tables: Tables) -> str:
+    lines = [
+        "/* A stage finds in value what the stages before it left there. */",
+        "static void run_stage(int number, const float *x, float *value, float *score)",
+        "{",
+        "    int i;",
+        "    switch (number) {",
+    ]
+    calls = iter(tables.calls)
+    for number, stage in enumerate(cascade.evolved):
+        lines.append(f"    case {number}:")
+        if stage.bank:
+            lines.append(f"        {next(calls)}")
+        lines.append("        for (i = 0; i < N_OUTPUTS; i++) {")
+        lines += [f"            {line}" for line in _formula(stage.plan, tables.outputs)]
+        lines += ["        }", "        break;"]
+    return "\n".join([*lines, "    }", "}", ""])
+
+
+def _formula(plan: StageSpec, outputs: Sequence[int]) -> list[str]:
+    """Statements that set `score[i]`. Overflow saturates, as in `formula.evaluate`."""
+    lines: list[str] = []
+
+    def visit(node: Node, arguments: list[str]) -> str:
+        if node.symbol == VARIABLE:
+            return f"value[{outputs[plan.combination.reads[node.value]]} + i]"
+        term = f"t{len(lines)}"
+        if node.symbol == CONSTANT:
+            value = min(max(node.value, -c_text.LARGEST), c_text.LARGEST)
+            lines.append(f"float {term} = {c_text.number(value)};")
+        else:
+            value = FUNCTIONS[node.symbol].format(*arguments)
+            lines.append(f"float {term} = {value}; {term} = SATURATED({term});")
+        return term
+
+    result = fold(plan.combination.formula, visit)
+    return [*lines, f"score[i] = {result};"]
+
+
+def _look_up(prototype: str, texts: Sequence[str]) -> str:
+    names = "".join(f"        {c_text.string(text)},\n" for text in texts)
+    return LOOK_UP.format(prototype=prototype, names=names, count=len(texts))

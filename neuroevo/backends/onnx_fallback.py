@@ -1,0 +1,171 @@
+"""The fallback in ONNX, as PyTorch's own exporter gives it."""
+
+import contextlib
+import io
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from onnx import GraphProto, ModelProto, TensorProto, compose, helper, load_from_string, shape_inference
+from torch import Tensor, nn
+
+from neuroevo.backends.onnx_builder import OPSET, Builder
+from neuroevo.cascade.models.frozen import Frozen
+from neuroevo.core.errors import InputError
+from neuroevo.core.torch_state import overridden
+from neuroevo.nets.side_effects import EvalMode, side_effects_undone
+
+MAX_BYTES = 2_000_000_000  # one protobuf message holds 2 GiB
+INSTEAD = "Export the evolved stages to a .c file, and run the fallback in PyTorch."
+FIXED_BATCH = f"The fallback's code fixes its batch size, which routing must vary. {INSTEAD}"
+
+
+class _Unchecked(Frozen):
+    """Loading has checked the shape of the scores, and a check while tracing would fix the batch size."""
+
+    def raw(self, x: Tensor) -> Tensor:
+        return self.call(x).reshape(x.shape[0], -1).to(x.device, x.dtype)
+
+
+def exported_fallback(fallback: nn.Module, example: Tensor) -> ModelProto:
+    """`example` needs two rows or more, or the exporter takes the batch size for a constant."""
+    if sum(tensor.nbytes for tensor in (*fallback.parameters(), *fallback.buffers())) > MAX_BYTES:
+        raise InputError(f"The fallback's weights pass 2 GB, the limit of one ONNX file. {INSTEAD}")
+    if isinstance(fallback, Frozen):
+        if (feed := fallback.feed).least == feed.most:
+            raise InputError(FIXED_BATCH)
+        example = example.to(fallback.device or "cpu")
+        fallback = _Unchecked(fallback.model, fallback.transform, fallback.reading)
+        fallback.feed = feed
+    scripted = any(isinstance(module, torch.jit.ScriptModule) for module in fallback.modules())
+    undone = side_effects_undone(fallback, example, example.device)
+    with EvalMode(fallback), _quiet(), _traceable_normalize(), _readable_tf32(), torch.no_grad(), undone:
+        model = (_from_torchscript if scripted else _from_python)(fallback, example)
+    _drop_notes(model.graph)
+    _keep_batch_axis(model.graph)
+    return compose.add_prefix(model, "fallback/")
+
+
+def _from_torchscript(fallback: nn.Module, example: Tensor) -> ModelProto:
+    """Only PyTorch's older exporter reads TorchScript."""
+    file = io.BytesIO()
+    try:
+        # The tracer warns where Python code turns a tensor into a constant, which could give wrong answers.
+        # Ours and torchvision's only look at sizes that never change.
+        with warnings.catch_warnings(record=True) as constants:
+            warnings.filterwarnings(
+                "always", category=torch.jit.TracerWarning, module=r"(?!(neuroevo|torch|torchvision)\.)"
+            )
+            traced = torch.jit.trace(fallback, (example,), check_trace=False)
+        if constants:
+            raise _refusal(str(constants[0].message).partition(". ")[0])
+        torch.onnx.export(
+            traced,
+            (example,),
+            file,  # type: ignore[arg-type]
+            dynamo=False,
+            input_names=["x"],
+            dynamic_axes={"x": {0: "rows"}},
+            opset_version=OPSET,
+        )
+    except RuntimeError as error:
+        raise _refusal(str(error)) from error
+    return shape_inference.infer_shapes(load_from_string(file.getvalue()))
+
+
+def _refusal(cause: str) -> InputError:
+    line = cause.strip().partition("\n")[0][:200]
+    return InputError(f"PyTorch cannot export the fallback to ONNX ({line}). {INSTEAD}")
+
+
+def _from_python(fallback: nn.Module, example: Tensor) -> ModelProto:
+    try:
+        program = torch.onnx.export(
+            fallback,
+            (example,),
+            dynamo=True,
+            # On failing to keep this, it tries a slower tracer, which follows len(x).
+            dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
+            opset_version=OPSET,
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error)
+        raise (InputError(FIXED_BATCH) if "Dim.DYNAMIC" in cause else _refusal(cause)) from error
+    assert program is not None
+    model = program.model_proto
+    # A fixed batch size comes back either as a number, or as a symbol whose range is that number.
+    sizes = program.exported_program.range_constraints.values() if program.exported_program else []
+    named = model.graph.input[0].type.tensor_type.shape.dim[0].dim_param
+    if not named or any(size.lower == size.upper == len(example) for size in sizes):
+        raise InputError(FIXED_BATCH)
+    return model
+
+
+def run_fallback(op: Builder, fallback: ModelProto, x: str) -> str:
+    graph = fallback.graph
+    op.nodes += [helper.make_node("Identity", [x], [graph.input[0].name]), *graph.node]
+    op.constants += graph.initializer
+    return graph.output[0].name
+
+
+def _traceable_normalize() -> contextlib.AbstractContextManager:
+    """torchvision's Normalize branches on a tensor to check for zero, which the exporter cannot follow."""
+
+    def normalize(tensor: Tensor, mean: Any, std: Any, inplace: bool = False) -> Tensor:
+        mean, std = (torch.as_tensor(one, dtype=tensor.dtype).view(-1, 1, 1) for one in (mean, std))
+        return tensor.sub_(mean).div_(std) if inplace else (tensor - mean) / std
+
+    home = sys.modules.get("torchvision.transforms._functional_tensor")
+    return mock.patch.object(home, "normalize", normalize) if home else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _readable_tf32() -> Iterator[None]:
+    """The exporter reads cuDNN's `allow_tf32`, which raises once the user has set an `fp32_precision`."""
+    cudnn: Any = torch.backends.cudnn
+    with contextlib.ExitStack() as stack:
+        try:
+            bool(cudnn.allow_tf32)
+        except RuntimeError:
+            for operators in (cudnn.conv, cudnn.rnn):
+                stack.enter_context(overridden(operators, fp32_precision="tf32"))
+        yield
+
+
+def _keep_batch_axis(graph: GraphProto) -> None:
+    """A bare `squeeze()` would also drop the batch when one row is deferred, so its axes are spelled out."""
+    shapes = {value.name: value.type.tensor_type.shape.dim for value in (*graph.input, *graph.value_info)}
+    for node in graph.node:
+        if node.op_type == "Squeeze" and len(node.input) == 1 and node.input[0] in shapes:
+            if axes := [axis for axis, size in enumerate(shapes[node.input[0]]) if size.dim_value == 1]:
+                node.input.append(name := f"{node.output[0]}_axes")
+                graph.initializer.append(helper.make_tensor(name, TensorProto.INT64, [len(axes)], axes))
+            else:
+                node.op_type = "Identity"
+
+
+def _drop_notes(graph: GraphProto) -> None:
+    """The exporter notes a stack trace on every node, with paths of the machine that it ran on."""
+    for node in graph.node:
+        node.ClearField("metadata_props")
+        node.ClearField("doc_string")
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _drop_notes(attribute.g)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter reports on its own internals, and prints whole graphs when it fails."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

@@ -1,1 +1,0 @@
-"""Conventional networks, and their training with Lightning."""

@@ -1,0 +1,1 @@
+"""Whatever can become a stage: evolved nets, their ensembles, other families, rivals and the user's own."""

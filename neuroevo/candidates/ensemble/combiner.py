@@ -1,0 +1,110 @@
+"""The GP formula that joins the members' outputs. For classes it is applied to each class's score."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from neuroevo.candidates.families import FAMILIES
+from neuroevo.core.errors import check_choice, check_range
+from neuroevo.evolve.evaluator import score
+from neuroevo.evolve.objectives import Objective
+from neuroevo.gp import formula
+from neuroevo.gp.config import GPConfig
+from neuroevo.gp.search import TreeSearch
+from neuroevo.gp.tree import Tree
+from neuroevo.gp.tuning import tune_constants
+
+COMBINERS = ("gp", "mean", "vote", "best")
+FUNCTIONS = ("add", "sub", "mul", "div", "sin", "tanh", "min", "max")
+TUNING_EVALUATIONS = 120
+PROOF = 2.0  # standard errors by which a fitted formula must beat a plain one
+
+
+@dataclass(kw_only=True)
+class EnsembleSettings:
+    members: int = 8  # at most; 1 means no ensemble
+    min_distance: float = 0.0  # no member joins that is this close to a chosen one
+    families: list[str] = field(default_factory=list)  # in the pool: linear, neighbours, boosting, forest
+    combiner: str = "gp"  # or the mean, a weighted vote, or the best member alone
+    generations: int = 12
+    gp: GPConfig = field(default_factory=lambda: GPConfig(population_size=40))
+
+    def __post_init__(self) -> None:
+        check_range("ensemble.members", self.members, 1, 2 ** (self.gp.max_depth - 1))
+        check_range("ensemble.min_distance", self.min_distance, 0)
+        check_range("ensemble.generations", self.generations, 1)
+        check_choice("ensemble.combiner", self.combiner, COMBINERS)
+        for name in self.families:
+            check_choice("Each of ensemble.families", name, FAMILIES)
+
+
+class Combiners(NamedTuple):
+    formulas: dict[str, Tree]  # by the names in COMBINERS
+    history: list[dict[str, Any]]
+
+
+def plain_formulas(losses: np.ndarray) -> dict[str, Tree]:
+    """The best member, the mean, and a vote weighted by the inverse square of each member's loss."""
+    members = [formula.variable(index) for index in range(len(losses))]
+    weights = np.maximum(losses, 1e-12) ** -2.0
+    return {
+        "best": members[int(losses.argmin())],
+        "mean": formula.call("mul", formula.constant(1 / len(members)), formula.total(members)),
+        "vote": formula.weighted_sum(members, weights / weights.sum()),
+    }
+
+
+@torch.no_grad()
+def fit_combiners(
+    outputs: Tensor,
+    targets: Tensor,
+    objective: Objective,
+    settings: EnsembleSettings,
+    rng: np.random.Generator,
+) -> Combiners:
+    """`outputs`, `[members, N, outputs]`, must come from rows that the members did not train on."""
+
+    def smooth(combined: Tensor, targets: Tensor) -> Tensor:
+        return objective.surrogate(combined, targets).mean(1)
+
+    def losses(combined: Tensor) -> np.ndarray:
+        return score(smooth, combined, targets)
+
+    def run(trees: list[Tree]) -> Tensor:
+        return torch.stack([formula.evaluate(tree, outputs) for tree in trees])
+
+    def tuned(tree: Tree) -> Tree:
+        return tune_constants(tree, outputs, losses, rng, max_evaluations=TUNING_EVALUATIONS).tree
+
+    formulas = plain_formulas(losses(outputs))
+    if settings.combiner != "gp":
+        return Combiners(formulas, [])
+
+    # A node must earn about what one fitted number gains by chance on this many rows.
+    penalty = float(losses(run([formulas["mean"]]))[0]) / len(targets)
+    seeds = [*formulas.values(), tuned(formulas["vote"])]
+    primitives = formula.formula_primitives(len(outputs), FUNCTIONS)
+    search = TreeSearch(primitives, settings.gp, rng, generations=settings.generations, seeds=seeds)
+    history = []
+    for _ in range(settings.generations):
+        trees = search.ask()
+        sizes = penalty * np.array([len(tree) for tree in trees])
+        scores = losses(run(trees)) + sizes
+        leader = int(scores.argmin())
+        trees[leader] = tuned(trees[leader])
+        scores[leader] = losses(run([trees[leader]]))[0] + sizes[leader]
+        search.tell(scores, trees)
+        history.append({"part": "combiner", "step": search.generation, **search.record()})
+
+    proven = leads(*objective.surrogate(run([search.best, formulas["mean"]]), targets))
+    return Combiners({**formulas, "gp": search.best if proven else formulas["mean"]}, history)
+
+
+def leads(fitted: Tensor, plain: Tensor) -> bool:
+    """From `[N]` losses. One model was fitted on these very rows, so a small lead proves nothing."""
+    lead = (plain - fitted).cpu().numpy()
+    return bool(lead.mean() > PROOF * lead.std() / math.sqrt(len(lead)))

@@ -1,0 +1,1 @@
+"""What every other package needs: errors, seeds, files, progress and ranks."""

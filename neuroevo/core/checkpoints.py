@@ -1,0 +1,58 @@
+"""Saved progress, from which an interrupted run goes on. A state holds only arrays and JSON."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from neuroevo.core.errors import InputError
+from neuroevo.core.files import write_whole
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """Without a folder, nothing is kept."""
+
+    folder: Path | None = None
+    prefix: str = ""
+
+    def within(self, name: str) -> "Checkpoints":
+        return Checkpoints(self.folder, f"{self.prefix}{name}.")
+
+    def save(self, name: str, state: dict[str, Any]) -> None:
+        if self.folder is None:
+            return
+        arrays: dict[str, np.ndarray] = {}
+
+        def set_aside(array: np.ndarray) -> dict[str, str]:
+            key = str(len(arrays))
+            arrays[key] = np.array(array, order="C")
+            return {"$array": key}
+
+        text = json.dumps(state, default=set_aside)
+        arrays["state"] = np.frombuffer(text.encode(), dtype=np.uint8)
+        write_whole(self.folder / f"{self.prefix}{name}.safetensors", save(arrays))
+
+    def discard(self, keep: Collection[str]) -> None:
+        for path in self.folder.glob(f"{self.prefix}*.safetensors") if self.folder else ():
+            if path.stem.removeprefix(self.prefix) not in keep:
+                path.unlink()
+
+    def load(self, name: str) -> dict[str, Any] | None:
+        if self.folder is None or not (path := self.folder / f"{self.prefix}{name}.safetensors").exists():
+            return None
+        try:
+            with safe_open(path, "numpy") as file:
+                return json.loads(
+                    file.get_tensor("state").tobytes(),
+                    object_hook=lambda entry: (
+                        file.get_tensor(entry["$array"]) if "$array" in entry else entry
+                    ),
+                )
+        except (SafetensorError, ValueError) as error:
+            raise InputError(f"{path} is damaged ({error}). Delete it to do that part again.") from None

@@ -1,0 +1,64 @@
+"""Building the object that a `_target_` names. This runs the user's code."""
+
+import inspect
+import pkgutil
+import re
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from traceback import extract_tb
+from typing import Any
+
+from neuroevo.core.errors import InputError, one_line
+
+
+def build(spec: Any, key: str, takes_batch: bool = False) -> Any:
+    """Call each `_target_` in `spec`, the setting `key`, with `_args_` and the other entries as arguments.
+
+    Hydra's `instantiate` would resolve a `${...}` in a path or a name a second time. With `takes_batch`, a
+    function that lacks its first argument is the result itself.
+    """
+    if isinstance(spec, list):
+        return [build(item, key) for item in spec]
+    if not isinstance(spec, dict):
+        return spec
+    arguments = {name: build(value, f"{key}.{name}") for name, value in spec.items()}
+    if "_target_" not in arguments:
+        return arguments
+    if not (name := arguments.pop("_target_")):
+        if arguments:
+            raise InputError(f"The argument {next(iter(arguments))} of {key} has no _target_ to go to.")
+        return None
+    positional, later = arguments.pop("_args_", ()), arguments.pop("_partial_", False)
+    arguments.pop("_convert_", None)  # Hydra's switch for plain lists and dicts, which these always are
+    try:
+        target = pkgutil.resolve_name(name)
+    except Exception as error:  # the user's module may raise anything
+        raise InputError(
+            f"Cannot import {name} from the working folder or a package: {_said(error)}."
+        ) from error
+    try:
+        if later or (takes_batch and not positional and _lacks_first_argument(target, arguments)):
+            return partial(target, *positional, **arguments)
+        return target(*positional, **arguments)
+    except InputError:
+        raise
+    except Exception as error:
+        if not name.startswith("neuroevo."):
+            raise InputError(f"{name} failed with {_said(error)}.") from error
+        if stray := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
+            raise InputError(f"There is no setting {key}.{stray[1]} for this {key}.") from None
+        raise  # a fault of ours keeps its traceback
+
+
+def _said(error: Exception) -> str:
+    frames = [frame for frame in extract_tb(error.__traceback__) if Path(frame.filename).parent == Path.cwd()]
+    where = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {one_line(error)}{where}"
+
+
+def _lacks_first_argument(target: Any, arguments: Mapping[str, Any]) -> bool:
+    if not inspect.isfunction(target):
+        return False
+    first = next(iter(inspect.signature(target).parameters.values()), None)
+    return first is not None and first.default is first.empty and first.name not in arguments

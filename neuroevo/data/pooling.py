@@ -1,0 +1,46 @@
+"""Large images reach the evolved nets pooled down."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from neuroevo.core.errors import check_choice, check_range
+
+KINDS: dict[str, Callable[..., Tensor]] = {"mean": F.adaptive_avg_pool2d, "max": F.adaptive_max_pool2d}
+
+
+class Pooling(NamedTuple):
+    kind: str
+    height: int
+    width: int
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return KINDS[self.kind](x, (self.height, self.width))
+
+    def macs(self, shape: Sequence[int]) -> int:
+        """One for each pixel of each window. Windows overlap where the sizes do not divide."""
+
+        def covered(size: int, windows: int) -> int:
+            return sum(
+                -(-(index + 1) * size // windows) - index * size // windows for index in range(windows)
+            )
+
+        return shape[0] * covered(shape[1], self.height) * covered(shape[2], self.width)
+
+
+@dataclass(kw_only=True)
+class PoolingSettings:
+    size: int = 32  # images with a longer side are pooled down to this, keeping their proportions
+    kind: str = "mean"
+
+    def __post_init__(self) -> None:
+        check_range("pooling.size", self.size, 1)
+        check_choice("pooling.kind", self.kind, KINDS)
+
+    def for_shape(self, shape: Sequence[int]) -> Pooling | None:
+        if len(shape) != 3 or (longer := max(shape[1:])) <= self.size:
+            return None
+        return Pooling(self.kind, *(max(1, round(side * self.size / longer)) for side in shape[1:]))

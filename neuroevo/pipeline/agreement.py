@@ -1,0 +1,56 @@
+"""Refusing ranks that were not given the same run."""
+
+import hashlib
+from dataclasses import fields
+from importlib.metadata import version
+from typing import Any
+
+from torch import Tensor
+
+from neuroevo.core.errors import InputError
+from neuroevo.core.ranks import Ranks
+from neuroevo.data.splits import Splits
+from neuroevo.pipeline.settings import Settings, recorded
+from neuroevo.runs.folder import flattened
+
+# Each machine may have its own paths and cards. What they lead to is compared.
+LOCAL = ("device", "fallback.weights", "fallback.reuse")
+
+
+def check_agreement(splits: Splits, settings: Settings, ranks: Ranks) -> None:
+    if ranks.size == 1:
+        return
+    named = flattened({field.name: recorded(getattr(settings, field.name)) for field in fields(Settings)})
+    own = {
+        "the version of neuroevo": version("neuroevo"),
+        "the designer": type(settings.designer).__name__,
+        "the tuner": type(settings.tuner).__name__,
+        **{key: value for key, value in named.items() if key not in LOCAL},
+        "the kind of device": splits.train.x.device.type,
+        "whether the fallback is reused": bool(settings.fallback.reuse),
+    }
+    first, *others = ranks.gather(lambda: own)
+    for rank, other in enumerate(others, 1):
+        for key in first | other:
+            if first.get(key) != other.get(key):
+                raise InputError(
+                    f"The ranks differ in {key}: {first.get(key)} on rank 0, and {other.get(key)} on "
+                    f"rank {rank}. Start them all alike."
+                )
+    parts = (splits.train, splits.validation, splits.calibration, splits.test)
+    digests = [digest_of(rows.x, rows.y) for rows in parts]
+    check_same("data", (splits.task.classes, splits.train.x.shape, digests), ranks)
+
+
+def check_same(name: str, value: Any, ranks: Ranks) -> None:
+    values = ranks.gather(lambda: value)
+    for rank, other in enumerate(values):
+        if other != values[0]:
+            raise InputError(f"Rank {rank} read other {name} than rank 0. Give every machine the same files.")
+
+
+def digest_of(*tensors: Tensor) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(tensor.detach().cpu().float().contiguous().numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,118 @@
+"""The pipeline from Python, without Hydra."""
+
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from neuroevo.cascade.models.settings import FallbackSettings
+from neuroevo.cascade.module import Cascade
+from neuroevo.core.errors import InputError
+from neuroevo.core.process_group import joined
+from neuroevo.core.progress import Progress
+from neuroevo.core.ranks import Ranks
+from neuroevo.core.torch_state import torch_defaults
+from neuroevo.data.datasets import task_from_datasets
+from neuroevo.data.labels import plain_label
+from neuroevo.data.task import Task
+from neuroevo.pipeline import flow
+from neuroevo.pipeline.settings import Settings, recorded
+from neuroevo.report import summary
+from neuroevo.report.files import write_run
+from neuroevo.runs.folder import claimed
+
+
+def fit_cascade(
+    train_set: Dataset,
+    held_out: Dataset | None = None,
+    fallback: nn.Module | None = None,
+    max_added_error: float | None = None,
+    *,
+    test_set: Dataset | None = None,
+    transform: Callable[[Tensor], Tensor] | None = None,
+    classes: Sequence[Any] | None = None,
+    threshold: float | None = None,
+    output: int | str | None = None,
+    size: int | Sequence[int] | None = None,
+    max_gigabytes: float | None = None,
+    settings: Settings | None = None,
+    run_dir: str | Path | None = None,
+    verbose: bool = True,
+    distributed: bool = True,
+) -> Cascade:
+    """Evolve stages in front of `fallback` or, without one, in front of a built-in network trained here.
+
+    `fallback` is only called: it keeps its mode, device, dtype and buffers.
+
+    Args:
+        held_out: rows that `fallback` never trained on; validation, calibration and test all come from them.
+        max_added_error: 0.005 unless `settings` has another.
+        test_set: rows for the test figures alone, in place of a part of the others.
+        transform, classes, threshold, output: how to feed and read `fallback`, as in `FallbackSettings`.
+        size, max_gigabytes: the size in which PIL images are read, and the memory that the rows may take.
+        settings: everything else that `neuroevo run` can set.
+        run_dir: where to save the run, which the same call continues if it is interrupted.
+        distributed: under torchrun, whether all ranks make this call together. Each then gets the cascade.
+
+    Returns:
+        The cascade. Its `report` holds the guarantee and the test figures.
+    """
+    with torch_defaults(), joined() if distributed else nullcontext(Ranks()) as ranks:
+        settings = settings or Settings()
+        if max_added_error is not None:
+            settings = replace(settings, max_added_error=max_added_error)
+        names = None if classes is None else [str(plain_label(name)) for name in classes]
+        settings = _with_fallback(
+            settings, fallback, transform=transform, classes=names, threshold=threshold, output=output
+        )
+        task = task_from_datasets(
+            train_set,
+            test_set,
+            held_out,
+            # A model with one output is usually trained on float labels.
+            kind="classification" if settings.has_fallback else None,
+            size=size,
+            max_gigabytes=max_gigabytes,
+            seed=settings.split.seed,
+        )
+        if not ranks.leads:
+            own = flow.assist(task, settings, ranks)
+            received: Any = ranks.first(lambda: None)
+            received.to(settings.torch_device(ranks.local_rank)).fallback = own.module
+            return received
+        cascade = _lead(task, settings, run_dir, verbose, ranks)
+        if ranks.size > 1:
+            # Without the fallback, which each rank has, and which pickle may not take.
+            ranks.first(lambda: copy.deepcopy(cascade, {id(cascade.fallback): None}).cpu())
+        return cascade
+
+
+def _with_fallback(settings: Settings, model: nn.Module | None, **reading: Any) -> Settings:
+    given = {name: value for name, value in reading.items() if value is not None}
+    if model is not None:
+        custom = settings.fallback if settings.fallback.kind == "custom" else FallbackSettings(kind="custom")
+        return replace(settings, fallback=replace(custom, model=model, **given))
+    if given:
+        raise InputError(f"{next(iter(given))} describes your own fallback, and none was passed.")
+    return settings
+
+
+def _lead(task: Task, settings: Settings, run_dir: str | Path | None, verbose: bool, ranks: Ranks) -> Cascade:
+    progress = Progress(Console(stderr=True, quiet=not verbose))
+    for note in task.notes:
+        progress.say(f"Note: {note}")
+    if run_dir is None:
+        result = flow.run(task, settings, progress, ranks=ranks)
+    else:
+        with claimed(folder := Path(run_dir).expanduser(), recorded(settings)) as checkpoints:
+            write_run(
+                folder, result := flow.run(task, settings, progress, checkpoints, ranks), settings.logger
+            )
+    summary.show(result.report, Console(quiet=not verbose))
+    return result.cascade

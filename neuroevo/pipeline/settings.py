@@ -1,0 +1,164 @@
+"""All the settings of a run. Each component owns its part, and each default stands there alone."""
+
+import re
+from dataclasses import dataclass, field, fields, is_dataclass
+from importlib.util import find_spec
+from typing import Any, cast
+
+import torch
+
+from neuroevo.candidates.ensemble.combiner import EnsembleSettings
+from neuroevo.cascade.models.settings import FallbackSettings
+from neuroevo.core.errors import InputError, check_choice, check_range
+from neuroevo.data.augment import Augment
+from neuroevo.data.pooling import PoolingSettings
+from neuroevo.data.splits import SplitSettings
+from neuroevo.evolve.coded.blocks import BlocksSettings
+from neuroevo.evolve.coded.layers import LayersSettings
+from neuroevo.evolve.conv.search import ConvSettings
+from neuroevo.evolve.neat.settings import NeatSettings
+from neuroevo.evolve.objectives import ObjectiveSettings
+from neuroevo.evolve.search import AutoSettings, BothSettings, SearchSettings
+from neuroevo.evolve.tuners.auto import AutoTuner
+from neuroevo.evolve.tuners.black_box import CMATuner, GATuner
+from neuroevo.evolve.tuners.hybrid import HybridTuner
+from neuroevo.evolve.tuners.mutation import MutationTuner
+
+DESIGNERS: dict[str, Any] = {
+    "auto": AutoSettings,
+    "neat": NeatSettings,
+    "conv": ConvSettings,
+    "ga": LayersSettings,
+    "gp": BlocksSettings,
+    "ga_gp": BothSettings,
+}
+TUNERS: dict[str, Any] = {
+    "hybrid": HybridTuner,
+    "cma": CMATuner,
+    "ga": GATuner,
+    "auto": AutoTuner,
+    "mutation": MutationTuner,
+}
+
+
+@dataclass(kw_only=True)
+class Settings:
+    seed: int = 0
+    device: str = "auto"  # auto, cpu, cuda or cuda:N
+
+    max_added_error: float = 0.005
+    max_class_loss: float = 0.05  # of each rare class's recall
+    confidence: float = 0.95
+    certify: bool = True  # false: one stage, whose largest output decides, and no guarantee
+    max_stages: int = 4
+
+    rivals: bool = False  # also train and certify simpler first stages, and show them beside the evolved ones
+    rival_steps: int | None = None  # the length of their training; None: 20 epochs, in 1,500 to 8,000 steps
+    logger: str = "csv"  # tensorboard: the history is also saved as event files
+    keep_rows: bool | None = (
+        None  # some test inputs, in the run folder and its page; None: if the task is public
+    )
+
+    designer: Any = field(default_factory=AutoSettings)
+    tuner: Any = field(default_factory=HybridTuner)
+    fallback: FallbackSettings = field(default_factory=FallbackSettings)
+    objective: ObjectiveSettings = field(default_factory=ObjectiveSettings)
+    search: SearchSettings = field(default_factory=SearchSettings)
+    ensemble: EnsembleSettings = field(default_factory=EnsembleSettings)
+    split: SplitSettings = field(default_factory=SplitSettings)
+    pooling: PoolingSettings = field(default_factory=PoolingSettings)
+    augment: Augment = field(default_factory=Augment)
+
+    def __post_init__(self) -> None:
+        self.designer, self.tuner = (
+            _chosen("designer", self.designer, DESIGNERS),
+            _chosen("tuner", self.tuner, TUNERS),
+        )
+        for part in fields(Settings):
+            if is_dataclass(kind := part.type) and not isinstance(getattr(self, part.name), cast(type, kind)):
+                raise InputError(f"{part.name} must be a {kind.__module__}.{cast(type, kind).__name__}.")
+        check_range("seed", self.seed, 0)
+        if isinstance(self.designer, ConvSettings):
+            if not isinstance(self.tuner, HybridTuner):
+                raise InputError("designer=conv trains by gradients. Use tuner=hybrid, or another designer.")
+            search = self.search
+            if (
+                search.instance_selection.enabled
+                or search.input_cost
+                or search.edge_cost != SearchSettings.edge_cost
+            ):
+                raise InputError(
+                    "designer=conv has no use for search.instance_selection, input_cost or edge_cost. "
+                    "Drop them, or use another designer."
+                )
+        if self.certified and self.objective.class_weights:
+            raise InputError(
+                "objective.class_weights is for a model on its own; add fallback=none. "
+                "In a certified cascade, max_class_loss protects rare classes."
+            )
+        for name in ("max_added_error", "max_class_loss"):
+            if not 0 < (value := getattr(self, name)) < 1:
+                raise InputError(
+                    f"{name} is a fraction above 0 and below 1 (0.005 is half a point), not {value}."
+                )
+        check_range("confidence", self.confidence, 0.5, 0.999999)
+        check_range("max_stages", self.max_stages, 1, 6)
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+            raise InputError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}.")
+        check_range("rival_steps", self.rival_steps, 1)
+        if self.rival_steps and not self.rivals:
+            raise InputError("rival_steps needs rivals=true.")
+        if self.rivals and not self.certified:
+            fix = "certify=true" if self.has_fallback else "fallback=auto"
+            raise InputError(f"rivals=true compares first stages of a certified cascade. Add {fix}.")
+        check_choice("logger", self.logger, ("csv", "tensorboard"))
+        if self.logger == "tensorboard" and not (find_spec("tensorboard") or find_spec("tensorboardX")):
+            raise InputError("logger=tensorboard needs TensorBoard. Install it: pip install tensorboard.")
+        if self.has_fallback and self.split.folds:
+            raise InputError("split.folds cross-validates a model on its own. Add fallback=none.")
+        if self.ensemble.families and (self.has_fallback or self.objective.dont_know):
+            raise InputError("ensemble.families needs fallback=none and objective.dont_know=false.")
+
+    @property
+    def has_fallback(self) -> bool:
+        return self.fallback.kind != "none"
+
+    @property
+    def certified(self) -> bool:
+        return self.has_fallback and self.certify
+
+    def torch_device(self, local_rank: int = 0) -> torch.device:
+        """Under torchrun each process on a machine takes the next card."""
+        cards = torch.cuda.device_count() if self.device != "cpu" and torch.cuda.is_available() else 0
+        device = torch.device(("cuda" if cards else "cpu") if self.device == "auto" else self.device)
+        if device.type == "cuda" and (device.index or 0) >= cards:
+            raise InputError(
+                f"device={self.device}, but PyTorch finds {cards or 'no'} CUDA card(s). Use device=cpu."
+            )
+        if device.type == "cpu" or not local_rank:
+            return device
+        if (index := (device.index or 0) + local_rank) >= cards:
+            raise InputError(
+                f"Each process needs its own CUDA card, and there is no cuda:{index}. "
+                "Start fewer processes, or use device=cpu."
+            )
+        return torch.device("cuda", index)
+
+
+def recorded(value: Any) -> Any:
+    """Settings as plain data, in which any other object is known by its type."""
+    if is_dataclass(value):
+        return {field.name: recorded(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, dict):
+        return {str(key): recorded(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [recorded(item) for item in value]
+    return value if type(value) in (str, int, float, bool, type(None)) else type(value).__name__
+
+
+def _chosen(role: str, given: Any, options: dict[str, Any]) -> Any:
+    """A name stands for its default settings."""
+    if type(given) in options.values():
+        return given
+    check_choice(role, given, options)
+    return options[given]()

@@ -1,0 +1,115 @@
+"""report.json: the figures of a run."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from neuroevo.cascade.assemble import Assembly, Components
+from neuroevo.cascade.module import Cascade
+from neuroevo.data.splits import Splits
+from neuroevo.data.task import Task
+from neuroevo.measure.energy import measure_energy
+from neuroevo.measure.latency import measure_latency
+from neuroevo.measure.scores import class_scores, value_scores
+from neuroevo.measure.search_cost import SearchCost, payback
+from neuroevo.measure.workload import SHORT
+from neuroevo.nets.graph import Graph
+from neuroevo.report.curve import curve
+from neuroevo.report.outcomes import marked_test, workload_of
+from neuroevo.report.rivals import Rivals, rival_figures
+from neuroevo.runs.storage import FORMAT
+
+COMPARED = ("linear", "last_value", "combiner_best", "combiner_mean", "combiner_vote", "combiner_gp")
+
+
+def build_report(
+    assembly: Assembly,
+    parts: Components,
+    splits: Splits,
+    outcomes: pd.DataFrame,
+    search: SearchCost,
+    rivals: Rivals | None,
+) -> dict[str, Any]:
+    cascade, task, rows = assembly.cascade, splits.task, workload_of(assembly.cascade, splits, outcomes)
+    test, latency = _test_figures(cascade, task, outcomes), measure_latency(cascade, rows, SHORT)
+    saved_macs = cascade.fallback_macs - test["cascade"]["macs_per_sample"]
+    return {
+        "format": FORMAT,
+        "task": {
+            "name": task.name,
+            "kind": task.kind,
+            "classes": list(task.classes),
+            "notes": list(task.notes),
+        },
+        "rows": {name: len(getattr(splits, name)) for name in ("train", "validation", "calibration")},
+        "device": str(rows.x.device),
+        "threads": torch.get_num_threads(),
+        "guarantee": asdict(assembly.guarantee) if assembly.guarantee else None,
+        "test": test,
+        "curve": curve(assembly, parts, marked_test(splits, outcomes)) if assembly.plans else None,
+        "rivals": rival_figures(rivals, marked_test(splits, outcomes)) if rivals else None,
+        "models": [_described(name, model) for name, model in cascade.members],
+        "search": {**search._asdict(), "payback": payback(search, saved_macs, latency[-1])},
+        "latency": latency,
+        "energy": measure_energy(cascade, rows, latency[-1], SHORT),
+    }
+
+
+def _test_figures(cascade: Cascade, task: Task, outcomes: pd.DataFrame) -> dict[str, Any]:
+    target, folds = outcomes["target"].to_numpy(), int(outcomes["fold"].max()) if "fold" in outcomes else None
+
+    def scores(column: str) -> dict[str, Any]:
+        predicted, cluster = outcomes[column].to_numpy(), outcomes["cluster"].to_numpy()
+        if task.classes:
+            scores = class_scores(predicted, target, task.classes, task.positive, cluster)
+            if "weight" in outcomes:
+                wrong = (predicted >= 0) & (predicted != target)
+                scores["weighted_error"] = float(np.average(wrong, weights=outcomes["weight"]))
+            return scores
+        # Every arm is scored on the rows that this model answers, so that they can be compared.
+        predicted = np.where(np.isfinite(outcomes["prediction"]), predicted, np.nan)
+        return value_scores(predicted, target, task.ordered, cluster)
+
+    macs = float(outcomes["macs"].mean())
+    own = scores("prediction") | {"macs_per_sample": macs}
+    fallback = (
+        scores("fallback") | {"macs_per_sample": cascade.fallback_macs} if "fallback" in outcomes else None
+    )
+    return {
+        "samples": len(outcomes),
+        "folds": folds,
+        "added_error": (own["wrong"] - fallback["wrong"]) / len(outcomes) if fallback else None,
+        "mac_ratio": cascade.fallback_macs / macs if fallback else None,
+        "cascade": own,
+        "fallback": fallback,
+        "stages": _stages(cascade, outcomes),
+        "compared": {column: scores(column) for column in COMPARED if column in outcomes},
+    }
+
+
+def _stages(cascade: Cascade, outcomes: pd.DataFrame) -> list[dict[str, Any]]:
+    right, stages = outcomes["prediction"] == outcomes["target"], []
+    for number, stage in enumerate(cascade.evolved):
+        here = outcomes["stage"] == number
+        stages.append(
+            {
+                "name": stage.name,
+                "formula": stage.formula,
+                "threshold": stage.threshold if np.isfinite(stage.threshold) else None,
+                "macs": stage.macs,
+                "correct": int((here & right).sum()) if cascade.classes else None,
+                "wrong": int((here & ~right).sum()) if cascade.classes else None,
+                "deferred": int((outcomes["stage"] > number).sum()),
+            }
+        )
+    return stages
+
+
+def _described(name: str, model: Any) -> dict[str, Any]:
+    if not isinstance(model, Graph):
+        return {"name": name, "kind": model.kind, "macs": model.macs}
+    shape = {"hidden": model.n_hidden, "biases": len(model.bias), "inputs_read": len(model.inputs_read)}
+    return {"name": name, "kind": "graph", "macs": model.macs, **shape}

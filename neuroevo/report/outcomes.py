@@ -1,0 +1,93 @@
+"""What happens to each test row. Every test figure is computed from this table."""
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from neuroevo.candidates.ensemble.build import Ensembles
+from neuroevo.candidates.families import fit_family
+from neuroevo.cascade.assemble import Components, ScoredRows
+from neuroevo.cascade.group import Member, ModelGroup
+from neuroevo.cascade.models.built_in import run_batched
+from neuroevo.cascade.module import Cascade, predict_batched
+from neuroevo.core.csv_text import as_text
+from neuroevo.data.inputs import thinned
+from neuroevo.data.splits import Splits
+from neuroevo.measure.workload import Workload
+
+NOT_ANSWERS = ("id", "weight", "stage", "margin", "macs", "fold")
+MAX_LINEAR_VALUES = 50_000_000  # the linear model is fitted on a sample of the rows with this many values
+
+
+@torch.no_grad()
+def outcomes_on_test(
+    cascade: Cascade,
+    splits: Splits,
+    parts: Components,
+    ensembles: Ensembles | None,
+    weights: np.ndarray | None = None,
+) -> pd.DataFrame:
+    """Classes are indices, and -1 is no answer. Columns after `macs` are what other models would say.
+
+    `weights` has one for each class.
+    """
+    test, n_classes = splits.test, len(cascade.classes)
+    predicted = predict_batched(cascade, test.x)
+
+    def answer(scores: Tensor) -> np.ndarray:
+        return scores[:, :n_classes].argmax(1).cpu().numpy() if n_classes else in_units(scores[:, 0])
+
+    def in_units(y: Tensor) -> np.ndarray:
+        return (y.double() + splits.target_offset if splits.target_offset else y).cpu().numpy()
+
+    columns = {
+        "id": test.ids,
+        "cluster": np.arange(len(test)) if test.cluster is None else test.cluster,
+        "target": in_units(test.y),
+        "prediction": (predicted.label if n_classes else predicted.value).numpy(),
+        "stage": predicted.stage.numpy(),
+        "margin": predicted.margin.numpy(),
+        **({} if weights is None else {"weight": weights[test.y.cpu().numpy()]}),
+        "macs": predicted.macs.numpy(),
+    }
+    if cascade.fallback is not None:
+        return pd.DataFrame({**columns, "fallback": answer(run_batched(cascade.fallback, test.x))})
+
+    x, y = splits.fitting_rows()
+    x = cascade.signature.pooled(x)
+    kept = thinned(len(x), MAX_LINEAR_VALUES // x[0].numel())
+    by_row = None if weights is None else weights[y[kept].cpu().numpy()]
+    linear = ModelGroup([Member("linear", fit_family("linear", x[kept], y[kept], n_classes, by_row))]).to(
+        x.device
+    )
+    columns["linear"] = answer(linear(cascade.signature.pooled(test.x))[0])
+    if test.last_value is not None:
+        columns["last_value"] = test.last_value
+    if ensembles:
+        outputs = parts.outputs(test.x)
+        columns |= {
+            f"combiner_{name}": answer(combination(outputs))
+            for name, combination in ensembles.combinations.items()
+        }
+    return pd.DataFrame(columns)
+
+
+def marked_test(splits: Splits, outcomes: pd.DataFrame) -> ScoredRows:
+    return ScoredRows(splits.test, (outcomes["fallback"] == outcomes["target"]).to_numpy())
+
+
+def workload_of(cascade: Cascade, splits: Splits, outcomes: pd.DataFrame) -> Workload:
+    """The rows to time: the test rows or, after cross-validation, which leaves none, the validation rows."""
+    if "fold" in outcomes:
+        return Workload.of(cascade, splits.validation.x)
+    return Workload(splits.test.x, outcomes["stage"].to_numpy(), outcomes["macs"].to_numpy())
+
+
+def outcomes_csv(outcomes: pd.DataFrame, classes: tuple[str, ...]) -> bytes:
+    """Classes by name, and an empty cell for no answer."""
+    table = outcomes.drop(columns="cluster").assign(id=outcomes["id"].map(as_text))
+    if classes:
+        names = np.array([*map(as_text, classes), ""], dtype=object)
+        table = table.assign(**{name: names[table[name]] for name in table if name not in NOT_ANSWERS})
+    return table.to_csv(index=False).encode()

@@ -1,0 +1,67 @@
+"""Charts with axes: matplotlib, as inline SVG whose text stays text. Legends are the page's own."""
+
+import io
+import re
+from collections.abc import Callable
+from typing import Any
+
+from markupsafe import Markup
+from matplotlib import style
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_svg import FigureCanvasSVG
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from neuroevo.report.page.formats import number
+
+INK, MUTED, LINE = "#1c2430", "#5b6675", "#e3e7ec"
+# After Okabe and Ito, so that they differ for colour-blind readers too.
+COLOURS = ("#1769aa", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7a68a6", "#8a939f")
+LEFT, RIGHT, TOP, BOTTOM = 74, 14, 8, 42  # fixed margins, since fitting them draws each chart twice
+STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 12,
+    "text.color": INK,
+    "axes.labelcolor": MUTED,
+    "axes.edgecolor": "#b9c1cb",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": LINE,
+    "xtick.labelcolor": MUTED,
+    "ytick.labelcolor": MUTED,
+    "xtick.bottom": False,
+    "ytick.left": False,
+    "lines.linewidth": 2,
+}
+
+
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def chart(title: str, draw: Callable[[Axes], object], width: int = 500, height: int = 300) -> Markup:
+    """`title` is for screen readers, and keeps the chart's ids apart from the others'. Sizes are pixels."""
+    with style.context(["default", {**STYLE, "svg.hashsalt": title}]):  # whatever the user's own style is
+        figure = Figure(figsize=(width / 72, height / 72), frameon=False)
+        inner = 1 - (LEFT + RIGHT) / width, 1 - (TOP + BOTTOM) / height
+        axes = figure.add_axes((LEFT / width, BOTTOM / height, *inner), facecolor="none")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+            axis.set_major_formatter(FuncFormatter(lambda value, _: _tick(value)))
+        draw(axes)
+        FigureCanvasSVG(figure).print_svg(text := io.StringIO())
+    body = text.getvalue().partition("</metadata>")[2]
+    # Its style sheet would apply to the whole page, and its groups have the same ids in every chart.
+    body = re.sub(r'<style.*?</style>|(?<=<g) id="[^"]*"|font-family: [^;"]*;?', "", body)
+    opening = Markup('<svg class="chart" role="img" aria-label="{}" viewBox="0 0 {} {}">')
+    return opening.format(title, width, height) + Markup(body)
+
+
+def _tick(value: float) -> str:
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if abs(value) >= max(size, 1e4):
+            return number(value / size, 5) + suffix
+    return number(value, 5) if abs(value) > 1e-12 else "0"

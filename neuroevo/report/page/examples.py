@@ -1,0 +1,89 @@
+"""Test rows to look at: some that each stage answered, some mistakes, and some that were deferred."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from neuroevo.report.page.formats import NOTHING, number
+from neuroevo.report.page.inputs import input_names, most_read
+from neuroevo.report.page.pictures import thumbnail
+from neuroevo.report.result import Result
+
+IMAGES, ROWS, COLUMNS = 12, 4, 4  # for each group
+
+
+def examples(result: Result) -> dict[str, Any] | None:
+    if not result.keeps_rows:
+        return None
+    outcomes, classes, x = (
+        result.outcomes.reset_index(drop=True),
+        result.cascade.classes,
+        result.splits.test.x,
+    )
+    has_inputs = "fold" not in outcomes  # the rows of the folds are not kept
+    pictured = has_inputs and x.ndim == 4
+    columns = most_read(result)[:COLUMNS] if has_inputs and not pictured else np.arange(0)
+
+    def described(row: Any) -> dict[str, Any]:
+        if classes:
+            actual, answer = classes[row.target], classes[row.prediction] if row.prediction >= 0 else NOTHING
+        else:
+            actual, answer = number(row.target), number(row.prediction)
+        values = x[row.Index].cpu().numpy() if has_inputs else np.empty(0)
+        if pictured and not result.cascade.signature.plain_images:
+            values = (values - values.min()) / (np.ptp(values) or 1)
+        return {
+            "id": row.id,
+            "actual": actual,
+            "answer": answer,
+            "wrong": bool(classes) and 0 <= row.prediction != row.target,
+            "margin": row.margin,
+            "picture": thumbnail(values) if pictured else None,
+            "inputs": values.flatten()[columns].tolist(),
+        }
+
+    shown = [
+        {
+            "title": title,
+            "size": len(rows),
+            "rows": list(map(described, rows.head(IMAGES if pictured else ROWS).itertuples())),
+        }
+        for title, rows in groups(
+            outcomes, [stage.name for stage in result.cascade.evolved], bool(classes)
+        ).items()
+        if len(rows)
+    ]
+    names = [] if pictured else input_names(result)
+    return {
+        "groups": shown,
+        "pictured": pictured,
+        "columns": [names[column] for column in columns],
+        "has_classes": bool(classes),
+    }
+
+
+def groups(outcomes: pd.DataFrame, stages: list[str], has_classes: bool) -> dict[str, pd.DataFrame]:
+    """Each group's rows in the order to show them: the classes take turns, each with its first rows."""
+    deferred = outcomes["stage"] == len(stages)
+    if not has_classes:
+        miss = (outcomes["prediction"] - outcomes["target"]).abs()[~deferred].sort_values()
+        return {
+            "The better half, from the median error down": outcomes.loc[miss.index[: len(miss) // 2][::-1]],
+            "The worse half, from the largest error down": outcomes.loc[miss.index[len(miss) // 2 :][::-1]],
+            "Left unanswered": outcomes[deferred],
+        }
+    right = outcomes["prediction"] == outcomes["target"]
+    if "fold" in outcomes:
+        stages = ["the fold's model"]
+    masks = {
+        f"Answered correctly by {name}": right & (outcomes["stage"] == number)
+        for number, name in enumerate(stages)
+    }
+    masks["Answered wrongly by an evolved stage"] = ~right & ~deferred
+    masks["Deferred to the fallback" if "fallback" in outcomes else "Left unanswered"] = deferred
+    return {title: _in_turns(outcomes[mask]) for title, mask in masks.items()}
+
+
+def _in_turns(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.iloc[np.lexsort((rows["target"], rows.groupby("target").cumcount()))]

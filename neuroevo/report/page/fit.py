@@ -1,0 +1,59 @@
+"""A model on its own: its score beside simpler models', and predicted against actual values."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from neuroevo.report.page.charts import MUTED, chart, colour
+from neuroevo.report.result import Result
+from neuroevo.report.summary import LABELS
+
+MAX_POINTS, MAX_TIMES = 1500, 600
+
+
+def comparison(result: Result) -> dict[str, Any] | None:
+    test = result.report["test"]
+    if test["fallback"]:
+        return None
+    combined = test["stages"][0]["name"] == "ensemble" or test["folds"]
+    arms = {"this model": test["cascade"]} | {
+        LABELS[name]: arm
+        for name, arm in test["compared"].items()
+        if combined or not name.startswith("combiner")
+    }
+    arms = {name: arm for name, arm in arms.items() if arm["error"] is not None}
+    ends = [end for arm in arms.values() for end in arm["error_interval"]]
+    return {**result.report, "arms": arms, "low": min(ends), "span": max(ends) - min(ends) or 1}
+
+
+def predicted(result: Result) -> dict[str, Any] | None:
+    outcomes = result.outcomes
+    answered = outcomes[np.isfinite(outcomes["prediction"])]
+    if result.cascade.classes or answered.empty:
+        return None
+    shown, recent = answered.iloc[:: -(-len(answered) // MAX_POINTS)], outcomes.tail(MAX_TIMES)
+
+    def scatter(axes: Axes) -> None:
+        ends = np.quantile(shown[["target", "prediction"]], [0, 1])
+        axes.plot(ends, ends, color=MUTED, linewidth=1, linestyle="--")
+        opacity = float(np.clip(150 / len(shown), 0.25, 0.8))
+        axes.plot(shown["target"], shown["prediction"], "o", color=colour(0), ms=5, mew=0, alpha=opacity)
+        axes.set(xlabel="Actual", ylabel="Predicted")
+
+    def series(axes: Axes) -> None:
+        steps = np.arange(len(outcomes) - len(recent), len(outcomes)) + 1
+        axes.plot(steps, recent["target"], color=colour(7), linewidth=1.2)
+        axes.plot(steps, recent["prediction"], color=colour(0), linewidth=1.6)
+        axes.xaxis.set_major_locator(MaxNLocator(10, integer=True, steps=[1, 2, 5, 10]))
+        axes.set(xlabel="Test row, in time order", xmargin=0)
+
+    in_time = result.splits.task.ordered and result.keeps_rows  # the series is the forecaster's own input
+    return {
+        "scatter": chart("Predicted against actual", scatter),
+        "series": chart("Forecast over time", series, 1064, 280) if in_time else None,
+        "shown": len(shown),
+        "answered": len(answered),
+        "times": list(recent["id"]),
+    }

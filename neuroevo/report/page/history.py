@@ -1,0 +1,130 @@
+"""The searches over time: fitness, size, species, phases and the probabilities of the operators."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from neuroevo.report.page.charts import chart, colour
+from neuroevo.report.result import Result
+
+MAX_STEPS = 200  # of an operator's probability
+NEAT_PHASES = {"grow": "growing", "prune": "pruning"}
+CONV_PHASES = {"design": "evolving blueprints", "train": "training the best", "prune": "pruning"}
+
+
+class Panel(NamedTuple):
+    title: str
+    note: str
+    chart: Markup
+
+
+class Area(NamedTuple):
+    name: str
+    colour: str
+    outline: str  # points, with steps along x and shares from 0 to 1 along y
+
+
+def history(result: Result) -> dict[str, Any] | None:
+    parts: dict[str, list[dict[str, Any]]] = {}
+    for row in result.history:
+        parts.setdefault(row["part"], []).append(row)
+    tables = {name: pd.DataFrame(rows) for name, rows in parts.items()}
+    searches = {name: table for name, table in tables.items() if "fitness" in table}
+    if not searches:
+        return None
+    runs = list(searches.values())
+    designs = {
+        name: run["blueprint"].dropna().iloc[-1] for name, run in searches.items() if "blueprint" in run
+    }
+    stretches = {name: phases(run["phase"]) for name, run in searches.items() if "phase" in run}
+    panels = [
+        _panel("Fitness", "The best of each generation; lower is better.", runs, ["fitness"]),
+        _panel(
+            "Validation loss",
+            "The best net's." if designs else "The lowest so far.",
+            runs,
+            ["validation_loss"],
+        ),
+        _panel(
+            "Size in MACs", "The best net's, and dashed the mean.", runs, ["best_macs", "mean_macs"], True
+        ),
+    ]
+    if any("species" in run for run in runs):
+        panels.append(_panel("Species", "Groups of like topologies.", runs, ["species"], True))
+    if any(run["population_size"].nunique() > 1 for run in runs):
+        panels.append(_panel("Population", "Networks in each generation.", runs, ["population_size"], True))
+    if "fallback" in tables:
+        errors = tables["fallback"].assign(error=100 * tables["fallback"]["validation_error"])
+        panels.append(_panel("Fallback", "Validation error in percent.", [errors], ["error"], step="Epoch"))
+    has_ensemble = any(stage.name == "ensemble" for stage in result.cascade.evolved)
+    if has_ensemble and "combiner" in tables:
+        note = "The best formula's validation loss."
+        panels.append(
+            _panel("Ensemble formula", note, [tables["combiner"]], ["best_loss"], step="GP generation")
+        )
+
+    adapting = searches | {name: tables[name] for name in tables if name == "combiner" and has_ensemble}
+    return {
+        "searches": {name: colour(index) for index, name in enumerate(searches)},
+        "panels": panels,
+        "phases": stretches,
+        "phase_names": CONV_PHASES if designs else NEAT_PHASES,
+        "designs": designs,
+        "operators": {name: groups for name, run in adapting.items() if (groups := operators(run))},
+    }
+
+
+def phases(column: pd.Series) -> list[tuple[str, int]]:
+    """Each unbroken stretch of one phase, with its length."""
+    return [(run.iloc[0], len(run)) for _, run in column.groupby((column != column.shift()).cumsum())]
+
+
+def operators(run: pd.DataFrame) -> dict[str, list[Area]]:
+    """By group, such as crossover, the stacked probabilities of its variants."""
+    groups: dict[str, list[str]] = {}
+    for key in run:
+        if "/" in key:
+            groups.setdefault(key.partition("/")[0], []).append(key)
+    thinned = run.iloc[:: -(-len(run) // MAX_STEPS)]
+    x = np.linspace(0, 1, len(thinned) + 1).repeat(2)[1:-1]
+    stacks = {}
+    for group, keys in groups.items():
+        bounds = np.pad(thinned[keys].to_numpy(float).cumsum(1), ((0, 0), (1, 0))).repeat(2, axis=0).T
+        stacks[group] = [
+            Area(key.partition("/")[2], colour(index), _outline(x, bounds[index], bounds[index + 1]))
+            for index, key in enumerate(keys)
+        ]
+    return stacks
+
+
+def _outline(x: np.ndarray, low: np.ndarray, high: np.ndarray) -> str:
+    return " ".join(f"{a:.3f},{b:.3f}" for a, b in zip([*x, *x[::-1]], [*low, *high[::-1]], strict=True))
+
+
+def _panel(
+    title: str,
+    note: str,
+    runs: Sequence[pd.DataFrame],
+    columns: Sequence[str],
+    counts: bool = False,
+    step: str = "Generation",
+) -> Panel:
+    def draw(axes: Axes) -> None:
+        for index, run in enumerate(runs):
+            shade = colour(index if step == "Generation" else -1)
+            for column, dashes, width in zip(columns, ("-", "--"), (1.8, 1), strict=False):
+                if column in run:
+                    marker = "o" if len(run) == 1 else ""
+                    axes.plot(run["step"], run[column], color=shade, ls=dashes, lw=width, marker=marker)
+        for axis in (axes.xaxis, axes.yaxis)[: 1 + counts]:
+            axis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+        if counts:
+            axes.set_ylim(0, 1.1 * axes.dataLim.ymax + 0.5)
+        axes.set_xlabel(step)
+
+    return Panel(title, note, chart(title, draw, 340, 190))

@@ -1,0 +1,125 @@
+"""A network node by node: all of a small one, or the strongest paths through a large one."""
+
+from collections import Counter
+from itertools import cycle, islice
+from typing import NamedTuple
+
+import numpy as np
+
+from neuroevo.nets.activations import NAMES
+from neuroevo.nets.graph import Graph
+from neuroevo.nets.topology import depths
+
+WHOLE_EDGES, WHOLE_COLUMN = 120, 30  # a network is drawn whole up to this many edges, and nodes in a column
+PATH_EDGES, PATH_COLUMN = 56, 20  # no more paths are added from here on
+WIDTH, LEFT, RIGHT, TOP, PITCH, MIN_HEIGHT = 700, 165, 140, 14, 19, 190
+SWEEPS, CLEARANCE = 4, 13
+BENDS = np.outer(np.arange(0, 60, 6), [-1, 1]).ravel()
+
+
+class Dot(NamedTuple):
+    role: str  # input, hidden or output
+    name: str  # a hidden node's is its activation
+    x: float
+    y: float
+
+
+class Edge(NamedTuple):
+    source: Dot
+    target: Dot
+    weight: float
+    width: float
+    bend: float  # how far down its control points move
+
+
+class Wiring(NamedTuple):
+    nodes: list[Dot]
+    edges: list[Edge]
+    width: int
+    height: int
+
+
+def wiring(graph: Graph, strength: np.ndarray, names: list[str]) -> Wiring:
+    """`graph` is pruned, and `names` are of its inputs and then its outputs."""
+    edges, outputs = np.arange(len(graph.source)), graph.n_inputs + np.arange(graph.n_outputs)
+    nodes = np.union1d(np.union1d(graph.source, graph.target), outputs)
+    if len(edges) > WHOLE_EDGES or np.bincount(columns_of(graph, edges)[nodes]).max() > WHOLE_COLUMN:
+        edges = strongest_paths(graph, strength)
+        nodes = np.union1d(graph.source[edges], graph.target[edges]) if len(edges) else outputs[:PATH_COLUMN]
+    source, target, column = graph.source[edges], graph.target[edges], columns_of(graph, edges)
+    height = max(MIN_HEIGHT, PITCH * int(np.bincount(column[nodes]).max()))
+    place = _places(nodes, column, source, target)
+
+    def node(number: int) -> Dot:
+        x = round(LEFT + (WIDTH - LEFT - RIGHT) * column[number] / column.max(), 1)
+        y = round(TOP + height * place[number], 1)
+        if number >= len(names):
+            return Dot("hidden", NAMES[graph.activation[number - graph.n_inputs]], x, y)
+        return Dot("input" if number < graph.n_inputs else "output", names[number], x, y)
+
+    drawn = {number: node(number) for number in nodes.tolist()}
+    widths = 0.6 + 3.4 * np.sqrt(strength[edges] / (strength[edges].max(initial=0) or 1))
+    lines, centres = [], np.array([(one.x, one.y) for one in drawn.values()])
+    for index in np.argsort(widths):
+        ends = drawn[source[index]], drawn[target[index]]
+        bend = _bend(*ends, centres, height + 2 * TOP)
+        lines.append(Edge(*ends, float(graph.weight[edges[index]]), round(widths[index], 2), bend))
+    return Wiring(list(drawn.values()), lines, WIDTH, height + 2 * TOP)
+
+
+def columns_of(graph: Graph, edges: np.ndarray) -> np.ndarray:
+    """`[nodes]`: 0 for the inputs, a hidden node's depth along `edges`, and the last for the outputs."""
+    first_hidden = graph.n_inputs + graph.n_outputs
+    hidden = np.intersect1d(graph.source[edges], first_hidden + np.arange(graph.n_hidden))
+    # As if an input fed every hidden node, so that one with only a bias stands to the right of the inputs.
+    source, target = np.r_[graph.source[edges], 0 * hidden], np.r_[graph.target[edges], hidden]
+    column = depths(source, target, first_hidden + graph.n_hidden)
+    column[graph.n_inputs : first_hidden] = column[hidden].max(initial=0) + 1
+    return column
+
+
+def strongest_paths(graph: Graph, strength: np.ndarray) -> np.ndarray:
+    """The edges of paths back from each output in turn, each along the strongest edge not yet taken."""
+    order = np.lexsort((-strength, graph.target))
+    starts = np.searchsorted(graph.target[order], np.arange(graph.n_inputs + len(graph.bias) + 1))
+    visits: Counter[int] = Counter()
+    taken: set[int] = set()
+    outputs = np.intersect1d(graph.target, graph.n_inputs + np.arange(graph.n_outputs))
+    for node in islice(cycle(outputs.tolist()), 4 * PATH_EDGES):
+        while fan_in := starts[node + 1] - starts[node]:
+            edge = order[starts[node] + visits[node] % fan_in]
+            visits[node] += 1
+            taken.add(edge)
+            node = graph.source[edge]
+        edges = np.array(sorted(taken))
+        nodes = np.union1d(graph.source[edges], graph.target[edges])
+        if len(edges) >= PATH_EDGES or np.bincount(columns_of(graph, edges)[nodes]).max() >= PATH_COLUMN:
+            break
+    return np.array(sorted(taken), dtype=np.int64)
+
+
+def _places(nodes: np.ndarray, column: np.ndarray, source: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Heights in 0..1. Outputs keep their order; others move towards their neighbours, so few edges cross."""
+    place = np.zeros(len(column))
+    columns = [nodes[column[nodes] == number] for number in np.unique(column[nodes])]
+    for members in columns:
+        place[members] = (np.arange(len(members)) + 0.5) / len(members)
+    ends, others = np.concatenate([source, target]), np.concatenate([target, source])
+    for members in columns[-2::-1] * SWEEPS:
+        pull = np.bincount(ends, place[others], len(place))[members] / np.bincount(ends)[members]
+        place[members[np.argsort(pull, kind="stable")]] = np.sort(place[members])
+    return place
+
+
+def _bend(start: Dot, end: Dot, centres: np.ndarray, height: int) -> float:
+    """The least that keeps an edge clear of the nodes that it skips, which it would seem to join."""
+    skipped = centres[(centres[:, 0] > start.x) & (centres[:, 0] < end.x)]
+    if not len(skipped):
+        return 0.0
+    t = np.linspace(0, 1, 96)
+    inner = 3 * t * (1 - t)  # the weight of a cubic's two control points together
+    x = start.x + (end.x - start.x) * (inner / 2 + t**3)
+    y = start.y + (end.y - start.y) * (inner * t + t**3) + BENDS[:, None] * inner
+    gap = np.hypot(x[:, None] - skipped[:, 0], y[..., None] - skipped[:, 1]).min((1, 2))
+    inside = ((y > 0) & (y < height)).all(1)
+    return float(BENDS[(inside * np.minimum(gap, CLEARANCE)).argmax()])

@@ -1,0 +1,131 @@
+"""The one table of all a sweep's jobs, for the terminal and as a CSV file."""
+
+import csv
+import io
+import json
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from neuroevo.core.csv_text import as_text
+from neuroevo.core.files import write_whole
+from neuroevo.runs.storage import REPORT
+from neuroevo.runs.sweep_folder import TABLE, SweepJob, printable
+
+Row = dict[str, Any]
+
+FIGURES = ("certified", "added_error", "mac_ratio", "validation_macs", "error", "deferred_share", "rmse")
+CAVEAT = (
+    "A guarantee holds for each run alone, and does not cover picking the best of them. "
+    "Choosing by test figures also makes those figures optimistic."
+)
+
+
+def save_and_show(root: Path, jobs: Sequence[SweepJob], console: Console) -> int:
+    """The number of jobs that the table does not show as finished."""
+    rows = [_row(job) for job in jobs]
+    console.print()
+    console.print(_table(jobs, rows))
+    console.print()
+    for note in _notes(jobs, rows):
+        console.print(Text(printable(note)))
+    write_whole(root / TABLE, _csv(rows))
+    for line in _places(root, jobs):
+        console.print(Text(printable(line)), soft_wrap=True)
+    return sum(row["status"] != "finished" for row in rows)
+
+
+def _row(job: SweepJob) -> Row:
+    row = {"job": job.number, **job.swept, "status": job.status, "cause": job.cause} | dict.fromkeys(FIGURES)
+    if row["status"] == "finished":
+        try:
+            row |= _figures(json.loads((job.folder / REPORT).read_bytes()))
+        except (OSError, ValueError, KeyError, TypeError):
+            row |= {"status": "failed", "cause": f"Its {REPORT} is damaged. Delete its folder to redo it."}
+    return row | {"shared_machine": job.shared, "folder": str(job.folder)}
+
+
+def _figures(report: dict[str, Any]) -> Row:
+    test, guarantee = report["test"], report["guarantee"] or {}
+    own = test["cascade"]
+    return {
+        "certified": guarantee.get("certified"),
+        "added_error": test["added_error"],
+        "mac_ratio": test["mac_ratio"],
+        "validation_macs": guarantee.get("validation_macs") if guarantee.get("certified") else None,
+        "error" if report["task"]["classes"] else "rmse": own["error"],
+        "deferred_share": own["deferred"] / test["samples"],
+    }
+
+
+def _csv(rows: list[Row]) -> bytes:
+    writer = csv.writer(file := io.StringIO())
+    writer.writerow(map(as_text, rows[0]))
+    writer.writerows(map(as_text, row.values()) for row in rows)
+    return file.getvalue().encode(errors="backslashreplace")
+
+
+def _cell(name: str, write: Callable[[Any], str]) -> Callable[[Row], str]:
+    return lambda row: "" if row[name] is None else write(row[name])
+
+
+def _own_error(row: Row) -> str:
+    if row["error"] is None or row["mac_ratio"] is not None:
+        return ""
+    return f"{row['error']:.2%}" + (f"\n({row['deferred_share']:.1%})" if row["deferred_share"] else "")
+
+
+COLUMNS: dict[str, Callable[[Row], str]] = {
+    "Certified": _cell("certified", lambda certified: "yes" if certified else "no"),
+    "Added\nerror": _cell("added_error", "{:+.2%}".format),
+    "MAC\nratio": _cell("mac_ratio", "{:,.1f}x".format),
+    "Valid.\nMACs": _cell("validation_macs", "{:,.0f}".format),
+    "Error": _own_error,
+    "RMSE": _cell("rmse", "{:.4g}".format),
+}
+
+
+def _table(jobs: Sequence[SweepJob], rows: list[Row]) -> Table:
+    """Empty columns are left out. Only the settings wrap, so that no figure is ever cut."""
+    figures = {title: cells for title, cell in COLUMNS.items() if any(cells := [cell(row) for row in rows])}
+    gap = 1 if len(figures) <= 4 else 0
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, gap, 0, 0))
+    table.add_column("Job", justify="right", no_wrap=True)
+    table.add_column("Settings", overflow="fold")
+    table.add_column("Status", no_wrap=True)
+    for title in figures:
+        table.add_column(title, justify="right", no_wrap=True)
+    for job, row, *cells in zip(jobs, rows, *figures.values(), strict=True):
+        table.add_row(*map(Text, (str(job.number), " ".join(job.settings), row["status"], *cells)))
+    return table
+
+
+def _notes(jobs: Sequence[SweepJob], rows: list[Row]) -> list[str]:
+    notes = [f"Job {row['job']} failed: {row['cause']}" for row in rows if row["cause"]]
+    if any("(" in _own_error(row) for row in rows):
+        notes.append("In brackets: the share of test rows that got no answer, and count as no error.")
+    notes.append(CAVEAT)
+    if any(row["validation_macs"] is not None for row in rows):
+        notes.append("Valid. MACs, the cost per sample expected before calibration, uses no test row.")
+    if any(job.shared and job.finished for job in jobs):
+        notes.append(
+            "Jobs may have shared a machine, so do not trust the times and energy in their reports. "
+            "Measure again when it is idle:"
+        )
+    return notes
+
+
+def _places(root: Path, jobs: Sequence[SweepJob]) -> list[str]:
+    shared = [job.folder for job in jobs if job.shared and job.finished]
+    lines = [f"  neuroevo measure {shlex.quote(f'run_dir={folder}')}" for folder in shared[:1]]
+    if all(job.folder == root / str(job.number) for job in jobs):
+        lines.append(f"Folders: {root / '<job>'}")
+    else:
+        lines += [f"Folder of job {job.number}: {job.folder}" for job in jobs]
+    return [*lines, f"Table: {root / TABLE}"]

@@ -1,0 +1,63 @@
+"""The fallback's scores on views of the training rows, for gradient steps to imitate.
+
+A cascade is harmed only where a stage and the fallback disagree, so a stage does best to learn the
+fallback's opinion, doubts included. The views are scored once, as the fallback costs far more than a step.
+"""
+
+from collections.abc import Callable
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from neuroevo.core.progress import Progress
+from neuroevo.core.ranks import Ranks
+from neuroevo.data.augment import Augment, moved
+from neuroevo.data.inputs import batch_size_for
+
+LESSONS, MAX_VIEWS, MAX_MACS = 360_000, 64, 10**12
+BATCHES_PER_ROUND = 16  # for each rank, between exchanges
+
+
+class TeacherLogits(NamedTuple):
+    scores: Tensor  # [views, rows, classes]
+    maps: Tensor | None  # [views, rows, 2, 3]; None without augmentation
+
+    def of(self, x: Tensor, rows: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        """A random view of each of these rows of `x`, and the fallback's scores for it."""
+        view = torch.as_tensor(rng.integers(len(self.scores), size=len(rows)), device=x.device)
+        x = x.index_select(0, rows)
+        return x if self.maps is None else moved(x, self.maps[view, rows]), self.scores[view, rows]
+
+
+@torch.no_grad()
+def teacher_logits(
+    fallback: Callable[[Tensor], Tensor],
+    macs: int,
+    x: Tensor,
+    augment: Augment,
+    rng: np.random.Generator,
+    progress: Progress,
+    ranks: Ranks | None = None,
+) -> TeacherLogits:
+    views = int(np.clip(min(LESSONS, MAX_MACS // macs) // len(x), 1, MAX_VIEWS)) if augment.active else 1
+    maps = augment.maps(views * len(x), x, rng).view(views, len(x), 2, 3) if augment.active else None
+    ranks, size = ranks or Ranks(), batch_size_for(x)
+    batches, per_round = list(product(range(views), range(0, len(x), size))), BATCHES_PER_ROUND * ranks.size
+
+    def scored(place: tuple[int, int]) -> Tensor:
+        view, rows = place[0], slice(place[1], place[1] + size)
+        return fallback(x[rows] if maps is None else moved(x[rows], maps[view, rows])).cpu()
+
+    # One tensor for all: kept apart, each batch's few scores would pin the megabytes freed around them.
+    scores, done = x.new_empty(0), 0
+    with progress.phase("TeacherLogits", len(batches)) as advance:
+        for start in range(0, len(batches), per_round):
+            for part in ranks.map(scored, batches[start : start + per_round]):
+                scores = scores if done else part.new_empty(views * len(x), part.shape[1])
+                scores[done : done + len(part)] = part
+                done += len(part)
+                advance("the fallback scores the training rows")
+    return TeacherLogits(scores.view(views, len(x), -1).to(x.device), maps)

@@ -1,0 +1,70 @@
+import pytest
+
+from neuroevo.report.page.formats import metric, number, short
+from neuroevo.report.page.verdict import cascade_verdict, model_verdict
+
+
+def cascade(rivals=None, seconds=(1, 1), added_error=0.001):
+    test = {"stages": [{}], "mac_ratio": 20.0, "added_error": added_error}
+    return {
+        "test": test | {"cascade": {"error": 0.01 + added_error}, "fallback": {"error": 0.01}},
+        "guarantee": {"certified": True, "max_added_error": 0.002},
+        "latency": [
+            {"batch_size": size, "cascade_seconds": taken, "fallback_seconds": 2}
+            for size, taken in zip((1, 256), seconds, strict=True)
+        ],
+        "rivals": rivals,
+    }
+
+
+def rival(mac_ratio, certified=True, alone=False, added_error=0.001):
+    return [
+        {
+            "name": "cnn",
+            "mac_ratio": mac_ratio,
+            "certified": certified,
+            "alone": alone,
+            "added_error": added_error,
+        }
+    ]
+
+
+@pytest.mark.parametrize(
+    ("report", "ending"),
+    [
+        (cascade(), "needs 20.0x fewer MACs than the fallback, with 1.10% test error against its 1.00%."),
+        (cascade(seconds=(3, 1)), "; but it runs 1.5x slower at batch 1."),
+        (cascade(added_error=0.003), "; but on these rows the added error is over the budget."),
+        (cascade(rival(25)), "; but a rival does better (cnn: 25.0x fewer MACs)."),
+        (cascade(rival(25, False, True)), "; but a rival does better (cnn: 25.0x fewer MACs, uncertified)."),
+        (cascade(rival(25, False, True, 0.01)), ", and no rival saves more within the budget."),
+        (cascade(rival(15)), ", and no rival saves more within the budget."),
+    ],
+)
+def test_a_cascades_verdict_names_what_speaks_against_it(report, ending):
+    assert cascade_verdict(report).replace("\N{MULTIPLICATION SIGN}", "x").endswith(ending)
+
+
+@pytest.mark.parametrize(
+    ("errors", "deferred", "ending"),
+    [
+        ({"linear": 1.5}, 0, "an RMSE of 2 on the test rows; a linear model does better, with 1.5."),
+        ({"linear": 3, "last_value": 1}, 0, "; repeating the last value does better, with 1."),
+        ({"linear": 2}, 0, "; a linear model does as well."),
+        ({"linear": 2.1}, 0, ", against 2.1 for a linear model, a lead within the noise."),
+        ({"linear": 3}, 0, ", against 3 for a linear model."),
+        ({"linear": 3}, 5, "leaves 50.00% unanswered; a linear model, which answers every row, has 3."),
+        ({"linear": 3}, 10, "answered none of the test rows."),
+    ],
+)
+def test_a_lone_model_is_judged_against_the_best_simple_one(errors, deferred, ending):
+    own = {"error": 2, "error_interval": [1.8, 2.2], "deferred": deferred}
+    compared = {name: {"error": error} for name, error in errors.items()}
+    test = {"samples": 10, "folds": None, "cascade": own, "compared": compared}
+    assert model_verdict({"task": {"classes": []}, "test": test}).endswith(ending)
+
+
+def test_numbers_and_names_are_written_briefly():
+    assert [number(value) for value in (0.123456, 123456.7, 1e20)] == ["0.1235", "123,457", "1e+20"]
+    assert [metric(value, "s") for value in (2.5, 0.01234, 8.02e-7)] == ["2.5 s", "12.3 ms", "802 ns"]
+    assert short("temperature[t-12]", 12) == "tempe\N{HORIZONTAL ELLIPSIS}[t-12]"
