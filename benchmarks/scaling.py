@@ -3,11 +3,11 @@
 python benchmarks/scaling.py
 
 The base is the population of evaluator.py. `PopulationNet` is one call of a compiled population.
-`RowEvaluator.losses` is scoring as evolution does it: compiling, running and the cross-entropy, chunk by chunk.
+`losses` is scoring as evolution does it: compiling, running and the cross-entropy, chunk by chunk.
 
 Working memory is the peak that one call holds from torch's allocator, plus that from NumPy's and Python's,
-less the [P, N, outputs] result, which is printed beside it. RowEvaluator.losses holds that result for one chunk at a
-time. The graphs and the inputs are not counted; compiling is counted for RowEvaluator.losses only.
+less the [P, N, outputs] result, which is printed beside it. `losses` holds that result for one chunk at a
+time. The graphs and the inputs are not counted; compiling is counted for `losses` only.
 """
 
 import argparse

@@ -75,14 +75,15 @@ def test_no_name_is_that_of_two_classes():
 
 @pytest.mark.parametrize("folder", ["cascade", "table"])
 def test_loading_and_serving_import_nothing_that_trains_or_searches(folder, tmp_path):
-    code = f"""
+    code = """
 import sys, numpy, neuroevo
 from neuroevo.cli.main import main
-numpy.save("x.npy", numpy.zeros((2, *neuroevo.load({str(ROOT / "tests/runs/format_1" / folder)!r}).signature.shape)))
-assert not main(["predict", "run_dir={ROOT / "tests/runs/format_1" / folder}", "input=x.npy", "output=y.csv"])
+numpy.save("x.npy", numpy.zeros((2, *neuroevo.load(sys.argv[1]).signature.shape)))
+assert not main(["predict", f"run_dir={sys.argv[1]}", "input=x.npy", "output=y.csv"])
 print(*sys.modules)
 """
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=tmp_path).split()
+    command = [sys.executable, "-c", code, ROOT / "tests/runs/format_1" / folder]
+    loaded = subprocess.check_output(command, text=True, cwd=tmp_path).split()
     ours = ("train", "evolve", "optim", "candidates", "pipeline", "report")
     others = ("pytorch_lightning", "lightning_fabric", "hydra", "omegaconf", "cma", "matplotlib", "sklearn")
     assert not {*others, *(f"neuroevo.{name}" for name in ours)} & set(loaded)

@@ -89,7 +89,7 @@ def _trained(job: Context, fallback: Fallback, lessons: TeacherLogits | None) ->
     )
 
     def best_forms(course: Course, rivals: Sequence[Rival]) -> list[Rival]:
-        """TeacherLogits and augmentation can be too much for a small net, so a copy ends on the plain rows."""
+        """Augmentation can be too much for a small net, so a copy ends on the plain rows and labels."""
         if not rivals:
             return []
         coach.run(course, rivals)

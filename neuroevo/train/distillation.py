@@ -53,7 +53,7 @@ def teacher_logits(
 
     # One tensor for all: kept apart, each batch's few scores would pin the megabytes freed around them.
     scores, done = x.new_empty(0), 0
-    with progress.phase("TeacherLogits", len(batches)) as advance:
+    with progress.phase("Teacher logits", len(batches)) as advance:
         for start in range(0, len(batches), per_round):
             for part in ranks.map(scored, batches[start : start + per_round]):
                 scores = scores if done else part.new_empty(views * len(x), part.shape[1])

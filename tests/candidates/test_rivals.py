@@ -89,8 +89,8 @@ def test_training_resumes_exactly_and_reads_neither_calibration_nor_test_rows(
 def test_on_images_the_figures_are_what_each_rival_really_does(quick, monkeypatch):
     from neuroevo.tasks import digits
 
-    found, get_rivals = [], get_rivals
-    monkeypatch.setattr(steps, "get_rivals", lambda *given: found.append(get_rivals(*given)) or found[0])
+    found, get_rivals = [], flow.get_rivals
+    monkeypatch.setattr(flow, "get_rivals", lambda *given: found.append(get_rivals(*given)) or found[0])
     brief = ["tuner.polish=1", "tuner.steps=3", "tuner.cma_evaluations=0", "pooling.size=6", "max_stages=2"]
     settings = settings_of(composed([*quick, *brief, "rivals=true", "rival_steps=25"]))
     result = flow.run(digits.load(), settings)

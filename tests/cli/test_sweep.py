@@ -120,7 +120,7 @@ def test_a_sweep_outlives_a_failure_and_an_interruption_and_then_continues(monke
             raise KeyboardInterrupt
         return result
 
-    monkeypatch.setattr(pipeline, "run", troubled)
+    monkeypatch.setattr(flow, "run", troubled)
     assert sweep(*arguments) == 130
     assert table_in("s")["status"].tolist() == ["failed", "finished", "unfinished"]
     assert "Job 0 failed: RuntimeError: out of [red]memory" in capsys.readouterr().out
@@ -132,7 +132,7 @@ def test_a_sweep_outlives_a_failure_and_an_interruption_and_then_continues(monke
     assert "more jobs than these 2" in capsys.readouterr().err
 
     shutil.rmtree("s/logs")  # multirun.yaml and the run folders are all that a sweep needs
-    monkeypatch.setattr(pipeline, "run", lambda *given: began.append(given[1].seed) or run(*given))
+    monkeypatch.setattr(flow, "run", lambda *given: began.append(given[1].seed) or run(*given))
     assert sweep(*arguments) == sweep(*arguments) == 0
     table, printed = table_in("s"), words(capsys.readouterr().out)
     assert began == [0, 2] and table["seed"].tolist() == [0, 1, 2] and set(table["status"]) == {"finished"}

@@ -24,7 +24,7 @@ from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.pipeline import flow
 from neuroevo.pipeline.settings import Settings
 from neuroevo.pipeline.stages import spread_front
-from neuroevo.runs.folder import write_run
+from neuroevo.report.files import write_run
 
 BLUEPRINTS = st.tuples(*(st.integers(0, count - 1) for count in OPTIONS)).map(np.array)
 SHAPES = st.tuples(st.integers(1, 3), st.integers(1, 15), st.integers(1, 15))
@@ -105,7 +105,7 @@ def test_a_run_designs_trains_and_halves_and_is_saved(result, tmp_path):
     assert sizes[0] <= 12_000 and (sizes[1:] <= sizes[:-1] / 2).all() and (sizes[1:] > sizes[:-1] / 3).all()
     assert result.report["guarantee"]["certified"] and result.report["test"]["mac_ratio"] > 2
     assert result.report["test"]["cascade"]["error"] < 0.2  # chance is 0.67
-    write_run(tmp_path, result)
+    write_run(tmp_path, result, "csv")
     x = result.splits.test.x
     assert torch.equal(load(tmp_path)(x), result.cascade(x))
     assert rows[1]["blueprint"] in (tmp_path / "report.html").read_text()

@@ -11,7 +11,6 @@ from neuroevo.measure import search_cost
 from neuroevo.measure.search_cost import SearchCost, payback
 from neuroevo.pipeline import flow
 from neuroevo.pipeline.context import Context
-from neuroevo.pipeline.fallback import get_fallback
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +23,7 @@ def job(blobs, quick):
 
 
 def test_seconds_add_up_over_sittings_and_leave_out_the_fallback(job, tmp_path, monkeypatch):
-    clock, step, get_fallback = SimpleNamespace(now=0.0, steps=0), Evolution.step, get_fallback
+    clock, step, get_fallback = SimpleNamespace(now=0.0, steps=0), Evolution.step, flow.get_fallback
 
     def slow_fallback(job):
         clock.now += 1000
@@ -38,7 +37,7 @@ def test_seconds_add_up_over_sittings_and_leave_out_the_fallback(job, tmp_path, 
         return step(self)
 
     monkeypatch.setattr(search_cost, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    monkeypatch.setattr(steps, "get_fallback", slow_fallback)
+    monkeypatch.setattr(flow, "get_fallback", slow_fallback)
     monkeypatch.setattr(Evolution, "step", slow_step)
     with pytest.raises(KeyboardInterrupt):
         flow.fit(job(tmp_path))

@@ -9,7 +9,6 @@ import jinja2
 from markupsafe import Markup
 
 from neuroevo.report.page import (
-    LOGGER,
     classes,
     examples,
     fit,
@@ -51,7 +50,9 @@ def _part(name: str, result: Result) -> Markup:
             return Markup()
         return Markup(_environment().get_template(f"{name}.html").render(values))
     except Exception as error:
-        logging.getLogger(LOGGER).warning("The %s part of report.html could not be drawn: %r", name, error)
+        logging.getLogger(formats.LOGGER).warning(
+            "The %s part of report.html could not be drawn: %r", name, error
+        )
         return Markup(_environment().get_template("fault.html").render(name=name, error=repr(error)))
 
 

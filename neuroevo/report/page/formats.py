@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from unicodedata import east_asian_width
 
+LOGGER = "neuroevo.runs.page"  # the name under which faults in drawing are logged
 NOTHING = "\N{EN DASH}"
 TIMES, MINUS = "\N{MULTIPLICATION SIGN}", "\N{MINUS SIGN}"
 PREFIXES = ((1, ""), (1e-3, "m"), (1e-6, "\N{MICRO SIGN}"), (1e-9, "n"), (1e-12, "p"))

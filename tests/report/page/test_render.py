@@ -11,7 +11,8 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from neuroevo.report.page import classes, document, examples, flow, history, render
+from neuroevo.report.page import classes, document, examples, flow, history
+from neuroevo.report.page.render import render
 from neuroevo.runs.folder import write_run
 from neuroevo.runs.storage import load
 
