@@ -11,9 +11,9 @@ import pandas as pd
 import pytest
 from PIL import Image
 
+from neuroevo.report.files import write_run
 from neuroevo.report.page import classes, document, examples, flow, history
 from neuroevo.report.page.render import render
-from neuroevo.runs.folder import write_run
 from neuroevo.runs.storage import load
 
 CASCADE = {"saving", "flow", "classes", "networks"}
@@ -75,13 +75,13 @@ def test_a_fault_in_one_part_leaves_the_others(results, monkeypatch, caplog):
 
 def test_a_run_is_saved_even_if_nothing_can_be_drawn(results, tmp_path, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, document.__name__, None)
-    write_run(tmp_path, results["uncertified"])
+    write_run(tmp_path, results["uncertified"], "csv")
     assert "could not be drawn" in (tmp_path / "report.html").read_text() and "report.html" in caplog.text
     assert load(tmp_path).classes == results["uncertified"].cascade.classes
 
 
 def test_the_run_folder_holds_the_page(results, pages, tmp_path):
-    write_run(tmp_path, results["forecast"])
+    write_run(tmp_path, results["forecast"], "csv")
     assert (tmp_path / "report.html").read_bytes().decode() == pages["forecast"]
 
 
