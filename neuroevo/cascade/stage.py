@@ -25,6 +25,7 @@ class StageSpec(NamedTuple):
     combination: Combination
     threshold: float = -math.inf
     min_margin: float = 0.0  # the least lead after a sigmoid
+    blend: bool = False  # whether it joins one new model with those that ran before it
 
 
 class Stage(nn.Module):
@@ -55,11 +56,17 @@ class Stage(nn.Module):
         return self.plan.threshold
 
     @property
+    def kind(self) -> str:
+        """One of single, ensemble and blend. A name says nothing of this."""
+        return "single" if len(self._places) == 1 else "blend" if self.plan.blend else "ensemble"
+
+    @property
+    def model_names(self) -> list[str]:
+        return [self._banks[bank].names[member] for bank, member in self._places]
+
+    @property
     def formula(self) -> str:
-        names = [name for bank in self._banks for name in bank.names]
-        return format_formula(
-            self.plan.combination.formula, [names[model] for model in self.plan.combination.reads]
-        )
+        return format_formula(self.plan.combination.formula, self.model_names)
 
     def extra_repr(self) -> str:
         return f"{self.formula}, threshold={self.threshold:.4g}, macs={self.macs}"

@@ -81,6 +81,7 @@ def _blended(
         members = list(dict.fromkeys(model for one in plans[:number] for model in one.combination.reads))
         if plan.combination.reads == (members[-1],):
             combination = blend(members, outputs, scores, pool.goal.objective, job.settings.ensemble, rng)
-            plan = plan._replace(name=plan.name + "+" * (len(combination.reads) > 1), combination=combination)
+            if len(combination.reads) > 1:
+                plan = plan._replace(name=f"{plan.name}+", combination=combination, blend=True)
         blended.append(plan)
     return blended

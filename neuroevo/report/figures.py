@@ -97,6 +97,8 @@ def _stages(cascade: Cascade, outcomes: pd.DataFrame) -> list[dict[str, Any]]:
         stages.append(
             {
                 "name": stage.name,
+                "kind": stage.kind,
+                "models": stage.model_names,
                 "formula": stage.formula,
                 "threshold": stage.threshold if np.isfinite(stage.threshold) else None,
                 "macs": stage.macs,

@@ -63,13 +63,15 @@ def from_format_1(structure: dict[str, Any], tensors: dict[str, Tensor]) -> None
     if wrong := [name for name, holds in checks.items() if not holds]:
         raise ValueError(f"{wrong[0]} in model.json does not fit the rest")
     structure["target_offset"] = 0.0
+    for stage in structure["stages"]:
+        stage["blend"] = stage["name"].endswith("+")  # in format 1, every name was ours
     if rows is not None:  # real rows: ranges of no width around each
         zero = rows.new_zeros(())
         tensors |= {"probe.centre": rows, "probe.reach": zero, "probe.whole": zero.to(torch.bool)}
 
 
 def check_format_1_report(cascade: Cascade, structure: dict[str, Any], report: dict[str, Any]) -> None:
-    """The report repeats much of the structure."""
+    """The report repeats much of the structure. It then gets the fields that format 1 lacks."""
     if "test" not in report:
         return
     test, fallback = report["test"], structure["fallback"]
@@ -91,3 +93,5 @@ def check_format_1_report(cascade: Cascade, structure: dict[str, Any], report: d
     }
     if wrong := [name for name, (ours, theirs) in pairs.items() if ours != theirs]:
         raise ValueError(f"model.json and report.json differ in the {wrong[0]}")
+    for stage, figures in zip(cascade.evolved, test["stages"], strict=True):
+        figures |= {"kind": stage.kind, "models": stage.model_names}

@@ -218,10 +218,12 @@ def _stage_to_json(plan: StageSpec) -> dict[str, Any]:
         "formula": formula,
         "threshold": threshold,
         "min_margin": plan.min_margin,
+        "blend": plan.blend,
     }
 
 
 def _stage_from_json(stage: dict[str, Any]) -> StageSpec:
     combination = Combination(tuple(stage["reads"]), tree.from_json(stage["formula"]))
     check_formula(combination.formula, len(combination.reads))
-    return StageSpec(stage["name"], combination, float(stage["threshold"]), float(stage["min_margin"]))
+    threshold, min_margin = float(stage["threshold"]), float(stage["min_margin"])
+    return StageSpec(stage["name"], combination, threshold, min_margin, stage.get("blend", False))
