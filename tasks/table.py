@@ -161,8 +161,7 @@ def _forecast(name: str, table: Table, target_lags: int, outside_lags: int, hori
 
     series = lags.in_order(pd.concat([table.target, table.features], axis=1))
     lags = replace(lags, required=[target, *_usually_present(series.drop(columns=target), outside_lags)])
-    if (times := lags.dates(series)) is not None:
-        lags = replace(lags, **clock.fit_steps(times))
+    lags = lags.with_steps(series)
     frame = lags.apply(series)
     future = lags.future(series)[-len(frame) :]
     causes = frame.pop(NO_FORECAST)[~np.isnan(future)]
@@ -209,4 +208,7 @@ def _order_notes(series: pd.DataFrame, lags: Lags) -> list[str]:
             notes.append("Empty lines are not steps of the series. Write NA for a missing value.")
         return notes
     columns = ", ".join(map(repr, lags.time_parts.values() or [lags.time]))
-    return [] if series.index.is_monotonic_increasing else [f"Sorted the rows by {columns}, oldest first."]
+    notes = [] if lags.even else [f"The times in {columns} are not evenly spaced, so each row is one step."]
+    return notes + [f"Sorted the rows by {columns}, oldest first."] * (
+        not series.index.is_monotonic_increasing
+    )

@@ -44,4 +44,5 @@ def load(data_dir: str | Path) -> Task:
         classes=CLASSES,
         positive="malignant",
         features=FEATURES,
+        public=True,
     )

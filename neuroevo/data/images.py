@@ -19,8 +19,9 @@ SUFFIXES = frozenset(
 ) | {".pbm", ".pgm", ".pnm", ".ppm"}
 MAX_AUTOMATIC_SIDE = 224
 MAX_PIXELS = 80_000_000  # of a file; reading one takes up to 16 bytes for each
+MAX_SIDE = 65_535  # as in JPEG; each line of pixels, however short, has a cost of its own
 MAX_ROW_VALUES = 1_000_000
-_TOO_LARGE = f"it has more than the limit of {MAX_PIXELS:,} pixels"
+_TOO_LARGE = f"it has more than the limit of {MAX_PIXELS:,} pixels, or of {MAX_SIDE:,} on a side"
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
 
 Shape = tuple[int, int, int]  # channels, height, width
@@ -81,7 +82,7 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
 
 def _check_pixels(image: Image.Image) -> None:
     """From the header, before anything is decoded."""
-    if image.width * image.height > MAX_PIXELS:
+    if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
         raise InputError(_TOO_LARGE)
 
 

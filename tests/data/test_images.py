@@ -62,9 +62,9 @@ def test_the_common_shape_is_the_median_within_a_limit():
         common_shape([(1, 8, 8)], "8x8")
 
 
-@pytest.mark.parametrize("side", [9_000, 13_000, 13_500])
-def test_an_image_past_the_pixel_limit_is_refused_from_its_header(tmp_path, side, recwarn):
-    Image.new("1", (side, side)).save(path := tmp_path / "scan.png", compress_level=1)
+@pytest.mark.parametrize("size", [(9_000,) * 2, (13_000,) * 2, (13_500,) * 2, (1, 900_000), (900_000, 1)])
+def test_an_image_past_the_pixel_limit_is_refused_from_its_header(tmp_path, size, recwarn):
+    Image.new("1", size).save(path := tmp_path / "scan.png", compress_level=1)
     path.write_bytes(path.read_bytes()[:200])  # so that decoding it would fail in other words
     for read in (read_shape, lambda path: read_image(path, (1, 8, 8))):
         with pytest.raises(InputError, match=r"scan\.png: it has more than the limit of 80,000,000 pixels"):

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from neuroevo.core.errors import InputError
 from neuroevo.data.tables.columns import type_of
 
 HOUR, DAY, WEEK = 3600, 86_400, 604_800
@@ -83,11 +82,6 @@ def fit_steps(dates: pd.Series) -> dict[str, Any]:
     elapsed = np.diff(seconds_of(dates))
     usual = np.quantile(elapsed, 0.5, method="lower")
     step = float(elapsed[np.abs(elapsed / usual - 1) <= _SLACK].mean())
-    if off_step(elapsed / step).mean() > 0.2:
-        raise InputError(
-            f"The times in column {dates.name!r} are not evenly spaced, so a lag has no fixed length. "
-            "Resample the series, or add the column to task.ignore to take each row as one step."
-        )
     span = elapsed.sum()
     period = next((one for one in (WEEK, DAY) if span >= _MIN_PERIODS * one), 0)
     slots = round(period / step)

@@ -35,6 +35,10 @@ def type_of(column: pd.Series) -> ColumnType:
     return "date" if column.dtype.kind == "M" else "number" if column.dtype.kind in "iuf" else "category"
 
 
+def is_whole(column: pd.Series) -> bool:
+    return type_of(column) == "number" and not (column.to_numpy() > np.floor(column.to_numpy())).any()
+
+
 def place(column: pd.Series, position: int) -> str:
     """Where a cell is, for a message."""
     unit = "line" if column.index.name == "line" else "row"
@@ -85,19 +89,15 @@ class Typer:
             arrays[name] = pd.Series(one, frame.index, object) if one.dtype == object else one
         return pd.DataFrame(arrays, index=frame.index)
 
+    def shown(self, kind: ColumnType) -> set[Any]:
+        """The spellings that some column requires."""
+        return {key for fits in self._fits[kind].values() if len(fits) == 1 for key in fits}
+
     def usual(self, kind: ColumnType) -> Any:
         """The spelling for ambiguous columns; None if there is no evidence, or it conflicts."""
         setting, habit = (one.decimal if kind == "number" else one.day_first for one in self._settings)
-        shown = {key for fits in self._fits[kind].values() if len(fits) == 1 for key in fits}
-        return (
-            setting
-            if setting is not None
-            else habit
-            if not shown
-            else shown.pop()
-            if len(shown) == 1
-            else None
-        )
+        spellings = {setting} - {None} or self.shown(kind) or {habit}
+        return spellings.pop() if len(spellings) == 1 else None
 
     def _read(self, name: str, column: pd.Series) -> "np.ndarray | _Spelled":
         native, options = type_of(column), self._options

@@ -65,8 +65,11 @@ def parquet_frames(path: Path, whole: bool) -> Iterator[pd.DataFrame]:
         # A long text that is stored once must not be copied into each of its rows.
         shared = {field.name for field in schema if str(field.type).endswith(("string", "binary"))}
         shared -= {part.path_in_schema for part in parts if not part.has_dictionary_page}
-        # pandas stores an evenly spaced index as its ends, which pyarrow applies only to a whole table.
-        ranges = [one for one in (schema.pandas_metadata or {}).get("index_columns", ()) if type(one) is dict]
+        # A named index, often the date, is a column to the user. pandas stores an even one as its ends.
+        index = (schema.pandas_metadata or {}).get("index_columns", ())
+        ranges = [one for one in index if type(one) is dict and one["name"] not in (None, *schema.names)]
+        first = [name for name in schema.names if name in index and not name.startswith("__index_level_")]
+        names = first + [name for name in schema.names if name not in index]
         done = 0
         with pyarrow.parquet.ParquetFile(
             path, read_dictionary=list(shared), buffer_size=2**16, pre_buffer=False
@@ -76,13 +79,12 @@ def parquet_frames(path: Path, whole: bool) -> Iterator[pd.DataFrame]:
                     lengths = pyarrow.compute.binary_length(column.dictionary).take(column.indices)
                     unpacked += pyarrow.compute.sum(lengths, min_count=0).as_py()
                     check_limit(path, unpacked * whole, MAX_UNPACKED_BYTES, "bytes when unpacked")
-                frame = batch.to_pandas(integer_object_nulls=True)
-                rows = pd.RangeIndex(done, done := done + len(frame))
-                for index in ranges:
-                    frame.index = (index["start"] + index["step"] * rows).rename(index["name"])
-                # A named index, often the date, is a column to the user.
-                named = any(name is not None and name not in frame for name in frame.index.names)
-                frame = frame.reset_index(drop=not named, allow_duplicates=True).set_axis(rows)
+                frame = batch.to_pandas(integer_object_nulls=True, ignore_metadata=True)[
+                    list(dict.fromkeys(names))
+                ]
+                frame.index = pd.RangeIndex(done, done := done + len(frame))
+                for one in ranges:
+                    frame.insert(0, one["name"], one["start"] + one["step"] * frame.index)
                 yield frame.astype(dict.fromkeys(shared & set(frame.columns), object))
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path.name} is not a readable Parquet file: {error}") from error

@@ -6,11 +6,14 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from neuroevo.data.tables.columns import VALUE_MARKERS, type_of
+from neuroevo.data.tables.columns import VALUE_MARKERS, is_whole, type_of
+from neuroevo.data.tables.encoders import MAX_CATEGORIES
+from neuroevo.data.tables.likeness import Likeness
 from neuroevo.data.tables.names import fold
 
-_SUBJECTS = "patient|subject|subj|participant|respondent|person|speaker|writer|user|customer|cust|client"
-_SUBJECTS += "|member|student|employee|passenger|player|household|animal"
+_COUNTABLE = "person|user|customer|cust|client|member|student|employee|passenger|player|household|animal"
+_SUBJECTS = f"patient|subject|subj|participant|respondent|speaker|writer|{_COUNTABLE}"
+_COUNT_NAME = re.compile(rf"({_COUNTABLE})[\W_]*(no|nr|number)?[.#]?", re.IGNORECASE)
 _THINGS = "row|record|case|sample|order|session|visit|account|device|sensor|machine|item|product|store|movie"
 _SUBJECT_NAME = re.compile(
     rf"(.*[\W_])?({_SUBJECTS})[\W_]*u?id|({_SUBJECTS})[\W_]*(no|nr|number|code|key|name)?[.#]?|mrn", re.I
@@ -22,6 +25,9 @@ _ID_NAME = re.compile(
 _COUNTER_NAME = re.compile(r"(^|[\W_])(idx|nr|code|key|row|serial)\.?$|^#$", re.IGNORECASE)
 # These also name measurements, such as "price index" and "NO".
 _WEAK_NAME = re.compile(r"(^|[\W_])(index|no|num|number)\.?$", re.IGNORECASE)
+_HINT = re.compile(r"(id|idx|index|no|nr|nbr|num|number|code|key)\.?$", re.IGNORECASE)
+ALIKE = "the rows that share a value of it are much alike"
+_EDGE = 30  # of a wide table, so many columns at each end may be identifiers without a telling name
 _MIN_ROWS = 20  # below this, distinct values prove little
 _MIN_GROUPS, _MIN_SUBJECTS = 10, 5  # fewer are the levels of a category
 
@@ -31,18 +37,54 @@ def names_subjects(name: str) -> bool:
 
 
 def is_label(cells: pd.Series) -> bool:
-    """Whether its name marks an identifier. "subject" may also hold "maths", and "user" a load of 0.5."""
+    """Whether its name marks an identifier. "subject" may also hold "maths", and "household" a count."""
     name = str(cells.name)
     if _ID_NAME.search(name) or not names_subjects(name):
         return bool(_ID_NAME.search(name))
     texts = pd.Series(cells.dropna().unique()).astype(str)
     if texts.str.contains(r"\d").mean() <= 0.5:
         return len(texts) >= _MIN_ROWS
+    if _COUNT_NAME.fullmatch(name) and texts.str.fullmatch(r"\d{1,3}(\.0)?|\D*").all():
+        return False
     return len(texts) >= _MIN_SUBJECTS and not texts.str.fullmatch(r"-?\d*[.,]\d*[1-9]\d*").any()
 
 
-def why_identifier(column: pd.Series, label: bool) -> str | None:
-    """The reason to take a typed column for an identifier, if any. `label` is `is_label`'s answer."""
+def find_identifiers(
+    frame: pd.DataFrame, labels: set[str], ignored: pd.DataFrame, grouping: bool
+) -> dict[str, str]:
+    """The reason for each identifier among typed columns and `ignored` cells. `labels` pass `is_label`."""
+    reasons = {name: _why_identifier(one, name in labels) for name, one in frame.items()}
+    found = {name: reason for name, reason in reasons.items() if reason}
+    if not grouping:
+        return found
+    likeness = Likeness(frame.drop(columns=[*found, *labels]))
+    for name in labels & set(found):
+        count = frame[name].nunique()
+        few = count <= max(min(MAX_CATEGORIES, len(frame) / 20), len(frame) / 100)
+        if few and not names_subjects(name) and not likeness.groups_rows(frame[name], _MIN_GROUPS):
+            del found[name]  # such as a dozen stores, whose rows are independent
+    grouped = any(frame[name].duplicated().any() for name in labels & set(found))
+    columns = [one for part in (frame, ignored) for name, one in part.items() if name not in labels]
+    ranked = []
+    for column in columns[:_EDGE] + columns[_EDGE:][-_EDGE:]:
+        name, text = str(column.name), type_of(column) == "category"
+        hinted = bool(_HINT.search(name)) or names_subjects(name)
+        possible = name not in found and (hinted or not grouped) and (text or is_whole(column))
+        if possible and likeness.groups_rows(column, _fewest(name) if hinted else _MIN_ROWS):
+            ranked.append((hinted, text, column.nunique(), name))
+    # Only one, as a patient's height is the same in all their rows too.
+    return found | {name: ALIKE for *_, name in sorted(ranked)[-1:]}
+
+
+def could_be_measured(column: pd.Series) -> bool:
+    """Whether neither its name nor a count without gaps shows that its numbers are labels."""
+    name = str(column.name)
+    if type_of(column) != "number" or _HINT.search(name) or names_subjects(name):
+        return False
+    return column.nunique() <= column.max() - column.min()
+
+
+def _why_identifier(column: pd.Series, label: bool) -> str | None:
     name, values = str(column.name), column.dropna()
     if label:
         few = values.nunique() < min(_fewest(name), len(values) / 2)
@@ -50,7 +92,7 @@ def why_identifier(column: pd.Series, label: bool) -> str | None:
     if type_of(column) == "category":
         own = _nearly_unique(values) or (values.is_unique and len(values) >= _MIN_ROWS // 2)
         return "nearly every row has its own text" if own else None
-    if not _whole_numbers(values) or fold(name) in ("year", "age"):
+    if not is_whole(values) or values.min() < 0 or fold(name) in ("year", "age"):
         return None
     if len(values) >= 5 and values.is_unique:
         counts_up = (np.abs(np.diff(values)) == 1).all() and values.min() in (0, 1)
@@ -112,13 +154,7 @@ def _fewest(name: str) -> int:
 def could_be_identifier(column: pd.Series) -> bool:
     """Long whole numbers that rarely repeat: serial numbers, but also prices."""
     values = column.dropna()
-    return _whole_numbers(values) and _nearly_unique(values) and values.median() >= 10_000
-
-
-def _whole_numbers(values: pd.Series) -> bool:
-    return type_of(values) == "number" and bool(
-        (np.abs(np.round(values.to_numpy())) == values.to_numpy()).all()
-    )
+    return is_whole(values) and _nearly_unique(values) and values.min() >= 0 and values.median() >= 10_000
 
 
 def _nearly_unique(values: pd.Series) -> bool:

@@ -1,6 +1,6 @@
 """Turning a series into rows that hold only what was known at the time."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from neuroevo.data.tables.columns import place, type_of
 
 NO_FORECAST = "why no forecast"  # a column of lagged rows: the cause, or "" where a forecast can be made
 _NEVER = 2**32  # more steps than any lag or horizon spans
+_MAX_OFF_STEP, _MAX_GAPS = 0.02, 0.3  # shares of the distances between rows, in an even series
 
 
 def lag_name(column: str, lag: int) -> str:
@@ -36,6 +37,7 @@ class Lags:
     time: str | None = None  # the date column that orders the rows
     time_parts: dict[str, str] = field(default_factory=dict)  # or columns of numbers, such as year and month
     step: float | None = None  # in seconds; None: each row is one step
+    even: bool = True  # if not, each row is one step, and only a distance of several `step`s is a gap
     # Of every `period` steps from `origin`, the ranges in `closed` are skipped, as weekends may be.
     origin: str = ""
     period: int = 1
@@ -51,6 +53,16 @@ class Lags:
         if self.time is not None:
             return series[self.time]
         return clock.dates_from(series, self.time_parts) if self.time_parts else None
+
+    def with_steps(self, series: pd.DataFrame) -> "Lags":
+        """These lags, counted in the steps that an ordered series shows."""
+        if (dates := self.dates(series)) is None:
+            return self
+        even, elapsed = replace(self, **clock.fit_steps(dates)), np.diff(clock.seconds_of(dates))
+        moves = np.diff(even._steps(series)[0])
+        if np.mean(moves >= _NEVER) <= _MAX_OFF_STEP and np.mean(moves > 1) <= _MAX_GAPS:
+            return even
+        return replace(self, step=float(np.quantile(elapsed, 0.99, method="lower")), even=False)
 
     def in_order(self, series: pd.DataFrame) -> pd.DataFrame:
         if (dates := self.dates(series)) is None:
@@ -124,6 +136,8 @@ class Lags:
             return np.arange(len(series)), is_open
         elapsed = np.diff(clock.seconds_of(dates)) / self.step
         moves = np.rint(elapsed).astype(np.int64)
+        if not self.even:
+            return np.append(0, np.maximum(moves, 1).cumsum()), is_open
         if self.closed:
             slots = clock.slots_of(dates, self.origin, self.step)
             closed = clock.closed_before(slots + 1, self.period, self.closed)

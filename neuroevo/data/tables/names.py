@@ -14,8 +14,8 @@ def fold(name: object) -> str:
 
 
 def meaning(name: object) -> object:
-    """What is left of a name once pandas or a spreadsheet has made a number of 007, or of true."""
-    text = fold(name).removesuffix(" 00:00:00")
+    """What is left of a name once pandas or a spreadsheet has parsed 007, true or 14:00."""
+    text = re.sub(r" 00:00:00$|(?<=^\d\d:\d\d):00$", "", fold(name))
     text = {"true": "1", "false": "0"}.get(text, text)
     return Decimal(text) if re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", text) else text
 

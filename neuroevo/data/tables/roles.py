@@ -10,16 +10,18 @@ import numpy as np
 import pandas as pd
 
 from neuroevo.core.errors import InputError
-from neuroevo.data.tables.columns import ColumnType, Typer, as_text, place, type_of
+from neuroevo.data.tables.columns import ColumnType, Typer, as_text, is_whole, place, type_of
 from neuroevo.data.tables.dates import is_date
 from neuroevo.data.tables.encoders import check_finite
 from neuroevo.data.tables.identifiers import (
+    ALIKE,
     could_be_identifier,
+    could_be_measured,
+    find_identifiers,
     grouping_columns,
     is_label,
     linked,
     names_subjects,
-    why_identifier,
 )
 from neuroevo.data.tables.names import find_column, fold, listing
 from neuroevo.data.tables.numbers import is_number
@@ -91,12 +93,18 @@ def read_roles(
     typer = Typer(types, options, cells.separator)
     frame = typer.typed(raw.drop(columns=list(ignored - labels)))
 
-    features, identifiers = [], []
     for name, column in frame.items():
         if not match_case and type_of(column) == "category" and name not in labels - {group}:
-            frame[name] = column = _merge_spellings(column, notes)
-        reason = None if name in kept or name == target else why_identifier(column, name in labels)
-        identifiers += [name] * (reason is not None)
+            frame[name] = _merge_spellings(column, notes)
+    unread = raw[[name for name in names if name in ignored - labels]].astype(str)
+    reasons = find_identifiers(
+        frame.drop(columns=[*kept, target]), labels, unread, grouping and group is None
+    )
+    frame = frame.join(unread[[name for name in unread if name in reasons]])
+
+    features, identifiers = [], [name for name in names if name in reasons]
+    for name, column in frame.items():
+        reason = None if reasons.get(name) == ALIKE and could_be_measured(column) else reasons.get(name)
         if name in ignored:
             continue
         if name == group and name not in kept:
@@ -119,14 +127,16 @@ def read_roles(
         grouped_by = grouping_columns(frame[identifiers], notes)
         groups = pd.Series(linked(frame[grouped_by]), frame.index) if grouped_by else None
     identifier = next((name for name in identifiers if frame[name].nunique() == len(frame)), None)
+    decimal = typer.usual("number")
     source = Source(
         names=tuple(names),
         header=cells.header,
         target=target,
         identifier=identifier,
-        decimal=typer.usual("number"),
+        decimal=decimal,
         day_first=typer.usual("date"),
         missing=None if options.missing is None else tuple(map(str, options.missing)),
+        whole=tuple(name for name in frame if decimal == "comma" and is_whole(frame[name])),
         clock=clock,
     )
     return Table(

@@ -25,9 +25,14 @@ def check_codes(column: pd.Series, accepted: pd.Series | None = None) -> None:
         far, count = abs(value) > 4 * np.abs(rest).max(), np.count_nonzero(values == value)
         below = value < 0 <= rest[0] or value < min(rest[0] - np.ptp(rest), -9)
         if value in codes:
-            suspect = far or (below and count > 1)
+            prices = value > 0 and np.mean([f"{one:.7g}".endswith("9") for one in rest]) >= 0.5
+            # A stray -9 or 98 is as likely to be real.
+            stray = -99 < value < 100 and count <= max(2, len(values) / 100)
+            suspect = (far or (below and count > 1)) and not prices and not stray
         else:  # such as -200, again and again among readings that are never negative
-            suspect = far and value <= -10 and value % 1 == 0 and rest[0] >= 0 and count > 2 and len(rest) > 4
+            suspect = (
+                far and value <= -100 and value % 1 == 0 and rest[0] >= 0 and count > 2 and len(rest) > 4
+            )
         if suspect:
             raise InputError(
                 f"{place(column, int((values == value).argmax()))}: {value:.10g} looks like a code for a "

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
+from datetime import datetime, time
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ class Source:
     decimal: str | None = None
     day_first: bool | None = None
     missing: tuple[str, ...] | None = None
+    whole: tuple[str, ...] = ()  # with decimal commas, the columns of whole numbers
     lags: Lags | None = None
     clock: tuple[str, ...] = ()  # a column of dates and the column of their times, which are read as one
 
@@ -53,8 +55,7 @@ class Source:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Source":
-        fields: dict[str, Any] = dict(data, names=tuple(data["names"]), clock=tuple(data.get("clock", ())))
-        fields["missing"] = None if data["missing"] is None else tuple(data["missing"])
+        fields: dict[str, Any] = {key: tuple(one) if type(one) is list else one for key, one in data.items()}
         fields["lags"] = data["lags"] and Lags(**data["lags"])
         return cls(**fields)
 
@@ -69,7 +70,15 @@ class Source:
         if match_names(self.names, [str(name) for name in frame.index.names if name not in frame.columns]):
             frame = frame.reset_index(allow_duplicates=True)
         cells = self._chosen(frame, types, ours)
-        typed = self._typer(types, ReadOptions(), None).typed(cells)
+        typer = self._typer(types, ReadOptions(), None)
+        typed = typer.typed(cells)
+        if not ours:
+            # Decimal commas that are still text show that pandas took every point for a decimal mark.
+            commas = typer.shown("number") == {"comma"}
+            for name in (
+                name for name in types if types[name] == "number" and (commas or name in self.whole)
+            ):
+                _check_thousands(cells[name], commas)
         for name, known in (categories or {}).items():
             if not ours:
                 _check_recoverable(cells[name], known)
@@ -155,16 +164,28 @@ def ids_of(cells: pd.Series) -> np.ndarray:
     return cells.str.strip().to_numpy(object) if cells.index.name == "line" else cells.to_numpy()
 
 
+def _check_thousands(cells: pd.Series, misread: bool) -> None:
+    """Refuses floats that pandas may have made of 69.268 or, if it `misread` the file's marks, of 69.000."""
+    if cells.dtype.kind == "f" and len(values := cells.dropna().to_numpy(float)):
+        grouped = abs(values).max() < 1000 and np.allclose(values, values.round(3), rtol=1e-7)
+        if grouped and ((values % 1).any() or (misread and len(values) == len(cells))):
+            raise InputError(
+                f"Column {cells.name!r}: pandas may have read a point between thousands as a decimal mark. "
+                'Read the file with dtype=str, or with decimal="," and thousands=".".'
+            )
+
+
 def _check_recoverable(cells: pd.Series, known: Collection[str]) -> None:
     """Refuses cells that pandas may have made of a category, if they could also be something else."""
     values = cells.dropna().unique()
     lost = sorted(_PANDAS_GAPS & set(known) - set(values)) if cells.isna().any() else []
     for value in (value for value in values if not isinstance(value, str)):
         alike = [category for category in known if meaning(category) == meaning(value)]
-        if len(alike) > 1 or (isinstance(value, float) and abs(value) >= 2**53):
+        respelled = isinstance(value, datetime | time) and not alike
+        if len(alike) > 1 or respelled or (isinstance(value, float) and abs(value) >= 2**53):
             lost = alike or [str(value)]
     if lost:
         raise InputError(
-            f"Column {cells.name!r}: pandas may have read the category {lost[0]!r} as a gap or a number. "
+            f"Column {cells.name!r}: pandas may have read the category {lost[0]!r} as a gap, number or time. "
             'Read the file with dtype=str and keep_default_na=False, or write its gaps as "".'
         )

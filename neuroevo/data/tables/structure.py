@@ -60,7 +60,7 @@ class Layout:
         titles, width, start = self._titles, self._width, self._first.line + self.header
         units = self._body[0].line if self.header and self._gives_units() else None
         rows: list[Row] = []
-        numbers, blank, number, size = [], [], -1, 0
+        numbers, blank, number, size, whole = [], [], -1, 0, True
         for row in self._rows:
             line, cells = row
             length = len("".join(cells).strip())
@@ -84,12 +84,12 @@ class Layout:
                 # The last rows wait, as they may turn out to be footers.
                 if (size := size + length + width) > files.CHUNK_SIZE and length and len(rows) > SAMPLE_ROWS:
                     yield self._frame(rows[:-SAMPLE_ROWS]), np.array(numbers[:-SAMPLE_ROWS])
-                    rows, numbers, size = rows[-SAMPLE_ROWS:], numbers[-SAMPLE_ROWS:], 0
+                    rows, numbers, size, whole = rows[-SAMPLE_ROWS:], numbers[-SAMPLE_ROWS:], 0, False
         if not rows:
             raise InputError(
                 "The table has a header but no rows. If that line is data, set task.header=false."
             )
-        while len(rows) > 1 and self._is_footer(_stripped(rows[-1]), rows[-2]):
+        while len(rows) > 1 and self._is_footer(rows, whole):
             notes.add("Skipped below the table", rows.pop().line)
         if blank := [line for line in blank if line < rows[-1].line]:
             notes.add("Skipped as empty", *blank)
@@ -133,32 +133,33 @@ class Layout:
                 return position if named else certain
         return certain
 
-    def _is_footer(self, row: Row, before: Row) -> bool:
+    def _is_footer(self, rows: list[Row], whole: bool) -> bool:
         """A total, or a remark in one cell. A lone word in the next line may be a row that was cut short."""
+        before, row = rows[-2], _stripped(rows[-1])
         first, *others = _filled(row) or [""]
         if not first or self._filled == 1:
             return not first
         short, apart = len(row.cells) != self._width, row.line > before.line + 1 or not any(before.cells)
         if _TOTAL.fullmatch(first):
-            return short or self._is_total(row)
+            return short or self._is_total([row, *map(_stripped, rows[:-1])], whole)
         remark = not others and not _is_value(first) and (": " in first or (" " in first and short) or apart)
         return remark or (first.startswith("#") and short)
 
-    def _is_total(self, total: Row) -> bool:
-        """Total may be a firm's name, unless it stands among numbers or dates, or the rows add up to it."""
-        above = [row for row in self._body if row.line < total.line]
-        (_, labels), *columns = self._columns([total, *above]) or [("", [])]
-        adds_up = []
+    def _is_total(self, rows: list[Row], whole: bool) -> bool:
+        """The first may be a firm's, unless its name stands among numbers or dates, or the rest add up to it.
+
+        Unless they are the `whole` table, they need only stay below it.
+        """
+        (_, labels), *columns = self._columns(rows) or [("", [])]
+        adds_up, stands_out = [], []
         for cell, cells in (column for column in columns if is_number(column[0])):
-            stated, *values = np.array(
-                list(parse_numbers([cell, *cells]).values())
-            ).T  # for each decimal mark
-            added = np.nansum(values, axis=0)
-            beyond = len(above) > SAMPLE_ROWS / 2 and any(abs(stated) > abs(added))  # of a sample of the rows
-            adds_up.append(any(np.isclose(stated, added, rtol=1e-3) & (stated != 0)) or beyond)
-        return _holds_values(labels) or sum(adds_up) >= min(
-            len(adds_up) / 2, 1 if len(above) >= 20 else np.inf
-        )
+            values = np.array(list(parse_numbers([cell, *cells]).values()))  # a row for each decimal mark
+            stated, others = abs(values[:, 0]), np.nan_to_num(values[:, 1:])
+            added, largest = abs(others.sum(axis=1)), abs(others).max(axis=1, initial=0)
+            fits = np.isclose(stated, added, rtol=1e-3) if whole else stated > np.maximum(added, 2 * largest)
+            adds_up.append(any(fits))
+            stands_out.append(any(fits & (stated > largest)))  # signed values may add up by chance
+        return _holds_values(labels) or all(adds_up) or any(stands_out)
 
     def _columns(self, rows: list[Row]) -> list[tuple[str, list[str]]]:
         """Each cell of the first row that is not missing, with those under it."""

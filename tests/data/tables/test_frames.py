@@ -79,3 +79,28 @@ def test_none_is_a_gap_where_training_had_no_such_category(write):
     path = write("c,y\nNone,p\n", "new.csv")
     for rows in (encoding.read(path), pd.read_csv(path)):
         assert encoding.encode(rows).tolist() == [[0, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("text", "reader"),
+    [
+        ("a;b;y\n0,3;69.268;p\n1,33;44.567;q\n", {}),
+        ("a;b;y\n0,3;69.268;p\n1,33;44.567;q\n", {"usecols": ["a", "b"], "converters": {"a": len}}),
+        ("a;b;y\n0,3;69.000;p\n1,33;44.000;q\n", {}),
+    ],
+)
+def test_thousands_that_pandas_took_for_decimals_are_refused_by_name(write, text, reader):
+    encoding = fit_on(path := write(text))
+    with pytest.raises(InputError, match=r"Column 'b'.*thousands"):
+        encoding.encode(pd.read_csv(path, sep=";", **reader))
+    for right in ({"dtype": str}, {"decimal": ",", "thousands": "."}):
+        x = encoding.encode(pd.read_csv(path, sep=";", **right))
+        assert x.equal(encoding.encode(encoding.read(path))) and x[0, 1] >= 69_000
+
+
+def test_a_category_that_pyarrow_made_a_time_is_recognised_or_refused(write):
+    encoding = fit_on(path := write("c,y\n14:00,p\n06:30,q\n"))
+    assert encoding.encode(pd.read_csv(path, engine="pyarrow")).tolist() == [[0, 1], [1, 0]]
+    encoding = fit_on(path := write("c,y\n2024-01-01T14:00,p\n2024-01-01T15:00,q\n"), categorical=["c"])
+    with pytest.raises(InputError, match="Column 'c'"):
+        encoding.encode(pd.read_csv(path, engine="pyarrow"))

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from neuroevo.tasks import table
+from sklearn import datasets
 
 from neuroevo.data.splits import SplitSettings, Splitter
 
@@ -82,3 +83,58 @@ def test_held_out_rows_of_a_training_patient_are_left_out(save, trained):
 def test_files_that_each_number_their_rows_share_no_group(save):
     task = table.load(save(id=range(30)), "y", held_out=save("held.csv", id=range(10)))
     assert task.groups is None and len(task.held_out) == 10
+
+
+def visits(seed=0, **columns):
+    """Sixty patients with thirty similar rows each, in no order."""
+    rng = np.random.default_rng(seed)
+    patient = rng.permutation(1800) // 30
+    frame = pd.DataFrame(rng.normal(size=(60, 4))[patient] + rng.normal(0, 0.2, (1800, 4)), columns=[*"abcd"])
+    frame = frame.assign(noise=rng.random(1800), height=rng.integers(150, 200, 60)[patient], y=patient % 2)
+    return patient, frame.assign(**{name: list(map(make, patient)) for name, make in columns.items()})
+
+
+@pytest.mark.parametrize("ignored", [False, True])
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("patient_nbr", lambda n: 10_000 + 37 * n),
+        ("pid", int),
+        ("person", int),
+        ("device_id", int),
+        ("Proband", int),
+        ("email", "u{}@example.org".format),
+        ("recording", "rec{}.wav".format),
+    ],
+)
+def test_a_column_within_whose_values_the_rows_are_alike_groups_them(write, name, make, ignored):
+    patient, frame = visits(**{name: make})
+    task = table.load(write(frame.to_csv(index=False)), "y", ignore=[name] * ignored)
+    assert partition(task.groups) == partition(patient)
+    assert task.features == (*"abcd", "noise", "height")
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("household", 7), ("person", 6), ("passenger_number", 9), ("user", 100), ("store_id", 12)],
+)
+def test_counts_and_a_few_stores_among_independent_rows_are_features(save, name, values):
+    rng = np.random.default_rng(0)
+    task = table.load(save(**{name: rng.integers(1, values + 1, 600)}, z=rng.random(600)), "y")
+    assert task.groups is None and name in task.features
+
+
+@pytest.mark.parametrize("noise", [0, 0.3, 5])
+def test_a_measurement_that_the_features_follow_is_no_identifier(save, noise):
+    rng = np.random.default_rng(0)
+    size = rng.integers(0, 50, 900)
+    followers = {name: size**power + rng.normal(0, noise, 900) for power, name in enumerate("abc", 1)}
+    task = table.load(save(size=size, **followers), "y")
+    assert task.groups is None and "size" in task.features
+
+
+@pytest.mark.parametrize("name", ["digits", "breast_cancer"])
+def test_real_measurements_group_nothing(write, name):
+    frame = getattr(datasets, f"load_{name}")(as_frame=True).frame
+    task = table.load(write(frame.to_csv(index=False)), "target", "classification")
+    assert task.groups is None and len(task.features) == frame.shape[1] - 1

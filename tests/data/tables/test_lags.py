@@ -159,10 +159,25 @@ def test_times_given_as_numbers_show_holes_too(write, parts):
     assert list(causes.index) == list(range(170, 193))
 
 
-def test_a_series_without_a_step_is_refused(write):
-    times = pd.to_datetime(np.random.default_rng(0).integers(60, 9000, 200).cumsum(), unit="s")
-    with pytest.raises(InputError, match="not evenly spaced"):
-        fitted(write, series(times))
+DAYS, CLOCK = pd.date_range("2024-01-01", periods=700), pd.date_range("2024-01-01", periods=1600, freq="h")
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        DAYS[DAYS.day_of_week.isin([0, 2, 4])],
+        DAYS[DAYS.day_of_week.isin([1, 3])],
+        CLOCK[CLOCK.hour.isin([7, 14, 21])],
+        CLOCK[CLOCK.hour.isin([6, 9, 12, 15, 18, 22])],
+        pd.to_datetime(np.random.default_rng(0).integers(60, 9000, 200).cumsum(), unit="s"),
+    ],
+)
+def test_each_row_of_an_uneven_series_is_a_step_but_a_hole_is_noticed(write, times):
+    frame = series(times)
+    task, encoding = fitted(write, frame, lags=6)
+    assert task.train.y.tolist() == frame.y[6:].tolist()
+    assert any("each row is one step" in note for note in task.notes)
+    assert list(refused(write, encoding, frame.drop(range(100, 170))).index) == list(range(170, 175))
 
 
 @pytest.mark.parametrize("follows", [False, True])

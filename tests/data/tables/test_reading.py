@@ -233,3 +233,13 @@ def test_faults_are_named(write, text, name, message):
 def test_reading_does_not_import_torch():
     code = "import sys, neuroevo.data.tables.encoding; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("chunk", [1000, 10**6])
+@pytest.mark.parametrize("rows", [150, 1000])
+def test_total_is_a_firm_beside_signed_values_that_cancel(write, monkeypatch, rows, chunk):
+    monkeypatch.setattr("neuroevo.data.tables.files.CHUNK_SIZE", chunk)
+    text = "firm,rev,growth\n" + "".join(f"f{row},10,{2 - row % 2 * 4}\n" for row in range(rows))
+    for growth in (2, 0):
+        assert read_table(write(text + f"Total,15,{growth}\n"))["firm"].iloc[-1] == "Total"
+    assert len(read_table(write(text + f"Total,{10 * rows},1\n"))) == rows

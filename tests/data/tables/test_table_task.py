@@ -93,6 +93,10 @@ def test_a_code_for_a_missing_value_stops_the_run(write, ordinary, code):
     "values",
     [
         [-1, -1, -1, *range(0, 900, 30)],
+        [4.99, 9.99, 14.99, 19.99, 99.99] * 20,
+        [9, 19, 29, 49, 99, 999] * 20,
+        [-9, -9, *range(30), *range(30)],
+        [98, *list(range(9)) * 9],
         [0] * 20 + list(range(1000, 1010)),
         [999, 999, *range(0, 700, 30)],
         [-99, -99, *range(-90, 90, 7)],
