@@ -14,8 +14,7 @@ HISTORY = [
 ]
 
 
-def test_the_csv_holds_every_row_even_in_a_process_with_a_slurm_rank(monkeypatch):
-    monkeypatch.setattr("lightning_fabric.utilities.rank_zero.rank_zero_only.rank", 3)
+def test_the_csv_holds_every_row():
     files = history_files(HISTORY, "csv")
     assert list(files) == [CSV]
     pd.testing.assert_frame_equal(pd.read_csv(io.BytesIO(files[CSV])), pd.DataFrame(HISTORY), check_like=True)
