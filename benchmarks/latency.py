@@ -18,7 +18,7 @@ from neuroevo.backends.onnx_fallback import exported_fallback
 from neuroevo.measure.forms import Form
 from neuroevo.measure.latency import compare, measure_latency
 from neuroevo.measure.workload import SHORT, THOROUGH, Workload
-from neuroevo.report.wording import latency_table
+from neuroevo.report.summary import latency_table
 from neuroevo.runs.export.onnx_model import to_onnx
 from neuroevo.runs.sample import read_sample
 

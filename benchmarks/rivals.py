@@ -20,7 +20,7 @@ from neuroevo.data.splits import Splitter
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import get_fallback
 from neuroevo.pipeline.rivals import get_rivals
-from neuroevo.report import wording
+from neuroevo.report import summary, verdict
 from neuroevo.report.rivals import rival_figures
 
 
@@ -39,8 +39,8 @@ def main() -> None:
     fallback = get_fallback(job)
     rows = rival_figures(get_rivals(job, fallback, None), ScoredRows.by(fallback.module, splits.test))
 
-    Console().print(wording.rivals_table(rows, report["test"]))
-    print(wording.rivals_line(rows, report["test"]))
+    Console().print(summary.rivals_table(report | {"rivals": rows}))
+    print(verdict.rivals_line(report | {"rivals": rows}))
     print(f"{time.process_time() - start:.0f} CPU seconds")
     if arguments.output:
         arguments.output.write_text(json.dumps(rows, indent=1))

@@ -148,7 +148,7 @@ def _show(figures: dict[str, Any]) -> None:
     from rich.console import Console
     from rich.text import Text
 
-    from neuroevo.report import wording
+    from neuroevo.report import formats, summary, verdict
 
     console, macs, threads = Console(), figures["macs_per_sample"], figures["threads"]
     rows = "made-up rows, routed like the test rows" if figures["made_up_rows"] else "rows"
@@ -157,17 +157,17 @@ def _show(figures: dict[str, Any]) -> None:
         f"over {figures['rows']:,} {rows} (measured):",
         highlight=False,
     )
-    console.print(wording.latency_table(figures["latency"]))
+    console.print(summary.latency_table(figures["latency"]))
     lines = [
         f"Batch {size} is left out, as it would take too long. Raise effort." for size in figures["too_slow"]
     ]
     if figures["fallback_macs"]:
         lines.append(
-            f"Compute: {wording.against(figures['fallback_macs'] / macs, 'fewer', 'more')} MACs; "
+            f"Compute: {formats.against(figures['fallback_macs'] / macs, 'fewer', 'more')} MACs; "
             f"{figures['deferred_share']:.2%} of the rows reach the fallback (counted)."
         )
-    lines.append(wording.energy_line(figures["energy"]))
+    lines.append(verdict.energy_line(figures["energy"]))
     if figures["not_scored"]:
         lines.append(f"The rows are not scored: {figures['not_scored']}.")
-    for line in lines + (wording.score_lines(figures["scores"]) if figures["scores"] else []):
+    for line in lines + (verdict.score_lines(figures["scores"]) if figures["scores"] else []):
         console.print(Text(line))

@@ -1,6 +1,6 @@
-"""The closing summary of a run, drawn from its report."""
+"""The closing summary of a run, and the other tables of the terminal."""
 
-from typing import Any
+from collections.abc import Sequence
 
 from rich import box
 from rich.console import Console
@@ -8,158 +8,105 @@ from rich.table import Table
 from rich.text import Text
 
 from neuroevo.core.progress import escaping_output
-from neuroevo.report import wording
+from neuroevo.report import verdict
+from neuroevo.report.formats import count, duration, metric, number, percent, points, times
+from neuroevo.report.verdict import Figures
 
-LABELS = {
-    "linear": "linear model",
-    "last_value": "last value",
-    "combiner_best": "best member",
-    "combiner_mean": "mean of members",
-    "combiner_vote": "weighted vote",
-    "combiner_gp": "GP formula, or mean if unproven",
-}
+COUNTS = ("correct", "wrong", "deferred")
 
 
 @escaping_output()
-def show(report: dict[str, Any], console: Console) -> None:
+def show(report: Figures, console: Console) -> None:
     test = report["test"]
+    table, lines = _cascade(report) if test["fallback"] else _alone(report)
     where = f"{test['folds']}-fold cross-validation" if test["folds"] else "test set"
-    table = Table(
-        box=box.SIMPLE_HEAD, title=Text(f"{report['task']['name']}: {where}, {test['samples']:,} rows")
-    )
-    lines = _cascade(report, table) if test["fallback"] else _alone(report, table)
-    for column in table.columns[1:]:
-        column.justify = "right"
-    console.print()
-    console.print(table)
+    table.title = Text(f"{report['task']['name']}: {where}, {count(test['samples'])} rows")
+    console.print(Text(f"\n{verdict.sentence(report)}\n", style="bold"), table)
+    lines += verdict.remarks(report)
+    lines += [f"Formula of {name}: {formula}" for name, formula in verdict.formulas(test).items()]
     if report["rivals"]:
-        console.print(wording.rivals_table(report["rivals"], test))
-        console.print()
-    for stage in test["stages"]:
-        if stage["name"] == "ensemble":
-            lines.append(f"Ensemble: {stage['formula']}")
-        elif stage["name"].endswith("+"):
-            lines.append(f"Stage {stage['name']} joins nets: {stage['formula']}")
+        console.print(rivals_table(report), "")
     if report["rivals"] is not None:
-        lines.append(wording.rivals_line(report["rivals"], test))
-    for line in lines:
-        console.print(Text(line))
+        lines.append(verdict.rivals_line(report))
+    console.print(Text("\n".join(lines)))
 
 
-def _cascade(report: dict[str, Any], table: Table) -> list[str]:
-    test = report["test"]
-    own, fallback, stages = test["cascade"], test["fallback"], test["stages"]
-    for title in ("", "Error", "Correct", "Wrong", "Deferred", "MACs/sample"):
-        table.add_column(title)
-    behind = {name: own[name] - sum(stage[name] for stage in stages) for name in ("correct", "wrong")}
-    for stage in [
-        *stages,
-        {"name": "fallback", **behind, "deferred": own["deferred"], "macs": fallback["macs_per_sample"]},
-    ]:
-        table.add_row(f"  {stage['name']}", "", *_counts(stage), f"{stage['macs']:,}")
+def _cascade(report: Figures) -> tuple[Table, list[str]]:
+    test, search = report["test"], report["search"]
+    table = _table("", "Error", "Correct", "Wrong", "Deferred", "MACs/sample")
+    for stage in verdict.stages_and_fallback(test):
+        table.add_row(Text(f"  {stage['name']}"), "", *(count(stage[key]) for key in (*COUNTS, "macs")))
     table.add_section()
-    for name, arm in (("cascade", own), ("fallback alone", fallback)):
-        table.add_row(name, f"{arm['error']:.2%}", *_counts(arm), f"{arm['macs_per_sample']:,.0f}")
+    for name, arm in (("cascade", test["cascade"]), ("fallback alone", test["fallback"])):
+        table.add_row(name, percent(arm["error"]), *(count(arm[key]) for key in (*COUNTS, "macs_per_sample")))
 
-    if not stages:
-        return _guarantee(report["guarantee"], False) + _rates(own)
-    ratio, left = test["mac_ratio"], stages[-1]["deferred"]
-    wrong, n = sum(stage["wrong"] for stage in stages), test["samples"]
-    lines = [
-        f"Compute: {wording.against(ratio, 'fewer', 'more')} MACs than the fallback, "
-        f"{1 - 1 / ratio:.1%} saved (counted).",
-        wording.time_line(report["latency"]),
-        wording.energy_line(report["energy"]),
-        wording.search_line(report["search"]),
-        f"Evolved stages: accuracy {1 - wrong / n:.2%}, completeness {1 - left / n:.2%}.",
-        f"Added error on the test set: {100 * test['added_error']:+.2f} points.",
-        *_guarantee(report["guarantee"], True),
+    promise = ": ".join(verdict.promise(report))
+    if not (stages := test["stages"]):
+        return table, [promise]
+    accuracy = 1 - sum(stage["wrong"] for stage in stages) / test["samples"]
+    completeness, payback = 1 - stages[-1]["deferred"] / test["samples"], search["payback"]
+    shared = f" in {search['processes']} processes" if search["processes"] > 1 else ""
+    return table, [
+        f"Compute: {percent(1 - 1 / test['mac_ratio'], 1)} of the fallback's MACs saved (counted).",
+        verdict.time_line(report["latency"]),
+        verdict.energy_line(report["energy"]),
+        f"The search took {duration(search['seconds'])}{shared}. Repaid in time at batch "
+        f"{payback['batch_size']}: {verdict.repaid(payback['by_time'])} (measured); "
+        f"in MACs: {verdict.repaid(payback['by_macs'])} (modelled).",
+        f"Stages before the fallback: accuracy {percent(accuracy)}, completeness {percent(completeness)}.",
+        f"Added error on the test set: {points(test['added_error'])} points.",
+        promise,
     ]
-    if report["guarantee"]["certified"] and test["added_error"] > report["guarantee"]["max_added_error"]:
-        lines.append(
-            "The test set's added error is over the budget: by chance, or because its rows are not drawn "
-            "like the calibration rows. `neuroevo measure` can test that on more labelled data."
-        )
-    for name in report["guarantee"]["rare_classes"]:
-        recalls = _percent(own["recall"][name]), _percent(fallback["recall"][name])
-        lines.append(f"Recall of the rare class {name!r}: {recalls[0]}, against the fallback's {recalls[1]}.")
-    return lines + _rates(own)
 
 
-def _guarantee(guarantee: dict[str, Any], has_stages: bool) -> list[str]:
-    dropped = guarantee["dropped"]
-    lines = (
-        [f"Dropped before calibration, as they did not pay as stages of their own: {', '.join(dropped)}."]
-        if dropped
-        else []
-    )
-    if not guarantee["certified"]:
-        saved = "Nothing bounds the added error." if has_stages else "The saved model is the fallback alone."
-        return [*lines, f"Uncertified: {guarantee['reason']}. {saved}"]
-    promise = (
-        f"Certified: with {100 * guarantee['confidence']:g}% confidence, the cascade's error is at most "
-        f"{100 * guarantee['max_added_error']:g} points above the fallback's, on data drawn like the "
-        f"{guarantee['calibration_samples']:,} calibration rows."
-    )
-    if guarantee["rare_classes"]:
-        promise += f" No rare class loses more than {100 * guarantee['max_class_loss']:g} points of recall."
-    return [*lines, promise]
+def _alone(report: Figures) -> tuple[Table, list[str]]:
+    test, own, classes = report["test"], report["test"]["cascade"], report["task"]["classes"]
+    rest = map(str.capitalize, COUNTS) if classes else ["MAE"]
+    table = _table("", "Error" if classes else "RMSE", "95% interval", *rest)
+    for name, arm in verdict.compared_models(test).items():
+        error, low, high = (verdict.score(report, one) for one in (arm["error"], *arm["error_interval"]))
+        cells = [count(arm[key]) for key in COUNTS] if classes else [number(arm["mae"])]
+        table.add_row(name, error, f"{low} to {high}", *cells)
 
-
-def _alone(report: dict[str, Any], table: Table) -> list[str]:
-    test, classes = report["test"], report["task"]["classes"]
-    own, compared = test["cascade"], test["compared"]
-    columns = (
-        ("Error", "95% interval", "Correct", "Wrong", "Deferred")
-        if classes
-        else ("RMSE", "95% interval", "MAE")
-    )
-    for title in ("", *columns):
-        table.add_column(title)
-    is_ensemble = test["stages"][0]["name"] == "ensemble" or test["folds"]
-    shown = {
-        LABELS[name]: arm for name, arm in compared.items() if is_ensemble or not name.startswith("combiner")
-    }
-    for name, arm in {"this model": own, **shown}.items():
-        if classes:
-            low, high = arm["error_interval"]
-            table.add_row(name, f"{arm['error']:.2%}", f"{low:.2%} to {high:.2%}", *_counts(arm))
-        elif arm["error"] is not None:
-            low, high = arm["error_interval"]
-            table.add_row(name, f"{arm['error']:.4g}", f"{low:.4g} to {high:.4g}", f"{arm['mae']:.4g}")
-
-    lines = [f"Cost of the saved model: {test['stages'][0]['macs']:,} MACs per sample (counted)."]
-    lines.append(wording.time_line(report["latency"]))
+    lines = [
+        f"Cost of the saved model: {count(test['stages'][0]['macs'])} MACs per sample (counted).",
+        verdict.time_line(report["latency"]),
+    ]
     if classes:
-        lines.append(f"Accuracy {own['accuracy']:.2%}, completeness {own['completeness']:.2%}.")
-    elif own["deferred"]:
-        lines.append(
-            f"{own['deferred']:,} rows lie far outside the training range; they got no answer, "
-            "and every line of the table leaves them out."
-        )
-    if own["deferred"] and classes:
-        lines.append("The other rows of the table answer every sample, so their errors are of a harder job.")
-    key = "weighted_error" if "weighted_error" in own else "error"
-    if key != "error":
-        lines.append(f"Weighted error: {own[key]:.2%}; the linear model's is {compared['linear'][key]:.2%}.")
-    for name in ("linear", "last_value"):
-        if name in compared and own[key] is not None and compared[name][key] < own[key]:
-            lines.append(f"The {LABELS[name]} does better on these rows.")
-    if test["folds"]:
-        lines.append("The saved model was fitted afresh on all the rows.")
-    return lines + _rates(own)
+        lines.append(f"Accuracy {percent(own['accuracy'])}, completeness {percent(own['completeness'])}.")
+    return table, lines
 
 
-def _rates(arm: dict[str, Any]) -> list[str]:
-    if not (rates := arm.get("rates")):
-        return []
-    figures = ", ".join(f"{name.upper()} {_percent(rates[name])}" for name in ("tpr", "tnr", "ppv", "npv"))
-    return [f"For {rates['positive']!r}, among the rows answered: {figures}."]
+def rivals_table(report: Figures) -> Table:
+    test, table = report["test"], _table("", "MACs", "Accuracy", "Certified", "Added", "MAC ratio")
+    table.title, table.caption = (
+        "Simpler models, on the test set",
+        "Added: error over the fallback's, in points.",
+    )
+    macs = sum(stage["macs"] for stage in test["stages"])
+    own = {**test, **report["guarantee"], "name": "this cascade", "macs": macs, "accuracy": None}
+    for row in (*report["rivals"], own):
+        figures = "yes" if row["certified"] else "no", points(row["added_error"]), times(row["mac_ratio"])
+        if row is own:
+            table.add_section()
+        table.add_row(Text(row["name"]), count(row["macs"]), percent(row["accuracy"]), *figures)
+    return table
 
 
-def _counts(arm: dict[str, Any]) -> list[str]:
-    return [f"{arm[name]:,}" for name in ("correct", "wrong", "deferred")]
+def latency_table(latency: Sequence[Figures]) -> Table:
+    table = _table("", "Batch", "Median", "10% to 90%", "Rows/s", "")
+    for row in latency:
+        both = row["fallback_seconds"] is not None
+        arms = {"cascade": verdict.speed(row), "fallback": row["fallback_form"]} if both else {"cascade": ""}
+        for arm, remark in arms.items():
+            spread = " to ".join(metric(seconds, "s") for seconds in row[f"{arm}_spread"])
+            median, rate = metric(row[f"{arm}_seconds"], "s"), count(row[f"{arm}_rows_per_second"])
+            table.add_row(arm if both else "model", str(row["batch_size"]), median, spread, rate, remark)
+    return table
 
 
-def _percent(share: float | None) -> str:
-    return "undefined" if share is None else f"{share:.1%}"
+def _table(*columns: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for index, column in enumerate(columns):
+        table.add_column(column, justify="right" if index else "left")
+    return table

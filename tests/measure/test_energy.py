@@ -11,7 +11,7 @@ import torch
 from neuroevo.measure import counters, energy
 from neuroevo.measure.counters import Counter, NoReading, counter_for
 from neuroevo.measure.workload import SHORT
-from neuroevo.report.wording import energy_line
+from neuroevo.report.verdict import energy_line
 
 CPU, TIMING = (
     torch.device("cpu"),

@@ -12,7 +12,7 @@ from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from neuroevo.report.page.formats import number
+from neuroevo.report.formats import number
 
 INK, MUTED, LINE = "#1c2430", "#5b6675", "#e3e7ec"
 # After Okabe and Ito, so that they differ for colour-blind readers too.

@@ -45,4 +45,4 @@ def confusion(result: Result) -> dict[str, Any] | None:
         return {"matrix": None, "pairs": [(names[a], names[b], rows) for (a, b), rows in pairs.items()]}
     matrix = np.zeros((len(names), len(names) + int((prediction < 0).any())), dtype=int)
     np.add.at(matrix, (target, prediction), 1)  # no answer is -1, the last column
-    return {"matrix": matrix.tolist(), "names": names, "rates": result.report["test"]["cascade"].get("rates")}
+    return {"matrix": matrix.tolist(), "names": names}

@@ -1,59 +1,61 @@
-"""The page as a list of parts. Each is a template, and a function that gives its values."""
+"""The page as a list of parts. Each is a template, which sees the report and the values of its function."""
 
-import logging
 from collections.abc import Callable
 from functools import cache
+from inspect import getmembers, isfunction
+from logging import Logger
 from typing import Any
+from unicodedata import east_asian_width
 
 import jinja2
 from markupsafe import Markup
 
-from neuroevo.report.page import (
-    classes,
-    examples,
-    fit,
-    flow,
-    formats,
-    history,
-    networks,
-    saving,
-    verdict,
-)
+from neuroevo.report import formats, verdict
+from neuroevo.report.page import classes, examples, fit, flow, headline, history, networks, saving
 from neuroevo.report.result import Result
 
 # A function gives None where its part does not apply.
 PARTS: dict[str, Callable[[Result], dict[str, Any] | None]] = {
-    "verdict": verdict.headline,
+    "verdict": headline.tiles,
     "saving": saving.trade_off,
     "flow": flow.stages,
     "comparison": fit.comparison,
     "confusion": classes.confusion,
     "predicted": fit.predicted,
-    "rivals": saving.rivals,
-    "cost": lambda result: result.report,
+    "rivals": lambda result: {} if result.report["rivals"] else None,
+    "cost": lambda result: {},
     "classes": classes.by_class,
-    "formula": networks.formulas,
+    "formula": lambda result: {} if verdict.formulas(result.report["test"]) else None,
     "examples": examples.examples,
     "networks": networks.networks,
     "history": history.history,
 }
 
 
-def document(result: Result) -> str:
-    parts = [_part(name, result) for name in PARTS]
-    return _environment().get_template("page.html").render(result.report, parts=parts)
+def document(result: Result, logger: Logger) -> str:
+    def drawn(template: str, **values: Any) -> Markup:
+        known = {**result.report, "report": result.report, "verdict": verdict}
+        return Markup(_environment().get_template(f"{template}.html").render(known | values))
+
+    parts = []
+    for name, values_of in PARTS.items():
+        try:
+            if (values := values_of(result)) is not None:
+                parts.append(drawn(name, **values))
+        except Exception as error:
+            logger.warning("The %s part of report.html could not be drawn: %r", name, error)
+            parts.append(drawn("fault", name=name, error=repr(error)))
+    return drawn("page", parts=parts)
 
 
-def _part(name: str, result: Result) -> Markup:
-    try:
-        if (values := PARTS[name](result)) is None:
-            return Markup()
-        return Markup(_environment().get_template(f"{name}.html").render(values))
-    except Exception as error:
-        logging.getLogger(formats.LOGGER).warning(
-            "The %s part of report.html could not be drawn: %r", name, error
-        )
-        return Markup(_environment().get_template("fault.html").render(name=name, error=repr(error)))
+def short(name: object, room: int) -> str:
+    """To about the width of `room` small letters. Both ends stay, as names tend to differ at the end."""
+    text = str(name)
+    width = sum(2 if east_asian_width(letter) in "WF" else 1.45 if letter.isupper() else 1 for letter in text)
+    if width <= room:
+        return text
+    length = int(room * len(text) / width)
+    return f"{text[: (length - 1) // 2]}\N{HORIZONTAL ELLIPSIS}{text[-(length // 2) :]}"
 
 
 @cache
@@ -65,5 +67,5 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= formats.FILTERS
+    environment.filters.update(getmembers(formats, isfunction), short=short)
     return environment

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from neuroevo.report.page.formats import NOTHING, number
+from neuroevo.report.formats import NOTHING, number
 from neuroevo.report.page.inputs import input_names, most_read
 from neuroevo.report.page.pictures import thumbnail
 from neuroevo.report.result import Result
@@ -16,11 +16,8 @@ IMAGES, ROWS, COLUMNS = 12, 4, 4  # for each group
 def examples(result: Result) -> dict[str, Any] | None:
     if not result.keeps_rows:
         return None
-    outcomes, classes, x = (
-        result.outcomes.reset_index(drop=True),
-        result.cascade.classes,
-        result.splits.test.x,
-    )
+    outcomes, classes = result.outcomes.reset_index(drop=True), result.cascade.classes
+    x, stages = result.splits.test.x, [stage["name"] for stage in result.report["test"]["stages"]]
     has_inputs = "fold" not in outcomes  # the rows of the folds are not kept
     pictured = has_inputs and x.ndim == 4
     columns = most_read(result)[:COLUMNS] if has_inputs and not pictured else np.arange(0)
@@ -49,18 +46,11 @@ def examples(result: Result) -> dict[str, Any] | None:
             "size": len(rows),
             "rows": list(map(described, rows.head(IMAGES if pictured else ROWS).itertuples())),
         }
-        for title, rows in groups(
-            outcomes, [stage.name for stage in result.cascade.evolved], bool(classes)
-        ).items()
+        for title, rows in groups(outcomes, stages, bool(classes)).items()
         if len(rows)
     ]
     names = [] if pictured else input_names(result)
-    return {
-        "groups": shown,
-        "pictured": pictured,
-        "columns": [names[column] for column in columns],
-        "has_classes": bool(classes),
-    }
+    return {"groups": shown, "pictured": pictured, "columns": [names[column] for column in columns]}
 
 
 def groups(outcomes: pd.DataFrame, stages: list[str], has_classes: bool) -> dict[str, pd.DataFrame]:
@@ -80,7 +70,7 @@ def groups(outcomes: pd.DataFrame, stages: list[str], has_classes: bool) -> dict
         f"Answered correctly by {name}": right & (outcomes["stage"] == number)
         for number, name in enumerate(stages)
     }
-    masks["Answered wrongly by an evolved stage"] = ~right & ~deferred
+    masks["Answered wrongly by a stage"] = ~right & ~deferred
     masks["Deferred to the fallback" if "fallback" in outcomes else "Left unanswered"] = deferred
     return {title: _in_turns(outcomes[mask]) for title, mask in masks.items()}
 

@@ -8,7 +8,7 @@ from matplotlib.ticker import MaxNLocator
 
 from neuroevo.report.page.charts import MUTED, chart, colour
 from neuroevo.report.result import Result
-from neuroevo.report.summary import LABELS
+from neuroevo.report.verdict import compared_models
 
 MAX_POINTS, MAX_TIMES = 1500, 600
 
@@ -17,15 +17,9 @@ def comparison(result: Result) -> dict[str, Any] | None:
     test = result.report["test"]
     if test["fallback"]:
         return None
-    combined = test["stages"][0]["name"] == "ensemble" or test["folds"]
-    arms = {"this model": test["cascade"]} | {
-        LABELS[name]: arm
-        for name, arm in test["compared"].items()
-        if combined or not name.startswith("combiner")
-    }
-    arms = {name: arm for name, arm in arms.items() if arm["error"] is not None}
+    arms = compared_models(test)
     ends = [end for arm in arms.values() for end in arm["error_interval"]]
-    return {**result.report, "arms": arms, "low": min(ends), "span": max(ends) - min(ends) or 1}
+    return {"arms": arms, "low": min(ends), "span": max(ends) - min(ends) or 1}
 
 
 def predicted(result: Result) -> dict[str, Any] | None:

@@ -61,7 +61,7 @@ def history(result: Result) -> dict[str, Any] | None:
     if "fallback" in tables:
         errors = tables["fallback"].assign(error=100 * tables["fallback"]["validation_error"])
         panels.append(_panel("Fallback", "Validation error in percent.", [errors], ["error"], step="Epoch"))
-    has_ensemble = any(stage.name == "ensemble" for stage in result.cascade.evolved)
+    has_ensemble = any(stage["kind"] == "ensemble" for stage in result.report["test"]["stages"])
     if has_ensemble and "combiner" in tables:
         note = "The best formula's validation loss."
         panels.append(
@@ -90,11 +90,11 @@ def operators(run: pd.DataFrame) -> dict[str, list[Area]]:
     for key in run:
         if "/" in key:
             groups.setdefault(key.partition("/")[0], []).append(key)
-    thinned = run.iloc[:: -(-len(run) // MAX_STEPS)]
-    x = np.linspace(0, 1, len(thinned) + 1).repeat(2)[1:-1]
+    sampled = run.iloc[:: -(-len(run) // MAX_STEPS)]
+    x = np.linspace(0, 1, len(sampled) + 1).repeat(2)[1:-1]
     stacks = {}
     for group, keys in groups.items():
-        bounds = np.pad(thinned[keys].to_numpy(float).cumsum(1), ((0, 0), (1, 0))).repeat(2, axis=0).T
+        bounds = np.pad(sampled[keys].to_numpy(float).cumsum(1), ((0, 0), (1, 0))).repeat(2, axis=0).T
         stacks[group] = [
             Area(key.partition("/")[2], colour(index), _outline(x, bounds[index], bounds[index + 1]))
             for index, key in enumerate(keys)

@@ -1,4 +1,4 @@
-"""Which inputs the evolved networks read, and how much each edge carries."""
+"""Which inputs the small networks read, and how much each edge carries."""
 
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,7 @@ MAX_BARS = 12
 
 
 def image_shape(signature: Signature) -> tuple[int, ...] | None:
-    """Channels, height and width, as the evolved networks see them."""
+    """Channels, height and width, as the small networks see them."""
     if signature.pooling:
         return signature.shape[0], signature.pooling.height, signature.pooling.width
     return signature.shape if len(signature.shape) == 3 else None

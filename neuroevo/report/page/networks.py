@@ -1,4 +1,4 @@
-"""The saved models: the formulas that join them, and a drawing of each network."""
+"""A drawing of each saved model that is a graph."""
 
 from collections import Counter
 from itertools import cycle, product
@@ -15,11 +15,6 @@ from neuroevo.report.result import Result
 SAMPLE_ROWS = 256
 # One for each activation. The first two colours are kept for the signs of weights.
 MARKS = list(product(("dot", "square", "diamond"), COLOURS[2:7]))
-
-
-def formulas(result: Result) -> dict[str, Any] | None:
-    joined = [stage for stage in result.report["test"]["stages"] if stage["formula"] != stage["name"]]
-    return {**result.report, "joined": joined} if joined else None
 
 
 def networks(result: Result) -> dict[str, Any] | None:

@@ -3,8 +3,9 @@
 import html
 import logging
 
-from neuroevo.report.page.formats import LOGGER
 from neuroevo.report.result import Result
+
+LOGGER = logging.getLogger("neuroevo.runs.page")  # the name that the manual gives
 
 
 def render(result: Result) -> str:
@@ -12,9 +13,9 @@ def render(result: Result) -> str:
     try:
         from neuroevo.report.page.document import document  # matplotlib is slow to import
 
-        page = document(result)
+        page = document(result, LOGGER)
     except Exception as error:
-        logging.getLogger(LOGGER).warning("report.html could not be drawn: %r", error)
+        LOGGER.warning("report.html could not be drawn: %r", error)
         page = (
             '<!doctype html><meta charset="utf-8"><title>neuroevo</title>'
             f"<p>This page could not be drawn: {html.escape(repr(error))}. The figures are in report.json."

@@ -6,8 +6,6 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from neuroevo.report.page.charts import INK, MUTED, chart, colour
-from neuroevo.report.page.formats import TIMES
-from neuroevo.report.page.verdict import better_rivals
 from neuroevo.report.result import Result
 
 REACH = 4  # the chart ends at this many budgets, or loose thresholds would squeeze the rest into a corner
@@ -21,10 +19,8 @@ def trade_off(result: Result) -> dict[str, Any] | None:
         return None
     budget = report["guarantee"]["max_added_error"]
     limit = 1.05 * max(REACH * budget, test["added_error"])
-    beyond, rivals = (
-        [r for r in rivals if r["added_error"] > limit],
-        [r for r in rivals if r["added_error"] <= limit],
-    )
+    beyond = [rival for rival in rivals if rival["added_error"] > limit]
+    rivals = [rival for rival in rivals if rival not in beyond]
     families = {
         name: colour(index) for index, name in enumerate(dict.fromkeys(r["family"] for r in rivals), 1)
     }
@@ -49,17 +45,10 @@ def trade_off(result: Result) -> dict[str, Any] | None:
 
     return {
         "chart": chart("Saving against added error", draw, height=320),
-        "has_stages": bool(test["stages"]),
-        "has_curve": bool(curve),
         "families": families,
         "has_alone": any(rival["alone"] for rival in rivals),
         "beyond": beyond,
     }
-
-
-def rivals(result: Result) -> dict[str, Any] | None:
-    report = result.report
-    return {**report, "better": better_rivals(report)} if report["rivals"] else None
 
 
 def _coordinates(points: list[dict[str, Any]]) -> tuple[list[float], list[float]]:
@@ -71,4 +60,4 @@ def _ratio_axis(axes: Axes, ratios: list[float]) -> None:
     axes.set_ylim(min(ratios) / 1.25, max(2, 1.4 * max(ratios)))
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(ratios) < 500 else (1,)))
     axes.yaxis.set_minor_locator(NullLocator())
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.6g}{TIMES}"))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.6g}x"))

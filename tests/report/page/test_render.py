@@ -1,5 +1,6 @@
 import base64
 import copy
+import html
 import io
 import re
 import subprocess
@@ -10,8 +11,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from rich.console import Console
 
+from neuroevo.report import summary
 from neuroevo.report.files import write_run
+from neuroevo.report.formats import formula
 from neuroevo.report.page import classes, document, examples, flow, history
 from neuroevo.report.page.render import render
 from neuroevo.runs.storage import load
@@ -33,10 +37,24 @@ ALONE = {"comparison", "networks"}
 )
 def test_each_kind_of_run_gets_the_parts_that_apply(results, pages, kind, expected, words):
     page, stages = pages[kind], results[kind].cascade.evolved
-    formulas = [stage.formula for stage in stages if stage.name == "ensemble"]
+    formulas = [formula(stage.formula) for stage in stages if stage.kind == "ensemble"]
     sections = set(re.findall(r'<section id="(\w+)"', page))
     assert sections == expected | {"cost", "examples", "history"} | ({"formula"} if formulas else set())
     assert all(text in page for text in [words, *formulas]) and "could not be drawn" not in page
+
+
+def test_the_summary_opens_with_the_pages_verdict(results, pages):
+    for kind, result in results.items():
+        summary.show(result.report, console := Console(record=True, width=400))
+        headline = html.unescape(re.search("<h1>(.*)</h1>", pages[kind])[1])
+        assert console.export_text().strip().splitlines()[0] == headline
+
+
+def test_stages_that_are_no_graphs_leave_the_other_parts(results, monkeypatch):
+    members = [one._replace(model=object()) for one in results["images"].cascade.members]
+    monkeypatch.setattr(type(results["images"].cascade), "members", members)
+    page = render(results["uncertified"])
+    assert "could not be drawn" not in page and 'id="examples"' in page and 'id="networks"' not in page
 
 
 def test_the_page_refers_to_nothing_outside_itself(pages):
@@ -123,7 +141,7 @@ def test_a_row_that_skips_the_stages_is_not_charged_for_them(results):
     own, fallback = result.cascade.evolved[0].macs, result.cascade.fallback_macs
     outcomes = pd.DataFrame({"stage": [0, 1, 1], "macs": [own, own + fallback, fallback]})
     steps = flow.stages(result._replace(outcomes=outcomes))["steps"]
-    assert [step.spent * (own + fallback) for step in steps] == pytest.approx([own, fallback])
+    assert [step["spent"] * (own + fallback) for step in steps] == pytest.approx([own, fallback])
 
 
 def test_phases_and_operator_probabilities_follow_the_history():

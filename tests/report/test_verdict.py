@@ -1,7 +1,8 @@
 import pytest
 
-from neuroevo.report.page.formats import metric, number, short
-from neuroevo.report.page.verdict import cascade_verdict, model_verdict
+from neuroevo.report.formats import formula, metric, number
+from neuroevo.report.page.document import short
+from neuroevo.report.verdict import promise, sentence
 
 
 def cascade(rivals=None, seconds=(1, 1), added_error=0.001):
@@ -42,7 +43,7 @@ def rival(mac_ratio, certified=True, alone=False, added_error=0.001):
     ],
 )
 def test_a_cascades_verdict_names_what_speaks_against_it(report, ending):
-    assert cascade_verdict(report).replace("\N{MULTIPLICATION SIGN}", "x").endswith(ending)
+    assert sentence(report).endswith(ending)
 
 
 @pytest.mark.parametrize(
@@ -60,11 +61,27 @@ def test_a_cascades_verdict_names_what_speaks_against_it(report, ending):
 def test_a_lone_model_is_judged_against_the_best_simple_one(errors, deferred, ending):
     own = {"error": 2, "error_interval": [1.8, 2.2], "deferred": deferred}
     compared = {name: {"error": error} for name, error in errors.items()}
-    test = {"samples": 10, "folds": None, "cascade": own, "compared": compared}
-    assert model_verdict({"task": {"classes": []}, "test": test}).endswith(ending)
+    test = {"samples": 10, "folds": None, "fallback": None, "cascade": own, "compared": compared}
+    assert sentence({"task": {"classes": []}, "test": test}).endswith(ending)
 
 
 def test_numbers_and_names_are_written_briefly():
     assert [number(value) for value in (0.123456, 123456.7, 1e20)] == ["0.1235", "123,457", "1e+20"]
     assert [metric(value, "s") for value in (2.5, 0.01234, 8.02e-7)] == ["2.5 s", "12.3 ms", "802 ns"]
     assert short("temperature[t-12]", 12) == "tempe\N{HORIZONTAL ELLIPSIS}[t-12]"
+    assert metric(0.9999e-3, "s") == "1 ms"
+
+
+def test_a_formula_keeps_three_digits_and_its_names():
+    exact = "0.123456789*net12345 - 1.23456789e-07*v1.2345 + 2*sin(net2) + 1700000.25"
+    assert formula(exact) == "0.123*net12345 - 1.23e-07*v1.2345 + 2*sin(net2) + 1700000"
+
+
+@pytest.mark.parametrize(
+    ("samples", "ending"),
+    [(2000, "rows."), (1200, "rows. Copies, and rows of one group, counted once, which left 1,200.")],
+)
+def test_the_promise_says_when_rows_counted_once(samples, ending):
+    report = cascade() | {"rows": {"calibration": 2000}}
+    report["guarantee"] |= {"confidence": 0.95, "calibration_samples": samples, "rare_classes": []}
+    assert promise(report)[1].endswith(f"like the 2,000 calibration {ending}")

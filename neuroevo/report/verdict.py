@@ -1,0 +1,230 @@
+"""What a run came to, in the sentences and figures that the summary, the page and `measure` all show."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from neuroevo.report.formats import against, count, counted, formula, metric, number, percent, points, times
+
+Figures = Mapping[str, Any]  # report.json, or a part of it
+
+SIMPLER = {"linear": "a linear model", "last_value": "repeating the last value"}
+LABELS = {
+    "linear": "linear model",
+    "last_value": "last value",
+    "combiner_best": "best member",
+    "combiner_mean": "mean of members",
+    "combiner_vote": "weighted vote",
+    "combiner_gp": "GP formula, or mean if unproven",
+}
+
+
+def sentence(report: Figures) -> str:
+    """The whole verdict in one sentence, with whatever speaks against the model."""
+    return _cascade_sentence(report) if report["test"]["fallback"] else _model_sentence(report)
+
+
+def _cascade_sentence(report: Figures) -> str:
+    test, drawbacks = report["test"], []
+    if not test["stages"]:
+        claim = "No stage was certified, so the saved model is the fallback alone and saves nothing"
+    else:
+        claim = (
+            f"The cascade needs {against(test['mac_ratio'], 'fewer', 'more')} MACs than the fallback, with "
+            f"{percent(test['cascade']['error'])} test error against its {percent(test['fallback']['error'])}"
+        )
+        if not report["guarantee"]["certified"]:
+            drawbacks.append("nothing bounds the added error")
+        if _over_budget(report):
+            drawbacks.append("on these rows the added error is over the budget")
+        if slow := [row for row in report["latency"] if row["cascade_seconds"] > row["fallback_seconds"]]:
+            drawbacks.append(f"it runs {speed(slow[-1])} at batch {slow[-1]['batch_size']}")
+    for rival in better_rivals(report)[:1]:
+        saving = f"{times(rival['mac_ratio'])} fewer MACs{'' if rival['certified'] else ', uncertified'}"
+        drawbacks.append(f"a rival does better ({rival['name']}: {saving})")
+    if drawbacks:
+        return f"{claim}; but {', and '.join(drawbacks)}."
+    unbeaten = report["rivals"] and test["stages"]
+    return f"{claim}, and no rival saves more within the budget." if unbeaten else f"{claim}."
+
+
+def _model_sentence(report: Figures) -> str:
+    test, own = report["test"], report["test"]["cascade"]
+    if own["deferred"] == test["samples"]:
+        return "The model answered none of the test rows."
+    key = "weighted_error" if "weighted_error" in own else "error"
+    error = score(report, own[key])
+    claim = f"{error} {key.replace('_', ' ')}" if report["task"]["classes"] else f"an RMSE of {error}"
+    where = f"in {test['folds']}-fold cross-validation" if test["folds"] else "on the test rows"
+    claim = f"The model has {claim} {where}"
+    if own["deferred"]:
+        claim += f" and leaves {percent(own['deferred'] / test['samples'])} unanswered"
+
+    least, label = min((arm[key], SIMPLER[name]) for name, arm in test["compared"].items() if name in SIMPLER)
+    if least < own[key]:
+        return f"{claim}; {label} does better, with {score(report, least)}."
+    if least == own[key]:
+        return f"{claim}; {label} does as well."
+    if own["deferred"]:
+        return f"{claim}; {label}, which answers every row, has {score(report, least)}."
+    doubt = ", a lead within the noise" if key == "error" and least <= own["error_interval"][1] else ""
+    return f"{claim}, against {score(report, least)} for {label}{doubt}."
+
+
+def score(report: Figures, error: float | None) -> str:
+    """A share of wrong answers, or an RMSE."""
+    return percent(error) if report["task"]["classes"] else number(error)
+
+
+def promise(report: Figures) -> tuple[str, str]:
+    """Of a run with a fallback: "Certified" and what that promises, or "Uncertified" and why."""
+    guarantee = report["guarantee"]
+    if not guarantee["certified"]:
+        return "Uncertified", f"{guarantee['reason']}."
+    rows, samples = report["rows"]["calibration"], guarantee["calibration_samples"]
+    text = (
+        f"with {100 * guarantee['confidence']:.8g}% confidence, the cascade's error is at most "
+        f"{100 * guarantee['max_added_error']:g} points above the fallback's, on data drawn like the "
+        f"{count(rows)} calibration rows."
+    )
+    if samples < rows:
+        text += f" Copies, and rows of one group, counted once, which left {count(samples)}."
+    if guarantee["rare_classes"]:
+        text += f" No rare class loses more than {100 * guarantee['max_class_loss']:g} points of recall."
+    return "Certified", text
+
+
+def remarks(report: Figures) -> list[str]:
+    """What else a reader must know to judge the figures."""
+    test, guarantee, lines = report["test"], report["guarantee"], []
+    own, classes = test["cascade"], report["task"]["classes"]
+    if guarantee and guarantee["dropped"]:
+        names = ", ".join(guarantee["dropped"])
+        lines.append(f"Dropped before calibration, as they did not pay as stages of their own: {names}.")
+    if guarantee and _over_budget(report):
+        lines.append(
+            "The test set's added error is over the budget: by chance, or because its rows are not drawn "
+            "like the calibration rows. `neuroevo measure` can test that on more labelled data."
+        )
+    for name in guarantee["rare_classes"] if guarantee and test["stages"] else ():
+        recall, alone = (percent(arm["recall"][name], 1) for arm in (own, test["fallback"]))
+        lines.append(f"Recall of the rare class {name!r}: {recall}, against the fallback's {alone}.")
+    if own["deferred"] and not test["fallback"]:
+        lines.append(
+            "The simpler models answer every row, so their errors are of a harder job."
+            if classes
+            else f"Far outside the training range, {counted(own['deferred'], 'row')} got no answer. "
+            "Every model's score leaves them out."
+        )
+    if rates := own.get("rates"):
+        shares = ", ".join(f"{key.upper()} {percent(rates[key], 1)}" for key in ("tpr", "tnr", "ppv", "npv"))
+        lines.append(f"For {rates['positive']!r}, among the rows answered: {shares}.")
+    if test["folds"]:
+        lines.append("The folds' models gave the scores. The saved one was fitted afresh on all the rows.")
+    return lines
+
+
+def _over_budget(report: Figures) -> bool:
+    guarantee = report["guarantee"]
+    return guarantee["certified"] and report["test"]["added_error"] > guarantee["max_added_error"]
+
+
+def stages_and_fallback(test: Figures) -> list[Figures]:
+    """Each one's name, its MACs for a row, and the rows that it got right, got wrong and deferred."""
+    stages, own = test["stages"], test["cascade"]
+    rest = {key: own[key] - sum(stage[key] for stage in stages) for key in ("correct", "wrong")}
+    macs = test["fallback"]["macs_per_sample"]
+    return [*stages, {"name": "fallback", "macs": macs, **rest, "deferred": own["deferred"]}]
+
+
+def formulas(test: Figures) -> dict[str, str]:
+    """Of the stages that combine models, by name."""
+    return {one["name"]: formula(one["formula"]) for one in test["stages"] if one["formula"] != one["name"]}
+
+
+def compared_models(test: Figures) -> dict[str, Figures]:
+    """The scores of a model with no fallback, and of the simpler ones, by their labels."""
+    combined = test["stages"][0]["kind"] == "ensemble" or test["folds"]
+    others = {LABELS[name]: arm for name, arm in test["compared"].items() if combined or name in SIMPLER}
+    arms = {"this model": test["cascade"], **others}
+    return {name: arm for name, arm in arms.items() if arm["error"] is not None}
+
+
+def better_rivals(report: Figures) -> list[Figures]:
+    """Those that save more than the cascade: the certified, then any that keep to the budget alone."""
+    return [rival for rival in _ranked_rivals(report) if rival["mac_ratio"] > report["test"]["mac_ratio"]]
+
+
+def _ranked_rivals(report: Figures) -> list[Figures]:
+    budget, rivals = report["guarantee"]["max_added_error"], report["rivals"] or []
+    fair = [one for one in rivals if one["certified"] or (one["alone"] and one["added_error"] <= budget)]
+    return sorted(fair, key=lambda rival: (not rival["certified"], -rival["mac_ratio"]))
+
+
+def rivals_line(report: Figures) -> str:
+    if not (certified := [rival for rival in _ranked_rivals(report) if rival["certified"]]):
+        return "No rival could be certified."
+    best = certified[0]
+    ratios = f"{times(best['mac_ratio'])}, against the cascade's {times(report['test']['mac_ratio'])}"
+    if best in better_rivals(report):
+        name = ", then ".join(best["stages"]) + " alone" * best["alone"]
+        return f"A rival wins: {name} has a MAC ratio of {ratios}."
+    return f"No certified rival saves more: the best has a MAC ratio of {ratios}."
+
+
+def speed(timing: Figures) -> str:
+    return against(timing["fallback_seconds"] / timing["cascade_seconds"], "faster", "slower")
+
+
+def time_line(latency: Sequence[Figures]) -> str:
+    figures = (
+        f"{speed(row) if row['fallback_seconds'] else metric(row['cascade_seconds'], 's')} "
+        f"at batch {row['batch_size']}"
+        for row in latency
+    )
+    return f"Time: {', '.join(figures)} (measured)."
+
+
+def energy_line(energy: Figures) -> str:
+    own, alone = energy["cascade_joules"], energy["fallback_joules"]
+    figure = f"{metric(own, 'J')} per sample"
+    if alone:
+        figure = f"{against(alone / own, 'less', 'more')}, {figure} against {metric(alone, 'J')}"
+    if energy["source"] == "model":
+        return (
+            f"Energy: {figure} (modelled: the time at batch {energy['batch_size']}, at an assumed "
+            f"{energy['assumed_watts']:g} W, as {energy['reason']})."
+        )
+    return (
+        f"Energy: {figure} (measured by {energy['source'].upper()} at batch {energy['batch_size']}, "
+        f"for {energy['covers']}, whose idle {energy['idle_watts']:.0f} W are included)."
+    )
+
+
+def repaid(predictions: int | None) -> str:
+    return "never" if predictions is None else f"after {counted(predictions, 'prediction')}"
+
+
+def score_lines(scores: Figures) -> list[str]:
+    """The verdict of `neuroevo measure` on new labelled rows."""
+    own, alone, budget = scores["cascade"], scores["fallback"], scores["budget"]
+    line = f"On {count(scores['samples'])} labelled rows: error {percent(own['error'])}"
+    line += f", against the fallback's {percent(alone['error'])}" if alone else ""
+    lines = [line + (f"; {counted(own['deferred'], 'row')} got no answer." if own["deferred"] else ".")]
+    if not budget:
+        return lines
+    low, high = budget["added_error_bounds"]
+    lines.append(
+        f"Added error: {points(budget['added_error'])} points; at least {points(low)} and at most "
+        f"{points(high)}, each with {100 * budget['confidence']:.8g}% confidence."
+    )
+    endings = {
+        "holds": "holds on these rows.",
+        "broken": "is broken on these rows. Run again on data like them.",
+        "undecided": "lies between those bounds: more rows are needed to tell.",
+    }
+    losing = budget["rare_classes_over_budget"]
+    if not losing or low > budget["max_added_error"]:
+        lines.append(f"The budget of {100 * budget['max_added_error']:g} points {endings[budget['verdict']]}")
+    return lines + [
+        f"The guarantee is broken for the rare class {name!r}: it loses too much recall." for name in losing
+    ]
