@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Sequence
-from unittest import mock
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import hydra
 from omegaconf import DictConfig
@@ -19,10 +19,6 @@ WITH_OPTIONAL_VALUE = ("--info", "-i")
 def means_sweep(argument: str) -> bool:
     abbreviated = len(argument) > 2 and "--multirun".startswith(argument)
     return abbreviated or argument in ("-m", "hydra.mode=MULTIRUN")
-
-
-def asks_for_sweep(arguments: Sequence[str]) -> bool:
-    return any(map(means_sweep, arguments))
 
 
 def separated(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -43,9 +39,27 @@ def through_hydra(flags: list[str], overrides: list[str], job: Callable[[DictCon
     """Call `job` once, unless a flag only prints something. `overrides` are quoted."""
     set_launcher_defaults()
     # The entry point reads the process's arguments, and raises its errors only if the environment says so.
-    with (
-        mock.patch.object(sys, "argv", ["neuroevo run", "hydra.mode=RUN", *overrides, *flags]),
-        mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
-        plain_errors(),
-    ):
-        hydra.main(f"pkg://{CONFIG_MODULE}", CONFIG_NAME, version_base="1.3")(job)()
+    typed, sys.argv = sys.argv, ["neuroevo run", "hydra.mode=RUN", *overrides, *flags]
+    try:
+        with environment({"HYDRA_FULL_ERROR": "1"}), plain_errors():
+            hydra.main(f"pkg://{CONFIG_MODULE}", CONFIG_NAME, version_base="1.3")(job)()
+    finally:
+        sys.argv = typed
+
+
+@contextmanager
+def environment(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """Set these variables for a while. None unsets one."""
+
+    def update(values: Mapping[str, str | None]) -> None:
+        for name, value in values.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in variables}
+    update(variables)
+    try:
+        yield
+    finally:
+        update(before)

@@ -7,14 +7,14 @@ from omegaconf import DictConfig
 
 from neuroevo.cli import sweep
 from neuroevo.cli.config import composed, quoted
-from neuroevo.cli.flags import asks_for_sweep, separated, through_hydra
+from neuroevo.cli.flags import means_sweep, separated, through_hydra
 from neuroevo.cli.job import run
 from neuroevo.core.errors import InputError
 
 
 def main(arguments: list[str]) -> None:
     flags, overrides = separated(arguments)
-    if asks_for_sweep(arguments):
+    if any(map(means_sweep, arguments)):
         sweep.main(arguments)
     elif not flags:
         _refuse_launcher(overrides)

@@ -15,6 +15,7 @@ from rich.text import Text
 
 from neuroevo.core.csv_text import as_text
 from neuroevo.core.files import write_whole
+from neuroevo.report.formats import count, number, percent, times
 from neuroevo.runs.storage import REPORT
 from neuroevo.runs.sweep_folder import TABLE, SweepJob, printable
 
@@ -30,9 +31,7 @@ CAVEAT = (
 def save_and_show(root: Path, jobs: Sequence[SweepJob], console: Console) -> int:
     """The number of jobs that the table does not show as finished."""
     rows = [_row(job) for job in jobs]
-    console.print()
-    console.print(_table(jobs, rows))
-    console.print()
+    console.print("", _table(jobs, rows), "")
     for note in _notes(jobs, rows):
         console.print(Text(printable(note)))
     write_whole(root / TABLE, _csv(rows))
@@ -71,29 +70,27 @@ def _csv(rows: list[Row]) -> bytes:
     return file.getvalue().encode(errors="backslashreplace")
 
 
-def _cell(name: str, write: Callable[[Any], str]) -> Callable[[Row], str]:
-    return lambda row: "" if row[name] is None else write(row[name])
+def _cells(row: Row) -> dict[str, str]:
+    """A job's figures on the terminal, by their columns' titles. A cascade shows only its added error."""
 
+    def cell(name: str, write: Callable[[Any], str]) -> str:
+        return "" if row[name] is None else write(row[name])
 
-def _own_error(row: Row) -> str:
-    if row["error"] is None or row["mac_ratio"] is not None:
-        return ""
-    return f"{row['error']:.2%}" + (f"\n({row['deferred_share']:.1%})" if row["deferred_share"] else "")
-
-
-COLUMNS: dict[str, Callable[[Row], str]] = {
-    "Certified": _cell("certified", lambda certified: "yes" if certified else "no"),
-    "Added\nerror": _cell("added_error", "{:+.2%}".format),
-    "MAC\nratio": _cell("mac_ratio", "{:,.1f}x".format),
-    "Valid.\nMACs": _cell("validation_macs", "{:,.0f}".format),
-    "Error": _own_error,
-    "RMSE": _cell("rmse", "{:.4g}".format),
-}
+    unanswered = f"\n({percent(row['deferred_share'], 1)})" if row["deferred_share"] else ""
+    return {
+        "Certified": cell("certified", lambda certified: "yes" if certified else "no"),
+        "Added\nerror": cell("added_error", "{:+.2%}".format),
+        "MAC\nratio": cell("mac_ratio", times),
+        "Valid.\nMACs": cell("validation_macs", count),
+        "Error": "" if row["mac_ratio"] else cell("error", lambda error: percent(error) + unanswered),
+        "RMSE": cell("rmse", number),
+    }
 
 
 def _table(jobs: Sequence[SweepJob], rows: list[Row]) -> Table:
     """Empty columns are left out. Only the settings wrap, so that no figure is ever cut."""
-    figures = {title: cells for title, cell in COLUMNS.items() if any(cells := [cell(row) for row in rows])}
+    shown = list(map(_cells, rows))
+    figures = {title: cells for title in shown[0] if any(cells := [row[title] for row in shown])}
     gap = 1 if len(figures) <= 4 else 0
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, gap, 0, 0))
     table.add_column("Job", justify="right", no_wrap=True)
@@ -108,7 +105,7 @@ def _table(jobs: Sequence[SweepJob], rows: list[Row]) -> Table:
 
 def _notes(jobs: Sequence[SweepJob], rows: list[Row]) -> list[str]:
     notes = [f"Job {row['job']} failed: {row['cause']}" for row in rows if row["cause"]]
-    if any("(" in _own_error(row) for row in rows):
+    if any("(" in _cells(row)["Error"] for row in rows):
         notes.append("In brackets: the share of test rows that got no answer, and count as no error.")
     notes.append(CAVEAT)
     if any(row["validation_macs"] is not None for row in rows):

@@ -187,6 +187,23 @@ def test_slurms_refusal_is_passed_on_and_our_defaults_give_way(slurm, capsys):
     assert table_in("s")["status"].tolist() == ["unfinished"]
 
 
+def test_a_job_knows_its_own_number_folder_and_variables(monkeypatch):
+    seen = []
+
+    def noted(config, *_):
+        seen.append((config.seed, config.run_dir, os.environ["MINE"]))
+
+    monkeypatch.setattr("neuroevo.cli.sweep.worker.run", noted)
+    sweep(
+        "task=wdbc,digits",
+        "max_added_error=0.1",
+        "seed=${hydra:job.num}",
+        "+hydra.job.env_set.MINE=a",
+        "run_dir=${s}",
+    )
+    assert seen == [(0, "${s}/0", "a"), (1, "${s}/1", "a")] and "MINE" not in os.environ
+
+
 @pytest.mark.parametrize(
     ("arguments", "at_once", "threads"),
     [
@@ -231,6 +248,7 @@ def test_jobs_are_numbered_as_hydra_numbers_them_and_named_as_typed(own_files):
         ("-m max_added_error=0.02,0.001", "Job 1 max_added_error=0.001: Too few rows"),
         ("-m hydra.launcher=joblib", "with a slash"),
         ("-m hydra.launcher.n_jobs=2", "--cfg hydra"),
+        ("-m +hydra.callbacks.mine._target_=mine.Callback", "Drop hydra/sweeper and hydra.callbacks"),
         ("-m --cfg job", "does not go with -m"),
         ("hydra/launcher=submitit_slurm", "Add -m"),
     ],
@@ -279,7 +297,15 @@ def test_the_widest_table_fits_80_columns_and_users_text_stays_text(capsys):
     assert sweep_table.save_and_show(Path("s"), jobs, Console(width=80)) == 2
     printed, table = capsys.readouterr().out, table_in("s")
     assert max(map(len, printed.splitlines())) <= 80 and "…" not in printed and "\x1b" not in printed
-    for shown in ("yes +0.09% 135.0x 16,985", "12.50%", "(25.0%)", "1235", "[red]x", "damaged", "unfinished"):
+    for shown in (
+        "yes +0.09% 135.0x 16,985",
+        "12.50%",
+        "(25.0%)",
+        "1,235",
+        "[red]x",
+        "damaged",
+        "unfinished",
+    ):
         assert shown in words(printed)
     assert table["task.target"].tolist() == ["'=1+1", *targets[1:]]
     assert table["rmse"].notna().tolist() == [False, False, True, False, False]

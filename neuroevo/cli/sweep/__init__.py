@@ -3,9 +3,8 @@
 import shlex
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
+from omegaconf import OmegaConf
 from rich.console import Console
 
 from neuroevo.cli.sweep.checks import check
@@ -14,7 +13,9 @@ from neuroevo.cli.sweep.plan import planned
 from neuroevo.cli.sweep.resources import resources_for
 from neuroevo.core import torchrun
 from neuroevo.core.errors import InputError
+from neuroevo.core.files import write_whole
 from neuroevo.report import sweep_table
+from neuroevo.runs.sweep_folder import LOGS, SWEEP_RECORD
 
 
 def main(arguments: list[str]) -> None:
@@ -23,23 +24,17 @@ def main(arguments: list[str]) -> None:
     plan = planned(arguments)
     resources = resources_for(plan)
     check(plan, here=not resources.remote)
-    plan.record()
+    plan.root.mkdir(parents=True, exist_ok=True)
+    write_whole(plan.root / SWEEP_RECORD, OmegaConf.to_yaml(plan.config).encode())
+    (plan.root / LOGS).mkdir(exist_ok=True)
+    # Python's default would leave joblib's workers running, and no table.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        with _exit_on_sigterm():
-            launch(plan, resources)
+        launch(plan, resources)
     finally:
+        signal.signal(signal.SIGTERM, before)
         left = sweep_table.save_and_show(plan.root, plan.jobs, Console())
         if plan.pending:
             print(f"To continue: neuroevo run {shlex.join(plan.arguments)}", file=sys.stderr)
     if left:
         raise InputError(f"{left} of {len(plan.jobs)} jobs did not finish.")
-
-
-@contextmanager
-def _exit_on_sigterm() -> Iterator[None]:
-    """Python's default would leave joblib's workers running, and no table."""
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)

@@ -1,7 +1,7 @@
 """Checking every job of a sweep before the first one trains."""
 
 from neuroevo.cli.config import record_of, settings_of, task_of
-from neuroevo.cli.sweep.plan import Job, Sweep
+from neuroevo.cli.sweep.plan import ConfiguredJob, Sweep
 from neuroevo.core.errors import InputError
 from neuroevo.data.splits import Splitter
 from neuroevo.pipeline.checks import check as check_run
@@ -16,10 +16,10 @@ def check(plan: Sweep, here: bool) -> None:
     if not (root / SWEEP_RECORD).exists() and root.exists() and any(root.iterdir()):
         raise InputError(f"{root} holds other files than a sweep's. Set run_dir to a new or empty folder.")
     for job in plan.jobs:
-        settings = settings_of(job.config)
+        settings = settings_of(config := job.config())
         if here and not job.finished:
             settings.torch_device()
-        if job.begun and (changed := differences(job.folder, record_of(job.config))):
+        if job.begun and (changed := differences(job.folder, record_of(config))):
             kind = "a finished" if job.finished else "an unfinished"
             raise InputError(f"{job.folder} holds {kind} run in which {changed[0]}. Set another run_dir.")
     if (root / str(len(plan.jobs))).exists():
@@ -30,16 +30,16 @@ def check(plan: Sweep, here: bool) -> None:
     _check_data(plan.pending)
 
 
-def _check_data(jobs: list[Job]) -> None:
+def _check_data(jobs: list[ConfiguredJob]) -> None:
     """What a run refuses before it trains. Each task is read once, and all seeds count as one job."""
-    by_task: dict[str, dict[str, Job]] = {}
+    by_task: dict[str, dict[str, ConfiguredJob]] = {}
     for job in jobs:
-        record = record_of(job.config) | {"seed": None, "run_dir": None}
+        record = record_of(job.config()) | {"seed": None, "run_dir": None}
         by_task.setdefault(repr(record["task"]), {}).setdefault(repr(record), job)
     for alike in by_task.values():
-        task = task_of(next(iter(alike.values())).config)
+        task = task_of(next(iter(alike.values())).config())
         for job in alike.values():
-            settings = settings_of(job.config)
+            settings = settings_of(job.config())
             try:
                 splitter = Splitter(task, settings.split)
                 parts = splitter.parts(calibrate=settings.certified, test=not settings.split.folds)

@@ -1,148 +1,89 @@
-"""Handing a sweep's unfinished jobs to Hydra's launcher, and waiting for all of them."""
+"""Running a sweep's unfinished jobs: here, through joblib or through submitit, as `hydra.launcher` says."""
 
 import os
 import signal
 import sys
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor
-from contextlib import ExitStack, contextmanager
-from typing import Any
-from unittest import mock
 
-from hydra._internal.callbacks import Callbacks  # every launcher needs one, and it has no public name
-from hydra.core.plugins import Plugins
-from hydra.types import HydraContext
+import joblib
 
-from neuroevo.cli.config import plain_errors
-from neuroevo.cli.sweep.plan import Job, Sweep
+from neuroevo.cli.flags import environment
+from neuroevo.cli.sweep.plan import ConfiguredJob, Sweep
 from neuroevo.cli.sweep.resources import Resources
 from neuroevo.cli.sweep.worker import Worker
 from neuroevo.core.errors import InputError
-from neuroevo.runs.sweep_folder import LOGS, SweepJob
+from neuroevo.runs.sweep_folder import LOGS
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-POLL_SECONDS = 2
+# submitit takes these for any cluster, and all other settings under the cluster's name.
+COMMON = {"name", "timeout_min", "mem_gb", "stderr_to_stdout"}
+COMMON |= {"nodes", "tasks_per_node", "cpus_per_task", "gpus_per_node"}
 
 
 def launch(plan: Sweep, resources: Resources) -> None:
-    pending, callbacks = plan.pending, Callbacks(plan.config)
+    at_once = min(resources.at_once, len(pending := plan.pending))
     for job in plan.jobs:
-        if job not in pending:
+        if job.finished:
             print(f"{job.folder} is already finished.")
-    if not pending:
+        else:
+            job.prepare(shared=resources.remote or at_once > 1)
+    if resources.launcher == "basic" or not pending:
+        for job in pending:
+            Worker(plan.arguments, to_log=False)(job)
         return
-    for job in pending:
-        job.prepare(shared=resources.remote or min(resources.at_once, len(pending)) > 1)
-    with plain_errors():
-        launcher = Plugins.instance().instantiate_launcher(
-            HydraContext(plan.loader, callbacks), _worker(plan, resources), plan.config
-        )
-    callbacks.on_multirun_start(config=plan.config, config_name=plan.config.hydra.job.config_name)
-    with ExitStack() as stack:
-        if resources.launcher != "basic":
-            print(_announcement(plan, resources), file=sys.stderr)
-            stack.enter_context(mock.patch.dict(os.environ, _thread_limits(resources)))
-            stack.enter_context(_watching(pending))
-        if resources.launcher.startswith("submitit"):
-            stack.enter_context(_outliving_lost_jobs(resources))
-        for start in range(0, len(pending), resources.batch):
-            batch = pending[start : start + resources.batch]
-            try:
-                results: Sequence[Any] = launcher.launch([job.overrides for job in batch], batch[0].number)
-            except (BrokenExecutor, TimeoutError) as error:
-                cause = "timed out" if isinstance(error, TimeoutError) else "was killed, perhaps for memory"
-                raise InputError(f"One of joblib's workers {cause}, which stops them all.") from None
-            for job, result in zip(batch, results, strict=True):
-                if isinstance(result, str) and job.status == "unfinished":
-                    job.fail(result)
-    callbacks.on_multirun_end(config=plan.config, config_name=plan.config.hydra.job.config_name)
+    here = f"Running {len(pending)} job(s), {at_once} at a time, with {resources.threads} thread(s) each"
+    start = f"Submitting {len(pending)} job(s) to Slurm" if resources.remote else here
+    print(f"{start}. Their output goes to {plan.root / LOGS}.", file=sys.stderr)
+    # The libraries read these as they load, which is before a job's own code runs.
+    with environment(dict.fromkeys(THREAD_VARIABLES, str(resources.threads)) if resources.threads else {}):
+        for job in (_by_joblib if resources.launcher == "joblib" else _by_submitit)(plan, resources):
+            print(f"{job.title}: {job.status}", file=sys.stderr, flush=True)
 
 
-def _worker(plan: Sweep, resources: Resources) -> Worker:
-    environment = {}
-    if resources.launcher == "submitit_local" and plan.config.hydra.launcher.gpus_per_node is None:
-        # submitit would hide every card from the job.
-        environment["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES")
-    jobs = {str(job.folder): SweepJob(job.number, job.root, job.folder, job.swept) for job in plan.pending}
-    return Worker(jobs, plan.arguments, resources.launcher != "basic", environment)
-
-
-def _thread_limits(resources: Resources) -> dict[str, str]:
-    """The libraries read these as they load, which is before a job's own code runs."""
-    return dict.fromkeys(THREAD_VARIABLES, str(resources.threads)) if resources.threads else {}
-
-
-def _announcement(plan: Sweep, resources: Resources) -> str:
-    jobs = len(plan.pending)
-    how = f"{min(jobs, resources.at_once)} at a time, with {resources.threads} thread(s) each"
-    return (
-        f"{f'Submitting {jobs} job(s) to Slurm' if resources.remote else f'Running {jobs} job(s), {how}'}. "
-        f"Their output goes to {plan.root / LOGS}."
-    )
-
-
-@contextmanager
-def _watching(jobs: list[Job]) -> Iterator[None]:
-    """One line as each job ends. This process alone writes to the terminal."""
-    over, terminal = threading.Event(), sys.stderr
-
-    def watch() -> None:
-        left, last = jobs, False
-        while not last:
-            last = over.wait(POLL_SECONDS)
-            statuses = [(job, job.status) for job in left]
-            left = [job for job, status in statuses if status == "unfinished"]
-            for job, status in statuses:
-                if status != "unfinished":
-                    print(f"{job.title}: {status}", file=terminal, flush=True)
-
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
+def _by_joblib(plan: Sweep, resources: Resources) -> Iterator[ConfiguredJob]:
+    """The jobs as they end."""
+    # Hydra's schema types some numbers as text. Threads would share one terminal and one Hydra.
+    options = {key: int(one) if str(one).isdecimal() else one for key, one in resources.options.items()}
+    options |= {"n_jobs": resources.at_once, "backend": "loky", "return_as": "generator_unordered"}
     try:
-        yield
-    finally:
-        over.set()
-        watcher.join()
+        yield from joblib.Parallel(**options)(map(joblib.delayed(Worker(plan.arguments, True)), plan.pending))
+    except (BrokenExecutor, TimeoutError) as error:
+        cause = "timed out" if isinstance(error, TimeoutError) else "was killed, perhaps for memory"
+        raise InputError(f"One of joblib's workers {cause}, which stops them all.") from None
 
 
-@contextmanager
-def _outliving_lost_jobs(resources: Resources) -> Iterator[None]:
-    """The launcher would raise at the first job that dies, with others still queued.
+def _by_submitit(plan: Sweep, resources: Resources) -> Iterator[ConfiguredJob]:
+    """The jobs as they end. Local ones end with the command."""
+    import submitit  # it needs the extra
+    from submitit.core.utils import FailedJobError
 
-    Here the result of such a job is the cause, as text. Local jobs end with the command.
-    """
-    import submitit
-    from submitit.core.utils import FailedJobError, UncompletedJobError
-
-    results, construct, jobs = submitit.Job.results, submitit.Job.__init__, []
-
-    def noted(job: Any, *arguments: Any, **options: Any) -> None:
-        construct(job, *arguments, **options)
-        jobs.append(job)
-
-    def result_or_cause(job: Any) -> list[Any]:
-        try:
-            return results(job)
-        except UncompletedJobError:
-            state = f" (Slurm says {job.state})" * resources.remote
-            return [f"Its process ended without a result{state}. See {job.paths.folder}."]
-
+    cluster, pending = resources.launcher.removeprefix("submitit_"), plan.pending
+    options = {key if key in COMMON else f"{cluster}_{key}": one for key, one in resources.options.items()}
+    retries = {key: options.pop(key) for key in options.keys() & {"slurm_max_num_timeout"}}
+    executor = submitit.AutoExecutor(options.pop(f"{cluster}_submitit_folder"), cluster, **retries)
+    executor.update_parameters(**options)
+    hides_cards = not resources.remote and "gpus_per_node" not in options
+    cards = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")} if hides_cards else {}
     # A job is cancelled by SIGINT. Started from a shell's background, it would inherit deafness to that.
-    if deaf := signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, lambda *_: None)
+    worker, running = Worker(plan.arguments, True, cards), {}
     try:
-        with mock.patch.multiple(submitit.Job, results=result_or_cause, __init__=noted):
-            yield
+        for start in range(0, len(pending), resources.at_once):
+            wave = pending[start : start + resources.at_once]
+            running = dict(zip(executor.map_array(worker, wave), wave, strict=True))
+            for ended in submitit.helpers.as_completed(list(running), poll_frequency=1):
+                job = running.pop(ended)
+                if ended.exception() and job.status == "unfinished":
+                    state = f" (Slurm says {ended.state})" if resources.remote else ""
+                    job.fail(f"Its process ended without a result{state}. See {ended.paths.folder}.")
+                yield job
     except FailedJobError as error:
         raise InputError(f"The jobs were not accepted: {' '.join(str(error).split())[:500]}") from None
-    except (KeyboardInterrupt, SystemExit):
-        if resources.remote:
-            print("Slurm keeps the submitted jobs; `scancel` stops them.", file=sys.stderr)
-        else:
-            for job in jobs:
-                job.cancel()
-        raise
     finally:
-        if deaf:
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
+        if not resources.remote:
+            for left in running:
+                left.cancel()
+        elif running:
+            print("Slurm keeps the submitted jobs; `scancel` stops them.", file=sys.stderr)

@@ -1,49 +1,52 @@
 """From a command line to the jobs of a sweep, each with its config and its folder."""
 
 import copy
+import re
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-from hydra import initialize_config_module
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.utils import setup_globals
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, open_dict
 
-from neuroevo.cli.config import CONFIG_MODULE, CONFIG_NAME, literal, plain_errors, quoted
+from neuroevo.cli.config import literal, plain_errors, quoted
 from neuroevo.cli.flags import SEARCH_FLAGS, means_sweep, separated, through_hydra
-from neuroevo.cli.launchers import set_launcher_defaults
-from neuroevo.core.checkpoints import write_whole
 from neuroevo.core.errors import InputError
 from neuroevo.runs.folder import new_folder
-from neuroevo.runs.sweep_folder import LOGS, SWEEP_RECORD, SweepJob
+from neuroevo.runs.sweep_folder import SweepJob
 
 
 @dataclass(frozen=True)
-class Job(SweepJob):
-    overrides: list[str]  # quoted
-    config: DictConfig
+class ConfiguredJob(SweepJob):
+    """A job with all that another process needs to run it."""
+
+    composed: DictConfig  # with the `hydra` node, and the sweep's folder as its run_dir
+
+    def config(self) -> DictConfig:
+        """That of a plain run into the job's folder. `${hydra:...}` in a user's file now means this job."""
+        setup_globals()
+        HydraConfig.instance().set_config(copy.deepcopy(self.composed))
+        with open_dict(config := copy.deepcopy(self.composed)):
+            del config["hydra"]
+        config.run_dir = re.sub(r"(\\*)\$\{", r"\1\1\\${", str(self.folder))  # a path is no interpolation
+        return config
 
 
 @dataclass(frozen=True)
 class Sweep:
     arguments: list[str]  # the command that repeats this sweep
     root: Path
-    jobs: list[Job]
+    jobs: list[ConfiguredJob]
     config: DictConfig  # the first job's, with the `hydra` node that sets up the launcher
-    loader: ConfigLoader
 
     @property
-    def pending(self) -> list[Job]:
+    def pending(self) -> list[ConfiguredJob]:
         return [job for job in self.jobs if not job.finished]
-
-    def record(self) -> None:
-        self.root.mkdir(parents=True, exist_ok=True)
-        write_whole(self.root / SWEEP_RECORD, OmegaConf.to_yaml(self.config).encode())
-        (self.root / LOGS).mkdir(exist_ok=True)
 
 
 def planned(arguments: list[str]) -> Sweep:
@@ -54,40 +57,36 @@ def planned(arguments: list[str]) -> Sweep:
             raise InputError(f"{flag} does not go with -m. Drop one of them.")
     loader, name = _loader(flags)
 
-    def load(overrides: list[str]) -> DictConfig:
-        return loader.load_configuration(name, overrides, RunMode.RUN)
+    def load(overrides: tuple[str, ...]) -> DictConfig:
+        return loader.load_configuration(name, list(overrides), RunMode.RUN)
 
     with plain_errors():
         overrides = quoted([*flags, *typed], sweep=True)[len(flags) :]
-        first = load(next(map(list, product(*_axes(overrides, loader).values()))))
-        if not first.hydra.sweeper._target_.endswith(".BasicSweeper"):
-            raise InputError("A sweep runs every combination of its values. Drop hydra/sweeper.")
+        first = load(next(product(*_axes(overrides, loader))))
+        if not first.hydra.sweeper._target_.endswith(".BasicSweeper") or first.hydra.callbacks:
+            raise InputError("A sweep only runs each combination. Drop hydra/sweeper and hydra.callbacks.")
         overrides = [*(f"{k}={v}" for k, v in (first.hydra.sweeper.params or {}).items()), *overrides]
         if first.run_dir is None:
             folder = f"run_dir={new_folder('sweep')}"
             arguments, overrides = [*arguments, folder], [*overrides, folder]
-        axes = _axes(overrides, loader)
-        grid = [list(job) for job in product(*axes.values())]
-        config = load(grid[0])
+        axes, names, jobs = _axes(overrides, loader), _task_names(flags, typed), []
+        config = load(next(product(*axes)))
         config.hydra.mode = RunMode.MULTIRUN
         config.hydra.overrides.task = [one for one in overrides if not _is_hydras(one)]
-        root, names = Path(config.hydra.sweep.dir).expanduser(), _task_names(flags, typed)
-        jobs = []
-        for number, own in enumerate(grid):
-            swept = [one for one, axis in zip(own, axes.values(), strict=True) if len(axis) > 1]
-            shown = dict(_shown(names.get(one, one)) for one in swept)
-            jobs.append(_job(number, root, shown, own, load(own)))
+        root = Path(config.hydra.sweep.dir).expanduser()
+        for number, own in enumerate(product(*axes)):
+            swept = [names.get(one, one) for one, axis in zip(own, axes, strict=True) if len(axis) > 1]
+            composed = load(own)
+            composed.hydra.job.num = composed.hydra.job.id = number
+            subdir = str(composed.hydra.sweep.subdir)
+            jobs.append(ConfiguredJob(number, root, root / subdir, dict(map(_shown, swept)), composed))
     if len({job.folder for job in jobs}) < len(jobs):
         raise InputError("hydra.sweep.subdir gives two jobs one folder. Drop it.")
-    return Sweep(arguments, root, jobs, config, loader)
+    return Sweep(arguments, root, jobs, config)
 
 
 def _loader(flags: list[str]) -> tuple[ConfigLoader, str | None]:
     """Hydra's config loader as these flags set it up, and the name of the primary config."""
-    if not flags:
-        set_launcher_defaults()
-        with initialize_config_module(CONFIG_MODULE, version_base="1.3"):
-            return GlobalHydra.instance().config_loader(), CONFIG_NAME
     found = []
 
     def keep(_: DictConfig) -> None:
@@ -97,7 +96,7 @@ def _loader(flags: list[str]) -> tuple[ConfigLoader, str | None]:
     return found[0]
 
 
-def _axes(overrides: list[str], loader: ConfigLoader) -> dict[str, list[str]]:
+def _axes(overrides: list[str], loader: ConfigLoader) -> list[list[str]]:
     """Each key's overrides. Their product is in the order in which Hydra numbers jobs."""
     axes = {}
     for override in OverridesParser.create(loader).parse_overrides(overrides):
@@ -110,24 +109,11 @@ def _axes(overrides: list[str], loader: ConfigLoader) -> dict[str, list[str]]:
             raise InputError(f"{line} lists no values to sweep. Write {key}=a,b or {key}=range(0,3).")
         else:
             axes[key] = [f"{key}={value}" for value in values]
-    return axes
+    return list(axes.values())
 
 
 def _is_hydras(override: str) -> bool:
     return override.lstrip("+~").startswith(("hydra.", "hydra/"))
-
-
-def _job(number: int, root: Path, shown: dict[str, str], overrides: list[str], config: DictConfig) -> Job:
-    config.hydra.job.num = config.hydra.job.id = number
-    subdir = str(config.hydra.sweep.subdir)
-    # Finished jobs are not launched, so the launcher's own count does not name the folders.
-    places = {"run_dir": root / subdir, "hydra.sweep.dir": root, "hydra.sweep.subdir": subdir}
-    overrides = [one for one in overrides if not _is_hydras(one)]
-    overrides += [f"{key}={literal(str(place))}" for key, place in places.items()]
-    HydraConfig.instance().set_config(copy.deepcopy(config))  # for ${hydra:...} in a user's file
-    with open_dict(config):
-        del config["hydra"]
-    return Job(number, root, root / subdir, shown, overrides, config)
 
 
 def _task_names(flags: list[str], typed: list[str]) -> dict[str, str]:

@@ -1,66 +1,52 @@
-"""What a launcher calls for each job, in this process or in another."""
+"""What runs each job of a sweep, in this process or in another."""
 
-import os
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, chdir, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
-
+from neuroevo.cli.flags import environment
 from neuroevo.cli.job import run
+from neuroevo.cli.sweep.plan import ConfiguredJob
 from neuroevo.core.errors import InputError
-from neuroevo.runs.sweep_folder import SweepJob, printable
+from neuroevo.runs.sweep_folder import printable
 
 
 @dataclass(frozen=True)
 class Worker:
     """It is pickled, and brings along what a plain run takes from the command's process."""
 
-    jobs: dict[str, SweepJob]  # by run_dir
     arguments: list[str]
     to_log: bool
-    environment: dict[str, str | None]  # None unsets a variable
+    variables: dict[str, str | None] = field(default_factory=dict)
     working_folder: Path = field(default_factory=Path.cwd)
 
-    def __call__(self, config: DictConfig) -> None:
+    def __call__(self, job: ConfiguredJob) -> ConfiguredJob:
         """A failure is recorded in the sweep's folder, and does not stop the other jobs."""
-        self._settle()
-        job = self.jobs[config.run_dir]
-        if job.finished:  # it was requeued at its very end, or submitted twice
-            return
-        with self._output(job):
+        if "" not in sys.path:
+            sys.path.append("")  # for the user's modules
+        hydra, stack = job.composed.hydra, ExitStack()
+        with chdir(self.working_folder), environment({**self.variables, **hydra.job.env_set}), stack:
+            if job.finished:  # it was requeued at its very end, or submitted twice
+                return job
+            if self.to_log:
+                log = stack.enter_context(job.log.open("a", 1, "utf-8", "backslashreplace"))
+                stack.enter_context(redirect_stdout(log))
+                stack.enter_context(redirect_stderr(log))
             print(job.title, flush=True)
             try:
-                run(config, list(HydraConfig.get().overrides.task), self.arguments)
+                run(job.config(), list(hydra.overrides.task), self.arguments)
             except Exception as error:
-                expected = isinstance(error, InputError | OSError)
-                if not expected:
+                if not (expected := isinstance(error, InputError | OSError)):
                     traceback.print_exc()
                 job.fail(cause := str(error) if expected else f"{type(error).__name__}: {error}")
                 print(f"Job {job.number} failed: {printable(cause)}", file=sys.stderr)
+        return job
 
-    def _settle(self) -> None:
-        os.chdir(self.working_folder)
-        if "" not in sys.path:
-            sys.path.append("")
-        for name, value in self.environment.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+    def checkpoint(self, job: ConfiguredJob) -> Any:
+        """submitit requeues what this returns at the time limit. The run continues from its folder."""
+        from submitit.helpers import DelayedSubmission
 
-    @contextmanager
-    def _output(self, job: SweepJob) -> Iterator[None]:
-        if not self.to_log:
-            yield
-            return
-        with (
-            job.log.open("a", buffering=1, encoding="utf-8", errors="backslashreplace") as log,
-            redirect_stdout(log),
-            redirect_stderr(log),
-        ):
-            yield
+        return DelayedSubmission(self, job)
