@@ -156,6 +156,12 @@ def test_joblibs_workers_find_the_users_files_and_keep_off_the_terminal(own_file
     assert f"run_dir={root}\nError: 1 of 2 jobs did not finish." in printed.err
 
 
+def test_joblibs_time_limit_ends_the_sweep_with_its_table(capsys):
+    launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "hydra.launcher.timeout=0.001"]
+    assert sweep(*launcher, "task=wdbc", "seed=0,1", "run_dir=s") == 2
+    assert "workers timed out" in capsys.readouterr().err and set(table_in("s")["status"]) == {"unfinished"}
+
+
 def test_submitit_continues_a_requeued_job_and_outlives_a_killed_one(own_files, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
     launcher = ["hydra/launcher=submitit_local", "hydra.sweeper.max_batch_size=2"]

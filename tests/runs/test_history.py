@@ -1,4 +1,6 @@
 import io
+import subprocess
+import sys
 
 import pandas as pd
 import pytest
@@ -18,6 +20,16 @@ def test_the_csv_holds_every_row():
     files = history_files(HISTORY, "csv")
     assert list(files) == [CSV]
     pd.testing.assert_frame_equal(pd.read_csv(io.BytesIO(files[CSV])), pd.DataFrame(HISTORY), check_like=True)
+
+
+def test_a_run_without_a_fallback_never_imports_lightning(tmp_path):
+    code = (
+        "import sys; from neuroevo.cli.main import main; assert not main(sys.argv[1:]); print(*sys.modules)"
+    )
+    tiny = ["search.generations=1", "search.population=4", "search.restarts=1", "tuner.cma_evaluations=0"]
+    command = [sys.executable, "-c", code, "run", "task=wdbc", "device=cpu", *tiny, "run_dir=run"]
+    loaded = subprocess.check_output(command, text=True, cwd=tmp_path).split()
+    assert (tmp_path / "run" / CSV).exists() and not {"lightning_fabric", "pytorch_lightning"} & set(loaded)
 
 
 def test_tensorboard_reads_the_events(tmp_path):

@@ -1,5 +1,6 @@
 """Running a sweep's unfinished jobs: here, through joblib or through submitit, as `hydra.launcher` says."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -48,8 +49,8 @@ def _by_joblib(plan: Sweep, resources: Resources) -> Iterator[ConfiguredJob]:
     options |= {"n_jobs": resources.at_once, "backend": "loky", "return_as": "generator_unordered"}
     try:
         yield from joblib.Parallel(**options)(map(joblib.delayed(Worker(plan.arguments, True)), plan.pending))
-    except (BrokenExecutor, TimeoutError) as error:
-        cause = "timed out" if isinstance(error, TimeoutError) else "was killed, perhaps for memory"
+    except (BrokenExecutor, multiprocessing.TimeoutError) as error:
+        cause = "was killed, perhaps for memory" if isinstance(error, BrokenExecutor) else "timed out"
         raise InputError(f"One of joblib's workers {cause}, which stops them all.") from None
 
 
