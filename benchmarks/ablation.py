@@ -3,7 +3,7 @@
 python benchmarks/ablation.py DATA_DIR RUN_DIR
 
 RUN_DIR is a finished run on a built-in image task. Its CNN, seed, budget and splits are taken over.
-The arms that differ only after the last halving share the search up to there.
+The arms that differ only after pruning share the search up to there.
 """
 
 import tempfile
@@ -26,7 +26,7 @@ from neuroevo.evolve.conv import search as conv
 from neuroevo.pipeline import flow
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import get_fallback
-from neuroevo.train.distillation import teacher_logits
+from neuroevo.pipeline.searches import get_teacher
 
 
 @dataclass(frozen=True)
@@ -36,20 +36,18 @@ class UpToTheFinish(Checkpoints):
             super().save(name, state)
 
 
-def random_selection(job: Context) -> list[AbstractContextManager]:
+def random_selection(context: Context) -> list[AbstractContextManager]:
     """Lots take the place of the trials, whose training would then change nothing."""
-    rng = generator(job.settings.seed, "lots")
-    return [mock.patch.object(conv.ConvEvolution, "trial", lambda *_: (rng.random(), np.nan))]
+    rng = generator(context.settings.seed, "lots")
+    return [mock.patch.object(conv.ConvSearch, "trial", lambda *_: (rng.random(), np.nan))]
 
 
-def one_individual(job: Context) -> list[AbstractContextManager]:
+def one_individual(context: Context) -> list[AbstractContextManager]:
     """The first blueprint drawn gets the steps of all the trials, on top of its own training."""
-    settings = job.settings
-    population, generations, _ = settings.search.effort(
-        settings.designer, settings.tuner, job.splits.train, True
-    )
+    settings = context.settings
+    population, generations, _ = settings.search.size(conv.SIZE)
     return [
-        mock.patch.object(conv.ConvEvolution, "trial", lambda *_: (0.0, np.nan)),  # ties go to the first
+        mock.patch.object(conv.ConvSearch, "trial", lambda *_: (0.0, np.nan)),  # ties go to the first
         mock.patch.object(conv, "TRAINING", conv.TRAINING + population * generations / settings.tuner.polish),
     ]
 
@@ -63,13 +61,13 @@ ARMS = {
 }
 
 
-def figures(job: Context, fitted: flow.Fitted) -> str:
-    x, macs = job.splits.validation.x, fitted.fallback.macs
+def figures(context: Context, fitted: flow.Fitted) -> str:
+    x, macs = context.splits.validation.x, fitted.fallback.macs
     theirs = run_batched(fitted.fallback.module, x).log_softmax(1)
     stages = [run_batched(stage, x).log_softmax(1) for stage in fitted.cascade.evolved[-1:]]
     nets = fitted.pool.parts.outputs(x).log_softmax(2)
     gaps = [F.kl_div(own, theirs, reduction="batchmean", log_target=True).item() for own in (*stages, *nets)]
-    test = fitted.tested(job)
+    test = fitted.tested(context)
     added = (test["prediction"] != test["target"]).mean() - (test["fallback"] != test["target"]).mean()
     return (
         f"certified {fitted.guarantee.certified}, "
@@ -92,26 +90,24 @@ def main() -> None:
     splitter = Splitter(task, settings.split)
     splits = splitter.splits(splitter.parts(calibrate=True, test=True)).to(settings.torch_device())
     base = Context(splits, settings)
-    fallback, rng = get_fallback(base), generator(settings.seed, "lessons")
-    lessons = teacher_logits(
-        fallback.module, fallback.macs, splits.train.x, settings.augment, rng, base.progress
-    )
+    teacher = get_teacher(base, get_fallback(base))
 
     with (
         tempfile.TemporaryDirectory() as shared,
-        mock.patch("neuroevo.pipeline.pool.teacher_logits", lambda *_: lessons),
+        mock.patch.object(flow, "get_teacher", lambda *_: teacher),
     ):
         for name in arguments.arms:
             changes, patches = ARMS[name]
             checkpoints = Checkpoints() if patches else UpToTheFinish(Path(shared))
-            job = replace(base, settings=configured(overrides + changes)[1], checkpoints=checkpoints)
+            context = replace(base, settings=configured(overrides + changes)[1], checkpoints=checkpoints)
             with ExitStack() as stack:
-                for patch in patches(job) if patches else []:
+                for patch in patches(context) if patches else []:
                     stack.enter_context(patch)
                 start = time.process_time()
-                fitted = flow.fit(job)
+                fitted = flow.fit(context)
             print(
-                f"{name} ({time.process_time() - start:.0f} CPU seconds): {figures(job, fitted)}", flush=True
+                f"{name} ({time.process_time() - start:.0f} CPU seconds): {figures(context, fitted)}",
+                flush=True,
             )
 
 

@@ -3,7 +3,7 @@
 python benchmarks/generations.py [--start 50]
 
 neuroevo evolves for `--start` generations, and both arms go on from that population: neuroevo by
-`Evolution.step` with tuner=mutation, neat-python by `Population.run`. Every genome is scored on every row, by
+`Search.step` with tuner=mutation, neat-python by `Population.run`. Every genome is scored on every row, by
 the cross-entropy plus a price for each edge. neuroevo also scores its leaders on validation rows.
 """
 
@@ -21,15 +21,14 @@ import torch
 from sklearn.datasets import load_breast_cancer
 from timing import add_timing_arguments, stopwatch
 
-from neuroevo.data.augment import Augment
 from neuroevo.data.inputs import profile_inputs
 from neuroevo.data.rows import Rows
-from neuroevo.evolve.fitness import Prices, make_goal
-from neuroevo.evolve.loop import Evolution
+from neuroevo.evolve.fitness import Fitness, objectives_for
+from neuroevo.evolve.loop import GraphSearch
+from neuroevo.evolve.neat.designer import NeatDesigner
 from neuroevo.evolve.neat.genomes import Genomes, number_of
-from neuroevo.evolve.neat.settings import NeatSettings
 from neuroevo.evolve.objectives import ObjectiveSettings
-from neuroevo.evolve.search import Searches, SearchSettings, SelectionSettings
+from neuroevo.evolve.search import Problem, SearchSettings, SelectionSettings
 from neuroevo.evolve.tuners.mutation import MutationTuner
 from neuroevo.nets.activations import NAMES
 
@@ -48,29 +47,27 @@ class Arm(NamedTuple):
     species: float
 
 
-def evolution_for(seed: int, generations: int) -> Evolution:
+def evolution_for(seed: int, generations: int) -> GraphSearch:
     x, y = load_breast_cancer(return_X_y=True)
     rows = Rows(torch.tensor(x, dtype=torch.float32), torch.tensor(y), np.arange(len(y)))
     settings = SearchSettings(
         population=POPULATION, generations=generations, instance_selection=SelectionSettings(enabled=False)
     )
-    designer = NeatSettings(species=SPECIES)
-    return Searches(
+    problem = Problem(
         train=rows,
         validation=rows,
         profile=profile_inputs(rows.x),
-        goal=make_goal(("0", "1"), ObjectiveSettings(), Prices(settings.edge_cost / len(y)), None),
-        designer=designer,
+        fitness=Fitness(*objectives_for(("0", "1"), ObjectiveSettings()), settings.edge_cost / len(y)),
         tuner=MutationTuner(),
         settings=settings,
-        augment=Augment(),
         seed=seed,
-    ).evolution(designer, 0)
+    )
+    return NeatDesigner(species=SPECIES).searches(problem)[0]
 
 
-def peer_config(designer: Any) -> neat.Config:
+def peer_config(own: Any) -> neat.Config:
     """neuroevo's rates, where neat-python has the same setting."""
-    settings, tuner, pruning = designer.settings, MutationTuner(), designer.phases.pruning
+    settings, tuner, pruning = own.settings, MutationTuner(), own.phases.pruning
     numbers = {"init_mean": 0, "init_stdev": 1, "init_type": "gaussian", "min_value": -30, "max_value": 30}
     numbers |= {"mutate_rate": tuner.probability, "mutate_power": tuner.power / 2}
     numbers |= {"replace_rate": tuner.replace_share}
@@ -82,12 +79,12 @@ def peer_config(designer: Any) -> neat.Config:
         "activation": {"default": "relu", "options": " ".join(settings.activations)}
         | {"mutate_rate": settings.change_activation},
         "aggregation": {"default": "sum", "options": "sum", "mutate_rate": 0},
-        "enabled": {"default": True, "mutate_rate": settings.toggle / designer.genomes.n_edges.mean()}
+        "enabled": {"default": True, "mutate_rate": settings.toggle / own.genomes.n_edges.mean()}
         | {"rate_to_true_add": 0, "rate_to_false_add": 0},
     }
     genome = {
-        "num_inputs": designer.brief.n_inputs,
-        "num_outputs": designer.brief.n_outputs,
+        "num_inputs": own.space.n_inputs,
+        "num_outputs": own.space.n_outputs,
         "num_hidden": settings.initial_hidden,
         "initial_connection": "full_nodirect",
         "feed_forward": True,
@@ -140,9 +137,9 @@ def peer_genome(key: int, one: Genomes) -> neat.DefaultGenome:
     return genome
 
 
-def peer_population(designer: Any, seed: int) -> neat.Population:
-    """The designer's genomes, in about `SPECIES` species of neat-python's own making."""
-    config, genomes = peer_config(designer), designer.genomes
+def peer_population(own: Any, seed: int) -> neat.Population:
+    """neuroevo's genomes, in about `SPECIES` species of neat-python's own making."""
+    config, genomes = peer_config(own), own.genomes
     members = {key + 1: peer_genome(key + 1, genomes.take(np.array([key]))) for key in range(genomes.size)}
     low, high = 0.0, 4.0
     for _ in range(12):
@@ -156,13 +153,13 @@ def peer_population(designer: Any, seed: int) -> neat.Population:
     config.species_set_config.compatibility_threshold *= 2
     population = neat.Population(config, (members, species, 0), seed)
     population.reproduction.innovation_tracker.global_counter = int(number_of(genomes.edges.key).max())
-    config.genome_config.node_indexer = itertools.count(len(designer.registry.layer))
+    config.genome_config.node_indexer = itertools.count(len(own.registry.layer))
     return population
 
 
-def peer_arm(evolution: Evolution, seed: int, cpu_time: bool) -> Arm:
-    evaluator, population = evolution.evaluator, peer_population(evolution.designer, seed)
-    batch = evaluator.plain(evaluator.rows)
+def peer_arm(evolution: GraphSearch, seed: int, cpu_time: bool) -> Arm:
+    evaluator, population = evolution.evaluator, peer_population(evolution.population, seed)
+    batch = evaluator.sampler.plain(evaluator.sampler.rows)
     rows, labels = batch.x.tolist(), batch.y.numpy()
     fitness, sizes = [], []
 
@@ -172,18 +169,18 @@ def peer_arm(evolution: Evolution, seed: int, cpu_time: bool) -> Arm:
             first, second = np.array([net.activate(row) for row in rows]).T
             loss = (np.logaddexp(first, second) - np.where(labels, second, first)).mean()
             edges = sum(len(step[-1]) for step in net.node_evals)
-            genome.fitness = -(loss + evaluator.goal.mac_price * edges)
+            genome.fitness = -(loss + evaluator.fitness.mac_price * edges)
             fitness.append(-genome.fitness)
             sizes.append((edges, len(genome.nodes) - 2, len(population.species.species)))
 
     seconds = stopwatch(lambda: population.run(score, PEER_TIMED), cpu_time) / PEER_TIMED
     # A median, as neat-python leaves out the rare node that has lost all its sources.
-    gap = np.median(np.abs(fitness[:POPULATION] - evaluator.fitness(evolution.designer.ask(), batch)))
+    gap = np.median(np.abs(fitness[:POPULATION] - evaluator.priced_losses(evolution.population.ask(), batch)))
     assert gap < 1e-5, f"The arms' fitness of the same genomes differs by {gap}."
     return Arm(seconds, *np.mean(sizes, axis=0))
 
 
-def own_arm(evolution: Evolution, cpu_time: bool) -> Arm:
+def own_arm(evolution: GraphSearch, cpu_time: bool) -> Arm:
     history: list[dict[str, Any]] = []
     seconds = stopwatch(lambda: history.extend(evolution.step() for _ in range(TIMED)), cpu_time) / TIMED
     means = (np.mean([row[name] for row in history]) for name in ("mean_macs", "mean_hidden", "species"))

@@ -34,7 +34,7 @@ def main() -> None:
             for seed in arguments.seeds:
                 fitted = flow.fit(Context(splits, replace(settings, seed=seed)))
                 right = fitted.cascade.predict(splits.test.x).label == splits.test.y
-                runs.append([100 * right.double().mean().item(), fitted.pool.row_evaluations])
+                runs.append([100 * right.double().mean().item(), fitted.cost.row_evaluations])
         results[enabled] = np.array(runs)
         accuracy, evaluations = results[enabled].mean(axis=0)
         print(f"selection {enabled!s:5}: accuracy {accuracy:.2f}%, {evaluations:,.0f} row evaluations")

@@ -24,12 +24,13 @@ from neuroevo.core import torchrun
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.process_group import joined
 from neuroevo.core.ranks import Ranks
-from neuroevo.data.augment import Augment
 from neuroevo.data.splits import Splitter
-from neuroevo.evolve.search import Searches
-from neuroevo.evolve.tuners.hybrid import HybridTuner
+from neuroevo.evolve.designer import Designer
+from neuroevo.evolve.search import Problem
 from neuroevo.optim.cmaes import CMAES
 from neuroevo.pipeline.context import Context
+from neuroevo.pipeline.fallback import Fallback
+from neuroevo.pipeline.searches import start_searches
 from neuroevo.train.distillation import TeacherLogits
 
 CASES = {  # overrides, generations
@@ -40,43 +41,34 @@ CASES = {  # overrides, generations
 FALLBACK_MACS, FALLBACK_ERROR = 2_293_000, 0.006
 
 
-def searches_of(overrides: list[str]) -> Searches:
+def problem_of(overrides: list[str]) -> tuple[Designer, Problem]:
     task, settings = configured(overrides)
-    splitter = Splitter(task, settings.split)
-    job = Context(splitter.splits(splitter.parts(calibrate=True, test=True)), settings)
-    train, goal = job.splits.train, job.goal(FALLBACK_MACS, FALLBACK_ERROR)
-    if isinstance(settings.tuner, HybridTuner):
+    splitter, teacher = Splitter(task, settings.split), None
+    context = Context(splitter.splits(splitter.parts(calibrate=True, test=True)), settings)
+    if settings.tuner.distils:
+        train = context.splits.train
         maps = settings.augment.maps(len(train), train.x, np.random.default_rng(0))
-        goal = replace(goal, lessons=TeacherLogits(10 * torch.eye(10)[train.y][None], maps[None]))
-    return Searches(
-        train=train,
-        validation=job.splits.validation,
-        profile=job.profile,
-        goal=goal,
-        designer=settings.designer,
-        tuner=settings.tuner,
-        settings=settings.search,
-        augment=settings.augment if settings.search.augment else Augment(),
-        seed=0,
-    )
+        teacher = TeacherLogits(10 * torch.eye(10)[train.y][None], maps[None])
+    fallback = Fallback(macs=FALLBACK_MACS, validation_error=FALLBACK_ERROR)
+    return settings.designer, start_searches(context, fallback, teacher).problem
 
 
-def timed(searches: Searches, generations: int) -> tuple[float, float, float]:
+def timed(designer: Designer, problem: Problem, generations: int) -> tuple[float, float, float]:
     """Wall seconds, this process's CPU seconds, and the fitness reached."""
-    evolution = searches.evolution(searches.designer, 0)
+    search = designer.searches(problem)[0]
     with tempfile.TemporaryDirectory() as folder:
-        searches.ranks.gather(lambda: None)
+        problem.ranks.gather(lambda: None)
         wall, cpu = time.perf_counter(), time.process_time()
         for _ in range(generations):
-            row = evolution.step()
-            if searches.ranks.leads:
-                Checkpoints(Path(folder)).save("search", evolution.state_dict())
+            row = search.step()
+            if problem.ranks.leads:
+                Checkpoints(Path(folder)).save("search", search.state_dict())
         return time.perf_counter() - wall, time.process_time() - cpu, row["fitness"]
 
 
-def compare(searches: Searches, generations: int, ranks: Ranks) -> list[float]:
-    one = ranks.first(lambda: timed(searches, generations))
-    own = timed(replace(searches, ranks=ranks), generations)
+def compare(designer: Designer, problem: Problem, generations: int, ranks: Ranks) -> list[float]:
+    one = ranks.first(lambda: timed(designer, problem, generations))
+    own = timed(designer, replace(problem, ranks=ranks), generations)
     two = ranks.gather(lambda: own)
     busier = max(cpu for _, cpu, _ in two)
     return [one[0], two[0][0], one[0] / two[0][0], one[1] / busier, abs(one[2] - two[0][2])]
@@ -99,8 +91,10 @@ def main() -> None:
         for name in arguments.cases:
             overrides, generations = CASES[name][0], arguments.generations or CASES[name][1]
             data = ["task=mnist", f"data_dir={arguments.data_dir}", "device=cpu"]
-            searches = searches_of([*data, *overrides, *arguments.set])
-            runs = [compare(replace(searches, seed=seed), generations, ranks) for seed in arguments.seeds]
+            designer, problem = problem_of([*data, *overrides, *arguments.set])
+            runs = [
+                compare(designer, replace(problem, seed=seed), generations, ranks) for seed in arguments.seeds
+            ]
             one, two, ratio, by_cpu, _ = np.median(runs, axis=0)
             if ranks.leads:
                 print(

@@ -27,9 +27,10 @@ from neuroevo.data.augment import Augment
 from neuroevo.data.inputs import profile_inputs
 from neuroevo.data.rows import Rows
 from neuroevo.evolve.evaluator import RowEvaluator
-from neuroevo.evolve.fitness import Prices, make_goal
+from neuroevo.evolve.fitness import Fitness, objectives_for
 from neuroevo.evolve.objectives import ObjectiveSettings
 from neuroevo.nets.batch import GraphBatch
+from neuroevo.train.sampler import Sampler
 
 ROUNDS = 3
 
@@ -59,14 +60,15 @@ def arms(case: Case, seed: int) -> dict[str, Arm]:
     graphs = GraphBatch.of(benchmark_graph(rng, case.more_edges, case.widening) for _ in range(case.nets))
     x = torch.from_numpy(rng.random((case.rows, INPUTS), dtype=np.float32))
     y = torch.from_numpy(rng.integers(OUTPUTS, size=case.rows))
-    goal = make_goal(tuple(map(str, range(OUTPUTS))), ObjectiveSettings(), Prices(0), None)
+    fitness = Fitness(*objectives_for(tuple(map(str, range(OUTPUTS))), ObjectiveSettings()))
     train, few = Rows(x, y, np.arange(case.rows)), Rows(x[:256], y[:256], np.arange(256))
-    evaluator, net = RowEvaluator(train, few, profile_inputs(few.x), Augment(), goal), PopulationNet(graphs)
-    (batch,) = evaluator.draws(1, case.rows, rng)
+    sampler = Sampler(train, profile_inputs(few.x), Augment())
+    evaluator, net = RowEvaluator(sampler, few, fitness), PopulationNet(graphs)
+    (batch,) = sampler.draws(1, case.rows, rng)
     return {
         "PopulationNet": Arm(lambda: net(x), lambda: [net(x)]),
         "RowEvaluator.losses": Arm(
-            lambda: evaluator.losses(graphs, batch), lambda: evaluator.outputs(graphs, batch.x)
+            lambda: evaluator.losses(graphs, batch, fitness.objective), lambda: PopulationNet(graphs)(batch.x)
         ),
     }
 

@@ -6,8 +6,10 @@ Each fold is evolved once, and its pool is then combined twice: without and with
 scikit-learn's defaults run beside it on the same folds. Scores are means over the folds.
 """
 
+import tempfile
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -16,13 +18,11 @@ from sklearn import ensemble, linear_model, neural_network, svm
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.data.splits import Splits, Splitter
+from neuroevo.pipeline import flow
 from neuroevo.pipeline.context import Context
-from neuroevo.pipeline.fallback import Fallback
-from neuroevo.pipeline.pool import combine, fill_pool, refit_families
 from neuroevo.pipeline.settings import Settings
-from neuroevo.pipeline.stages import assemble
-from neuroevo.report.outcomes import outcomes_on_test
 
 TABLES = {
     "wbc": ["task=wbc", "objective.dont_know=false"],
@@ -53,28 +53,22 @@ def one_fold(splits: Splits, settings: Settings) -> dict[str, float]:
             else 100 * np.mean(predicted == target)
         )
 
-    mixed = fill_pool(Context(splits, settings), Fallback())
-    nets = mixed.parts.pool[: -len(settings.ensemble.families)]
     arms = {
-        "evolved": (
-            mixed._replace(parts=mixed.parts._replace(pool=nets)),
-            replace(settings, ensemble=replace(settings.ensemble, families=[])),
-        ),
-        "families": (mixed, settings),
+        "evolved": replace(settings, ensemble=replace(settings.ensemble, families=[])),
+        "families": settings,
     }
-    scores = {}
-    for arm, (pool, own) in arms.items():
-        job = Context(splits, own)
-        ensembles = combine(job, pool)
-        pool = refit_families(job, pool)
-        cascade = assemble(job, pool, ensembles)[0]
-        outcomes = outcomes_on_test(cascade, splits, pool.parts, ensembles)
+    scores, searched = {}, tempfile.TemporaryDirectory()
+    for arm, own in arms.items():
+        context = Context(splits, own, checkpoints=Checkpoints(Path(searched.name)))
+        fitted = flow.fit(context)
+        outcomes, ensembles = fitted.tested(context), fitted.ensembles
         scores[arm] = score(outcomes["prediction"].to_numpy())
         scores[f"{arm}: share of folds with a formula"] = float(
             ensembles.combinations["gp"] != ensembles.combinations["mean"]
         )
         for name in ("best", "mean", "vote", "gp"):
             scores[f"{arm}: {name}"] = score(outcomes[f"combiner_{name}"].to_numpy())
+    searched.cleanup()
     scores["seconds, both arms"] = time.perf_counter() - start
     x, y = (tensor.numpy() for tensor in splits.fitting_rows())
     for name, peers in PEERS.items():

@@ -11,15 +11,16 @@ import time
 import numpy as np
 from common import configured, parser_for
 
-from neuroevo import Graph
+from neuroevo import Generation, Graph
 from neuroevo.data.augment import Augment
 from neuroevo.data.inputs import profile_inputs
 from neuroevo.data.splits import Splitter
 from neuroevo.evolve.coded.base import joined
 from neuroevo.evolve.evaluator import RowEvaluator
-from neuroevo.evolve.fitness import Prices, make_goal
+from neuroevo.evolve.fitness import Fitness, objectives_for
 from neuroevo.evolve.tuners.black_box import CMATuner, GATuner
 from neuroevo.nets.batch import GraphBatch
+from neuroevo.train.sampler import Sampler
 
 SHAPES = [(2, 1), (6, 3), (12, 6), (24, 12), (48, 24), (48, 96), (48, 384), (48, 1536)]  # inputs, hidden
 ROUNDS = 6
@@ -41,8 +42,8 @@ def main() -> None:
     splitter = Splitter(task, settings.split)
     splits = splitter.splits(splitter.parts(calibrate=True, test=True))
     profile = profile_inputs(splits.train.x)
-    goal = make_goal(task.classes, settings.objective, Prices(0), None)
-    evaluator = RowEvaluator(splits.train, splits.validation, profile, Augment(), goal)
+    fitness = Fitness(*objectives_for(task.classes, settings.objective))
+    evaluator = RowEvaluator(Sampler(splits.train, profile, Augment()), splits.validation, fitness)
     print("numbers  CMA-ES loss  seconds  GA loss  seconds")
     for shape in SHAPES:
         figures = []
@@ -50,10 +51,12 @@ def main() -> None:
             rng, start = np.random.default_rng(seeds), time.process_time()
             graphs = GraphBatch.of([random_net(profile.usable, *shape, rng) for _ in seeds])
             for done in range(ROUNDS):
-                graphs = tuner.tune(
-                    graphs, np.zeros(len(graphs), dtype=bool), evaluator, done / ROUNDS, rng
-                ).graphs
-            figures += [np.median(evaluator.verdicts(graphs)), (time.process_time() - start) / len(seeds)]
+                generation = Generation(graphs, np.zeros(len(graphs), dtype=bool), done / ROUNDS)
+                graphs = tuner.tune(generation, evaluator, rng).graphs
+            figures += [
+                np.median(evaluator.validation_losses(graphs)),
+                (time.process_time() - start) / len(seeds),
+            ]
         print("{:7}  {:11.3f}  {:7.1f}  {:7.3f}  {:7.1f}".format(len(graphs[0].vector), *figures), flush=True)
 
 

@@ -156,20 +156,20 @@ def test_from_the_command_line_and_loading_runs_nothing_unless_trusted(quick, tm
         def net(width):
             return torch.nn.Sequential(torch.nn.Linear(2, width, False), torch.nn.Linear(width, 2, False))
     """
-    (tmp_path / "own_model.py").write_text(textwrap.dedent(source))
+    (tmp_path / "mine.py").write_text(textwrap.dedent(source))
     torch.save(
         {"state_dict": {"0.weight": torch.eye(500, 2), "1.weight": 5 * torch.eye(2, 500)}}, "epoch=3.ckpt"
     )
-    arguments = """task=torch task.dataset._target_=own_model.rows +task.dataset.seed=0 max_added_error=0.03
-        task.held_out._target_=own_model.rows +task.held_out.seed=1 tuner.polish=2 tuner.cma_evaluations=0
-        fallback=custom fallback.model._target_=own_model.net fallback.model.width=500
+    arguments = """task=torch task.dataset._target_=mine.rows +task.dataset.seed=0 max_added_error=0.03
+        task.held_out._target_=mine.rows +task.held_out.seed=1 tuner.polish=2 tuner.cma_evaluations=0
+        fallback=custom fallback.model._target_=mine.net fallback.model.width=500
         fallback.weights=epoch=3.ckpt fallback.transform._target_=torch.nn.Tanh run_dir=run"""
     assert main(["run", *(key for key in quick if "fallback" not in key), *arguments.split()]) == 0
 
-    del sys.modules["own_model"]
-    with pytest.raises(InputError, match=r"trust_code=true to import and call own_model\.net"):
+    del sys.modules["mine"]
+    with pytest.raises(InputError, match=r"trust_code=true to import and call mine\.net"):
         neuroevo.load("run")
-    assert neuroevo.load("run", stages_only=True).fallback is None and "own_model" not in sys.modules
+    assert neuroevo.load("run", stages_only=True).fallback is None and "mine" not in sys.modules
     x = torch.tensor([[0.5, -1.0]])
     torch.testing.assert_close(neuroevo.load("run", trust_code=True).fallback(x), 5 * x.tanh())
 

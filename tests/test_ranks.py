@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import neuroevo
+from neuroevo.candidates.evolved import Searches
 from neuroevo.cascade.models.settings import FallbackSettings
 from neuroevo.cli.main import main
 from neuroevo.core import checkpoints
@@ -30,23 +31,19 @@ from neuroevo.data.augment import Augment
 from neuroevo.data.inputs import profile_inputs
 from neuroevo.data.splits import SplitSettings, Splitter
 from neuroevo.data.task import Task
-from neuroevo.evolve import evaluator as evaluator
-from neuroevo.evolve.fitness import Prices, make_goal
+from neuroevo.evolve import evaluator
+from neuroevo.evolve.components import DESIGNERS, TUNERS
+from neuroevo.evolve.fitness import Fitness, objectives_for
 from neuroevo.evolve.objectives import ObjectiveSettings
-from neuroevo.evolve.search import Searches, SearchSettings
+from neuroevo.evolve.search import Problem, SearchSettings
 from neuroevo.nets.batch import GraphBatch
-from neuroevo.pipeline.settings import DESIGNERS, TUNERS, Settings
+from neuroevo.pipeline.settings import Settings
 from neuroevo.train.distillation import teacher_logits
+from neuroevo.train.sampler import Sampler
 
 SLOW_IMPORTS = [
-    *(
-        "neuroevo.cli.run",
-        "neuroevo.train.fallback",
-        "cma",
-        "pytest",
-        "sklearn.datasets",
-        "torch._dynamo",
-    ),
+    *("neuroevo.cli.run", "neuroevo.train.fallback"),
+    *("cma", "pytest", "sklearn.datasets", "torch._dynamo"),
 ]
 SMALL = {"evaluations": 24, "population_size": 6}
 TUNER_SETTINGS = {
@@ -195,30 +192,34 @@ def test_jobs_are_shared_evenly_and_ranks_may_outnumber_the_population(launch):
     passes(launch(sharing, size=3))
 
 
+def searched(designer, problem):
+    searches = Searches(DESIGNERS[designer](), problem, Progress(), Checkpoints())
+    searches.evolve()
+    searches.prune()
+    return searches, searches.champions()
+
+
 def evolving(rank, pairs, population=3):
     evaluator.CHUNK_MACS = evaluator.CHUNK_EDGES_PER_INPUT = 1  # so that even these nets are scored in shares
     with joined() as ranks:
         for designer, tuner in pairs:
             splits = splits_of(400, (1, 4, 4) if designer == "conv" else (8,))
-            searches = Searches(
+            problem = Problem(
                 train=splits.train,
                 validation=splits.validation,
                 profile=profile_inputs(splits.train.x),
-                goal=make_goal(splits.task.classes, ObjectiveSettings(), Prices(1e-4), None),
-                designer=DESIGNERS[designer](),
+                fitness=Fitness(*objectives_for(splits.task.classes, ObjectiveSettings()), mac_price=1e-4),
                 tuner=TUNERS[tuner](**TUNER_SETTINGS[tuner]),
                 settings=SearchSettings(population=population, generations=3, restarts=1),
-                augment=Augment(),
-                seed=0,
             )
-            shared = replace(searches, ranks=ranks).run(Progress(), Checkpoints())
+            shared, shared_graphs = searched(designer, replace(problem, ranks=ranks))
             if rank:
                 continue
-            alone = searches.run(Progress(), Checkpoints())
+            alone, alone_graphs = searched(designer, problem)
             assert shared.row_evaluations == alone.row_evaluations, (designer, tuner)
             exact = tuner != "hybrid" or designer == "conv"
             assert not exact or shared.history == alone.history, (designer, tuner)
-            for one, other in zip(shared.graphs, alone.graphs, strict=True):
+            for one, other in zip(shared_graphs, alone_graphs, strict=True):
                 np.testing.assert_array_equal(one.source, other.source)
                 np.testing.assert_allclose(one.vector, other.vector, rtol=0, atol=0 if exact else 1e-4)
 
@@ -242,14 +243,14 @@ def training(rank):
             )
             torch.testing.assert_close(shared(splits.train.x), alone(splits.train.x), atol=2e-3, rtol=0)
             torch.testing.assert_close(shared.layers[1].running_var, alone.layers[1].running_var)
-        lessons = [
+        logits = [
             teacher_logits(shared, 1, splits.train.x, augment, np.random.default_rng(0), Progress(), one)
             for one in (ranks, Ranks())
         ]
-        assert torch.equal(lessons[0].scores, lessons[1].scores)
+        assert torch.equal(logits[0].scores, logits[1].scores)
 
 
-def test_the_fallback_and_its_lessons_are_those_of_one_process(launch):
+def test_the_fallback_and_its_logits_are_those_of_one_process(launch):
     passes(launch(training))
 
 
@@ -354,14 +355,11 @@ def test_only_torchrun_joins_and_each_process_takes_the_next_card(monkeypatch):
 @pytest.mark.parametrize("augment", [Augment(), Augment(shift=1, rotate=5)])
 def test_the_draws_that_every_rank_repeats_are_plain_draws(augment):
     splits = splits_of(400, (1, 40, 40))
-    goal = make_goal(splits.task.classes, ObjectiveSettings(), Prices(1e-4), None)
-    place = evaluator.RowEvaluator(
-        splits.train, splits.validation, profile_inputs(splits.train.x), augment, goal
-    )
+    sampler = Sampler(splits.train, profile_inputs(splits.train.x), augment)
     readers = GraphBatch.of([neuroevo.Graph.from_edges(1600, 3, [5, 70], [1600, 1601], [1.0, 1.0])])
     for given, read in ((None, slice(None)), (readers, [5, 70])):
         rng = np.random.default_rng(0)
-        for x, y in place.draws(2, 200, np.random.default_rng(0), given):
-            expected = place.draw(200, rng)
+        for x, y in sampler.draws(2, 200, np.random.default_rng(0), given):
+            expected = sampler.draw(200, rng)
             assert torch.equal(y, expected.y)
             torch.testing.assert_close(x[:, read], expected.x[:, read])

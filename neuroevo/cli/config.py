@@ -26,10 +26,12 @@ from neuroevo.cli.arguments import texts
 from neuroevo.core.errors import InputError
 from neuroevo.core.targets import build
 from neuroevo.data.task import Task
-from neuroevo.pipeline.settings import DESIGNERS, TUNERS, Settings
+from neuroevo.evolve.components import ROLES, name_of
+from neuroevo.evolve.objectives import ObjectiveSettings
+from neuroevo.pipeline.settings import Settings
 
 CONFIG_MODULE, CONFIG_NAME = "neuroevo.conf", "config"
-SCHEMAS = {"designer": DESIGNERS, "tuner": TUNERS}
+SCHEMAS = {role: options for role, (_, options) in ROLES.items()}
 OWN_CONFIGS, CONFIG_DIR_FLAGS = Path("conf"), ("--config-dir", "-cd")
 OPEN_KEYS = (
     "task.dataset",
@@ -62,13 +64,14 @@ _store.store(name="schema", node=RunConfig)
 for _group, _options in SCHEMAS.items():
     for _name, _schema in _options.items():
         _store.store(group=_group, name=_name, node=_schema)
+    _store.store(group=_group, name="custom", node={"_target_": MISSING})
 
 
 def quoted(arguments: Sequence[str], sweep: bool = False) -> list[str]:
     """The arguments as Hydra must get them, to mean what the user typed."""
     folders = [OWN_CONFIGS, *(Path(value) for flag, value in pairwise(arguments) if flag in CONFIG_DIR_FLAGS)]
     result = []
-    for argument in arguments:
+    for argument in _with_own_components(arguments):
         key, _, value = argument.partition("=")
         name = key.lstrip("+")
         if argument in ("experiment=none", "experiment=null"):
@@ -94,6 +97,20 @@ def quoted(arguments: Sequence[str], sweep: bool = False) -> list[str]:
             )
         result.append(f"{key}={value}" if "=" in argument else argument)
     return result
+
+
+def _with_own_components(arguments: Sequence[str]) -> Iterator[str]:
+    """`ROLE._target_=` names a user's designer, tuner or objective. The keys beside it are its arguments."""
+    keys = [argument.lstrip("+").partition("=")[0] for argument in arguments]
+    own = [role for role in (*ROLES, "objective") if f"{role}._target_" in keys]
+    usual = [f"objective.{field.name}" for field in fields(ObjectiveSettings)]
+    for key, argument in zip(keys, arguments, strict=True):
+        role, dot, rest = argument.lstrip("+").partition(".")
+        if role not in own or not dot or ".".join(key.split(".")[:2]) in usual:
+            yield argument
+        else:
+            yield f"++{'objective.scoring' if role == 'objective' else role}.{rest}"
+    yield from (f"{role}=custom" for role in own if role in ROLES and role not in keys)
 
 
 def _is_readable(value: str) -> bool:
@@ -170,7 +187,11 @@ def composed(overrides: Sequence[str]) -> DictConfig:
 
 
 def record_of(config: DictConfig) -> Any:
-    return OmegaConf.to_container(config, resolve=True)
+    record: Any = OmegaConf.to_container(config, resolve=True)
+    for role in ROLES.keys() & record.keys():
+        kind: Any = OmegaConf.get_type(config[role])
+        record[role] = {"name": "custom" if kind is dict else name_of(kind)} | record[role]
+    return record
 
 
 def settings_of(config: DictConfig) -> RunConfig:

@@ -1,8 +1,8 @@
 """Saved progress, from which an interrupted run goes on. A state holds only arrays and JSON."""
 
 import json
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,10 @@ class Checkpoints:
 
     folder: Path | None = None
     prefix: str = ""
+    after_save: Callable[[], object] = field(default=lambda: None, repr=False)
 
     def within(self, name: str) -> "Checkpoints":
-        return Checkpoints(self.folder, f"{self.prefix}{name}.")
+        return replace(self, prefix=f"{self.prefix}{name}.")
 
     def save(self, name: str, state: dict[str, Any]) -> None:
         if self.folder is None:
@@ -37,6 +38,7 @@ class Checkpoints:
         text = json.dumps(state, default=set_aside)
         arrays["state"] = np.frombuffer(text.encode(), dtype=np.uint8)
         write_whole(self.folder / f"{self.prefix}{name}.safetensors", save(arrays))
+        self.after_save()
 
     def discard(self, keep: Collection[str]) -> None:
         for path in self.folder.glob(f"{self.prefix}*.safetensors") if self.folder else ():

@@ -32,7 +32,7 @@ _FEW_INPUTS = 30  # below this, no row can be spared, and the few that were coul
 class _Evolved(BaseEstimator):
     """The parameters are those of `neuroevo run fallback=none`; None is chosen from the data.
 
-    `designer` and `tuner` are names, or their settings objects. After `fit`, `model_` is the torch module,
+    `designer`, `tuner` and `objective` are names, or objects. After `fit`, `model_` is the torch module,
     which reads `X - feature_offsets_`: those are 0 but for columns that float32 would blur.
     `formula_` says how its members are joined, and `history_` has a row for each generation.
     """
@@ -42,6 +42,7 @@ class _Evolved(BaseEstimator):
         *,
         designer: Any = "neat",
         tuner: Any = "hybrid",
+        objective: Any = "auto",
         population: int | None = None,
         generations: int | None = None,
         restarts: int | None = None,
@@ -53,6 +54,7 @@ class _Evolved(BaseEstimator):
     ) -> None:
         self.designer = designer
         self.tuner = tuner
+        self.objective = objective
         self.population = population
         self.generations = generations
         self.restarts = restarts
@@ -70,7 +72,7 @@ class _Evolved(BaseEstimator):
             designer=self.designer,
             tuner=self.tuner,
             fallback=FallbackSettings(kind="none"),
-            objective=ObjectiveSettings(class_weights=weights),
+            objective=ObjectiveSettings(scoring=self.objective, class_weights=weights),
             search=SearchSettings(
                 population=self.population, generations=self.generations, restarts=self.restarts
             ),
@@ -117,6 +119,7 @@ class EvolvedClassifier(ClassifierMixin, _Evolved):
         *,
         designer: Any = "neat",
         tuner: Any = "hybrid",
+        objective: Any = "auto",
         population: int | None = None,
         generations: int | None = None,
         restarts: int | None = None,
@@ -130,6 +133,7 @@ class EvolvedClassifier(ClassifierMixin, _Evolved):
         super().__init__(
             designer=designer,
             tuner=tuner,
+            objective=objective,
             population=population,
             generations=generations,
             restarts=restarts,

@@ -1,78 +1,87 @@
-"""The contracts between the loop, the designers and the tuners."""
+"""The designers and tuners by name, for Python and the command line alike, and a user's own by `_target_`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
+from neuroevo.core.errors import InputError, check_choice
+from neuroevo.core.targets import build
+from neuroevo.evolve.coded.blocks import BlocksDesigner
+from neuroevo.evolve.coded.layers import LayersDesigner
+from neuroevo.evolve.conv.search import ConvDesigner
+from neuroevo.evolve.designer import Designer
+from neuroevo.evolve.neat.designer import NeatDesigner
+from neuroevo.evolve.search import Problem, Search
+from neuroevo.evolve.tuners.base import SearchSize, Tuner
+from neuroevo.evolve.tuners.black_box import AutoTuner, CMATuner, GATuner
+from neuroevo.evolve.tuners.hybrid import HybridTuner
+from neuroevo.evolve.tuners.mutation import MutationTuner
 
-from neuroevo.data.inputs import InputProfile
-from neuroevo.evolve.evaluator import RowEvaluator
-from neuroevo.nets.batch import GraphBatch
-
-# Given member, source and target, each [edges]: how steeply the loss would change along each new edge.
-# A tuner's are called by all ranks together.
-EdgeGradients = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
-
-
-@dataclass(frozen=True, kw_only=True)
-class SearchSpace:
-    """What a designer is asked for."""
-
-    profile: InputProfile
-    n_outputs: int
-    population: int
-    generations: int
-    fitted: bool  # whether a tuner fits the weights, so that many new ones can be added at once
-    large: bool = False  # whether gradients and many rows can train a large net from the start
-
-    @property
-    def n_inputs(self) -> int:
-        return len(self.profile.centre)
+CONV_SIDE = 12  # pixels; designer=auto leaves smaller images to NEAT
 
 
-class Designer(Protocol):
-    """Proposes structures."""
+@dataclass(kw_only=True)
+class AutoDesigner(NeatDesigner):
+    """`conv` for images in a certified cascade with distillation, unless a setting asks for NEAT."""
 
-    settled: np.ndarray  # [P]: members of the last ask() that blind weight mutation must leave alone
-
-    def ask(self) -> GraphBatch: ...
-
-    def tell(self, graphs: GraphBatch, losses: np.ndarray, gradients: EdgeGradients | None = None) -> None:
-        """Take the graphs back, tuned, with their `[P]` losses."""
-
-    def refresh(self, keep_best: bool) -> None:
-        """The rows have changed. Keep the best of the last tell(), or reinsert the one kept before."""
-
-    def record(self) -> dict[str, Any]:
-        """A flat row for the run's history."""
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def searches(self, problem: Problem) -> list[Search]:
+        shape, search = problem.train.x.shape[1:], problem.settings
+        images = len(shape) == 3 and min(shape[1:]) >= CONV_SIDE
+        for_neat = self != AutoDesigner() or search.input_cost or search.instance_selection.enabled
+        if images and problem.certified and problem.teacher is not None and not for_neat:
+            return ConvDesigner().searches(problem)
+        return super().searches(problem)
 
 
-class Tuned(NamedTuple):
-    graphs: GraphBatch
-    gradients: EdgeGradients | None = None
-    record: dict[str, float] | None = None  # for the run's history
+@dataclass(kw_only=True)
+class BothDesigners(Designer):
+    """The GA and GP designers in turn, on an even budget."""
+
+    ga: LayersDesigner = field(default_factory=LayersDesigner)
+    gp: BlocksDesigner = field(default_factory=BlocksDesigner)
+    selects_inputs = True
+
+    def searches(self, problem: Problem) -> list[Search]:
+        size = problem.settings.size(self.search_size(problem))
+        return [self.search(problem, size, index) for index in range(2 * size.restarts)]
+
+    def search(self, problem: Problem, size: SearchSize, index: int) -> Search:
+        return (self.ga, self.gp)[index % 2].search(problem, size, index)
 
 
-class Tuner(Protocol):
-    """Changes only numbers, and keeps no state from one generation to the next.
+DESIGNERS: dict[str, Any] = {
+    "auto": AutoDesigner,
+    "neat": NeatDesigner,
+    "conv": ConvDesigner,
+    "ga": LayersDesigner,
+    "gp": BlocksDesigner,
+    "ga_gp": BothDesigners,
+}
+TUNERS: dict[str, Any] = {
+    "hybrid": HybridTuner,
+    "cma": CMATuner,
+    "ga": GATuner,
+    "auto": AutoTuner,
+    "mutation": MutationTuner,
+}
+ROLES: dict[str, tuple[type, dict[str, Any]]] = {"designer": (Designer, DESIGNERS), "tuner": (Tuner, TUNERS)}
 
-    All ranks call it alike. It shares its work through `evaluator.ranks`, and leaves `rng` the same on each.
-    """
 
-    def tune(
-        self,
-        graphs: GraphBatch,
-        settled: np.ndarray,
-        evaluator: RowEvaluator,
-        progress: float,
-        rng: np.random.Generator,
-    ) -> Tuned:
-        """`progress` runs from 0 in the first generation towards 1."""
+def component(role: str, given: Any) -> Any:
+    """From a name, which stands for its default settings, from a `_target_`, or the object itself."""
+    base, options = ROLES[role]
+    if isinstance(given, str):
+        check_choice(role, given, options)
+        return options[given]()
+    if not isinstance(built := build(given, role), base):
+        found = f"the class {built.__name__} itself" if isinstance(built, type) else type(built).__name__
+        parent = "GraphDesigner" if base is Designer else "Tuner"
+        raise InputError(
+            f"{role} must be a name, or an object of a subclass of neuroevo.{parent}, not {found}."
+        )
+    return built
 
-    def finish(self, champions: GraphBatch, evaluator: RowEvaluator, rng: np.random.Generator) -> GraphBatch:
-        """A last, longer effort on the champions, kept where validation agrees."""
+
+def name_of(kind: type) -> str:
+    """As the settings would name a component of this class."""
+    names = {option: name for _, options in ROLES.values() for name, option in options.items()}
+    return names.get(kind, f"{kind.__module__}.{kind.__qualname__}")

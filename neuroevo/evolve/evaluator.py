@@ -1,9 +1,8 @@
-"""Where graphs meet rows: drawing batches, scoring populations, and counting that work."""
+"""Evaluators: graphs in, a loss for each out. Designers and gradient-free tuners need know no more."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -11,179 +10,105 @@ from torch import Tensor
 
 from neuroevo.core.errors import InputError
 from neuroevo.core.ranks import Ranks
-from neuroevo.data.augment import Augment, moved
-from neuroevo.data.inputs import InputProfile
 from neuroevo.data.rows import Rows
+from neuroevo.evolve.fitness import Fitness
 from neuroevo.evolve.objectives import Objective
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.modules import PopulationNet
-from neuroevo.train.distillation import TeacherLogits
+from neuroevo.train.sampler import Minibatch, Sampler
+from neuroevo.train.trainer import EvaluationCounter, Net, Trainer
 
 MAX_OUTPUT_VALUES = 2**21  # a larger population is scored in chunks
 # So is one with much work, for ranks to share. A chunk copies the inputs, so it needs edges to repay that.
 CHUNK_MACS, CHUNK_EDGES_PER_INPUT = 2**26, 16
 CARD_OUTPUT_VALUES = 2**27  # a card takes far larger chunks, as each costs an upload
-BLOCK_VALUES = 2**17  # rows are prepared in blocks that a CPU's cache holds
-MAX_COPIED_VALUES = 2**26  # training rows up to this size may be kept a second time, by input
+MAX_DRAWN_VALUES = 2**26
+
+Sample = Callable[[Net], np.ndarray]  # a compiled population's `[P]` losses, always on the same cases
 
 
-class Batch(NamedTuple):
-    x: Tensor  # [N, inputs], scaled
-    y: Tensor  # [N]; in a lesson, the fallback's scores [N, classes]
+class Evaluator(Protocol):
+    device: torch.device
+    ranks: Ranks
+
+    def samples(
+        self,
+        count: int,
+        size: int,
+        rng: np.random.Generator,
+        graphs: GraphBatch | None = None,
+        final: bool = False,
+    ) -> Sequence[Sample]:
+        """About `count` samples of `size` training cases, good until the next call; one, if all are alike.
+
+        They are cheaper if meant only for the topologies of `graphs`. `final` ones score as validation does.
+        """
+
+    def validation_losses(self, graphs: GraphBatch) -> np.ndarray:
+        """`[P]`, on cases that nothing was fitted to."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Fitness:
-    """What a search minimises: `objective` on training rows, plus a price on size."""
-
+@dataclass(frozen=True)
+class RowSample:
+    rows: Minibatch
     objective: Objective
-    judge: Objective  # chooses champions, on validation rows
-    mac_price: float
-    input_price: float = 0.0
-    lessons: TeacherLogits | None = None  # what gradient steps imitate, in place of the labels
+    counter: EvaluationCounter
+
+    def __call__(self, net: Net) -> np.ndarray:
+        with torch.no_grad():
+            return score(self.objective, self.counter.run(net, self.rows.x), self.rows.y)
 
 
 class RowEvaluator:
-    """`rows` are the positions of the training rows in play. `evaluations` counts (net, row) pairs run.
-
-    `losses`, `fitness` and `verdicts` are shared among `ranks`, and give the same on any number of them.
-    """
+    """Rows with an objective. A population is shared among `ranks`, and scores the same on any number."""
 
     def __init__(
-        self,
-        train: Rows,
-        validation: Rows,
-        profile: InputProfile,
-        augment: Augment,
-        goal: Fitness,
-        ranks: Ranks | None = None,
+        self, sampler: Sampler, validation: Rows, fitness: Fitness, ranks: Ranks | None = None
     ) -> None:
-        self.train, self.profile, self.augment, self.goal = train, profile, augment, goal
-        self.ranks = ranks or Ranks()
-        self.device = train.x.device
-        self._centre, self._scale = (
-            torch.as_tensor(array, dtype=torch.float32, device=self.device)
-            for array in (profile.centre, profile.scale)
-        )
-        self.validation = Batch(self._scaled(validation.x), validation.y)
-        self.rows = np.arange(len(train))
-        self.evaluations = 0
-        self._memory = train.x.new_empty(0)
+        self.sampler, self.fitness = sampler, fitness
+        self.ranks, self.device = ranks or Ranks(), sampler.device
+        self.validation = Minibatch(sampler.scaled(validation.x), validation.y)
+        self.counter = EvaluationCounter()
+        self.trainer = Trainer(sampler, fitness.objective.surrogate, self.counter)
 
-    def collect_evaluations(self) -> int:
-        """Each rank counts its own. This moves all counts to rank 0, and gives their sum."""
-        total = sum(self.ranks.gather(lambda: self.evaluations))
-        self.evaluations = total if self.ranks.leads else 0
-        return total
+    def samples(
+        self,
+        count: int,
+        size: int,
+        rng: np.random.Generator,
+        graphs: GraphBatch | None = None,
+        final: bool = False,
+    ) -> list[RowSample]:
+        room = MAX_DRAWN_VALUES // (size * self.sampler.train.x[0].numel())
+        count = max(2, min(count, room)) if self.sampler.draws_vary(size) else 1
+        objective = self.fitness.judge if final else self.fitness.objective
+        return [
+            RowSample(rows, objective, self.counter) for rows in self.sampler.draws(count, size, rng, graphs)
+        ]
 
-    def _scaled(self, x: Tensor) -> Tensor:
-        return (x.flatten(1) - self._centre).div_(self._scale)
+    def validation_losses(self, graphs: GraphBatch) -> np.ndarray:
+        return self.losses(graphs, self.validation, self.fitness.judge)
 
-    def plain(self, rows: np.ndarray) -> Batch:
-        chosen = torch.as_tensor(rows, device=self.device)
-        return Batch(self._scaled(self.train.x[chosen]), self.train.y[chosen])
-
-    def draw(self, count: int, rng: np.random.Generator) -> Batch:
-        """Up to `count` different rows of those in play, augmented."""
-        chosen = self._some_rows(count, rng)
-        x = self.augment(self.train.x.index_select(0, chosen), rng)
-        return Batch(self._scaled(x), self.train.y.index_select(0, chosen))
-
-    def draws(
-        self, batches: int, count: int, rng: np.random.Generator, readers: GraphBatch | None = None
-    ) -> list[Batch]:
-        """Like `draw`, several times, into memory that the next call reuses.
-
-        Every rank draws the same rows, so this must be cheap: fresh pages cost more than filling them,
-        and inputs that none of `readers` has an edge from may be left with stale values.
-        """
-        x, inputs, count = self.train.x, len(self._centre), min(count, len(self.rows))
-        if len(self._memory) < (values := batches * inputs * count):
-            self._memory = x.new_zeros(values)
-        # Stored as the nets read them, one input's values after another.
-        memories, on_cpu = self._memory[:values].view(batches, inputs, count), self.device.type == "cpu"
-        if readers is not None and on_cpu and not self.augment.active and x.numel() <= MAX_COPIED_VALUES:
-            rows = torch.stack([self._some_rows(count, rng) for _ in range(batches)])
-            places, columns, filled = rows.numpy(), self._columns, memories.numpy()
-            for read in np.flatnonzero(np.bincount(readers.source)[:inputs]):
-                filled[:, read] = columns[read].take(places)
-            return [Batch(memory.T, y) for memory, y in zip(memories, self.train.y[rows], strict=True)]
-
-        size, drawn = max(16, BLOCK_VALUES // inputs) if on_cpu else count, []
-        for memory in memories:
-            chosen = self._some_rows(count, rng)
-            maps = self.augment.maps(count, x, rng) if self.augment.active else None
-            for start in range(0, count, size):
-                span = slice(start, start + size)
-                block = x.index_select(0, chosen[span])
-                memory[:, span] = self._scaled(block if maps is None else moved(block, maps[span])).T
-            drawn.append(Batch(memory.T, self.train.y.index_select(0, chosen)))
-        return drawn
-
-    @cached_property
-    def _columns(self) -> np.ndarray:
-        """`[inputs, rows]`: all training rows, scaled."""
-        columns = self.train.x.new_empty(len(self._centre), len(self.train))
-        for start in range(0, len(self.train), 256):
-            columns[:, start : start + 256] = self._scaled(self.train.x[start : start + 256]).T
-        return columns.numpy()
-
-    def lesson(self, count: int, rng: np.random.Generator) -> Batch:
-        """Like `draw`, for an objective's surrogate."""
-        if self.goal.lessons is None:
-            return self.draw(count, rng)
-        x, scores = self.goal.lessons.of(self.train.x, self._some_rows(count, rng), rng)
-        return Batch(self._scaled(x), scores)
-
-    def _some_rows(self, count: int, rng: np.random.Generator) -> Tensor:
-        rows = self.rows if count >= len(self.rows) else rng.choice(self.rows, count, replace=False)
-        return torch.as_tensor(rows, device=self.device)
-
-    def draws_vary(self, count: int) -> bool:
-        return self.augment.active or count < len(self.rows)
-
-    def run(self, net: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        outputs = net(x)
-        self.evaluations += len(outputs) * len(x)
-        return outputs
+    def priced_losses(self, graphs: GraphBatch, rows: Minibatch) -> np.ndarray:
+        """What selection minimises."""
+        fitness = self.fitness
+        losses = self.losses(graphs, rows, fitness.objective) + fitness.mac_price * graphs.macs
+        return losses + fitness.input_price * graphs.n_inputs_read if fitness.input_price else losses
 
     @torch.no_grad()
-    def outputs(self, graphs: GraphBatch, x: Tensor) -> Iterator[Tensor]:
-        """`[members, N, outputs]` for one chunk of the population after another."""
-        for chunk in _chunks(graphs, len(x), self.device, 1):
-            yield self.run(self.compiled(graphs, chunk), x)
-
-    def compiled(self, graphs: GraphBatch, members: np.ndarray) -> PopulationNet:
-        """`members` are positions in `graphs`, in order."""
-        return PopulationNet(graphs if len(members) == len(graphs) else graphs.take(members), self.device)
-
-    @torch.no_grad()
-    def losses(self, graphs: GraphBatch, batch: Batch, objective: Objective | None = None) -> np.ndarray:
-        chunks = _chunks(graphs, len(batch.x), self.device, self.ranks.size)
+    def losses(self, graphs: GraphBatch, rows: Minibatch, objective: Objective) -> np.ndarray:
+        chunks = _chunks(graphs, len(rows.x), self.device, self.ranks.size)
 
         def on_device(chunk: np.ndarray) -> Tensor:
-            outputs = self.run(self.compiled(graphs, chunk), batch.x)
-            return _sound_losses(objective or self.goal.objective, outputs, batch.y)
+            net = PopulationNet(graphs.take(chunk) if len(chunks) > 1 else graphs, self.device)
+            return _sound_losses(objective, self.counter.run(net, rows.x), rows.y)
 
         def scored(share: list[int]) -> list[np.ndarray]:
             """The host waits once, for the whole share."""
             losses = [on_device(chunks[index]) for index in share]
             return np.split(torch.cat(losses).cpu().numpy(), np.cumsum(list(map(len, losses)))[:-1])
 
-        sizes = sizes_of(graphs)
-        return np.concatenate(self.ranks.map_shares(scored, [sizes[chunk].sum() for chunk in chunks]))
-
-    def fitness(self, graphs: GraphBatch, batch: Batch) -> np.ndarray:
-        losses = self.losses(graphs, batch) + self.goal.mac_price * graphs.macs
-        return losses + self.goal.input_price * graphs.n_inputs_read if self.goal.input_price else losses
-
-    def verdicts(self, graphs: GraphBatch) -> np.ndarray:
-        return self.losses(graphs, self.validation, self.goal.judge)
-
-
-def sizes_of(graphs: GraphBatch) -> np.ndarray:
-    """`[P]`: each member's weights and biases, which is what running it costs."""
-    return np.diff(graphs.edge_starts) + np.diff(graphs.node_starts)
+        return np.concatenate(self.ranks.map_shares(scored, [graphs.sizes[chunk].sum() for chunk in chunks]))
 
 
 def _chunks(graphs: GraphBatch, rows: int, device: torch.device, n_ranks: int) -> list[np.ndarray]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from neuroevo.evolve.evaluator import RowEvaluator
+from neuroevo.evolve.evaluator import Evaluator
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 
@@ -18,39 +18,39 @@ class Front:
         self._best: dict[int, tuple[float, Graph]] = {}
 
     @property
-    def best_verdict(self) -> float:
-        return min(verdict for verdict, _ in self._best.values())
+    def best_loss(self) -> float:
+        return min(loss for loss, _ in self._best.values())
 
-    def offer(self, graphs: GraphBatch, fitness: np.ndarray, evaluator: RowEvaluator) -> None:
+    def offer(self, graphs: GraphBatch, fitness: np.ndarray, evaluator: Evaluator) -> None:
         """Only the fittest of each size is shown the validation rows."""
         order = np.argsort(fitness, kind="stable")
         sizes, first = np.unique(np.frexp(graphs.macs[order])[1], return_index=True)
         leaders = graphs.take(order[first])
-        for size, verdict, graph in zip(
-            sizes.tolist(), evaluator.verdicts(leaders).tolist(), leaders, strict=True
+        for size, loss, graph in zip(
+            sizes.tolist(), evaluator.validation_losses(leaders).tolist(), leaders, strict=True
         ):
-            if size not in self._best or verdict < self._best[size][0]:
-                self._best[size] = verdict, graph.pruned()
+            if size not in self._best or loss < self._best[size][0]:
+                self._best[size] = loss, graph.pruned()
 
-    def adopt(self, graph: Graph, evaluator: RowEvaluator) -> None:
+    def adopt(self, graph: Graph, evaluator: Evaluator) -> None:
         """Take a net in the place of the one of its size, unless that is both smaller and better."""
-        size, verdict = graph.macs.bit_length(), float(evaluator.verdicts(GraphBatch.of([graph]))[0])
+        size, loss = graph.macs.bit_length(), float(evaluator.validation_losses(GraphBatch.of([graph]))[0])
         held = self._best.get(size)
-        if held is None or verdict < held[0] or graph.macs < held[1].macs:
-            self._best[size] = verdict, graph
+        if held is None or loss < held[0] or graph.macs < held[1].macs:
+            self._best[size] = loss, graph
 
     def champions(self) -> list[Graph]:
         """Smallest first, each better than all smaller ones."""
         front: list[tuple[float, Graph]] = []
-        for _, (verdict, graph) in sorted(self._best.items()):
-            if not front or verdict < front[-1][0]:
-                front.append((verdict, graph))
+        for _, (loss, graph) in sorted(self._best.items()):
+            if not front or loss < front[-1][0]:
+                front.append((loss, graph))
         return [graph for _, graph in front[-MAX_CHAMPIONS:]]
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            str(size): {"verdict": np.array([verdict]), "graph": graph.state_dict()}
-            for size, (verdict, graph) in self._best.items()
+            str(size): {"verdict": np.array([loss]), "graph": graph.state_dict()}
+            for size, (loss, graph) in self._best.items()
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

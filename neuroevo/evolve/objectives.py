@@ -13,8 +13,10 @@ from torch import Tensor
 
 from neuroevo.cascade.harm import deferred_share
 from neuroevo.core.errors import InputError, check_choice, check_range
+from neuroevo.core.targets import build
 from neuroevo.nets.activations import sigmoid
 from neuroevo.nets.margin import margin, score_of, top_two
+from neuroevo.optim.losses import as_losses
 
 SCORINGS = ("auto", "cascade_cost", "cross_entropy", "competitive", "soft_competitive", "arithmetic")
 TEMPERATURE = 2.0  # softens a teacher's scores, so that its second choices count
@@ -26,7 +28,8 @@ RowLosses = Callable[[Tensor, Tensor], Tensor]  # outputs and targets to [P, N]
 @dataclass(kw_only=True)
 class ObjectiveSettings:
     # auto: cascade_cost in a certified cascade; else competitive with "don't know", cross_entropy without.
-    scoring: str = "auto"
+    # Or a function of your own, as `OwnObjective` takes it.
+    scoring: Any = "auto"
     dont_know: bool | None = None  # an output of its own; None: with the three scorings made for it
     unknown_cost: float = 0.25  # of "don't know", as a share of a full error
     runner_up_cost: float = 0.9  # of a wrong answer whose second choice is right
@@ -36,7 +39,9 @@ class ObjectiveSettings:
     class_weights: dict[Any, float] = field(default_factory=dict)  # by class name; 1 where not named
 
     def __post_init__(self) -> None:
-        check_choice("objective.scoring", self.scoring, SCORINGS)
+        self.scoring = build(self.scoring, "objective", takes_batch=True)
+        if not callable(self.scoring):
+            check_choice("objective.scoring", self.scoring, SCORINGS)
         for name in ("unknown_cost", "runner_up_cost", "max_unknown", "min_correct", "min_margin"):
             check_range(f"objective.{name}", getattr(self, name), 0, 1)
         self.class_weights = {str(name): weight for name, weight in self.class_weights.items()}
@@ -176,6 +181,23 @@ class CascadeCost(CrossEntropy):
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
         wrong = score_of(outputs, targets) < outputs[..., : self.n_classes].amax(2)
         return deferred_share(margin(outputs, self.n_classes), wrong, self.allowed)
+
+
+class OwnObjective:
+    """A user's function from outputs and targets to `[P]` losses. The rest is as in the `usual` objective.
+
+    If the function has a `surrogate`, gradient steps descend that.
+    """
+
+    def __init__(self, function: Callable[[Tensor, Tensor], Any], usual: Objective) -> None:
+        self.function, self.n_outputs = function, usual.n_outputs
+        self.surrogate = getattr(function, "surrogate", usual.surrogate)
+        self.errors, self.right = usual.errors, usual.right
+
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if isinstance(losses := self.function(outputs, targets), Tensor):
+            return losses
+        return torch.as_tensor(as_losses(losses, len(outputs)), device=outputs.device)
 
 
 def _means(losses: RowLosses, outputs: Tensor, targets: Tensor) -> Tensor:

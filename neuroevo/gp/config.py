@@ -1,6 +1,6 @@
 """The settings of the tree search."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from neuroevo.core.errors import InputError, check_choice, check_range
 from neuroevo.gp.operators import CROSSOVERS, INITIALISATIONS, MUTATIONS
@@ -9,10 +9,9 @@ from neuroevo.optim.selection import SELECTIONS
 
 
 @dataclass(kw_only=True)
-class GPConfig:
+class GPOperators:
     """Each offspring draws one selection, one crossover and one mutation from the lists."""
 
-    population_size: int = 100
     max_depth: int = 6
     initial_depth: int = 3  # never more than max_depth, whatever is set here
     initialisation: str = "half_and_half"
@@ -25,7 +24,6 @@ class GPConfig:
     adaptations: Adaptations = field(default_factory=Adaptations)
 
     def __post_init__(self) -> None:
-        check_range("population_size", self.population_size, 2)
         check_range("max_depth", self.max_depth, 1)
         check_range("initial_depth", self.initial_depth, 1)
         check_choice("initialisation", self.initialisation, INITIALISATIONS)
@@ -37,3 +35,15 @@ class GPConfig:
                 raise InputError(f"{name} must list one or more of {', '.join(known)}, each once.")
             for variant in chosen:
                 check_choice(f"Each of {name}", variant, known)
+
+    def sized(self, population_size: int) -> "GPConfig":
+        return replace(GPConfig(**vars(self)), population_size=population_size)
+
+
+@dataclass(kw_only=True)
+class GPConfig(GPOperators):
+    population_size: int = 100
+
+    def __post_init__(self) -> None:
+        check_range("population_size", self.population_size, 2)
+        super().__post_init__()

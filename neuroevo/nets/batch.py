@@ -76,6 +76,11 @@ class GraphBatch:
             activation=self.activation[nodes],
         )
 
+    @property
+    def sizes(self) -> np.ndarray:
+        """`[P]`: each member's weights and biases, which is what running it costs."""
+        return np.diff(self.edge_starts) + np.diff(self.node_starts)
+
     @cached_property
     def edge_owner(self) -> np.ndarray:
         return np.repeat(np.arange(len(self)), np.diff(self.edge_starts))

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
@@ -23,8 +23,7 @@ _OPERATOR_RESERVE = 0.1
 
 
 @dataclass(kw_only=True)
-class GAConfig:
-    population_size: int = 50
+class GAOperators:
     # The variants that offspring draw from. None means all that the coding has; one name fixes the operator.
     selection: list[str] | None = None
     crossover: list[str] | None = None
@@ -36,13 +35,24 @@ class GAConfig:
     adaptations: Adaptations = field(default_factory=Adaptations)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.population_size, Integral):
-            raise InputError(f"population_size must be a whole number, not {self.population_size!r}.")
-        check_range("population_size", self.population_size, 2)
         check_range("elitism", self.elitism, 0, 1)
         check_range("local_descent", self.local_descent, 0, 0.5)
         _variants("selection", self.selection, SELECTIONS)
         _variants("crossover", self.crossover, MIXING_CROSSOVERS + NUMERIC_CROSSOVERS)
+
+    def sized(self, population_size: int) -> "GAConfig":
+        return replace(GAConfig(**vars(self)), population_size=population_size)
+
+
+@dataclass(kw_only=True)
+class GAConfig(GAOperators):
+    population_size: int = 50
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.population_size, Integral):
+            raise InputError(f"population_size must be a whole number, not {self.population_size!r}.")
+        check_range("population_size", self.population_size, 2)
+        super().__post_init__()
 
 
 class GA:

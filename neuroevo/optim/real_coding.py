@@ -1,13 +1,11 @@
 """Real-coded genes: a genome is the candidate itself."""
 
 import math
-from abc import ABC, abstractmethod
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from neuroevo.core.errors import InputError
-from neuroevo.optim.bounds import as_bounds, reflect
 from neuroevo.optim.coding import (
     MIXING_CROSSOVERS,
     NUMERIC_CROSSOVERS,
@@ -24,23 +22,29 @@ _STEP_POWERS = (-0.75, 0.5)
 _RELATIVE_SCALE = 0.3  # of multiplicative mutation, as a share of the gene's value
 
 
-class _Reals(ABC):
+class RealCoding:
+    """Unbounded [D] reals, such as a network's weights, searched from `start` at a scale of `sigma`.
+
+    The first population holds the start itself, so the best candidate is never worse than it.
+    """
+
     crossovers: tuple[str, ...] = MIXING_CROSSOVERS + NUMERIC_CROSSOVERS
     mutations: tuple[str, ...] = ("replacing", "additive", "multiplicative")
 
-    def __init__(self, scale: np.ndarray) -> None:
-        self.length = self._genes = len(scale)
-        self._scale = scale
-
-    @abstractmethod
-    def _fresh(self, positions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """New values for the genes at `positions`, drawn as in the first population."""
-
-    def _repair(self, genomes: np.ndarray) -> np.ndarray:
-        return genomes
+    def __init__(self, start: ArrayLike, sigma: float) -> None:
+        self._start = np.array(start, dtype=np.float64)
+        if self._start.ndim != 1 or self._start.size == 0 or not np.isfinite(self._start).all():
+            raise InputError(f"start must be a vector of finite numbers; its shape is {self._start.shape}.")
+        if not 0 < sigma < math.inf:
+            raise InputError(f"sigma must be a positive number, not {sigma}.")
+        self._genes, self._scale = len(self._start), sigma
+        # One gene in thousands would barely move a network, so a quarter of them mutate at the base rate.
+        self.length = min(self._genes, 4)
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        return self._fresh(np.broadcast_to(np.arange(self._genes), (count, self._genes)), rng)
+        genomes = self._start + self._scale * rng.standard_normal((count, self._genes))
+        genomes[0] = self._start
+        return genomes
 
     def decode(self, genomes: np.ndarray) -> np.ndarray:
         return genomes.copy()
@@ -53,7 +57,7 @@ class _Reals(ABC):
     ) -> np.ndarray:
         if method in NUMERIC_CROSSOVERS:
             values = population[donors(method, parents, len(population), rng)]
-            return self._repair(combine(method, values, rng))
+            return combine(method, values, rng)
         first = population[parents[:, 0]]
         if method == "none":
             return first
@@ -82,51 +86,12 @@ class _Reals(ABC):
     ) -> np.ndarray:
         changed = genomes.copy()
         if method == "replacing":
-            changed[rows, positions] = self._fresh(positions, rng)
+            changed[rows, positions] = self._start[positions] + self._scale * rng.standard_normal(
+                len(positions)
+            )
         else:
             sizes = 10 ** rng.uniform(*_STEP_POWERS, len(genomes))
             steps = sizes[rows] * rng.standard_normal(len(rows))
-            scale = (
-                self._scale[positions] if method == "additive" else _RELATIVE_SCALE * genomes[rows, positions]
-            )
+            scale = self._scale if method == "additive" else _RELATIVE_SCALE * genomes[rows, positions]
             changed[rows, positions] += steps * scale
-        return self._repair(changed)
-
-
-class RealCoding(_Reals):
-    """Unbounded [D] reals, such as a network's weights, searched from `start` at a scale of `sigma`.
-
-    The first population holds the start itself, so the best candidate is never worse than it.
-    """
-
-    def __init__(self, start: ArrayLike, sigma: float) -> None:
-        self._start = np.array(start, dtype=np.float64)
-        if self._start.ndim != 1 or self._start.size == 0 or not np.isfinite(self._start).all():
-            raise InputError(f"start must be a vector of finite numbers; its shape is {self._start.shape}.")
-        if not 0 < sigma < math.inf:
-            raise InputError(f"sigma must be a positive number, not {sigma}.")
-        super().__init__(np.full(len(self._start), sigma))
-        # One gene in thousands would barely move a network, so a quarter of them mutate at the base rate.
-        self.length = min(self.length, 4)
-
-    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        genomes = super().sample(count, rng)
-        genomes[0] = self._start
-        return genomes
-
-    def _fresh(self, positions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return self._start[positions] + self._scale[positions] * rng.standard_normal(positions.shape)
-
-
-class BoundedRealCoding(_Reals):
-    """[D] reals within `bounds`, starting spread evenly over the box."""
-
-    def __init__(self, bounds: ArrayLike) -> None:
-        self._low, self._high = as_bounds(bounds)
-        super().__init__((self._high - self._low) / 20)
-
-    def _fresh(self, positions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return rng.uniform(self._low[positions], self._high[positions])
-
-    def _repair(self, genomes: np.ndarray) -> np.ndarray:
-        return reflect(genomes, self._low, self._high)
+        return changed

@@ -23,8 +23,6 @@ def check_agreement(splits: Splits, settings: Settings, ranks: Ranks) -> None:
     named = flattened({field.name: recorded(getattr(settings, field.name)) for field in fields(Settings)})
     own = {
         "the version of neuroevo": version("neuroevo"),
-        "the designer": type(settings.designer).__name__,
-        "the tuner": type(settings.tuner).__name__,
         **{key: value for key, value in named.items() if key not in LOCAL},
         "the kind of device": splits.train.x.device.type,
         "whether the fallback is reused": bool(settings.fallback.reuse),

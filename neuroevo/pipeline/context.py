@@ -14,15 +14,10 @@ from neuroevo.data.inputs import InputProfile, profile_inputs
 from neuroevo.data.pooling import Pooling
 from neuroevo.data.rows import Rows
 from neuroevo.data.splits import Splits
-from neuroevo.evolve.conv.search import ConvSettings
-from neuroevo.evolve.evaluator import Fitness
-from neuroevo.evolve.fitness import Prices, make_goal
-from neuroevo.evolve.neat.settings import NeatSettings
+from neuroevo.evolve.targets import TargetScale
 from neuroevo.pipeline.settings import Settings
 
 History = list[dict[str, Any]]
-SELECTING_COST = 2.0  # the coded designers' price of an input; a column of noise gains about 0.5 by chance
-LAST_STAGE_SHARE = 0.05  # about this share of rows pays for the largest net, as smaller ones stand before it
 
 
 @dataclass(frozen=True)
@@ -54,9 +49,26 @@ class Context:
         """The rows as the evolved nets see them."""
         return replace(rows, x=self.pooling(rows.x)) if self.pooling else rows
 
+    @property
+    def level(self) -> int | None:
+        """The input that holds a trending series' level, whose change the nets forecast."""
+        return self.splits.encoding.level if self.splits.encoding else None
+
+    @cached_property
+    def readable(self) -> Rows:
+        """The training rows without that level. What never varies is neither read by the nets nor guarded."""
+        train = self.splits.train
+        if self.level is None:
+            return train
+        return replace(train, x=train.x.index_fill(1, train.y.new_tensor([self.level]).long(), 0))
+
     @cached_property
     def profile(self) -> InputProfile:
-        return profile_inputs(self.pooled(self.splits.train).x, self.settings.search.min_significance)
+        return profile_inputs(self.pooled(self.readable).x, self.settings.search.min_significance)
+
+    @cached_property
+    def target_scale(self) -> TargetScale | None:
+        return None if self.classes else TargetScale.fit(self.pooled(self.splits.train))
 
     @property
     def budget(self) -> Budget:
@@ -71,16 +83,3 @@ class Context:
             confidence=self.settings.confidence,
             rare_classes=tuple(sorted(rare)),
         )
-
-    def goal(self, fallback_macs: int, fallback_error: float) -> Fitness:
-        settings, n = self.settings, len(self.splits.train)
-        selects = not (isinstance(settings.designer, NeatSettings | ConvSettings) or settings.has_fallback)
-        input_cost = (
-            SELECTING_COST * selects if settings.search.input_cost is None else settings.search.input_cost
-        )
-        mac_price = 1 / fallback_macs if settings.has_fallback else settings.search.edge_cost / n
-        if settings.certified and settings.max_stages > 1:
-            mac_price *= LAST_STAGE_SHARE
-        # A stage's mistakes do no harm where the fallback errs too, as it does on about half of those rows.
-        allowed = settings.max_added_error + fallback_error / 2 if settings.certified else None
-        return make_goal(self.classes, settings.objective, Prices(mac_price, input_cost / n), allowed)

@@ -21,50 +21,50 @@ class Fallback(NamedTuple):
     history: tuple[dict[str, Any], ...] = ()
 
 
-def get_fallback(job: Context) -> Fallback:
-    settings, train, validation = job.settings.fallback, job.splits.train, job.splits.validation
+def get_fallback(context: Context) -> Fallback:
+    settings, train, validation = context.settings.fallback, context.splits.train, context.splits.validation
     trained_on = digest_of(train.x, train.y)
     history: list[dict[str, Any]] = []
     module: Any = None
     if settings.kind == "custom":
         present = {*train.y.unique().tolist(), *validation.y.unique().tolist()}
-        empty = [name for number, name in enumerate(job.classes) if number not in present]
-        module = custom.prepare(settings, job.classes, validation.x, empty, job.progress.say)
+        empty = [name for number, name in enumerate(context.classes) if number not in present]
+        module = custom.prepare(settings, context.classes, validation.x, empty, context.progress.say)
     elif settings.reuse:
-        run_dir, kind = settings.reuse, settings.kind_for(len(job.shape))
-        module = job.ranks.first(lambda: _reused(run_dir, kind, trained_on)).to(train.x.device)
-    elif job.settings.has_fallback:
+        run_dir, kind = settings.reuse, settings.kind_for(len(context.shape))
+        module = context.ranks.first(lambda: _reused(run_dir, kind, trained_on)).to(train.x.device)
+    elif context.settings.has_fallback:
         from neuroevo.train.fallback import train_fallback  # Lightning takes seconds to import
 
-        _pin(job, trained_on)
-        augment, seed = job.settings.augment, job.settings.seed
+        _pin(context, trained_on)
+        augment, seed = context.settings.augment, context.settings.seed
         module, history = train_fallback(
-            job.splits, settings, augment, seed, job.progress, job.checkpoints, job.ranks
+            context.splits, settings, augment, seed, context.progress, context.checkpoints, context.ranks
         )
         module.trained_on = trained_on
     else:
-        _pin(job, trained_on)
+        _pin(context, trained_on)
         return Fallback()
 
     scores = run_batched(module, validation.x)
     error = (scores.argmax(1) != validation.y).double().mean().item()
     macs, doubt = (settings.macs, None) if settings.macs else custom.cost_of(module, train.x)
     if doubt:
-        job.progress.say(f"Note: {doubt}")
+        context.progress.say(f"Note: {doubt}")
     if not history:
-        job.progress.say(
+        context.progress.say(
             f"The fallback: {1 - error:.2%} right on the validation rows, {macs:,} MACs per sample."
         )
-        if note := custom.order_note(scores, validation.y, job.classes):
+        if note := custom.order_note(scores, validation.y, context.classes):
             if settings.kind == "custom" and settings.classes is None:  # the order was only our guess
                 raise InputError(f"{custom.chance_verdict(scores, validation.y) or ''} {note}".lstrip())
-            job.progress.say(f"Note: {note}")
+            context.progress.say(f"Note: {note}")
         custom.check_scores(scores, validation.y)
         weights = module.weights() if isinstance(module, Frozen) else module.state_dict().values()
-        _pin(job, trained_on + digest_of(*weights))
+        _pin(context, trained_on + digest_of(*weights))
     elif verdict := custom.chance_verdict(scores, validation.y):
-        job.progress.say(f"Note: {verdict} Check the labels, or bring more rows.")
-    return Fallback(module, *job.ranks.first(lambda: (macs, error)), tuple(history))
+        context.progress.say(f"Note: {verdict} Check the labels, or bring more rows.")
+    return Fallback(module, *context.ranks.first(lambda: (macs, error)), tuple(history))
 
 
 def _reused(run_dir: str, kind: str, trained_on: str) -> Conventional:
@@ -82,10 +82,10 @@ def _reused(run_dir: str, kind: str, trained_on: str) -> Conventional:
     return module
 
 
-def _pin(job: Context, digest: str) -> None:
+def _pin(context: Context, digest: str) -> None:
     """From here on there is progress to keep, and it is good for these rows and this fallback alone."""
-    for rows in (job.splits.validation, job.splits.calibration):
+    for rows in (context.splits.validation, context.splits.calibration):
         digest += digest_of(rows.x, rows.y)
-    check_same("rows or fallback weights", digest, job.ranks)
-    if message := pin(job.checkpoints, digest, job.splits.encoding is not None):
-        job.progress.say(message)
+    check_same("rows or fallback weights", digest, context.ranks)
+    if message := pin(context.checkpoints, digest, context.splits.encoding is not None):
+        context.progress.say(message)

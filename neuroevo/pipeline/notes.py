@@ -1,13 +1,15 @@
 """What the user should know about a run, though it is no reason to stop."""
 
 from collections.abc import Iterator
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from neuroevo.core.progress import Progress
 from neuroevo.data.splits import Splits
 from neuroevo.evolve.fitness import MADE_FOR_DONT_KNOW
 from neuroevo.pipeline.settings import Settings
+
+TRAINING_KEYS = "fallback.epochs fallback.batch_size fallback.learning_rate fallback.weight_decay"
 
 
 def with_notes(splits: Splits, settings: Settings, progress: Progress) -> Splits:
@@ -24,7 +26,7 @@ def idle_settings(settings: Settings, splits: Splits) -> Iterator[str]:
     """A sentence for each setting that the user changed, and that the others leave without effect."""
     objective = settings.objective
     alone = objective.scoring == "auto" and not settings.certified and objective.dont_know
-    competitive = alone or objective.scoring.endswith("competitive")
+    competitive = alone or objective.scoring in ("competitive", "soft_competitive")
     dont_know = (
         objective.scoring in MADE_FOR_DONT_KNOW if objective.dont_know is None else objective.dont_know
     )
@@ -41,21 +43,11 @@ def idle_settings(settings: Settings, splits: Splits) -> Iterator[str]:
             'without a "don\'t know" output',
         ),
         (not settings.has_fallback, "search.edge_cost", "where the fallback's cost sets that price"),
-        (
-            False,
-            "designer.ga.population_size designer.gp.population_size "
-            "designer.ga.ga.population_size designer.gp.gp.population_size",
-            "in a designer; set search.population",
-        ),
-        (
-            settings.has_fallback,
-            "fallback.epochs fallback.batch_size fallback.learning_rate fallback.weight_decay",
-            "without a fallback",
-        ),
+        (settings.has_fallback, TRAINING_KEYS, "without a fallback"),
+        (not settings.fallback.reuse, TRAINING_KEYS, "as the fallback is reused"),
         (splits.train.x.ndim == 4, "pooling.size pooling.kind", "on vectors"),
         (splits.task.test is None, "split.test", "as the task has its own test set"),
         (splits.task.test is not None or not settings.split.folds, "split.test", "with split.folds"),
-        (False, "tuner.ga.population_size", "in a tuner; set tuner.population_size"),
     ]
     for used, keys, reason in rules:
         for key in keys.split():
@@ -64,9 +56,6 @@ def idle_settings(settings: Settings, splits: Splits) -> Iterator[str]:
 
 
 def _changed(settings: Settings, key: str) -> bool:
-    *path, name = key.split(".")
-    owner: Any = settings
-    for part in path:
-        owner = getattr(owner, part, None)
-    defaults = {field.name: field.default for field in fields(owner)} if is_dataclass(owner) else {}
-    return name in defaults and getattr(owner, name) != defaults[name]
+    group, name = key.split(".")
+    owner = getattr(settings, group)
+    return getattr(owner, name) != getattr(type(owner), name)

@@ -24,6 +24,7 @@ from neuroevo.evolve.evaluator import score
 from neuroevo.evolve.objectives import CrossEntropy
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
+from neuroevo.pipeline.searches import fitness_for
 from neuroevo.report.rivals import Entry, Rivals
 from neuroevo.train.distillation import TeacherLogits, teacher_logits
 
@@ -84,7 +85,7 @@ def _trained(job: Context, fallback: Fallback, lessons: TeacherLogits | None) ->
     )
     steps = settings.rival_steps or int(np.clip(EPOCHS * len(train) / BATCH_SIZE, MIN_STEPS, MAX_STEPS))
     judge, validation = (
-        job.goal(fallback.macs, fallback.validation_error).judge,
+        fitness_for(job, fallback).judge,
         job.pooled(job.splits.validation),
     )
 

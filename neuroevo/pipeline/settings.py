@@ -13,32 +13,11 @@ from neuroevo.core.errors import InputError, check_choice, check_range
 from neuroevo.data.augment import Augment
 from neuroevo.data.pooling import PoolingSettings
 from neuroevo.data.splits import SplitSettings
-from neuroevo.evolve.coded.blocks import BlocksSettings
-from neuroevo.evolve.coded.layers import LayersSettings
-from neuroevo.evolve.conv.search import ConvSettings
-from neuroevo.evolve.neat.settings import NeatSettings
+from neuroevo.evolve.components import component, name_of
+from neuroevo.evolve.designer import Designer
 from neuroevo.evolve.objectives import ObjectiveSettings
-from neuroevo.evolve.search import AutoSettings, BothSettings, SearchSettings
-from neuroevo.evolve.tuners.auto import AutoTuner
-from neuroevo.evolve.tuners.black_box import CMATuner, GATuner
-from neuroevo.evolve.tuners.hybrid import HybridTuner
-from neuroevo.evolve.tuners.mutation import MutationTuner
-
-DESIGNERS: dict[str, Any] = {
-    "auto": AutoSettings,
-    "neat": NeatSettings,
-    "conv": ConvSettings,
-    "ga": LayersSettings,
-    "gp": BlocksSettings,
-    "ga_gp": BothSettings,
-}
-TUNERS: dict[str, Any] = {
-    "hybrid": HybridTuner,
-    "cma": CMATuner,
-    "ga": GATuner,
-    "auto": AutoTuner,
-    "mutation": MutationTuner,
-}
+from neuroevo.evolve.search import SearchSettings
+from neuroevo.evolve.tuners.base import Tuner
 
 
 @dataclass(kw_only=True)
@@ -59,8 +38,8 @@ class Settings:
         None  # some test inputs, in the run folder and its page; None: if the task is public
     )
 
-    designer: Any = field(default_factory=AutoSettings)
-    tuner: Any = field(default_factory=HybridTuner)
+    designer: Any = "auto"  # a name, an object, or {_target_, arguments}
+    tuner: Any = "hybrid"  # likewise
     fallback: FallbackSettings = field(default_factory=FallbackSettings)
     objective: ObjectiveSettings = field(default_factory=ObjectiveSettings)
     search: SearchSettings = field(default_factory=SearchSettings)
@@ -70,27 +49,14 @@ class Settings:
     augment: Augment = field(default_factory=Augment)
 
     def __post_init__(self) -> None:
-        self.designer, self.tuner = (
-            _chosen("designer", self.designer, DESIGNERS),
-            _chosen("tuner", self.tuner, TUNERS),
-        )
+        self.designer, self.tuner = component("designer", self.designer), component("tuner", self.tuner)
+        if callable(self.objective) or isinstance(self.objective, dict | str):
+            self.objective = ObjectiveSettings(scoring=self.objective)
         for part in fields(Settings):
             if is_dataclass(kind := part.type) and not isinstance(getattr(self, part.name), cast(type, kind)):
                 raise InputError(f"{part.name} must be a {kind.__module__}.{cast(type, kind).__name__}.")
         check_range("seed", self.seed, 0)
-        if isinstance(self.designer, ConvSettings):
-            if not isinstance(self.tuner, HybridTuner):
-                raise InputError("designer=conv trains by gradients. Use tuner=hybrid, or another designer.")
-            search = self.search
-            if (
-                search.instance_selection.enabled
-                or search.input_cost
-                or search.edge_cost != SearchSettings.edge_cost
-            ):
-                raise InputError(
-                    "designer=conv has no use for search.instance_selection, input_cost or edge_cost. "
-                    "Drop them, or use another designer."
-                )
+        self.designer.check(self.tuner, self.search)
         if self.certified and self.objective.class_weights:
             raise InputError(
                 "objective.class_weights is for a model on its own; add fallback=none. "
@@ -147,6 +113,8 @@ class Settings:
 
 def recorded(value: Any) -> Any:
     """Settings as plain data, in which any other object is known by its type."""
+    if isinstance(value, Designer | Tuner):
+        return {"name": name_of(type(value))} | recorded(vars(value))
     if is_dataclass(value):
         return {field.name: recorded(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, dict):
@@ -154,11 +122,3 @@ def recorded(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [recorded(item) for item in value]
     return value if type(value) in (str, int, float, bool, type(None)) else type(value).__name__
-
-
-def _chosen(role: str, given: Any, options: dict[str, Any]) -> Any:
-    """A name stands for its default settings."""
-    if type(given) in options.values():
-        return given
-    check_choice(role, given, options)
-    return options[given]()

@@ -22,7 +22,7 @@ def assemble(job: Context, pool: Pool, ensembles: Ensembles | None) -> Assembly:
     """Choose the stages on validation rows and, in front of a fallback, certify their thresholds."""
     settings, validation, parts = job.settings, job.splits.validation, pool.parts
     outputs = parts.outputs(validation.x)
-    verdicts = score(pool.goal.judge, outputs, validation.y)
+    verdicts = score(pool.fitness.judge, outputs, validation.y)
     combination = (
         ensembles.combinations[settings.ensemble.combiner]
         if ensembles
@@ -61,7 +61,7 @@ def _certified(job: Context, pool: Pool, candidates: list[StageSpec], outputs: T
     seen, unseen = (ScoredRows.by(parts.fallback, rows) for rows in (splits.validation, splits.calibration))
     dropped = list[str]()
     # Only nets that learnt the fallback's scores share a scale, on which a formula can be held to them.
-    if pool.goal.lessons is not None and seen.scores is not None:
+    if pool.teacher is not None and seen.scores is not None:
         stages = planned(parts, candidates, seen, sizes_of(splits.calibration), job.budget, most)[0].stages
         if len(stages) > 1:
             dropped = [plan.name for index, plan in enumerate(candidates) if index not in stages]
@@ -80,7 +80,7 @@ def _blended(
     for number, plan in enumerate(plans, 1):
         members = list(dict.fromkeys(model for one in plans[:number] for model in one.combination.reads))
         if plan.combination.reads == (members[-1],):
-            combination = blend(members, outputs, scores, pool.goal.objective, job.settings.ensemble, rng)
+            combination = blend(members, outputs, scores, pool.fitness.objective, job.settings.ensemble, rng)
             if len(combination.reads) > 1:
                 plan = plan._replace(name=f"{plan.name}+", combination=combination, blend=True)
         blended.append(plan)

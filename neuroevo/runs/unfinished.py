@@ -1,5 +1,8 @@
 """Whether the progress that an interrupted run saved is good for the run that now continues it."""
 
+from itertools import count
+from typing import Any
+
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.errors import InputError
 from neuroevo.runs.formats import FORMAT
@@ -19,6 +22,8 @@ def pin(checkpoints: Checkpoints, digest: str, encoded: bool) -> str | None:
     Since format 1, copies are left out of the split and some tables are `encoded` otherwise.
     """
     began, state = checkpoints.load("digest"), {"sha256": digest, "format": FORMAT}
+    if began and "format" not in began:
+        _progress_from_format_1(checkpoints)
     if began and began["sha256"] == digest:
         return "Continuing the unfinished run."
     by_row, message = splits_by_row(checkpoints), None
@@ -35,3 +40,19 @@ def pin(checkpoints: Checkpoints, digest: str, encoded: bool) -> str | None:
         )
     checkpoints.save("digest", state | {"by_row": by_row})
     return message
+
+
+def _progress_from_format_1(checkpoints: Checkpoints) -> None:
+    if stopwatch := checkpoints.load("stopwatch"):
+        checkpoints.save("stopwatch", {"processes": 1} | stopwatch)
+    for name in (f"search{number}" for number in count(1)):
+        if not (state := checkpoints.load(name)):
+            return
+        if "evolution" in state:
+            checkpoints.save(name, state | {"evolution": {"pruned": None, "rngs": {}} | state["evolution"]})
+
+
+def config_from_format_1(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """Of flat settings. It did not name the designer and the tuner, and had sizes that did nothing."""
+    kept = {key: value for key, value in before.items() if key in now or not key.endswith(".population_size")}
+    return kept | {key: now.get(key) for key in ("designer.name", "tuner.name")}

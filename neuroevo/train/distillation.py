@@ -17,7 +17,7 @@ from neuroevo.core.ranks import Ranks
 from neuroevo.data.augment import Augment, moved
 from neuroevo.data.inputs import batch_size_for
 
-LESSONS, MAX_VIEWS, MAX_MACS = 360_000, 64, 10**12
+MAX_SCORED_ROWS, MAX_VIEWS, MAX_MACS = 360_000, 64, 10**12
 BATCHES_PER_ROUND = 16  # for each rank, between exchanges
 
 
@@ -42,7 +42,9 @@ def teacher_logits(
     progress: Progress,
     ranks: Ranks | None = None,
 ) -> TeacherLogits:
-    views = int(np.clip(min(LESSONS, MAX_MACS // macs) // len(x), 1, MAX_VIEWS)) if augment.active else 1
+    views = (
+        int(np.clip(min(MAX_SCORED_ROWS, MAX_MACS // macs) // len(x), 1, MAX_VIEWS)) if augment.active else 1
+    )
     maps = augment.maps(views * len(x), x, rng).view(views, len(x), 2, 3) if augment.active else None
     ranks, size = ranks or Ranks(), batch_size_for(x)
     batches, per_round = list(product(range(views), range(0, len(x), size))), BATCHES_PER_ROUND * ranks.size

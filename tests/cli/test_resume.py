@@ -52,7 +52,11 @@ def test_ctrl_c_and_a_full_disk_lose_at_most_one_step(command, unbroken, tmp_pat
         steps += written
         assert (f"To continue: neuroevo {' '.join(command)}" in capsys.readouterr().err) == bool(status)
     assert outcome(tmp_path) == unbroken
-    assert [steps.count(name) for name in ("fallback", "search1", "search2")] == [6, 4, 4]
+    assert [steps.count(name) for name in ("fallback", "search1", "search2")] == [
+        6,
+        8,
+        8,
+    ]  # 3 generations, 4 cuts, the end
     assert not (tmp_path / "unfinished").exists()
 
 

@@ -1,33 +1,32 @@
 import pytest
 
-from neuroevo.data.augment import Augment
 from neuroevo.data.inputs import profile_inputs
 from neuroevo.data.splits import SplitSettings, Splitter
-from neuroevo.evolve.fitness import Prices, make_goal
+from neuroevo.evolve.fitness import Fitness, objectives_for
 from neuroevo.evolve.objectives import ObjectiveSettings
-from neuroevo.evolve.search import Searches, SearchSettings, SelectionSettings
+from neuroevo.evolve.search import Problem, SearchSettings, SelectionSettings
 
 
 @pytest.fixture(scope="session")
-def evolution(blobs):
+def new_search(blobs):
     splitter = Splitter(blobs(600), SplitSettings())
     splits = splitter.splits(splitter.parts(calibrate=False, test=False))
 
-    def make(designer, tuner, population=8, generations=10, seed=0, select=False):
-        return Searches(
+    def make(designer, tuner, population=8, generations=10, select=False, halvings=None, scoring="auto"):
+        objectives = objectives_for(splits.task.classes, ObjectiveSettings(scoring=scoring), None)
+        problem = Problem(
             train=splits.train,
             validation=splits.validation,
             profile=profile_inputs(splits.train.x),
-            goal=make_goal(splits.task.classes, ObjectiveSettings(), Prices(1e-4), None),
-            designer=designer,
+            fitness=Fitness(*objectives, mac_price=1e-4),
             tuner=tuner,
             settings=SearchSettings(
                 population=population,
                 generations=generations,
+                halvings=halvings,
                 instance_selection=SelectionSettings(enabled=select, period=2),
             ),
-            augment=Augment(),
-            seed=seed,
-        ).evolution(designer, 0)
+        )
+        return designer.searches(problem)[0]
 
     return make

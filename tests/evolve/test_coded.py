@@ -3,10 +3,10 @@ import torch
 
 from neuroevo.data.inputs import profile_inputs
 from neuroevo.evolve.coded import blocks, layers
-from neuroevo.evolve.components import SearchSpace
+from neuroevo.evolve.population import SearchSpace
 from neuroevo.gp.tree import Node
 
-BRIEF = SearchSpace(
+SPACE = SearchSpace(
     profile=profile_inputs(torch.eye(3)), n_outputs=1, population=6, generations=5, fitted=True
 )
 
@@ -26,7 +26,7 @@ def neurons(count):
 def test_a_bit_string_by_hand():
     # Features 0 and 2; a layer of two neurons, an empty layer, a layer of one.
     bits = np.array([bit == "1" for bit in "101" + "00011111" + "00000000" + "00000010"])
-    blueprint = layers.decode(bits, 3, BRIEF)
+    blueprint = layers.decode(bits, 3, SPACE)
     assert edges(blueprint) == {(0, 4), (2, 4), (0, 5), (2, 5), (4, 6), (5, 6), (6, 3)}
     assert blueprint.activation.tolist() == [0, 14, 1]
 
@@ -46,7 +46,7 @@ def test_into_reaches_only_neurons_that_no_neuron_feeds_and_unfed_ones_read_the_
 
 
 def test_offspring_inherit_the_champions_tuned_weights():
-    designer = layers.LayersDesigner(layers.LayersSettings(layers=1), BRIEF, np.random.default_rng(0))
+    designer = layers.LayersDesigner(layers=1).population(SPACE, np.random.default_rng(0))
     graphs = designer.ask()
     graphs.weight[:] = 42
     designer.tell(graphs, np.arange(6.0))

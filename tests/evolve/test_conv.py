@@ -15,11 +15,11 @@ from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.errors import InputError
 from neuroevo.data.augment import Augment
 from neuroevo.data.task import Task
+from neuroevo.evolve.components import AutoDesigner
 from neuroevo.evolve.conv.blueprints import OPTIONS, Blueprints
 from neuroevo.evolve.conv.network import ConvNet
-from neuroevo.evolve.conv.search import ConvEvolution, ConvSettings
-from neuroevo.evolve.neat.settings import NeatSettings
-from neuroevo.evolve.search import AutoSettings, SearchSettings, SelectionSettings
+from neuroevo.evolve.conv.search import ConvDesigner, ConvSearch
+from neuroevo.evolve.search import SearchSettings, SelectionSettings
 from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.pipeline import flow
 from neuroevo.pipeline.settings import Settings
@@ -82,7 +82,7 @@ def quick(**changes):
         **{
             "device": "cpu",
             "max_added_error": 0.05,
-            "designer": ConvSettings(max_edges=12_000),
+            "designer": ConvDesigner(max_edges=12_000),
             "tuner": HybridTuner(steps=20, polish=12, batch_size=64, cma_evaluations=16),
             "search": SearchSettings(population=2, generations=2, halvings=2),
             "fallback": FallbackSettings(epochs=3),
@@ -112,15 +112,15 @@ def test_a_run_designs_trains_and_halves_and_is_saved(result, tmp_path):
 
 
 def interrupted(task, settings, folder, monkeypatch, at):
-    step = ConvEvolution.step
+    step = ConvSearch.step
 
     def stopping(self):
-        if self.generation == at:
+        if self.steps == at:
             raise KeyboardInterrupt
         return step(self)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(ConvEvolution, "step", stopping)
+        patch.setattr(ConvSearch, "step", stopping)
         flow.run(task, settings, checkpoints=Checkpoints(folder))
 
 
@@ -149,29 +149,25 @@ def designer_of(task, checkpoints=None, **changes):
     return name
 
 
-def test_auto_is_conv_only_for_taught_images_and_untouched_neat_settings(bars, blobs):
+def test_auto_is_conv_only_for_distilled_images_and_untouched_neat_settings(bars, blobs):
     assert designer_of(bars, designer="auto") == "conv"
-    assert designer_of(bars, designer=AutoSettings(max_edges=500)) == "neat"
-    assert designer_of(bars, designer="auto", search=replace(TINY["search"], halvings=0)) == "neat"
+    assert designer_of(bars, designer=AutoDesigner(max_edges=500)) == "neat"
+    assert designer_of(bars, designer="auto", search=replace(TINY["search"], halvings=0)) == "conv"
     assert designer_of(bars, designer="auto", certify=False) == "neat"
     assert designer_of(bars, designer="auto", tuner="mutation") == "neat"
     assert designer_of(blobs(), designer="auto") == "neat"
 
 
-def test_a_search_goes_on_with_the_designer_that_began_it(bars, tmp_path):
-    by_neat, by_conv = (Checkpoints(tmp_path).within(name) for name in ("neat", "conv"))
-    designer_of(bars, by_neat, designer=NeatSettings())
-    assert designer_of(bars, by_neat, designer="auto") == "neat"
-    designer_of(bars, by_conv, designer="auto")
-    with pytest.raises(InputError, match="began with designer=auto"):
-        designer_of(bars, by_conv, designer="neat")
+def test_a_search_that_another_designer_began_begins_again(bars, tmp_path):
+    designer_of(bars, Checkpoints(tmp_path), designer="neat")
+    assert designer_of(bars, Checkpoints(tmp_path), designer="auto") == "conv"
 
 
 def test_conv_also_fits_a_model_on_its_own_within_a_limit_that_one_filter_exceeds(bars):
     x, y = bars.train.tensors
     task = Task(name="height", train=TensorDataset(x.repeat(1, 3, 2, 2), y.float()), kind="regression")
     settings = quick(
-        **TINY | {"designer": ConvSettings(max_edges=1_000), "fallback": FallbackSettings(kind="none")}
+        **TINY | {"designer": ConvDesigner(max_edges=1_000), "fallback": FallbackSettings(kind="none")}
     )
     assert 0 < flow.run(task, settings).cascade.members[0].model.macs <= 1_000
 

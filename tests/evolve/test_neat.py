@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 from neuroevo import Graph, PopulationNet
 from neuroevo.data.inputs import profile_inputs
-from neuroevo.evolve.components import SearchSpace
 from neuroevo.evolve.neat import variation
-from neuroevo.evolve.neat.designer import Neat
+from neuroevo.evolve.neat.designer import NeatPopulation
 from neuroevo.evolve.neat.genomes import Genomes, edges_of, innovation, merge, nodes_of, number_of
 from neuroevo.evolve.neat.phases import Phases
 from neuroevo.evolve.neat.settings import NeatSettings
 from neuroevo.evolve.neat.species import Distances, Species, allot
+from neuroevo.evolve.population import SearchSpace
 from neuroevo.nets.topology import depths
 
 BUSY = {"add_edge": 0.9, "add_node": 0.7, "delete_edge": 0.3, "delete_node": 0.1, "toggle": 0.3}
@@ -22,8 +22,8 @@ BUSY = {"add_edge": 0.9, "add_node": 0.7, "delete_edge": 0.3, "delete_node": 0.1
 
 def neat(population=20, fitted=False, seed=0, inputs=3, **options):
     profile = profile_inputs(torch.rand(50, inputs, generator=torch.Generator().manual_seed(0)))
-    brief = SearchSpace(profile=profile, n_outputs=2, population=population, generations=20, fitted=fitted)
-    return Neat(NeatSettings(**options), brief, np.random.default_rng(seed))
+    space = SearchSpace(profile=profile, n_outputs=2, population=population, generations=20, fitted=fitted)
+    return NeatPopulation(NeatSettings(**options), space, np.random.default_rng(seed))
 
 
 def genome(genes):

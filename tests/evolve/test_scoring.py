@@ -13,10 +13,12 @@ from neuroevo import Graph, PopulationNet
 from neuroevo.data.augment import Augment
 from neuroevo.data.inputs import profile_inputs
 from neuroevo.data.rows import Rows
-from neuroevo.evolve.evaluator import Fitness, RowEvaluator
+from neuroevo.evolve.evaluator import RowEvaluator
+from neuroevo.evolve.fitness import Fitness
 from neuroevo.evolve.objectives import CLASS_OBJECTIVES, CascadeCost, ObjectiveSettings, SquaredError
 from neuroevo.nets.activations import NAMES
 from neuroevo.nets.batch import GraphBatch
+from neuroevo.train.sampler import Sampler
 
 INPUTS, CLASSES = 6, tuple("abcde")
 SCORINGS = [*CLASS_OBJECTIVES, "cascade_cost", "squared_error"]
@@ -114,20 +116,20 @@ def test_the_backward_pass_stays_on_a_card():
         assert schedule.input_gradient(numbers, delta).device.type == "cuda"
 
 
-def arena_for(objective, device):
+def evaluator_for(objective, device):
     rows = Rows(*rows_for(objective, 50), np.arange(50))
-    goal = Fitness(objective=objective, judge=objective, mac_price=1e-4)
-    return RowEvaluator(rows.to(device), rows.to(device), profile_inputs(rows.x), Augment(), goal)
+    fitness = Fitness(objective=objective, judge=objective, mac_price=1e-4)
+    return RowEvaluator(Sampler(rows.to(device), profile_inputs(rows.x), Augment()), rows.to(device), fitness)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NO_CARD)])
 @pytest.mark.parametrize("scoring", SCORINGS)
 def test_fitness_reads_from_the_device_no_more_often_for_more_genomes(scoring, device):
-    evaluator, counts = arena_for(objective_for(scoring), device), []
+    evaluator, counts = evaluator_for(objective_for(scoring), device), []
     for copies in (1, 100):
-        graphs = GraphBatch.of(population(2, evaluator.goal.objective.n_outputs) * copies)
+        graphs = GraphBatch.of(population(2, evaluator.fitness.objective.n_outputs) * copies)
         with HostReads() as reads:
-            evaluator.fitness(graphs, evaluator.validation)
+            evaluator.priced_losses(graphs, evaluator.validation)
         counts.append(reads.count)
     assert counts[0] == counts[1] > 0
 

@@ -5,16 +5,16 @@ import pytest
 from neuroevo.cli.config import composed, settings_of
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.data.splits import Splitter
-from neuroevo.evolve.evaluator import RowEvaluator
-from neuroevo.evolve.loop import Evolution
+from neuroevo.evolve.search import Search
 from neuroevo.measure import search_cost
 from neuroevo.measure.search_cost import SearchCost, payback
 from neuroevo.pipeline import flow
 from neuroevo.pipeline.context import Context
+from neuroevo.train.trainer import EvaluationCounter
 
 
 @pytest.fixture(scope="module")
-def job(blobs, quick):
+def context(blobs, quick):
     brief = ["tuner.polish=2", "tuner.steps=5", "tuner.cma_evaluations=0", "fallback.epochs=2"]
     settings = settings_of(composed([*quick, *brief, "augment={shift:0,rotate:0,stretch:0}"]))
     splitter = Splitter(blobs(), settings.split)
@@ -22,12 +22,12 @@ def job(blobs, quick):
     return lambda folder: Context(splits, settings, checkpoints=Checkpoints(folder))
 
 
-def test_seconds_add_up_over_sittings_and_leave_out_the_fallback(job, tmp_path, monkeypatch):
-    clock, step, get_fallback = SimpleNamespace(now=0.0, steps=0), Evolution.step, flow.get_fallback
+def test_seconds_add_up_over_sittings_and_leave_out_the_fallback(context, tmp_path, monkeypatch):
+    clock, step, get_fallback = SimpleNamespace(now=0.0, steps=0), Search.step, flow.get_fallback
 
-    def slow_fallback(job):
+    def slow_fallback(context):
         clock.now += 1000
-        return get_fallback(job)
+        return get_fallback(context)
 
     def slow_step(self):
         clock.steps += 1
@@ -38,22 +38,22 @@ def test_seconds_add_up_over_sittings_and_leave_out_the_fallback(job, tmp_path, 
 
     monkeypatch.setattr(search_cost, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     monkeypatch.setattr(flow, "get_fallback", slow_fallback)
-    monkeypatch.setattr(Evolution, "step", slow_step)
+    monkeypatch.setattr(Search, "step", slow_step)
     with pytest.raises(KeyboardInterrupt):
-        flow.fit(job(tmp_path))
-    resumed, retraced, unbroken = (flow.fit(job(folder)).cost for folder in (tmp_path, tmp_path, None))
+        flow.fit(context(tmp_path))
+    resumed, retraced, unbroken = (flow.fit(context(folder)).cost for folder in (tmp_path, tmp_path, None))
     assert resumed == retraced == unbroken and unbroken.seconds == 10 * (clock.steps - 1) / 2
 
 
-def test_the_modelled_macs_are_near_a_count_of_the_nets_run(job, monkeypatch):
-    run, counted = RowEvaluator.run, []
+def test_the_modelled_macs_are_near_a_count_of_the_nets_run(context, monkeypatch):
+    run, counted = EvaluationCounter.run, []
 
     def counting(self, net, x):
         counted.append(net.macs * len(x))
         return run(self, net, x)
 
-    monkeypatch.setattr(RowEvaluator, "run", counting)
-    fitted = flow.fit(job(None))
+    monkeypatch.setattr(EvaluationCounter, "run", counting)
+    fitted = flow.fit(context(None))
     asked = 1500 - 300  # the fallback scores each row once, but for the test rows
     assert fitted.cost.macs - asked * fitted.fallback.macs == pytest.approx(3 * sum(counted), rel=0.25)
 

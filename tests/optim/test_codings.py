@@ -6,7 +6,7 @@ import pytest
 from neuroevo.core.errors import InputError
 from neuroevo.optim.bit_coding import BinaryCoding, BitStrings
 from neuroevo.optim.bounds import reflect
-from neuroevo.optim.real_coding import BoundedRealCoding, RealCoding
+from neuroevo.optim.real_coding import RealCoding
 
 PAIRS = np.tile([0, 1], (2000, 1))
 # Words of 3, 1 and 4 bits.
@@ -65,7 +65,7 @@ def test_mixing_crossovers_give_exactly_the_children_they_should(coding, parents
 def test_numeric_crossovers_stay_on_the_parents_line(method, low, high, gray, rng):
     numbers = np.array([[40, 80], [50, 100]])
     if gray is None:
-        coding, parents = BoundedRealCoding([(0, 255)] * 2), numbers.astype(float)
+        coding, parents = RealCoding(np.zeros(2), 10), numbers.astype(float)
     else:
         coding = BinaryCoding([(0, 255)] * 2, step=1.5, gray=gray)
         parents = numbers ^ (numbers >> 1) if gray else numbers

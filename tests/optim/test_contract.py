@@ -11,7 +11,7 @@ from neuroevo.optim.adaptation import Adaptations
 from neuroevo.optim.bit_coding import BinaryCoding, BitStrings
 from neuroevo.optim.cmaes import CMAES
 from neuroevo.optim.ga import GA, GAConfig
-from neuroevo.optim.real_coding import BoundedRealCoding, RealCoding
+from neuroevo.optim.real_coding import RealCoding
 
 BOX = [(-2.0, 3.0)] * 4
 OPTIMUM = np.array([1.0, 0.0, 1.0, 1.0])
@@ -33,7 +33,6 @@ OPTIMISERS = {
     "gray": ga(BinaryCoding(BOX)),
     "plain": ga(BinaryCoding(BOX, step=1e-3, gray=False)),
     "real": ga(RealCoding(np.zeros(4), 0.3)),
-    "real bounded": ga(BoundedRealCoding(BOX)),
     "bits": ga(BitStrings([0.1] * 4)),
 }
 

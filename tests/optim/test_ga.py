@@ -7,7 +7,7 @@ from neuroevo.core.errors import InputError
 from neuroevo.optim.adaptation import Adaptations
 from neuroevo.optim.bit_coding import BinaryCoding, BitStrings
 from neuroevo.optim.ga import GA, GAConfig
-from neuroevo.optim.real_coding import BoundedRealCoding, RealCoding
+from neuroevo.optim.real_coding import RealCoding
 
 CODINGS = [BinaryCoding([(-3, 3)] * 5), BitStrings([0.5] * 40), RealCoding(np.ones(5), 0.5)]
 RULES = ("self_configuration", "adaptive_mutation", "adaptive_size")
@@ -118,8 +118,9 @@ def test_self_configuration_finds_the_crossover_for_a_slanted_valley():
     assert np.mean([row["crossover/differential"] for row in rows]) > 2 / 7
 
 
-@pytest.mark.parametrize("coding", [BinaryCoding([(1, 2), (-5, -4)]), BoundedRealCoding([(1, 2), (-5, -4)])])
-def test_candidates_stay_within_bounds(coding):
+def test_candidates_stay_within_bounds():
+    coding = BinaryCoding([(1, 2), (-5, -4)])
+
     def slope(x):
         assert (x >= [1, -5]).all() and (x <= [2, -4]).all()
         return x[:, 0] - x[:, 1]

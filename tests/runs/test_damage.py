@@ -38,8 +38,9 @@ def edit(path, change):
 def copied(name, folder, written):
     shutil.copytree(FOLDER / name, folder, dirs_exist_ok=True)
     if written == 2:
-        for file, content in model_files(neuroevo.load(folder)).items():
+        for file, content in model_files(cascade := neuroevo.load(folder)).items():
             (folder / file).write_bytes(content)
+        (folder / "report.json").write_text(json.dumps(cascade.report))
     return folder
 
 

@@ -1,12 +1,14 @@
 """What the coded designers share: turning structures into graphs that inherit the champion's weights."""
 
+from abc import abstractmethod
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from neuroevo.evolve.components import EdgeGradients, SearchSpace
 from neuroevo.evolve.neat.genomes import find
+from neuroevo.evolve.population import Population, SearchSpace
+from neuroevo.evolve.tuners.base import EdgeGradients
 from neuroevo.nets.activations import ACTIVATIONS, IDENTITY
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
@@ -33,30 +35,32 @@ def joined(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
     return np.stack([np.tile(sources, len(targets)), np.repeat(targets, len(sources))]).astype(np.int64)
 
 
-class CodedDesigner:
+class CodedPopulation(Population):
     """The code holds no weights. So that tuning adds up over the generations, each structure starts from
     the champion's weights where it has the same edges, and the champion itself is asked for again, last.
 
     With it come copies that lack some of its weakest inputs, as blind mutation rarely hits the right ones.
     """
 
-    def __init__(self, brief: SearchSpace, rng: np.random.Generator) -> None:
-        self.brief, self.rng = brief, rng
+    settled: np.ndarray
+
+    def __init__(self, space: SearchSpace, rng: np.random.Generator) -> None:
+        self.space, self.rng = space, rng
         self.settled = np.zeros(0, dtype=bool)
         self._champion: Champion | None = None
         self._kept: Champion | None = None
         self._asked: list[Champion] = []
 
-    def _propose(self) -> list[Blueprint]:
-        raise NotImplementedError
+    @abstractmethod
+    def _propose(self) -> list[Blueprint]: ...
 
-    def _learn(self, losses: np.ndarray) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _learn(self, losses: np.ndarray) -> None: ...
 
     def ask(self) -> GraphBatch:
         self._asked = [self._build(blueprint) for blueprint in self._propose()]
         proposed = len(self._asked)
-        self._asked += [*self._thinned(self._champion), self._champion] if self._champion else []
+        self._asked += [*self._with_fewer_inputs(self._champion), self._champion] if self._champion else []
         self.settled = np.arange(len(self._asked)) >= proposed
         return GraphBatch.of(member.graph for member in self._asked)
 
@@ -71,7 +75,7 @@ class CodedDesigner:
             self._kept = self._champion
         self._champion = self._kept
 
-    def _thinned(self, champion: Champion) -> list[Champion]:
+    def _with_fewer_inputs(self, champion: Champion) -> list[Champion]:
         """Without its weakest input, without another of the weaker half, and without several."""
         graph, read = champion.graph, champion.graph.inputs_read
         if len(read) < 3:
@@ -87,7 +91,7 @@ class CodedDesigner:
         return copies
 
     def _build(self, blueprint: Blueprint) -> Champion:
-        n_inputs, n_outputs = self.brief.n_inputs, self.brief.n_outputs
+        n_inputs, n_outputs = self.space.n_inputs, self.space.n_outputs
         dropped = self._champion.dropped if self._champion else np.zeros(0, dtype=np.int64)
         kept, fixed = ~np.isin(blueprint.source, dropped), n_inputs + n_outputs
         source, target = blueprint.source[kept], blueprint.target[kept]

@@ -5,15 +5,16 @@ that feed nothing to the neurons of B that no neuron feeds.
 """
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from neuroevo.core.errors import check_range
-from neuroevo.evolve.coded.base import Blueprint, CodedDesigner, joined
-from neuroevo.evolve.components import SearchSpace
-from neuroevo.gp.config import GPConfig
+from neuroevo.evolve.coded.base import Blueprint, CodedPopulation, joined
+from neuroevo.evolve.loop import GraphDesigner
+from neuroevo.evolve.population import Population, SearchSpace
+from neuroevo.gp.config import GPOperators
 from neuroevo.gp.search import TreeSearch
 from neuroevo.gp.tree import Node, Primitives, Tree, fold
 from neuroevo.nets.activations import ACTIVATIONS
@@ -27,13 +28,17 @@ LABELS, MAX_BLOCK = 2**12, 64
 
 
 @dataclass(kw_only=True)
-class BlocksSettings:
+class BlocksDesigner(GraphDesigner):
     max_neurons: int = 8  # in one block
-    gp: GPConfig = field(default_factory=lambda: GPConfig(max_depth=4))
+    gp: GPOperators = field(default_factory=lambda: GPOperators(max_depth=4))
+    name, selects_inputs = "gp", True
 
     def __post_init__(self) -> None:
         check_range("designer.max_neurons", self.max_neurons, 1, MAX_BLOCK)
         check_range("designer.gp.max_depth", self.gp.max_depth, 1, 7)
+
+    def population(self, space: SearchSpace, rng: np.random.Generator) -> Population:
+        return BlocksPopulation(self, space, rng)
 
 
 def decode(tree: Tree, n_inputs: int, n_outputs: int) -> Blueprint:
@@ -69,22 +74,22 @@ def decode(tree: Tree, n_inputs: int, n_outputs: int) -> Blueprint:
     return Blueprint(source, target, np.array(activation, dtype=np.int64), np.array(tag, dtype=np.int64))
 
 
-class BlocksDesigner(CodedDesigner):
-    def __init__(self, settings: BlocksSettings, brief: SearchSpace, rng: np.random.Generator) -> None:
-        super().__init__(brief, rng)
+class BlocksPopulation(CodedPopulation):
+    def __init__(self, settings: BlocksDesigner, space: SearchSpace, rng: np.random.Generator) -> None:
+        super().__init__(space, rng)
         self.max_neurons = settings.max_neurons
         self.search = TreeSearch(
             Primitives(functions=(BESIDE, INTO), draw_leaf=self._draw_leaf, vary_leaf=self._vary_leaf),
-            replace(settings.gp, population_size=brief.population),
+            settings.gp.sized(space.population),
             rng,
-            generations=brief.generations,
+            generations=space.generations,
         )
         self._stale = False  # whether the kept trees' losses are from rows no longer in play
 
     def _draw_leaf(self, rng: np.random.Generator) -> Node:
         if rng.random() < 0.6:
-            size = rng.integers(1, max(4, len(self.brief.profile.usable) // 8) + 1)
-            return Node(INPUTS, 0, tuple(np.unique(self.brief.profile.draw(int(size), rng)).tolist()))
+            size = rng.integers(1, max(4, len(self.space.profile.usable) // 8) + 1)
+            return Node(INPUTS, 0, tuple(np.unique(self.space.profile.draw(int(size), rng)).tolist()))
         return Node(
             NEURONS,
             0,
@@ -101,11 +106,11 @@ class BlocksDesigner(CodedDesigner):
         inputs, step = rng.permutation(leaf.value), max(1, len(leaf.value) // 8)
         if len(inputs) > 1 and rng.random() < 0.5:
             return leaf._replace(value=tuple(np.sort(inputs[step:]).tolist()))
-        return leaf._replace(value=tuple(np.union1d(inputs, self.brief.profile.draw(step, rng)).tolist()))
+        return leaf._replace(value=tuple(np.union1d(inputs, self.space.profile.draw(step, rng)).tolist()))
 
     def _propose(self) -> list[Blueprint]:
         trees = self.search.population if self._stale else self.search.ask()
-        return [decode(tree, self.brief.n_inputs, self.brief.n_outputs) for tree in trees]
+        return [decode(tree, self.space.n_inputs, self.space.n_outputs) for tree in trees]
 
     def _learn(self, losses: np.ndarray) -> None:
         (self.search.rescore if self._stale else self.search.tell)(losses)

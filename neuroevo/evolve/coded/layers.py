@@ -1,63 +1,67 @@
 """Layered networks from bit strings, searched by the GA."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from neuroevo.core.errors import check_range
-from neuroevo.evolve.coded.base import Blueprint, CodedDesigner, joined
-from neuroevo.evolve.components import SearchSpace
+from neuroevo.evolve.coded.base import Blueprint, CodedPopulation, joined
+from neuroevo.evolve.loop import GraphDesigner
+from neuroevo.evolve.population import Population, SearchSpace
 from neuroevo.optim.bit_coding import BitStrings
-from neuroevo.optim.ga import GA, GAConfig
+from neuroevo.optim.ga import GA, GAOperators
 
 PLACE_VALUES = np.array([8, 4, 2, 1])  # of a neuron's bits: 0 is no neuron, 1 to 15 an activation
 
 
 @dataclass(kw_only=True)
-class LayersSettings:
+class LayersDesigner(GraphDesigner):
     layers: int = 5
     neurons: int | None = None  # in each layer; None: 5, or two for each output
     feature_share: float = 1 / 3  # the chance that a feature is on at the start
-    ga: GAConfig = field(default_factory=GAConfig)
+    ga: GAOperators = field(default_factory=GAOperators)
+    name, selects_inputs = "ga", True
 
     def __post_init__(self) -> None:
         check_range("designer.layers", self.layers, 1)
         check_range("designer.neurons", self.neurons, 1)
         check_range("designer.feature_share", self.feature_share, 0, 1)
 
+    def population(self, space: SearchSpace, rng: np.random.Generator) -> Population:
+        return LayersPopulation(self, space, rng)
 
-def decode(bits: np.ndarray, layers: int, brief: SearchSpace) -> Blueprint:
+
+def decode(bits: np.ndarray, layers: int, space: SearchSpace) -> Blueprint:
     """A bit for each usable input, then the neurons layer by layer. Empty layers are skipped."""
-    usable = brief.profile.usable
+    usable = space.profile.usable
     codes = bits[len(usable) :].reshape(layers, -1, len(PLACE_VALUES)) @ PLACE_VALUES
     layer, _ = np.nonzero(codes)
-    hidden = brief.n_inputs + brief.n_outputs + np.arange(len(layer))
+    hidden = space.n_inputs + space.n_outputs + np.arange(len(layer))
     chain = [
         usable[bits[: len(usable)]],
         *(hidden[layer == number] for number in np.unique(layer)),
-        brief.n_inputs + np.arange(brief.n_outputs),
+        space.n_inputs + np.arange(space.n_outputs),
     ]
     source, target = np.concatenate([joined(*pair) for pair in pairwise(chain)], axis=1)
     return Blueprint(source, target, codes[codes > 0] - 1, np.flatnonzero(codes))
 
 
-class LayersDesigner(CodedDesigner):
-    def __init__(self, settings: LayersSettings, brief: SearchSpace, rng: np.random.Generator) -> None:
-        super().__init__(brief, rng)
+class LayersPopulation(CodedPopulation):
+    def __init__(self, settings: LayersDesigner, space: SearchSpace, rng: np.random.Generator) -> None:
+        super().__init__(space, rng)
         self.layers = settings.layers
-        width = len(PLACE_VALUES) * (settings.neurons or max(5, 2 * brief.n_outputs))
+        width = len(PLACE_VALUES) * (settings.neurons or max(5, 2 * space.n_outputs))
         # Most first genomes have one layer. Even chances would fill them all, which is slow to tune.
         chances = np.repeat(
             [settings.feature_share, 0.5, 0.2 / width],
-            [len(brief.profile.usable), width, (self.layers - 1) * width],
+            [len(space.profile.usable), width, (self.layers - 1) * width],
         )
-        config = replace(settings.ga, population_size=brief.population)
-        self.search = GA(BitStrings(chances), config, brief.generations, rng)
+        self.search = GA(BitStrings(chances), settings.ga.sized(space.population), space.generations, rng)
 
     def _propose(self) -> list[Blueprint]:
-        return [decode(bits, self.layers, self.brief) for bits in self.search.ask()]
+        return [decode(bits, self.layers, self.space) for bits in self.search.ask()]
 
     def _learn(self, losses: np.ndarray) -> None:
         self.search.tell(losses)

@@ -1,11 +1,11 @@
 """NEAT as a designer."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
-from neuroevo.evolve.components import EdgeGradients, SearchSpace
+from neuroevo.evolve.loop import GraphDesigner
 from neuroevo.evolve.neat import variation
 from neuroevo.evolve.neat.genomes import Genomes
 from neuroevo.evolve.neat.growth import Growth
@@ -13,6 +13,8 @@ from neuroevo.evolve.neat.phases import Phases
 from neuroevo.evolve.neat.registry import Registry
 from neuroevo.evolve.neat.settings import NeatSettings
 from neuroevo.evolve.neat.species import Species
+from neuroevo.evolve.population import Population, SearchSpace
+from neuroevo.evolve.tuners.base import EdgeGradients
 from neuroevo.nets.activations import code_of
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.topology import starts_of
@@ -22,18 +24,28 @@ ELITE_FROM = 5  # a species with this many offspring passes its best genome on u
 FULL = 0.95  # of max_edges
 
 
-class Neat:
+@dataclass(kw_only=True)
+class NeatDesigner(NeatSettings, GraphDesigner):
+    name = "neat"
+
+    def population(self, space: SearchSpace, rng: np.random.Generator) -> Population:
+        return NeatPopulation(self, space, rng)
+
+
+class NeatPopulation(Population):
     """The champion of the last generation is always member 0 of the next."""
 
-    def __init__(self, settings: NeatSettings, brief: SearchSpace, rng: np.random.Generator) -> None:
-        self.settings = resolved = settings.resolved(brief)
-        self.brief, self.rng = brief, rng
-        self.registry = Registry(brief.n_inputs, brief.n_outputs, resolved.initial_hidden, resolved.max_depth)
-        self.growth = Growth(brief, self.registry, code_of(resolved.activations[0]), rng)
+    settled: np.ndarray
+
+    def __init__(self, settings: NeatSettings, space: SearchSpace, rng: np.random.Generator) -> None:
+        self.settings = resolved = settings.resolved(space)
+        self.space, self.rng = space, rng
+        self.registry = Registry(space.n_inputs, space.n_outputs, resolved.initial_hidden, resolved.max_depth)
+        self.growth = Growth(space, self.registry, code_of(resolved.activations[0]), rng)
         self.genomes = self._within_limit(self.growth.first_genomes(resolved.initial_hidden))
         self.species = Species(resolved)
         self.phases = Phases(resolved.phase_margin, resolved.prune_patience, _complexity(self.genomes))
-        self.settled = np.ones(brief.population, dtype=bool)
+        self.settled = np.ones(space.population, dtype=bool)
         self._kept: Genomes | None = None
 
     def ask(self) -> GraphBatch:
@@ -71,7 +83,7 @@ class Neat:
 
     def _parents(self, species: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each offspring: the ranks of its fitter and its other parent, and whether it is an elite."""
-        counts = self.species.offspring(species, self.brief.population)
+        counts = self.species.offspring(species, self.space.population)
         members, sizes = np.argsort(species, kind="stable"), np.bincount(species)
         home = np.repeat(np.arange(len(counts)), counts)
         eldest = np.arange(len(home)) == starts_of(counts)[home]
@@ -86,7 +98,7 @@ class Neat:
         return first[order], second[order], elite[order]
 
     def _mutate(self, genomes: Genomes, open_: np.ndarray, gradients: EdgeGradients | None) -> Genomes:
-        settings, rng, fitted = self.settings, self.rng, self.brief.fitted
+        settings, rng, fitted = self.settings, self.rng, self.space.fitted
 
         def counts(chance: float, genes: np.ndarray | int = 0) -> np.ndarray:
             """A batch of random size, `batch_share` of `genes` on average. Its genomes become settled."""

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from neuroevo.evolve.components import EdgeGradients, SearchSpace
 from neuroevo.evolve.neat.genomes import (
     Edges,
     Genomes,
@@ -19,6 +18,8 @@ from neuroevo.evolve.neat.genomes import (
     pick,
 )
 from neuroevo.evolve.neat.registry import Registry
+from neuroevo.evolve.population import SearchSpace
+from neuroevo.evolve.tuners.base import EdgeGradients
 from neuroevo.nets.activations import IDENTITY
 
 WIDE = 64  # with a fitting tuner, more usable inputs than this start sparse
@@ -29,24 +30,24 @@ CANDIDATES = 8  # proposed for each edge that is added
 
 @dataclass(frozen=True)
 class Growth:
-    brief: SearchSpace
+    space: SearchSpace
     registry: Registry
     activation: int
     rng: np.random.Generator
 
     def first_genomes(self, n_hidden: int) -> Genomes:
         """All alike: one or two layers of hidden nodes between the inputs and the outputs."""
-        brief, rng, usable = self.brief, self.rng, self.brief.profile.usable
-        outputs = brief.n_inputs + np.arange(brief.n_outputs)
-        hidden = brief.n_inputs + brief.n_outputs + np.arange(n_hidden)
+        space, rng, usable = self.space, self.rng, self.space.profile.usable
+        outputs = space.n_inputs + np.arange(space.n_outputs)
+        hidden = space.n_inputs + space.n_outputs + np.arange(n_hidden)
         first, second = (hidden[self.registry.layer[hidden] == 1], hidden[self.registry.layer[hidden] > 1])
-        readers = np.concatenate([first, outputs]) if brief.fitted or not n_hidden else first
-        if brief.fitted and len(usable) > WIDE:
+        readers = np.concatenate([first, outputs]) if space.fitted or not n_hidden else first
+        if space.fitted and len(usable) > WIDE:
             draws, patches = (BROAD_FAN_IN, 2) if len(second) else (FAN_IN, 1)
-            source = np.repeat(brief.profile.draw(len(first), rng), draws)
+            source = np.repeat(space.profile.draw(len(first), rng), draws)
             for _ in range(patches):
                 source = self._patch(source)
-            source = np.concatenate([source, brief.profile.draw(len(outputs) * FAN_IN, rng)])
+            source = np.concatenate([source, space.profile.draw(len(outputs) * FAN_IN, rng)])
             target = np.concatenate([np.repeat(first, draws), np.repeat(outputs, FAN_IN)])
         else:
             source, target = np.tile(usable, len(readers)), np.repeat(readers, len(usable))
@@ -58,12 +59,12 @@ class Growth:
         edges = merge(edges_of(np.zeros_like(source), source, target, np.zeros(len(source))))
         nodes = np.concatenate([outputs, hidden])
         codes = np.repeat([IDENTITY, self.activation], [len(outputs), n_hidden])
-        one = Genomes(brief.n_inputs, brief.n_outputs, 1, edges, nodes_of(np.zeros_like(nodes), nodes, codes))
+        one = Genomes(space.n_inputs, space.n_outputs, 1, edges, nodes_of(np.zeros_like(nodes), nodes, codes))
         # Fitted genomes share their first weights too, so that a node means the same in both parents.
-        weight = rng.standard_normal((1 if brief.fitted else brief.population, len(edges.key)))
+        weight = rng.standard_normal((1 if space.fitted else space.population, len(edges.key)))
         weight /= np.sqrt(np.bincount(edges.target)[edges.target])
-        genomes = one.take(np.zeros(brief.population, dtype=np.int64))
-        weight = np.broadcast_to(weight, (brief.population, len(edges.key))).ravel().astype(np.float32)
+        genomes = one.take(np.zeros(space.population, dtype=np.int64))
+        weight = np.broadcast_to(weight, (space.population, len(edges.key))).ravel().astype(np.float32)
         return replace(genomes, edges=genomes.edges._replace(weight=weight))
 
     def add_edges(self, genomes: Genomes, counts: np.ndarray, gradients: EdgeGradients | None) -> Genomes:
@@ -76,11 +77,11 @@ class Growth:
         like_source, like_target = self._some_edge(genomes, owner)
         free = rng.random(len(owner)) < 0.3
         target = np.where(free, self._some_node(genomes, owner, 0), like_target)
-        source = np.where(free, self.brief.profile.draw(len(owner), rng), self._near(like_source))
+        source = np.where(free, self.space.profile.draw(len(owner), rng), self._near(like_source))
         inner = np.where(free, rng.random(len(owner)) < 0.5, like_source >= genomes.n_inputs)
         source = np.where(inner, self._some_node(genomes, owner, genomes.n_outputs), source)
 
-        weight = np.zeros(len(owner)) if self.brief.fitted else rng.standard_normal(len(owner))
+        weight = np.zeros(len(owner)) if self.space.fitted else rng.standard_normal(len(owner))
         new = merge(pick(edges_of(owner, source, target, weight), layer[source] < layer[target]))
         new = pick(new, ~find(genomes.edges.key, new.key)[1])
         if not len(new.key):
@@ -123,7 +124,7 @@ class Growth:
         owners, nodes = np.repeat(owner, FAN_IN), np.repeat(node, FAN_IN)
         anchor, inner = np.repeat(source, FAN_IN), self._some_node(genomes, owners, genomes.n_outputs)
         patch = self._patch(
-            np.where(anchor < genomes.n_inputs, anchor, self.brief.profile.draw(len(anchor), rng))
+            np.where(anchor < genomes.n_inputs, anchor, self.space.profile.draw(len(anchor), rng))
         )
         sources = np.where(registry.layer[inner] < registry.layer[nodes], inner, patch)
         incoming = edges_of(owners, sources, nodes, rng.normal(0, FAN_IN**-0.5, len(nodes)))
@@ -145,7 +146,7 @@ class Growth:
 
     def _near(self, node: np.ndarray) -> np.ndarray:
         """An input near each node; callers discard the result for nodes that are not inputs."""
-        return self.brief.profile.near(np.minimum(node, self.brief.n_inputs - 1), self.rng)
+        return self.space.profile.near(np.minimum(node, self.space.n_inputs - 1), self.rng)
 
     def _patch(self, anchor: np.ndarray) -> np.ndarray:
         return self._near(self._near(anchor))
@@ -157,7 +158,7 @@ class Growth:
 
     def _some_edge(self, genomes: Genomes, owner: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The ends of a random edge of each owner; an input and an output if it has none."""
-        source, target = self.brief.profile.draw(len(owner), self.rng), np.full(len(owner), genomes.n_inputs)
+        source, target = self.space.profile.draw(len(owner), self.rng), np.full(len(owner), genomes.n_inputs)
         has = np.flatnonzero(genomes.n_edges[owner])
         edge = self.rng.integers(genomes.edge_starts[owner[has]], genomes.edge_starts[owner[has] + 1])
         source[has], target[has] = genomes.edges.source[edge], genomes.edges.target[edge]

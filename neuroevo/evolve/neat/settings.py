@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from neuroevo.core.errors import InputError, check_range
-from neuroevo.evolve.components import SearchSpace
+from neuroevo.evolve.population import SearchSpace
 from neuroevo.nets.activations import code_of
 
 # What None stands for: with blind weight mutation (AccNEAT's rates), and with a tuner that fits the weights.
@@ -68,13 +68,13 @@ class NeatSettings:
         for name in self.activations:
             code_of(name)
 
-    def resolved(self, brief: SearchSpace) -> Any:
+    def resolved(self, space: SearchSpace) -> Any:
         """These settings with a number for every None."""
-        automatic: dict[str, Any] = {name: values[brief.fitted] for name, values in AUTOMATIC.items()}
-        inputs = len(brief.profile.usable)
-        hidden = max(min(inputs, 672) if brief.large else min(inputs // 10, 64), 16) if brief.fitted else 1
+        automatic: dict[str, Any] = {name: values[space.fitted] for name, values in AUTOMATIC.items()}
+        inputs = len(space.profile.usable)
+        hidden = max(min(inputs, 672) if space.large else min(inputs // 10, 64), 16) if space.fitted else 1
         automatic["initial_hidden"] = min(hidden, self.max_hidden)
-        automatic["species"] = min(max(brief.population // 8, 2), 10)
+        automatic["species"] = min(max(space.population // 8, 2), 10)
         return replace(
             self, **{name: value for name, value in automatic.items() if getattr(self, name) is None}
         )

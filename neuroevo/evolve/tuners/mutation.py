@@ -5,30 +5,24 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from neuroevo.core.errors import check_range
-from neuroevo.evolve.components import Tuned
-from neuroevo.evolve.evaluator import RowEvaluator
-from neuroevo.nets.batch import GraphBatch
+from neuroevo.evolve.evaluator import Evaluator
+from neuroevo.evolve.tuners.base import Generation, SearchSize, Tuned, Tuner
 
 
 @dataclass(kw_only=True)
-class MutationTuner:
+class MutationTuner(Tuner):
     probability: float = 0.8  # that a genome's weights are mutated at all
     power: float = 0.5  # the largest standard deviation of a change; each genome draws its own below it
     replace_share: float = 0.02  # of a mutated genome's numbers, drawn afresh
+    fits_weights = False
 
     def __post_init__(self) -> None:
         check_range("tuner.probability", self.probability, 0, 1)
         check_range("tuner.power", self.power, 0)
         check_range("tuner.replace_share", self.replace_share, 0, 1)
 
-    def tune(
-        self,
-        graphs: GraphBatch,
-        settled: np.ndarray,
-        evaluator: RowEvaluator,
-        progress: float,
-        rng: np.random.Generator,
-    ) -> Tuned:
+    def tune(self, generation: Generation, evaluator: Evaluator, rng: np.random.Generator) -> Tuned:
+        graphs, settled, _ = generation
         chosen = ~settled & (rng.random(len(graphs)) < self.probability)
         power = self.power * 10 ** -rng.random(len(graphs))
 
@@ -42,5 +36,5 @@ class MutationTuner:
         weight, bias = mutated(graphs.weight, graphs.edge_owner), mutated(graphs.bias, graphs.node_owner)
         return Tuned(replace(graphs, weight=weight, bias=bias))
 
-    def finish(self, champions: GraphBatch, evaluator: RowEvaluator, rng: np.random.Generator) -> GraphBatch:
-        return champions
+    def search_size(self, large: bool, distilled: bool) -> SearchSize:
+        return SearchSize(150, 300)

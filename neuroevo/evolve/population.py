@@ -1,0 +1,55 @@
+"""The ask-and-tell side of a designer."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from neuroevo.data.inputs import InputProfile
+from neuroevo.evolve.tuners.base import EdgeGradients
+from neuroevo.nets.batch import GraphBatch
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchSpace:
+    """What a designer is asked for."""
+
+    profile: InputProfile
+    n_outputs: int
+    population: int
+    generations: int
+    fitted: bool  # whether a tuner fits the weights, so that many new ones can be added at once
+    large: bool = False  # whether gradients and many rows can train a large net from the start
+
+    @property
+    def n_inputs(self) -> int:
+        return len(self.profile.centre)
+
+
+class Population(ABC):
+    """It proposes graphs, and learns from their losses."""
+
+    settled: np.ndarray | None = None  # [P]: members of the last ask() that blind mutation should leave alone
+
+    @abstractmethod
+    def ask(self) -> GraphBatch:
+        """A list of graphs will do too."""
+
+    @abstractmethod
+    def tell(self, graphs: GraphBatch, losses: np.ndarray, gradients: EdgeGradients | None = None) -> None:
+        """Take the graphs back, tuned, with their `[P]` losses."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """NumPy arrays and JSON values, from which an interrupted search goes on."""
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    def refresh(self, keep_best: bool) -> None:  # noqa: B027
+        """The rows have changed. Keep the best of the last tell(), or reinsert the one kept before."""
+
+    def record(self) -> dict[str, Any]:
+        """A flat row for the run's history."""
+        return {}

@@ -1,0 +1,69 @@
+"""Setting up the searches: what they learn from, and what they minimise."""
+
+from dataclasses import replace
+
+from neuroevo.candidates.evolved import Searches
+from neuroevo.core.seeds import generator
+from neuroevo.data.augment import Augment
+from neuroevo.evolve.fitness import Fitness, objectives_for
+from neuroevo.evolve.search import Problem
+from neuroevo.pipeline.context import Context
+from neuroevo.pipeline.fallback import Fallback
+from neuroevo.train.distillation import TeacherLogits, teacher_logits
+
+SELECTING_COST = 2.0  # the coded designers' price of an input; a column of noise gains about 0.5 by chance
+LAST_STAGE_SHARE = 0.05  # about this share of rows pays for the largest net, as smaller ones stand before it
+
+
+def get_teacher(context: Context, fallback: Fallback) -> TeacherLogits | None:
+    """The fallback's logits, if gradient steps are to distil them. A user's surrogate wants the labels."""
+    settings, x = context.settings, context.splits.train.x
+    if (
+        fallback.module is None
+        or not settings.tuner.distils
+        or hasattr(settings.objective.scoring, "surrogate")
+    ):
+        return None
+    rng = generator(settings.seed, "lessons")  # a stream's name is part of what a seed gives
+    return teacher_logits(
+        fallback.module, fallback.macs, x, _augment(context), rng, context.progress, context.ranks
+    )
+
+
+def start_searches(context: Context, fallback: Fallback, teacher: TeacherLogits | None) -> Searches:
+    settings, augment, targets = context.settings, _augment(context), context.target_scale
+    train, validation = (
+        targets.scaled(rows) if targets else rows
+        for rows in map(context.pooled, (context.splits.train, context.splits.validation))
+    )
+    problem = Problem(
+        train=train,
+        validation=validation,
+        profile=context.ranks.first(lambda: context.profile),
+        fitness=fitness_for(context, fallback),
+        tuner=settings.tuner,
+        settings=settings.search,
+        augment=replace(augment, shift=augment.shift * train.x.shape[-1] / context.shape[-1]),
+        teacher=teacher,
+        fallback_macs=fallback.macs,
+        certified=settings.certified,
+        seed=settings.seed,
+        ranks=context.ranks,
+    )
+    return Searches(settings.designer, problem, context.progress, context.checkpoints)
+
+
+def fitness_for(context: Context, fallback: Fallback) -> Fitness:
+    settings, n = context.settings, len(context.splits.train)
+    if (input_cost := settings.search.input_cost) is None:
+        input_cost = SELECTING_COST * (settings.designer.selects_inputs and not settings.has_fallback)
+    mac_price = 1 / fallback.macs if settings.has_fallback else settings.search.edge_cost / n
+    if settings.certified and settings.max_stages > 1:
+        mac_price *= LAST_STAGE_SHARE
+    # A stage's mistakes do no harm where the fallback errs too, as it does on about half of those rows.
+    allowed = settings.max_added_error + fallback.validation_error / 2 if settings.certified else None
+    return Fitness(*objectives_for(context.classes, settings.objective, allowed), mac_price, input_cost / n)
+
+
+def _augment(context: Context) -> Augment:
+    return context.settings.augment if context.settings.search.augment else Augment()

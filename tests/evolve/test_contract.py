@@ -1,0 +1,121 @@
+"""The contract that every designer, tuner and objective keeps, those in examples/ among them."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from own_designer import OneLayer
+from own_objective import Pinball
+from own_tuner import HillClimber
+
+from neuroevo import Generation, GraphBatch, GraphDesigner, SparseNet
+from neuroevo.evolve import components
+from neuroevo.evolve.fitness import objectives_for
+from neuroevo.evolve.objectives import SCORINGS, ObjectiveSettings
+
+SMALL = {"evaluations": 48, "population_size": 12}
+SETTINGS = {
+    "NeatDesigner": {"initial_hidden": 2},
+    "HybridTuner": {"steps": 10, "learning_rate": 0.1, "polish": 2, "cma_evaluations": 32},
+    "CMATuner": SMALL,
+    "GATuner": {**SMALL, "sigma": 0.5},
+    "AutoTuner": {**SMALL, "crossover_point": 40},
+}
+
+
+def built(kinds):
+    return {name: kind(**SETTINGS.get(kind.__name__, {})) for name, kind in kinds.items()}
+
+
+# `auto` and `ga_gp` hand over to these, and test_conv.py holds `conv` to the same on images.
+DESIGNERS = built({name: components.DESIGNERS[name] for name in ("neat", "ga", "gp")} | {"own": OneLayer})
+TUNERS = built(components.TUNERS | {"own": HillClimber})
+
+
+def through_json(state):
+    """A state may hold only arrays and JSON."""
+
+    def pack(array):
+        assert isinstance(array, np.ndarray) and array.dtype != object, type(array)
+        return {"array": array.tolist(), "dtype": str(array.dtype)}
+
+    def unpack(entry):
+        return np.array(entry["array"], entry["dtype"]) if "dtype" in entry else entry
+
+    return json.loads(json.dumps(state, default=pack), object_hook=unpack)
+
+
+def test_no_designer_of_graphs_is_left_out():
+    kinds = {kind for kind in components.DESIGNERS.values() if issubclass(kind, GraphDesigner)}
+    assert {kind.population for kind in kinds} <= {type(one).population for one in DESIGNERS.values()}
+
+
+@pytest.mark.parametrize("tuner", TUNERS)
+@pytest.mark.parametrize("designer", DESIGNERS)
+def test_every_designer_learns_with_every_tuner(new_search, designer, tuner):
+    population, generations = (40, 25) if tuner == "mutation" else (5, 8)
+    search = new_search(DESIGNERS[designer], TUNERS[tuner], population, generations)
+    for _ in range(generations):
+        search.step()
+    champions, (x, y) = search.champions(), search.evaluator.validation
+    accuracy = max((SparseNet(graph)(x).argmax(1) == y).float().mean() for graph in champions)
+    assert accuracy > 0.75  # chance is 0.33
+
+
+@pytest.mark.parametrize("stop", [4, 7])
+@pytest.mark.parametrize(("tuner", "select"), [("hybrid", False), ("mutation", True)])
+@pytest.mark.parametrize("designer", DESIGNERS)
+def test_a_search_stopped_in_evolution_or_in_pruning_ends_as_an_unbroken_one(
+    new_search, designer, tuner, select, stop
+):
+    whole, first, second = (
+        new_search(DESIGNERS[designer], TUNERS[tuner], generations=6, halvings=2, select=select)
+        for _ in range(3)
+    )
+    expected = [whole.step() for _ in range(8)]
+    history = [first.step() for _ in range(stop)]
+    second.load_state_dict(through_json(first.state_dict()))
+    history += [second.step() for _ in range(8 - stop)]
+
+    np.testing.assert_equal(history, expected)
+    np.testing.assert_equal(second.state_dict(), whole.state_dict())
+
+
+@pytest.mark.parametrize("tuner", TUNERS.values(), ids=TUNERS)
+def test_a_tuner_changes_only_numbers_in_a_copy_and_repeats_itself(new_search, tuner):
+    search = new_search(DESIGNERS["neat"], tuner, population=4)
+    graphs = search.population.ask()
+    before = replace(graphs, weight=graphs.weight.copy(), bias=graphs.bias.copy())
+    first, second = (
+        tuner.tune(
+            Generation(graphs, np.zeros(4, bool), 0), search.evaluator, np.random.default_rng(0)
+        ).graphs
+        for _ in range(2)
+    )
+    assert isinstance(first, GraphBatch) and not np.array_equal(first.weight, before.weight)
+    for name in ("source", "target", "activation"):
+        np.testing.assert_array_equal(getattr(first, name), getattr(before, name))
+    for name in ("weight", "bias"):
+        np.testing.assert_array_equal(getattr(graphs, name), getattr(before, name))
+        np.testing.assert_array_equal(getattr(first, name), getattr(second, name))
+    if tuner.fits_weights:
+        losses = search.evaluator.validation_losses
+        assert losses(first).mean() < losses(before).mean()
+
+
+@pytest.mark.parametrize(
+    ("scoring", "classes"), [*((name, ("a", "b", "c")) for name in SCORINGS), ("auto", ()), (Pinball(), ())]
+)
+def test_an_objective_prefers_right_answers_and_its_surrogate_leads_to_them(scoring, classes):
+    objective, _ = objectives_for(classes, ObjectiveSettings(scoring=scoring), 0.01 if classes else None)
+    rng = torch.Generator().manual_seed(0)
+    y = torch.randint(3, (200,), generator=rng) if classes else torch.randn(200, generator=rng)
+    right = 5 * torch.eye(objective.n_outputs)[y] if classes else y[:, None]
+    guess = torch.randn(right.shape, generator=rng).requires_grad_()
+    by_row = objective.surrogate(guess[None], y)
+    stepped = guess - torch.autograd.grad(by_row.sum(), guess)[0] / 2
+    losses = objective(torch.stack([right, stepped, guess]).detach(), y)
+    assert by_row.shape == (1, 200) and losses.shape == (3,)
+    assert losses[0] <= losses[1] < losses[2]
