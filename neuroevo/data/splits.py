@@ -267,10 +267,11 @@ class Splitter:
     def splits(self, parts: Parts) -> Splits:
         """The parts as tensors. A table's encoding is fitted on the training rows alone."""
         task, sources, encoding = self.task, self._sources, None
+        trained = self._y[parts.train].numpy()
         if isinstance(frame := sources[0].inputs, pd.DataFrame):
-            encoding = TableEncoding.fit(frame.iloc[parts.train])
+            encoding = TableEncoding.fit(frame.iloc[parts.train], None if task.classes else trained)
             sources = [source._replace(inputs=encoding.encode(source.inputs)) for source in sources]
-        offset = 0.0 if task.classes else offset_of(self._y[parts.train].numpy())
+        offset = 0.0 if task.classes else offset_of(trained)
         y = self._y if task.classes else (self._y - offset).float()
 
         def rows(part: np.ndarray, clusters: np.ndarray) -> Rows:

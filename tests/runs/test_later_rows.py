@@ -44,6 +44,18 @@ def test_a_classifier_answers_years_later(fit):
     assert (model.predict(model.encode(later)).label.numpy() == later.y).mean() > 0.9
 
 
+@pytest.mark.parametrize("slope", [0, 0.1])
+@pytest.mark.parametrize("column", ["at", "year"])
+def test_a_regression_carries_on_a_trend_and_makes_none_up(fit, column, slope):
+    days = pd.Series(pd.date_range("2001-01-01", periods=4000, freq="3D"))
+    time = 3 * days.index if column == "at" else 10 * (days.dt.year - 2000)
+    rows = pd.DataFrame({"at": days, "year": days.dt.year, "a": NOISE[:4000]})[[column, "a"]]
+    rows["y"] = slope * time + 5 * rows.a + NOISE[-4000:] / 2
+    model, later = fit(rows[:600]), rows[3500:]  # beyond the guard's reach
+    errors = model.predict(model.encode(later)).value.numpy() - later.y.to_numpy()
+    assert np.sqrt(np.mean(errors**2)) < 2  # a trend that stopped would miss by 25 or more
+
+
 def test_a_released_forecaster_gives_the_answers_that_it_gave():
     model = neuroevo.load(RELEASED)
     values = model.predict(model.encode(pd.read_csv(RELEASED / "series.csv"))).value

@@ -1,7 +1,7 @@
 """How one column becomes floats. The fields of these classes are a stored format: add, never change."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, get_args
 
 import numpy as np
 import pandas as pd
@@ -127,11 +127,7 @@ class DateEncoder:
 
 
 Encoder = NumberEncoder | CategoryEncoder | DateEncoder
-ENCODERS: dict[str, type[Encoder]] = {
-    "number": NumberEncoder,
-    "category": CategoryEncoder,
-    "date": DateEncoder,
-}
+ENCODERS: dict[str, type[Encoder]] = {encoder.type: encoder for encoder in get_args(Encoder)}
 
 
 def _phase(dates: pd.Series, cycle: str) -> pd.Series:

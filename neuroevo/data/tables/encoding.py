@@ -1,7 +1,7 @@
 """From a table's columns to a model's floats, fitted on training rows and saved with the model."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -16,14 +16,13 @@ from neuroevo.data.tables.lags import NO_FORECAST, Lags, lag_name
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.data.tables.source import Source
 from neuroevo.data.tables.structure import Notes
+from neuroevo.data.tables.trends import fit_slopes, has_trend, levels_tell
 
 if TYPE_CHECKING:
     import torch
 
 FORMAT = 2
 MAX_ENCODED_VALUES = 250_000_000  # 1 GB of float32
-_MIN_TREND_ROWS = 30
-_LEVELS_GAIN = 0.85  # levels must cut the error to this share to be worth the limit on their range
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +40,19 @@ class Column:
         name = self.name if self.less is None else f"{self.name} - {self.less}"
         return self.encoder.features(name) + [f"{self.name} missing"] * bool(self.missing)
 
+    def encode(self, frame: pd.DataFrame) -> list[np.ndarray]:
+        """Blocks of its features."""
+        if self.encoder is None or not self.features:
+            return []
+        values = self.encoder.encode(_values(frame, self.name, self.less))
+        return [values, frame[[self.name]].isna().to_numpy()] if self.missing else [values]
+
+    def elapsed(self, frame: pd.DataFrame) -> np.ndarray:
+        """The days, or the number, since the middle of training, however far beyond it."""
+        assert isinstance(self.encoder, NumberEncoder | DateEncoder)
+        middle = self.encoder.fill - self.encoder.offset if isinstance(self.encoder, NumberEncoder) else 0
+        return replace(self.encoder, seen=None).encode(frame[self.name])[:, 0] - middle
+
 
 @dataclass(frozen=True)
 class TableEncoding:
@@ -48,10 +60,12 @@ class TableEncoding:
 
     columns: Sequence[Column]
     source: Source
+    # A regression's rise for each day or year of these columns. Their sum is the first feature.
+    trend: dict[str, float] = field(default_factory=dict)
 
     @classmethod
-    def fit(cls, frame: pd.DataFrame) -> "TableEncoding":
-        """Learn from training rows, whose dtypes say which columns are numbers, dates and categories."""
+    def fit(cls, frame: pd.DataFrame, y: np.ndarray | None = None) -> "TableEncoding":
+        """Learn from training rows, whose dtypes give the columns' types, and a regression's targets."""
         source = Source.of(frame)
         frame = frame.rename(columns=str)
         types = {name: type_of(frame[name]) for name in frame.columns}
@@ -63,16 +77,18 @@ class TableEncoding:
         encoding = cls(columns, source)
         if not encoding.features:
             raise InputError("No feature column varies in the training rows, so there is nothing to learn.")
-        return encoding
+        return (
+            encoding if y is None or source.lags else replace(encoding, trend=_fit_trend(frame, columns, y))
+        )
 
     @property
     def features(self) -> tuple[str, ...]:
-        return tuple(feature for column in self.columns for feature in column.features)
+        return ("trend",) * bool(self.trend) + tuple(name for one in self.columns for name in one.features)
 
     @property
     def level(self) -> int | None:
-        """Of a series with a trend, the feature that is its newest value, to which a forecast is added."""
-        return 0 if any(column.less for column in self.columns) else None
+        """The feature to which the nets add: a regression's trend, or a trending series' newest value."""
+        return 0 if self.trend or any(column.less for column in self.columns) else None
 
     def read(self, path: str | Path, **options: Any) -> pd.DataFrame:
         """A new file of the training table, with one row for each prediction, ready for `encode`.
@@ -88,7 +104,7 @@ class TableEncoding:
         if (lags := self.source.lags) is None:
             yield from self.source.chunks(path, self._raw_types(), options, notes)
             return
-        frame = lags.in_order(self.source.read(path, self._raw_types(), options, notes))
+        frame = lags.in_order(*self.source.chunks(path, self._raw_types(), options, notes, whole=True))
         if lags.time is not None:
             frame = frame.set_axis(frame[lags.time].astype(str).to_numpy())
         rows = lags.apply(frame)
@@ -128,12 +144,9 @@ class TableEncoding:
             )
         types = {one.name: one.type for one in self.columns if one.features}
         frame = self.source.select(frame, types, {name: known[name] for name in known if name in types})
-        blocks = []
-        for column in self.columns:
-            if column.encoder is not None and column.features:
-                blocks.append(column.encoder.encode(_values(frame, column.name, column.less)))
-                if column.missing:
-                    blocks.append(frame[column.name].isna().to_numpy()[:, None])
+        rises = [self.trend[one.name] * one.elapsed(frame) for one in self.columns if one.name in self.trend]
+        blocks = [np.sum(rises, axis=0)[:, None]] if rises else []
+        blocks += [block for column in self.columns for block in column.encode(frame)]
         x = np.ascontiguousarray(np.concatenate(blocks, axis=1, dtype=np.float32))
         x[refused] = np.nan
         return x
@@ -145,6 +158,7 @@ class TableEncoding:
             outcome = "left out: it never varies"
             if column.encoder is not None:
                 outcome = column.encoder.describe() + "; gaps flagged" * bool(column.missing)
+                outcome += "; the target's trend in it is carried on" * (column.name in self.trend)
                 outcome = outcome if column.less is None else f"its difference from {column.less}"
             rows.append(
                 {"name": column.name, "type": column.type, "missing": column.missing, "encoding": outcome}
@@ -153,7 +167,7 @@ class TableEncoding:
 
     def to_json(self) -> dict[str, Any]:
         columns = [asdict(column) for column in self.columns]
-        return {"format": FORMAT, "columns": columns, "source": self.source.to_json()}
+        return {"format": FORMAT, "columns": columns, "source": self.source.to_json(), "trend": self.trend}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "TableEncoding":
@@ -164,7 +178,7 @@ class TableEncoding:
                 Column(**{**one, "encoder": one["encoder"] and ENCODERS[one["type"]](**one["encoder"])})
                 for one in data["columns"]
             ]
-            return cls(columns, Source.from_json(data["source"]))
+            return cls(columns, Source.from_json(data["source"]), data.get("trend", {}))
         except (AttributeError, KeyError, TypeError) as error:
             raise InputError(f"The saved table encoding is damaged: {error!r}.") from error
 
@@ -187,13 +201,13 @@ def _fit_lagged(frame: pd.DataFrame, lags: Lags) -> list[Column]:
         for lag in range(count)
     }
     earlier = [lag_name(lags.target, lag) for lag in range(1, lags.counts[lags.target])]
-    if not earlier or not _has_trend(frame[newest]):
+    if not earlier or not has_trend(frame[newest]):
         return list(columns.values())
     outside = [one for one in columns.values() if one.name not in (newest, *earlier)]
     trending = [
-        one.name for one in outside if one.type == "number" and one.encoder and _has_trend(frame[one.name])
+        one.name for one in outside if one.type == "number" and one.encoder and has_trend(frame[one.name])
     ]
-    if not trending or not _levels_tell(frame, newest, earlier, trending):
+    if not trending or not levels_tell(frame, newest, earlier, trending):
         for name in trending:
             columns[name] = replace(columns[name], encoder=NumberEncoder.fit(frame[name], counts_up=True))
         for name in earlier:
@@ -202,21 +216,17 @@ def _fit_lagged(frame: pd.DataFrame, lags: Lags) -> list[Column]:
     return list(columns.values())
 
 
-def _has_trend(values: pd.Series) -> bool:
-    third = len(values) // 3
-    change = values.tail(third).mean() - values.head(third).mean()
-    return len(values) >= _MIN_TREND_ROWS and bool(abs(change) > values.std())
-
-
-def _levels_tell(frame: pd.DataFrame, newest: str, earlier: list[str], trending: list[str]) -> bool:
-    """Whether the levels of the target and of other columns cut a linear model's error on the next change."""
-    changes = frame[earlier].sub(frame[newest], axis=0)
-    following = frame[newest].diff().to_numpy()[1:]
-    errors = []
-    for inputs in (changes, changes.join(frame[[newest, *trending]])):
-        x = ((inputs - inputs.mean()) / inputs.std()).fillna(0).to_numpy()[:-1]
-        errors.append(np.std(following - x @ np.linalg.lstsq(x, following - following.mean(), rcond=None)[0]))
-    return bool(errors[1] < _LEVELS_GAIN * errors[0])
+def _fit_trend(frame: pd.DataFrame, columns: list[Column], y: np.ndarray) -> dict[str, float]:
+    times, others = {}, [np.empty((len(y), 0))]
+    for column in columns:
+        if isinstance(encoder := column.encoder, DateEncoder):
+            times[column.name] = column.elapsed(frame)
+            others.append(encoder.encode(frame[column.name])[:, 1:])
+        elif not isinstance(encoder, NumberEncoder) or not encoder.part:
+            others += column.encode(frame)
+        elif encoder.part in ("year", "time"):  # with a month's number too, they would explain any date
+            times[column.name] = column.elapsed(frame)
+    return fit_slopes(pd.DataFrame(times), np.hstack(others), y) if times else {}
 
 
 def _values(frame: pd.DataFrame, name: str, less: str | None) -> pd.Series:

@@ -27,7 +27,7 @@ def with_held_out(task: Task, table: Table, path: str | Path, options: ReadOptio
     types[table.target.name] = type_of(table.target)
     said = Notes()
     try:
-        whole = table.source.read(path, types, options, said)
+        (whole,) = table.source.chunks(path, types, options, said, whole=True)
         frame = whole[whole[table.target.name].notna().to_numpy()]
         if frame.empty:
             raise InputError("No row has a target.")

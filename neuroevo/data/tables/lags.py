@@ -106,7 +106,12 @@ class Lags:
                     _newest(steps, known, now)[1] > 0
                 )
                 stale |= (filled > 0) & (2 * filled >= count - 1)
-                faults |= self._uneven(steps, now, stale)
+                if self.step:
+                    held = np.searchsorted(steps, now, "right") - np.searchsorted(steps, now - count, "right")
+                    hole = (
+                        f"the last {count} steps have a hole, or the rows are not {_spoken(self.step)} apart"
+                    )
+                    faults[hole] = stale & (held < count)
                 faults[f"too many of the last {count} values of {name!r} are missing"] = stale
             else:
                 faults[f"{name!r} has had no value for more than {longest_fill(count)} steps"] = stale
@@ -119,15 +124,6 @@ class Lags:
         steps, is_open = self._steps(series)
         rows, ages = _newest(steps, np.flatnonzero(is_open), steps + self.horizon)
         return np.where(ages, np.nan, series[self.target].to_numpy()[rows])
-
-    def _uneven(self, steps: np.ndarray, now: np.ndarray, stale: np.ndarray) -> dict[str, np.ndarray]:
-        """Of the stale rows, those whose history lacks rows, and not just values."""
-        if self.step is None:
-            return {}
-        count = self.counts[self.target]
-        rows = np.searchsorted(steps, now, side="right") - np.searchsorted(steps, now - count, side="right")
-        cause = f"the last {count} steps have a hole, or the rows are not {_spoken(self.step)} apart"
-        return {cause: stale & (rows < count)}
 
     def _steps(self, series: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
         """Each row's time in steps, and whether that time is part of the series."""

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime, time
 from pathlib import Path
@@ -86,38 +86,27 @@ class Source:
                 typed[name] = typed[name].mask(gaps)
         return typed
 
-    def read(
-        self, path: str | Path, types: Mapping[str, ColumnType], options: ReadOptions, notes: Notes
-    ) -> pd.DataFrame:
-        """The columns in `types`, indexed by the identifier if the file has it, or else by row number."""
-        cells = read_cells(path, options, self.names, notes)
-        return self._typed(cells, self._typer(types, options, cells.separator), options, notes)
-
     def chunks(
-        self, path: str | Path, types: Mapping[str, ColumnType], options: ReadOptions, notes: Notes
-    ) -> Iterator[pd.DataFrame]:
-        """As `read`, for a file of any length. Where numbers are the ids, an empty row is a row too."""
-        typer, again = None, read_chunks(path, options, self.names, Notes())
-        everything = (self._chosen(self._named(cells, options), types) for cells in again)
-        for cells in read_chunks(path, options, self.names, notes, keep_empty=self.identifier is None):
-            typer = typer or self._typer(types, options, cells.separator)
-            yield self._typed(cells, typer, options, notes, everything)
-
-    def _typed(
         self,
-        cells: Cells,
-        typer: Typer,
+        path: str | Path,
+        types: Mapping[str, ColumnType],
         options: ReadOptions,
         notes: Notes,
-        chunks: Iterable[pd.DataFrame] = (),
-    ) -> pd.DataFrame:
-        frame, ids = self._named(cells, options), cells.numbers
-        if found := match_names([self.identifier] if self.identifier else [], list(frame.columns)):
-            ids = ids_of(frame[found.popitem()[1]])
-        elif self.identifier and not (self.lags and self.lags.time):
-            notes.add(f"The table has no column {self.identifier!r}, so the ids are row numbers from 0.")
-        typed = typer.typed(self._chosen(frame, typer.types), chunks)
-        return self.attach(typed.set_axis(pd.Index(ids, dtype=ids.dtype)))
+        whole: bool = False,
+    ) -> Iterator[pd.DataFrame]:
+        """The columns in `types`, by identifier or else row number. Unless `whole`, an empty row may count."""
+        typer, again = None, read_chunks(path, options, self.names, Notes())
+        everything = (self._chosen(self._named(cells, options), types) for cells in again)
+        parts = read_chunks(path, options, self.names, notes, keep_empty=self.identifier is None)
+        for cells in [read_cells(path, options, self.names, notes)] if whole else parts:
+            typer = typer or self._typer(types, options, cells.separator)
+            frame, ids = self._named(cells, options), cells.numbers
+            if found := match_names([self.identifier] if self.identifier else [], list(frame.columns)):
+                ids = ids_of(frame[found.popitem()[1]])
+            elif self.identifier and not (self.lags and self.lags.time):
+                notes.add(f"The table has no column {self.identifier!r}, so the ids are row numbers from 0.")
+            typed = typer.typed(self._chosen(frame, types), () if whole else everything)
+            yield self.attach(typed.set_axis(pd.Index(ids, dtype=ids.dtype)))
 
     def _named(self, cells: Cells, options: ReadOptions) -> pd.DataFrame:
         frame, unnamed = cells.named(trim=False), self.names == tuple(map(str, range(len(self.names))))

@@ -143,3 +143,26 @@ def test_columns_are_matched_by_position_only_when_that_is_safe(write):
     assert encoding.encode(encoding.read(write("2,7\n"), header=False)).tolist() == [[2, 7]]
     with pytest.raises(InputError, match="has 4 columns"):
         encoding.read(write("2,7,1,1\n"), header=False)
+
+
+DAY = np.arange(400)
+DELAY = DAY * 7 % 30
+
+
+@pytest.mark.parametrize(
+    ("y", "slopes"),
+    [
+        (DAY / 10, {"ordered": 0.1}),
+        (DELAY, {"ordered": -1, "shipped": 1}),
+        (10 * (DAY > 120), {}),
+        (np.abs(DAY - 200) / 10, {}),
+        (0 * DAY, {}),
+    ],
+)
+def test_only_a_steady_rise_or_fall_is_a_trend(y, slopes):
+    ordered, shipped = (pd.to_datetime(days, unit="D") for days in (DAY, DAY + DELAY))
+    frame = pd.DataFrame(
+        {"ordered": ordered, "shipped": shipped, "year": ordered.year, "month": ordered.month}
+    )
+    encoding = TableEncoding.fit(frame, y + np.random.default_rng(0).normal(0, 0.1, 400))
+    assert TableEncoding.from_json(encoding.to_json()).trend == pytest.approx(slopes, abs=0.005)
