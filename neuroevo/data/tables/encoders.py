@@ -6,11 +6,11 @@ from typing import ClassVar, get_args
 import numpy as np
 import pandas as pd
 
-from neuroevo.core.errors import InputError
 from neuroevo.data.centring import offset_of
 from neuroevo.data.tables.clock import CALENDAR
-from neuroevo.data.tables.columns import ColumnType, place
+from neuroevo.data.tables.columns import ColumnType
 from neuroevo.data.tables.names import match_names
+from neuroevo.data.tables.sentinels import check_numbers
 
 MAX_CATEGORIES = 32
 _DAY = np.timedelta64(1, "D")
@@ -29,7 +29,7 @@ class NumberEncoder:
 
     @classmethod
     def fit(cls, column: pd.Series, part: str | None = None, counts_up: bool = False) -> "NumberEncoder":
-        check_finite(column)
+        check_numbers(column)
         return cls(
             fill=float(column.median()),
             offset=offset_of(column.dropna().to_numpy()),
@@ -41,7 +41,7 @@ class NumberEncoder:
         return [f"{name} {'-' if self.offset > 0 else '+'} {abs(self.offset)!r}" if self.offset else name]
 
     def encode(self, column: pd.Series) -> np.ndarray:
-        check_finite(column)
+        check_numbers(column)
         values = column.fillna(self.fill)
         if self.seen:
             possible = values.between(*CALENDAR.get(self.part or "", (-np.inf, np.inf)))
@@ -137,13 +137,3 @@ def _phase(dates: pd.Series, cycle: str) -> pd.Series:
     if cycle == "weekday":
         return dates.dt.day_of_week / 7
     return (dates - dates.dt.normalize()) / _DAY
-
-
-def check_finite(column: pd.Series) -> None:
-    beyond = np.abs(column.to_numpy()) > np.finfo(np.float32).max
-    if beyond.any():
-        position = int(beyond.argmax())
-        raise InputError(
-            f"{place(column, position)}: {column.iloc[position]:g} is infinite or too large for float32. "
-            "Correct it, or list it in task.missing."
-        )

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 FORMAT = 2
 MAX_ENCODED_VALUES = 250_000_000  # 1 GB of float32
+_TREND_ROWS = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -217,6 +218,8 @@ def _fit_lagged(frame: pd.DataFrame, lags: Lags) -> list[Column]:
 
 
 def _fit_trend(frame: pd.DataFrame, columns: list[Column], y: np.ndarray) -> dict[str, float]:
+    rows = np.random.default_rng(0).permutation(len(y))[:_TREND_ROWS]
+    frame, y = frame.iloc[rows], y[rows]
     times, others = {}, [np.empty((len(y), 0))]
     for column in columns:
         if isinstance(encoder := column.encoder, DateEncoder):

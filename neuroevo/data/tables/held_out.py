@@ -9,12 +9,11 @@ import pandas as pd
 from neuroevo.core.errors import InputError
 from neuroevo.data.tables.columns import as_text, type_of
 from neuroevo.data.tables.dataset import TableDataset
-from neuroevo.data.tables.encoders import check_finite
 from neuroevo.data.tables.identifiers import linked
 from neuroevo.data.tables.names import fold, listing
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.data.tables.roles import Table, group_labels
-from neuroevo.data.tables.sentinels import check_codes
+from neuroevo.data.tables.sentinels import check_numbers
 from neuroevo.data.tables.structure import Notes
 from neuroevo.data.task import Task
 
@@ -32,9 +31,7 @@ def with_held_out(task: Task, table: Table, path: str | Path, options: ReadOptio
         if frame.empty:
             raise InputError("No row has a target.")
         for name in (name for name in (*table.features, table.target.name) if types[name] == "number"):
-            check_finite(frame[name])
-            if options.missing != ():
-                check_codes(frame[name], table.features.get(name, table.target))
+            check_numbers(frame[name], options.missing != (), table.features.get(name, table.target))
         y = _targets(frame[table.target.name], task.classes, match_case)
         if chosen is not None:
             group_labels(frame[chosen.name])

@@ -104,7 +104,7 @@ def _why_identifier(column: pd.Series, label: bool) -> str | None:
     )
     if named and _nearly_unique(values):
         return "its name and its distinct values mark an identifier"
-    if name == "0" and could_be_identifier(column):
+    if name == "0" and _nearly_unique(values) and values.median() >= 10_000:
         return "it comes first, and nearly every row has its own long number"
     return None
 
@@ -149,12 +149,6 @@ def linked(identifiers: pd.DataFrame, spelling: Callable[[object], str] = fold) 
 
 def _fewest(name: str) -> int:
     return _MIN_SUBJECTS if names_subjects(name) else _MIN_GROUPS
-
-
-def could_be_identifier(column: pd.Series) -> bool:
-    """Long whole numbers that rarely repeat: serial numbers, but also prices."""
-    values = column.dropna()
-    return is_whole(values) and _nearly_unique(values) and values.min() >= 0 and values.median() >= 10_000
 
 
 def _nearly_unique(values: pd.Series) -> bool:

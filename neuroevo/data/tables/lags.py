@@ -108,10 +108,8 @@ class Lags:
                 stale |= (filled > 0) & (2 * filled >= count - 1)
                 if self.step:
                     held = np.searchsorted(steps, now, "right") - np.searchsorted(steps, now - count, "right")
-                    hole = (
-                        f"the last {count} steps have a hole, or the rows are not {_spoken(self.step)} apart"
-                    )
-                    faults[hole] = stale & (held < count)
+                    spacing = f"the rows are not {_spoken(self.step)} apart"
+                    faults[f"the last {count} steps have a hole, or {spacing}"] = stale & (held < count)
                 faults[f"too many of the last {count} values of {name!r} are missing"] = stale
             else:
                 faults[f"{name!r} has had no value for more than {longest_fill(count)} steps"] = stale

@@ -12,10 +12,8 @@ import pandas as pd
 from neuroevo.core.errors import InputError
 from neuroevo.data.tables.columns import ColumnType, Typer, as_text, is_whole, place, type_of
 from neuroevo.data.tables.dates import is_date
-from neuroevo.data.tables.encoders import check_finite
 from neuroevo.data.tables.identifiers import (
     ALIKE,
-    could_be_identifier,
     could_be_measured,
     find_identifiers,
     grouping_columns,
@@ -27,7 +25,7 @@ from neuroevo.data.tables.names import find_column, fold, listing
 from neuroevo.data.tables.numbers import is_number
 from neuroevo.data.tables.options import ReadOptions, as_list
 from neuroevo.data.tables.reading import read_cells
-from neuroevo.data.tables.sentinels import check_codes
+from neuroevo.data.tables.sentinels import check_numbers
 from neuroevo.data.tables.source import Source, ids_of, join_clock
 from neuroevo.data.tables.structure import Notes
 
@@ -115,12 +113,8 @@ def read_roles(
             features += [name] * (name != target)
             if name in labels:
                 notes.append(f"Column {name!r} has too few values to group the split, so it is a category.")
-            elif name == names[0] != target and name not in kept and could_be_identifier(column):
-                notes.append(f"Column {name!r} is a feature. If it identifies rows, add it to task.ignore.")
             if type_of(column) == "number":
-                check_finite(column)
-                if name not in kept and options.missing != ():
-                    check_codes(column)
+                check_numbers(column, codes=name not in kept and options.missing != ())
 
     groups, grouped_by = None if group is None else frame[group], []
     if group is None and grouping:

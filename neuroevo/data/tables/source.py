@@ -94,7 +94,7 @@ class Source:
         notes: Notes,
         whole: bool = False,
     ) -> Iterator[pd.DataFrame]:
-        """The columns in `types`, by identifier or else row number. Unless `whole`, an empty row may count."""
+        """The columns in `types`, by identifier or row number. Unless `whole`, an empty row may count."""
         typer, again = None, read_chunks(path, options, self.names, Notes())
         everything = (self._chosen(self._named(cells, options), types) for cells in again)
         parts = read_chunks(path, options, self.names, notes, keep_empty=self.identifier is None)

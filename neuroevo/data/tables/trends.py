@@ -6,6 +6,7 @@ import pandas as pd
 _MIN_ROWS = 30
 _LEVELS_GAIN = 0.85  # levels must cut the error to this share to be worth the limit on their range
 _STANDARD_ERRORS = 2  # in each half of the time, which chance gives once in a thousand tables
+_FEWEST_INDEPENDENT = 3  # so that a smooth curve can be a trend
 _MAX_COVARIATES = 100
 
 
@@ -38,12 +39,15 @@ def fit_slopes(times: pd.DataFrame, others: np.ndarray, y: np.ndarray) -> dict[s
 
 def _is_steady(time: pd.Series, others: np.ndarray, y: np.ndarray) -> bool:
     """Whether `y` moves one way in both halves of the time, as it does not with one jump or one season."""
-    middle, signs = np.median(time.unique()), 0
-    for half in (time.to_numpy() <= middle, time.to_numpy() >= middle):
+    middle, signs, order = np.median(time.unique()), 0, np.argsort(time.to_numpy(), kind="stable")
+    for half in (order[time.iloc[order] <= middle], order[time.iloc[order] >= middle]):
         t, rest = _unexplained(np.c_[time, y][half], others[half]).T
-        if half.sum() >= _MIN_ROWS / 2 and t.std() > 1e-6 * time.std() and rest.std() > 1e-6 * y.std():
-            r = np.corrcoef(t, rest)[0, 1]
-            signs += np.sign(r) * (r**2 * (half.sum() - others.shape[1]) > _STANDARD_ERRORS**2 * (1 - r**2))
+        if len(half) >= _MIN_ROWS / 2 and t.std() > 1e-6 * time.std() and rest.std() > 1e-6 * y.std():
+            r, errors = np.corrcoef(t, rest)[0, 1], _unexplained(rest, t[:, None])
+            # Errors that last from row to row are fewer independent ones.
+            lasting = max(0, errors[1:] @ errors[:-1] / (errors @ errors or 1))
+            rows = max(_FEWEST_INDEPENDENT, (len(half) - others.shape[1]) * (1 - lasting) / (1 + lasting))
+            signs += np.sign(r) * (r**2 * rows > _STANDARD_ERRORS**2 * (1 - r**2))
     return abs(signs) == 2
 
 

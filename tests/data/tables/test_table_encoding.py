@@ -157,6 +157,7 @@ DELAY = DAY * 7 % 30
         (10 * (DAY > 120), {}),
         (np.abs(DAY - 200) / 10, {}),
         (0 * DAY, {}),
+        (np.sin(DAY / 15), {}),
     ],
 )
 def test_only_a_steady_rise_or_fall_is_a_trend(y, slopes):
