@@ -18,8 +18,8 @@ class TargetScale:
     anchor: int | None
 
     @classmethod
-    def fit(cls, train: Rows) -> "TargetScale":
-        anchor, x = None, train.x.flatten(1)
+    def fit(cls, train: Rows, anchor: int | None = None) -> "TargetScale":
+        x = train.x.flatten(1)
         if train.last_value is not None:
             last = torch.as_tensor(train.last_value, device=x.device)
             anchor = int((x.double() - last[:, None]).std(0).argmin())  # it may differ by an offset

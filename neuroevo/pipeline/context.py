@@ -68,7 +68,7 @@ class Context:
 
     @cached_property
     def target_scale(self) -> TargetScale | None:
-        return None if self.classes else TargetScale.fit(self.pooled(self.splits.train))
+        return None if self.classes else TargetScale.fit(self.pooled(self.splits.train), self.level)
 
     @property
     def budget(self) -> Budget:
