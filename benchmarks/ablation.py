@@ -18,7 +18,7 @@ import numpy as np
 import torch.nn.functional as F
 from common import configured, parser_for, settings_of_run
 
-from neuroevo.cascade.models.built_in import run_batched
+from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.seeds import generator
 from neuroevo.data.splits import Splitter

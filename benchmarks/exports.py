@@ -20,7 +20,7 @@ import torch
 from torchvision.datasets import MNIST
 
 import neuroevo
-from neuroevo.backends.onnx_fallback import exported_fallback
+from neuroevo.backends.onnx_modules import exported_module
 from neuroevo.cascade.module import predict_batched
 from neuroevo.cli import export
 from neuroevo.nets.margin import margin
@@ -130,7 +130,7 @@ def main():
             export.main([*settings, f"output={folder / file}"])
             print(f"{file} has {(folder / file).stat().st_size / 1e6:.2f} MB.")
         in_onnx, in_c = onnx_runner(folder / "cascade.onnx"), c_runner(folder)
-    cnn = onnx_runner(exported_fallback(cascade.fallback, x[:2]).SerializeToString())
+    cnn = onnx_runner(exported_module(cascade.fallback, x[:2]).SerializeToString())
     unexplained = show_agreement(cascade, x, in_onnx, in_c)
     show_times(x, (cnn, in_onnx, in_c), arguments.rounds)
     sys.exit(int(unexplained > 0))

@@ -8,8 +8,9 @@ chance `rescue (1 - margin)^3`, so threshold t adds the error `(harm - rescue) (
 
 import numpy as np
 
-from neuroevo.cascade.certify import Answers, Budget, certify
+from neuroevo.cascade.certify import Budget, certify
 from neuroevo.cascade.risk import net_test_size
+from neuroevo.cascade.routing import Answers
 
 TRIALS = 2000
 THRESHOLDS = np.linspace(1, 0, 101)

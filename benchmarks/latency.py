@@ -14,7 +14,7 @@ import torch
 from rich.console import Console
 
 import neuroevo
-from neuroevo.backends.onnx_fallback import exported_fallback
+from neuroevo.backends.onnx_modules import exported_module
 from neuroevo.measure.forms import Form
 from neuroevo.measure.latency import compare, measure_latency
 from neuroevo.measure.workload import SHORT, THOROUGH, Workload
@@ -52,7 +52,7 @@ def main() -> None:
     print(f"{len(rows.x):,} rows, {share:.2%} deferred, {arguments.threads} thread(s).\n\nPyTorch")
     console.print(latency_table(measure_latency(cascade, rows, effort)))
     whole = session_of(to_onnx(cascade), arguments.threads)
-    alone = session_of(exported_fallback(cascade.fallback, rows.x[:2]), arguments.threads)
+    alone = session_of(exported_module(cascade.fallback, rows.x[:2]), arguments.threads)
     print("onnxruntime")
     console.print(latency_table(compare(whole, {"onnx": alone}, rows, share, effort)))
 

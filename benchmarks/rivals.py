@@ -35,9 +35,10 @@ def main() -> None:
 
     splitter, start = Splitter(task, settings.split), time.process_time()
     splits = splitter.splits(splitter.parts(calibrate=True, test=True)).to(settings.torch_device())
-    job = Context(splits, settings, Progress(Console(file=sys.stderr)))
-    fallback = get_fallback(job)
-    rows = rival_figures(get_rivals(job, fallback, None), ScoredRows.by(fallback.module, splits.test))
+    context = Context(splits, settings, Progress(Console(file=sys.stderr)))
+    fallback = get_fallback(context)
+    rivals, test = get_rivals(context, fallback, None), ScoredRows.by(fallback.module, splits.test)
+    rows = [rival_figures(rival, test) for rival in rivals]
 
     Console().print(summary.rivals_table(report | {"rivals": rows}))
     print(verdict.rivals_line(report | {"rivals": rows}))

@@ -48,11 +48,11 @@ def normalise(x: Tensor) -> Tensor:
     return (x - MEAN) / SPREAD
 
 
-def trained(dataset: Shapes) -> Net:
+def trained(dataset: Shapes, width: int = 16) -> Net:
     torch.manual_seed(0)
     pairs = (dataset[row] for row in range(len(dataset)))
     rows = [(torch.tensor(np.array(image))[None] / 255, CLASSES.index(name)) for image, name in pairs]
-    model = Net()
+    model = Net(width)
     optimiser = torch.optim.Adam(model.parameters(), 0.003)
     for _ in range(3):
         for x, y in DataLoader(rows, batch_size=32, shuffle=True):

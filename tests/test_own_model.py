@@ -12,12 +12,14 @@ from torch.utils.data import TensorDataset
 import neuroevo
 from neuroevo import InputError, Settings
 from neuroevo.candidates.ensemble.combiner import EnsembleSettings
-from neuroevo.cascade.models.custom import check_scores, cost_of, order_note, prepare
+from neuroevo.cascade.models.custom import prepare
 from neuroevo.cascade.models.settings import FallbackSettings
+from neuroevo.cascade.models.vetting import check_scores, order_note
 from neuroevo.cli.main import main
 from neuroevo.data.pooling import Pooling, PoolingSettings
 from neuroevo.evolve.search import SearchSettings
 from neuroevo.evolve.tuners.hybrid import HybridTuner
+from neuroevo.nets.macs import count_macs
 
 QUICK = Settings(
     device="cpu",
@@ -63,7 +65,7 @@ def test_a_frozen_model_gets_a_cheaper_drop_in_whose_pooling_is_counted(tmp_path
     assert (out.label == y).float().mean() > 0.95 and cascade.fallback_macs == 15_488
     # Four windows of 3 rows, and three of 4 columns that overlap, in each of two channels.
     assert cascade.signature.pooling == Pooling("mean", 4, 3)
-    assert out.macs.min() == 2 * 12 * 12 + cascade.stages[0].bank.macs
+    assert out.macs.min() == 2 * 12 * 12 + cascade.stages[0].group.nets.macs
     assert torch.equal(cascade.stages[0](x)[out.stage == 0], out.scores[out.stage == 0])
     torch.testing.assert_close(model.state_dict(), network(flipped=True).state_dict())
 
@@ -122,10 +124,10 @@ def test_swapped_classes_are_named_though_the_model_beats_chance():
 
 def test_recurrent_and_attention_layers_are_counted():
     x = torch.ones(2, 10, 16)
-    assert cost_of(nn.LSTM(16, 32, batch_first=True), x)[0] == 10 * 4 * 32 * (16 + 32)
+    assert count_macs(nn.LSTM(16, 32, batch_first=True), x) == 10 * 4 * 32 * (16 + 32)
     # For each of ten tokens: four projections, two products with all tokens, and two dense layers.
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
-    assert cost_of(layer.eval(), x)[0] == 10 * (4 * 16 * 16 + 2 * 10 * 16 + 2 * 16 * 32)
+    assert count_macs(layer, x) == 10 * (4 * 16 * 16 + 2 * 10 * 16 + 2 * 16 * 32)
     assert torch.backends.mha.get_fastpath_enabled() and torch.backends.mkldnn.enabled
 
 

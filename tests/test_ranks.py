@@ -321,7 +321,13 @@ def scripted(rank):
 
     def fit(seed):
         return neuroevo.fit_cascade(
-            dataset(300, seed=seed), dataset(900, seed=9), Own(), 0.05, settings=settings, verbose=False
+            dataset(300, seed=seed),
+            dataset(900, seed=9),
+            Own(),
+            0.05,
+            candidates={"mine": {"model": Own(), "macs": 1}},
+            settings=settings,
+            verbose=False,
         )
 
     with pytest.raises(neuroevo.InputError, match="Rank 1 read other data"):
@@ -332,7 +338,7 @@ def scripted(rank):
     theirs = scores.clone()
     dist.broadcast(theirs, 0)
     assert torch.equal(scores, theirs) and cascade.report["search"]["processes"] == 2
-    assert isinstance(cascade.fallback.model, Own)
+    assert isinstance(cascade.fallback.model, Own) and isinstance(cascade.members[0].model.model, Own)
 
 
 def test_fit_cascade_gives_every_rank_the_cascade_and_refuses_other_data(launch):

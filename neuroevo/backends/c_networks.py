@@ -89,15 +89,15 @@ POOLINGS = {
 class Tables:
     """All the stages' networks over one array, `value`: the inputs in order of first use, then the nodes."""
 
-    def __init__(self, banks: list[Layers], n_outputs: int) -> None:
-        self._banks = banks
-        self._reads = list(dict.fromkeys(int(read) for layers in banks for read in layers.reads))
+    def __init__(self, groups: list[Layers], n_outputs: int) -> None:
+        self._groups = groups
+        self._reads = list(dict.fromkeys(int(read) for layers in groups for read in layers.reads))
         place = {read: slot for slot, read in enumerate(self._reads)}
-        self.calls: list[str] = []  # for each bank, the statement that runs it
+        self.calls: list[str] = []  # for each group, the statement that runs it
         self.outputs: list[int] = []  # for each member, where its outputs start
         self._source, self._degree = [], []
         read = node = 0
-        for layers in banks:
+        for layers in groups:
             slots = [place[index] for index in layers.reads]
             end_read, end_node = max(read, max(slots, default=-1) + 1), node + len(layers.bias)
             self.calls.append(f"run(x, value, {read}, {end_read}, {node}, {end_node});")
@@ -109,14 +109,14 @@ class Tables:
         self.n_values = read + node
 
     def source_code(self, signature: Signature) -> str:
-        activation = np.concatenate([layers.activation for layers in self._banks])
+        activation = np.concatenate([layers.activation for layers in self._groups])
         parts = [
             f"enum {{ N_READ = {len(self._reads)} }};\n",
             c_text.indices("reads", np.array(self._reads, dtype=np.int64)),
             c_text.indices("first_edge", np.concatenate([[0], *self._degree]).cumsum()),
             c_text.indices("source", np.concatenate(self._source)),
-            c_text.floats("weight", np.concatenate([layers.weight for layers in self._banks])),
-            c_text.floats("bias", np.concatenate([layers.bias for layers in self._banks])),
+            c_text.floats("weight", np.concatenate([layers.weight for layers in self._groups])),
+            c_text.floats("bias", np.concatenate([layers.bias for layers in self._groups])),
             c_text.indices("activation", activation),
         ]
         return "\n".join([*parts, _feature(signature), _activate(activation), RUN])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from neuroevo.backends import c_text
 from neuroevo.backends.c_networks import Tables
-from neuroevo.backends.lowering import check_networks, layers_of
+from neuroevo.backends.lowering import layers_of
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.stage import StageSpec
 from neuroevo.core.errors import InputError
@@ -132,15 +132,22 @@ LOOK_UP = """\
 """
 
 
+def not_held(models: str) -> InputError:
+    return InputError(
+        f"The C file holds only evolved networks, and this model's stages use {models}. Export it to .onnx."
+    )
+
+
 def to_c(cascade: Cascade, name: str = "model") -> str:
     """Source that defines `NAME_predict`, which says "don't know" in place of the fallback."""
-    check_networks(cascade)
+    if others := [f"{one.name!r} ({one.model.kind})" for one in cascade.members if not one.is_graph]:
+        raise not_held(", ".join(others))
     if not cascade.evolved:
         raise InputError(
             "This model has no evolved stage: its fallback answers everything. Export it to .onnx instead."
         )
     name, signature, plans = c_text.identifier(name), cascade.signature, [s.plan for s in cascade.evolved]
-    tables = Tables([layers_of(stage.bank) for stage in cascade.evolved if stage.bank], signature.n_outputs)
+    tables = Tables([layers_of(stage.group) for stage in cascade.evolved if stage.group], signature.n_outputs)
     names = {"class": cascade.classes, "feature": signature.encoding.features if signature.encoding else ()}
     look_ups = {f"const char *{name}_{kind}_name(int index)": texts for kind, texts in names.items() if texts}
     predict = prototype_of(cascade, name)
@@ -188,7 +195,7 @@ def _run_stage(cascade: Cascade, tables: Tables) -> str:
     calls = iter(tables.calls)
     for number, stage in enumerate(cascade.evolved):
         lines.append(f"    case {number}:")
-        if stage.bank:
+        if stage.group:
             lines.append(f"        {next(calls)}")
         lines.append("        for (i = 0; i < N_OUTPUTS; i++) {")
         lines += [f"            {line}" for line in _formula(stage.plan, tables.outputs)]

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from neuroevo.cascade.group import ModelGroup
-from neuroevo.cascade.module import Cascade
-from neuroevo.core.errors import InputError
 from neuroevo.nets.activations import IDENTITY
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.topology import depths, starts_of
@@ -30,17 +28,9 @@ class Layers:
     activation: np.ndarray
 
 
-def check_networks(cascade: Cascade) -> None:
-    others = [f"{name!r} ({model.kind})" for name, model in cascade.members if not isinstance(model, Graph)]
-    if others:
-        raise InputError(
-            f"Only networks can be exported, and this model's ensemble includes {', '.join(others)}. "
-            "Run again without these in ensemble.families, or use neuroevo predict."
-        )
-
-
-def layers_of(bank: ModelGroup) -> Layers:
-    graph = _merged([model.pruned() for _, model in bank.members if isinstance(model, Graph)])
+def layers_of(group: ModelGroup) -> Layers:
+    """Of the graphs in `group`."""
+    graph = _merged([member.model.pruned() for member in group.members if member.is_graph])
     n_inputs, reads = graph.n_inputs, graph.inputs_read
     # As if an input fed every node, so one without sources joins the first layer, and its readers do not.
     nodes = n_inputs + np.arange(len(graph.bias))

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuroevo.cascade.models.families import Boosting, Forest, Model, Neighbours
+from neuroevo.cascade.models.families import Boosting, Forest, Neighbours
+from neuroevo.cascade.models.protocol import Model
 from neuroevo.data.inputs import thinned
 from neuroevo.nets.graph import Graph
 

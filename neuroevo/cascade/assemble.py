@@ -1,6 +1,7 @@
 """From candidate stages and a fallback to a certified cascade."""
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -8,15 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from neuroevo.cascade.certify import Answers, Budget, certify, choose_test
+from neuroevo.cascade.certify import Budget, certify, choose_test
 from neuroevo.cascade.choice import Choice, Option, choose_stages
 from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.guard import Guard
-from neuroevo.cascade.models.built_in import run_batched
+from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.module import Cascade
+from neuroevo.cascade.routing import Answers, Work
 from neuroevo.cascade.signature import Signature
-from neuroevo.cascade.stage import StageSpec
+from neuroevo.cascade.stage import ANSWERS_ALL, Computed, StageSpec
 from neuroevo.data.rows import Rows
+from neuroevo.nets.margin import margin
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,14 +47,6 @@ class Guarantee:
             certified=False,
             reason=reason,
         )
-
-
-class Assembly(NamedTuple):
-    cascade: Cascade
-    guarantee: Guarantee | None
-    # If certified: the stages before they got thresholds, and the list that was walked, [settings, stages].
-    plans: Sequence[StageSpec] = ()
-    settings: np.ndarray | None = None
 
 
 class ScoredRows(NamedTuple):
@@ -83,87 +78,85 @@ class Components(NamedTuple):
     @torch.no_grad()
     def outputs(self, x: Tensor) -> Tensor:
         """The whole pool's, `[models, N, outputs]`."""
-        return ModelGroup(self.pool).to(x.device)(self.signature.pooled(x))
+        return ModelGroup(self.pool, self.signature.n_outputs, x.device)(self.signature.pooled(x), x)
+
+
+class Assembly(NamedTuple):
+    cascade: Cascade
+    guarantee: Guarantee | None
+    # If certified: the list of thresholds that was walked, [settings, stages].
+    settings: np.ndarray | None = None
 
 
 @torch.no_grad()
-def answers_of(parts: Components, plans: Sequence[StageSpec], marked: ScoredRows) -> Answers:
-    """Through the very modules that will serve, so that what is certified is what runs."""
-    cascade, rows, n_classes = parts.cascade(plans), marked.rows, len(parts.signature.classes)
-    x, trusted, known = cascade.signature.pooled(rows.x), cascade.guard(rows.x), None
-    margins, right = [], []
+def answers_of(cascade: Cascade, scored: ScoredRows) -> Answers:
+    """Whatever the thresholds, and through the very modules that will serve, so that those are certified."""
+    rows, n_classes = scored.rows, len(cascade.classes)
+    inside, computed, margins, right = cascade.guard(rows.x), Computed(), [], []
     for stage in cascade.evolved:
-        scores, known = stage.resume(x, known)
-        sure, margin = stage.answers(scores, n_classes)
-        margins.append(torch.where(sure & trusted, margin, -torch.inf))
+        scores, computed = stage.resume(rows.x, computed)
+        leads = margin(scores, n_classes)
+        margins.append(torch.where(stage.sure(scores, leads, -math.inf) & inside, leads, -torch.inf))
         right.append(scores[:, :n_classes].argmax(1) == rows.y)
     by_stage = [torch.stack(tensors).cpu().numpy() for tensors in (margins, right)]
-    return Answers(by_stage[0], by_stage[1], marked.fallback_right, rows.y.cpu().numpy(), rows.independent)
+    return Answers(by_stage[0], by_stage[1], scored.fallback_right, rows.y.cpu().numpy(), rows.independent)
 
 
-def sizes_of(calibration: Rows) -> set[int]:
-    """All that the choice of a test may know about these rows."""
-    return {len(calibration), len(calibration.independent)}
+Certified = tuple[Cascade, Guarantee, np.ndarray | None]  # an `Assembly` that has a guarantee
 
 
-def planned(
-    parts: Components,
-    candidates: Sequence[StageSpec],
-    validation: ScoredRows,
-    sizes: Collection[int],
-    budget: Budget,
-    max_stages: int,
-) -> tuple[Choice, str]:
-    """The stages, their list of thresholds, and the test that calibration rows of these `sizes` will face."""
-    seen = answers_of(parts, candidates, validation)
-    options = [
-        Option(
-            # Pooling is paid for once, like a model that every stage reads.
-            {-1: parts.signature.pooling_macs}
-            | {model: parts.pool[model].model.macs for model in plan.combination.reads},
-            plan.combination.operations(parts.signature.n_outputs),
-            margin,
-            seen.fallback_right & ~right,
-        )
-        for plan, margin, right in zip(candidates, seen.margin, seen.right, strict=True)
-    ]
-    test, harm_rate = choose_test(sizes, budget, seen)
-    return choose_stages(options, parts.fallback_macs, harm_rate, max_stages), test
-
-
-def certified_cascade(
-    parts: Components,
-    candidates: Sequence[StageSpec],
-    validation: ScoredRows,
-    calibration: ScoredRows,
-    budget: Budget,
-    max_stages: int,
-) -> Assembly:
+@dataclass(frozen=True)
+class Certifier:
     """Stages, test and thresholds to try are all fixed on validation rows; calibration rows are used once."""
-    classes, sizes = parts.signature.classes, sizes_of(calibration.rows)
-    choice, test = planned(parts, candidates, validation, sizes, budget, max_stages)
-    refusal = replace(
-        Guarantee.none(budget, min(sizes), "no evolved stage saved compute on the validation rows"),
-        max_class_loss=budget.max_class_loss if budget.rare_classes else None,
-        rare_classes=tuple(classes[label] for label in budget.rare_classes),
-        dropped=tuple(plan.name for index, plan in enumerate(candidates) if index not in choice.stages),
-        validation_macs=choice.expected_macs,
-    )
-    if not choice.stages:
-        return Assembly(parts.cascade([]), refusal)
 
-    plans = [candidates[index] for index in choice.stages]
-    answers = answers_of(parts, plans, calibration)
-    setting, harms, rescues, rare = certify(answers, choice.settings, test, budget)
-    if setting is None or choice.macs[setting] >= parts.fallback_macs:
-        limit = "the budget" if rare is None else f"max_class_loss for the rare class {classes[rare]!r}"
-        reason = f"no threshold that saves compute kept within {limit} on the calibration rows"
-        return Assembly(parts.cascade([]), replace(refusal, reason=reason, test=test))
-    kept = [
-        plan._replace(threshold=float(t)) for plan, t in zip(plans, choice.settings[setting], strict=True)
-    ]
-    deferred = float((answers.margin < choice.settings[setting][:, None]).all(axis=0).mean())
-    guarantee = replace(
-        refusal, certified=True, reason=None, test=test, harms=harms, rescues=rescues, deferred_share=deferred
-    )
-    return Assembly(parts.cascade(kept), guarantee, plans, choice.settings)
+    parts: Components
+    validation: ScoredRows
+    calibration: ScoredRows
+    budget: Budget
+    max_stages: int
+
+    @property
+    def _sizes(self) -> set[int]:
+        """All that the choice of a test may know about the calibration rows."""
+        return {len(self.calibration.rows), len(self.calibration.rows.independent)}
+
+    def choose(self, candidates: Sequence[StageSpec]) -> tuple[Choice, str]:
+        """The stages, their list of thresholds, and the test that those will face."""
+        parts, models = self.parts, [model for _, model in self.parts.pool]
+        seen = answers_of(parts.cascade(candidates), self.validation)
+        options = [
+            Option(Work.of(plan.combination, models, parts.signature), margins, seen.fallback_right & ~right)
+            for plan, margins, right in zip(candidates, seen.margin, seen.right, strict=True)
+        ]
+        test, harm_rate = choose_test(self._sizes, self.budget, seen)
+        return choose_stages(options, parts.fallback_macs, harm_rate, self.max_stages), test
+
+    def certify(self, candidates: Sequence[StageSpec], alone: bool = False) -> Certified:
+        """`alone` tries only the first candidate, answering every row inside the guard."""
+        parts, budget, classes = self.parts, self.budget, self.parts.signature.classes
+        choice, test = self.choose(candidates)
+        if alone:
+            macs = parts.cascade(candidates).macs_by_stage[0]
+            choice = Choice((0,), np.full((1, 1), ANSWERS_ALL), np.array([macs]), macs)
+        refusal = replace(
+            Guarantee.none(budget, min(self._sizes), "no evolved stage saved compute on the validation rows"),
+            max_class_loss=budget.max_class_loss if budget.rare_classes else None,
+            rare_classes=tuple(classes[label] for label in budget.rare_classes),
+            dropped=tuple(plan.name for index, plan in enumerate(candidates) if index not in choice.stages),
+            validation_macs=choice.expected_macs,
+        )
+        if not choice.stages:
+            return parts.cascade([]), refusal, None
+
+        plans = [candidates[index] for index in choice.stages]
+        answers = answers_of(parts.cascade(plans), self.calibration)
+        setting, harms, rescues, rare = certify(answers, choice.settings, test, budget)
+        if setting is None or choice.macs[setting] >= parts.fallback_macs:
+            limit = "the budget" if rare is None else f"max_class_loss for the rare class {classes[rare]!r}"
+            reason = f"no threshold that saves compute kept within {limit} on the calibration rows"
+            return parts.cascade([]), replace(refusal, reason=reason, test=test), None
+        thresholds = choice.settings[setting]
+        kept = [plan._replace(threshold=float(t)) for plan, t in zip(plans, thresholds, strict=True)]
+        guarantee = replace(refusal, certified=True, reason=None, test=test, harms=harms, rescues=rescues)
+        guarantee = replace(guarantee, deferred_share=answers.deferred_share(thresholds))
+        return parts.cascade(kept), guarantee, choice.settings

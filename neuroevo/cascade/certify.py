@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from neuroevo.cascade import risk
+from neuroevo.cascade.routing import Answers
 from neuroevo.core.errors import InputError
 
 RARE = 0.25  # a class is rare below this share of the largest class's rows
@@ -25,32 +26,6 @@ class Budget:
     @property
     def delta(self) -> float:
         return 1 - self.confidence
-
-
-class Answers(NamedTuple):
-    """What each stage would say about each row, were the row to reach it."""
-
-    margin: np.ndarray  # [stages, N]; -inf where a stage may not answer
-    right: np.ndarray  # [stages, N]
-    fallback_right: np.ndarray  # [N]
-    label: np.ndarray  # [N]: the true class
-    independent: np.ndarray | slice = slice(None)  # one row of each input, or of each group
-
-    def both_ways(self) -> list["Answers"]:
-        """The rows as they come and, if some repeat, each counted once.
-
-        Copies may be real traffic or an oversampled file, and a few large groups may be much of the traffic
-        or a whim of the sample. The rows cannot tell which, so both ways must pass.
-        """
-        once = Answers(*(array[..., self.independent] for array in self[:4]))
-        return [self, once] if len(once.label) < len(self.label) else [self]
-
-    def changes(self, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The rows harmed, and the rows rescued."""
-        right = self.fallback_right
-        for stage in reversed(range(len(thresholds))):
-            right = np.where(self.margin[stage] >= thresholds[stage], self.right[stage], right)
-        return self.fallback_right & ~right, right & ~self.fallback_right
 
 
 class Certificate(NamedTuple):

@@ -1,7 +1,6 @@
 """Choosing the stages, and the list of thresholds to certify, on validation rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import combinations
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 
 from neuroevo.cascade.harm import harm_chance
+from neuroevo.cascade.routing import Work, mean_macs, route, stage_macs
 
 STAGE_GAIN = 0.1  # a further stage must lower the expected MACs by this share, as routing takes time too
 SETTINGS = 600
@@ -16,18 +16,12 @@ ROUNDING = 1e-5  # of the largest margin: closer ones may change places in anoth
 GAP_SHARE = (3 - 5**0.5) / 2  # half-way between two margins of evenly spaced inputs there is often a third
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     """A possible stage, as it does on the validation rows."""
 
-    reads: dict[int, int]  # the MACs of each model that it reads
-    combiner_macs: int
+    work: Work
     margin: np.ndarray  # [N]
     harmed: np.ndarray  # [N]: wrong where the fallback is right
-
-    @property
-    def macs(self) -> int:
-        return sum(self.reads.values()) + self.combiner_macs
 
 
 class Outcome(NamedTuple):
@@ -51,21 +45,14 @@ class _Planner:
         self.chance = harm_chance(torch.from_numpy(self.margin), torch.from_numpy(harmed)).numpy()
         self.surest = [np.argsort(-row, kind="stable")[: (row > 0).sum()] for row in self.margin]
 
-    def stage_macs(self, stages: tuple[int, ...]) -> list[int]:
-        """A model that an earlier stage has run is not paid for again."""
-        costs, done = [], set[int]()
-        for option in (self.options[stage] for stage in stages):
-            costs.append(
-                option.combiner_macs + sum(m for model, m in option.reads.items() if model not in done)
-            )
-            done |= set(option.reads)
-        return costs
+    def costs(self, stages: tuple[int, ...]) -> list[int]:
+        return stage_macs(self.options[stage].work for stage in stages)
 
     def at_price(self, stages: tuple[int, ...], price: float) -> Outcome:
         """The thresholds that minimise MACs + `price` x expected harms, set from the last stage back."""
         macs, harm = np.full(self.margin.shape[1], float(self.fallback_macs)), np.zeros(self.margin.shape[1])
         thresholds = []
-        for stage, cost in zip(stages[::-1], self.stage_macs(stages)[::-1], strict=True):
+        for stage, cost in zip(stages[::-1], self.costs(stages)[::-1], strict=True):
             rows = self.surest[stage]
             gain = np.cumsum(macs[rows] + price * (harm[rows] - self.chance[stage, rows]))
             threshold = self.margin[stage, rows[gain.argmax()]] if gain.max(initial=0) > 0 else np.inf
@@ -90,14 +77,15 @@ class _Planner:
         return np.where(thresholds < np.inf, places[np.searchsorted(-margins[wide], -thresholds)], np.inf)
 
     def macs_at(self, stages: tuple[int, ...], thresholds: np.ndarray) -> float:
-        deferred = np.logical_and.accumulate(self.margin[list(stages)] < thresholds[:, None]).mean(axis=1)
-        return float(np.dot([1, *deferred], [*self.stage_macs(stages), self.fallback_macs]))
+        return mean_macs(
+            route(self.margin[list(stages)], thresholds), [*self.costs(stages), self.fallback_macs]
+        )
 
 
 def choose_stages(options: Sequence[Option], fallback_macs: int, harm_rate: float, max_stages: int) -> Choice:
     """The sequence, cheap to dear, with the least expected cost at `harm_rate`."""
     planner = _Planner(options, fallback_macs)
-    by_size = sorted(range(len(options)), key=lambda index: options[index].macs)
+    by_size = sorted(range(len(options)), key=lambda index: planner.costs((index,)))
     best, least, best_score = tuple[int, ...](), float(fallback_macs), float(fallback_macs)
     for length in range(1, max_stages + 1):
         for stages in combinations(by_size, length):

@@ -1,45 +1,56 @@
 """Models that run together."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from neuroevo.cascade.models.families import Model
-from neuroevo.nets.graph import Graph
+from neuroevo.cascade.models.protocol import is_external, run_batched
+from neuroevo.data.inputs import batch_size_for
 from neuroevo.nets.modules import PopulationNet
 
 
 class Member(NamedTuple):
     name: str
-    model: Model
+    model: Any  # a `Model`, whose kind says what more it has
+
+    @property
+    def is_graph(self) -> bool:
+        """Graphs are run, and exported, several at once."""
+        return self.model.kind == "graph"
 
 
 class ModelGroup(nn.Module):
-    """`[N, ...]` to `[members, N, outputs]`. All the networks among them run in one batched pass."""
+    """`[N, ...]` to `[members, N, n_outputs]`. All the graphs among them run in one batched pass."""
 
-    def __init__(self, members: Sequence[Member]) -> None:
+    def __init__(self, members: Sequence[Member], n_outputs: int, device: torch.device | str = "cpu") -> None:
         super().__init__()
-        self.names = tuple(member.name for member in members)
-        graphs = [model for _, model in members if isinstance(model, Graph)]
-        self.nets = PopulationNet(graphs).requires_grad_(False) if graphs else None
-        self.others = nn.ModuleList(model for _, model in members if not isinstance(model, Graph))
-        self._only_nets = len(graphs) == len(members)
-        self.macs = sum(model.macs for _, model in members)
-        # Where each member stands when the networks come first.
-        self._place = np.argsort(
-            np.argsort([not isinstance(model, Graph) for _, model in members], kind="stable")
-        )
+        self.names, self.n_outputs = tuple(member.name for member in members), n_outputs
+        self._is_graph = [member.is_graph for member in members]
+        graphs = [member.model for member in members if member.is_graph]
+        others = [member.model for member in members if not member.is_graph]
+        self.nets = PopulationNet(graphs).requires_grad_(False).to(device) if graphs else None
+        self.others = nn.ModuleList(model if is_external(model) else model.to(device) for model in others)
+        self._only_nets = not others
 
     @property
     def members(self) -> list[Member]:
-        models: list = [*(self.nets.graphs if self.nets else []), *self.others]
-        return [Member(name, models[place]) for name, place in zip(self.names, self._place, strict=True)]
+        models = self._in_order(self.nets.graphs if self.nets else [], list(self.others))
+        return list(map(Member, self.names, models))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, features: Tensor, raw: Tensor | None = None) -> Tensor:
+        """A user's model reads the `raw` rows, and all the others their pooled `features`."""
         if (nets := self.nets) and self._only_nets:
-            return nets.forward(x)
-        outputs = [*(nets(x) if nets else []), *(model(x) for model in self.others)]
-        return torch.stack([outputs[place] for place in self._place])
+            return nets.forward(features)
+        others = [self._scores(model, raw if is_external(model) else features) for model in self.others]
+        return torch.stack(self._in_order(nets(features) if nets else [], others))
+
+    def _scores(self, model: nn.Module, x: Any) -> Tensor:
+        """A model without a "don't know" gets its lowest score there, which changes no margin."""
+        scores = model(x) if len(x) <= batch_size_for(x) else run_batched(model, x)
+        return scores if scores.shape[1] == self.n_outputs else torch.cat([scores, scores.amin(1, True)], 1)
+
+    def _in_order(self, of_graphs: Any, of_others: Any) -> list[Any]:
+        graphs, others = iter(of_graphs), iter(of_others)
+        return [next(graphs if is_graph else others) for is_graph in self._is_graph]

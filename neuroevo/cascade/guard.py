@@ -1,5 +1,6 @@
 """The range of inputs on which the evolved stages may answer."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -43,3 +44,14 @@ class Guard(nn.Module):
         if len(self.low) == 1:
             return (x.amin(1) >= self.low) & (x.amax(1) <= self.high)
         return ((x >= self.low) & (x <= self.high)).all(1)
+
+
+def made_up(ranges: dict[str, Tensor], shape: tuple[int, ...]) -> Tensor:
+    """Inputs within `reach` of `centre`, and rounded where `whole`."""
+    rng = np.random.RandomState(0)  # unlike a Generator, it gives the same stream in every NumPy version
+    draws = rng.uniform(-1, 1, shape)
+    # Rows of different level and contrast, as plain noise looks all alike to a network that pools.
+    level, contrast = (rng.uniform(low, 1, (shape[0], *[1] * len(shape[1:]))) for low in (-1, 0.2))
+    places = torch.from_numpy(contrast * draws + (1 - contrast) * level).float()
+    x = ranges["centre"] + ranges["reach"] * places
+    return torch.where(ranges["whole"], x.round(), x)

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.guard import Guard
+from neuroevo.cascade.routing import Work, stage_macs
 from neuroevo.cascade.signature import Signature
-from neuroevo.cascade.stage import Stage, StageSpec
+from neuroevo.cascade.stage import Computed, Stage, StageSpec
 from neuroevo.core.errors import InputError
 from neuroevo.data.inputs import batch_size_for
 from neuroevo.nets.margin import margin
@@ -52,18 +53,19 @@ class Cascade(Structured):
         super().__init__()
         self.signature, self.guard = signature, guard
         self._stages: list[Stage] = []
-        banks: list[ModelGroup] = []
-        owned: list[int] = []
-        for plan in plans:
+        groups, owned, models = list[ModelGroup](), list[int](), [model for _, model in pool]
+        costs = stage_macs(Work.of(plan.combination, models, signature) for plan in plans)
+        for plan, macs in zip(plans, costs, strict=True):
             if new := [model for model in plan.combination.reads if model not in owned]:
-                banks.append(ModelGroup([pool[model] for model in new]))
+                groups.append(
+                    ModelGroup([pool[model] for model in new], signature.n_outputs, guard.low.device)
+                )
                 owned += new
-            combination = plan.combination._replace(
-                reads=tuple(owned.index(model) for model in plan.combination.reads)
+            combination = plan.combination._replace(reads=tuple(map(owned.index, plan.combination.reads)))
+            self._stages.append(
+                Stage(plan._replace(combination=combination), groups, bool(new), signature, macs)
             )
-            self._stages.append(Stage(plan._replace(combination=combination), banks, bool(new), signature))
         self.stages = nn.ModuleList(self._stages)
-        self.to(guard.low.device)  # before the fallback joins, which stays where it is
         self.fallback, self.fallback_macs = fallback, fallback_macs
         self.report: dict[str, Any] | None = None  # the guarantee and test figures of the run that made it
         self.eval()
@@ -80,18 +82,23 @@ class Cascade(Structured):
     @property
     def members(self) -> list[Member]:
         """The models that the stages' combinations number."""
-        return [member for stage in self.evolved if stage.bank for member in stage.bank.members]
+        return [member for stage in self.evolved if stage.group for member in stage.group.members]
+
+    @property
+    def macs_by_stage(self) -> list[int]:
+        """Per sample that reaches each stage, and then the fallback."""
+        return [*(stage.macs for stage in self._stages), self.fallback_macs]
 
     def train(self, mode: bool = True) -> Self:
-        """The fallback stays in eval mode, or batch normalisation would change what was certified."""
-        super().train(mode)
-        if self.fallback is not None:
-            self.fallback.eval()
+        """Its models stay in eval mode, or batch normalisation would change what was certified."""
+        self.training = mode
+        for child in self.children():
+            child.eval()
         return self
 
     def structure(self) -> list[Any]:
         """The thresholds are part of it, as they were certified for one set of weights."""
-        nets = [stage.bank.nets.structure() for stage in self._stages if stage.bank and stage.bank.nets]
+        nets = [stage.group.nets.structure() for stage in self._stages if stage.group and stage.group.nets]
         stages = [
             [one.plan.combination, float(one.threshold), float(one.plan.min_margin)] for one in self._stages
         ]
@@ -117,7 +124,7 @@ class Cascade(Structured):
         margins = x.new_full((len(x),), torch.nan)
         stage = torch.full((len(x),), len(self._stages), device=x.device)
         macs, answered = torch.zeros_like(stage), torch.zeros_like(stage, dtype=torch.bool)
-        costs = [*(one.macs for one in self._stages), self.fallback_macs]
+        costs = self.macs_by_stage
         for number, rows, outputs in visits:
             where = slice(None) if rows is None else rows
             stage[where], answered[where] = number, True
@@ -161,16 +168,15 @@ class Cascade(Structured):
         """The stages that ran, and the rows, if any, that they all deferred."""
         if not (n := x.shape[0]):
             return [], None
-        visits, rows, known = [], None, None
+        visits, rows, computed = [], None, Computed()
         for number, stage in enumerate(self._stages):
-            x = x if number else self.signature.pooled(x)
-            outputs, known = stage.resume(x, known)
+            raw = x if rows is None else x.index_select(0, rows) if stage.reads_raw else None
+            outputs, computed = stage.resume(raw, computed)
             visits.append(Visit(number, rows, outputs))
             if (left := stage.deferred(outputs)) is None:
                 return visits, None
-            if left.shape[0] < x.shape[0]:
-                rows = left if rows is None else rows.index_select(0, left)
-                x, known = x.index_select(0, left), tuple(bank.index_select(1, left) for bank in known)
+            if left.shape[0] < outputs.shape[0]:
+                rows, computed = left if rows is None else rows.index_select(0, left), computed.of(left)
         return visits, torch.arange(n, device=x.device) if rows is None else rows
 
     def _scores(self, visits: list[Visit], x: Tensor) -> Tensor:

@@ -26,13 +26,13 @@ class Signature:
         return self.pooling(x) if self.pooling else x
 
     @property
+    def pooled_shape(self) -> tuple[int, ...]:
+        return (self.shape[0], self.pooling.height, self.pooling.width) if self.pooling else self.shape
+
+    @property
     def n_inputs(self) -> int:
         """Of the evolved models."""
-        return (
-            self.shape[0] * self.pooling.height * self.pooling.width
-            if self.pooling
-            else math.prod(self.shape)
-        )
+        return math.prod(self.pooled_shape)
 
     @property
     def pooling_macs(self) -> int:

@@ -2,22 +2,33 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.group import ModelGroup
+from neuroevo.cascade.models.protocol import is_external
 from neuroevo.cascade.signature import Signature
 from neuroevo.gp import formula
 from neuroevo.gp.printing import format_formula
 from neuroevo.nets.margin import margin
 
 LARGEST_DECIDES = torch.finfo(torch.float32).tiny  # the threshold that defers only ties and "don't know"
+ANSWERS_ALL = torch.finfo(torch.float32).min  # the one that defers only rows outside the guard
 ALONE = formula.variable(0)
 
-Known = tuple[Tensor, ...]  # the outputs of each bank that has run, `[members, N, outputs]`
+
+class Computed(NamedTuple):
+    """What the stages so far hand on, for the rows that they deferred."""
+
+    features: Tensor | None = None  # the pooled rows, once a model has needed them
+    outputs: tuple[Tensor, ...] = ()  # of each group that has run, `[members, N, outputs]`
+
+    def of(self, rows: Tensor) -> "Computed":
+        features = None if self.features is None else self.features.index_select(0, rows)
+        return Computed(features, tuple(group.index_select(1, rows) for group in self.outputs))
 
 
 class StageSpec(NamedTuple):
@@ -31,21 +42,27 @@ class StageSpec(NamedTuple):
 class Stage(nn.Module):
     """`[N, ...]` to `[N, outputs]`: a single model, or an ensemble whose members run in one pass.
 
-    `banks` hold the cascade's models up to this stage. The stage owns the last if `owns_last`.
+    `groups` hold the cascade's models up to this stage. The last is this stage's own `group`, unless it
+    only reads models that have run. `macs` is per sample that reaches it.
     """
 
     def __init__(
-        self, plan: StageSpec, banks: Sequence[ModelGroup], owns_last: bool, signature: Signature
+        self, plan: StageSpec, groups: Sequence[ModelGroup], owns_last: bool, signature: Signature, macs: int
     ) -> None:
         super().__init__()
-        self.plan, self._banks, self._signature = plan, tuple(banks), signature
-        self.bank, self._owns_last = banks[-1] if owns_last else None, owns_last
-        places = [(index, member) for index, bank in enumerate(banks) for member in range(len(bank.names))]
+        self.plan, self._groups, self._signature, self.macs = plan, tuple(groups), signature, macs
+        self.group, self._owns_last = groups[-1] if owns_last else None, owns_last
+        places = [(index, member) for index, one in enumerate(groups) for member in range(len(one.names))]
         self._places = [places[model] for model in plan.combination.reads]
-        # Per sample that reaches the stage; models that ran earlier are not paid for again.
-        self.macs = (self.bank.macs if self.bank else 0) + plan.combination.operations(signature.n_outputs)
-        if owns_last and len(banks) == 1:
-            self.macs += signature.pooling_macs
+        external = [[is_external(model) for _, model in group.members] for group in groups]
+        self._pools = owns_last and not all(external[-1]) and all(map(all, external[:-1]))
+        self.reads_raw = self._pools or (owns_last and any(external[-1]))
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        old = f"{prefix}bank."  # the first release's name for `group`
+        for key in [key for key in state_dict if key.startswith(old)]:
+            state_dict[f"{prefix}group.{key.removeprefix(old)}"] = state_dict.pop(key)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     @property
     def name(self) -> str:
@@ -62,7 +79,7 @@ class Stage(nn.Module):
 
     @property
     def model_names(self) -> list[str]:
-        return [self._banks[bank].names[member] for bank, member in self._places]
+        return [self._groups[group].names[member] for group, member in self._places]
 
     @property
     def formula(self) -> str:
@@ -72,38 +89,33 @@ class Stage(nn.Module):
         return f"{self.formula}, threshold={self.threshold:.4g}, macs={self.macs}"
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self._signature.pooled(x)
-        return self.plan.combination(torch.cat([bank(x) for bank in self._banks]))
+        features = self._signature.pooled(x)
+        return self.plan.combination(torch.cat([group(features, x) for group in self._groups]))
 
-    def resume(self, x: Tensor, known: Known | None) -> tuple[Tensor, Known]:
-        """The scores, and every bank's outputs so far, from pooled rows and the earlier banks' outputs."""
-        known = (*(known or ()), self._banks[-1](x)) if self._owns_last else known or ()
-        outputs = [known[bank][member] for bank, member in self._places]
+    def resume(self, raw: Tensor | None, computed: Computed) -> tuple[Tensor, Computed]:
+        """The scores, and what to hand on. The `raw` rows are needed only if `reads_raw`."""
+        if self._owns_last:
+            features = self._signature.pooled(raw) if self._pools and raw is not None else computed.features
+            computed = Computed(features, (*computed.outputs, self._groups[-1](features, raw)))
+        outputs = [computed.outputs[group][member] for group, member in self._places]
         tree = self.plan.combination.formula
-        return outputs[0] if tree == ALONE else formula.evaluate(tree, outputs), known
-
-    def answers(self, scores: Tensor, n_classes: int) -> tuple[Tensor, Tensor]:
-        """Which rows this stage answers, and their margins. Regression has none, and answers all."""
-        if not n_classes:
-            return scores[:, 0].isfinite(), torch.full_like(scores[:, 0], torch.nan)
-        margins = margin(scores, n_classes)
-        return self._sure(scores, margins), margins
+        return outputs[0] if tree == ALONE else formula.evaluate(tree, outputs), computed
 
     def deferred(self, scores: Tensor) -> Tensor | None:
-        """The positions of the rows that `answers` refuses; None if there are none."""
+        """The positions of the rows that it does not answer; None if there are none."""
         if n_classes := len(self._signature.classes):
             margins = margin(scores, n_classes)
             least, most = (margins, margins) if margins.numel() == 1 else margins.aminmax()
             if self.threshold <= least.item() and most.item() < math.inf and not self.plan.min_margin:
                 return None
-            sure = self._sure(scores, margins)
-        else:
-            sure = self.answers(scores, 0)[0]
+            sure = self.sure(scores, margins, self.threshold)
+        else:  # regression has no margin
+            sure = scores[:, 0].isfinite()
         (left,) = sure.logical_not().nonzero(as_tuple=True)
         return left if left.shape[0] else None
 
-    def _sure(self, scores: Tensor, margins: Tensor) -> Tensor:
-        sure = (margins >= self.threshold) & (margins < math.inf)
+    def sure(self, scores: Tensor, margins: Tensor, threshold: float) -> Tensor:
+        sure = (margins >= threshold) & (margins < math.inf)
         if self.plan.min_margin:
             sure &= margin(scores.sigmoid(), len(self._signature.classes)) >= self.plan.min_margin
         return sure

@@ -82,9 +82,11 @@ def quoted(arguments: Sequence[str], sweep: bool = False) -> list[str]:
             raise InputError(
                 f"{name}=null names no {name}.{' Did you mean fallback=none?' * (name == 'fallback')}"
             )
+        if name.split(".")[0] == "candidates":  # which take the settings of a custom fallback
+            key, name = f"++{name}", re.sub(r"^candidates\.[^.]+\.", "fallback.", name)
         values = value.split(",") if sweep and name not in UNSWEPT_KEYS else [value]
         if ".".join(name.split(".")[:2]) in OPEN_KEYS and (name not in OPEN_KEYS or value[:1] == "{"):
-            key = f"++{name}"  # no schema lists a user's classes, or the arguments of their code
+            key = f"++{key.lstrip('+')}"  # no schema lists a user's classes, or the arguments of their code
         if key == "task":
             value = ",".join(_task_option(one, folders) for one in values)
         elif name in NAME_LIST_KEYS and ("${" in value or _is_unreadable_list(value)):

@@ -5,8 +5,8 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from neuroevo.cli.arguments import Reader, boolean, parse, path, texts
-from neuroevo.cli.predict import READING
+from neuroevo.cli.arguments import Reader, parse, path, texts
+from neuroevo.cli.predict import LOADING, READING, given
 from neuroevo.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ OPTIONS: dict[str, Reader] = {
     "threads": _count,
     "batch_sizes": _counts,
     "effort": _effort,
-    "trust_code": boolean,
+    **LOADING,
     **READING,
 }
 
@@ -89,7 +89,7 @@ def _measured(settings: dict[str, Any]) -> dict[str, Any]:
     from neuroevo.runs.storage import load
 
     device = Settings(device=settings.get("device", Settings.device)).torch_device()
-    cascade = load(settings["run_dir"], trust_code=settings.get("trust_code", False)).to(device)
+    cascade = load(settings["run_dir"], **given(settings, LOADING)).to(device)
     scoring: dict[str, Any] = {"scores": None, "not_scored": None}
     if made_up := "input" not in settings and not (settings["run_dir"] / SAMPLE).exists():
         cascade, rows = stand_in(cascade, (cascade.report or {})["test"])
@@ -109,6 +109,7 @@ def _measured(settings: dict[str, Any]) -> dict[str, Any]:
     has_fallback = cascade.fallback is not None
     return {
         "measured_run": str(settings["run_dir"]),
+        "rival": settings.get("rival"),
         "device": str(device),
         "threads": torch.get_num_threads(),
         "rows": len(rows.x),
@@ -129,7 +130,7 @@ def _new_rows(cascade: "Cascade", settings: dict[str, Any], scoring: dict[str, A
     from neuroevo.measure.workload import Workload
     from neuroevo.serve.inputs import batches_of
 
-    reading = {key.removeprefix("task."): value for key, value in settings.items() if key in READING}
+    reading = given(settings, READING)
     labels = new_rows.read_labels(settings["labels"], cascade.classes) if "labels" in settings else None
     seen = new_rows.run_on(cascade, batches_of(settings["input"], cascade.signature, reading))
     try:

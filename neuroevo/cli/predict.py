@@ -1,11 +1,13 @@
 """`neuroevo predict`."""
 
 import sys
+from typing import Any
 
 from neuroevo.cli.arguments import Reader, boolean, parse, path, texts, whole_number
 from neuroevo.core.errors import InputError
 
 USAGE = "neuroevo predict run_dir=DIR input=PATH output=FILE.csv"
+LOADING: dict[str, Reader] = {"trust_code": boolean, "rival": str}  # arguments of `load`
 READING: dict[str, Reader] = {
     "task.header": boolean,
     "task.skip_rows": whole_number,
@@ -18,9 +20,13 @@ READING: dict[str, Reader] = {
 }
 
 
+def given(settings: dict[str, Any], keys: dict[str, Reader]) -> dict[str, Any]:
+    return {key.removeprefix("task."): value for key, value in settings.items() if key in keys}
+
+
 def main(arguments: list[str]) -> None:
     paths = dict.fromkeys(("run_dir", "input", "output"), path)
-    settings = parse(arguments, paths, {"trust_code": boolean, **READING}, USAGE)
+    settings = parse(arguments, paths, {**LOADING, **READING}, USAGE)
     if settings["output"].suffix.lower() != ".csv":
         raise InputError(f"output must end in .csv, unlike {settings['output']}.")
 
@@ -31,8 +37,8 @@ def main(arguments: list[str]) -> None:
     from neuroevo.serve.predictions import COLUMNS, departure, write_predictions
 
     output = destination(settings["output"], f"{','.join(COLUMNS)}\n".encode(), settings["input"])
-    cascade = load(settings["run_dir"], trust_code=settings.get("trust_code", False))
-    reading = {key.removeprefix("task."): value for key, value in settings.items() if key in READING}
+    cascade = load(settings["run_dir"], **given(settings, LOADING))
+    reading = given(settings, READING)
     warnings: list[str] = []
     batches = batches_of(settings["input"], cascade.signature, reading, warnings.append)
     output.parent.mkdir(parents=True, exist_ok=True)

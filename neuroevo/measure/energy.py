@@ -11,7 +11,7 @@ import torch
 from neuroevo.cascade.module import Cascade
 from neuroevo.core.seeds import generator
 from neuroevo.measure.counters import Counter, NoReading, counter_for
-from neuroevo.measure.forms import Form, forms_of
+from neuroevo.measure.forms import Form, forms_of, without_gradients
 from neuroevo.measure.latency import MAX_VALUES, synchronise
 from neuroevo.measure.workload import Effort, Workload
 
@@ -27,7 +27,7 @@ def measure_energy(
 ) -> dict[str, Any]:
     """At the batch size, and against the form of the fallback, of `timing`: a row of `measure_latency`."""
     try:
-        with counter_for(rows.x.device) as counter:
+        with counter_for(rows.x.device) as counter, without_gradients(cascade):
             return _counted(counter, cascade, rows, timing, effort)
     except NoReading as reason:
         watts = THREAD_WATTS * torch.get_num_threads() if rows.x.is_cpu else CARD_WATTS
@@ -42,7 +42,6 @@ def measure_energy(
         }
 
 
-@torch.inference_mode()
 def _counted(
     counter: Counter, cascade: Cascade, rows: Workload, timing: Mapping[str, Any], effort: Effort
 ) -> dict[str, Any]:

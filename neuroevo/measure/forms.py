@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from neuroevo.cascade.models.built_in import Conventional
-from neuroevo.cascade.models.frozen import Frozen
+from neuroevo.cascade.models.protocol import Bare, TorchModel, is_external
+from neuroevo.cascade.module import Cascade
 from neuroevo.core.torch_state import overridden
 
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
@@ -19,7 +19,7 @@ class Form(NamedTuple):
     run: Callable[[Tensor], object]
     layout: torch.memory_format = torch.preserve_format  # of its input
     onednn: bool = True  # on a CPU, a small convolution may be faster without that library
-    mode: AbstractContextManager = nullcontext()  # holds a user's model in eval mode
+    mode: Callable[[], AbstractContextManager] = nullcontext  # leaves a user's model as it was
 
     def batches(self, x: Tensor, size: int) -> tuple[Tensor, ...]:
         """Laid out before any clock starts, in a copy, as a user's model may write into its input."""
@@ -29,7 +29,7 @@ class Form(NamedTuple):
     def in_force(self) -> Iterator[None]:
         with (
             overridden(torch.backends.mkldnn, enabled=torch.backends.mkldnn.enabled and self.onednn),
-            self.mode,
+            self.mode(),
         ):
             yield
 
@@ -37,7 +37,7 @@ class Form(NamedTuple):
 def forms_of(fallback: nn.Module, x: Tensor) -> dict[str, Form]:
     """By name. `x` holds a few inputs, on which each form must work. The fallback is left as it was."""
     # A user's model is timed without the wrapper that reorders its classes.
-    forms = {"as_is": _bare(fallback, x) if isinstance(fallback, Frozen) else Form(fallback)}
+    forms = {"as_is": _bare(fallback, x) if is_external(fallback) else Form(fallback)}
     if x.ndim == 4 and any(parameter.ndim == 4 for parameter in fallback.parameters()):
         for name, layout in LAYOUTS.items():
             try:
@@ -54,15 +54,13 @@ def forms_of(fallback: nn.Module, x: Tensor) -> dict[str, Form]:
 
 
 def _bare(fallback: nn.Module, x: Tensor) -> Form:
-    if isinstance(fallback, Conventional):
-        layers, centre, scale = fallback.layers, fallback.centre, fallback.scale
-        # Arithmetic may change the strides of a one-channel image, but the weights' layout then decides.
-        return Form(lambda x: layers((x - centre) / scale))
-    if not isinstance(fallback, Frozen):
-        return Form(fallback)
-    devices = {tensor.device for tensor in (x, *fallback.parameters(), *fallback.buffers())}
-    moves = len(devices) > 1 or (fallback.feed.on_cpu and not x.is_cpu)
-    if moves or fallback.has_side_effects or not fallback.feed.is_plain:
-        return Form(fallback.raw, mode=fallback.eval_mode)
-    model, transform = fallback.model, fallback.transform
-    return Form(model if transform is None else lambda x: model(transform(x)), mode=fallback.eval_mode)
+    run, mode = fallback.bare(x) if isinstance(fallback, TorchModel) else Bare(fallback)
+    return Form(run, mode=mode)
+
+
+@contextmanager
+def without_gradients(cascade: Cascade) -> Iterator[None]:
+    """A user's model may use autograd or fill a cache, and inference mode would break either."""
+    own = any(map(is_external, cascade.modules()))
+    with torch.inference_mode(not own), torch.no_grad():
+        yield

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from neuroevo.cascade.module import Cascade
 from neuroevo.core.seeds import generator
-from neuroevo.measure.forms import Form, forms_of
+from neuroevo.measure.forms import Form, forms_of, without_gradients
 from neuroevo.measure.workload import Effort, Workload
 
 DEFERRED_ROWS, MAX_NEEDED_ROWS = 8, 1024  # a turn should hold this many deferred rows, within that many rows
@@ -19,11 +19,11 @@ MAX_VALUES = 2**25  # of the inputs drawn for one turn
 MIN_ROUNDS, ROUNDS_AT_LONGEST = 3, 4  # slow rounds are cut to what this many of the longest turns would take
 
 
-@torch.inference_mode()
 def measure_latency(cascade: Cascade, rows: Workload, effort: Effort) -> list[dict[str, Any]]:
     """A row for each batch size, but for those at which one batch would take too long."""
-    forms = {} if cascade.fallback is None else forms_of(cascade.fallback, rows.x[:2])
-    return compare(Form(cascade), forms, rows, rows.deferred_share(cascade), effort)
+    with without_gradients(cascade):
+        forms = {} if cascade.fallback is None else forms_of(cascade.fallback, rows.x[:2])
+        return compare(Form(cascade), forms, rows, rows.deferred_share(cascade), effort)
 
 
 def compare(

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from neuroevo.cascade.models.probe import made_up
+from neuroevo.cascade.guard import made_up
+from neuroevo.cascade.models.frozen import Frozen
 from neuroevo.cascade.module import Cascade
 from neuroevo.measure.workload import Workload, sample_size
 from neuroevo.nets.margin import margin
@@ -16,7 +17,8 @@ from neuroevo.nets.margin import margin
 def stand_in(cascade: Cascade, test: Mapping[str, Any]) -> tuple[Cascade, Workload]:
     """Made-up rows, and a copy of `cascade` whose stages answer them in the test rows' shares."""
     signature, n = cascade.signature, sample_size(cascade.signature.shape)
-    ranges = getattr(cascade.fallback, "probe", {})  # they know which inputs must be whole numbers
+    # A user's models know which inputs must be whole numbers.
+    ranges = next((one.probe for one in cascade.modules() if isinstance(one, Frozen)), {})
     if not ranges.get("reach", torch.zeros(())).any():
         shape = signature.shape if len(cascade.guard.low) > 1 else ()
         ranges = {

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,6 +20,8 @@ class Graph:
     `source`, `target` and `weight` are `[edges]`; `bias` and `activation` are `[outputs + hidden]`.
     `from_edges` checks its arguments; the plain constructor trusts them.
     """
+
+    kind: ClassVar[str] = "graph"  # as a model in a cascade
 
     n_inputs: int
     n_outputs: int

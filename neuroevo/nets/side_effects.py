@@ -4,10 +4,10 @@ import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 _LOCK = threading.Lock()
 
@@ -55,8 +55,11 @@ def _overrides_train(module: nn.Module) -> bool:
 
 
 @contextmanager
-def side_effects_undone(module: nn.Module, x: Tensor, device: torch.device) -> Iterator[list[str]]:
-    """Puts back the buffers and the generators. The list that it yields then names those that had changed.
+def side_effects_undone(
+    module: nn.Module, x: Tensor, device: torch.device, parameters: bool = True
+) -> Iterator[list[str]]:
+    """Puts back the buffers, the generators and, if asked, the parameters. The list that it yields then has
+    "buffers", "generator" or "parameters" for each that was written to.
 
     Random draws are seeded by the rows `x`, so they repeat for one input and are independent for another.
     """
@@ -67,11 +70,12 @@ def side_effects_undone(module: nn.Module, x: Tensor, device: torch.device) -> I
     states = [generator.get_state() for generator in generators]
     seed = zlib.crc32(x.detach().cpu().float().contiguous().numpy().data)
     seeded = [generator.manual_seed(seed).get_state() for generator in generators]
-    buffers = [
-        (owner, name, buffer, buffer.clone())
+    tensors = [
+        (owner, name, tensor, tensor.detach().clone(), _writes(tensor))
         for owner in module.modules()
-        for name, buffer in owner.named_buffers(recurse=False)
-        if not is_lazy(buffer) and buffer.layout == torch.strided and not buffer.is_meta
+        for name, tensor in chain(owner.named_buffers(recurse=False), owner.named_parameters(recurse=False))
+        if type(tensor) is Tensor or (parameters and type(tensor) is nn.Parameter)
+        if tensor.layout == torch.strided and not tensor.is_meta
     ]
     try:
         yield changed
@@ -80,8 +84,16 @@ def side_effects_undone(module: nn.Module, x: Tensor, device: torch.device) -> I
             if not torch.equal(generator.get_state(), start):
                 changed.append("generator")
             generator.set_state(state)
-        for owner, name, buffer, values in buffers:
+        for owner, name, tensor, values, writes in tensors:
             # A buffer that has taken another shape is a cache, which the module will count on.
-            if (now := getattr(owner, name)).shape == values.shape and not torch.equal(now, values):
-                changed.append(name)
-                setattr(owner, name, buffer.copy_(values))
+            now = getattr(owner, name)
+            if now.shape == values.shape and (_writes(tensor) != writes or not torch.equal(now, values)):
+                changed.append("parameters" if isinstance(tensor, nn.Parameter) else "buffers")
+                tensor.detach().copy_(values)
+                if now is not tensor:
+                    setattr(owner, name, tensor)
+
+
+def _writes(tensor: Tensor) -> int:
+    """It also counts a write that changed nothing, as an embedding's `max_norm` may on the rows tried."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -1,6 +1,7 @@
 """Refusing ranks that were not given the same run."""
 
 import hashlib
+import re
 from dataclasses import fields
 from importlib.metadata import version
 from typing import Any
@@ -14,7 +15,7 @@ from neuroevo.pipeline.settings import Settings, recorded
 from neuroevo.runs.folder import flattened
 
 # Each machine may have its own paths and cards. What they lead to is compared.
-LOCAL = ("device", "fallback.weights", "fallback.reuse")
+LOCAL = re.compile(r"device|fallback\.(weights|reuse)|candidates\.[^.]+\.weights")
 
 
 def check_agreement(splits: Splits, settings: Settings, ranks: Ranks) -> None:
@@ -23,7 +24,7 @@ def check_agreement(splits: Splits, settings: Settings, ranks: Ranks) -> None:
     named = flattened({field.name: recorded(getattr(settings, field.name)) for field in fields(Settings)})
     own = {
         "the version of neuroevo": version("neuroevo"),
-        **{key: value for key, value in named.items() if key not in LOCAL},
+        **{key: value for key, value in named.items() if not LOCAL.fullmatch(key)},
         "the kind of device": splits.train.x.device.type,
         "whether the fallback is reused": bool(settings.fallback.reuse),
     }

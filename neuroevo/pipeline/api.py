@@ -1,7 +1,7 @@
 """The pipeline from Python, without Hydra."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +11,9 @@ from rich.console import Console
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from neuroevo.cascade.models.settings import FallbackSettings
+from neuroevo.cascade.group import Member
+from neuroevo.cascade.models.protocol import is_external
+from neuroevo.cascade.models.settings import FallbackSettings, candidate_settings
 from neuroevo.cascade.module import Cascade
 from neuroevo.core.errors import InputError
 from neuroevo.core.process_group import joined
@@ -34,6 +36,7 @@ def fit_cascade(
     fallback: nn.Module | None = None,
     max_added_error: float | None = None,
     *,
+    candidates: Mapping[str, Any] | None = None,
     test_set: Dataset | None = None,
     transform: Callable[[Tensor], Tensor] | None = None,
     classes: Sequence[Any] | None = None,
@@ -51,8 +54,9 @@ def fit_cascade(
     `fallback` is only called: it keeps its mode, device, dtype and buffers.
 
     Args:
-        held_out: rows that `fallback` never trained on; validation, calibration and test all come from them.
+        held_out: rows that none of your models trained on; validation, calibration and test come from them.
         max_added_error: 0.005 unless `settings` has another.
+        candidates: by name, small models that compete as stages: a module, or a dict of `ModelSettings`.
         test_set: rows for the test figures alone, in place of a part of the others.
         transform, classes, threshold, output: how to feed and read `fallback`, as in `FallbackSettings`.
         size, max_gigabytes: the size in which PIL images are read, and the memory that the rows may take.
@@ -71,6 +75,8 @@ def fit_cascade(
         settings = _with_fallback(
             settings, fallback, transform=transform, classes=names, threshold=threshold, output=output
         )
+        if candidates is not None:
+            settings = replace(settings, candidates=settings.candidates | candidate_settings(candidates))
         task = task_from_datasets(
             train_set,
             test_set,
@@ -82,15 +88,23 @@ def fit_cascade(
             seed=settings.split.seed,
         )
         if not ranks.leads:
-            own = flow.assist(task, settings, ranks)
-            received: Any = ranks.first(lambda: None)
-            received.to(settings.torch_device(ranks.local_rank)).fallback = own.module
-            return received
+            return _assist(task, settings, ranks)
         cascade = _lead(task, settings, run_dir, verbose, ranks)
         if ranks.size > 1:
-            # Without the fallback, which each rank has, and which pickle may not take.
-            ranks.first(lambda: copy.deepcopy(cascade, {id(cascade.fallback): None}).cpu())
+            # Without the fallback and the user's candidates, which each rank has, and pickle may not take.
+            held = [cascade.fallback, *filter(is_external, cascade.modules())]
+            ranks.first(lambda: copy.deepcopy(cascade, dict.fromkeys(map(id, held))).cpu())
         return cascade
+
+
+def _assist(task: Task, settings: Settings, ranks: Ranks) -> Cascade:
+    own, fallback = flow.assist(task, settings, ranks)
+    sent: Any = ranks.first(lambda: None)
+    pool = [Member(name, dict(own).get(name, model)) for name, model in sent.members]
+    guard, plans = sent.guard.to(settings.torch_device(ranks.local_rank)), [one.plan for one in sent.stages]
+    cascade = Cascade(sent.signature, guard, pool, plans, fallback.module, fallback.macs)
+    cascade.report = sent.report
+    return cascade
 
 
 def _with_fallback(settings: Settings, model: nn.Module | None, **reading: Any) -> Settings:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from neuroevo.cascade.certify import check_feasible
-from neuroevo.cascade.models.built_in import check_fits
+from neuroevo.cascade.models.dense import check_fits
 from neuroevo.core.errors import InputError
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
@@ -43,9 +43,10 @@ def _check_fallback(context: Context) -> None:
     settings = context.settings.fallback
     if settings.reuse and not context.settings.has_fallback:
         raise InputError("fallback.reuse takes an earlier run's fallback. Add fallback=auto.")
-    if context.splits.task.held_out is None and settings.kind == "custom":
+    if context.splits.task.held_out is None and (settings.kind == "custom" or context.settings.candidates):
+        whose = "fallback" if settings.kind == "custom" else "candidate"
         raise InputError(
-            "Rows that your fallback trained on would make the guarantee false. Name data that it never "
+            f"Rows that your {whose} trained on would make the guarantee false. Name data that it never "
             "saw, in task.held_out of task=torch, image_folder or table (held_out= in Python)."
         )
 

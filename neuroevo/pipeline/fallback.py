@@ -1,16 +1,19 @@
-"""Getting the fallback: the user's own, an earlier run's, or one trained now."""
+"""Getting the fallback: the user's own, an earlier run's, or one trained now. And the user's candidates."""
 
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
-from neuroevo.cascade.models import custom
-from neuroevo.cascade.models.built_in import Conventional, run_batched
+from neuroevo.cascade.group import Member
+from neuroevo.cascade.models import custom, vetting
+from neuroevo.cascade.models.dense import DenseNetwork
 from neuroevo.cascade.models.frozen import Frozen
+from neuroevo.cascade.models.protocol import Model, run_batched
+from neuroevo.cascade.models.settings import FALLBACK, ModelSettings, Role
 from neuroevo.core.errors import InputError
 from neuroevo.pipeline.agreement import check_same, digest_of
 from neuroevo.pipeline.context import Context
-from neuroevo.runs.storage import load
+from neuroevo.runs.storage import built_in_fallback
 from neuroevo.runs.unfinished import pin
 
 
@@ -27,9 +30,7 @@ def get_fallback(context: Context) -> Fallback:
     history: list[dict[str, Any]] = []
     module: Any = None
     if settings.kind == "custom":
-        present = {*train.y.unique().tolist(), *validation.y.unique().tolist()}
-        empty = [name for number, name in enumerate(context.classes) if number not in present]
-        module = custom.prepare(settings, context.classes, validation.x, empty, context.progress.say)
+        module = _prepared(context, settings, FALLBACK)
     elif settings.reuse:
         run_dir, kind = settings.reuse, settings.kind_for(len(context.shape))
         module = context.ranks.first(lambda: _reused(run_dir, kind, trained_on)).to(train.x.device)
@@ -48,31 +49,45 @@ def get_fallback(context: Context) -> Fallback:
 
     scores = run_batched(module, validation.x)
     error = (scores.argmax(1) != validation.y).double().mean().item()
-    macs, doubt = (settings.macs, None) if settings.macs else custom.cost_of(module, train.x)
-    if doubt:
-        context.progress.say(f"Note: {doubt}")
     if not history:
-        context.progress.say(
-            f"The fallback: {1 - error:.2%} right on the validation rows, {macs:,} MACs per sample."
-        )
-        if note := custom.order_note(scores, validation.y, context.classes):
-            if settings.kind == "custom" and settings.classes is None:  # the order was only our guess
-                raise InputError(f"{custom.chance_verdict(scores, validation.y) or ''} {note}".lstrip())
-            context.progress.say(f"Note: {note}")
-        custom.check_scores(scores, validation.y)
-        weights = module.weights() if isinstance(module, Frozen) else module.state_dict().values()
-        _pin(context, trained_on + digest_of(*weights))
-    elif verdict := custom.chance_verdict(scores, validation.y):
+        _vet(context, module, scores, FALLBACK, guessed_order=module.external and settings.classes is None)
+        _pin(context, trained_on + digest_of(*module.weights()))
+    elif verdict := vetting.chance_verdict(scores, validation.y):
         context.progress.say(f"Note: {verdict} Check the labels, or bring more rows.")
-    return Fallback(module, *context.ranks.first(lambda: (macs, error)), tuple(history))
+    return Fallback(module, *context.ranks.first(lambda: (module.macs, error)), tuple(history))
 
 
-def _reused(run_dir: str, kind: str, trained_on: str) -> Conventional:
-    try:
-        module = load(run_dir).fallback
-    except custom.NeedsModelError:
-        module = None
-    if not isinstance(module, Conventional) or module.kind != kind:
+def get_candidates(context: Context) -> list[Member]:
+    """The user's own, prepared and checked like a custom fallback."""
+    members = []
+    for name, settings in context.settings.candidates.items():
+        model = _prepared(context, settings, role := Role.candidate(name))
+        _vet(context, model, run_batched(model, context.splits.validation.x), role, settings.classes is None)
+        check_same(f"weights of the {role.noun}", digest_of(*model.weights()), context.ranks)
+        members.append(Member(name, model))
+    return members
+
+
+def _prepared(context: Context, settings: ModelSettings, role: Role) -> Frozen:
+    train, validation = context.splits.train, context.splits.validation
+    present = {*train.y.unique().tolist(), *validation.y.unique().tolist()}
+    empty = [name for number, name in enumerate(context.classes) if number not in present]
+    return custom.prepare(settings, context.classes, validation.x, empty, context.progress.say, role)
+
+
+def _vet(context: Context, model: Model, scores: Tensor, role: Role, guessed_order: bool) -> None:
+    labels, say = context.splits.validation.y, context.progress.say
+    right = (scores.argmax(1) == labels).double().mean()
+    say(f"The {role.noun}: {right:.2%} right on the validation rows, {model.macs:,} MACs per sample.")
+    if note := vetting.order_note(scores, labels, context.classes, role):
+        if guessed_order:
+            raise InputError(f"{vetting.chance_verdict(scores, labels, role) or ''} {note}".lstrip())
+        say(f"Note: {note}")
+    vetting.check_scores(scores, labels, role)
+
+
+def _reused(run_dir: str, kind: str, trained_on: str) -> DenseNetwork:
+    if (module := built_in_fallback(run_dir)) is None or module.kind != kind:
         raise InputError(f"fallback.reuse={run_dir} holds no built-in fallback of kind {kind}.")
     if module.trained_on != trained_on:
         raise InputError(

@@ -9,6 +9,7 @@ import pandas as pd
 from neuroevo.candidates.ensemble.build import Ensembles
 from neuroevo.candidates.evolved import Searches
 from neuroevo.cascade.assemble import Assembly, Guarantee
+from neuroevo.cascade.group import Member
 from neuroevo.cascade.module import Cascade
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.errors import InputError
@@ -20,7 +21,7 @@ from neuroevo.nets.graph import Graph
 from neuroevo.pipeline.checks import check
 from neuroevo.pipeline.context import Context, History
 from neuroevo.pipeline.cost import search_cost
-from neuroevo.pipeline.fallback import Fallback, get_fallback
+from neuroevo.pipeline.fallback import Fallback, get_candidates, get_fallback
 from neuroevo.pipeline.pool import Pool, combine, fill_pool, refit_families
 from neuroevo.pipeline.rivals import get_rivals
 from neuroevo.pipeline.searches import get_teacher, start_searches
@@ -56,28 +57,29 @@ class Fitted(NamedTuple):
 
 def fit(context: Context) -> Fitted:
     """Everything that learns or chooses. It never reads the test rows."""
-    fallback, stopwatch, searches, champions = _search(context)
+    own, fallback, stopwatch, searches, champions = _search(context)
     context = replace(context, ranks=Ranks())  # the rest is rank 0's alone
     pool = fill_pool(context, fallback, searches.problem, champions)
     ensembles = combine(context, pool)
     pool = refit_families(context, pool)
-    assembly = assemble(context, pool, ensembles)  # chooses the stages, and certifies their thresholds
+    assembly = assemble(context, pool, ensembles, own)  # chooses the stages, and certifies their thresholds
     history = [*fallback.history, *searches.history, *(ensembles.history if ensembles else [])]
     return Fitted(
         assembly, fallback, pool, ensembles, history, search_cost(context, searches, champions, stopwatch)
     )
 
 
-def _search(context: Context) -> tuple[Fallback, Stopwatch, Searches, list[Graph]]:
+def _search(context: Context) -> tuple[list[Member], Fallback, Stopwatch, Searches, list[Graph]]:
     """The part of `fit` that all ranks share."""
     check(context)
+    own = get_candidates(context)  # the user's small models, which will compete for the stages
     fallback = get_fallback(context)  # the user's own, an earlier run's, or one trained now
     stopwatch = Stopwatch(context.checkpoints, context.ranks.size)
     teacher = get_teacher(context, fallback)  # its logits, for distillation
     searches = start_searches(replace(context, checkpoints=stopwatch.checkpoints), fallback, teacher)
     searches.evolve()
     searches.prune()
-    return fallback, stopwatch, searches, searches.champions()
+    return own, fallback, stopwatch, searches, searches.champions()
 
 
 def run(
@@ -98,13 +100,14 @@ def run(
     rivals = get_rivals(context, fitted.fallback, fitted.pool.teacher) if settings.rivals else None
     outcomes = pd.concat(by_fold, ignore_index=True) if by_fold else fitted.tested(context)
 
-    report = build_report(fitted.assembly, fitted.pool.parts, splits, outcomes, fitted.cost, rivals)
+    report = build_report(fitted.assembly, splits, outcomes, fitted.cost, rivals)
     fitted.cascade.report = report
     keeps_rows = task.public if settings.keep_rows is None else settings.keep_rows
-    return Result(fitted.cascade, report, fitted.history, outcomes, splits, keeps_rows)
+    certified = {one.name: one.cascade for one in rivals or () if one.guarantee.certified}
+    return Result(fitted.cascade, report, fitted.history, outcomes, splits, keeps_rows, certified)
 
 
-def assist(task: Task, settings: Settings, ranks: Ranks) -> Fallback:
+def assist(task: Task, settings: Settings, ranks: Ranks) -> tuple[list[Member], Fallback]:
     """What the other ranks call while rank 0 calls `run`. It writes and prints nothing."""
     whole, folds = contexts(task, settings, Progress(), Checkpoints(), ranks)
-    return [_search(context)[0] for context in chain(folds, [whole])][-1]
+    return [_search(context)[:2] for context in chain(folds, [whole])][-1]

@@ -32,17 +32,22 @@ def fill_pool(context: Context, fallback: Fallback, problem: Problem, graphs: li
     graphs = [targets.restored(graph) if targets else graph for graph in graphs]
     pool = [Member(f"net{rank}", graph) for rank, graph in enumerate(sorted(graphs, key=lambda g: g.macs), 1)]
     pool += _other_families(context, splits.train.x, splits.train.y)
+    parts = components(context, fallback, pool, problem.fitness.objective.n_outputs)
+    return Pool(parts, problem.fitness, problem.teacher)
+
+
+def components(context: Context, fallback: Fallback, pool: list[Member], n_outputs: int) -> Components:
+    splits = context.splits
     signature = Signature(
         shape=context.shape,
         classes=context.classes,
-        n_outputs=problem.fitness.objective.n_outputs,
+        n_outputs=n_outputs,
         encoding=splits.encoding,
         plain_images=splits.task.plain_images,
         pooling=context.pooling,
         target_offset=splits.target_offset,
     )
-    parts = Components(signature, Guard.around(context.readable.x), pool, fallback.module, fallback.macs)
-    return Pool(parts, problem.fitness, problem.teacher)
+    return Components(signature, Guard.around(context.readable.x), pool, fallback.module, fallback.macs)
 
 
 def combine(context: Context, pool: Pool) -> Ensembles | None:

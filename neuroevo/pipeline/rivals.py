@@ -1,139 +1,76 @@
-"""Would something simpler do as well? Rivals get the rows, lessons and certification of the evolved nets."""
-
-import copy
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+"""Would something simpler do as well? Rivals get the rows, teacher and certification of the evolved nets."""
 
 import numpy as np
-import torch
+from torch import nn
 
-from neuroevo.candidates import rivals as networks
-from neuroevo.candidates.coaching import BATCH_SIZE, Coach, Course
-from neuroevo.candidates.rivals import Rival
-from neuroevo.cascade.assemble import Components, ScoredRows, answers_of, certified_cascade, sizes_of
-from neuroevo.cascade.certify import certify, choose_test
+from neuroevo.candidates.rivals import BATCH_SIZE, Rival, RivalTraining
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.group import Member
-from neuroevo.cascade.guard import Guard
-from neuroevo.cascade.models.built_in import run_batched
-from neuroevo.cascade.signature import Signature
-from neuroevo.cascade.stage import StageSpec
+from neuroevo.cascade.models.protocol import run_batched
+from neuroevo.cascade.stage import ANSWERS_ALL, StageSpec
 from neuroevo.core.seeds import generator
+from neuroevo.data.augment import Augment
 from neuroevo.evolve.evaluator import score
 from neuroevo.evolve.objectives import CrossEntropy
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
+from neuroevo.pipeline.pool import components
 from neuroevo.pipeline.searches import fitness_for
-from neuroevo.report.rivals import Entry, Rivals
+from neuroevo.pipeline.stages import certifier_of
+from neuroevo.report.rivals import RivalCascade
 from neuroevo.train.distillation import TeacherLogits, teacher_logits
+from neuroevo.train.sampler import Sampler
+from neuroevo.train.trainer import Trainer
 
 EPOCHS, MIN_STEPS, MAX_STEPS = 20, 1_500, 8_000
-FIRST_PRUNING, LATER_PRUNING, PLAIN = 2.0, 1.5, 0.15  # the lengths of those courses, in `rival_steps`
 
 
-class _Untrained(NamedTuple):
-    dense: list[Rival]
-    cnns: list[Rival]
-    wide: Rival  # to be pruned
-
-
-def get_rivals(job: Context, fallback: Fallback, lessons: TeacherLogits | None) -> Rivals:
-    """Trained and certified. Like `pipeline.fit`, it never reads the test rows."""
-    trained = _trained(job, fallback, lessons)
-    signature = Signature(
-        shape=job.shape, classes=job.classes, n_outputs=len(job.classes), pooling=job.pooling
-    )
-    pool = [Member(rival.name, rival) for rival in trained]  # type: ignore[arg-type]
-    parts = Components(signature, Guard.around(job.splits.train.x), pool, fallback.module, fallback.macs)
+def get_rivals(context: Context, fallback: Fallback, teacher: TeacherLogits | None) -> list[RivalCascade]:
+    """Trained and certified. Like `flow.fit`, it never reads the test rows."""
+    trained = _trained(context, fallback, teacher)
+    pool = [Member(rival.name, rival.model) for rival in trained]
+    certifier = certifier_of(context, parts := components(context, fallback, pool, len(context.classes)))
     plans = [StageSpec(rival.name, Combination((index,))) for index, rival in enumerate(trained)]
-    seen, unseen = (
-        ScoredRows.by(fallback.module, rows) for rows in (job.splits.validation, job.splits.calibration)
-    )
 
-    entries = []
-    for rival, plan in zip(trained, plans, strict=True):
-        assembly = certified_cascade(parts, [plan], seen, unseen, job.budget, 1)
-        entries.append(Entry(rival.name, rival.family, [plan], assembly))
-    if plans and job.settings.max_stages > 1:
-        # The evolved cascade may have several stages, so its rivals may join forces too.
-        assembly = certified_cascade(parts, plans, seen, unseen, job.budget, job.settings.max_stages)
-        if len(assembly.plans) > 1:
-            entries.append(Entry("rivals in sequence", "sequence", assembly.plans, assembly))
-    for rival, plan in zip(trained, plans, strict=True):
-        if rival.family == "cnn":
-            # The same test, of the one setting that defers nothing.
-            test, _ = choose_test(sizes_of(unseen.rows), job.budget, answers_of(parts, [plan], seen))
-            verdict = certify(answers_of(parts, [plan], unseen), np.full((1, 1), -np.inf), test, job.budget)
-            entries.append(Entry(f"{rival.name} alone", "cnn", [plan], None, verdict.setting is not None))
-    return Rivals(parts, entries)
+    def certified(name: str, family: str, plans: list[StageSpec], alone: bool = False) -> RivalCascade:
+        cascade, guarantee, _ = certifier.certify(plans, alone)
+        if not guarantee.certified:
+            cascade = parts.cascade([plans[0]._replace(threshold=ANSWERS_ALL)])
+        return RivalCascade(name, family, cascade, guarantee, alone)
+
+    pairs = list(zip(trained, plans, strict=True))
+    found = [certified(rival.name, rival.family, [plan]) for rival, plan in pairs]
+    # The evolved cascade may have several stages, so its rivals may join forces too.
+    several = [certified("rivals in sequence", "sequence", plans)] if plans else []
+    found += [one for one in several if len(one.cascade.stages) > 1]
+    cnns = [plan for rival, plan in pairs if rival.family == "cnn"]
+    return found + [certified(f"{plan.name} alone", "cnn", [plan], alone=True) for plan in cnns]
 
 
-def _trained(job: Context, fallback: Fallback, lessons: TeacherLogits | None) -> list[Rival]:
-    settings, train, n_classes = job.settings, job.pooled(job.splits.train), len(job.classes)
+def _trained(context: Context, fallback: Fallback, teacher: TeacherLogits | None) -> list[Rival]:
+    settings, splits = context.settings, context.splits
+    train, validation = context.pooled(splits.train), context.pooled(splits.validation)
     assert fallback.module is not None
-    if lessons is None:
-        x, rng = job.splits.train.x, generator(settings.seed, "lessons")
-        lessons = teacher_logits(fallback.module, fallback.macs, x, settings.augment, rng, job.progress)
-    coach = Coach(
-        train=train,
-        lessons=lessons,
-        objective=CrossEntropy(job.classes, False, settings.objective),
+    if teacher is None:
+        x, rng = splits.train.x, generator(settings.seed, "lessons")
+        teacher = teacher_logits(fallback.module, fallback.macs, x, settings.augment, rng, context.progress)
+    plain = Sampler(train, context.profile, Augment())
+    loss = CrossEntropy(context.classes, False, settings.objective).surrogate
+    judge = fitness_for(context, fallback).judge
+
+    def validation_loss(nets: nn.Module) -> np.ndarray:
+        by_row = run_batched(lambda x: nets(plain.scaled(x)).transpose(0, 1), validation.x)
+        return score(judge, by_row.transpose(0, 1), validation.y)
+
+    training = RivalTraining(
+        distilling=Trainer(Sampler(train, context.profile, Augment(), teacher), loss),
+        plain=Trainer(plain, loss),
+        validation_loss=validation_loss,
+        n_classes=len(context.classes),
+        max_macs=fallback.macs,
+        steps=settings.rival_steps or int(np.clip(EPOCHS * len(train) / BATCH_SIZE, MIN_STEPS, MAX_STEPS)),
         seed=settings.seed,
-        progress=job.progress,
-        checkpoints=job.checkpoints.within("rivals"),
+        progress=context.progress,
+        checkpoints=context.checkpoints.within("rival"),
     )
-    steps = settings.rival_steps or int(np.clip(EPOCHS * len(train) / BATCH_SIZE, MIN_STEPS, MAX_STEPS))
-    judge, validation = (
-        fitness_for(job, fallback).judge,
-        job.pooled(job.splits.validation),
-    )
-
-    def best_forms(course: Course, rivals: Sequence[Rival]) -> list[Rival]:
-        """Augmentation can be too much for a small net, so a copy ends on the plain rows and labels."""
-        if not rivals:
-            return []
-        coach.run(course, rivals)
-        taught, plain = copy.deepcopy(rivals), copy.deepcopy(rivals)
-        ending = Course(
-            name=f"{course.name} plain",
-            steps=math.ceil(PLAIN * steps),
-            learning_rate=course.learning_rate / 2,
-            taught=False,
-            edges=course.edges,
-        )
-        coach.run(ending, plain)
-        pairs = list(zip(taught, plain, strict=True))
-        outputs = (torch.stack([run_batched(net, validation.x) for net in pair]) for pair in pairs)
-        return [
-            pair[score(judge, one, validation.y).argmin()] for pair, one in zip(pairs, outputs, strict=True)
-        ]
-
-    dense, cnns, wide = _untrained(job, tuple(train.x.shape[1:]), fallback.macs)
-    rivals = best_forms(Course(name="MLPs", steps=steps, learning_rate=0.005), dense)
-    budgets = [
-        edges for edges in networks.edge_budgets(train.x.shape[1:], n_classes) if edges < fallback.macs
-    ]
-    for number, edges in enumerate(budgets):  # each is cut from the one before, and so has all its training
-        wide.name, length = f"pruned MLP {edges:,}", LATER_PRUNING if number else FIRST_PRUNING
-        course = Course(
-            name=f"pruned {edges}", steps=math.ceil(length * steps), learning_rate=0.004, edges=edges
-        )
-        rivals += best_forms(course, [wide])
-    return rivals + best_forms(Course(name="CNNs", steps=steps, learning_rate=0.01), cnns)
-
-
-def _untrained(job: Context, shape: tuple[int, ...], fallback_macs: int) -> _Untrained:
-    """Without those that cost as much as the fallback."""
-    task, device = (job.profile, shape, len(job.classes)), job.splits.train.x.device
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(
-            int(generator(job.settings.seed, "rival weights").integers(2**62))
-        )
-        dense, cnns = (
-            [rival.to(device) for rival in family if rival.macs < fallback_macs]
-            for family in (networks.dense_rivals(*task), networks.small_cnns(*task))
-        )
-        return _Untrained(
-            dense, cnns, networks.perceptron("", "pruned_mlp", networks.PRUNED_FROM, *task).to(device)
-        )
+    return list(training.rivals())

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 
 from neuroevo.candidates.ensemble.combiner import EnsembleSettings
-from neuroevo.cascade.models.settings import FallbackSettings
+from neuroevo.cascade.models.settings import FallbackSettings, candidate_settings
 from neuroevo.core.errors import InputError, check_choice, check_range
 from neuroevo.data.augment import Augment
 from neuroevo.data.pooling import PoolingSettings
@@ -41,6 +41,8 @@ class Settings:
     designer: Any = "auto"  # a name, an object, or {_target_, arguments}
     tuner: Any = "hybrid"  # likewise
     fallback: FallbackSettings = field(default_factory=FallbackSettings)
+    # The user's own small models, which compete as stages: by name, a module or the fields of ModelSettings.
+    candidates: dict[str, Any] = field(default_factory=dict)
     objective: ObjectiveSettings = field(default_factory=ObjectiveSettings)
     search: SearchSettings = field(default_factory=SearchSettings)
     ensemble: EnsembleSettings = field(default_factory=EnsembleSettings)
@@ -74,9 +76,12 @@ class Settings:
         check_range("rival_steps", self.rival_steps, 1)
         if self.rival_steps and not self.rivals:
             raise InputError("rival_steps needs rivals=true.")
+        fix = "certify=true" if self.has_fallback else "fallback=auto"
         if self.rivals and not self.certified:
-            fix = "certify=true" if self.has_fallback else "fallback=auto"
             raise InputError(f"rivals=true compares first stages of a certified cascade. Add {fix}.")
+        self.candidates = candidate_settings(self.candidates)
+        if self.candidates and not self.certified:
+            raise InputError(f"candidates compete as stages of a certified cascade. Add {fix}.")
         check_choice("logger", self.logger, ("csv", "tensorboard"))
         if self.logger == "tensorboard" and not (find_spec("tensorboard") or find_spec("tensorboardX")):
             raise InputError("logger=tensorboard needs TensorBoard. Install it: pip install tensorboard.")

@@ -1,5 +1,6 @@
 """report.json: the figures of a run."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -7,7 +8,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from neuroevo.cascade.assemble import Assembly, Components
+from neuroevo.cascade.assemble import Assembly
+from neuroevo.cascade.models.kinds import KINDS
 from neuroevo.cascade.module import Cascade
 from neuroevo.data.splits import Splits
 from neuroevo.data.task import Task
@@ -16,10 +18,9 @@ from neuroevo.measure.latency import measure_latency
 from neuroevo.measure.scores import class_scores, value_scores
 from neuroevo.measure.search_cost import SearchCost, payback
 from neuroevo.measure.workload import SHORT
-from neuroevo.nets.graph import Graph
 from neuroevo.report.curve import curve
-from neuroevo.report.outcomes import marked_test, workload_of
-from neuroevo.report.rivals import Rivals, rival_figures
+from neuroevo.report.outcomes import scored_test, workload_of
+from neuroevo.report.rivals import RivalCascade, rival_figures
 from neuroevo.runs.storage import FORMAT
 
 COMPARED = ("linear", "last_value", "combiner_best", "combiner_mean", "combiner_vote", "combiner_gp")
@@ -27,11 +28,10 @@ COMPARED = ("linear", "last_value", "combiner_best", "combiner_mean", "combiner_
 
 def build_report(
     assembly: Assembly,
-    parts: Components,
     splits: Splits,
     outcomes: pd.DataFrame,
     search: SearchCost,
-    rivals: Rivals | None,
+    rivals: Sequence[RivalCascade] | None,
 ) -> dict[str, Any]:
     cascade, task, rows = assembly.cascade, splits.task, workload_of(assembly.cascade, splits, outcomes)
     test, latency = _test_figures(cascade, task, outcomes), measure_latency(cascade, rows, SHORT)
@@ -49,9 +49,14 @@ def build_report(
         "threads": torch.get_num_threads(),
         "guarantee": asdict(assembly.guarantee) if assembly.guarantee else None,
         "test": test,
-        "curve": curve(assembly, parts, marked_test(splits, outcomes)) if assembly.plans else None,
-        "rivals": rival_figures(rivals, marked_test(splits, outcomes)) if rivals else None,
-        "models": [_described(name, model) for name, model in cascade.members],
+        "curve": None
+        if assembly.settings is None
+        else curve(cascade, assembly.settings, scored_test(splits, outcomes)),
+        "rivals": rivals and [rival_figures(rival, scored_test(splits, outcomes)) for rival in rivals],
+        "models": [
+            {"name": name, "kind": model.kind, "macs": model.macs, **KINDS[model.kind].figures(model)}
+            for name, model in cascade.members
+        ],
         "search": {**search._asdict(), "payback": payback(search, saved_macs, latency[-1])},
         "latency": latency,
         "energy": measure_energy(cascade, rows, latency[-1], SHORT),
@@ -108,10 +113,3 @@ def _stages(cascade: Cascade, outcomes: pd.DataFrame) -> list[dict[str, Any]]:
             }
         )
     return stages
-
-
-def _described(name: str, model: Any) -> dict[str, Any]:
-    if not isinstance(model, Graph):
-        return {"name": name, "kind": model.kind, "macs": model.macs}
-    shape = {"hidden": model.n_hidden, "biases": len(model.bias), "inputs_read": len(model.inputs_read)}
-    return {"name": name, "kind": "graph", "macs": model.macs, **shape}

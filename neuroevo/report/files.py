@@ -13,7 +13,7 @@ from neuroevo.runs.storage import REPORT, model_files
 
 
 def write_run(folder: Path, result: Result, logger: str) -> None:
-    files = model_files(result.cascade)
+    files = model_files(result.cascade, result.rivals)
     if result.keeps_rows:
         files[SAMPLE] = sample_file(workload_of(result.cascade, result.splits, result.outcomes))
     files |= {
@@ -23,5 +23,5 @@ def write_run(folder: Path, result: Result, logger: str) -> None:
         REPORT: json.dumps(result.report, indent=1, allow_nan=False).encode(),
     }
     for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         write_whole(folder / name, content)

@@ -9,7 +9,7 @@ from neuroevo.candidates.ensemble.build import Ensembles
 from neuroevo.candidates.families import fit_family
 from neuroevo.cascade.assemble import Components, ScoredRows
 from neuroevo.cascade.group import Member, ModelGroup
-from neuroevo.cascade.models.built_in import run_batched
+from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.module import Cascade, predict_batched
 from neuroevo.core.csv_text import as_text
 from neuroevo.data.inputs import thinned
@@ -58,10 +58,10 @@ def outcomes_on_test(
     x = cascade.signature.pooled(x)
     kept = thinned(len(x), MAX_LINEAR_VALUES // x[0].numel())
     by_row = None if weights is None else weights[y[kept].cpu().numpy()]
-    linear = ModelGroup([Member("linear", fit_family("linear", x[kept], y[kept], n_classes, by_row))]).to(
-        x.device
+    linear = Member("linear", fit_family("linear", x[kept], y[kept], n_classes, by_row))
+    columns["linear"] = answer(
+        ModelGroup([linear], n_classes or 1, x.device)(cascade.signature.pooled(test.x))[0]
     )
-    columns["linear"] = answer(linear(cascade.signature.pooled(test.x))[0])
     if test.last_value is not None:
         columns["last_value"] = test.last_value
     if ensembles:
@@ -73,7 +73,7 @@ def outcomes_on_test(
     return pd.DataFrame(columns)
 
 
-def marked_test(splits: Splits, outcomes: pd.DataFrame) -> ScoredRows:
+def scored_test(splits: Splits, outcomes: pd.DataFrame) -> ScoredRows:
     return ScoredRows(splits.test, (outcomes["fallback"] == outcomes["target"]).to_numpy())
 
 

@@ -15,3 +15,4 @@ class Result(NamedTuple):
     outcomes: pd.DataFrame  # a row for each test sample
     splits: Splits
     keeps_rows: bool  # whether its files may hold inputs
+    rivals: dict[str, Cascade] | None = None  # those that were certified, by name

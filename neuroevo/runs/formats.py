@@ -3,14 +3,15 @@
 import hashlib
 import json
 import math
+import re
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from neuroevo.cascade.models.dense import built_in_layers
 from neuroevo.cascade.module import Cascade
 from neuroevo.nets.activations import NAMES
-from neuroevo.nets.graph import Graph
 
 FORMAT = 2
 FORMAT_1_MAX_INPUTS = 20_000  # of the evolved networks
@@ -68,6 +69,16 @@ def from_format_1(structure: dict[str, Any], tensors: dict[str, Tensor]) -> None
     if rows is not None:  # real rows: ranges of no width around each
         zero = rows.new_zeros(())
         tensors |= {"probe.centre": rows, "probe.reach": zero, "probe.whole": zero.to(torch.bool)}
+    if structure["fallback"] and structure["fallback"]["kind"] == "custom":
+        own = {name: tensors.pop(name) for name in list(tensors) if name.startswith(("probe.", "fallback."))}
+        tensors |= {f"fallback.{re.sub('^fallback', 'weights', name)}": one for name, one in own.items()}
+
+
+def spell_out_layers(structure: dict[str, Any]) -> None:
+    """A built-in fallback used to be known by its kind alone."""
+    if (entry := structure["fallback"]) and entry["kind"] != "custom" and "layers" not in entry:
+        entry["shape"] = structure["input_shape"]
+        entry["layers"] = built_in_layers(entry["kind"], entry["shape"], len(structure["classes"]))
 
 
 def check_format_1_report(cascade: Cascade, structure: dict[str, Any], report: dict[str, Any]) -> None:
@@ -86,7 +97,7 @@ def check_format_1_report(cascade: Cascade, structure: dict[str, Any], report: d
             [[one[key] for key in ("name", "threshold", "macs")] for one in test["stages"]],
         ),
         "networks": (
-            [model.n_hidden for _, model in cascade.members if isinstance(model, Graph)],
+            [member.model.n_hidden for member in cascade.members if member.is_graph],
             [one["hidden"] for one in report["models"] if one["kind"] == "graph"],
         ),
         "fallback": (fallback and fallback["macs"], test["fallback"] and test["fallback"]["macs_per_sample"]),

@@ -2,14 +2,12 @@
 
 import json
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import load as load_bytes
 from safetensors.torch import save
@@ -18,10 +16,11 @@ from torch import Tensor, nn
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.group import Member
 from neuroevo.cascade.guard import Guard
-from neuroevo.cascade.models.built_in import Conventional
-from neuroevo.cascade.models.custom import restore
-from neuroevo.cascade.models.families import KINDS, Model
-from neuroevo.cascade.models.frozen import Frozen, Reading
+from neuroevo.cascade.models.custom import OwnModelError
+from neuroevo.cascade.models.dense import DenseNetwork
+from neuroevo.cascade.models.kinds import KINDS, Loading
+from neuroevo.cascade.models.protocol import Saved, is_external, under
+from neuroevo.cascade.models.settings import FALLBACK, Role
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import StageSpec
@@ -31,29 +30,42 @@ from neuroevo.data.pooling import Pooling
 from neuroevo.gp import tree
 from neuroevo.gp.formula import check_formula
 from neuroevo.nets.activations import NAMES
-from neuroevo.nets.graph import Graph
-from neuroevo.runs.formats import FORMAT, check_format_1_report, check_seals, from_format_1, sealed
+from neuroevo.runs.formats import (
+    FORMAT,
+    check_format_1_report,
+    check_seals,
+    from_format_1,
+    sealed,
+    spell_out_layers,
+)
 
-STRUCTURE, NUMBERS, REPORT = "model.json", "model.safetensors", "report.json"
+STRUCTURE, NUMBERS, REPORT, RIVALS = "model.json", "model.safetensors", "report.json", "rivals"
 
 
-def model_files(cascade: Cascade) -> dict[str, bytes]:
-    signature, fallback, members = cascade.signature, cascade.fallback, cascade.members
-    groups = {"guard": cascade.guard.state_dict()}
-    groups |= {f"models.{index}": _tensors_of(member.model) for index, member in enumerate(members)}
-    described: dict[str, Any] | None = None
-    if isinstance(fallback, Conventional):
-        groups["fallback"] = fallback.state_dict()
-        described = {"kind": fallback.kind, "macs": cascade.fallback_macs, "trained_on": fallback.trained_on}
-    elif isinstance(fallback, Frozen):
-        # A model that came as an object can only come back as one, so its weights would be of no use here.
-        groups |= {
-            "probe": fallback.probe,
-            "fallback": fallback.model.state_dict() if fallback.reading.model else {},
-        }
-        described = {"kind": "custom", "macs": cascade.fallback_macs, "reading": asdict(fallback.reading)}
-    elif fallback is not None:
-        raise InputError(f"A fallback of type {type(fallback).__name__} cannot be saved; use fit_cascade.")
+def model_files(cascade: Cascade, rivals: Mapping[str, Cascade] | None = None) -> dict[str, bytes]:
+    """Each of the `rivals` gets a folder like the run's own, but for the fallback, which they share."""
+    files = _files(cascade, cascade.fallback, None)
+    run = json.loads(files[STRUCTURE])["sha256"]
+    for name, rival in (rivals or {}).items():
+        own = _files(rival, None, run) | {REPORT: json.dumps(rival.report, indent=1).encode()}
+        files |= {f"{RIVALS}/{_folder_name(name)}/{file}": content for file, content in own.items()}
+    return files
+
+
+def _folder_name(rival: str) -> str:
+    return re.sub(r"\W+", "_", rival.replace(",", "")).lower()
+
+
+def _files(cascade: Cascade, fallback: Any, rival_of: str | None) -> dict[str, bytes]:
+    signature, tensors = cascade.signature, cascade.guard.state_dict(prefix="guard.")
+
+    def entry(model: Any, macs: int, prefix: str) -> dict[str, Any]:
+        if (kind := getattr(model, "kind", None)) not in KINDS:
+            raise InputError(f"A model of type {type(model).__name__} cannot be saved; use fit_cascade.")
+        data, own = KINDS[kind].save(model)
+        tensors.update({f"{prefix}.{name}": tensor for name, tensor in own.items()})
+        return {"kind": kind, "macs": macs, **data}
+
     structure = {
         "format": FORMAT,
         "input_shape": signature.shape,
@@ -64,16 +76,15 @@ def model_files(cascade: Cascade) -> dict[str, bytes]:
         "pooling": signature.pooling and signature.pooling._asdict(),
         "target_offset": signature.target_offset,
         "activations": NAMES,
-        "models": [{"name": name, "kind": getattr(model, "kind", "graph")} for name, model in members],
+        "models": [
+            {"name": name, **entry(model, model.macs, f"models.{index}")}
+            for index, (name, model) in enumerate(cascade.members)
+        ],
         "stages": [_stage_to_json(stage.plan) for stage in cascade.evolved],
-        "fallback": described,
+        "fallback": None if fallback is None else entry(fallback, cascade.fallback_macs, "fallback"),
+        "rival_of": rival_of,
     }
-    tensors = {
-        f"{group}.{name}": t.cpu().contiguous().clone()
-        for group, named in groups.items()
-        for name, t in named.items()
-    }
-    numbers = save(tensors)
+    numbers = save({name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()})
     structure = sealed(structure, numbers, cascade.report)
     return {NUMBERS: numbers, STRUCTURE: json.dumps(structure, indent=1).encode()}
 
@@ -84,14 +95,62 @@ def load(
     fallback: nn.Module | None = None,
     trust_code: bool = False,
     *,
+    candidates: Mapping[str, Any] | None = None,
+    rival: str | None = None,
     stages_only: bool = False,
 ) -> Cascade:
     """The model of a finished run, in eval mode, on the CPU or on the device of `fallback`.
 
-    A custom fallback is not built from the folder unless `trust_code` allows it, since that imports and calls
-    whatever the folder names. Else pass it as `fallback`, or leave it out with `stages_only`.
+    Your own models are not built from the folder unless `trust_code` allows it, since that imports and calls
+    whatever the folder names. Else pass the `fallback`, and those `candidates` that became stages.
+    `stages_only` leaves out the fallback. `rival` names a certified rival, whose cascade is loaded instead.
     """
     folder = Path(run_dir).expanduser()
+    run = _read(folder)
+    structure, tensors, report = run if rival is None else _read(_rival_folder(folder, rival))
+    if structure.get("rival_of") != (None if rival is None else run.structure.get("sha256")):
+        raise InputError(f"{folder} holds a rival without its run. Load that run's folder, with rival=NAME.")
+
+    def model(entry: dict[str, Any], tensors: dict[str, Tensor], role: Role, given: Any) -> Any:
+        loading = Loading(signature, structure["activations"], role, given, trust_code)
+        return KINDS[entry["kind"]].load(Saved(entry, tensors), loading)
+
+    with _reading(folder):
+        signature, members = _signature(structure), []
+        for index, entry in enumerate(structure["models"]):
+            name, own = entry["name"], under(f"models.{index}", tensors)
+            members.append(
+                Member(name, model(entry, own, Role.candidate(name), (candidates or {}).get(name)))
+            )
+        entry = None if stages_only else run.structure["fallback"]
+        last = entry and model(entry, under("fallback", run.tensors), FALLBACK, fallback)
+        guard = Guard(**under("guard", tensors)).to(getattr(last, "device", None) or "cpu")
+        plans = [_stage_from_json(stage) for stage in structure["stages"]]
+        cascade = Cascade(signature, guard, members, plans, last, int(entry["macs"]) if entry else 0)
+        cascade.report = report
+        if structure["format"] == 1:
+            check_format_1_report(cascade, structure, report)
+    if fallback is not None and not is_external(last):
+        raise InputError(f"The run in {folder} was not certified against a custom fallback; do not pass one.")
+    return cascade
+
+
+def built_in_fallback(run_dir: str) -> DenseNetwork | None:
+    """Without the stages, which may need the user's own models."""
+    structure, tensors, _ = _read(folder := Path(run_dir).expanduser())
+    if "layers" not in (entry := structure["fallback"] or {}):
+        return None
+    with _reading(folder):
+        return DenseNetwork.restored(Saved(entry, under("fallback", tensors)))
+
+
+class _Files(NamedTuple):
+    structure: dict[str, Any]
+    tensors: dict[str, Tensor]
+    report: dict[str, Any]
+
+
+def _read(folder: Path) -> _Files:
     if not (folder / REPORT).is_file():
         raise InputError(f"{folder} has no {REPORT}, so it is not the folder of a finished run.")
     with _reading(folder):
@@ -101,47 +160,30 @@ def load(
         raise InputError(
             f"{folder} has format {written}, and this neuroevo reads up to {FORMAT}. Upgrade it."
         )
-
     with _reading(folder):
         numbers, report = (folder / NUMBERS).read_bytes(), json.loads((folder / REPORT).read_bytes())
         check_seals(structure, numbers, report)
         tensors = load_bytes(numbers)
         if written == 1:
             from_format_1(structure, tensors)
-        signature = _signature(structure)
-        members = [
-            Member(
-                entry["name"],
-                _model(
-                    entry["kind"], _group(tensors, f"models.{index}"), signature, structure["activations"]
-                ),
-            )
-            for index, entry in enumerate(structure["models"])
-        ]
-        plans = [_stage_from_json(stage) for stage in structure["stages"]]
-        cascade = Cascade(signature, Guard(**_group(tensors, "guard")), members, plans).requires_grad_(False)
-        cascade.report = report
-        if written == 1:
-            check_format_1_report(cascade, structure, report)
-        described = None if stages_only else structure["fallback"]
-        reading = Reading(**described["reading"]) if described and described["kind"] == "custom" else None
-        if described:
-            cascade.fallback_macs = int(described["macs"])
-        if described and not reading:
-            cascade.fallback = _built_in(described, signature, _group(tensors, "fallback"))
-    if reading:
-        weights, probe = _group(tensors, "fallback"), _group(tensors, "probe")
-        frozen = restore(reading, fallback, trust_code, weights, probe, signature.shape)
-        cascade.to(frozen.device or "cpu").fallback = frozen
-    elif fallback is not None:
-        raise InputError(f"The run in {folder} was not certified against a custom fallback; do not pass one.")
-    return cascade
+        spell_out_layers(structure)
+    return _Files(structure, tensors, report)
+
+
+def _rival_folder(folder: Path, rival: str) -> Path:
+    saved = sorted(path.parent.name for path in folder.glob(f"{RIVALS}/*/{REPORT}"))
+    if (name := _folder_name(rival)) not in saved:
+        fix = f"Choose from: {', '.join(saved)}" if saved else "A run with rivals=true saves those"
+        raise InputError(f"{folder} holds no certified rival named {rival!r}. {fix}.")
+    return folder / RIVALS / name
 
 
 @contextmanager
 def _reading(folder: Path) -> Iterator[None]:
     try:
         yield
+    except OwnModelError:
+        raise
     except (
         ValueError,
         LookupError,
@@ -155,10 +197,6 @@ def _reading(folder: Path) -> Iterator[None]:
         raise InputError(
             f"The model in {folder} is damaged ({error!s:.200}). Restore it, or run again."
         ) from error
-
-
-def _group(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    return {name[len(prefix) + 1 :]: t for name, t in tensors.items() if name.startswith(f"{prefix}.")}
 
 
 def _signature(structure: dict[str, Any]) -> Signature:
@@ -175,36 +213,6 @@ def _signature(structure: dict[str, Any]) -> Signature:
         plain_images=structure["plain_images"],
         pooling=structure["pooling"] and Pooling(**structure["pooling"]),
         target_offset=structure["target_offset"],
-    )
-
-
-def _built_in(described: dict[str, Any], signature: Signature, weights: dict[str, Tensor]) -> Conventional:
-    with torch.device("meta"):  # no first weights are drawn, so the caller's generator is left alone
-        network = Conventional(described["kind"], signature.shape, len(signature.classes))
-    network.load_state_dict(weights, assign=True)
-    network.trained_on = described["trained_on"]
-    return network.requires_grad_(False).eval()
-
-
-def _tensors_of(model: Model) -> dict[str, Tensor]:
-    if not isinstance(model, Graph):
-        return model.state_dict()
-    arrays = {name: getattr(model, name) for name in ("weight", "bias", "activation")}
-    arrays |= {name: getattr(model, name).astype(np.int32) for name in ("source", "target")}
-    return {name: torch.tensor(array) for name, array in arrays.items()}
-
-
-def _model(kind: str, tensors: dict[str, Tensor], signature: Signature, activations: list[str]) -> Model:
-    if kind != "graph":
-        return KINDS[kind](**tensors)
-    return Graph.from_edges(
-        signature.n_inputs,
-        signature.n_outputs,
-        source=tensors["source"].numpy(),
-        target=tensors["target"].numpy(),
-        weight=tensors["weight"].numpy(),
-        activation=[activations[code] for code in tensors["activation"][signature.n_outputs :].tolist()],
-        bias=tensors["bias"].numpy(),
     )
 
 

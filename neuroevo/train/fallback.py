@@ -22,7 +22,8 @@ from pytorch_lightning.strategies import DDPStrategy
 from torch import Tensor
 from torch.optim.lr_scheduler import OneCycleLR
 
-from neuroevo.cascade.models.built_in import Conventional, run_batched
+from neuroevo.cascade.models.dense import DenseNetwork
+from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.models.settings import FallbackSettings
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.errors import InputError
@@ -72,7 +73,7 @@ class FallbackModule(pl.LightningModule):
 
     def __init__(
         self,
-        network: Conventional,
+        network: DenseNetwork,
         settings: FallbackSettings,
         batches: Epochs,
         validation: Rows,
@@ -147,7 +148,7 @@ def train_fallback(
     progress: Progress,
     checkpoints: Checkpoints,
     ranks: Ranks | None = None,
-) -> tuple[Conventional, list[dict[str, Any]]]:
+) -> tuple[DenseNetwork, list[dict[str, Any]]]:
     """The network, trained on the training rows alone, and its history.
 
     Cycles of the learning rate follow each other until one fails to lower the validation error. That one is
@@ -157,7 +158,9 @@ def train_fallback(
     shape, device = splits.train.x.shape[1:], splits.train.x.device
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(generator(seed, "fallback weights").integers(2**62)))
-        network = Conventional(settings.kind_for(len(shape)), shape, len(splits.task.classes)).to(device)
+        network = DenseNetwork.built_in(settings.kind_for(len(shape)), shape, len(splits.task.classes)).to(
+            device
+        )
     network.fit_scaling(splits.train.x)
     batches = Epochs(splits.train, augment, settings.batch_size, seed, ranks)
     module = FallbackModule(network, settings, batches, splits.validation)
@@ -238,7 +241,7 @@ class _OneDeviceEach(TorchElasticEnvironment):
 
 
 @contextmanager
-def _placement(network: Conventional, device: torch.device, ranks: Ranks) -> Iterator[dict[str, Any]]:
+def _placement(network: DenseNetwork, device: torch.device, ranks: Ranks) -> Iterator[dict[str, Any]]:
     """The `Trainer`'s arguments that say which processes train."""
     if ranks.size == 1:
         yield {"plugins": [LightningEnvironment()]}  # or Lightning would join any job that it finds

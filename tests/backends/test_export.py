@@ -20,8 +20,7 @@ from neuroevo.backends.c_source import to_c
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.group import Member
 from neuroevo.cascade.guard import Guard
-from neuroevo.cascade.models.built_in import Conventional
-from neuroevo.cascade.models.families import Neighbours
+from neuroevo.cascade.models.dense import DenseNetwork
 from neuroevo.cascade.models.frozen import Frozen, Reading
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import LARGEST_DECIDES, StageSpec
@@ -231,12 +230,6 @@ def test_wide_layers_of_local_nodes_run_as_stacks_of_small_matrices(exported, ac
     assert to_onnx(cascade).ByteSize() < 300_000  # two dense layers would take over 1 MB
 
 
-def test_members_that_are_not_networks_are_refused_by_name(exported):
-    tensors = {"centre": torch.zeros(2), "scale": torch.ones(2), "rows": torch.eye(2), "votes": torch.eye(2)}
-    with pytest.raises(InputError, match=r"'nearby' \(neighbours\)"):
-        exported(cascade_of([POOL[0], Member("nearby", Neighbours(**tensors))]), [FIRST])
-
-
 class Centring(nn.Module):
     """Its scores depend on the whole batch, and so show which rows it was given."""
 
@@ -335,7 +328,7 @@ def test_the_command_exports_a_saved_run_and_replaces_only_its_own_files(tmp_pat
     rng, shape = np.random.default_rng(2), (1, 8, 8)
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        fallback = Conventional("cnn", shape, 2)
+        fallback = DenseNetwork.built_in("cnn", shape, 2)
     plans = [StageSpec("net", Combination((0,)), 2.0)]
     cascade = cascade_of(
         [random_net(rng, 16, 2, ["relu"])], plans, fallback, shape, pooling=Pooling("max", 4, 4)

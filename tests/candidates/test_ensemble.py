@@ -80,9 +80,9 @@ def test_each_family_gives_scikit_learns_predictions(n_classes):
         "neighbours": make_pipeline(StandardScaler(), neighbours),
     }
     train = torch.tensor(x[:300]), torch.tensor(y[:300])
-    outputs = ModelGroup([Member(name, fit_family(name, *train, n_classes)) for name in peers])(
-        torch.tensor(x[300:])
-    )
+    outputs = ModelGroup(
+        [Member(name, fit_family(name, *train, n_classes)) for name in peers], n_classes or 1
+    )(torch.tensor(x[300:]))
     for (name, peer), ours in zip(peers.items(), outputs, strict=True):
         peer.fit(x[:300], y[:300])
         if not n_classes:

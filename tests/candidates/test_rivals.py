@@ -5,24 +5,29 @@ import pytest
 import torch
 from rich.console import Console
 
-from neuroevo.candidates import coaching, rivals
+import neuroevo
+from neuroevo import SparseNet
+from neuroevo.candidates import rivals
+from neuroevo.cascade.models.dense import DenseNetwork, perceptron
 from neuroevo.cli.config import composed, settings_of
+from neuroevo.cli.main import main
 from neuroevo.core import checkpoints
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.errors import InputError
-from neuroevo.data.inputs import profile_inputs
-from neuroevo.nets.graph import Graph
 from neuroevo.pipeline import flow
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
 from neuroevo.pipeline.rivals import get_rivals
 from neuroevo.report import summary
+from neuroevo.report.files import write_run
+from neuroevo.runs.storage import model_files
+
+BRIEF = ["tuner.polish=2", "tuner.cma_evaluations=0", "augment={shift:0,rotate:0,stretch:0}"]
 
 
 @pytest.fixture(scope="module")
 def result(blobs, quick):
-    brief = ["tuner.polish=2", "tuner.cma_evaluations=0", "augment={shift:0,rotate:0,stretch:0}"]
-    return flow.run(blobs(), settings_of(composed([*quick, *brief, "rivals=true", "rival_steps=60"])))
+    return flow.run(blobs(), settings_of(composed([*quick, *BRIEF, "rivals=true", "rival_steps=60"])))
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +36,7 @@ def fallback(result):
 
 
 def weights_of(found):
-    return [tensor.tolist() for member in found.parts.pool for tensor in member.model.state_dict().values()]
+    return [one.tolist() for rival in found for one in rival.cascade.stages[0].state_dict().values()]
 
 
 def test_rivals_learn_and_are_pruned_to_their_size(result):
@@ -62,10 +67,9 @@ def test_the_curve_runs_from_strict_to_loose_through_the_tested_point(result):
 def test_training_resumes_exactly_and_reads_neither_calibration_nor_test_rows(
     result, fallback, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(coaching, "STEPS_PER_SAVE", 5)
     splits, settings = (
         replace(result.splits, test=None),
-        replace(result.settings, rival_steps=8, max_stages=1),
+        settings_of(composed([*BRIEF, "device=cpu", "rivals=true", "rival_steps=8", "max_stages=1"])),
     )
     unbroken = weights_of(get_rivals(Context(splits, settings), fallback, None))
 
@@ -73,7 +77,7 @@ def test_training_resumes_exactly_and_reads_neither_calibration_nor_test_rows(
 
     def failing(path, content):
         written.append(path.stem)
-        if written.count("rivals.pruned 160") == 2 and path.stem == "rivals.pruned 160":
+        if written.count("rival.pruned MLP 160") == 1 and path.stem == "rival.pruned MLP 160":
             raise KeyboardInterrupt
         write(path, content)
 
@@ -83,47 +87,60 @@ def test_training_resumes_exactly_and_reads_neither_calibration_nor_test_rows(
     with pytest.raises(KeyboardInterrupt):
         get_rivals(job, fallback, None)
     assert weights_of(get_rivals(job, fallback, None)) == unbroken
-    assert written.count("rivals.MLPs") == 2 and torch.equal(torch.get_rng_state(), state)
+    assert written.count("rival.MLPs") == 1 and torch.equal(torch.get_rng_state(), state)
 
 
-def test_on_images_the_figures_are_what_each_rival_really_does(quick, monkeypatch):
+def test_on_images_each_certified_rival_is_saved_and_does_what_its_figures_say(quick, tmp_path, capsys):
     from neuroevo.tasks import digits
 
-    found, get_rivals = [], flow.get_rivals
-    monkeypatch.setattr(flow, "get_rivals", lambda *given: found.append(get_rivals(*given)) or found[0])
     brief = ["tuner.polish=1", "tuner.steps=3", "tuner.cma_evaluations=0", "pooling.size=6", "max_stages=2"]
-    settings = settings_of(composed([*quick, *brief, "rivals=true", "rival_steps=25"]))
-    result = flow.run(digits.load(), settings)
-    test, wrong = result.splits.test, result.report["test"]["fallback"]["wrong"]
-    assert sum(row["alone"] for row in result.report["rivals"]) == 3
-    for entry, row in zip(found[0].entries, result.report["rivals"], strict=True):
-        out = (entry.assembly.cascade if entry.assembly else found[0].parts.cascade(entry.plans)).predict(
-            test.x
-        )
+    settings = settings_of(composed([*quick, *brief, "rivals=true", "rival_steps=25", "max_added_error=0.1"]))
+    write_run(tmp_path, result := flow.run(digits.load(), settings), "csv")
+    test, wrong, rows = (
+        result.splits.test,
+        result.report["test"]["fallback"]["wrong"],
+        result.report["rivals"],
+    )
+    certified = [row for row in rows if row["certified"]]
+    assert sum(row["alone"] for row in rows) == 3 and {"mlp", "pruned_mlp", "cnn"} <= {
+        row["family"] for row in certified
+    }
+    for row in certified:
+        out = neuroevo.load(tmp_path, rival=row["name"]).predict(test.x)
         assert row["added_error"] == pytest.approx(((out.label != test.y).sum().item() - wrong) / len(test))
         assert row["mac_ratio"] == pytest.approx(23_584 / out.macs.double().mean().item())
-        assert not (row["alone"] and row["certified"] and row["added_error"] > 0.1)
+    saved = list(tmp_path.glob("rivals/*/model.safetensors"))
+    assert len(saved) == len(certified) and not any(b"fallback" in path.read_bytes() for path in saved)
+
+    with pytest.raises(InputError, match="rival without its run"):
+        neuroevo.load(saved[0].parent)
+    (tmp_path / "sample.safetensors").unlink()  # so that measure needs the rival's own report
+    np.save(tmp_path / "x.npy", test.x.numpy())
+    for command in (
+        f"predict input={tmp_path}/x.npy output={tmp_path}/y.csv",
+        "measure effort=0.001 batch_sizes=4",
+        f"export output={tmp_path}/rival.onnx",
+    ):
+        assert main([*command.split(), f"run_dir={tmp_path}", "rival=mlp_64"]) == 0
+        assert main([*command.split(), f"run_dir={tmp_path}", "rival=../.."]) == 2
+        assert "Choose from" in capsys.readouterr().err
 
 
-def test_a_pruned_net_is_counted_like_an_evolved_one():
-    net = rivals.perceptron("", "pruned_mlp", (4, 3), profile_inputs(torch.rand(9, 5)), (5,), 2)
-    rng, edges = np.random.default_rng(1), []
-    # A graph numbers its nodes inputs, outputs, hidden.
-    for weight, source, target in zip(net.weights, (0, 7, 11), (7, 11, 5), strict=True):
-        weight.data *= torch.tensor(rng.random(weight.shape) < 0.35)
-        edges += [(source + column, target + row) for row, column in weight.nonzero().tolist()]
-    assert (
-        0
-        < net.macs
-        == Graph.from_edges(5, 2, *zip(*edges, strict=True), np.ones(len(edges))).macs
-        < len(edges)
-    )
+def test_the_main_cascade_is_unchanged_by_rivals(result, blobs, quick):
+    alone = flow.run(blobs(), settings_of(composed([*quick, *BRIEF])))
+    assert model_files(alone.cascade) == model_files(result.cascade)
+
+
+def test_an_mlp_and_its_graph_are_one_function():
+    mlp, x = DenseNetwork(perceptron(5, 4, 3, 2), (5,), torch.zeros(5), torch.ones(5)), torch.randn(9, 5)
+    torch.testing.assert_close(SparseNet(graph := rivals.as_graph(mlp))(x), mlp(x))
+    assert graph.macs == mlp.macs == 5 * 4 + 4 * 3 + 3 * 2
 
 
 @pytest.mark.parametrize("shape", [(1, 28, 28), (3, 32, 21), (1, 8, 8), (2, 3, 40), (1, 1, 1)])
 def test_the_small_cnns_fit_any_image(shape):
-    x = torch.rand(4, *shape)
-    nets = rivals.small_cnns(profile_inputs(x), shape, 10)
+    x, cnns = torch.rand(4, *shape), rivals.small_cnns(shape, 10)
+    nets = [DenseNetwork(layers, shape, x.mean(), x.std()) for layers in cnns.values()]
     assert [net(x).shape for net in nets] == [(4, 10)] * 3
     assert shape != (1, 28, 28) or nets[-1].macs == 117_632
 

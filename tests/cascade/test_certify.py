@@ -8,7 +8,8 @@ from scipy import optimize, stats
 
 from neuroevo import InputError
 from neuroevo.cascade import risk
-from neuroevo.cascade.certify import Answers, Budget, certify, check_feasible, choose_test, rare_classes
+from neuroevo.cascade.certify import Budget, certify, check_feasible, choose_test, rare_classes
+from neuroevo.cascade.routing import Answers
 
 
 def test_the_harm_test_at_known_points():

@@ -1,6 +1,7 @@
 import numpy as np
 
 from neuroevo.cascade.choice import Option, choose_stages
+from neuroevo.cascade.routing import Work
 
 RNG = np.random.default_rng(0)
 EASE = RNG.random(5000)
@@ -9,7 +10,7 @@ EASE = RNG.random(5000)
 def option(reads, skill, combiner=0):
     """Its margin grows with a row's ease and its skill, and it errs as a calibrated model would."""
     margin = skill * EASE
-    return Option(reads, combiner, margin, RNG.random(len(EASE)) < 1 / (1 + np.exp(margin)))
+    return Option(Work(reads, combiner), margin, RNG.random(len(EASE)) < 1 / (1 + np.exp(margin)))
 
 
 def test_a_cheap_stage_goes_first_and_one_that_does_not_pay_is_dropped():
@@ -40,6 +41,6 @@ def test_thresholds_keep_clear_of_the_margins_of_inputs_with_few_values():
     """Only the even levels are seen, each with the rounding that another batch would give it."""
     level = 2 * RNG.integers(1, 12, 5000)
     margin = (level * (1 + 1e-7 * RNG.normal(size=5000))).astype(np.float32)
-    stage = Option({0: 100}, 0, margin, RNG.random(5000) < np.exp(-level / 2))
+    stage = Option(Work({0: 100}), margin, RNG.random(5000) < np.exp(-level / 2))
     thresholds = choose_stages([stage], 100_000, 0.002, max_stages=1).settings
     assert len(thresholds) > 3 and np.abs(thresholds - np.arange(24)).min() > 0.1

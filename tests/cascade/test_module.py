@@ -41,7 +41,7 @@ def cascade(fallback=True, plans=PLANS):
 def test_each_model_sees_only_the_rows_deferred_to_it_and_runs_once():
     model, sizes = cascade(), []
     for stage in model.stages:
-        stage.bank.register_forward_hook(lambda _, inputs, outputs: sizes.append(tuple(outputs.shape[:2])))
+        stage.group.register_forward_hook(lambda _, inputs, outputs: sizes.append(tuple(outputs.shape[:2])))
     out = model.predict(torch.tensor([HARD, FIRST, SECOND, FIRST]))
     assert model.fallback.seen == [HARD]
     assert sizes == [(1, 4), (1, 2)]

@@ -19,7 +19,7 @@ from neuroevo import Cascade, Graph
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.group import Member
 from neuroevo.cascade.guard import Guard
-from neuroevo.cascade.models.built_in import Conventional
+from neuroevo.cascade.models.dense import DenseNetwork
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import StageSpec
 from neuroevo.cli.main import main
@@ -41,7 +41,7 @@ def elsewhere(tmp_path, monkeypatch):
 def save_run(shape=(2,), classes=("up", "down"), fallback=False, guarantee=None, **signature):
     """Its stage scores the first class with the first input, and answers from a margin of 0.5."""
     n_inputs, n_outputs = int(np.prod(shape)), len(classes) or 1
-    network = Conventional("mlp", shape, 2).requires_grad_(False) if fallback else None
+    network = DenseNetwork.built_in("mlp", shape, 2).requires_grad_(False) if fallback else None
     if network:  # it always says the second class, by 7
         network.layers[-1].weight.zero_()
         network.layers[-1].bias.copy_(torch.tensor([0, 7]))

@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch import nn
 
-from neuroevo.cascade.models.built_in import Conventional
+from neuroevo.cascade.models.dense import DenseNetwork
 from neuroevo.cascade.models.frozen import Frozen, Reading
 from neuroevo.measure.forms import Form, forms_of
 from neuroevo.measure.latency import compare, measure_latency
@@ -53,7 +53,7 @@ def test_a_draw_keeps_each_stages_share_and_repeats_no_row():
 
 
 def test_every_form_computes_the_fallback_and_leaves_it_as_it_was():
-    fallback, x = Conventional("cnn", (3, 16, 16), 4).eval(), torch.rand(5, 3, 16, 16)
+    fallback, x = DenseNetwork.built_in("cnn", (3, 16, 16), 4).eval(), torch.rand(5, 3, 16, 16)
     fallback.fit_scaling(x)
     strides, forms = [weight.stride() for weight in fallback.parameters()], forms_of(fallback, x)
     assert set(forms) == {"as_is", "contiguous", "channels_last", "no_onednn"}

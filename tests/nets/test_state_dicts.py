@@ -45,6 +45,13 @@ def test_only_the_same_topology_takes_a_state_dict(build):
     assert len(saved) > len(without_checksums)
 
 
+def test_a_state_dict_with_the_first_releases_keys():
+    saved = {"guard.low": -torch.ones(2), "guard.high": torch.full((2,), 20.0)}
+    saved["stages.0.bank.nets.numbers"] = PopulationNet([graph(weight=3.0)]).numbers
+    (model := cascade(graph())).load_state_dict(saved)
+    assert model(X).max() == 3 and "stages.0.bank.nets.numbers" in saved
+
+
 def test_a_cascade_with_other_thresholds_takes_nothing():
     before = (model := cascade(graph())).guard.high.clone()
     with pytest.raises(RuntimeError, match="other thresholds"):

@@ -4,7 +4,7 @@ import torch
 from sklearn.neural_network import MLPClassifier
 from torch.utils.data import TensorDataset
 
-from neuroevo.cascade.models.built_in import Conventional
+from neuroevo.cascade.models.dense import DenseNetwork
 from neuroevo.cascade.models.settings import FallbackSettings
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.progress import Progress
@@ -28,7 +28,7 @@ NO_CARD = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA
     ],
 )
 def test_the_reference_networks_have_their_stated_cost(kind, shape, macs):
-    assert count_macs(Conventional(kind, shape, 10), torch.zeros(1, *shape)) == macs
+    assert count_macs(DenseNetwork.built_in(kind, shape, 10), torch.zeros(1, *shape)) == macs
 
 
 def test_it_trains_on_fewer_rows_than_a_batch_and_only_on_the_training_part(blobs):

@@ -2,7 +2,9 @@
 
 import pickle
 import warnings
+import zipfile
 from collections import OrderedDict
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any
@@ -10,22 +12,33 @@ from typing import IO, Any
 import torch
 from safetensors.torch import load_file
 
+from neuroevo.cascade.models.settings import Role
 from neuroevo.core.errors import InputError
 
 _TENSOR_BUILDERS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_qtensor")
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
+def read_checkpoint(path: Path, role: Role) -> dict[str, Any]:
     """Every entry, however deeply nested, under its dotted name."""
     if not path.is_file():
-        raise InputError(f"There is no file fallback.weights={path}.")
+        raise InputError(f"There is no file {role.key}.weights={path}.")
     try:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
             content = load_file(path) if path.suffix == ".safetensors" else _unpickled(file)
-        entries = _entries(content, "", set())
+        return _entries(content, "", set())
     except Exception as error:  # a damaged pickle may raise anything
+        if _is_torchscript(path):
+            raise InputError(
+                f"{path} is a TorchScript archive, which is code. If you trust it, drop {role.key}.weights "
+                f"and write {role.key}.model._target_=torch.jit.load {role.key}.model.f={path}."
+            ) from None
         raise not_weights(path) from error
-    return entries
+
+
+def _is_torchscript(path: Path) -> bool:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+    return False
 
 
 def not_weights(path: Path) -> InputError:
@@ -88,6 +101,8 @@ class _TensorsOnly(pickle.Unpickler):
             return lambda *args: getattr(torch._utils, name)(*args)
         if module == "torch._utils" and name.startswith("_rebuild_parameter"):
             return lambda data, *_: data
+        if (module, name) == ("torch._tensor", "_rebuild_from_type_v2"):  # a tensor with Python attributes
+            return lambda rebuild, _, arguments, *__: rebuild(*arguments)
         return type("StandIn", (_StandIn,), {})
 
     def load(self) -> Any:

@@ -2,18 +2,15 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from neuroevo.nets.graph import Graph
+from neuroevo.cascade.models.protocol import TorchModel
 
 NEIGHBOURS = 16
 
 
-class TensorModel(nn.Module):
+class TensorModel(TorchModel):
     """`[N, ...]` to `[N, outputs]`. Its buffers are its constructor's arguments, and its whole state."""
-
-    kind: str
-    macs: int
 
     def __init__(self, **tensors: Tensor) -> None:
         super().__init__()
@@ -21,6 +18,8 @@ class TensorModel(nn.Module):
             self.register_buffer(name, tensor)
 
     def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_exporting():  # splitting the rows would fix their number
+            return self._scores(x.flatten(1))
         return torch.cat([self._scores(rows) for rows in x.flatten(1).split(512)])
 
     def _scores(self, x: Tensor) -> Tensor:
@@ -41,9 +40,12 @@ class Neighbours(TensorModel):
         self.macs = self.rows.numel() + len(self.scale) + NEIGHBOURS * self.votes.shape[1]
 
     def _scores(self, x: Tensor) -> Tensor:
-        gaps = torch.cdist(
-            (x - self.centre) / self.scale, self.rows, compute_mode="donot_use_mm_for_euclid_dist"
-        )
+        x = (x - self.centre) / self.scale
+        if torch.compiler.is_exporting():  # ONNX has no cdist, and in float32 these sums would cancel
+            x, rows = x.double(), self.rows.double()
+            gaps = (x.square().sum(1, True) - 2 * x @ rows.T + rows.square().sum(1)).float().relu().sqrt()
+        else:
+            gaps = torch.cdist(x, self.rows, compute_mode="donot_use_mm_for_euclid_dist")
         gap, nearest = gaps.topk(min(NEIGHBOURS, len(self.rows)), largest=False)
         weight = F.normalize(1 / (gap.square() + 1e-6), p=1, dim=1, eps=0)
         return _from_votes((weight[..., None] * self.votes[nearest]).sum(1))
@@ -76,7 +78,7 @@ class Trees(TensorModel):
 
     def _leaves(self, x: Tensor) -> Tensor:
         """`[N, trees, ...]`: the value of the leaf that each row reaches."""
-        node = self.roots.expand(len(x), -1)
+        node = self.roots.expand(x.shape[0], -1)
         for _ in range(self._steps):
             node = self.children_of[node, (x.gather(1, self.feature[node]) > self.threshold[node]).long()]
         return self.value[node]
@@ -98,7 +100,3 @@ class Forest(Trees):
 
     def _scores(self, x: Tensor) -> Tensor:
         return _from_votes(self._leaves(x).mean(1))
-
-
-KINDS: dict[str, type[TensorModel]] = {model.kind: model for model in (Neighbours, Boosting, Forest)}
-Model = Graph | TensorModel

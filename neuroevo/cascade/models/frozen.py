@@ -1,9 +1,10 @@
 """A user's model behind the call that a cascade makes: rows in, a logit for each class out."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
+from functools import partial
 from itertools import chain, product
 from typing import Any, NamedTuple, Self
 
@@ -11,28 +12,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from neuroevo.cascade.guard import made_up
+from neuroevo.cascade.models.protocol import Bare, Saved, TorchModel
+from neuroevo.cascade.models.reading import Reading, picked
+from neuroevo.cascade.models.settings import FALLBACK, Role
 from neuroevo.core.errors import InputError, one_line
 from neuroevo.core.torch_state import default_tensors
-from neuroevo.data.tables.names import listing
 from neuroevo.nets.side_effects import EvalMode, side_effects_undone
 
-LEAST_PROBABILITY = 1e-30
 CPU = torch.device("cpu")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Reading:
-    """How the model's outputs become a logit for each of the task's classes."""
-
-    columns: list[int]  # the model's output for each class; -1 for a class that it lacks
-    probabilities: bool
-    threshold: float  # for a model with one output: the probability from which the second class is chosen
-    output: str | None = None  # where the scores are in a tuple, dict or object that the model returns
-    transformed: bool = False  # whether it was certified with a transform
-    feed: Sequence[Any] = ()  # the `Feed` that it was certified with
-    # How to build the model and its transform, as {_target_, arguments}; None if they came as objects.
-    model: dict[str, Any] | None = None
-    transform: dict[str, Any] | None = None
+COMPARED_ROWS, BFLOAT16_TOLERANCE = 32, 0.05  # the latter is a share of the scores' spread
 
 
 class Feed(NamedTuple):
@@ -43,6 +32,7 @@ class Feed(NamedTuple):
     dtype: str = "rows"
     least: int = 1  # rows in one call
     most: int | None = None
+    writes_weights: bool = False  # whether a call changes its parameters, which must then be put back
 
     @property
     def is_plain(self) -> bool:
@@ -50,17 +40,23 @@ class Feed(NamedTuple):
         return self.dtype == "rows" and self.least == 1 and self.most is None
 
 
-class Frozen(nn.Module):
+class Frozen(TorchModel):
     """The user's transform and model, called in eval mode and without gradients, wherever they are.
 
     Only an explicit `to()` changes them. `probe` is how a model passed in later is known to be the same.
     """
 
+    kind, external = "custom", True
+
     def __init__(
-        self, model: nn.Module, transform: Callable[[Tensor], Tensor] | None, reading: Reading
+        self,
+        model: nn.Module,
+        transform: Callable[[Tensor], Tensor] | None,
+        reading: Reading,
+        role: Role = FALLBACK,
     ) -> None:
         super().__init__()
-        self.model, self.transform, self.reading = model, transform, reading
+        self.model, self.transform, self.reading, self.role = model, transform, reading, role
         self.probe: dict[str, Tensor] = {}
         self.feed, self.has_side_effects, self.training = Feed(), False, False
         self.eval_mode = EvalMode(*self.children())
@@ -94,12 +90,15 @@ class Frozen(nn.Module):
             except Exception as error:  # the user's code may raise anything
                 errors.append(error)
                 continue
-            self.has_side_effects = bool(changed)
+            self.feed, self.has_side_effects = (
+                feed._replace(writes_weights="parameters" in changed),
+                bool(changed),
+            )
             return outputs
         if ours := [error for error in errors if isinstance(error, InputError)]:
             raise ours[0]
         raise InputError(
-            f"The fallback fails on inputs of shape {list(x.shape)}: {one_line(errors[0])}. "
+            f"The {self.role.noun} fails on inputs of shape {list(x.shape)}: {one_line(errors[0])}. "
             "Give it a transform from those to what it expects."
         ) from errors[0]
 
@@ -117,7 +116,9 @@ class Frozen(nn.Module):
             x = self._fed(x, 1, copy=True)
         else:
             x = self._fed(self.transform(self._fed(x, 0, copy=True)), 1)
-        return _picked(self.model(x.long() if self.feed.dtype == "long" else x), self.reading.output)
+        return picked(
+            self.model(x.long() if self.feed.dtype == "long" else x), self.reading.output, self.role
+        )
 
     def _fed(self, x: Any, part: int, copy: bool = False) -> Any:
         """`x` for the transform (part 0) or the model (1)."""
@@ -132,50 +133,78 @@ class Frozen(nn.Module):
     @torch.no_grad()
     def raw(self, x: Tensor) -> Tensor:
         """The model's own outputs, `[N, outputs]`, on the device and in the dtype of `x`."""
-        with self.eval_mode:
-            if not self.has_side_effects and self.feed.is_plain:
-                return self._checked(x)
-            with ExitStack() as stack:
-                if self.has_side_effects:
-                    stack.enter_context(side_effects_undone(self, x, self.device or x.device))
-                if self.feed.dtype == "default" and (place := self._first_weights[1]):
-                    stack.enter_context(default_tensors(getattr(*place).dtype, getattr(*place).device))
-                parts = x.split(self.feed.most or len(x))
-                return torch.cat(
-                    [self._checked(_padded(part, self.feed.least))[: len(part)] for part in parts]
-                )
+        with self._untouched(x) if self.has_side_effects else self.eval_mode:
+            return self._checked(x) if self.feed.is_plain else self._in_parts(x)
+
+    @torch.no_grad()
+    def with_draws_of(self, seed_rows: Tensor, x: Tensor) -> Tensor:
+        """The logits for `x`, with the random draws that `seed_rows`, of the same shape, would get."""
+        with self._untouched(seed_rows):
+            return self.reading.logits(self._in_parts(x))
+
+    @contextmanager
+    def _untouched(self, x: Tensor) -> Iterator[None]:
+        undone = side_effects_undone(self, x, self.device or x.device, self.feed.writes_weights)
+        with self.eval_mode, undone if self.has_side_effects else nullcontext():
+            yield
+
+    def _in_parts(self, x: Tensor) -> Tensor:
+        place = self.feed.dtype == "default" and self._first_weights[1]
+        with default_tensors(getattr(*place).dtype, getattr(*place).device) if place else nullcontext():
+            parts = x.split(self.feed.most or len(x))
+            return torch.cat([self._checked(_padded(part, self.feed.least))[: len(part)] for part in parts])
 
     def _checked(self, x: Tensor) -> Tensor:
         outputs, n = self.call(x), x.shape[0]
         # A closing squeeze() drops the batch of a single row.
         if n > 1 and (outputs.shape[:1] != (n,) or outputs.shape[2:].numel() != 1):
             raise InputError(
-                f"The fallback must give scores of shape [N, classes], not {list(outputs.shape)}."
+                f"The {self.role.noun} must give scores of shape [N, classes], not {list(outputs.shape)}."
             )
         return outputs.reshape(n, -1).to(x.device, x.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        scores, reading = self.raw(x), self.reading
-        if scores.shape[1] == 1:
-            if reading.probabilities:
-                scores = _log(scores) - _log(1 - scores)
-            lead = (scores - math.log(reading.threshold / (1 - reading.threshold))) / 2
-            scores = torch.cat([-lead, lead], dim=1)
-        elif reading.probabilities:
-            scores = _log(scores)
-        # A class that is masked out, or that the model lacks, gets the finite logit of a negligible chance.
-        never = scores.amax(1, keepdim=True) + math.log(LEAST_PROBABILITY)
-        scores = torch.where(scores == -math.inf, never, scores)
-        if -1 in reading.columns:
-            scores = torch.cat([scores, never], dim=1)
-        width = scores.shape[1]
-        if reading.columns == list(range(width)):
-            return scores
-        return scores[:, [column % width for column in reading.columns]]
+        return self.reading.logits(self.raw(x))
+
+    def saved(self) -> Saved:
+        # A model that came as an object can only come back as one, so its weights would be of no use here.
+        weights = self.model.state_dict() if self.reading.model else {}
+        tensors = {f"probe.{name}": one for name, one in self.probe.items()}
+        tensors |= {f"weights.{name}": one for name, one in weights.items()}
+        return Saved({"reading": asdict(self.reading)}, tensors)
+
+    def bare(self, x: Tensor) -> Bare:
+        devices = {tensor.device for tensor in (x, *self.parameters(), *self.buffers())}
+        model, transform, mode = self.model, self.transform, partial(self._untouched, x)
+        if len(devices) > 1 or (self.feed.on_cpu and not x.is_cpu) or not self.feed.is_plain:
+            return Bare(self._in_parts, mode)
+        return Bare(model if transform is None else lambda x: model(transform(x)), mode)
+
+    def traceable(self, example: Tensor) -> nn.Module:
+        if self.feed.least == self.feed.most:
+            raise ValueError("its code fixes its batch size, which routing must vary")
+        parts: Any = self.model, self.transform
+        rounded = any(tensor.dtype == torch.bfloat16 for tensor in chain(self.parameters(), self.buffers()))
+        if rounded:  # onnxruntime has hardly an operator for that type
+            try:
+                parts = copy.deepcopy(parts)
+            except Exception as error:  # the user's objects may raise anything
+                raise ValueError(f"it is in bfloat16, and cannot be copied: {one_line(error)}") from error
+        twin = _Traced(parts[0], parts[1], self.reading, self.role)
+        twin.feed = self.feed
+        if rounded:
+            x = made_up(self.probe, (COMPARED_ROWS, *example.shape[1:])).to(example.device)
+            ours, theirs = self(x), Frozen.raw(twin.float(), x)
+            if not (self.reading.logits(theirs) - ours).abs().mean() <= BFLOAT16_TOLERANCE * ours.std():
+                raise ValueError("it is in bfloat16, and gives other scores in float32")
+        return twin
 
 
-def _log(probabilities: Tensor) -> Tensor:
-    return probabilities.clamp(min=LEAST_PROBABILITY).log()
+class _Traced(Frozen):
+    """Loading has checked the shape of the scores, and a check while tracing would fix the batch size."""
+
+    def raw(self, x: Tensor) -> Tensor:
+        return self.call(x).reshape(x.shape[0], -1).to(x.device, x.dtype)
 
 
 def _padded(x: Tensor, least: int) -> Tensor:
@@ -205,34 +234,3 @@ def _exported_batch_sizes(model: nn.Module) -> list[tuple[int, int | None]]:
             if bounds := getattr(module, "range_constraints", {}).get(size.node.expr):
                 return [(max(int(bounds.lower), 1), int(bounds.upper) if bounds.upper < 2**31 else None)]
     return []
-
-
-def _picked(outputs: Any, where: str | None) -> Tensor:
-    """The scores among what a model returns."""
-    if where is None and isinstance(outputs, Tensor):
-        return outputs
-    for step in [] if where is None else where.split("."):
-        if step not in (parts := _parts(outputs)):
-            held = f"holds {listing(list(parts), 8)}" if parts else f"is a {type(outputs).__name__}"
-            raise InputError(f"fallback.output={where} is not in what the fallback returns, which {held}.")
-        outputs = parts[step]
-    if isinstance(outputs := getattr(outputs, "logits", outputs), Tensor):
-        return outputs
-    parts = _parts(outputs)
-    if "logits" in parts or len({id(part) for part in parts.values()}) == 1:
-        return _picked(parts.get("logits", next(iter(parts.values()))), None)
-    returned = f"The fallback returns a {type(outputs).__name__}"
-    if not parts:
-        raise InputError(f"{returned}, not a tensor of scores.")
-    raise InputError(
-        f"{returned} that holds {listing(list(parts), 8)}. "
-        "Name the scores in fallback.output (output= in Python)."
-    )
-
-
-def _parts(outputs: Any) -> dict[str, Any]:
-    if isinstance(outputs, tuple | list):
-        named = [*zip(getattr(outputs, "_fields", ()), outputs, strict=False), *enumerate(outputs)]
-    else:
-        named = list((outputs if isinstance(outputs, Mapping) else getattr(outputs, "__dict__", {})).items())
-    return {str(name): part for name, part in named if part is not None}

@@ -1,12 +1,12 @@
-"""Knowing a fallback again by its scores on made-up inputs, so that a saved model holds no real row."""
+"""Knowing a user's model again by its scores on made-up inputs, so that a saved model holds no real row."""
 
 import hashlib
 from contextlib import suppress
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from neuroevo.cascade.guard import made_up
 from neuroevo.cascade.models.frozen import Feed, Frozen
 from neuroevo.core.errors import InputError
 
@@ -46,20 +46,9 @@ def check_probe(frozen: Frozen, probe: dict[str, Tensor], shape: tuple[int, ...]
         same = max(frozen.reading.columns) < width and _alike(frozen(inputs).cpu(), expected)
     if not same:
         raise InputError(
-            "This fallback does not give the scores of the one that was certified. Pass the same model "
-            "with the same weights and, if it had a transform, as nn.Sequential(transform, model)."
+            f"This {frozen.role.noun} does not give the scores of the one that was certified. Pass the "
+            "same model with the same weights and, if it had a transform, as nn.Sequential(transform, model)."
         )
-
-
-def made_up(probe: dict[str, Tensor], shape: tuple[int, ...]) -> Tensor:
-    """Inputs within `reach` of `centre`, and rounded where `whole`."""
-    rng = np.random.RandomState(0)  # unlike a Generator, it gives the same stream in every NumPy version
-    draws = rng.uniform(-1, 1, shape)
-    # Rows of different level and contrast, as plain noise looks all alike to a network that pools.
-    level, contrast = (rng.uniform(low, 1, (shape[0], *[1] * len(shape[1:]))) for low in (-1, 0.2))
-    places = torch.from_numpy(contrast * draws + (1 - contrast) * level).float()
-    x = probe["centre"] + probe["reach"] * places
-    return torch.where(probe["whole"], x.round(), x)
 
 
 def _alike(scores: Tensor, expected: Tensor) -> bool:

@@ -1,35 +1,33 @@
-"""Settings of the fallback, apart from its training so that reading them does not import Lightning."""
+"""Settings of the fallback and of a user's candidates. Reading them imports nothing that trains."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from neuroevo.core.errors import InputError, check_choice, check_range
 
-CUSTOM_ONLY = (
-    "model",
-    "weights",
-    "weights_key",
-    "transform",
-    "output",
-    "classes",
-    "threshold",
-    "probabilities",
-    "macs",
-)
+MAX_CANDIDATES = 8  # the sequences of stages to weigh grow as a power of this
+
+
+class Role(NamedTuple):
+    """How messages speak of a user's model."""
+
+    key: str = "fallback"  # under which its settings stand
+    noun: str = "fallback"
+
+    @classmethod
+    def candidate(cls, name: str) -> "Role":
+        return cls(f"candidates.{name}", f"candidate {name!r}")
+
+
+FALLBACK = Role()
 
 
 @dataclass(kw_only=True)
-class FallbackSettings:
-    kind: str = "auto"  # auto: a CNN for images, an MLP for vectors
+class ModelSettings:
+    """A user's trained network, used frozen."""
 
-    # A built-in network.
-    epochs: int | None = None  # None: 15 or 1,500 steps, and for an MLP more while it improves
-    batch_size: int = 128
-    learning_rate: float = 0.003  # the peak of a one-cycle schedule
-    weight_decay: float = 0.05
-    reuse: str | None = None  # the folder of a run on the same training rows, whose fallback is taken
-
-    # kind=custom: a trained network, used frozen.
     model: Any = None  # {_target_, arguments} or, from Python, the module itself
     weights: str | None = None  # a checkpoint, as safetensors or from torch.save
     weights_key: str | None = None  # which copy in it, such as "ema"
@@ -40,20 +38,75 @@ class FallbackSettings:
     probabilities: bool | None = None  # whether the outputs are, rather than logits; None: judged from them
     macs: int | None = None  # per sample, where they cannot be counted
 
+    def check(self, role: Role) -> None:
+        check_range(f"{role.key}.macs", self.macs, 1)
+        check_range(f"{role.key}.threshold", self.threshold, 1e-9, 1 - 1e-9)
+
+
+CUSTOM_ONLY = [field.name for field in fields(ModelSettings)]
+
+
+@dataclass(kw_only=True)
+class FallbackSettings(ModelSettings):
+    """With kind=custom the fields of `ModelSettings` apply, and else those of a built-in network."""
+
+    kind: str = "auto"  # auto: a CNN for images, an MLP for vectors
+    epochs: int | None = None  # None: 15 or 1,500 steps, and for an MLP more while it improves
+    batch_size: int = 128
+    learning_rate: float = 0.003  # the peak of a one-cycle schedule
+    weight_decay: float = 0.05
+    reuse: str | None = None  # the folder of a run on the same training rows, whose fallback is taken
+
     def __post_init__(self) -> None:
         check_choice("fallback.kind", self.kind, ("auto", "cnn", "mlp", "custom", "none"))
-        for name in ("epochs", "batch_size", "macs"):
+        for name in ("epochs", "batch_size"):
             check_range(f"fallback.{name}", getattr(self, name), 1)
         check_range("fallback.learning_rate", self.learning_rate, 1e-9, 10)
         check_range("fallback.weight_decay", self.weight_decay, 0)
-        check_range("fallback.threshold", self.threshold, 1e-9, 1 - 1e-9)
-        changed = [field.name for field in fields(self)[1:] if getattr(self, field.name) != field.default]
+        self.check(FALLBACK)
+        changed = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
         if self.kind != "custom" and (stray := [name for name in changed if name in CUSTOM_ONLY]):
             raise InputError(f"fallback.{stray[0]} needs fallback=custom.")
-        if self.kind == "custom" and (stray := [name for name in changed if name not in CUSTOM_ONLY]):
+        if self.kind == "custom" and (stray := [one for one in changed if one not in ("kind", *CUSTOM_ONLY)]):
             raise InputError(
                 f"fallback.{stray[0]} is for the built-in fallbacks; a custom one is used frozen."
             )
 
     def kind_for(self, n_dimensions: int) -> str:
         return self.kind if self.kind != "auto" else "cnn" if n_dimensions == 3 else "mlp"
+
+
+def model_settings(given: Any, role: Role) -> ModelSettings:
+    """From a bare module, a dict of the settings, or the settings."""
+    if not isinstance(given, ModelSettings):
+        values = given if isinstance(given, Mapping) else {"model": given}
+        if stray := [key for key in values if key not in CUSTOM_ONLY]:
+            raise InputError(
+                f"There is no setting {role.key}.{stray[0]}. They are: {', '.join(CUSTOM_ONLY)}."
+            )
+        given = ModelSettings(**values)
+    for name, kind, wanted in (
+        ("macs", int, "a whole number"),
+        ("threshold", float, "a probability"),
+        ("probabilities", bool, "true or false"),
+        ("classes", (list, tuple), "a list"),
+    ):
+        if (value := getattr(given, name)) is not None and not isinstance(value, kind):
+            raise InputError(f"{role.key}.{name} must be {wanted}, not {value!r}.")
+    given.check(role)
+    return given
+
+
+def candidate_settings(candidates: Any) -> dict[str, ModelSettings]:
+    if not isinstance(candidates, Mapping) or len(candidates) > MAX_CANDIDATES:
+        raise InputError(f'candidates must name at most {MAX_CANDIDATES} models, as in {{"mine": module}}.')
+    for name in candidates:
+        # A name stands in formulas beside ours, and in settings between dots.
+        if not (
+            isinstance(name, str) and re.fullmatch(r"(?!(net\d+|ensemble|fallback)$)[^\W\d][\w-]{0,39}", name)
+        ):
+            raise InputError(
+                f"A candidate cannot be named {name!r}. Use up to 40 letters, digits, _ and -, from a letter "
+                "on, and not ensemble, fallback, net1, net2 and so on."
+            )
+    return {name: model_settings(given, Role.candidate(name)) for name, given in candidates.items()}

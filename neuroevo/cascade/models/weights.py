@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from neuroevo.cascade.models.checkpoint_files import not_weights, read_checkpoint
+from neuroevo.cascade.models.settings import FALLBACK, Role
 from neuroevo.core.errors import InputError, one_line
 from neuroevo.data.tables.names import listing
 
@@ -20,15 +21,15 @@ COUNTERS = {"num_batches_tracked", "total_ops", "total_params"}
 USUAL_KEYS = ("state_dict", "model_state_dict", "model")
 
 
-def load_weights(model: nn.Module, path: Path, key: str | None = None) -> str | None:
+def load_weights(model: nn.Module, path: Path, key: str | None = None, role: Role = FALLBACK) -> str | None:
     """`key` is the start of the names to take. Returns a note if another copy would have fitted too."""
-    entries, own = read_checkpoint(path), model.state_dict()
+    entries, own = read_checkpoint(path, role), model.state_dict(keep_vars=True)
     if not any(isinstance(value, Tensor) for value in entries.values()):
         raise not_weights(path)
     if key is not None:
         start = f"{str(key).rstrip('.')}."
         if not (entries := {name: value for name, value in entries.items() if name.startswith(start)}):
-            raise InputError(f"{path} holds nothing under fallback.weights_key={key}.")
+            raise InputError(f"{path} holds nothing under {role.key}.weights_key={key}.")
     copies, note = _copies(entries, own), None
     usual = [prefix for prefix in copies if prefix.partition(".")[0] in USUAL_KEYS]
     chosen = usual[0] if len(usual) == 1 else next(iter(copies))
@@ -36,8 +37,8 @@ def load_weights(model: nn.Module, path: Path, key: str | None = None) -> str | 
         keys = listing([prefix.rstrip(".") for prefix in copies], 6)
         found = f"{path} holds {len(copies)} sets of weights for this model: {keys}."
         if len(usual) != 1 and all(_is_whole(state, own) for state in copies.values()):
-            raise InputError(f"{found} Choose one with fallback.weights_key.")
-        note = f"{found} Took {chosen.rstrip('.')}; fallback.weights_key chooses another."
+            raise InputError(f"{found} Choose one with {role.key}.weights_key.")
+        note = f"{found} Took {chosen.rstrip('.')}; {role.key}.weights_key chooses another."
     state: Any = OrderedDict(copies[chosen] | {name: own[name] for name in own if _is_counter(name)})
     state._metadata = getattr(own, "_metadata", None)  # by which quantised layers know their layout
     fit_weights(model, state, str(path))
@@ -77,6 +78,9 @@ def _copies(entries: dict[str, Any], own: Mapping[str, Any]) -> dict[str, dict[s
             if name in own
             or (isinstance(value, Tensor) and not _is_counter(name) and name.rpartition(".")[0] not in own)
         }
+        # A file may hold tied weights under just one of their names.
+        held = {id(own[name]): value for name, value in state.items() if isinstance(own.get(name), Tensor)}
+        state |= {name: held[id(one)] for name, one in own.items() if name not in state and id(one) in held}
         if not any(_equal(state, other) for other in copies.values()):
             copies[prefix] = state
     return copies

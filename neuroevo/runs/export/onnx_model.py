@@ -6,18 +6,21 @@ none of them never enters it. A small batch's time goes mostly into starting ope
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.metadata import version
 from typing import NamedTuple
 
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
+from torch import nn
 
-from neuroevo.backends.lowering import check_networks, layers_of
+from neuroevo.backends.lowering import layers_of
 from neuroevo.backends.onnx_builder import IR_VERSION, OPSET, Builder
-from neuroevo.backends.onnx_fallback import exported_fallback, run_fallback
+from neuroevo.backends.onnx_modules import exported_module, run_module
 from neuroevo.backends.onnx_networks import LARGEST, pooled, run_formula, run_layers
+from neuroevo.cascade.group import ModelGroup
+from neuroevo.cascade.models.protocol import is_external
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.stage import StageSpec
 
@@ -29,7 +32,7 @@ Take = Callable[[str], str]  # from a value to its chosen rows
 class Arriving(NamedTuple):
     """What the rows that reach a stage bring along."""
 
-    x: str | None  # flattened; None without a fallback
+    x: str | None  # flattened; None if only graphs follow
     features: str  # `x` itself without pooling
     veto: str  # the guard's verdict, which is added to the outputs
     known: dict[int, str]  # the outputs of the members that have run
@@ -40,14 +43,15 @@ def to_onnx(cascade: Cascade) -> ModelProto:
 
     They are `label`, `stage`, `margin` and `scores`; in regression, `value` and `stage`.
     """
-    check_networks(cascade)
     router, signature = _Router(cascade), cascade.signature
-    opsets = {"": OPSET} | {one.domain: one.version for one in router.fallback.opset_import}
+    graph = router.graph()
+    opsets = {"": OPSET} | {one.domain: one.version for part in router.exported for one in part.opset_import}
+    functions = {(one.domain, one.name): one for part in router.exported for one in part.functions}
     model = helper.make_model(
-        router.graph(),
+        graph,
         ir_version=IR_VERSION,
         opset_imports=[helper.make_opsetid(domain, number) for domain, number in opsets.items()],
-        functions=router.fallback.functions,
+        functions=list(functions.values()),
         producer_name=PRODUCER,
         producer_version=version("neuroevo"),
     )
@@ -69,10 +73,9 @@ class _Router:
     def __init__(self, cascade: Cascade) -> None:
         self.cascade, self.signature, self.n_classes = cascade, cascade.signature, len(cascade.classes)
         self.width, self.last = max(self.n_classes, 1), len(cascade.evolved)
-        self.fallback = ModelProto()
-        if cascade.fallback is not None:
-            example = cascade.guard.low.new_zeros(2, *self.signature.shape)
-            self.fallback = exported_fallback(cascade.fallback, example)
+        self.exported: list[ModelProto] = []  # the modules that PyTorch's exporter has given
+        # The raw rows go along for as long as a model may still read them.
+        self.keeps_raw = cascade.fallback is not None or any(map(is_external, cascade.modules()))
 
     def graph(self) -> GraphProto:
         op = Builder()
@@ -89,7 +92,7 @@ class _Router:
 
     def _from_start(self, op: Builder) -> str:
         flat = op("Flatten", "x", axis=1)
-        x = None if self.cascade.fallback is None else flat
+        x = flat if self.keeps_raw else None
         if not self.cascade.evolved:
             return self._from_fallback(op, x, op.filled(np.full(self.width + 1, np.nan), flat))
         pooling = self.signature.pooling
@@ -124,10 +127,9 @@ class _Router:
 
     def _from_stage(self, op: Builder, number: int, rows: Arriving) -> str:
         stages, known = self.cascade.evolved, dict(rows.known)
-        if bank := stages[number].bank:
-            first = sum(len(stage.bank.names) for stage in stages[:number] if stage.bank)
-            together = run_layers(op, layers_of(bank), rows.features)
-            known |= enumerate(op.split(together, [self.signature.n_outputs] * len(bank.names)), first)
+        if group := stages[number].group:
+            first = sum(len(stage.group.names) for stage in stages[:number] if stage.group)
+            known |= enumerate(self._group(op, group, rows), first)
         plan = stages[number].plan
         outputs = run_formula(
             op, plan.combination.formula, [known[model] for model in plan.combination.reads]
@@ -146,14 +148,36 @@ class _Router:
 
         return self._routed(op, self._doubt(op, plan, outputs, margin), _stamped(op, seen, number), onward)
 
+    def _group(self, op: Builder, group: ModelGroup, rows: Arriving) -> list[str]:
+        """Each member's `[N, outputs]`."""
+        signature, members, outputs = self.signature, group.members, []
+        if n_graphs := sum(member.is_graph for member in members):
+            together = run_layers(op, layers_of(group), rows.features)
+            outputs = op.split(together, [signature.n_outputs] * n_graphs)
+        for place, member in enumerate(members):
+            if not member.is_graph:
+                raw = rows.x if is_external(member.model) else None
+                shape = signature.shape if raw else signature.pooled_shape
+                scores = self._module(op, member.model, raw or rows.features, shape, member.name)
+                if signature.n_outputs > self.width:  # as in `ModelGroup`
+                    scores = op("Concat", scores, op("ReduceMin", scores, [1]), axis=1)
+                outputs.insert(place, scores)
+        return outputs
+
+    def _module(
+        self, op: Builder, module: nn.Module, flat: str, shape: Sequence[int], name: str | None = None
+    ) -> str:
+        self.exported.append(exported_module(module, self.cascade.guard.low.new_zeros(2, *shape), name))
+        return run_module(op, self.exported[-1], op("Reshape", flat, [-1, *shape]))
+
     def _from_fallback(self, op: Builder, x: str | None, seen: str) -> str:
         """`seen`, the scores and margins so far, stands for the rows that the fallback does not get."""
         unanswered = _stamped(op, seen, self.last + 1)
-        if x is None:
+        if x is None or (fallback := self.cascade.fallback) is None:
             return unanswered
 
         def onward(op: Builder, take: Take) -> str:
-            outputs = run_fallback(op, self.fallback, op("Reshape", take(x), [-1, *self.signature.shape]))
+            outputs = self._module(op, fallback, take(x), self.signature.shape)
             broken = op("IsNaN", _nan_unless_finite(op, outputs, self.width))
             stage = op("Where", broken, self.last + 1.0, float(self.last))
             return op("Concat", *self._reading(op, outputs, self.width), stage, axis=1)

@@ -16,9 +16,10 @@ from torch.utils.data import TensorDataset
 
 import neuroevo
 from neuroevo import InputError, Settings
-from neuroevo.backends.onnx_fallback import exported_fallback
+from neuroevo.backends.onnx_modules import exported_module
 from neuroevo.candidates.ensemble.combiner import EnsembleSettings
 from neuroevo.cascade.models.custom import cost_of, prepare, restore
+from neuroevo.cascade.models.protocol import Saved
 from neuroevo.cascade.models.settings import FallbackSettings
 from neuroevo.core.torch_state import overridden
 from neuroevo.evolve.search import SearchSettings
@@ -83,6 +84,15 @@ class Pooled(Wrapped):
         return self.net(x) + 0 * self.project(self.query.expand(len(x), -1))
 
 
+class Renormed(Wrapped):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(2, 3, max_norm=0.01)
+
+    def forward(self, x):
+        return self.net(x) + self.table((x[:, 0] > 0).long())
+
+
 def exported(rows=2, **options):
     return torch.export.export(network().eval(), (X[:rows],), **options).module()
 
@@ -118,6 +128,7 @@ KINDS = {
     "one row only": lambda: Wrapped(before=lambda x: x.view(1, 3)),
     "two rows or more": lambda: Wrapped(before=torch.squeeze),
     "counting": Counting,
+    "max_norm": Renormed,
     "own mode": OwnMode,
     "namedtuple": lambda: Wrapped(lambda y: Outputs(-y, y)),
     "dict": lambda: Wrapped(lambda y: {"hidden": -y, "logits": y}),
@@ -131,7 +142,8 @@ def frozen_of(model, x=X, classes="abc", empty=(), **settings):
 
 
 def reloaded(frozen, model, shape=(3,)):
-    return restore(frozen.reading, model, False, {}, frozen.probe, shape)
+    data, tensors = frozen.saved()
+    return restore(Saved(data | {"macs": frozen.macs}, tensors), model, False, shape)
 
 
 def state_of(model):
@@ -161,6 +173,35 @@ def test_a_model_that_fails_is_left_as_it_was():
     with pytest.raises(InputError, match="division by zero"):
         frozen_of(model)
     assert state_of(model) == before
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda: torch.export.export(network(), (X,), dynamic_shapes=({0: torch.export.Dim("n")},)).module(),
+        lambda: nn.Sequential(nn.BatchNorm1d(3, track_running_stats=False), network()),
+        lambda: Wrapped(before=lambda x: x - x.mean(0)),
+        lambda: Wrapped(lambda y: y.cumsum(0)),
+    ],
+)
+def test_labels_that_depend_on_the_batch_are_refused(model):
+    with pytest.raises(InputError, match=r"differently alone than in a batch.*\.eval\(\)"):
+        frozen_of(model(), HELD_OUT.tensors[0])
+
+
+@pytest.mark.parametrize(
+    "model", [KINDS["quantised"], lambda: Wrapped(lambda y: y + 2 * torch.randn_like(y))]
+)
+def test_rounding_and_random_draws_are_no_dependence_on_the_batch(model):
+    assert frozen_of(model(), HELD_OUT.tensors[0]).macs == MACS
+
+
+def test_a_forward_pass_that_takes_gradients_is_timed():
+    @torch.enable_grad()
+    def halved(y):
+        return torch.autograd.grad((leaf := y.detach().requires_grad_()).square().sum() / 4, leaf)[0]
+
+    assert fit(Wrapped(halved)).report["latency"][0]["fallback_seconds"] > 0
 
 
 def test_a_count_that_fails_or_misses_work_is_said():
@@ -229,11 +270,11 @@ def test_a_half_model_comes_back_behind_its_transform():
     assert torch.equal(reloaded(frozen, nn.Sequential(transform, model))(X), frozen(X))
 
 
-@pytest.mark.parametrize("kind", ["scripted", "traced", "exported", "compiled"])
+@pytest.mark.parametrize("kind", ["scripted", "traced", "exported", "compiled", "bfloat16"])
 def test_it_is_exported_to_onnx_in_eval_mode(kind):
     before = state_of(model := KINDS[kind]())
     with overridden(torch.backends.cudnn.conv, fp32_precision="ieee"):
-        proto = exported_fallback(frozen_of(model, transform=lambda x: x / 2), X[:2])
+        proto = exported_module(frozen_of(model, transform=lambda x: x / 2), X[:2])
         assert torch.backends.cudnn.conv.fp32_precision == "ieee"
     session = onnxruntime.InferenceSession(proto.SerializeToString())
     for rows in (X[:1], X[:7]):
@@ -242,10 +283,18 @@ def test_it_is_exported_to_onnx_in_eval_mode(kind):
     assert state_of(model) == before
 
 
+@pytest.mark.parametrize(
+    "model", [lambda: Wrapped().bfloat16(), lambda: Wrapped(lambda y: y.bfloat16().tanh().float())]
+)
+def test_bfloat16_that_cannot_become_float32_is_not_exported(model):
+    with pytest.raises(InputError, match="bfloat16"):
+        exported_module(frozen_of(model()), X[:2])
+
+
 def test_python_that_branches_on_values_around_torchscript_is_not_exported():
     frozen = frozen_of(KINDS["scripted"](), transform=lambda x: x if x.max() < 9 else x / 255)
     with pytest.raises(InputError, match="cannot export"):
-        exported_fallback(frozen, X[:2])
+        exported_module(frozen, X[:2])
 
 
 def rows(count, seed):

@@ -3,7 +3,16 @@ import torch
 from torch import nn
 
 from neuroevo import InputError
-from neuroevo.cascade.models.building import build_model, build_transform
+from neuroevo.cascade.models.custom import built
+from neuroevo.cascade.models.settings import ModelSettings
+
+
+def build_model(spec):
+    return built(ModelSettings(model=spec))[0]
+
+
+def build_transform(spec):
+    return built(ModelSettings(model=nn.Identity(), transform=spec))[1]
 
 
 @pytest.mark.parametrize(

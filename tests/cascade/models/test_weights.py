@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from omegaconf import OmegaConf
-from safetensors.torch import save_file
+from safetensors.torch import save_file, save_model
 from torch import nn
 
 from neuroevo import InputError
@@ -164,3 +164,22 @@ def test_a_published_checkpoint_from_a_gpu_fits_the_example(real_data):
     saved = torch.load(path, "cpu")["state_dict"]
     assert torch.equal(model.layer3[2].bn2.running_var, saved["module.layer3.2.bn2.running_var"])
     assert count_macs(model, torch.zeros(1, 3, 32, 32)) == 40_551_040
+
+
+def test_tied_weights_that_the_file_holds_once(tmp_path):
+    saved, fresh = (nn.Sequential(*[nn.Linear(3, 3)] * 2) for _ in range(2))
+    save_model(saved, path := tmp_path / "tied.safetensors")
+    load_weights(fresh, path)
+    assert torch.equal(fresh[1].weight, saved[0].weight)
+
+
+def test_a_tensor_with_an_attribute_beside_other_objects(loaded):
+    (state := prefixed(""))["weight"].note = argparse.Namespace(a=1)
+    assert loaded({"model": state, "args": argparse.Namespace(a=1)}) == 37
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_torchscript_archive_is_named(tmp_path):
+    torch.jit.save(torch.jit.script(nn.Linear(2, 1)), path := tmp_path / "net.pt")
+    with pytest.raises(InputError, match=r"TorchScript archive.*torch\.jit\.load"):
+        load_weights(nn.Linear(2, 1), path)

@@ -1,4 +1,4 @@
-"""The fallback in ONNX, as PyTorch's own exporter gives it."""
+"""A module in ONNX, as PyTorch's own exporter gives it."""
 
 import contextlib
 import io
@@ -14,78 +14,70 @@ from onnx import GraphProto, ModelProto, TensorProto, compose, helper, load_from
 from torch import Tensor, nn
 
 from neuroevo.backends.onnx_builder import OPSET, Builder
-from neuroevo.cascade.models.frozen import Frozen
+from neuroevo.cascade.models.protocol import TorchModel
 from neuroevo.core.errors import InputError
 from neuroevo.core.torch_state import overridden
 from neuroevo.nets.side_effects import EvalMode, side_effects_undone
 
 MAX_BYTES = 2_000_000_000  # one protobuf message holds 2 GiB
-INSTEAD = "Export the evolved stages to a .c file, and run the fallback in PyTorch."
-FIXED_BATCH = f"The fallback's code fixes its batch size, which routing must vary. {INSTEAD}"
+FIXED_BATCH = "its code fixes its batch size, which routing must vary"
 
 
-class _Unchecked(Frozen):
-    """Loading has checked the shape of the scores, and a check while tracing would fix the batch size."""
+def exported_module(module: nn.Module, example: Tensor, candidate: str | None = None) -> ModelProto:
+    """The fallback, or a stage's model of that name.
 
-    def raw(self, x: Tensor) -> Tensor:
-        return self.call(x).reshape(x.shape[0], -1).to(x.device, x.dtype)
-
-
-def exported_fallback(fallback: nn.Module, example: Tensor) -> ModelProto:
-    """`example` needs two rows or more, or the exporter takes the batch size for a constant."""
-    if sum(tensor.nbytes for tensor in (*fallback.parameters(), *fallback.buffers())) > MAX_BYTES:
-        raise InputError(f"The fallback's weights pass 2 GB, the limit of one ONNX file. {INSTEAD}")
-    if isinstance(fallback, Frozen):
-        if (feed := fallback.feed).least == feed.most:
-            raise InputError(FIXED_BATCH)
-        example = example.to(fallback.device or "cpu")
-        fallback = _Unchecked(fallback.model, fallback.transform, fallback.reading)
-        fallback.feed = feed
-    scripted = any(isinstance(module, torch.jit.ScriptModule) for module in fallback.modules())
-    undone = side_effects_undone(fallback, example, example.device)
-    with EvalMode(fallback), _quiet(), _traceable_normalize(), _readable_tf32(), torch.no_grad(), undone:
-        model = (_from_torchscript if scripted else _from_python)(fallback, example)
+    `example` needs two rows or more, or the exporter takes the batch size for a constant.
+    """
+    try:
+        model = _exported(module, example.to(getattr(module, "device", None) or example.device))
+    except (ValueError, RuntimeError) as error:
+        cause = str(error).strip().partition("\n")[0][:200]
+        what = f"the model {candidate!r}" if candidate else "the fallback"
+        fix = "Use neuroevo predict, or run again without it"
+        if not candidate:
+            fix = "Export the evolved stages to a .c file, and run the fallback in PyTorch"
+        raise InputError(f"PyTorch cannot export {what} to ONNX ({cause}). {fix}.") from error
     _drop_notes(model.graph)
     _keep_batch_axis(model.graph)
-    return compose.add_prefix(model, "fallback/")
+    return compose.add_prefix(model, f"{candidate or 'fallback'}/")
 
 
-def _from_torchscript(fallback: nn.Module, example: Tensor) -> ModelProto:
+def _exported(module: nn.Module, example: Tensor) -> ModelProto:
+    if sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers())) > MAX_BYTES:
+        raise ValueError("its weights pass 2 GB, the limit of one ONNX file")
+    module = module.traceable(example) if isinstance(module, TorchModel) else module
+    scripted = any(isinstance(one, torch.jit.ScriptModule) for one in module.modules())
+    undone = side_effects_undone(module, example, example.device)
+    with EvalMode(module), _quiet(), _traceable_normalize(), _readable_tf32(), torch.no_grad(), undone:
+        model = (_from_torchscript if scripted else _from_python)(module, example)
+    if any(value.type.tensor_type.elem_type == TensorProto.BFLOAT16 for value in model.graph.value_info):
+        raise ValueError("its code casts to bfloat16, which onnxruntime cannot run")
+    return model
+
+
+def _from_torchscript(module: nn.Module, example: Tensor) -> ModelProto:
     """Only PyTorch's older exporter reads TorchScript."""
-    file = io.BytesIO()
-    try:
-        # The tracer warns where Python code turns a tensor into a constant, which could give wrong answers.
-        # Ours and torchvision's only look at sizes that never change.
-        with warnings.catch_warnings(record=True) as constants:
-            warnings.filterwarnings(
-                "always", category=torch.jit.TracerWarning, module=r"(?!(neuroevo|torch|torchvision)\.)"
-            )
-            traced = torch.jit.trace(fallback, (example,), check_trace=False)
-        if constants:
-            raise _refusal(str(constants[0].message).partition(". ")[0])
-        torch.onnx.export(
-            traced,
-            (example,),
-            file,  # type: ignore[arg-type]
-            dynamo=False,
-            input_names=["x"],
-            dynamic_axes={"x": {0: "rows"}},
-            opset_version=OPSET,
+    # The tracer warns where Python code turns a tensor into a constant, which could give wrong answers.
+    # Ours and torchvision's only look at sizes that never change.
+    with warnings.catch_warnings(record=True) as constants:
+        warnings.filterwarnings(
+            "always", category=torch.jit.TracerWarning, module=r"(?!(neuroevo|torch|torchvision)\.)"
         )
-    except RuntimeError as error:
-        raise _refusal(str(error)) from error
+        traced = torch.jit.trace(module, (example,), check_trace=False)
+    if constants:
+        raise ValueError(str(constants[0].message).partition(". ")[0])
+    file: Any = io.BytesIO()
+    axes = {"x": {0: "rows"}}
+    torch.onnx.export(
+        traced, (example,), file, dynamo=False, input_names=["x"], dynamic_axes=axes, opset_version=OPSET
+    )
     return shape_inference.infer_shapes(load_from_string(file.getvalue()))
 
 
-def _refusal(cause: str) -> InputError:
-    line = cause.strip().partition("\n")[0][:200]
-    return InputError(f"PyTorch cannot export the fallback to ONNX ({line}). {INSTEAD}")
-
-
-def _from_python(fallback: nn.Module, example: Tensor) -> ModelProto:
+def _from_python(module: nn.Module, example: Tensor) -> ModelProto:
     try:
         program = torch.onnx.export(
-            fallback,
+            module,
             (example,),
             dynamo=True,
             # On failing to keep this, it tries a slower tracer, which follows len(x).
@@ -95,19 +87,19 @@ def _from_python(fallback: nn.Module, example: Tensor) -> ModelProto:
         )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error)
-        raise (InputError(FIXED_BATCH) if "Dim.DYNAMIC" in cause else _refusal(cause)) from error
+        raise ValueError(FIXED_BATCH if "Dim.DYNAMIC" in cause else cause) from error
     assert program is not None
     model = program.model_proto
     # A fixed batch size comes back either as a number, or as a symbol whose range is that number.
     sizes = program.exported_program.range_constraints.values() if program.exported_program else []
     named = model.graph.input[0].type.tensor_type.shape.dim[0].dim_param
     if not named or any(size.lower == size.upper == len(example) for size in sizes):
-        raise InputError(FIXED_BATCH)
+        raise ValueError(FIXED_BATCH)
     return model
 
 
-def run_fallback(op: Builder, fallback: ModelProto, x: str) -> str:
-    graph = fallback.graph
+def run_module(op: Builder, model: ModelProto, x: str) -> str:
+    graph = model.graph
     op.nodes += [helper.make_node("Identity", [x], [graph.input[0].name]), *graph.node]
     op.constants += graph.initializer
     return graph.output[0].name

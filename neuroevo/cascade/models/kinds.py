@@ -1,0 +1,60 @@
+"""The one table of the kinds of model: how each is saved, loaded and described."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from neuroevo.cascade.models import custom
+from neuroevo.cascade.models.dense import DenseNetwork
+from neuroevo.cascade.models.families import Boosting, Forest, Neighbours
+from neuroevo.cascade.models.protocol import Model, Saved
+from neuroevo.cascade.models.settings import Role
+from neuroevo.cascade.signature import Signature
+from neuroevo.nets.graph import Graph
+
+
+class Loading(NamedTuple):
+    """What a saved model may need beside its own entry."""
+
+    signature: Signature
+    activations: Sequence[str]  # the names behind a graph's codes
+    role: Role
+    given: Any  # what the caller passed for it, if it is the user's own
+    trust_code: bool
+
+
+class Kind(NamedTuple):
+    load: Callable[[Saved, Loading], Model]
+    save: Callable[[Any], Saved] = lambda model: model.saved()
+    figures: Callable[[Any], dict[str, int]] = lambda model: {}  # for report.json
+
+
+def _save_graph(graph: Graph) -> Saved:
+    arrays = {name: getattr(graph, name) for name in ("weight", "bias", "activation")}
+    arrays |= {name: getattr(graph, name).astype(np.int32) for name in ("source", "target")}
+    return Saved({}, {name: torch.tensor(array) for name, array in arrays.items()})
+
+
+def _load_graph(saved: Saved, loading: Loading) -> Graph:
+    arrays, ends = {name: tensor.numpy() for name, tensor in saved.tensors.items()}, loading.signature
+    hidden = [loading.activations[code] for code in arrays.pop("activation")[ends.n_outputs :]]
+    return Graph.from_edges(ends.n_inputs, ends.n_outputs, activation=hidden, **arrays)
+
+
+def _graph_figures(graph: Graph) -> dict[str, int]:
+    return {"hidden": graph.n_hidden, "biases": len(graph.bias), "inputs_read": len(graph.inputs_read)}
+
+
+KINDS = {
+    "graph": Kind(_load_graph, _save_graph, _graph_figures),
+    "cnn": Kind(lambda saved, _: DenseNetwork.restored(saved)),
+    "mlp": Kind(lambda saved, _: DenseNetwork.restored(saved)),
+    "neighbours": Kind(lambda saved, _: Neighbours(**saved.tensors)),
+    "boosting": Kind(lambda saved, _: Boosting(**saved.tensors)),
+    "forest": Kind(lambda saved, _: Forest(**saved.tensors)),
+    "custom": Kind(
+        lambda saved, at: custom.restore(saved, at.given, at.trust_code, at.signature.shape, at.role)
+    ),
+}

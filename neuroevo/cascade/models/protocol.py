@@ -1,0 +1,67 @@
+"""What a stage, or the fallback, must be."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from neuroevo.data.inputs import batch_size_for
+
+
+class Model(Protocol):
+    """Anything that gives `[N, outputs]` scores: a `Graph`, which runs beside others, or a `TorchModel`."""
+
+    @property
+    def kind(self) -> str:
+        """Its entry in `kinds.KINDS`, by which it is saved and loaded."""
+
+    @property
+    def macs(self) -> int:
+        """Per sample."""
+
+
+class Saved(NamedTuple):
+    data: dict[str, Any]  # for JSON
+    tensors: dict[str, Tensor]
+
+
+class Bare(NamedTuple):
+    run: Callable[[Tensor], object]
+    mode: Callable[[], AbstractContextManager] = nullcontext  # in which to call it
+
+
+class TorchModel(nn.Module):
+    """A `Model` that is a module. The defaults suit one that is traced and timed as it stands."""
+
+    kind: str
+    macs: int
+    external = False  # a user's: it gets the task's raw input, and stays on its own device
+
+    def weights(self) -> Iterable[Tensor]:
+        return self.state_dict().values()
+
+    def saved(self) -> Saved:
+        return Saved({}, self.state_dict())
+
+    def bare(self, x: Tensor) -> Bare:
+        """What to time on rows like `x`: the model without the work that only a cascade needs."""
+        return Bare(self)
+
+    def traceable(self, example: Tensor) -> nn.Module:
+        """What PyTorch's exporter should follow. A ValueError says why there is none."""
+        return self
+
+
+def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name[len(prefix) + 1 :]: one for name, one in tensors.items() if name.startswith(f"{prefix}.")}
+
+
+def is_external(model: object) -> bool:
+    return getattr(model, "external", False)
+
+
+@torch.no_grad()
+def run_batched(module: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return torch.cat([module(batch) for batch in x.split(batch_size_for(x))])

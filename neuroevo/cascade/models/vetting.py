@@ -1,0 +1,98 @@
+"""Checks, on validation rows, that a model's answers can be trusted."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from neuroevo.cascade.models.frozen import Frozen
+from neuroevo.cascade.models.settings import FALLBACK, Role
+from neuroevo.core.errors import InputError
+from neuroevo.data.inputs import batch_size_for
+from neuroevo.data.tables.names import listing
+
+FIRST_ROWS, MORE_ROWS = 16, 512  # tried one by one; the more only if the first show a difference
+# As shares of the scores' spread: what another kernel may change, and what no rounding to 8 bits does.
+KERNEL_CHANGE, LARGE_CHANGE = 0.01, 0.25
+
+
+def check_rows_apart(frozen: Frozen, x: Tensor) -> None:
+    """Refuse a model whose label for a row depends on the rest of the batch, which routing changes."""
+    for count in (FIRST_ROWS, MORE_ROWS):
+        rows = x[:: -(-len(x) // count)]
+        batches = rows.split(FIRST_ROWS if frozen.has_side_effects else batch_size_for(rows))
+        together = torch.cat([frozen(batch) for batch in batches])
+        alone = torch.stack([_alone(frozen, batch, row) for batch in batches for row in range(len(batch))])
+        spread = (together - together.mean(1, keepdim=True)).std(correction=0)
+        if not spread.isfinite() or (alone - together).abs().max() <= KERNEL_CHANGE * spread:
+            return
+
+    def relabelled(scores: Tensor) -> Tensor:
+        change = scores - together
+        small = change.amax(1) - change.amin(1) <= LARGE_CHANGE * spread
+        return (scores.argmax(1) != together.argmax(1)) & ~small
+
+    again = torch.cat([frozen(batch) for batch in batches])  # it differs if a generator is not PyTorch's
+    by_batch, by_chance = relabelled(alone), relabelled(again)
+    if by_batch.sum() - by_chance.sum() > (
+        3 * (by_batch != by_chance).sum().sqrt() if by_chance.any() else 1
+    ):
+        raise InputError(
+            f"The {frozen.role.noun} labels {int(by_batch.sum())} of {len(rows)} rows differently alone than "
+            "in a batch, so no guarantee would hold. Call .eval() before exporting or tracing it, give its "
+            "batch normalisation running statistics, and let neither it nor its transform mix the rows."
+        )
+
+
+def _alone(frozen: Frozen, batch: Tensor, row: int) -> Tensor:
+    """A model that may draw random numbers gets copies of the row, so that it draws those of the batch."""
+    if frozen.has_side_effects:
+        return frozen.with_draws_of(batch, batch[[row] * len(batch)])[row]
+    return frozen(batch[[row]])[0]
+
+
+def check_scores(scores: Tensor, labels: Tensor, role: Role = FALLBACK) -> None:
+    if broken := int((~scores.isfinite().all(1)).sum()):
+        raise InputError(
+            f"The {role.noun} gives NaN or infinite scores on {broken:,} validation rows. "
+            f"Check {role.key}.weights and {role.key}.transform."
+        )
+    if verdict := chance_verdict(scores, labels, role):
+        raise InputError(
+            f"{verdict} Check {role.key}.weights, {role.key}.transform and the order in {role.key}.classes."
+        )
+
+
+def chance_verdict(scores: Tensor, labels: Tensor, role: Role = FALLBACK) -> str | None:
+    """By mean recall, on which any guess scores 1 / classes, however uneven they are."""
+    truth, counts = labels.cpu().numpy(), labels.bincount().cpu().numpy()
+    recalls = np.bincount(truth, scores.argmax(1).cpu().numpy() == truth)[counts > 0] / counts[counts > 0]
+    chance = 1 / len(recalls)
+    doubt = math.sqrt(chance * (1 - chance) * np.sum(1 / counts[counts > 0])) / len(recalls)
+    if len(recalls) == 1 or recalls.mean() > chance + 2 * doubt:
+        return None
+    return (
+        f"The {role.noun} is no better than chance on the validation rows "
+        f"(mean recall {recalls.mean():.1%}, chance {chance:.1%})."
+    )
+
+
+def order_note(scores: Tensor, labels: Tensor, classes: Sequence[str], role: Role = FALLBACK) -> str | None:
+    """Two swapped classes out of ten leave a model far above chance, so the best order is looked for."""
+    from scipy.optimize import linear_sum_assignment  # slow to import, and loading a model needs none of it
+
+    predicted, truth = scores.argmax(1).cpu().numpy(), labels.cpu().numpy()
+    confusion = np.zeros((len(classes), len(classes)))
+    np.add.at(confusion, (predicted, truth), 1)
+    _, meant = linear_sum_assignment(confusion + np.eye(len(classes)) / 2, maximize=True)
+    before, after = predicted == truth, meant[predicted] == truth
+    # A sign test at three standard deviations, as the order was picked on these same rows.
+    if after.sum() - before.sum() <= 3 * math.sqrt((after != before).sum()):
+        return None
+    moves = [f"{classes[now]!r} as {classes[then]!r}" for now, then in enumerate(meant) if now != then]
+    return (
+        f"The {role.noun} would be {after.mean():.2%} right, not {before.mean():.2%}, if its outputs were "
+        f"read in another order ({listing(moves, 4)}). List the class of each output in {role.key}.classes."
+    )
