@@ -64,7 +64,7 @@ ARMS = {
 def figures(context: Context, fitted: flow.Fitted) -> str:
     x, macs = context.splits.validation.x, fitted.fallback.macs
     theirs = run_batched(fitted.fallback.module, x).log_softmax(1)
-    stages = [run_batched(stage, x).log_softmax(1) for stage in fitted.cascade.evolved[-1:]]
+    stages = [run_batched(stage, x).log_softmax(1) for stage in fitted.cascade.stages[-1:]]
     nets = fitted.pool.parts.outputs(x).log_softmax(2)
     gaps = [F.kl_div(own, theirs, reduction="batchmean", log_target=True).item() for own in (*stages, *nets)]
     test = fitted.tested(context)
@@ -74,7 +74,7 @@ def figures(context: Context, fitted: flow.Fitted) -> str:
         f"validation cost {fitted.guarantee.validation_macs:,.0f} MACs, "
         f"test ratio {macs / test['macs'].mean():.1f}, added error {added:+.2%}\n"
         f"  blueprint: {[row['blueprint'] for row in fitted.history if 'blueprint' in row][-1]}\n"
-        f"  stages: {[(stage.name, stage.macs) for stage in fitted.cascade.evolved]}\n"
+        f"  stages: {[(stage.name, stage.macs) for stage in fitted.cascade.stages]}\n"
         f"  divergence from the CNN on validation rows, last stage and then each net: {np.round(gaps, 4)}"
     )
 

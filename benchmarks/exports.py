@@ -65,7 +65,7 @@ def c_runner(folder):
 def ties(cascade, x, expected):
     stage = expected.stage.numpy()
     tied = (stage == len(cascade.stages)) & (expected.margin.numpy() < ROUNDING)
-    for number, model in enumerate(cascade.evolved):
+    for number, model in enumerate(cascade.stages):
         gap = margin(model(x), len(cascade.classes)) - max(model.threshold, 0)
         tied |= (stage >= number) & (gap.abs().numpy() < ROUNDING)
     return tied
@@ -121,7 +121,7 @@ def main():
     torch.set_num_threads(1)
     cascade = neuroevo.load(arguments.run_dir, trust_code=arguments.trust_code)
     x = MNIST(arguments.data_dir, train=False).data[:, None] / 255
-    if cascade.signature.shape != x.shape[1:] or cascade.fallback is None or not cascade.evolved:
+    if cascade.signature.shape != x.shape[1:] or cascade.fallback is None or not cascade.stages:
         parser.error("run_dir must hold an MNIST run with an evolved stage and a fallback")
 
     with tempfile.TemporaryDirectory() as name:

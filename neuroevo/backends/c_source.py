@@ -142,12 +142,12 @@ def to_c(cascade: Cascade, name: str = "model") -> str:
     """Source that defines `NAME_predict`, which says "don't know" in place of the fallback."""
     if others := [f"{one.name!r} ({one.model.kind})" for one in cascade.members if not one.is_graph]:
         raise not_held(", ".join(others))
-    if not cascade.evolved:
+    if not cascade.stages:
         raise InputError(
             "This model has no evolved stage: its fallback answers everything. Export it to .onnx instead."
         )
-    name, signature, plans = c_text.identifier(name), cascade.signature, [s.plan for s in cascade.evolved]
-    tables = Tables([layers_of(stage.group) for stage in cascade.evolved if stage.group], signature.n_outputs)
+    name, signature, plans = c_text.identifier(name), cascade.signature, [s.plan for s in cascade.stages]
+    tables = Tables([layers_of(stage.group) for stage in cascade.stages if stage.group], signature.n_outputs)
     names = {"class": cascade.classes, "feature": signature.encoding.features if signature.encoding else ()}
     look_ups = {f"const char *{name}_{kind}_name(int index)": texts for kind, texts in names.items() if texts}
     predict = prototype_of(cascade, name)
@@ -193,7 +193,7 @@ def _run_stage(cascade: Cascade, tables: Tables) -> str:
         "    switch (number) {",
     ]
     calls = iter(tables.calls)
-    for number, stage in enumerate(cascade.evolved):
+    for number, stage in enumerate(cascade.stages):
         lines.append(f"    case {number}:")
         if stage.group:
             lines.append(f"        {next(calls)}")

@@ -93,7 +93,7 @@ def answers_of(cascade: Cascade, scored: ScoredRows) -> Answers:
     """Whatever the thresholds, and through the very modules that will serve, so that those are certified."""
     rows, n_classes = scored.rows, len(cascade.classes)
     inside, computed, margins, right = cascade.guard(rows.x), Computed(), [], []
-    for stage in cascade.evolved:
+    for stage in cascade.stages:
         scores, computed = stage.resume(rows.x, computed)
         leads = margin(scores, n_classes)
         margins.append(torch.where(stage.sure(scores, leads, -math.inf) & inside, leads, -torch.inf))

@@ -1,7 +1,7 @@
 """The cascade: each stage sees only the rows that the one before deferred."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -65,7 +65,7 @@ class Cascade(Structured):
             self._stages.append(
                 Stage(plan._replace(combination=combination), groups, bool(new), signature, macs)
             )
-        self.stages = nn.ModuleList(self._stages)
+        self.stages = cast(Sequence[Stage], nn.ModuleList(self._stages))
         self.fallback, self.fallback_macs = fallback, fallback_macs
         self.report: dict[str, Any] | None = None  # the guarantee and test figures of the run that made it
         self.eval()
@@ -75,14 +75,9 @@ class Cascade(Structured):
         return self.signature.classes
 
     @property
-    def evolved(self) -> list[Stage]:
-        """`stages`, with their type."""
-        return list(self._stages)
-
-    @property
     def members(self) -> list[Member]:
         """The models that the stages' combinations number."""
-        return [member for stage in self.evolved if stage.group for member in stage.group.members]
+        return [member for stage in self.stages if stage.group for member in stage.group.members]
 
     @property
     def macs_by_stage(self) -> list[int]:

@@ -97,7 +97,7 @@ class _Evolved(BaseEstimator):
         splits = splitter.splits(parts).to(settings.torch_device())
         fitted = flow.fit(Context(splits, settings))
         self.model_, self.history_ = fitted.cascade.cpu(), fitted.history
-        self.formula_ = self.model_.evolved[0].formula
+        self.formula_ = self.model_.stages[0].formula
         return self
 
     def _inputs(self, x: np.ndarray) -> torch.Tensor:
@@ -108,7 +108,7 @@ class _Evolved(BaseEstimator):
         check_is_fitted(self)
         x = validate_data(self, X, dtype=np.float64, reset=False)
         with torch.no_grad():
-            return self.model_.evolved[0](self._inputs(x)).double().numpy()
+            return self.model_.stages[0](self._inputs(x)).double().numpy()
 
 
 class EvolvedClassifier(ClassifierMixin, _Evolved):

@@ -26,7 +26,7 @@ def stand_in(cascade: Cascade, test: Mapping[str, Any]) -> tuple[Cascade, Worklo
         }
     x = made_up(ranges, (n, *signature.shape)).to(cascade.guard.low.device)
     plans, left = [], x
-    for stage, figures in zip(cascade.evolved, test["stages"], strict=True):
+    for stage, figures in zip(cascade.stages, test["stages"], strict=True):
         threshold = -math.inf
         if cascade.classes and (deferred := min(round(n * figures["deferred"] / test["samples"]), len(left))):
             margins, order = margin(stage(left), len(cascade.classes)).sort()

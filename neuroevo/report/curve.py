@@ -18,7 +18,7 @@ POINTS = 60
 def curve(cascade: Cascade, settings: np.ndarray, test: ScoredRows) -> list[dict[str, Any]]:
     """From strict to loose, with the certified setting among the points."""
     answers, inside = answers_of(cascade, test), cascade.guard(test.rows.x).cpu().numpy()
-    chosen = int((settings == [stage.threshold for stage in cascade.evolved]).all(axis=1).argmax())
+    chosen = int((settings == [stage.threshold for stage in cascade.stages]).all(axis=1).argmax())
     shown = np.union1d(np.linspace(0, len(settings) - 1, POINTS).round().astype(int), [chosen]).tolist()
     return [point(cascade, answers, inside, settings[index]) | {"chosen": index == chosen} for index in shown]
 

@@ -97,7 +97,7 @@ def _test_figures(cascade: Cascade, task: Task, outcomes: pd.DataFrame) -> dict[
 
 def _stages(cascade: Cascade, outcomes: pd.DataFrame) -> list[dict[str, Any]]:
     right, stages = outcomes["prediction"] == outcomes["target"], []
-    for number, stage in enumerate(cascade.evolved):
+    for number, stage in enumerate(cascade.stages):
         here = outcomes["stage"] == number
         stages.append(
             {

@@ -22,7 +22,7 @@ def rival_figures(rival: RivalCascade, test: ScoredRows) -> dict[str, Any]:
 
     `accuracy` is that of the net, or the last of several, when it answers every row.
     """
-    cascade, guarantee, stages = rival.cascade, rival.guarantee, rival.cascade.evolved
+    cascade, guarantee, stages = rival.cascade, rival.guarantee, rival.cascade.stages
     answers, thresholds = answers_of(cascade, test), [stage.threshold for stage in stages]
     figures = {"added_error": 0.0, "mac_ratio": 1.0, "deferred_share": 1.0}  # the fallback alone
     if guarantee.certified or rival.alone:

@@ -88,7 +88,7 @@ def check_format_1_report(cascade: Cascade, structure: dict[str, Any], report: d
     test, fallback = report["test"], structure["fallback"]
     stages = [
         [one.name, one.threshold if math.isfinite(one.threshold) else None, one.macs]
-        for one in cascade.evolved
+        for one in cascade.stages
     ]
     pairs = {
         "classes": (list(cascade.classes), report["task"]["classes"]),
@@ -104,5 +104,5 @@ def check_format_1_report(cascade: Cascade, structure: dict[str, Any], report: d
     }
     if wrong := [name for name, (ours, theirs) in pairs.items() if ours != theirs]:
         raise ValueError(f"model.json and report.json differ in the {wrong[0]}")
-    for stage, figures in zip(cascade.evolved, test["stages"], strict=True):
+    for stage, figures in zip(cascade.stages, test["stages"], strict=True):
         figures |= {"kind": stage.kind, "models": stage.model_names}

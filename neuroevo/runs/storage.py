@@ -80,7 +80,7 @@ def _files(cascade: Cascade, fallback: Any, rival_of: str | None) -> dict[str, b
             {"name": name, **entry(model, model.macs, f"models.{index}")}
             for index, (name, model) in enumerate(cascade.members)
         ],
-        "stages": [_stage_to_json(stage.plan) for stage in cascade.evolved],
+        "stages": [_stage_to_json(stage.plan) for stage in cascade.stages],
         "fallback": None if fallback is None else entry(fallback, cascade.fallback_macs, "fallback"),
         "rival_of": rival_of,
     }

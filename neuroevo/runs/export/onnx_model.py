@@ -57,7 +57,7 @@ def to_onnx(cascade: Cascade) -> ModelProto:
     )
     names = {
         "classes": cascade.classes,
-        "stages": [stage.name for stage in cascade.evolved],
+        "stages": [stage.name for stage in cascade.stages],
         "features": signature.encoding.features if signature.encoding else (),
     }
     helper.set_model_props(model, {key: json.dumps(value) for key, value in names.items() if value})
@@ -72,7 +72,7 @@ class _Router:
 
     def __init__(self, cascade: Cascade) -> None:
         self.cascade, self.signature, self.n_classes = cascade, cascade.signature, len(cascade.classes)
-        self.width, self.last = max(self.n_classes, 1), len(cascade.evolved)
+        self.width, self.last = max(self.n_classes, 1), len(cascade.stages)
         self.exported: list[ModelProto] = []  # the modules that PyTorch's exporter has given
         # The raw rows go along for as long as a model may still read them.
         self.keeps_raw = cascade.fallback is not None or any(map(is_external, cascade.modules()))
@@ -93,7 +93,7 @@ class _Router:
     def _from_start(self, op: Builder) -> str:
         flat = op("Flatten", "x", axis=1)
         x = flat if self.keeps_raw else None
-        if not self.cascade.evolved:
+        if not self.cascade.stages:
             return self._from_fallback(op, x, op.filled(np.full(self.width + 1, np.nan), flat))
         pooling = self.signature.pooling
         features = pooled(op, "x", pooling, self.signature.shape[1:]) if pooling else flat
@@ -126,7 +126,7 @@ class _Router:
         return op("Sqrt", op("Neg", excess))
 
     def _from_stage(self, op: Builder, number: int, rows: Arriving) -> str:
-        stages, known = self.cascade.evolved, dict(rows.known)
+        stages, known = self.cascade.stages, dict(rows.known)
         if group := stages[number].group:
             first = sum(len(stage.group.names) for stage in stages[:number] if stage.group)
             known |= enumerate(self._group(op, group, rows), first)

@@ -36,7 +36,7 @@ ALONE = {"comparison", "networks"}
     ],
 )
 def test_each_kind_of_run_gets_the_parts_that_apply(results, pages, kind, expected, words):
-    page, stages = pages[kind], results[kind].cascade.evolved
+    page, stages = pages[kind], results[kind].cascade.stages
     formulas = [formula(stage.formula) for stage in stages if stage.kind == "ensemble"]
     sections = set(re.findall(r'<section id="(\w+)"', page))
     assert sections == expected | {"cost", "examples", "history"} | ({"formula"} if formulas else set())
@@ -138,7 +138,7 @@ def test_classes_are_tallied_by_their_actual_label(results):
 
 def test_a_row_that_skips_the_stages_is_not_charged_for_them(results):
     result = results["uncertified"]
-    own, fallback = result.cascade.evolved[0].macs, result.cascade.fallback_macs
+    own, fallback = result.cascade.stages[0].macs, result.cascade.fallback_macs
     outcomes = pd.DataFrame({"stage": [0, 1, 1], "macs": [own, own + fallback, fallback]})
     steps = flow.stages(result._replace(outcomes=outcomes))["steps"]
     assert [step["spent"] * (own + fallback) for step in steps] == pytest.approx([own, fallback])
