@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: $(READY)
 	$(BIN)/neuroevo run
@@ -14,6 +14,9 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy neuroevo tasks
+
+docs: $(READY)
+	$(BIN)/python docs/generate_settings.py
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -55,8 +55,8 @@ class RunConfig(Settings):
     task: Any = MISSING
     designer: Any = MISSING
     tuner: Any = MISSING
-    data_dir: str = "data"
-    run_dir: str | None = None  # None: a new folder under outputs/
+    data_dir: str = "data"  # where the built-in tasks' files lie
+    run_dir: str | None = None  # the run's folder; None: a new one under outputs/
 
 
 _store = ConfigStore.instance()

@@ -30,12 +30,18 @@ Evolve tiny sparse networks that answer the easy inputs, and leave the rest to a
   task        digits, mnist, fashion_mnist, cifar10, wbc, wdbc, table, image_folder, torch
   designer    auto, neat, conv, ga, gp, ga_gp
   tuner       hybrid, cma, ga, auto, mutation
-  fallback    auto, cnn, mlp, custom, none
+  fallback    auto, cnn, mlp, custom, none: the network that answers what the small ones defer
   experiment  gradient_free, classic_neat, adaptive_ensemble
 
   max_added_error   the most that the cascade may add to the fallback's error, as a fraction
   rivals=true       also certify simpler first stages, to see whether one does as well
   data_dir, run_dir, seed, device (auto, cpu, cuda)
+
+Your own code is named by a _target_, and the keys beside it are its arguments:
+
+  fallback=custom fallback.model._target_=MODULE.CLASS fallback.weights=FILE
+  candidates.NAME.model._target_=...            a small model that competes as a stage
+  designer._target_=..., tuner._target_=..., objective._target_=...
 """
 
 

@@ -15,9 +15,9 @@ from neuroevo.core.errors import InputError, check_range
 class Augment:
     """Each image gets a random affine map, drawn evenly within these limits."""
 
-    shift: float = 0.0  # pixels, each way
-    rotate: float = 0.0  # degrees
-    stretch: float = 0.0  # a share of the width and, apart from it, of the height
+    shift: float = 0.0  # the largest shift, in pixels each way
+    rotate: float = 0.0  # the largest rotation, in degrees
+    stretch: float = 0.0  # the largest stretch, as a share of the width and, apart from it, of the height
     flip: bool = False  # mirror half of the images, left to right
 
     def __post_init__(self) -> None:

@@ -34,7 +34,7 @@ class Pooling(NamedTuple):
 @dataclass(kw_only=True)
 class PoolingSettings:
     size: int = 32  # images with a longer side are pooled down to this, keeping their proportions
-    kind: str = "mean"
+    kind: str = "mean"  # mean or max
 
     def __post_init__(self) -> None:
         check_range("pooling.size", self.size, 1)

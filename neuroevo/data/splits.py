@@ -28,12 +28,13 @@ class SplitSettings:
     Held-out rows are all used: what the numbers leave of them is divided in the ratio of the shares.
     """
 
-    validation: float = 0.15
-    calibration: float = 0.2  # set aside only when a cascade is certified
-    test: float = 0.2  # set aside only when the task has no test set
-    folds: int | None = None  # cross-validate, in place of one test part
-    group: str | None = None  # a table's column: rows with the same value stay in one part
-    seed: int = 0
+    validation: float = 0.15  # the rows that choose nets, stages and thresholds
+    calibration: float = 0.2  # the rows that certify; set aside only when a cascade is certified
+    test: float = 0.2  # the rows that are reported on; set aside only when the task has no test set
+    folds: int | None = None  # cross-validate with this many folds, in place of one test part
+    # A table's column whose rows with one value stay in one part. None: an identifier that repeats.
+    group: str | None = None
+    seed: int = 0  # the seed of the split, and of any sampling of the data
 
     def __post_init__(self) -> None:
         for name in ("validation", "calibration", "test"):

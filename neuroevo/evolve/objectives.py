@@ -27,16 +27,18 @@ RowLosses = Callable[[Tensor, Tensor], Tensor]  # outputs and targets to [P, N]
 
 @dataclass(kw_only=True)
 class ObjectiveSettings:
-    # auto: cascade_cost in a certified cascade; else competitive with "don't know", cross_entropy without.
-    # Or a function of your own, as `OwnObjective` takes it.
+    # cascade_cost, cross_entropy, competitive, soft_competitive, arithmetic, or a function of your own. auto:
+    # cascade_cost in a certified cascade; else competitive with "don't know", cross_entropy without.
     scoring: Any = "auto"
-    dont_know: bool | None = None  # an output of its own; None: with the three scorings made for it
-    unknown_cost: float = 0.25  # of "don't know", as a share of a full error
-    runner_up_cost: float = 0.9  # of a wrong answer whose second choice is right
+    # Whether "don't know" is an output. None: with competitive, soft_competitive and arithmetic scoring.
+    dont_know: bool | None = None
+    unknown_cost: float = 0.25  # the cost of "don't know", as a share of a full error
+    runner_up_cost: float = 0.9  # the cost of a wrong answer whose second choice is right
     max_unknown: float = 1.0  # the quota: the share of rows on which "don't know" is charged unknown_cost
     min_correct: float = 0.0  # the share of rows that a net must get right to unlock "don't know"
     min_margin: float = 0.0  # two largest outputs closer than this, after a sigmoid, mean "don't know"
-    class_weights: dict[Any, float] = field(default_factory=dict)  # by class name; 1 where not named
+    # Without a fallback: the weight of each class's errors, by name; 1 where not named.
+    class_weights: dict[Any, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.scoring = build(self.scoring, "objective", takes_batch=True)

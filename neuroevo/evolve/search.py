@@ -24,8 +24,10 @@ LARGE = 5_000_000  # training values, from which one long search does better tha
 
 @dataclass(kw_only=True)
 class SelectionSettings:
-    enabled: bool | None = None  # None: with tuners that score whole row sets, on rows that are not augmented
-    share: float = 0.15
+    # Score nets on a changing share of the rows. None: with tuners that use no gradients, on up to
+    # search.fitness_rows rows that are not augmented.
+    enabled: bool | None = None
+    share: float = 0.15  # the share of each class that is drawn, and at least 256 rows
     period: int | None = None  # generations between draws; None: 50, or a tenth of a short run
 
     def __post_init__(self) -> None:
@@ -37,18 +39,19 @@ class SelectionSettings:
 class SearchSettings:
     """None is chosen from the tuner and the size of the data."""
 
-    population: int | None = None
-    generations: int | None = None
+    population: int | None = None  # nets in each generation
+    generations: int | None = None  # generations of each search
     restarts: int | None = None  # independent searches for each designer, whose champions share one pool
     # Rounds of pruning, each of which halves the best net. None: with designer=conv, down to 100 edges for
     # each output; else 4 with distillation, and 0 without.
     halvings: int | None = None
-    fitness_rows: int = 16_384  # at most, in each generation
-    min_significance: float = 0.0
+    fitness_rows: int = 16_384  # the most rows that score a generation
+    min_significance: float = 0.0  # inputs of a lower significance, from 0 to 1, are left out
     augment: bool = True  # false: only the fallback sees augmented rows, which the smallest nets cannot fit
-    # Without a fallback: what an edge, and an input that is read, add to the loss summed over all rows.
-    edge_cost: float = 0.02
-    input_cost: float | None = None  # None: 0 for NEAT; for the others, more than a column of noise gains
+    edge_cost: float = 0.02  # without a fallback: what an edge adds to the loss summed over all rows
+    # What an input that is read adds to that loss. None: for the GA and GP designers without a fallback, more
+    # than a column of noise gains; else 0.
+    input_cost: float | None = None
     instance_selection: SelectionSettings = field(default_factory=SelectionSettings)
 
     def __post_init__(self) -> None:

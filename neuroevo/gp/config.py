@@ -12,13 +12,15 @@ from neuroevo.optim.selection import SELECTIONS
 class GPOperators:
     """Each offspring draws one selection, one crossover and one mutation from the lists."""
 
-    max_depth: int = 6
-    initial_depth: int = 3  # never more than max_depth, whatever is set here
-    initialisation: str = "half_and_half"
+    max_depth: int = 6  # the greatest depth of a tree
+    initial_depth: int = 3  # the depth of the first trees; never more than max_depth
+    initialisation: str = "half_and_half"  # how the first trees are made: half_and_half, full or grow
+    # The selections that offspring draw from.
     selections: list[str] = field(default_factory=lambda: list(SELECTIONS))
+    # The crossovers that they draw from.
     crossovers: list[str] = field(default_factory=lambda: list(CROSSOVERS))
-    mutations: list[str] = field(default_factory=lambda: list(MUTATIONS))
-    elite_share: float = 0.2  # of the parents, who compete with the offspring for a place; at least one does
+    mutations: list[str] = field(default_factory=lambda: list(MUTATIONS))  # the mutations that they draw from
+    elite_share: float = 0.2  # the share of the parents that compete with the offspring; at least one does
     node_penalty: float = 0.0  # added to the loss for each node
     distinct_losses: bool = False  # keep one tree of each loss; for smooth losses, where a tie means a twin
     adaptations: Adaptations = field(default_factory=Adaptations)
@@ -42,7 +44,7 @@ class GPOperators:
 
 @dataclass(kw_only=True)
 class GPConfig(GPOperators):
-    population_size: int = 100
+    population_size: int = 100  # trees in each generation
 
     def __post_init__(self) -> None:
         check_range("population_size", self.population_size, 2)

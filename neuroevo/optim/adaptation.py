@@ -25,9 +25,9 @@ _SMALLEST_SHARE = 0.65
 class Adaptations:
     """Which rules a search updates. Only the first measurably helps (docs/optimisers.md, docs/gp.md)."""
 
-    self_configuration: bool = True
-    adaptive_mutation: bool = False
-    adaptive_size: bool = False
+    self_configuration: bool = True  # draw the operators that do well more often
+    adaptive_mutation: bool = False  # raise the mutation rate while many offspring succeed
+    adaptive_size: bool = False  # shrink the population while many offspring succeed
 
 
 class SelfConfiguration:

@@ -24,10 +24,10 @@ _OPERATOR_RESERVE = 0.1
 
 @dataclass(kw_only=True)
 class GAOperators:
-    # The variants that offspring draw from. None means all that the coding has; one name fixes the operator.
+    # The selections that offspring draw from. One name fixes the operator. None: all.
     selection: list[str] | None = None
-    crossover: list[str] | None = None
-    mutation: list[str] | None = None
+    crossover: list[str] | None = None  # the crossovers that they draw from; None: all that the coding has
+    mutation: list[str] | None = None  # the mutations that they draw from; None: all that the coding has
     # The share of the population, best first, that competes with its offspring for survival.
     elitism: float = 1.0
     # The share of each generation's evaluations spent on single changes to the best individual.
@@ -46,7 +46,7 @@ class GAOperators:
 
 @dataclass(kw_only=True)
 class GAConfig(GAOperators):
-    population_size: int = 50
+    population_size: int = 50  # individuals in each generation
 
     def __post_init__(self) -> None:
         if not isinstance(self.population_size, Integral):

@@ -22,26 +22,26 @@ from neuroevo.evolve.tuners.base import Tuner
 
 @dataclass(kw_only=True)
 class Settings:
-    seed: int = 0
+    seed: int = 0  # the seed of all training; split.seed divides the rows
     device: str = "auto"  # auto, cpu, cuda or cuda:N
 
+    # The budget: how far the cascade's error may exceed the fallback's, as a fraction.
     max_added_error: float = 0.005
-    max_class_loss: float = 0.05  # of each rare class's recall
-    confidence: float = 0.95
+    max_class_loss: float = 0.05  # the most that a rare class may lose of its recall
+    confidence: float = 0.95  # the confidence with which the guarantee holds
     certify: bool = True  # false: one stage, whose largest output decides, and no guarantee
-    max_stages: int = 4
+    max_stages: int = 4  # the most stages in front of the fallback, from 1 to 6
 
     rivals: bool = False  # also train and certify simpler first stages, and show them beside the evolved ones
     rival_steps: int | None = None  # the length of their training; None: 20 epochs, in 1,500 to 8,000 steps
-    logger: str = "csv"  # tensorboard: the history is also saved as event files
-    keep_rows: bool | None = (
-        None  # some test inputs, in the run folder and its page; None: if the task is public
-    )
+    logger: str = "csv"  # csv, or tensorboard to save the history as event files too
+    # Keep some test inputs in the run folder and its page. None: only those of a built-in task.
+    keep_rows: bool | None = None
 
-    designer: Any = "auto"  # a name, an object, or {_target_, arguments}
-    tuner: Any = "hybrid"  # likewise
+    designer: Any = "auto"  # what proposes the graphs: a name, an object, or {_target_, arguments}
+    tuner: Any = "hybrid"  # what fits their weights: a name, an object, or {_target_, arguments}
     fallback: FallbackSettings = field(default_factory=FallbackSettings)
-    # The user's own small models, which compete as stages: by name, a module or the fields of ModelSettings.
+    # Your own small models, which compete as stages: by name, a module or the settings of a custom fallback.
     candidates: dict[str, Any] = field(default_factory=dict)
     objective: ObjectiveSettings = field(default_factory=ObjectiveSettings)
     search: SearchSettings = field(default_factory=SearchSettings)

@@ -26,11 +26,12 @@ PROOF = 2.0  # standard errors by which a fitted formula must beat a plain one
 
 @dataclass(kw_only=True)
 class EnsembleSettings:
-    members: int = 8  # at most; 1 means no ensemble
-    min_distance: float = 0.0  # no member joins that is this close to a chosen one
-    families: list[str] = field(default_factory=list)  # in the pool: linear, neighbours, boosting, forest
-    combiner: str = "gp"  # or the mean, a weighted vote, or the best member alone
-    generations: int = 12
+    members: int = 8  # the most members; 1 means no ensemble
+    min_distance: float = 0.0  # a net this close to a chosen member, by its errors on each row, stays out
+    # Other models that may become members: linear, neighbours, boosting, forest.
+    families: list[str] = field(default_factory=list)
+    combiner: str = "gp"  # gp evolves a formula; else mean, vote (weighted) or best (one member alone)
+    generations: int = 12  # generations of the search for the formula
     gp: GPConfig = field(default_factory=lambda: GPConfig(population_size=40))
 
     def __post_init__(self) -> None:

@@ -28,15 +28,25 @@ FALLBACK = Role()
 class ModelSettings:
     """A user's trained network, used frozen."""
 
-    model: Any = None  # {_target_, arguments} or, from Python, the module itself
-    weights: str | None = None  # a checkpoint, as safetensors or from torch.save
-    weights_key: str | None = None  # which copy in it, such as "ema"
-    transform: Any = None  # like `model`: from a batch of the task's inputs to the model's
-    output: Any = None  # the position or key of the scores, if the model returns several things
-    classes: list[Any] | None = None  # the class of each output; None: the task's order
-    threshold: float | None = None  # with one output: the probability that decides; None: 0.5
-    probabilities: bool | None = None  # whether the outputs are, rather than logits; None: judged from them
-    macs: int | None = None  # per sample, where they cannot be counted
+    # {_target_, arguments}, with positional ones in `_args_`; or, from Python, the module itself.
+    model: Any = None
+    # A checkpoint, as safetensors or from torch.save; None: the model as it is built.
+    weights: str | None = None
+    weights_key: str | None = None  # which copy of the weights in it, such as ema or state_dict.teacher
+    # From a float32 batch of the task's inputs to the model's: a function of the batch, or a class or
+    # function that makes one, named like `model`.
+    transform: Any = None
+    # The position, key or attribute of the scores, if the model returns several things; 1.main reaches into
+    # nested ones. None: logits, or the only one.
+    output: Any = None
+    # The class of each output. Outputs of classes that the task lacks are ignored, and classes without rows
+    # may be left out. None: the task's order.
+    classes: list[Any] | None = None
+    # With one output: the probability from which the second class is chosen. None: 0.5.
+    threshold: float | None = None
+    # Whether the outputs are probabilities rather than logits. None: judged from them.
+    probabilities: bool | None = None
+    macs: int | None = None  # MACs per sample; None: counted, with a note if some work cannot be
 
     def check(self, role: Role) -> None:
         check_range(f"{role.key}.macs", self.macs, 1)
@@ -50,11 +60,12 @@ CUSTOM_ONLY = [field.name for field in fields(ModelSettings)]
 class FallbackSettings(ModelSettings):
     """With kind=custom the fields of `ModelSettings` apply, and else those of a built-in network."""
 
-    kind: str = "auto"  # auto: a CNN for images, an MLP for vectors
-    epochs: int | None = None  # None: 15 or 1,500 steps, and for an MLP more while it improves
-    batch_size: int = 128
+    kind: str = "auto"  # auto (a CNN for images, an MLP for vectors), cnn, mlp, custom or none
+    # A built-in network's epochs. None: 15 or 1,500 steps, and for an MLP more while it improves.
+    epochs: int | None = None
+    batch_size: int = 128  # rows in each step of a built-in network's training
     learning_rate: float = 0.003  # the peak of a one-cycle schedule
-    weight_decay: float = 0.05
+    weight_decay: float = 0.05  # AdamW's decay, for a built-in network
     reuse: str | None = None  # the folder of a run on the same training rows, whose fallback is taken
 
     def __post_init__(self) -> None:

@@ -10,14 +10,18 @@ from neuroevo.core.errors import InputError, check_choice, check_range
 class ReadOptions:
     """None means that the file decides, and that an ambiguous file is refused."""
 
+    # Whether the first row has names; without them, the columns are 0, 1 and so on.
     header: bool | None = None
-    skip_rows: int | None = None  # lines above the table
-    separator: str | None = None  # one character, "tab" or "space"
-    encoding: str = "utf-8-sig"  # this default also reads UTF-16 and UTF-32
-    sheet: str | None = None
-    decimal: str | None = None  # "point" or "comma"
-    day_first: bool | None = None
-    missing: Sequence[str | float] | None = None  # markers of a missing value; in text, the only ones
+    skip_rows: int | None = None  # the number of lines above the table
+    separator: str | None = None  # one character, tab or space
+    # A Python codec, such as cp1252. The default also reads UTF-16 and UTF-32; no other is guessed.
+    encoding: str = "utf-8-sig"
+    sheet: str | None = None  # the name of a workbook's sheet; None: the only one with a table
+    decimal: str | None = None  # point or comma
+    day_first: bool | None = None  # whether 01/02/2024 is 1 February
+    # Markers of a missing value, such as [-999]. In columns of text they replace the usual ones, so that NA
+    # can be a region.
+    missing: Sequence[str | float] | None = None
 
     def __post_init__(self) -> None:
         for name in ("header", "day_first"):

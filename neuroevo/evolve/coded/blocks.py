@@ -29,7 +29,7 @@ LABELS, MAX_BLOCK = 2**12, 64
 
 @dataclass(kw_only=True)
 class BlocksDesigner(GraphDesigner):
-    max_neurons: int = 8  # in one block
+    max_neurons: int = 8  # the most neurons in one block
     gp: GPOperators = field(default_factory=lambda: GPOperators(max_depth=4))
     name, selects_inputs = "gp", True
 

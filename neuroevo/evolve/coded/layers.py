@@ -18,8 +18,8 @@ PLACE_VALUES = np.array([8, 4, 2, 1])  # of a neuron's bits: 0 is no neuron, 1 t
 
 @dataclass(kw_only=True)
 class LayersDesigner(GraphDesigner):
-    layers: int = 5
-    neurons: int | None = None  # in each layer; None: 5, or two for each output
+    layers: int = 5  # the most hidden layers
+    neurons: int | None = None  # neurons in each layer; None: 5, or two for each output
     feature_share: float = 1 / 3  # the chance that a feature is on at the start
     ga: GAOperators = field(default_factory=GAOperators)
     name, selects_inputs = "ga", True

@@ -43,7 +43,7 @@ SIZE = SearchSize(population=6, generations=3)
 
 @dataclass(kw_only=True)
 class ConvDesigner(Designer):
-    max_edges: int | None = None  # of the net before pruning; None: 500 for each pixel, up to 400,000
+    max_edges: int | None = None  # edges before pruning; None: 500 for each pixel, up to 400,000
     name = "conv"
 
     def __post_init__(self) -> None:

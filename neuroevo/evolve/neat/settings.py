@@ -24,29 +24,30 @@ CHANCES = ("add_edge", "add_node", "delete_edge", "delete_node", "toggle", "chan
 
 @dataclass(kw_only=True)
 class NeatSettings:
-    initial_hidden: int | None = None  # None: 1; with a fitting tuner 16 to 64, or to 672 on large data
-    max_hidden: int = 1024
-    max_edges: int = 60_000  # of a genome, so that a generation's time is bounded
-    max_depth: int | None = None  # hidden nodes on one path
+    # Hidden nodes at the start. None: 1; with a tuner that fits the weights 16 to 64, or to 672 on large
+    # data.
+    initial_hidden: int | None = None
+    max_hidden: int = 1024  # the most hidden nodes in a genome
+    max_edges: int = 60_000  # the most edges in a genome, so that a generation's time is bounded
+    max_depth: int | None = None  # the most hidden nodes on one path
     # New nodes get the first activation; a mutation picks any.
     activations: list[str] = field(default_factory=lambda: ["relu", "tanh", "sigmoid", "abs"])
 
-    # The chance of each operator, for each offspring.
-    add_edge: float | None = None
-    add_node: float | None = None
-    delete_edge: float | None = None
-    delete_node: float | None = None
-    toggle: float = 0.02
-    change_activation: float = 0.03
-    crossover: float | None = None
+    add_edge: float | None = None  # the chance that an offspring gains edges
+    add_node: float | None = None  # the chance that it gains nodes
+    delete_edge: float | None = None  # the chance that it loses edges
+    delete_node: float | None = None  # the chance that it loses nodes
+    toggle: float = 0.02  # the chance that it has edges switched on or off
+    change_activation: float = 0.03  # the chance that it has activations changed
+    crossover: float | None = None  # the chance that it has two parents
     batch_share: float | None = None  # a mutation adds this share of the genome, or deletes half as much
 
     compatibility: float = 1.0  # the distance within which a genome joins a species
-    # The threshold moves to keep this many; 0 fixes it; None: 2 to 10, by population.
+    # `compatibility` moves to keep this many species; 0 fixes it. None: 2 to 10, by population.
     species: int | None = None
-    excess_weight: float = 1.0
-    disjoint_weight: float = 1.0
-    difference_weight: float = 0.4
+    excess_weight: float = 1.0  # in that distance, the weight of excess genes
+    disjoint_weight: float = 1.0  # in that distance, the weight of disjoint genes
+    difference_weight: float = 0.4  # in that distance, the weight of differences between shared genes
     survival: float = 0.4  # the share of a species that may breed
     stagnation: int = 15  # generations without progress after which a species gets no offspring
 

@@ -84,9 +84,9 @@ def better_of(
 class BlackBoxTuner(Tuner):
     """Each genome is tuned in turn, and all candidates for it run in one pass."""
 
-    evaluations: int = 320  # for each genome in each generation
-    population_size: int = 32
-    rows: int = 2048  # behind one evaluation
+    evaluations: int = 320  # candidates scored for each genome in each generation
+    population_size: int = 32  # the population of the optimiser that tunes one genome
+    rows: int = 2048  # training rows behind one evaluation
     sigma: float = 0.2  # the first step size; it falls to a quarter over the run
 
     def __post_init__(self) -> None:

@@ -34,13 +34,14 @@ class _Trained(NamedTuple):
 
 @dataclass(kw_only=True)
 class HybridTuner(Tuner):
-    steps: int | None = None  # in each generation; None: one pass over the rows, within 30 to 400 steps
-    batch_size: int = 128
-    learning_rate: float | None = None  # None: 0.01, and less where a generation has many steps
+    # Adam steps in each generation. None: one pass over the rows, within 30 to 400 steps.
+    steps: int | None = None
+    batch_size: int = 128  # rows in each step
+    learning_rate: float | None = None  # Adam's rate; None: 0.01, and less where a generation has many steps
     weight_decay: float = 1.0  # the precision of a Gaussian prior on weights, so it fades as rows grow
     distil: bool = True  # in front of a fallback, learn its scores in place of the labels
     polish: int = 60  # the champions' last training, in generations' worth of steps
-    cma_evaluations: int = 480  # for each champion; 0 leaves CMA-ES out
+    cma_evaluations: int = 480  # evaluations of the last CMA-ES, for each champion; 0 leaves it out
     uses_gradients = True
 
     def __post_init__(self) -> None:

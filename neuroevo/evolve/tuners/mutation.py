@@ -11,9 +11,9 @@ from neuroevo.evolve.tuners.base import Generation, SearchSize, Tuned, Tuner
 
 @dataclass(kw_only=True)
 class MutationTuner(Tuner):
-    probability: float = 0.8  # that a genome's weights are mutated at all
+    probability: float = 0.8  # the chance that a genome's weights are mutated at all
     power: float = 0.5  # the largest standard deviation of a change; each genome draws its own below it
-    replace_share: float = 0.02  # of a mutated genome's numbers, drawn afresh
+    replace_share: float = 0.02  # the share of a mutated genome's numbers that are drawn afresh
     fits_weights = False
 
     def __post_init__(self) -> None:
