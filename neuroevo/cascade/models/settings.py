@@ -58,7 +58,7 @@ CUSTOM_ONLY = [field.name for field in fields(ModelSettings)]
 
 @dataclass(kw_only=True)
 class FallbackSettings(ModelSettings):
-    """With kind=custom the fields of `ModelSettings` apply, and else those of a built-in network."""
+    """The fields from `model` to `macs` are for kind=custom, and those after `kind` for a built-in one."""
 
     kind: str = "auto"  # auto (a CNN for images, an MLP for vectors), cnn, mlp, custom or none
     # A built-in network's epochs. None: 15 or 1,500 steps, and for an MLP more while it improves.

@@ -42,7 +42,7 @@ class NeatSettings:
     crossover: float | None = None  # the chance that it has two parents
     batch_share: float | None = None  # a mutation adds this share of the genome, or deletes half as much
 
-    compatibility: float = 1.0  # the distance within which a genome joins a species
+    compatibility: float = 1.0  # the distance within which a genome belongs to a species
     # `compatibility` moves to keep this many species; 0 fixes it. None: 2 to 10, by population.
     species: int | None = None
     excess_weight: float = 1.0  # in that distance, the weight of excess genes
