@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from neuroevo.core.errors import InputError, check_range
-
 
 class InstanceSelection:
     """A stratified sample of row numbers, drawn again every `period` generations.
@@ -29,24 +27,14 @@ class InstanceSelection:
     def __init__(
         self, strata: ArrayLike, *, share: float, period: int, min_rows: int, generator: np.random.Generator
     ) -> None:
-        labels = np.asarray(strata)
-        if labels.ndim != 1 or len(labels) == 0:
-            raise InputError(
-                f"strata must hold one label for each row, not an array of shape {labels.shape}."
-            )
-        if not 0 < share <= 1:
-            raise InputError(f"share must be above 0 and at most 1, not {share}.")
-        check_range("period", period, 1)
-        check_range("min_rows", min_rows, 0)
-
-        _, stratum, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-        share = min(1.0, max(share, min_rows / len(labels)))
+        _, stratum, sizes = np.unique(np.asarray(strata), return_inverse=True, return_counts=True)
+        share = min(1.0, max(share, min_rows / len(stratum)))
         self._members = np.split(np.argsort(stratum, kind="stable"), np.cumsum(sizes)[:-1])
         # The tolerance keeps 0.07 * 100 = 7.000000000000001 from rounding up to 8.
         self._quotas = [max(1, math.ceil(share * size - 1e-9)) for size in sizes]
         self._generator = generator
         self.period = period
-        self.counters = np.ones(len(labels), dtype=np.int64)
+        self.counters = np.ones(len(stratum), dtype=np.int64)
         self.rows = self._draw()
 
     @property
@@ -60,9 +48,6 @@ class InstanceSelection:
 
     def update(self, right: ArrayLike) -> None:
         """Draw new rows, given which of the current `rows` the best model got right ([len(rows)] bool)."""
-        right = np.asarray(right, dtype=bool)
-        if right.shape != self.rows.shape:
-            raise InputError(f"right must have the shape of rows, {self.rows.shape}, not {right.shape}.")
         self.counters[self.rows] = np.where(right, self.counters[self.rows] + 1, 1)
         self.rows = self._draw()
 
@@ -74,11 +59,6 @@ class InstanceSelection:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if len(state["counters"]) != len(self.counters):
-            raise InputError(
-                f"The saved sample was drawn from {len(state['counters'])} rows, "
-                f"but the data has {len(self.counters)}. Resume on the same data."
-            )
         self.counters = np.array(state["counters"], dtype=np.int64)
         self.rows = np.array(state["rows"], dtype=np.int64)
         self._generator.bit_generator.state = state["generator"]
@@ -92,9 +72,3 @@ class InstanceSelection:
             for members, quota in zip(self._members, self._quotas, strict=True)
         ]
         return np.sort(np.concatenate(drawn))
-
-
-def within_median(residuals: ArrayLike) -> np.ndarray:
-    """What "right" means in regression: an absolute error no larger than the median one."""
-    errors = np.abs(np.asarray(residuals))
-    return errors <= np.median(errors)

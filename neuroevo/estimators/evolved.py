@@ -1,6 +1,7 @@
 """An evolved network or ensemble as the whole model, for scikit-learn."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -29,6 +30,7 @@ from neuroevo.pipeline.settings import Settings
 _FEW_INPUTS = 30  # below this, no row can be spared, and the few that were could not judge a net
 
 
+@dataclass(kw_only=True, repr=False, eq=False)  # scikit-learn prints and compares estimators itself
 class _Evolved(BaseEstimator):
     """The parameters are those of `neuroevo run fallback=none`; None is chosen from the data.
 
@@ -37,32 +39,17 @@ class _Evolved(BaseEstimator):
     `formula_` says how its members are joined, and `history_` has a row for each generation.
     """
 
-    def __init__(
-        self,
-        *,
-        designer: Any = "neat",
-        tuner: Any = "hybrid",
-        objective: Any = "auto",
-        population: int | None = None,
-        generations: int | None = None,
-        restarts: int | None = None,
-        members: int = EnsembleSettings.members,
-        families: Sequence[str] = (),
-        validation_fraction: float = SplitSettings.validation,
-        device: str = "cpu",
-        random_state: int | np.random.RandomState | None = None,
-    ) -> None:
-        self.designer = designer
-        self.tuner = tuner
-        self.objective = objective
-        self.population = population
-        self.generations = generations
-        self.restarts = restarts
-        self.members = members
-        self.families = families
-        self.validation_fraction = validation_fraction
-        self.device = device
-        self.random_state = random_state
+    designer: Any = "neat"
+    tuner: Any = "hybrid"
+    objective: Any = "auto"
+    population: int | None = None
+    generations: int | None = None
+    restarts: int | None = None
+    members: int = EnsembleSettings.members
+    families: Sequence[str] = ()
+    validation_fraction: float = SplitSettings.validation
+    device: str = "cpu"
+    random_state: int | np.random.RandomState | None = None
 
     def _fit(self, x: np.ndarray, y: np.ndarray, classes: tuple[str, ...], weights: dict[str, float]) -> Self:
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
@@ -111,39 +98,11 @@ class _Evolved(BaseEstimator):
             return self.model_.stages[0](self._inputs(x)).double().numpy()
 
 
+@dataclass(kw_only=True, repr=False, eq=False)
 class EvolvedClassifier(ClassifierMixin, _Evolved):
     __doc__ = f"""A classifier. `class_weight` is a dict by class, or "balanced".\n\n    {_Evolved.__doc__}"""
 
-    def __init__(
-        self,
-        *,
-        designer: Any = "neat",
-        tuner: Any = "hybrid",
-        objective: Any = "auto",
-        population: int | None = None,
-        generations: int | None = None,
-        restarts: int | None = None,
-        members: int = EnsembleSettings.members,
-        families: Sequence[str] = (),
-        validation_fraction: float = SplitSettings.validation,
-        class_weight: dict | str | None = None,
-        device: str = "cpu",
-        random_state: int | np.random.RandomState | None = None,
-    ) -> None:
-        super().__init__(
-            designer=designer,
-            tuner=tuner,
-            objective=objective,
-            population=population,
-            generations=generations,
-            restarts=restarts,
-            members=members,
-            families=families,
-            validation_fraction=validation_fraction,
-            device=device,
-            random_state=random_state,
-        )
-        self.class_weight = class_weight
+    class_weight: dict | str | None = None
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         x, labels = validate_data(self, X, y, dtype=np.float64, ensure_min_samples=3)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -13,19 +14,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from neuroevo.core.errors import InputError, check_range
 from neuroevo.data.centring import offset_of
-from neuroevo.data.instance_selection import InstanceSelection, within_median
+from neuroevo.data.instance_selection import InstanceSelection
+from neuroevo.gp import formula
 from neuroevo.gp.config import GPConfig
-from neuroevo.gp.formula import (
-    DEFAULT_FUNCTIONS,
-    VARIABLE,
-    call,
-    constant,
-    count_operations,
-    evaluate,
-    formula_primitives,
-    total,
-    variable,
-)
 from neuroevo.gp.least_squares import Fit, LeastSquares
 from neuroevo.gp.operators import CROSSOVERS, MUTATIONS
 from neuroevo.gp.printing import FLOAT64_DIGITS, format_formula, with_short_constants
@@ -44,6 +35,7 @@ _PRINTED_ERROR = 1e-9  # of the targets' deviation: what rounding the printed co
 _LARGEST_TARGET = 1e130  # sums of squares stay within float64
 
 
+@dataclass(kw_only=True, repr=False, eq=False)
 class SymbolicRegressor(RegressorMixin, BaseEstimator):
     """Finds a formula that fits the data, by adaptive genetic programming. `print(model)` shows it.
 
@@ -70,42 +62,22 @@ class SymbolicRegressor(RegressorMixin, BaseEstimator):
         history_: a dict for each generation, with operator probabilities and the population size.
     """
 
-    def __init__(
-        self,
-        *,
-        max_evaluations: int = 4000,
-        population_size: int = 40,
-        functions: Sequence[str] = DEFAULT_FUNCTIONS,
-        max_depth: int = 8,
-        node_penalty: float | None = None,
-        unused_penalty: float = 0.0,
-        initialisation: str = GPConfig.initialisation,
-        selections: Sequence[str] = SELECTIONS,
-        crossovers: Sequence[str] = tuple(CROSSOVERS),
-        mutations: Sequence[str] = tuple(MUTATIONS),
-        tune_constants: bool = True,
-        self_configuration: bool = True,
-        adaptive_mutation: bool = False,
-        adaptive_size: bool = False,
-        instance_selection: bool = True,
-        random_state: int | np.random.RandomState | None = None,
-    ) -> None:
-        self.max_evaluations = max_evaluations
-        self.population_size = population_size
-        self.functions = functions
-        self.max_depth = max_depth
-        self.node_penalty = node_penalty
-        self.unused_penalty = unused_penalty
-        self.initialisation = initialisation
-        self.selections = selections
-        self.crossovers = crossovers
-        self.mutations = mutations
-        self.tune_constants = tune_constants
-        self.self_configuration = self_configuration
-        self.adaptive_mutation = adaptive_mutation
-        self.adaptive_size = adaptive_size
-        self.instance_selection = instance_selection
-        self.random_state = random_state
+    max_evaluations: int = 4000
+    population_size: int = 40
+    functions: Sequence[str] = formula.DEFAULT_FUNCTIONS
+    max_depth: int = 8
+    node_penalty: float | None = None
+    unused_penalty: float = 0.0
+    initialisation: str = GPConfig.initialisation
+    selections: Sequence[str] = SELECTIONS
+    crossovers: Sequence[str] = tuple(CROSSOVERS)
+    mutations: Sequence[str] = tuple(MUTATIONS)
+    tune_constants: bool = True
+    self_configuration: bool = True
+    adaptive_mutation: bool = False
+    adaptive_size: bool = False
+    instance_selection: bool = True
+    random_state: int | np.random.RandomState | None = None
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         self._check_settings()
@@ -121,7 +93,7 @@ class SymbolicRegressor(RegressorMixin, BaseEstimator):
             self.history_.append(run.search.record() | {"evaluations": run.evaluations})
         self.tree_ = _with_offsets(run.finish(), offsets)
         self.n_evaluations_ = run.evaluations
-        self.n_operations_ = count_operations(self.tree_)
+        self.n_operations_ = formula.count_operations(self.tree_)
         names = getattr(self, "feature_names_in_", None)
         sample = variables[:, :: -(-len(targets) // _MIN_SAMPLE_ROWS)]
         shown = with_short_constants(self.tree_, sample, _PRINTED_ERROR * targets.std())
@@ -131,7 +103,7 @@ class SymbolicRegressor(RegressorMixin, BaseEstimator):
     def predict(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self, "tree_")
         features = validate_data(self, X, dtype=np.float64, reset=False)
-        return np.array(evaluate(self.tree_, np.ascontiguousarray(features.T)))
+        return np.array(formula.evaluate(self.tree_, np.ascontiguousarray(features.T)))
 
     def __str__(self) -> str:
         return self.formula_ if hasattr(self, "formula_") else repr(self)
@@ -173,7 +145,7 @@ class _Fit:
         )
         config = _search_config(settings, len(self._selection.rows))
         self.search = TreeSearch(
-            formula_primitives(len(variables), settings.functions),
+            formula.formula_primitives(len(variables), settings.functions),
             config,
             generator,
             generations=generations,
@@ -232,7 +204,8 @@ class _Fit:
 
     def _redraw(self) -> None:
         champion = self._challenge().tree
-        self._selection.update(within_median(self._sample.residuals(self._sample.fit(champion))))
+        errors = np.abs(self._sample.residuals(self._sample.fit(champion)))
+        self._selection.update(errors <= np.median(errors))
         self._spent_on_old_samples += self._sample.evaluations
         self._sample = self._scorer(self._selection.rows)
         extra = [] if champion in self.search.population else [champion]
@@ -250,8 +223,8 @@ class _Fit:
 def _with_offsets(tree: Tree, offsets: np.ndarray) -> Tree:
     """From a formula over the centred variables, the same over the user's own."""
     parts = (
-        call("sub", (node,), constant(offsets[node.value]))
-        if node.symbol == VARIABLE and offsets[node.value]
+        formula.call("sub", (node,), formula.constant(offsets[node.value]))
+        if node.symbol == formula.VARIABLE and offsets[node.value]
         else (node,)
         for node in tree
     )
@@ -259,6 +232,7 @@ def _with_offsets(tree: Tree, offsets: np.ndarray) -> Tree:
 
 
 def _search_config(settings: SymbolicRegressor, n_rows: int) -> GPConfig:
+    bic = math.log(n_rows) / (2 * n_rows)
     return GPConfig(
         population_size=settings.population_size,
         max_depth=settings.max_depth,
@@ -266,9 +240,7 @@ def _search_config(settings: SymbolicRegressor, n_rows: int) -> GPConfig:
         selections=list(settings.selections),
         crossovers=list(settings.crossovers),
         mutations=list(settings.mutations),
-        node_penalty=math.log(n_rows) / (2 * n_rows)
-        if settings.node_penalty is None
-        else settings.node_penalty,
+        node_penalty=bic if settings.node_penalty is None else settings.node_penalty,
         distinct_losses=True,
         adaptations=Adaptations(
             self_configuration=settings.self_configuration,
@@ -284,7 +256,9 @@ def _linear_seed(variables: np.ndarray, targets: np.ndarray, settings: SymbolicR
         centred = variables - variables.mean(axis=1, keepdims=True)
         strength = np.abs(centred @ (targets - targets.mean())) / np.linalg.norm(centred, axis=1)
     room = min(2**settings.max_depth, max(1, len(targets) // 4))
-    return total([variable(index) for index in sorted(np.argsort(-strength, kind="stable")[:room])])
+    return formula.total(
+        [formula.variable(index) for index in sorted(np.argsort(-strength, kind="stable")[:room])]
+    )
 
 
 def _generator(random_state: int | np.random.RandomState | None) -> np.random.Generator:
