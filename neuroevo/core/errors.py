@@ -20,5 +20,12 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
 
 
+def check_choices(name: str, chosen: Collection[str], choices: Collection[str]) -> None:
+    if isinstance(chosen, str) or not chosen or len(set(chosen)) < len(chosen):
+        raise InputError(f"{name} must list one or more of {', '.join(choices)}, each once.")
+    for one in chosen:
+        check_choice(f"Each of {name}", one, choices)
+
+
 def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:300].rstrip(".")

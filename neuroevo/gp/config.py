@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from neuroevo.core.errors import InputError, check_choice, check_range
+from neuroevo.core.errors import check_choice, check_choices, check_range
 from neuroevo.gp.operators import CROSSOVERS, INITIALISATIONS, MUTATIONS
 from neuroevo.optim.adaptation import Adaptations
 from neuroevo.optim.selection import SELECTIONS
@@ -32,11 +32,7 @@ class GPOperators:
         check_range("elite_share", self.elite_share, 0, 1)
         check_range("node_penalty", self.node_penalty, 0)
         for name, known in (("selections", SELECTIONS), ("crossovers", CROSSOVERS), ("mutations", MUTATIONS)):
-            chosen = getattr(self, name)
-            if isinstance(chosen, str) or not chosen or len(set(chosen)) < len(chosen):
-                raise InputError(f"{name} must list one or more of {', '.join(known)}, each once.")
-            for variant in chosen:
-                check_choice(f"Each of {name}", variant, known)
+            check_choices(name, getattr(self, name), known)
 
     def sized(self, population_size: int) -> "GPConfig":
         return replace(GPConfig(**vars(self)), population_size=population_size)

@@ -9,16 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neuroevo.gp.formula import (
-    call,
-    constant,
-    constants_of,
-    evaluate,
-    evaluate_plainly,
-    variables_of,
-    weighted_sum,
-    with_constants,
-)
+from neuroevo.gp import formula
 from neuroevo.gp.terms import has_pole, join_terms, split_terms
 from neuroevo.gp.tree import Tree
 
@@ -101,7 +92,7 @@ class LeastSquares:
         held_out = residuals / slack
         loss = math.log(held_out @ held_out + _ERROR_FLOOR) / 2
         if self._unused_penalty:
-            loss += self._unused_penalty * (len(self._variables) - len(variables_of(sum(terms, ()))))
+            loss += self._unused_penalty * (len(self._variables) - len(formula.variables_of(sum(terms, ()))))
         return Fit(tree, terms, weights, float(residuals @ residuals), loss)
 
     def score(self, fit: Fit) -> float:
@@ -113,14 +104,14 @@ class LeastSquares:
         last, damping = self.evaluations + max_evaluations, 1e-4
         for _ in range(steps):
             summed = join_terms(fit.terms) if fit.terms else ()
-            terms, values = split_terms(summed), constants_of(summed)
+            terms, values = split_terms(summed), formula.constants_of(summed)
             if not 0 < len(values) < last - self.evaluations:
                 break
             self.evaluations += len(values)
             change = self._step(fit, terms, damping)
             if change is None:
                 break
-            trial = self.fit(with_constants(summed, values + change))
+            trial = self.fit(formula.with_constants(summed, values + change))
             gain = self.score(fit) - self.score(trial)
             fit, damping = (trial, damping / 10) if gain > 0 else (fit, max(damping, 1e-3) * 100)
             if abs(gain) < 1e-4:
@@ -134,25 +125,25 @@ class LeastSquares:
     def formula(self, fit: Fit) -> Tree:
         """The fit as one formula in the targets' units, with its weights and intercept written out."""
         if not fit.terms or self._targets.length == 0:
-            return constant(self._targets.mean)
+            return formula.constant(self._targets.mean)
         columns = [column for term in fit.terms if (column := self._column(term))]
         # Slower than the normal equations in `fit`, but twice as many digits are right.
         weights = np.linalg.lstsq(self._matrix(fit.terms).T, self._targets.unit, rcond=1e-10)[0]
         weights *= [self._targets.length / column.length for column in columns]
         intercept = self._targets.mean - weights @ [column.mean for column in columns]
-        terms = weighted_sum(fit.terms, weights)
+        terms = formula.weighted_sum(fit.terms, weights)
         negligible = abs(intercept) < 1e-12 * self._targets.length / math.sqrt(len(self._targets.unit))
-        return terms if negligible else call("add", terms, constant(intercept))
+        return terms if negligible else formula.call("add", terms, formula.constant(intercept))
 
     def _step(self, fit: Fit, terms: list[Tree], damping: float) -> np.ndarray | None:
         """[C] a damped Gauss-Newton step for the constants of `terms`, taken together with the weights."""
         slopes = []
         with np.errstate(all="ignore"):
             for term in terms:
-                values, column = constants_of(term), self._column(term)
+                values, column = formula.constants_of(term), self._column(term)
                 if len(values) and column:
                     steps = _DIFFERENCE_STEP * np.maximum(np.abs(values), 1e-3)
-                    moved = evaluate(term, self._variables, values + np.diag(steps))
+                    moved = formula.evaluate(term, self._variables, values + np.diag(steps))
                     change = (moved - column.mean) / column.length - column.unit
                     slopes.append(fit.weights[fit.terms.index(term)] * change / steps[:, None])
             jacobian = np.concatenate(slopes)
@@ -183,7 +174,7 @@ class LeastSquares:
                 self._columns.clear()
             try:
                 unbounded = has_pole(term, self._variables)
-                column = None if unbounded else _standardise(evaluate_plainly(term, self._variables))
+                column = None if unbounded else _standardise(formula.evaluate_plainly(term, self._variables))
             except FloatingPointError:  # saturation is nothing that a printed formula could repeat
                 column = None
             self._columns[term] = column

@@ -1,6 +1,7 @@
 """Initialisation, crossover and mutation. Given parents within the depth limit, every child is within it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 from numpy.random import Generator
@@ -19,84 +20,6 @@ def pick(options: Sequence[T], generator: Generator) -> T:
     return options[int(generator.random() * len(options))]
 
 
-def full_tree(primitives: Primitives, max_depth: int, generator: Generator) -> Tree:
-    """A tree with every leaf at `max_depth`."""
-    return _random_tree(primitives, max_depth, 1.0, generator)
-
-
-def grown_tree(primitives: Primitives, max_depth: int, generator: Generator) -> Tree:
-    """A tree whose branches may stop before `max_depth`."""
-    return _random_tree(primitives, max_depth, _BRANCH_CHANCE, generator)
-
-
-def initial_tree(method: str, primitives: Primitives, max_depth: int, generator: Generator) -> Tree:
-    """A tree by one of INITIALISATIONS. Half and half also draws the depth, from 1 to `max_depth`."""
-    if method == "half_and_half":
-        method, max_depth = pick(("full", "grow"), generator), pick(range(1, max_depth + 1), generator)
-    return (full_tree if method == "full" else grown_tree)(primitives, max_depth, generator)
-
-
-def _random_tree(primitives: Primitives, max_depth: int, branch_chance: float, generator: Generator) -> Tree:
-    nodes, pending = [], [max_depth]
-    while pending:
-        room = pending.pop()
-        if room > 0 and generator.random() < branch_chance:
-            nodes.append(pick(primitives.functions, generator))
-            pending += [room - 1] * nodes[-1].arity
-        else:
-            nodes.append(primitives.draw_leaf(generator))
-    return tuple(nodes)
-
-
-def no_crossover(
-    first: Tree, second: Tree, primitives: Primitives, max_depth: int, generator: Generator
-) -> Tree:
-    return first
-
-
-def subtree_crossover(
-    first: Tree, second: Tree, primitives: Primitives, max_depth: int, generator: Generator
-) -> Tree:
-    """Put any subtree of the second parent anywhere in the first."""
-    cut = pick(range(len(first)), generator)
-    room = max_depth - levels(first)[cut]
-    branch = subtree(second, pick(range(len(second)), generator))
-    # Shortening the branch, where others reject the child, keeps crossover working at the limit.
-    while len(branch) > room + 1 and depth(branch) > room:
-        branch = subtree(branch, pick(children(branch), generator))
-    return replace(first, cut, branch)
-
-
-def one_point_crossover(
-    first: Tree, second: Tree, primitives: Primitives, max_depth: int, generator: Generator
-) -> Tree:
-    """Cut both parents at one place below the root, in the region where their shapes agree."""
-    places = _common_region(first, second)
-    cut, donated = pick(places[1:] or places, generator)
-    return replace(first, cut, subtree(second, donated))
-
-
-def uniform_crossover(
-    first: Tree, second: Tree, primitives: Primitives, max_depth: int, generator: Generator
-) -> Tree:
-    """Draw a donor at each common place: its symbol where the arities agree, else its whole subtree."""
-    child: list[Node] = []
-    for left, right in _common_region(first, second):
-        donor, place = (first, left) if generator.random() < 0.5 else (second, right)
-        if first[left].arity == second[right].arity:
-            child.append(donor[place])
-        else:
-            child += subtree(donor, place)
-    return tuple(child)
-
-
-def append_crossover(
-    first: Tree, second: Tree, primitives: Primitives, max_depth: int, generator: Generator
-) -> Tree:
-    """Keep all of the first parent, and set a subtree of the second beside it."""
-    return _append(first, subtree(second, pick(range(len(second)), generator)), primitives, max_depth)
-
-
 def _common_region(first: Tree, second: Tree) -> list[tuple[int, int]]:
     """The pairs of positions, in prefix order, whose ancestors have equal arities in both trees."""
     places, left, right = [], 0, 0
@@ -109,107 +32,158 @@ def _common_region(first: Tree, second: Tree) -> list[tuple[int, int]]:
     return places
 
 
-def point_mutation(
-    tree: Tree, places: Sequence[int], primitives: Primitives, max_depth: int, generator: Generator
-) -> Tree:
-    """Change the nodes at `places` and keep the shape."""
-    nodes = list(tree)
-    for place in places:
-        node = tree[place]
-        if node.arity:
-            others = [other for other in primitives.functions if other.arity == node.arity and other != node]
-            nodes[place] = pick(others or [node], generator)
-        elif primitives.vary_leaf:
-            nodes[place] = primitives.vary_leaf(node, generator)
-        else:
-            nodes[place] = primitives.draw_leaf(generator)
-    return tuple(nodes)
+@dataclass(frozen=True)
+class Variation:
+    """The operators over one set of primitives, with one depth limit and one generator."""
 
+    primitives: Primitives
+    max_depth: int
+    generator: Generator
 
-def subtree_mutation(
-    tree: Tree, places: Sequence[int], primitives: Primitives, max_depth: int, generator: Generator
-) -> Tree:
-    """Grow new branches at `places`."""
-    level = levels(tree)
-    # From the back, so that a replacement never moves a place still to come.
-    for place in sorted(places, reverse=True):
-        room = min(_MUTATION_DEPTH, max_depth - level[place])
-        tree = replace(tree, place, grown_tree(primitives, room, generator))
-    return tree
+    def initial_tree(self, method: str, room: int) -> Tree:
+        """By one of INITIALISATIONS. A full tree has every leaf at depth `room`; half and half draws it."""
+        if method == "half_and_half":
+            method, room = pick(("full", "grow"), self.generator), pick(range(1, room + 1), self.generator)
+        return self._grown(room, 1.0 if method == "full" else _BRANCH_CHANCE)
 
+    def _grown(self, room: int, branch_chance: float = _BRANCH_CHANCE) -> Tree:
+        nodes, pending = [], [room]
+        while pending:
+            room = pending.pop()
+            if room > 0 and self.generator.random() < branch_chance:
+                nodes.append(pick(self.primitives.functions, self.generator))
+                pending += [room - 1] * nodes[-1].arity
+            else:
+                nodes.append(self.primitives.draw_leaf(self.generator))
+        return tuple(nodes)
 
-def insert_mutation(
-    tree: Tree, places: Sequence[int], primitives: Primitives, max_depth: int, generator: Generator
-) -> Tree:
-    """Make the subtrees at `places` arguments of new functions, where the depth limit leaves room."""
-    level = levels(tree)
-    for place in sorted(places, reverse=True):
-        kept, room = subtree(tree, place), max_depth - level[place] - 1
-        if depth(kept) <= room:
-            tree = replace(tree, place, _wrap(kept, primitives, min(_MUTATION_DEPTH, room), generator))
-    return tree
+    def no_crossover(self, first: Tree, second: Tree) -> Tree:
+        return first
 
+    def subtree_crossover(self, first: Tree, second: Tree) -> Tree:
+        """Put any subtree of the second parent anywhere in the first."""
+        cut = pick(range(len(first)), self.generator)
+        room = self.max_depth - levels(first)[cut]
+        branch = subtree(second, pick(range(len(second)), self.generator))
+        # Shortening the branch, where others reject the child, keeps crossover working at the limit.
+        while len(branch) > room + 1 and depth(branch) > room:
+            branch = subtree(branch, pick(children(branch), self.generator))
+        return replace(first, cut, branch)
 
-def shrink_mutation(
-    tree: Tree, places: Sequence[int], primitives: Primitives, max_depth: int, generator: Generator
-) -> Tree:
-    """Replace the functions at `places` by one of their arguments: the reverse of insertion."""
-    for place in sorted(places, reverse=True):
-        if tree[place].arity:
-            tree = replace(tree, place, subtree(tree, pick(children(tree, place), generator)))
-    return tree
+    def one_point_crossover(self, first: Tree, second: Tree) -> Tree:
+        """Cut both parents at one place below the root, in the region where their shapes agree."""
+        places = _common_region(first, second)
+        cut, donated = pick(places[1:] or places, self.generator)
+        return replace(first, cut, subtree(second, donated))
 
+    def uniform_crossover(self, first: Tree, second: Tree) -> Tree:
+        """Draw a donor at each common place: its symbol where the arities agree, else its whole subtree."""
+        child: list[Node] = []
+        for left, right in _common_region(first, second):
+            donor, place = (first, left) if self.generator.random() < 0.5 else (second, right)
+            if first[left].arity == second[right].arity:
+                child.append(donor[place])
+            else:
+                child += subtree(donor, place)
+        return tuple(child)
 
-def append_mutation(
-    tree: Tree, places: Sequence[int], primitives: Primitives, max_depth: int, generator: Generator
-) -> Tree:
-    """Keep the tree, and set beside it new parts: random ones, or built on the subtrees at `places`."""
-    for source in [subtree(tree, place) for place in places]:
-        if generator.random() < 0.5:
-            part = _wrap(source, primitives, 1, generator)
-        else:
-            part = grown_tree(primitives, min(_MUTATION_DEPTH + 1, max_depth - 1), generator)
-        tree = _append(tree, part, primitives, max_depth)
-    return tree
+    def append_crossover(self, first: Tree, second: Tree) -> Tree:
+        """Keep all of the first parent, and set a subtree of the second beside it."""
+        return self._append(first, subtree(second, pick(range(len(second)), self.generator)))
 
+    def point_mutation(self, tree: Tree, places: Sequence[int]) -> Tree:
+        """Change the nodes at `places` and keep the shape."""
+        nodes = list(tree)
+        for place in places:
+            node = tree[place]
+            if node.arity:
+                others = [
+                    other
+                    for other in self.primitives.functions
+                    if other.arity == node.arity and other != node
+                ]
+                nodes[place] = pick(others or [node], self.generator)
+            elif self.primitives.vary_leaf:
+                nodes[place] = self.primitives.vary_leaf(node, self.generator)
+            else:
+                nodes[place] = self.primitives.draw_leaf(self.generator)
+        return tuple(nodes)
 
-def _wrap(kept: Tree, primitives: Primitives, room: int, generator: Generator) -> Tree:
-    """A random function of `kept` and of new arguments that are at most `room` deep."""
-    function = pick(primitives.functions, generator)
-    arguments = [grown_tree(primitives, room, generator) for _ in range(function.arity - 1)]
-    arguments.insert(pick(range(function.arity), generator), kept)
-    return sum(arguments, (function,))
-
-
-def _append(tree: Tree, part: Tree, primitives: Primitives, max_depth: int) -> Tree:
-    """Join `part` to the operand of the tree's top joins that leaves the most room, if any leaves enough."""
-    joiner = primitives.joiner
-    if joiner is None:
+    def subtree_mutation(self, tree: Tree, places: Sequence[int]) -> Tree:
+        """Grow new branches at `places`."""
+        level = levels(tree)
+        # From the back, so that a replacement never moves a place still to come.
+        for place in sorted(places, reverse=True):
+            room = min(_MUTATION_DEPTH, self.max_depth - level[place])
+            tree = replace(tree, place, self._grown(room))
         return tree
-    level, part_depth = levels(tree), depth(part)
-    options, start = [], 0
-    while start < len(tree):
-        if tree[start] == joiner:
-            start += 1
-        else:
-            end = subtree_end(tree, start)
-            options.append((1 + max(*level[start:end], level[start] + part_depth), start, end))
-            start = end
-    reached, start, end = min(options)
-    return (*tree[:start], joiner, *tree[start:end], *part, *tree[end:]) if reached <= max_depth else tree
+
+    def insert_mutation(self, tree: Tree, places: Sequence[int]) -> Tree:
+        """Make the subtrees at `places` arguments of new functions, where the depth limit leaves room."""
+        level = levels(tree)
+        for place in sorted(places, reverse=True):
+            kept, room = subtree(tree, place), self.max_depth - level[place] - 1
+            if depth(kept) <= room:
+                tree = replace(tree, place, self._wrap(kept, min(_MUTATION_DEPTH, room)))
+        return tree
+
+    def shrink_mutation(self, tree: Tree, places: Sequence[int]) -> Tree:
+        """Replace the functions at `places` by one of their arguments: the reverse of insertion."""
+        for place in sorted(places, reverse=True):
+            if tree[place].arity:
+                tree = replace(tree, place, subtree(tree, pick(children(tree, place), self.generator)))
+        return tree
+
+    def append_mutation(self, tree: Tree, places: Sequence[int]) -> Tree:
+        """Keep the tree, and set beside it new parts: random ones, or built on the subtrees at `places`."""
+        for source in [subtree(tree, place) for place in places]:
+            if self.generator.random() < 0.5:
+                part = self._wrap(source, 1)
+            else:
+                part = self._grown(min(_MUTATION_DEPTH + 1, self.max_depth - 1))
+            tree = self._append(tree, part)
+        return tree
+
+    def _wrap(self, kept: Tree, room: int) -> Tree:
+        """A random function of `kept` and of new arguments that are at most `room` deep."""
+        function = pick(self.primitives.functions, self.generator)
+        arguments = [self._grown(room) for _ in range(function.arity - 1)]
+        arguments.insert(pick(range(function.arity), self.generator), kept)
+        return sum(arguments, (function,))
+
+    def _append(self, tree: Tree, part: Tree) -> Tree:
+        """Join `part` to the operand of the tree's top joins that leaves the most room, if any leaves enough."""
+        joiner = self.primitives.joiner
+        if joiner is None:
+            return tree
+        level, part_depth = levels(tree), depth(part)
+        options, start = [], 0
+        while start < len(tree):
+            if tree[start] == joiner:
+                start += 1
+            else:
+                end = subtree_end(tree, start)
+                options.append((1 + max(*level[start:end], level[start] + part_depth), start, end))
+                start = end
+        reached, start, end = min(options)
+        return (
+            (*tree[:start], joiner, *tree[start:end], *part, *tree[end:])
+            if reached <= self.max_depth
+            else tree
+        )
 
 
-CROSSOVERS: dict[str, Callable[[Tree, Tree, Primitives, int, Generator], Tree]] = {
-    "none": no_crossover,
-    "subtree": subtree_crossover,
-    "one_point": one_point_crossover,
-    "uniform": uniform_crossover,
-    "append": append_crossover,
+CROSSOVERS: dict[str, Callable[[Variation, Tree, Tree], Tree]] = {
+    "none": Variation.no_crossover,
+    "subtree": Variation.subtree_crossover,
+    "one_point": Variation.one_point_crossover,
+    "uniform": Variation.uniform_crossover,
+    "append": Variation.append_crossover,
 }
-MUTATIONS: dict[str, Callable[[Tree, Sequence[int], Primitives, int, Generator], Tree]] = {
-    "point": point_mutation,
-    "subtree": subtree_mutation,
-    "insert": insert_mutation,
-    "shrink": shrink_mutation,
-    "append": append_mutation,
+MUTATIONS: dict[str, Callable[[Variation, Tree, Sequence[int]], Tree]] = {
+    "point": Variation.point_mutation,
+    "subtree": Variation.subtree_mutation,
+    "insert": Variation.insert_mutation,
+    "shrink": Variation.shrink_mutation,
+    "append": Variation.append_mutation,
 }

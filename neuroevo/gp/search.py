@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from neuroevo.core.errors import InputError
 from neuroevo.gp.config import GPConfig
-from neuroevo.gp.operators import CROSSOVERS, MUTATIONS, initial_tree, pick
+from neuroevo.gp.operators import CROSSOVERS, MUTATIONS, Variation, pick
 from neuroevo.gp.tree import Primitives, Tree, check_tree, depth, from_json, to_json
 from neuroevo.optim.adaptation import AdaptiveMutation, AdaptiveSize, SelfConfiguration
 from neuroevo.optim.losses import as_losses
@@ -18,7 +18,7 @@ from neuroevo.optim.selection import select_pairs
 _TRIES_FOR_A_NEW_TREE = 5
 
 
-class _Brood(NamedTuple):
+class _Asked(NamedTuple):
     """Trees that wait for their losses, and how they were made. The first generation has no parents."""
 
     trees: list[Tree]
@@ -56,7 +56,7 @@ class TreeSearch:
         self.population: list[Tree] = []
         self.losses = np.empty(0)
         self.generation = 0
-        self._primitives = primitives
+        self._variation = Variation(primitives, config.max_depth, generator)
         self._generator = generator
         self._seeds = list(seeds)
         self._groups = {
@@ -66,40 +66,40 @@ class TreeSearch:
         }
         self._mutation = AdaptiveMutation(generations)
         self._size = AdaptiveSize(config.population_size)
-        self._brood: _Brood | None = None
+        self._asked: _Asked | None = None
 
     @property
     def best(self) -> Tree:
-        self._require_population()
+        if not self.population:
+            raise RuntimeError("There is no best tree before the first tell().")
         return self.population[0]
 
     @property
     def best_loss(self) -> float:
-        self._require_population()
-        return float(self.losses[0])
+        return float(self.losses[self.population.index(self.best)])
 
     def ask(self) -> list[Tree]:
         """The next generation's new trees. Asking again before `tell` gives the same ones."""
-        if self._brood is None:
-            self._brood = self._breed() if self.population else self._initialise()
-        return list(self._brood.trees)
+        if self._asked is None:
+            self._asked = self._breed() if self.population else self._initialise()
+        return list(self._asked.trees)
 
     def tell(self, losses: ArrayLike, trees: Sequence[Tree] | None = None) -> None:
         """Take the losses of the trees last asked for, and optionally those trees with tuned leaves."""
-        brood = self._brood
-        if brood is None:
+        asked = self._asked
+        if asked is None:
             raise RuntimeError("Call ask() before tell().")
-        offspring = brood.trees if trees is None else list(trees)
-        if len(offspring) != len(brood.trees):
-            raise InputError(f"Expected the {len(brood.trees)} trees back, but got {len(offspring)}.")
+        offspring = asked.trees if trees is None else list(trees)
+        if len(offspring) != len(asked.trees):
+            raise InputError(f"Expected the {len(asked.trees)} trees back, but got {len(offspring)}.")
         values = as_losses(losses, len(offspring))
-        if brood.parents is not None:
+        if asked.parents is not None:
             # The population is sorted, so the better parent is the earlier one.
-            parent_scores = self._scores(self.population, self.losses)[brood.parents.min(axis=1)]
-            self._adapt(brood.choices, self._scores(offspring, values), parent_scores)
+            parent_scores = self._scores(self.population, self.losses)[asked.parents.min(axis=1)]
+            self._adapt(asked.choices, self._scores(offspring, values), parent_scores)
         elites = max(1, round(self.config.elite_share * len(self.population)))
         self._keep(offspring + self.population[:elites], np.concatenate([values, self.losses[:elites]]))
-        self._brood = None
+        self._asked = None
         self.generation += 1
 
     def rescore(self, losses: ArrayLike, extra: Sequence[Tree] = ()) -> None:
@@ -107,7 +107,7 @@ class TreeSearch:
 
         The `extra` trees, such as the best one on all rows, compete for a place.
         """
-        if self._brood is not None:
+        if self._asked is not None:
             raise RuntimeError("Call rescore() after tell() and before the next ask().")
         trees = self.population + list(extra)
         self._keep(trees, as_losses(losses, len(trees)))
@@ -131,7 +131,9 @@ class TreeSearch:
             "generation": self.generation,
             "population": [to_json(tree) for tree in self.population],
             "losses": self.losses.copy(),
-            "generator": self._brood.generator_before if self._brood else self._generator_state(),
+            "generator": self._asked.generator_before
+            if self._asked
+            else dict(self._generator.bit_generator.state),
             "groups": {name: group.state_dict() for name, group in self._groups.items()},
             "mutation": self._mutation.state_dict(),
             "size": self._size.state_dict(),
@@ -146,23 +148,23 @@ class TreeSearch:
             group.load_state_dict(state["groups"][name])
         self._mutation.load_state_dict(state["mutation"])
         self._size.load_state_dict(state["size"])
-        self._brood = None
+        self._asked = None
 
-    def _initialise(self) -> _Brood:
-        config, before = self.config, self._generator_state()
+    def _initialise(self) -> _Asked:
+        config, before = self.config, dict(self._generator.bit_generator.state)
         max_depth = min(config.initial_depth, config.max_depth)
         trees, known = list(self._seeds), set(self._seeds)
         while len(trees) < config.population_size:
             for _ in range(_TRIES_FOR_A_NEW_TREE):
-                tree = initial_tree(config.initialisation, self._primitives, max_depth, self._generator)
+                tree = self._variation.initial_tree(config.initialisation, max_depth)
                 if tree not in known:
                     break
             trees.append(tree)
             known.add(tree)
-        return _Brood(trees, {}, None, before)
+        return _Asked(trees, {}, None, before)
 
-    def _breed(self) -> _Brood:
-        config, generator, before = self.config, self._generator, self._generator_state()
+    def _breed(self) -> _Asked:
+        config, generator, before = self.config, self._generator, dict(self._generator.bit_generator.state)
         choices = {name: group.draw(self._size.size, generator) for name, group in self._groups.items()}
         scores = self._scores(self.population, self.losses)
         parents = select_pairs(config.selections, choices["selection"], scores, generator)
@@ -171,19 +173,17 @@ class TreeSearch:
             parents.tolist(), choices["crossover"].tolist(), choices["mutation"].tolist(), strict=True
         ):
             cross, mutate = CROSSOVERS[config.crossovers[crossover]], MUTATIONS[config.mutations[mutation]]
-            child = cross(
-                self.population[first], self.population[second], self._primitives, config.max_depth, generator
-            )
+            child = cross(self._variation, self.population[first], self.population[second])
             places = (generator.random(len(child)) < self._mutation.rate(len(child))).nonzero()[0].tolist()
             for _ in range(_TRIES_FOR_A_NEW_TREE):
                 if places:
-                    child = mutate(child, places, self._primitives, config.max_depth, generator)
+                    child = mutate(self._variation, child, places)
                 if child not in known:
                     break
                 places = [pick(range(len(child)), generator)]
             trees.append(child)
             known.add(child)
-        return _Brood(trees, choices, parents, before)
+        return _Asked(trees, choices, parents, before)
 
     def _adapt(self, choices: dict[str, np.ndarray], scores: np.ndarray, parent_scores: np.ndarray) -> None:
         adaptations = self.config.adaptations
@@ -209,10 +209,3 @@ class TreeSearch:
 
     def _scores(self, trees: Sequence[Tree], losses: np.ndarray) -> np.ndarray:
         return losses + self.config.node_penalty * np.array([len(tree) for tree in trees])
-
-    def _generator_state(self) -> dict[str, Any]:
-        return dict(self._generator.bit_generator.state)
-
-    def _require_population(self) -> None:
-        if not self.population:
-            raise RuntimeError("There is no best tree before the first tell().")

@@ -107,6 +107,10 @@ class Graph:
         weight, bias = np.split(vector.astype(np.float32), [len(self.weight)])
         return replace(self, weight=weight, bias=bias)
 
+    def with_edges(self, kept: np.ndarray) -> Self:
+        """Only these edges, given as positions or a mask. All nodes stay."""
+        return replace(self, source=self.source[kept], target=self.target[kept], weight=self.weight[kept])
+
     def state_dict(self) -> dict[str, Any]:
         """The constructor's arguments."""
         return {field.name: getattr(self, field.name) for field in fields(self)}

@@ -59,6 +59,7 @@ class PopulationNet(Structured):
     def __init__(self, graphs: Iterable[Graph], device: torch.device | str = "cpu") -> None:
         super().__init__()
         self._structure = batch = GraphBatch.of(graphs)
+        self.n_outputs = batch.n_outputs
         self._schedule = Schedule(batch, torch.empty(0, device=device).device, self._alone)
         numbers = np.concatenate([batch.weight, batch.bias])[self._schedule.order]
         self.numbers = nn.Parameter(torch.as_tensor(numbers, dtype=torch.float32, device=device))

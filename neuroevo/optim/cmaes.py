@@ -2,8 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +13,8 @@ from neuroevo.optim.losses import as_losses, is_better
 
 # A full covariance costs D^2 memory, and needs about D^2 evaluations to be learnt at all.
 MAX_FULL_DIMENSION = 200
+# cma warns of missing plotting packages and of conditions that `done` already reports.
+_quiet = partial(warnings.catch_warnings, action="ignore")
 
 
 class CMAES:
@@ -124,11 +125,3 @@ def _made_finite(losses: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore"):
         gap = 1 + high - low
         return np.nan_to_num(losses, nan=high + 2 * gap, posinf=high + gap, neginf=low - gap)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """cma warns of missing plotting packages and of conditions that `done` already reports."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from neuroevo.core.errors import InputError, check_choice, check_range
+from neuroevo.core.errors import InputError, check_choices, check_range
 from neuroevo.optim.adaptation import Adaptations, AdaptiveMutation, AdaptiveSize, SelfConfiguration
 from neuroevo.optim.coding import MIXING_CROSSOVERS, NUMERIC_CROSSOVERS, Coding
 from neuroevo.optim.losses import as_losses, is_better
@@ -232,8 +232,5 @@ class GA:
 def _variants(group: str, chosen: Sequence[str] | None, offered: Sequence[str]) -> Sequence[str]:
     if chosen is None:
         return offered
-    if isinstance(chosen, str) or not chosen or len(set(chosen)) < len(chosen):
-        raise InputError(f"{group} must be a list of different names out of {', '.join(offered)}.")
-    for name in chosen:
-        check_choice(group, name, offered)
+    check_choices(group, chosen, offered)
     return chosen

@@ -54,15 +54,19 @@ def minimize(
     if not (isinstance(budget, Real) and budget >= 1 and budget % 1 == 0):
         raise InputError(f"max_evaluations must be a whole number of at least 1, not {budget!r}.")
 
-    ledger = _Ledger(f, int(budget), low)
+    budgeted = _Budgeted(f, int(budget), low)
     rng = np.random.default_rng(seed)
     history: list[dict[str, float]] = []
-    for row in _ga(ledger, bounds, config, rng) if method == "ga" else _cma(ledger, low, high, rng):
-        totals = {"generation": len(history) + 1, "evaluations": ledger.spent, "best_loss": ledger.best_loss}
+    for row in _ga(budgeted, bounds, config, rng) if method == "ga" else _cma(budgeted, low, high, rng):
+        totals = {
+            "generation": len(history) + 1,
+            "evaluations": budgeted.spent,
+            "best_loss": budgeted.best_loss,
+        }
         history.append(row | totals)
-        if ledger.spent == ledger.budget or (target is not None and ledger.best_loss <= target):
+        if budgeted.spent == budgeted.budget or (target is not None and budgeted.best_loss <= target):
             break
-    return Minimum(ledger.best, ledger.best_loss, ledger.spent, history)
+    return Minimum(budgeted.best, budgeted.best_loss, budgeted.spent, history)
 
 
 def default_config(max_evaluations: int) -> GAConfig:
@@ -87,7 +91,7 @@ def _check_arguments(f: object, method: str, seed: object, target: object, confi
 
 
 @dataclass
-class _Ledger:
+class _Budgeted:
     """Calls the objective within the budget, and remembers the best point."""
 
     objective: Objective
@@ -124,15 +128,15 @@ class _Ledger:
 
 
 def _ga(
-    ledger: _Ledger, bounds: ArrayLike, config: GAConfig | None, rng: np.random.Generator
+    budgeted: _Budgeted, bounds: ArrayLike, config: GAConfig | None, rng: np.random.Generator
 ) -> Iterator[dict[str, float]]:
-    config = config or default_config(ledger.budget)
+    config = config or default_config(budgeted.budget)
     coding = BinaryCoding(bounds)
     for restart in itertools.count():
-        ga = GA(coding, config, max(1, ledger.budget // config.population_size), rng)
+        ga = GA(coding, config, max(1, budgeted.budget // config.population_size), rng)
         medians: list[float] = []
-        while not _stalled(medians, ga.best_loss - ledger.best_loss):
-            ga.tell(ledger.evaluate(ga.ask()))
+        while not _stalled(medians, ga.best_loss - budgeted.best_loss):
+            ga.tell(budgeted.evaluate(ga.ask()))
             row = ga.record()
             # The lowest so far, since without elitism the median goes up and down.
             medians.append(float(np.fmin(row["median_loss"], medians[-1] if medians else np.nan)))
@@ -148,7 +152,7 @@ def _stalled(medians: list[float], lag: float) -> bool:
 
 
 def _cma(
-    ledger: _Ledger, low: np.ndarray, high: np.ndarray, rng: np.random.Generator
+    budgeted: _Budgeted, low: np.ndarray, high: np.ndarray, rng: np.random.Generator
 ) -> Iterator[dict[str, float]]:
     """Each restart doubles the population (IPOP). Searching the unit cube lets one sigma fit every range."""
     cube = [(0.0, 1.0)] * len(low)
@@ -156,5 +160,5 @@ def _cma(
         size = default_population_size(len(low)) * 2**restart
         search = CMAES(rng.random(len(low)), 0.3, rng, size, cube)
         while not search.done:
-            search.tell(ledger.evaluate(np.minimum(low + search.ask() * (high - low), high)))
+            search.tell(budgeted.evaluate(np.minimum(low + search.ask() * (high - low), high)))
             yield {"restart": restart, "population_size": size}

@@ -11,23 +11,14 @@ _TOURNAMENTS = {f"tournament_{size}": size for size in (2, 3, 5, 7)}
 SELECTIONS = ("proportional", "stochastic_universal", "rank", *_TOURNAMENTS)
 
 
-def select(method: str, losses: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Draw `count` parents, with replacement and in random order, by one of `SELECTIONS`."""
-    check_choice("selection", method, SELECTIONS)
-    losses = np.asarray(losses, dtype=np.float64)
-    return _select(method, losses, ranks(losses), count, rng)
-
-
 def select_pairs(
     methods: Sequence[str], choices: np.ndarray, losses: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
     """[n, 2] parents for n offspring, of which the i-th selects by `methods[choices[i]]`."""
     losses = np.asarray(losses, dtype=np.float64)
     places = ranks(losses)
-    drawn = []
-    for method, count in zip(methods, np.bincount(choices, minlength=len(methods)).tolist(), strict=True):
-        check_choice("selection", method, SELECTIONS)
-        drawn.append(_select(method, losses, places, 2 * count, rng))
+    counts = np.bincount(choices, minlength=len(methods)).tolist()
+    drawn = [_select(method, losses, places, 2 * n, rng) for method, n in zip(methods, counts, strict=True)]
     pairs = np.empty((len(choices), 2), dtype=np.intp)
     pairs[np.argsort(choices, kind="stable")] = np.concatenate(drawn).reshape(-1, 2)
     return pairs
@@ -36,6 +27,8 @@ def select_pairs(
 def _select(
     method: str, losses: np.ndarray, places: np.ndarray, count: int, rng: np.random.Generator
 ) -> np.ndarray:
+    """`count` parents, with replacement and in random order. `places` are the ranks of `losses`."""
+    check_choice("selection", method, SELECTIONS)
     if method in _TOURNAMENTS:
         entrants = (rng.random((count, _TOURNAMENTS[method])) * len(losses)).astype(np.intp)
         return entrants[np.arange(count), places[entrants].argmin(axis=1)]

@@ -43,8 +43,9 @@ def pin(checkpoints: Checkpoints, digest: str, encoded: bool) -> str | None:
 
 
 def _progress_from_format_1(checkpoints: Checkpoints) -> None:
-    if stopwatch := checkpoints.load("stopwatch"):
-        checkpoints.save("stopwatch", {"processes": 1} | stopwatch)
+    for name, added in (("stopwatch", {"processes": 1}), ("fallback", {"before": {}})):
+        if state := checkpoints.load(name):
+            checkpoints.save(name, added | state)
     for name in (f"search{number}" for number in count(1)):
         if not (state := checkpoints.load(name)):
             return

@@ -58,9 +58,6 @@ class Epochs:
         rng = generator(self.seed, "fallback epoch", self.epoch)
         order = torch.as_tensor(rng.permutation(len(self.rows)), device=self.rows.x.device)
         for batch in order.tensor_split(len(self)):
-            if self.parts == 1:
-                yield self.augment(self.rows.x[batch], rng), self.rows.y[batch], len(batch)
-                continue
             part = slice(self.rank, None, self.parts)
             x = self.rows.x[batch[part]]
             if self.augment.active:
@@ -133,7 +130,7 @@ class FallbackModule(pl.LightningModule):
         def tensors(arrays: dict[str, np.ndarray]) -> dict[str, Tensor]:
             return {name: torch.tensor(array) for name, array in arrays.items()}
 
-        self.before = tensors(state.get("before", {}))
+        self.before = tensors(state["before"])
         self.network.load_state_dict(tensors(state["network"]))
         moments = dict(enumerate(map(tensors, state["moments"])))
         self.optimiser.load_state_dict({"state": moments, "param_groups": state["groups"]})
@@ -158,10 +155,8 @@ def train_fallback(
     shape, device = splits.train.x.shape[1:], splits.train.x.device
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(generator(seed, "fallback weights").integers(2**62)))
-        network = DenseNetwork.built_in(settings.kind_for(len(shape)), shape, len(splits.task.classes)).to(
-            device
-        )
-    network.fit_scaling(splits.train.x)
+        network = DenseNetwork.built_in(settings.kind_for(len(shape)), shape, len(splits.task.classes))
+    network.to(device).fit_scaling(splits.train.x)
     batches = Epochs(splits.train, augment, settings.batch_size, seed, ranks)
     module = FallbackModule(network, settings, batches, splits.validation)
     if state := ranks.first(lambda: checkpoints.load("fallback")):
@@ -207,27 +202,20 @@ def _train(
 
     device = module.validation.x.device
     with _contained(), _placement(module.network, device, ranks) as placement:
-        callback = LambdaCallback(on_train_epoch_end=after_epoch)
-        _trainer(device, epochs, callback, placement).fit(module, module.batches)
+        pl.Trainer(
+            accelerator=_Card() if device.type == "cuda" else device.type,
+            devices=[device.index or 0] if device.type == "cuda" else 1,
+            max_epochs=epochs,
+            callbacks=[LambdaCallback(on_train_epoch_end=after_epoch)],
+            barebones=True,
+            **placement,
+        ).fit(module, module.batches)
 
 
 class _Card(CUDAAccelerator):
     def setup_device(self, device: torch.device) -> None:
         """Without Lightning's advice on TF32, which raises once the user has set `fp32_precision`."""
         torch.cuda.set_device(device)
-
-
-def _trainer(
-    device: torch.device, epochs: int, callback: pl.Callback, placement: dict[str, Any]
-) -> pl.Trainer:
-    return pl.Trainer(
-        accelerator=_Card() if device.type == "cuda" else device.type,
-        devices=[device.index or 0] if device.type == "cuda" else 1,
-        max_epochs=epochs,
-        callbacks=[callback],
-        barebones=True,
-        **placement,
-    )
 
 
 class _OneDeviceEach(TorchElasticEnvironment):

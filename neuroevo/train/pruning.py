@@ -25,13 +25,9 @@ def strongest(graph: Graph, edges: int, trainer: Trainer, rng: np.random.Generat
     costs weight squared x the source's variance x the mean squared gradient at the target.
     """
     net, (x, y) = PopulationNet([graph], trainer.sampler.device), trainer.sampler.draw(PROBE_ROWS, rng)
-    schedule, numbers = net.schedule, net.numbers.detach()
-    values, sums = schedule.trace(numbers, x)
-    with torch.enable_grad():
-        outputs = values[schedule.outputs].requires_grad_()
-        (upstream,) = torch.autograd.grad(trainer.loss(outputs.T[None], y).sum(), outputs)
+    schedule, (values, delta) = net.schedule, trainer.backpropagated(net, x, y)
     trainer.counter.count += len(x)
-    felt = schedule.deltas(numbers, values, sums, upstream).square_().mean(1).cpu().numpy()
+    felt = delta.square_().mean(1).cpu().numpy()
     variance, mean = (
         moment.cpu().numpy()[schedule.row_of[graph.source]]
         for moment in torch.var_mean(values, dim=1, correction=0)
@@ -41,13 +37,7 @@ def strongest(graph: Graph, edges: int, trainer: Trainer, rng: np.random.Generat
     order = np.lexsort((-swing, -swing * felt[schedule.row_of[graph.target] - schedule.first_node]))
     kept, cut = np.sort(order[:edges]), order[edges:]
     left = np.bincount(graph.target[cut] - graph.n_inputs, graph.weight[cut] * mean[cut], len(graph.bias))
-    return replace(
-        graph,
-        source=graph.source[kept],
-        target=graph.target[kept],
-        weight=graph.weight[kept],
-        bias=(graph.bias + left).astype(np.float32),
-    ).pruned()
+    return replace(graph.with_edges(kept), bias=(graph.bias + left).astype(np.float32)).pruned()
 
 
 def can_halve(graph: Graph) -> bool:

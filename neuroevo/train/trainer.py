@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from neuroevo.core.ranks import Ranks
+from neuroevo.nets.modules import PopulationNet
 from neuroevo.train.sampler import Sampler
 
 Net = Callable[[Tensor], Tensor]  # scaled inputs [N, inputs] to outputs [P, N, outputs]
@@ -53,6 +54,16 @@ class Trainer:
             optimiser.zero_grad()
             self.loss(self.counter.run(net, x), y).mean(1).sum().backward()
             optimiser.step()
+
+    def backpropagated(self, net: PopulationNet, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The values of `Schedule.trace`, and the loss's gradient at each node's sum, `[nodes, N]`."""
+        schedule, numbers = net.schedule, net.numbers.detach()
+        values, sums = schedule.trace(numbers, x)
+        with torch.enable_grad():
+            outputs = values[schedule.outputs].requires_grad_()
+            shaped = outputs.view(-1, net.n_outputs, len(x)).transpose(1, 2)
+            (upstream,) = torch.autograd.grad(self.loss(shaped, y).sum(), outputs)
+        return values, schedule.deltas(numbers, values, sums, upstream)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """What the coded designers share: turning structures into graphs that inherit the champion's weights."""
 
 from abc import abstractmethod
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +29,7 @@ class Champion(NamedTuple):
     dropped: np.ndarray  # inputs that this line did better without
 
 
-def joined(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
+def fully_connected(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """`[2, edges]`: every source to every target."""
     return np.stack([np.tile(sources, len(targets)), np.repeat(targets, len(sources))]).astype(np.int64)
 
@@ -43,6 +42,7 @@ class CodedPopulation(Population):
     """
 
     settled: np.ndarray
+    search: Any  # over the codes: a `GA` or a `TreeSearch`
 
     def __init__(self, space: SearchSpace, rng: np.random.Generator) -> None:
         self.space, self.rng = space, rng
@@ -83,11 +83,8 @@ class CodedPopulation(Population):
         weakest = read[np.bincount(graph.source, graph.weight**2)[read].argsort(kind="stable")]
         place, copies = self.rng.integers(1, len(read) // 2 + 1), []
         for columns in (weakest[:1], weakest[place : place + 1], weakest[: place + 1]):
-            kept = ~np.isin(graph.source, columns)
-            thin = replace(
-                graph, source=graph.source[kept], target=graph.target[kept], weight=graph.weight[kept]
-            )
-            copies.append(Champion(thin, champion.names, np.append(champion.dropped, columns)))
+            without = graph.with_edges(~np.isin(graph.source, columns))
+            copies.append(Champion(without, champion.names, np.append(champion.dropped, columns)))
         return copies
 
     def _build(self, blueprint: Blueprint) -> Champion:
@@ -116,14 +113,18 @@ class CodedPopulation(Population):
         )
         return Champion(graph, names, dropped)
 
+    def record(self) -> dict[str, Any]:
+        return self.search.record()
+
     def state_dict(self) -> dict[str, Any]:
         members = {"champion": self._champion, "kept": self._kept}
         return {
             name: member and member._asdict() | {"graph": member.graph.state_dict()}
             for name, member in members.items()
-        }
+        } | {"search": self.search.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.search.load_state_dict(state["search"])
         self._champion, self._kept = (
             state[name] and Champion(**state[name] | {"graph": Graph(**state[name]["graph"])})
             for name in ("champion", "kept")

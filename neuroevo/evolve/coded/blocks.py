@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from neuroevo.core.errors import check_range
-from neuroevo.evolve.coded.base import Blueprint, CodedPopulation, joined
+from neuroevo.evolve.coded.base import Blueprint, CodedPopulation, fully_connected
 from neuroevo.evolve.loop import GraphDesigner
 from neuroevo.evolve.population import Population, SearchSpace
 from neuroevo.gp.config import GPOperators
@@ -20,10 +20,8 @@ from neuroevo.gp.tree import Node, Primitives, Tree, fold
 from neuroevo.nets.activations import ACTIVATIONS
 
 BESIDE, INTO = Node("+", 2), Node(">", 2)
-INPUTS, NEURONS = (
-    "inputs",
-    "neurons",
-)  # their values: the inputs; (count, activation, a label for inheritance)
+# The leaves. Their values: the inputs; (count, activation, a label for inheritance).
+INPUTS, NEURONS = "inputs", "neurons"
 LABELS, MAX_BLOCK = 2**12, 64
 
 
@@ -64,12 +62,18 @@ def decode(tree: Tree, n_inputs: int, n_outputs: int) -> Blueprint:
         edges = [left_edges, right_edges]
         if node == INTO:
             fed = right_edges[1, right_edges[0] >= first]
-            edges.append(joined(np.setdiff1d(left, left_edges[0]), np.setdiff1d(right[right >= first], fed)))
+            edges.append(
+                fully_connected(np.setdiff1d(left, left_edges[0]), np.setdiff1d(right[right >= first], fed))
+            )
         return np.union1d(left, right), np.concatenate(edges, axis=1)
 
     nodes, edges = fold(tree, visit)
-    edges = np.hstack([edges, joined(nodes[nodes < first], np.setdiff1d(nodes[nodes >= first], edges[1]))])
-    edges = np.hstack([edges, joined(np.setdiff1d(nodes, edges[0]), n_inputs + np.arange(n_outputs))])
+    edges = np.hstack(
+        [edges, fully_connected(nodes[nodes < first], np.setdiff1d(nodes[nodes >= first], edges[1]))]
+    )
+    edges = np.hstack(
+        [edges, fully_connected(np.setdiff1d(nodes, edges[0]), n_inputs + np.arange(n_outputs))]
+    )
     source, target = np.unique(edges, axis=1)
     return Blueprint(source, target, np.array(activation, dtype=np.int64), np.array(tag, dtype=np.int64))
 
@@ -90,11 +94,8 @@ class BlocksPopulation(CodedPopulation):
         if rng.random() < 0.6:
             size = rng.integers(1, max(4, len(self.space.profile.usable) // 8) + 1)
             return Node(INPUTS, 0, tuple(np.unique(self.space.profile.draw(int(size), rng)).tolist()))
-        return Node(
-            NEURONS,
-            0,
-            tuple(rng.integers([1, 0, 0], [self.max_neurons + 1, len(ACTIVATIONS), LABELS]).tolist()),
-        )
+        value = rng.integers([1, 0, 0], [self.max_neurons + 1, len(ACTIVATIONS), LABELS])
+        return Node(NEURONS, 0, tuple(value.tolist()))
 
     def _vary_leaf(self, leaf: Node, rng: np.random.Generator) -> Node:
         if leaf.symbol == NEURONS:
@@ -120,13 +121,9 @@ class BlocksPopulation(CodedPopulation):
         super().refresh(keep_best)
         self._stale = True
 
-    def record(self) -> dict[str, Any]:
-        return self.search.record()
-
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "search": self.search.state_dict(), "stale": self._stale}
+        return {**super().state_dict(), "stale": self._stale}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.search.load_state_dict(state["search"])
         self._stale = state["stale"]

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from neuroevo.core.errors import check_range
-from neuroevo.evolve.coded.base import Blueprint, CodedPopulation, joined
+from neuroevo.evolve.coded.base import Blueprint, CodedPopulation, fully_connected
 from neuroevo.evolve.loop import GraphDesigner
 from neuroevo.evolve.population import Population, SearchSpace
 from neuroevo.optim.bit_coding import BitStrings
@@ -44,7 +43,7 @@ def decode(bits: np.ndarray, layers: int, space: SearchSpace) -> Blueprint:
         *(hidden[layer == number] for number in np.unique(layer)),
         space.n_inputs + np.arange(space.n_outputs),
     ]
-    source, target = np.concatenate([joined(*pair) for pair in pairwise(chain)], axis=1)
+    source, target = np.concatenate([fully_connected(*pair) for pair in pairwise(chain)], axis=1)
     return Blueprint(source, target, codes[codes > 0] - 1, np.flatnonzero(codes))
 
 
@@ -69,13 +68,3 @@ class LayersPopulation(CodedPopulation):
     def refresh(self, keep_best: bool) -> None:
         super().refresh(keep_best)
         self.search.forget()
-
-    def record(self) -> dict[str, Any]:
-        return self.search.record()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "search": self.search.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.search.load_state_dict(state["search"])

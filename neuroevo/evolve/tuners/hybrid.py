@@ -117,10 +117,8 @@ class HybridTuner(Tuner):
         per_pass = math.ceil(len(sampler.rows) / self.batch_size)
         per_generation = self.steps or min(max(per_pass, MIN_STEPS), MAX_STEPS)
         rate = rate_share * (self.learning_rate or min(0.01, 0.1 / math.sqrt(per_generation)))
-        steps, rows = (
-            generations * per_generation,
-            len(sampler.train) * AUGMENTED_ROWS**sampler.augment.active,
-        )
+        steps = generations * per_generation
+        rows = len(sampler.train) * AUGMENTED_ROWS**sampler.augment.active
         is_weight = torch.as_tensor(net.schedule.order < len(net.graphs.weight), device=sampler.device)
         decay, numbers = is_weight * (self.weight_decay / rows), net.numbers.detach()
         prior = net.numbers.register_hook(lambda gradient: gradient.addcmul(numbers, decay))
@@ -141,9 +139,8 @@ def _cma(graph: Graph, rng: np.random.Generator, trial: Trial, device: torch.dev
     net = PopulationNet([graph], device)
 
     def adjusted(vectors: np.ndarray, sample: RowSample) -> np.ndarray:
-        gain, offset = torch.as_tensor(vectors, dtype=torch.float32, device=device)[:, :, None].chunk(
-            2, dim=1
-        )
+        numbers = torch.as_tensor(vectors, dtype=torch.float32, device=device)
+        gain, offset = numbers[:, :, None].chunk(2, dim=1)
         outputs = sample.counter.run(net, sample.rows.x).transpose(1, 2) * (1 + gain / 4) + offset
         return score(sample.objective, outputs.transpose(1, 2), sample.rows.y)
 
@@ -163,14 +160,13 @@ def _edge_gradients(trained: _Trained, evaluator: RowEvaluator, probe: Minibatch
 
         hardness = torch.as_tensor(np.stack(ranks.map_shares(row_losses, costs))).mean(0)
         hard = hardness.topk(min(HARD_ROWS, len(hardness))).indices.to(evaluator.device)
+        hardest = Minibatch(probe.x[hard], probe.y[hard])
 
         def slopes(share: list[int]) -> list[np.ndarray]:
             assert net is not None
             own = np.isin(member, share)
             local = np.searchsorted(share, member[own])
-            found = _slopes(
-                net, evaluator, Minibatch(probe.x[hard], probe.y[hard]), local, source[own], target[own]
-            )
+            found = _slopes(net, evaluator.trainer, hardest, local, source[own], target[own])
             return [found[local == place] for place in range(len(share))]
 
         result = np.empty(len(member), dtype=np.float32)
@@ -180,32 +176,17 @@ def _edge_gradients(trained: _Trained, evaluator: RowEvaluator, probe: Minibatch
     return gradients
 
 
-def _slopes(
-    net: PopulationNet,
-    evaluator: RowEvaluator,
-    rows: Minibatch,
-    member: np.ndarray,
-    source: np.ndarray,
-    target: np.ndarray,
-) -> np.ndarray:
+def _slopes(net: PopulationNet, trainer: Trainer, rows: Minibatch, *edges: np.ndarray) -> np.ndarray:
+    member, source, target = edges
     if not len(member):
         return np.zeros(0, dtype=np.float32)
-    graphs, schedule, numbers = net.graphs, net.schedule, net.numbers.detach()
-    values, sums = schedule.trace(numbers, rows.x)
-    with torch.enable_grad():
-        outputs = values[schedule.outputs].requires_grad_()
-        shaped = outputs.view(len(graphs), graphs.n_outputs, -1).transpose(1, 2)
-        (upstream,) = torch.autograd.grad(evaluator.trainer.loss(shaped, rows.y).sum(), outputs)
-    delta = schedule.deltas(numbers, values, sums, upstream)
-
+    graphs, schedule, (values, delta) = net.graphs, net.schedule, trainer.backpropagated(net, *rows)
     readers = schedule.row_of[graphs.joint(member, target)] - schedule.first_node
     pairs, pair = np.unique(
         readers * schedule.n_rows + schedule.row_of[graphs.joint(member, source)], return_inverse=True
     )
     offsets = starts_of(np.bincount(pairs // schedule.n_rows, minlength=len(delta)))
-    pattern = [
-        torch.as_tensor(array, device=evaluator.device) for array in (offsets, pairs % schedule.n_rows)
-    ]
+    pattern = [torch.as_tensor(array, device=delta.device) for array in (offsets, pairs % schedule.n_rows)]
     # Over its standard error, or the outputs and the loudest nodes would take every edge.
     slope = sampled_products(pattern[0], pattern[1], delta, values).abs()
     spread = sampled_products(pattern[0], pattern[1], delta.square_(), values.square_()).sqrt()
