@@ -15,7 +15,7 @@ from neuroevo import Generation, Graph
 from neuroevo.data.augment import Augment
 from neuroevo.data.inputs import profile_inputs
 from neuroevo.data.splits import Splitter
-from neuroevo.evolve.coded.base import joined
+from neuroevo.evolve.coded.base import fully_connected
 from neuroevo.evolve.evaluator import RowEvaluator
 from neuroevo.evolve.fitness import Fitness, objectives_for
 from neuroevo.evolve.tuners.black_box import CMATuner, GATuner
@@ -29,7 +29,10 @@ ROUNDS = 6
 def random_net(usable: np.ndarray, n_read: int, n_hidden: int, rng: np.random.Generator) -> Graph:
     hidden = 74 + np.arange(n_hidden)
     source, target = np.hstack(
-        [joined(rng.choice(usable, n_read, replace=False), hidden), joined(hidden, 64 + np.arange(10))]
+        [
+            fully_connected(rng.choice(usable, n_read, replace=False), hidden),
+            fully_connected(hidden, 64 + np.arange(10)),
+        ]
     )
     return Graph.from_edges(
         64, 10, source, target, rng.normal(size=len(source)) / np.sqrt(np.bincount(target)[target])

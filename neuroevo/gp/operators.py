@@ -152,7 +152,7 @@ class Variation:
         return sum(arguments, (function,))
 
     def _append(self, tree: Tree, part: Tree) -> Tree:
-        """Join `part` to the operand of the tree's top joins that leaves the most room, if any leaves enough."""
+        """Join `part` to the operand of the top joins that leaves the most room, if any leaves enough."""
         joiner = self.primitives.joiner
         if joiner is None:
             return tree

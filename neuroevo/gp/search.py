@@ -70,13 +70,13 @@ class TreeSearch:
 
     @property
     def best(self) -> Tree:
-        if not self.population:
-            raise RuntimeError("There is no best tree before the first tell().")
+        self._require_population()
         return self.population[0]
 
     @property
     def best_loss(self) -> float:
-        return float(self.losses[self.population.index(self.best)])
+        self._require_population()
+        return float(self.losses[0])
 
     def ask(self) -> list[Tree]:
         """The next generation's new trees. Asking again before `tell` gives the same ones."""
@@ -209,3 +209,7 @@ class TreeSearch:
 
     def _scores(self, trees: Sequence[Tree], losses: np.ndarray) -> np.ndarray:
         return losses + self.config.node_penalty * np.array([len(tree) for tree in trees])
+
+    def _require_population(self) -> None:
+        if not self.population:
+            raise RuntimeError("There is no best tree before the first tell().")

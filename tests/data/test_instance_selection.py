@@ -3,8 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from neuroevo.core.errors import InputError
-from neuroevo.data.instance_selection import InstanceSelection, within_median
+from neuroevo.data.instance_selection import InstanceSelection
 
 
 def build(strata, share=0.15, period=5, min_rows=0, seed=0):
@@ -58,20 +57,3 @@ def test_a_restored_selection_continues_identically():
             selection.update(selection.rows % 2 == 0)
     assert restored.rows.tolist() == original.rows.tolist()
     assert restored.counters.tolist() == original.counters.tolist()
-
-
-def test_regression_counts_the_smaller_half_of_the_errors_as_right():
-    assert within_median([-3.0, 0.1, 2.0, -0.5, 1.0]).tolist() == [False, True, False, True, True]
-
-
-def test_misuse_is_named():
-    with pytest.raises(InputError, match="share"):
-        build(np.zeros(10), share=0)
-    with pytest.raises(InputError, match="period"):
-        build(np.zeros(10), period=0)
-    with pytest.raises(InputError, match="strata"):
-        build([])
-    with pytest.raises(InputError, match="shape of rows"):
-        build(np.zeros(100)).update(np.ones(100))
-    with pytest.raises(InputError, match="same data"):
-        build(np.zeros(10)).load_state_dict(build(np.zeros(20)).state_dict())

@@ -23,7 +23,6 @@ from neuroevo.gp.formula import (
     weighted_sum,
     with_constants,
 )
-from neuroevo.gp.operators import initial_tree
 from neuroevo.gp.printing import format_formula
 from neuroevo.gp.tree import Node, depth, from_json, to_json
 

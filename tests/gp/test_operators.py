@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from neuroevo.gp import operators
+from neuroevo.gp.operators import Variation
 from neuroevo.gp.tree import Node, Primitives, check_tree, depth, levels
 
 PRIMITIVES = Primitives(
@@ -18,8 +19,8 @@ def parse(prefix):
 
 
 def outcomes(operator, *arguments):
-    generator = np.random.default_rng(0)
-    return {"".join(node.symbol for node in operator(*arguments, generator)) for _ in range(400)}
+    variation = Variation(PRIMITIVES, arguments[-1], np.random.default_rng(0))
+    return {"".join(node.symbol for node in operator(variation, *arguments[:-1])) for _ in range(400)}
 
 
 def leaf_levels(tree):
@@ -31,7 +32,7 @@ def leaf_levels(tree):
 )
 def test_where_each_initialisation_puts_its_leaves(method, expected):
     generator = np.random.default_rng(0)
-    trees = [operators.initial_tree(method, PRIMITIVES, 3, generator) for _ in range(100)]
+    trees = [Variation(PRIMITIVES, 3, generator).initial_tree(method, 3) for _ in range(100)]
     assert set().union(*map(leaf_levels, trees)) == expected
 
 
@@ -44,11 +45,11 @@ def test_uniform_crossover_mixes_symbols_and_takes_unlike_subtrees_whole():
         for unary in "uv"
         for leaf in "bc"
     }
-    assert outcomes(operators.uniform_crossover, parse("faub"), parse("ggcdvc"), PRIMITIVES, 2) == expected
+    assert outcomes(Variation.uniform_crossover, parse("faub"), parse("ggcdvc"), 2) == expected
 
 
 def test_one_point_crossover_cuts_only_in_the_common_region():
-    assert outcomes(operators.one_point_crossover, parse("faub"), parse("ggcdvc"), PRIMITIVES, 2) == {
+    assert outcomes(Variation.one_point_crossover, parse("faub"), parse("ggcdvc"), 2) == {
         "fgcdub",
         "favc",
         "fauc",
@@ -56,50 +57,50 @@ def test_one_point_crossover_cuts_only_in_the_common_region():
 
 
 def test_subtree_crossover_shortens_a_branch_that_would_pass_the_limit():
-    assert outcomes(operators.subtree_crossover, parse("ua"), parse("vb"), PRIMITIVES, 2) == {
+    assert outcomes(Variation.subtree_crossover, parse("ua"), parse("vb"), 2) == {
         "vb",
         "b",
         "uvb",
         "ub",
     }
-    assert outcomes(operators.subtree_crossover, parse("ua"), parse("vb"), PRIMITIVES, 1) == {"vb", "b", "ub"}
+    assert outcomes(Variation.subtree_crossover, parse("ua"), parse("vb"), 1) == {"vb", "b", "ub"}
 
 
 def test_point_mutation_changes_the_given_places_and_keeps_arities():
-    found = outcomes(operators.point_mutation, parse("faub"), [0, 3], PRIMITIVES, 2)
+    found = outcomes(Variation.point_mutation, parse("faub"), [0, 3], 2)
     assert found == {"gaua", "gaub", "gauc", "gaud"}
 
 
 def test_subtree_mutation_leaves_the_rest_alone():
-    found = outcomes(operators.subtree_mutation, parse("fuab"), [1], PRIMITIVES, 2)
+    found = outcomes(Variation.subtree_mutation, parse("fuab"), [1], 2)
     assert all(child[0] == "f" and child[-1] == "b" for child in found)
     assert {len(child) for child in found} == {3, 4, 5, 6}
 
 
 def test_insert_mutation_keeps_the_old_subtree_as_an_argument():
-    found = outcomes(operators.insert_mutation, parse("x"), [0], PRIMITIVES, 1)
+    found = outcomes(Variation.insert_mutation, parse("x"), [0], 1)
     assert all(child[0] in ARITIES and child.count("x") == 1 for child in found)
     assert {child.index("x") for child in found} == {1, 2, 3}
-    assert outcomes(operators.insert_mutation, parse("ux"), [0, 1], PRIMITIVES, 1) == {"ux"}
+    assert outcomes(Variation.insert_mutation, parse("ux"), [0, 1], 1) == {"ux"}
 
 
 def test_shrink_mutation_puts_an_argument_in_its_functions_place():
-    assert outcomes(operators.shrink_mutation, parse("ufavb"), [1, 2], PRIMITIVES, 3) == {"ua", "uvb"}
+    assert outcomes(Variation.shrink_mutation, parse("ufavb"), [1, 2], 3) == {"ua", "uvb"}
 
 
 def test_append_crossover_joins_a_part_where_there_is_room():
-    assert outcomes(operators.append_crossover, parse("fuab"), parse("vc"), PRIMITIVES, 2) == {
+    assert outcomes(Variation.append_crossover, parse("fuab"), parse("vc"), 2) == {
         "fuafbc",
         "fuab",
     }
-    assert outcomes(operators.append_crossover, parse("gab"), parse("vc"), PRIMITIVES, 2) == {
+    assert outcomes(Variation.append_crossover, parse("gab"), parse("vc"), 2) == {
         "fgabc",
         "fgabvc",
     }
 
 
 def test_append_mutation_keeps_the_tree_and_may_reuse_its_parts():
-    found = outcomes(operators.append_mutation, parse("ux"), [1], PRIMITIVES, 4)
+    found = outcomes(Variation.append_mutation, parse("ux"), [1], 4)
     assert all(child.startswith("fux") for child in found)
     assert {"fuxvx", "fuxa"} <= found
 
@@ -109,14 +110,16 @@ def test_append_mutation_keeps_the_tree_and_may_reuse_its_parts():
 def test_every_child_is_a_tree_within_the_depth_limit(seed, max_depth):
     generator = np.random.default_rng(seed)
     first, second = (
-        operators.initial_tree("half_and_half", PRIMITIVES, max_depth, generator) for _ in range(2)
+        Variation(PRIMITIVES, max_depth, generator).initial_tree("half_and_half", max_depth) for _ in range(2)
     )
     places = np.flatnonzero(generator.random(len(first)) < 0.4).tolist()
     offspring = [
-        cross(first, second, PRIMITIVES, max_depth, generator) for cross in operators.CROSSOVERS.values()
+        cross(Variation(PRIMITIVES, max_depth, generator), first, second)
+        for cross in operators.CROSSOVERS.values()
     ]
     offspring += [
-        mutate(first, places, PRIMITIVES, max_depth, generator) for mutate in operators.MUTATIONS.values()
+        mutate(Variation(PRIMITIVES, max_depth, generator), first, places)
+        for mutate in operators.MUTATIONS.values()
     ]
     for child in offspring:
         check_tree(child)

@@ -5,10 +5,14 @@ from hypothesis import strategies as st
 
 from neuroevo.core.errors import InputError
 from neuroevo.optim.losses import is_better, ranks
-from neuroevo.optim.selection import SELECTIONS, select, select_pairs
+from neuroevo.optim.selection import SELECTIONS, select_pairs
 
 LOSSES = np.array([3.0, 1.0, 7.0, 5.0])
 PLACES = np.array([1, 0, 3, 2])
+
+
+def select(method, losses, count, rng):
+    return select_pairs([method], np.zeros(-(-count // 2), dtype=int), losses, rng).ravel()[:count]
 
 
 def shares(method, losses):
