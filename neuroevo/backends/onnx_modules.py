@@ -7,7 +7,6 @@ import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from onnx import GraphProto, ModelProto, TensorProto, compose, helper, load_from_string, shape_inference
@@ -35,7 +34,7 @@ def exported_module(module: nn.Module, example: Tensor, candidate: str | None = 
         what = f"the model {candidate!r}" if candidate else "the fallback"
         fix = "Use neuroevo predict, or run again without it"
         if not candidate:
-            fix = "Export the evolved stages to a .c file, and run the fallback in PyTorch"
+            fix = "Export the stages to a .c file, and run the fallback in PyTorch"
         raise InputError(f"PyTorch cannot export {what} to ONNX ({cause}). {fix}.") from error
     _drop_notes(model.graph)
     _keep_batch_axis(model.graph)
@@ -113,7 +112,7 @@ def _traceable_normalize() -> contextlib.AbstractContextManager:
         return tensor.sub_(mean).div_(std) if inplace else (tensor - mean) / std
 
     home = sys.modules.get("torchvision.transforms._functional_tensor")
-    return mock.patch.object(home, "normalize", normalize) if home else contextlib.nullcontext()
+    return overridden(home, normalize=normalize) if home else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -12,7 +12,6 @@ from neuroevo.cascade.models.protocol import Model
 from neuroevo.data.inputs import thinned
 from neuroevo.nets.graph import Graph
 
-FAMILIES = ("linear", "neighbours", "boosting", "forest")
 MAX_REMEMBERED = 20_000
 FOREST = {"n_estimators": 100, "max_leaf_nodes": 2048, "random_state": 0}
 
@@ -20,19 +19,15 @@ FOREST = {"n_estimators": 100, "max_leaf_nodes": 2048, "random_state": 0}
 def fit_family(name: str, x: Tensor, y: Tensor, n_classes: int, weights: np.ndarray | None = None) -> Model:
     """`n_classes` is 0 for regression, and `weights` has one for each row."""
     inputs, targets = x.flatten(1).cpu().numpy(), y.cpu().numpy()
-    fits: dict[str, Callable[..., Model]] = {
-        "linear": _linear,
-        "neighbours": _neighbours,
-        "boosting": _boosting,
-        "forest": _forest,
-    }
-    return fits[name](inputs, targets, n_classes, weights)
+    return FAMILIES[name](inputs, targets, n_classes, weights)
 
 
-def _to_classes(present: np.ndarray, n_classes: int) -> tuple[np.ndarray, np.ndarray]:
+def _to_outputs(model: Any, n_classes: int) -> tuple[np.ndarray, np.ndarray]:
     """The matrix and offset from scikit-learn's scores (one, for two classes) to one for each class."""
-    mix = np.eye(n_classes)[present]
-    return (mix[1:] - mix[:1]) / 2 if len(present) == 2 else mix, -30 * (1 - mix.sum(axis=0))
+    if not n_classes:
+        return np.ones((1, 1)), np.zeros(1)
+    mix = np.eye(n_classes)[model.classes_]
+    return (mix[1:] - mix[:1]) / 2 if len(mix) == 2 else mix, -30 * (1 - mix.sum(axis=0))
 
 
 def _standardiser(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -43,10 +38,9 @@ def _linear(x: np.ndarray, y: np.ndarray, n_classes: int, weights: np.ndarray | 
     from sklearn.linear_model import LogisticRegression, Ridge
 
     centre, scale = _standardiser(x)
-    model = (LogisticRegression(max_iter=2000) if n_classes else Ridge()).fit(
-        (x - centre) / scale, y, weights
-    )
-    mix, offset = _to_classes(model.classes_, n_classes) if n_classes else (np.ones((1, 1)), np.zeros(1))
+    model = LogisticRegression(max_iter=2000) if n_classes else Ridge()
+    model.fit((x - centre) / scale, y, weights)
+    mix, offset = _to_outputs(model, n_classes)
     weight = np.atleast_2d(model.coef_).T @ mix
     source, output = np.nonzero(weight)
     bias = np.atleast_1d(model.intercept_) @ mix + offset
@@ -72,7 +66,7 @@ def _boosting(x: np.ndarray, y: np.ndarray, n_classes: int, weights: np.ndarray 
 
     family = HistGradientBoostingClassifier if n_classes else HistGradientBoostingRegressor
     model = family(random_state=0, early_stopping=False).fit(x, y, weights)
-    mix, offset = _to_classes(model.classes_, n_classes) if n_classes else (np.ones((1, 1)), np.zeros(1))
+    mix, offset = _to_outputs(model, n_classes)
     # scikit-learn has no public view of these trees; a test holds this to its predictions.
     trees = [tree.nodes for round_ in model._predictors for tree in round_]
     nodes = np.concatenate(trees)
@@ -125,3 +119,11 @@ def _tensors(**arrays: np.ndarray) -> dict[str, Any]:
         name: torch.from_numpy(array.astype(np.float32 if array.dtype.kind == "f" else np.int64, order="C"))
         for name, array in arrays.items()
     }
+
+
+FAMILIES: dict[str, Callable[..., Model]] = {
+    "linear": _linear,
+    "neighbours": _neighbours,
+    "boosting": _boosting,
+    "forest": _forest,
+}

@@ -21,7 +21,7 @@ def main(arguments: list[str]) -> None:
             print(_export_c(run_dir, output, settings.get("rival")))
         case _:
             raise InputError(
-                f"output must end in .onnx (the whole cascade) or .c (the evolved stages), unlike {output}."
+                f"output must end in .onnx (the whole cascade) or .c (its stages), unlike {output}."
             )
 
 

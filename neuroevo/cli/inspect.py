@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> None:
     for note in task.notes:
         print(f"Note: {note}")
     splitter, folds = Splitter(task, settings.split), settings.split.folds
-    splits = splitter.splits(splitter.parts(calibrate=settings.certified, test=not folds))
+    splits = splitter.whole(settings.certified)
     print(*_overview(splits), sep="\n")
     if isinstance(task.train, TableDataset) and splits.encoding:
         print("", *_aligned(_columns(task.train.frame, splits.encoding)), sep="\n")
@@ -53,17 +53,10 @@ def _overview(splits: Splits) -> Iterator[str]:
 
 def _columns(frame: pd.DataFrame, encoding: TableEncoding) -> list[list[str]]:
     rows = [["Column", "Type", "Missing", "Values", "Encoding"]]
-    for column in encoding.describe():
-        values = frame[column["name"]].dropna()
-        rows.append(
-            [
-                column["name"],
-                column["type"],
-                f"{len(frame) - len(values):,}",
-                _span(values),
-                column["encoding"],
-            ]
-        )
+    for column in encoding.columns:
+        values = frame[column.name].dropna()
+        missing = f"{len(frame) - len(values):,}"
+        rows.append([column.name, column.type, missing, _span(values), encoding.describe(column)])
     return rows
 
 
@@ -87,17 +80,17 @@ def _parts(splits: Splits) -> list[list[str]]:
     return rows
 
 
-def _verdict(job: Context) -> str:
-    settings, rows = job.settings, len(job.splits.calibration)
+def _verdict(context: Context) -> str:
+    settings, rows = context.settings, len(context.splits.calibration)
     try:
-        check(job)
+        check(context)
     except InputError as error:
         return f"A run would stop. {error}"
     if not settings.certified:
         return f"Nothing is certified, as {'certify=false' if settings.has_fallback else 'fallback=none'}."
     return (
         f"max_added_error={settings.max_added_error:g} can be certified: {rows:,} calibration rows "
-        f"allow as little as {least_budget(rows, job.budget.delta):g}."
+        f"allow as little as {least_budget(rows, context.budget.delta):g}."
     )
 
 

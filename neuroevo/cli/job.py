@@ -6,20 +6,15 @@ from pathlib import Path
 from omegaconf import DictConfig, OmegaConf
 from rich.console import Console
 
-from neuroevo.cli.config import (
-    RunConfig,
-    record_of,
-    settings_of,
-    task_of,
-)
+from neuroevo.cli.config import RunConfig, record_of, settings_of, task_of
 from neuroevo.core.process_group import joined, kept
 from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
 from neuroevo.data.task import Task
 from neuroevo.pipeline import flow
-from neuroevo.report import summary
-from neuroevo.report.files import write_run
-from neuroevo.runs.folder import claimed, new_folder
+from neuroevo.pipeline.api import lead
+from neuroevo.runs.folder import new_folder
+from neuroevo.runs.storage import REPORT
 
 CERTIFYING_KEYS = ("max_added_error", "max_class_loss", "confidence", "max_stages", "split.calibration")
 
@@ -45,23 +40,18 @@ def _task(config: DictConfig, ranks: Ranks) -> Task:
 def _lead(
     config: DictConfig, settings: RunConfig, overrides: list[str], arguments: list[str], ranks: Ranks
 ) -> None:
-    console, progress = Console(), Progress(Console(stderr=True))
+    progress = Progress(Console(stderr=True))
     if not settings.certified:
         for key in sorted({override.partition("=")[0] for override in overrides} & set(CERTIFYING_KEYS)):
             progress.say(f"Note: {key} has no effect, as this run certifies nothing.")
 
     task = _task(config, ranks)
-    for note in task.notes:
-        progress.say(f"Note: {note}")
     folder = Path(settings.run_dir or kept("run_dir", str(new_folder(task.name)))).expanduser()
     try:
-        with claimed(folder, record_of(config)) as checkpoints:
-            write_run(
-                folder, result := flow.run(task, settings, progress, checkpoints, ranks), settings.logger
-            )
+        lead(task, settings, ranks, folder, record_of(config))
     except (KeyboardInterrupt, SystemExit, OSError):
         again = [*arguments, *([] if settings.run_dir else [f"run_dir={folder}"])]
-        progress.say(f"To continue: neuroevo run {shlex.join(again)}")
+        if not (folder / REPORT).exists():
+            progress.say(f"To continue: neuroevo run {shlex.join(again)}")
         raise
-    summary.show(result.report, console)
-    console.print(f"Saved in {folder}", markup=False, highlight=False, soft_wrap=True)
+    Progress(Console()).say(f"Saved in {folder}")

@@ -2,8 +2,7 @@
 
 import io
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from importlib import import_module
 from importlib.metadata import version
 
@@ -60,10 +59,8 @@ def _command(arguments: list[str]) -> tuple[int, str]:
     if arguments == ["--version"]:
         print(version("neuroevo"))
         return 0, ""
-    if "" not in sys.path:
-        sys.path.append(
-            ""
-        )  # a console script cannot otherwise import the user's modules from the working folder
+    if "" not in sys.path:  # a console script cannot otherwise import the user's modules from here
+        sys.path.append("")
     try:
         with escaping_output(), _together():
             if arguments[0] not in COMMANDS:
@@ -79,10 +76,7 @@ def _command(arguments: list[str]) -> tuple[int, str]:
     return 0, ""
 
 
-@contextmanager
-def _together() -> Iterator[None]:
+def _together() -> AbstractContextManager:
     """Under torchrun the ranks join first of all, so that rank 0 hears of whatever another refuses."""
-    with (
-        import_module("neuroevo.core.process_group").joined() if torchrun.world_size() > 1 else nullcontext()
-    ):
-        yield
+    alone = torchrun.world_size() == 1
+    return nullcontext() if alone else import_module("neuroevo.core.process_group").joined()

@@ -51,7 +51,7 @@ def main(arguments: list[str]) -> None:
     if tally.outside:
         warnings.append(
             f"{tally.outside:,} of the rows held values far outside the training range, "
-            "or not finite, so no evolved stage answered them. Check their units and scaling."
+            "or not finite, so no stage answered them. Check their units and scaling."
         )
     if warning := departure(tally, cascade.report and cascade.report.get("guarantee")):
         warnings.append(warning)

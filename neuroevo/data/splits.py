@@ -234,10 +234,8 @@ class Splitter:
         return rest, taken
 
     def _counted(self, rows: np.ndarray, clusters: np.ndarray, noun: str) -> str:
-        count, kind = (
-            len(np.unique(clusters[rows])),
-            "distinct inputs" if self.task.groups is None else "groups",
-        )
+        count = len(np.unique(clusters[rows]))
+        kind = "distinct inputs" if self.task.groups is None else "groups"
         return f"{len(rows):,} {noun}" + f" ({count:,} {kind})" * (count < len(rows))
 
     def _cut(
@@ -264,6 +262,10 @@ class Splitter:
             members = np.flatnonzero(strata == stratum)
             place[members] = (rng.permutation(len(members)) + 0.5) / len(members)
         return rows[np.lexsort((cluster, place[cluster]))]
+
+    def whole(self, calibrate: bool) -> Splits:
+        """For the fit on all rows. Cross-validation leaves it no test part."""
+        return self.splits(self.parts(calibrate=calibrate, test=not self.settings.folds))
 
     def splits(self, parts: Parts) -> Splits:
         """The parts as tensors. A table's encoding is fitted on the training rows alone."""

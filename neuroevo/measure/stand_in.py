@@ -25,7 +25,7 @@ def stand_in(cascade: Cascade, test: Mapping[str, Any]) -> tuple[Cascade, Worklo
             name: one.reshape(shape) if one.ndim else one for name, one in cascade.guard.ranges().items()
         }
     x = made_up(ranges, (n, *signature.shape)).to(cascade.guard.low.device)
-    plans, left = [], x
+    specs, left = [], x
     for stage, figures in zip(cascade.stages, test["stages"], strict=True):
         threshold = -math.inf
         if cascade.classes and (deferred := min(round(n * figures["deferred"] / test["samples"]), len(left))):
@@ -34,6 +34,6 @@ def stand_in(cascade: Cascade, test: Mapping[str, Any]) -> tuple[Cascade, Worklo
                 float(margins[deferred - 1 : deferred + 1].mean()) if deferred < len(left) else math.inf
             )
             left = left[order[:deferred]]
-        plans.append(stage.plan._replace(threshold=threshold, min_margin=0.0))
-    twin = Cascade(signature, cascade.guard, cascade.members, plans, cascade.fallback, cascade.fallback_macs)
+        specs.append(stage.plan._replace(threshold=threshold, min_margin=0.0))
+    twin = Cascade(signature, cascade.guard, cascade.members, specs, cascade.fallback, cascade.fallback_macs)
     return twin, Workload.of(twin, x)

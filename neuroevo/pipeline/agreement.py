@@ -1,13 +1,11 @@
 """Refusing ranks that were not given the same run."""
 
-import hashlib
 import re
 from dataclasses import fields
 from importlib.metadata import version
 from typing import Any
 
-from torch import Tensor
-
+from neuroevo.cascade.models.probe import digest_of
 from neuroevo.core.errors import InputError
 from neuroevo.core.ranks import Ranks
 from neuroevo.data.splits import Splits
@@ -46,10 +44,3 @@ def check_same(name: str, value: Any, ranks: Ranks) -> None:
     for rank, other in enumerate(values):
         if other != values[0]:
             raise InputError(f"Rank {rank} read other {name} than rank 0. Give every machine the same files.")
-
-
-def digest_of(*tensors: Tensor) -> str:
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(tensor.detach().cpu().float().contiguous().numpy().data)
-    return digest.hexdigest()

@@ -89,7 +89,8 @@ def fit_cascade(
         )
         if not ranks.leads:
             return _assist(task, settings, ranks)
-        cascade = _lead(task, settings, run_dir, verbose, ranks)
+        folder = None if run_dir is None else Path(run_dir).expanduser()
+        cascade = lead(task, settings, ranks, folder, folder and recorded(settings), verbose)
         if ranks.size > 1:
             # Without the fallback and the user's candidates, which each rank has, and pickle may not take.
             held = [cascade.fallback, *filter(is_external, cascade.modules())]
@@ -101,8 +102,8 @@ def _assist(task: Task, settings: Settings, ranks: Ranks) -> Cascade:
     own, fallback = flow.assist(task, settings, ranks)
     sent: Any = ranks.first(lambda: None)
     pool = [Member(name, dict(own).get(name, model)) for name, model in sent.members]
-    guard, plans = sent.guard.to(settings.torch_device(ranks.local_rank)), [one.plan for one in sent.stages]
-    cascade = Cascade(sent.signature, guard, pool, plans, fallback.module, fallback.macs)
+    guard, specs = sent.guard.to(settings.torch_device(ranks.local_rank)), [one.plan for one in sent.stages]
+    cascade = Cascade(sent.signature, guard, pool, specs, fallback.module, fallback.macs)
     cascade.report = sent.report
     return cascade
 
@@ -117,16 +118,16 @@ def _with_fallback(settings: Settings, model: nn.Module | None, **reading: Any) 
     return settings
 
 
-def _lead(task: Task, settings: Settings, run_dir: str | Path | None, verbose: bool, ranks: Ranks) -> Cascade:
+def lead(
+    task: Task, settings: Settings, ranks: Ranks, folder: Path | None, record: Any, verbose: bool = True
+) -> Cascade:
+    """Rank 0's part of a run, from Python or the command line. `folder` keeps `record` as its settings."""
     progress = Progress(Console(stderr=True, quiet=not verbose))
     for note in task.notes:
         progress.say(f"Note: {note}")
-    if run_dir is None:
-        result = flow.run(task, settings, progress, ranks=ranks)
-    else:
-        with claimed(folder := Path(run_dir).expanduser(), recorded(settings)) as checkpoints:
-            write_run(
-                folder, result := flow.run(task, settings, progress, checkpoints, ranks), settings.logger
-            )
+    with claimed(folder, record) if folder else nullcontext() as checkpoints:
+        result = flow.run(task, settings, progress, checkpoints, ranks)
+        if folder:
+            write_run(folder, result, settings.logger)
     summary.show(result.report, Console(quiet=not verbose))
     return result.cascade

@@ -74,10 +74,5 @@ def refit_families(context: Context, pool: Pool) -> Pool:
 
 def _other_families(context: Context, x: Tensor, y: Tensor) -> list[Member]:
     weights = None if context.class_weights is None else context.class_weights[y.cpu().numpy()]
-    return [
-        Member(
-            name,
-            fit_family(name, context.pooling(x) if context.pooling else x, y, len(context.classes), weights),
-        )
-        for name in context.settings.ensemble.families
-    ]
+    x, names = context.pooling(x) if context.pooling else x, context.settings.ensemble.families
+    return [Member(name, fit_family(name, x, y, len(context.classes), weights)) for name in names]

@@ -30,21 +30,21 @@ def get_rivals(context: Context, fallback: Fallback, teacher: TeacherLogits | No
     trained = _trained(context, fallback, teacher)
     pool = [Member(rival.name, rival.model) for rival in trained]
     certifier = certifier_of(context, parts := components(context, fallback, pool, len(context.classes)))
-    plans = [StageSpec(rival.name, Combination((index,))) for index, rival in enumerate(trained)]
+    specs = [StageSpec(rival.name, Combination((index,))) for index, rival in enumerate(trained)]
 
-    def certified(name: str, family: str, plans: list[StageSpec], alone: bool = False) -> RivalCascade:
-        cascade, guarantee, _ = certifier.certify(plans, alone)
+    def certified(name: str, family: str, specs: list[StageSpec], alone: bool = False) -> RivalCascade:
+        cascade, guarantee, _ = certifier.certify(specs, alone)
         if not guarantee.certified:
-            cascade = parts.cascade([plans[0]._replace(threshold=ANSWERS_ALL)])
+            cascade = parts.cascade([specs[0]._replace(threshold=ANSWERS_ALL)])
         return RivalCascade(name, family, cascade, guarantee, alone)
 
-    pairs = list(zip(trained, plans, strict=True))
-    found = [certified(rival.name, rival.family, [plan]) for rival, plan in pairs]
+    pairs = list(zip(trained, specs, strict=True))
+    found = [certified(rival.name, rival.family, [spec]) for rival, spec in pairs]
     # The evolved cascade may have several stages, so its rivals may join forces too.
-    several = [certified("rivals in sequence", "sequence", plans)] if plans else []
+    several = [certified("rivals in sequence", "sequence", specs)] if specs else []
     found += [one for one in several if len(one.cascade.stages) > 1]
-    cnns = [plan for rival, plan in pairs if rival.family == "cnn"]
-    return found + [certified(f"{plan.name} alone", "cnn", [plan], alone=True) for plan in cnns]
+    cnns = [spec for rival, spec in pairs if rival.family == "cnn"]
+    return found + [certified(f"{spec.name} alone", "cnn", [spec], alone=True) for spec in cnns]
 
 
 def _trained(context: Context, fallback: Fallback, teacher: TeacherLogits | None) -> list[Rival]:

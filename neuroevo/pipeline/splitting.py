@@ -22,7 +22,7 @@ def contexts(
     device = settings.torch_device(ranks.local_rank)
     splitter = Splitter(task, settings.split, by_row=ranks.first(lambda: splits_by_row(checkpoints)))
     folds = list(splitter.folds()) if settings.split.folds else []
-    splits = splitter.splits(splitter.parts(calibrate=settings.certified, test=not folds)).to(device)
+    splits = splitter.whole(settings.certified).to(device)
     check_agreement(splits, settings, ranks)
     context = Context(with_notes(splits, settings, progress), settings, progress, checkpoints, ranks)
 

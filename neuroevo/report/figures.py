@@ -21,7 +21,7 @@ from neuroevo.measure.workload import SHORT
 from neuroevo.report.curve import curve
 from neuroevo.report.outcomes import scored_test, workload_of
 from neuroevo.report.rivals import RivalCascade, rival_figures
-from neuroevo.runs.storage import FORMAT
+from neuroevo.runs.formats import FORMAT
 
 COMPARED = ("linear", "last_value", "combiner_best", "combiner_mean", "combiner_vote", "combiner_gp")
 

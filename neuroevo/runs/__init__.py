@@ -1,1 +1,1 @@
-"""The run folder and the report."""
+"""The run folder: saving, loading, continuing and exporting."""

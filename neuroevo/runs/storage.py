@@ -30,14 +30,7 @@ from neuroevo.data.pooling import Pooling
 from neuroevo.gp import tree
 from neuroevo.gp.formula import check_formula
 from neuroevo.nets.activations import NAMES
-from neuroevo.runs.formats import (
-    FORMAT,
-    check_format_1_report,
-    check_seals,
-    from_format_1,
-    sealed,
-    spell_out_layers,
-)
+from neuroevo.runs import formats
 
 STRUCTURE, NUMBERS, REPORT, RIVALS = "model.json", "model.safetensors", "report.json", "rivals"
 
@@ -67,7 +60,7 @@ def _files(cascade: Cascade, fallback: Any, rival_of: str | None) -> dict[str, b
         return {"kind": kind, "macs": macs, **data}
 
     structure = {
-        "format": FORMAT,
+        "format": formats.FORMAT,
         "input_shape": signature.shape,
         "classes": signature.classes,
         "n_outputs": signature.n_outputs,
@@ -85,7 +78,7 @@ def _files(cascade: Cascade, fallback: Any, rival_of: str | None) -> dict[str, b
         "rival_of": rival_of,
     }
     numbers = save({name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()})
-    structure = sealed(structure, numbers, cascade.report)
+    structure = formats.sealed(structure, numbers, cascade.report)
     return {NUMBERS: numbers, STRUCTURE: json.dumps(structure, indent=1).encode()}
 
 
@@ -125,11 +118,11 @@ def load(
         entry = None if stages_only else run.structure["fallback"]
         last = entry and model(entry, under("fallback", run.tensors), FALLBACK, fallback)
         guard = Guard(**under("guard", tensors)).to(getattr(last, "device", None) or "cpu")
-        plans = [_stage_from_json(stage) for stage in structure["stages"]]
-        cascade = Cascade(signature, guard, members, plans, last, int(entry["macs"]) if entry else 0)
+        specs = [_stage_from_json(stage) for stage in structure["stages"]]
+        cascade = Cascade(signature, guard, members, specs, last, int(entry["macs"]) if entry else 0)
         cascade.report = report
         if structure["format"] == 1:
-            check_format_1_report(cascade, structure, report)
+            formats.check_format_1_report(cascade, structure, report)
     if fallback is not None and not is_external(last):
         raise InputError(f"The run in {folder} was not certified against a custom fallback; do not pass one.")
     return cascade
@@ -156,17 +149,17 @@ def _read(folder: Path) -> _Files:
     with _reading(folder):
         structure = json.loads((folder / STRUCTURE).read_bytes())
         written = int(structure["format"])
-    if written > FORMAT:
+    if written > formats.FORMAT:
         raise InputError(
-            f"{folder} has format {written}, and this neuroevo reads up to {FORMAT}. Upgrade it."
+            f"{folder} has format {written}, and this neuroevo reads up to {formats.FORMAT}. Upgrade it."
         )
     with _reading(folder):
         numbers, report = (folder / NUMBERS).read_bytes(), json.loads((folder / REPORT).read_bytes())
-        check_seals(structure, numbers, report)
+        formats.check_seals(structure, numbers, report)
         tensors = load_bytes(numbers)
         if written == 1:
-            from_format_1(structure, tensors)
-        spell_out_layers(structure)
+            formats.from_format_1(structure, tensors)
+        formats.spell_out_layers(structure)
     return _Files(structure, tensors, report)
 
 
@@ -216,17 +209,17 @@ def _signature(structure: dict[str, Any]) -> Signature:
     )
 
 
-def _stage_to_json(plan: StageSpec) -> dict[str, Any]:
+def _stage_to_json(spec: StageSpec) -> dict[str, Any]:
     # JSON has no infinity, which stands for "never answers" and "always answers".
-    threshold = plan.threshold if math.isfinite(plan.threshold) else str(plan.threshold)
-    formula, reads = tree.to_json(plan.combination.formula), plan.combination.reads
+    threshold = spec.threshold if math.isfinite(spec.threshold) else str(spec.threshold)
+    formula, reads = tree.to_json(spec.combination.formula), spec.combination.reads
     return {
-        "name": plan.name,
+        "name": spec.name,
         "reads": reads,
         "formula": formula,
         "threshold": threshold,
-        "min_margin": plan.min_margin,
-        "blend": plan.blend,
+        "min_margin": spec.min_margin,
+        "blend": spec.blend,
     }
 
 

@@ -23,7 +23,7 @@ FALSE_ALARMS = 0.001  # at most this share of inputs drawn like the calibration 
 class Tally:
     by_stage: np.ndarray  # [stages + 1]: the rows that each stage answered, and then the fallback
     unanswered: int = 0
-    outside: int = 0  # rows that the guard kept from the evolved stages
+    outside: int = 0  # rows that the guard kept from the stages
 
     @property
     def rows(self) -> int:

@@ -36,9 +36,7 @@ def test_weak_candidates_stay_out():
 def test_gp_finds_a_product_that_no_weighted_sum_gives():
     members = torch.randn(2, 300, 1, generator=torch.Generator().manual_seed(0))
     target = (members[0] * members[1])[:, 0]
-    found = fit_combiners(
-        members, target, SquaredError(), EnsembleSettings(), np.random.default_rng(0)
-    ).formulas
+    found = fit_combiners(members, target, SquaredError(), EnsembleSettings(), np.random.default_rng(0))[0]
     errors = {
         name: (formula.evaluate(tree, members)[:, 0] - target).square().mean() for name, tree in found.items()
     }

@@ -27,7 +27,7 @@ def blend(
     alone, members = Combination((members[-1],)), list(members[-settings.members :])
     if len(members) == 1:
         return alone
-    formulas = fit_combiners(outputs[members], targets, objective, settings, rng).formulas
+    formulas, _ = fit_combiners(outputs[members], targets, objective, settings, rng)
     joined = Combination.of(members, formulas[settings.combiner])
     if len(joined.reads) == 1 or members[-1] not in joined.reads:
         return alone

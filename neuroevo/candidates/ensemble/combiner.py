@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,11 +43,6 @@ class EnsembleSettings:
             check_choice("Each of ensemble.families", name, FAMILIES)
 
 
-class Combiners(NamedTuple):
-    formulas: dict[str, Tree]  # by the names in COMBINERS
-    history: list[dict[str, Any]]
-
-
 def plain_formulas(losses: np.ndarray) -> dict[str, Tree]:
     """The best member, the mean, and a vote weighted by the inverse square of each member's loss."""
     members = [formula.variable(index) for index in range(len(losses))]
@@ -66,8 +61,8 @@ def fit_combiners(
     objective: Objective,
     settings: EnsembleSettings,
     rng: np.random.Generator,
-) -> Combiners:
-    """`outputs`, `[members, N, outputs]`, must come from rows that the members did not train on."""
+) -> tuple[dict[str, Tree], list[dict[str, Any]]]:
+    """Formulas by combiner, and a history. The members must not have trained on the rows of `outputs`."""
 
     def smooth(combined: Tensor, targets: Tensor) -> Tensor:
         return objective.surrogate(combined, targets).mean(1)
@@ -83,7 +78,7 @@ def fit_combiners(
 
     formulas = plain_formulas(losses(outputs))
     if settings.combiner != "gp":
-        return Combiners(formulas, [])
+        return formulas, []
 
     # A node must earn about what one fitted number gains by chance on this many rows.
     penalty = float(losses(run([formulas["mean"]]))[0]) / len(targets)
@@ -102,7 +97,7 @@ def fit_combiners(
         history.append({"part": "combiner", "step": search.generation, **search.record()})
 
     proven = leads(*objective.surrogate(run([search.best, formulas["mean"]]), targets))
-    return Combiners({**formulas, "gp": search.best if proven else formulas["mean"]}, history)
+    return {**formulas, "gp": search.best if proven else formulas["mean"]}, history
 
 
 def leads(fitted: Tensor, plain: Tensor) -> bool:

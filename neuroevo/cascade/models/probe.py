@@ -57,8 +57,12 @@ def _alike(scores: Tensor, expected: Tensor) -> bool:
     return torch.allclose(scores, expected, atol=0.01 * spread, rtol=0.01, equal_nan=True)
 
 
-def _digest(frozen: Frozen) -> Tensor:
+def digest_of(*tensors: Tensor) -> str:
     digest = hashlib.sha256()
-    for weight in frozen.weights():
-        digest.update(weight.cpu().float().contiguous().numpy().data)
-    return torch.tensor(list(digest.digest()), dtype=torch.uint8, device="cpu")
+    for tensor in tensors:
+        digest.update(tensor.detach().cpu().float().contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+def _digest(frozen: Frozen) -> Tensor:
+    return torch.tensor(list(bytes.fromhex(digest_of(*frozen.weights()))), dtype=torch.uint8, device="cpu")

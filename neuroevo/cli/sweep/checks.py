@@ -41,8 +41,6 @@ def _check_data(jobs: list[ConfiguredJob]) -> None:
         for job in alike.values():
             settings = settings_of(job.config())
             try:
-                splitter = Splitter(task, settings.split)
-                parts = splitter.parts(calibrate=settings.certified, test=not settings.split.folds)
-                check_run(Context(splitter.splits(parts), settings))
+                check_run(Context(Splitter(task, settings.split).whole(settings.certified), settings))
             except InputError as error:
                 raise InputError(f"{job.title}: {error}") from None

@@ -152,19 +152,13 @@ class TableEncoding:
         x[refused] = np.nan
         return x
 
-    def describe(self) -> list[dict[str, Any]]:
-        """For each column: its `name`, its `type`, how many training rows were `missing`, its `encoding`."""
-        rows = []
-        for column in self.columns:
-            outcome = "left out: it never varies"
-            if column.encoder is not None:
-                outcome = column.encoder.describe() + "; gaps flagged" * bool(column.missing)
-                outcome += "; the target's trend in it is carried on" * (column.name in self.trend)
-                outcome = outcome if column.less is None else f"its difference from {column.less}"
-            rows.append(
-                {"name": column.name, "type": column.type, "missing": column.missing, "encoding": outcome}
-            )
-        return rows
+    def describe(self, column: Column) -> str:
+        if column.encoder is None:
+            return "left out: it never varies"
+        if column.less is not None:
+            return f"its difference from {column.less}"
+        outcome = column.encoder.describe() + "; gaps flagged" * bool(column.missing)
+        return outcome + "; the target's trend in it is carried on" * (column.name in self.trend)
 
     def to_json(self) -> dict[str, Any]:
         columns = [asdict(column) for column in self.columns]

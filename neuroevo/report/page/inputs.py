@@ -18,9 +18,7 @@ MAX_BARS = 12
 
 def image_shape(signature: Signature) -> tuple[int, ...] | None:
     """Channels, height and width, as the small networks see them."""
-    if signature.pooling:
-        return signature.shape[0], signature.pooling.height, signature.pooling.width
-    return signature.shape if len(signature.shape) == 3 else None
+    return signature.pooled_shape if len(signature.shape) == 3 else None
 
 
 def input_names(result: Result) -> list[str]:

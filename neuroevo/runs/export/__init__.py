@@ -1,1 +1,1 @@
-"""A cascade as ONNX, and its evolved stages as C."""
+"""A cascade as ONNX."""

@@ -130,9 +130,9 @@ class _Router:
         if group := stages[number].group:
             first = sum(len(stage.group.names) for stage in stages[:number] if stage.group)
             known |= enumerate(self._group(op, group, rows), first)
-        plan = stages[number].plan
+        spec = stages[number].plan
         outputs = run_formula(
-            op, plan.combination.formula, [known[model] for model in plan.combination.reads]
+            op, spec.combination.formula, [known[model] for model in spec.combination.reads]
         )
         outputs = op("Add", outputs, rows.veto)
         scores, margin = self._reading(op, outputs, self.signature.n_outputs)
@@ -146,7 +146,7 @@ class _Router:
             kept = {model: take(value) for model, value in known.items() if model in needed}
             return self._from_stage(op, number + 1, Arriving(x, take(rows.features), take(rows.veto), kept))
 
-        return self._routed(op, self._doubt(op, plan, outputs, margin), _stamped(op, seen, number), onward)
+        return self._routed(op, self._doubt(op, spec, outputs, margin), _stamped(op, seen, number), onward)
 
     def _group(self, op: Builder, group: ModelGroup, rows: Arriving) -> list[str]:
         """Each member's `[N, outputs]`."""
@@ -218,15 +218,15 @@ class _Router:
         # A runtime's TopK may skip NaN.
         return scores, op("Gemm", top, np.array([[1.0], [-1.0]]), _nan_unless_finite(op, outputs, n_outputs))
 
-    def _doubt(self, op: Builder, plan: StageSpec, outputs: str, margin: str) -> str:
+    def _doubt(self, op: Builder, spec: StageSpec, outputs: str, margin: str) -> str:
         """`[N, 1]`: zero where the stage answers."""
         if not self.n_classes:
             return _nan_unless_finite(op, outputs, 1)
-        doubt = _shortfall(op, margin, plan.threshold)
-        if not plan.min_margin:
+        doubt = _shortfall(op, margin, spec.threshold)
+        if not spec.min_margin:
             return doubt
         _, lead = self._reading(op, op("Sigmoid", outputs), self.signature.n_outputs)
-        return op("Add", op("Abs", doubt), op("Abs", _shortfall(op, lead, plan.min_margin)))
+        return op("Add", op("Abs", doubt), op("Abs", _shortfall(op, lead, spec.min_margin)))
 
 
 def _stamped(op: Builder, matrix: str, stage: int) -> str:

@@ -34,7 +34,7 @@ def test_imputes_flags_and_one_hot_encodes_without_scaling():
     assert encoding.encode(TRAIN).dtype == torch.float32
     assert encoding.encode(TRAIN).tolist() == [[1, 0, 0, 1], [2, 1, 1, 0], [2, 0, 0, 1], [9, 0, 1, 0]]
     assert encoding.encode(TRAIN[:0]).shape == (0, 4)
-    assert [(row["name"], row["type"], row["missing"]) for row in encoding.describe()] == [
+    assert [(one.name, one.type, one.missing) for one in encoding.columns] == [
         ("size", "number", 1),
         ("colour", "category", 0),
         ("same", "number", 0),
