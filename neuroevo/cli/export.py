@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from neuroevo.cli.arguments import parse, path
-from neuroevo.cli.destination import destination
+from neuroevo.cli.arguments import destination, parse, path
 from neuroevo.cli.predict import LOADING, given
 from neuroevo.core.errors import InputError
 

@@ -1,19 +1,28 @@
-"""Hydra's flags, which only its own entry point understands."""
+"""Hydra's own entry point: the flags that only it understands, and the defaults of its launchers."""
 
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import hydra
-from omegaconf import DictConfig
+from hydra.core.config_store import ConfigStore
+from hydra.core.plugins import Plugins
+from omegaconf import DictConfig, OmegaConf
 
 from neuroevo.cli.config import CONFIG_DIR_FLAGS, CONFIG_MODULE, CONFIG_NAME, plain_errors
-from neuroevo.cli.launchers import set_launcher_defaults
 
 SEARCH_FLAGS = (*CONFIG_DIR_FLAGS, "--config-name", "-cn", "--config-path", "-cp")
 WITH_VALUE = (*SEARCH_FLAGS, "--cfg", "-c", "--package", "-p", "--experimental-rerun")
 WITH_OPTIONAL_VALUE = ("--info", "-i")
+LAUNCHER_GROUP = "hydra/launcher"
+# Those that suit a real run.
+LAUNCHER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "joblib": {"batch_size": "1"},  # or quick failures would teach it to queue several runs on one worker
+    "submitit_local": {"timeout_min": 1440},
+    "submitit_slurm": {"timeout_min": 120, "cpus_per_task": 4, "mem_gb": 16, "max_num_timeout": 5},
+}
 
 
 def means_sweep(argument: str) -> bool:
@@ -63,3 +72,15 @@ def environment(variables: Mapping[str, str | None]) -> Iterator[None]:
         yield
     finally:
         update(before)
+
+
+def set_launcher_defaults() -> None:
+    """They go into the plugins' own schemas, where a user's files and overrides still come after them."""
+    Plugins.instance()  # the plugins store their schemas as they are found
+    store = ConfigStore.instance()
+    for name, defaults in LAUNCHER_DEFAULTS.items():
+        if f"{name}.yaml" in store.list(LAUNCHER_GROUP):
+            schema = store.load(f"{LAUNCHER_GROUP}/{name}.yaml")
+            store.store(
+                name, OmegaConf.merge(schema.node, defaults), LAUNCHER_GROUP, provider=schema.provider
+            )

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from neuroevo.cli.arguments import Reader, parse, path, texts
+from neuroevo.cli.arguments import Reader, destination, parse, path, texts
 from neuroevo.cli.predict import LOADING, READING, given
 from neuroevo.core.errors import InputError
 
@@ -59,7 +59,6 @@ def main(arguments: list[str]) -> None:
     # Imported here, so that a mistyped command does not wait for torch.
     import torch
 
-    from neuroevo.cli.destination import destination
     from neuroevo.core.files import write_whole
 
     output: Path | None = destination(settings["output"], MARK) if "output" in settings else None

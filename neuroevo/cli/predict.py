@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from neuroevo.cli.arguments import Reader, boolean, parse, path, texts, whole_number
+from neuroevo.cli.arguments import Reader, boolean, destination, parse, path, texts, whole_number
 from neuroevo.core.errors import InputError
 
 USAGE = "neuroevo predict run_dir=DIR input=PATH output=FILE.csv"
@@ -31,7 +31,6 @@ def main(arguments: list[str]) -> None:
         raise InputError(f"output must end in .csv, unlike {settings['output']}.")
 
     # Imported here, so that a mistyped command does not wait for torch.
-    from neuroevo.cli.destination import destination
     from neuroevo.runs.storage import load
     from neuroevo.serve.inputs import batches_of
     from neuroevo.serve.predictions import COLUMNS, departure, write_predictions

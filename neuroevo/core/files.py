@@ -1,7 +1,8 @@
-"""Writing a file whole or not at all."""
+"""Writing files: whole or not at all, and with users' text kept as text."""
 
 import errno
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from tempfile import gettempdir
 from filelock import FileLock
 
 PARTIAL = ".*.partial"  # what a killed writer leaves behind
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
 @contextmanager
@@ -56,3 +58,13 @@ def _pass_for(new: Path, old: Path) -> bool:
 def write_whole(path: Path, content: bytes) -> None:
     with replacing(path) as partial:
         partial.write_bytes(content)
+
+
+def as_text(cell: object) -> object:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    runs = (
+        isinstance(cell, str)
+        and cell.lstrip(" ").startswith(tuple("=+-@\t\r"))
+        and not _NUMBER.fullmatch(cell)
+    )
+    return f"'{cell}" if runs else cell

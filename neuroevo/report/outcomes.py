@@ -11,7 +11,7 @@ from neuroevo.cascade.assemble import Components, ScoredRows
 from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.module import Cascade, predict_batched
-from neuroevo.core.csv_text import as_text
+from neuroevo.core.files import as_text
 from neuroevo.data.inputs import thinned
 from neuroevo.data.splits import Splits
 from neuroevo.measure.workload import Workload

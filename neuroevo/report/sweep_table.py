@@ -13,8 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from neuroevo.core.csv_text import as_text
-from neuroevo.core.files import write_whole
+from neuroevo.core.files import as_text, write_whole
 from neuroevo.report.formats import count, number, percent, times
 from neuroevo.runs.storage import REPORT
 from neuroevo.runs.sweep_folder import TABLE, SweepJob, printable

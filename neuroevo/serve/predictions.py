@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from neuroevo.cascade.module import Cascade
-from neuroevo.core.csv_text import as_text
-from neuroevo.core.files import replacing
+from neuroevo.core.files import as_text, replacing
 from neuroevo.serve.inputs import InputBatch
 
 COLUMNS = ("id", "prediction", "stage", "margin")

@@ -15,8 +15,8 @@ from rich.console import Console
 
 from neuroevo.cli.main import main
 from neuroevo.cli.run import main as run_command
+from neuroevo.cli.sweep.launch import resources_for
 from neuroevo.cli.sweep.plan import planned
-from neuroevo.cli.sweep.resources import resources_for
 from neuroevo.core.errors import InputError
 from neuroevo.pipeline import flow
 from neuroevo.report import sweep_table

@@ -7,10 +7,8 @@ import sys
 from omegaconf import OmegaConf
 from rich.console import Console
 
-from neuroevo.cli.sweep.checks import check
-from neuroevo.cli.sweep.launch import launch
-from neuroevo.cli.sweep.plan import planned
-from neuroevo.cli.sweep.resources import resources_for
+from neuroevo.cli.sweep.launch import launch, resources_for
+from neuroevo.cli.sweep.plan import check, planned
 from neuroevo.core import torchrun
 from neuroevo.core.errors import InputError
 from neuroevo.core.files import write_whole
