@@ -21,7 +21,7 @@ from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import get_fallback
 from neuroevo.pipeline.rivals import get_rivals
 from neuroevo.report import summary, verdict
-from neuroevo.report.rivals import rival_figures
+from neuroevo.report.figures import rival_figures
 
 
 def main() -> None:

@@ -81,10 +81,9 @@ def _measured(settings: dict[str, Any]) -> dict[str, Any]:
 
     from neuroevo.measure.energy import measure_energy
     from neuroevo.measure.latency import measure_latency
-    from neuroevo.measure.stand_in import stand_in
     from neuroevo.measure.workload import THOROUGH, Workload
     from neuroevo.pipeline.settings import Settings
-    from neuroevo.runs.sample import SAMPLE, read_sample
+    from neuroevo.runs.sample import SAMPLE, read_sample, stand_in
     from neuroevo.runs.storage import load
 
     device = Settings(device=settings.get("device", Settings.device)).torch_device()

@@ -1,25 +1,101 @@
-"""Energy per sample: from a hardware counter where one can be read, else from the measured time."""
+"""Energy per sample: from a hardware counter (RAPL, NVML) where one can be read, else from the time."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import cycle
+from pathlib import Path
 from time import perf_counter, sleep
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from neuroevo.cascade.module import Cascade
 from neuroevo.core.seeds import generator
-from neuroevo.measure.counters import Counter, NoReading, counter_for
 from neuroevo.measure.forms import Form, forms_of, without_gradients
 from neuroevo.measure.latency import MAX_VALUES, synchronise
 from neuroevo.measure.workload import Effort, Workload
 
+POWERCAP = Path("/sys/class/powercap")
 # Without a counter, energy is the measured time at an assumed power, so it cannot contradict the clock.
 THREAD_WATTS, CARD_WATTS = 10.0, 150.0
 
 ROWS = 4096
 PATIENCE = 1.0  # seconds to wait for a counter to move; NVML's does so every 20 to 100 ms
+
+
+class NoReading(Exception):
+    """Its message says why the counter cannot be used."""
+
+
+class Counter(NamedTuple):
+    source: str
+    covers: str
+    joules: Callable[[], float]  # a running total
+
+
+@contextmanager
+def counter_for(device: torch.device) -> Iterator[Counter]:
+    """Raises `NoReading`, on entry or at any later read."""
+    if device.type == "cuda":
+        with _nvml(device) as counter:
+            yield counter
+        return
+    try:
+        yield _rapl()
+    except PermissionError:
+        raise NoReading("the RAPL counters are readable only by root") from None
+    except OSError as error:
+        raise NoReading(f"the RAPL counters cannot be read ({error.strerror})") from None
+
+
+def _rapl() -> Counter:
+    # intel-rapl-mmio repeats the packages, and AMD's zones go by Intel's name.
+    names = {zone: (zone / "name").read_text().strip() for zone in sorted(POWERCAP.glob("intel-rapl:*"))}
+    # A package holds its core and uncore zones but not its memory, and psys holds them all.
+    zones = [zone for zone, name in names.items() if name.startswith("package")]
+    if zones:
+        zones += [zone for zone, name in names.items() if name == "dram"]
+    else:
+        zones = [zone for zone, name in names.items() if name == "psys"][:1]
+    if not zones:
+        raise NoReading("this machine has no RAPL counters")
+
+    def read(file: str) -> list[int]:
+        try:
+            return [int((zone / file).read_text()) for zone in zones]
+        except ValueError:
+            raise NoReading(f"RAPL's {file} does not hold a number") from None
+
+    ranges, last, total = read("max_energy_range_uj"), read("energy_uj"), 0
+
+    def joules() -> float:
+        nonlocal last, total
+        now = read("energy_uj")
+        total += sum(b - a + size * (b < a) for a, b, size in zip(last, now, ranges, strict=True))
+        last = now
+        return total / 1e6
+
+    return Counter("rapl", ", ".join(names[zone] for zone in zones), joules)
+
+
+@contextmanager
+def _nvml(device: torch.device) -> Iterator[Counter]:
+    try:
+        import pynvml
+    except ImportError:
+        raise NoReading("nvidia-ml-py is not installed") from None
+    try:
+        pynvml.nvmlInit()
+        try:
+            # By UUID, as NVML's numbers ignore CUDA_VISIBLE_DEVICES.
+            card = torch.cuda.get_device_properties(device)
+            handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{card.uuid}")
+            yield Counter("nvml", card.name, lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1e3)
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        raise NoReading(f"NVML cannot read this card's energy ({error})") from None
 
 
 def measure_energy(

@@ -19,9 +19,8 @@ from neuroevo.data.tables.columns import as_text
 from neuroevo.data.tables.names import listing, match_names
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.data.tables.structure import Notes
-from neuroevo.measure.budget import check_budget
 from neuroevo.measure.latency import MAX_VALUES
-from neuroevo.measure.scores import class_scores
+from neuroevo.measure.scores import check_budget, class_scores
 from neuroevo.serve.inputs import InputBatch
 
 KEPT_ROWS = 16_384

@@ -17,7 +17,7 @@ from neuroevo.pipeline.fallback import Fallback
 from neuroevo.pipeline.pool import components
 from neuroevo.pipeline.searches import fitness_for
 from neuroevo.pipeline.stages import certifier_of
-from neuroevo.report.rivals import RivalCascade
+from neuroevo.report.figures import RivalCascade
 from neuroevo.train.distillation import TeacherLogits, teacher_logits
 from neuroevo.train.sampler import Sampler
 from neuroevo.train.trainer import Trainer

@@ -1,16 +1,18 @@
-"""report.json: the figures of a run."""
+"""report.json: the figures of a run, of its rivals, and of the thresholds that calibration walked."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import ArrayLike
 
-from neuroevo.cascade.assemble import Assembly
+from neuroevo.cascade.assemble import Assembly, Guarantee, ScoredRows, answers_of
 from neuroevo.cascade.models.kinds import KINDS
 from neuroevo.cascade.module import Cascade
+from neuroevo.cascade.routing import Answers, mean_macs, route
 from neuroevo.data.splits import Splits
 from neuroevo.data.task import Task
 from neuroevo.measure.energy import measure_energy
@@ -18,12 +20,19 @@ from neuroevo.measure.latency import measure_latency
 from neuroevo.measure.scores import class_scores, value_scores
 from neuroevo.measure.search_cost import SearchCost, payback
 from neuroevo.measure.workload import SHORT
-from neuroevo.report.curve import curve
 from neuroevo.report.outcomes import scored_test, workload_of
-from neuroevo.report.rivals import RivalCascade, rival_figures
 from neuroevo.runs.formats import FORMAT
 
 COMPARED = ("linear", "last_value", "combiner_best", "combiner_mean", "combiner_vote", "combiner_gp")
+POINTS = 60
+
+
+class RivalCascade(NamedTuple):
+    name: str
+    family: str  # linear, mlp, pruned_mlp, cnn, or sequence for several of them in a row
+    cascade: Cascade  # if it is not certified, the stages that were tried
+    guarantee: Guarantee
+    alone: bool = False  # whether it answers every row
 
 
 def build_report(
@@ -113,3 +122,52 @@ def _stages(cascade: Cascade, outcomes: pd.DataFrame) -> list[dict[str, Any]]:
             }
         )
     return stages
+
+
+def curve(cascade: Cascade, settings: np.ndarray, test: ScoredRows) -> list[dict[str, Any]]:
+    """Saving against added error, from strict to loose. Only the `chosen` point has a guarantee."""
+    answers, inside = answers_of(cascade, test), cascade.guard(test.rows.x).cpu().numpy()
+    chosen = int((settings == [stage.threshold for stage in cascade.stages]).all(axis=1).argmax())
+    shown = np.union1d(np.linspace(0, len(settings) - 1, POINTS).round().astype(int), [chosen]).tolist()
+    return [point(cascade, answers, inside, settings[index]) | {"chosen": index == chosen} for index in shown]
+
+
+def point(cascade: Cascade, answers: Answers, inside: np.ndarray, thresholds: ArrayLike) -> dict[str, float]:
+    """What `cascade` would do with these thresholds, on rows of which some are `inside` its guard."""
+    harmed, rescued = answers.changes(thresholds)
+    macs = mean_macs(route(answers.margin, thresholds), cascade.macs_by_stage, inside)
+    return {
+        "added_error": int(harmed.sum() - rescued.sum()) / len(inside),
+        "mac_ratio": cascade.fallback_macs / macs,
+        "deferred_share": answers.deferred_share(thresholds),
+    }
+
+
+def rival_figures(rival: RivalCascade, test: ScoredRows) -> dict[str, Any]:
+    """Its row in the run's report. The cascade gets a report of its own, with what serving reads in one.
+
+    `accuracy` is that of the net, or the last of several, when it answers every row.
+    """
+    cascade, guarantee, stages = rival.cascade, rival.guarantee, rival.cascade.stages
+    answers, thresholds = answers_of(cascade, test), [stage.threshold for stage in stages]
+    figures = {"added_error": 0.0, "mac_ratio": 1.0, "deferred_share": 1.0}  # the fallback alone
+    if guarantee.certified or rival.alone:
+        figures = point(cascade, answers, cascade.guard(test.rows.x).cpu().numpy(), thresholds)
+    reached = route(answers.margin, thresholds)
+    by_stage = [{"name": one.name, "deferred": int((reached > n).sum())} for n, one in enumerate(stages)]
+    cascade.report = {
+        "task": {"classes": list(cascade.classes)},
+        "guarantee": asdict(guarantee),
+        "test": {"samples": len(reached), **figures, "stages": by_stage},
+    }
+    return {
+        "name": rival.name,
+        "family": rival.family,
+        "macs": sum(stage.macs for stage in stages),
+        "accuracy": float(answers.right[-1].mean()),
+        "certified": guarantee.certified,
+        **figures,
+        "alone": rival.alone,
+        "stages": [stage.name for stage in stages],
+        "validation_macs": None if rival.alone else guarantee.validation_macs,
+    }

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from neuroevo.cascade.assemble import Guarantee, ScoredRows, answers_of
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.routing import route
-from neuroevo.report.curve import point
+from neuroevo.report.figures import point
 
 
 class RivalCascade(NamedTuple):

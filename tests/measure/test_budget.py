@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from neuroevo.measure.budget import added_error_bounds, check_budget
+from neuroevo.measure.scores import added_error_bounds, check_budget
 
 GUARANTEE = {"max_added_error": 0.01, "confidence": 0.95, "rare_classes": ["b"], "max_class_loss": 0.05}
 

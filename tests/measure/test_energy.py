@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from neuroevo.measure import counters, energy
-from neuroevo.measure.counters import Counter, NoReading, counter_for
+from neuroevo.measure import energy
+from neuroevo.measure.energy import Counter, NoReading, counter_for
 from neuroevo.measure.workload import SHORT
 from neuroevo.report.verdict import energy_line
 
@@ -21,7 +21,7 @@ CPU, TIMING = (
 
 @pytest.fixture
 def zone(tmp_path, monkeypatch):
-    monkeypatch.setattr(counters, "POWERCAP", tmp_path)
+    monkeypatch.setattr(energy, "POWERCAP", tmp_path)
 
     def write(folder, name, microjoules):
         (tmp_path / folder).mkdir(exist_ok=True)

@@ -7,7 +7,7 @@ import pytest
 
 from neuroevo.core.errors import InputError
 from neuroevo.pipeline import flow, settings
-from neuroevo.runs.history import CSV, EVENTS, history_files
+from neuroevo.report.files import CSV, EVENTS, history_files
 
 HISTORY = [
     {"part": "fallback", "step": 1, "validation_error": 0.25},

@@ -11,14 +11,14 @@ import jinja2
 from markupsafe import Markup
 
 from neuroevo.report import formats, verdict
-from neuroevo.report.page import classes, examples, fit, flow, headline, history, networks, saving
+from neuroevo.report.page import classes, examples, fit, headline, history, networks, saving
 from neuroevo.report.result import Result
 
 # A function gives None where its part does not apply.
 PARTS: dict[str, Callable[[Result], dict[str, Any] | None]] = {
     "verdict": headline.tiles,
     "saving": saving.trade_off,
-    "flow": flow.stages,
+    "flow": saving.stages,
     "comparison": fit.comparison,
     "confusion": classes.confusion,
     "predicted": fit.predicted,

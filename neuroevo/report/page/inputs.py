@@ -10,7 +10,7 @@ from torch import Tensor
 from neuroevo.cascade.signature import Signature
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.modules import SparseNet
-from neuroevo.report.page.pictures import heat_map
+from neuroevo.report.page.charts import heat_map
 from neuroevo.report.result import Result
 
 MAX_BARS = 12

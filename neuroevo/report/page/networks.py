@@ -8,8 +8,7 @@ from neuroevo.nets.activations import NAMES
 from neuroevo.nets.graph import Graph
 from neuroevo.report.page.charts import COLOURS
 from neuroevo.report.page.inputs import image_shape, input_map, input_names, strengths
-from neuroevo.report.page.layers import layers
-from neuroevo.report.page.wiring import wiring
+from neuroevo.report.page.wiring import layers, wiring
 from neuroevo.report.result import Result
 
 SAMPLE_ROWS = 256

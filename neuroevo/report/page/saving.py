@@ -1,4 +1,4 @@
-"""Saving against added error: the cascade's thresholds, the one chosen, and the rivals."""
+"""The saving: against the added error, beside the rivals, and stage by stage."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from neuroevo.report.page.charts import INK, MUTED, chart, colour
 from neuroevo.report.result import Result
+from neuroevo.report.verdict import stages_and_fallback
 
 REACH = 4  # the chart ends at this many budgets, or loose thresholds would squeeze the rest into a corner
 
@@ -61,3 +62,18 @@ def _ratio_axis(axes: Axes, ratios: list[float]) -> None:
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(ratios) < 500 else (1,)))
     axes.yaxis.set_minor_locator(NullLocator())
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.6g}x"))
+
+
+def stages(result: Result) -> dict[str, Any] | None:
+    """A step's `spent` is its share of all the cascade's MACs."""
+    test, outcomes = result.report["test"], result.outcomes
+    if not test["fallback"]:
+        return None
+    steps, fell_back = stages_and_fallback(test), outcomes["stage"] == len(test["stages"])
+    # A row far outside the training range goes straight to the fallback.
+    entered = outcomes["stage"][outcomes["macs"] > steps[-1]["macs"] * fell_back]
+    reached = [*((entered >= number).sum() for number in range(len(steps) - 1)), fell_back.sum()]
+    total = outcomes["macs"].sum()
+    return {
+        "steps": [{**step, "spent": step["macs"] * n / total} for step, n in zip(steps, reached, strict=True)]
+    }

@@ -1,4 +1,4 @@
-"""A network node by node: all of a small one, or the strongest paths through a large one."""
+"""Laying out a network node by node or, if it is large, by its strongest paths and depth by depth."""
 
 from collections import Counter
 from itertools import cycle, islice
@@ -15,6 +15,8 @@ PATH_EDGES, PATH_COLUMN = 56, 20  # no more paths are added from here on
 WIDTH, LEFT, RIGHT, TOP, PITCH, MIN_HEIGHT = 700, 165, 140, 14, 19, 190
 SWEEPS, CLEARANCE = 4, 13
 BENDS = np.outer(np.arange(0, 60, 6), [-1, 1]).ravel()
+MAX_HIDDEN_LAYERS = 3  # deeper networks have several depths in one layer
+SIDE, THICKEST, RISE, BOX = 60, 26, 30, 24
 
 
 class Dot(NamedTuple):
@@ -123,3 +125,50 @@ def _bend(start: Dot, end: Dot, centres: np.ndarray, height: int) -> float:
     gap = np.hypot(x[:, None] - skipped[:, 0], y[..., None] - skipped[:, 1]).min((1, 2))
     inside = ((y > 0) & (y < height)).all(1)
     return float(BENDS[(inside * np.minimum(gap, CLEARANCE)).argmax()])
+
+
+class Layer(NamedTuple):
+    name: str
+    nodes: int
+    inner: int  # edges between its own nodes
+    x: float
+
+
+class Band(NamedTuple):
+    source: Layer
+    target: Layer
+    edges: int
+    width: float
+    rise: float  # of its arc above the layers, or below if negative; 0 between neighbours
+
+
+class Depths(NamedTuple):
+    layers: list[Layer]
+    bands: list[Band]
+    width: int
+    top: float
+    height: float
+
+
+def layers(graph: Graph) -> Depths:
+    """`graph` is pruned. Inputs count only if they are read."""
+    column = columns_of(graph, np.arange(len(graph.source)))
+    spans = np.array_split(np.arange(1, column.max()), min(MAX_HIDDEN_LAYERS, column.max() - 1) or 1)
+    spans = [np.array([0]), *filter(len, spans), np.array([column.max()])]
+    layer = np.repeat(np.arange(len(spans)), [len(span) for span in spans])[column]
+    names = [f"depth {span[0]}" + f" to {span[-1]}" * (len(span) > 1) for span in spans[1:-1]]
+    sizes = [len(graph.inputs_read), *np.bincount(layer)[1:].tolist()]
+    joins = np.zeros((len(spans), len(spans)), dtype=int)
+    np.add.at(joins, tuple(np.sort([layer[graph.source], layer[graph.target]], axis=0)), 1)
+
+    places = np.linspace(SIDE, WIDTH - SIDE, len(spans)).round(1).tolist()
+    boxes = list(map(Layer, ["input", *names, "output"], sizes, joins.diagonal().tolist(), places))
+    bands = []
+    for start, end in np.argwhere(np.triu(joins, 1)).tolist():
+        # Arcs on one side nest, with the inputs' above and the others below, so their labels stay apart.
+        rise = 0 if end == start + 1 else (BOX + RISE * (end - start - 1)) * (-1 if start else 1)
+        width = 1.5 + THICKEST * joins[start, end] / joins.max()
+        bands.append(Band(boxes[start], boxes[end], int(joins[start, end]), round(width, 1), rise))
+    rises = [0, *(band.rise for band in bands)]
+    top, bottom = max(max(rises), BOX) + 16, max(-min(rises), BOX) + 16
+    return Depths(boxes, bands, WIDTH, -top, top + bottom)

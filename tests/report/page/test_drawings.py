@@ -8,8 +8,7 @@ from PIL import Image
 
 from neuroevo.nets.graph import Graph
 from neuroevo.report.page.inputs import input_map, strengths
-from neuroevo.report.page.layers import layers
-from neuroevo.report.page.wiring import strongest_paths, wiring
+from neuroevo.report.page.wiring import layers, strongest_paths, wiring
 
 
 def drawn(graph):

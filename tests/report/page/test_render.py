@@ -16,7 +16,7 @@ from rich.console import Console
 from neuroevo.report import summary
 from neuroevo.report.files import write_run
 from neuroevo.report.formats import formula
-from neuroevo.report.page import classes, document, examples, flow, history
+from neuroevo.report.page import classes, document, examples, history, saving
 from neuroevo.report.page.render import render
 from neuroevo.runs.storage import load
 
@@ -140,7 +140,7 @@ def test_a_row_that_skips_the_stages_is_not_charged_for_them(results):
     result = results["uncertified"]
     own, fallback = result.cascade.stages[0].macs, result.cascade.fallback_macs
     outcomes = pd.DataFrame({"stage": [0, 1, 1], "macs": [own, own + fallback, fallback]})
-    steps = flow.stages(result._replace(outcomes=outcomes))["steps"]
+    steps = saving.stages(result._replace(outcomes=outcomes))["steps"]
     assert [step["spent"] * (own + fallback) for step in steps] == pytest.approx([own, fallback])
 
 
