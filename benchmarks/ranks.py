@@ -25,8 +25,7 @@ from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.process_group import joined
 from neuroevo.core.ranks import Ranks
 from neuroevo.data.splits import Splitter
-from neuroevo.evolve.designer import Designer
-from neuroevo.evolve.search import Problem
+from neuroevo.evolve.search import Designer, Problem
 from neuroevo.optim.cmaes import CMAES
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback

@@ -15,7 +15,7 @@ from neuroevo.data.splits import Splitter
 from neuroevo.pipeline import flow
 from neuroevo.pipeline.checks import check
 from neuroevo.pipeline.context import Context
-from neuroevo.pipeline.notes import with_notes
+from neuroevo.pipeline.splitting import with_notes
 from neuroevo.runs.storage import model_files
 
 

@@ -9,8 +9,7 @@ import torch
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.progress import Advance, Progress
 from neuroevo.core.torch_state import overridden
-from neuroevo.evolve.designer import Designer
-from neuroevo.evolve.search import Problem, Search
+from neuroevo.evolve.search import Designer, Problem, Search
 from neuroevo.nets.graph import Graph
 
 

@@ -14,8 +14,7 @@ from neuroevo.core.errors import InputError, check_choice
 from neuroevo.core.seeds import generator
 from neuroevo.data.images import Shape, check_values, common_shape, shape_of, to_tensor
 from neuroevo.data.labels import origin, targets_of
-from neuroevo.data.loading import Loader, channels_last
-from neuroevo.data.sampling import allot
+from neuroevo.data.loading import Loader, allot, channels_last
 from neuroevo.data.task import Kind, Task
 
 MAX_GIGABYTES = 2.0

@@ -16,11 +16,10 @@ from neuroevo.core.errors import InputError, check_range
 from neuroevo.data.centring import offset_of
 from neuroevo.data.instance_selection import InstanceSelection
 from neuroevo.gp import formula
-from neuroevo.gp.config import GPConfig
 from neuroevo.gp.least_squares import Fit, LeastSquares
 from neuroevo.gp.operators import CROSSOVERS, MUTATIONS
 from neuroevo.gp.printing import FLOAT64_DIGITS, format_formula, with_short_constants
-from neuroevo.gp.search import TreeSearch
+from neuroevo.gp.search import GPConfig, TreeSearch
 from neuroevo.gp.tree import Tree
 from neuroevo.optim.adaptation import Adaptations
 from neuroevo.optim.selection import SELECTIONS

@@ -8,9 +8,8 @@ from neuroevo.core.targets import build
 from neuroevo.evolve.coded.blocks import BlocksDesigner
 from neuroevo.evolve.coded.layers import LayersDesigner
 from neuroevo.evolve.conv.search import ConvDesigner
-from neuroevo.evolve.designer import Designer
 from neuroevo.evolve.neat.designer import NeatDesigner
-from neuroevo.evolve.search import Problem, Search
+from neuroevo.evolve.search import Designer, Problem, Search
 from neuroevo.evolve.tuners.base import SearchSize, Tuner
 from neuroevo.evolve.tuners.black_box import AutoTuner, CMATuner, GATuner
 from neuroevo.evolve.tuners.hybrid import HybridTuner

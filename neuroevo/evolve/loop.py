@@ -15,10 +15,9 @@ from neuroevo.core.errors import InputError
 from neuroevo.core.seeds import generator
 from neuroevo.data.inputs import thinned
 from neuroevo.data.instance_selection import InstanceSelection
-from neuroevo.evolve.designer import Designer
 from neuroevo.evolve.front import Front
 from neuroevo.evolve.population import Population, SearchSpace
-from neuroevo.evolve.search import Problem, Search
+from neuroevo.evolve.search import Designer, Problem, Search
 from neuroevo.evolve.tuners.base import EdgeGradients, Generation, SearchSize
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph

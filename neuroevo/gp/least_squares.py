@@ -4,14 +4,16 @@ A tree is read as a sum of terms. Each term's weight and the intercept are solve
 has only to find the terms; constants inside a term are tuned by Levenberg-Marquardt steps.
 """
 
+import heapq
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from neuroevo.gp import formula
-from neuroevo.gp.terms import has_pole, join_terms, split_terms
-from neuroevo.gp.tree import Tree
+from neuroevo.gp.formula import call, evaluate
+from neuroevo.gp.tree import Tree, children, depth, subtree, subtree_end
 
 _ERROR_FLOOR = 1e-10  # a share of the variance; well below it only size counts
 _RIDGE = 1e-13  # keeps the equations solvable when terms repeat each other
@@ -190,3 +192,36 @@ def _standardise(values: np.ndarray) -> _Column | None:
     if not 1e-12 * abs(mean) * math.sqrt(len(values)) + 1e-150 < length < math.inf:
         return None
     return _Column(centred / length, mean, length)
+
+
+def split_terms(tree: Tree) -> list[Tree]:
+    """The operands of the additions and subtractions at the top of the tree, without their signs."""
+    terms, start = [], 0
+    while start < len(tree):
+        if tree[start].symbol in ("add", "sub"):
+            start += 1
+        else:
+            end = subtree_end(tree, start)
+            terms.append(tree[start:end])
+            start = end
+    return terms
+
+
+def join_terms(terms: Sequence[Tree]) -> Tree:
+    """The shallowest sum of one or more terms, so never deeper than a tree that they were split from."""
+    heap = [(depth(term), order, term) for order, term in enumerate(terms)]
+    heapq.heapify(heap)
+    while len(heap) > 1:
+        (_, order, first), (deeper, _, second) = heapq.heappop(heap), heapq.heappop(heap)
+        heapq.heappush(heap, (deeper + 1, order, call("add", first, second)))
+    return heap[0][2]
+
+
+def has_pole(term: Tree, variables: np.ndarray) -> bool:
+    """Whether a divisor changes sign over the rows of `variables` [V, N], and so passes through zero."""
+    for place, node in enumerate(term):
+        if node.symbol == "div":
+            divisor = evaluate(subtree(term, children(term, place)[1]), variables)
+            if divisor.min() < 0 < divisor.max():
+                return True
+    return False

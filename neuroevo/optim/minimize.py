@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from neuroevo.core.errors import InputError, check_choice
-from neuroevo.optim.bit_coding import BinaryCoding
 from neuroevo.optim.bounds import as_bounds
 from neuroevo.optim.cmaes import CMAES, default_population_size
+from neuroevo.optim.coding import BinaryCoding
 from neuroevo.optim.ga import GA, GAConfig
 from neuroevo.optim.losses import as_losses, is_better
 

@@ -5,7 +5,7 @@ from dataclasses import fields
 from importlib.metadata import version
 from typing import Any
 
-from neuroevo.cascade.models.probe import digest_of
+from neuroevo.cascade.models.vetting import digest_of
 from neuroevo.core.errors import InputError
 from neuroevo.core.ranks import Ranks
 from neuroevo.data.splits import Splits

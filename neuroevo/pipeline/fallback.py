@@ -8,9 +8,9 @@ from neuroevo.cascade.group import Member
 from neuroevo.cascade.models import custom, vetting
 from neuroevo.cascade.models.dense import DenseNetwork
 from neuroevo.cascade.models.frozen import Frozen
-from neuroevo.cascade.models.probe import digest_of
 from neuroevo.cascade.models.protocol import Model, run_batched
 from neuroevo.cascade.models.settings import FALLBACK, ModelSettings, Role
+from neuroevo.cascade.models.vetting import digest_of
 from neuroevo.core.errors import InputError
 from neuroevo.pipeline.agreement import check_same
 from neuroevo.pipeline.context import Context

@@ -20,11 +20,10 @@ from neuroevo.measure.search_cost import SearchCost, Stopwatch
 from neuroevo.nets.graph import Graph
 from neuroevo.pipeline.checks import check
 from neuroevo.pipeline.context import Context, History
-from neuroevo.pipeline.cost import search_cost
 from neuroevo.pipeline.fallback import Fallback, get_candidates, get_fallback
 from neuroevo.pipeline.pool import Pool, combine, fill_pool, refit_families
 from neuroevo.pipeline.rivals import get_rivals
-from neuroevo.pipeline.searches import get_teacher, start_searches
+from neuroevo.pipeline.searches import get_teacher, search_cost, start_searches
 from neuroevo.pipeline.settings import Settings
 from neuroevo.pipeline.splitting import contexts
 from neuroevo.pipeline.stages import assemble

@@ -1,18 +1,22 @@
-"""Setting up the searches: what they learn from, and what they minimise."""
+"""Setting up the searches: what they learn from and minimise. And adding up what they cost."""
 
 from dataclasses import replace
+from statistics import fmean
 
 from neuroevo.candidates.evolved import Searches
 from neuroevo.core.seeds import generator
 from neuroevo.data.augment import Augment
 from neuroevo.evolve.fitness import Fitness, objectives_for
 from neuroevo.evolve.search import Problem
+from neuroevo.measure.search_cost import SearchCost, Stopwatch
+from neuroevo.nets.graph import Graph
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
 from neuroevo.train.distillation import TeacherLogits, teacher_logits
 
 SELECTING_COST = 2.0  # the coded designers' price of an input; a column of noise gains about 0.5 by chance
 LAST_STAGE_SHARE = 0.05  # about this share of rows pays for the largest net, as smaller ones stand before it
+GRADIENT_PASSES = 3  # a backward pass costs two forward ones; rows that were only scored are charged it too
 
 
 def get_teacher(context: Context, fallback: Fallback) -> TeacherLogits | None:
@@ -67,3 +71,21 @@ def fitness_for(context: Context, fallback: Fallback) -> Fitness:
 
 def _augment(context: Context) -> Augment:
     return context.settings.augment if context.settings.search.augment else Augment()
+
+
+def search_cost(
+    context: Context, searches: Searches, champions: list[Graph], stopwatch: Stopwatch
+) -> SearchCost:
+    """A generation's row evaluations count at its mean size, and those after the last at the champions'."""
+    problem, splits, macs, done = searches.problem, context.splits, 0.0, dict[str, int]()
+    for row in searches.history:
+        macs += (row["row_evaluations"] - done.get(row["part"], 0)) * row["mean_macs"]
+        done[row["part"]] = row["row_evaluations"]
+    macs += (searches.row_evaluations - sum(done.values())) * fmean(graph.macs for graph in champions)
+    macs *= GRADIENT_PASSES if problem.tuner.uses_gradients else 1
+    scored = problem.teacher.scores.shape[:2].numel() if problem.teacher else 0
+    scored += (len(splits.validation) + len(splits.calibration)) * problem.certified
+    macs += scored * problem.fallback_macs
+    return SearchCost(
+        stopwatch.stop(), searches.row_evaluations, round(macs), stopwatch.processes, searches.names
+    )

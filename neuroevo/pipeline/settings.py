@@ -14,9 +14,8 @@ from neuroevo.data.augment import Augment
 from neuroevo.data.pooling import PoolingSettings
 from neuroevo.data.splits import SplitSettings
 from neuroevo.evolve.components import component, name_of
-from neuroevo.evolve.designer import Designer
 from neuroevo.evolve.objectives import ObjectiveSettings
-from neuroevo.evolve.search import SearchSettings
+from neuroevo.evolve.search import Designer, SearchSettings
 from neuroevo.evolve.tuners.base import Tuner
 
 

@@ -1,18 +1,21 @@
-"""From a task to the rows of each fit."""
+"""From a task to the rows of each fit, with notes on the settings that have no effect on them."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
-from neuroevo.data.splits import Splitter
+from neuroevo.data.splits import Splits, Splitter
 from neuroevo.data.task import Task
+from neuroevo.evolve.fitness import MADE_FOR_DONT_KNOW
 from neuroevo.pipeline.agreement import check_agreement
 from neuroevo.pipeline.context import Context
-from neuroevo.pipeline.notes import with_notes
 from neuroevo.pipeline.settings import Settings
 from neuroevo.runs.unfinished import splits_by_row
+
+TRAINING_KEYS = "fallback.epochs fallback.batch_size fallback.learning_rate fallback.weight_decay"
 
 
 def contexts(
@@ -33,3 +36,52 @@ def contexts(
             yield replace(context, splits=splitter.splits(parts).to(device), checkpoints=own)
 
     return context, by_fold()
+
+
+def with_notes(splits: Splits, settings: Settings, progress: Progress) -> Splits:
+    """Say the notes now, and add them to the task's, which the report keeps."""
+    notes = [*splits.notes, *idle_settings(settings, splits)]
+    if settings.split.folds and splits.task.test is not None:
+        notes.append("split.folds tests on the training data in turn; the task's own test set is not used.")
+    for note in notes:
+        progress.say(f"Note: {note}")
+    return replace(splits, task=replace(splits.task, notes=(*splits.task.notes, *notes)))
+
+
+def idle_settings(settings: Settings, splits: Splits) -> Iterator[str]:
+    """A sentence for each setting that the user changed, and that the others leave without effect."""
+    objective = settings.objective
+    alone = objective.scoring == "auto" and not settings.certified and objective.dont_know
+    competitive = alone or objective.scoring in ("competitive", "soft_competitive")
+    dont_know = (
+        objective.scoring in MADE_FOR_DONT_KNOW if objective.dont_know is None else objective.dont_know
+    )
+    rules: list[tuple[Any, str, str]] = [
+        (competitive, "objective.runner_up_cost", "without competitive scoring"),
+        (
+            competitive and dont_know,
+            "objective.max_unknown objective.min_correct",
+            'without competitive scoring and a "don\'t know" output',
+        ),
+        (
+            dont_know or (competitive and objective.min_margin),
+            "objective.unknown_cost",
+            'without a "don\'t know" output',
+        ),
+        (not settings.has_fallback, "search.edge_cost", "where the fallback's cost sets that price"),
+        (settings.has_fallback, TRAINING_KEYS, "without a fallback"),
+        (not settings.fallback.reuse, TRAINING_KEYS, "as the fallback is reused"),
+        (splits.train.x.ndim == 4, "pooling.size pooling.kind", "on vectors"),
+        (splits.task.test is None, "split.test", "as the task has its own test set"),
+        (splits.task.test is not None or not settings.split.folds, "split.test", "with split.folds"),
+    ]
+    for used, keys, reason in rules:
+        for key in keys.split():
+            if not used and _changed(settings, key):
+                yield f"{key} has no effect {reason}."
+
+
+def _changed(settings: Settings, key: str) -> bool:
+    group, name = key.split(".")
+    owner = getattr(settings, group)
+    return getattr(owner, name) != getattr(type(owner), name)

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from neuroevo.candidates.ensemble.blend import blend
-from neuroevo.candidates.ensemble.build import Ensembles
+from neuroevo.candidates.ensemble.build import Ensembles, blend
 from neuroevo.cascade.assemble import Assembly, Certifier, Components, Guarantee, ScoredRows
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.group import Member

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from neuroevo.candidates.ensemble.blend import blend
+from neuroevo.candidates.ensemble.build import blend
 from neuroevo.candidates.ensemble.combiner import EnsembleSettings
 from neuroevo.cascade.combination import Combination
 from neuroevo.evolve.objectives import CrossEntropy, ObjectiveSettings

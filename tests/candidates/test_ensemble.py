@@ -12,9 +12,8 @@ from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from neuroevo.candidates.ensemble.build import build_ensemble
+from neuroevo.candidates.ensemble.build import build_ensemble, diverse, strong
 from neuroevo.candidates.ensemble.combiner import EnsembleSettings, fit_combiners
-from neuroevo.candidates.ensemble.selection import diverse, strong
 from neuroevo.candidates.families import FOREST, fit_family
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.group import Member, ModelGroup

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from neuroevo import Graph, PopulationNet
 from neuroevo.data.inputs import profile_inputs
 from neuroevo.evolve.neat import variation
-from neuroevo.evolve.neat.designer import NeatPopulation
+from neuroevo.evolve.neat.designer import NeatPopulation, Phases
 from neuroevo.evolve.neat.genomes import Genomes, edges_of, innovation, merge, nodes_of, number_of
-from neuroevo.evolve.neat.phases import Phases
 from neuroevo.evolve.neat.settings import NeatSettings
 from neuroevo.evolve.neat.species import Distances, Species, allot
 from neuroevo.evolve.population import SearchSpace

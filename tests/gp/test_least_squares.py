@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from neuroevo.gp.formula import call, constant, constants_of, evaluate, total, variable
-from neuroevo.gp.least_squares import LeastSquares
+from neuroevo.gp.least_squares import LeastSquares, has_pole, join_terms, split_terms
 from neuroevo.gp.printing import format_formula
-from neuroevo.gp.terms import has_pole, join_terms, split_terms
 from neuroevo.gp.tree import depth
 
 X, Y, Z = map(variable, range(3))

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from neuroevo.core.errors import InputError
-from neuroevo.gp.config import GPConfig
-from neuroevo.gp.search import TreeSearch
+from neuroevo.gp.search import GPConfig, TreeSearch
 from neuroevo.gp.tree import Node, Primitives, depth
 from neuroevo.optim.adaptation import Adaptations
 

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from neuroevo.core.errors import InputError
-from neuroevo.optim.bit_coding import BinaryCoding, BitStrings
 from neuroevo.optim.bounds import reflect
-from neuroevo.optim.real_coding import RealCoding
+from neuroevo.optim.coding import BinaryCoding, BitStrings, RealCoding
 
 PAIRS = np.tile([0, 1], (2000, 1))
 # Words of 3, 1 and 4 bits.

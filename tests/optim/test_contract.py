@@ -8,10 +8,9 @@ import pytest
 
 from neuroevo.core.errors import InputError
 from neuroevo.optim.adaptation import Adaptations
-from neuroevo.optim.bit_coding import BinaryCoding, BitStrings
 from neuroevo.optim.cmaes import CMAES
+from neuroevo.optim.coding import BinaryCoding, BitStrings, RealCoding
 from neuroevo.optim.ga import GA, GAConfig
-from neuroevo.optim.real_coding import RealCoding
 
 BOX = [(-2.0, 3.0)] * 4
 OPTIMUM = np.array([1.0, 0.0, 1.0, 1.0])

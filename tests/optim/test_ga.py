@@ -5,9 +5,8 @@ import pytest
 
 from neuroevo.core.errors import InputError
 from neuroevo.optim.adaptation import Adaptations
-from neuroevo.optim.bit_coding import BinaryCoding, BitStrings
+from neuroevo.optim.coding import BinaryCoding, BitStrings, RealCoding
 from neuroevo.optim.ga import GA, GAConfig
-from neuroevo.optim.real_coding import RealCoding
 
 CODINGS = [BinaryCoding([(-3, 3)] * 5), BitStrings([0.5] * 40), RealCoding(np.ones(5), 0.5)]
 RULES = ("self_configuration", "adaptive_mutation", "adaptive_size")

@@ -7,9 +7,8 @@ import torch
 
 from neuroevo import minimize
 from neuroevo.core.errors import InputError
-from neuroevo.gp.config import GPConfig
 from neuroevo.gp.formula import formula_primitives
-from neuroevo.gp.search import TreeSearch
+from neuroevo.gp.search import GPConfig, TreeSearch
 from neuroevo.optim.losses import as_losses
 
 

@@ -13,8 +13,7 @@ from neuroevo.core.errors import check_choice, check_range
 from neuroevo.evolve.evaluator import score
 from neuroevo.evolve.objectives import Objective
 from neuroevo.gp import formula
-from neuroevo.gp.config import GPConfig
-from neuroevo.gp.search import TreeSearch
+from neuroevo.gp.search import GPConfig, TreeSearch
 from neuroevo.gp.tree import Tree
 from neuroevo.gp.tuning import tune_constants
 

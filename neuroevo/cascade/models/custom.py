@@ -9,11 +9,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from neuroevo.cascade.models.frozen import Frozen
-from neuroevo.cascade.models.probe import check_probe, make_probe
 from neuroevo.cascade.models.protocol import Saved, under
 from neuroevo.cascade.models.reading import Reading
 from neuroevo.cascade.models.settings import FALLBACK, ModelSettings, Role, model_settings
-from neuroevo.cascade.models.vetting import check_rows_apart
+from neuroevo.cascade.models.vetting import check_probe, check_rows_apart, make_probe
 from neuroevo.cascade.models.weights import fit_weights, load_weights
 from neuroevo.core.errors import InputError, one_line
 from neuroevo.core.targets import build

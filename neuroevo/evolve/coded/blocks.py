@@ -14,8 +14,7 @@ from neuroevo.core.errors import check_range
 from neuroevo.evolve.coded.base import Blueprint, CodedPopulation, fully_connected
 from neuroevo.evolve.loop import GraphDesigner
 from neuroevo.evolve.population import Population, SearchSpace
-from neuroevo.gp.config import GPOperators
-from neuroevo.gp.search import TreeSearch
+from neuroevo.gp.search import GPOperators, TreeSearch
 from neuroevo.gp.tree import Node, Primitives, Tree, fold
 from neuroevo.nets.activations import ACTIVATIONS
 

@@ -9,7 +9,7 @@ from neuroevo.core.errors import check_range
 from neuroevo.evolve.coded.base import Blueprint, CodedPopulation, fully_connected
 from neuroevo.evolve.loop import GraphDesigner
 from neuroevo.evolve.population import Population, SearchSpace
-from neuroevo.optim.bit_coding import BitStrings
+from neuroevo.optim.coding import BitStrings
 from neuroevo.optim.ga import GA, GAOperators
 
 PLACE_VALUES = np.array([8, 4, 2, 1])  # of a neuron's bits: 0 is no neuron, 1 to 15 an activation

@@ -20,9 +20,8 @@ from neuroevo.core.errors import InputError, check_range
 from neuroevo.core.seeds import generator
 from neuroevo.evolve.conv.blueprints import GENES, Architecture, Blueprints
 from neuroevo.evolve.conv.network import ConvNet
-from neuroevo.evolve.designer import Designer
 from neuroevo.evolve.evaluator import score
-from neuroevo.evolve.search import Problem, Search, SearchSettings
+from neuroevo.evolve.search import Designer, Problem, Search, SearchSettings
 from neuroevo.evolve.tuners.base import SearchSize, Tuner
 from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.nets.batch import GraphBatch

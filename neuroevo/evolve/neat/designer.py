@@ -8,9 +8,7 @@ import numpy as np
 from neuroevo.evolve.loop import GraphDesigner
 from neuroevo.evolve.neat import variation
 from neuroevo.evolve.neat.genomes import Genomes
-from neuroevo.evolve.neat.growth import Growth
-from neuroevo.evolve.neat.phases import Phases
-from neuroevo.evolve.neat.registry import Registry
+from neuroevo.evolve.neat.growth import Growth, Registry
 from neuroevo.evolve.neat.settings import NeatSettings
 from neuroevo.evolve.neat.species import Species
 from neuroevo.evolve.population import Population, SearchSpace
@@ -22,6 +20,32 @@ from neuroevo.optim.losses import as_losses
 
 ELITE_FROM = 5  # a species with this many offspring passes its best genome on unchanged
 FULL = 0.95  # of max_edges
+
+
+@dataclass
+class Phases:
+    """Grow until complexity is well above its last floor, then prune until it stops falling."""
+
+    margin: float
+    patience: int
+    floor: float  # the lowest mean complexity of the last pruning
+    pruning: bool = False
+    idle: int = 0
+
+    def update(self, complexity: float, smaller_won: bool | None = None, full: bool = False) -> None:
+        """Batches of mutations move a small population faster than selection can resist. So where
+        `smaller_won` is given, a phase also ends once selection has long favoured the other direction.
+        Growth ends too when the genomes are `full`.
+        """
+        if self.pruning:
+            self.idle = 0 if complexity < self.floor and smaller_won is not False else self.idle + 1
+            self.floor = min(self.floor, complexity)
+            if self.idle >= self.patience:
+                self.pruning, self.idle = False, 0
+        else:
+            self.idle = self.idle + 1 if smaller_won else 0
+            if full or complexity > self.floor * (1 + self.margin) or self.idle >= 2 * self.patience:
+                self.pruning, self.floor, self.idle = True, complexity, 0
 
 
 @dataclass(kw_only=True)

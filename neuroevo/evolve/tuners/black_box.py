@@ -17,8 +17,8 @@ from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.modules import PopulationNet
 from neuroevo.optim.cmaes import CMAES
+from neuroevo.optim.coding import RealCoding
 from neuroevo.optim.ga import GA, GAOperators
-from neuroevo.optim.real_coding import RealCoding
 
 # Vectors [P, D] to their [P] losses on a sample.
 Losses = Callable[[np.ndarray, Any], np.ndarray]
