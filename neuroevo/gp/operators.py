@@ -97,11 +97,8 @@ class Variation:
         for place in places:
             node = tree[place]
             if node.arity:
-                others = [
-                    other
-                    for other in self.primitives.functions
-                    if other.arity == node.arity and other != node
-                ]
+                functions = self.primitives.functions
+                others = [other for other in functions if other.arity == node.arity and other != node]
                 nodes[place] = pick(others or [node], self.generator)
             elif self.primitives.vary_leaf:
                 nodes[place] = self.primitives.vary_leaf(node, self.generator)
@@ -166,11 +163,9 @@ class Variation:
                 options.append((1 + max(*level[start:end], level[start] + part_depth), start, end))
                 start = end
         reached, start, end = min(options)
-        return (
-            (*tree[:start], joiner, *tree[start:end], *part, *tree[end:])
-            if reached <= self.max_depth
-            else tree
-        )
+        if reached > self.max_depth:
+            return tree
+        return (*tree[:start], joiner, *tree[start:end], *part, *tree[end:])
 
 
 CROSSOVERS: dict[str, Callable[[Variation, Tree, Tree], Tree]] = {

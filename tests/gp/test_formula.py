@@ -23,6 +23,7 @@ from neuroevo.gp.formula import (
     weighted_sum,
     with_constants,
 )
+from neuroevo.gp.operators import Variation
 from neuroevo.gp.printing import format_formula
 from neuroevo.gp.tree import Node, depth, from_json, to_json
 
@@ -41,9 +42,8 @@ quick = settings(derandomize=True, deadline=None, max_examples=100, database=Non
 
 
 def random_formula(seed, max_depth=3, functions=tuple(FUNCTIONS)):
-    return initial_tree(
-        "half_and_half", formula_primitives(2, functions), max_depth, np.random.default_rng(seed)
-    )
+    variation = Variation(formula_primitives(2, functions), max_depth, np.random.default_rng(seed))
+    return variation.initial_tree("half_and_half", max_depth)
 
 
 def interpret(nodes, row):
