@@ -64,23 +64,24 @@ def test_every_designer_learns_with_every_tuner(new_search, designer, tuner):
     assert accuracy > 0.75  # chance is 0.33
 
 
-@pytest.mark.parametrize("stop", [4, 7])
 @pytest.mark.parametrize(("tuner", "select"), [("hybrid", False), ("mutation", True)])
 @pytest.mark.parametrize("designer", DESIGNERS)
 def test_a_search_stopped_in_evolution_or_in_pruning_ends_as_an_unbroken_one(
-    new_search, designer, tuner, select, stop
+    new_search, designer, tuner, select
 ):
-    whole, first, second = (
+    whole, first, second, third = (
         new_search(DESIGNERS[designer], TUNERS[tuner], generations=6, halvings=2, select=select)
-        for _ in range(3)
+        for _ in range(4)
     )
     expected = [whole.step() for _ in range(8)]
-    history = [first.step() for _ in range(stop)]
+    history = [first.step() for _ in range(4)]
     second.load_state_dict(through_json(first.state_dict()))
-    history += [second.step() for _ in range(8 - stop)]
+    history += [second.step() for _ in range(3)]
+    third.load_state_dict(through_json(second.state_dict()))
+    history += [third.step()]
 
     np.testing.assert_equal(history, expected)
-    np.testing.assert_equal(second.state_dict(), whole.state_dict())
+    np.testing.assert_equal(third.state_dict(), whole.state_dict())
 
 
 @pytest.mark.parametrize("tuner", TUNERS.values(), ids=TUNERS)

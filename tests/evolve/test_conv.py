@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -13,16 +11,25 @@ from neuroevo.candidates.ensemble.combiner import EnsembleSettings
 from neuroevo.cascade.models.settings import FallbackSettings
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.errors import InputError
+from neuroevo.core.progress import Progress
+from neuroevo.core.ranks import Ranks
 from neuroevo.data.augment import Augment
+from neuroevo.data.inputs import profile_inputs
+from neuroevo.data.rows import Rows
 from neuroevo.data.task import Task
 from neuroevo.evolve.components import AutoDesigner
 from neuroevo.evolve.conv.blueprints import OPTIONS, Blueprints
 from neuroevo.evolve.conv.network import ConvNet
 from neuroevo.evolve.conv.search import ConvDesigner, ConvSearch
-from neuroevo.evolve.search import SearchSettings, SelectionSettings
+from neuroevo.evolve.fitness import Fitness, objectives_for
+from neuroevo.evolve.objectives import ObjectiveSettings
+from neuroevo.evolve.search import Problem, SearchSettings, SelectionSettings
 from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.pipeline import flow
+from neuroevo.pipeline.fallback import get_fallback
+from neuroevo.pipeline.searches import get_teacher, start_searches
 from neuroevo.pipeline.settings import Settings
+from neuroevo.pipeline.splitting import contexts
 from neuroevo.pipeline.stages import spread_front
 from neuroevo.report.files import write_run
 
@@ -111,6 +118,48 @@ def test_a_run_designs_trains_and_halves_and_is_saved(result, tmp_path):
     assert rows[1]["blueprint"] in (tmp_path / "report.html").read_text()
 
 
+def conv_search(bars, **tuner):
+    """With hardly any training, and no pruning. The last class is missing, which CMA-ES can still learn."""
+    x, y = bars.train[:300]
+    rows = Rows(x, y.clamp(max=1), np.arange(300))
+    problem = Problem(
+        train=rows,
+        validation=rows,
+        profile=profile_inputs(x),
+        fitness=Fitness(*objectives_for(bars.classes, ObjectiveSettings())),
+        tuner=HybridTuner(**{"steps": 1, "polish": 1, "cma_evaluations": 0} | tuner),
+        settings=SearchSettings(population=3, generations=2, halvings=0),
+    )
+    return ConvDesigner(max_edges=12_000).searches(problem)[0]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_blueprint_with_the_least_loss_gets_the_long_training(bars, sign):
+    search, tried = conv_search(bars), []
+
+    def trial(layout):
+        tried.append(layout.units)
+        return sign * layout.units, 0.0
+
+    search.trial = trial
+    for _ in range(3):
+        search.step()
+    (champion,) = search.champions()
+    units = (champion.target == champion.n_inputs).sum()  # of the dense layer, which the outputs read
+    assert len(set(tried)) > 1 and sign * units == min(sign * np.array(tried))
+
+
+def test_cma_es_improves_the_champion(bars):
+    losses = []
+    for evaluations in (0, 160):
+        search = conv_search(bars, cma_evaluations=evaluations)
+        for _ in range(3):
+            search.step()
+        (champion,), (x, y) = search.champions(), search.evaluator.validation
+        losses.append(torch.nn.functional.cross_entropy(SparseNet(champion)(x), y))
+    assert losses[1] < 0.9 * losses[0]
+
+
 def interrupted(task, settings, folder, monkeypatch, at):
     step = ConvSearch.step
 
@@ -139,32 +188,37 @@ def test_one_seed_gives_one_search_on_a_card(bars):
 
 TINY = {
     "tuner": HybridTuner(steps=1, polish=1, cma_evaluations=0),
-    "search": SearchSettings(population=2, generations=1),
+    "search": SearchSettings(population=2, generations=1, halvings=0),
     "fallback": FallbackSettings(kind="mlp", epochs=1),
 }
 
 
-def designer_of(task, checkpoints=None, **changes):
-    (name,) = flow.run(task, quick(**TINY | changes), checkpoints=checkpoints).report["search"]["designers"]
+def designer_of(task, **changes):
+    settings = quick(**TINY | changes)
+    context, _ = contexts(task, settings, Progress(), Checkpoints(), Ranks())
+    fallback = get_fallback(context)
+    (name,) = start_searches(context, fallback, get_teacher(context, fallback)).names
     return name
 
 
 def test_auto_is_conv_only_for_distilled_images_and_untouched_neat_settings(bars, blobs):
-    assert designer_of(bars, designer="auto") == "conv"
+    assert designer_of(bars, designer="auto", search=SearchSettings()) == "conv"
     assert designer_of(bars, designer=AutoDesigner(max_edges=500)) == "neat"
-    assert designer_of(bars, designer="auto", search=replace(TINY["search"], halvings=0)) == "conv"
+    assert designer_of(bars, designer="auto", search=SearchSettings(halvings=0)) == "conv"
     assert designer_of(bars, designer="auto", certify=False) == "neat"
     assert designer_of(bars, designer="auto", tuner="mutation") == "neat"
     assert designer_of(blobs(), designer="auto") == "neat"
 
 
 def test_a_search_that_another_designer_began_begins_again(bars, tmp_path):
-    designer_of(bars, Checkpoints(tmp_path), designer="neat")
-    assert designer_of(bars, Checkpoints(tmp_path), designer="auto") == "conv"
+    for designer, name in (("neat", "neat"), ("auto", "conv")):
+        result = flow.run(bars, quick(**TINY, designer=designer), checkpoints=Checkpoints(tmp_path))
+        assert list(result.report["search"]["designers"]) == [name]
+        assert {row["part"] for row in result.history} - {"fallback", "combiner"} == {f"{name} 1"}
 
 
 def test_conv_also_fits_a_model_on_its_own_within_a_limit_that_one_filter_exceeds(bars):
-    x, y = bars.train.tensors
+    x, y = bars.train[:200]
     task = Task(name="height", train=TensorDataset(x.repeat(1, 3, 2, 2), y.float()), kind="regression")
     settings = quick(
         **TINY | {"designer": ConvDesigner(max_edges=1_000), "fallback": FallbackSettings(kind="none")}
@@ -180,7 +234,10 @@ def test_the_candidates_of_several_searches_still_span_all_sizes():
 
 def test_conv_refuses_what_it_cannot_do(blobs, bars):
     with pytest.raises(InputError, match="diverged"):
-        flow.run(bars, quick(tuner=HybridTuner(steps=20, learning_rate=10, weight_decay=1000)))
+        flow.run(
+            bars,
+            quick(**TINY | {"tuner": HybridTuner(steps=20, polish=1, learning_rate=10, weight_decay=1000)}),
+        )
     with pytest.raises(InputError, match="tuner=hybrid"):
         Settings(designer="conv", tuner="cma")
     with pytest.raises(InputError, match="instance_selection"):

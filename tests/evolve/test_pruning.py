@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from neuroevo import Graph, SparseNet
+from neuroevo import Graph, GraphBatch, SparseNet
 from neuroevo.data.inputs import profile_inputs
 from neuroevo.evolve.neat.designer import NeatDesigner
 from neuroevo.evolve.population import SearchSpace
@@ -23,7 +23,7 @@ def test_the_edge_that_is_least_felt_is_cut_and_leaves_its_mean_behind(new_searc
     np.testing.assert_allclose(cut.bias, 0, atol=0.01)
 
 
-def test_each_round_of_pruning_halves_the_net_which_still_works(new_search):
+def test_each_round_of_pruning_halves_the_net_and_retrains_it(new_search):
     search = new_search(NeatDesigner(initial_hidden=32), TUNER, population=2, generations=1, halvings=10)
     search.step()
     nets, (x, y) = [search.front.champions()[-1]], search.evaluator.validation
@@ -32,8 +32,11 @@ def test_each_round_of_pruning_halves_the_net_which_still_works(new_search):
         if (graph := Graph(**search.state_dict()["pruned"])).macs != nets[-1].macs:
             nets.append(graph)
     sizes = np.array([graph.macs for graph in nets])
-    assert 4 <= len(nets) < 10 and (sizes[1:] <= sizes[:-1] / 2).all()
+    assert 5 <= len(nets) < 10 and (sizes[1:] <= sizes[:-1] / 2).all()
     assert (SparseNet(nets[3])(x).argmax(1) == y).float().mean() > 0.75  # chance is 0.33
+    cut = strongest(nets[0], nets[4].macs, search.evaluator.trainer, np.random.default_rng(0))
+    retrained, untrained = search.evaluator.validation_losses(GraphBatch.of([nets[4], cut]))
+    assert retrained < untrained / 2
     assert search.champions()[0].macs == sizes[-1]
 
 

@@ -1,6 +1,7 @@
 """Scoring a population: members do not affect each other, and the data stays on its device."""
 
 from collections import Counter
+from functools import cache
 
 import numpy as np
 import pytest
@@ -35,6 +36,7 @@ def objective_for(scoring, dont_know=True):
     return CLASS_OBJECTIVES[scoring](CLASSES, dont_know, settings)
 
 
+@cache
 def population(size, n_outputs, most_hidden=40):
     """Two hidden layers of any activations, with skip edges."""
     rng, graphs = np.random.default_rng(0), []
