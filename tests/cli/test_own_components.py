@@ -44,6 +44,8 @@ def test_all_three_run_by_target_and_resume_as_an_unbroken_run(quick, tmp_path, 
             raise KeyboardInterrupt
         return tune(self, *arguments)
 
+    surrogate, quantiles = Pinball.surrogate, set()
+    monkeypatch.setattr(Pinball, "surrogate", lambda *a: quantiles.add(a[0].quantile) or surrogate(*a))
     whole, resumed = tmp_path / "whole", tmp_path / "resumed"
     assert main([*command, f"run_dir={whole}"]) == 0
     monkeypatch.setattr(HillClimber, "tune", interrupted)
@@ -53,9 +55,10 @@ def test_all_three_run_by_target_and_resume_as_an_unbroken_run(quick, tmp_path, 
         assert (resumed / name).read_bytes() == (whole / name).read_bytes()
 
     assert json.loads((whole / "report.json").read_text())["search"]["designers"] == ["one layer"]
-    assert pd.read_csv(whole / "history.csv")["best_macs"].max() <= 3 * (3 + 1)
-    tested = pd.read_csv(whole / "test_results.csv")
-    assert (tested["target"] < tested["prediction"]).mean() > 0.7  # under the mean there are half
+    history = pd.read_csv(whole / "history.csv")
+    assert history["best_macs"].max() <= 3 * (3 + 1)
+    assert history["validation_loss"].min() < 0.4  # the noise alone has a squared error of 0.6
+    assert quantiles == {0.9}
 
 
 def test_the_pinball_loss_gives_the_asked_quantile_through_the_default_ensemble():

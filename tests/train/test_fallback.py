@@ -52,7 +52,7 @@ def test_it_trains_on_fewer_rows_than_a_batch_and_only_on_the_training_part(blob
 def letters(monkeypatch):
     """Eight classes of twelve clusters each, for which a first cycle of 60 steps is far too short."""
     monkeypatch.setattr(training, "MIN_STEPS", 60)
-    monkeypatch.setattr(training, "MAX_CYCLES", 4)
+    monkeypatch.setattr(training, "MAX_CYCLES", 3)
     rng, y = np.random.default_rng(0), np.arange(1000) % 8
     x = rng.normal(size=(8, 12, 6))[y, rng.integers(12, size=len(y))] + 0.1 * rng.normal(size=(len(y), 6))
     rows = TensorDataset(torch.tensor(x).float(), torch.tensor(y))
