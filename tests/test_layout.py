@@ -14,6 +14,7 @@ LAYERS = [
     "nets",
     "optim",
     "gp",
+    "kernels",
     "data",
     "cascade",
     "train",

@@ -4,29 +4,12 @@ import math
 from collections.abc import Sequence
 
 from neuroevo.backends import c_text
-from neuroevo.backends.c_networks import Tables
-from neuroevo.backends.lowering import layers_of
+from neuroevo.backends.c_networks import WIDTH, run_stage
+from neuroevo.cascade.compiled import lowered
 from neuroevo.cascade.module import Cascade
-from neuroevo.cascade.stage import StageSpec
 from neuroevo.core.errors import InputError
-from neuroevo.gp.formula import CONSTANT, VARIABLE
-from neuroevo.gp.tree import Node, fold
 
 OPENING = "/* Written by neuroevo export"
-FUNCTIONS = {
-    "add": "{0} + {1}",
-    "sub": "{0} - {1}",
-    "mul": "{0} * {1}",
-    "div": "{0} / ({1} == 0 ? 1 : {1})",
-    "sin": "sinf({0})",
-    "cos": "cosf({0})",
-    "log": "logf({0} == 0 ? 1 : fabsf({0}))",
-    "exp": "expf({0})",
-    "tanh": "tanhf({0})",
-    "abs": "fabsf({0})",
-    "min": "{0} < {1} || isnan({0}) ? {0} : {1}",
-    "max": "{0} > {1} || isnan({0}) ? {0} : {1}",
-}
 
 HEAD = """\
 {opening}: the evolved stages of a cascade, in C99. Link with -lm.
@@ -47,7 +30,7 @@ HEAD = """\
 
 {prototypes}
 
-#define SATURATED(a) ((a) > FLT_MAX ? FLT_MAX : (a) < -FLT_MAX ? -FLT_MAX : (a))
+#define where(test, yes, no) ((test) ? (yes) : (no))
 enum {{ N_CLASSES = {n_classes}, N_OUTPUTS = {n_outputs}, N_STAGES = {n_stages} }};
 """
 RETURNS_CLASS = """\
@@ -147,7 +130,7 @@ def to_c(cascade: Cascade, name: str = "model") -> str:
             "This model has no evolved stage: its fallback answers everything. Export it to .onnx instead."
         )
     name, signature, plans = c_text.identifier(name), cascade.signature, [s.plan for s in cascade.stages]
-    tables = Tables([layers_of(stage.group) for stage in cascade.stages if stage.group], signature.n_outputs)
+    program = lowered(cascade, WIDTH)[0]
     names = {"class": cascade.classes, "feature": signature.encoding.features if signature.encoding else ()}
     look_ups = {f"const char *{name}_{kind}_name(int index)": texts for kind, texts in names.items() if texts}
     predict = prototype_of(cascade, name)
@@ -155,19 +138,19 @@ def to_c(cascade: Cascade, name: str = "model") -> str:
         opening=OPENING,
         shape=list(signature.shape),
         returns=(RETURNS_CLASS if cascade.classes else RETURNS_VALUE).format(name=name),
-        stack=4 * (tables.n_values + signature.n_outputs),
+        stack=4 * (program.n_slots + signature.n_outputs),
         prototypes="\n".join(f"{prototype};" for prototype in (predict, *look_ups)),
         n_classes=len(cascade.classes),
         n_outputs=signature.n_outputs,
         n_stages=len(plans),
     )
-    parts = [head, tables.source_code(signature), _guard(cascade), _run_stage(cascade, tables)]
+    parts = [head, run_stage(program, signature), _guard(cascade)]
     if cascade.classes:
         parts.append(c_text.floats("threshold", [plan.threshold for plan in plans]))
         parts += [c_text.floats("min_margin", [plan.min_margin for plan in plans]), SURE]
     body = PREDICT_CLASS if cascade.classes else PREDICT_VALUE
     offset = f" + {signature.target_offset!r}" if signature.target_offset else ""
-    parts.append(body.format(prototype=predict, n_values=tables.n_values, offset=offset))
+    parts.append(body.format(prototype=predict, n_values=program.n_slots, offset=offset))
     return "\n".join([*parts, *(_look_up(prototype, texts) for prototype, texts in look_ups.items())])
 
 
@@ -182,45 +165,6 @@ def _guard(cascade: Cascade) -> str:
     low, high = cascade.guard.low.tolist(), cascade.guard.high.tolist()
     inside = GUARD.format(size=math.prod(cascade.signature.shape), index="i" if len(low) > 1 else "0")
     return "\n".join([c_text.floats("low", low), c_text.floats("high", high), inside])
-
-
-def _run_stage(cascade: Cascade, tables: Tables) -> str:
-    lines = [
-        "/* A stage finds in value what the stages before it left there. */",
-        "static void run_stage(int number, const float *x, float *value, float *score)",
-        "{",
-        "    int i;",
-        "    switch (number) {",
-    ]
-    calls = iter(tables.calls)
-    for number, stage in enumerate(cascade.stages):
-        lines.append(f"    case {number}:")
-        if stage.group:
-            lines.append(f"        {next(calls)}")
-        lines.append("        for (i = 0; i < N_OUTPUTS; i++) {")
-        lines += [f"            {line}" for line in _formula(stage.plan, tables.outputs)]
-        lines += ["        }", "        break;"]
-    return "\n".join([*lines, "    }", "}", ""])
-
-
-def _formula(plan: StageSpec, outputs: Sequence[int]) -> list[str]:
-    """Statements that set `score[i]`. Overflow saturates, as in `formula.evaluate`."""
-    lines: list[str] = []
-
-    def visit(node: Node, arguments: list[str]) -> str:
-        if node.symbol == VARIABLE:
-            return f"value[{outputs[plan.combination.reads[node.value]]} + i]"
-        term = f"t{len(lines)}"
-        if node.symbol == CONSTANT:
-            value = min(max(node.value, -c_text.LARGEST), c_text.LARGEST)
-            lines.append(f"float {term} = {c_text.number(value)};")
-        else:
-            value = FUNCTIONS[node.symbol].format(*arguments)
-            lines.append(f"float {term} = {value}; {term} = SATURATED({term});")
-        return term
-
-    result = fold(plan.combination.formula, visit)
-    return [*lines, f"score[i] = {result};"]
 
 
 def _look_up(prototype: str, texts: Sequence[str]) -> str:

@@ -1,4 +1,4 @@
-"""What both exports start from: the networks that a stage adds, merged and sorted into layers."""
+"""What the ONNX export starts from: the networks that a stage adds, merged and sorted into layers."""
 
 from dataclasses import dataclass
 

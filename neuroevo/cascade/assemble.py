@@ -17,9 +17,8 @@ from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.routing import Answers, Work
 from neuroevo.cascade.signature import Signature
-from neuroevo.cascade.stage import ANSWERS_ALL, Computed, StageSpec
+from neuroevo.cascade.stage import ANSWERS_ALL, StageSpec
 from neuroevo.data.rows import Rows
-from neuroevo.nets.margin import margin
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,16 +87,14 @@ class Assembly(NamedTuple):
     settings: np.ndarray | None = None
 
 
-@torch.no_grad()
 def answers_of(cascade: Cascade, scored: ScoredRows) -> Answers:
-    """Whatever the thresholds, and through the very modules that will serve, so that those are certified."""
-    rows, n_classes = scored.rows, len(cascade.classes)
-    inside, computed, margins, right = cascade.guard(rows.x), Computed(), [], []
+    """Whatever the thresholds, and through the very code that will serve, whose rounding is certified."""
+    rows, members, margins, right = scored.rows, cascade.members, [], []
     for stage in cascade.stages:
-        scores, computed = stage.resume(rows.x, computed)
-        leads = margin(scores, n_classes)
-        margins.append(torch.where(stage.sure(scores, leads, -math.inf) & inside, leads, -torch.inf))
-        right.append(scores[:, :n_classes].argmax(1) == rows.y)
+        alone = Cascade(cascade.signature, cascade.guard, members, [stage.plan._replace(threshold=-math.inf)])
+        found = alone.predict(rows.x)
+        margins.append(torch.where(found.answered, found.margin, -torch.inf))
+        right.append(found.scores.argmax(1) == rows.y)
     by_stage = [torch.stack(tensors).cpu().numpy() for tensors in (margins, right)]
     return Answers(by_stage[0], by_stage[1], scored.fallback_right, rows.y.cpu().numpy(), rows.independent)
 

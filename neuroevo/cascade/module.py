@@ -1,13 +1,15 @@
 """The cascade: each stage sees only the rows that the one before deferred."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
 
+from neuroevo.cascade.compiled import Compiled, compiled_for, is_traced
 from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.guard import Guard
+from neuroevo.cascade.prediction import Prediction
 from neuroevo.cascade.routing import Work, stage_macs
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import Computed, Stage, StageSpec
@@ -20,18 +22,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-class Prediction(NamedTuple):
-    """Each is `[N]`, but `scores`, which is `[N, classes]`, or `[N, 1]` in regression."""
-
-    label: Tensor  # an index into `classes`; -1 if unanswered, and in regression
-    stage: Tensor  # the model that answered; `len(stages)` for the fallback, and if none did
-    margin: Tensor  # of the last model to see the row; NaN in regression, or if none did
-    answered: Tensor
-    value: Tensor  # regression's answer; NaN if unanswered, and for classes
-    scores: Tensor
-    macs: Tensor  # what the row cost
-
-
 class Visit(NamedTuple):
     number: int  # of a stage, or of the fallback
     rows: Tensor | None  # None for all
@@ -39,7 +29,13 @@ class Visit(NamedTuple):
 
 
 class Cascade(Structured):
-    """Of `pool`, it keeps the models that its `plans` read, each once."""
+    """Of `pool`, it keeps the models that its `plans` read, each once.
+
+    Where no gradient is wanted it runs compiled code, unless `compiled` is set to False.
+    """
+
+    compiled = True
+    _compiled: Compiled | None = None
 
     def __init__(
         self,
@@ -91,6 +87,21 @@ class Cascade(Structured):
             child.eval()
         return self
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.__dict__["_compiled"] = None
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._compiled = None
+        return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._compiled = None
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_compiled": None}  # it holds addresses
+
     def structure(self) -> list[Any]:
         """The thresholds are part of it, as they were certified for one set of weights."""
         nets = [stage.group.nets.structure() for stage in self._stages if stage.group and stage.group.nets]
@@ -108,13 +119,31 @@ class Cascade(Structured):
 
     def forward(self, x: Tensor) -> Tensor:
         """The scores of the model that answers each row or, failing that, saw it last. NaN if none did."""
-        rows = self._checked(x)
-        scores = self._scores(self._route(rows)[0], rows)
+        rows, compiled = self._prepared(x)
+        if compiled and not compiled.wants_gradient(rows):
+            scores = compiled.predict(rows).scores
+        else:
+            scores = self._scores(self._route(rows)[0], rows)
         return scores if rows is x else scores.to(x.device)
 
-    @torch.no_grad()
     def predict(self, x: Tensor) -> Prediction:
-        visits, unanswered = self._route(x := self._checked(given := x))
+        rows, compiled = self._prepared(x)
+        found = compiled.predict(rows) if compiled else self._predict_eagerly(rows)
+        return found if rows is x else Prediction(*(one.to(x.device) for one in found))
+
+    def _prepared(self, x: Tensor) -> tuple[Tensor, Compiled | None]:
+        """The rows as the models take them, and the compiled form if it can serve this call."""
+        if not self.compiled or is_traced(x):
+            return self._checked(x), None
+        if (compiled := self._compiled) is None or compiled.is_stale():
+            self._compiled = compiled = compiled_for(self)
+        if compiled and compiled.takes(x):
+            return x, compiled
+        return self._checked(x).contiguous() if compiled else self._checked(x), compiled
+
+    @torch.no_grad()
+    def _predict_eagerly(self, x: Tensor) -> Prediction:
+        visits, unanswered = self._route(x)
         scores, n_classes = self._scores(visits, x), len(self.classes)
         margins = x.new_full((len(x),), torch.nan)
         stage = torch.full((len(x),), len(self._stages), device=x.device)
@@ -133,8 +162,7 @@ class Cascade(Structured):
 
         label = torch.where(answered & bool(n_classes), scores.argmax(1), -1)
         value = torch.where(answered & (not n_classes), scores[:, 0], torch.nan)
-        found = Prediction(label, stage, margins, answered, value, scores, macs)
-        return found if x is given else Prediction._make(one.to(given.device) for one in found)
+        return Prediction(label, stage, margins, answered, value, scores, macs)
 
     def _route(self, x: Tensor) -> tuple[list[Visit], Tensor | None]:
         """The models that ran, in order, and the rows, if any, that the last stage deferred to no fallback.
@@ -202,4 +230,4 @@ class Cascade(Structured):
 
 def predict_batched(cascade: Cascade, x: Tensor) -> Prediction:
     parts = [cascade.predict(batch) for batch in x.split(batch_size_for(x))]
-    return Prediction._make(torch.cat(column).cpu() for column in zip(*parts, strict=True))
+    return Prediction(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))

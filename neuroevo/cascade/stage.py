@@ -108,14 +108,10 @@ class Stage(nn.Module):
             least, most = (margins, margins) if margins.numel() == 1 else margins.aminmax()
             if self.threshold <= least.item() and most.item() < math.inf and not self.plan.min_margin:
                 return None
-            sure = self.sure(scores, margins, self.threshold)
+            sure = (margins >= self.threshold) & (margins < math.inf)
+            if self.plan.min_margin:
+                sure &= margin(scores.sigmoid(), n_classes) >= self.plan.min_margin
         else:  # regression has no margin
             sure = scores[:, 0].isfinite()
         (left,) = sure.logical_not().nonzero(as_tuple=True)
         return left if left.shape[0] else None
-
-    def sure(self, scores: Tensor, margins: Tensor, threshold: float) -> Tensor:
-        sure = (margins >= threshold) & (margins < math.inf)
-        if self.plan.min_margin:
-            sure &= margin(scores.sigmoid(), len(self._signature.classes)) >= self.plan.min_margin
-        return sure

@@ -89,8 +89,8 @@ def test_it_answers_where_it_is_sure_and_each_row_pays_for_what_ran(case):
     model, scores, cascade = case
     out, sure = cascade.train().predict(X), margin(scores, 3) >= cascade.stages[0].threshold
     assert 0 < sure.sum() < len(X) and torch.equal(out.stage, (~sure).long())
-    assert torch.equal(out.scores[sure], scores[sure])
-    assert torch.equal(out.scores[~sure, :2], POOLED.flatten(1)[~sure, :2])
+    torch.testing.assert_close(out.scores[sure], scores[sure])
+    torch.testing.assert_close(out.scores[~sure, :2], POOLED.flatten(1)[~sure, :2])
     pooling = cascade.signature.pooling_macs
     assert (out.macs[sure] == model.macs + pooling * (model.kind != "custom")).all()
     assert (out.macs[~sure] == model.macs + pooling + 2).all()
@@ -103,7 +103,7 @@ def test_it_is_saved_and_loaded(case, tmp_path):
         (tmp_path / name).write_bytes(content)
     state = torch.get_rng_state()
     loaded = neuroevo.load(tmp_path, candidates={"it": getattr(model, "model", None)})
-    assert all(map(torch.equal, loaded.predict(X)[:3], cascade.predict(X)[:3]))
+    assert torch.equal(loaded(X), cascade(X))
     assert loaded.macs_by_stage == cascade.macs_by_stage and torch.equal(torch.get_rng_state(), state)
     assert model_files(loaded) == model_files(cascade)
 

@@ -1,0 +1,170 @@
+"""Serving a cascade through compiled code. `Cascade` routes in plain PyTorch wherever this cannot."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from importlib import import_module
+from itertools import pairwise, takewhile
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from neuroevo.cascade.guard import Guard
+from neuroevo.cascade.models.protocol import is_external
+from neuroevo.cascade.prediction import PackedPrediction, Prediction
+from neuroevo.cascade.signature import Signature
+from neuroevo.cascade.stage import Stage
+from neuroevo.kernels.program import Program, Routing, lower
+from neuroevo.kernels.results import DEFERRED, field, row_bytes
+
+THREAD_WORK = 2**23  # about the edges that repay the start of a thread; reading a value counts as four
+
+
+class Servable(Protocol):
+    """What is read of a `Cascade`."""
+
+    signature: Signature
+    guard: Guard
+    stages: Sequence[Stage]
+    fallback: nn.Module | None
+    fallback_macs: int
+
+
+def lowered(cascade: Servable, width: int) -> tuple[Program, Routing]:
+    """The program holds the stages before the first that runs anything but graphs."""
+    signature, guard, stages = cascade.signature, cascade.guard, list(cascade.stages)
+    held = list(takewhile(lambda stage: not (stage.group and stage.group.others), stages))
+    graphs = [member.model for stage in held if stage.group for member in stage.group.members]
+    pooling = signature.pooling
+    height, across, pooled_height, pooled_width = (
+        (*signature.shape[1:], *pooling[1:]) if pooling else (0,) * 4
+    )
+    routing = Routing(
+        n_stages=len(held),
+        last=len(stages),
+        n_classes=len(signature.classes),
+        n_outputs=signature.n_outputs,
+        n_values=math.prod(signature.shape),
+        n_bounds=len(guard.low),
+        height=height,
+        width=across,
+        pooled_height=pooled_height,
+        pooled_width=pooled_width,
+        pools_by_max=int(pooling is not None and pooling.kind == "max"),
+        low=np.array(guard.low.tolist(), np.float32),
+        high=np.array(guard.high.tolist(), np.float32),
+        threshold=np.array([stage.threshold for stage in stages], np.float64),
+        min_margin=np.array([stage.plan.min_margin for stage in stages], np.float32),
+        macs=np.array([*(stage.macs for stage in stages), cascade.fallback_macs], np.int64),
+    )
+    return lower(graphs, [stage.plan.combination for stage in held], width), routing
+
+
+def is_traced(x: Any) -> bool:
+    """Whether PyTorch follows the operations on `x`, and so must see them."""
+    return (
+        type(x) is not Tensor
+        or torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+class Compiled(ABC):
+    """A cascade as it stood when this was made. A call keeps no state, so threads may share it."""
+
+    def __init__(self, cascade: Servable, width: int) -> None:
+        self.signature, self.fallback, self._stages = (
+            cascade.signature,
+            cascade.fallback,
+            list(cascade.stages),
+        )
+        self.program, self.routing = lowered(cascade, width)
+        self._later = list(enumerate(self._stages))[self.routing.n_stages :]
+        self._shape, self._device = cascade.signature.shape, cascade.guard.low.device
+        nets = [stage.group.nets.numbers for stage in self._stages if stage.group and stage.group.nets]
+        self._watched = [one for one in (*nets, *cascade.guard.buffers()) if not one.is_inference()]
+        others = [model for stage in self._stages if stage.group for model in stage.group.others]
+        own = [model for model in (*others, cascade.fallback) if model is not None and not is_external(model)]
+        self._parameters = [*nets, *(one for model in own for one in model.parameters())]
+        self._stamp = self._state()
+
+    def _state(self) -> list[Any]:
+        return [one._version for one in self._watched] + [stage.plan for stage in self._stages]
+
+    def is_stale(self) -> bool:
+        """PyTorch counts the changes to a tensor, but for those made through its `data`."""
+        return self._state() != self._stamp
+
+    def takes(self, x: Tensor) -> bool:
+        same = x.dtype is torch.float32 and x.device == self._device
+        return same and x.is_contiguous() and x.shape[1:] == self._shape
+
+    def wants_gradient(self, x: Tensor) -> bool:
+        return torch.is_grad_enabled() and (
+            x.requires_grad or any(one.requires_grad for one in self._parameters)
+        )
+
+    @abstractmethod
+    def predict(self, x: Tensor) -> Prediction:
+        """Of rows that it `takes`."""
+
+
+def compiled_for(cascade: Servable) -> Compiled | None:
+    """None in another precision, and where the device's compiler is absent."""
+    own = cascade.guard.low
+    return OnCpu(cascade) if own.dtype is torch.float32 and own.is_cpu and _cpu_kernels() else None
+
+
+@cache
+def _cpu_kernels() -> Any:
+    """numba takes a while to import, so that waits for the first call."""
+    try:
+        return import_module("neuroevo.kernels.cpu")
+    except ImportError:
+        return None
+
+
+class OnCpu(Compiled):
+    def __init__(self, cascade: Servable) -> None:
+        kernels, signature = _cpu_kernels(), cascade.signature
+        super().__init__(cascade, kernels.WIDTH)
+        self._table, self._run = kernels.table_of(self.program, self.routing), kernels.run
+        self._row_bytes = row_bytes(len(signature.classes))
+        first_edges = int(self.program.first_edge[self.program.first_group[:2][-1]])
+        self._thread_rows = max(THREAD_WORK // (4 * self.routing.n_values + first_edges), 1)
+
+    def predict(self, x: Tensor) -> Prediction:
+        results = np.empty((n := x.shape[0]) * self._row_bytes, np.uint8)
+        if (
+            n >= 2 * self._thread_rows
+            and (threads := min(torch.get_num_threads(), n // self._thread_rows)) > 1
+        ):
+            spans = pairwise(n * share // threads for share in range(threads + 1))
+            with ThreadPoolExecutor(threads) as pool:  # one that lasted would be dead in a forked process
+                left = any(
+                    list(pool.map(lambda span: self._run(self._table, x.data_ptr(), results, *span), spans))
+                )
+        else:
+            left = self._run(self._table, x.data_ptr(), results, 0, n)
+        if left:
+            self._hand_on(x, results)
+        return PackedPrediction(results, n, self.signature)
+
+    def _hand_on(self, x: Tensor, results: np.ndarray) -> None:
+        """To the stages that are not in the program, and then to the fallback."""
+        if torch.is_autocast_enabled("cpu"):
+            with torch.autocast("cpu", enabled=False):  # it would change the answers that were certified
+                return self._hand_on(x, results)
+        fates = field(results, n := x.shape[0], len(self.signature.classes), "fate")
+        with torch.set_grad_enabled(False):
+            for number, model in (*self._later, (self.routing.last, self.fallback)):
+                rows = (fates == DEFERRED if number < self.routing.last else fates).nonzero()[0]
+                if len(rows) and model is not None:
+                    outputs = model(x if len(rows) == n else x.index_select(0, torch.from_numpy(rows)))
+                    outputs = np.ascontiguousarray(outputs.float().numpy(force=True))
+                    _cpu_kernels().record(self._table, number, outputs, rows, results)

@@ -1,0 +1,1 @@
+"""The evolved stages lowered to one flat program, and the compiled code that runs it."""

@@ -1,0 +1,256 @@
+"""Vectors of float32 for numba, which keeps them in registers. Each lane belongs to one row.
+
+numba's own vectoriser leaves a sum over indexed sources in memory. A lane's arithmetic is the same at every
+width, so a row's scores never depend on its batch.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partialmethod, reduce
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+from neuroevo.kernels.operations import OPERATIONS
+
+OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_INNER: dict[str, Any] = OPTIONS | {"no_cpython_wrapper": True}
+inner: Any = numba.njit(**_INNER)
+inlined: Any = numba.njit(forceinline=True, **_INNER)
+
+TILE = 16  # lanes: a cache line, and the widest register
+FLOAT, INT = ir.FloatType(), ir.IntType(32)
+ROUNDER = 1.5 * 2**23  # adding it leaves a whole number in a float's lowest bits
+LOG_2_HIGH = 0.693359375  # so short that a multiple of it is exact
+
+
+class Lanes(types.Type):
+    def __init__(self, width: int) -> None:
+        self.width = width
+        super().__init__(f"Lanes({width})")
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
+        super().__init__(manager, lanes, ir.VectorType(FLOAT, lanes.width))
+
+
+class _Vector:
+    """Python's operators on it write LLVM's instructions."""
+
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
+        self.builder, self.value = builder, value
+        self.type = ir.VectorType(FLOAT, value.type.count)
+
+    def raw(self, other: "_Vector | float") -> ir.Value:
+        return other.value if isinstance(other, _Vector) else self.type([float(other)] * self.type.count)
+
+    def _arithmetic(self, name: str, swap: bool, other: "_Vector | float") -> "_Vector":
+        arguments = (self.value, self.raw(other))[:: -1 if swap else 1]
+        return _Vector(self.builder, getattr(self.builder, name)(*arguments))
+
+    def _compare(self, sign: str, other: "_Vector | float") -> "_Vector":
+        compare = self.builder.fcmp_unordered if sign == "!=" else self.builder.fcmp_ordered
+        return _Vector(self.builder, compare(sign, self.value, self.raw(other)))
+
+    __add__ = __radd__ = partialmethod(_arithmetic, "fadd", False)
+    __mul__ = __rmul__ = partialmethod(_arithmetic, "fmul", False)
+    __sub__, __rsub__ = partialmethod(_arithmetic, "fsub", False), partialmethod(_arithmetic, "fsub", True)
+    __truediv__, __or__ = partialmethod(_arithmetic, "fdiv", False), partialmethod(_arithmetic, "or_", False)
+    __rtruediv__, __neg__ = (
+        partialmethod(_arithmetic, "fdiv", True),
+        partialmethod(_arithmetic, "fmul", False, -1),
+    )
+    __lt__, __le__, __gt__ = (
+        partialmethod(_compare, "<"),
+        partialmethod(_compare, "<="),
+        partialmethod(_compare, ">"),
+    )
+    __eq__, __ne__ = partialmethod(_compare, "=="), partialmethod(_compare, "!=")  # type: ignore[assignment]
+
+    def call(self, name: str, *others: "_Vector | float") -> "_Vector":
+        arguments = [self.value, *map(self.raw, others)]
+        kind = ir.FunctionType(self.type, [self.type] * len(arguments))
+        function = cgutils.get_or_insert_function(
+            self.builder.module, kind, f"llvm.{name}.v{self.type.count}f32"
+        )
+        return _Vector(self.builder, self.builder.call(function, arguments))
+
+    def where(self, yes: "_Vector | float", no: "_Vector | float") -> "_Vector":
+        return _Vector(self.builder, self.builder.select(self.value, self.raw(yes), self.raw(no)))
+
+
+def _series(x: Any, coefficients: list[float]) -> Any:
+    return reduce(lambda total, one: x.call("fmuladd", total, one), coefficients[::-1])
+
+
+def _exp(x: Any) -> Any:
+    """LLVM would call the C library for each lane. This is 2^n exp(r), where r is small."""
+    builder, whole = x.builder, ir.VectorType(INT, x.type.count)
+    x = (x < -104).where(-104, (x > 89).where(89, x))
+    rounded = x * (1 / math.log(2)) + ROUNDER
+    r = x - (rounded - ROUNDER) * LOG_2_HIGH - (rounded - ROUNDER) * (math.log(2) - LOG_2_HIGH)
+    n = builder.sub(builder.bitcast(rounded.value, whole), builder.bitcast(x.raw(ROUNDER), whole))
+    result, half = _series(r, [1 / math.factorial(k) for k in range(8)]), builder.ashr(n, whole(1))
+    for power in (half, builder.sub(n, half)):  # 2^n itself may not fit in a float
+        bits = builder.shl(builder.add(power, whole(127)), whole(23))
+        result = result * _Vector(builder, builder.bitcast(bits, x.type))
+    return result
+
+
+def _tanh(x: Any) -> Any:
+    near_zero = x * _series(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])  # where the other form cancels
+    return (x.call("fabs") < 0.25).where(near_zero, 1 - 2 / (_exp(2 * x) + 1))
+
+
+PRIMITIVES: dict[str, Callable[..., Any]] = {
+    "where": _Vector.where,
+    "exp": _exp,
+    "tanh": _tanh,
+    "abs": lambda x: x.call("fabs"),
+    **{name: lambda x, name=name: x.call(name) for name in ("sin", "cos", "log")},
+}
+
+
+def _steps(builder: ir.IRBuilder, code: int, a: ir.Value, b: ir.Value) -> ir.Value:
+    for step in OPERATIONS[code]:
+        a = eval(step, PRIMITIVES | {"a": _Vector(builder, a), "b": _Vector(builder, b)}).value
+    return a
+
+
+def _shuffled(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, order: Sequence[int]) -> ir.Value:
+    return builder.shuffle_vector(a, b, ir.VectorType(INT, len(order))(list(order)))
+
+
+def _at(builder: ir.IRBuilder, values: ir.Value, start: ir.Value, like: ir.Value) -> ir.Value:
+    return builder.bitcast(builder.gep(values, [start]), like.type.as_pointer())
+
+
+def _instruction(typing: Callable[..., Any]) -> Any:
+    """A function for compiled code. `typing` gives its signature, and what writes its instructions."""
+    return intrinsic(prefer_literal=True)(typing)
+
+
+@_instruction
+def pointer(_: Any, address: Any, kind: Any) -> Any:
+    """To memory that the caller keeps alive. Unlike an array, it costs nothing to hand to a function."""
+    result = types.CPointer(kind.instance_type)
+
+    def write(context: Any, builder: ir.IRBuilder, _: Any, given: Any) -> ir.Value:
+        return builder.inttoptr(given[0], context.get_value_type(result))
+
+    return result(types.int64, kind), write
+
+
+@_instruction
+def zeros(_: Any, width: Any) -> Any:
+    lanes = Lanes(width.literal_value)
+    return lanes(width), lambda context, *_: context.get_value_type(lanes)(None)
+
+
+@_instruction
+def width_of(_: Any, lanes: Any) -> Any:
+    return types.intp(lanes), lambda context, *_: context.get_constant(types.intp, lanes.width)
+
+
+@_instruction
+def spread(_: Any, number: Any, like: Any) -> Any:
+    def write(_: Any, builder: ir.IRBuilder, __: Any, given: Any) -> ir.Value:
+        first = builder.insert_element(given[1], given[0], INT(0))
+        return _shuffled(builder, first, first, [0] * like.width)
+
+    return like(types.float32, like), write
+
+
+@_instruction
+def load(_: Any, values: Any, start: Any, like: Any) -> Any:
+    def write(_: Any, builder: ir.IRBuilder, __: Any, given: Any) -> ir.Value:
+        return builder.load(_at(builder, *given), align=4)
+
+    return like(values, types.int64, like), write
+
+
+@_instruction
+def store(_: Any, values: Any, start: Any, lanes: Any) -> Any:
+    def write(_: Any, builder: ir.IRBuilder, __: Any, given: Any) -> None:
+        builder.store(given[2], _at(builder, *given), align=4)
+
+    return types.void(values, types.int64, lanes), write
+
+
+@_instruction
+def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
+    def write(_: Any, builder: ir.IRBuilder, __: Any, given: Any) -> ir.Value:
+        first, *others = (_Vector(builder, one) for one in given)
+        return first.call("fmuladd", *others).value
+
+    return a(a, b, c), write
+
+
+@_instruction
+def count_outside(_: Any, counts: Any, lanes: Any, low: Any, high: Any) -> Any:
+    """`counts`, with 1 added in each lane that is not within its bounds."""
+
+    def write(_: Any, builder: ir.IRBuilder, __: Any, given: Any) -> ir.Value:
+        counts, lanes, low, high = (_Vector(builder, one) for one in given)
+        return (counts + (low <= lanes).where((lanes <= high).where(0, 1), 1)).value
+
+    return counts(counts, lanes, low, high), write
+
+
+@_instruction
+def total_of(_: Any, lanes: Any) -> Any:
+    def write(_: Any, builder: ir.IRBuilder, __: Any, given: Any) -> ir.Value:
+        total, width = given[0], lanes.width
+        while width := width // 2:
+            halves = (_shuffled(builder, total, total, range(at, at + width)) for at in (0, width))
+            total = builder.fadd(*halves)
+        return builder.extract_element(total, INT(0))
+
+    return types.float32(lanes), write
+
+
+@_instruction
+def transpose(_: Any, rows: Any, start: Any, values: Any, slots: Any, like: Any) -> Any:
+    """A square, from column `start` of the rows at the addresses `rows`. Column c goes to slots[c]."""
+    width = like.width
+    zipped = [[at + place // 2 + width * (place % 2) for place in range(width)] for at in (0, width // 2)]
+
+    def write(_: Any, builder: ir.IRBuilder, __: Any, given: Any) -> None:
+        rows, start, values, slots, like = given
+        addresses = (builder.load(builder.gep(rows, [INT(row)])) for row in range(width))
+        starts = (_at(builder, builder.inttoptr(one, values.type), start, like) for one in addresses)
+        square = [builder.load(one, align=4) for one in starts]
+        for _ in range(width.bit_length() - 1):  # so many perfect shuffles transpose it
+            pairs = zip(square[: width // 2], square[width // 2 :], strict=True)
+            square = [_shuffled(builder, *pair, order) for pair in pairs for order in zipped]
+        for column, lanes in enumerate(square):
+            slot = builder.load(builder.gep(slots, [builder.add(start, start.type(column))]))
+            builder.store(lanes, _at(builder, values, builder.mul(slot, INT(width)), like), align=4)
+
+    return types.void(rows, types.int64, values, slots, like), write
+
+
+@_instruction
+def operate(_: Any, code: Any, a: Any, b: Any) -> Any:
+    """The operation with this code. A code that is known when compiling needs no switch."""
+
+    def write(_: Any, builder: ir.IRBuilder, __: Any, given: Any) -> ir.Value:
+        if isinstance(code, types.IntegerLiteral):
+            return _steps(builder, code.literal_value, *given[1:])
+        result, end = cgutils.alloca_once_value(builder, given[1]), builder.append_basic_block()
+        switch = builder.switch(given[0], end)
+        for number in range(len(OPERATIONS)):
+            switch.add_case(number, case := builder.append_basic_block())
+            builder.position_at_end(case)
+            builder.store(_steps(builder, number, *given[1:]), result)
+            builder.branch(end)
+        builder.position_at_end(end)
+        return builder.load(result)
+
+    return a(code, a, b), write

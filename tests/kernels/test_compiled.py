@@ -1,0 +1,178 @@
+"""Compiled serving against the eager path, which other tests hold to worked values."""
+
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from neuroevo import Cascade, Graph
+from neuroevo.cascade import compiled
+from neuroevo.cascade.combination import Combination
+from neuroevo.cascade.group import Member
+from neuroevo.cascade.guard import Guard
+from neuroevo.cascade.models.dense import DenseNetwork
+from neuroevo.cascade.signature import Signature
+from neuroevo.cascade.stage import StageSpec
+from neuroevo.data.pooling import Pooling
+from neuroevo.gp.formula import FUNCTIONS, call, constant, variable
+from neuroevo.nets.activations import NAMES
+
+pytest.importorskip("numba")
+CONTINUOUS = [name for name in NAMES if name != "step"]  # rounding may tip a step either way
+SPECIAL = [0, 1e-30, 1e-4, 0.2, 0.26, 0.9, 1, 3, 17, 87, 89, 104, 1e20, 3e38]
+
+
+def random_net(rng, n_inputs, n_outputs):
+    """Edges follow a random order of the nodes, so outputs feed other nodes, and some nodes are dead."""
+    order = np.r_[np.arange(n_inputs), n_inputs + rng.permutation(n_outputs + len(CONTINUOUS))]
+    source, target = np.nonzero(np.triu(rng.random((len(order), len(order))) < rng.uniform(0.02, 0.4), 1))
+    source, target = order[source[target >= n_inputs]], order[target[target >= n_inputs]]
+    weight, bias = rng.normal(0, 0.4, len(source)), rng.normal(0, 0.5, len(order) - n_inputs)
+    return Graph.from_edges(n_inputs, n_outputs, source, target, weight, CONTINUOUS, bias)
+
+
+def random_cascade(seed=0, shape=(20,), pooling=None, dont_know=False, dense=False, fallback=True):
+    rng = np.random.default_rng(seed)
+    signature = Signature(shape=shape, classes=tuple("abc"), n_outputs=3 + dont_know, pooling=pooling)
+    pool = [Member(f"net{k}", random_net(rng, signature.n_inputs, signature.n_outputs)) for k in range(3)]
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        last = nn.Sequential(nn.Flatten(), nn.Linear(int(np.prod(shape)), 3)).requires_grad_(False)
+        pool.append(
+            Member("mlp", DenseNetwork.built_in("mlp", signature.pooled_shape, 3).requires_grad_(False))
+        )
+    blend = call("add", call("mul", constant(0.5), variable(0)), variable(1))
+    plans = [
+        StageSpec("one", Combination((1,)), 1.2, min_margin=0.2 * dont_know),
+        StageSpec("two", Combination((2,)), 1.2),
+        *[StageSpec("dense", Combination((3,)), 0.1)] * dense,
+        StageSpec("blend", Combination((1, 0), blend), 1.0),
+        StageSpec("nothing new", Combination((2,)), 0.6),
+    ]
+    guard = Guard.around(torch.stack([torch.full(shape, -1.0), torch.full(shape, 1.0)]))
+    return Cascade(signature, guard, pool, plans, last if fallback else None, 1000)
+
+
+def rows(count, shape=(20,), seed=0):
+    """One in eight is far away, or not finite."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(count, int(np.prod(shape))))
+    odd = np.flatnonzero(rng.random(count) < 0.125)
+    x[odd, rng.integers(x.shape[1], size=len(odd))] = rng.choice([50, -50, np.nan, np.inf], len(odd))
+    return torch.tensor(x).float().view(count, *shape)
+
+
+def assert_as_eager(cascade, x, rtol=1e-4, atol=2e-5):
+    eager = copy.deepcopy(cascade)
+    eager.compiled = False
+    for found, expected in zip(cascade.predict(x), eager.predict(x), strict=True):
+        torch.testing.assert_close(found, expected, rtol=rtol, atol=atol, equal_nan=True)
+    assert cascade._compiled and not eager._compiled
+
+
+def same_bits(one, other):
+    for found, expected in zip(one, other, strict=True):
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+INPUTS = [
+    *(((size,), None) for size in (1, 15, 16, 37)),
+    ((2, 3, 5), None),
+    ((2, 9, 20), Pooling("mean", 4, 7)),
+    ((1, 6, 7), Pooling("max", 4, 3)),
+]
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    st.integers(0, 999), st.sampled_from(INPUTS), st.sampled_from([0, 1, 2, 17, 100]), *[st.booleans()] * 3
+)
+def test_any_cascade_gives_the_eager_answers(seed, inputs, count, dont_know, dense, fallback):
+    assert_as_eager(random_cascade(seed, *inputs, dont_know, dense, fallback), rows(count, inputs[0], seed))
+
+
+def one_stage(graphs, tree, n_inputs):
+    wide = torch.full((n_inputs,), torch.finfo().max)
+    plan = StageSpec("stage", Combination(tuple(range(len(graphs))), tree))
+    signature = Signature(shape=(n_inputs,), classes=(), n_outputs=1)
+    return Cascade(signature, Guard(-wide, wide), [Member("net", one) for one in graphs], [plan])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_activation_from_tiny_to_overflowing_sums(name):
+    cascade = one_stage([Graph.from_edges(1, 1, [0, 2], [2, 1], [2.0, 1.0], name)], variable(0), 1)
+    x = torch.cat([torch.tensor(SPECIAL) / 2, torch.linspace(0, 12, 500), torch.tensor([3e38])])
+    assert_as_eager(
+        cascade, torch.cat([x, -x])[:, None], rtol=2e-6, atol=2e-7 * ("complement" in name) + 1e-37
+    )
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_every_function_of_a_formula_saturates_alike(name):
+    graphs = [Graph.from_edges(2, 1, [k], [2], [1.0]) for k in (0, 1)]
+    cascade = one_stage(graphs, call(name, *map(variable, range(FUNCTIONS[name].arity))), 2)
+    values = torch.tensor([*SPECIAL, *(-one for one in SPECIAL)])
+    assert_as_eager(cascade, torch.cartesian_prod(values, values), rtol=2e-6, atol=1e-37)
+
+
+def test_a_row_has_the_same_bits_alone_in_a_batch_and_in_threads(monkeypatch):
+    cascade, x = random_cascade(fallback=False), rows(300)
+    whole = cascade.predict(x)
+    assert set(whole.stage.tolist()) == {0, 1, 2, 3, 4}
+    same_bits(whole, map(torch.cat, zip(*map(cascade.predict, x.split(1)), strict=True)))
+    same_bits(whole, cascade.predict(x.T.contiguous().T.double()))
+    with ThreadPoolExecutor(4) as pool:
+        for found in pool.map(cascade.predict, [x] * 8):
+            same_bits(whole, found)
+    monkeypatch.setattr(compiled, "THREAD_WORK", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    same_bits(whole, copy.deepcopy(cascade).predict(x))
+    assert_as_eager(random_cascade(1, *INPUTS[5]), rows(100, INPUTS[5][0]))
+
+
+def test_it_follows_every_change_to_the_cascade():
+    cascade, x = random_cascade(), rows(50)
+    state, stage = copy.deepcopy(cascade.state_dict()), cascade.stages[0]
+    changes = [
+        lambda: stage.group.nets.numbers.mul_(2),
+        lambda: cascade.load_state_dict(state, assign=True),
+        lambda: cascade.guard.high.fill_(2),
+        lambda: setattr(stage, "plan", stage.plan._replace(threshold=0.1)),
+        lambda: setattr(cascade, "fallback", None),
+    ]
+    for change in changes:
+        before = cascade(x)
+        change()
+        assert not torch.equal(before.nan_to_num(), cascade(x).nan_to_num())
+        assert_as_eager(cascade, x)
+
+
+def test_gradients_flow_wherever_they_are_wanted():
+    cascade, x = random_cascade(), torch.randn(50, 20, generator=torch.Generator().manual_seed(0))
+    assert not cascade(x).requires_grad
+    assert torch.autograd.grad(cascade(x.requires_grad_()).sum(), x)[0].any()
+    for part in (cascade.fallback, cascade.stages[0]):
+        cascade.requires_grad_(False), part.requires_grad_()
+        cascade(x.detach()).sum().backward()
+        assert next(part.parameters()).grad.any()
+
+
+def test_a_used_cascade_and_its_prediction_can_be_pickled():
+    with torch.inference_mode():
+        cascade, x = random_cascade(), rows(20)
+    found = cascade.predict(x)
+    twin, kept = pickle.loads(pickle.dumps((cascade, found)))
+    del cascade
+    same_bits(twin.predict(x), kept)
+
+
+def test_without_numba_it_is_served_eagerly(monkeypatch):
+    expected = random_cascade().predict(rows(20))
+    monkeypatch.setattr(compiled, "_cpu_kernels", lambda: None)
+    assert torch.equal(random_cascade().predict(rows(20)).label, expected.label)
