@@ -9,7 +9,7 @@ from torch import Tensor
 
 from neuroevo.cascade.models.families import Boosting, Forest, Neighbours
 from neuroevo.cascade.models.protocol import Model
-from neuroevo.data.inputs import thinned
+from neuroevo.data.inputs import subsample
 from neuroevo.nets.graph import Graph
 
 MAX_REMEMBERED = 20_000
@@ -55,7 +55,7 @@ def _neighbours(x: np.ndarray, y: np.ndarray, n_classes: int, weights: np.ndarra
     centre, scale = _standardiser(x)
     votes = np.eye(n_classes)[y] if n_classes else y[:, None]
     votes = votes if weights is None else votes * weights[:, None]
-    kept = thinned(len(x), MAX_REMEMBERED)
+    kept = subsample(len(x), MAX_REMEMBERED)
     return Neighbours(
         **_tensors(centre=centre, scale=scale, rows=(x[kept] - centre) / scale, votes=votes[kept])
     )

@@ -16,7 +16,7 @@ from neuroevo.core.torchrun import world_size
 
 # Ranks wait while rank 0 works alone, for as long as that takes. One that dies is noticed at once.
 PATIENCE = timedelta(days=30)
-JOINING = timedelta(minutes=30)
+RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
 
 _open: list[Ranks] = []  # a process joins once, however many of its functions ask
 
@@ -56,7 +56,7 @@ def kept(name: str, value: str) -> str:
 
 @cache
 def _store() -> dist.Store:
-    return next(dist.rendezvous("env://", timeout=JOINING))[0]
+    return next(dist.rendezvous("env://", timeout=RENDEZVOUS_TIMEOUT))[0]
 
 
 def _fresh_name(rank: int, size: int) -> str:
@@ -71,7 +71,7 @@ def _fresh_name(rank: int, size: int) -> str:
         name = store.get(f"{token}/answer").decode()
         store.add(f"{name}/heard", 1)
         return name
-    deadline = time.monotonic() + JOINING.total_seconds()
+    deadline = time.monotonic() + RENDEZVOUS_TIMEOUT.total_seconds()
     while store.add(f"{token}/heard", 0) < size - 1:
         if time.monotonic() > deadline:
             raise TimeoutError("Not every process that torchrun started has joined this run.")

@@ -79,13 +79,9 @@ def _labelled(folder: Path, top: str, files: Sequence[Path], notes: list[str]) -
     depth = 1 if top else 0
     loose = [file for file in files if len(file.parts) < depth + 2]
     if len(loose) == len(files):
+        fix = f", or set task.path to {folder / 'train'}" if top and _ROLES[top.lower()] != "train" else ""
         raise InputError(
-            f"The images in {folder / top} have no class. Put them in a folder for each class"
-            + (
-                f", or set task.path to {folder / 'train'}."
-                if top and _ROLES[top.lower()] != "train"
-                else "."
-            )
+            f"The images in {folder / top} have no class. Put them in a folder for each class{fix}."
         )
     _note_left_out(loose, "in no class folder", notes)
     labelled = (file for file in files if len(file.parts) >= depth + 2)

@@ -18,9 +18,7 @@ class InputProfile:
     scale: np.ndarray  # [inputs]
     usable: np.ndarray  # the inputs that an evolved net may read
     chance: np.ndarray  # [usable]: how often a new edge picks each of them
-    neighbours: (
-        np.ndarray
-    )  # [inputs, k]: the usable inputs most correlated with each; in images, nearby pixels
+    neighbours: np.ndarray  # [inputs, k]: the usable inputs most correlated with each, such as nearby pixels
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         return rng.choice(self.usable, count, p=self.chance)
@@ -34,7 +32,7 @@ def batch_size_for(x: Tensor) -> int:
     return int(np.clip(2**21 // x.shape[1:].numel(), 1, 256))
 
 
-def thinned(rows: int, most: int) -> np.ndarray:
+def subsample(rows: int, most: int) -> np.ndarray:
     """At most `most` positions below `rows`, always the same. A stride would miss periodic inputs."""
     return np.sort(np.random.default_rng(0).permutation(rows)[:most])
 
@@ -55,7 +53,7 @@ def significance(x: Tensor) -> np.ndarray:
 
 def profile_inputs(x: Tensor, min_significance: float = 0.0) -> InputProfile:
     varies = (x.amax(0) > x.amin(0)).flatten().cpu().numpy()
-    whole, x = x.flatten(1), x[thinned(len(x), SAMPLE_ROWS)]
+    whole, x = x.flatten(1), x[subsample(len(x), SAMPLE_ROWS)]
     flat = x.flatten(1)
     spread, centre = torch.std_mean(flat.double(), dim=0, correction=0)
     if (rare := (spread == 0) & torch.as_tensor(varies, device=x.device)).any():

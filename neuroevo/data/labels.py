@@ -12,7 +12,7 @@ from neuroevo.core.errors import InputError
 from neuroevo.data.task import Kind
 
 MAX_CLASSES = 1000
-_FEW_VALUES = 20
+FEW_VALUES = 20
 
 Label = int | float | str
 
@@ -61,12 +61,11 @@ def class_names(dataset: Any, rows: Sequence[int]) -> list[tuple[str, ...]]:
     sources = [origin(dataset, row)[0] for row in rows]
     for source in sources:
         if id(source) not in known:
-            names = getattr(source, "classes", None)
+            names: Any = getattr(source, "classes", None)
             # A target transform gives labels that the names no longer describe.
-            usable = isinstance(names, list | tuple | np.ndarray) and not getattr(
-                source, "target_transform", None
-            )
-            known[id(source)] = tuple(map(str, names)) if usable and names is not None else ()
+            changed = getattr(source, "target_transform", None)
+            usable = isinstance(names, list | tuple | np.ndarray) and not changed
+            known[id(source)] = tuple(map(str, names)) if usable else ()
     return [known[id(source)] for source in sources]
 
 
@@ -85,7 +84,7 @@ def targets_of(parts: Mapping[str, Labels], kind: Kind | None) -> Targets:
     if len(distinct := set(values)) < 2:
         raise InputError(f"Every label is {values[0]}, so there is nothing to learn.")
     notes = []
-    if kind is None and fraction is None and len(distinct) <= _FEW_VALUES:
+    if kind is None and fraction is None and len(distinct) <= FEW_VALUES:
         notes.append(
             "The labels are floats, so this is a regression. If they are classes, "
             "yield integers or set task.kind=classification."
@@ -94,13 +93,17 @@ def targets_of(parts: Mapping[str, Labels], kind: Kind | None) -> Targets:
     return Targets(y, "regression", notes=tuple(notes))
 
 
+def too_many_classes(count: int, rows: int) -> bool:
+    return count > min(MAX_CLASSES, max(FEW_VALUES, rows / 2))
+
+
 def _classes(parts: Mapping[str, Labels]) -> Targets:
     named, declared = _named(parts)
     train, *others = named
     known = set(named[train])
     if len(known) < 2:
         raise InputError(f"All rows of {train} have the class {named[train][0]!r}; a classifier needs two.")
-    if len(known) > MAX_CLASSES or len(known) > max(_FEW_VALUES, len(named[train]) / 2):
+    if too_many_classes(len(known), len(named[train])):
         raise InputError(
             f"There are {len(known):,} different labels in {len(named[train]):,} rows: too many for classes "
             f"(at most {MAX_CLASSES:,}, of two rows on average). For a quantity, set task.kind=regression."

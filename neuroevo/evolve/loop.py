@@ -13,7 +13,7 @@ import torch
 
 from neuroevo.core.errors import InputError
 from neuroevo.core.seeds import generator
-from neuroevo.data.inputs import thinned
+from neuroevo.data.inputs import subsample
 from neuroevo.data.instance_selection import InstanceSelection
 from neuroevo.evolve.front import Front
 from neuroevo.evolve.population import Population, SearchSpace
@@ -133,7 +133,7 @@ class GraphSearch(Search):
         x, y = sampler.plain(selection.rows)
         outputs = evaluator.counter.run(PopulationNet(best, evaluator.device), x)
         selection.update(evaluator.fitness.objective.right(outputs, y)[0].cpu().numpy())
-        everything = sampler.plain(thinned(len(sampler.train), MAX_JUDGED_ROWS))
+        everything = sampler.plain(subsample(len(sampler.train), MAX_JUDGED_ROWS))
         fitness = float(evaluator.priced_losses(best, everything)[0])
         if improved := fitness < self._kept_fitness or self._kept is None:
             self._kept, self._kept_fitness = best[0].pruned(), fitness

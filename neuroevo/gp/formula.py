@@ -147,8 +147,7 @@ def evaluate(tree: Tree, variables: Array, constants: np.ndarray | None = None) 
     if isinstance(like, np.ndarray | np.generic):
         # Overflow is rare and saturation doubles the cost, so it is first tried without.
         try:
-            with np.errstate(over="raise", under="ignore"):
-                return _interpret(tree, variables, constants, np, saturate=False)
+            return evaluate_plainly(tree, variables, constants)
         except FloatingPointError:
             with np.errstate(over="ignore", under="ignore"):
                 return _interpret(tree, variables, constants, np, saturate=True)
@@ -157,10 +156,10 @@ def evaluate(tree: Tree, variables: Array, constants: np.ndarray | None = None) 
     return _interpret(tree, variables, constants, torch, saturate=True)
 
 
-def evaluate_plainly(tree: Tree, variables: np.ndarray) -> np.ndarray:
-    """`evaluate` on [V, N], but with a FloatingPointError where that would saturate."""
+def evaluate_plainly(tree: Tree, variables: Array, constants: np.ndarray | None = None) -> np.ndarray:
+    """`evaluate` in numpy, but with a FloatingPointError where that would saturate."""
     with np.errstate(over="raise", under="ignore"):
-        return _interpret(tree, variables, None, np, saturate=False)
+        return _interpret(tree, variables, constants, np, saturate=False)
 
 
 def _interpret(

@@ -54,13 +54,13 @@ def run_on(cascade: Cascade, batches: Iterable[InputBatch]) -> Seen:
         kept.append(rows)
         keys = np.append(keys, rng.random(len(rows)))
         if len(keys) > 2 * room:
-            kept, keys = _thinned(kept, keys, room)
-    (sample,), _ = _thinned(kept, keys, room)
+            kept, keys = _sampled(kept, keys, room)
+    (sample,), _ = _sampled(kept, keys, room)
     fallback_label = torch.cat(alone).numpy() if alone else None
     return Seen(ids, torch.cat(labels).numpy(), fallback_label, np.array(hashes), sample.to(device))
 
 
-def _thinned(parts: list[Tensor], keys: np.ndarray, room: int) -> tuple[list[Tensor], np.ndarray]:
+def _sampled(parts: list[Tensor], keys: np.ndarray, room: int) -> tuple[list[Tensor], np.ndarray]:
     """The rows with the smallest random keys are a fair sample, however often this is done."""
     lucky = np.sort(np.argsort(keys)[:room])
     return [torch.cat(parts)[lucky]], keys[lucky]

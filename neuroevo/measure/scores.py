@@ -37,10 +37,8 @@ def class_scores(
 ) -> dict[str, Any]:
     """A row with label -1 is deferred: neither correct nor wrong."""
     n, correct, deferred = len(target), int((predicted == target).sum()), int((predicted < 0).sum())
-    wrong, evidence = (
-        n - correct - deferred,
-        effective_rows((predicted != target) & (predicted >= 0), cluster),
-    )
+    wrong = n - correct - deferred
+    evidence = effective_rows((predicted != target) & (predicted >= 0), cluster)
     scores = {
         "error": wrong / n,
         "error_interval": wilson(wrong / n * evidence, evidence),
@@ -118,12 +116,8 @@ def check_budget(
     Copies, which share a `cluster`, are one piece of evidence: the bounds cover both ways of counting them.
     """
     harmed, rescued, delta = fallback_right & ~right, right & ~fallback_right, 1 - guarantee["confidence"]
-    harms, rescues, n, budget = (
-        int(harmed.sum()),
-        int(rescued.sum()),
-        len(right),
-        guarantee["max_added_error"],
-    )
+    harms, rescues, n = int(harmed.sum()), int(rescued.sum()), len(right)
+    budget, class_budget = guarantee["max_added_error"], guarantee["max_class_loss"]
     once = np.arange(n) if cluster is None else np.unique(cluster, return_index=True)[1]
     bounds = [
         *added_error_bounds(harms, rescues, n, delta),
@@ -134,9 +128,7 @@ def check_budget(
     rare, losing = guarantee["rare_classes"], []
     for name in rare:
         lost = harmed[once][labels[once] == classes.index(name)]
-        if lost.any() and special.bdtrc(
-            lost.sum() - 1, len(lost), guarantee["max_class_loss"]
-        ) <= delta / len(rare):
+        if lost.any() and special.bdtrc(lost.sum() - 1, len(lost), class_budget) <= delta / len(rare):
             losing.append(name)
     return {
         "verdict": "broken" if low > budget or losing else "holds" if high <= budget else "undecided",

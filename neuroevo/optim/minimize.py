@@ -48,7 +48,17 @@ def minimize(
     by default, or with the first generation that reaches a value of `target` or less. An invalid
     value (NaN, masked, None, NA or not real) ranks last.
     """
-    _check_arguments(f, method, seed, target, config)
+    if not callable(f):
+        raise InputError(f"f must be a function, not a {type(f).__name__}: call minimize(f, bounds).")
+    check_choice("method", method, ("ga", "cma"))
+    if seed is not None and not (isinstance(seed, Integral) and int(seed) >= 0):
+        raise InputError(f"seed must be a whole number of at least 0, or None, not {seed!r}.")
+    if target is not None and (not isinstance(target, Real) or math.isnan(target)):
+        raise InputError(f"target must be a number, or None, not {target!r}.")
+    if config is not None and not isinstance(config, GAConfig):
+        raise InputError(f"config must be a neuroevo.optim.ga.GAConfig, not a {type(config).__name__}.")
+    if config is not None and method != "ga":
+        raise InputError(f"config holds settings of the GA, which method={method!r} does not use.")
     low, high = as_bounds(bounds)
     budget = _EVALUATIONS_PER_VARIABLE * len(low) if max_evaluations is None else max_evaluations
     if not (isinstance(budget, Real) and budget >= 1 and budget % 1 == 0):
@@ -74,20 +84,6 @@ def default_config(max_evaluations: int) -> GAConfig:
     # 400 generations where the budget allows, but never so few individuals that crossover starves.
     size = min(max(max_evaluations // 400, 30), 250)
     return GAConfig(population_size=size)
-
-
-def _check_arguments(f: object, method: str, seed: object, target: object, config: object) -> None:
-    if not callable(f):
-        raise InputError(f"f must be a function, not a {type(f).__name__}: call minimize(f, bounds).")
-    check_choice("method", method, ("ga", "cma"))
-    if seed is not None and not (isinstance(seed, Integral) and int(seed) >= 0):
-        raise InputError(f"seed must be a whole number of at least 0, or None, not {seed!r}.")
-    if target is not None and (not isinstance(target, Real) or math.isnan(target)):
-        raise InputError(f"target must be a number, or None, not {target!r}.")
-    if config is not None and not isinstance(config, GAConfig):
-        raise InputError(f"config must be a neuroevo.optim.ga.GAConfig, not a {type(config).__name__}.")
-    if config is not None and method != "ga":
-        raise InputError(f"config holds settings of the GA, which method={method!r} does not use.")
 
 
 @dataclass

@@ -12,7 +12,7 @@ from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.module import Cascade, predict_batched
 from neuroevo.core.files import as_text
-from neuroevo.data.inputs import thinned
+from neuroevo.data.inputs import subsample
 from neuroevo.data.splits import Splits
 from neuroevo.measure.workload import Workload
 
@@ -56,7 +56,7 @@ def outcomes_on_test(
 
     x, y = splits.fitting_rows()
     x = cascade.signature.pooled(x)
-    kept = thinned(len(x), MAX_LINEAR_VALUES // x[0].numel())
+    kept = subsample(len(x), MAX_LINEAR_VALUES // x[0].numel())
     by_row = None if weights is None else weights[y[kept].cpu().numpy()]
     linear = Member("linear", fit_family("linear", x[kept], y[kept], n_classes, by_row))
     columns["linear"] = answer(

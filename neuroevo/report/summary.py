@@ -79,10 +79,8 @@ def _alone(report: Figures) -> tuple[Table, list[str]]:
 
 def rivals_table(report: Figures) -> Table:
     test, table = report["test"], _table("", "MACs", "Accuracy", "Certified", "Added", "MAC ratio")
-    table.title, table.caption = (
-        "Simpler models, on the test set",
-        "Added: error over the fallback's, in points.",
-    )
+    table.title = "Simpler models, on the test set"
+    table.caption = "Added: error over the fallback's, in points."
     macs = sum(stage["macs"] for stage in test["stages"])
     own = {**test, **report["guarantee"], "name": "this cascade", "macs": macs, "accuracy": None}
     for row in (*report["rivals"], own):

@@ -8,6 +8,7 @@ from neuroevo.runs.folder import UNFINISHED
 from neuroevo.runs.storage import REPORT
 
 SWEEP_RECORD, TABLE, LOGS = "multirun.yaml", "sweep.csv", "logs"
+FAILED, SHARED = ".failed", ".shared"  # suffixes of the files beside a job's log
 MAX_CAUSE = 500
 
 
@@ -45,29 +46,23 @@ class SweepJob:
 
     @property
     def status(self) -> str:
-        return "finished" if self.finished else "failed" if self._failure.exists() else "unfinished"
+        failed = self.log.with_suffix(FAILED).exists()
+        return "finished" if self.finished else "failed" if failed else "unfinished"
 
     @property
     def cause(self) -> str | None:
-        return self._failure.read_text(encoding="utf-8") if self.status == "failed" else None
+        return self.log.with_suffix(FAILED).read_text(encoding="utf-8") if self.status == "failed" else None
 
     @property
     def shared(self) -> bool:
         """Whether other jobs may have run on its machine while it measured time and energy."""
-        return self._sharing.exists()
+        return self.log.with_suffix(SHARED).exists()
 
     def prepare(self, shared: bool) -> None:
-        self._failure.unlink(missing_ok=True)
+        self.log.with_suffix(FAILED).unlink(missing_ok=True)
         if shared:
-            self._sharing.touch()
+            self.log.with_suffix(SHARED).touch()
 
     def fail(self, cause: str) -> None:
-        write_whole(self._failure, " ".join(cause.split())[:MAX_CAUSE].encode(errors="backslashreplace"))
-
-    @property
-    def _failure(self) -> Path:
-        return self.log.with_suffix(".failed")
-
-    @property
-    def _sharing(self) -> Path:
-        return self.log.with_suffix(".shared")
+        line = " ".join(cause.split())[:MAX_CAUSE]
+        write_whole(self.log.with_suffix(FAILED), line.encode(errors="backslashreplace"))

@@ -47,10 +47,8 @@ class Sampler:
         """Up to `count` different rows for a gradient step, with the teacher's logits if there is one."""
         chosen = self._some_rows(count, rng)
         if self.teacher is None:
-            x, y = (
-                self.augment(self.train.x.index_select(0, chosen), rng),
-                self.train.y.index_select(0, chosen),
-            )
+            x = self.augment(self.train.x.index_select(0, chosen), rng)
+            y = self.train.y.index_select(0, chosen)
         else:
             x, y = self.teacher.of(self.train.x, chosen, rng)
         return Minibatch(self.scaled(x), y)

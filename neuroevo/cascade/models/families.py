@@ -71,10 +71,8 @@ class Trees(TensorModel):
 
     def __init__(self, **tensors: Tensor) -> None:
         super().__init__(**tensors)
-        self.macs, self._steps = (
-            int(self.depth.sum()) + len(self.roots) * self.value[0].numel(),
-            int(self.depth.max()),
-        )
+        self.macs = int(self.depth.sum()) + len(self.roots) * self.value[0].numel()
+        self._steps = int(self.depth.max())
 
     def _leaves(self, x: Tensor) -> Tensor:
         """`[N, trees, ...]`: the value of the leaf that each row reaches."""

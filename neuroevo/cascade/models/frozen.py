@@ -90,10 +90,8 @@ class Frozen(TorchModel):
             except Exception as error:  # the user's code may raise anything
                 errors.append(error)
                 continue
-            self.feed, self.has_side_effects = (
-                feed._replace(writes_weights="parameters" in changed),
-                bool(changed),
-            )
+            self.feed = feed._replace(writes_weights="parameters" in changed)
+            self.has_side_effects = bool(changed)
             return outputs
         if ours := [error for error in errors if isinstance(error, InputError)]:
             raise ours[0]

@@ -78,9 +78,9 @@ class TableEncoding:
         encoding = cls(columns, source)
         if not encoding.features:
             raise InputError("No feature column varies in the training rows, so there is nothing to learn.")
-        return (
-            encoding if y is None or source.lags else replace(encoding, trend=_fit_trend(frame, columns, y))
-        )
+        if y is None or source.lags:
+            return encoding
+        return replace(encoding, trend=_fit_trend(frame, columns, y))
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -119,12 +119,8 @@ class TableEncoding:
         A forecaster also takes the raw series, and then gives a row for each time that has enough
         history, oldest first. A row that cannot be forecast is NaN, which no model answers.
         """
-        import torch
+        import torch  # reading and fitting need none
 
-        return torch.from_numpy(self.to_array(frame))
-
-    def to_array(self, frame: pd.DataFrame) -> np.ndarray:
-        """`encode`, without torch."""
         if not isinstance(frame, pd.DataFrame):
             raise InputError(f"A table's rows must be a pandas DataFrame, not {type(frame).__name__}.")
         lags = self.source.lags
@@ -150,7 +146,7 @@ class TableEncoding:
         blocks += [block for column in self.columns for block in column.encode(frame)]
         x = np.ascontiguousarray(np.concatenate(blocks, axis=1, dtype=np.float32))
         x[refused] = np.nan
-        return x
+        return torch.from_numpy(x)
 
     def describe(self, column: Column) -> str:
         if column.encoder is None:

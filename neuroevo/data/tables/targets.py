@@ -4,11 +4,10 @@ import numpy as np
 import pandas as pd
 
 from neuroevo.core.errors import InputError
+from neuroevo.data.labels import FEW_VALUES, too_many_classes
 from neuroevo.data.tables.columns import as_text, type_of
 from neuroevo.data.tables.names import fold, listing, match_names
 
-MAX_CLASSES = 1000
-_FEW_VALUES = 20
 _OPPOSITES = {"0": "1", "-1": "1", "no": "yes", "n": "y", "false": "true", "negative": "positive"}
 
 
@@ -20,7 +19,7 @@ def holds_classes(target: pd.Series) -> bool:
     whole = (values % 1 == 0).all()
     repeats = len(target) / len(values)
     codes = whole and values[0] in (0, 1) and values[-1] <= len(values) and repeats >= 5
-    if codes or (len(values) <= _FEW_VALUES and (whole or repeats >= 2)):
+    if codes or (len(values) <= FEW_VALUES and (whole or repeats >= 2)):
         raise InputError(
             f"The target {target.name!r} ({listing(map(as_text, values), 6)}) could be classes or numbers. "
             "Set task.kind=classification or task.kind=regression."
@@ -31,7 +30,7 @@ def holds_classes(target: pd.Series) -> bool:
 def number_classes(target: pd.Series) -> tuple[np.ndarray, tuple[str, ...]]:
     """Each row's class index, and the class names in sorted order."""
     codes, values = pd.factorize(target, sort=True)
-    if len(values) > MAX_CLASSES or (len(values) > _FEW_VALUES and len(values) > len(target) / 2):
+    if too_many_classes(len(values), len(target)):
         raise InputError(
             f"The target {target.name!r} has {len(values):,} values in {len(target):,} rows: too many for "
             "classes. Check task.target, or set task.kind=regression if it is a quantity."

@@ -51,11 +51,8 @@ class ConvDesigner(Designer):
     def check(self, tuner: Tuner, search: SearchSettings, shape: tuple[int, ...] | None = None) -> None:
         if not isinstance(tuner, HybridTuner):  # it reads that tuner's settings
             raise InputError("designer=conv trains by gradients. Use tuner=hybrid, or another designer.")
-        if (
-            search.instance_selection.enabled
-            or search.input_cost
-            or search.edge_cost != SearchSettings.edge_cost
-        ):
+        priced = search.input_cost or search.edge_cost != SearchSettings.edge_cost
+        if search.instance_selection.enabled or priced:
             raise InputError(
                 "designer=conv has no use for search.instance_selection, input_cost or edge_cost. "
                 "Drop them, or use another designer."

@@ -101,16 +101,9 @@ class Species:
         self.best = np.full(len(self.best), np.inf)
 
     def state_dict(self) -> dict[str, Any]:
-        representatives = self.representatives.state_dict() if self.representatives else None
-        return {
-            "threshold": self.threshold,
-            "representatives": representatives,
-            "best": self.best,
-            "idle": self.idle,
-        }
+        state = {"threshold": self.threshold, "best": self.best, "idle": self.idle}
+        return state | {"representatives": self.representatives and self.representatives.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.threshold, self.best, self.idle = state["threshold"], state["best"], state["idle"]
-        self.representatives = (
-            Genomes.from_state(state["representatives"]) if state["representatives"] else None
-        )
+        self.representatives = state["representatives"] and Genomes.from_state(state["representatives"])

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -25,11 +25,6 @@ CMA_POPULATION = 16
 DECAY_FACTORS = (1, 4, 0.25, 16)  # restarts differ in weight decay, so that validation can choose it
 PROBE_ROWS, HARD_ROWS = 4096, 512
 AUGMENTED_ROWS = 3  # against the prior on weights, a row that is augmented counts as this many
-
-
-class _Trained(NamedTuple):
-    graphs: GraphBatch
-    net: PopulationNet | None  # this rank's share of them, if it has one
 
 
 @dataclass(kw_only=True)
@@ -62,13 +57,11 @@ class HybridTuner(Tuner):
         return replace(self, weight_decay=self.weight_decay * DECAY_FACTORS[index % len(DECAY_FACTORS)])
 
     def tune(self, generation: Generation, evaluator: RowEvaluator, rng: np.random.Generator) -> Tuned:
-        trained = self._train_shares(generation.graphs, 1, 1 - 0.5 * generation.progress, evaluator, rng)
-        return Tuned(
-            trained.graphs, _edge_gradients(trained, evaluator, evaluator.sampler.draw(PROBE_ROWS, rng))
-        )
+        graphs, net = self._train_shares(generation.graphs, 1, 1 - 0.5 * generation.progress, evaluator, rng)
+        return Tuned(graphs, _edge_gradients(graphs, net, evaluator, evaluator.sampler.draw(PROBE_ROWS, rng)))
 
     def finish(self, champions: GraphBatch, evaluator: RowEvaluator, rng: np.random.Generator) -> GraphBatch:
-        polished = self._train_shares(champions, self.polish, 0.5, evaluator, rng).graphs
+        polished, _ = self._train_shares(champions, self.polish, 0.5, evaluator, rng)
         champions = better_of(champions, polished, evaluator.validation_losses)
         if not self.cma_evaluations:
             return champions
@@ -87,8 +80,8 @@ class HybridTuner(Tuner):
         rate_share: float,
         evaluator: RowEvaluator,
         rng: np.random.Generator,
-    ) -> _Trained:
-        """Each rank trains its share of the members, and all draw the same minibatches."""
+    ) -> tuple[GraphBatch, PopulationNet | None]:
+        """All members, and this rank's share of them, which it trained. All draw the same minibatches."""
         net = None
 
         def train(share: list[int]) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -103,7 +96,7 @@ class HybridTuner(Tuner):
         # A rank without a share has drawn nothing.
         rng.bit_generator.state = evaluator.ranks.first(lambda: rng.bit_generator.state)
         weight, bias = map(np.concatenate, zip(*numbers, strict=True))
-        return _Trained(replace(graphs, weight=weight, bias=bias), net)
+        return replace(graphs, weight=weight, bias=bias), net
 
     def _train(
         self,
@@ -148,9 +141,11 @@ def _cma(graph: Graph, rng: np.random.Generator, trial: Trial, device: torch.dev
     return graph.with_outputs(1 + gain / 4, offset)
 
 
-def _edge_gradients(trained: _Trained, evaluator: RowEvaluator, probe: Minibatch) -> EdgeGradients:
+def _edge_gradients(
+    graphs: GraphBatch, net: PopulationNet | None, evaluator: RowEvaluator, probe: Minibatch
+) -> EdgeGradients:
     """The gradient at a weight of 0, for any edge. The hardest rows hold nearly all of it."""
-    ranks, net, costs = evaluator.ranks, trained.net, trained.graphs.sizes.tolist()
+    ranks, costs = evaluator.ranks, graphs.sizes.tolist()
 
     @torch.no_grad()
     def gradients(member: np.ndarray, source: np.ndarray, target: np.ndarray) -> np.ndarray:

@@ -186,13 +186,13 @@ def test_a_trend_is_given_as_changes_unless_it_follows_another_columns_level(wri
     frame = HOURLY.assign(wind=wind, y=np.append(0, 2 * wind[:-1]) if follows else y)
     _, encoding = fitted(write, frame, lags=3)
     assert ("y[t-1] - y[t]" in encoding.features) != follows
-    later = encoding.to_array(frame.assign(wind=1000.0))[:, encoding.features.index("wind[t]")]
+    later = encoding.encode(frame.assign(wind=1000.0)).numpy()[:, encoding.features.index("wind[t]")]
     assert (later.max() == 1000) == follows
 
 
 def test_lags_far_from_zero_keep_their_digits(write):
     task, encoding = fitted(write, HOURLY.assign(y=HOURLY.y + 1.7e9))
-    assert np.diff(encoding.to_array(task.train.frame)[:9, 0]).tolist() == [1] * 8
+    assert np.diff(encoding.encode(task.train.frame).numpy()[:9, 0]).tolist() == [1] * 8
 
 
 @pytest.mark.parametrize(
@@ -219,7 +219,7 @@ def test_early_messages(write, settings, message):
 def test_reference_errors(real_tables, name, target, ignore, test_rows, last_value, linear):
     task = load(real_tables / name, target, "forecast", ignore=ignore)
     frame, y = task.train.frame, task.train.y
-    x = TableEncoding.fit(frame[:-test_rows]).to_array(frame).astype(float)
+    x = TableEncoding.fit(frame[:-test_rows]).encode(frame).numpy().astype(float)
     model = LinearRegression().fit(x[:-test_rows], y[:-test_rows])
     for predicted, expected in ((task.last_value, last_value), (model.predict(x), linear)):
         error = np.sqrt(np.mean((predicted - y)[-test_rows:] ** 2))
