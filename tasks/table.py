@@ -13,10 +13,9 @@ from neuroevo.data.tables import clock, targets
 from neuroevo.data.tables.columns import as_text, type_of
 from neuroevo.data.tables.dataset import TableDataset
 from neuroevo.data.tables.files import MAX_CELLS
-from neuroevo.data.tables.held_out import with_held_out
 from neuroevo.data.tables.lags import NO_FORECAST, Lags, lag_name, longest_fill
 from neuroevo.data.tables.options import ReadOptions
-from neuroevo.data.tables.roles import ColumnKey, Table, group_labels, read_roles
+from neuroevo.data.tables.roles import ColumnKey, Table, group_labels, read_roles, with_held_out
 from neuroevo.data.task import Kind, Task
 
 _FORECAST_DEFAULTS = {"lags": 24, "outside_lags": 1, "horizon": 1}

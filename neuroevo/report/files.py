@@ -1,8 +1,10 @@
 """The files of a finished run. report.json comes last, and marks the run as finished."""
 
 import csv
+import html
 import io
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,12 +12,12 @@ from typing import Any
 
 from neuroevo.core.files import write_whole
 from neuroevo.report.outcomes import outcomes_csv, workload_of
-from neuroevo.report.page.render import render
 from neuroevo.report.result import Result
 from neuroevo.runs.sample import SAMPLE, sample_file
 from neuroevo.runs.storage import REPORT, model_files
 
 CSV, EVENTS = "history.csv", "tensorboard/events.out.tfevents.neuroevo"
+LOGGER = logging.getLogger("neuroevo.runs.page")  # the name that the manual gives
 
 
 def write_run(folder: Path, result: Result, logger: str) -> None:
@@ -52,3 +54,18 @@ def _events(history: Sequence[Mapping[str, Any]]) -> bytes:
                     if name != "step" and isinstance(value, int | float):
                         writer.add_scalar(f"{row['part']}/{name}", value, row["step"])
         return next(Path(scratch).iterdir()).read_bytes()
+
+
+def render(result: Result) -> str:
+    """A fault in drawing is logged and shown on the page, never raised, as it would lose a trained run."""
+    try:
+        from neuroevo.report.page.document import document  # matplotlib is slow to import
+
+        page = document(result, LOGGER)
+    except Exception as error:
+        LOGGER.warning("report.html could not be drawn: %r", error)
+        page = (
+            '<!doctype html><meta charset="utf-8"><title>neuroevo</title>'
+            f"<p>This page could not be drawn: {html.escape(repr(error))}. The figures are in report.json."
+        )
+    return page.encode(errors="replace").decode()  # a file's name need not be valid Unicode

@@ -8,9 +8,8 @@ import pandas as pd
 
 from neuroevo.data.centring import offset_of
 from neuroevo.data.tables.clock import CALENDAR
-from neuroevo.data.tables.columns import ColumnType
+from neuroevo.data.tables.columns import ColumnType, check_numbers
 from neuroevo.data.tables.names import match_names
-from neuroevo.data.tables.sentinels import check_numbers
 
 MAX_CATEGORIES = 32
 _DAY = np.timedelta64(1, "D")

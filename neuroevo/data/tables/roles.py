@@ -1,8 +1,8 @@
-"""Sorting a file's columns into target, features, identifier and groups."""
+"""Sorting a file's columns into target, features, identifier and groups, and a held-out file's likewise."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 
 from neuroevo.core.errors import InputError
-from neuroevo.data.tables.columns import ColumnType, Typer, as_text, is_whole, place, type_of
+from neuroevo.data.tables.columns import ColumnType, Typer, as_text, check_numbers, is_whole, place, type_of
+from neuroevo.data.tables.dataset import TableDataset
 from neuroevo.data.tables.dates import is_date
 from neuroevo.data.tables.identifiers import (
     ALIKE,
@@ -25,9 +26,9 @@ from neuroevo.data.tables.names import find_column, fold, listing
 from neuroevo.data.tables.numbers import is_number
 from neuroevo.data.tables.options import ReadOptions, as_list
 from neuroevo.data.tables.reading import read_cells
-from neuroevo.data.tables.sentinels import check_numbers
 from neuroevo.data.tables.source import Source, ids_of, join_clock
 from neuroevo.data.tables.structure import Notes
+from neuroevo.data.task import Task
 
 ColumnKey = str | int  # a name, or a position from 0
 _TIME_NAME = re.compile(r"(local.)?(time(.of.day)?|hour|(uhr)?zeit|heure|h?ora)(.?[(\[].*|.utc)?", re.I)
@@ -173,3 +174,54 @@ def _merge_spellings(column: pd.Series, notes: list[str]) -> pd.Series:
         "To tell them apart, set task.match_case=true."
     )
     return column.map(spellings)
+
+
+def with_held_out(task: Task, table: Table, path: str | Path, options: ReadOptions, match_case: bool) -> Task:
+    """The file's columns are found by name, and get the types and the classes of `table`'s."""
+    chosen = table.groups if table.groups is not None and table.groups.name is not None else None
+    known = table.identifiers if chosen is None else chosen.to_frame()
+    types = {name: type_of(one) for part in (table.features, known) for name, one in part.items()}
+    types[table.target.name] = type_of(table.target)
+    said = Notes()
+    try:
+        (whole,) = table.source.chunks(path, types, options, said, whole=True)
+        frame = whole[whole[table.target.name].notna().to_numpy()]
+        if frame.empty:
+            raise InputError("No row has a target.")
+        for name in (name for name in (*table.features, table.target.name) if types[name] == "number"):
+            check_numbers(frame[name], options.missing != (), table.features.get(name, table.target))
+        y = _targets(frame[table.target.name], task.classes, match_case)
+        if chosen is not None:
+            group_labels(frame[chosen.name])
+    except InputError as error:
+        raise InputError(f"In task.held_out: {error}") from None
+
+    notes = [*task.notes, *(f"In task.held_out: {note}" for note in said.texts())]
+    if unobserved := len(whole) - len(frame):
+        notes.append(f"Left out {unobserved:,} of {len(whole):,} held-out rows, which have no target.")
+    both = pd.concat([known[table.target.notna()], frame[known.columns]])
+    groups = linked(both, str if match_case else fold)
+    if shared := np.isin(groups[-len(frame) :], groups[: -len(frame)]).sum():
+        notes.append(f"The split leaves out {shared:,} held-out rows whose {listing(known)} is in training.")
+    return replace(
+        task,
+        held_out=TableDataset(table.source.attach(frame[list(table.features)].reset_index(drop=True)), y),
+        held_out_ids=frame.index.to_numpy(),
+        groups=groups if chosen is not None or groups.max() + 1 < len(groups) else None,
+        notes=tuple(notes),
+    )
+
+
+def _targets(target: pd.Series, classes: tuple[str, ...], match_case: bool) -> np.ndarray:
+    if not classes:
+        return target.to_numpy(dtype=np.float64, copy=True)
+    spelling = str if match_case else fold
+    index = {spelling(name): number for number, name in enumerate(classes)}
+    codes, values = pd.factorize(target)
+    names = [as_text(value) for value in values]
+    if unknown := [name for name in names if spelling(name) not in index]:
+        raise InputError(
+            f"The class {unknown[0]!r} is not one of the training table's: {listing(classes)}. "
+            "Spell the classes alike, or add training rows of it."
+        )
+    return np.array([index[spelling(name)] for name in names], dtype=np.int64)[codes]

@@ -7,7 +7,7 @@ import pandas as pd
 
 from neuroevo.report.formats import NOTHING, number
 from neuroevo.report.page.charts import thumbnail
-from neuroevo.report.page.inputs import input_names, most_read
+from neuroevo.report.page.networks import input_names, most_read
 from neuroevo.report.result import Result
 
 IMAGES, ROWS, COLUMNS = 12, 4, 4  # for each group

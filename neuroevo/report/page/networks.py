@@ -1,19 +1,26 @@
-"""A drawing of each saved model that is a graph."""
+"""The small networks on the page: a drawing of each, the inputs that it reads, and what each edge carries."""
 
 from collections import Counter
+from dataclasses import replace
 from itertools import cycle, product
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
+
+from neuroevo.cascade.signature import Signature
 from neuroevo.nets.activations import NAMES
 from neuroevo.nets.graph import Graph
-from neuroevo.report.page.charts import COLOURS
-from neuroevo.report.page.inputs import image_shape, input_map, input_names, strengths
+from neuroevo.nets.modules import SparseNet
+from neuroevo.report.page.charts import COLOURS, heat_map
 from neuroevo.report.page.wiring import layers, wiring
 from neuroevo.report.result import Result
 
 SAMPLE_ROWS = 256
 # One for each activation. The first two colours are kept for the signs of weights.
 MARKS = list(product(("dot", "square", "diamond"), COLOURS[2:7]))
+MAX_BARS = 12
 
 
 def networks(result: Result) -> dict[str, Any] | None:
@@ -45,3 +52,62 @@ def networks(result: Result) -> dict[str, Any] | None:
 
 def _activations(graph: Graph) -> Counter[str]:
     return Counter(NAMES[code] for code in graph.activation[graph.n_outputs :])
+
+
+def image_shape(signature: Signature) -> tuple[int, ...] | None:
+    """Channels, height and width, as the small networks see them."""
+    return signature.pooled_shape if len(signature.shape) == 3 else None
+
+
+def input_names(result: Result) -> list[str]:
+    signature = result.cascade.signature
+    if shape := image_shape(signature):
+        return [
+            f"row {row}, col {column}" + f", ch {channel}" * (shape[0] > 1)
+            for channel, row, column in np.ndindex(shape)
+        ]
+    named = signature.encoding.features if signature.encoding else result.splits.task.features
+    return list(named) or [f"x{index}" for index in range(signature.n_inputs)]
+
+
+def most_read(result: Result) -> np.ndarray:
+    """All the inputs, those with the most edges first."""
+    n_inputs = result.cascade.signature.n_inputs
+    edges = np.zeros(n_inputs)
+    for _, model in result.cascade.members:
+        if isinstance(model, Graph):
+            edges += np.bincount(model.source, minlength=n_inputs)[:n_inputs]
+    return np.argsort(-edges, kind="stable")
+
+
+@torch.no_grad()
+def strengths(graph: Graph, x: Tensor) -> np.ndarray:
+    """`[edges]`: the size of each weight times its source's standard deviation over the rows `x`.
+
+    Weights alone would mislead, as they take in the units of their inputs.
+    """
+    x = x.flatten(1).cpu()
+    nodes = SparseNet(replace(graph, n_outputs=len(graph.bias)))(x)
+    spread = torch.cat([x, nodes], 1).double().std(0, correction=0).nan_to_num(0).numpy()
+    return np.abs(graph.weight) * spread[graph.source]
+
+
+def input_map(
+    graph: Graph, strength: np.ndarray, shape: tuple[int, ...] | None, names: list[str]
+) -> dict[str, Any]:
+    """A picture of an image's pixels. For a vector, its strongest inputs and, if long, a picture too."""
+    n = graph.n_inputs
+    carried, read = np.bincount(graph.source, strength, n)[:n], np.isin(np.arange(n), graph.source)
+    shares = carried / (carried.sum() or 1)
+    if shape:
+        picture = heat_map(shares.reshape(shape).sum(0), read.reshape(shape).max(0))
+        return {"read": read.sum(), "inputs": n, "picture": picture, "bars": None}
+    width = round((4 * n) ** 0.5)
+    cells = np.pad(shares, (0, -n % width), constant_values=np.nan).reshape(-1, width)
+    order = np.lexsort((-shares, ~read))[:MAX_BARS]
+    return {
+        "read": read.sum(),
+        "inputs": n,
+        "picture": heat_map(cells, np.resize(read, cells.shape)) if n > MAX_BARS else None,
+        "bars": [(names[index], shares[index] if read[index] else None) for index in order],
+    }

@@ -14,7 +14,7 @@ from neuroevo.cli.config import composed, settings_of, task_of
 from neuroevo.data.task import Task
 from neuroevo.nets.graph import Graph
 from neuroevo.pipeline import flow
-from neuroevo.report.page.render import render
+from neuroevo.report.files import render
 
 BRIEF = ["search.generations=2", "search.restarts=1", "tuner.polish=1", "fallback.epochs=2", "keep_rows=true"]
 UNAUGMENTED = ["augment.shift=0", "augment.rotate=0", "augment.stretch=0"]

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from neuroevo.nets.graph import Graph
-from neuroevo.report.page.inputs import input_map, strengths
+from neuroevo.report.page.networks import input_map, strengths
 from neuroevo.report.page.wiring import layers, strongest_paths, wiring
 
 

@@ -14,10 +14,9 @@ from PIL import Image
 from rich.console import Console
 
 from neuroevo.report import summary
-from neuroevo.report.files import write_run
+from neuroevo.report.files import render, write_run
 from neuroevo.report.formats import formula
 from neuroevo.report.page import classes, document, examples, history, saving
-from neuroevo.report.page.render import render
 from neuroevo.runs.storage import load
 
 CASCADE = {"saving", "flow", "classes", "networks"}
