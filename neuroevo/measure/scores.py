@@ -117,7 +117,7 @@ def check_budget(
     """
     harmed, rescued, delta = fallback_right & ~right, right & ~fallback_right, 1 - guarantee["confidence"]
     harms, rescues, n = int(harmed.sum()), int(rescued.sum()), len(right)
-    budget, class_budget = guarantee["max_added_error"], guarantee["max_class_loss"]
+    budget = guarantee["max_added_error"]
     once = np.arange(n) if cluster is None else np.unique(cluster, return_index=True)[1]
     bounds = [
         *added_error_bounds(harms, rescues, n, delta),
@@ -128,7 +128,8 @@ def check_budget(
     rare, losing = guarantee["rare_classes"], []
     for name in rare:
         lost = harmed[once][labels[once] == classes.index(name)]
-        if lost.any() and special.bdtrc(lost.sum() - 1, len(lost), class_budget) <= delta / len(rare):
+        chance = special.bdtrc(lost.sum() - 1, len(lost), guarantee["max_class_loss"])
+        if lost.any() and chance <= delta / len(rare):
             losing.append(name)
     return {
         "verdict": "broken" if low > budget or losing else "holds" if high <= budget else "undecided",
