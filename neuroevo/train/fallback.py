@@ -58,6 +58,9 @@ class Epochs:
         rng = generator(self.seed, "fallback epoch", self.epoch)
         order = torch.as_tensor(rng.permutation(len(self.rows)), device=self.rows.x.device)
         for batch in order.tensor_split(len(self)):
+            if self.parts == 1:
+                yield self.augment(self.rows.x[batch], rng), self.rows.y[batch], len(batch)
+                continue
             part = slice(self.rank, None, self.parts)
             x = self.rows.x[batch[part]]
             if self.augment.active:
