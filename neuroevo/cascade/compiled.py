@@ -1,5 +1,6 @@
 """Serving a cascade through compiled code. `Cascade` routes in plain PyTorch wherever this cannot."""
 
+import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -113,11 +114,37 @@ class Compiled(ABC):
     def predict(self, x: Tensor) -> Prediction:
         """Of rows that it `takes`."""
 
+    def _hand_on(self, x: Tensor, results: Any) -> None:
+        """To the stages that are not in the program, and then to the fallback."""
+        if torch.is_autocast_enabled(kind := "cuda" if x.is_cuda else "cpu"):
+            with torch.autocast(kind, enabled=False):  # it would change the answers that were certified
+                return self._hand_on(x, results)
+        n = x.shape[0]
+        for number, model in (*self._later, (self.routing.last, self.fallback)):
+            if model is None:
+                return
+            fates = self._fates(results, n)
+            if len(left := (fates == DEFERRED if number < self.routing.last else fates).nonzero()[0]):
+                rows = torch.from_numpy(left).to(self._device)
+                with torch.set_grad_enabled(False):
+                    outputs = model(x if len(left) == n else x.index_select(0, rows))
+                    self._record(number, outputs.float(), rows, results, n)
+
+    @abstractmethod
+    def _fates(self, results: Any, n: int) -> np.ndarray: ...
+
+    @abstractmethod
+    def _record(self, number: int, outputs: Tensor, rows: Tensor, results: Any, n: int) -> None:
+        """Take the `outputs` for `rows` of a model that torch ran."""
+
 
 def compiled_for(cascade: Servable) -> Compiled | None:
     """None in another precision, and where the device's compiler is absent."""
-    own = cascade.guard.low
-    return OnCpu(cascade) if own.dtype is torch.float32 and own.is_cpu and _cpu_kernels() else None
+    if (own := cascade.guard.low).dtype is not torch.float32:
+        return None
+    if own.is_cuda:
+        return OnCuda.of(cascade)
+    return OnCpu(cascade) if own.is_cpu and _cpu_kernels() else None
 
 
 @cache
@@ -155,16 +182,56 @@ class OnCpu(Compiled):
             self._hand_on(x, results)
         return PackedPrediction(results, n, self.signature)
 
-    def _hand_on(self, x: Tensor, results: np.ndarray) -> None:
-        """To the stages that are not in the program, and then to the fallback."""
-        if torch.is_autocast_enabled("cpu"):
-            with torch.autocast("cpu", enabled=False):  # it would change the answers that were certified
-                return self._hand_on(x, results)
-        fates = field(results, n := x.shape[0], len(self.signature.classes), "fate")
-        with torch.set_grad_enabled(False):
-            for number, model in (*self._later, (self.routing.last, self.fallback)):
-                rows = (fates == DEFERRED if number < self.routing.last else fates).nonzero()[0]
-                if len(rows) and model is not None:
-                    outputs = model(x if len(rows) == n else x.index_select(0, torch.from_numpy(rows)))
-                    outputs = np.ascontiguousarray(outputs.float().numpy(force=True))
-                    _cpu_kernels().record(self._table, number, outputs, rows, results)
+    def _fates(self, results: np.ndarray, n: int) -> np.ndarray:
+        return field(results, n, self.routing.n_classes, "fate")
+
+    def _record(self, number: int, outputs: Tensor, rows: Tensor, results: np.ndarray, n: int) -> None:
+        scores = np.ascontiguousarray(outputs.numpy(force=True))
+        _cpu_kernels().record(self._table, number, scores, rows.numpy(), results)
+
+
+@cache
+def _cuda_kernels(device: torch.device, *variant: Any) -> Any:
+    """None if Triton is absent, lacks a C compiler or does not know the card. Only a trial shows that."""
+    try:
+        cuda = import_module("neuroevo.kernels.cuda")
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            return cuda.Kernels(device, cuda.Variant.of(*variant))
+    except Exception:
+        logging.getLogger(__name__).debug("Triton cannot serve, so PyTorch does.", exc_info=True)
+        return None
+
+
+class OnCuda(Compiled):
+    def __init__(self, cascade: Servable, kernels: Any) -> None:
+        super().__init__(cascade, kernels.width)
+        self._kernels, self._n_slots = kernels, self.program.n_slots
+        self._table, self._arrays = kernels.table_of(self.program, self.routing)
+        self._row_bytes = row_bytes(self.routing.n_classes)
+
+    @classmethod
+    def of(cls, cascade: Servable) -> "OnCuda | None":
+        signature, low = cascade.signature, cascade.guard.low
+        sizes = len(signature.classes), math.prod(signature.shape), len(low)
+        kernels = _cuda_kernels(low.device, *sizes, signature.pooling is not None)
+        return cls(cascade, kernels) if kernels else None
+
+    def predict(self, x: Tensor) -> Prediction:
+        results = x.new_empty((n := x.shape[0]) * self._row_bytes, dtype=torch.uint8)
+        if n:
+            with torch.cuda.device_of(x):
+                self._kernels.run(self._table, self._n_slots, x, results)
+                self._hand_on(x, results)
+        return PackedPrediction(results, n, self.signature)
+
+    def _fates(self, results: Tensor, n: int) -> np.ndarray:
+        return results[-n:].cpu().numpy()  # the last field. Only here does the host wait for the card.
+
+    def _record(self, number: int, outputs: Tensor, rows: Tensor, results: Tensor, n: int) -> None:
+        if (
+            outputs.ndim != 2
+            or outputs.shape[0] != len(rows)
+            or outputs.shape[1] < (self.routing.n_classes or 1)
+        ):
+            raise ValueError("A model gave too few scores.")
+        self._kernels.record(self._table, number, outputs.to(self._device).contiguous(), rows, results, n)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from neuroevo.cascade.signature import Signature
-from neuroevo.kernels.results import field
+from neuroevo.kernels.results import field, tensor_field
 
 
 @dataclass(eq=False)
@@ -36,10 +36,13 @@ class _Unpacked:
         if packed is None:
             return self
         signature, name = packed._signature, self.name
-        array = field(packed._results, packed._n, len(signature.classes), name)
+        if isinstance(results := packed._results, np.ndarray):
+            tensor = torch.from_numpy(field(results, packed._n, len(signature.classes), name))
+        else:  # a copy, as torch.save refuses views of one buffer that differ in type
+            tensor = tensor_field(results, packed._n, len(signature.classes), name).clone()
         if signature.target_offset and name in ("value", "scores"):
-            array = array.astype(np.float64) + signature.target_offset
-        tensor = packed.__dict__[name] = torch.from_numpy(array)
+            tensor = tensor.double() + signature.target_offset
+        packed.__dict__[name] = tensor
         return tensor
 
 
@@ -48,7 +51,7 @@ class PackedPrediction(Prediction):
 
     label, stage, margin, answered, value, scores, macs = (_Unpacked() for _ in range(7))
 
-    def __init__(self, results: np.ndarray, n: int, signature: Signature) -> None:
+    def __init__(self, results: np.ndarray | Tensor, n: int, signature: Signature) -> None:
         self._results, self._n, self._signature = results, n, signature
 
     def __reduce__(self) -> tuple[type, tuple[Tensor, ...]]:

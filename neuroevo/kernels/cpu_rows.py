@@ -1,24 +1,12 @@
 """What the CPU does with one row, before and after a stage: the guard, pooling, and the stage's verdict."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from neuroevo.kernels import results as fields
 from neuroevo.kernels.lanes import TILE, count_outside, inlined, inner, load, pointer, spread, total_of, zeros
-
-
-class Columns(NamedTuple):
-    """Pointers to the fields of the results."""
-
-    label: Any
-    stage: Any
-    macs: Any
-    margin: Any
-    value: Any
-    scores: Any
-    answered: Any
-    fate: Any
+from neuroevo.kernels.results import Columns
 
 
 @inlined

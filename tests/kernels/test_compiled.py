@@ -1,7 +1,10 @@
 """Compiled serving against the eager path, which other tests hold to worked values."""
 
 import copy
+import dataclasses
+import io
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -23,7 +26,6 @@ from neuroevo.data.pooling import Pooling
 from neuroevo.gp.formula import FUNCTIONS, call, constant, variable
 from neuroevo.nets.activations import NAMES
 
-pytest.importorskip("numba")
 CONTINUOUS = [name for name in NAMES if name != "step"]  # rounding may tip a step either way
 SPECIAL = [0, 1e-30, 1e-4, 0.2, 0.26, 0.9, 1, 3, 17, 87, 89, 104, 1e20, 3e38]
 
@@ -69,10 +71,11 @@ def rows(count, shape=(20,), seed=0):
 
 
 def assert_as_eager(cascade, x, rtol=1e-4, atol=2e-5):
-    eager = copy.deepcopy(cascade)
+    eager, own = copy.deepcopy(cascade).cpu(), x.to(cascade.guard.low.device)
     eager.compiled = False
-    for found, expected in zip(cascade.predict(x), eager.predict(x), strict=True):
-        torch.testing.assert_close(found, expected, rtol=rtol, atol=atol, equal_nan=True)
+    for found, expected in zip(cascade.predict(own), eager.predict(x.cpu()), strict=True):
+        assert found.device == own.device
+        torch.testing.assert_close(found.cpu(), expected, rtol=rtol, atol=atol, equal_nan=True)
     assert cascade._compiled and not eager._compiled
 
 
@@ -93,8 +96,59 @@ INPUTS = [
 @given(
     st.integers(0, 999), st.sampled_from(INPUTS), st.sampled_from([0, 1, 2, 17, 100]), *[st.booleans()] * 3
 )
-def test_any_cascade_gives_the_eager_answers(seed, inputs, count, dont_know, dense, fallback):
-    assert_as_eager(random_cascade(seed, *inputs, dont_know, dense, fallback), rows(count, inputs[0], seed))
+def test_any_cascade_gives_the_eager_answers(device, seed, inputs, count, dont_know, dense, fallback):
+    cascade = random_cascade(seed, *inputs, dont_know, dense, fallback).to(device)
+    assert_as_eager(cascade, rows(count, inputs[0], seed))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "dont_know", "dense", "fallback"),
+    [(INPUTS[3], True, False, True), (INPUTS[5], False, True, True), (INPUTS[6], False, False, False)],
+)
+def test_a_few_rows_of_every_fate(device, inputs, dont_know, dense, fallback):
+    cascade, x = random_cascade(0, *inputs, dont_know, dense, fallback), rows(300, inputs[0])
+    cascade.compiled = False
+    found = cascade.predict(x)
+    kinds = torch.stack([found.stage, found.macs, found.answered], 1)
+    _, firsts = np.unique(kinds.numpy(), axis=0, return_index=True)
+    assert len(firsts) >= 5
+    cascade.compiled = True
+    assert_as_eager(cascade.to(device), x[firsts])
+
+
+def test_a_few_rows_through_every_operation_at_once(device):
+    values = torch.tensor([0, -1e-30, 0.26, -0.9, 3, -89, 104, 3e38, -3e38])
+    n, wide = len(values), torch.full((2 * len(values),), torch.finfo().max)
+    signature = Signature(shape=(2 * n,), classes=tuple("abcdefghi"), n_outputs=n)
+    pool = [
+        Member("net", Graph.from_edges(2 * n, n, start + np.arange(n), 2 * n + np.arange(n), np.ones(n)))
+        for start in (0, n)
+    ]
+    x = torch.cat([values, values.roll(4)])[None]
+    for name, function in FUNCTIONS.items():
+        plan = StageSpec(name, Combination((0, 1), call(name, *map(variable, range(function.arity)))))
+        assert_as_eager(Cascade(signature, Guard(-wide, wide), pool, [plan]).to(device), x, 2e-6, 1e-37)
+
+    size = n * len(NAMES)
+    outputs, hidden = n + np.arange(size), n + size + np.arange(size)
+    edges = np.r_[np.arange(size) % n, hidden], np.r_[hidden, outputs], np.ones(2 * size)
+    net = Member("net", Graph.from_edges(n, size, *edges, np.repeat(NAMES, n).tolist()))
+    signature = Signature(shape=(n,), classes=tuple(map(str, range(size))), n_outputs=size)
+    cascade = Cascade(signature, Guard(-wide[:n], wide[:n]), [net], [StageSpec("all", Combination((0,)))])
+    assert_as_eager(cascade.to(device), values[None], 2e-6, 2e-7)
+
+
+def test_a_few_rows_of_a_regression_that_overflows(device):
+    cascade = one_stage([Graph.from_edges(1, 1, [0], [1], [2.0])], variable(0), 1)
+    cascade.signature = dataclasses.replace(cascade.signature, target_offset=1e9)
+    cascade.fallback = nn.Identity()
+    assert_as_eager(cascade.to(device), torch.tensor([[0.25], [3e38], [torch.nan]]), 0, 0)
+
+
+@pytest.mark.parametrize("kind", ["mean", "max"])
+def test_large_images(device, kind):
+    shape = (3, 100, 224)
+    assert_as_eager(random_cascade(0, shape, Pooling(kind, 7, 32)).to(device), rows(20, shape) / 2)
 
 
 def one_stage(graphs, tree, n_inputs):
@@ -105,39 +159,40 @@ def one_stage(graphs, tree, n_inputs):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_every_activation_from_tiny_to_overflowing_sums(name):
+def test_every_activation_from_tiny_to_overflowing_sums(device, name):
     cascade = one_stage([Graph.from_edges(1, 1, [0, 2], [2, 1], [2.0, 1.0], name)], variable(0), 1)
     x = torch.cat([torch.tensor(SPECIAL) / 2, torch.linspace(0, 12, 500), torch.tensor([3e38])])
     assert_as_eager(
-        cascade, torch.cat([x, -x])[:, None], rtol=2e-6, atol=2e-7 * ("complement" in name) + 1e-37
+        cascade.to(device), torch.cat([x, -x])[:, None], rtol=2e-6, atol=2e-7 * ("complement" in name) + 1e-37
     )
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_every_function_of_a_formula_saturates_alike(name):
+def test_every_function_of_a_formula_saturates_alike(device, name):
     graphs = [Graph.from_edges(2, 1, [k], [2], [1.0]) for k in (0, 1)]
     cascade = one_stage(graphs, call(name, *map(variable, range(FUNCTIONS[name].arity))), 2)
     values = torch.tensor([*SPECIAL, *(-one for one in SPECIAL)])
-    assert_as_eager(cascade, torch.cartesian_prod(values, values), rtol=2e-6, atol=1e-37)
+    assert_as_eager(cascade.to(device), torch.cartesian_prod(values, values), rtol=2e-6, atol=1e-37)
 
 
-def test_a_row_has_the_same_bits_alone_in_a_batch_and_in_threads(monkeypatch):
-    cascade, x = random_cascade(fallback=False), rows(300)
+def test_a_row_has_the_same_bits_alone_in_a_batch_and_in_threads(device, monkeypatch):
+    cascade, x = random_cascade(fallback=False).to(device), rows(300).to(device)
     whole = cascade.predict(x)
     assert set(whole.stage.tolist()) == {0, 1, 2, 3, 4}
     same_bits(whole, map(torch.cat, zip(*map(cascade.predict, x.split(1)), strict=True)))
     same_bits(whole, cascade.predict(x.T.contiguous().T.double()))
+    same_bits((torch.cat([one] * 20) for one in whole), cascade.predict(torch.cat([x] * 20)))
     with ThreadPoolExecutor(4) as pool:
         for found in pool.map(cascade.predict, [x] * 8):
             same_bits(whole, found)
     monkeypatch.setattr(compiled, "THREAD_WORK", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     same_bits(whole, copy.deepcopy(cascade).predict(x))
-    assert_as_eager(random_cascade(1, *INPUTS[5]), rows(100, INPUTS[5][0]))
+    assert_as_eager(random_cascade(1, *INPUTS[5]).to(device), rows(100, INPUTS[5][0]))
 
 
-def test_it_follows_every_change_to_the_cascade():
-    cascade, x = random_cascade(), rows(50)
+def test_it_follows_every_change_to_the_cascade(device):
+    cascade, x = random_cascade().to(device), rows(50)
     state, stage = copy.deepcopy(cascade.state_dict()), cascade.stages[0]
     changes = [
         lambda: stage.group.nets.numbers.mul_(2),
@@ -153,8 +208,8 @@ def test_it_follows_every_change_to_the_cascade():
         assert_as_eager(cascade, x)
 
 
-def test_gradients_flow_wherever_they_are_wanted():
-    cascade, x = random_cascade(), torch.randn(50, 20, generator=torch.Generator().manual_seed(0))
+def test_gradients_flow_wherever_they_are_wanted(device):
+    cascade, x = random_cascade().to(device), torch.randn(50, 20, generator=torch.Generator().manual_seed(0))
     assert not cascade(x).requires_grad
     assert torch.autograd.grad(cascade(x.requires_grad_()).sum(), x)[0].any()
     for part in (cascade.fallback, cascade.stages[0]):
@@ -163,16 +218,21 @@ def test_gradients_flow_wherever_they_are_wanted():
         assert next(part.parameters()).grad.any()
 
 
-def test_a_used_cascade_and_its_prediction_can_be_pickled():
+def test_a_used_cascade_and_its_prediction_can_be_pickled(device):
     with torch.inference_mode():
-        cascade, x = random_cascade(), rows(20)
+        cascade, x = random_cascade().to(device), rows(20).to(device)
     found = cascade.predict(x)
+    torch.save(found, io.BytesIO())
     twin, kept = pickle.loads(pickle.dumps((cascade, found)))
     del cascade
     same_bits(twin.predict(x), kept)
 
 
-def test_without_numba_it_is_served_eagerly(monkeypatch):
-    expected = random_cascade().predict(rows(20))
-    monkeypatch.setattr(compiled, "_cpu_kernels", lambda: None)
-    assert torch.equal(random_cascade().predict(rows(20)).label, expected.label)
+def test_without_its_compiler_it_is_served_eagerly(device, monkeypatch):
+    expected = random_cascade().to(device).predict(rows(20))
+    for name in ("cpu", "cuda"):
+        monkeypatch.setitem(sys.modules, f"neuroevo.kernels.{name}", None)
+        monkeypatch.setattr(compiled, f"_{name}_kernels", getattr(compiled, f"_{name}_kernels").__wrapped__)
+    cascade = random_cascade().to(device)
+    assert torch.equal(cascade.predict(rows(20)).label, expected.label)
+    assert not cascade._compiled

@@ -1,0 +1,39 @@
+"""What can be learnt of the Triton kernels without a card. With one, test_compiled.py runs them on it."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+
+
+def test_they_give_the_eager_answers_in_the_interpreter():
+    """In a process of its own, as Triton chooses its interpreter once, on import. It is slow, so few run."""
+    command = [sys.executable, "-m", "pytest", Path(__file__).with_name("test_compiled.py"), "-k", "few_rows"]
+    subprocess.run([*command, "--disable-warnings"], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the card compiles them itself")
+@pytest.mark.parametrize("sizes", [(10, 784, 784, False), (100, 3 * 224 * 224, 1, True)])
+def test_they_compile_for_a_card_and_assume_nothing_of_a_batch(sizes, monkeypatch):
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import CompiledKernel
+
+    from neuroevo.kernels import cuda
+
+    card = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    binaries = []
+    monkeypatch.setattr(triton.runtime.driver, "_active", card)
+    monkeypatch.setattr(CompiledKernel, "_init_handles", lambda binary: binaries.append(binary))
+    cuda.Kernels(torch.device("cpu"), cuda.Variant.of(*sizes))
+    assert [bool(one.asm["cubin"]) for one in binaries] == [True, True]
+    assert not any(hints for one in binaries for hints in one.src.attrs.values())
