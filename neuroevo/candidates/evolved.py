@@ -56,6 +56,7 @@ class Searches:
                         if row := search.step():
                             history.append({"part": f"{search.name} {index + 1}", **row})
                         self._save(index, evolution=search.state_dict())
+                    self._progress.log(history)
                     advance(_status(history[step]) if step < len(history) else "")
 
     def champions(self) -> list[Graph]:

@@ -4,11 +4,13 @@ import io
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from rich import progress as bars
 from rich.console import Console
 
 Advance = Callable[[str], None]
+Log = Callable[[list[dict[str, Any]]], None]  # takes all the rows of history that one part has so far
 
 
 @contextmanager
@@ -28,8 +30,11 @@ def escaping_output() -> Iterator[None]:
 class Progress:
     """Silent without a console."""
 
-    def __init__(self, console: Console | None = None) -> None:
-        self._console = console or Console(quiet=True)
+    def __init__(self, console: Console | None = None, log: Log = lambda _: None) -> None:
+        self._console, self.log = console or Console(quiet=True), log
+
+    def without_log(self) -> "Progress":
+        return Progress(self._console)
 
     def say(self, text: str) -> None:
         self._console.print(text, markup=False, highlight=False, soft_wrap=True)

@@ -18,6 +18,7 @@ from torch.utils.data import TensorDataset
 from neuroevo.candidates.ensemble.combiner import EnsembleSettings
 from neuroevo.cascade.models.settings import FallbackSettings
 from neuroevo.core.errors import InputError
+from neuroevo.core.threads import sharing_cores
 from neuroevo.data.centring import offset_of
 from neuroevo.data.splits import Parts, SplitSettings, Splitter
 from neuroevo.data.task import Task
@@ -82,7 +83,8 @@ class _Evolved(BaseEstimator):
         else:
             parts = splitter.parts(calibrate=False, test=False)
         splits = splitter.splits(parts).to(settings.torch_device())
-        fitted = flow.fit(Context(splits, settings))
+        with sharing_cores():
+            fitted = flow.fit(Context(splits, settings))
         self.model_, self.history_ = fitted.cascade.cpu(), fitted.history
         self.formula_ = self.model_.stages[0].formula
         return self

@@ -19,6 +19,7 @@ from neuroevo.core.errors import InputError
 from neuroevo.core.process_group import joined
 from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
+from neuroevo.core.threads import sharing_cores
 from neuroevo.core.torch_state import torch_defaults
 from neuroevo.data.datasets import task_from_datasets
 from neuroevo.data.labels import plain_label
@@ -28,6 +29,7 @@ from neuroevo.pipeline.settings import Settings, recorded
 from neuroevo.report import summary
 from neuroevo.report.files import write_run
 from neuroevo.runs.folder import claimed
+from neuroevo.runs.history import HistoryLog
 
 
 def fit_cascade(
@@ -122,10 +124,11 @@ def lead(
     task: Task, settings: Settings, ranks: Ranks, folder: Path | None, record: Any, verbose: bool = True
 ) -> Cascade:
     """Rank 0's part of a run, from Python or the command line. `folder` keeps `record` as its settings."""
-    progress = Progress(Console(stderr=True, quiet=not verbose))
+    console = Console(stderr=True, quiet=not verbose)
+    progress = Progress(console, HistoryLog(folder, settings.logger)) if folder else Progress(console)
     for note in task.notes:
         progress.say(f"Note: {note}")
-    with claimed(folder, record) if folder else nullcontext() as checkpoints:
+    with claimed(folder, record) if folder else nullcontext() as checkpoints, sharing_cores():
         result = flow.run(task, settings, progress, checkpoints, ranks)
         if folder:
             write_run(folder, result, settings.logger)

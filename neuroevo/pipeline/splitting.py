@@ -33,7 +33,8 @@ def contexts(
         for number, parts in enumerate(folds, 1):
             progress.say(f"Fold {number} of {len(folds)}")
             own = checkpoints.within(f"fold{number}")
-            yield replace(context, splits=splitter.splits(parts).to(device), checkpoints=own)
+            rows = splitter.splits(parts).to(device)
+            yield replace(context, splits=rows, checkpoints=own, progress=progress.without_log())
 
     return context, by_fold()
 

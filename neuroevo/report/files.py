@@ -1,22 +1,17 @@
 """The files of a finished run. report.json comes last, and marks the run as finished."""
 
-import csv
 import html
-import io
 import json
 import logging
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
 
 from neuroevo.core.files import write_whole
 from neuroevo.report.outcomes import outcomes_csv, workload_of
 from neuroevo.report.result import Result
+from neuroevo.runs.history import history_files
 from neuroevo.runs.sample import SAMPLE, sample_file
 from neuroevo.runs.storage import REPORT, model_files
 
-CSV, EVENTS = "history.csv", "tensorboard/events.out.tfevents.neuroevo"
 LOGGER = logging.getLogger("neuroevo.runs.page")  # the name that the manual gives
 
 
@@ -33,27 +28,6 @@ def write_run(folder: Path, result: Result, logger: str) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         write_whole(folder / name, content)
-
-
-def history_files(history: Sequence[Mapping[str, Any]], logger: str) -> dict[str, bytes]:
-    """The CSV is always among them, as TensorBoard holds only the numbers."""
-    writer = csv.DictWriter(text := io.StringIO(), sorted({"part", "step"}.union(*history)))
-    writer.writeheader()
-    writer.writerows(history)
-    return {CSV: text.getvalue().encode()} | ({EVENTS: _events(history)} if logger == "tensorboard" else {})
-
-
-def _events(history: Sequence[Mapping[str, Any]]) -> bytes:
-    from torch.utils.tensorboard import SummaryWriter  # it needs the extra
-
-    # The writer takes only a folder, and the file must reach the run folder whole, like all its others.
-    with TemporaryDirectory() as scratch:
-        with SummaryWriter(scratch) as writer:
-            for row in history:
-                for name, value in row.items():
-                    if name != "step" and isinstance(value, int | float):
-                        writer.add_scalar(f"{row['part']}/{name}", value, row["step"])
-        return next(Path(scratch).iterdir()).read_bytes()
 
 
 def render(result: Result) -> str:

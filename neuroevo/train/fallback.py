@@ -27,7 +27,7 @@ from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.models.settings import FallbackSettings
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.errors import InputError
-from neuroevo.core.progress import Advance, Progress
+from neuroevo.core.progress import Advance, Log, Progress
 from neuroevo.core.ranks import LostRankError, Ranks
 from neuroevo.core.seeds import generator
 from neuroevo.core.torch_state import overridden
@@ -164,6 +164,7 @@ def train_fallback(
     module = FallbackModule(network, settings, batches, splits.validation)
     if state := ranks.first(lambda: checkpoints.load("fallback")):
         module.history, batches.epoch = state["history"], len(state["history"])
+        progress.log(module.history)
 
     for start, end in _cycles(settings, network.kind, len(batches)):
         if batches.epoch > end:  # an interrupted run was past this cycle
@@ -174,7 +175,7 @@ def train_fallback(
             state = None
         if batches.epoch < end:
             with progress.phase("Fallback", end - start, batches.epoch - start) as advance:
-                _train(module, end - batches.epoch, advance, checkpoints, ranks)
+                _train(module, end - batches.epoch, advance, progress.log, checkpoints, ranks)
         errors = [row["validation_error"] for row in module.history]
         # The first cycle has no earlier one to beat, so it must beat its own first half.
         if errors[-1] >= (errors[start - 1] if start else min(errors[: end // 2], default=0)):
@@ -196,11 +197,12 @@ def _cycles(settings: FallbackSettings, kind: str, steps_per_epoch: int) -> list
 
 
 def _train(
-    module: FallbackModule, epochs: int, advance: Advance, checkpoints: Checkpoints, ranks: Ranks
+    module: FallbackModule, epochs: int, advance: Advance, log: Log, checkpoints: Checkpoints, ranks: Ranks
 ) -> None:
     def after_epoch(*_: object) -> None:
         module.end_epoch(ranks.first(module.validation_error))
         ranks.first(lambda: checkpoints.save("fallback", module.progress()))
+        log(module.history)
         advance(f"validation error {module.history[-1]['validation_error']:.2%}")
 
     device = module.validation.x.device

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import pandas as pd
 import pytest
 
 from neuroevo.cli.main import main
@@ -44,12 +45,16 @@ def fail_on(monkeypatch, name, count, error):
 
 def test_ctrl_c_and_a_full_disk_lose_at_most_one_step(command, unbroken, tmp_path, capsys):
     command, steps = [*command, f"run_dir={tmp_path}"], []
+    rows = [{"fallback": 3}, {"fallback": 6, "neat 1": 3, "neat 2": 1}]
     stops = [("fallback", 4, KeyboardInterrupt(), 130), ("search2", 2, OSError(errno.ENOSPC, "No space"), 2)]
     for name, count, error, status in [*stops, ("", 0, None, 0)]:
         with pytest.MonkeyPatch.context() as patch:
             written = fail_on(patch, name, count, error)
             assert main(command) == status
         steps += written
+        so_far = pd.read_csv(tmp_path / "history.csv").groupby("part").size().to_dict()
+        assert not status or so_far == rows.pop(0)
+        assert (tmp_path / "report.json").exists() != bool(status)
         assert (f"To continue: neuroevo {' '.join(command)}" in capsys.readouterr().err) == bool(status)
     assert outcome(tmp_path) == unbroken
     assert [steps.count(name) for name in ("fallback", "search1", "search2")] == [

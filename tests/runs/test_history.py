@@ -7,7 +7,7 @@ import pytest
 
 from neuroevo.core.errors import InputError
 from neuroevo.pipeline import flow, settings
-from neuroevo.report.files import CSV, EVENTS, history_files
+from neuroevo.runs.history import CSV, EVENTS, HistoryLog, history_files
 
 HISTORY = [
     {"part": "fallback", "step": 1, "validation_error": 0.25},
@@ -38,6 +38,20 @@ def test_tensorboard_reads_the_events(tmp_path):
     (tmp_path / EVENTS).write_bytes(history_files(HISTORY, "tensorboard")[EVENTS])
     events = reader.EventAccumulator(str((tmp_path / EVENTS).parent)).Reload()
     assert [(event.step, event.value) for event in events.Scalars("neat 1/fitness")] == [(1, 0.5), (2, 0.125)]
+
+
+def test_the_files_grow_row_by_row_and_a_continued_run_doubles_none(tmp_path):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    for sitting in range(2):
+        log = HistoryLog(tmp_path, "tensorboard")
+        log(HISTORY[:1])
+        for end in (2, 2, 3):
+            log(HISTORY[1:end])
+            assert (tmp_path / CSV).read_bytes() == history_files(HISTORY[:end], "csv")[CSV]
+        events = reader.EventAccumulator(str((tmp_path / EVENTS).parent)).Reload()
+        assert [event.step for event in events.Scalars("neat 1/fitness")] == [1, 2], sitting
+        for name in (CSV, EVENTS):  # as a kill in the middle of a row leaves them
+            (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-3])
 
 
 def test_tensorboard_without_the_package_or_a_folder_is_refused_early(monkeypatch, blobs):
