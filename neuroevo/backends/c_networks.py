@@ -8,15 +8,11 @@ from neuroevo.backends import c_text
 from neuroevo.cascade.signature import Signature
 from neuroevo.kernels.operations import OPERATIONS
 from neuroevo.kernels.program import Program
+from neuroevo.nets.activations import NAMES
 
 WIDTH = 4
 
 RUN = """\
-static void finish(float *value, long node, float sum)
-{
-    value[FIRST_NODE + node] = operation[node] == 1 ? where(sum < 0, 0, sum) : operate(node, sum, value);
-}
-
 /* A stage finds in value what the stages before it left there. Slot 0 holds zero. */
 static void run_stage(int number, const float *x, float *value, float *score)
 {
@@ -25,19 +21,20 @@ static void run_stage(int number, const float *x, float *value, float *score)
     for (i = first_read[number]; i < first_read[number + 1]; i++)
         value[read_slot[i]] = feature(x, reads[i]);
     for (i = first_group[number]; i < first_group[number + 1]; i++) {
-        /* Four nodes at once, so that an addition need not wait for the one before. */
-        float a = bias[4 * i], b = bias[4 * i + 1], c = bias[4 * i + 2], d = bias[4 * i + 3];
-        long edge, end = first_edge[i + 1];
-        for (edge = first_edge[i]; edge < end; edge += 4) {
-            a += weight[edge] * value[source[edge]];
-            b += weight[edge + 1] * value[source[edge + 1]];
-            c += weight[edge + 2] * value[source[edge + 2]];
-            d += weight[edge + 3] * value[source[edge + 3]];
-        }
-        finish(value, 4 * i, a);
-        finish(value, 4 * i + 1, b);
-        finish(value, 4 * i + 2, c);
-        finish(value, 4 * i + 3, d);
+        /* Several nodes at once, in loops that a compiler turns into vector instructions. */
+        float sum[WIDTH], *result = value + FIRST_NODE + WIDTH * i;
+        long edge, lane, end = first_edge[i + 1];
+        for (lane = 0; lane < WIDTH; lane++)
+            sum[lane] = bias[WIDTH * i + lane];
+        for (edge = first_edge[i]; edge < end; edge += WIDTH)
+            for (lane = 0; lane < WIDTH; lane++)
+                sum[lane] += weight[edge + lane] * value[source[edge + lane]];
+        if (all_relu[i]) /* without a branch for each node, which no processor could foresee */
+            for (lane = 0; lane < WIDTH; lane++)
+                result[lane] = where(sum[lane] < 0, 0, sum[lane]);
+        else
+            for (lane = 0; lane < WIDTH; lane++)
+                result[lane] = operate(WIDTH * i + lane, sum[lane], value);
     }
     for (i = 0; i < N_OUTPUTS; i++)
         score[i] = value[output[number * N_OUTPUTS + i]];
@@ -84,7 +81,8 @@ def run_stage(program: Program, signature: Signature) -> str:
     """The tables, and the function of that name."""
     indices = ("first_read", "first_group", "first_edge", "source", "operation", "second", "output")
     parts = [
-        f"enum {{ FIRST_NODE = {program.first_node} }};\n",
+        f"enum {{ FIRST_NODE = {program.first_node}, WIDTH = {WIDTH} }};\n",
+        c_text.indices("all_relu", (program.operation == NAMES.index("relu")).reshape(-1, WIDTH).all(1) * 1),
         c_text.indices("reads", program.read),
         c_text.indices("read_slot", program.slot[program.read]),
         *(c_text.indices(name, getattr(program, name).ravel()) for name in indices),

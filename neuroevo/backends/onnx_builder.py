@@ -38,8 +38,8 @@ class Builder:
         self.constants.append(numpy_helper.from_array(array.astype(kind), name))
         return name
 
-    def split(self, matrix: str, widths: Sequence[int] | np.ndarray) -> list[str]:
-        return self.several(len(widths), "Split", matrix, widths, axis=1) if len(widths) > 1 else [matrix]
+    def split(self, matrix: str, widths: Sequence[int] | np.ndarray, axis: int = 1) -> list[str]:
+        return self.several(len(widths), "Split", matrix, widths, axis=axis) if len(widths) > 1 else [matrix]
 
     def filled(self, row: np.ndarray, like: str) -> str:
         """`row`, once for each row of `like`."""

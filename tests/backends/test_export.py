@@ -200,6 +200,30 @@ def test_pooling_and_the_guard_on_raw_pixels(exported, kind, size):
     assert_agrees(out, cascade, x)
 
 
+def test_the_guard_sees_each_pixel_of_a_large_image_though_no_net_reads_it(exported):
+    graph = Graph.from_edges(400, 2, [0], [400], [1.0])
+    cascade = cascade_of([Member("net", graph)], [StageSpec("net", Combination((0,)))], shape=(1, 20, 20))
+    values, places = [21, -21, 21.01, -21.01, NAN, INF, -INF], [1, 17, 200, 399]
+    x = np.ones((len(places), len(values), 400))
+    x[np.arange(len(places)), :, places] = values
+    assert exported(cascade, x.reshape(-1, 1, 20, 20))["stage"].tolist() == [0, 0, 1, 1, 1, 1, 1] * 4
+
+
+def test_nets_of_unequal_depth_and_mixed_activations_on_many_inputs(exported):
+    rng, pool = np.random.default_rng(2), []
+    for depth in (1, 3, 6):
+        layers = np.r_[303 + np.arange(3 * depth), 300:303].reshape(-1, 3)
+        source = np.r_[rng.choice(300, layers.size, replace=False), layers[:-1].ravel()]
+        target, names = np.r_[layers.ravel(), layers[1:].ravel()], list(rng.choice(NAMES, 3 * depth))
+        pool.append(
+            Member("net", Graph.from_edges(300, 3, source, target, rng.normal(size=len(source)), names))
+        )
+    formula = call("add", variable(0), call("sub", variable(1), variable(2)))
+    plans = [StageSpec("all", Combination((0, 1, 2), formula))]
+    cascade, x = cascade_of(pool, plans, shape=(300,), classes=tuple("abc")), rng.normal(size=(20, 300))
+    assert_agrees(exported(cascade, x), cascade, x)
+
+
 def test_a_net_that_reads_few_of_many_inputs(exported):
     graph = Graph.from_edges(70_000, 2, [69_999, 300], [70_000, 70_001], [2.0, -1.0])
     x = np.zeros((1, 1, 350, 200))

@@ -15,16 +15,17 @@ import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 from torch import nn
 
-from neuroevo.backends.lowering import layers_of
 from neuroevo.backends.onnx_builder import IR_VERSION, OPSET, Builder
 from neuroevo.backends.onnx_modules import exported_module, run_module
-from neuroevo.backends.onnx_networks import LARGEST, pooled, run_formula, run_layers
+from neuroevo.backends.onnx_networks import pooled, run_graphs
+from neuroevo.backends.onnx_operations import LARGEST, run_formula
 from neuroevo.cascade.group import ModelGroup
 from neuroevo.cascade.models.protocol import is_external
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.stage import StageSpec
 
 PRODUCER = "neuroevo"
+MANY_VALUES = 256  # from this size of input on, passes over it take longer than starting operators
 FLOAT, DOUBLE, INTEGER = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT64
 Take = Callable[[str], str]  # from a value to its chosen rows
 
@@ -121,6 +122,11 @@ class _Router:
     def _guard(self, op: Builder, x: str) -> str:
         """`[N, 1]`: 0 inside the guard, and outside it NaN, as the root of a negative number."""
         low, high = self.cascade.guard.low.cpu().numpy(), self.cascade.guard.high.cpu().numpy()
+        n_values = math.prod(self.signature.shape)
+        if len(low) == 1 and n_values >= MANY_VALUES and max(-low[0], high[0]) < LARGEST / 2 / n_values:
+            # These three passes write nothing. A runtime's extremes may skip NaN, which the sum keeps.
+            least, most, total = (op(f"Reduce{kind}", x, [1]) for kind in ("Min", "Max", "Sum"))
+            x = op("Add", op("Concat", least, most, axis=1), op("Sub", total, total))
         nearest = op("Min", op("Max", x, low), high) if len(low) > 1 else op("Clip", x, low[0], high[0])
         excess = op("ReduceSum", op("Abs", op("Sub", x, nearest)), [1])
         return op("Sqrt", op("Neg", excess))
@@ -151,9 +157,8 @@ class _Router:
     def _group(self, op: Builder, group: ModelGroup, rows: Arriving) -> list[str]:
         """Each member's `[N, outputs]`."""
         signature, members, outputs = self.signature, group.members, []
-        if n_graphs := sum(member.is_graph for member in members):
-            together = run_layers(op, layers_of(group), rows.features)
-            outputs = op.split(together, [signature.n_outputs] * n_graphs)
+        if graphs := [member.model for member in members if member.is_graph]:
+            outputs = op.split(run_graphs(op, graphs, rows.features), [signature.n_outputs] * len(graphs))
         for place, member in enumerate(members):
             if not member.is_graph:
                 raw = rows.x if is_external(member.model) else None

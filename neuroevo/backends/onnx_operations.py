@@ -1,0 +1,61 @@
+"""Activations and formulas in ONNX operators, from the steps that all back ends share."""
+
+import ast
+from collections.abc import Sequence
+
+import numpy as np
+
+from neuroevo.backends.onnx_builder import Builder
+from neuroevo.gp.formula import CONSTANT, VARIABLE, variables_of
+from neuroevo.gp.tree import Node, Tree, fold
+from neuroevo.kernels.operations import ACTIVATIONS, FUNCTION_CODES, FUNCTIONS, OPERATIONS, SATURATE, UNIT
+
+LARGEST = float(np.finfo(np.float32).max)
+RENAMED = {"Mult": "Mul", "Lt": "Less", "LtE": "LessOrEqual", "Gt": "Greater", "Eq": "Equal"}
+# The steps for which ONNX has one operator, and its further operands.
+SINGLE: dict[str, tuple[str, *tuple[float | str, ...]]] = {
+    ACTIVATIONS["relu"][0]: ("Relu",),
+    ACTIVATIONS["sigmoid"][0]: ("Sigmoid",),
+    ACTIVATIONS["ramp"][0]: ("Clip", 0.0, 1.0),
+    UNIT: ("Clip", -1.0, 1.0),
+    SATURATE: ("Clip", -LARGEST, LARGEST),
+    FUNCTIONS["min"]: ("Min", "b"),
+    FUNCTIONS["max"]: ("Max", "b"),
+}
+
+
+def operated(op: Builder, code: int, a: str, b: str = "") -> str:
+    """`code` is a position in `OPERATIONS`."""
+
+    def value(node: ast.AST) -> str:
+        match node:
+            case ast.Name(name):
+                return a if name == "a" else b
+            case ast.Constant(int(number)):
+                return op.constant(float(number))
+            case ast.UnaryOp(ast.USub(), operand):
+                return op("Neg", value(operand))
+            case ast.Call(ast.Name(function), arguments):
+                return op(function.capitalize(), *map(value, arguments))
+            case ast.BinOp(left, operator, right) | ast.Compare(left, [operator], [right]):
+                return op(RENAMED.get(name := type(operator).__name__, name), value(left), value(right))
+        raise NotImplementedError(ast.unparse(node))
+
+    for step in OPERATIONS[code]:
+        if step in SINGLE:
+            a = op(SINGLE[step][0], a, *(b if one == "b" else one for one in SINGLE[step][1:]))
+        else:
+            a = value(ast.parse(step, mode="eval").body)
+    return a
+
+
+def run_formula(op: Builder, formula: Tree, variables: Sequence[str]) -> str:
+    def visit(node: Node, arguments: list[str]) -> str:
+        if node.symbol == VARIABLE:
+            return variables[node.value]
+        if node.symbol == CONSTANT:
+            return op.constant(min(max(float(node.value), -LARGEST), LARGEST))
+        return operated(op, FUNCTION_CODES[node.symbol], *arguments)
+
+    result = fold(formula, visit)
+    return result if variables_of(formula) else op("Expand", result, op("Shape", variables[0]))
