@@ -63,8 +63,8 @@ def _csv(rows: Records, columns: list[str], first: bool) -> bytes:
 
 def _events(rows: Records, first: bool) -> bytes:
     # They need the extra.
-    from tensorboard.compat.proto.event_pb2 import Event
-    from tensorboard.summary.writer.record_writer import RecordWriter
+    from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
+    from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
     from torch.utils.tensorboard.summary import scalar
 
     writer, now = RecordWriter(content := io.BytesIO()), time.time()
