@@ -1,7 +1,8 @@
 """An objective of your own: the pinball loss, so that nets predict a quantile in place of the mean.
 
 python own_objective.py
-neuroevo run task=table task.path=FILE objective._target_=own_objective.Pinball objective.quantile=0.9
+neuroevo run task=table task.path=FILE task.target=COLUMN \\
+        objective._target_=own_objective.Pinball objective.quantile=0.9
 """
 
 from dataclasses import dataclass

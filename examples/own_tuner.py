@@ -21,10 +21,16 @@ class HillClimber(neuroevo.Tuner):
         losses_of = evaluator.samples(1, 1024, rng)[0]  # the loss of each net, always on the same rows
         losses = losses_of(neuroevo.PopulationNet(graphs, device))
         for _ in range(self.tries):
-            weight = graphs.weight + rng.normal(0, self.step, len(graphs.weight)).astype(np.float32)
-            tried = losses_of(neuroevo.PopulationNet(replace(graphs, weight=weight), device))
+            weight, bias = (
+                old + self.step * rng.standard_normal(len(old), np.float32)
+                for old in (graphs.weight, graphs.bias)
+            )
+            tried = losses_of(neuroevo.PopulationNet(replace(graphs, weight=weight, bias=bias), device))
             better, losses = tried < losses, np.minimum(tried, losses)
-            graphs = replace(graphs, weight=np.where(better[graphs.edge_owner], weight, graphs.weight))
+            weight = np.where(better[graphs.edge_owner], weight, graphs.weight)
+            graphs = replace(
+                graphs, weight=weight, bias=np.where(better[graphs.node_owner], bias, graphs.bias)
+            )
         return neuroevo.Tuned(graphs)
 
 

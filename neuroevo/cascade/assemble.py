@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from neuroevo.cascade.certify import Budget, certify, choose_test
 from neuroevo.cascade.choice import Choice, Option, choose_stages
+from neuroevo.cascade.cost import MacCost
 from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.module import Cascade
-from neuroevo.cascade.routing import Answers, Work
+from neuroevo.cascade.routing import Answers, mean_macs
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import ANSWERS_ALL, StageSpec
 from neuroevo.data.rows import Rows
@@ -111,6 +112,7 @@ class Certifier:
     calibration: ScoredRows
     budget: Budget
     max_stages: int
+    cost: MacCost
 
     @property
     def _sizes(self) -> set[int]:
@@ -122,35 +124,42 @@ class Certifier:
         parts, models = self.parts, [model for _, model in self.parts.pool]
         seen = answers_of(parts.cascade(candidates), self.validation)
         options = [
-            Option(Work.of(plan.combination, models, parts.signature), margins, seen.fallback_right & ~right)
+            Option(
+                self.cost.of_stage(plan.combination, models, parts.signature),
+                margins,
+                seen.fallback_right & ~right,
+            )
             for plan, margins, right in zip(candidates, seen.margin, seen.right, strict=True)
         ]
         test, harm_rate = choose_test(self._sizes, self.budget, seen)
-        return choose_stages(options, parts.fallback_macs, harm_rate, self.max_stages), test
+        fallback = self.cost.of_model(parts.fallback, parts.fallback_macs)
+        return choose_stages(options, fallback, self.cost, harm_rate, self.max_stages), test
 
     def certify(self, candidates: Sequence[StageSpec], alone: bool = False) -> Certified:
         """`alone` tries only the first candidate, answering every row inside the guard."""
         parts, budget, classes = self.parts, self.budget, self.parts.signature.classes
         choice, test = self.choose(candidates)
         if alone:
-            macs = parts.cascade(candidates).macs_by_stage[0]
-            choice = Choice((0,), np.full((1, 1), ANSWERS_ALL), np.array([macs]), macs)
+            choice = Choice((0,), np.full((1, 1), ANSWERS_ALL), np.ones(1, bool), np.zeros(1, int))
+        plans = [candidates[index] for index in choice.stages]
+        chosen = parts.cascade(plans)
         refusal = replace(
-            Guarantee.none(budget, min(self._sizes), "no evolved stage saved compute on the validation rows"),
+            Guarantee.none(
+                budget, min(self._sizes), f"no stage saved {self.cost.unit} on the validation rows"
+            ),
             max_class_loss=budget.max_class_loss if budget.rare_classes else None,
             rare_classes=tuple(classes[label] for label in budget.rare_classes),
             dropped=tuple(plan.name for index, plan in enumerate(candidates) if index not in choice.stages),
-            validation_macs=choice.expected_macs,
+            validation_macs=mean_macs(choice.expected, chosen.macs_by_stage),
         )
         if not choice.stages:
             return parts.cascade([]), refusal, None
 
-        plans = [candidates[index] for index in choice.stages]
-        answers = answers_of(parts.cascade(plans), self.calibration)
+        answers = answers_of(chosen, self.calibration)
         setting, harms, rescues, rare = certify(answers, choice.settings, test, budget)
-        if setting is None or choice.macs[setting] >= parts.fallback_macs:
+        if setting is None or not choice.saves[setting]:
             limit = "the budget" if rare is None else f"max_class_loss for the rare class {classes[rare]!r}"
-            reason = f"no threshold that saves compute kept within {limit} on the calibration rows"
+            reason = f"no threshold that saves {self.cost.unit} kept within {limit} on the calibration rows"
             return parts.cascade([]), replace(refusal, reason=reason, test=test), None
         thresholds = choice.settings[setting]
         kept = [plan._replace(threshold=float(t)) for plan, t in zip(plans, thresholds, strict=True)]

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from neuroevo.cascade.cost import MacCost, Price, StagePrice, mean_cost, prices_in_turn, reaching
 from neuroevo.cascade.harm import harm_chance
-from neuroevo.cascade.routing import Work, mean_macs, route, stage_macs
+from neuroevo.cascade.routing import route
 
-STAGE_GAIN = 0.1  # a further stage must lower the expected MACs by this share, as routing takes time too
 SETTINGS = 600
 ROUNDING = 1e-5  # of the largest margin: closer ones may change places in another batch or runtime
 GAP_SHARE = (3 - 5**0.5) / 2  # half-way between two margins of evenly spaced inputs there is often a third
@@ -19,53 +19,73 @@ GAP_SHARE = (3 - 5**0.5) / 2  # half-way between two margins of evenly spaced in
 class Option(NamedTuple):
     """A possible stage, as it does on the validation rows."""
 
-    work: Work
+    price: StagePrice
     margin: np.ndarray  # [N]
     harmed: np.ndarray  # [N]: wrong where the fallback is right
 
 
 class Outcome(NamedTuple):
     thresholds: np.ndarray
-    macs: float  # expected per sample
     harm: float  # expected rate
 
 
 class Choice(NamedTuple):
     stages: tuple[int, ...]  # positions in the options; empty if none pays
     settings: np.ndarray  # [settings, stages], from strict to loose
-    macs: np.ndarray  # [settings]: the mean cost of each on the validation rows
-    expected_macs: float  # at the harm rate aimed for
+    saves: np.ndarray  # [settings]: whether each costs less than the fallback alone, on the validation rows
+    expected: np.ndarray  # [N]: the stage that answers each of those, at the harm rate aimed for
 
 
 class _Planner:
-    def __init__(self, options: Sequence[Option], fallback_macs: int) -> None:
-        self.options, self.fallback_macs = options, fallback_macs
+    """A sequence of stages is weighed at `costs`: those of one row more, at each stage and the fallback."""
+
+    def __init__(self, options: Sequence[Option], fallback: Price, batch_size: int) -> None:
+        self.options, self.fallback, self.batch_size = options, fallback, batch_size
         self.margin = np.stack([option.margin for option in options]).astype(np.float64)
         harmed = np.stack([option.harmed for option in options])
         self.chance = harm_chance(torch.from_numpy(self.margin), torch.from_numpy(harmed)).numpy()
         self.surest = [np.argsort(-row, kind="stable")[: (row > 0).sum()] for row in self.margin]
 
-    def costs(self, stages: tuple[int, ...]) -> list[int]:
-        return stage_macs(self.options[stage].work for stage in stages)
+    def prices(self, stages: tuple[int, ...]) -> list[Price]:
+        return [*prices_in_turn([self.options[stage].price for stage in stages]), self.fallback]
 
-    def at_price(self, stages: tuple[int, ...], price: float) -> Outcome:
-        """The thresholds that minimise MACs + `price` x expected harms, set from the last stage back."""
-        macs, harm = np.full(self.margin.shape[1], float(self.fallback_macs)), np.zeros(self.margin.shape[1])
+    def routed(self, stages: tuple[int, ...], thresholds: np.ndarray) -> np.ndarray:
+        return route(self.margin[list(stages)], thresholds)
+
+    def cost(self, stages: tuple[int, ...], thresholds: np.ndarray) -> float:
+        return mean_cost(self.prices(stages), self.routed(stages, thresholds), self.batch_size)
+
+    def costs(self, stages: tuple[int, ...], harm: float) -> list[float]:
+        """A call's cost falls on fewer rows the later it comes, so a rough plan must first say how few."""
+        costs = [one.row + one.call / self.batch_size for one in self.prices(stages)]
+        if not self.fallback.call:
+            return costs
+        rough = self.at_price(stages, costs, self.price_for(stages, costs, harm, 6)).thresholds
+        shares = reaching(self.routed(stages, rough), len(costs))
+        return [
+            one.marginal(share, self.batch_size)
+            for one, share in zip(self.prices(stages), shares, strict=True)
+        ]
+
+    def at_price(self, stages: tuple[int, ...], costs: list[float], price: float) -> Outcome:
+        """The thresholds that minimise cost + `price` x expected harms, set from the last stage back."""
+        cost, harm = np.full(self.margin.shape[1], float(costs[-1])), np.zeros(self.margin.shape[1])
         thresholds = []
-        for stage, cost in zip(stages[::-1], self.costs(stages)[::-1], strict=True):
+        for stage, own in zip(stages[::-1], costs[-2::-1], strict=True):
             rows = self.surest[stage]
-            gain = np.cumsum(macs[rows] + price * (harm[rows] - self.chance[stage, rows]))
+            gain = np.cumsum(cost[rows] + price * (harm[rows] - self.chance[stage, rows]))
             threshold = self.margin[stage, rows[gain.argmax()]] if gain.max(initial=0) > 0 else np.inf
             answers = self.margin[stage] >= threshold
-            macs, harm = cost + macs * ~answers, np.where(answers, self.chance[stage], harm)
+            cost, harm = own + cost * ~answers, np.where(answers, self.chance[stage], harm)
             thresholds.append(threshold)
-        return Outcome(np.array(thresholds[::-1]), float(macs.mean()), float(harm.mean()))
+        return Outcome(np.array(thresholds[::-1]), float(harm.mean()))
 
-    def price_for(self, stages: tuple[int, ...], harm: float) -> float:
-        low, high = np.log(self.fallback_macs) + np.array([-1.0, 16.0])
-        for _ in range(14):
+    def price_for(self, stages: tuple[int, ...], costs: list[float], harm: float, steps: int = 14) -> float:
+        low, high = np.log(costs[-1]) + np.array([-1.0, 16.0])
+        for _ in range(steps):
             middle = (low + high) / 2
-            low, high = (middle, high) if self.at_price(stages, np.exp(middle)).harm > harm else (low, middle)
+            harmful = self.at_price(stages, costs, np.exp(middle)).harm > harm
+            low, high = (middle, high) if harmful else (low, middle)
         return float(np.exp(high))
 
     def in_gap(self, stage: int, thresholds: np.ndarray) -> np.ndarray:
@@ -76,27 +96,31 @@ class _Planner:
         places = np.append(margins[wide] - GAP_SHARE * gaps[wide], np.inf)
         return np.where(thresholds < np.inf, places[np.searchsorted(-margins[wide], -thresholds)], np.inf)
 
-    def macs_at(self, stages: tuple[int, ...], thresholds: np.ndarray) -> float:
-        return mean_macs(
-            route(self.margin[list(stages)], thresholds), [*self.costs(stages), self.fallback_macs]
-        )
 
-
-def choose_stages(options: Sequence[Option], fallback_macs: int, harm_rate: float, max_stages: int) -> Choice:
+def choose_stages(
+    options: Sequence[Option], fallback: Price, model: MacCost, harm_rate: float, max_stages: int
+) -> Choice:
     """The sequence, cheap to dear, with the least expected cost at `harm_rate`."""
-    planner = _Planner(options, fallback_macs)
-    by_size = sorted(range(len(options)), key=lambda index: planner.costs((index,)))
-    best, least, best_score = tuple[int, ...](), float(fallback_macs), float(fallback_macs)
+    planner, alone = _Planner(options, fallback, model.batch_size), fallback.mean(1, model.batch_size)
+    order = sorted(
+        range(len(options)), key=lambda one: (options[one].price.eager, sum(planner.prices((one,))[0]))
+    )
+    best, aimed, least = tuple[int, ...](), np.zeros(0), alone
     for length in range(1, max_stages + 1):
-        for stages in combinations(by_size, length):
-            macs = planner.at_price(stages, planner.price_for(stages, harm_rate)).macs
-            if (score := macs * (1 + STAGE_GAIN) ** length) < best_score:
-                best, least, best_score = stages, macs, score
+        for stages in combinations(order, length):
+            costs = planner.costs(stages, harm_rate)
+            thresholds = planner.at_price(
+                stages, costs, planner.price_for(stages, costs, harm_rate)
+            ).thresholds
+            if (score := planner.cost(stages, thresholds) * (1 + model.stage_gain) ** length) < least:
+                best, aimed, least = stages, thresholds, score
     if not best:
-        return Choice((), np.zeros((0, 0)), np.zeros(0), least)
+        return Choice((), np.zeros((0, 0)), np.zeros(0, bool), np.zeros(planner.margin.shape[1], int))
 
-    prices = np.geomspace(planner.price_for(best, harm_rate / 100), fallback_macs / 2, SETTINGS)
-    settings = np.minimum.accumulate([planner.at_price(best, price).thresholds for price in prices])
+    costs = planner.costs(best, harm_rate)
+    prices = np.geomspace(planner.price_for(best, costs, harm_rate / 100), costs[-1] / 2, SETTINGS)
+    settings = np.minimum.accumulate([planner.at_price(best, costs, price).thresholds for price in prices])
     settings = np.column_stack([planner.in_gap(*pair) for pair in zip(best, settings.T, strict=True)])
     settings = settings[np.append(True, (settings[1:] != settings[:-1]).any(axis=1))]
-    return Choice(best, settings, np.array([planner.macs_at(best, row) for row in settings]), least)
+    saves = np.array([planner.cost(best, row) < alone for row in settings])
+    return Choice(best, settings, saves, planner.routed(best, aimed))

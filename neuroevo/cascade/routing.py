@@ -1,7 +1,7 @@
 """The arithmetic of routing: where each row is answered, and what that costs."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,10 +14,10 @@ POOLING = -1  # stands among the models' numbers, as it too is paid for once
 
 
 class Work(NamedTuple):
-    """What a stage needs, in MACs per sample."""
+    """What a stage needs for each sample: MACs, or any other cost."""
 
-    models: Mapping[int, int]
-    combiner: int = 0
+    models: Mapping[int, Any]
+    combiner: Any = 0
 
     @classmethod
     def of(cls, combination: Combination, models: Sequence[Model], signature: Signature) -> "Work":

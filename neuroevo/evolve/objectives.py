@@ -201,6 +201,22 @@ class OwnObjective:
             return losses
         return torch.as_tensor(as_losses(losses, len(outputs)), device=outputs.device)
 
+    def unscaling(self, centre: float, scale: float, y: Tensor) -> "OwnObjective":
+        """For standardised targets, such as `y`. The user's function still sees the task's units.
+
+        Guessing the mean then loses 1, as it does in squared error, so prices and decay weigh the same.
+        """
+        guess = abs(self(torch.full_like(y, centre)[None, :, None], y * scale + centre).item())
+        unit = guess if 0 < guess < torch.inf else 1
+
+        def unscaled(losses: RowLosses) -> Any:
+            return lambda outputs, targets: losses(outputs * scale + centre, targets * scale + centre) / unit
+
+        function = unscaled(self)
+        if hasattr(self.function, "surrogate"):
+            function.surrogate = unscaled(self.surrogate)
+        return OwnObjective(function, SquaredError())
+
 
 def _means(losses: RowLosses, outputs: Tensor, targets: Tensor) -> Tensor:
     """`[P]`. A CPU takes a few members at a time, so that the steps between stay in its cache."""

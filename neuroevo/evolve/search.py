@@ -79,7 +79,7 @@ class Problem:
     settings: SearchSettings = field(default_factory=SearchSettings)
     augment: Augment = field(default_factory=Augment)
     teacher: TeacherLogits | None = None
-    fallback_macs: int = 0
+    fallback_edges: int = 0  # the size of a net that would cost as much as the fallback
     certified: bool = False
     seed: int = 0
     ranks: Ranks = field(default_factory=Ranks)

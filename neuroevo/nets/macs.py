@@ -26,6 +26,8 @@ class MacCounter(TorchDispatchMode):
         super().__init__()
         self._formulas, self.macs = flop_registry, 0
         self.missed: set[str] = set()  # the operators that multiply matrices, and have no formula
+        self.calls = self.values = 0  # of the operators that make a tensor, and the values in those tensors
+        self.convolutions = self.weights = 0  # the calls of those, and the values in all products' weights
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator, kwargs = func.overloadpacket, kwargs or {}
@@ -34,6 +36,13 @@ class MacCounter(TorchDispatchMode):
                 if (outputs := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return outputs
         outputs, name = func(*args, **kwargs), str(operator)
+        made = outputs[0] if isinstance(outputs, tuple) and outputs else outputs
+        if isinstance(made, Tensor) and not getattr(func, "is_view", False):
+            self.calls, self.values = self.calls + 1, self.values + made.numel()
+        if operator is torch.ops.aten.convolution:
+            self.convolutions, self.weights = self.convolutions + 1, self.weights + args[1].numel()
+        elif operator in (torch.ops.aten.mm, torch.ops.aten.addmm):
+            self.weights += args[-1].numel()
         if operator in self._formulas:
             self.macs += self._formulas[operator](*args, **kwargs, out_val=outputs) // 2
         elif re.fullmatch(r"quantized\.(linear|conv\dd)(_relu)?(_dynamic)?", name):
@@ -43,8 +52,8 @@ class MacCounter(TorchDispatchMode):
         return outputs
 
 
-def counted(run: Callable[[Tensor], object], sample: Tensor, rows: int = 2) -> tuple[int, list[str]]:
-    """MACs per sample, for inputs like `sample[0]`, and the operators whose work is not in that count.
+def counted(run: Callable[[Tensor], object], sample: Tensor, rows: int = 2) -> MacCounter:
+    """The work of one call on so many `rows` like `sample[0]`.
 
     One row would turn some products into matrix-vector ones, which have no formula.
     """
@@ -60,9 +69,9 @@ def counted(run: Callable[[Tensor], object], sample: Tensor, rows: int = 2) -> t
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         with torch.no_grad(), MacCounter() as counter:
             run(torch.stack([sample[0]] * rows))
-    return counter.macs // rows, sorted(counter.missed)
+    return counter
 
 
 def count_macs(module: nn.Module, sample: Tensor) -> int:
     with EvalMode(module):
-        return counted(module, sample)[0]
+        return counted(module, sample).macs // 2

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from neuroevo.cascade.certify import Budget, rare_classes
+from neuroevo.cascade.cost import MacCost, TimeCost
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
@@ -69,6 +70,12 @@ class Context:
     @cached_property
     def target_scale(self) -> TargetScale | None:
         return None if self.classes else TargetScale.fit(self.pooled(self.splits.train), self.level)
+
+    @cached_property
+    def cost(self) -> MacCost:
+        if self.settings.cost == "macs":
+            return MacCost()
+        return TimeCost(self.settings.serve.batch_size, self.splits.train.x[0])
 
     @property
     def budget(self) -> Budget:

@@ -26,7 +26,7 @@ from neuroevo.pipeline.rivals import get_rivals
 from neuroevo.pipeline.searches import get_teacher, search_cost, start_searches
 from neuroevo.pipeline.settings import Settings
 from neuroevo.pipeline.splitting import contexts
-from neuroevo.pipeline.stages import assemble
+from neuroevo.pipeline.stages import assemble, cost_figures
 from neuroevo.report.figures import build_report
 from neuroevo.report.outcomes import outcomes_on_test
 from neuroevo.report.result import Result
@@ -63,9 +63,8 @@ def fit(context: Context) -> Fitted:
     pool = refit_families(context, pool)
     assembly = assemble(context, pool, ensembles, own)  # chooses the stages, and certifies their thresholds
     history = [*fallback.history, *searches.history, *(ensembles.history if ensembles else [])]
-    return Fitted(
-        assembly, fallback, pool, ensembles, history, search_cost(context, searches, champions, stopwatch)
-    )
+    cost = search_cost(context, fallback.macs, searches, champions, stopwatch)
+    return Fitted(assembly, fallback, pool, ensembles, history, cost)
 
 
 def _search(context: Context) -> tuple[list[Member], Fallback, Stopwatch, Searches, list[Graph]]:
@@ -100,6 +99,7 @@ def run(
     outcomes = pd.concat(by_fold, ignore_index=True) if by_fold else fitted.tested(context)
 
     report = build_report(fitted.assembly, splits, outcomes, fitted.cost, rivals)
+    report["cost"] = cost_figures(context, fitted.cascade, outcomes)
     fitted.cascade.report = report
     keeps_rows = task.public if settings.keep_rows is None else settings.keep_rows
     certified = {one.name: one.cascade for one in rivals or () if one.guarantee.certified}

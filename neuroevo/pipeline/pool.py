@@ -17,6 +17,7 @@ from neuroevo.evolve.search import Problem
 from neuroevo.nets.graph import Graph
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
+from neuroevo.pipeline.searches import fitness_for
 from neuroevo.train.distillation import TeacherLogits
 
 
@@ -32,8 +33,8 @@ def fill_pool(context: Context, fallback: Fallback, problem: Problem, graphs: li
     graphs = [targets.restored(graph) if targets else graph for graph in graphs]
     pool = [Member(f"net{rank}", graph) for rank, graph in enumerate(sorted(graphs, key=lambda g: g.macs), 1)]
     pool += _other_families(context, splits.train.x, splits.train.y)
-    parts = components(context, fallback, pool, problem.fitness.objective.n_outputs)
-    return Pool(parts, problem.fitness, problem.teacher)
+    fitness = fitness_for(context, fallback)  # of targets in the task's units, as these nets now give them
+    return Pool(components(context, fallback, pool, fitness.objective.n_outputs), fitness, problem.teacher)
 
 
 def components(context: Context, fallback: Fallback, pool: list[Member], n_outputs: int) -> Components:

@@ -3,11 +3,15 @@
 from dataclasses import replace
 from statistics import fmean
 
+from torch import Tensor
+
 from neuroevo.candidates.evolved import Searches
 from neuroevo.core.seeds import generator
 from neuroevo.data.augment import Augment
 from neuroevo.evolve.fitness import Fitness, objectives_for
+from neuroevo.evolve.objectives import OwnObjective
 from neuroevo.evolve.search import Problem
+from neuroevo.evolve.targets import TargetScale
 from neuroevo.measure.search_cost import SearchCost, Stopwatch
 from neuroevo.nets.graph import Graph
 from neuroevo.pipeline.context import Context
@@ -44,12 +48,12 @@ def start_searches(context: Context, fallback: Fallback, teacher: TeacherLogits 
         train=train,
         validation=validation,
         profile=context.ranks.first(lambda: context.profile),
-        fitness=fitness_for(context, fallback),
+        fitness=_for_scaled_targets(fitness_for(context, fallback), targets, train.y),
         tuner=settings.tuner,
         settings=settings.search,
         augment=replace(augment, shift=augment.shift * train.x.shape[-1] / context.shape[-1]),
         teacher=teacher,
-        fallback_macs=fallback.macs,
+        fallback_edges=_in_edges(context, fallback),
         certified=settings.certified,
         seed=settings.seed,
         ranks=context.ranks,
@@ -61,7 +65,7 @@ def fitness_for(context: Context, fallback: Fallback) -> Fitness:
     settings, n = context.settings, len(context.splits.train)
     if (input_cost := settings.search.input_cost) is None:
         input_cost = SELECTING_COST * (settings.designer.selects_inputs and not settings.has_fallback)
-    mac_price = 1 / fallback.macs if settings.has_fallback else settings.search.edge_cost / n
+    mac_price = 1 / _in_edges(context, fallback) if settings.has_fallback else settings.search.edge_cost / n
     if settings.certified and settings.max_stages > 1:
         mac_price *= LAST_STAGE_SHARE
     # A stage's mistakes do no harm where the fallback errs too, as it does on about half of those rows.
@@ -69,12 +73,25 @@ def fitness_for(context: Context, fallback: Fallback) -> Fitness:
     return Fitness(*objectives_for(context.classes, settings.objective, allowed), mac_price, input_cost / n)
 
 
+def _for_scaled_targets(fitness: Fitness, targets: TargetScale | None, y: Tensor) -> Fitness:
+    if targets is None or not isinstance(fitness.objective, OwnObjective):
+        return fitness
+    objective = fitness.objective.unscaling(targets.centre, targets.scale, y)
+    return replace(fitness, objective=objective, judge=objective)
+
+
+def _in_edges(context: Context, fallback: Fallback) -> int:
+    if fallback.module is None or not context.settings.certified:
+        return fallback.macs
+    return context.cost.in_edges(fallback.module, fallback.macs)
+
+
 def _augment(context: Context) -> Augment:
     return context.settings.augment if context.settings.search.augment else Augment()
 
 
 def search_cost(
-    context: Context, searches: Searches, champions: list[Graph], stopwatch: Stopwatch
+    context: Context, fallback_macs: int, searches: Searches, champions: list[Graph], stopwatch: Stopwatch
 ) -> SearchCost:
     """A generation's row evaluations count at its mean size, and those after the last at the champions'."""
     problem, splits, macs, done = searches.problem, context.splits, 0.0, dict[str, int]()
@@ -85,7 +102,7 @@ def search_cost(
     macs *= GRADIENT_PASSES if problem.tuner.uses_gradients else 1
     scored = problem.teacher.scores.shape[:2].numel() if problem.teacher else 0
     scored += (len(splits.validation) + len(splits.calibration)) * problem.certified
-    macs += scored * problem.fallback_macs
+    macs += scored * fallback_macs
     return SearchCost(
         stopwatch.stop(), searches.row_evaluations, round(macs), stopwatch.processes, searches.names
     )

@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 
 from neuroevo.candidates.ensemble.combiner import EnsembleSettings
+from neuroevo.cascade.cost import KINDS, ServeSettings
 from neuroevo.cascade.models.settings import FallbackSettings, candidate_settings
 from neuroevo.core.errors import InputError, check_choice, check_range
 from neuroevo.data.augment import Augment
@@ -30,6 +31,8 @@ class Settings:
     confidence: float = 0.95  # the confidence with which the guarantee holds
     certify: bool = True  # false: one stage, whose largest output decides, and no guarantee
     max_stages: int = 4  # the most stages in front of the fallback, from 1 to 6
+    cost: str = "time"  # what the stages are chosen to save: time, or macs, as on a microcontroller
+    serve: ServeSettings = field(default_factory=ServeSettings)
 
     rivals: bool = False  # also train and certify simpler first stages, and show them beside the evolved ones
     rival_steps: int | None = None  # the length of their training; None: 20 epochs, in 1,500 to 8,000 steps
@@ -69,6 +72,7 @@ class Settings:
                     f"{name} is a fraction above 0 and below 1 (0.005 is half a point), not {value}."
                 )
         check_range("confidence", self.confidence, 0.5, 0.999999)
+        check_choice("cost", self.cost, KINDS)
         check_range("max_stages", self.max_stages, 1, 6)
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise InputError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}.")

@@ -70,6 +70,7 @@ def idle_settings(settings: Settings, splits: Splits) -> Iterator[str]:
             'without a "don\'t know" output',
         ),
         (not settings.has_fallback, "search.edge_cost", "where the fallback's cost sets that price"),
+        (settings.certified, "cost serve.batch_size", "without a certified cascade"),
         (settings.has_fallback, TRAINING_KEYS, "without a fallback"),
         (not settings.fallback.reuse, TRAINING_KEYS, "as the fallback is reused"),
         (splits.train.x.ndim == 4, "pooling.size pooling.kind", "on vectors"),
@@ -83,6 +84,6 @@ def idle_settings(settings: Settings, splits: Splits) -> Iterator[str]:
 
 
 def _changed(settings: Settings, key: str) -> bool:
-    group, name = key.split(".")
-    owner = getattr(settings, group)
+    group, _, name = key.rpartition(".")
+    owner = getattr(settings, group) if group else settings
     return getattr(owner, name) != getattr(type(owner), name)

@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from neuroevo.candidates.ensemble.build import Ensembles, blend
 from neuroevo.cascade.assemble import Assembly, Certifier, Components, Guarantee, ScoredRows
 from neuroevo.cascade.combination import Combination
+from neuroevo.cascade.cost import TimeCost
 from neuroevo.cascade.group import Member
+from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.stage import LARGEST_DECIDES, StageSpec
 from neuroevo.core.seeds import generator
 from neuroevo.evolve.evaluator import score
@@ -50,6 +54,20 @@ def assemble(
     return Assembly(cascade, Guarantee.none(context.budget, 0, reason) if settings.has_fallback else None)
 
 
+def cost_figures(context: Context, cascade: Cascade, outcomes: pd.DataFrame) -> dict[str, Any] | None:
+    """What the stages were chosen to save, and the modelled seconds of a batch of the test rows."""
+    if not (settings := context.settings).certified:
+        return None
+    model = TimeCost(settings.serve.batch_size, context.splits.train.x[0])
+    seconds, alone = model.seconds(cascade, outcomes["stage"].to_numpy())
+    return {
+        "kind": settings.cost,
+        "batch_size": model.batch_size,
+        "modelled_seconds": seconds,
+        "modelled_fallback_seconds": alone,
+    }
+
+
 def spread_front(sizes: np.ndarray, losses: np.ndarray) -> list[int]:
     """Of nets in order of size, those that beat all smaller ones; if too many, fewer over the same range."""
     front = np.flatnonzero(losses <= np.minimum.accumulate(losses)).tolist()
@@ -61,7 +79,7 @@ def spread_front(sizes: np.ndarray, losses: np.ndarray) -> list[int]:
 def certifier_of(context: Context, parts: Components) -> Certifier:
     splits = context.splits
     seen, unseen = (ScoredRows.by(parts.fallback, rows) for rows in (splits.validation, splits.calibration))
-    return Certifier(parts, seen, unseen, context.budget, context.settings.max_stages)
+    return Certifier(parts, seen, unseen, context.budget, context.settings.max_stages, context.cost)
 
 
 def _certified(context: Context, pool: Pool, candidates: list[StageSpec]) -> Assembly:

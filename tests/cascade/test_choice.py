@@ -1,46 +1,76 @@
 import numpy as np
+import pytest
+import torch
 
 from neuroevo.cascade.choice import Option, choose_stages
+from neuroevo.cascade.cost import MacCost, Price, StagePrice, TimeCost, mean_cost, prices_in_turn
 from neuroevo.cascade.routing import Work
 
 RNG = np.random.default_rng(0)
 EASE = RNG.random(5000)
 
 
-def option(reads, skill, combiner=0):
+def by_macs(options, fallback_macs, max_stages):
+    return choose_stages(options, Price(fallback_macs), MacCost(), 0.002, max_stages)
+
+
+def option(reads, skill, combiner=0, call=0):
     """Its margin grows with a row's ease and its skill, and it errs as a calibrated model would."""
     margin = skill * EASE
-    return Option(Work(reads, combiner), margin, RNG.random(len(EASE)) < 1 / (1 + np.exp(margin)))
+    return Option(
+        StagePrice(Work(reads, combiner), Work({}, call), call > 0),
+        margin,
+        RNG.random(len(EASE)) < 1 / (1 + np.exp(margin)),
+    )
 
 
 def test_a_cheap_stage_goes_first_and_one_that_does_not_pay_is_dropped():
     strong, cheap, dear_and_weak = option({0: 10_000}, 200), option({1: 500}, 20), option({2: 20_000}, 10)
-    choice = choose_stages([strong, cheap, dear_and_weak], 1_000_000, 0.002, max_stages=3)
+    choice = by_macs([strong, cheap, dear_and_weak], 1_000_000, max_stages=3)
     assert choice.stages == (1, 0)
     assert (np.diff(choice.settings, axis=0)[1:] <= 0).all()
-    first, second = choice.settings[len(choice.settings) // 2]
-    reach = cheap.margin < first
-    by_hand = 500 + 10_000 * reach.mean() + 1_000_000 * (reach & (strong.margin < second)).mean()
-    assert np.isclose(choice.macs[len(choice.settings) // 2], by_hand)
+    assert choice.saves.all() and set(choice.expected) == {0, 1, 2}
 
 
 def test_a_member_already_computed_is_paid_for_once():
     single, ensemble = option({0: 10_000}, 30), option({0: 10_000, 1: 10_000}, 100, combiner=20)
-    choice = choose_stages([single, ensemble], 1_000_000, 0.002, max_stages=2)
-    reach = single.margin < choice.settings[0, 0]
-    left = reach & (ensemble.margin < choice.settings[0, 1])
+    choice = by_macs([single, ensemble], 1_000_000, max_stages=2)
     assert choice.stages == (0, 1)
-    assert np.isclose(choice.macs[0], 10_000 + 10_020 * reach.mean() + 1_000_000 * left.mean())
+    assert prices_in_turn([single.price, ensemble.price]) == [(10_000, 0), (10_020, 0)]
+
+
+def test_the_mean_cost_is_that_of_simulated_batches():
+    prices, stage = (
+        [Price(1, 10), Price(5, 100), Price(20, 1000)],
+        RNG.choice(3, 80_000, p=[0.85, 0.13, 0.02]),
+    )
+    paid = [(stage.reshape(-1, 8) >= number).sum(1) for number in range(3)]
+    total = sum(
+        (one.row * rows + one.call * (rows > 0)).sum() for one, rows in zip(prices, paid, strict=True)
+    )
+    assert mean_cost(prices, stage, 8) == pytest.approx(total / len(stage), rel=0.02)
+
+
+def test_the_batch_size_decides_whether_a_stage_saves_time():
+    def stages(options, fallback, batch_size):
+        return choose_stages(options, fallback, TimeCost(batch_size, torch.zeros(1)), 0.002, 2).stages
+
+    # All the fallback's time is in its call, which a large batch makes whatever a stage answers.
+    half = option({0: 1}, 10)
+    assert (stages([half], Price(1, 1000), 1), stages([half], Price(1, 1000), 256)) == ((0,), ())
+    # A stage with a dear call of its own pays only where many rows share that.
+    eager = option({0: 1}, 100, call=1000)
+    assert (stages([eager], Price(100, 100), 1), stages([eager], Price(100, 100), 256)) == ((), (0,))
 
 
 def test_no_stage_is_chosen_if_none_is_cheaper_than_the_fallback():
-    assert choose_stages([option({0: 900}, 3)], 1000, 0.002, max_stages=2).stages == ()
+    assert by_macs([option({0: 900}, 3)], 1000, max_stages=2).stages == ()
 
 
 def test_thresholds_keep_clear_of_the_margins_of_inputs_with_few_values():
     """Only the even levels are seen, each with the rounding that another batch would give it."""
     level = 2 * RNG.integers(1, 12, 5000)
     margin = (level * (1 + 1e-7 * RNG.normal(size=5000))).astype(np.float32)
-    stage = Option(Work({0: 100}), margin, RNG.random(5000) < np.exp(-level / 2))
-    thresholds = choose_stages([stage], 100_000, 0.002, max_stages=1).settings
+    stage = Option(StagePrice(Work({0: 100})), margin, RNG.random(5000) < np.exp(-level / 2))
+    thresholds = by_macs([stage], 100_000, max_stages=1).settings
     assert len(thresholds) > 3 and np.abs(thresholds - np.arange(24)).min() > 0.1

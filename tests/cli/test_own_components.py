@@ -71,3 +71,15 @@ def test_the_pinball_loss_gives_the_asked_quantile_through_the_default_ensemble(
     assert len(model.model_.members) > 1
     assert (y < predicted).mean() == pytest.approx(0.9, abs=0.02)
     assert np.abs(predicted - quantile).mean() < 0.15  # the mean plus the best constant is 0.32 away
+
+
+def test_a_regressions_objective_always_sees_the_tasks_units():
+    x, means = np.random.default_rng(0).normal(size=(200, 2)), []
+
+    def relative_error(outputs, targets):
+        means.append(targets.mean().item())
+        return (outputs[..., 0] / targets - 1).abs().mean(1)
+
+    model = EvolvedRegressor(objective=relative_error, generations=2, population=3, restarts=2)
+    assert model.fit(x, y := 500 + 40 * x[:, 0]).score(x, y) > 0.9
+    assert 450 < min(means) <= max(means) < 550

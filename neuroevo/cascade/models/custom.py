@@ -152,7 +152,8 @@ def restore(
 def cost_of(frozen: Frozen, x: Tensor) -> tuple[int, str | None]:
     """MACs per sample, and a note if they are in doubt."""
     try:
-        macs, missed = counted(frozen, x, max(frozen.feed.least, 2))
+        counter = counted(frozen, x, rows := max(frozen.feed.least, 2))
+        macs, missed = counter.macs // rows, sorted(counter.missed)
         cause = f"there is no formula for {listing(missed, 4)}" if missed else "it multiplies no matrices"
     except Exception as error:  # the user's code may raise anything
         macs, missed, cause = 0, [], one_line(error)

@@ -78,7 +78,7 @@ class ConvSearch(Search):
         shape, n_outputs = tuple(problem.train.x.shape[1:]), problem.fitness.objective.n_outputs
         max_edges = designer.max_edges or min(EDGES_PER_PIXEL * shape[1] * shape[2], FIRST_EDGES)
         self.blueprints = Blueprints(shape, n_outputs, max_edges)
-        last = min(LAST_EDGES_PER_OUTPUT * max(n_outputs, 2), LAST_SHARE * problem.fallback_macs or math.inf)
+        last = min(LAST_EDGES_PER_OUTPUT * max(n_outputs, 2), LAST_SHARE * problem.fallback_edges or math.inf)
         rounds = self.settings.halvings
         self.pruning_rounds = max(0, int(math.log2(max_edges / last))) if rounds is None else rounds
         steps = math.ceil(1.5 * len(problem.train) / tuner.batch_size)

@@ -1,0 +1,168 @@
+"""What stages are chosen to save: seconds, by a model of the clock, or MACs.
+
+No clock is read, so one seed gives one cascade. The seconds are those of one core with 512-bit vectors, and
+only their ratios steer a choice. benchmarks/cost_model.py holds them against the clock.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from neuroevo.cascade.combination import Combination
+from neuroevo.cascade.models.protocol import is_external
+from neuroevo.cascade.module import Cascade
+from neuroevo.cascade.routing import POOLING, Work, stage_macs
+from neuroevo.cascade.signature import Signature
+from neuroevo.core.errors import check_range
+from neuroevo.nets.activations import NAMES
+from neuroevo.nets.graph import Graph
+from neuroevo.nets.macs import MacCounter, counted
+
+KINDS = ("time", "macs")
+NS = 1e-9
+# Compiled code. A tile of 16 rows, for each edge, each node, and more for a node that needs exp or sin.
+TILE_ROWS, EDGE, NODE = 16, 0.36 * NS, 1.0 * NS
+SMOOTH = dict.fromkeys(
+    ("sigmoid", "bipolar_sigmoid", "tanh", "gaussian", "gaussian_complement", "exp"), 4 * NS
+)
+CURVE = np.array([{**SMOOTH, "sine": 70 * NS}.get(name, 0) for name in NAMES])
+PART_TILE = 0.6  # of a tile, for a stage that is reached at all: its last tile is seldom full
+READ, SCORE, POOLED_PIXEL = 0.12 * NS, 3 * NS, 0.2 * NS  # for each row
+CALL, ROW, GUARDED_VALUE = 4000 * NS, 10 * NS, 0.09 * NS  # whatever the stages
+# PyTorch, for each call: handing rows on, an operator, more for a convolution, a weight, and a MAC of a row.
+HAND_ON, OPERATOR, CONVOLUTION, WEIGHT, FIRST_MAC = 9000 * NS, 2700 * NS, 6200 * NS, 0.038 * NS, 0.017 * NS
+MAC, VALUE = 0.0125 * NS, 0.47 * NS  # for each row; the latter for each value that an operator makes
+
+
+@dataclass(kw_only=True)
+class ServeSettings:
+    batch_size: int = 32  # the rows that you will pass in one call; cost=time chooses the stages for it
+
+    def __post_init__(self) -> None:
+        check_range("serve.batch_size", self.batch_size, 1, 65_536)
+
+
+class Price(NamedTuple):
+    """A model's cost: for each row that reaches it, and for each batch of which any row does."""
+
+    row: float
+    call: float = 0.0
+
+    def mean(self, share: float, batch_size: int) -> float:
+        """For each row of all, if this `share` reaches it."""
+        return self.row * share + self.call * (1 - (1 - share) ** batch_size) / batch_size
+
+    def marginal(self, share: float, batch_size: int) -> float:
+        """Of one row more."""
+        return self.row + self.call * (1 - share) ** (batch_size - 1)
+
+
+class StagePrice(NamedTuple):
+    rows: Work
+    calls: Work = Work({})
+    eager: bool = False  # whether PyTorch runs it, and so every stage after it
+
+
+def prices_in_turn(stages: Sequence[StagePrice]) -> list[Price]:
+    """What an earlier stage has run is not paid for again."""
+    return list(map(Price, stage_macs(one.rows for one in stages), stage_macs(one.calls for one in stages)))
+
+
+def reaching(stage: np.ndarray, count: int) -> list[float]:
+    """From the `[N]` stages that answer, the share of the rows that reach each."""
+    return (np.bincount(stage, minlength=count)[::-1].cumsum()[::-1] / len(stage)).tolist()
+
+
+def mean_cost(prices: Sequence[Price], stage: np.ndarray, batch_size: int) -> float:
+    return sum(map(Price.mean, prices, reaching(stage, len(prices)), [batch_size] * len(prices)))
+
+
+class MacCost:
+    batch_size = 1
+    stage_gain = 0.1  # the share that a further stage must save, as routing is not counted
+    unit = "compute"
+
+    def of_model(self, model: Any, macs: int) -> Price:
+        return Price(macs)
+
+    def of_stage(self, combination: Combination, models: Sequence[Any], signature: Signature) -> StagePrice:
+        return StagePrice(Work.of(combination, models, signature))
+
+    def in_edges(self, fallback: Any, macs: int) -> int:
+        """The size of a net that would cost as much."""
+        return macs
+
+
+class TimeCost(MacCost):
+    """`example` is a row of the task."""
+
+    stage_gain, unit = 0.03, "time"
+
+    def __init__(self, batch_size: int, example: Tensor) -> None:
+        self.batch_size, self._example = batch_size, example[None]
+        self._prices: dict[int, tuple[Any, Price]] = {}
+
+    def of_model(self, model: Any, macs: int, example: Tensor | None = None) -> Price:
+        if id(model) not in self._prices:
+            x = self._example if example is None else example
+            self._prices[id(model)] = (
+                model,
+                _of_graph(model) if isinstance(model, Graph) else _of_module(model, macs, x),
+            )
+        return self._prices[id(model)][1]
+
+    def of_stage(self, combination: Combination, models: Sequence[Any], signature: Signature) -> StagePrice:
+        work, pooled = Work.of(combination, models, signature), signature.pooled(self._example)
+        prices = {
+            number: Price(POOLED_PIXEL * macs)
+            if number == POOLING
+            else self.of_model(models[number], macs, None if is_external(models[number]) else pooled)
+            for number, macs in work.models.items()
+        }
+        joining = (EDGE + NODE + SMOOTH["exp"] / 2) * work.combiner
+        return StagePrice(
+            Work(
+                {number: one.row for number, one in prices.items()},
+                joining / TILE_ROWS + SCORE * signature.n_outputs,
+            ),
+            Work({number: one.call for number, one in prices.items()}, joining * PART_TILE),
+            not all(isinstance(models[number], Graph) for number in combination.reads),
+        )
+
+    def in_edges(self, fallback: Any, macs: int) -> int:
+        edge = Price(EDGE / TILE_ROWS, EDGE * PART_TILE)
+        return math.ceil(
+            self.of_model(fallback, macs).mean(1, self.batch_size) / edge.mean(1, self.batch_size)
+        )
+
+    def seconds(self, cascade: Cascade, stage: np.ndarray) -> tuple[float, float]:
+        """Of a batch, for the cascade and for its fallback alone. `stage` says who answers each row."""
+        models, size = [model for _, model in cascade.members], self.batch_size
+        prices = prices_in_turn(
+            [self.of_stage(one.plan.combination, models, cascade.signature) for one in cascade.stages]
+        )
+        fallback = self.of_model(cascade.fallback, cascade.fallback_macs)
+        always = CALL + size * (ROW + GUARDED_VALUE * self._example.numel())
+        return always + size * mean_cost(
+            [*prices, fallback], stage, size
+        ), size * fallback.row + fallback.call - HAND_ON
+
+
+def _of_graph(graph: Graph) -> Price:
+    graph = graph.pruned()
+    tile = EDGE * graph.macs + NODE * len(graph.bias) + CURVE[graph.activation].sum()
+    return Price(tile / TILE_ROWS + READ * len(graph.inputs_read), tile * PART_TILE)
+
+
+def _of_module(module: Any, macs: int, x: Tensor) -> Price:
+    """`macs` may be what the user stated, and so is not counted again."""
+    try:
+        work = counted(module, x, 2)
+    except Exception:  # the user's code may raise anything; its MACs alone then decide
+        work = MacCounter()
+    call = OPERATOR * work.calls + CONVOLUTION * work.convolutions + WEIGHT * work.weights + FIRST_MAC * macs
+    return Price(MAC * macs + VALUE * work.values / 2, HAND_ON + call)
