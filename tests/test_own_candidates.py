@@ -74,7 +74,7 @@ def test_from_the_command_line(tmp_path, monkeypatch, capsys):
         task.held_out.rows=900 task.held_out.seed=1 fallback=custom fallback.model._target_=own.network
         fallback.model.width=300 candidates.mine.model._target_=own.network candidates.mine.weights=epoch=3.pt
         candidates.mine.classes=[2,0,1] candidates.mine.transform._target_=torch.nn.Tanh
-        candidates.mine.macs=25 run_dir=run"""
+        candidates.mine.macs=25 cost=macs run_dir=run"""
     assert main(["run", *BRIEF, *arguments.split()]) == 0
     assert "mine" in capsys.readouterr().out
     assert neuroevo.load("run", trust_code=True).macs_by_stage == [25, 2100]

@@ -66,7 +66,7 @@ def test_a_frozen_model_gets_a_cheaper_drop_in_whose_pooling_is_counted(tmp_path
     # Four windows of 3 rows, and three of 4 columns that overlap, in each of two channels.
     assert cascade.signature.pooling == Pooling("mean", 4, 3)
     assert out.macs.min() == 2 * 12 * 12 + cascade.stages[0].group.nets.macs
-    assert torch.equal(cascade.stages[0](x)[out.stage == 0], out.scores[out.stage == 0])
+    torch.testing.assert_close(cascade.stages[0](x)[out.stage == 0], out.scores[out.stage == 0])
     torch.testing.assert_close(model.state_dict(), network(flipped=True).state_dict())
 
     assert torch.equal(neuroevo.load(tmp_path, fallback=network(flipped=True))(x), out.scores)

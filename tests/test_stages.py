@@ -13,6 +13,7 @@ from torch.utils.data import TensorDataset
 
 from neuroevo import Graph, GraphBatch, Settings, SparseNet
 from neuroevo.candidates.ensemble.combiner import EnsembleSettings
+from neuroevo.cascade.cost import ServeSettings
 from neuroevo.cascade.models.settings import FallbackSettings
 from neuroevo.data.augment import Augment
 from neuroevo.data.splits import Splitter
@@ -94,13 +95,23 @@ def test_the_nets_see_moved_images_unless_the_search_is_told_not_to(splits, augm
 
 
 @pytest.mark.parametrize(
-    "changes", [{"max_stages": 1}, {"fallback": FallbackSettings(kind="none")}], ids=["stage", "alone"]
+    "changes",
+    [{"max_stages": 1, "cost": "macs"}, {"fallback": FallbackSettings(kind="none")}],
+    ids=["stage", "alone"],
 )
 def test_an_edge_costs_its_share_of_the_fallback_or_else_edge_cost(splits, changes):
     alone = "fallback" in changes
     evaluator = searches_for(splits, Fallback() if alone else adding(), **changes).problem.evaluator()
     small, large = evaluator.priced_losses(GraphBatch.of([reading(0), reading(0, 50)]), evaluator.validation)
     assert large - small == pytest.approx(100 * (0.02 / len(splits.train) if alone else 1e-4), rel=0.01)
+
+
+def test_by_time_an_edge_weighs_less_beside_a_fallback_whose_calls_are_shared_by_fewer_rows(splits):
+    prices = [
+        searches_for(splits, adding(), serve=ServeSettings(batch_size=size)).problem.fitness.mac_price
+        for size in (4, 4096)
+    ]
+    assert 0 < 3 * prices[0] < prices[1]
 
 
 def test_the_cheap_net_goes_first_and_blending_it_into_the_next_spares_the_fallback(splits):

@@ -1,4 +1,4 @@
-"""The range of inputs on which the evolved stages may answer."""
+"""The range of inputs on which the stages may answer."""
 
 import numpy as np
 import torch

@@ -202,19 +202,19 @@ class OwnObjective:
         return torch.as_tensor(as_losses(losses, len(outputs)), device=outputs.device)
 
     def unscaling(self, centre: float, scale: float, y: Tensor) -> "OwnObjective":
-        """For standardised targets, such as `y`. The user's function still sees the task's units.
+        """For shifted and scaled targets, such as `y`. The user's function still sees the task's units.
 
         Guessing the mean then loses 1, as it does in squared error, so prices and decay weigh the same.
         """
-        guess = abs(self(torch.full_like(y, centre)[None, :, None], y * scale + centre).item())
+
+        def unscaled(losses: RowLosses, unit: float) -> Any:
+            return lambda *pair: losses(*(one.double() * scale + centre for one in pair)) / unit
+
+        guess = abs(unscaled(self, 1)(y.mean().expand(1, len(y), 1), y).item())
         unit = guess if 0 < guess < torch.inf else 1
-
-        def unscaled(losses: RowLosses) -> Any:
-            return lambda outputs, targets: losses(outputs * scale + centre, targets * scale + centre) / unit
-
-        function = unscaled(self)
+        function = unscaled(self, unit)
         if hasattr(self.function, "surrogate"):
-            function.surrogate = unscaled(self.surrogate)
+            function.surrogate = unscaled(self.surrogate, unit)
         return OwnObjective(function, SquaredError())
 
 

@@ -3,8 +3,6 @@
 from dataclasses import replace
 from statistics import fmean
 
-from torch import Tensor
-
 from neuroevo.candidates.evolved import Searches
 from neuroevo.core.seeds import generator
 from neuroevo.data.augment import Augment
@@ -48,7 +46,7 @@ def start_searches(context: Context, fallback: Fallback, teacher: TeacherLogits 
         train=train,
         validation=validation,
         profile=context.ranks.first(lambda: context.profile),
-        fitness=_for_scaled_targets(fitness_for(context, fallback), targets, train.y),
+        fitness=fitness_for(context, fallback, targets),
         tuner=settings.tuner,
         settings=settings.search,
         augment=replace(augment, shift=augment.shift * train.x.shape[-1] / context.shape[-1]),
@@ -61,7 +59,8 @@ def start_searches(context: Context, fallback: Fallback, teacher: TeacherLogits 
     return Searches(settings.designer, problem, context.progress, context.checkpoints)
 
 
-def fitness_for(context: Context, fallback: Fallback) -> Fitness:
+def fitness_for(context: Context, fallback: Fallback, scale: TargetScale | None = None) -> Fitness:
+    """For targets that have been through `scale`."""
     settings, n = context.settings, len(context.splits.train)
     if (input_cost := settings.search.input_cost) is None:
         input_cost = SELECTING_COST * (settings.designer.selects_inputs and not settings.has_fallback)
@@ -70,14 +69,15 @@ def fitness_for(context: Context, fallback: Fallback) -> Fitness:
         mac_price *= LAST_STAGE_SHARE
     # A stage's mistakes do no harm where the fallback errs too, as it does on about half of those rows.
     allowed = settings.max_added_error + fallback.validation_error / 2 if settings.certified else None
-    return Fitness(*objectives_for(context.classes, settings.objective, allowed), mac_price, input_cost / n)
-
-
-def _for_scaled_targets(fitness: Fitness, targets: TargetScale | None, y: Tensor) -> Fitness:
-    if targets is None or not isinstance(fitness.objective, OwnObjective):
-        return fitness
-    objective = fitness.objective.unscaling(targets.centre, targets.scale, y)
-    return replace(fitness, objective=objective, judge=objective)
+    objective, judge = objectives_for(context.classes, settings.objective, allowed)
+    if isinstance(objective, OwnObjective) and not context.classes:
+        scale = scale or TargetScale(0.0, 1.0, None)
+        y, centre = (
+            scale.scaled(context.pooled(context.splits.train)).y,
+            scale.centre + context.splits.target_offset,
+        )
+        objective = judge = objective.unscaling(centre, scale.scale, y)
+    return Fitness(objective, judge, mac_price, input_cost / n)
 
 
 def _in_edges(context: Context, fallback: Fallback) -> int:
