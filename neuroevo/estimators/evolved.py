@@ -22,7 +22,7 @@ from neuroevo.core.threads import sharing_cores
 from neuroevo.data.centring import offset_of
 from neuroevo.data.splits import Parts, SplitSettings, Splitter
 from neuroevo.data.task import Task
-from neuroevo.evolve.objectives import ObjectiveSettings
+from neuroevo.evolve.objectives import ObjectiveSettings, OwnObjective, SquaredError
 from neuroevo.evolve.search import SearchSettings
 from neuroevo.pipeline import flow
 from neuroevo.pipeline.context import Context
@@ -52,7 +52,17 @@ class _Evolved(BaseEstimator):
     device: str = "cpu"
     random_state: int | np.random.RandomState | None = None
 
-    def _fit(self, x: np.ndarray, y: np.ndarray, classes: tuple[str, ...], weights: dict[str, float]) -> Self:
+    def _fit(
+        self,
+        x: np.ndarray,
+        y: np.ndarray,
+        classes: tuple[str, ...],
+        weights: dict[str, float],
+        offset: float = 0,
+    ) -> Self:
+        objective = self.objective
+        if callable(objective) and not classes:
+            objective = OwnObjective(objective, SquaredError()).unscaling(offset, 1, torch.tensor(y)).function
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         settings = Settings(
             seed=seed,
@@ -60,7 +70,7 @@ class _Evolved(BaseEstimator):
             designer=self.designer,
             tuner=self.tuner,
             fallback=FallbackSettings(kind="none"),
-            objective=ObjectiveSettings(scoring=self.objective, class_weights=weights),
+            objective=ObjectiveSettings(scoring=objective, class_weights=weights),
             search=SearchSettings(
                 population=self.population, generations=self.generations, restarts=self.restarts
             ),
@@ -134,7 +144,9 @@ class EvolvedRegressor(RegressorMixin, _Evolved):
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         x, values = validate_data(self, X, y, dtype=np.float64, y_numeric=True, ensure_min_samples=3)
         self.offset_ = float(np.mean(values, dtype=np.float64))  # float32 would round small changes away
-        return self._fit(x, (values.astype(np.float64) - self.offset_).astype(np.float32), (), {})
+        return self._fit(
+            x, (values.astype(np.float64) - self.offset_).astype(np.float32), (), {}, self.offset_
+        )
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         return self._scores(X)[:, 0] + self.offset_
