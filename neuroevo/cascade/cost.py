@@ -1,7 +1,7 @@
 """What stages are chosen to save: seconds, by a model of the clock, or MACs.
 
 No clock is read, so one seed gives one cascade. The seconds are those of one core with 512-bit vectors, and
-only their ratios steer a choice. benchmarks/cost_model.py holds them against the clock.
+only their ratios steer a choice. benchmarks/serving.py and cost_model.py hold them against the clock.
 """
 
 import math
