@@ -23,10 +23,10 @@ def test_sleeping_threads_outnumber_the_cores_only_while_the_machine_is_busy(mon
     def added():
         return len(set(THREADS.iterdir()) - before)
 
-    assert threads._seconds_waited() >= 0
+    assert threads._seconds_waited(Path("/proc/self/schedstat")) >= 0
     busy, before = [False], set(THREADS.iterdir())
     monkeypatch.setattr(threads, "INTERVAL", 0.002)
-    monkeypatch.setattr(threads, "_seconds_waited", lambda: time.monotonic() * busy[0])
+    monkeypatch.setattr(threads, "_seconds_waited", lambda _: time.monotonic() * busy[0])
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
         monkeypatch.delenv(name, raising=False)

@@ -1,5 +1,7 @@
 """The `neuroevo` command. It imports a subcommand only to run it, so that help is instant."""
 
+import atexit
+import gc
 import io
 import sys
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
@@ -45,11 +47,20 @@ Your own code is named by a _target_, and the keys beside it are its arguments:
 
 
 def main(arguments: list[str] | None = None) -> int:
+    if arguments is None:  # the process is ours
+        _collect_rarely(sys.argv[1:2] == ["run"])
     with nullcontext() if torchrun.is_first() else redirect_stdout(io.StringIO()):
         status, message = _command(sys.argv[1:] if arguments is None else arguments)
     if message and torchrun.is_first():
         print(message, file=sys.stderr)
     return status
+
+
+def _collect_rarely(trains: bool) -> None:
+    """Looking for cycles among torch's objects and a table's rows takes a third of a short command."""
+    atexit.register(gc.freeze)
+    if not trains:  # there, a few objects in a cycle could hold large tensors
+        gc.set_threshold(100_000)
 
 
 def _command(arguments: list[str]) -> tuple[int, str]:

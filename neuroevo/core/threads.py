@@ -25,11 +25,12 @@ PATIENCE = 10  # quiet looks in a row, after which threads spin again
 def sharing_cores() -> Iterator[None]:
     """It does nothing outside Linux, or if the user has chosen how threads wait."""
     chosen = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & set(os.environ)
-    if chosen or torch.get_num_threads() == 1 or not Path("/proc/self/schedstat").exists():
+    statistics = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
+    if chosen or torch.get_num_threads() == 1 or not statistics.exists():
         yield
         return
     stop = threading.Event()
-    watcher = threading.Thread(target=_watch, args=(stop,), daemon=True)
+    watcher = threading.Thread(target=_watch, args=(_busy_looks(statistics, stop),), daemon=True)
     watcher.start()
     try:
         yield
@@ -38,9 +39,7 @@ def sharing_cores() -> Iterator[None]:
         watcher.join()
 
 
-def _watch(stop: threading.Event) -> None:
-    looks = _busy_looks(stop)
-
+def _watch(looks: Iterator[bool]) -> None:
     def while_busy() -> None:
         _gather_team()  # which ends with the thread that gathered it
         quiet = 0
@@ -54,21 +53,17 @@ def _watch(stop: threading.Event) -> None:
         holder.join()
 
 
-def _busy_looks(stop: threading.Event) -> Iterator[bool]:
-    before, then = _seconds_waited(), time.monotonic()
+def _busy_looks(statistics: Path, stop: threading.Event) -> Iterator[bool]:
+    before, then = _seconds_waited(statistics), time.monotonic()
     while not stop.wait(INTERVAL):
-        waited, now = _seconds_waited(), time.monotonic()
+        waited, now = _seconds_waited(statistics), time.monotonic()
         yield waited - before > BUSY * (now - then)
         before, then = waited, now
 
 
-def _seconds_waited() -> float:
-    """By all of this process's threads, ready to run but without a core."""
-    nanoseconds = 0
-    for thread in Path("/proc/self/task").iterdir():
-        with suppress(OSError):  # it has just ended
-            nanoseconds += int((thread / "schedstat").read_bytes().split()[1])
-    return nanoseconds / 1e9
+def _seconds_waited(statistics: Path) -> float:
+    """By a thread that was ready to run, but had no core."""
+    return int(statistics.read_bytes().split()[1]) / 1e9
 
 
 def _gather_team() -> None:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 from scipy.special import softmax
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import check_array, check_random_state
+from sklearn.utils import assert_all_finite, check_random_state
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -100,14 +100,20 @@ class _Evolved(BaseEstimator):
         return self
 
     def _inputs(self, x: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(check_array(x - self.feature_offsets_, dtype=np.float32, order="C"))
+        with np.errstate(over="ignore"):
+            inputs = (x - self.feature_offsets_).astype(np.float32, order="C")
+        assert_all_finite(inputs)
+        return torch.from_numpy(inputs)
 
     def _scores(self, X: ArrayLike) -> np.ndarray:
-        """From the stage itself: an estimator must answer even far outside the training range."""
         check_is_fitted(self)
-        x = validate_data(self, X, dtype=np.float64, reset=False)
-        with torch.no_grad():
-            return self.model_.stages[0](self._inputs(x)).double().numpy()
+        x = self._inputs(validate_data(self, X, dtype=np.float64, reset=False))
+        scores = self.model_.predict(x).scores.numpy().astype(np.float64)
+        # The guard leaves rows far outside the training range without scores, but an estimator must answer.
+        if (outside := np.isnan(scores[:, 0])).any():
+            with torch.no_grad():
+                scores[outside] = self.model_.stages[0](x[outside])[:, : scores.shape[1]].numpy()
+        return scores
 
 
 @dataclass(kw_only=True, repr=False, eq=False)

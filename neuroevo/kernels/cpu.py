@@ -5,12 +5,15 @@ Rows go through a stage sixteen at a time, one in each lane, and a last one that
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
 from numba import types
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from neuroevo.kernels.cpu_nodes import WIDTH, run_stage
@@ -22,13 +25,21 @@ from neuroevo.kernels.results import DEFERRED, OUTSIDE
 SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 
 
+class _QuickCache(FunctionCache):
+    """numba's own first loads all that compiling needs, even scipy, but running needs only the runtime."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        rtsys.initialize(target_context)
+        return self._load_overload(sig, target_context)
+
+
 def _cached(function: Callable[..., Any]) -> Any:
     # This names its cache file. numba alone would notice a change only in the function's own module.
     function.__qualname__ += hashlib.sha256(SOURCES).hexdigest()[:8]
-    try:
-        return numba.njit(function, cache=True, **OPTIONS)
-    except RuntimeError:  # no folder can be written, so each process compiles it afresh
-        return numba.njit(function, **OPTIONS)
+    compiled: Any = numba.njit(function, **OPTIONS)
+    with suppress(RuntimeError):  # no folder can be written, so each process compiles it afresh
+        compiled._cache = _QuickCache(function)
+    return compiled
 
 
 def table_of(program: Program, routing: Routing) -> np.ndarray:

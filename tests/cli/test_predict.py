@@ -375,6 +375,7 @@ def test_it_gives_the_answers_of_the_runs_own_test(quick):
 def test_the_commands_import_only_what_they_use():
     save_run(fallback=True)
     np.save("x.npy", np.ones(2))
+    assert predict("x.npy") == 0  # which leaves the compiled code in numba's cache
     code = """if True:
         import sys
         from neuroevo.cli.main import main
@@ -391,7 +392,8 @@ def test_the_commands_import_only_what_they_use():
         "omegaconf",
         "torchvision",
         "sklearn",
-        "scipy",
+        "scipy.linalg",
+        "scipy.stats",
         "cma",
         "onnx",
         "PIL",

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from sklearn.datasets import make_friedman1, make_moons
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -45,6 +46,15 @@ def test_a_target_far_from_zero_is_learnt():
     x = np.random.default_rng(0).normal(size=(100, 2))
     model = EvolvedRegressor(generations=2, restarts=1, members=1, random_state=0)
     assert model.fit(x, y := 1e9 + x[:, 0]).score(x, y) > 0.99
+
+
+def test_rows_inside_and_outside_the_guard_get_the_stages_own_scores():
+    x = np.random.default_rng(0).normal(size=(60, 2))
+    model = EvolvedRegressor(generations=1, population=4, restarts=1, random_state=0).fit(x, x[:, 0])
+    rows = np.array([[0.5, 1], [1e3, 0], [-1, 0], [0, -1e3]], np.float32)
+    assert model.model_.guard(torch.from_numpy(rows)).tolist() == [True, False, True, False]
+    own = model.model_.stages[0](torch.from_numpy(rows))[:, 0].numpy() + model.offset_
+    np.testing.assert_allclose(model.predict(rows), own, rtol=1e-4, atol=1e-5)
 
 
 def test_features_far_from_zero_are_learnt():

@@ -109,7 +109,9 @@ class Typer:
         if native == "number" and kind in (None, "number"):
             return column.to_numpy(float, na_value=np.nan)
         try:
-            codes, values = pd.factorize(column.to_numpy() if column.dtype == object else column)
+            # Given a Series, it would build an Index, which takes longer than reading a few rows.
+            cells = column.array if isinstance(column.dtype, pd.StringDtype) else column
+            codes, values = pd.factorize(column.to_numpy() if column.dtype == object else cells)
         except (TypeError, NotImplementedError) as error:
             raise InputError(f"Column {name!r} holds lists or records. Add it to task.ignore.") from error
         texts = [str(one).strip() if kind == "category" else spell(one, options.decimal) for one in values]

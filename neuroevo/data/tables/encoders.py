@@ -41,11 +41,14 @@ class NumberEncoder:
 
     def encode(self, column: pd.Series) -> np.ndarray:
         check_numbers(column)
-        values = column.fillna(self.fill)
+        values = column.to_numpy()
+        values = np.where(np.isnan(values), self.fill, values)
         if self.seen:
-            possible = values.between(*CALENDAR.get(self.part or "", (-np.inf, np.inf)))
-            values = values.mask(possible, values.clip(*self.seen))
-        return values.to_numpy()[:, None] - self.offset
+            least, most = CALENDAR.get(self.part or "", (-np.inf, np.inf))
+            values = np.where(
+                (least <= values) & (values <= most), values.clip(self.seen[0], self.seen[1]), values
+            )
+        return values[:, None] - self.offset
 
     def describe(self) -> str:
         changes = [f"held from {self.seen[0]:.15g} to {self.seen[1]:.15g}"] if self.seen else []
@@ -70,7 +73,7 @@ class CategoryEncoder:
         return [f"{name}={category}" for category in self.categories]
 
     def encode(self, column: pd.Series) -> np.ndarray:
-        codes, values = pd.factorize(column)
+        codes, values = pd.factorize(column.to_numpy())
         # One value at a time, so that a row's encoding does not depend on the rows beside it.
         matches = [match_names([value], self.categories).get(value) for value in values]
         places = np.array(

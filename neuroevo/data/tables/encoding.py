@@ -46,7 +46,7 @@ class Column:
         if self.encoder is None or not self.features:
             return []
         values = self.encoder.encode(_values(frame, self.name, self.less))
-        return [values, frame[[self.name]].isna().to_numpy()] if self.missing else [values]
+        return [values, pd.isna(frame[self.name].to_numpy())[:, None]] if self.missing else [values]
 
     def elapsed(self, frame: pd.DataFrame) -> np.ndarray:
         """The days, or the number, since the middle of training, however far beyond it."""
@@ -144,7 +144,7 @@ class TableEncoding:
         rises = [self.trend[one.name] * one.elapsed(frame) for one in self.columns if one.name in self.trend]
         blocks = [np.sum(rises, axis=0)[:, None]] if rises else []
         blocks += [block for column in self.columns for block in column.encode(frame)]
-        x = np.ascontiguousarray(np.concatenate(blocks, axis=1, dtype=np.float32))
+        x = np.concatenate(blocks, axis=1, out=np.empty((len(frame), len(self.features)), np.float32))
         x[refused] = np.nan
         return torch.from_numpy(x)
 

@@ -24,6 +24,8 @@ def match_names(wanted: Iterable[str], names: Sequence[str]) -> dict[str, str]:
     """Each wanted name's exact match or, failing that, the only one with its `meaning`."""
     wanted = list(wanted)
     exact = set(names) & set(wanted)
+    if exact.issuperset(wanted):
+        return {name: name for name in wanted}
     folded: dict[object, list[str]] = {}
     for name in names:
         if name not in exact:

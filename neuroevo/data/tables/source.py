@@ -82,8 +82,9 @@ class Source:
         for name, known in (categories or {}).items():
             if not ours:
                 _check_recoverable(cells[name], known)
-            if (gaps := typed[name].isin(_PANDAS_GAPS - set(known))).any():
-                typed[name] = typed[name].mask(gaps)
+            gaps, column = _PANDAS_GAPS - set(known), typed[name]
+            if not gaps.isdisjoint(column.to_numpy()):
+                typed[name] = column.mask(column.isin(gaps))
         return typed
 
     def chunks(
@@ -166,6 +167,8 @@ def _check_thousands(cells: pd.Series, misread: bool) -> None:
 
 def _check_recoverable(cells: pd.Series, known: Collection[str]) -> None:
     """Refuses cells that pandas may have made of a category, if they could also be something else."""
+    if _PANDAS_GAPS.isdisjoint(known) and pd.api.types.infer_dtype(cells) == "string":
+        return
     values = cells.dropna().unique()
     lost = sorted(_PANDAS_GAPS & set(known) - set(values)) if cells.isna().any() else []
     for value in (value for value in values if not isinstance(value, str)):
