@@ -50,10 +50,15 @@ def configured(overrides: list[str]) -> tuple[Task, RunConfig]:
 
 def settings_of_run(run_dir: Path) -> list[str]:
     """Overrides that take over a finished run's built-in task, fallback, seed, budget and splits."""
+    report = json.loads((run_dir / "report.json").read_bytes())
+    task = report["task"]["name"]
+    if not (run_dir / "config.yaml").exists():
+        budget = report["guarantee"]["max_added_error"]
+        return [f"task={task}", f"fallback.reuse={run_dir}", f"max_added_error={budget}"]
     config = yaml.safe_load((run_dir / "config.yaml").read_bytes())
-    task = json.loads((run_dir / "report.json").read_bytes())["task"]["name"]
     values = {key: config[key] for key in KEYS}
     values |= {f"{group}.{key}": value for group in GROUPS for key, value in config[group].items()}
+    values |= {f"serve.{key}": value for key, value in config.get("serve", {}).items()}
     fallback = [f"fallback.kind={config['fallback']['kind']}", f"fallback.reuse={run_dir}"]
     return [f"task={task}", *fallback, *(f"{key}={json.dumps(value)}" for key, value in values.items())]
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from neuroevo.backends.onnx_builder import OPSET, Builder
 from neuroevo.cascade.models.protocol import TorchModel
+from neuroevo.cascade.models.runtime import OnnxModel
 from neuroevo.core.errors import InputError
 from neuroevo.core.torch_state import overridden
 from neuroevo.nets.side_effects import EvalMode, side_effects_undone
@@ -28,7 +29,7 @@ def exported_module(module: nn.Module, example: Tensor, candidate: str | None = 
     `example` needs two rows or more, or the exporter takes the batch size for a constant.
     """
     try:
-        model = _exported(module, example.to(getattr(module, "device", None) or example.device))
+        model = exported(module, example.to(getattr(module, "device", None) or example.device))
     except (ValueError, RuntimeError) as error:
         cause = str(error).strip().partition("\n")[0][:200]
         what = f"the model {candidate!r}" if candidate else "the fallback"
@@ -36,21 +37,23 @@ def exported_module(module: nn.Module, example: Tensor, candidate: str | None = 
         if not candidate:
             fix = "Export the stages to a .c file, and run the fallback in PyTorch"
         raise InputError(f"PyTorch cannot export {what} to ONNX ({cause}). {fix}.") from error
-    _drop_notes(model.graph)
-    _keep_batch_axis(model.graph)
     return compose.add_prefix(model, f"{candidate or 'fallback'}/")
 
 
-def _exported(module: nn.Module, example: Tensor) -> ModelProto:
+def exported(module: nn.Module, example: Tensor) -> ModelProto:
+    if isinstance(module, OnnxModel):
+        return load_from_string(module.content)
     if sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers())) > MAX_BYTES:
         raise ValueError("its weights pass 2 GB, the limit of one ONNX file")
     module = module.traceable(example) if isinstance(module, TorchModel) else module
     scripted = any(isinstance(one, torch.jit.ScriptModule) for one in module.modules())
     undone = side_effects_undone(module, example, example.device)
-    with EvalMode(module), _quiet(), _traceable_normalize(), _readable_tf32(), torch.no_grad(), undone:
+    with EvalMode(module), quiet(), _traceable_normalize(), _readable_tf32(), torch.no_grad(), undone:
         model = (_from_torchscript if scripted else _from_python)(module, example)
     if any(value.type.tensor_type.elem_type == TensorProto.BFLOAT16 for value in model.graph.value_info):
         raise ValueError("its code casts to bfloat16, which onnxruntime cannot run")
+    _drop_notes(model.graph)
+    _keep_batch_axis(model.graph)
     return model
 
 
@@ -151,7 +154,7 @@ def _drop_notes(graph: GraphProto) -> None:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The exporter reports on its own internals, and prints whole graphs when it fails."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from neuroevo.candidates.pruned_cnn import WIDTHS, fast_cnn, keep_strongest
 from neuroevo.cascade.models.dense import RELU, DenseNetwork, LayerSpec, convolution, max_pool, perceptron
 from neuroevo.cascade.models.protocol import Model
 from neuroevo.core.checkpoints import Checkpoints
@@ -26,13 +27,14 @@ PRUNED_FROM, EDGES_PER_INPUT = (192, 64), (40, 20, 10, 5)
 # Filters, filters, dense units, and whether a stride takes the place of pooling, at a quarter of the MACs.
 CNNS = ((4, 8, 64, True), (8, 12, 48, True), (4, 8, 64, False))
 BATCH_SIZE, WEIGHT_DECAY = 128, 0.1
-MLP_RATE, PRUNING_RATE, CNN_RATE = 0.005, 0.01, 0.01
+MLP_RATE, PRUNING_RATE, CNN_RATE, FAST_CNN_RATE = 0.005, 0.01, 0.01, 0.005
 PRUNING, PLAIN = 1.5, 0.15  # the steps to each pruned size, and on the plain rows, as shares of `steps`
+NARROWING = 0.6  # likewise, to each narrower CNN
 
 
 class Rival(NamedTuple):
     name: str
-    family: str  # linear, mlp, pruned_mlp or cnn
+    family: str  # linear, mlp, pruned_mlp, cnn, pruned_cnn or int8
     model: Model
 
 
@@ -65,6 +67,15 @@ def as_graph(mlp: DenseNetwork) -> Graph:
     bias = torch.cat([layer.bias.detach() for layer in (layers[-1], *layers[:-1])]).cpu().numpy()
     sources, targets, weights = map(np.concatenate, zip(*edges, strict=True))
     return Graph.from_edges(n_inputs, n_outputs, sources, targets, weights, bias=bias)
+
+
+def _arrays(module: nn.Module) -> dict[str, np.ndarray]:
+    return {name: tensor.cpu().numpy().copy() for name, tensor in module.state_dict().items()}
+
+
+def _loaded(module: Any, arrays: dict[str, np.ndarray]) -> Any:
+    module.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
+    return module
 
 
 class _SideBySide(nn.ModuleList):
@@ -107,6 +118,31 @@ class RivalTraining:
             for name, network in self._dense("CNNs", small_cnns(shape, n_classes), CNN_RATE):
                 yield Rival(name, "cnn", network)
 
+    def pruned_cnns(self) -> Iterator[DenseNetwork]:
+        """From wide to narrow. Each is cut from the one before, and so has all its training."""
+        x, wide = self.distilling.sampler.train.x, None
+        for widths in WIDTHS if x.ndim == 4 else ():
+            name = f"pruned CNN {'-'.join(map(str, widths))}"
+            net = self._untrained(name, {name: fast_cnn(x.shape[1:], widths, self.n_classes)})[name]
+            population = _SideBySide([net], *self._scaling())
+
+            def train(
+                rng: np.random.Generator, wide: Any = wide, population: Any = population
+            ) -> dict[str, Any]:
+                if wide:
+                    keep_strongest(wide, population[0], self.distilling, rng)
+                steps = math.ceil(self.steps * (NARROWING if wide else 1))
+                self._adamw(FAST_CNN_RATE).fit(population, steps, rng)
+                ended, better = self._ended_plainly(population, FAST_CNN_RATE, rng)
+                return {
+                    "distilled": _arrays(population[0]),
+                    "best": _arrays((ended if better else population)[0]),
+                }
+
+            state = self._once(name, train)
+            wide = _loaded(net, state["distilled"])
+            yield _loaded(copy.deepcopy(net), state["best"]).requires_grad_(False).eval()
+
     def _dense(self, step: str, layers: dict[str, list[LayerSpec]], rate: float) -> Iterator[tuple[str, Any]]:
         nets = {name: net for name, net in self._untrained(step, layers).items() if net.macs < self.max_macs}
         population = _SideBySide(list(nets.values()), *self._scaling())
@@ -116,11 +152,10 @@ class RivalTraining:
             ended, better = self._ended_plainly(population, rate, rng)
             for index in np.flatnonzero(better).tolist():
                 population[index] = ended[index]
-            return {name: tensor.cpu().numpy() for name, tensor in population.state_dict().items()}
+            return _arrays(population)
 
         if nets:
-            state = self._once(step, train)
-            population.load_state_dict({name: torch.tensor(array) for name, array in state.items()})
+            _loaded(population, self._once(step, train))
         return zip(nets, population.requires_grad_(False).eval(), strict=True)
 
     def _pruned(self, n_inputs: int) -> Iterator[Rival]:
@@ -173,11 +208,12 @@ class RivalTraining:
 
     def _untrained(self, step: str, layers: dict[str, list[LayerSpec]]) -> dict[str, DenseNetwork]:
         centre, scale = self._scaling()
-        if step == "CNNs":  # a filter meets every pixel, so all of a channel share a centre
-            centre = centre.mean((1, 2), keepdim=True)
+        shape = scale.shape
+        if "CNN" in step:  # a filter meets every pixel, so all of a channel share their scaling
+            centre, scale = centre.mean((1, 2), keepdim=True), scale[:, :1, :1].clone()
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(generator(self.seed, f"{step} weights").integers(2**62)))
             return {
-                name: DenseNetwork(specs, scale.shape, centre, scale).to(scale.device)
+                name: DenseNetwork(specs, shape, centre, scale).to(scale.device)
                 for name, specs in layers.items()
             }

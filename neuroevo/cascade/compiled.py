@@ -16,9 +16,10 @@ from torch import Tensor, nn
 
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.models.protocol import is_external
+from neuroevo.cascade.models.runtime import OnnxModel
 from neuroevo.cascade.prediction import PackedPrediction, Prediction
 from neuroevo.cascade.signature import Signature
-from neuroevo.cascade.stage import Stage
+from neuroevo.cascade.stage import ALONE, Stage
 from neuroevo.kernels.program import Program, Routing, lower
 from neuroevo.kernels.results import DEFERRED, field, row_bytes
 
@@ -156,6 +157,15 @@ def _cpu_kernels() -> Any:
         return None
 
 
+def _lone_onnx_model(stage: Stage, signature: Signature) -> OnnxModel | None:
+    """If that is all the stage runs, and it reads the rows as they come."""
+    models = list(stage.group.others) if stage.group else []
+    alone = len(models) == len(stage.model_names) == 1 and stage.plan.combination.formula == ALONE
+    if alone and isinstance(model := models[0], OnnxModel) and (model.external or not signature.pooling):
+        return model
+    return None
+
+
 class OnCpu(Compiled):
     def __init__(self, cascade: Servable) -> None:
         kernels, signature = _cpu_kernels(), cascade.signature
@@ -164,6 +174,9 @@ class OnCpu(Compiled):
         self._row_bytes = row_bytes(len(signature.classes))
         first_edges = int(self.program.first_edge[self.program.first_group[:2][-1]])
         self._thread_rows = max(THREAD_WORK // (4 * self.routing.n_values + first_edges), 1)
+        self._on_arrays: list[tuple[int, OnnxModel]] = []
+        while self._later and (model := _lone_onnx_model(self._later[0][1], signature)):
+            self._on_arrays.append((self._later.pop(0)[0], model))
 
     def predict(self, x: Tensor) -> Prediction:
         results = np.empty((n := x.shape[0]) * self._row_bytes, np.uint8)
@@ -178,9 +191,18 @@ class OnCpu(Compiled):
                 )
         else:
             left = self._run(self._table, x.data_ptr(), results, 0, n)
-        if left:
+        if left and (not self._on_arrays or self._through_onnx(x, results, n)):
             self._hand_on(x, results)
         return PackedPrediction(results, n, self.signature)
+
+    def _through_onnx(self, x: Tensor, results: np.ndarray, n: int) -> bool:
+        """Whether any row is still left. Tensor calls would take longer than a small model does."""
+        fates, inputs = self._fates(results, n), (x.detach() if x.requires_grad else x).numpy()
+        for number, model in self._on_arrays:
+            if len(rows := (fates == DEFERRED).nonzero()[0]):
+                scores = model.on_array(inputs if len(rows) == n else inputs[rows])
+                _cpu_kernels().record(self._table, number, scores, rows, results)
+        return bool(np.count_nonzero(fates))
 
     def _fates(self, results: np.ndarray, n: int) -> np.ndarray:
         return field(results, n, self.routing.n_classes, "fate")

@@ -34,6 +34,12 @@ class Form(NamedTuple):
             yield
 
 
+def serving(cascade: Cascade) -> Form:
+    """As a user calls it. A prediction's fields are made when they are read, so one is."""
+    predict = cascade.predict
+    return Form((lambda x: predict(x).label) if cascade.classes else lambda x: predict(x).value)
+
+
 def forms_of(fallback: nn.Module, x: Tensor) -> dict[str, Form]:
     """By name. `x` holds a few inputs, on which each form must work. The fallback is left as it was."""
     # A user's model is timed without the wrapper that reorders its classes.

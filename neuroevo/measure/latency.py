@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from neuroevo.cascade.module import Cascade
 from neuroevo.core.seeds import generator
-from neuroevo.measure.forms import Form, forms_of, without_gradients
+from neuroevo.measure.forms import Form, forms_of, serving, without_gradients
 from neuroevo.measure.workload import Effort, Workload
 
 DEFERRED_ROWS, MAX_NEEDED_ROWS = 8, 1024  # a turn should hold this many deferred rows, within that many rows
@@ -19,65 +19,99 @@ MAX_VALUES = 2**25  # of the inputs drawn for one turn
 MIN_ROUNDS, ROUNDS_AT_LONGEST = 3, 4  # slow rounds are cut to what this many of the longest turns would take
 
 
-def measure_latency(cascade: Cascade, rows: Workload, effort: Effort) -> list[dict[str, Any]]:
+class Arm(NamedTuple):
+    """A cascade to time, with the rows as it routes them, and the share that it defers."""
+
+    form: Form
+    rows: Workload
+    share: float
+
+    @classmethod
+    def of(cls, cascade: Cascade, rows: Workload) -> "Arm":
+        return cls(serving(cascade), rows, rows.deferred_share(cascade))
+
+    def typical(self, size: int, rng: np.random.Generator) -> Tensor:
+        rows, share = self.rows, self.share
+        return (
+            rows.draw_deferring(size, int(share * size), rng) if 0 < share < 1 else rows.draw(size, rng)
+        ).x
+
+
+def measure_latency(
+    cascade: Cascade, rows: Workload, effort: Effort, rivals: Mapping[str, Cascade] | None = None
+) -> list[dict[str, Any]]:
     """A row for each batch size, but for those at which one batch would take too long."""
     with without_gradients(cascade):
         forms = {} if cascade.fallback is None else forms_of(cascade.fallback, rows.x[:2])
-        return compare(Form(cascade), forms, rows, rows.deferred_share(cascade), effort)
+        others = {name: Arm.of(one, Workload.of(one, rows.x)) for name, one in (rivals or {}).items()}
+        own = Arm.of(cascade, rows)
+        return compare(own.form, forms, rows, own.share, effort, others)
 
 
 def compare(
-    cascade: Form, forms: Mapping[str, Form], rows: Workload, deferred_share: float, effort: Effort
+    cascade: Form,
+    forms: Mapping[str, Form],
+    rows: Workload,
+    deferred_share: float,
+    effort: Effort,
+    rivals: Mapping[str, Arm] | None = None,
 ) -> list[dict[str, Any]]:
-    """`cascade` against the fastest of `forms`, which is chosen afresh at each batch size."""
-    results: list[dict[str, Any]] = []
-    for size in sorted(effort.batch_sizes):
-        if results:
+    """`cascade` against the `rivals` and the fastest of `forms`, which is chosen afresh at each size."""
+    own, results = Arm(cascade, rows, deferred_share), list[dict[str, Any]]()
+    for arm in (own, *(rivals or {}).values()):  # the row that goes furthest has all the code compiled
+        _seconds(arm.form, arm.form.batches(arm.rows.x[int(arm.rows.stage.argmax())][None], 1))
+    for size in sorted({*effort.batch_sizes, effort.served or effort.batch_sizes[0]}):
+        if results and size != effort.served:
             last = results[-1]
             slower = max(last["cascade_seconds"], last["fallback_seconds"] or 0)
             if slower * size / last["batch_size"] > effort.longest_turn:
-                break
-        results.append(_at_size(cascade, forms, rows, deferred_share, size, effort))
+                continue
+        results.append(_at_size(own, forms, rivals or {}, size, effort))
     return results
 
 
 def _at_size(
-    cascade: Form, forms: Mapping[str, Form], rows: Workload, share: float, size: int, effort: Effort
+    own: Arm, forms: Mapping[str, Form], rivals: Mapping[str, Arm], size: int, effort: Effort
 ) -> dict[str, Any]:
     rng = generator(0, "latency", size)
-    one = (rows.draw_deferring(size, int(share * size), rng) if 0 < share < 1 else rows.draw(size, rng)).x
-    paces = _paces({"cascade": cascade, **forms}, one, effort)
+    paces = _paces({"cascade": own.form, **forms}, one := own.typical(size, rng), effort)
     fastest = min(forms, key=paces.__getitem__, default=None)
-    arms, pace = {"cascade": cascade}, {"cascade": paces["cascade"]}
+    arms, pace = {"cascade": own}, {"cascade": paces["cascade"]}
     if fastest:
-        arms["fallback"], pace["fallback"] = forms[fastest], paces[fastest]
-        pace["cascade"] = max(pace["cascade"], share * pace["fallback"])  # `one` may have deferred nothing
+        arms["fallback"], pace["fallback"] = Arm(forms[fastest], own.rows, 0), paces[fastest]
 
-    # Only the cascade's time depends on the rows, so only it needs many.
-    needed = min(DEFERRED_ROWS / share, MAX_NEEDED_ROWS) / size if share else 1
-    counts = {}
-    for arm in arms:
-        wanted = math.ceil(max(effort.turn / pace[arm], needed if arm == "cascade" else 1))
-        counts[arm] = max(1, min(wanted, int(effort.longest_turn / pace[arm]), MAX_VALUES // one.numel()))
-    affordable = ROUNDS_AT_LONGEST * effort.longest_turn / sum(counts[arm] * pace[arm] for arm in arms)
+    def batches(name: str) -> int:
+        # Only a cascade's time depends on the rows, so only it needs many.
+        share = arms[name].share
+        needed = min(DEFERRED_ROWS / share, MAX_NEEDED_ROWS) / size if share else 1
+        pace[name] = max(pace[name], share * pace.get("fallback", 0))  # a typical batch may defer nothing
+        wanted = math.ceil(max(effort.turn / pace[name], needed))
+        return max(1, min(wanted, int(effort.longest_turn / pace[name]), MAX_VALUES // one.numel()))
 
-    times: dict[str, list[float]] = {"cascade": [], "fallback": []}
+    affordable = ROUNDS_AT_LONGEST * effort.longest_turn / sum(batches(arm) * pace[arm] for arm in arms)
+    for name, rival in rivals.items():
+        arms[name] = rival
+        pace |= _paces({name: rival.form}, rival.typical(size, rng), effort._replace(rounds=1))
+
+    times: dict[str, list[float]] = {name: [] for name in ("fallback", *arms)}
     rounds = min(effort.rounds, max(MIN_ROUNDS, int(affordable)))
     for number in range(rounds + 1):
-        for arm in list(arms)[:: -1 if number % 2 else 1]:
-            seconds = _turn(arms[arm], rows, counts[arm] * size, size, share * (arm == "cascade"), rng)
-            times[arm] += [seconds] * bool(number)  # the first round warms up
+        for name, arm in list(arms.items())[:: -1 if number % 2 else 1]:
+            seconds = _turn(arm.form, arm.rows, batches(name) * size, size, arm.share, rng)
+            times[name] += [seconds] * bool(number)  # the first round warms up
 
     result: dict[str, Any] = {"batch_size": size}
-    for arm, taken in times.items():
-        result[f"{arm}_seconds"] = float(np.median(taken)) if taken else None
-        result[f"{arm}_spread"] = np.quantile(taken, [0.1, 0.9]).tolist() if taken else None
-        result[f"{arm}_rows_per_second"] = size / float(np.median(taken)) if taken else None
+    for name in ("cascade", "fallback"):
+        taken = times[name]
+        result[f"{name}_seconds"] = float(np.median(taken)) if taken else None
+        result[f"{name}_spread"] = np.quantile(taken, [0.1, 0.9]).tolist() if taken else None
+        result[f"{name}_rows_per_second"] = size / float(np.median(taken)) if taken else None
     return result | {
+        "rival_seconds": {name: float(np.median(times[name])) for name in rivals},
         "fallback_form": fastest,
-        "deferred_share": share,
+        "deferred_share": own.share,
         "rounds": rounds,
-        "rows_per_round": counts["cascade"] * size,
+        "rows_per_round": batches("cascade") * size,
     }
 
 

@@ -18,6 +18,7 @@ class Effort(NamedTuple):
     energy_rounds: int
     window: float  # the seconds over which an energy counter is read
     batch_sizes: Sequence[int] = (1, 32, 256)
+    served: int | None = None  # one more batch size, which is never left out
 
 
 SHORT = Effort(rounds=5, turn=0.004, longest_turn=0.5, energy_rounds=2, window=0.5)

@@ -98,7 +98,7 @@ def run(
     rivals = get_rivals(context, fitted.fallback, fitted.pool.teacher) if settings.rivals else None
     outcomes = pd.concat(by_fold, ignore_index=True) if by_fold else fitted.tested(context)
 
-    report = build_report(fitted.assembly, splits, outcomes, fitted.cost, rivals)
+    report = build_report(fitted.assembly, splits, outcomes, fitted.cost, rivals, settings.serve.batch_size)
     report["cost"] = cost_figures(context, fitted.cascade, outcomes)
     fitted.cascade.report = report
     keeps_rows = task.public if settings.keep_rows is None else settings.keep_rows

@@ -17,6 +17,7 @@ from neuroevo.data.splits import Splits
 from neuroevo.data.task import Task
 from neuroevo.measure.energy import measure_energy
 from neuroevo.measure.latency import measure_latency
+from neuroevo.measure.operations import count_operations
 from neuroevo.measure.scores import class_scores, value_scores
 from neuroevo.measure.search_cost import SearchCost, payback
 from neuroevo.measure.workload import SHORT
@@ -29,7 +30,7 @@ POINTS = 60
 
 class RivalCascade(NamedTuple):
     name: str
-    family: str  # linear, mlp, pruned_mlp, cnn, or sequence for several of them in a row
+    family: str  # that of a `Rival`, or sequence for several of them in a row
     cascade: Cascade  # if it is not certified, the stages that were tried
     guarantee: Guarantee
     alone: bool = False  # whether it answers every row
@@ -41,9 +42,12 @@ def build_report(
     outcomes: pd.DataFrame,
     search: SearchCost,
     rivals: Sequence[RivalCascade] | None,
+    batch_size: int,
 ) -> dict[str, Any]:
     cascade, task, rows = assembly.cascade, splits.task, workload_of(assembly.cascade, splits, outcomes)
-    test, latency = _test_figures(cascade, task, outcomes), measure_latency(cascade, rows, SHORT)
+    test = _test_figures(cascade, task, outcomes)
+    latency = measure_latency(cascade, rows, SHORT._replace(served=batch_size), to_time(rivals or ()))
+    served = next(row for row in latency if row["batch_size"] == batch_size)
     saved_macs = cascade.fallback_macs - test["cascade"]["macs_per_sample"]
     return {
         "format": FORMAT,
@@ -58,6 +62,7 @@ def build_report(
         "threads": torch.get_num_threads(),
         "guarantee": asdict(assembly.guarantee) if assembly.guarantee else None,
         "test": test,
+        "operations": count_operations(cascade, rows) if test["fallback"] else None,
         "curve": None
         if assembly.settings is None
         else curve(cascade, assembly.settings, scored_test(splits, outcomes)),
@@ -66,10 +71,15 @@ def build_report(
             {"name": name, "kind": model.kind, "macs": model.macs, **KINDS[model.kind].figures(model)}
             for name, model in cascade.members
         ],
-        "search": {**search._asdict(), "payback": payback(search, saved_macs, latency[-1])},
+        "search": {**search._asdict(), "payback": payback(search, saved_macs, served)},
         "latency": latency,
-        "energy": measure_energy(cascade, rows, latency[-1], SHORT),
+        "energy": measure_energy(cascade, rows, served, SHORT),
     }
+
+
+def to_time(rivals: Sequence[RivalCascade]) -> dict[str, Cascade]:
+    """Any other would be served as the fallback alone."""
+    return {rival.name: rival.cascade for rival in rivals if rival.guarantee.certified or rival.alone}
 
 
 def _test_figures(cascade: Cascade, task: Task, outcomes: pd.DataFrame) -> dict[str, Any]:

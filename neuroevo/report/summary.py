@@ -9,7 +9,7 @@ from rich.text import Text
 
 from neuroevo.core.progress import escaping_output
 from neuroevo.report import verdict
-from neuroevo.report.formats import count, duration, metric, number, percent, points, times
+from neuroevo.report.formats import NOTHING, count, duration, metric, number, percent, points, times
 from neuroevo.report.verdict import Figures
 
 COUNTS = ("correct", "wrong", "deferred")
@@ -21,24 +21,39 @@ def show(report: Figures, console: Console) -> None:
     table, lines = _cascade(report) if test["fallback"] else _alone(report)
     where = f"{test['folds']}-fold cross-validation" if test["folds"] else "test set"
     table.title = Text(f"{report['task']['name']}: {where}, {count(test['samples'])} rows")
-    console.print(Text(f"\n{verdict.sentence(report)}\n", style="bold"), table)
+    console.print(Text(f"\n{verdict.sentence(report)}\n", style="bold"))
+    if test["stages"]:
+        timed = verdict.time_line(report["latency"]), verdict.modelled_line(report)
+        console.print(Text("\n".join(filter(None, timed)) + "\n"))
+    console.print(table)
     lines += verdict.remarks(report)
     lines += [f"Formula of {name}: {formula}" for name, formula in verdict.formulas(test).items()]
     if report["rivals"]:
         console.print(rivals_table(report), "")
     if report["rivals"] is not None:
-        lines.append(verdict.rivals_line(report))
+        lines += verdict.rival_lines(report)
     console.print(Text("\n".join(lines)))
 
 
 def _cascade(report: Figures) -> tuple[Table, list[str]]:
     test, search = report["test"], report["search"]
-    table = _table("", "Error", "Correct", "Wrong", "Deferred", "MACs/sample")
-    for stage in verdict.stages_and_fallback(test):
-        table.add_row(Text(f"  {stage['name']}"), "", *(count(stage[key]) for key in (*COUNTS, "macs")))
+    table = _table("", "Error", "Correct", "Wrong", "Deferred", "MACs", "Operations")
+    table.caption = "MACs and all operations are counted, for each row that gets there."
+    steps, counted = verdict.stages_and_fallback(test), report.get("operations")
+    operations = [NOTHING] * (len(steps) + 2)
+    if counted:
+        table.add_row("  guard", "", "", "", "", "0", count(counted["guard"]))
+        totals = (counted[key] for key in ("fallback", "per_sample", "fallback"))
+        operations = [count(one) for one in (*counted["stages"], *totals)]
+    for step, paid in zip(steps, operations, strict=False):
+        table.add_row(Text(f"  {step['name']}"), "", *(count(step[key]) for key in (*COUNTS, "macs")), paid)
     table.add_section()
-    for name, arm in (("cascade", test["cascade"]), ("fallback alone", test["fallback"])):
-        table.add_row(name, percent(arm["error"]), *(count(arm[key]) for key in (*COUNTS, "macs_per_sample")))
+    for name, key, paid in (
+        ("cascade", "cascade", operations[-2]),
+        ("fallback alone", "fallback", operations[-1]),
+    ):
+        cells = (count(test[key][column]) for column in (*COUNTS, "macs_per_sample"))
+        table.add_row(name, percent(test[key]["error"]), *cells, paid)
 
     promise = ": ".join(verdict.promise(report))
     if not (stages := test["stages"]):
@@ -47,8 +62,7 @@ def _cascade(report: Figures) -> tuple[Table, list[str]]:
     completeness, payback = 1 - stages[-1]["deferred"] / test["samples"], search["payback"]
     shared = f" in {search['processes']} processes" if search["processes"] > 1 else ""
     return table, [
-        f"Compute: {percent(1 - 1 / test['mac_ratio'], 1)} of the fallback's MACs saved (counted).",
-        verdict.time_line(report["latency"]),
+        verdict.compute_line(report),
         verdict.energy_line(report["energy"]),
         f"The search took {duration(search['seconds'])}{shared}. Repaid in time at batch "
         f"{payback['batch_size']}: {verdict.repaid(payback['by_time'])} (measured); "
@@ -68,26 +82,28 @@ def _alone(report: Figures) -> tuple[Table, list[str]]:
         cells = [count(arm[key]) for key in COUNTS] if classes else [number(arm["mae"])]
         table.add_row(name, error, f"{low} to {high}", *cells)
 
-    lines = [
-        f"Cost of the saved model: {count(test['stages'][0]['macs'])} MACs per sample (counted).",
-        verdict.time_line(report["latency"]),
-    ]
+    lines = [f"Cost of the saved model: {count(test['stages'][0]['macs'])} MACs per sample (counted)."]
     if classes:
         lines.append(f"Accuracy {percent(own['accuracy'])}, completeness {percent(own['completeness'])}.")
     return table, lines
 
 
 def rivals_table(report: Figures) -> Table:
-    test, table = report["test"], _table("", "MACs", "Accuracy", "Certified", "Added", "MAC ratio")
+    test, latency = report["test"], report["latency"]
+    table = _table(
+        "", *(f"Batch\n{row['batch_size']}" for row in latency), "MAC\nratio", "Added", "Certified"
+    )
     table.title = "Simpler models, on the test set"
-    table.caption = "Added: error over the fallback's, in points."
-    macs = sum(stage["macs"] for stage in test["stages"])
-    own = {**test, **report["guarantee"], "name": "this cascade", "macs": macs, "accuracy": None}
+    table.caption = (
+        "Batch: times faster than the fallback (measured). Added: error over the fallback's, in points."
+    )
+    own = {**test, **report["guarantee"], "name": "this cascade"}
     for row in (*report["rivals"], own):
-        figures = "yes" if row["certified"] else "no", points(row["added_error"]), times(row["mac_ratio"])
+        speeds = (verdict.rival_speed(timing, None if row is own else row["name"]) for timing in latency)
+        figures = times(row["mac_ratio"]), points(row["added_error"]), "yes" if row["certified"] else "no"
         if row is own:
             table.add_section()
-        table.add_row(Text(row["name"]), count(row["macs"]), percent(row["accuracy"]), *figures)
+        table.add_row(Text(row["name"]), *speeds, *figures)
     return table
 
 

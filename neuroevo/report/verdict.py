@@ -1,9 +1,21 @@
 """What a run came to, in the sentences and figures that the summary, the page and `measure` all show."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from neuroevo.report.formats import against, count, counted, formula, metric, number, percent, points, times
+from neuroevo.report.formats import (
+    NOTHING,
+    against,
+    count,
+    counted,
+    formula,
+    metric,
+    number,
+    percent,
+    points,
+    times,
+)
 
 Figures = Mapping[str, Any]  # report.json, or a part of it
 
@@ -23,28 +35,44 @@ def sentence(report: Figures) -> str:
     return _cascade_sentence(report) if report["test"]["fallback"] else _model_sentence(report)
 
 
+def served(report: Figures) -> Figures:
+    """The timing that leads: at `serve.batch_size` or, in a report without one, at the largest batch."""
+    size = (report.get("cost") or {}).get("batch_size")
+    return next((row for row in report["latency"] if row["batch_size"] == size), report["latency"][-1])
+
+
 def _cascade_sentence(report: Figures) -> str:
-    test, drawbacks = report["test"], []
+    test, timing, drawbacks = report["test"], served(report), []
     if not test["stages"]:
-        claim = "No stage was certified, so the saved model is the fallback alone and saves nothing"
+        cause = "was certified" if report["guarantee"].get("test") else "paid for itself"
+        claim = f"No stage {cause}, so the saved model is the fallback alone and saves nothing"
     else:
         claim = (
-            f"The cascade needs {against(test['mac_ratio'], 'fewer', 'more')} MACs than the fallback, with "
+            f"At batch {timing['batch_size']} the cascade runs {speed(timing)} than the fallback and needs "
+            f"{against(test['mac_ratio'], 'fewer', 'more')} MACs, with "
             f"{percent(test['cascade']['error'])} test error against its {percent(test['fallback']['error'])}"
         )
         if not report["guarantee"]["certified"]:
             drawbacks.append("nothing bounds the added error")
         if _over_budget(report):
             drawbacks.append("on these rows the added error is over the budget")
-        if slow := [row for row in report["latency"] if row["cascade_seconds"] > row["fallback_seconds"]]:
+        others = [row for row in report["latency"] if row is not timing]
+        if slow := [row for row in others if row["cascade_seconds"] > row["fallback_seconds"]]:
             drawbacks.append(f"it runs {speed(slow[-1])} at batch {slow[-1]['batch_size']}")
-    for rival in better_rivals(report)[:1]:
-        saving = f"{times(rival['mac_ratio'])} fewer MACs{'' if rival['certified'] else ', uncertified'}"
-        drawbacks.append(f"a rival does better ({rival['name']}: {saving})")
+    for rival in faster_rivals(report)[:1]:
+        lead = times(timing["cascade_seconds"] / timing["rival_seconds"][rival["name"]])
+        drawbacks.append(f"a rival is faster ({_named(rival, f'{lead} faster than this model')})")
+    for rival in smaller_rivals(report)[:1]:
+        saving = f"{times(rival['mac_ratio'])} fewer than the fallback"
+        drawbacks.append(f"a rival needs fewer MACs ({_named(rival, saving)})")
     if drawbacks:
         return f"{claim}; but {', and '.join(drawbacks)}."
     unbeaten = report["rivals"] and test["stages"]
     return f"{claim}, and no rival saves more within the budget." if unbeaten else f"{claim}."
+
+
+def _named(rival: Figures, figure: str) -> str:
+    return f"{rival['name']}: {figure}{'' if rival['certified'] else ', uncertified'}"
 
 
 def _model_sentence(report: Figures) -> str:
@@ -149,26 +177,51 @@ def compared_models(test: Figures) -> dict[str, Figures]:
     return {name: arm for name, arm in arms.items() if arm["error"] is not None}
 
 
-def better_rivals(report: Figures) -> list[Figures]:
-    """Those that save more than the cascade: the certified, then any that keep to the budget alone."""
-    return [rival for rival in _ranked_rivals(report) if rival["mac_ratio"] > report["test"]["mac_ratio"]]
+def faster_rivals(report: Figures) -> list[Figures]:
+    """Than the cascade, at the batch size that leads; the best first."""
+    timing = served(report)
+    seconds = timing.get("rival_seconds", {})
+    faster = [one for one in _fair(report) if seconds.get(one["name"], math.inf) < timing["cascade_seconds"]]
+    return sorted(faster, key=lambda rival: (not rival["certified"], seconds[rival["name"]]))
 
 
-def _ranked_rivals(report: Figures) -> list[Figures]:
+def smaller_rivals(report: Figures) -> list[Figures]:
+    """Those that need fewer MACs than the cascade; the best first."""
+    smaller = [one for one in _fair(report) if one["mac_ratio"] > report["test"]["mac_ratio"]]
+    return sorted(smaller, key=lambda rival: (not rival["certified"], -rival["mac_ratio"]))
+
+
+def _fair(report: Figures) -> list[Figures]:
+    """The rivals that are certified, or keep to the budget alone on the test rows."""
     budget, rivals = report["guarantee"]["max_added_error"], report["rivals"] or []
-    fair = [one for one in rivals if one["certified"] or (one["alone"] and one["added_error"] <= budget)]
-    return sorted(fair, key=lambda rival: (not rival["certified"], -rival["mac_ratio"]))
+    return [one for one in rivals if one["certified"] or (one["alone"] and one["added_error"] <= budget)]
 
 
-def rivals_line(report: Figures) -> str:
-    if not (certified := [rival for rival in _ranked_rivals(report) if rival["certified"]]):
-        return "No rival could be certified."
-    best = certified[0]
-    ratios = f"{times(best['mac_ratio'])}, against the cascade's {times(report['test']['mac_ratio'])}"
-    if best in better_rivals(report):
-        name = ", then ".join(best["stages"]) + " alone" * best["alone"]
-        return f"A rival wins: {name} has a MAC ratio of {ratios}."
-    return f"No certified rival saves more: the best has a MAC ratio of {ratios}."
+def rival_lines(report: Figures) -> list[str]:
+    """Who wins by time, at each batch size, and then by MACs."""
+    if not (certified := [rival for rival in report["rivals"] if rival["certified"]]):
+        return ["No rival could be certified."]
+    lines, own = [], "the cascade" if report["test"]["stages"] else "the fallback alone"
+    for row in sorted(report["latency"], key=lambda row: row is not served(report)):
+        if seconds := row.get("rival_seconds"):
+            best = min((rival["name"] for rival in certified), key=seconds.__getitem__)
+            ranked = sorted([(row["cascade_seconds"], own), (seconds[best], best)])
+            (least, winner), (more, loser) = ranked
+            lines.append(
+                f"By time at batch {row['batch_size']}, {winner} wins: "
+                f"{times(more / least)} faster than {loser}{', the best certified rival' * (loser == best)}."
+            )
+    smallest, ratio = max(certified, key=lambda rival: rival["mac_ratio"]), report["test"]["mac_ratio"]
+    (most, winner), (less, loser) = sorted(
+        [(ratio, own), (smallest["mac_ratio"], smallest["name"])], key=lambda pair: -pair[0]
+    )
+    return [*lines, f"By MACs, {winner} wins: a ratio of {times(most)}, against {times(less)} for {loser}."]
+
+
+def rival_speed(timing: Figures, name: str | None) -> str:
+    """How many times faster than the fallback a rival's cascade ran; the run's own, for None."""
+    seconds = timing["cascade_seconds"] if name is None else timing.get("rival_seconds", {}).get(name)
+    return times(timing["fallback_seconds"] / seconds) if seconds else NOTHING
 
 
 def speed(timing: Figures) -> str:
@@ -182,6 +235,28 @@ def time_line(latency: Sequence[Figures]) -> str:
         for row in latency
     )
     return f"Time: {', '.join(figures)} (measured)."
+
+
+def modelled_line(report: Figures) -> str | None:
+    """The cost model's time beside the clock's."""
+    if not (cost := report.get("cost")) or not cost["modelled_seconds"]:
+        return None
+    own, alone, timing = cost["modelled_seconds"], cost["modelled_fallback_seconds"], served(report)
+    return (
+        f"A batch of {timing['batch_size']} takes {metric(timing['cascade_seconds'], 's')} against the "
+        f"fallback's {metric(timing['fallback_seconds'], 's')} (measured); the cost model, of one CPU core, "
+        f"gives {metric(own, 's')} against {metric(alone, 's')} (modelled)."
+    )
+
+
+def compute_line(report: Figures) -> str:
+    line = f"Compute: {against(report['test']['mac_ratio'], 'fewer', 'more')} MACs"
+    if operations := report.get("operations"):
+        line += (
+            f"; {against(operations['ratio'], 'fewer', 'more')} operations, which add biases, activations, "
+            "margins and the guard's comparisons"
+        )
+    return f"{line} (counted)."
 
 
 def energy_line(energy: Figures) -> str:

@@ -48,10 +48,14 @@ def test_rivals_learn_and_are_pruned_to_their_size(result):
 
 
 def test_the_summary_says_who_wins(result):
-    for ratio, words in ((1.001, "A rival wins"), (1e6, "No certified rival saves more")):
+    for ratio, words in ((1.001, "against 1.00x for the cascade"), (1e6, "By MACs, the cascade wins")):
         console = Console(record=True, width=200)
         summary.show(result.report | {"test": result.report["test"] | {"mac_ratio": ratio}}, console)
         assert words in (text := console.export_text()) and "pruned MLP 320" in text
+        assert text.index("Time:") < text.index("Compute:") and text.index("By time") < text.index("By MACs")
+    certified = {row["name"] for row in result.report["rivals"] if row["certified"]}
+    assert "int8 copy" in certified
+    assert all(set(row["rival_seconds"]) == certified for row in result.report["latency"])
 
 
 def test_the_curve_runs_from_strict_to_loose_through_the_tested_point(result):
@@ -102,7 +106,7 @@ def test_on_images_each_certified_rival_is_saved_and_does_what_its_figures_say(q
         result.report["rivals"],
     )
     certified = [row for row in rows if row["certified"]]
-    assert sum(row["alone"] for row in rows) == 3 and {"mlp", "pruned_mlp", "cnn"} <= {
+    assert sum(row["alone"] for row in rows) == 4 and {"mlp", "pruned_mlp", "cnn", "pruned_cnn", "int8"} <= {
         row["family"] for row in certified
     }
     for row in certified:

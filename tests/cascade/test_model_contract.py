@@ -11,6 +11,7 @@ from torch import nn
 import neuroevo
 from neuroevo import Cascade, Graph, InputError
 from neuroevo.backends.c_source import to_c
+from neuroevo.backends.onnx_copies import float_copy
 from neuroevo.candidates.families import FOREST, fit_family
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.group import Member, ModelGroup
@@ -52,6 +53,7 @@ MAKERS = {
     "neighbours": lambda: family("neighbours"),
     "boosting": lambda: family("boosting"),
     "forest": lambda: family("forest"),
+    "onnx": lambda: float_copy(dense(*perceptron(4, 5, 3))),
     "custom": lambda: prepare(ModelSettings(model=nn.Sequential(nn.Flatten(), nn.Linear(16, 3))), "abc", X),
 }
 

@@ -40,7 +40,8 @@ def bench(monkeypatch):
     state.cascade = Cascade(
         signature, Guard.around(x), [net], [StageSpec("net", Combination((0,)), 1.0)], Fallback(), 100
     )
-    state.cascade.register_forward_pre_hook(lambda _, inputs: spend(len(inputs[0]) * 1e-6, 20))
+    predict = state.cascade.predict
+    state.cascade.predict = lambda x: spend(len(x) * 1e-6, 20) or predict(x)
     state.rows = Workload.of(state.cascade, x)
     for module in (latency, energy):
         monkeypatch.setattr(module, "perf_counter", lambda: state.now)

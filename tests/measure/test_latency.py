@@ -6,7 +6,8 @@ from torch import nn
 from neuroevo.cascade.models.dense import DenseNetwork
 from neuroevo.cascade.models.frozen import Frozen, Reading
 from neuroevo.measure.forms import Form, forms_of
-from neuroevo.measure.latency import compare, measure_latency
+from neuroevo.measure.latency import Arm, compare, measure_latency
+from neuroevo.measure.operations import count_operations
 from neuroevo.measure.workload import SHORT, Workload
 
 
@@ -26,6 +27,46 @@ def test_a_heavy_fallback_gets_few_calls_and_no_batch_that_would_take_long(bench
     rows = measure_latency(bench.cascade, bench.rows, SHORT)
     assert [row["batch_size"] for row in rows] == [1, 32] and max(bench.calls) == 32
     assert bench.now - start < 6  # on the fake clock
+
+
+def test_the_served_size_is_timed_however_slow_and_compiling_is_not(bench):
+    predict, compiled = bench.cascade.predict, set()
+
+    def compiling(x):
+        path = bool((x[:, 0] == 0).any())  # handing a row on is compiled apart
+        bench.now += 5 * (path not in compiled)
+        compiled.add(path)
+        return predict(x)
+
+    bench.cascade.predict = compiling
+    rows = measure_latency(bench.cascade, bench.rows, SHORT)
+    assert len(rows) == 3 and all(row["cascade_spread"][1] < 1e-5 * row["batch_size"] for row in rows)
+    bench.row_seconds = 0.01
+    rows = measure_latency(bench.cascade, bench.rows, SHORT._replace(served=300))
+    assert [row["batch_size"] for row in rows] == [1, 32, 300]
+
+
+def test_a_rival_is_timed_at_its_own_share_of_deferred_rows(bench):
+    def rival(x):
+        bench.now += 2e-6 * len(x) + 1e-4 * int((x[:, 0] == 0).sum())
+
+    forms, rivals = {"as_is": Form(bench.cascade.fallback)}, {"rival": Arm(Form(rival), bench.rows, 0.02)}
+    for row in compare(forms["as_is"], forms, bench.rows, 0, SHORT, rivals):
+        assert row["rival_seconds"] == {"rival": pytest.approx(4e-6 * row["batch_size"], rel=0.07)}
+
+
+def test_all_operations_are_counted_by_hand(bench):
+    bench.cascade.fallback = nn.Sequential(nn.Linear(2, 3), nn.ReLU(), nn.Linear(3, 2))
+    rows = Workload.of(bench.cascade, torch.cat([bench.rows.x[10:], torch.full((10, 2), 99.0)]))
+    stage, fallback = 2 + 2 + 6, 100 + 3 + 3 + 2  # edges, biases, margin; MACs, biases, ReLUs, biases
+    mean = 4 + 0.99 * stage + 0.02 * (fallback + 6)  # ten rows are outside the guard
+    assert count_operations(bench.cascade, rows) == {
+        "guard": 4,
+        "stages": [stage],
+        "fallback": fallback,
+        "per_sample": pytest.approx(mean),
+        "ratio": pytest.approx(fallback / mean),
+    }
 
 
 def test_arms_take_turns_after_a_warm_up_and_the_fastest_form_is_chosen_at_each_size(bench):

@@ -2,16 +2,17 @@ import pytest
 
 from neuroevo.report.formats import formula, metric, number
 from neuroevo.report.page.document import short
-from neuroevo.report.verdict import promise, sentence
+from neuroevo.report.verdict import modelled_line, promise, rival_lines, sentence
 
 
-def cascade(rivals=None, seconds=(1, 1), added_error=0.001):
+def cascade(rivals=None, seconds=(1, 1), added_error=0.001, rival_seconds=2):
     test = {"stages": [{}], "mac_ratio": 20.0, "added_error": added_error}
     return {
         "test": test | {"cascade": {"error": 0.01 + added_error}, "fallback": {"error": 0.01}},
         "guarantee": {"certified": True, "max_added_error": 0.002},
         "latency": [
             {"batch_size": size, "cascade_seconds": taken, "fallback_seconds": 2}
+            | {"rival_seconds": {"cnn": rival_seconds}}
             for size, taken in zip((1, 256), seconds, strict=True)
         ],
         "rivals": rivals,
@@ -33,17 +34,45 @@ def rival(mac_ratio, certified=True, alone=False, added_error=0.001):
 @pytest.mark.parametrize(
     ("report", "ending"),
     [
-        (cascade(), "needs 20.0x fewer MACs than the fallback, with 1.10% test error against its 1.00%."),
+        (
+            cascade(),
+            "At batch 256 the cascade runs 2.0x faster than the fallback and needs 20.0x fewer MACs, "
+            "with 1.10% test error against its 1.00%.",
+        ),
         (cascade(seconds=(3, 1)), "; but it runs 1.5x slower at batch 1."),
         (cascade(added_error=0.003), "; but on these rows the added error is over the budget."),
-        (cascade(rival(25)), "; but a rival does better (cnn: 25.0x fewer MACs)."),
-        (cascade(rival(25, False, True)), "; but a rival does better (cnn: 25.0x fewer MACs, uncertified)."),
+        (cascade(rival(25)), "; but a rival needs fewer MACs (cnn: 25.0x fewer than the fallback)."),
+        (
+            cascade(rival(15), rival_seconds=0.25),
+            "; but a rival is faster (cnn: 4.0x faster than this model).",
+        ),
+        (cascade(rival(25, False, True)), "(cnn: 25.0x fewer than the fallback, uncertified)."),
         (cascade(rival(25, False, True, 0.01)), ", and no rival saves more within the budget."),
         (cascade(rival(15)), ", and no rival saves more within the budget."),
     ],
 )
 def test_a_cascades_verdict_names_what_speaks_against_it(report, ending):
     assert sentence(report).endswith(ending)
+
+
+def test_the_served_batch_size_leads_with_the_modelled_time_beside_it():
+    cost = {"batch_size": 1, "modelled_seconds": 0.4, "modelled_fallback_seconds": 3}
+    report = cascade(rival(25), seconds=(0.5, 1), rival_seconds=0.75) | {"cost": cost}
+    assert sentence(report).startswith("At batch 1 the cascade runs 4.0x faster")
+    assert "500 ms against the fallback's 2 s (measured)" in modelled_line(report)
+    assert "400 ms against 3 s (modelled)" in modelled_line(report) and not modelled_line(cascade())
+    assert rival_lines(report) == [
+        "By time at batch 1, the cascade wins: 1.5x faster than cnn, the best certified rival.",
+        "By time at batch 256, cnn wins: 1.3x faster than the cascade.",
+        "By MACs, cnn wins: a ratio of 25.0x, against 20.0x for the cascade.",
+    ]
+
+
+@pytest.mark.parametrize(("test", "cause"), [(None, "paid for itself"), ("net", "was certified")])
+def test_the_fallback_alone_is_called_that(test, cause):
+    report = cascade()
+    report["test"]["stages"], report["guarantee"]["test"] = [], test
+    assert sentence(report).startswith(f"No stage {cause}, so the saved model is the fallback alone")
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from neuroevo.cascade.models import custom
 from neuroevo.cascade.models.dense import DenseNetwork
 from neuroevo.cascade.models.families import Boosting, Forest, Neighbours
 from neuroevo.cascade.models.protocol import Model, Saved
+from neuroevo.cascade.models.runtime import OnnxModel
 from neuroevo.cascade.models.settings import Role
 from neuroevo.cascade.signature import Signature
 from neuroevo.nets.graph import Graph
@@ -54,6 +55,7 @@ KINDS = {
     "neighbours": Kind(lambda saved, _: Neighbours(**saved.tensors)),
     "boosting": Kind(lambda saved, _: Boosting(**saved.tensors)),
     "forest": Kind(lambda saved, _: Forest(**saved.tensors)),
+    "onnx": Kind(lambda saved, _: OnnxModel.restored(saved)),
     "custom": Kind(
         lambda saved, at: custom.restore(saved, at.given, at.trust_code, at.signature.shape, at.role)
     ),

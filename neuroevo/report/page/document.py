@@ -17,13 +17,13 @@ from neuroevo.report.result import Result
 # A function gives None where its part does not apply.
 PARTS: dict[str, Callable[[Result], dict[str, Any] | None]] = {
     "verdict": headline.tiles,
+    "cost": lambda result: {},
     "saving": saving.trade_off,
+    "rivals": lambda result: {} if result.report["rivals"] else None,
     "flow": saving.stages,
     "comparison": fit.comparison,
     "confusion": classes.confusion,
     "predicted": fit.predicted,
-    "rivals": lambda result: {} if result.report["rivals"] else None,
-    "cost": lambda result: {},
     "classes": classes.by_class,
     "formula": lambda result: {} if verdict.formulas(result.report["test"]) else None,
     "examples": examples.examples,

@@ -16,7 +16,7 @@ class Tile(NamedTuple):
 
 def tiles(result: Result) -> dict[str, Any]:
     report = result.report
-    test, timing, energy = report["test"], report["latency"][-1], report["energy"]
+    test, timing, energy = report["test"], verdict.served(report), report["energy"]
     own, guarantee = test["cascade"], report["guarantee"]
     seconds, joules = metric(timing["cascade_seconds"], "s"), metric(energy["cascade_joules"], "J")
     # The folds' models are not the one that is saved.
@@ -44,9 +44,9 @@ def tiles(result: Result) -> dict[str, Any]:
         time = seconds, f"per batch, on {report['device']}"
     return {
         "tiles": [
+            Tile(f"Time at batch {timing['batch_size']}", "measured", *time),
             error,
             Tile("Compute", "counted", *compute),
-            Tile(f"Time at batch {timing['batch_size']}", "measured", *time),
             Tile("Energy", "modelled" if energy["source"] == "model" else "measured", *used),
         ]
     }

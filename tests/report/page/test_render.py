@@ -79,7 +79,7 @@ def test_rivals_are_listed_and_the_winner_is_marked(results):
         rival | {"name": "wild", "added_error": 0.9, "mac_ratio": 1e6, "certified": False, "alone": True},
     ]
     page = render(results["images"]._replace(report=report))
-    assert re.findall(r'(\w+) <b class="uncertified">saves more', page) == ["strong"]
+    assert re.findall(r'(\w+) <b class="uncertified">fewer MACs', page) == ["strong"]
     assert "<th>weak</th>" in page and "Off the chart: wild (+90.00 points)" in page
 
 
