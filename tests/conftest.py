@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ from torch.utils.data import TensorDataset
 
 from neuroevo.data.task import Task
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import onnxruntime themselves
 torch.set_num_threads(1)  # the tensors here are small, and threads only get in each other's way
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from neuroevo.backends.onnx_modules import exported, quiet
 from neuroevo.cascade.models.dense import DenseNetwork
-from neuroevo.cascade.models.runtime import OnnxModel
+from neuroevo.cascade.models.runtime import OnnxModel, imported
 from neuroevo.data.inputs import batch_size_for, subsample
 
 RANGE_ROWS = 512
@@ -38,8 +38,7 @@ def int8_copy(module: nn.Module, macs: int, x: Tensor) -> OnnxModel:
 
     A ValueError says why there is none.
     """
-    from onnxruntime.quantization import QuantType, quantize_static
-
+    quantisation = imported("onnxruntime.quantization")
     try:
         model, rows = (
             exported(module, x[:2].to(getattr(module, "device", None) or x.device)),
@@ -56,12 +55,12 @@ def int8_copy(module: nn.Module, macs: int, x: Tensor) -> OnnxModel:
         after = takewhile(lambda node: node is not products[-1], reversed(nodes))
         feeds = ({model.graph.input[0].name: part.numpy()} for part in rows.split(batch_size_for(rows)))
         with TemporaryDirectory() as folder, quiet():
-            quantize_static(
+            quantisation.quantize_static(
                 model,
                 path := Path(folder, "int8.onnx"),
                 SimpleNamespace(get_next=lambda: next(feeds, None)),
                 per_channel=True,
-                activation_type=QuantType.QUInt8,
+                activation_type=quantisation.QuantType.QUInt8,
                 nodes_to_exclude=[node.name for node in (*before, *after)],
             )
             copy = OnnxModel(

@@ -1,6 +1,8 @@
 """A model that onnxruntime runs on the CPU."""
 
+import os
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,12 @@ import torch
 from torch import Tensor
 
 from neuroevo.cascade.models.protocol import Saved, TorchModel
+
+
+def imported(name: str) -> Any:
+    """A module of onnxruntime, whose official builds report to Microsoft unless told not to beforehand."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    return import_module(name)
 
 
 class OnnxModel(TorchModel):
@@ -41,8 +49,7 @@ class OnnxModel(TorchModel):
     def _session(self) -> Any:
         """With as many threads as PyTorch now has."""
         if (threads := torch.get_num_threads()) not in self._sessions:
-            import onnxruntime
-
+            onnxruntime = imported("onnxruntime")
             options = onnxruntime.SessionOptions()
             options.intra_op_num_threads, options.log_severity_level = threads, 4
             options.add_session_config_entry("session.load_model_format", "ONNX")
