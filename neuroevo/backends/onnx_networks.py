@@ -13,9 +13,9 @@ from neuroevo.kernels.program import lower
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.topology import depths
 
-SIZES = (8, 16)  # a group's nodes, at most
-WIDENINGS = (1, 1.5, 2.25, 3.5)  # a group's sources, over those of the node that has most
-FETCH_COST = 10  # of bringing a source to a group, in MACs of a dense product
+SIZES = (8, 12, 24, 48)  # a group's nodes, at most
+WIDENINGS = (1, 1.5, 2.25, 3.5, 5)  # a group's sources, over those of the node that has most
+FETCH_COST = 20  # of bringing a source to a group, in MACs of a dense product
 GROUP_COST = 100  # of starting a group's product, likewise
 SPARE_ROWS = 32  # carrying this many needless rows along takes no longer than leaving them out
 WORTHWHILE = 10_000  # a dense product of fewer MACs takes no longer than starting the further operators
