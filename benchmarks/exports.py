@@ -15,15 +15,17 @@ import time
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import torch
 from torchvision.datasets import MNIST
 
 import neuroevo
 from neuroevo.backends.onnx_modules import exported_module
+from neuroevo.cascade.models.runtime import imported
 from neuroevo.cascade.module import predict_batched
 from neuroevo.cli import export
 from neuroevo.nets.margin import margin
+
+onnxruntime = imported("onnxruntime")
 
 ROUNDING = 1e-4
 BATCH_SIZES = (1, 32, 256)

@@ -9,18 +9,20 @@ eager form, or its own ONNX export with all of onnxruntime's optimisations.
 import argparse
 from pathlib import Path
 
-import onnxruntime
 import torch
 from rich.console import Console
 
 import neuroevo
 from neuroevo.backends.onnx_modules import exported_module
+from neuroevo.cascade.models.runtime import imported
 from neuroevo.measure.forms import Form
 from neuroevo.measure.latency import compare, measure_latency
 from neuroevo.measure.workload import SHORT, THOROUGH, Workload
 from neuroevo.report.summary import latency_table
 from neuroevo.runs.export.onnx_model import to_onnx
 from neuroevo.runs.sample import read_sample
+
+onnxruntime = imported("onnxruntime")
 
 
 def session_of(model, threads: int) -> Form:
