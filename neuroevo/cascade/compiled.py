@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib import import_module
 from itertools import pairwise, takewhile
+from operator import attrgetter
 from typing import Any, Protocol
 
 import numpy as np
@@ -23,6 +24,7 @@ from neuroevo.cascade.stage import ALONE, Stage
 from neuroevo.kernels.program import Program, Routing, lower
 from neuroevo.kernels.results import DEFERRED, field, row_bytes
 
+VERSION, PLAN, WANTS_GRADIENT = map(attrgetter, ("_version", "plan", "requires_grad"))
 THREAD_WORK = 2**23  # about the edges that repay the start of a thread; reading a value counts as four
 
 
@@ -80,11 +82,8 @@ class Compiled(ABC):
     """A cascade as it stood when this was made. A call keeps no state, so threads may share it."""
 
     def __init__(self, cascade: Servable, width: int) -> None:
-        self.signature, self.fallback, self._stages = (
-            cascade.signature,
-            cascade.fallback,
-            list(cascade.stages),
-        )
+        self.signature, self.fallback = cascade.signature, cascade.fallback
+        self._stages = list(cascade.stages)
         self.program, self.routing = lowered(cascade, width)
         self._later = list(enumerate(self._stages))[self.routing.n_stages :]
         self._shape, self._device = cascade.signature.shape, cascade.guard.low.device
@@ -96,7 +95,7 @@ class Compiled(ABC):
         self._stamp = self._state()
 
     def _state(self) -> list[Any]:
-        return [one._version for one in self._watched] + [stage.plan for stage in self._stages]
+        return [*map(VERSION, self._watched), *map(PLAN, self._stages)]
 
     def is_stale(self) -> bool:
         """PyTorch counts the changes to a tensor, but for those made through its `data`."""
@@ -107,9 +106,7 @@ class Compiled(ABC):
         return same and x.is_contiguous() and x.shape[1:] == self._shape
 
     def wants_gradient(self, x: Tensor) -> bool:
-        return torch.is_grad_enabled() and (
-            x.requires_grad or any(one.requires_grad for one in self._parameters)
-        )
+        return torch.is_grad_enabled() and (x.requires_grad or any(map(WANTS_GRADIENT, self._parameters)))
 
     @abstractmethod
     def predict(self, x: Tensor) -> Prediction:

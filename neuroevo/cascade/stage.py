@@ -56,6 +56,7 @@ class Stage(nn.Module):
         self._places = [places[model] for model in plan.combination.reads]
         external = [[is_external(model) for _, model in group.members] for group in groups]
         self._pools = owns_last and not all(external[-1]) and all(map(all, external[:-1]))
+        self._reads_features = not all(all(external[group]) for group, _ in self._places)
         self.reads_raw = self._pools or (owns_last and any(external[-1]))
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
@@ -89,17 +90,23 @@ class Stage(nn.Module):
         return f"{self.formula}, threshold={self.threshold:.4g}, macs={self.macs}"
 
     def forward(self, x: Tensor) -> Tensor:
-        features = self._signature.pooled(x)
-        return self.plan.combination(torch.cat([group(features, x) for group in self._groups]))
+        features = self._signature.pooled(x) if self._reads_features else None
+        needed = dict.fromkeys(group for group, _ in self._places)
+        return self._combined({group: self._groups[group](features, x) for group in needed})
+
+    def _combined(self, by_group: Any) -> Tensor:
+        outputs, tree = (
+            [by_group[group][member] for group, member in self._places],
+            self.plan.combination.formula,
+        )
+        return outputs[0] if tree == ALONE else formula.evaluate(tree, outputs)
 
     def resume(self, raw: Tensor | None, computed: Computed) -> tuple[Tensor, Computed]:
         """The scores, and what to hand on. The `raw` rows are needed only if `reads_raw`."""
         if self._owns_last:
             features = self._signature.pooled(raw) if self._pools and raw is not None else computed.features
             computed = Computed(features, (*computed.outputs, self._groups[-1](features, raw)))
-        outputs = [computed.outputs[group][member] for group, member in self._places]
-        tree = self.plan.combination.formula
-        return outputs[0] if tree == ALONE else formula.evaluate(tree, outputs), computed
+        return self._combined(computed.outputs), computed
 
     def deferred(self, scores: Tensor) -> Tensor | None:
         """The positions of the rows that it does not answer; None if there are none."""

@@ -236,3 +236,12 @@ def test_without_its_compiler_it_is_served_eagerly(device, monkeypatch):
     cascade = random_cascade().to(device)
     assert torch.equal(cascade.predict(rows(20)).label, expected.label)
     assert not cascade._compiled
+
+
+def test_a_stage_that_torch_runs_runs_no_earlier_net_again():
+    pytest.importorskip("numba")
+    cascade, ran = random_cascade(dense=True), []
+    for number, stage in enumerate(cascade.stages[:3]):
+        stage.group.register_forward_hook(lambda *_, number=number: ran.append(number))
+    cascade.stages[2](rows(5))
+    assert ran == [2]
