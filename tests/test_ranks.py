@@ -316,6 +316,7 @@ def scripted(rank):
         device="cpu",
         tuner=TUNERS["hybrid"](**TUNER_SETTINGS["hybrid"]),
         search=SearchSettings(population=2, generations=2),
+        cost="macs",
     )
     settings.ensemble.members = 1
 

@@ -29,6 +29,7 @@ from neuroevo.pipeline.stages import assemble
 SETTINGS = Settings(
     device="cpu",
     designer="neat",
+    cost="macs",
     max_added_error=0.01,
     tuner=HybridTuner(steps=50, learning_rate=0.05, polish=0, cma_evaluations=0),
     search=SearchSettings(population=2, generations=1, restarts=1, halvings=0),
@@ -96,7 +97,7 @@ def test_the_nets_see_moved_images_unless_the_search_is_told_not_to(splits, augm
 
 @pytest.mark.parametrize(
     "changes",
-    [{"max_stages": 1, "cost": "macs"}, {"fallback": FallbackSettings(kind="none")}],
+    [{"max_stages": 1}, {"fallback": FallbackSettings(kind="none")}],
     ids=["stage", "alone"],
 )
 def test_an_edge_costs_its_share_of_the_fallback_or_else_edge_cost(splits, changes):
@@ -108,7 +109,7 @@ def test_an_edge_costs_its_share_of_the_fallback_or_else_edge_cost(splits, chang
 
 def test_by_time_an_edge_weighs_less_beside_a_fallback_whose_calls_are_shared_by_fewer_rows(splits):
     prices = [
-        searches_for(splits, adding(), serve=ServeSettings(batch_size=size)).problem.fitness.mac_price
+        searches_for(splits, adding(), cost="time", serve=ServeSettings(batch_size=size)).problem.fitness.mac_price
         for size in (4, 4096)
     ]
     assert 0 < 3 * prices[0] < prices[1]
@@ -153,3 +154,9 @@ def test_the_ensemble_is_fitted_on_rows_that_its_members_did_not_train_on(splits
     pool = fill_pool(context, adding(), searches_for(splits, adding()).problem, [reading(0), reading(1)])
     scores = combine(context, pool).combinations["gp"](pool.parts.outputs(splits.test.x))
     assert (scores.argmax(1) == splits.test.y).float().mean() > 0.97  # one view alone gives 0.93
+
+
+def test_no_stage_is_kept_in_front_of_a_model_that_is_quicker_than_the_routing(splits):
+    by_macs, by_time = (assembled(splits, cost=cost) for cost in ("macs", "time"))
+    assert by_macs.guarantee.certified and not by_time.cascade.stages
+    assert "no stage saved time" in by_time.guarantee.reason

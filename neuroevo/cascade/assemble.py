@@ -133,7 +133,8 @@ class Certifier:
         ]
         test, harm_rate = choose_test(self._sizes, self.budget, seen)
         fallback = self.cost.of_model(parts.fallback, parts.fallback_macs)
-        return choose_stages(options, fallback, self.cost, harm_rate, self.max_stages), test
+        alone = self.cost.to_beat(parts.fallback, parts.fallback_macs)
+        return choose_stages(options, fallback, alone, self.cost, harm_rate, self.max_stages), test
 
     def certify(self, candidates: Sequence[StageSpec], alone: bool = False) -> Certified:
         """`alone` tries only the first candidate, answering every row inside the guard."""

@@ -98,10 +98,15 @@ class _Planner:
 
 
 def choose_stages(
-    options: Sequence[Option], fallback: Price, model: MacCost, harm_rate: float, max_stages: int
+    options: Sequence[Option],
+    fallback: Price,
+    alone: float,
+    model: MacCost,
+    harm_rate: float,
+    max_stages: int,
 ) -> Choice:
-    """The sequence, cheap to dear, with the least expected cost at `harm_rate`."""
-    planner, alone = _Planner(options, fallback, model.batch_size), fallback.mean(1, model.batch_size)
+    """The sequence, cheap to dear, with the least expected cost at `harm_rate`. It must beat `alone`."""
+    planner = _Planner(options, fallback, model.batch_size)
     order = sorted(
         range(len(options)), key=lambda one: (options[one].price.eager, sum(planner.prices((one,))[0]))
     )

@@ -21,6 +21,7 @@ from neuroevo.cascade.models.runtime import OnnxModel
 from neuroevo.cascade.prediction import PackedPrediction, Prediction
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import ALONE, Stage
+from neuroevo.core.errors import InputError
 from neuroevo.kernels.program import Program, Routing, lower
 from neuroevo.kernels.results import DEFERRED, field, row_bytes
 
@@ -87,23 +88,28 @@ class Compiled(ABC):
         self.program, self.routing = lowered(cascade, width)
         self._later = list(enumerate(self._stages))[self.routing.n_stages :]
         self._shape, self._device = cascade.signature.shape, cascade.guard.low.device
-        nets = [stage.group.nets.numbers for stage in self._stages if stage.group and stage.group.nets]
-        self._watched = [one for one in (*nets, *cascade.guard.buffers()) if not one.is_inference()]
+        owners = [stage.group.nets for stage in self._stages if stage.group and stage.group.nets]
+        nets, guard = [one.numbers for one in owners], cascade.guard
+        self._held = [*nets, guard.low, guard.high]  # so that no other tensor can take their ids
+        self._watched = [one for one in self._held if not one.is_inference()]
+        self._homes: list[Any] = [*(one._parameters for one in owners), guard._buffers, guard._buffers]
+        self._keys = [*["numbers"] * len(owners), "low", "high"]
         others = [model for stage in self._stages if stage.group for model in stage.group.others]
         own = [model for model in (*others, cascade.fallback) if model is not None and not is_external(model)]
         self._parameters = [*nets, *(one for model in own for one in model.parameters())]
         self._stamp = self._state()
 
     def _state(self) -> list[Any]:
-        return [*map(VERSION, self._watched), *map(PLAN, self._stages)]
+        present = map(id, map(dict.get, self._homes, self._keys))
+        return [*present, *map(VERSION, self._watched), *map(PLAN, self._stages)]
 
     def is_stale(self) -> bool:
-        """PyTorch counts the changes to a tensor, but for those made through its `data`."""
+        """PyTorch counts the changes to a tensor, but not through its `data`, nor in inference mode."""
         return self._state() != self._stamp
 
     def takes(self, x: Tensor) -> bool:
         same = x.dtype is torch.float32 and x.device == self._device
-        return same and x.is_contiguous() and x.shape[1:] == self._shape
+        return same and x.is_contiguous() and not x.is_neg() and x.shape[1:] == self._shape
 
     def wants_gradient(self, x: Tensor) -> bool:
         return torch.is_grad_enabled() and (x.requires_grad or any(map(WANTS_GRADIENT, self._parameters)))
@@ -117,7 +123,7 @@ class Compiled(ABC):
         if torch.is_autocast_enabled(kind := "cuda" if x.is_cuda else "cpu"):
             with torch.autocast(kind, enabled=False):  # it would change the answers that were certified
                 return self._hand_on(x, results)
-        n = x.shape[0]
+        n, width = x.shape[0], self.routing.n_classes or 1
         for number, model in (*self._later, (self.routing.last, self.fallback)):
             if model is None:
                 return
@@ -126,6 +132,10 @@ class Compiled(ABC):
                 rows = torch.from_numpy(left).to(self._device)
                 with torch.set_grad_enabled(False):
                     outputs = model(x if len(left) == n else x.index_select(0, rows))
+                    if outputs.ndim != 2 or outputs.shape[0] != len(left) or outputs.shape[1] < width:
+                        raise InputError(
+                            f"Expected scores of shape [{len(left)}, {width}], not {list(outputs.shape)}."
+                        )
                     self._record(number, outputs.float(), rows, results, n)
 
     @abstractmethod
@@ -149,7 +159,7 @@ def compiled_for(cascade: Servable) -> Compiled | None:
 def _cpu_kernels() -> Any:
     """numba takes a while to import, so that waits for the first call."""
     try:
-        return import_module("neuroevo.kernels.cpu")
+        return None if import_module("numba").config.DISABLE_JIT else import_module("neuroevo.kernels.cpu")
     except ImportError:
         return None
 
@@ -247,10 +257,4 @@ class OnCuda(Compiled):
         return results[-n:].cpu().numpy()  # the last field. Only here does the host wait for the card.
 
     def _record(self, number: int, outputs: Tensor, rows: Tensor, results: Tensor, n: int) -> None:
-        if (
-            outputs.ndim != 2
-            or outputs.shape[0] != len(rows)
-            or outputs.shape[1] < (self.routing.n_classes or 1)
-        ):
-            raise ValueError("A model gave too few scores.")
         self._kernels.record(self._table, number, outputs.to(self._device).contiguous(), rows, results, n)

@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from neuroevo.cascade.combination import Combination
-from neuroevo.cascade.models.protocol import is_external
+from neuroevo.cascade.models.protocol import Bare, TorchModel, is_external
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.routing import POOLING, Work, stage_macs
 from neuroevo.cascade.signature import Signature
@@ -96,6 +96,10 @@ class MacCost:
         """The size of a net that would cost as much."""
         return macs
 
+    def to_beat(self, fallback: Any, macs: int) -> float:
+        """What the stages and the fallback may cost for each row, if the cascade is to be of use."""
+        return macs
+
 
 class TimeCost(MacCost):
     """`example` is a row of the task."""
@@ -146,10 +150,21 @@ class TimeCost(MacCost):
             [self.of_stage(one.plan.combination, models, cascade.signature) for one in cascade.stages]
         )
         fallback = self.of_model(cascade.fallback, cascade.fallback_macs)
-        always = CALL + size * (ROW + GUARDED_VALUE * self._example.numel())
-        return always + size * mean_cost(
-            [*prices, fallback], stage, size
-        ), size * fallback.row + fallback.call - HAND_ON
+        through = self._always() + size * mean_cost([*prices, fallback], stage, size)
+        return through, self._bare(cascade.fallback, cascade.fallback_macs)
+
+    def to_beat(self, fallback: Any, macs: int) -> float:
+        return (self._bare(fallback, macs) - self._always()) / self.batch_size
+
+    def _always(self) -> float:
+        return CALL + self.batch_size * (ROW + GUARDED_VALUE * self._example.numel())
+
+    def _bare(self, fallback: Any, macs: int) -> float:
+        """A batch, as the user would run it without a cascade."""
+        run, mode = fallback.bare(self._example) if isinstance(fallback, TorchModel) else Bare(fallback)
+        with mode():
+            row, call = _of_module(run, macs, self._example)
+        return self.batch_size * row + call - HAND_ON
 
 
 def _of_graph(graph: Graph) -> Price:

@@ -139,7 +139,7 @@ class Cascade(Structured):
             self._compiled = compiled = compiled_for(self)
         if compiled and compiled.takes(x):
             return x, compiled
-        return self._checked(x).contiguous() if compiled else self._checked(x), compiled
+        return self._checked(x).resolve_neg().contiguous() if compiled else self._checked(x), compiled
 
     @torch.no_grad()
     def _predict_eagerly(self, x: Tensor) -> Prediction:

@@ -18,10 +18,10 @@ from neuroevo.kernels.cuda_generated import columns_of, operate, unpacked
 from neuroevo.kernels.cuda_rows import DEFERRED, INF, SETTLED, admit, pooled, verdict, write
 from neuroevo.kernels.program import Program, Routing
 
-WIDTH = 64  # nodes in a group
-CHUNK = 32  # edges of each of them that are gathered at once
-WARPS = 8
-BLOCKS_PER_PROCESSOR = 4
+WIDTH = 128  # nodes in a group
+CHUNK = 64  # edges of each of them that are gathered at once
+WARPS = 16
+BLOCKS_PER_PROCESSOR = 8
 READS = 512  # inputs that are fetched, or pooled, at once
 SHORT_SPAN, LONG_SPAN = 1024, 8192  # values that the guard checks at once
 MAX_SCRATCH = 2**26  # slots, of all blocks together

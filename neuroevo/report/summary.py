@@ -22,7 +22,7 @@ def show(report: Figures, console: Console) -> None:
     where = f"{test['folds']}-fold cross-validation" if test["folds"] else "test set"
     table.title = Text(f"{report['task']['name']}: {where}, {count(test['samples'])} rows")
     console.print(Text(f"\n{verdict.sentence(report)}\n", style="bold"))
-    if test["stages"]:
+    if test["stages"] or test["fallback"]:
         timed = verdict.time_line(report["latency"]), verdict.modelled_line(report)
         console.print(Text("\n".join(filter(None, timed)) + "\n"))
     console.print(table)

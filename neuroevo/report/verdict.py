@@ -46,6 +46,8 @@ def _cascade_sentence(report: Figures) -> str:
     if not test["stages"]:
         cause = "was certified" if report["guarantee"].get("test") else "paid for itself"
         claim = f"No stage {cause}, so the saved model is the fallback alone and saves nothing"
+        if timing["cascade_seconds"] > 1.1 * timing["fallback_seconds"]:
+            drawbacks.append(f"its checks make it {speed(timing)} than calling the fallback yourself")
     else:
         claim = (
             f"At batch {timing['batch_size']} the cascade runs {speed(timing)} than the fallback and needs "
@@ -201,7 +203,7 @@ def rival_lines(report: Figures) -> list[str]:
     """Who wins by time, at each batch size, and then by MACs."""
     if not (certified := [rival for rival in report["rivals"] if rival["certified"]]):
         return ["No rival could be certified."]
-    lines, own = [], "the cascade" if report["test"]["stages"] else "the fallback alone"
+    lines, own = [], "the cascade" if report["test"]["stages"] else "this model"
     for row in sorted(report["latency"], key=lambda row: row is not served(report)):
         if seconds := row.get("rival_seconds"):
             best = min((rival["name"] for rival in certified), key=seconds.__getitem__)

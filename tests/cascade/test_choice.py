@@ -11,7 +11,7 @@ EASE = RNG.random(5000)
 
 
 def by_macs(options, fallback_macs, max_stages):
-    return choose_stages(options, Price(fallback_macs), MacCost(), 0.002, max_stages)
+    return choose_stages(options, Price(fallback_macs), fallback_macs, MacCost(), 0.002, max_stages)
 
 
 def option(reads, skill, combiner=0, call=0):
@@ -53,7 +53,9 @@ def test_the_mean_cost_is_that_of_simulated_batches():
 
 def test_the_batch_size_decides_whether_a_stage_saves_time():
     def stages(options, fallback, batch_size):
-        return choose_stages(options, fallback, TimeCost(batch_size, torch.zeros(1)), 0.002, 2).stages
+        return choose_stages(
+            options, fallback, fallback.mean(1, batch_size), TimeCost(batch_size, torch.zeros(1)), 0.002, 2
+        ).stages
 
     # All the fallback's time is in its call, which a large batch makes whatever a stage answers.
     half = option({0: 1}, 10)

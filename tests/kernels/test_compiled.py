@@ -199,6 +199,8 @@ def test_it_follows_every_change_to_the_cascade(device):
         lambda: cascade.load_state_dict(state, assign=True),
         lambda: cascade.guard.high.fill_(2),
         lambda: setattr(stage, "plan", stage.plan._replace(threshold=0.1)),
+        lambda: setattr(cascade.guard, "low", cascade.guard.low / 5),
+        lambda: setattr(stage.group.nets, "numbers", nn.Parameter(-stage.group.nets.numbers, False)),
         lambda: setattr(cascade, "fallback", None),
     ]
     for change in changes:
@@ -245,3 +247,11 @@ def test_a_stage_that_torch_runs_runs_no_earlier_net_again():
         stage.group.register_forward_hook(lambda *_, number=number: ran.append(number))
     cascade.stages[2](rows(5))
     assert ran == [2]
+
+
+def test_lent_weights_and_a_lazy_sign_are_heeded():
+    cascade, x = random_cascade(), rows(50)
+    lent = {name: 2 * one for name, one in cascade.named_parameters()}
+    doubled = torch.func.functional_call(cascade, lent, (x,))
+    assert not torch.equal(doubled.nan_to_num(), cascade(x).nan_to_num())
+    same_bits(cascade.predict(torch._neg_view(-x)), random_cascade().predict(x))
