@@ -48,7 +48,10 @@ def fit(candidates, *overrides, held_out=images(900, 1), fallback=network(300), 
 def test_the_one_that_pays_is_certified_saved_loaded_and_exported(dont_know, tmp_path):
     mine = network()
     cascade = fit(
-        {"network": mine, "dear": network(400)}, f"objective.dont_know={dont_know}", run_dir=tmp_path
+        {"network": mine, "dear": network(400)},
+        f"objective.dont_know={dont_know}",
+        "cost=macs",
+        run_dir=tmp_path,
     )
     assert cascade.report["models"] == [{"name": "network", "kind": "custom", "macs": 21}]
     assert cascade.report["guarantee"]["certified"] and "dear" in cascade.report["guarantee"]["dropped"]

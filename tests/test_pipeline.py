@@ -48,7 +48,7 @@ def test_one_seed_gives_one_model_whatever_the_test_rows_and_leaves_global_gener
 
 def test_calibration_rows_move_the_thresholds_and_nothing_else(splits, settings):
     fits = [
-        flow.fit(Context(replace(splits, calibration=rows), settings))
+        flow.fit(Context(replace(splits, calibration=rows), replace(settings, cost="macs")))
         for rows in (
             splits.calibration,
             replace(splits.calibration, x=splits.calibration.x + splits.calibration.x.roll(1, 0)),

@@ -58,7 +58,7 @@ ALONE = [
     *("search.population=3", "search.generations=4", "ensemble.members=1"),
 ]
 CASCADE = [
-    *("run", "device=cpu", "fallback.epochs=4", "search.population=2", "search.generations=2"),
+    *("run", "device=cpu", "cost=macs", "fallback.epochs=4", "search.population=2", "search.generations=2"),
     *(
         "search.halvings=1",
         "tuner.steps=5",

@@ -109,7 +109,9 @@ def test_an_edge_costs_its_share_of_the_fallback_or_else_edge_cost(splits, chang
 
 def test_by_time_an_edge_weighs_less_beside_a_fallback_whose_calls_are_shared_by_fewer_rows(splits):
     prices = [
-        searches_for(splits, adding(), cost="time", serve=ServeSettings(batch_size=size)).problem.fitness.mac_price
+        searches_for(
+            splits, adding(), cost="time", serve=ServeSettings(batch_size=size)
+        ).problem.fitness.mac_price
         for size in (4, 4096)
     ]
     assert 0 < 3 * prices[0] < prices[1]

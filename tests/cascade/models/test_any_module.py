@@ -308,6 +308,7 @@ TRAIN, HELD_OUT = rows(300, 0), rows(900, 1)
 def fit(model, device="cpu", parts=(TRAIN, HELD_OUT), **options):
     settings = Settings(
         device=device,
+        cost="macs",  # these models are quicker than any routing
         max_added_error=0.03,
         tuner=HybridTuner(steps=30, polish=2, cma_evaluations=0),
         search=SearchSettings(population=4, generations=2, restarts=1),
