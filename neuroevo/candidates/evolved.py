@@ -57,7 +57,7 @@ class Searches:
                             history.append({"part": f"{search.name} {index + 1}", **row})
                         self._save(index, evolution=search.state_dict())
                     self._progress.log(history)
-                    advance(_status(history[step]) if step < len(history) else "")
+                    advance(_status(history[step]) if step < len(history) else "retrained after each cut")
 
     def champions(self) -> list[Graph]:
         """Of all searches. They read the task's inputs as they come."""
