@@ -51,11 +51,12 @@ def harm_chance(margins: Tensor, harmed: Tensor) -> Tensor:
 def deferred_share(margins: Tensor, wrong: Tensor, allowed: float) -> Tensor:
     """`[P]`: the share of rows to defer so that the expected share answered wrongly is `allowed`."""
     place = (relative(margins) * ((BINS - 1) / SPAN)).clamp(max=BINS - 1.001)
-    low, above = place.long(), place.frac()
+    # A card adds into a bin in any order. In float64 these sums are exact, so one seed gives one result.
+    low, above = place.long(), place.frac().to(torch.float64 if place.is_cuda else place.dtype)
 
     def histogram(counted: Tensor) -> Tensor:
         """Each row is shared between two bins, so that the result moves smoothly with the weights."""
-        bins = place.new_zeros(len(place), BINS)
+        bins = above.new_zeros(len(place), BINS)
         return bins.scatter_add_(1, low, counted * (1 - above)).scatter_add_(1, low + 1, counted * above)
 
     answerable = margins > 0

@@ -13,6 +13,12 @@ INF = tl.constexpr(float("inf"))  # NaN cannot be such a constant: Triton checks
 
 
 @triton.jit
+def finite(values: tl.tensor) -> tl.tensor:
+    """By the exponent's bits. On Hopper cards, `abs(values) < INF` has come out true for NaN."""
+    return (values.to(tl.int32, bitcast=True) & 0x7F800000) != 0x7F800000
+
+
+@triton.jit
 def admit(routing: Routing, x: tl.tensor, span: tl.constexpr, bounds_each: tl.constexpr) -> tl.tensor:
     """A row's fate. One that is not finite is settled, without an answer."""
     worst, start = tl.zeros((span,), tl.int32), 0
@@ -25,7 +31,7 @@ def admit(routing: Routing, x: tl.tensor, span: tl.constexpr, bounds_each: tl.co
         else:
             low, high = tl.load(routing.low), tl.load(routing.high)
         inside = ((low <= values) & (values <= high)) | ~real
-        worst = tl.maximum(worst, tl.where(inside, 0, tl.where(tl.abs(values) < INF, 1, 2)))
+        worst = tl.maximum(worst, tl.where(inside, 0, tl.where(finite(values), 1, 2)))
         start += span
     fault = tl.max(worst)
     return tl.where(fault == 0, DEFERRED, tl.where(fault == 1, OUTSIDE, SETTLED))
@@ -65,9 +71,9 @@ def verdict(routing: Routing, number: tl.tensor, outputs: tl.tensor, columns: tl
     has_nan = tl.max((outputs != outputs).to(tl.int32)) != 0  # a maximum passes over NaN
     margin = tl.where(has_nan | (routing.n_classes == 0), float("nan"), best - rival)
     if (number == routing.last) | (routing.n_classes == 0):
-        sure = tl.min(((tl.abs(outputs) < INF) | ~is_score).to(tl.int32)) != 0
+        sure = tl.min(finite(tl.where(is_score, outputs, 0.0)).to(tl.int32)) != 0
     else:
-        sure = (tl.load(routing.threshold + number) <= margin.to(tl.float64)) & (margin < INF)
+        sure = (tl.load(routing.threshold + number) <= margin.to(tl.float64)) & finite(margin)
         least = tl.load(routing.min_margin + number)
         if least != 0:
             sure &= 1 / (1 + libdevice.exp(-best)) - 1 / (1 + libdevice.exp(-rival)) >= least

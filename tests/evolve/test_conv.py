@@ -184,11 +184,7 @@ def test_a_search_stopped_in_any_phase_ends_as_an_unbroken_one(bars, result, tmp
 def test_one_seed_gives_one_search_on_a_card(bars):
     first, second = (flow.run(bars, quick(device="cuda")) for _ in range(2))
     x = first.splits.test.x
-    assert torch.equal(first.cascade(x), second.cascade(x))
-    for one, other in zip(first.history, second.history, strict=True):
-        assert one == pytest.approx(
-            other, rel=1e-7, nan_ok=True
-        )  # a card's sums of losses vary in their last digits
+    assert torch.equal(first.cascade(x), second.cascade(x)) and first.history == second.history
 
 
 TINY = {
