@@ -50,7 +50,7 @@ def main() -> None:
     print(f"{'batch size':22}", *(f"{size:6}" for size in BATCH_SIZES))
     for name, (network, shape) in networks().items():
         x = torch.randn(max(BATCH_SIZES), *shape)
-        row, call = TimeCost(1, x[0]).of_model(network.eval(), count_macs(network, x))
+        row, call = TimeCost(1, x[:1]).of_model(network.eval(), count_macs(network, x))
         ratios = ((call - HAND_ON + size * row) / measured(network, x[:size]) for size in BATCH_SIZES)
         print(f"{name:22}", *(f"{ratio:6.2f}" for ratio in ratios), flush=True)
 

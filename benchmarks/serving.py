@@ -60,7 +60,7 @@ def one_run(folder: Path, rivals: Path, x: torch.Tensor, sizes: list[int]) -> di
         rounds = [{name: seconds(form, batches[name]) for name, form in arms.items()} for _ in range(ROUNDS)]
         times = pd.DataFrame(rounds).median()
         best = {kind: times.filter(like=kind).min() for kind in ("PyTorch", "onnxruntime", "rival")}
-        modelled, _ = TimeCost(size, x[0]).seconds(cascade, cascade.predict(x).stage.numpy())
+        modelled, _ = TimeCost(size, x[:1]).seconds(cascade, cascade.predict(x).stage.numpy())
         figures[size] = {
             "µs a row": 1e6 * times["ours"] / size,
             "modelled / measured": modelled / times["ours"],

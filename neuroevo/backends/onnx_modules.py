@@ -15,8 +15,10 @@ from torch import Tensor, nn
 from neuroevo.backends.onnx_builder import OPSET, Builder
 from neuroevo.cascade.models.protocol import TorchModel
 from neuroevo.cascade.models.runtime import OnnxModel
+from neuroevo.core.batches import Batch, first_of, tensors_of
 from neuroevo.core.errors import InputError
 from neuroevo.core.torch_state import overridden
+from neuroevo.data.layout import Layout
 from neuroevo.nets.side_effects import EvalMode, side_effects_undone
 
 MAX_BYTES = 2_000_000_000  # one protobuf message holds 2 GiB
@@ -40,16 +42,21 @@ def exported_module(module: nn.Module, example: Tensor, candidate: str | None = 
     return compose.add_prefix(model, f"{candidate or 'fallback'}/")
 
 
-def exported(module: nn.Module, example: Tensor) -> ModelProto:
+def exported(module: nn.Module, example: Batch, layout: Layout | None = None) -> ModelProto:
+    """With a `layout`, the inputs have the names of its fields, and ragged axes are free."""
     if isinstance(module, OnnxModel):
         return load_from_string(module.content)
     if sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers())) > MAX_BYTES:
         raise ValueError("its weights pass 2 GB, the limit of one ONNX file")
     module = module.traceable(example) if isinstance(module, TorchModel) else module
     scripted = any(isinstance(one, torch.jit.ScriptModule) for one in module.modules())
-    undone = side_effects_undone(module, example, example.device)
+    undone = side_effects_undone(module, example, first_of(example).device)
+    tensors = tensors_of(example)
+    fields = (layout or Layout.of(example)).fields
+    free = {one.name: [0, *(axis for axis, size in enumerate(one.shape, 1) if not size)] for one in fields}
+    module, inputs = _ByTensor(module, layout) if layout else module, tuple(tensors[name] for name in free)
     with EvalMode(module), quiet(), _traceable_normalize(), _readable_tf32(), torch.no_grad(), undone:
-        model = (_from_torchscript if scripted else _from_python)(module, example)
+        model = (_from_torchscript if scripted else _from_python)(module, inputs, free)
     if any(value.type.tensor_type.elem_type == TensorProto.BFLOAT16 for value in model.graph.value_info):
         raise ValueError("its code casts to bfloat16, which onnxruntime cannot run")
     _drop_notes(model.graph)
@@ -57,7 +64,21 @@ def exported(module: nn.Module, example: Tensor) -> ModelProto:
     return model
 
 
-def _from_torchscript(module: nn.Module, example: Tensor) -> ModelProto:
+class _ByTensor(nn.Module):
+    """It takes a batch's tensors one by one."""
+
+    def __init__(self, module: nn.Module, layout: Layout) -> None:
+        super().__init__()
+        self.module, self.layout, self.training = module, layout, False
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        names = (field.name for field in self.layout.fields)
+        return self.module(self.layout.packed(dict(zip(names, tensors, strict=True))))
+
+
+def _from_torchscript(
+    module: nn.Module, inputs: tuple[Tensor, ...], free: dict[str, list[int]]
+) -> ModelProto:
     """Only PyTorch's older exporter reads TorchScript."""
     # The tracer warns where Python code turns a tensor into a constant, which could give wrong answers.
     # Ours and torchvision's only look at sizes that never change.
@@ -65,25 +86,27 @@ def _from_torchscript(module: nn.Module, example: Tensor) -> ModelProto:
         warnings.filterwarnings(
             "always", category=torch.jit.TracerWarning, module=r"(?!(neuroevo|torch|torchvision)\.)"
         )
-        traced = torch.jit.trace(module, (example,), check_trace=False)
+        traced = torch.jit.trace(module, inputs, check_trace=False)
     if constants:
         raise ValueError(str(constants[0].message).partition(". ")[0])
     file: Any = io.BytesIO()
-    axes = {"x": {0: "rows"}}
+    axes = {name: {axis: f"{name}{axis}" if axis else "rows" for axis in own} for name, own in free.items()}
     torch.onnx.export(
-        traced, (example,), file, dynamo=False, input_names=["x"], dynamic_axes=axes, opset_version=OPSET
+        traced, inputs, file, dynamo=False, input_names=list(free), dynamic_axes=axes, opset_version=OPSET
     )
     return shape_inference.infer_shapes(load_from_string(file.getvalue()))
 
 
-def _from_python(module: nn.Module, example: Tensor) -> ModelProto:
+def _from_python(module: nn.Module, inputs: tuple[Tensor, ...], free: dict[str, list[int]]) -> ModelProto:
+    shapes = tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free.values())
     try:
         program = torch.onnx.export(
             module,
-            (example,),
+            inputs,
             dynamo=True,
+            input_names=list(free),
             # On failing to keep this, it tries a slower tracer, which follows len(x).
-            dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
+            dynamic_shapes=(shapes,) if isinstance(module, _ByTensor) else shapes,
             opset_version=OPSET,
             verbose=False,
         )
@@ -95,7 +118,7 @@ def _from_python(module: nn.Module, example: Tensor) -> ModelProto:
     # A fixed batch size comes back either as a number, or as a symbol whose range is that number.
     sizes = program.exported_program.range_constraints.values() if program.exported_program else []
     named = model.graph.input[0].type.tensor_type.shape.dim[0].dim_param
-    if not named or any(size.lower == size.upper == len(example) for size in sizes):
+    if not named or any(size.lower == size.upper == len(inputs[0]) for size in sizes):
         raise ValueError(FIXED_BATCH)
     return model
 

@@ -15,16 +15,18 @@ from neuroevo.cascade.cost import MacCost
 from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.models.protocol import run_batched
-from neuroevo.cascade.module import Cascade
+from neuroevo.cascade.module import Cascade, predict_batched
 from neuroevo.cascade.routing import Answers, mean_macs
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import ANSWERS_ALL, StageSpec
+from neuroevo.data.log import Inputs
 from neuroevo.data.rows import Rows
 
 
 @dataclass(frozen=True, kw_only=True)
 class Guarantee:
     max_added_error: float
+    max_disagreement: float | None = None  # if the budget is one of those, which bounds the added error too
     confidence: float
     calibration_samples: int  # with copies counted once
     certified: bool
@@ -35,6 +37,7 @@ class Guarantee:
     deferred_share: float | None = None  # of the calibration rows, to the fallback
     max_class_loss: float | None = None  # None without rare classes
     rare_classes: tuple[str, ...] = ()
+    uncovered_classes: int = 0  # with max_disagreement: those with too few rows for a bound of their own
     dropped: tuple[str, ...] = ()  # candidate stages that did not pay on the validation rows
     validation_macs: float | None = None  # per sample, expected before calibration
 
@@ -42,6 +45,8 @@ class Guarantee:
     def none(cls, budget: Budget, calibration_samples: int, reason: str) -> "Guarantee":
         return cls(
             max_added_error=budget.max_added_error,
+            max_disagreement=budget.max_added_error if budget.disagreement else None,
+            uncovered_classes=budget.uncovered_classes,
             confidence=budget.confidence,
             calibration_samples=calibration_samples,
             certified=False,
@@ -59,7 +64,7 @@ class ScoredRows(NamedTuple):
     @classmethod
     def by(cls, fallback: nn.Module | None, rows: Rows) -> "ScoredRows":
         assert fallback is not None
-        scores = run_batched(fallback, rows.x)
+        scores = run_batched(fallback, rows.x) if rows.scores is None else rows.scores
         return cls(rows, (scores.argmax(1) == rows.y).cpu().numpy(), scores)
 
 
@@ -76,9 +81,12 @@ class Components(NamedTuple):
         return Cascade(self.signature, self.guard, self.pool, plans, self.fallback, self.fallback_macs)
 
     @torch.no_grad()
-    def outputs(self, x: Tensor) -> Tensor:
+    def outputs(self, x: Inputs) -> Tensor:
         """The whole pool's, `[models, N, outputs]`."""
-        return ModelGroup(self.pool, self.signature.n_outputs, x.device)(self.signature.pooled(x), x)
+        group, pooled = ModelGroup(self.pool, self.signature.n_outputs, x.device), self.signature.pooled
+        if isinstance(x, Tensor):
+            return group(pooled(x), x)
+        return run_batched(lambda batch: group(pooled(batch), batch).transpose(0, 1), x).transpose(0, 1)
 
 
 class Assembly(NamedTuple):
@@ -93,9 +101,9 @@ def answers_of(cascade: Cascade, scored: ScoredRows) -> Answers:
     rows, members, margins, right = scored.rows, cascade.members, [], []
     for stage in cascade.stages:
         alone = Cascade(cascade.signature, cascade.guard, members, [stage.plan._replace(threshold=-math.inf)])
-        found = alone.predict(rows.x)
+        found = predict_batched(alone, rows.x)
         margins.append(torch.where(found.answered, found.margin, -torch.inf))
-        right.append(found.scores.argmax(1) == rows.y)
+        right.append(found.scores.argmax(1) == rows.y.cpu())
     by_stage = [torch.stack(tensors).cpu().numpy() for tensors in (margins, right)]
     return Answers(by_stage[0], by_stage[1], scored.fallback_right, rows.y.cpu().numpy(), rows.independent)
 

@@ -22,6 +22,12 @@ class Budget:
     max_class_loss: float = 0.05
     confidence: float = 0.95
     rare_classes: tuple[int, ...] = ()
+    disagreement: bool = False  # whether the labels are the fallback's answers
+    uncovered_classes: int = 0  # then, those with too few rows for a bound of their own
+
+    @property
+    def key(self) -> str:
+        return "max_disagreement" if self.disagreement else "max_added_error"
 
     @property
     def delta(self) -> float:
@@ -50,6 +56,8 @@ def choose_test(sizes: Collection[int], budget: Budget, validation: Answers) -> 
     # Rescues lie among the hard rows, so about half of the best candidate's will be deferred.
     rescue_rate = (validation.right[validation.right.mean(axis=1).argmax()] & mistakes).mean() / 2
     exact = risk.harms_allowed(n, *arguments)
+    if budget.disagreement:
+        return "harm", (exact + 1) / n
     net = int(risk.net_harms_allowed(np.array([round(rescue_rate * n)]), n, *arguments)[0])
     # No cascade rescues more rows than the fallback gets wrong. The chance that this bound on its error
     # fails is charged to the test.
@@ -95,10 +103,8 @@ def check_feasible(
     n, delta = int(class_rows.sum()), budget.delta
     causes, overrides, wanted = [], [], risk.rows_needed(budget.max_added_error, delta)
     if n < wanted:
-        causes.append(
-            f"max_added_error={budget.max_added_error:g} needs {wanted:,} calibration rows, not {n:,}"
-        )
-        overrides.append(f"max_added_error={risk.least_budget(n, delta):g}")
+        causes.append(f"{budget.key}={budget.max_added_error:g} needs {wanted:,} calibration rows, not {n:,}")
+        overrides.append(f"{budget.key}={risk.least_budget(n, delta):g}")
     if budget.rare_classes:
         rarest = min(budget.rare_classes, key=lambda label: class_rows[label])
         have, need = int(class_rows[rarest]), risk.rows_needed(budget.max_class_loss, delta)

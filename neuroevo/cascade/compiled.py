@@ -17,10 +17,11 @@ from torch import Tensor, nn
 
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.models.protocol import is_external
-from neuroevo.cascade.models.runtime import OnnxModel
+from neuroevo.cascade.models.runtime import Relay
 from neuroevo.cascade.prediction import PackedPrediction, Prediction
 from neuroevo.cascade.signature import Signature
-from neuroevo.cascade.stage import ALONE, Stage
+from neuroevo.cascade.stage import Stage
+from neuroevo.core.batches import Batch, first_of, take
 from neuroevo.core.errors import InputError
 from neuroevo.kernels.program import Program, Routing, lower
 from neuroevo.kernels.results import DEFERRED, field, row_bytes
@@ -53,7 +54,7 @@ def lowered(cascade: Servable, width: int) -> tuple[Program, Routing]:
         last=len(stages),
         n_classes=len(signature.classes),
         n_outputs=signature.n_outputs,
-        n_values=math.prod(signature.shape),
+        n_values=math.prod(signature.guarded_shape),
         n_bounds=len(guard.low),
         height=height,
         width=across,
@@ -72,7 +73,7 @@ def lowered(cascade: Servable, width: int) -> tuple[Program, Routing]:
 def is_traced(x: Any) -> bool:
     """Whether PyTorch follows the operations on `x`, and so must see them."""
     return (
-        type(x) is not Tensor
+        (type(x) is not Tensor and isinstance(x, Tensor | torch.fx.Proxy))
         or torch.compiler.is_compiling()
         or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
@@ -86,8 +87,10 @@ class Compiled(ABC):
         self.signature, self.fallback = cascade.signature, cascade.fallback
         self._stages = list(cascade.stages)
         self.program, self.routing = lowered(cascade, width)
-        self._later = list(enumerate(self._stages))[self.routing.n_stages :]
-        self._shape, self._device = cascade.signature.shape, cascade.guard.low.device
+        later = list(enumerate(self._stages))[self.routing.n_stages :]
+        self._later = [(number, stage.onnx_model, stage) for number, stage in later]
+        self._device = cascade.guard.low.device
+        self._shape = None if self.signature.featurizer else self.signature.shape
         owners = [stage.group.nets for stage in self._stages if stage.group and stage.group.nets]
         nets, guard = [one.numbers for one in owners], cascade.guard
         self._held = [*nets, guard.low, guard.high]  # so that no other tensor can take their ids
@@ -107,43 +110,51 @@ class Compiled(ABC):
         """PyTorch counts the changes to a tensor, but not through its `data`, nor in inference mode."""
         return self._state() != self._stamp
 
-    def takes(self, x: Tensor) -> bool:
-        same = x.dtype is torch.float32 and x.device == self._device
+    def takes(self, x: Batch) -> bool:
+        """As it is, with no conversion and no featuriser."""
+        same = type(x) is Tensor and x.dtype is torch.float32 and x.device == self._device
         return same and x.is_contiguous() and not x.is_neg() and x.shape[1:] == self._shape
 
     def wants_gradient(self, x: Tensor) -> bool:
         return torch.is_grad_enabled() and (x.requires_grad or any(map(WANTS_GRADIENT, self._parameters)))
 
     @abstractmethod
-    def predict(self, x: Tensor) -> Prediction:
-        """Of rows that it `takes`."""
+    def predict(self, x: Tensor, raw: Batch) -> Prediction:
+        """`x` is what the guard reads of the `raw` rows, contiguous and in float32."""
 
-    def _hand_on(self, x: Tensor, results: Any) -> None:
+    def _hand_on(self, raw: Batch, results: Any, n: int) -> None:
         """To the stages that are not in the program, and then to the fallback."""
-        if torch.is_autocast_enabled(kind := "cuda" if x.is_cuda else "cpu"):
+        relay = None
+        for number, onnx_model, stage in self._later:
+            if not len(left := (self._fates(results, n) == DEFERRED).nonzero()[0]):
+                break
+            if onnx_model:
+                relay = relay or Relay(raw)
+                self._record(number, relay.scores(onnx_model, left), left, results, n)
+            else:
+                self._record(number, self._through_torch(stage, raw, left, n), left, results, n)
+        if self.fallback is not None and len(left := self._fates(results, n).nonzero()[0]):
+            self._record(
+                self.routing.last, self._through_torch(self.fallback, raw, left, n), left, results, n
+            )
+
+    def _through_torch(self, model: nn.Module, raw: Batch, rows: np.ndarray, n: int) -> Tensor:
+        if torch.is_autocast_enabled(kind := "cuda" if first_of(raw).is_cuda else "cpu"):
             with torch.autocast(kind, enabled=False):  # it would change the answers that were certified
-                return self._hand_on(x, results)
-        n, width = x.shape[0], self.routing.n_classes or 1
-        for number, model in (*self._later, (self.routing.last, self.fallback)):
-            if model is None:
-                return
-            fates = self._fates(results, n)
-            if len(left := (fates == DEFERRED if number < self.routing.last else fates).nonzero()[0]):
-                rows = torch.from_numpy(left).to(self._device)
-                with torch.set_grad_enabled(False):
-                    outputs = model(x if len(left) == n else x.index_select(0, rows))
-                    if outputs.ndim != 2 or outputs.shape[0] != len(left) or outputs.shape[1] < width:
-                        raise InputError(
-                            f"Expected scores of shape [{len(left)}, {width}], not {list(outputs.shape)}."
-                        )
-                    self._record(number, outputs.float(), rows, results, n)
+                return self._through_torch(model, raw, rows, n)
+        with torch.set_grad_enabled(False):
+            outputs = model(raw if len(rows) == n else take(raw, torch.from_numpy(rows)))
+        width = self.routing.n_classes or 1
+        if outputs.ndim != 2 or outputs.shape[0] != len(rows) or outputs.shape[1] < width:
+            raise InputError(f"Expected scores of shape [{len(rows)}, {width}], not {list(outputs.shape)}.")
+        return outputs.float()
 
     @abstractmethod
     def _fates(self, results: Any, n: int) -> np.ndarray: ...
 
     @abstractmethod
-    def _record(self, number: int, outputs: Tensor, rows: Tensor, results: Any, n: int) -> None:
-        """Take the `outputs` for `rows` of a model that torch ran."""
+    def _record(self, number: int, outputs: Any, rows: np.ndarray, results: Any, n: int) -> None:
+        """Take the `outputs` for `rows`, a tensor or an array, of a model that is not in the program."""
 
 
 def compiled_for(cascade: Servable) -> Compiled | None:
@@ -164,15 +175,6 @@ def _cpu_kernels() -> Any:
         return None
 
 
-def _lone_onnx_model(stage: Stage, signature: Signature) -> OnnxModel | None:
-    """If that is all the stage runs, and it reads the rows as they come."""
-    models = list(stage.group.others) if stage.group else []
-    alone = len(models) == len(stage.model_names) == 1 and stage.plan.combination.formula == ALONE
-    if alone and isinstance(model := models[0], OnnxModel) and (model.external or not signature.pooling):
-        return model
-    return None
-
-
 class OnCpu(Compiled):
     def __init__(self, cascade: Servable) -> None:
         kernels, signature = _cpu_kernels(), cascade.signature
@@ -181,11 +183,8 @@ class OnCpu(Compiled):
         self._row_bytes = row_bytes(len(signature.classes))
         first_edges = int(self.program.first_edge[self.program.first_group[:2][-1]])
         self._thread_rows = max(THREAD_WORK // (4 * self.routing.n_values + first_edges), 1)
-        self._on_arrays: list[tuple[int, OnnxModel]] = []
-        while self._later and (model := _lone_onnx_model(self._later[0][1], signature)):
-            self._on_arrays.append((self._later.pop(0)[0], model))
 
-    def predict(self, x: Tensor) -> Prediction:
+    def predict(self, x: Tensor, raw: Batch) -> Prediction:
         results = np.empty((n := x.shape[0]) * self._row_bytes, np.uint8)
         if (
             n >= 2 * self._thread_rows
@@ -198,25 +197,17 @@ class OnCpu(Compiled):
                 )
         else:
             left = self._run(self._table, x.data_ptr(), results, 0, n)
-        if left and (not self._on_arrays or self._through_onnx(x, results, n)):
-            self._hand_on(x, results)
+        if left:
+            self._hand_on(raw, results, n)
         return PackedPrediction(results, n, self.signature)
-
-    def _through_onnx(self, x: Tensor, results: np.ndarray, n: int) -> bool:
-        """Whether any row is still left. Tensor calls would take longer than a small model does."""
-        fates, inputs = self._fates(results, n), (x.detach() if x.requires_grad else x).numpy()
-        for number, model in self._on_arrays:
-            if len(rows := (fates == DEFERRED).nonzero()[0]):
-                scores = model.on_array(inputs if len(rows) == n else inputs[rows])
-                _cpu_kernels().record(self._table, number, scores, rows, results)
-        return bool(np.count_nonzero(fates))
 
     def _fates(self, results: np.ndarray, n: int) -> np.ndarray:
         return field(results, n, self.routing.n_classes, "fate")
 
-    def _record(self, number: int, outputs: Tensor, rows: Tensor, results: np.ndarray, n: int) -> None:
-        scores = np.ascontiguousarray(outputs.numpy(force=True))
-        _cpu_kernels().record(self._table, number, scores, rows.numpy(), results)
+    def _record(self, number: int, outputs: Any, rows: np.ndarray, results: np.ndarray, n: int) -> None:
+        if isinstance(outputs, Tensor):
+            outputs = np.ascontiguousarray(outputs.numpy(force=True))
+        _cpu_kernels().record(self._table, number, outputs, rows, results)
 
 
 @cache
@@ -241,20 +232,21 @@ class OnCuda(Compiled):
     @classmethod
     def of(cls, cascade: Servable) -> "OnCuda | None":
         signature, low = cascade.signature, cascade.guard.low
-        sizes = len(signature.classes), math.prod(signature.shape), len(low)
+        sizes = len(signature.classes), math.prod(signature.guarded_shape), len(low)
         kernels = _cuda_kernels(low.device, *sizes, signature.pooling is not None)
         return cls(cascade, kernels) if kernels else None
 
-    def predict(self, x: Tensor) -> Prediction:
+    def predict(self, x: Tensor, raw: Batch) -> Prediction:
         results = x.new_empty((n := x.shape[0]) * self._row_bytes, dtype=torch.uint8)
         if n:
             with torch.cuda.device_of(x):
                 self._kernels.run(self._table, self._n_slots, x, results)
-                self._hand_on(x, results)
+                self._hand_on(raw, results, n)
         return PackedPrediction(results, n, self.signature)
 
     def _fates(self, results: Tensor, n: int) -> np.ndarray:
         return results[-n:].cpu().numpy()  # the last field. Only here does the host wait for the card.
 
-    def _record(self, number: int, outputs: Tensor, rows: Tensor, results: Tensor, n: int) -> None:
-        self._kernels.record(self._table, number, outputs.to(self._device).contiguous(), rows, results, n)
+    def _record(self, number: int, outputs: Any, rows: np.ndarray, results: Tensor, n: int) -> None:
+        scores, places = (torch.as_tensor(one, device=self._device) for one in (outputs, rows))
+        self._kernels.record(self._table, number, scores.contiguous(), places, results, n)

@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.models.protocol import Bare, TorchModel, is_external
+from neuroevo.cascade.models.runtime import OnnxModel
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.routing import POOLING, Work, stage_macs
 from neuroevo.cascade.signature import Signature
+from neuroevo.core.batches import Batch, tensors_of
 from neuroevo.core.errors import check_range
 from neuroevo.nets.activations import NAMES
 from neuroevo.nets.graph import Graph
@@ -102,15 +103,15 @@ class MacCost:
 
 
 class TimeCost(MacCost):
-    """`example` is a row of the task."""
+    """`example` is a batch of one row of the task."""
 
     stage_gain, unit = 0.03, "time"
 
-    def __init__(self, batch_size: int, example: Tensor) -> None:
-        self.batch_size, self._example = batch_size, example[None]
+    def __init__(self, batch_size: int, example: Batch) -> None:
+        self.batch_size, self._example = batch_size, example
         self._prices: dict[int, tuple[Any, Price]] = {}
 
-    def of_model(self, model: Any, macs: int, example: Tensor | None = None) -> Price:
+    def of_model(self, model: Any, macs: int, example: Batch = None) -> Price:
         if id(model) not in self._prices:
             x = self._example if example is None else example
             self._prices[id(model)] = (
@@ -122,7 +123,7 @@ class TimeCost(MacCost):
     def of_stage(self, combination: Combination, models: Sequence[Any], signature: Signature) -> StagePrice:
         work, pooled = Work.of(combination, models, signature), signature.pooled(self._example)
         prices = {
-            number: Price(POOLED_PIXEL * macs)
+            number: self._of_features(signature)
             if number == POOLING
             else self.of_model(models[number], macs, None if is_external(models[number]) else pooled)
             for number, macs in work.models.items()
@@ -136,6 +137,11 @@ class TimeCost(MacCost):
             Work({number: one.call for number, one in prices.items()}, joining * PART_TILE),
             not all(isinstance(models[number], Graph) for number in combination.reads),
         )
+
+    def _of_features(self, signature: Signature) -> Price:
+        if featurizer := signature.featurizer:
+            return self.of_model(featurizer, 0)
+        return Price(POOLED_PIXEL * signature.pooling_macs)
 
     def in_edges(self, fallback: Any, macs: int) -> int:
         edge = Price(EDGE / TILE_ROWS, EDGE * PART_TILE)
@@ -157,7 +163,8 @@ class TimeCost(MacCost):
         return (self._bare(fallback, macs) - self._always()) / self.batch_size
 
     def _always(self) -> float:
-        return CALL + self.batch_size * (ROW + GUARDED_VALUE * self._example.numel())
+        values = sum(one.numel() for one in tensors_of(self._example).values())
+        return CALL + self.batch_size * (ROW + GUARDED_VALUE * values)
 
     def _bare(self, fallback: Any, macs: int) -> float:
         """A batch, as the user would run it without a cascade."""
@@ -173,8 +180,10 @@ def _of_graph(graph: Graph) -> Price:
     return Price(tile / TILE_ROWS + READ * len(graph.inputs_read), tile * PART_TILE)
 
 
-def _of_module(module: Any, macs: int, x: Tensor) -> Price:
+def _of_module(module: Any, macs: int, x: Batch) -> Price:
     """`macs` may be what the user stated, and so is not counted again."""
+    if isinstance(module, OnnxModel) and module.seconds:
+        return Price(*module.seconds)
     try:
         work = counted(module, x, 2)
     except Exception:  # the user's code may raise anything; its MACs alone then decide

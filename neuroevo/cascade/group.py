@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from neuroevo.cascade.models.protocol import is_external, run_batched
-from neuroevo.data.inputs import batch_size_for
+from neuroevo.core.batches import Batch
+from neuroevo.data.log import batch_size_for
 from neuroevo.nets.modules import PopulationNet
 
 
@@ -39,7 +40,7 @@ class ModelGroup(nn.Module):
         models = self._in_order(self.nets.graphs if self.nets else [], list(self.others))
         return list(map(Member, self.names, models))
 
-    def forward(self, features: Tensor, raw: Tensor | None = None) -> Tensor:
+    def forward(self, features: Tensor, raw: Batch = None) -> Tensor:
         """A user's model reads the `raw` rows, and all the others their pooled `features`."""
         if (nets := self.nets) and self._only_nets:
             return nets.forward(features)
@@ -48,7 +49,7 @@ class ModelGroup(nn.Module):
 
     def _scores(self, model: nn.Module, x: Any) -> Tensor:
         """A model without a "don't know" gets its lowest score there, which changes no margin."""
-        scores = model(x) if len(x) <= batch_size_for(x) else run_batched(model, x)
+        scores = run_batched(model, x) if isinstance(x, Tensor) and len(x) > batch_size_for(x) else model(x)
         return scores if scores.shape[1] == self.n_outputs else torch.cat([scores, scores.amin(1, True)], 1)
 
     def _in_order(self, of_graphs: Any, of_others: Any) -> list[Any]:

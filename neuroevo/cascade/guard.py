@@ -4,6 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from neuroevo.data.featurizer import INSIDE
+from neuroevo.data.log import BATCH_ROWS, Inputs, Log
+
 REACH = 3.0  # how many times the training range a value may lie outside it
 
 
@@ -19,13 +22,20 @@ class Guard(nn.Module):
         self.register_buffer("high", high)
 
     @classmethod
-    def around(cls, x: Tensor) -> "Guard":
+    def around(cls, x: Inputs) -> "Guard":
         """One range for all the pixels of an image; one for each feature of a vector."""
+        if isinstance(x, Log):
+            x = torch.cat([torch.stack(batch.aminmax(dim=0)) for batch in x.split(BATCH_ROWS)])
         low, high = (x.min()[None], x.max()[None]) if x.ndim == 4 else x.flatten(1).aminmax(dim=0)
         # No net reads a feature that never varied, so any finite value will do there.
         largest = torch.finfo(x.dtype).max
         reach = torch.where(high > low, REACH * (high - low), torch.inf)
         return cls((low - reach).clamp(min=-largest), (high + reach).clamp(max=largest))
+
+    @classmethod
+    def behind_featurizer(cls, device: torch.device) -> "Guard":
+        """That has looked at the raw values already, and has marked the rows to stop."""
+        return cls(*(torch.tensor([bound], device=device) for bound in (-INSIDE, INSIDE)))
 
     def ranges(self) -> dict[str, Tensor]:
         """The training range, as `made_up` takes it."""

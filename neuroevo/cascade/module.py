@@ -1,6 +1,7 @@
 """The cascade: each stage sees only the rows that the one before deferred."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 import torch
@@ -9,12 +10,14 @@ from torch import Tensor, nn
 from neuroevo.cascade.compiled import Compiled, compiled_for, is_traced
 from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.guard import Guard
+from neuroevo.cascade.models.protocol import is_external
 from neuroevo.cascade.prediction import Prediction
 from neuroevo.cascade.routing import Work, stage_macs
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import Computed, Stage, StageSpec
+from neuroevo.core.batches import Batch, first_of, take
 from neuroevo.core.errors import InputError
-from neuroevo.data.inputs import batch_size_for
+from neuroevo.data.log import Inputs, collated, in_order, spans_of
 from neuroevo.nets.margin import margin
 from neuroevo.nets.structured import Structured
 
@@ -47,7 +50,10 @@ class Cascade(Structured):
         fallback_macs: int = 0,
     ) -> None:
         super().__init__()
-        self.signature, self.guard = signature, guard
+        read = [pool[model].model for plan in plans for model in plan.combination.reads]
+        if signature.featurizer and all(map(is_external, read)):
+            signature = replace(signature, featurizer=signature.featurizer.guard_alone())
+        self.signature, self.featurizer, self.guard = signature, signature.featurizer, guard
         self._stages: list[Stage] = []
         groups, owned, models = list[ModelGroup](), list[int](), [model for _, model in pool]
         costs = stage_macs(Work.of(plan.combination, models, signature) for plan in plans)
@@ -117,33 +123,44 @@ class Cascade(Structured):
             raise InputError("This model was not trained on a table; pass it tensors.")
         return self.signature.encoding.encode(frame).to(self.guard.low.device)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Batch) -> Tensor:
         """The scores of the model that answers each row or, failing that, saw it last. NaN if none did."""
-        rows, compiled = self._prepared(x)
+        rows, raw, compiled = self._prepared(x)
         if compiled and not compiled.wants_gradient(rows):
-            scores = compiled.predict(rows).scores
+            scores = compiled.predict(rows, raw).scores
         else:
-            scores = self._scores(self._route(rows)[0], rows)
-        return scores if rows is x else scores.to(x.device)
+            scores = self._scores(self._route(rows, raw)[0], rows)
+        return scores if rows is x else scores.to(first_of(x).device)
 
-    def predict(self, x: Tensor) -> Prediction:
-        rows, compiled = self._prepared(x)
-        found = compiled.predict(rows) if compiled else self._predict_eagerly(rows)
-        return found if rows is x else Prediction(*(one.to(x.device) for one in found))
+    def predict(self, x: Batch) -> Prediction:
+        rows, raw, compiled = self._prepared(x)
+        found = compiled.predict(rows, raw) if compiled else self._predict_eagerly(rows, raw)
+        if rows is x or (device := first_of(x).device) == rows.device:
+            return found
+        return Prediction(*(one.to(device) for one in found))
 
-    def _prepared(self, x: Tensor) -> tuple[Tensor, Compiled | None]:
-        """The rows as the models take them, and the compiled form if it can serve this call."""
-        if not self.compiled or is_traced(x):
-            return self._checked(x), None
-        if (compiled := self._compiled) is None or compiled.is_stale():
-            self._compiled = compiled = compiled_for(self)
-        if compiled and compiled.takes(x):
-            return x, compiled
-        return self._checked(x).resolve_neg().contiguous() if compiled else self._checked(x), compiled
+    def admits(self, x: Batch) -> Tensor:
+        """`[N]`: whether the guard lets the stages see each row."""
+        return self.guard(self.signature.guarded(self._checked(x)))
+
+    def _prepared(self, x: Batch) -> tuple[Tensor, Batch, Compiled | None]:
+        """The rows as the guard and as the models take them, and the compiled form if it can serve."""
+        compiled = None
+        if self.compiled and not is_traced(x):
+            if (compiled := self._compiled) is None or compiled.is_stale():
+                self._compiled = compiled = compiled_for(self)
+            if compiled and compiled.takes(x):
+                return x, x, compiled
+        raw = self._checked(x)
+        if featurizer := self.signature.featurizer:
+            with torch.autocast(self.guard.low.device.type, enabled=False):
+                return featurizer(raw), raw, compiled
+        raw = raw.resolve_neg().contiguous() if compiled else raw
+        return raw, raw, compiled
 
     @torch.no_grad()
-    def _predict_eagerly(self, x: Tensor) -> Prediction:
-        visits, unanswered = self._route(x)
+    def _predict_eagerly(self, x: Tensor, raw: Batch) -> Prediction:
+        visits, unanswered = self._route(x, raw)
         scores, n_classes = self._scores(visits, x), len(self.classes)
         margins = x.new_full((len(x),), torch.nan)
         stage = torch.full((len(x),), len(self._stages), device=x.device)
@@ -164,20 +181,20 @@ class Cascade(Structured):
         value = torch.where(answered & (not n_classes), scores[:, 0], torch.nan)
         return Prediction(label, stage, margins, answered, value, scores, macs)
 
-    def _route(self, x: Tensor) -> tuple[list[Visit], Tensor | None]:
+    def _route(self, x: Tensor, raw: Batch) -> tuple[list[Visit], Tensor | None]:
         """The models that ran, in order, and the rows, if any, that the last stage deferred to no fallback.
 
         A small net costs less than a dozen tensor calls, so a batch that needs no sorting gets none.
         """
         if torch.is_autocast_enabled(kind := "cuda" if x.is_cuda else "cpu"):
             with torch.autocast(kind, enabled=False):  # it would change the answers that were certified
-                return self._route(x)
+                return self._route(x, raw)
         if self.guard.admits_all(x):
-            visits, left = self._through_stages(x)
+            visits, left = self._through_stages(raw, x)
         else:
             inside = self.guard(x)
             rows = inside.nonzero()[:, 0]
-            visits, left = self._through_stages(x[rows])
+            visits, left = self._through_stages(take(raw, rows), rows)
             visits = [one._replace(rows=rows if one.rows is None else rows[one.rows]) for one in visits]
             onward = ~inside & x.flatten(1).isfinite().all(1)
             if left is not None:
@@ -185,22 +202,22 @@ class Cascade(Structured):
             left = onward.nonzero()[:, 0] if onward.any() else None
         if left is None or self.fallback is None:
             return visits, left
-        return [*visits, Visit(len(self._stages), left, self.fallback(x.index_select(0, left)))], None
+        return [*visits, Visit(len(self._stages), left, self.fallback(take(raw, left)).to(x.device))], None
 
-    def _through_stages(self, x: Tensor) -> tuple[list[Visit], Tensor | None]:
-        """The stages that ran, and the rows, if any, that they all deferred."""
-        if not (n := x.shape[0]):
+    def _through_stages(self, x: Batch, like: Tensor) -> tuple[list[Visit], Tensor | None]:
+        """The stages that ran, and the rows, if any, that they all deferred. `like` has as many rows."""
+        if not (n := like.shape[0]):
             return [], None
         visits, rows, computed = [], None, Computed()
         for number, stage in enumerate(self._stages):
-            raw = x if rows is None else x.index_select(0, rows) if stage.reads_raw else None
+            raw = x if rows is None else take(x, rows) if stage.reads_raw else None
             outputs, computed = stage.resume(raw, computed)
-            visits.append(Visit(number, rows, outputs))
+            visits.append(Visit(number, rows, outputs := outputs.to(like.device)))
             if (left := stage.deferred(outputs)) is None:
                 return visits, None
             if left.shape[0] < outputs.shape[0]:
                 rows, computed = left if rows is None else rows.index_select(0, left), computed.of(left)
-        return visits, torch.arange(n, device=x.device) if rows is None else rows
+        return visits, torch.arange(n, device=like.device) if rows is None else rows
 
     def _scores(self, visits: list[Visit], x: Tensor) -> Tensor:
         width, scores = len(self.signature.classes) or 1, None
@@ -214,8 +231,11 @@ class Cascade(Structured):
         scores = x.new_full((len(x), width), torch.nan) if scores is None else scores.contiguous()
         return scores.double() + offset if (offset := self.signature.target_offset) else scores
 
-    def _checked(self, x: Tensor) -> Tensor:
+    def _checked(self, x: Batch) -> Batch:
         shape = self.signature.shape
+        if layout := self.signature.layout:
+            layout.check(x)
+            return x
         if not isinstance(x, Tensor):
             raise InputError(f"Expected a tensor, not {type(x).__name__}. For a table, call encode() first.")
         if x.shape[1:] != shape:
@@ -228,6 +248,7 @@ class Cascade(Structured):
         return x if x.dtype == own.dtype and x.device == own.device else x.to(own.device, own.dtype)
 
 
-def predict_batched(cascade: Cascade, x: Tensor) -> Prediction:
-    parts = [cascade.predict(batch) for batch in x.split(batch_size_for(x))]
-    return Prediction(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
+def predict_batched(cascade: Cascade, x: Inputs) -> Prediction:
+    spans = spans_of(x)
+    parts = [cascade.predict(collated(x[span])) for span in spans]
+    return Prediction(*(in_order(list(column), spans).cpu() for column in zip(*parts, strict=True)))

@@ -21,7 +21,9 @@ class Work(NamedTuple):
 
     @classmethod
     def of(cls, combination: Combination, models: Sequence[Model], signature: Signature) -> "Work":
-        macs = {number: models[number].macs for number in combination.reads}
+        before = [one for number in combination.reads for one in getattr(models[number], "before", ())]
+        earlier = [number for number, model in enumerate(models) if any(model is one for one in before)]
+        macs = {number: models[number].macs for number in (*earlier, *combination.reads)}
         if not all(is_external(models[number]) for number in combination.reads):
             macs[POOLING] = signature.pooling_macs
         return cls(macs, combination.operations(signature.n_outputs))

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.group import ModelGroup
 from neuroevo.cascade.models.protocol import is_external
+from neuroevo.cascade.models.runtime import OnnxModel
 from neuroevo.cascade.signature import Signature
+from neuroevo.core.batches import Batch
 from neuroevo.gp import formula
 from neuroevo.gp.printing import format_formula
 from neuroevo.nets.margin import margin
@@ -86,10 +88,18 @@ class Stage(nn.Module):
     def formula(self) -> str:
         return format_formula(self.plan.combination.formula, self.model_names)
 
+    @property
+    def onnx_model(self) -> OnnxModel | None:
+        """If that is all the stage runs, and it reads the rows as they come."""
+        models = list(self.group.others) if self.group else []
+        alone = len(models) == len(self._places) == 1 and self.plan.combination.formula == ALONE
+        raw = self._signature.pooled_shape == self._signature.shape
+        return one if alone and isinstance(one := models[0], OnnxModel) and (one.external or raw) else None
+
     def extra_repr(self) -> str:
         return f"{self.formula}, threshold={self.threshold:.4g}, macs={self.macs}"
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Batch) -> Tensor:
         features = self._signature.pooled(x) if self._reads_features else None
         needed = dict.fromkeys(group for group, _ in self._places)
         return self._combined({group: self._groups[group](features, x) for group in needed})
@@ -101,7 +111,7 @@ class Stage(nn.Module):
         )
         return outputs[0] if tree == ALONE else formula.evaluate(tree, outputs)
 
-    def resume(self, raw: Tensor | None, computed: Computed) -> tuple[Tensor, Computed]:
+    def resume(self, raw: Batch, computed: Computed) -> tuple[Tensor, Computed]:
         """The scores, and what to hand on. The `raw` rows are needed only if `reads_raw`."""
         if self._owns_last:
             features = self._signature.pooled(raw) if self._pools and raw is not None else computed.features

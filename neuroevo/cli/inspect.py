@@ -8,13 +8,14 @@ from rich.cells import cell_len
 from neuroevo.cascade.risk import least_budget
 from neuroevo.cli.config import composed, settings_of, task_of
 from neuroevo.core.errors import InputError
-from neuroevo.data.splits import Parts, Splits, Splitter
+from neuroevo.data.splits import Parts, Splits
 from neuroevo.data.tables.columns import type_of
 from neuroevo.data.tables.dataset import TableDataset
 from neuroevo.data.tables.encoding import TableEncoding
 from neuroevo.data.tables.names import listing
 from neuroevo.pipeline.checks import check
 from neuroevo.pipeline.context import Context
+from neuroevo.pipeline.splitting import splitter_for
 
 
 def main(arguments: list[str]) -> None:
@@ -25,7 +26,7 @@ def main(arguments: list[str]) -> None:
     # The notes come first, as they often explain a refusal below.
     for note in task.notes:
         print(f"Note: {note}")
-    splitter, folds = Splitter(task, settings.split), settings.split.folds
+    splitter, folds = splitter_for(task, settings), settings.split.folds
     splits = splitter.whole(settings.certified)
     print(*_overview(splits), sep="\n")
     if isinstance(task.train, TableDataset) and splits.encoding:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from torch import Tensor
+
+from neuroevo.data.log import Log
 
 FEW_VALUES, FEW_INPUTS = 100, 32  # of one feature; of a whole task
 LEAST_COVERAGE, FULL_COVERAGE = 1e-6, 0.8
@@ -19,13 +21,16 @@ class Duplicates(NamedTuple):
     exhaustive: bool  # and a new row is likely to have one that is here already
 
     @classmethod
-    def among(cls, sources: Sequence[Tensor] | Sequence[pd.DataFrame]) -> "Duplicates":
-        """The sources' rows are numbered end to end."""
+    def among(cls, sources: Sequence[Any]) -> "Duplicates":
+        """Of tensors, logs or frames, whose rows are numbered end to end."""
         columns: Iterable[np.ndarray]
         if isinstance(sources[0], pd.DataFrame):
             frame = pd.concat(sources, ignore_index=True)
             hashes = pd.util.hash_pandas_object(frame, index=False).to_numpy()
             columns = (column for _, column in frame.items())
+        elif isinstance(sources[0], Log):
+            hashes = np.concatenate([log.hashes for log in sources])
+            columns = [hashes]
         else:
             flat = [x.flatten(1) for x in sources]
             hashes = np.array([one for x in flat for one in row_hashes(x)])

@@ -27,11 +27,6 @@ class InputProfile:
         return self.neighbours[inputs, rng.integers(self.neighbours.shape[1], size=len(inputs))]
 
 
-def batch_size_for(x: Tensor) -> int:
-    """Rows to give a conventional network at once; few enough that large images fit in memory."""
-    return int(np.clip(2**21 // x.shape[1:].numel(), 1, 256))
-
-
 def subsample(rows: int, most: int) -> np.ndarray:
     """At most `most` positions below `rows`, always the same. A stride would miss periodic inputs."""
     return np.sort(np.random.default_rng(0).permutation(rows)[:most])

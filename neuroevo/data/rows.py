@@ -10,16 +10,20 @@ from torch.utils.data import Dataset, TensorDataset
 
 from neuroevo.core.errors import InputError
 from neuroevo.core.seeds import generator
+from neuroevo.data.log import Inputs, Log
 
 
 @dataclass(frozen=True)
 class Rows:
-    x: Tensor  # float32 [N, ...], as the task yields it
+    x: Any  # `Inputs`: float32 [N, ...] as the task yields it, or a `Log`
     y: Tensor  # [N]: int64 class indices, or float32 values less `Splits.target_offset`
     ids: np.ndarray  # [N]
     last_value: np.ndarray | None = None  # [N], for forecasts
     # [N]: rows with one value are copies, or of one group, and so one piece of evidence. None: no two are.
     cluster: np.ndarray | None = None
+    scores: Tensor | None = None  # [N, classes]: the fallback's, once it has scored these rows
+    # [N]: where `y` holds the fallback's answers, the true classes, if they are known.
+    truth: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.y)
@@ -36,8 +40,19 @@ class Rows:
         return replace(self, x=self.x.to(device), y=self.y.to(device))
 
 
-def stack(dataset: Dataset) -> tuple[Tensor, Tensor]:
-    """All of a dataset's `(x, y)` pairs as two tensors."""
+@dataclass(frozen=True)
+class LogDataset(Dataset):
+    x: Log
+    y: Tensor
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+
+def stack(dataset: Dataset) -> tuple[Inputs, Tensor]:
+    """All of a dataset's `(x, y)` pairs."""
+    if isinstance(dataset, LogDataset):
+        return dataset.x, dataset.y
     if isinstance(dataset, TensorDataset):
         x, y = dataset.tensors
         return x.float(), y

@@ -77,8 +77,11 @@ class Splits:
 class Splitter:
     """Parts keep the class shares and, for forecasts, the order of time. No two share a group or an input."""
 
-    def __init__(self, task: Task, settings: SplitSettings, by_row: bool = False) -> None:
-        """With `by_row`, copies are not kept together; those that land in a later part are left out."""
+    def __init__(self, task: Task, settings: SplitSettings, by_row: bool = False, log: bool = False) -> None:
+        """With `by_row`, copies are not kept together; those that land in a later part are left out.
+
+        The rows of a `log` are divided without a look at their labels, which no model will learn.
+        """
         self.task, self.settings, self.by_row = task, settings, by_row
         if task.held_out is not None and settings.folds:
             raise InputError("split.folds tests on the training data in turn. Remove it, or task.held_out.")
@@ -95,8 +98,8 @@ class Splitter:
         self._starts = np.cumsum([0, *(len(source.y) for source in self._sources)])
         self._n_train, self._n_divided = self._starts[1], self._starts[1 + (task.held_out is not None)]
         self._y = torch.cat([self._checked(source.y) for source in self._sources])
-        self.strata = self._y.numpy() if task.classes else np.zeros(len(self._y), dtype=np.int64)
-        if task.classes and len(np.unique(self.strata[: self._n_divided])) < 2:
+        self.strata = self._y.numpy() if task.classes and not log else np.zeros(len(self._y), dtype=np.int64)
+        if task.classes and not log and len(np.unique(self.strata[: self._n_divided])) < 2:
             raise InputError("All rows have the same class; a classifier needs at least two.")
         self._duplicates = (
             Duplicates(np.arange(len(self._y)), False, False)  # a series' rows are told apart by their times

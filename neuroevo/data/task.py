@@ -13,7 +13,8 @@ Kind = Literal["classification", "regression", "forecast"]
 class Task:
     """Datasets of `(x, y)`, where y is an index into `classes` or, for the other kinds, a number.
 
-    A table's `train` is a `TableDataset`, whose columns are encoded only once the splits are known.
+    A table's `train` is a `TableDataset`, whose columns are encoded only once the splits are known. Rows that
+    no tensor holds come as a `LogDataset`.
     """
 
     name: str
@@ -24,6 +25,7 @@ class Task:
     public: bool = False  # whether anyone may see the rows, so that a run folder can keep some
     kind: Kind = "classification"
     classes: tuple[str, ...] = ()
+    labelled: bool = True  # false: every y is 0, and there are no classes until the fallback gives them
     positive: str | None = None  # the class that the two-class rates are about
     features: tuple[str, ...] = ()
     ids: np.ndarray | None = None  # a name for each row of `train`; its position by default

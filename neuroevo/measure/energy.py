@@ -12,6 +12,7 @@ import torch
 
 from neuroevo.cascade.module import Cascade
 from neuroevo.core.seeds import generator
+from neuroevo.data.log import collated
 from neuroevo.measure.forms import Form, forms_of, serving, without_gradients
 from neuroevo.measure.latency import MAX_VALUES, synchronise
 from neuroevo.measure.workload import Effort, Workload
@@ -122,10 +123,10 @@ def _counted(
     counter: Counter, cascade: Cascade, rows: Workload, timing: Mapping[str, Any], effort: Effort
 ) -> dict[str, Any]:
     size, device = timing["batch_size"], rows.x.device
-    count = max(1, min(ROWS, MAX_VALUES // rows.x[0].numel()) // size)
+    count = max(1, min(ROWS, MAX_VALUES // rows.x.shape[1:].numel()) // size)
     x, arms = rows.draw(count * size, generator(0, "energy")).x, {"cascade": serving(cascade)}
     if cascade.fallback is not None:
-        arms["fallback"] = forms_of(cascade.fallback, x[:2])[timing["fallback_form"]]
+        arms["fallback"] = forms_of(cascade.fallback, collated(x[:2]))[timing["fallback_form"]]
 
     def runner(form: Form) -> Callable[[], None]:
         batches = cycle(form.batches(x, size))

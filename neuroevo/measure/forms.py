@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,20 +11,27 @@ from torch import Tensor, nn
 
 from neuroevo.cascade.models.protocol import Bare, TorchModel, is_external
 from neuroevo.cascade.module import Cascade
+from neuroevo.core.batches import Batch, mapped
 from neuroevo.core.torch_state import overridden
+from neuroevo.data.log import Inputs
 
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
 
 
 class Form(NamedTuple):
-    run: Callable[[Tensor], object]
+    run: Callable[[Batch], object]
     layout: torch.memory_format = torch.preserve_format  # of its input
     onednn: bool = True  # on a CPU, a small convolution may be faster without that library
     mode: Callable[[], AbstractContextManager] = nullcontext  # leaves a user's model as it was
 
-    def batches(self, x: Tensor, size: int) -> tuple[Tensor, ...]:
+    def batches(self, x: Inputs, size: int) -> tuple[Batch, ...]:
         """Laid out before any clock starts, in a copy, as a user's model may write into its input."""
-        return x.clone(memory_format=self.layout).split(size)
+        copy = partial(torch.clone, memory_format=self.layout)
+        return (
+            copy(x).split(size)
+            if isinstance(x, Tensor)
+            else tuple(mapped(one, copy) for one in x.split(size))
+        )
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
@@ -40,11 +48,15 @@ def serving(cascade: Cascade) -> Form:
     return Form((lambda x: predict(x).label) if cascade.classes else lambda x: predict(x).value)
 
 
-def forms_of(fallback: nn.Module, x: Tensor) -> dict[str, Form]:
+def forms_of(fallback: nn.Module, x: Batch) -> dict[str, Form]:
     """By name. `x` holds a few inputs, on which each form must work. The fallback is left as it was."""
     # A user's model is timed without the wrapper that reorders its classes.
     forms = {"as_is": _bare(fallback, x) if is_external(fallback) else Form(fallback)}
-    if x.ndim == 4 and any(parameter.ndim == 4 for parameter in fallback.parameters()):
+    if (
+        isinstance(x, Tensor)
+        and x.ndim == 4
+        and any(parameter.ndim == 4 for parameter in fallback.parameters())
+    ):
         for name, layout in LAYOUTS.items():
             try:
                 twin: Any = copy.deepcopy(fallback)
@@ -54,12 +66,12 @@ def forms_of(fallback: nn.Module, x: Tensor) -> dict[str, Form]:
             except Exception:  # it cannot be copied, or it flattens with view()
                 continue
             forms[name] = form
-    if x.device.type == "cpu" and "contiguous" in forms:
+    if "contiguous" in forms and x.is_cpu:
         forms["no_onednn"] = forms["contiguous"]._replace(onednn=False)
     return forms
 
 
-def _bare(fallback: nn.Module, x: Tensor) -> Form:
+def _bare(fallback: nn.Module, x: Batch) -> Form:
     run, mode = fallback.bare(x) if isinstance(fallback, TorchModel) else Bare(fallback)
     return Form(run, mode=mode)
 

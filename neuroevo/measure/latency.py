@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from neuroevo.cascade.module import Cascade
+from neuroevo.core.batches import Batch, first_of
 from neuroevo.core.seeds import generator
+from neuroevo.data.log import Inputs, collated
 from neuroevo.measure.forms import Form, forms_of, serving, without_gradients
 from neuroevo.measure.workload import Effort, Workload
 
@@ -30,7 +31,7 @@ class Arm(NamedTuple):
     def of(cls, cascade: Cascade, rows: Workload) -> "Arm":
         return cls(serving(cascade), rows, rows.deferred_share(cascade))
 
-    def typical(self, size: int, rng: np.random.Generator) -> Tensor:
+    def typical(self, size: int, rng: np.random.Generator) -> Inputs:
         rows, share = self.rows, self.share
         return (
             rows.draw_deferring(size, int(share * size), rng) if 0 < share < 1 else rows.draw(size, rng)
@@ -42,7 +43,7 @@ def measure_latency(
 ) -> list[dict[str, Any]]:
     """A row for each batch size, but for those at which one batch would take too long."""
     with without_gradients(cascade):
-        forms = {} if cascade.fallback is None else forms_of(cascade.fallback, rows.x[:2])
+        forms = {} if cascade.fallback is None else forms_of(cascade.fallback, collated(rows.x[:2]))
         others = {name: Arm.of(one, Workload.of(one, rows.x)) for name, one in (rivals or {}).items()}
         own = Arm.of(cascade, rows)
         return compare(own.form, forms, rows, own.share, effort, others)
@@ -59,7 +60,7 @@ def compare(
     """`cascade` against the `rivals` and the fastest of `forms`, which is chosen afresh at each size."""
     own, results = Arm(cascade, rows, deferred_share), list[dict[str, Any]]()
     for arm in (own, *(rivals or {}).values()):  # the row that goes furthest has all the code compiled
-        _seconds(arm.form, arm.form.batches(arm.rows.x[int(arm.rows.stage.argmax())][None], 1))
+        _seconds(arm.form, arm.form.batches(arm.rows.x[[int(arm.rows.stage.argmax())]], 1))
     for size in sorted({*effort.batch_sizes, effort.served or effort.batch_sizes[0]}):
         if results and size != effort.served:
             last = results[-1]
@@ -86,7 +87,7 @@ def _at_size(
         needed = min(DEFERRED_ROWS / share, MAX_NEEDED_ROWS) / size if share else 1
         pace[name] = max(pace[name], share * pace.get("fallback", 0))  # a typical batch may defer nothing
         wanted = math.ceil(max(effort.turn / pace[name], needed))
-        return max(1, min(wanted, int(effort.longest_turn / pace[name]), MAX_VALUES // one.numel()))
+        return max(1, min(wanted, int(effort.longest_turn / pace[name]), MAX_VALUES // one.shape.numel()))
 
     affordable = ROUNDS_AT_LONGEST * effort.longest_turn / sum(batches(arm) * pace[arm] for arm in arms)
     for name, rival in rivals.items():
@@ -130,7 +131,7 @@ def _turn(form: Form, rows: Workload, count: int, size: int, share: float, rng: 
     return low + part * (high - low)
 
 
-def _paces(forms: Mapping[str, Form], x: Tensor, effort: Effort) -> dict[str, float]:
+def _paces(forms: Mapping[str, Form], x: Inputs, effort: Effort) -> dict[str, float]:
     """Each form's best time for the batch `x`. They take turns, so that a busy moment misleads about none."""
     batches = {name: form.batches(x, len(x)) for name, form in forms.items()}
     paces, start = {name: _seconds(form, batches[name]) for name, form in forms.items()}, perf_counter()
@@ -144,8 +145,8 @@ def _paces(forms: Mapping[str, Form], x: Tensor, effort: Effort) -> dict[str, fl
     return paces
 
 
-def _seconds(form: Form, batches: Sequence[Tensor]) -> float:
-    run, device = form.run, batches[0].device
+def _seconds(form: Form, batches: Sequence[Batch]) -> float:
+    run, device = form.run, first_of(batches[0]).device
     with form.in_force():
         synchronise(device)
         start = perf_counter()

@@ -5,18 +5,19 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from neuroevo.cascade.models.protocol import is_external
 from neuroevo.cascade.module import Cascade
+from neuroevo.core.batches import Batch
+from neuroevo.data.log import typical
 from neuroevo.measure.workload import Workload
 from neuroevo.nets.macs import counted
 
 
 def count_operations(cascade: Cascade, rows: Workload) -> dict[str, Any]:
     """For a row that reaches the guard, each stage and the fallback; and the mean over `rows`."""
-    signature, x, last = cascade.signature, rows.x[:1], len(cascade.stages)
-    guard = 2 * math.prod(signature.shape)  # each value against both ends of its range
+    signature, x, last = cascade.signature, typical(rows.x), len(cascade.stages)
+    guard = 2 * math.prod(signature.guarded_shape)  # each value against both ends of its range
     margin = 2 * signature.n_outputs + 2  # each score against the best two; their gap against the threshold
     stages = [
         stage.macs
@@ -41,7 +42,7 @@ def count_operations(cascade: Cascade, rows: Workload) -> dict[str, Any]:
     }
 
 
-def _beside_macs(model: Any, x: Tensor) -> int:
+def _beside_macs(model: Any, x: Batch) -> int:
     """A graph's biases and activations. For a module, one for each value that any of its operators makes."""
     if getattr(model, "kind", None) == "graph":
         return len(model.bias) + model.n_hidden

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from neuroevo.cascade.module import Cascade, predict_batched
+from neuroevo.data.log import Inputs
 
 
 class Effort(NamedTuple):
@@ -33,12 +33,12 @@ def sample_size(shape: Sequence[int]) -> int:
 class Workload(NamedTuple):
     """A cascade's time depends on where its rows are answered, so each row comes with that."""
 
-    x: Tensor
+    x: Any  # `Inputs`
     stage: np.ndarray  # [N]
     macs: np.ndarray  # [N]
 
     @classmethod
-    def of(cls, cascade: Cascade, x: Tensor) -> "Workload":
+    def of(cls, cascade: Cascade, x: Inputs) -> "Workload":
         predicted = predict_batched(cascade, x)
         return cls(x, predicted.stage.numpy(), predicted.macs.numpy())
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from neuroevo.core.batches import Batch, take
 from neuroevo.core.torch_state import overridden
 from neuroevo.nets.side_effects import EvalMode
 
@@ -52,8 +53,8 @@ class MacCounter(TorchDispatchMode):
         return outputs
 
 
-def counted(run: Callable[[Tensor], object], sample: Tensor, rows: int = 2) -> MacCounter:
-    """The work of one call on so many `rows` like `sample[0]`.
+def counted(run: Callable[[Batch], object], sample: Batch, rows: int = 2) -> MacCounter:
+    """The work of one call on so many `rows` like the first of `sample`.
 
     One row would turn some products into matrix-vector ones, which have no formula.
     """
@@ -68,7 +69,7 @@ def counted(run: Callable[[Tensor], object], sample: Tensor, rows: int = 2) -> M
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         with torch.no_grad(), MacCounter() as counter:
-            run(torch.stack([sample[0]] * rows))
+            run(take(sample, [0] * rows))
     return counter
 
 

@@ -9,6 +9,8 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
+from neuroevo.core.batches import Batch, first_of
+
 _LOCK = threading.Lock()
 
 
@@ -56,7 +58,7 @@ def _overrides_train(module: nn.Module) -> bool:
 
 @contextmanager
 def side_effects_undone(
-    module: nn.Module, x: Tensor, device: torch.device, parameters: bool = True
+    module: nn.Module, x: Batch, device: torch.device, parameters: bool = True
 ) -> Iterator[list[str]]:
     """Puts back the buffers, the generators and, if asked, the parameters. The list that it yields then has
     "buffers", "generator" or "parameters" for each that was written to.
@@ -68,7 +70,7 @@ def side_effects_undone(
     if device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index])
     states = [generator.get_state() for generator in generators]
-    seed = zlib.crc32(x.detach().cpu().float().contiguous().numpy().data)
+    seed = zlib.crc32(first_of(x).detach().cpu().float().contiguous().numpy().data)
     seeded = [generator.manual_seed(seed).get_state() for generator in generators]
     tensors = [
         (owner, name, tensor, tensor.detach().clone(), _writes(tensor))

@@ -5,6 +5,7 @@ import numpy as np
 from neuroevo.cascade.certify import check_feasible
 from neuroevo.cascade.models.dense import check_fits
 from neuroevo.core.errors import InputError
+from neuroevo.data.log import Log
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
 from neuroevo.pipeline.searches import fitness_for
@@ -14,8 +15,9 @@ MAX_INPUTS = 20_000  # of the evolved nets; finding each input's neighbours take
 
 def check(context: Context) -> None:
     settings, task = context.settings, context.splits.task
+    _check_fallback(context)
     settings.augment.check(context.shape)
-    settings.designer.check(settings.tuner, settings.search, context.shape)
+    settings.designer.check(settings.tuner, settings.search, None if context.featurized else context.shape)
     if settings.has_fallback:
         if not context.classes:
             raise InputError(
@@ -23,12 +25,13 @@ def check(context: Context) -> None:
                 "if the targets are classes, task.kind=classification."
             )
         check_fits(settings.fallback.kind_for(len(context.shape)), context.shape)
-    _check_fallback(context)
     if settings.certified:
         _check_calibration(context)
     n_outputs = fitness_for(context, Fallback(macs=1)).objective.n_outputs
     if n_outputs > max(len(context.classes), 1) and settings.ensemble.families:
         raise InputError("ensemble.families needs objective.dont_know=false.")
+    if context.featurized:
+        return
     shape, pooling = context.shape, context.pooling
     n_inputs = shape[0] * pooling.height * pooling.width if pooling else np.prod(shape)
     if n_inputs > MAX_INPUTS:
@@ -36,18 +39,30 @@ def check(context: Context) -> None:
         raise InputError(
             f"The evolved nets would have {n_inputs:,} inputs; the limit is {MAX_INPUTS:,}. {fix}."
         )
-    context.profile  # noqa: B018  # it refuses inputs that never vary
+    if not isinstance(context.splits.train.x, Log):
+        context.profile  # noqa: B018  # it refuses inputs that never vary
 
 
 def _check_fallback(context: Context) -> None:
     settings = context.settings.fallback
     if settings.reuse and not context.settings.has_fallback:
         raise InputError("fallback.reuse takes an earlier run's fallback. Add fallback=auto.")
-    if context.splits.task.held_out is None and (settings.kind == "custom" or context.settings.candidates):
-        whose = "fallback" if settings.kind == "custom" else "candidate"
+    if not settings.is_own and not context.splits.task.labelled:
+        raise InputError("These inputs have no labels, so they need a trained fallback and max_disagreement.")
+    if not settings.is_own and isinstance(context.splits.train.x, Log):
+        raise InputError("A built-in fallback reads tensors of one shape. Give your own, trained.")
+    if context.settings.rivals and (isinstance(context.splits.train.x, Log) or context.featurized):
+        raise InputError("rivals=true is for vectors and images that fit in memory. Remove it.")
+    if context.settings.max_disagreement:  # which holds whatever the fallback trained on
+        return
+    if not context.splits.task.labelled:
+        raise InputError("These inputs have no labels. Set a budget that needs none: max_disagreement=0.01.")
+    if context.splits.task.held_out is None and (settings.is_own or context.settings.candidates):
+        whose = "fallback" if settings.is_own else "candidate"
         raise InputError(
             f"Rows that your {whose} trained on would make the guarantee false. Name data that it never "
-            "saw, in task.held_out of task=torch, image_folder or table (held_out= in Python)."
+            "saw, in task.held_out of task=torch, image_folder or table (held_out= in Python), "
+            "or set max_disagreement, which needs none."
         )
 
 
@@ -60,7 +75,7 @@ def _check_calibration(context: Context) -> None:
         for rows in (calibration, spare, splits.train)
     )
     for label in np.flatnonzero((trained > 0) & (held == 0)):
-        if label not in budget.rare_classes:
+        if label not in budget.rare_classes and not budget.disagreement:
             raise InputError(
                 f"The class {context.classes[label]!r} has no calibration row, so no guarantee would cover "
                 f"it. Add {'distinct' if task.held_out is None else 'held-out'} rows of it."

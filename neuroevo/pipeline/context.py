@@ -8,15 +8,21 @@ import numpy as np
 
 from neuroevo.cascade.certify import Budget, rare_classes
 from neuroevo.cascade.cost import MacCost, TimeCost
+from neuroevo.cascade.models.frozen import Frozen
+from neuroevo.cascade.models.protocol import run_batched
+from neuroevo.cascade.risk import rows_needed
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
+from neuroevo.data.featurizer import Featurizer
 from neuroevo.data.inputs import InputProfile, profile_inputs
+from neuroevo.data.log import Log, layout_of, typical
 from neuroevo.data.pooling import Pooling
 from neuroevo.data.rows import Rows
 from neuroevo.data.splits import Splits
 from neuroevo.evolve.targets import TargetScale
 from neuroevo.pipeline.settings import Settings
+from neuroevo.train.featurizers import is_signal
 
 History = list[dict[str, Any]]
 
@@ -28,6 +34,9 @@ class Context:
     progress: Progress = field(default_factory=Progress)
     checkpoints: Checkpoints = field(default_factory=Checkpoints)  # only rank 0 has a folder
     ranks: Ranks = field(default_factory=Ranks)
+    own: Frozen | None = None  # the user's fallback, where it was needed early, for its classes
+    featurizer: Featurizer | None = None
+    features: Rows | None = None  # what the evolved nets train on, if not the pooled training rows
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -46,8 +55,23 @@ class Context:
     def pooling(self) -> Pooling | None:
         return self.settings.pooling.for_shape(self.shape)
 
+    @property
+    def featurized(self) -> bool:
+        """Whether the inputs need a featuriser. Spectra are for a processor, not for the C export."""
+        timed = self.settings.fallback.is_own and self.settings.certified and self.settings.cost == "time"
+        return layout_of(self.splits.train.x) is not None or (timed and is_signal(self.shape))
+
+    @property
+    def reader(self) -> Any:
+        """From a batch to what the evolved nets read of it."""
+        return self.featurizer or self.pooling or (lambda x: x)
+
     def pooled(self, rows: Rows) -> Rows:
         """The rows as the evolved nets see them."""
+        if rows is self.splits.train and self.features:
+            return self.features
+        if self.featurizer or isinstance(rows.x, Log):
+            return replace(rows, x=run_batched(self.reader, rows.x))
         return replace(rows, x=self.pooling(rows.x)) if self.pooling else rows
 
     @property
@@ -75,7 +99,7 @@ class Context:
     def cost(self) -> MacCost:
         if self.settings.cost == "macs":
             return MacCost()
-        return TimeCost(self.settings.serve.batch_size, self.splits.train.x[0])
+        return TimeCost(self.settings.serve.batch_size, typical(self.splits.train.x))
 
     @property
     def budget(self) -> Budget:
@@ -84,9 +108,18 @@ class Context:
         # Copies hide how rare a class is.
         labels = [rows.y.cpu().numpy()[kept] for rows in parts for kept in (slice(None), rows.independent)]
         rare = {label for y in labels for label in rare_classes(y, len(self.classes))}
+        settings, uncovered = self.settings, set[int]()
+        if settings.max_disagreement:  # a log need not hold every class, so it is not refused for a rare one
+            calibration = self.splits.calibration
+            held = np.bincount(calibration.y.cpu().numpy()[calibration.independent], None, len(self.classes))
+            uncovered = set(
+                np.flatnonzero(held < rows_needed(settings.max_class_loss, 1 - settings.confidence))
+            )
         return Budget(
-            max_added_error=self.settings.max_added_error,
-            max_class_loss=self.settings.max_class_loss,
-            confidence=self.settings.confidence,
-            rare_classes=tuple(sorted(rare)),
+            max_added_error=settings.budget,
+            max_class_loss=settings.max_class_loss,
+            confidence=settings.confidence,
+            rare_classes=tuple(sorted(rare - uncovered)),
+            disagreement=bool(settings.max_disagreement),
+            uncovered_classes=len(uncovered),
         )

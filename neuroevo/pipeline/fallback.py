@@ -13,6 +13,7 @@ from neuroevo.cascade.models.settings import FALLBACK, ModelSettings, Role
 from neuroevo.cascade.models.vetting import digest_of
 from neuroevo.core.errors import InputError
 from neuroevo.pipeline.agreement import check_same
+from neuroevo.pipeline.answers import with_classes_of
 from neuroevo.pipeline.context import Context
 from neuroevo.runs.storage import built_in_fallback
 from neuroevo.runs.unfinished import pin
@@ -25,12 +26,27 @@ class Fallback(NamedTuple):
     history: tuple[dict[str, Any], ...] = ()
 
 
+def with_own_classes(context: Context) -> Context:
+    """Under `max_disagreement`, the classes are those of the user's fallback."""
+    settings = context.settings
+    if not (settings.max_disagreement and settings.fallback.is_own):
+        return context
+    model = custom.prepare(settings.fallback, (), context.splits.validation.x, (), context.progress.say)
+    context.progress.say(
+        f"The fallback: {len(model.reading.columns):,} classes, {model.macs:,} MACs per sample."
+    )
+    return with_classes_of(model, context)
+
+
 def get_fallback(context: Context) -> Fallback:
     settings, train, validation = context.settings.fallback, context.splits.train, context.splits.validation
     trained_on = digest_of(train.x, train.y)
     history: list[dict[str, Any]] = []
     module: Any = None
-    if settings.kind == "custom":
+    if own := context.own:  # its answers will be the labels, so there is nothing to hold it against
+        _pin(context, trained_on + digest_of(*own.weights()))
+        return Fallback(own, context.ranks.first(lambda: own.macs))
+    if settings.is_own:
         module = _prepared(context, settings, FALLBACK)
     elif settings.reuse:
         run_dir, kind = settings.reuse, settings.kind_for(len(context.shape))
@@ -55,6 +71,7 @@ def get_fallback(context: Context) -> Fallback:
         _pin(context, trained_on + digest_of(*module.weights()))
     elif verdict := vetting.chance_verdict(scores, validation.y):
         context.progress.say(f"Note: {verdict} Check the labels, or bring more rows.")
+    error *= not context.settings.max_disagreement
     return Fallback(module, *context.ranks.first(lambda: (module.macs, error)), tuple(history))
 
 
@@ -72,12 +89,15 @@ def get_candidates(context: Context) -> list[Member]:
 def _prepared(context: Context, settings: ModelSettings, role: Role) -> Frozen:
     train, validation = context.splits.train, context.splits.validation
     present = {*train.y.unique().tolist(), *validation.y.unique().tolist()}
+    present |= set(range(len(context.classes)) if context.own else ())
     empty = [name for number, name in enumerate(context.classes) if number not in present]
     return custom.prepare(settings, context.classes, validation.x, empty, context.progress.say, role)
 
 
 def _vet(context: Context, model: Model, scores: Tensor, role: Role, guessed_order: bool) -> None:
     labels, say = context.splits.validation.y, context.progress.say
+    if context.own:  # the labels, if there are any, steer nothing
+        return vetting.check_scores(scores, None, role)
     right = (scores.argmax(1) == labels).double().mean()
     say(f"The {role.noun}: {right:.2%} right on the validation rows, {model.macs:,} MACs per sample.")
     if note := vetting.order_note(scores, labels, context.classes, role):

@@ -10,6 +10,7 @@ from neuroevo.candidates.ensemble.build import Ensembles
 from neuroevo.candidates.evolved import Searches
 from neuroevo.cascade.assemble import Assembly, Guarantee
 from neuroevo.cascade.group import Member
+from neuroevo.cascade.models.protocol import is_external
 from neuroevo.cascade.module import Cascade
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.errors import InputError
@@ -18,9 +19,11 @@ from neuroevo.core.ranks import Ranks
 from neuroevo.data.task import Task
 from neuroevo.measure.search_cost import SearchCost, Stopwatch
 from neuroevo.nets.graph import Graph
+from neuroevo.pipeline.answers import with_scores
 from neuroevo.pipeline.checks import check
 from neuroevo.pipeline.context import Context, History
-from neuroevo.pipeline.fallback import Fallback, get_candidates, get_fallback
+from neuroevo.pipeline.fallback import Fallback, get_candidates, get_fallback, with_own_classes
+from neuroevo.pipeline.features import with_features
 from neuroevo.pipeline.pool import Pool, combine, fill_pool, refit_families
 from neuroevo.pipeline.rivals import get_rivals
 from neuroevo.pipeline.searches import get_teacher, search_cost, start_searches
@@ -33,6 +36,7 @@ from neuroevo.report.result import Result
 
 
 class Fitted(NamedTuple):
+    context: Context  # its rows have the fallback's scores, and perhaps its answers as labels
     assembly: Assembly
     fallback: Fallback
     pool: Pool
@@ -48,15 +52,14 @@ class Fitted(NamedTuple):
     def guarantee(self) -> Guarantee | None:
         return self.assembly.guarantee
 
-    def tested(self, context: Context) -> pd.DataFrame:
-        return outcomes_on_test(
-            self.cascade, context.splits, self.pool.parts, self.ensembles, context.class_weights
-        )
+    def tested(self) -> pd.DataFrame:
+        splits, weights = self.context.splits, self.context.class_weights
+        return outcomes_on_test(self.cascade, splits, self.pool.parts, self.ensembles, weights)
 
 
 def fit(context: Context) -> Fitted:
-    """Everything that learns or chooses. It never reads the test rows."""
-    own, fallback, stopwatch, searches, champions = _search(context)
+    """Everything that learns or chooses. No test row steers it."""
+    context, own, fallback, stopwatch, searches, champions = _search(context)
     context = replace(context, ranks=Ranks())  # the rest is rank 0's alone
     pool = fill_pool(context, fallback, searches.problem, champions)
     ensembles = combine(context, pool)
@@ -64,20 +67,24 @@ def fit(context: Context) -> Fitted:
     assembly = assemble(context, pool, ensembles, own)  # chooses the stages, and certifies their thresholds
     history = [*fallback.history, *searches.history, *(ensembles.history if ensembles else [])]
     cost = search_cost(context, fallback.macs, searches, champions, stopwatch)
-    return Fitted(assembly, fallback, pool, ensembles, history, cost)
+    return Fitted(context, assembly, fallback, pool, ensembles, history, cost)
 
 
-def _search(context: Context) -> tuple[list[Member], Fallback, Stopwatch, Searches, list[Graph]]:
+def _search(context: Context) -> tuple[Context, list[Member], Fallback, Stopwatch, Searches, list[Graph]]:
     """The part of `fit` that all ranks share."""
+    context = with_own_classes(context)
     check(context)
     own = get_candidates(context)  # the user's small models, which will compete for the stages
     fallback = get_fallback(context)  # the user's own, an earlier run's, or one trained now
     stopwatch = Stopwatch(context.checkpoints, context.ranks.size)
+    if fallback.module is not None and (context.settings.max_disagreement or is_external(fallback.module)):
+        context = with_scores(context, fallback.module, fallback.macs)
+    context = with_features(context)
     teacher = get_teacher(context, fallback)  # its logits, for distillation
     searches = start_searches(replace(context, checkpoints=stopwatch.checkpoints), fallback, teacher)
     searches.evolve()
     searches.prune()
-    return own, fallback, stopwatch, searches, searches.champions()
+    return context, own, fallback, stopwatch, searches, searches.champions()
 
 
 def run(
@@ -93,10 +100,11 @@ def run(
     context, folds = contexts(
         task, settings, progress or Progress(), checkpoints or Checkpoints(), ranks or Ranks()
     )
-    by_fold = [fit(fold).tested(fold).assign(fold=number) for number, fold in enumerate(folds, 1)]
-    fitted, splits = fit(context), context.splits
+    by_fold = [fit(fold).tested().assign(fold=number) for number, fold in enumerate(folds, 1)]
+    fitted = fit(context)
+    context, splits = fitted.context, fitted.context.splits
     rivals = get_rivals(context, fitted.fallback, fitted.pool.teacher) if settings.rivals else None
-    outcomes = pd.concat(by_fold, ignore_index=True) if by_fold else fitted.tested(context)
+    outcomes = pd.concat(by_fold, ignore_index=True) if by_fold else fitted.tested()
 
     report = build_report(fitted.assembly, splits, outcomes, fitted.cost, rivals, settings.serve.batch_size)
     report["cost"] = cost_figures(context, fitted.cascade, outcomes)
@@ -109,4 +117,4 @@ def run(
 def assist(task: Task, settings: Settings, ranks: Ranks) -> tuple[list[Member], Fallback]:
     """What the other ranks call while rank 0 calls `run`. It writes and prints nothing."""
     whole, folds = contexts(task, settings, Progress(), Checkpoints(), ranks)
-    return [_search(context)[:2] for context in chain(folds, [whole])][-1]
+    return [_search(context)[1:3] for context in chain(folds, [whole])][-1]

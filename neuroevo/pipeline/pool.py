@@ -12,6 +12,7 @@ from neuroevo.cascade.group import Member
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.signature import Signature
 from neuroevo.core.seeds import generator
+from neuroevo.data.log import layout_of
 from neuroevo.evolve.fitness import Fitness
 from neuroevo.evolve.search import Problem
 from neuroevo.nets.graph import Graph
@@ -46,9 +47,13 @@ def components(context: Context, fallback: Fallback, pool: list[Member], n_outpu
         encoding=splits.encoding,
         plain_images=splits.task.plain_images,
         pooling=context.pooling,
+        layout=layout_of(splits.train.x),
+        featurizer=context.featurizer,
         target_offset=splits.target_offset,
     )
-    return Components(signature, Guard.around(context.readable.x), pool, fallback.module, fallback.macs)
+    x = context.readable.x
+    guard = Guard.behind_featurizer(x.device) if context.featurizer else Guard.around(x)
+    return Components(signature, guard, pool, fallback.module, fallback.macs)
 
 
 def combine(context: Context, pool: Pool) -> Ensembles | None:
@@ -74,6 +79,8 @@ def refit_families(context: Context, pool: Pool) -> Pool:
 
 
 def _other_families(context: Context, x: Tensor, y: Tensor) -> list[Member]:
+    if not (names := context.settings.ensemble.families):
+        return []
     weights = None if context.class_weights is None else context.class_weights[y.cpu().numpy()]
-    x, names = context.pooling(x) if context.pooling else x, context.settings.ensemble.families
+    x = context.pooling(x) if context.pooling else x
     return [Member(name, fit_family(name, x, y, len(context.classes), weights)) for name in names]

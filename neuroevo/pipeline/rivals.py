@@ -88,7 +88,7 @@ def _pruned_cnn(context: Context, sizes: list[DenseNetwork], certifier: Certifie
     if not sizes:
         return []
     x, parts, batch_size = context.splits.train.x[:2], certifier.parts, context.settings.serve.batch_size
-    fallback = TimeCost(batch_size, x[0]).of_model(parts.fallback, parts.fallback_macs)
+    fallback = TimeCost(batch_size, x[:1]).of_model(parts.fallback, parts.fallback_macs)
 
     def seconds(net: DenseNetwork) -> float:
         alone, specs = _offered(replace(certifier, cost=_Free()), [Member("", net)])

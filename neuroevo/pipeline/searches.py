@@ -30,6 +30,9 @@ def get_teacher(context: Context, fallback: Fallback) -> TeacherLogits | None:
         or hasattr(settings.objective.scoring, "surrogate")
     ):
         return None
+    scores = (context.features or context.splits.train).scores
+    if scores is not None and not _augment(context).active:
+        return TeacherLogits(scores[None], None)
     rng = generator(settings.seed, "lessons")  # a stream's name is part of what a seed gives
     return teacher_logits(
         fallback.module, fallback.macs, x, _augment(context), rng, context.progress, context.ranks
@@ -68,7 +71,7 @@ def fitness_for(context: Context, fallback: Fallback, scale: TargetScale | None 
     if settings.certified and settings.max_stages > 1:
         mac_price *= LAST_STAGE_SHARE
     # A stage's mistakes do no harm where the fallback errs too, as it does on about half of those rows.
-    allowed = settings.max_added_error + fallback.validation_error / 2 if settings.certified else None
+    allowed = settings.budget + fallback.validation_error / 2 if settings.certified else None
     objective, judge = objectives_for(context.classes, settings.objective, allowed)
     if isinstance(objective, OwnObjective) and not context.classes:
         scale = scale or TargetScale(0.0, 1.0, None)
@@ -87,7 +90,7 @@ def _in_edges(context: Context, fallback: Fallback) -> int:
 
 
 def _augment(context: Context) -> Augment:
-    return context.settings.augment if context.settings.search.augment else Augment()
+    return context.settings.augment if context.settings.search.augment and not context.features else Augment()
 
 
 def search_cost(

@@ -27,6 +27,9 @@ class Settings:
 
     # The budget: how far the cascade's error may exceed the fallback's, as a fraction.
     max_added_error: float = 0.005
+    # In its place, and with no need of labels: the share of inputs on which the answer may differ from the
+    # fallback's.
+    max_disagreement: float | None = None
     max_class_loss: float = 0.05  # the most that a rare class may lose of its recall
     confidence: float = 0.95  # the confidence with which the guarantee holds
     certify: bool = True  # false: one stage, whose largest output decides, and no guarantee
@@ -66,8 +69,8 @@ class Settings:
                 "objective.class_weights is for a model on its own; add fallback=none. "
                 "In a certified cascade, max_class_loss protects rare classes."
             )
-        for name in ("max_added_error", "max_class_loss"):
-            if not 0 < (value := getattr(self, name)) < 1:
+        for name in ("max_added_error", "max_disagreement", "max_class_loss"):
+            if (value := getattr(self, name)) is not None and not 0 < value < 1:
                 raise InputError(
                     f"{name} is a fraction above 0 and below 1 (0.005 is half a point), not {value}."
                 )
@@ -82,6 +85,10 @@ class Settings:
         fix = "certify=true" if self.has_fallback else "fallback=auto"
         if self.rivals and not self.certified:
             raise InputError(f"rivals=true compares first stages of a certified cascade. Add {fix}.")
+        if self.max_disagreement and not self.certified:
+            raise InputError(f"max_disagreement is the budget of a certified cascade. Add {fix}.")
+        if self.max_disagreement and self.max_added_error != Settings.max_added_error:
+            raise InputError("Set max_disagreement or max_added_error, not both; the first bounds both.")
         self.candidates = candidate_settings(self.candidates)
         if self.candidates and not self.certified:
             raise InputError(f"candidates compete as stages of a certified cascade. Add {fix}.")
@@ -96,6 +103,10 @@ class Settings:
     @property
     def has_fallback(self) -> bool:
         return self.fallback.kind != "none"
+
+    @property
+    def budget(self) -> float:
+        return self.max_disagreement or self.max_added_error
 
     @property
     def certified(self) -> bool:

@@ -1,13 +1,13 @@
 """From a task to the rows of each fit, with notes on the settings that have no effect on them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
-from neuroevo.data.splits import Splits, Splitter
+from neuroevo.data.splits import Splits, SplitSettings, Splitter
 from neuroevo.data.task import Task
 from neuroevo.evolve.fitness import MADE_FOR_DONT_KNOW
 from neuroevo.pipeline.agreement import check_agreement
@@ -15,6 +15,7 @@ from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.settings import Settings
 from neuroevo.runs.unfinished import splits_by_row
 
+EXPECTED_DISAGREEMENTS, MAX_CALIBRATION = 12, 0.35  # among the calibration rows; their largest share
 TRAINING_KEYS = "fallback.epochs fallback.batch_size fallback.learning_rate fallback.weight_decay"
 
 
@@ -23,7 +24,7 @@ def contexts(
 ) -> tuple[Context, Iterator[Context]]:
     """The context of the fit on all rows, and one for each fold."""
     device = settings.torch_device(ranks.local_rank)
-    splitter = Splitter(task, settings.split, by_row=ranks.first(lambda: splits_by_row(checkpoints)))
+    splitter = splitter_for(task, settings, ranks.first(lambda: splits_by_row(checkpoints)))
     folds = list(splitter.folds()) if settings.split.folds else []
     splits = splitter.whole(settings.certified).to(device)
     check_agreement(splits, settings, ranks)
@@ -37,6 +38,15 @@ def contexts(
             yield replace(context, splits=rows, checkpoints=own, progress=progress.without_log())
 
     return context, by_fold()
+
+
+def splitter_for(task: Task, settings: Settings, by_row: bool = False) -> Splitter:
+    """Of a short log more goes to calibration, as each disagreement that is allowed there saves time."""
+    split, log = settings.split, bool(settings.max_disagreement) and settings.fallback.is_own
+    if log and task.held_out is None and split.calibration == SplitSettings.calibration:
+        wanted = EXPECTED_DISAGREEMENTS / settings.budget / max(len(cast(Sized, task.train)), 1)
+        split = replace(split, calibration=min(max(wanted, split.calibration), MAX_CALIBRATION))
+    return Splitter(task, split, by_row, log)
 
 
 def with_notes(splits: Splits, settings: Settings, progress: Progress) -> Splits:

@@ -15,6 +15,7 @@ from neuroevo.cascade.group import Member
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.stage import LARGEST_DECIDES, StageSpec
 from neuroevo.core.seeds import generator
+from neuroevo.data.log import typical
 from neuroevo.evolve.evaluator import score
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.pool import Pool
@@ -58,7 +59,7 @@ def cost_figures(context: Context, cascade: Cascade, outcomes: pd.DataFrame) -> 
     """What the stages were chosen to save, and the modelled seconds of a batch of the test rows."""
     if not (settings := context.settings).certified:
         return None
-    model = TimeCost(settings.serve.batch_size, context.splits.train.x[0])
+    model = TimeCost(settings.serve.batch_size, typical(context.splits.train.x))
     seconds, alone = model.seconds(cascade, outcomes["stage"].to_numpy())
     return {
         "kind": settings.cost,

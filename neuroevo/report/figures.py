@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from neuroevo.cascade.assemble import Assembly, Guarantee, ScoredRows, answers_of
 from neuroevo.cascade.models.kinds import KINDS
+from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.routing import Answers, mean_macs, route
 from neuroevo.data.splits import Splits
@@ -136,7 +137,7 @@ def _stages(cascade: Cascade, outcomes: pd.DataFrame) -> list[dict[str, Any]]:
 
 def curve(cascade: Cascade, settings: np.ndarray, test: ScoredRows) -> list[dict[str, Any]]:
     """Saving against added error, from strict to loose. Only the `chosen` point has a guarantee."""
-    answers, inside = answers_of(cascade, test), cascade.guard(test.rows.x).cpu().numpy()
+    answers, inside = answers_of(cascade, test), run_batched(cascade.admits, test.rows.x).cpu().numpy()
     chosen = int((settings == [stage.threshold for stage in cascade.stages]).all(axis=1).argmax())
     shown = np.union1d(np.linspace(0, len(settings) - 1, POINTS).round().astype(int), [chosen]).tolist()
     return [point(cascade, answers, inside, settings[index]) | {"chosen": index == chosen} for index in shown]
@@ -162,7 +163,7 @@ def rival_figures(rival: RivalCascade, test: ScoredRows) -> dict[str, Any]:
     answers, thresholds = answers_of(cascade, test), [stage.threshold for stage in stages]
     figures = {"added_error": 0.0, "mac_ratio": 1.0, "deferred_share": 1.0}  # the fallback alone
     if guarantee.certified or rival.alone:
-        figures = point(cascade, answers, cascade.guard(test.rows.x).cpu().numpy(), thresholds)
+        figures = point(cascade, answers, run_batched(cascade.admits, test.rows.x).cpu().numpy(), thresholds)
     reached = route(answers.margin, thresholds)
     by_stage = [{"name": one.name, "deferred": int((reached > n).sum())} for n, one in enumerate(stages)]
     cascade.report = {

@@ -52,7 +52,8 @@ def outcomes_on_test(
         "macs": predicted.macs.numpy(),
     }
     if cascade.fallback is not None:
-        return pd.DataFrame({**columns, "fallback": answer(run_batched(cascade.fallback, test.x))})
+        scores = run_batched(cascade.fallback, test.x) if test.scores is None else test.scores
+        return pd.DataFrame({**columns, "fallback": answer(scores)})
 
     x, y = splits.fitting_rows()
     x = cascade.signature.pooled(x)

@@ -20,12 +20,15 @@ from neuroevo.cascade.models.custom import OwnModelError
 from neuroevo.cascade.models.dense import DenseNetwork
 from neuroevo.cascade.models.kinds import KINDS, Loading
 from neuroevo.cascade.models.protocol import Saved, is_external, under
+from neuroevo.cascade.models.runtime import link
 from neuroevo.cascade.models.settings import FALLBACK, Role
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import StageSpec
 from neuroevo.core.errors import InputError
 from neuroevo.core.torch_state import torch_defaults
+from neuroevo.data.featurizer import Featurizer
+from neuroevo.data.layout import Layout
 from neuroevo.data.pooling import Pooling
 from neuroevo.gp import tree
 from neuroevo.gp.formula import check_formula
@@ -51,6 +54,8 @@ def _folder_name(rival: str) -> str:
 
 def _files(cascade: Cascade, fallback: Any, rival_of: str | None) -> dict[str, bytes]:
     signature, tensors = cascade.signature, cascade.guard.state_dict(prefix="guard.")
+    if signature.featurizer:
+        tensors |= signature.featurizer.state_dict(prefix="featurizer.")
 
     def entry(model: Any, macs: int, prefix: str) -> dict[str, Any]:
         if (kind := getattr(model, "kind", None)) not in KINDS:
@@ -67,6 +72,8 @@ def _files(cascade: Cascade, fallback: Any, rival_of: str | None) -> dict[str, b
         "encoding": signature.encoding.to_json() if signature.encoding else None,
         "plain_images": signature.plain_images,
         "pooling": signature.pooling and signature.pooling._asdict(),
+        "layout": signature.layout and signature.layout.to_json(),
+        "featurizer": signature.featurizer and signature.featurizer.to_json(),
         "target_offset": signature.target_offset,
         "activations": NAMES,
         "models": [
@@ -109,15 +116,18 @@ def load(
         return KINDS[entry["kind"]].load(Saved(entry, tensors), loading)
 
     with _reading(folder):
-        signature, members = _signature(structure), []
+        signature, members = _signature(structure, tensors), []
         for index, entry in enumerate(structure["models"]):
             name, own = entry["name"], under(f"models.{index}", tensors)
             members.append(
                 Member(name, model(entry, own, Role.candidate(name), (candidates or {}).get(name)))
             )
+        link(model for _, model in members)
         entry = None if stages_only else run.structure["fallback"]
         last = entry and model(entry, under("fallback", run.tensors), FALLBACK, fallback)
         guard = Guard(**under("guard", tensors)).to(getattr(last, "device", None) or "cpu")
+        if signature.featurizer:
+            signature.featurizer.to(guard.low.device)
         specs = [_stage_from_json(stage) for stage in structure["stages"]]
         cascade = Cascade(signature, guard, members, specs, last, int(entry["macs"]) if entry else 0)
         cascade.report = report
@@ -192,8 +202,8 @@ def _reading(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def _signature(structure: dict[str, Any]) -> Signature:
-    encoding = None
+def _signature(structure: dict[str, Any], tensors: dict[str, Tensor]) -> Signature:
+    encoding, layout, featurizer = None, structure.get("layout"), structure.get("featurizer")
     if structure["encoding"]:
         from neuroevo.data.tables.encoding import TableEncoding  # pandas is slow to import
 
@@ -205,6 +215,8 @@ def _signature(structure: dict[str, Any]) -> Signature:
         encoding=encoding,
         plain_images=structure["plain_images"],
         pooling=structure["pooling"] and Pooling(**structure["pooling"]),
+        layout=layout and Layout.from_json(layout),
+        featurizer=featurizer and Featurizer.restored(featurizer, under("featurizer", tensors)),
         target_offset=structure["target_offset"],
     )
 

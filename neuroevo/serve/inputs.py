@@ -13,7 +13,7 @@ from torch import Tensor
 
 from neuroevo.cascade.signature import Signature
 from neuroevo.core.errors import InputError
-from neuroevo.data.inputs import batch_size_for
+from neuroevo.data.log import batch_size_for
 
 ENCODED_VALUES = 4_000_000  # of a table at once; encoding has a fixed cost for each column
 

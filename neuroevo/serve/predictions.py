@@ -51,7 +51,7 @@ def write_predictions(cascade: Cascade, batches: Iterable[InputBatch], path: Pat
             left = x[out.stage == last]
             if (encoding := cascade.signature.encoding) and encoding.source.lags:
                 left = left[~left.isnan().all(1)]  # the series' own gaps, for which the reader names a cause
-            tally.outside += int((~cascade.guard(left)).sum())
+            tally.outside += int((~cascade.admits(left)).sum())
     return tally
 
 

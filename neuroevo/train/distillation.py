@@ -15,7 +15,7 @@ from torch import Tensor
 from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
 from neuroevo.data.augment import Augment, moved
-from neuroevo.data.inputs import batch_size_for
+from neuroevo.data.log import batch_size_for
 
 MAX_SCORED_ROWS, MAX_VIEWS, MAX_MACS = 360_000, 64, 10**12
 BATCHES_PER_ROUND = 16  # for each rank, between exchanges

@@ -14,8 +14,10 @@ from neuroevo.cascade.models.reading import Reading
 from neuroevo.cascade.models.settings import FALLBACK, ModelSettings, Role, model_settings
 from neuroevo.cascade.models.vetting import check_probe, check_rows_apart, make_probe
 from neuroevo.cascade.models.weights import fit_weights, load_weights
+from neuroevo.core.batches import Batch
 from neuroevo.core.errors import InputError, one_line
 from neuroevo.core.targets import build
+from neuroevo.data.log import Inputs, batch_size_for, collated, typical
 from neuroevo.data.tables.names import listing
 from neuroevo.nets.macs import counted
 
@@ -53,14 +55,15 @@ def _described(value: Any) -> str:
 def prepare(
     settings: ModelSettings,
     classes: Sequence[str],
-    x: Tensor,
+    x: Inputs,
     empty: Collection[str] = (),
     say: Callable[[str], None] = lambda note: None,
     role: Role = FALLBACK,
 ) -> Frozen:
     """Build the model, and find from its outputs on the rows `x` how to read them, and what it costs.
 
-    The model need not have an output for the `empty` classes, of which the task has no rows.
+    The model need not have an output for the `empty` classes, of which the task has no rows. Without
+    `classes`, its outputs are taken as they come.
     """
     model, transform = built(settings, role, say)
     specs = [spec if isinstance(spec, dict) else None for spec in (settings.model, settings.transform)]
@@ -75,7 +78,8 @@ def prepare(
         model=specs[0],
         transform=specs[1],
     )
-    frozen, rows = Frozen(model, transform, reading, role), x[:: -(-len(x) // TRIED_ROWS)]
+    frozen = Frozen(model, transform, reading, role)
+    rows = collated(x[:: -(-len(x) // min(TRIED_ROWS, max(batch_size_for(x), 2)))])
     if not specs[0] or x.is_cpu:
         outputs = frozen.adapt(rows)
     else:  # a model that was built here goes to the run's device, if it can run there
@@ -97,7 +101,7 @@ def prepare(
     )
     check_rows_apart(frozen, x)
     frozen.probe = make_probe(frozen, x)
-    frozen.macs, doubt = (settings.macs, None) if settings.macs else cost_of(frozen, x)
+    frozen.macs, doubt = (settings.macs, None) if settings.macs else cost_of(frozen, typical(x))
     if doubt:
         say(f"Note: {doubt}")
     return frozen
@@ -107,6 +111,8 @@ def _columns(
     given: Sequence[object] | None, classes: Sequence[str], empty: Collection[str], n_outputs: int, role: Role
 ) -> list[int]:
     needed, width = [name for name in classes if name not in empty], max(n_outputs, 2)
+    if not classes:
+        return list(range(width))
     names = list(map(str, given if given is not None else needed if len(needed) == width else classes))
     if len(names) != width:
         raise InputError(
@@ -149,7 +155,7 @@ def restore(
     return frozen
 
 
-def cost_of(frozen: Frozen, x: Tensor) -> tuple[int, str | None]:
+def cost_of(frozen: Frozen, x: Batch) -> tuple[int, str | None]:
     """MACs per sample, and a note if they are in doubt."""
     try:
         counter = counted(frozen, x, rows := max(frozen.feed.least, 2))

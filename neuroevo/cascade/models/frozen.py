@@ -1,7 +1,7 @@
 """A user's model behind the call that a cascade makes: rows in, a logit for each class out."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
@@ -16,8 +16,10 @@ from neuroevo.cascade.guard import made_up
 from neuroevo.cascade.models.protocol import Bare, Saved, TorchModel
 from neuroevo.cascade.models.reading import Reading, picked
 from neuroevo.cascade.models.settings import FALLBACK, Role
+from neuroevo.core.batches import Batch, first_of, mapped, n_rows, take, tensors_of
 from neuroevo.core.errors import InputError, one_line
 from neuroevo.core.torch_state import default_tensors
+from neuroevo.data.layout import Layout
 from neuroevo.nets.side_effects import EvalMode, side_effects_undone
 
 CPU = torch.device("cpu")
@@ -33,6 +35,7 @@ class Feed(NamedTuple):
     least: int = 1  # rows in one call
     most: int | None = None
     writes_weights: bool = False  # whether a call changes its parameters, which must then be put back
+    unpacked: bool = False  # whether a dict's or a tuple's tensors are the model's arguments
 
     @property
     def is_plain(self) -> bool:
@@ -78,15 +81,15 @@ class Frozen(TorchModel):
                     one = one.dequantize() if one.is_quantized else one.to_dense()
                     yield torch.view_as_real(one) if one.is_complex() else one
 
-    def adapt(self, x: Tensor) -> Tensor:
+    def adapt(self, x: Batch) -> Tensor:
         """Find the first feed on which the model takes the rows `x`, and one alone. Returns its outputs."""
         errors = []
         for feed in self._feeds(x):
             self.feed = feed
             try:
-                with torch.no_grad(), side_effects_undone(self, x, self.device or x.device) as changed:
+                with torch.no_grad(), side_effects_undone(self, x, self._home(x)) as changed:
                     outputs = self.raw(x)
-                    self.raw(x[:1])
+                    self.raw(take(x, slice(1)))
             except Exception as error:  # the user's code may raise anything
                 errors.append(error)
                 continue
@@ -95,33 +98,41 @@ class Frozen(TorchModel):
             return outputs
         if ours := [error for error in errors if isinstance(error, InputError)]:
             raise ours[0]
+        given = f"inputs of shape {list(x.shape)}" if isinstance(x, Tensor) else Layout.of(x)
         raise InputError(
-            f"The {self.role.noun} fails on inputs of shape {list(x.shape)}: {one_line(errors[0])}. "
+            f"The {self.role.noun} fails on {given}: {one_line(errors[0])}. "
             "Give it a transform from those to what it expects."
         ) from errors[0]
 
-    def _feeds(self, x: Tensor) -> Iterator[Feed]:
+    def _home(self, x: Batch) -> torch.device:
+        return self.device or first_of(x).device
+
+    def _feeds(self, x: Batch) -> Iterator[Feed]:
         # Quantised layers hide their weights, and run on the CPU alone.
         places = [True, False] if self.device is None else [False, True] if self.device != CPU else [False]
-        dtypes = ["rows", "weights", "default"] + ["long"] * bool((x == x.round()).all())
+        dtypes = ["rows", "weights", "default"] + ["long"] * (_is_float(x) and bool((x == x.round()).all()))
         limits = _exported_batch_sizes(self.model) or [(1, None), (2, None), (1, 1)]
-        for on_cpu, (least, most), dtype in product(places, limits, dtypes):
-            yield Feed(on_cpu, dtype, least, most)
+        ways = [False] if isinstance(x, Tensor) else [True, False]
+        for on_cpu, (least, most), dtype, unpacked in product(places, limits, dtypes, ways):
+            yield Feed(on_cpu, dtype, least, most, unpacked=unpacked)
 
-    def call(self, x: Tensor) -> Tensor:
+    def call(self, x: Batch) -> Tensor:
         """One call of the transform and the model, on a copy, as they may work in place."""
         if self.transform is None:
             x = self._fed(x, 1, copy=True)
         else:
             x = self._fed(self.transform(self._fed(x, 0, copy=True)), 1)
-        return picked(
-            self.model(x.long() if self.feed.dtype == "long" else x), self.reading.output, self.role
-        )
+        if self.feed.unpacked and not isinstance(x, Tensor):
+            outputs = self.model(**x) if isinstance(x, Mapping) else self.model(*x)
+        else:
+            outputs = self.model(x.long() if self.feed.dtype == "long" else x)
+        return picked(outputs, self.reading.output, self.role)
 
     def _fed(self, x: Any, part: int, copy: bool = False) -> Any:
         """`x` for the transform (part 0) or the model (1)."""
         if not isinstance(x, Tensor):
-            return x
+            several = isinstance(x, Mapping | tuple | list)
+            return mapped(x, lambda one: self._fed(one, part, copy)) if several else x
         if not (place := self._first_weights[part]):
             return x.to(CPU if self.feed.on_cpu else self.device or x.device, copy=copy)
         weight = getattr(*place)
@@ -129,39 +140,41 @@ class Frozen(TorchModel):
         return x.to(weight.device, weight.dtype if cast else x.dtype, copy=copy)
 
     @torch.no_grad()
-    def raw(self, x: Tensor) -> Tensor:
-        """The model's own outputs, `[N, outputs]`, on the device and in the dtype of `x`."""
+    def raw(self, x: Batch) -> Tensor:
+        """The model's own outputs, `[N, outputs]`, on the device of `x`."""
         with self._untouched(x) if self.has_side_effects else self.eval_mode:
             return self._checked(x) if self.feed.is_plain else self._in_parts(x)
 
     @torch.no_grad()
-    def with_draws_of(self, seed_rows: Tensor, x: Tensor) -> Tensor:
+    def with_draws_of(self, seed_rows: Batch, x: Batch) -> Tensor:
         """The logits for `x`, with the random draws that `seed_rows`, of the same shape, would get."""
         with self._untouched(seed_rows):
             return self.reading.logits(self._in_parts(x))
 
     @contextmanager
-    def _untouched(self, x: Tensor) -> Iterator[None]:
-        undone = side_effects_undone(self, x, self.device or x.device, self.feed.writes_weights)
+    def _untouched(self, x: Batch) -> Iterator[None]:
+        undone = side_effects_undone(self, x, self._home(x), self.feed.writes_weights)
         with self.eval_mode, undone if self.has_side_effects else nullcontext():
             yield
 
-    def _in_parts(self, x: Tensor) -> Tensor:
+    def _in_parts(self, x: Batch) -> Tensor:
         place = self.feed.dtype == "default" and self._first_weights[1]
         with default_tensors(getattr(*place).dtype, getattr(*place).device) if place else nullcontext():
-            parts = x.split(self.feed.most or len(x))
-            return torch.cat([self._checked(_padded(part, self.feed.least))[: len(part)] for part in parts])
+            rows = torch.arange(n_rows(x), device="cpu").split(self.feed.most or n_rows(x))
+            padded = (torch.cat([one, one[:1].expand(max(self.feed.least - len(one), 0))]) for one in rows)
+            parts = zip(rows, padded, strict=True)
+            return torch.cat([self._checked(take(x, fed))[: len(own)] for own, fed in parts])
 
-    def _checked(self, x: Tensor) -> Tensor:
-        outputs, n = self.call(x), x.shape[0]
+    def _checked(self, x: Batch) -> Tensor:
+        outputs, n = self.call(x), n_rows(x)
         # A closing squeeze() drops the batch of a single row.
         if n > 1 and (outputs.shape[:1] != (n,) or outputs.shape[2:].numel() != 1):
             raise InputError(
                 f"The {self.role.noun} must give scores of shape [N, classes], not {list(outputs.shape)}."
             )
-        return outputs.reshape(n, -1).to(x.device, x.dtype)
+        return _like(outputs.reshape(n, -1), x)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Batch) -> Tensor:
         return self.reading.logits(self.raw(x))
 
     def saved(self) -> Saved:
@@ -171,14 +184,16 @@ class Frozen(TorchModel):
         tensors |= {f"weights.{name}": one for name, one in weights.items()}
         return Saved({"reading": asdict(self.reading)}, tensors)
 
-    def bare(self, x: Tensor) -> Bare:
-        devices = {tensor.device for tensor in (x, *self.parameters(), *self.buffers())}
+    def bare(self, x: Batch) -> Bare:
+        devices = {tensor.device for tensor in (*tensors_of(x).values(), *self.parameters(), *self.buffers())}
         model, transform, mode = self.model, self.transform, partial(self._untouched, x)
-        if len(devices) > 1 or (self.feed.on_cpu and not x.is_cpu) or not self.feed.is_plain:
+        if len(devices) > 1 or (self.feed.on_cpu and not first_of(x).is_cpu) or not self.feed.is_plain:
             return Bare(self._in_parts, mode)
+        if self.feed.unpacked:
+            return Bare(self.call, mode)
         return Bare(model if transform is None else lambda x: model(transform(x)), mode)
 
-    def traceable(self, example: Tensor) -> nn.Module:
+    def traceable(self, example: Batch) -> nn.Module:
         if self.feed.least == self.feed.most:
             raise ValueError("its code fixes its batch size, which routing must vary")
         parts: Any = self.model, self.transform
@@ -191,7 +206,9 @@ class Frozen(TorchModel):
         twin = _Traced(parts[0], parts[1], self.reading, self.role)
         twin.feed = self.feed
         if rounded:
-            x = made_up(self.probe, (COMPARED_ROWS, *example.shape[1:])).to(example.device)
+            x = example
+            if "centre" in self.probe:
+                x = made_up(self.probe, (COMPARED_ROWS, *example.shape[1:])).to(example.device)
             ours, theirs = self(x), Frozen.raw(twin.float(), x)
             if not (self.reading.logits(theirs) - ours).abs().mean() <= BFLOAT16_TOLERANCE * ours.std():
                 raise ValueError("it is in bfloat16, and gives other scores in float32")
@@ -201,12 +218,16 @@ class Frozen(TorchModel):
 class _Traced(Frozen):
     """Loading has checked the shape of the scores, and a check while tracing would fix the batch size."""
 
-    def raw(self, x: Tensor) -> Tensor:
-        return self.call(x).reshape(x.shape[0], -1).to(x.device, x.dtype)
+    def raw(self, x: Batch) -> Tensor:
+        return _like(self.call(x).reshape(n_rows(x), -1), x)
 
 
-def _padded(x: Tensor, least: int) -> Tensor:
-    return x if len(x) >= least else torch.cat([x, x[:1].expand(least - len(x), *x.shape[1:])])
+def _is_float(x: Batch) -> bool:
+    return isinstance(x, Tensor) and x.dtype in (torch.float32, torch.float64)
+
+
+def _like(scores: Tensor, x: Batch) -> Tensor:
+    return scores.to(x.device, x.dtype) if _is_float(x) else scores.to(first_of(x).device, torch.float32)
 
 
 def _first_weight(part: Any) -> tuple[nn.Module, str] | None:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from neuroevo.data.inputs import batch_size_for
+from neuroevo.core.batches import Batch
+from neuroevo.data.log import Inputs, collated, in_order, spans_of
 
 
 class Model(Protocol):
@@ -28,7 +29,7 @@ class Saved(NamedTuple):
 
 
 class Bare(NamedTuple):
-    run: Callable[[Tensor], object]
+    run: Callable[[Batch], object]
     mode: Callable[[], AbstractContextManager] = nullcontext  # in which to call it
 
 
@@ -45,11 +46,11 @@ class TorchModel(nn.Module):
     def saved(self) -> Saved:
         return Saved({}, self.state_dict())
 
-    def bare(self, x: Tensor) -> Bare:
+    def bare(self, x: Batch) -> Bare:
         """What to time on rows like `x`: the model without the work that only a cascade needs."""
         return Bare(self)
 
-    def traceable(self, example: Tensor) -> nn.Module:
+    def traceable(self, example: Batch) -> nn.Module:
         """What PyTorch's exporter should follow. A ValueError says why there is none."""
         return self
 
@@ -63,5 +64,6 @@ def is_external(model: object) -> bool:
 
 
 @torch.no_grad()
-def run_batched(module: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    return torch.cat([module(batch) for batch in x.split(batch_size_for(x))])
+def run_batched(module: Callable[[Batch], Tensor], x: Inputs) -> Tensor:
+    spans = spans_of(x)
+    return in_order([module(collated(x[span])) for span in spans], spans)

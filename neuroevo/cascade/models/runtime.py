@@ -1,7 +1,7 @@
 """A model that onnxruntime runs on the CPU."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -10,6 +10,10 @@ import torch
 from torch import Tensor
 
 from neuroevo.cascade.models.protocol import Saved, TorchModel
+from neuroevo.core.batches import ONLY, Batch, first_of, n_rows, tensors_of
+
+STATE = "state/"  # begins the name of a value that one model hands to the next
+CALL_BYTES = 2**19  # of the inputs of one call, so that what is made of them stays in the cache
 
 
 def imported(name: str) -> Any:
@@ -19,16 +23,21 @@ def imported(name: str) -> Any:
 
 
 class OnnxModel(TorchModel):
-    """`[N, ...]` to `[N, classes]` scores, by a serialised ONNX graph. It gives no gradient.
+    """A batch to `[N, classes]` scores, by a serialised ONNX graph. It gives no gradient.
 
-    An `external` one is a copy of the fallback, and like that reads the task's raw input.
+    An `external` one reads the task's raw input, like the fallback. The graph's first output is the scores.
+    Any others are a hidden state, which a later model that has this one `before` it goes on from.
+    `seconds` is its modelled time for each row and for each call.
     """
 
     kind = "onnx"
 
-    def __init__(self, content: bytes, macs: int, external: bool = False) -> None:
+    def __init__(
+        self, content: bytes, macs: int, external: bool = False, seconds: Sequence[float] | None = None
+    ) -> None:
         super().__init__()
-        self.macs, self.external = macs, external
+        self.macs, self.external, self.seconds = macs, external, seconds and tuple(seconds)
+        self.before: tuple[OnnxModel, ...] = ()  # the first is the first to run
         self._hold(content)
 
     def _hold(self, content: bytes) -> None:
@@ -39,7 +48,9 @@ class OnnxModel(TorchModel):
             model.ParseFromString(content)
             _check_plain(model)
             self.content, self._sessions = content, dict[int, Any]()
-            self._input, self._outputs = model.graph.input[0].name, [model.graph.output[0].name]
+            types = {one.name: one.type.tensor_type.elem_type for one in model.graph.input}
+            self.inputs = {name: onnx.helper.tensor_dtype_to_np_dtype(kind) for name, kind in types.items()}
+            self.outputs = [one.name for one in model.graph.output]
             self._session()
         except ImportError:
             raise
@@ -55,20 +66,39 @@ class OnnxModel(TorchModel):
             options.add_session_config_entry("session.load_model_format", "ONNX")
             # Threads that spin on after a call would take the cores from the fallback.
             options.add_session_config_entry("session.force_spinning_stop", "1")
+            # Without this, 8-bit products saturate on processors that lack VNNI.
+            options.add_session_config_entry("session.x64quantprecision", "1")
             self._sessions[threads] = onnxruntime.InferenceSession(
                 self.content, options, ["CPUExecutionProvider"]
             )
         return self._sessions[threads]
 
-    def on_array(self, x: np.ndarray) -> np.ndarray:
-        """In float32, with none of the time that tensors take."""
-        return self._session().run(self._outputs, {self._input: x})[0]
+    @property
+    def resumes(self) -> bool:
+        return any(name.startswith(STATE) for name in self.inputs)
 
-    def forward(self, x: Tensor) -> Tensor:
-        rows = x.float().contiguous().numpy(force=True)
-        # Some operators refuse an empty batch.
-        scores = self.on_array(rows if len(rows) else np.zeros((1, *rows.shape[1:]), np.float32))
-        return torch.from_numpy(scores[: len(rows)]).to(x.device, x.dtype)
+    def on_arrays(self, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
+        """All its outputs, with none of the time that tensors take."""
+        session, largest = self._session(), max(feeds.values(), key=lambda array: array.nbytes)
+        if largest.nbytes <= CALL_BYTES:
+            return session.run(self.outputs, feeds)
+        size = max(CALL_BYTES * len(largest) // largest.nbytes, 1)
+        parts = (
+            session.run(self.outputs, {name: array[start : start + size] for name, array in feeds.items()})
+            for start in range(0, len(largest), size)
+        )
+        return list(map(np.concatenate, zip(*parts, strict=True)))
+
+    def forward(self, x: Batch) -> Tensor:
+        """Alone, it runs the models before it too."""
+        first = first_of(x)
+        if not (n := n_rows(x)):  # some operators refuse an empty batch
+            return self({name: one.new_zeros(1, *one.shape[1:]) for name, one in tensors_of(x).items()})[:0]
+        relay, rows = Relay(x), np.arange(n)
+        scores = [relay.scores(model, rows) for model in (*self.before, self)][-1]
+        return torch.from_numpy(scores).to(
+            first.device, first.dtype if first.dtype is torch.float64 else None
+        )
 
     def get_extra_state(self) -> Tensor:
         return torch.frombuffer(bytearray(self.content), dtype=torch.uint8)
@@ -80,12 +110,50 @@ class OnnxModel(TorchModel):
         return super().__getstate__() | {"_sessions": {}}
 
     def saved(self) -> Saved:
-        return Saved({"external": self.external}, {"onnx": self.get_extra_state()})
+        return Saved({"external": self.external, "seconds": self.seconds}, {"onnx": self.get_extra_state()})
 
     @classmethod
     def restored(cls, saved: Saved) -> "OnnxModel":
         data, tensors = saved
-        return cls(tensors["onnx"].numpy().tobytes(), int(data["macs"]), bool(data["external"]))
+        return cls(
+            tensors["onnx"].numpy().tobytes(), int(data["macs"]), bool(data["external"]), data["seconds"]
+        )
+
+
+class Relay:
+    """A batch on its way through ONNX models, each of which gets some of the rows of the one before."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._raw = {name: _array(tensor) for name, tensor in tensors_of(batch).items()}
+        self._state: dict[str, np.ndarray] = {}
+        self._rows = np.arange(0)  # of the state
+
+    def scores(self, model: OnnxModel, rows: np.ndarray) -> np.ndarray:
+        """For these sorted positions."""
+        feeds = {}
+        for name, dtype in model.inputs.items():
+            if name.startswith(STATE):
+                array, places = self._state[name], self._rows.searchsorted(rows)
+            else:
+                array, places = self._raw[name if name in self._raw else ONLY], rows
+            feeds[name] = np.ascontiguousarray(array if len(places) == len(array) else array[places], dtype)
+        scores, *state = model.on_arrays(feeds)
+        if state:
+            self._state, self._rows = dict(zip(model.outputs[1:], state, strict=True)), rows
+        return scores
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
+
+
+def link(models: Iterable[Any]) -> None:
+    """Among models in the order in which they run, tell each that resumes which come before it."""
+    chain: tuple[OnnxModel, ...] = ()
+    for model in models:
+        if isinstance(model, OnnxModel) and (model.resumes or len(model.outputs) > 1):
+            model.before = chain if model.resumes else ()
+            chain = (*model.before, model)
 
 
 def _check_plain(model: Any) -> None:

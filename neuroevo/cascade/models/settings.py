@@ -83,6 +83,11 @@ class FallbackSettings(ModelSettings):
                 f"fallback.{stray[0]} is for the built-in fallbacks; a custom one is used frozen."
             )
 
+    @property
+    def is_own(self) -> bool:
+        """Whether the user brings it trained."""
+        return self.kind == "custom"
+
     def kind_for(self, n_dimensions: int) -> str:
         return self.kind if self.kind != "auto" else "cnn" if n_dimensions == 3 else "mlp"
 

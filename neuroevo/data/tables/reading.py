@@ -12,7 +12,7 @@ from neuroevo.core.errors import InputError
 from neuroevo.data.tables import files
 from neuroevo.data.tables.columns import ColumnType, Typer
 from neuroevo.data.tables.options import ReadOptions
-from neuroevo.data.tables.structure import Layout, Notes
+from neuroevo.data.tables.structure import Notes, TableLayout
 
 _UNREAD = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".arff", ".zip", ".gz", ".bz2", ".xz")
 
@@ -99,7 +99,7 @@ def read_chunks(
     else:
         _refuse_unused(path, options, "sheet")
         rows, separator = files.text_rows(path, options, whole)
-    layout = Layout(rows, options, known)
+    layout = TableLayout(rows, options, known)
     for frame, numbers in layout.frames(notes, keep_empty):
         yield Cells(frame, numbers, layout.header, separator)
 

@@ -30,7 +30,7 @@ class Notes(dict[str, list[int]]):
         return [f"{note}: line {listing(sorted(lines))}." if lines else note for note, lines in self.items()]
 
 
-class Layout:
+class TableLayout:
     """Where the table lies, as told from its first rows. `known` holds names that mark the header."""
 
     def __init__(self, rows: Iterator[Row], options: ReadOptions, known: Collection[str]) -> None:

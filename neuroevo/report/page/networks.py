@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from neuroevo.cascade.signature import Signature
+from neuroevo.data.log import collated
 from neuroevo.nets.activations import NAMES
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.modules import SparseNet
@@ -28,7 +29,7 @@ def networks(result: Result) -> dict[str, Any] | None:
     graphs = {name: model.pruned() for name, model in result.cascade.members if isinstance(model, Graph)}
     if not graphs:
         return None
-    x = signature.pooled(validation[:: -(-len(validation) // SAMPLE_ROWS)])
+    x = signature.pooled(collated(validation[:: -(-len(validation) // SAMPLE_ROWS)]))
     outputs = [*signature.classes, "don't know"][: signature.n_outputs] if signature.classes else ["value"]
     names, drawn = [*input_names(result), *outputs], []
     for name, graph in graphs.items():
@@ -56,7 +57,7 @@ def _activations(graph: Graph) -> Counter[str]:
 
 def image_shape(signature: Signature) -> tuple[int, ...] | None:
     """Channels, height and width, as the small networks see them."""
-    return signature.pooled_shape if len(signature.shape) == 3 else None
+    return signature.pooled_shape if len(signature.pooled_shape) == 3 else None
 
 
 def input_names(result: Result) -> list[str]:

@@ -1,0 +1,174 @@
+"""What the evolved nets read of signals, tokens and batches of several tensors."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from neuroevo.core.batches import Batch, first_of, tensors_of
+
+INSIDE, OUTSIDE = 1e30, 3e38  # the guard's bound on features, and the features of a row that it must stop
+BUCKETS = 2**16  # of single tokens, and again of pairs
+PAIR_FACTOR = 40_503  # odd, and about BUCKETS over the golden ratio
+
+
+class Features(nn.Module):
+    """One tensor of a batch to `[N, *shape]`. Its `settings` and buffers are all that is saved of it."""
+
+    shape: tuple[int, ...]
+    macs: int
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__()
+        self.settings = settings
+
+
+class Spectrum(Features):
+    """`[N, channels, time]` to the log energy in `[N, channels, bands, frames]`, on a widening scale."""
+
+    window: Tensor
+    bands: Tensor
+
+    def __init__(self, channels: int, time: int, width: int, n_bands: int, floor: float) -> None:
+        super().__init__(channels=channels, time=time, width=width, n_bands=n_bands, floor=floor)
+        self.width, self.floor, self.frames, n_bins = width, floor, time // width, width // 2 + 1
+        self.shape = (channels, n_bands, self.frames)
+        self.macs = channels * self.frames * (width * (1 + int(math.log2(width))) + 2 * n_bins * n_bands)
+        # Triangles that are even at low frequencies and widen above, like the mel scale.
+        knee = n_bins / 6
+        edges = knee * torch.linspace(0, math.log1p((n_bins - 1) / knee), n_bands, device="cpu").expm1()
+        place = torch.stack([edges[:-1], edges[1:]])[..., None] - torch.arange(n_bins, device="cpu")
+        rising = (-place[0] / edges.diff()[:, None]).clamp(0, 1)
+        ones = torch.ones(1, n_bins, device="cpu")
+        bands = -torch.cat([ones, rising, 0 * ones]).diff(dim=0)
+        self.register_buffer("bands", bands.repeat_interleave(2, 1), persistent=False)  # real and imaginary
+        window = torch.hann_window(width, device="cpu").sqrt()
+        self.register_buffer("window", window, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        frames = x[..., : self.frames * self.width].unflatten(2, (self.frames, self.width)) * self.window
+        energy = torch.view_as_real(torch.fft.rfft(frames)).flatten(3).square()
+        return (F.linear(energy, self.bands) + self.floor).log().transpose(2, 3)
+
+
+class Bag(Features):
+    """Tokens to the sum, the most and the least of what each token and each pair says, and their count.
+
+    Its `table` is fitted to the fallback's scores. Tokens are hashed, so any vocabulary will do.
+    """
+
+    table: Tensor  # [2 x BUCKETS, width]
+
+    def __init__(self, width: int, padding: int, length: int) -> None:
+        super().__init__(width=width, padding=padding, length=length)
+        self.padding, self.shape, self.macs = padding, (3 * width + 1,), 4 * length * width
+        self.register_buffer("table", torch.zeros(2 * BUCKETS, width))
+
+    def buckets(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """`[N, tokens, 2]`: those of each token and of its pair with the next; and whether each counts."""
+        tokens = tokens.flatten(1).long()
+        following = F.pad(tokens[:, 1:], (0, 1), value=self.padding)
+        pairs = (tokens * PAIR_FACTOR + following) % BUCKETS + BUCKETS
+        return torch.stack([tokens % BUCKETS, pairs], 2), tokens != self.padding
+
+    def summary(self, table: Tensor, buckets: Tensor, real: Tensor) -> Tensor:
+        counted = real.to(table.dtype)[..., None]
+        said, count = F.embedding(buckets, table).sum(2) * counted, counted.sum(1)
+        return torch.cat([said.sum(1), said.amax(1).relu(), said.amin(1).neg().relu(), count.log1p()], 1)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.summary(self.table, *self.buckets(tokens))
+
+
+class Moments(Features):
+    """The mean and the root mean square along the `axes` on which rows differ. Zeros count as padding."""
+
+    def __init__(self, axes: Sequence[int], size: int, macs: int) -> None:
+        super().__init__(axes=axes, size=size, macs=macs)
+        self.axes, self.shape, self.macs = list(axes), (2 * size,), macs
+
+    def forward(self, x: Tensor) -> Tensor:
+        count = (x != 0).sum(self.axes).clamp(min=1)
+        moments = x.sum(self.axes) / count, (x.square().sum(self.axes) / count).sqrt()
+        return torch.stack(moments, 1).flatten(1)
+
+
+class Values(Features):
+    """The values as they are or, of a large image, the means of `shape` windows."""
+
+    def __init__(self, shape: Sequence[int], macs: int) -> None:
+        super().__init__(shape=shape, macs=macs)
+        self.shape, self.macs = tuple(shape), macs
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.adaptive_avg_pool2d(x, (self.shape[1], self.shape[2])) if self.macs else x
+
+
+KINDS = {kind.__name__: kind for kind in (Spectrum, Bag, Moments, Values)}
+
+
+class Featurizer(nn.Module):
+    """A batch to float32 `[N, *shape]`, by `parts` that each read the tensor of their name.
+
+    It also stands guard. A row with a value outside `ranges` gets the features OUTSIDE, and one that is not
+    finite gets NaN. With no parts, that is all it does, and other rows get one zero.
+    """
+
+    def __init__(self, parts: Mapping[str, Features], ranges: Mapping[str, Sequence[float]]) -> None:
+        super().__init__()
+        self.names, self.ranges = list(parts), dict(ranges)
+        self.parts = nn.ModuleList(parts.values())
+        shapes = [part.shape for part in parts.values()]
+        self.shape = shapes[0] if len(shapes) == 1 else (max(sum(map(math.prod, shapes)), 1),)
+        self.macs = sum(part.macs for part in parts.values())
+        self.register_buffer("zero", torch.zeros(1), persistent=False)
+        self.zero: Tensor
+
+    def forward(self, batch: Batch) -> Tensor:
+        tensors, zero = tensors_of(batch), self.zero
+        if not first_of(batch).shape[0] or not self.names:
+            features = zero.new_zeros(first_of(batch).shape[0], *self.shape)
+        else:
+            made = [
+                part(tensors[name].to(zero.device, None if isinstance(part, Bag) else zero.dtype))
+                for name, part in zip(self.names, self.parts, strict=True)
+            ]
+            features = (
+                made[0] if len(made) == 1 else torch.cat([one.reshape(len(one), -1) for one in made], 1)
+            )
+            features = features.reshape(-1, *self.shape)
+        for name, (low, high) in self.ranges.items():
+            x = tensors[name]
+            if not torch.compiler.is_exporting() and (not x.numel() or _within(x, low, high)):
+                continue
+            x, by_row = x.reshape(x.shape[0], -1).to(zero), (-1, *[1] * len(self.shape))
+            inside, finite = ((x >= low) & (x <= high)).all(1), x.isfinite().all(1)
+            stopped = torch.where(finite, OUTSIDE, torch.nan).to(zero).view(by_row)
+            features = torch.where(inside.view(by_row), features, stopped)
+        return features.contiguous()
+
+    def guard_alone(self) -> "Featurizer":
+        return Featurizer({}, self.ranges).to(self.zero.device)
+
+    def to_json(self) -> dict[str, Any]:
+        parts: Any = zip(self.names, self.parts, strict=True)
+        specs = {name: {"kind": type(part).__name__, **part.settings} for name, part in parts}
+        return {"parts": specs, "ranges": self.ranges}
+
+    @classmethod
+    def restored(cls, data: dict[str, Any], tensors: dict[str, Tensor]) -> "Featurizer":
+        parts = {name: _built(**spec) for name, spec in data["parts"].items()}
+        (featurizer := cls(parts, data["ranges"])).load_state_dict(tensors)
+        return featurizer
+
+
+def _built(kind: str, **settings: Any) -> Features:
+    return KINDS[kind](**settings)
+
+
+def _within(x: Tensor, low: float, high: float) -> bool:
+    least, most = x.aminmax()
+    return low <= least.item() and most.item() <= high
