@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
 
+from neuroevo.cascade.audit import Auditor, DisagreementBudget
 from neuroevo.cascade.compiled import Compiled, compiled_for, is_traced
 from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.guard import Guard
@@ -38,6 +40,7 @@ class Cascade(Structured):
     """
 
     compiled = True
+    auditor: Auditor | None = None
     _compiled: Compiled | None = None
 
     def __init__(
@@ -123,10 +126,32 @@ class Cascade(Structured):
             raise InputError("This model was not trained on a table; pass it tensors.")
         return self.signature.encoding.encode(frame).to(self.guard.low.device)
 
+    def audit(self, share: float = 0.02, seed: int = 0, max_disagreement: float | None = None) -> Self:
+        """From now on, have the fallback check this `share` of the stages' answers; 0 turns that off.
+
+        `auditor.counters()` says how things stand. Once the budget is shown broken, there is one warning, and
+        the fallback answers every row until `auditor.reset()`. The budget is by default the run's.
+        """
+        if not share:
+            self.auditor = None
+        elif self.fallback is None:
+            raise InputError("An audit compares the stages with the fallback, and this model has none.")
+        elif budget := DisagreementBudget.of(self.report, max_disagreement):
+            self.auditor = Auditor(share, seed, budget, len(self._stages), self.fallback_macs)
+        else:
+            raise InputError(
+                "This run neither bounds nor records its disagreement with the fallback. Give the audit a "
+                "max_disagreement; `neuroevo measure input=PATH` shows what is usual."
+            )
+        return self
+
     def forward(self, x: Batch) -> Tensor:
         """The scores of the model that answers each row or, failing that, saw it last. NaN if none did."""
         rows, raw, compiled = self._prepared(x)
-        if compiled and not compiled.wants_gradient(rows):
+        compiled = None if compiled and compiled.wants_gradient(rows) else compiled
+        if self.auditor:
+            scores = self._audited(rows, raw, compiled.predict if compiled else self._predicted).scores
+        elif compiled:
             scores = compiled.predict(rows, raw).scores
         else:
             scores = self._scores(self._route(rows, raw)[0], rows)
@@ -134,7 +159,11 @@ class Cascade(Structured):
 
     def predict(self, x: Batch) -> Prediction:
         rows, raw, compiled = self._prepared(x)
-        found = compiled.predict(rows, raw) if compiled else self._predict_eagerly(rows, raw)
+        if self.auditor:
+            with torch.set_grad_enabled(False):
+                found = self._audited(rows, raw, compiled.predict if compiled else self._predicted)
+        else:
+            found = compiled.predict(rows, raw) if compiled else self._predict_eagerly(rows, raw)
         if rows is x or (device := first_of(x).device) == rows.device:
             return found
         return Prediction(*(one.to(device) for one in found))
@@ -158,9 +187,17 @@ class Cascade(Structured):
         raw = raw.resolve_neg().contiguous() if compiled else raw
         return raw, raw, compiled
 
+    def _audited(self, x: Tensor, raw: Batch, predict: Callable[[Tensor, Batch], Prediction]) -> Prediction:
+        assert self.auditor is not None
+        bypass = partial(self._predicted, x, raw, bypass=True)
+        return self.auditor.served(partial(predict, x, raw), bypass, self.fallback, raw)
+
     @torch.no_grad()
     def _predict_eagerly(self, x: Tensor, raw: Batch) -> Prediction:
-        visits, unanswered = self._route(x, raw)
+        return self._predicted(x, raw)
+
+    def _predicted(self, x: Tensor, raw: Batch, bypass: bool = False) -> Prediction:
+        visits, unanswered = self._route(x, raw, bypass)
         scores, n_classes = self._scores(visits, x), len(self.classes)
         margins = x.new_full((len(x),), torch.nan)
         stage = torch.full((len(x),), len(self._stages), device=x.device)
@@ -181,18 +218,19 @@ class Cascade(Structured):
         value = torch.where(answered & (not n_classes), scores[:, 0], torch.nan)
         return Prediction(label, stage, margins, answered, value, scores, macs)
 
-    def _route(self, x: Tensor, raw: Batch) -> tuple[list[Visit], Tensor | None]:
+    def _route(self, x: Tensor, raw: Batch, bypass: bool = False) -> tuple[list[Visit], Tensor | None]:
         """The models that ran, in order, and the rows, if any, that the last stage deferred to no fallback.
 
         A small net costs less than a dozen tensor calls, so a batch that needs no sorting gets none.
+        With `bypass`, no stage sees a row.
         """
         if torch.is_autocast_enabled(kind := "cuda" if x.is_cuda else "cpu"):
             with torch.autocast(kind, enabled=False):  # it would change the answers that were certified
-                return self._route(x, raw)
-        if self.guard.admits_all(x):
+                return self._route(x, raw, bypass)
+        if not bypass and self.guard.admits_all(x):
             visits, left = self._through_stages(raw, x)
         else:
-            inside = self.guard(x)
+            inside = self.guard(x) & (not bypass)
             rows = inside.nonzero()[:, 0]
             visits, left = self._through_stages(take(raw, rows), rows)
             visits = [one._replace(rows=rows if one.rows is None else rows[one.rows]) for one in visits]

@@ -3,6 +3,7 @@
 import csv
 import difflib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,13 @@ def whole_number(text: str) -> int:
     if not text.isdecimal():
         raise ValueError("a whole number")
     return int(text)
+
+
+def fraction(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) <= 1:
+            return float(text)
+    raise ValueError("a fraction from 0 to 1")
 
 
 def texts(text: str) -> list[str]:

@@ -3,11 +3,12 @@
 import sys
 from typing import Any
 
-from neuroevo.cli.arguments import Reader, boolean, destination, parse, path, texts, whole_number
+from neuroevo.cli.arguments import Reader, boolean, destination, fraction, parse, path, texts, whole_number
 from neuroevo.core.errors import InputError
 
 USAGE = "neuroevo predict run_dir=DIR input=PATH output=FILE.csv"
 LOADING: dict[str, Reader] = {"trust_code": boolean, "rival": str}  # arguments of `load`
+AUDITING: dict[str, Reader] = {"audit": fraction, "max_disagreement": fraction}
 READING: dict[str, Reader] = {
     "task.header": boolean,
     "task.skip_rows": whole_number,
@@ -26,17 +27,20 @@ def given(settings: dict[str, Any], keys: dict[str, Reader]) -> dict[str, Any]:
 
 def main(arguments: list[str]) -> None:
     paths = dict.fromkeys(("run_dir", "input", "output"), path)
-    settings = parse(arguments, paths, {**LOADING, **READING}, USAGE)
+    settings = parse(arguments, paths, {**LOADING, **AUDITING, **READING}, USAGE)
+    if "max_disagreement" in settings and not settings.get("audit"):
+        raise InputError("max_disagreement is the budget of an audit. Add audit=0.02.")
     if settings["output"].suffix.lower() != ".csv":
         raise InputError(f"output must end in .csv, unlike {settings['output']}.")
 
     # Imported here, so that a mistyped command does not wait for torch.
     from neuroevo.runs.storage import load
     from neuroevo.serve.inputs import batches_of
-    from neuroevo.serve.predictions import COLUMNS, departure, write_predictions
+    from neuroevo.serve.predictions import COLUMNS, audit_line, departure, write_predictions
 
     output = destination(settings["output"], f"{','.join(COLUMNS)}\n".encode(), settings["input"])
     cascade = load(settings["run_dir"], **given(settings, LOADING))
+    cascade.audit(settings.get("audit", 0), max_disagreement=settings.get("max_disagreement"))
     reading = given(settings, READING)
     warnings: list[str] = []
     batches = batches_of(settings["input"], cascade.signature, reading, warnings.append)
@@ -47,12 +51,20 @@ def main(arguments: list[str]) -> None:
     counts = [f"{count:,} by {name}" for count, name in zip(tally.by_stage, names, strict=True) if count]
     counts += [f"{tally.unanswered:,} unanswered"] * bool(tally.unanswered)
     print(f"Wrote {tally.rows:,} row{'s' * (tally.rows != 1)} to {settings['output']}: {', '.join(counts)}.")
+    if cascade.auditor:
+        print(audit_line(cascade.auditor.counters()))
     if tally.outside:
         warnings.append(
             f"{tally.outside:,} of the rows held values far outside the training range, "
             "or not finite, so no stage answered them. Check their units and scaling."
         )
-    if warning := departure(tally, cascade.report and cascade.report.get("guarantee")):
+    if cascade.auditor and tally.broken_at is not None:
+        warnings.append(
+            f"The audit shows the budget of {100 * cascade.auditor.budget.rate:.3g}% disagreement broken, so "
+            f"the fallback answered all but the first {tally.broken_at:,} rows. Certify the stages on such "
+            "inputs with `neuroevo recalibrate`."
+        )
+    elif warning := departure(tally, cascade.report and cascade.report.get("guarantee")):
         warnings.append(warning)
     for warning in warnings:
         print(f"Warning: {warning}", file=sys.stderr)

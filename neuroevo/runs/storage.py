@@ -98,12 +98,14 @@ def load(
     candidates: Mapping[str, Any] | None = None,
     rival: str | None = None,
     stages_only: bool = False,
+    audit: float = 0,
 ) -> Cascade:
     """The model of a finished run, in eval mode, on the CPU or on the device of `fallback`.
 
     Your own models are not built from the folder unless `trust_code` allows it, since that imports and calls
     whatever the folder names. Else pass the `fallback`, and those `candidates` that became stages.
     `stages_only` leaves out the fallback. `rival` names a certified rival, whose cascade is loaded instead.
+    `audit` is the share of the stages' answers that the fallback checks, as in `Cascade.audit`.
     """
     folder = Path(run_dir).expanduser()
     run = _read(folder)
@@ -135,7 +137,7 @@ def load(
             formats.check_format_1_report(cascade, structure, report)
     if fallback is not None and not is_external(last):
         raise InputError(f"The run in {folder} was not certified against a custom fallback; do not pass one.")
-    return cascade
+    return cascade.audit(audit)
 
 
 def built_in_fallback(run_dir: str) -> DenseNetwork | None:

@@ -1,6 +1,7 @@
 """A model's answers as a CSV file, and what is worth saying about them."""
 
 import csv
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from neuroevo.cascade.audit import BudgetWarning
 from neuroevo.cascade.module import Cascade
+from neuroevo.core.batches import take
 from neuroevo.core.files import as_text, replacing
 from neuroevo.serve.inputs import InputBatch
 
@@ -23,6 +26,7 @@ class Tally:
     by_stage: np.ndarray  # [stages + 1]: the rows that each stage answered, and then the fallback
     unanswered: int = 0
     outside: int = 0  # rows that the guard kept from the stages
+    broken_at: int | None = None  # the first row of the batch in which an audit showed the budget broken
 
     @property
     def rows(self) -> int:
@@ -35,6 +39,7 @@ def write_predictions(cascade: Cascade, batches: Iterable[InputBatch], path: Pat
     tally = Tally(np.zeros(last + 1, dtype=np.int64))
     # A file's name need not be valid UTF-8.
     with (
+        warnings.catch_warnings(action="ignore", category=BudgetWarning),  # the tally tells of it
         replacing(path) as partial,
         partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
@@ -42,13 +47,15 @@ def write_predictions(cascade: Cascade, batches: Iterable[InputBatch], path: Pat
         writer.writerow(COLUMNS)
         for ids, x in batches:
             out = cascade.predict(x)
+            if cascade.auditor and cascade.auditor.broken and tally.broken_at is None:
+                tally.broken_at = tally.rows
             answers = [names[label] for label in out.label.tolist()] if cascade.classes else _cells(out.value)
             writer.writerows(
                 zip(map(as_text, ids), answers, out.stage.tolist(), _cells(out.margin), strict=True)
             )
             tally.by_stage += np.bincount(out.stage[out.answered].numpy(), minlength=last + 1)
             tally.unanswered += int((~out.answered).sum())
-            left = x[out.stage == last]
+            left = take(x, (out.stage == last).nonzero()[:, 0])
             if (encoding := cascade.signature.encoding) and encoding.source.lags:
                 left = left[~left.isnan().all(1)]  # the series' own gaps, for which the reader names a cause
             tally.outside += int((~cascade.admits(left)).sum())
@@ -58,6 +65,13 @@ def write_predictions(cascade: Cascade, batches: Iterable[InputBatch], path: Pat
 def _cells(values: Tensor) -> list[str]:
     """The shortest digits that give the same number, and an empty cell for NaN."""
     return np.where(values.isnan().numpy(), "", values.numpy().astype(str)).tolist()
+
+
+def audit_line(counters: Mapping[str, Any]) -> str:
+    return (
+        f"The fallback checked {counters['audited']:,} of the stages' answers in "
+        f"{counters['audit_seconds']:.2f} s, and disagreed with {counters['disagreements']:,}."
+    )
 
 
 def departure(tally: Tally, guarantee: Mapping[str, Any] | None) -> str | None:
