@@ -25,7 +25,7 @@ from neuroevo.measure.workload import SHORT, Workload
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import get_fallback
 from neuroevo.pipeline.rivals import get_rivals
-from neuroevo.report import summary, verdict
+from neuroevo.report import comparisons, summary
 from neuroevo.report.figures import rival_figures, to_time
 from neuroevo.runs.sample import SAMPLE, sample_file
 from neuroevo.runs.storage import REPORT, model_files
@@ -64,7 +64,7 @@ def main() -> None:
     if arguments.output:
         arguments.output.write_text(json.dumps(figures, indent=1))
     Console().print(summary.rivals_table(report))
-    print(*verdict.rival_lines(report), f"{time.process_time() - start:.0f} CPU seconds", sep="\n")
+    print(*comparisons.rival_lines(report), f"{time.process_time() - start:.0f} CPU seconds", sep="\n")
 
 
 if __name__ == "__main__":

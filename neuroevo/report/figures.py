@@ -1,7 +1,7 @@
 """report.json: the figures of a run, of its rivals, and of the thresholds that calibration walked."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,14 +19,15 @@ from neuroevo.data.task import Task
 from neuroevo.measure.energy import measure_energy
 from neuroevo.measure.latency import measure_latency
 from neuroevo.measure.operations import count_operations
-from neuroevo.measure.scores import class_scores, value_scores
+from neuroevo.measure.scores import class_scores, effective_rows, value_scores, wilson
 from neuroevo.measure.search_cost import SearchCost, payback
 from neuroevo.measure.workload import SHORT
-from neuroevo.report.outcomes import scored_test, workload_of
+from neuroevo.report.outcomes import differing, scored_test, workload_of
 from neuroevo.runs.formats import FORMAT
 
 COMPARED = ("linear", "last_value", "combiner_best", "combiner_mean", "combiner_vote", "combiner_gp")
 POINTS = 60
+NEED_LABELS = ("error", "error_interval", "correct", "wrong", "accuracy", "recall")
 
 
 class RivalCascade(NamedTuple):
@@ -64,9 +65,7 @@ def build_report(
         "guarantee": asdict(assembly.guarantee) if assembly.guarantee else None,
         "test": test,
         "operations": count_operations(cascade, rows) if test["fallback"] else None,
-        "curve": None
-        if assembly.settings is None
-        else curve(cascade, assembly.settings, scored_test(splits, outcomes)),
+        "curve": None if assembly.settings is None else curve(assembly, scored_test(splits, outcomes)),
         "rivals": rivals and [rival_figures(rival, scored_test(splits, outcomes)) for rival in rivals],
         "models": [
             {"name": name, "kind": model.kind, "macs": model.macs, **KINDS[model.kind].figures(model)}
@@ -84,10 +83,17 @@ def to_time(rivals: Sequence[RivalCascade]) -> dict[str, Cascade]:
 
 
 def _test_figures(cascade: Cascade, task: Task, outcomes: pd.DataFrame) -> dict[str, Any]:
-    target, folds = outcomes["target"].to_numpy(), int(outcomes["fold"].max()) if "fold" in outcomes else None
+    folds = int(outcomes["fold"].max()) if "fold" in outcomes else None
 
     def scores(column: str) -> dict[str, Any]:
         predicted, cluster = outcomes[column].to_numpy(), outcomes["cluster"].to_numpy()
+        if not task.labelled:
+            deferred = int((predicted < 0).sum())
+            return dict.fromkeys(NEED_LABELS) | {
+                "deferred": deferred,
+                "completeness": 1 - deferred / len(predicted),
+            }
+        target = outcomes["target"].to_numpy()
         if task.classes:
             scores = class_scores(predicted, target, task.classes, task.positive, cluster)
             if "weight" in outcomes:
@@ -106,7 +112,10 @@ def _test_figures(cascade: Cascade, task: Task, outcomes: pd.DataFrame) -> dict[
     return {
         "samples": len(outcomes),
         "folds": folds,
-        "added_error": (own["wrong"] - fallback["wrong"]) / len(outcomes) if fallback else None,
+        "added_error": (own["wrong"] - fallback["wrong"]) / len(outcomes)
+        if fallback and task.labelled
+        else None,
+        **_disagreement(cascade, outcomes),
         "mac_ratio": cascade.fallback_macs / macs if fallback else None,
         "cascade": own,
         "fallback": fallback,
@@ -115,10 +124,33 @@ def _test_figures(cascade: Cascade, task: Task, outcomes: pd.DataFrame) -> dict[
     }
 
 
+def _disagreement(cascade: Cascade, outcomes: pd.DataFrame) -> dict[str, Any]:
+    """The classes are the fallback's answers, and only those that it gave."""
+    if "fallback" not in outcomes:
+        return dict.fromkeys(("disagreement", "disagreement_interval", "disagreement_by_class"))
+    differs = differing(outcomes, len(cascade.stages))
+    share, evidence = (
+        float(differs.mean()),
+        effective_rows(differs.to_numpy(), outcomes["cluster"].to_numpy()),
+    )
+    by_class = differs.groupby(outcomes["fallback"]).mean().to_dict()
+    return {
+        "disagreement": share,
+        "disagreement_interval": wilson(share * evidence, evidence),
+        "disagreement_by_class": {cascade.classes[label]: own for label, own in by_class.items()},
+    }
+
+
 def _stages(cascade: Cascade, outcomes: pd.DataFrame) -> list[dict[str, Any]]:
-    right, stages = outcomes["prediction"] == outcomes["target"], []
+    def tally(rows: pd.DataFrame, column: str, same: str, other: str) -> dict[str, int | None]:
+        if not cascade.classes or column not in rows:
+            return {same: None, other: None}
+        alike = int((rows["prediction"] == rows[column]).sum())
+        return {same: alike, other: len(rows) - alike}
+
+    stages = []
     for number, stage in enumerate(cascade.stages):
-        here = outcomes["stage"] == number
+        here = outcomes[outcomes["stage"] == number]
         stages.append(
             {
                 "name": stage.name,
@@ -127,20 +159,30 @@ def _stages(cascade: Cascade, outcomes: pd.DataFrame) -> list[dict[str, Any]]:
                 "formula": stage.formula,
                 "threshold": stage.threshold if np.isfinite(stage.threshold) else None,
                 "macs": stage.macs,
-                "correct": int((here & right).sum()) if cascade.classes else None,
-                "wrong": int((here & ~right).sum()) if cascade.classes else None,
+                **tally(here, "target", "correct", "wrong"),
+                **tally(here, "fallback", "agreed", "differed"),
                 "deferred": int((outcomes["stage"] > number).sum()),
             }
         )
     return stages
 
 
-def curve(cascade: Cascade, settings: np.ndarray, test: ScoredRows) -> list[dict[str, Any]]:
-    """Saving against added error, from strict to loose. Only the `chosen` point has a guarantee."""
+def curve(assembly: Assembly, test: ScoredRows) -> list[dict[str, Any]]:
+    """Saving against the bounded figure, from strict to loose. Only the `chosen` point has a guarantee."""
+    cascade, guarantee, settings = assembly
+    assert guarantee is not None and settings is not None
     answers, inside = answers_of(cascade, test), run_batched(cascade.admits, test.rows.x).cpu().numpy()
     chosen = int((settings == [stage.threshold for stage in cascade.stages]).all(axis=1).argmax())
     shown = np.union1d(np.linspace(0, len(settings) - 1, POINTS).round().astype(int), [chosen]).tolist()
-    return [point(cascade, answers, inside, settings[index]) | {"chosen": index == chosen} for index in shown]
+    points = {index: point(cascade, answers, inside, settings[index]) for index in shown}
+    return [_named(one, guarantee) | {"chosen": index == chosen} for index, one in points.items()]
+
+
+def _named(figures: dict[str, float], guarantee: Guarantee) -> dict[str, Any]:
+    """Where the labels are the fallback's answers, the error that is added against them is disagreement."""
+    if guarantee.max_disagreement is None:
+        return figures
+    return {**figures, "added_error": None, "disagreement": figures["added_error"]}
 
 
 def point(cascade: Cascade, answers: Answers, inside: np.ndarray, thresholds: ArrayLike) -> dict[str, float]:
@@ -157,13 +199,29 @@ def point(cascade: Cascade, answers: Answers, inside: np.ndarray, thresholds: Ar
 def rival_figures(rival: RivalCascade, test: ScoredRows) -> dict[str, Any]:
     """Its row in the run's report. The cascade gets a report of its own, with what serving reads in one.
 
-    `accuracy` is that of the net, or the last of several, when it answers every row.
+    `accuracy` and `agreement` are those of the net, or the last of several, when it answers every row.
     """
     cascade, guarantee, stages = rival.cascade, rival.guarantee, rival.cascade.stages
-    answers, thresholds = answers_of(cascade, test), [stage.threshold for stage in stages]
-    figures = {"added_error": 0.0, "mac_ratio": 1.0, "deferred_share": 1.0}  # the fallback alone
-    if guarantee.certified or rival.alone:
-        figures = point(cascade, answers, run_batched(cascade.admits, test.rows.x).cpu().numpy(), thresholds)
+    thresholds = [stage.threshold for stage in stages]
+    inside = run_batched(cascade.admits, test.rows.x).cpu().numpy()
+
+    def served(answers: Answers) -> dict[str, float]:
+        if guarantee.certified or rival.alone:
+            return point(cascade, answers, inside, thresholds)
+        return {"added_error": 0.0, "mac_ratio": 1.0, "deferred_share": 1.0}  # the fallback alone
+
+    answers = answers_of(cascade, test)
+    figures, right = _named(served(answers), guarantee), float(answers.right[-1].mean())
+    own = (
+        {"accuracy": right} if guarantee.max_disagreement is None else {"accuracy": None, "agreement": right}
+    )
+    if (truth := test.rows.truth) is not None:
+        fallback_right = (test.rows.y.cpu() == truth.cpu()).numpy()
+        labelled = answers_of(cascade, ScoredRows(replace(test.rows, y=truth), fallback_right))
+        figures["added_error"], own["accuracy"] = (
+            served(labelled)["added_error"],
+            float(labelled.right[-1].mean()),
+        )
     reached = route(answers.margin, thresholds)
     by_stage = [{"name": one.name, "deferred": int((reached > n).sum())} for n, one in enumerate(stages)]
     cascade.report = {
@@ -175,7 +233,7 @@ def rival_figures(rival: RivalCascade, test: ScoredRows) -> dict[str, Any]:
         "name": rival.name,
         "family": rival.family,
         "macs": sum(stage.macs for stage in stages),
-        "accuracy": float(answers.right[-1].mean()),
+        **own,
         "certified": guarantee.certified,
         **figures,
         "alone": rival.alone,

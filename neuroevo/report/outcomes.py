@@ -30,10 +30,11 @@ def outcomes_on_test(
 ) -> pd.DataFrame:
     """Classes are indices, and -1 is no answer. Columns after `macs` are what other models would say.
 
-    `weights` has one for each class.
+    `target` is the truth, and is missing without labels. `weights` has one for each class.
     """
     test, n_classes = splits.test, len(cascade.classes)
     predicted = predict_batched(cascade, test.x)
+    truth = test.y if test.truth is None else test.truth
 
     def answer(scores: Tensor) -> np.ndarray:
         return scores[:, :n_classes].argmax(1).cpu().numpy() if n_classes else in_units(scores[:, 0])
@@ -44,13 +45,15 @@ def outcomes_on_test(
     columns = {
         "id": test.ids,
         "cluster": np.arange(len(test)) if test.cluster is None else test.cluster,
-        "target": in_units(test.y),
+        "target": in_units(truth),
         "prediction": (predicted.label if n_classes else predicted.value).numpy(),
         "stage": predicted.stage.numpy(),
         "margin": predicted.margin.numpy(),
-        **({} if weights is None else {"weight": weights[test.y.cpu().numpy()]}),
+        **({} if weights is None else {"weight": weights[truth.cpu().numpy()]}),
         "macs": predicted.macs.numpy(),
     }
+    if not splits.task.labelled:
+        columns = {name: column for name, column in columns.items() if name not in ("target", "weight")}
     if cascade.fallback is not None:
         scores = run_batched(cascade.fallback, test.x) if test.scores is None else test.scores
         return pd.DataFrame({**columns, "fallback": answer(scores)})
@@ -75,7 +78,13 @@ def outcomes_on_test(
 
 
 def scored_test(splits: Splits, outcomes: pd.DataFrame) -> ScoredRows:
-    return ScoredRows(splits.test, (outcomes["fallback"] == outcomes["target"]).to_numpy())
+    """With the labels that the budget is about, which may be the fallback's answers."""
+    return ScoredRows(splits.test, outcomes["fallback"].to_numpy() == splits.test.y.cpu().numpy())
+
+
+def differing(outcomes: pd.DataFrame, n_stages: int) -> pd.Series:
+    """Whether a stage answered each row with another class than the fallback's."""
+    return (outcomes["stage"] < n_stages) & (outcomes["prediction"] != outcomes["fallback"])
 
 
 def workload_of(cascade: Cascade, splits: Splits, outcomes: pd.DataFrame) -> Workload:

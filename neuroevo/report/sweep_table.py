@@ -15,12 +15,23 @@ from rich.text import Text
 
 from neuroevo.core.files import as_text, write_whole
 from neuroevo.report.formats import count, number, percent, times
+from neuroevo.report.reading import has_copies, served
 from neuroevo.runs.storage import REPORT
 from neuroevo.runs.sweep_folder import TABLE, SweepJob, printable
 
 Row = dict[str, Any]
 
-FIGURES = ("certified", "added_error", "mac_ratio", "validation_macs", "error", "deferred_share", "rmse")
+FIGURES = (
+    "certified",
+    "added_error",
+    "mac_ratio",
+    "validation_macs",
+    "error",
+    "deferred_share",
+    "rmse",
+    "disagreement",
+    "speedup",
+)
 CAVEAT = (
     "A guarantee holds for each run alone, and does not cover picking the best of them. "
     "Choosing by test figures also makes those figures optimistic."
@@ -51,7 +62,7 @@ def _row(job: SweepJob) -> Row:
 
 def _figures(report: dict[str, Any]) -> Row:
     test, guarantee = report["test"], report["guarantee"] or {}
-    own = test["cascade"]
+    own, timing = test["cascade"], served(report) if has_copies(report) else None
     return {
         "certified": guarantee.get("certified"),
         "added_error": test["added_error"],
@@ -59,6 +70,8 @@ def _figures(report: dict[str, Any]) -> Row:
         "validation_macs": guarantee.get("validation_macs") if guarantee.get("certified") else None,
         "error" if report["task"]["classes"] else "rmse": own["error"],
         "deferred_share": own["deferred"] / test["samples"],
+        "disagreement": test["disagreement"] if guarantee.get("max_disagreement") else None,
+        "speedup": timing and timing["fallback_seconds"] / timing["cascade_seconds"],
     }
 
 
@@ -70,7 +83,7 @@ def _csv(rows: list[Row]) -> bytes:
 
 
 def _cells(row: Row) -> dict[str, str]:
-    """A job's figures on the terminal, by their columns' titles. A cascade shows only its added error."""
+    """A job's figures on the terminal, by their columns' titles. A cascade shows no error of its own."""
 
     def cell(name: str, write: Callable[[Any], str]) -> str:
         return "" if row[name] is None else write(row[name])
@@ -78,9 +91,11 @@ def _cells(row: Row) -> dict[str, str]:
     unanswered = f"\n({percent(row['deferred_share'], 1)})" if row["deferred_share"] else ""
     return {
         "Certified": cell("certified", lambda certified: "yes" if certified else "no"),
+        "Differs": cell("disagreement", percent),
         "Added\nerror": cell("added_error", "{:+.2%}".format),
-        "MAC\nratio": cell("mac_ratio", times),
-        "Valid.\nMACs": cell("validation_macs", count),
+        "Times\nfaster": cell("speedup", times),
+        "MAC\nratio": "" if row["speedup"] else cell("mac_ratio", times),
+        "Valid.\nMACs": "" if row["speedup"] else cell("validation_macs", count),
         "Error": "" if row["mac_ratio"] else cell("error", lambda error: percent(error) + unanswered),
         "RMSE": cell("rmse", number),
     }
@@ -107,7 +122,7 @@ def _notes(jobs: Sequence[SweepJob], rows: list[Row]) -> list[str]:
     if any("(" in _cells(row)["Error"] for row in rows):
         notes.append("In brackets: the share of test rows that got no answer, and count as no error.")
     notes.append(CAVEAT)
-    if any(row["validation_macs"] is not None for row in rows):
+    if any(_cells(row)["Valid.\nMACs"] for row in rows):
         notes.append("Valid. MACs, the cost per sample expected before calibration, uses no test row.")
     if any(job.shared and job.finished for job in jobs):
         notes.append(

@@ -1,44 +1,26 @@
 """What a run came to, in the sentences and figures that the summary, the page and `measure` all show."""
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from neuroevo.report.formats import (
-    NOTHING,
-    against,
-    count,
-    counted,
-    formula,
-    metric,
-    number,
-    percent,
-    points,
-    times,
+from neuroevo.report import comparisons
+from neuroevo.report.formats import against, count, counted, metric, number, percent, points
+from neuroevo.report.reading import (
+    SIMPLER,
+    Figures,
+    budget_of,
+    counted_operations,
+    has_copies,
+    is_copy,
+    served,
+    speed,
 )
 
-Figures = Mapping[str, Any]  # report.json, or a part of it
-
-SIMPLER = {"linear": "a linear model", "last_value": "repeating the last value"}
-LABELS = {
-    "linear": "linear model",
-    "last_value": "last value",
-    "combiner_best": "best member",
-    "combiner_mean": "mean of members",
-    "combiner_vote": "weighted vote",
-    "combiner_gp": "GP formula, or mean if unproven",
-}
+MAX_RARE = 3  # rare classes that get a line each
 
 
 def sentence(report: Figures) -> str:
     """The whole verdict in one sentence, with whatever speaks against the model."""
     return _cascade_sentence(report) if report["test"]["fallback"] else _model_sentence(report)
-
-
-def served(report: Figures) -> Figures:
-    """The timing that leads: at `serve.batch_size` or, in a report without one, at the largest batch."""
-    size = (report.get("cost") or {}).get("batch_size")
-    return next((row for row in report["latency"] if row["batch_size"] == size), report["latency"][-1])
 
 
 def _cascade_sentence(report: Figures) -> str:
@@ -49,32 +31,25 @@ def _cascade_sentence(report: Figures) -> str:
         if timing["cascade_seconds"] > 1.1 * timing["fallback_seconds"]:
             drawbacks.append(f"its checks make it {speed(timing)} than calling the fallback yourself")
     else:
-        claim = (
-            f"At batch {timing['batch_size']} the cascade runs {speed(timing)} than the fallback and needs "
-            f"{against(test['mac_ratio'], 'fewer', 'more')} MACs, with "
-            f"{percent(test['cascade']['error'])} test error against its {percent(test['fallback']['error'])}"
-        )
+        claim = f"At batch {timing['batch_size']} the cascade runs {speed(timing)} than the fallback"
+        if not has_copies(report):
+            claim += f" and needs {against(test['mac_ratio'], 'fewer', 'more')} MACs"
+        if (budget := budget_of(report)).is_disagreement:
+            claim += f", differing from it on {percent(test['disagreement'])} of the test rows"
+        if (error := test["cascade"]["error"]) is not None:
+            claim += f", with {percent(error)} test error against its {percent(test['fallback']['error'])}"
         if not report["guarantee"]["certified"]:
-            drawbacks.append("nothing bounds the added error")
+            drawbacks.append(f"nothing bounds the {budget.name}")
         if _over_budget(report):
-            drawbacks.append("on these rows the added error is over the budget")
+            drawbacks.append(f"on these rows the {budget.name} is over the budget")
         others = [row for row in report["latency"] if row is not timing]
         if slow := [row for row in others if row["cascade_seconds"] > row["fallback_seconds"]]:
             drawbacks.append(f"it runs {speed(slow[-1])} at batch {slow[-1]['batch_size']}")
-    for rival in faster_rivals(report)[:1]:
-        lead = times(timing["cascade_seconds"] / timing["rival_seconds"][rival["name"]])
-        drawbacks.append(f"a rival is faster ({_named(rival, f'{lead} faster than this model')})")
-    for rival in smaller_rivals(report)[:1]:
-        saving = f"{times(rival['mac_ratio'])} fewer than the fallback"
-        drawbacks.append(f"a rival needs fewer MACs ({_named(rival, saving)})")
+    drawbacks += comparisons.drawbacks(report)
     if drawbacks:
         return f"{claim}; but {', and '.join(drawbacks)}."
     unbeaten = report["rivals"] and test["stages"]
     return f"{claim}, and no rival saves more within the budget." if unbeaten else f"{claim}."
-
-
-def _named(rival: Figures, figure: str) -> str:
-    return f"{rival['name']}: {figure}{'' if rival['certified'] else ', uncertified'}"
 
 
 def _model_sentence(report: Figures) -> str:
@@ -111,15 +86,28 @@ def promise(report: Figures) -> tuple[str, str]:
     if not guarantee["certified"]:
         return "Uncertified", f"{guarantee['reason']}."
     rows, samples = report["rows"]["calibration"], guarantee["calibration_samples"]
-    text = (
-        f"with {100 * guarantee['confidence']:.8g}% confidence, the cascade's error is at most "
-        f"{100 * guarantee['max_added_error']:g} points above the fallback's, on data drawn like the "
-        f"{count(rows)} calibration rows."
+    budget, rare = budget_of(report), guarantee["rare_classes"]
+    text = f"with {100 * guarantee['confidence']:.8g}% confidence, " + (
+        f"the cascade differs from the fallback on at most {100 * budget.limit:g}% of inputs drawn like the "
+        f"log, of which {count(rows)} rows were kept for calibration."
+        if budget.is_disagreement
+        else f"the cascade's error is at most {100 * budget.limit:g} points above the fallback's, on data "
+        f"drawn like the {count(rows)} calibration rows."
     )
     if samples < rows:
         text += f" Copies, and rows of one group, counted once, which left {count(samples)}."
-    if guarantee["rare_classes"]:
+    if rare and budget.is_disagreement:
+        text += (
+            f" Of the fallback's answers in {'each of ' * (len(rare) > 1)}{count(len(rare))} rare "
+            f"class{'es' * (len(rare) > 1)}, it changes at most {100 * guarantee['max_class_loss']:g}%."
+        )
+    elif rare:
         text += f" No rare class loses more than {100 * guarantee['max_class_loss']:g} points of recall."
+    if uncovered := guarantee.get("uncovered_classes"):
+        text += (
+            f" Single classes are not covered where the log has too few rows of them: {count(uncovered)} of "
+            f"the {count(len(report['task']['classes']))} classes."
+        )
     return "Certified", text
 
 
@@ -127,17 +115,22 @@ def remarks(report: Figures) -> list[str]:
     """What else a reader must know to judge the figures."""
     test, guarantee, lines = report["test"], report["guarantee"], []
     own, classes = test["cascade"], report["task"]["classes"]
+    evolved = [model for model in report["models"] if model["kind"] == "graph" and not is_copy(model)]
+    if guarantee and test["stages"] and not evolved:
+        whose = ": the stages are copies of the fallback" if all(map(is_copy, report["models"])) else ""
+        lines.append(f"No evolved net became a stage{whose}.")
     if guarantee and guarantee["dropped"]:
         names = ", ".join(guarantee["dropped"])
         lines.append(f"Dropped before calibration, as they did not pay as stages of their own: {names}.")
     if guarantee and _over_budget(report):
+        budget = budget_of(report)
         lines.append(
-            "The test set's added error is over the budget: by chance, or because its rows are not drawn "
-            "like the calibration rows. `neuroevo measure` can test that on more labelled data."
+            f"The test set's {budget.name} is over the budget: by chance, or because its rows are not drawn "
+            "like the calibration rows. `neuroevo measure` can test that on more "
+            f"{'inputs' if budget.is_disagreement else 'labelled data'}."
         )
-    for name in guarantee["rare_classes"] if guarantee and test["stages"] else ():
-        recall, alone = (percent(arm["recall"][name], 1) for arm in (own, test["fallback"]))
-        lines.append(f"Recall of the rare class {name!r}: {recall}, against the fallback's {alone}.")
+    if guarantee and guarantee["rare_classes"] and test["stages"]:
+        lines += _rare_lines(report)
     if own["deferred"] and not test["fallback"]:
         lines.append(
             "The simpler models answer every row, so their errors are of a harder job."
@@ -153,81 +146,50 @@ def remarks(report: Figures) -> list[str]:
     return lines
 
 
+def _rare_lines(report: Figures) -> list[str]:
+    """For the rare classes that fare worst on the test rows."""
+    test, names = report["test"], report["guarantee"]["rare_classes"]
+    if budget_of(report).is_disagreement:
+        loss = test["disagreement_by_class"]
+        lines = {
+            name: f"Disagreement on the rare class {name!r}: {percent(loss.get(name), 1)}." for name in names
+        }
+    else:
+        own, alone = test["cascade"]["recall"], test["fallback"]["recall"]
+        loss = {name: (alone[name] or 0) - (own[name] or 0) for name in names}
+        lines = {
+            name: f"Recall of the rare class {name!r}: {percent(own[name], 1)}, "
+            f"against the fallback's {percent(alone[name], 1)}."
+            for name in names
+        }
+    worst = [lines[name] for name in sorted(names, key=lambda name: -loss.get(name, 0))[:MAX_RARE]]
+    return worst + ["The other rare classes fare no worse."] * (len(names) > MAX_RARE)
+
+
 def _over_budget(report: Figures) -> bool:
-    guarantee = report["guarantee"]
-    return guarantee["certified"] and report["test"]["added_error"] > guarantee["max_added_error"]
+    budget = budget_of(report)
+    return report["guarantee"]["certified"] and report["test"][budget.key] > budget.limit
 
 
-def stages_and_fallback(test: Figures) -> list[Figures]:
-    """Each one's name, its MACs for a row, and the rows that it got right, got wrong and deferred."""
-    stages, own = test["stages"], test["cascade"]
-    rest = {key: own[key] - sum(stage[key] for stage in stages) for key in ("correct", "wrong")}
-    macs = test["fallback"]["macs_per_sample"]
-    return [*stages, {"name": "fallback", "macs": macs, **rest, "deferred": own["deferred"]}]
-
-
-def formulas(test: Figures) -> dict[str, str]:
-    """Of the stages that combine models, by name."""
-    return {one["name"]: formula(one["formula"]) for one in test["stages"] if one["formula"] != one["name"]}
-
-
-def compared_models(test: Figures) -> dict[str, Figures]:
-    """The scores of a model with no fallback, and of the simpler ones, by their labels."""
-    combined = test["stages"][0]["kind"] == "ensemble" or test["folds"]
-    others = {LABELS[name]: arm for name, arm in test["compared"].items() if combined or name in SIMPLER}
-    arms = {"this model": test["cascade"], **others}
-    return {name: arm for name, arm in arms.items() if arm["error"] is not None}
-
-
-def faster_rivals(report: Figures) -> list[Figures]:
-    """Than the cascade, at the batch size that leads; the best first."""
-    timing = served(report)
-    seconds = timing.get("rival_seconds", {})
-    faster = [one for one in _fair(report) if seconds.get(one["name"], math.inf) < timing["cascade_seconds"]]
-    return sorted(faster, key=lambda rival: (not rival["certified"], seconds[rival["name"]]))
-
-
-def smaller_rivals(report: Figures) -> list[Figures]:
-    """Those that need fewer MACs than the cascade; the best first."""
-    smaller = [one for one in _fair(report) if one["mac_ratio"] > report["test"]["mac_ratio"]]
-    return sorted(smaller, key=lambda rival: (not rival["certified"], -rival["mac_ratio"]))
-
-
-def _fair(report: Figures) -> list[Figures]:
-    """The rivals that are certified, or keep to the budget alone on the test rows."""
-    budget, rivals = report["guarantee"]["max_added_error"], report["rivals"] or []
-    return [one for one in rivals if one["certified"] or (one["alone"] and one["added_error"] <= budget)]
-
-
-def rival_lines(report: Figures) -> list[str]:
-    """Who wins by time, at each batch size, and then by MACs."""
-    if not (certified := [rival for rival in report["rivals"] if rival["certified"]]):
-        return ["No rival could be certified."]
-    lines, own = [], "the cascade" if report["test"]["stages"] else "this model"
-    for row in sorted(report["latency"], key=lambda row: row is not served(report)):
-        if seconds := row.get("rival_seconds"):
-            best = min((rival["name"] for rival in certified), key=seconds.__getitem__)
-            ranked = sorted([(row["cascade_seconds"], own), (seconds[best], best)])
-            (least, winner), (more, loser) = ranked
-            lines.append(
-                f"By time at batch {row['batch_size']}, {winner} wins: "
-                f"{times(more / least)} faster than {loser}{', the best certified rival' * (loser == best)}."
-            )
-    smallest, ratio = max(certified, key=lambda rival: rival["mac_ratio"]), report["test"]["mac_ratio"]
-    (most, winner), (less, loser) = sorted(
-        [(ratio, own), (smallest["mac_ratio"], smallest["name"])], key=lambda pair: -pair[0]
-    )
-    return [*lines, f"By MACs, {winner} wins: a ratio of {times(most)}, against {times(less)} for {loser}."]
-
-
-def rival_speed(timing: Figures, name: str | None) -> str:
-    """How many times faster than the fallback a rival's cascade ran; the run's own, for None."""
-    seconds = timing["cascade_seconds"] if name is None else timing.get("rival_seconds", {}).get(name)
-    return times(timing["fallback_seconds"] / seconds) if seconds else NOTHING
-
-
-def speed(timing: Figures) -> str:
-    return against(timing["fallback_seconds"] / timing["cascade_seconds"], "faster", "slower")
+def outcome_lines(report: Figures) -> list[str]:
+    """How far a cascade with stages strays from its fallback, and from the labels if there are any."""
+    test = report["test"]
+    stages, budget, lines = test["stages"], budget_of(report), []
+    completeness = 1 - stages[-1]["deferred"] / test["samples"]
+    if budget.is_disagreement:
+        low, high = map(percent, test["disagreement_interval"])
+        lines += [
+            f"The stages answer {percent(completeness)} of the test rows.",
+            f"Disagreement on the test set: {budget.written(test)} (95% interval {low} to {high}).",
+        ]
+    else:
+        accuracy = percent(1 - sum(stage["wrong"] for stage in stages) / test["samples"])
+        lines.append(
+            f"Stages before the fallback: accuracy {accuracy}, completeness {percent(completeness)}."
+        )
+    if test["added_error"] is not None:
+        lines.append(f"Added error on the test set: {points(test['added_error'])} points.")
+    return lines
 
 
 def time_line(latency: Sequence[Figures]) -> str:
@@ -253,12 +215,13 @@ def modelled_line(report: Figures) -> str | None:
 
 def compute_line(report: Figures) -> str:
     line = f"Compute: {against(report['test']['mac_ratio'], 'fewer', 'more')} MACs"
-    if operations := report.get("operations"):
+    if operations := counted_operations(report):
         line += (
             f"; {against(operations['ratio'], 'fewer', 'more')} operations, which add biases, activations, "
             "margins and the guard's comparisons"
         )
-    return f"{line} (counted)."
+    copies = " A copy of the fallback can save time without saving MACs, so go by the time."
+    return f"{line} (counted).{copies * has_copies(report)}"
 
 
 def energy_line(energy: Figures) -> str:

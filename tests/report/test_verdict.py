@@ -1,8 +1,9 @@
 import pytest
 
+from neuroevo.report.comparisons import rival_lines
 from neuroevo.report.formats import formula, metric, number
 from neuroevo.report.page.document import short
-from neuroevo.report.verdict import modelled_line, promise, rival_lines, sentence
+from neuroevo.report.verdict import modelled_line, promise, sentence
 
 
 def cascade(rivals=None, seconds=(1, 1), added_error=0.001, rival_seconds=2):

@@ -1,10 +1,12 @@
-"""The test rows class by class: deferral, error, and which classes are taken for which."""
+"""The test rows class by class: deferral, disagreement, error, and which classes are taken for which."""
 
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from neuroevo.report.outcomes import differing
+from neuroevo.report.reading import budget_of
 from neuroevo.report.result import Result
 
 MAX_LISTED, MAX_CONFUSED = 30, 12
@@ -13,7 +15,7 @@ MAX_LISTED, MAX_CONFUSED = 30, 12
 def by_class(result: Result) -> dict[str, Any] | None:
     """Beyond `MAX_LISTED` classes, those that the model gets wrong most often."""
     outcomes, cascade = result.outcomes, result.cascade
-    if not cascade.classes:
+    if not cascade.classes or "target" not in outcomes:
         return None
     target, other = outcomes["target"], "fallback" if "fallback" in outcomes else "linear"
     flags = {
@@ -29,8 +31,35 @@ def by_class(result: Result) -> dict[str, Any] | None:
         "has_fallback": other == "fallback",
         "most_deferred": listed["deferred"].max(),
         "worst": max(listed["error"].max(), listed["other"].max()),
-        "rare": (result.report["guarantee"] or {}).get("rare_classes", ()),
+        "rare": ()
+        if _bounds_disagreement(result)
+        else (result.report["guarantee"] or {}).get("rare_classes", ()),
     }
+
+
+def disagreement(result: Result) -> dict[str, Any] | None:
+    """By the fallback's answer. Beyond `MAX_LISTED` classes, those with the most rows that differ."""
+    if not _bounds_disagreement(result):
+        return None
+    outcomes, classes, n_stages = result.outcomes, result.cascade.classes, len(result.cascade.stages)
+    flags = pd.DataFrame(
+        {"deferred": outcomes["stage"] == n_stages, "differing": differing(outcomes, n_stages)}
+    )
+    groups = flags.groupby(outcomes["fallback"])
+    table = groups.mean().assign(rows=groups.size(), differed=groups["differing"].sum())
+    listed = table.nlargest(MAX_LISTED, ["differed", "rows"]) if len(table) > MAX_LISTED else table
+    return {
+        "rows": [{"name": classes[label], **row} for label, row in listed.to_dict("index").items()],
+        "left_out": len(table) - len(listed),
+        "unseen": len(classes) - len(table),
+        "most_deferred": listed["deferred"].max(),
+        "worst": listed["differing"].max(),
+        "rare": result.report["guarantee"]["rare_classes"],
+    }
+
+
+def _bounds_disagreement(result: Result) -> bool:
+    return bool(result.report["guarantee"]) and budget_of(result.report).is_disagreement
 
 
 def confusion(result: Result) -> dict[str, Any] | None:

@@ -10,7 +10,7 @@ from unicodedata import east_asian_width
 import jinja2
 from markupsafe import Markup
 
-from neuroevo.report import formats, verdict
+from neuroevo.report import comparisons, formats, reading, verdict
 from neuroevo.report.page import classes, examples, fit, headline, history, networks, saving
 from neuroevo.report.result import Result
 
@@ -24,8 +24,9 @@ PARTS: dict[str, Callable[[Result], dict[str, Any] | None]] = {
     "comparison": fit.comparison,
     "confusion": classes.confusion,
     "predicted": fit.predicted,
+    "disagreement": classes.disagreement,
     "classes": classes.by_class,
-    "formula": lambda result: {} if verdict.formulas(result.report["test"]) else None,
+    "formula": lambda result: {} if reading.formulas(result.report["test"]) else None,
     "examples": examples.examples,
     "networks": networks.networks,
     "history": history.history,
@@ -33,8 +34,11 @@ PARTS: dict[str, Callable[[Result], dict[str, Any] | None]] = {
 
 
 def document(result: Result, logger: Logger) -> str:
+    report = result.report
+    known = {**report, "report": report, "budget": report["guarantee"] and reading.budget_of(report)}
+    known |= {"verdict": verdict, "reading": reading, "comparisons": comparisons}
+
     def drawn(template: str, **values: Any) -> Markup:
-        known = {**result.report, "report": result.report, "verdict": verdict}
         return Markup(_environment().get_template(f"{template}.html").render(known | values))
 
     parts = []

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from neuroevo.data.log import collated
 from neuroevo.report.formats import NOTHING, number
 from neuroevo.report.page.charts import thumbnail
 from neuroevo.report.page.networks import input_names, most_read
@@ -20,14 +21,20 @@ def examples(result: Result) -> dict[str, Any] | None:
     x, stages = result.splits.test.x, [stage["name"] for stage in result.report["test"]["stages"]]
     has_inputs = "fold" not in outcomes  # the rows of the folds are not kept
     pictured = has_inputs and x.ndim == 4
-    columns = most_read(result)[:COLUMNS] if has_inputs and not pictured else np.arange(0)
+    # A featuriser's numbers would mean nothing to a reader.
+    listed = has_inputs and not pictured and not result.cascade.signature.featurizer
+    columns = most_read(result)[:COLUMNS] if listed else np.arange(0)
+    if against_fallback := bool((result.report["guarantee"] or {}).get("max_disagreement")):
+        outcomes = outcomes.assign(target=outcomes["fallback"])
 
     def described(row: Any) -> dict[str, Any]:
         if classes:
             actual, answer = classes[row.target], classes[row.prediction] if row.prediction >= 0 else NOTHING
         else:
             actual, answer = number(row.target), number(row.prediction)
-        values = x[row.Index].cpu().numpy() if has_inputs else np.empty(0)
+        values = (
+            collated(x[row.Index : row.Index + 1])[0].cpu().numpy() if pictured or listed else np.empty(0)
+        )
         if pictured and not result.cascade.signature.plain_images:
             values = (values - values.min()) / (np.ptp(values) or 1)
         return {
@@ -46,14 +53,21 @@ def examples(result: Result) -> dict[str, Any] | None:
             "size": len(rows),
             "rows": list(map(described, rows.head(IMAGES if pictured else ROWS).itertuples())),
         }
-        for title, rows in groups(outcomes, stages, bool(classes)).items()
+        for title, rows in groups(outcomes, stages, bool(classes), against_fallback).items()
         if len(rows)
     ]
-    names = [] if pictured else input_names(result)
-    return {"groups": shown, "pictured": pictured, "columns": [names[column] for column in columns]}
+    names = input_names(result) if listed else []
+    return {
+        "groups": shown,
+        "pictured": pictured,
+        "columns": [names[column] for column in columns],
+        "against_fallback": against_fallback,
+    }
 
 
-def groups(outcomes: pd.DataFrame, stages: list[str], has_classes: bool) -> dict[str, pd.DataFrame]:
+def groups(
+    outcomes: pd.DataFrame, stages: list[str], has_classes: bool, against_fallback: bool = False
+) -> dict[str, pd.DataFrame]:
     """Each group's rows in the order to show them: the classes take turns, each with its first rows."""
     deferred = outcomes["stage"] == len(stages)
     if not has_classes:
@@ -66,11 +80,12 @@ def groups(outcomes: pd.DataFrame, stages: list[str], has_classes: bool) -> dict
     right = outcomes["prediction"] == outcomes["target"]
     if "fold" in outcomes:
         stages = ["the fold's model"]
+    well, badly = ("like the fallback", "differently") if against_fallback else ("correctly", "wrongly")
     masks = {
-        f"Answered correctly by {name}": right & (outcomes["stage"] == number)
+        f"Answered {well} by {name}": right & (outcomes["stage"] == number)
         for number, name in enumerate(stages)
     }
-    masks["Answered wrongly by a stage"] = ~right & ~deferred
+    masks[f"Answered {badly} by a stage"] = ~right & ~deferred
     masks["Deferred to the fallback" if "fallback" in outcomes else "Left unanswered"] = deferred
     return {title: _in_turns(outcomes[mask]) for title, mask in masks.items()}
 

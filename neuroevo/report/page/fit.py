@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from neuroevo.report.page.charts import MUTED, chart, colour
+from neuroevo.report.reading import compared_models
 from neuroevo.report.result import Result
-from neuroevo.report.verdict import compared_models
 
 MAX_POINTS, MAX_TIMES = 1500, 600
 

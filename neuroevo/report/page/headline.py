@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from neuroevo.report import verdict
-from neuroevo.report.formats import against, count, metric, points
+from neuroevo.report import reading, verdict
+from neuroevo.report.formats import against, count, metric
 from neuroevo.report.result import Result
 
 
@@ -16,23 +16,26 @@ class Tile(NamedTuple):
 
 def tiles(result: Result) -> dict[str, Any]:
     report = result.report
-    test, timing, energy = report["test"], verdict.served(report), report["energy"]
+    test, timing, energy = report["test"], reading.served(report), report["energy"]
     own, guarantee = test["cascade"], report["guarantee"]
     seconds, joules = metric(timing["cascade_seconds"], "s"), metric(energy["cascade_joules"], "J")
     # The folds' models are not the one that is saved.
     macs = f"{count(test['stages'][0]['macs'] if test['folds'] else own['macs_per_sample'])} MACs"
     if test["fallback"] and test["stages"]:
-        budget = (
-            f"the budget is {100 * guarantee['max_added_error']:g}"
-            if guarantee["certified"]
-            else "with no bound"
-        )
-        error = Tile("Added error", "measured", f"{points(test['added_error'])} points", budget)
+        budget = reading.budget_of(report)
+        limit = f"the budget is {100 * budget.limit:g}{'%' * budget.is_disagreement}"
+        bound = limit if guarantee["certified"] else "with no bound"
+        error = Tile(budget.name.capitalize(), "measured", budget.written(test), bound)
         compute = (
             against(test["mac_ratio"], "less", "more"),
             f"{macs} against {count(test['fallback']['macs_per_sample'])}",
         )
-        time = verdict.speed(timing), f"{seconds} against {metric(timing['fallback_seconds'], 's')}"
+        if reading.has_copies(report):
+            compute = (
+                f"{count(own['macs_per_sample'] / test['fallback']['macs_per_sample'] * 100)}% of the MACs",
+                "with copies as stages, go by the time",
+            )
+        time = reading.speed(timing), f"{seconds} against {metric(timing['fallback_seconds'], 's')}"
         saved = against(energy["fallback_joules"] / energy["cascade_joules"], "less", "more")
         used = saved, f"{joules} against {metric(energy['fallback_joules'], 'J')}"
     else:
@@ -40,6 +43,8 @@ def tiles(result: Result) -> dict[str, Any]:
         detail = "of the fallback alone" if test["fallback"] else f"95% interval {low} to {high}"
         title = "Test error" if report["task"]["classes"] else "RMSE"
         error = Tile(title, "measured", verdict.score(report, own["error"]), detail)
+        if test["fallback"] and own["error"] is None:
+            error = Tile("Disagreement", "measured", "none", "the fallback answers every row")
         compute, used = (macs, "per sample"), (joules, "per sample")
         time = seconds, f"per batch, on {report['device']}"
     return {

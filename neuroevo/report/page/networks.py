@@ -1,5 +1,6 @@
 """The small networks on the page: a drawing of each, the inputs that it reads, and what each edge carries."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 from itertools import cycle, product
@@ -9,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.signature import Signature
-from neuroevo.data.log import collated
+from neuroevo.data.featurizer import Spectrum
 from neuroevo.nets.activations import NAMES
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.modules import SparseNet
@@ -29,7 +31,9 @@ def networks(result: Result) -> dict[str, Any] | None:
     graphs = {name: model.pruned() for name, model in result.cascade.members if isinstance(model, Graph)}
     if not graphs:
         return None
-    x = signature.pooled(collated(validation[:: -(-len(validation) // SAMPLE_ROWS)]))
+    x = run_batched(signature.pooled, validation[:: -(-len(validation) // SAMPLE_ROWS)])
+    if signature.featurizer:  # it marks the rows that no net gets with huge features
+        x = x[result.cascade.guard(x)]
     outputs = [*signature.classes, "don't know"][: signature.n_outputs] if signature.classes else ["value"]
     names, drawn = [*input_names(result), *outputs], []
     for name, graph in graphs.items():
@@ -48,7 +52,23 @@ def networks(result: Result) -> dict[str, Any] | None:
         )
     used = sum(map(_activations, graphs.values()), Counter[str]())
     marks = {name: mark for (name, _), mark in zip(used.most_common(), cycle(MARKS))}
-    return {"networks": drawn, "marks": marks, "pooling": signature.pooling}
+    return {"networks": drawn, "marks": marks, "pictured": _pictured(signature)}
+
+
+def _pictured(signature: Signature) -> str:
+    """What a map of the inputs shows, where those have a height and a width."""
+    if _is_spectrum(signature):
+        return "The signal's spectrum, with time from left to right and the lowest band on top."
+    shape = signature.pooled_shape
+    if len(shape) == 3 and (signature.pooling or signature.pooling_macs):
+        return f"The image, pooled to {shape[1]} by {shape[2]}."
+    return "The image's pixels."
+
+
+def _is_spectrum(signature: Signature) -> bool:
+    return signature.featurizer is not None and [type(part) for part in signature.featurizer.parts] == [
+        Spectrum
+    ]
 
 
 def _activations(graph: Graph) -> Counter[str]:
@@ -63,22 +83,27 @@ def image_shape(signature: Signature) -> tuple[int, ...] | None:
 def input_names(result: Result) -> list[str]:
     signature = result.cascade.signature
     if shape := image_shape(signature):
+        down, across = ("band", "frame") if _is_spectrum(signature) else ("row", "col")
         return [
-            f"row {row}, col {column}" + f", ch {channel}" * (shape[0] > 1)
+            f"{down} {row}, {across} {column}" + f", ch {channel}" * (shape[0] > 1)
             for channel, row, column in np.ndindex(shape)
         ]
+    if featurizer := signature.featurizer:
+        parts: Any = zip(featurizer.names, featurizer.parts, strict=True)
+        made = [f"{name}, feature {index}" for name, part in parts for index in range(math.prod(part.shape))]
+        return made or ["nothing"]
     named = signature.encoding.features if signature.encoding else result.splits.task.features
     return list(named) or [f"x{index}" for index in range(signature.n_inputs)]
 
 
 def most_read(result: Result) -> np.ndarray:
-    """All the inputs, those with the most edges first."""
+    """The inputs that a net reads, those with the most edges first."""
     n_inputs = result.cascade.signature.n_inputs
     edges = np.zeros(n_inputs)
     for _, model in result.cascade.members:
         if isinstance(model, Graph):
             edges += np.bincount(model.source, minlength=n_inputs)[:n_inputs]
-    return np.argsort(-edges, kind="stable")
+    return np.argsort(-edges, kind="stable")[: np.count_nonzero(edges)]
 
 
 @torch.no_grad()

@@ -87,6 +87,8 @@ def strongest_paths(graph: Graph, strength: np.ndarray) -> np.ndarray:
     visits: Counter[int] = Counter()
     taken: set[int] = set()
     outputs = np.intersect1d(graph.target, graph.n_inputs + np.arange(graph.n_outputs))
+    if len(outputs) > PATH_COLUMN:  # of many classes a log shows only some, whose outputs vary the most
+        outputs = outputs[np.argsort(-np.bincount(graph.target, strength)[outputs], kind="stable")]
     for node in islice(cycle(outputs.tolist()), 4 * PATH_EDGES):
         while fan_in := starts[node + 1] - starts[node]:
             edge = order[starts[node] + visits[node] % fan_in]
