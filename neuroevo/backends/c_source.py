@@ -17,7 +17,7 @@ HEAD = """\
  * x is one input of shape {shape}, row-major and scaled as in training.
 {returns}
  * Unless it is NULL, stage receives the number of the stage that answered, or {n_stages} if none did.
- * A call keeps no state and allocates nothing; its arrays take {stack} bytes of stack.
+{left_out} * A call keeps no state and allocates nothing; its arrays take {stack} bytes of stack.
  */
 #include <float.h>
 #include <math.h>
@@ -115,27 +115,59 @@ LOOK_UP = """\
 """
 
 
-def not_held(models: str) -> InputError:
-    return InputError(
-        f"The C file holds only evolved networks, and this model's stages use {models}. Export it to .onnx."
-    )
-
-
-def to_c(cascade: Cascade, name: str = "model") -> str:
-    """Source that defines `NAME_predict`, which says "don't know" in place of the fallback."""
-    if others := [f"{one.name!r} ({one.model.kind})" for one in cascade.members if not one.is_graph]:
-        raise not_held(", ".join(others))
+def held_stages(cascade: Cascade) -> int:
+    """How many stages the file holds: those before the first that runs anything but graphs."""
+    signature = cascade.signature
+    if signature.featurizer:
+        fix = "" if signature.layout else ", or run again with cost=macs, whose nets read the signal itself"
+        raise InputError(f"The C file cannot hold this model's featuriser. Export it to .onnx{fix}.")
     if not cascade.stages:
         raise InputError(
             "This model has no evolved stage: its fallback answers everything. Export it to .onnx instead."
         )
-    name, signature, plans = c_text.identifier(name), cascade.signature, [s.plan for s in cascade.stages]
+    if held := lowered(cascade, WIDTH)[1].n_stages:
+        return held
+    others = [
+        one for one in cascade.members if one.name in cascade.stages[0].model_names and not one.is_graph
+    ]
+    names = ", ".join(f"{one.name!r} ({one.model.kind})" for one in others)
+    fix = ", or run again with cost=macs" * any(one.model.kind == "onnx" for one in others)
+    raise InputError(
+        f"The C file holds only evolved networks, and this model's first stage uses {names}. "
+        f"Export it to .onnx{fix}."
+    )
+
+
+def left_out_note(cascade: Cascade, held: int) -> str | None:
+    """What it means for the guarantee that the rows of the later stages go to the fallback."""
+    if held == len(cascade.stages):
+        return None
+    note = f"The file holds the first {held} of the {len(cascade.stages)} stages, and defers all other rows."
+    if not (guarantee := (cascade.report or {}).get("guarantee") or {}).get("certified"):
+        return note
+    # The harm test counts only harms, of which the fallback does none. The net test also counts rescues.
+    if guarantee["test"] == "harm":
+        return f"{note}\nGive those rows to the fallback, and the guarantee still holds."
+    return (
+        f"{note}\nThe guarantee does not cover this: it counts on mistakes that the later stages put right."
+    )
+
+
+def to_c(cascade: Cascade, name: str = "model") -> str:
+    """Source that defines `NAME_predict`, which says "don't know" in place of the models that it lacks."""
+    held = held_stages(cascade)
+    name, signature, plans = (
+        c_text.identifier(name),
+        cascade.signature,
+        [s.plan for s in cascade.stages[:held]],
+    )
     program = lowered(cascade, WIDTH)[0]
     names = {"class": cascade.classes, "feature": signature.encoding.features if signature.encoding else ()}
     look_ups = {f"const char *{name}_{kind}_name(int index)": texts for kind, texts in names.items() if texts}
     predict = prototype_of(cascade, name)
     head = HEAD.format(
         opening=OPENING,
+        left_out="".join(f" * {line}\n" for line in (left_out_note(cascade, held) or "").splitlines()),
         shape=list(signature.shape),
         returns=(RETURNS_CLASS if cascade.classes else RETURNS_VALUE).format(name=name),
         stack=4 * (program.n_slots + signature.n_outputs),

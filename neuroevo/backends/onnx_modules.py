@@ -5,7 +5,7 @@ import io
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,31 +15,35 @@ from torch import Tensor, nn
 from neuroevo.backends.onnx_builder import OPSET, Builder
 from neuroevo.cascade.models.protocol import TorchModel
 from neuroevo.cascade.models.runtime import OnnxModel
-from neuroevo.core.batches import Batch, first_of, tensors_of
+from neuroevo.core.batches import ONLY, Batch, first_of, mapped, tensors_of
 from neuroevo.core.errors import InputError
 from neuroevo.core.torch_state import overridden
 from neuroevo.data.layout import Layout
 from neuroevo.nets.side_effects import EvalMode, side_effects_undone
 
 MAX_BYTES = 2_000_000_000  # one protobuf message holds 2 GiB
+SEPARATOR = "/"  # between the name of a model and the names within it
 FIXED_BATCH = "its code fixes its batch size, which routing must vary"
 
 
-def exported_module(module: nn.Module, example: Tensor, candidate: str | None = None) -> ModelProto:
+def exported_module(
+    module: nn.Module, example: Batch, candidate: str | None = None, layout: Layout | None = None
+) -> ModelProto:
     """The fallback, or a stage's model of that name.
 
     `example` needs two rows or more, or the exporter takes the batch size for a constant.
     """
     try:
-        model = exported(module, example.to(getattr(module, "device", None) or example.device))
+        device = getattr(module, "device", None) or first_of(example).device
+        model = exported(module, mapped(example, lambda one: one.to(device)), layout)
     except (ValueError, RuntimeError) as error:
         cause = str(error).strip().partition("\n")[0][:200]
         what = f"the model {candidate!r}" if candidate else "the fallback"
         fix = "Use neuroevo predict, or run again without it"
         if not candidate:
-            fix = "Export the stages to a .c file, and run the fallback in PyTorch"
+            fix = "Serve it from Python, or export any evolved stages to a .c file"
         raise InputError(f"PyTorch cannot export {what} to ONNX ({cause}). {fix}.") from error
-    return compose.add_prefix(model, f"{candidate or 'fallback'}/")
+    return compose.add_prefix(model, f"{candidate or 'fallback'}{SEPARATOR}")
 
 
 def exported(module: nn.Module, example: Batch, layout: Layout | None = None) -> ModelProto:
@@ -123,11 +127,15 @@ def _from_python(module: nn.Module, inputs: tuple[Tensor, ...], free: dict[str, 
     return model
 
 
-def run_module(op: Builder, model: ModelProto, x: str) -> str:
+def run_module(op: Builder, model: ModelProto, values: Mapping[str, str]) -> dict[str, str]:
+    """The outputs of an `exported_module`. They and the `values` that it may read go by its own names."""
     graph = model.graph
-    op.nodes += [helper.make_node("Identity", [x], [graph.input[0].name]), *graph.node]
+    for one in graph.input:
+        value = values.get(one.name.partition(SEPARATOR)[2]) or values[ONLY]
+        op.nodes.append(helper.make_node("Cast", [value], [one.name], to=one.type.tensor_type.elem_type))
+    op.nodes += graph.node
     op.constants += graph.initializer
-    return graph.output[0].name
+    return {one.name.partition(SEPARATOR)[2]: one.name for one in graph.output}
 
 
 def _traceable_normalize() -> contextlib.AbstractContextManager:

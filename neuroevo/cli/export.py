@@ -17,7 +17,7 @@ def main(arguments: list[str]) -> None:
         case ".onnx":
             print(_export_onnx(run_dir, output, given(settings, LOADING)))
         case ".c":
-            print(_export_c(run_dir, output, settings.get("rival")))
+            print(_export_c(run_dir, output, given(settings, LOADING)))
         case _:
             raise InputError(
                 f"output must end in .onnx (the whole cascade) or .c (its stages), unlike {output}."
@@ -25,6 +25,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _export_onnx(run_dir: Path, output: Path, loading: dict[str, Any]) -> str:
+    from neuroevo.runs.export.onnx_inputs import layout_for
     from neuroevo.runs.export.onnx_model import PRODUCER, to_onnx
     from neuroevo.runs.storage import load
 
@@ -32,22 +33,26 @@ def _export_onnx(run_dir: Path, output: Path, loading: dict[str, Any]) -> str:
     cascade = load(run_dir, **loading)
     model = to_onnx(cascade)
     _write(target, model.SerializeToString())
-    shape, fields = ", ".join(map(str, cascade.signature.shape)), [one.name for one in model.graph.output]
-    return f"Wrote {output}: from float32 x [N, {shape}] to {', '.join(fields)}."
+    inputs = ", ".join(f"{field.name} ({field})" for field in layout_for(cascade.signature).fields)
+    return f"Wrote {output}: from {inputs} to {', '.join(one.name for one in model.graph.output)}."
 
 
-def _export_c(run_dir: Path, output: Path, rival: str | None) -> str:
-    from neuroevo.backends.c_source import OPENING, not_held, prototype_of, to_c
+def _export_c(run_dir: Path, output: Path, loading: dict[str, Any]) -> str:
+    from neuroevo.backends.c_source import OPENING, held_stages, left_out_note, prototype_of, to_c
     from neuroevo.cascade.models.custom import OwnModelError
     from neuroevo.runs.storage import load
 
     target = destination(output, OPENING.encode())
     try:
-        cascade = load(run_dir, rival=rival, stages_only=True)
+        cascade = load(run_dir, stages_only=True, **loading)
     except OwnModelError as error:
-        raise not_held(f"your {error.role.noun}") from None
+        raise InputError(
+            f"The C file cannot hold your {error.role.noun}. Export the model to .onnx, or add "
+            "trust_code=true to export any evolved stages before it."
+        ) from None
     _write(target, to_c(cascade, output.stem).encode())
-    return f"Wrote {output}: {prototype_of(cascade, output.stem)};"
+    note = left_out_note(cascade, held_stages(cascade))
+    return f"Wrote {output}: {prototype_of(cascade, output.stem)};" + (f"\n{note}" if note else "")
 
 
 def _write(target: Path, content: bytes) -> None:

@@ -137,7 +137,7 @@ class Featurizer(nn.Module):
                 for name, part in zip(self.names, self.parts, strict=True)
             ]
             features = (
-                made[0] if len(made) == 1 else torch.cat([one.reshape(len(one), -1) for one in made], 1)
+                made[0] if len(made) == 1 else torch.cat([one.reshape(one.shape[0], -1) for one in made], 1)
             )
             features = features.reshape(-1, *self.shape)
         for name, (low, high) in self.ranges.items():

@@ -6,7 +6,7 @@ none of them never enters it. A small batch's time goes mostly into starting ope
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from importlib.metadata import version
 from typing import NamedTuple
@@ -16,16 +16,19 @@ from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 from torch import nn
 
 from neuroevo.backends.onnx_builder import IR_VERSION, OPSET, Builder
-from neuroevo.backends.onnx_modules import exported_module, run_module
+from neuroevo.backends.onnx_modules import MAX_BYTES, exported_module, run_module
 from neuroevo.backends.onnx_networks import pooled, run_graphs
-from neuroevo.backends.onnx_operations import LARGEST, run_formula
+from neuroevo.backends.onnx_operations import run_formula
 from neuroevo.cascade.group import ModelGroup
 from neuroevo.cascade.models.protocol import is_external
+from neuroevo.cascade.models.runtime import STATE, OnnxModel
 from neuroevo.cascade.module import Cascade
-from neuroevo.cascade.stage import StageSpec
+from neuroevo.core.batches import ONLY
+from neuroevo.core.errors import InputError
+from neuroevo.runs.export.onnx_checks import doubt, nan_unless_finite, scores_and_margin, veto
+from neuroevo.runs.export.onnx_inputs import ROWS, declared, example_for, layout_for
 
 PRODUCER = "neuroevo"
-MANY_VALUES = 256  # from this size of input on, passes over it take longer than starting operators
 FLOAT, DOUBLE, INTEGER = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT64
 Take = Callable[[str], str]  # from a value to its chosen rows
 
@@ -33,14 +36,15 @@ Take = Callable[[str], str]  # from a value to its chosen rows
 class Arriving(NamedTuple):
     """What the rows that reach a stage bring along."""
 
-    x: str | None  # flattened; None if only graphs follow
-    features: str  # `x` itself without pooling
+    raw: dict[str, str]  # the inputs by name, flat unless they have a layout; none if only graphs follow
+    features: str  # flat; a plain input itself, without pooling
     veto: str  # the guard's verdict, which is added to the outputs
     known: dict[int, str]  # the outputs of the members that have run
+    state: dict[str, str]  # the hidden state that the last model to have one handed on
 
 
 def to_onnx(cascade: Cascade) -> ModelProto:
-    """A model from float32 `x` `[N, *shape]` to the fields of `cascade.predict(x)`.
+    """A model from float32 `x` `[N, *shape]`, or the tensors of a layout, to the fields of `predict`.
 
     They are `label`, `stage`, `margin` and `scores`; in regression, `value` and `stage`.
     """
@@ -75,31 +79,43 @@ class _Router:
         self.cascade, self.signature, self.n_classes = cascade, cascade.signature, len(cascade.classes)
         self.width, self.last = max(self.n_classes, 1), len(cascade.stages)
         self.exported: list[ModelProto] = []  # the modules that PyTorch's exporter has given
+        self.example = example_for(self.signature, cascade.guard.low.device)
         # The raw rows go along for as long as a model may still read them.
         self.keeps_raw = cascade.fallback is not None or any(map(is_external, cascade.modules()))
 
     def graph(self) -> GraphProto:
-        op = Builder()
+        op, inputs = Builder(), declared(self.signature)
         # An empty batch enters no model, as TopK on zero rows kills the process in onnxruntime 1.30.
         some, none = op.branch(), op.branch()
         nothing = none.constant(np.zeros((0, self.width + 2)))
-        results = self._if_any(op, "x", (some, self._from_start(some)), (none, none("Identity", nothing)))
+        results = self._if_any(
+            op, inputs[0].name, (some, self._from_start(some)), (none, none("Identity", nothing))
+        )
         outputs = []
         for name, (value, kind, shape) in self._fields(op, results).items():
+            if any(one.name == name for one in inputs):
+                raise InputError(f"An input is called {name!r}, like an output of the ONNX file. Rename it.")
             op.nodes.append(helper.make_node("Identity", [value], [name]))
             outputs.append(helper.make_tensor_value_info(name, kind, ["N", *shape]))
-        inputs = [helper.make_tensor_value_info("x", FLOAT, ["N", *self.signature.shape])]
         return op.graph("cascade", inputs, outputs)
 
     def _from_start(self, op: Builder) -> str:
-        flat = op("Flatten", "x", axis=1)
-        x = flat if self.keeps_raw else None
+        signature = self.signature
+        raw = {field.name: field.name for field in layout_for(signature).fields}
+        if not signature.layout:
+            raw = {ONLY: op("Flatten", ONLY, axis=1)}
+        if featurizer := signature.featurizer:
+            made = self._module(op, featurizer, raw, "neuroevo.featurizer")[0]
+            guarded = features = op("Flatten", made, axis=1)
+        else:
+            guarded, pooling = raw[ONLY], signature.pooling
+            features = pooled(op, ONLY, pooling, signature.shape[1:]) if pooling else guarded
+        raw = raw if self.keeps_raw else {}
         if not self.cascade.stages:
-            return self._from_fallback(op, x, op.filled(np.full(self.width + 1, np.nan), flat))
-        pooling = self.signature.pooling
-        features = pooled(op, "x", pooling, self.signature.shape[1:]) if pooling else flat
+            return self._from_fallback(op, raw, guarded, op.filled(np.full(self.width + 1, np.nan), guarded))
         # The guard only vetoes answers. Taking out the rare rows outside it would copy the rest.
-        return self._from_stage(op, 0, Arriving(x, features, self._guard(op, flat), {}))
+        outside = veto(op, guarded, self.cascade.guard, math.prod(signature.guarded_shape))
+        return self._from_stage(op, 0, Arriving(raw, features, outside, {}, {}))
 
     def _fields(self, op: Builder, results: str) -> dict[str, tuple[str, int, list[int]]]:
         """Each output's value, its type and its shape for one row."""
@@ -119,75 +135,91 @@ class _Router:
             "scores": (scores, FLOAT, [self.width]),
         }
 
-    def _guard(self, op: Builder, x: str) -> str:
-        """`[N, 1]`: 0 inside the guard, and outside it NaN, as the root of a negative number."""
-        low, high = self.cascade.guard.low.cpu().numpy(), self.cascade.guard.high.cpu().numpy()
-        n_values = math.prod(self.signature.shape)
-        if len(low) == 1 and n_values >= MANY_VALUES and max(-low[0], high[0]) < LARGEST / 2 / n_values:
-            # These three passes write nothing. A runtime's extremes may skip NaN, which the sum keeps.
-            least, most, total = (op(f"Reduce{kind}", x, [1]) for kind in ("Min", "Max", "Sum"))
-            x = op("Add", op("Concat", least, most, axis=1), op("Sub", total, total))
-        nearest = op("Min", op("Max", x, low), high) if len(low) > 1 else op("Clip", x, low[0], high[0])
-        excess = op("ReduceSum", op("Abs", op("Sub", x, nearest)), [1])
-        return op("Sqrt", op("Neg", excess))
-
     def _from_stage(self, op: Builder, number: int, rows: Arriving) -> str:
-        stages, known = self.cascade.stages, dict(rows.known)
+        stages, known, state = self.cascade.stages, dict(rows.known), rows.state
         if group := stages[number].group:
             first = sum(len(stage.group.names) for stage in stages[:number] if stage.group)
-            known |= enumerate(self._group(op, group, rows), first)
+            found, state = self._group(op, group, rows)
+            known |= enumerate(found, first)
         spec = stages[number].plan
         outputs = run_formula(
             op, spec.combination.formula, [known[model] for model in spec.combination.reads]
         )
         outputs = op("Add", outputs, rows.veto)
-        scores, margin = self._reading(op, outputs, self.signature.n_outputs)
+        scores, margin = scores_and_margin(op, outputs, self.signature.n_outputs, self.n_classes)
         seen = op("Concat", scores, margin, axis=1)
 
         def onward(op: Builder, take: Take) -> str:
-            x = rows.x and take(rows.x)
+            raw = {name: take(value) for name, value in rows.raw.items()}
             if number + 1 == self.last:
-                return self._from_fallback(op, x, take(seen))
+                guarded = take(rows.features) if self.signature.featurizer else raw.get(ONLY, "")
+                return self._from_fallback(op, raw, guarded, take(seen))
             needed = {model for stage in stages[number + 1 :] for model in stage.plan.combination.reads}
             kept = {model: take(value) for model, value in known.items() if model in needed}
-            return self._from_stage(op, number + 1, Arriving(x, take(rows.features), take(rows.veto), kept))
+            later = [model for stage in stages[number + 1 :] if stage.group for model in stage.group.others]
+            resumed = any(isinstance(model, OnnxModel) and model.resumes for model in later)
+            handed = {name: take(value) for name, value in state.items() if resumed}
+            return self._from_stage(
+                op, number + 1, Arriving(raw, take(rows.features), take(rows.veto), kept, handed)
+            )
 
-        return self._routed(op, self._doubt(op, spec, outputs, margin), _stamped(op, seen, number), onward)
+        unsure = doubt(op, spec, outputs, margin, self.signature)
+        return self._routed(op, unsure, _stamped(op, seen, number), onward)
 
-    def _group(self, op: Builder, group: ModelGroup, rows: Arriving) -> list[str]:
-        """Each member's `[N, outputs]`."""
-        signature, members, outputs = self.signature, group.members, []
+    def _group(self, op: Builder, group: ModelGroup, rows: Arriving) -> tuple[list[str], dict[str, str]]:
+        """Each member's `[N, outputs]`, and the hidden state after them."""
+        signature, members, outputs, state = self.signature, group.members, [], rows.state
         if graphs := [member.model for member in members if member.is_graph]:
             outputs = op.split(run_graphs(op, graphs, rows.features), [signature.n_outputs] * len(graphs))
         for place, member in enumerate(members):
-            if not member.is_graph:
-                raw = rows.x if is_external(member.model) else None
-                shape = signature.shape if raw else signature.pooled_shape
-                scores = self._module(op, member.model, raw or rows.features, shape, member.name)
-                if signature.n_outputs > self.width:  # as in `ModelGroup`
-                    scores = op("Concat", scores, op("ReduceMin", scores, [1]), axis=1)
-                outputs.insert(place, scores)
-        return outputs
+            if member.is_graph:
+                continue
+            if is_external(member.model):
+                scores, handed = self._module(op, member.model, rows.raw | state, member.name)
+            else:
+                scores, handed = self._module(op, member.model, {ONLY: rows.features}, member.name, raw=False)
+            if signature.n_outputs > self.width:  # as in `ModelGroup`
+                scores = op("Concat", scores, op("ReduceMin", scores, [1]), axis=1)
+            outputs.insert(place, scores)
+            state = handed or state
+        return outputs, state
 
     def _module(
-        self, op: Builder, module: nn.Module, flat: str, shape: Sequence[int], name: str | None = None
-    ) -> str:
-        self.exported.append(exported_module(module, self.cascade.guard.low.new_zeros(2, *shape), name))
-        return run_module(op, self.exported[-1], op("Reshape", flat, [-1, *shape]))
+        self,
+        op: Builder,
+        module: nn.Module,
+        values: dict[str, str],
+        name: str | None = None,
+        raw: bool = True,
+    ) -> tuple[str, dict[str, str]]:
+        """Its float32 output, and any hidden state. Unless the `values` are `raw`, they are the features."""
+        signature, example = self.signature, self.example
+        layout = signature.layout if raw else None
+        if not raw:
+            example = self.cascade.guard.low.new_zeros(ROWS, *signature.pooled_shape)
+        if not layout:
+            values = values | {ONLY: op("Reshape", values[ONLY], [-1, *example.shape[1:]])}
+        self.exported.append(exported_module(module, example, name, layout))
+        if sum(model.ByteSize() for model in self.exported) > MAX_BYTES:
+            raise InputError(
+                "Together, the models pass 2 GB, the limit of one ONNX file. Use neuroevo predict."
+            )
+        (_, output), *rest = run_module(op, self.exported[-1], values).items()
+        return op("Cast", output, to=FLOAT), {key: value for key, value in rest if key.startswith(STATE)}
 
-    def _from_fallback(self, op: Builder, x: str | None, seen: str) -> str:
+    def _from_fallback(self, op: Builder, raw: dict[str, str], guarded: str, seen: str) -> str:
         """`seen`, the scores and margins so far, stands for the rows that the fallback does not get."""
-        unanswered = _stamped(op, seen, self.last + 1)
-        if x is None or (fallback := self.cascade.fallback) is None:
+        unanswered, signature = _stamped(op, seen, self.last + 1), self.signature
+        if (fallback := self.cascade.fallback) is None:
             return unanswered
 
         def onward(op: Builder, take: Take) -> str:
-            outputs = self._module(op, fallback, take(x), self.signature.shape)
-            broken = op("IsNaN", _nan_unless_finite(op, outputs, self.width))
+            outputs = self._module(op, fallback, {name: take(value) for name, value in raw.items()})[0]
+            broken = op("IsNaN", nan_unless_finite(op, outputs, self.width))
             stage = op("Where", broken, self.last + 1.0, float(self.last))
-            return op("Concat", *self._reading(op, outputs, self.width), stage, axis=1)
+            return op("Concat", *scores_and_margin(op, outputs, self.width, self.n_classes), stage, axis=1)
 
-        finite = op("Equal", _nan_unless_finite(op, x, math.prod(self.signature.shape)), 0.0)
+        finite = op("Equal", nan_unless_finite(op, guarded, math.prod(signature.guarded_shape)), 0.0)
         return self._routed(op, finite, unanswered, onward)
 
     def _routed(self, op: Builder, chosen: str, results: str, onward: Callable[[Builder, Take], str]) -> str:
@@ -211,40 +243,6 @@ class _Router:
         output = helper.make_tensor_value_info(results, FLOAT, [None, self.width + 2])
         return op.graph(f"branch_{results}", [], [output])
 
-    def _reading(self, op: Builder, outputs: str, n_outputs: int) -> tuple[str, str]:
-        """The scores without "don't know", and the `[N, 1]` margins."""
-        if not self.n_classes:
-            return outputs, op("Add", outputs, math.nan)
-        scores, *unknown = op.split(outputs, [self.n_classes, 1]) if n_outputs > self.n_classes else [outputs]
-        top, _ = op.several(2, "TopK", scores, [2])
-        if unknown:  # a rival, but never the best
-            best, second = op.split(top, [1, 1])
-            top = op("Concat", best, op("Max", second, *unknown), axis=1)
-        # A runtime's TopK may skip NaN.
-        return scores, op("Gemm", top, np.array([[1.0], [-1.0]]), _nan_unless_finite(op, outputs, n_outputs))
-
-    def _doubt(self, op: Builder, spec: StageSpec, outputs: str, margin: str) -> str:
-        """`[N, 1]`: zero where the stage answers."""
-        if not self.n_classes:
-            return _nan_unless_finite(op, outputs, 1)
-        doubt = _shortfall(op, margin, spec.threshold)
-        if not spec.min_margin:
-            return doubt
-        _, lead = self._reading(op, op("Sigmoid", outputs), self.signature.n_outputs)
-        return op("Add", op("Abs", doubt), op("Abs", _shortfall(op, lead, spec.min_margin)))
-
 
 def _stamped(op: Builder, matrix: str, stage: int) -> str:
     return op("Pad", matrix, [0, 0, 0, 1], float(stage))
-
-
-def _shortfall(op: Builder, value: str, least: float) -> str:
-    """Zero only where `value` is finite and at least `least`."""
-    if least > LARGEST:
-        return op("Add", value, math.nan)
-    return op("Sub", op("Clip", value, max(float(least), -LARGEST), LARGEST), value)
-
-
-def _nan_unless_finite(op: Builder, matrix: str, width: int) -> str:
-    """`[N, 1]`: 0 for a finite row, since only a finite number times 0 is 0."""
-    return op("MatMul", matrix, np.zeros((width, 1)))
