@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from neuroevo.core.batches import Batch, first_of, tensors_of
 
 INSIDE, OUTSIDE = 1e30, 3e38  # the guard's bound on features, and the features of a row that it must stop
 BUCKETS = 2**16  # of single tokens, and again of pairs
+MATRIX_WIDTH = 512  # up to frames this wide, onnxruntime multiplies by a matrix faster than it does an FFT
 PAIR_FACTOR = 40_503  # odd, and about BUCKETS over the golden ratio
 
 
@@ -50,8 +52,12 @@ class Spectrum(Features):
 
     def forward(self, x: Tensor) -> Tensor:
         frames = x[..., : self.frames * self.width].unflatten(2, (self.frames, self.width)) * self.window
-        energy = torch.view_as_real(torch.fft.rfft(frames)).flatten(3).square()
-        return (F.linear(energy, self.bands) + self.floor).log().transpose(2, 3)
+        if torch.compiler.is_exporting() and self.width <= MATRIX_WIDTH:
+            waves = np.fft.rfft(np.eye(self.width)).view(np.float64)
+            spectrum = frames @ torch.from_numpy(waves).to(frames)
+        else:
+            spectrum = torch.view_as_real(torch.fft.rfft(frames)).flatten(3)
+        return (F.linear(spectrum * spectrum, self.bands) + self.floor).log().transpose(2, 3)
 
 
 class Bag(Features):
@@ -145,7 +151,8 @@ class Featurizer(nn.Module):
             if not torch.compiler.is_exporting() and (not x.numel() or _within(x, low, high)):
                 continue
             x, by_row = x.reshape(x.shape[0], -1).to(zero), (-1, *[1] * len(self.shape))
-            inside, finite = ((x >= low) & (x <= high)).all(1), x.isfinite().all(1)
+            finite = (x - x).sum(1) == 0  # onnxruntime is slow on booleans, and its extremes may skip NaN
+            inside = finite & (x.amin(1) >= low) & (x.amax(1) <= high)
             stopped = torch.where(finite, OUTSIDE, torch.nan).to(zero).view(by_row)
             features = torch.where(inside.view(by_row), features, stopped)
         return features.contiguous()
