@@ -1,4 +1,4 @@
-"""A user's own images, in a folder for each class."""
+"""A user's own images, in a folder for each class or, as a log, in any folders."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,20 +12,24 @@ from neuroevo.core.errors import InputError
 from neuroevo.data.datasets import IMAGES_MEASURED, task_from_datasets
 from neuroevo.data.folders import Picture, find_pictures
 from neuroevo.data.images import Shape, common_shape, read_image, read_shape
-from neuroevo.data.task import Task
+from neuroevo.data.task import TRAINING, Purpose, Task
 
 
 class _Files(Dataset):
-    def __init__(self, pictures: Sequence[Picture], shape: Shape) -> None:
+    """Without a `shape` it yields the paths, for a model's own transform."""
+
+    def __init__(self, pictures: Sequence[Picture], shape: Shape | None) -> None:
         self.pictures, self.shape = pictures, shape
         self.targets = [picture.label for picture in pictures]
-        self.classes = sorted(set(self.targets))  # torchvision's order, which a user's own model will have
+        # torchvision's order, which a user's own model will have
+        self.classes = sorted(set(filter(None, self.targets)))
 
     def __len__(self) -> int:
         return len(self.pictures)
 
-    def __getitem__(self, row: int) -> tuple[Tensor, str]:
-        return read_image(self.pictures[row].path, self.shape), self.targets[row]
+    def __getitem__(self, row: int) -> tuple[Tensor | Path, str | None]:
+        path = self.pictures[row].path
+        return read_image(path, self.shape) if self.shape else path, self.targets[row]
 
 
 def load(
@@ -35,14 +39,21 @@ def load(
     channels: int | None = None,
     max_gigabytes: float | None = None,
     seed: int = 0,
+    purpose: Purpose = TRAINING,
 ) -> Task:
     if not isinstance(held_out, str | Path | None):
         raise InputError("With task=image_folder, task.held_out is a folder: write task.held_out=DIR.")
+    if (own := purpose.preprocessor) and own.reads != "images":
+        raise InputError(f"This fallback reads {own.reads}, not images. Use task=text, or another model.")
+    if own and (size or channels):
+        raise InputError("A hub model resizes images in its own way. Remove task.size and task.channels.")
     folder = Path(path).expanduser()
-    found = find_pictures(folder, None if held_out is None else Path(held_out).expanduser())
+    found = find_pictures(folder, None if held_out is None else Path(held_out).expanduser(), purpose.is_log)
     parts = found.train, found.test, found.held_out
     measured = [picture for part in parts for picture in part[:: max(1, len(part) // IMAGES_MEASURED)]]
-    shape, notes = common_shape([read_shape(picture.path) for picture in measured], size, channels)
+    shape, notes = (
+        (None, []) if own else common_shape([read_shape(one.path) for one in measured], size, channels)
+    )
     task = task_from_datasets(
         _Files(found.train, shape),
         _Files(found.test, shape) if found.test else None,
@@ -50,10 +61,11 @@ def load(
         folder.resolve().name,
         max_gigabytes=max_gigabytes,
         seed=seed,
+        purpose=purpose,
     )
     return replace(
         task,
-        plain_images=True,
+        plain_images=not own,
         ids=_names(found.train, task.ids),
         test_ids=_names(found.test, task.test_ids),
         held_out_ids=_names(found.held_out, task.held_out_ids),

@@ -6,7 +6,8 @@ from torch.utils.data import Dataset
 
 from neuroevo.core.errors import InputError
 from neuroevo.data.datasets import task_from_datasets
-from neuroevo.data.task import Kind, Task
+from neuroevo.data.items import Collate
+from neuroevo.data.task import TRAINING, Kind, Purpose, Task
 
 
 def load(
@@ -18,6 +19,8 @@ def load(
     channels: int | None = None,
     max_gigabytes: float | None = None,
     seed: int = 0,
+    collate_fn: Collate | None = None,
+    purpose: Purpose = TRAINING,
 ) -> Task:
     for key, given in {"dataset": dataset, "test": test, "held_out": held_out}.items():
         if isinstance(given, str):
@@ -35,4 +38,6 @@ def load(
         channels=channels,
         max_gigabytes=max_gigabytes,
         seed=seed,
+        collate_fn=collate_fn,
+        purpose=purpose,
     )

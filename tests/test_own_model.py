@@ -98,12 +98,12 @@ def test_one_output_decides_at_the_threshold_as_a_logit_or_a_probability(model):
     assert prepare(settings, ("ill", "well"), x)(x).argmax(1).tolist() == [1, 1, 0]
 
 
-def test_float_labels_are_classes_and_the_callers_notes_are_shown(capsys):
+def test_float_labels_are_classes_and_no_row_is_left_out(capsys):
     train, held_out = (TensorDataset(x, y.float()) for x, y in (images(400, s).tensors for s in (0, 1)))
     with pytest.raises(InputError, match="no better than chance"):
         neuroevo.fit_cascade(train, held_out, network(flipped=True), 0.1, max_gigabytes=0.0005)
     printed = capsys.readouterr().err
-    assert "Sampled 260 of the 400 rows" in printed and "0.00% right on the validation rows" in printed
+    assert "Sampled" not in printed and "0.00% right on the validation rows" in printed
 
 
 def test_code_that_works_in_place_or_squeezes_does_no_harm():

@@ -8,6 +8,8 @@ task:
     _target_: null
   held_out:
     _target_: null
+  collate_fn:
+    _target_: null
   kind: null
   size: null
   channels: null

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,14 +17,11 @@ from neuroevo.cascade.prediction import Prediction
 from neuroevo.cascade.routing import Work, stage_macs
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import Computed, Stage, StageSpec
-from neuroevo.core.batches import Batch, first_of, take
+from neuroevo.core.batches import Batch, first_of, mapped, take
 from neuroevo.core.errors import InputError
 from neuroevo.data.log import Inputs, collated, in_order, spans_of
 from neuroevo.nets.margin import margin
 from neuroevo.nets.structured import Structured
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 class Visit(NamedTuple):
@@ -120,11 +117,10 @@ class Cascade(Structured):
         ends = self.signature
         return [ends.classes, ends.shape, ends.pooling, ends.target_offset, stages, nets]
 
-    def encode(self, frame: "pd.DataFrame") -> Tensor:
-        """A table's rows as this model's input."""
-        if self.signature.encoding is None:
-            raise InputError("This model was not trained on a table; pass it tensors.")
-        return self.signature.encoding.encode(frame).to(self.guard.low.device)
+    def encode(self, inputs: Any) -> Batch:
+        """A table's rows, or a list of texts or of images (paths or PIL images), as this model's input."""
+        batch, device = self.signature.encode(inputs), self.guard.low.device
+        return mapped(batch, lambda tensor: tensor.to(device))
 
     def audit(self, share: float = 0.02, seed: int = 0, max_disagreement: float | None = None) -> Self:
         """From now on, have the fallback check this `share` of the stages' answers; 0 turns that off.

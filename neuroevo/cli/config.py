@@ -28,6 +28,7 @@ from neuroevo.core.targets import build
 from neuroevo.data.task import Task
 from neuroevo.evolve.components import ROLES, name_of
 from neuroevo.evolve.objectives import ObjectiveSettings
+from neuroevo.pipeline.purpose import purpose_of
 from neuroevo.pipeline.settings import Settings
 
 CONFIG_MODULE, CONFIG_NAME = "neuroevo.conf", "config"
@@ -37,15 +38,25 @@ OPEN_KEYS = (
     "task.dataset",
     "task.test",
     "task.held_out",
+    "task.collate_fn",
     "fallback.model",
     "fallback.transform",
     "objective.class_weights",
 )
 GROUPS = ("task", "designer", "tuner", "fallback", "experiment")
+OWN_INPUT_TASKS = [f"neuroevo.tasks.{name}.load" for name in ("own_dataset", "image_folder", "text")]
 LAUNCHER_EXTRAS = {"joblib": "joblib", "submitit_local": "submitit", "submitit_slurm": "submitit"}
 UNSWEPT_KEYS = ("data_dir", "run_dir", "task.separator")
 PATH_ARGUMENT = re.compile(r"[._](root|path|dir|directory|folder|file|filename)$")
-PATH_KEYS = ("data_dir", "run_dir", "task.path", "task.held_out", "fallback.weights", "fallback.reuse")
+PATH_KEYS = (
+    "data_dir",
+    "run_dir",
+    "task.path",
+    "task.held_out",
+    "fallback.weights",
+    "fallback.reuse",
+    "fallback.name",
+)
 TEXT_KEYS = ("task.target", "task.positive", "task.sheet", "task.separator", "split.group")
 NAME_LIST_KEYS = ("task.ignore", "task.keep", "task.categorical", "task.missing", "fallback.classes")
 
@@ -213,6 +224,13 @@ def task_of(config: DictConfig) -> Task:
         if isinstance(given := spec.get(part), dict) and not given.get("_target_"):
             changes = {key: value for key, value in given.items() if key != "_target_"}
             spec[part] = {**spec.get("dataset", {}), **changes} if changes else None
+    if "collate_fn" in spec:
+        spec["collate_fn"] = build(spec["collate_fn"], "task.collate_fn", takes_batch=True)
+    target = str(spec.get("_target_"))
+    if target in OWN_INPUT_TASKS:
+        spec["purpose"] = purpose_of(settings_of(config))
+    elif target.startswith("neuroevo.tasks.") and OmegaConf.select(config, "fallback.kind") == "hub":
+        raise InputError("fallback=hub reads text or images. Use task=text, task=image_folder or task=torch.")
     if not isinstance(task := build(spec, "task"), Task):
         raise InputError("task._target_ must return a Task. For a Dataset, use task=torch.")
     return task

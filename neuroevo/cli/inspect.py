@@ -8,6 +8,7 @@ from rich.cells import cell_len
 from neuroevo.cascade.risk import least_budget
 from neuroevo.cli.config import composed, settings_of, task_of
 from neuroevo.core.errors import InputError
+from neuroevo.data.log import Log
 from neuroevo.data.splits import Parts, Splits
 from neuroevo.data.tables.columns import type_of
 from neuroevo.data.tables.dataset import TableDataset
@@ -15,6 +16,7 @@ from neuroevo.data.tables.encoding import TableEncoding
 from neuroevo.data.tables.names import listing
 from neuroevo.pipeline.checks import check
 from neuroevo.pipeline.context import Context
+from neuroevo.pipeline.fallback import with_own_classes
 from neuroevo.pipeline.splitting import splitter_for
 
 
@@ -42,12 +44,18 @@ def main(arguments: list[str]) -> None:
 def _overview(splits: Splits) -> Iterator[str]:
     task, x = splits.task, splits.train.x
     yield f"{task.name}: {task.kind}, {sum(len(getattr(splits, name)) for name in Parts._fields):,} rows"
-    if splits.encoding is None:
+    if isinstance(x, Log):
+        yield f"Inputs: {x.layout}"
+    elif splits.encoding is None:
         yield f"Inputs: shape {list(x.shape[1:])}, from {x.min():.4g} to {x.max():.4g} in training"
     else:
         yield f"Inputs: {x.shape[1]:,} features from {len(splits.encoding.columns):,} columns"
         if target := splits.encoding.source.target:
             yield f"Target: column {target!r}"
+    if task.preprocessor:
+        yield f"They are made from {task.preprocessor.reads}, in the hub model's own way"
+    if not task.labelled:
+        yield "Labels: none, so the classes will be the fallback's outputs"
     if task.classes:
         yield f"Classes: {len(task.classes):,}" + (f", {task.positive!r} positive" if task.positive else "")
 
@@ -75,7 +83,7 @@ def _parts(splits: Splits) -> list[list[str]]:
     if classes := splits.task.classes:
         counts = [y.bincount(minlength=len(classes)).tolist() for y in targets.values()]
         rows += [[f"  {name}", *(f"{n:,}" for n in row)] for name, *row in zip(classes, *counts, strict=True)]
-    else:
+    elif splits.task.labelled:
         for name in ("min", "mean", "max"):
             rows.append([f"  target {name}", *(f"{getattr(y, name)():.6g}" for y in targets.values())])
     return rows
@@ -84,13 +92,14 @@ def _parts(splits: Splits) -> list[list[str]]:
 def _verdict(context: Context) -> str:
     settings, rows = context.settings, len(context.splits.calibration)
     try:
-        check(context)
+        check(context := with_own_classes(context))
     except InputError as error:
         return f"A run would stop. {error}"
     if not settings.certified:
         return f"Nothing is certified, as {'certify=false' if settings.has_fallback else 'fallback=none'}."
+    name = "max_disagreement" if settings.max_disagreement else "max_added_error"
     return (
-        f"max_added_error={settings.max_added_error:g} can be certified: {rows:,} calibration rows "
+        f"{name}={settings.budget:g} can be certified: {rows:,} calibration rows "
         f"allow as little as {least_budget(rows, context.budget.delta):g}."
     )
 

@@ -1,33 +1,54 @@
-"""A task from any PyTorch datasets of `(x, y)`."""
+"""A task from any PyTorch datasets."""
 
 import copy
 import math
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from functools import reduce
+from os import PathLike
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import Dataset, TensorDataset
+from torch import Tensor
+from torch.utils.data import TensorDataset
 
 from neuroevo.core.errors import InputError, check_choice
 from neuroevo.core.seeds import generator
-from neuroevo.data.images import Shape, check_values, common_shape, shape_of, to_tensor
-from neuroevo.data.labels import origin, targets_of
-from neuroevo.data.loading import Loader, allot, channels_last
-from neuroevo.data.task import Kind, Task
+from neuroevo.data.images import MAX_ROW_VALUES, Shape, check_values, common_shape, shape_of, to_tensor
+from neuroevo.data.items import Collate, as_tensors, is_several, stacked
+from neuroevo.data.labels import optional_targets, origin, targets_of
+from neuroevo.data.layout import Layout
+from neuroevo.data.loading import Loaded, Loader, allot, as_input, channels_last, in_shape
+from neuroevo.data.log import Log, collated, spans_of
+from neuroevo.data.logs import read_collated, read_log, untouched
+from neuroevo.data.preprocessors import Preprocessor, Tokenizer
+from neuroevo.data.rows import LogDataset
+from neuroevo.data.sources import is_at_hand
+from neuroevo.data.store import Store, seeded
+from neuroevo.data.task import TRAINING, Kind, Purpose, Task
 
 MAX_GIGABYTES = 2.0
+MAX_OWN_VALUES = 16_000_000  # of one input of the user's own model
+TENSOR_SHARE = 1 / 4  # of max_gigabytes: a larger log is not held as one tensor, which a run would copy
 MIN_SAMPLE_ROWS = 10
 IMAGES_MEASURED = 200  # of each part, to choose their common shape
 IMAGES_COMPARED, RESAMPLING_GAP = 16, 0.02  # two ways of resizing differ by less, on a scale of 0 to 1
 TRAIN, HELD_OUT, TEST = "the training data", "the held-out data", "the test data"
 
 
+class _Read(NamedTuple):
+    parts: list[Loaded]
+    notes: Sequence[str] = ()
+    plain_images: bool = False
+    preprocessor: Preprocessor | None = None
+
+
 def task_from_datasets(
-    train: Dataset,
-    test: Dataset | None = None,
-    held_out: Dataset | None = None,
+    train: Any,
+    test: Any = None,
+    held_out: Any = None,
     name: str = "dataset",
     *,
     kind: Kind | None = None,
@@ -35,48 +56,144 @@ def task_from_datasets(
     channels: int | None = None,
     max_gigabytes: float | None = None,
     seed: int = 0,
+    collate_fn: Collate | None = None,
+    purpose: Purpose = TRAINING,
 ) -> Task:
-    """Reads every row once, or a sample that fits `max_gigabytes`. Row ids are positions in each dataset.
+    """Row ids are positions in each dataset.
 
-    Images become `[channels, height, width]` in 0..1. Other inputs only become float32.
+    For a network that is trained here, the rows, or a sample that fits `max_gigabytes`, become float32, and
+    images `[channels, height, width]` in 0..1. The user's own model gets every row, in any form.
     """
     if kind is not None:
         check_choice("task.kind", kind, ("classification", "regression"))
     max_gigabytes = MAX_GIGABYTES if max_gigabytes is None else max_gigabytes
+    if not isinstance(max_gigabytes, int | float) or not 0 < max_gigabytes < math.inf:
+        raise InputError(f"task.max_gigabytes must be a number above 0, not {max_gigabytes!r}.")
+    if collate_fn is not None and not callable(collate_fn):
+        raise InputError(f"collate_fn must be a function of a list of items, not {collate_fn!r:.40}.")
     given = {TRAIN: train, HELD_OUT: held_out, TEST: test}
-    loaders = {part: Loader(data, part) for part, data in given.items() if part == TRAIN or data is not None}
-    # Random transforms then give the same rows in every run, and leave the caller's generator alone.
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        shape, images, notes = _input_shape(list(loaders.values()), size, channels)
-        limits = _row_limits([loader.size for loader in loaders.values()], shape, max_gigabytes)
-        classes = kind == "classification" or (kind is None and not loaders[TRAIN].has_float_labels())
-        parts = {
-            part: loader.load(shape, limit, classes, generator(seed, part))
-            for (part, loader), limit in zip(loaders.items(), limits, strict=True)
-        }
-    targets = targets_of({part: loaded.labels for part, loaded in parts.items()}, kind)
+    named = {
+        one: Loader(data, one, purpose) for one, data in given.items() if one == TRAIN or data is not None
+    }
+    loaders, classes = list(named.values()), True
+    collate_fn = collate_fn or next((loader.collate_fn for loader in loaders if loader.collate_fn), None)
+    with seeded(seed):
+        if purpose.own_model:
+            read = _for_own_model(loaders, collate_fn, size, channels, max_gigabytes * 1e9)
+        elif collate_fn:
+            raise InputError("collate_fn makes the batches of your own fallback, and none was given.")
+        else:
+            shape, images, notes = _input_shape(loaders, size, channels)
+            limits = _row_limits([loader.size for loader in loaders], shape, max_gigabytes)
+            classes = kind == "classification" or (kind is None and not loaders[0].has_float_labels())
+            pairs = zip(loaders, limits, strict=True)
+            sampled = [one.load(shape, limit, classes, generator(seed, one.part)) for one, limit in pairs]
+            read = _Read(sampled, notes, images)
+    parts, notes = dict(zip(named, read.parts, strict=True)), list(read.notes)
+    labels = {part: loaded.labels for part, loaded in parts.items()}
+    targets = (
+        optional_targets(labels) if purpose.is_log and kind != "regression" else targets_of(labels, kind)
+    )
     for part, loaded in parts.items():
         if len(loaded.rows) < loaded.total:
-            how = "with the same class shares" if classes and not loaders[part].streams else "at random"
+            how = "with the same class shares" if classes and not named[part].streams else "at random"
             notes.append(
                 f"Sampled {len(loaded.rows):,} of the {loaded.total:,} rows of {part}, {how}, to fit "
                 f"task.max_gigabytes={max_gigabytes:g}."
             )
-    datasets = {part: TensorDataset(loaded.x, targets.y[part]) for part, loaded in parts.items()}
+    datasets = {
+        part: LogDataset(x, targets.y[part]) if isinstance(x, Log) else TensorDataset(x, targets.y[part])
+        for part, (x, *_) in parts.items()
+    }
     return Task(
         name=name,
         train=datasets[TRAIN],
         test=datasets.get(TEST),
         held_out=datasets.get(HELD_OUT),
-        plain_images=images,
+        plain_images=read.plain_images,
+        preprocessor=read.preprocessor,
         kind=targets.kind,
         classes=targets.classes,
+        labelled=bool(targets.classes) or targets.kind != "classification",
         ids=parts[TRAIN].rows,
         held_out_ids=parts[HELD_OUT].rows if HELD_OUT in parts else None,
         test_ids=parts[TEST].rows if TEST in parts else None,
         notes=(*notes, *targets.notes),
     )
+
+
+def _for_own_model(
+    loaders: Sequence[Loader],
+    collate_fn: Collate | None,
+    size: int | Sequence[int] | None,
+    channels: int | None,
+    room: float,
+) -> _Read:
+    """Every row. `room` is the memory that they may take, in bytes."""
+    purpose, stores = loaders[0].purpose, [Store(room)]
+
+    def store() -> Store:
+        stores.append(Store(stores[-1].room))  # each is filled before the next is made
+        return stores[-1]
+
+    for loader in loaders:
+        if loader.streams:
+            loader.keep(store())
+    first, tensor_room = loaders[0].first(), room * (TENSOR_SHARE if purpose.is_log else 1)
+    is_image = isinstance(first, Image.Image)
+    preprocessor = purpose.preprocessor if is_image or isinstance(first, str | PathLike) else None
+    if not (collate_fn or preprocessor or is_image):
+        with loaders[0].naming(0):
+            first = as_tensors(first)
+    as_float = not is_several(first) and (not purpose.is_log or getattr(first, "dtype", 0) == torch.float32)
+
+    if not (collate_fn or preprocessor) and (is_image or as_float):
+        shape, images, notes = _input_shape(loaders, size, channels)
+        if 4 * math.prod(shape) * sum(loader.size for loader in loaders) <= tensor_room:
+            parts = [one.load(shape, int(one.size), False, generator(0, one.part)) for one in loaders]
+        else:
+            parts = [
+                read_log(
+                    one,
+                    lambda x: in_shape(as_input(x), shape),
+                    stacked,
+                    None if is_at_hand(one.items) and not is_image else store(),
+                )
+                for one in loaders
+            ]
+        return _Read(parts, notes, images)
+
+    if size is not None or channels is not None:
+        raise InputError("task.size and task.channels do not apply, as the model gets its own kind of input.")
+    if collate_fn:
+        parts, preprocessor = [read_collated(one, collate_fn, store()) for one in loaders], None
+    elif preprocessor:
+        parts = [read_log(one, preprocessor.prepared, preprocessor.collate, store()) for one in loaders]
+    else:
+        prepared = untouched(first)
+        parts = [
+            read_log(one, prepared, stacked, None if is_at_hand(one.items) else store()) for one in loaders
+        ]
+    return _Read(_alike(parts, tensor_room, isinstance(preprocessor, Tokenizer)), preprocessor=preprocessor)
+
+
+def _alike(parts: list[Loaded], room: float, any_length: bool) -> list[Loaded]:
+    """Logs of one layout or, if that is plain and they fit, tensors."""
+    logs: list[Any] = [part.x for part in parts]
+    layout = reduce(Layout.joined, (log.layout for log in logs))
+    if any_length:
+        layout = layout._replace(fields=tuple(field._replace(shape=(None,)) for field in layout.fields))
+    logs = [replace(log, layout=layout) for log in logs]
+    if layout.is_plain and 4 * sum(log.shape.numel() for log in logs) <= room:
+        logs = list(map(_as_tensor, logs))
+    return [part._replace(x=x) for part, x in zip(parts, logs, strict=True)]
+
+
+def _as_tensor(log: Log) -> Tensor:
+    whole = torch.empty(log.shape)
+    for span in spans_of(log):
+        whole[span] = collated(log[span])
+    return whole
 
 
 def _input_shape(
@@ -89,7 +206,7 @@ def _input_shape(
     if not isinstance(first, Image.Image):
         if size is not None or channels is not None:
             raise InputError("task.size and task.channels apply to PIL images, but the inputs are arrays.")
-        check_values(first.shape)
+        check_values(first.shape, MAX_OWN_VALUES if loaders[0].purpose.own_model else MAX_ROW_VALUES)
         if first.dtype == torch.float64:
             with torch.random.fork_rng(devices=[]):
                 loaders[0].check_precision(tuple(first.shape))
@@ -106,7 +223,7 @@ def _input_shape(
 
 def _transform_only_resizes(loader: Loader, shape: Shape) -> bool:
     """Whether an image file, read as `neuroevo predict` would, gives what the dataset yields for it."""
-    if loader.streams:
+    if loader.streams or loader.items is not loader.dataset:
         return getattr(loader.dataset, "transform", None) is None
     for row in np.linspace(0, loader.size - 1, IMAGES_COMPARED).astype(int):
         source, place = origin(loader.dataset, int(row))
@@ -114,7 +231,7 @@ def _transform_only_resizes(loader: Loader, shape: Shape) -> bool:
             continue
         try:
             (bare := copy.copy(source)).transform = None
-            own, raw = (to_tensor(one[place][0], shape) for one in (source, bare))
+            own, raw = (to_tensor(loader.parts_of(one[place])[0], shape) for one in (source, bare))
         except Exception:  # the user's code may need its transform
             return False
         if (own - raw).abs().mean() > RESAMPLING_GAP:
@@ -122,9 +239,7 @@ def _transform_only_resizes(loader: Loader, shape: Shape) -> bool:
     return True
 
 
-def _row_limits(sizes: Sequence[float], shape: tuple[int, ...], max_gigabytes: Any) -> list[int]:
-    if not isinstance(max_gigabytes, int | float) or not 0 < max_gigabytes < math.inf:
-        raise InputError(f"task.max_gigabytes must be a number above 0, not {max_gigabytes!r}.")
+def _row_limits(sizes: Sequence[float], shape: tuple[int, ...], max_gigabytes: float) -> list[int]:
     limits = allot(sizes, int(max_gigabytes * 1e9 / (4 * math.prod(shape))))
     if any(limit < min(size, MIN_SAMPLE_ROWS) for size, limit in zip(sizes, limits, strict=True)):
         raise InputError(

@@ -1,11 +1,13 @@
 """What the layout of an image folder says: each file's class, and the part that it belongs to."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from neuroevo.core.errors import InputError
 from neuroevo.data.images import SUFFIXES, visible_files
+from neuroevo.data.labels import WITHOUT_LABELS
 
 _ROLES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -17,7 +19,7 @@ _ROLES = {
 class Picture(NamedTuple):
     path: Path
     name: str  # relative to the folder that the user named
-    label: str
+    label: str | None
 
 
 class Pictures(NamedTuple):
@@ -27,14 +29,15 @@ class Pictures(NamedTuple):
     notes: list[str]
 
 
-def find_pictures(folder: Path, held_out: Path | None) -> Pictures:
-    """`held_out` may lie inside `folder`, and is then no part of the rest."""
+def find_pictures(folder: Path, held_out: Path | None, is_log: bool = False) -> Pictures:
+    """`held_out` may lie inside `folder`, and is then no part of the rest. A log needs no class folders."""
     notes: list[str] = []
+    labelled = partial(_labelled, notes=notes, is_log=is_log)
     held, apart = [], None
     if held_out is not None:
         if folder.resolve().is_relative_to(held_out.resolve()):
             raise InputError("task.held_out contains the training images. Name a folder of other images.")
-        held = _labelled(held_out, "", _images(held_out, None, notes), notes)
+        held = labelled(held_out, "", _images(held_out, None, notes))
         apart = held_out.resolve()
     files = _images(folder, apart, notes)
     tops = sorted({file.parts[0] for file in files if len(file.parts) > 1})
@@ -43,7 +46,7 @@ def find_pictures(folder: Path, held_out: Path | None) -> Pictures:
     # Beside other folders, a lone `train` may be a class of vehicles.
     if "train" not in roles.values() or len(roles) == 1 < len(tops):
         notes += [f"The folder {top} is read as a class." for top in roles]
-        return Pictures(_labelled(folder, "", files, notes), [], held, notes)
+        return Pictures(labelled(folder, "", files), [], held, notes)
 
     _note_left_out(
         [file for file in files if file.parts[0] not in roles], f"outside {', '.join(roles)}", notes
@@ -56,7 +59,7 @@ def find_pictures(folder: Path, held_out: Path | None) -> Pictures:
                 f"The folder {top} is {'added to the training data' if role == 'train' else 'the test set'}. "
                 "To validate and calibrate on it, name it in task.held_out."
             )
-        parts[role] += _labelled(folder, top, [file for file in files if file.parts[0] == top], notes)
+        parts[role] += labelled(folder, top, [file for file in files if file.parts[0] == top])
     return Pictures(parts["train"], parts["test"], held, notes)
 
 
@@ -74,14 +77,17 @@ def _images(folder: Path, apart: Path | None, notes: list[str]) -> list[Path]:
     return images
 
 
-def _labelled(folder: Path, top: str, files: Sequence[Path], notes: list[str]) -> list[Picture]:
+def _labelled(folder: Path, top: str, files: Sequence[Path], notes: list[str], is_log: bool) -> list[Picture]:
     """The class is the first folder below `folder / top`."""
     depth = 1 if top else 0
     loose = [file for file in files if len(file.parts) < depth + 2]
+    if loose and is_log:
+        return [Picture(folder / file, file.as_posix(), None) for file in files]
     if len(loose) == len(files):
         fix = f", or set task.path to {folder / 'train'}" if top and _ROLES[top.lower()] != "train" else ""
         raise InputError(
-            f"The images in {folder / top} have no class. Put them in a folder for each class{fix}."
+            f"The images in {folder / top} have no class. Put them in a folder for each class{fix}. "
+            f"{WITHOUT_LABELS}."
         )
     _note_left_out(loose, "in no class folder", notes)
     labelled = (file for file in files if len(file.parts) >= depth + 2)

@@ -49,24 +49,29 @@ def _raise(error: OSError) -> None:
     raise error
 
 
-def read_image(path: str | Path, shape: Sequence[int]) -> Tensor:
+def read_image(path: str | Path | Image.Image, shape: Sequence[int]) -> Tensor:
     """The picture that a viewer shows, as float32 `[channels, height, width]` in 0..1."""
-    with _opened(path) as image:
+    with opened(path) as image:
         return to_tensor(image, shape)
 
 
 def read_shape(path: str | Path) -> Shape:
-    with _opened(path) as image:
+    with opened(path) as image:
         return shape_of(image)
 
 
 @contextmanager
-def _opened(path: str | Path) -> Iterator[Image.Image]:
+def opened(path: str | Path | Image.Image) -> Iterator[Image.Image]:
+    if isinstance(path, Image.Image):
+        yield path
+        return
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"An image is a path or a PIL image, not a {type(path).__name__}.")
     try:
         # Given a path, Pillow maps a raw TIFF into memory, and scrambles one that is turned.
         with (
             warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning),
-            Path(path).open("rb") as file,
+            Path(path).expanduser().open("rb") as file,
             Image.open(file) as image,
         ):
             yield image
@@ -86,10 +91,10 @@ def _check_pixels(image: Image.Image) -> None:
         raise InputError(_TOO_LARGE)
 
 
-def check_values(shape: Sequence[int]) -> None:
-    if (values := math.prod(shape)) > MAX_ROW_VALUES:
+def check_values(shape: Sequence[int], limit: int = MAX_ROW_VALUES) -> None:
+    if (values := math.prod(shape)) > limit:
         raise InputError(
-            f"An input of shape {list(shape)} has {values:,} values, and the limit is {MAX_ROW_VALUES:,}. "
+            f"An input of shape {list(shape)} has {values:,} values, and the limit is {limit:,}. "
             "Make the inputs smaller; for images, set task.size."
         )
 
@@ -104,9 +109,8 @@ def shape_of(image: Image.Image) -> Shape:
     return 1 if grey else 3, height, width
 
 
-def to_tensor(image: Image.Image, shape: Sequence[int]) -> Tensor:
-    """Upright, on white where it is transparent, and stretched to `shape`."""
-    channels, height, width = shape
+def _upright(image: Image.Image, channels: int) -> tuple[Image.Image, float]:
+    """On white where it is transparent. And the value of white."""
     _check_pixels(image)
     image = ImageOps.exif_transpose(image)
     if image.mode[0] in "IF":
@@ -115,12 +119,25 @@ def to_tensor(image: Image.Image, shape: Sequence[int]) -> Tensor:
         values = np.asarray(image, dtype=np.float32)
         if not (values.min() >= 0 and values.max() <= white):
             raise InputError(f"its pixels run from {values.min():g} to {values.max():g}, not 0 to {white:g}")
-        image = Image.fromarray(values)
-    else:
-        white = 255.0
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = image.convert("L" if channels == 1 else "RGB")
+        return Image.fromarray(values), white
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("L" if channels == 1 else "RGB"), 255.0
+
+
+def as_viewed(image: Image.Image, channels: int) -> Image.Image:
+    """The picture that a viewer shows, in 8 bits."""
+    image, white = _upright(image, channels)
+    if image.mode != "F":
+        return image
+    grey = Image.fromarray((np.asarray(image) * (255 / white)).round().astype(np.uint8))
+    return grey.convert("L" if channels == 1 else "RGB")
+
+
+def to_tensor(image: Image.Image, shape: Sequence[int]) -> Tensor:
+    """The picture that a viewer shows, stretched to `shape`."""
+    channels, height, width = shape
+    image, white = _upright(image, channels)
     pixels = np.array(image.resize((width, height), Image.Resampling.BILINEAR), dtype=np.float32)
     planes = torch.from_numpy(pixels).reshape(height, width, -1).permute(2, 0, 1)
     return (planes / white).clamp(0, 1).expand(channels, -1, -1).contiguous()

@@ -13,6 +13,7 @@ from neuroevo.data.task import Kind
 
 MAX_CLASSES = 1000
 FEW_VALUES = 20
+WITHOUT_LABELS = "Inputs without labels need your trained fallback and a budget such as max_disagreement=0.01"
 
 Label = int | float | str
 
@@ -93,6 +94,22 @@ def targets_of(parts: Mapping[str, Labels], kind: Kind | None) -> Targets:
     return Targets(y, "regression", notes=tuple(notes))
 
 
+def optional_targets(parts: Mapping[str, Labels]) -> Targets:
+    """Labels that steer nothing are never refused. Unless all are classes, none is used."""
+    values: list[Any] = [value for part in parts.values() for value in part.values]
+    if missing := values.count(None):
+        cause = f"{missing:,} of the {len(values):,} rows have none"
+    elif any(isinstance(value, float) and value % 1 for value in values):
+        cause = "they are not whole numbers or names"
+    elif len(set(values)) > MAX_CLASSES:
+        cause = f"over {MAX_CLASSES:,} of them differ"
+    else:
+        return _numbered(*_named(parts))
+    notes = (f"The labels are not used, as {cause}.",) * (missing < len(values))
+    y = {name: torch.zeros(len(part.values), dtype=torch.int64) for name, part in parts.items()}
+    return Targets(y, "classification", notes=notes)
+
+
 def too_many_classes(count: int, rows: int) -> bool:
     return count > min(MAX_CLASSES, max(FEW_VALUES, rows / 2))
 
@@ -114,6 +131,11 @@ def _classes(parts: Mapping[str, Labels]) -> Targets:
                 f"The class {unknown[0]!r} is in {part} but not in {train}, which has "
                 f"{', '.join(sorted(known)[:12])}. Spell the classes alike, or add training rows of it."
             )
+    return _numbered(named, declared)
+
+
+def _numbered(named: Mapping[str, list[str]], declared: tuple[str, ...]) -> Targets:
+    known = {name for names in named.values() for name in names}
     # A dataset's own order is kept, unused names included: it is the order of a model trained on it.
     numbered = all(name.removeprefix("-").isdecimal() for name in known)
     classes = tuple(dict.fromkeys([*declared, *sorted(sorted(known), key=int if numbered else str)]))

@@ -24,8 +24,12 @@ class Field(NamedTuple):
         alike = tensor.ndim == len(self.shape) + 1 and tensor.is_floating_point() == self.is_float
         return alike and all(size == (own or size) > 0 for size, own in zip(sizes, self.shape, strict=True))
 
+    @property
+    def dimensions(self) -> str:
+        return f"[{', '.join(['N', *(str(size or 'length') for size in self.shape)])}]"
+
     def __str__(self) -> str:
-        return f"{self.dtype} [{', '.join(['N', *(str(size or 'length') for size in self.shape)])}]"
+        return f"{self.dtype} {self.dimensions}"
 
 
 class Layout(NamedTuple):

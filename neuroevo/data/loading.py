@@ -10,11 +10,16 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
 from neuroevo.core.errors import InputError
 from neuroevo.data.images import to_tensor
-from neuroevo.data.labels import Label, Labels, class_names, origin, plain_label
+from neuroevo.data.items import parted
+from neuroevo.data.labels import WITHOUT_LABELS, Label, Labels, class_names, origin, plain_label
+from neuroevo.data.log import Inputs
+from neuroevo.data.sources import as_dataset
+from neuroevo.data.store import Store
+from neuroevo.data.task import TRAINING, Purpose
 
 MAX_ROWS = 10_000_000
 PRECISION_ROWS = 32
@@ -23,28 +28,36 @@ Input = Image.Image | Tensor
 
 
 class Loaded(NamedTuple):
-    x: Tensor  # float32 [N, ...]
+    x: Inputs
     labels: Labels
     rows: np.ndarray  # [N]: positions in the dataset
     total: int  # rows in the dataset
 
 
 class Loader:
-    def __init__(self, dataset: Any, part: str) -> None:
+    def __init__(self, data: Any, part: str, purpose: Purpose = TRAINING) -> None:
         """`part` names the dataset in messages, such as "the test data"."""
-        self.dataset, self.part = dataset, part
-        self.streams = isinstance(dataset, IterableDataset)
-        if isinstance(dataset, DataLoader):
-            raise InputError(f"A DataLoader was given as {part}. Give its `dataset`.")
+        dataset, self.collate_fn = as_dataset(data)
+        self.dataset, self.items, self.part, self.purpose = dataset, dataset, part, purpose
         indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+        # What can be read only once will do where every row is kept.
+        self.streams = isinstance(
+            dataset, IterableDataset | Iterator if purpose.own_model else IterableDataset
+        )
         if isinstance(dataset, str | Mapping) or not (self.streams or indexed):
             raise InputError(
-                f"{part.capitalize()} must be a Dataset of (x, y), with __len__ and __getitem__, "
+                f"{part.capitalize()} must be a Dataset, a list, a tensor or an array, "
                 f"not a {type(dataset).__name__}."
             )
         self.size = math.inf if self.streams else len(dataset)
         if not self.streams:
             self._check_size(len(dataset))
+
+    def keep(self, store: Store) -> None:
+        """Read a stream to its end, after which it can be indexed."""
+        for _, item in self._streamed():
+            store.add(item)
+        self.items, self.streams, self.size = store, False, len(store)
 
     def _check_size(self, rows: int) -> None:
         if not rows:
@@ -53,7 +66,7 @@ class Loader:
             raise InputError(f"There are over {MAX_ROWS:,} rows in {self.part}, the limit. Give a subset.")
 
     @contextmanager
-    def _naming(self, row: int) -> Iterator[None]:
+    def naming(self, row: int) -> Iterator[None]:
         try:
             yield
         except InputError as error:
@@ -62,23 +75,59 @@ class Loader:
             cause = " ".join([f"{type(error).__name__}:", *str(error).splitlines()[:1]])
             raise InputError(f"Reading row {row} of {self.part} failed with {cause}") from error
 
+    def parts_of(self, item: Any) -> tuple[Any, Any]:
+        """Its input and its label, as they are."""
+        if self.purpose.own_model:
+            return parted(item)
+        if not isinstance(item, tuple | list) or len(item) != 2:
+            found = f"{len(item)} values" if isinstance(item, tuple | list) else f"a {type(item).__name__}"
+            raise InputError(f"it is {found}, but a dataset must yield pairs (x, y). {WITHOUT_LABELS}")
+        return item[0], item[1]
+
+    def label(self, label: Any) -> Any:
+        """A `Label` or, in a log, perhaps None."""
+        if label is None and not self.purpose.is_log:
+            raise InputError(f"its label is None, or missing. {WITHOUT_LABELS}")
+        try:
+            return plain_label(label)
+        except InputError:
+            if self.purpose.is_log:
+                return None
+            raise
+
+    def pair(self, item: Any) -> tuple[Any, Label]:
+        x, label = self.parts_of(item)
+        return x, self.label(label)
+
+    def first(self) -> Any:
+        """The first input, as it is."""
+        with self.naming(0), torch.random.fork_rng(devices=[]):
+            return self.parts_of(self.items[0])[0]
+
+    def _checked(self, row: int, item: Any) -> tuple[int, Input, Label]:
+        with self.naming(row):
+            x, label = self.pair(item)
+            return row, as_input(x), label
+
     def _pairs(self, rows: Sequence[int]) -> Iterator[tuple[int, Input, Label]]:
         for row in rows:
-            with self._naming(row):
-                x, label = _pair(self.dataset[row])
-            yield row, x, label
+            with self.naming(row):
+                item = self.items[row]
+            yield self._checked(row, item)
 
-    def _stream(self) -> Iterator[tuple[int, Input, Label]]:
-        with self._naming(0):
+    def _streamed(self) -> Iterator[tuple[int, Any]]:
+        with self.naming(0):
             items, end = iter(self.dataset), object()
         for row in count():
-            with self._naming(row):
+            with self.naming(row):
                 if (item := next(items, end)) is end:
                     break
-                x, label = _pair(item)
             self._check_size(row + 1)
-            yield row, x, label
+            yield row, item
         self._check_size(row)
+
+    def _stream(self) -> Iterator[tuple[int, Input, Label]]:
+        return (self._checked(row, item) for row, item in self._streamed())
 
     def glance(self, rows: int) -> Iterator[Input]:
         """A few inputs, from all over the dataset if it can be indexed."""
@@ -106,7 +155,7 @@ class Loader:
         """At most `limit` rows. With `classes`, a sample keeps the shares of the labels."""
         if self.streams:
             return self._load_stream(shape, limit, rng)
-        rows = np.arange(total := len(self.dataset))
+        rows = np.arange(total := len(self.items))
         if total > limit:
             rows = stratified(self._strata() if classes else np.zeros(total), limit, rng)
         x, labels = torch.empty(len(rows), *shape), []
@@ -136,29 +185,26 @@ class Loader:
         return np.array(list(map(str, labels)))
 
     def _tensor(self, row: int, value: Input, shape: tuple[int, ...]) -> Tensor:
-        with self._naming(row):
-            if isinstance(value, Image.Image):
-                if len(shape) != 3 or shape[0] not in (1, 3):
-                    raise InputError(f"it is an image, but other inputs have the shape {list(shape)}")
-                return to_tensor(value, shape)
-            if value.shape != shape:
-                raise InputError(
-                    f"its input has the shape {list(value.shape)}, but others have {list(shape)}. "
-                    "Resize or pad the inputs to one shape"
-                )
-            if not (value := value.float()).isfinite().all():
-                raise InputError("it has a NaN or infinite input. Fill it in, or leave the row out")
-            return value
+        with self.naming(row):
+            return in_shape(value, shape)
 
 
-def _pair(item: Any) -> tuple[Input, Label]:
-    if not isinstance(item, tuple | list) or len(item) != 2:
-        found = f"{len(item)} values" if isinstance(item, tuple | list) else f"a {type(item).__name__}"
-        raise InputError(f"it is {found}, but a dataset must yield pairs (x, y)")
-    return _input(item[0]), plain_label(item[1])
+def in_shape(value: Input, shape: tuple[int, ...]) -> Tensor:
+    if isinstance(value, Image.Image):
+        if len(shape) != 3 or shape[0] not in (1, 3):
+            raise InputError(f"it is an image, but other inputs have the shape {list(shape)}")
+        return to_tensor(value, shape)
+    if value.shape != shape:
+        raise InputError(
+            f"its input has the shape {list(value.shape)}, but others have {list(shape)}. "
+            "Resize or pad the inputs to one shape or, for your own fallback, give a collate_fn"
+        )
+    if not (value := value.float()).isfinite().all():
+        raise InputError("it has a NaN or infinite input. Fill it in, or leave the row out")
+    return value
 
 
-def _input(x: Any) -> Input:
+def as_input(x: Any) -> Input:
     if isinstance(x, Image.Image):
         return x
     if not isinstance(x, Tensor):

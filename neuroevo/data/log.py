@@ -30,11 +30,13 @@ class Log:
     device: torch.device = CPU
 
     @classmethod
-    def read(cls, fetch: Callable[[np.ndarray], Batch], count: int) -> "Log":
-        """By one pass over the rows, each alone and so without padding."""
+    def read(
+        cls, fetch: Callable[[np.ndarray], Batch], count: int, alone: Callable[[int], Batch] | None = None
+    ) -> "Log":
+        """By one pass over the rows, each `alone` and so without padding."""
         sizes, hashes, layout = np.zeros(count, np.int64), np.zeros(count, np.int64), None
         for row in range(count):
-            own = Layout.of(batch := fetch(np.array([row])), 1)
+            own = Layout.of(batch := alone(row) if alone else fetch(np.array([row])), 1)
             layout = layout.joined(own) if layout else own
             if not all(one.isfinite().all() for one in tensors_of(batch).values() if one.is_floating_point()):
                 raise InputError(f"Row {row} has a NaN or infinite input. Fill it in, or leave the row out.")

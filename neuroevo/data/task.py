@@ -1,12 +1,25 @@
 """The one shape in which data enters."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from torch.utils.data import Dataset
 
+from neuroevo.data.preprocessors import Preprocessor
+
 Kind = Literal["classification", "regression", "forecast"]
+
+
+class Purpose(NamedTuple):
+    """What the rows are read for."""
+
+    own_model: bool = False  # the user brings the fallback, which takes inputs of any form and number
+    is_log: bool = False  # and the budget is max_disagreement, so labels are optional
+    preprocessor: Preprocessor | None = None  # that of a hub model
+
+
+TRAINING = Purpose()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +35,7 @@ class Task:
     test: Dataset | None = None  # None: the test rows are split off `train`
     held_out: Dataset | None = None  # if given, validation, calibration and test rows all come from it
     plain_images: bool = False  # x is an image file's pixels in 0..1, so a saved model can read such files
+    preprocessor: Preprocessor | None = None  # what made x of a text or an image
     public: bool = False  # whether anyone may see the rows, so that a run folder can keep some
     kind: Kind = "classification"
     classes: tuple[str, ...] = ()

@@ -13,7 +13,7 @@ from neuroevo.pipeline.settings import Settings, recorded
 from neuroevo.runs.folder import flattened
 
 # Each machine may have its own paths and cards. What they lead to is compared.
-LOCAL = re.compile(r"device|fallback\.(weights|reuse)|candidates\.[^.]+\.weights")
+LOCAL = re.compile(r"device|fallback\.(weights|reuse|name)|candidates\.[^.]+\.weights")
 
 
 def check_agreement(splits: Splits, settings: Settings, ranks: Ranks) -> None:

@@ -27,7 +27,7 @@ def with_classes_of(model: Frozen, context: Context) -> Context:
     task, width = splits.task, len(model.reading.columns)
     if width > MAX_CLASSES:
         raise InputError(f"The fallback has {width:,} outputs, and the limit is {MAX_CLASSES:,} classes.")
-    classes = tuple(map(str, given or ())) or _names(task, width)
+    classes = tuple(map(str, given or model.names)) or _names(task, width)
     if len(classes) != width or len(set(classes)) < width:
         raise InputError(f"The fallback has {width} classes. Name each once, in order, in fallback.classes.")
     matched, notes = match_names(task.classes, classes), list[str]()

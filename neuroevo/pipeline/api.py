@@ -9,7 +9,6 @@ from typing import Any
 
 from rich.console import Console
 from torch import Tensor, nn
-from torch.utils.data import Dataset
 
 from neuroevo.cascade.group import Member
 from neuroevo.cascade.models.protocol import is_external
@@ -25,6 +24,7 @@ from neuroevo.data.datasets import task_from_datasets
 from neuroevo.data.labels import plain_label
 from neuroevo.data.task import Task
 from neuroevo.pipeline import flow
+from neuroevo.pipeline.purpose import purpose_of
 from neuroevo.pipeline.settings import Settings, recorded
 from neuroevo.report import summary
 from neuroevo.report.files import write_run
@@ -33,13 +33,16 @@ from neuroevo.runs.history import HistoryLog
 
 
 def fit_cascade(
-    train_set: Dataset,
-    held_out: Dataset | None = None,
+    inputs: Any = None,
+    held_out: Any = None,
     fallback: nn.Module | None = None,
     max_added_error: float | None = None,
     *,
+    max_disagreement: float | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    train_set: Any = None,
     candidates: Mapping[str, Any] | None = None,
-    test_set: Dataset | None = None,
+    test_set: Any = None,
     transform: Callable[[Tensor], Tensor] | None = None,
     classes: Sequence[Any] | None = None,
     threshold: float | None = None,
@@ -56,8 +59,13 @@ def fit_cascade(
     `fallback` is only called: it keeps its mode, device, dtype and buffers.
 
     Args:
+        inputs: a Dataset, DataLoader, list, tensor or array, whose items are x, (x,) or (x, y).
         held_out: rows that none of your models trained on; validation, calibration and test come from them.
-        max_added_error: 0.005 unless `settings` has another.
+        max_added_error: 0.005 unless `settings` has another. It needs labels.
+        max_disagreement: in its place, the share of answers that may differ from those of `fallback`. With
+            your own `fallback` it needs no labels and no `held_out`.
+        collate_fn: from a list of items to a batch for `fallback`, as in a DataLoader.
+        train_set: another name for `inputs`.
         candidates: by name, small models that compete as stages: a module, or a dict of `ModelSettings`.
         test_set: rows for the test figures alone, in place of a part of the others.
         transform, classes, threshold, output: how to feed and read `fallback`, as in `FallbackSettings`.
@@ -69,10 +77,14 @@ def fit_cascade(
     Returns:
         The cascade. Its `report` holds the guarantee and the test figures.
     """
+    if (inputs is None) == (train_set is None):
+        raise InputError("Pass the rows to fit_cascade once, as its first argument.")
     with torch_defaults(), joined() if distributed else nullcontext(Ranks()) as ranks:
         settings = settings or Settings()
         if max_added_error is not None:
             settings = replace(settings, max_added_error=max_added_error)
+        if max_disagreement is not None:
+            settings = replace(settings, max_disagreement=max_disagreement)
         names = None if classes is None else [str(plain_label(name)) for name in classes]
         settings = _with_fallback(
             settings, fallback, transform=transform, classes=names, threshold=threshold, output=output
@@ -80,7 +92,7 @@ def fit_cascade(
         if candidates is not None:
             settings = replace(settings, candidates=settings.candidates | candidate_settings(candidates))
         task = task_from_datasets(
-            train_set,
+            train_set if inputs is None else inputs,
             test_set,
             held_out,
             # A model with one output is usually trained on float labels.
@@ -88,6 +100,8 @@ def fit_cascade(
             size=size,
             max_gigabytes=max_gigabytes,
             seed=settings.split.seed,
+            collate_fn=collate_fn,
+            purpose=purpose_of(settings),
         )
         if not ranks.leads:
             return _assist(task, settings, ranks)
@@ -112,9 +126,13 @@ def _assist(task: Task, settings: Settings, ranks: Ranks) -> Cascade:
 
 def _with_fallback(settings: Settings, model: nn.Module | None, **reading: Any) -> Settings:
     given = {name: value for name, value in reading.items() if value is not None}
+    if model is not None and settings.fallback.kind == "hub":
+        raise InputError("Pass a fallback, or name one from the hub in the settings, but not both.")
     if model is not None:
         custom = settings.fallback if settings.fallback.kind == "custom" else FallbackSettings(kind="custom")
         return replace(settings, fallback=replace(custom, model=model, **given))
+    if settings.fallback.kind == "hub":
+        return replace(settings, fallback=replace(settings.fallback, **given))
     if given:
         raise InputError(f"{next(iter(given))} describes your own fallback, and none was passed.")
     return settings

@@ -46,6 +46,7 @@ def components(context: Context, fallback: Fallback, pool: list[Member], n_outpu
         n_outputs=n_outputs,
         encoding=splits.encoding,
         plain_images=splits.task.plain_images,
+        preprocessor=splits.task.preprocessor,
         pooling=context.pooling,
         layout=layout_of(splits.train.x),
         featurizer=context.featurizer,

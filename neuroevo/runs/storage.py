@@ -30,6 +30,7 @@ from neuroevo.core.torch_state import torch_defaults
 from neuroevo.data.featurizer import Featurizer
 from neuroevo.data.layout import Layout
 from neuroevo.data.pooling import Pooling
+from neuroevo.data.preprocessors import Preprocessor
 from neuroevo.gp import tree
 from neuroevo.gp.formula import check_formula
 from neuroevo.nets.activations import NAMES
@@ -71,6 +72,7 @@ def _files(cascade: Cascade, fallback: Any, rival_of: str | None) -> dict[str, b
         "n_outputs": signature.n_outputs,
         "encoding": signature.encoding.to_json() if signature.encoding else None,
         "plain_images": signature.plain_images,
+        "preprocessor": signature.preprocessor and signature.preprocessor.to_json(),
         "pooling": signature.pooling and signature.pooling._asdict(),
         "layout": signature.layout and signature.layout.to_json(),
         "featurizer": signature.featurizer and signature.featurizer.to_json(),
@@ -206,6 +208,7 @@ def _reading(folder: Path) -> Iterator[None]:
 
 def _signature(structure: dict[str, Any], tensors: dict[str, Tensor]) -> Signature:
     encoding, layout, featurizer = None, structure.get("layout"), structure.get("featurizer")
+    preprocessor: Any = structure.get("preprocessor")
     if structure["encoding"]:
         from neuroevo.data.tables.encoding import TableEncoding  # pandas is slow to import
 
@@ -216,6 +219,7 @@ def _signature(structure: dict[str, Any], tensors: dict[str, Tensor]) -> Signatu
         n_outputs=structure["n_outputs"],
         encoding=encoding,
         plain_images=structure["plain_images"],
+        preprocessor=preprocessor and Preprocessor.from_json(preprocessor),
         pooling=structure["pooling"] and Pooling(**structure["pooling"]),
         layout=layout and Layout.from_json(layout),
         featurizer=featurizer and Featurizer.restored(featurizer, under("featurizer", tensors)),

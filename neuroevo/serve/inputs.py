@@ -1,55 +1,127 @@
-"""A table, images or a .npy file as batches of a model's input."""
+"""A table, images, text or arrays as a saved model's input."""
 
 import math
 import mimetypes
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from neuroevo.cascade.signature import Signature
+from neuroevo.core.batches import Batch
 from neuroevo.core.errors import InputError
-from neuroevo.data.log import batch_size_for
+from neuroevo.data.log import BATCH_ROWS, BATCH_VALUES, TOKEN_VALUES, Inputs, Log, batch_size_for
+from neuroevo.data.text import lines_of
+from neuroevo.serve import arrays
 
 ENCODED_VALUES = 4_000_000  # of a table at once; encoding has a fixed cost for each column
+TENSOR_VALUES = 2**27  # more are not held in memory
+
+Warn = Callable[[str], object]
 
 
 class InputBatch(NamedTuple):
     ids: Sequence[Any]
-    x: Tensor
+    x: Batch
+
+
+class _Indexed(NamedTuple):
+    ids: Sequence[Any]
+    fetch: Callable[[np.ndarray], Batch]
+
+
+def _print_warning(message: str) -> None:
+    print(f"Warning: {message}", file=sys.stderr)
 
 
 def batches_of(
-    path: Path,
-    signature: Signature,
-    reading: Mapping[str, Any],
-    warn: Callable[[str], object] = lambda message: print(f"Warning: {message}", file=sys.stderr),
+    path: Path, signature: Signature, reading: Mapping[str, Any], warn: Warn = _print_warning
 ) -> Iterator[InputBatch]:
-    """For a table, `reading` holds fields of `ReadOptions`, and `warn` hears what was skipped or is new."""
+    """`reading` holds fields of `ReadOptions`, and `warn` hears what was skipped or is new."""
+    size = batch_size_for(torch.empty(0, *signature.shape))  # as in a run's own test
+    if (kind := _kind_of(path, signature, reading)) == "table":
+        return _table(path, signature, reading, size, warn)
+    if kind == "text":
+        return _text(path, signature, reading)
+    ids, fetch = _indexed(kind, path, signature, reading, warn)
+    rows = np.arange(len(ids))
+    return (InputBatch(ids[at : at + size], fetch(rows[at : at + size])) for at in range(0, len(ids), size))
+
+
+def inputs_of(
+    path: Path, signature: Signature, reading: Mapping[str, Any], warn: Warn = _print_warning
+) -> tuple[list[Any], Inputs]:
+    """The id of each row, and all the rows: one tensor if that can hold them, or else a `Log`."""
+    size = batch_size_for(torch.empty(0, *signature.shape))
+    if (kind := _kind_of(path, signature, reading)) == "table":
+        batches = list(_table(path, signature, reading, size, warn))
+        if not batches:
+            raise InputError(f"{path.name} has no rows.")
+        return [one for batch in batches for one in batch.ids], torch.cat([batch.x for batch in batches])
+    ids, fetch = _indexed(kind, path, signature, reading, warn)
+    if signature.layout or len(ids) * math.prod(signature.shape) > TENSOR_VALUES:
+        return list(ids), replace(Log.read(fetch, len(ids)), layout=arrays.layout_for(signature))
+    x = torch.empty(len(ids), *signature.shape)
+    for start in range(0, len(ids), size):
+        x[start : start + size] = fetch(np.arange(start, min(start + size, len(ids))))
+    return list(ids), x
+
+
+def _kind_of(path: Path, signature: Signature, reading: Mapping[str, Any]) -> str:
     if not path.exists():
         raise InputError(f"There is no file or folder input={path}.")
-    size = batch_size_for(torch.empty(0, *signature.shape))  # as in a run's own test
-    is_array = path.suffix.lower() == ".npy" and path.is_file()
-    if signature.encoding and not is_array:
-        return _table(path, signature, reading, size, warn)
-    if reading:
-        raise InputError(f"task.{next(iter(reading))} is for tables only. Remove it.")
-    if is_array:
-        return _array(path, signature.shape, size)
-    if signature.plain_images:
-        return _images(path, signature.shape, size, warn)
-    raise InputError(
-        "This model was trained on tensors, and does not know how to make them from images or tables. "
-        f"Pass a .npy file of shape {_rows_of(signature.shape)}, prepared as in training."
+    if path.suffix.lower() in arrays.SUFFIXES and path.is_file():
+        kind = "arrays"
+    elif signature.encoding:
+        return "table"
+    elif signature.preprocessor or signature.plain_images:
+        kind = signature.preprocessor.reads if signature.preprocessor else "images"
+    else:
+        layout = arrays.layout_for(signature)
+        wanted = f".npy file of shape {layout.fields[0].dimensions}"
+        raise InputError(
+            "This model was trained on tensors, and does not know how to make them from images, text or "
+            f"tables. Pass a {wanted if len(layout.fields) == 1 else f'.npz file with {layout}'}, "
+            "prepared as in training."
+        )
+    if stray := [key for key in reading if (kind, key) != ("text", "encoding")]:
+        raise InputError(f"task.{stray[0]} is for tables only. Remove it.")
+    return kind
+
+
+def _indexed(kind: str, path: Path, signature: Signature, reading: Mapping[str, Any], warn: Warn) -> _Indexed:
+    if kind == "images":
+        return _images(path, signature, warn)
+    if kind == "arrays":
+        count, fetch = arrays.read_arrays(path, signature)
+        return _Indexed(range(count), fetch)
+    tokenizer: Any = signature.preprocessor
+    numbers, tokens = zip(
+        *((n, tokenizer.prepared(text)) for n, text in lines_of(path, **reading)), strict=True
     )
+    return _Indexed(numbers, lambda rows: tokenizer.collate([tokens[row] for row in rows]))
+
+
+def _text(path: Path, signature: Signature, reading: Mapping[str, Any]) -> Iterator[InputBatch]:
+    """A row's id is its line number. A long text gets a small batch, as the others are padded to it."""
+    tokenizer: Any = signature.preprocessor
+    numbers, rows, longest = list[int](), list[Any](), 0
+    for number, text in lines_of(path, **reading):
+        length = len((row := tokenizer.prepared(text))[0])
+        most = min(BATCH_VALUES // (TOKEN_VALUES * max(longest, length)), BATCH_ROWS)
+        if rows and len(rows) >= most:
+            yield InputBatch(numbers, tokenizer.collate(rows))
+            numbers, rows, longest = [], [], 0
+        numbers, rows, longest = [*numbers, number], [*rows, row], max(longest, length)
+    yield InputBatch(numbers, tokenizer.collate(rows))
 
 
 def _table(
-    path: Path, signature: Signature, reading: Mapping[str, Any], size: int, warn: Callable[[str], object]
+    path: Path, signature: Signature, reading: Mapping[str, Any], size: int, warn: Warn
 ) -> Iterator[InputBatch]:
     from neuroevo.data.tables.options import ReadOptions  # only tables need their readers
     from neuroevo.data.tables.structure import Notes
@@ -72,10 +144,8 @@ def _table(
         warn(message)
 
 
-def _images(
-    path: Path, shape: tuple[int, ...], size: int, warn: Callable[[str], object]
-) -> Iterator[InputBatch]:
-    from neuroevo.data.images import SUFFIXES, read_image, visible_files  # only images need Pillow
+def _images(path: Path, signature: Signature, warn: Warn) -> _Indexed:
+    from neuroevo.data.images import SUFFIXES, visible_files  # only images need Pillow
 
     if path.is_file() and path.suffix.lower() not in SUFFIXES:
         raise InputError(f"This model reads images. Pass an image, a folder or a .npy file, not {path.name}.")
@@ -91,46 +161,5 @@ def _images(
         raise InputError(" ".join([f"There are no images in {path}.", *skipped]))
     for note in skipped:
         warn(note)
-    for start in range(0, len(files), size):
-        part = files[start : start + size]
-        ids = [file.relative_to(root).as_posix() for file in part]
-        yield InputBatch(ids, torch.stack([read_image(file, shape) for file in part]))
-
-
-def _array(path: Path, shape: tuple[int, ...], size: int) -> Iterator[InputBatch]:
-    try:
-        array: np.ndarray = np.lib.format.open_memmap(path, mode="r")  # which cannot unpickle
-    except ValueError as error:
-        raise InputError(
-            f"{path.name} is not a whole .npy file of numbers ({str(error).rstrip('.'):.100}). "
-            "Write a float array with numpy.save."
-        ) from None
-    if array.dtype.kind not in "fiub":
-        raise InputError(f"{path.name} holds {array.dtype}, not numbers. Save a float array.")
-    if len(shape) == 3 and array.dtype.kind != "f":
-        raise InputError(
-            f"{path.name} holds {array.dtype}, whose scale is unknown. "
-            "Save the images as floats, scaled as in training (usually 0 to 1)."
-        )
-    if _squeezed(array.shape) == _squeezed(shape):
-        array = array[None]
-    elif not array.ndim or _squeezed(array.shape[1:]) != _squeezed(shape):
-        raise InputError(
-            f"{path.name} has shape {list(array.shape)}, and the model takes {_rows_of(shape)}. "
-            "Save it in that shape."
-        )
-    if not len(array):
-        raise InputError(f"{path.name} has no rows.")
-    for start in range(0, len(array), size):
-        with np.errstate(over="ignore"):  # such a row becomes infinite, and gets no answer
-            x = np.array(array[start : start + size], dtype=np.float32, order="C")
-        yield InputBatch(range(start, start + len(x)), torch.from_numpy(x).view(-1, *shape))
-
-
-def _squeezed(shape: tuple[int, ...]) -> list[int]:
-    """Axes of length 1, such as a grey image's channel, say nothing about the order of the values."""
-    return [length for length in shape if length != 1]
-
-
-def _rows_of(shape: tuple[int, ...]) -> str:
-    return f"[N, {', '.join(map(str, shape))}]"
+    ids = [file.relative_to(root).as_posix() for file in files]
+    return _Indexed(ids, lambda rows: signature.encode([files[row] for row in rows]))

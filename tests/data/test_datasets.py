@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
 from neuroevo import InputError
 from neuroevo.data.datasets import task_from_datasets
@@ -124,7 +124,6 @@ class Broken(Pairs):
         ([Pairs(range(50))], "task.kind=regression"),
         ([[("a.png", 0)]], "not an image"),
         ([[{"x": 1, "y": 2}]], "pairs"),
-        ([DataLoader(Pairs("ab"))], "DataLoader"),
         ([Broken("ab")], "row 1 of the training data failed with KeyError"),
         ([[(torch.zeros(1_000_001), 0)]], "limit is 1,000,000"),
         ([TensorDataset(*torch.zeros(2, 1).expand(2, 10_000_001))], "over 10,000,000 rows"),

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from neuroevo.cascade.models import hub
 from neuroevo.cascade.models.frozen import Frozen
 from neuroevo.cascade.models.protocol import Saved, under
 from neuroevo.cascade.models.reading import Reading
@@ -18,7 +19,7 @@ from neuroevo.core.batches import Batch
 from neuroevo.core.errors import InputError, one_line
 from neuroevo.core.targets import build
 from neuroevo.data.log import Inputs, batch_size_for, collated, typical
-from neuroevo.data.tables.names import listing
+from neuroevo.data.tables.names import listing, match_names
 from neuroevo.nets.macs import counted
 
 TRIED_ROWS = 64
@@ -65,6 +66,16 @@ def prepare(
     The model need not have an output for the `empty` classes, of which the task has no rows. Without
     `classes`, its outputs are taken as they come.
     """
+    pretrained = hub.pretrained(name) if (name := getattr(settings, "name", None)) else None
+    if pretrained:
+        names = settings.classes or _in_terms_of(classes, empty, pretrained.classes)
+        settings = ModelSettings(
+            model=pretrained.model,
+            classes=names,
+            threshold=settings.threshold,
+            probabilities=False,
+            macs=settings.macs,
+        )
     model, transform = built(settings, role, say)
     specs = [spec if isinstance(spec, dict) else None for spec in (settings.model, settings.transform)]
     if not all(isinstance(one, Tensor) and not one.is_quantized for one in model.state_dict().values()):
@@ -77,10 +88,12 @@ def prepare(
         transformed=transform is not None,
         model=specs[0],
         transform=specs[1],
+        hub=pretrained.recipe if pretrained else None,
     )
     frozen = Frozen(model, transform, reading, role)
+    frozen.names = pretrained.classes if pretrained else ()
     rows = collated(x[:: -(-len(x) // min(TRIED_ROWS, max(batch_size_for(x), 2)))])
-    if not specs[0] or x.is_cpu:
+    if not (specs[0] or pretrained) or x.is_cpu:
         outputs = frozen.adapt(rows)
     else:  # a model that was built here goes to the run's device, if it can run there
         try:
@@ -98,6 +111,7 @@ def prepare(
         columns=_columns(settings.classes, classes, empty, outputs.shape[1], role),
         probabilities=in_range and sum_to_one if settings.probabilities is None else settings.probabilities,
         feed=list(frozen.feed),
+        side_effects=frozen.has_side_effects,
     )
     check_rows_apart(frozen, x)
     frozen.probe = make_probe(frozen, x)
@@ -105,6 +119,16 @@ def prepare(
     if doubt:
         say(f"Note: {doubt}")
     return frozen
+
+
+def _in_terms_of(classes: Sequence[str], empty: Collection[str], names: Sequence[str]) -> list[str] | None:
+    """A model's own `names`, spelt as the task spells them, or numbered if it numbers them."""
+    needed = [name for name in classes if name not in empty]
+    for own in (names, [str(number) for number in range(len(names))]):
+        spelling = {theirs: ours for ours, theirs in match_names(classes, own).items()}
+        if set(needed) <= set(spelling.values()):
+            return [spelling.get(name, name) for name in own]
+    return None
 
 
 def _columns(
@@ -133,7 +157,7 @@ def restore(
 ) -> Frozen:
     """The module or settings that the caller has `given` or, if that is trusted, what the run names."""
     reading, macs = Reading(**saved.data["reading"]), int(saved.data["macs"])
-    if given is None and not (reading.model and trust_code):
+    if given is None and not (reading.hub or (reading.model and trust_code)):
         targets = " and ".join(re.findall(r"'_target_': '([^']*)'", str([reading.model, reading.transform])))
         trust = f", or set trust_code=true to import and call {targets}" if reading.model else ""
         argument = role.key.partition(".")[0]
@@ -142,7 +166,8 @@ def restore(
         )
     try:
         if given is None:
-            model, transform = built(ModelSettings(model=reading.model, transform=reading.transform), role)
+            spec = hub.untrained(reading.hub) if reading.hub else reading.model
+            model, transform = built(ModelSettings(model=spec, transform=reading.transform), role)
             fit_weights(model, under("weights", saved.tensors), "the run")
         else:
             model, transform = built(model_settings(given, role), role)

@@ -1,7 +1,7 @@
 """A user's model behind the call that a cascade makes: rows in, a logit for each class out."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
@@ -61,6 +61,7 @@ class Frozen(TorchModel):
         super().__init__()
         self.model, self.transform, self.reading, self.role = model, transform, reading, role
         self.probe: dict[str, Tensor] = {}
+        self.names: Sequence[str] = ()  # of its outputs, if it came with any
         self.feed, self.has_side_effects, self.training = Feed(), False, False
         self.eval_mode = EvalMode(*self.children())
         self._first_weights = _first_weight(transform), _first_weight(model)
@@ -179,7 +180,7 @@ class Frozen(TorchModel):
 
     def saved(self) -> Saved:
         # A model that came as an object can only come back as one, so its weights would be of no use here.
-        weights = self.model.state_dict() if self.reading.model else {}
+        weights = self.model.state_dict() if self.reading.model or self.reading.hub else {}
         tensors = {f"probe.{name}": one for name, one in self.probe.items()}
         tensors |= {f"weights.{name}": one for name, one in weights.items()}
         return Saved({"reading": asdict(self.reading)}, tensors)

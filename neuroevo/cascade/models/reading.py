@@ -25,6 +25,8 @@ class Reading:
     output: str | None = None  # where the scores are in a tuple, dict or object that the model returns
     transformed: bool = False  # whether it was certified with a transform
     feed: Sequence[Any] = ()  # the `Feed` that it was certified with
+    side_effects: bool = True  # whether a call changed its buffers, or drew random numbers
+    hub: dict[str, Any] | None = None  # how to build a hub model, which needs none of the user's code
     # How to build the model and its transform, as {_target_, arguments}; None if they came as objects.
     model: dict[str, Any] | None = None
     transform: dict[str, Any] | None = None

@@ -54,13 +54,16 @@ class ModelSettings:
 
 
 CUSTOM_ONLY = [field.name for field in fields(ModelSettings)]
+HUB_FIELDS = ("name", "classes", "threshold", "macs")
 
 
 @dataclass(kw_only=True)
 class FallbackSettings(ModelSettings):
-    """The fields from `model` to `macs` are for kind=custom, and those after `kind` for a built-in one."""
+    """The fields from `model` to `macs` are for kind=custom, and those after `name` for a built-in one."""
 
-    kind: str = "auto"  # auto (a CNN for images, an MLP for vectors), cnn, mlp, custom or none
+    kind: str = "auto"  # auto (a CNN for images, an MLP for vectors), cnn, mlp, custom, hub or none
+    # For kind=hub: a transformers or timm classifier, by its name on the Hugging Face hub or its folder.
+    name: str | None = None
     # A built-in network's epochs. None: 15 or 1,500 steps, and for an MLP more while it improves.
     epochs: int | None = None
     batch_size: int = 128  # rows in each step of a built-in network's training
@@ -69,14 +72,22 @@ class FallbackSettings(ModelSettings):
     reuse: str | None = None  # the folder of a run on the same training rows, whose fallback is taken
 
     def __post_init__(self) -> None:
-        check_choice("fallback.kind", self.kind, ("auto", "cnn", "mlp", "custom", "none"))
+        check_choice("fallback.kind", self.kind, ("auto", "cnn", "mlp", "custom", "hub", "none"))
         for name in ("epochs", "batch_size"):
             check_range(f"fallback.{name}", getattr(self, name), 1)
         check_range("fallback.learning_rate", self.learning_rate, 1e-9, 10)
         check_range("fallback.weight_decay", self.weight_decay, 0)
         self.check(FALLBACK)
         changed = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
-        if self.kind != "custom" and (stray := [name for name in changed if name in CUSTOM_ONLY]):
+        if self.kind == "hub":
+            if not self.name:
+                raise InputError("fallback=hub needs fallback.name: a model on the hub, or its folder.")
+            self.name = str(self.name)  # perhaps a Path
+            if stray := [name for name in changed if name not in ("kind", *HUB_FIELDS)]:
+                raise InputError(f"fallback.{stray[0]} does not apply to fallback=hub. Remove it.")
+        elif self.name is not None:
+            raise InputError("fallback.name needs fallback=hub.")
+        elif self.kind != "custom" and (stray := [name for name in changed if name in CUSTOM_ONLY]):
             raise InputError(f"fallback.{stray[0]} needs fallback=custom.")
         if self.kind == "custom" and (stray := [one for one in changed if one not in ("kind", *CUSTOM_ONLY)]):
             raise InputError(
@@ -86,7 +97,7 @@ class FallbackSettings(ModelSettings):
     @property
     def is_own(self) -> bool:
         """Whether the user brings it trained."""
-        return self.kind == "custom"
+        return self.kind in ("custom", "hub")
 
     def kind_for(self, n_dimensions: int) -> str:
         return self.kind if self.kind != "auto" else "cnn" if n_dimensions == 3 else "mlp"

@@ -138,7 +138,7 @@ def check_probe(frozen: Frozen, probe: dict[str, Tensor], shape: tuple[int, ...]
     """Also adapts `frozen` to its model."""
     frozen.probe, expected = probe, probe.get("scores")
     if expected is None:
-        frozen.feed, frozen.has_side_effects = Feed(*frozen.reading.feed), True
+        frozen.feed, frozen.has_side_effects = Feed(*frozen.reading.feed), frozen.reading.side_effects
         same = torch.equal(_digest(frozen), probe["weights"])
     else:
         inputs = made_up(probe, (len(expected), *shape)).to(frozen.device or "cpu")

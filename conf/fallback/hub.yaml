@@ -1,0 +1,2 @@
+kind: hub
+name: ???

@@ -1,0 +1,126 @@
+"""A hub model's own way from a text or an image to its input. It is saved with the cascade."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from importlib import import_module
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from neuroevo.core.batches import Batch
+from neuroevo.core.errors import InputError
+
+MAX_CHARACTERS = 1_000_000  # of one text; it is tokenised whole, and only then truncated
+
+
+def extra(name: str) -> Any:
+    """A library that only hub models need."""
+    try:
+        return import_module(name)
+    except ImportError:
+        raise InputError(
+            f"This hub model needs {name}, which is not installed. Install it: pip install 'neuroevo[hub]'"
+        ) from None
+
+
+@dataclass(frozen=True)
+class Preprocessor:
+    reads: ClassVar[str]  # for messages
+
+    def prepared(self, item: Any) -> Any:
+        """The costly part, which is done once for each row."""
+        raise NotImplementedError
+
+    def collate(self, rows: Sequence[Any]) -> Batch:
+        raise NotImplementedError
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": type(self).__name__, **asdict(self)}
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> "Preprocessor":
+        return KINDS[data["kind"]](**{key: value for key, value in data.items() if key != "kind"})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return asdict(self)  # without what it built, which may not be picklable
+
+
+@dataclass(frozen=True)
+class Tokenizer(Preprocessor):
+    """It needs only the tokenizers library, and spares each call the checks that transformers makes."""
+
+    definition: str  # tokenizer.json, with the truncation to the model's limit
+    names: Sequence[str]  # of the tensors that the model takes
+    padding: Sequence[int]  # for the tokens, and for their types
+    pads_left: bool
+    splits_special: bool = False  # whether "[SEP]" in a text is ordinary text
+
+    reads = "text"
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        tokenizer = extra("tokenizers").Tokenizer.from_str(self.definition)
+        tokenizer.encode_special_tokens = self.splits_special
+        return tokenizer
+
+    def prepared(self, item: Any) -> tuple[list[int], list[int]]:
+        if not isinstance(item, str):
+            raise InputError(f"This model reads text, not a {type(item).__name__}.")
+        if len(item) > MAX_CHARACTERS:
+            raise InputError(f"A text has {len(item):,} characters, and the limit is {MAX_CHARACTERS:,}.")
+        try:
+            found = self._tokenizer.encode(item)
+        except TypeError:
+            raise InputError(f"The text {item!r:.40} is not valid Unicode.") from None
+        return found.ids or [self.padding[0]], found.type_ids or [self.padding[1]]
+
+    def collate(self, rows: Sequence[tuple[list[int], list[int]]]) -> dict[str, Tensor]:
+        longest = max(len(ids) for ids, _ in rows)
+        planes = np.empty((3, len(rows), longest), np.int64)
+        planes[0], planes[1], planes[2] = *self.padding, 0
+        for row, (ids, types) in enumerate(rows):
+            own = slice(longest - len(ids), None) if self.pads_left else slice(len(ids))
+            planes[0, row, own], planes[1, row, own], planes[2, row, own] = ids, types, 1
+        return {name: torch.from_numpy(planes[TOKEN_TENSORS.index(name)]) for name in self.names}
+
+
+TOKEN_TENSORS = ("input_ids", "token_type_ids", "attention_mask")
+
+
+@dataclass(frozen=True)
+class ImageTransform(Preprocessor):
+    library: str  # timm or transformers
+    config: dict[str, Any]
+
+    reads = "images"
+
+    @cached_property
+    def _transform(self) -> Callable[[Any], Tensor]:
+        if self.library == "timm":
+            keys = ("input_size", "interpolation", "mean", "std", "crop_pct", "crop_mode")
+            return extra("timm.data").create_transform(**{key: self.config[key] for key in keys})
+        transformers = extra("transformers")
+        kind = getattr(transformers, self.config["class"])
+        if not issubclass(kind, transformers.ImageProcessingMixin):
+            raise InputError(f"{self.config['class']} is not an image processor.")
+        processor = kind.from_dict(json.loads(self.config["settings"]))
+        return lambda image: processor(image, return_tensors="pt")["pixel_values"][0]
+
+    def prepared(self, item: Any) -> Tensor:
+        from neuroevo.data.images import SUFFIXES, as_viewed, opened  # only images need Pillow
+
+        channels = self.config["input_size"][0]
+        if isinstance(item, str) and not item.lower().endswith(tuple(SUFFIXES)):
+            raise InputError(f"This model reads images, and {item!r:.40} is not the path of one.")
+        with opened(item) as image:
+            return self._transform(as_viewed(image, channels)).float()
+
+    def collate(self, rows: Sequence[Tensor]) -> Tensor:
+        return torch.stack(list(rows))
+
+
+KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Tokenizer, ImageTransform)}

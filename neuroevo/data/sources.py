@@ -1,0 +1,49 @@
+"""The many things that a user may pass as rows, as datasets."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
+
+from neuroevo.core.errors import InputError
+from neuroevo.data.items import Collate
+
+
+class NamedTensors(Dataset):
+    """Tensors by name, each with the rows on its first axis."""
+
+    def __init__(self, tensors: Mapping[str, Any]) -> None:
+        if len(lengths := {len(one) for one in tensors.values()}) > 1:
+            raise InputError(f"The tensors of a dict must have equally many rows, not {sorted(lengths)}.")
+        self.tensors, self.length = tensors, max(lengths, default=0)
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        return {name: one[row] for name, one in self.tensors.items()}
+
+
+def as_dataset(data: Any) -> tuple[Any, Collate | None]:
+    """And the `collate_fn` that came with it."""
+    if isinstance(data, DataLoader):
+        if data.batch_sampler is None:
+            raise InputError("This DataLoader's dataset yields whole batches. Give one that yields rows.")
+        chosen = getattr(data.sampler, "indices", data.sampler)
+        part = isinstance(chosen, list | range | np.ndarray | Tensor)
+        dataset = Subset(data.dataset, list(map(int, chosen))) if part else data.dataset
+        return as_dataset(dataset)[0], None if data.collate_fn is default_collate else data.collate_fn
+    if isinstance(data, Mapping) and all(
+        isinstance(one, Tensor | np.ndarray | list) for one in data.values()
+    ):
+        return NamedTensors(data), None
+    return data.to_numpy() if hasattr(data, "iloc") else data, None  # pandas indexes by name
+
+
+def is_at_hand(dataset: Any) -> bool:
+    """Whether its rows are in memory or mapped, so that a copy would gain nothing."""
+    if isinstance(dataset, Subset):
+        return is_at_hand(dataset.dataset)
+    return isinstance(dataset, Tensor | np.ndarray) or type(dataset) in (list, TensorDataset, NamedTensors)
