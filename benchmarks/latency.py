@@ -48,7 +48,7 @@ def main() -> None:
     cascade, console = neuroevo.load(arguments.run_dir, trust_code=arguments.trust_code), Console()
     if cascade.fallback is None:
         parser.error("the run has no fallback to compare with")
-    rows = Workload.of(cascade, read_sample(arguments.run_dir, cascade.signature.shape))
+    rows = Workload.of(cascade, read_sample(arguments.run_dir, cascade.signature))
     share, effort = rows.deferred_share(cascade), SHORT if arguments.short else THOROUGH
 
     print(f"{len(rows.x):,} rows, {share:.2%} deferred, {arguments.threads} thread(s).\n\nPyTorch")

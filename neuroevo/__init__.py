@@ -23,6 +23,7 @@ _HOMES = {
     "fit_cascade": "pipeline.api",
     "load": "runs.storage",
     "minimize": "optim.minimize",
+    "recalibrate": "pipeline.recalibrate",
 }
 __all__ = list(_HOMES)
 

@@ -12,9 +12,9 @@ from neuroevo.core import torchrun
 from neuroevo.core.errors import InputError
 from neuroevo.core.progress import escaping_output
 
-COMMANDS = ("run", "inspect", "predict", "measure", "export")
+COMMANDS = ("run", "inspect", "predict", "measure", "recalibrate", "export")
 HELP = """\
-Usage: neuroevo run|inspect|predict|measure|export [KEY=VALUE ...]
+Usage: neuroevo run|inspect|predict|measure|recalibrate|export [KEY=VALUE ...]
 
 Evolve tiny sparse networks that answer the easy inputs, and leave the rest to a conventional one.
 
@@ -24,8 +24,10 @@ Evolve tiny sparse networks that answer the easy inputs, and leave the rest to a
   neuroevo run -m task=wbc,wdbc seed=0,1,2      every combination, a subfolder for each
   neuroevo run --cfg job [KEY=VALUE ...]        print every setting, and stop
   neuroevo inspect task=...                     how the data is read and split; no training
-  neuroevo predict run_dir=DIR input=PATH output=FILE.csv
-  neuroevo measure run_dir=DIR [input=PATH]     time and energy here; with labelled rows, the budget too
+  neuroevo predict run_dir=DIR input=PATH output=FILE.csv [audit=0.02]
+  neuroevo measure run_dir=DIR [input=PATH]     time and energy here; with new rows, whether the budget holds
+  neuroevo recalibrate run_dir=DIR input=PATH output=NEW_DIR [fallback.weights=FILE]
+                                                certify the stages again, with no search
   neuroevo export run_dir=DIR output=FILE.onnx|FILE.c
 
   task        digits, mnist, fashion_mnist, cifar10, wbc, wdbc, table, image_folder, torch

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from neuroevo.cli.arguments import Reader, destination, parse, path, texts
+from neuroevo.cli.arguments import Reader, destination, fraction, parse, path, texts
 from neuroevo.cli.predict import LOADING, READING, given
 from neuroevo.core.errors import InputError
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 USAGE = "neuroevo measure run_dir=DIR [input=PATH] [output=FILE.json] [device=...]"
 MARK = b'{\n "measured_run"'  # how its output starts
+UNASKED_TURN = 4.0  # seconds: a slow fallback is not timed on large batches unless they are asked for
 
 
 def _count(text: str) -> int:
@@ -44,15 +45,17 @@ OPTIONS: dict[str, Reader] = {
     "threads": _count,
     "batch_sizes": _counts,
     "effort": _effort,
+    "max_disagreement": fraction,
     **LOADING,
     **READING,
 }
+FOR_NEW_ROWS = ("labels", "max_disagreement", *READING)
 
 
 def main(arguments: list[str]) -> None:
     settings = parse(arguments, {"run_dir": path}, OPTIONS, USAGE)
-    if "input" not in settings and (stray := [key for key in settings if key == "labels" or key in READING]):
-        raise InputError(f"{stray[0]} describes new rows. Name them in input=PATH.")
+    if "input" not in settings and (stray := [key for key in settings if key in FOR_NEW_ROWS]):
+        raise InputError(f"{stray[0]} is for new rows. Name them in input=PATH.")
     if "output" in settings and settings["output"].suffix.lower() != ".json":
         raise InputError(f"output must end in .json, unlike {settings['output']}.")
 
@@ -88,18 +91,18 @@ def _measured(settings: dict[str, Any]) -> dict[str, Any]:
 
     device = Settings(device=settings.get("device", Settings.device)).torch_device()
     cascade = load(settings["run_dir"], **given(settings, LOADING)).to(device)
-    scoring: dict[str, Any] = {"scores": None, "not_scored": None}
+    scoring: dict[str, Any] = dict.fromkeys(("verdict", "disagreement", "scores", "not_scored"))
     if made_up := "input" not in settings and not (settings["run_dir"] / SAMPLE).exists():
         cascade, rows = stand_in(cascade, (cascade.report or {})["test"])
     elif "input" not in settings:
-        rows = Workload.of(cascade, read_sample(settings["run_dir"], cascade.signature.shape).to(device))
+        rows = Workload.of(cascade, read_sample(settings["run_dir"], cascade.signature).to(device))
     else:
         rows = _new_rows(cascade, settings, scoring)
     scale, sizes = settings.get("effort", 1.0), settings.get("batch_sizes", THOROUGH.batch_sizes)
     effort = THOROUGH._replace(
         rounds=max(3, math.ceil(THOROUGH.rounds * math.sqrt(scale))),
         turn=THOROUGH.turn * math.sqrt(scale),
-        longest_turn=THOROUGH.longest_turn * max(scale, 1),
+        longest_turn=(THOROUGH.longest_turn if "batch_sizes" in settings else UNASKED_TURN) * max(scale, 1),
         window=THOROUGH.window * scale,
         batch_sizes=sizes,
     )
@@ -123,30 +126,52 @@ def _measured(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _new_rows(cascade: "Cascade", settings: dict[str, Any], scoring: dict[str, Any]) -> "Workload":
-    """The rows to time. `scoring` gets their scores, or the reason for having none."""
-    from neuroevo.measure import new_rows
-    from neuroevo.measure.workload import Workload
-    from neuroevo.serve.inputs import batches_of
+    """The rows to time. `scoring` gets the verdict, and their scores or the reason for having none."""
+    from rich.console import Console
 
-    reading = given(settings, READING)
+    from neuroevo.cascade.audit import DisagreementBudget
+    from neuroevo.measure import new_rows
+    from neuroevo.measure.disagreement import check_disagreement
+    from neuroevo.serve.inputs import batches_of, inputs_of
+
+    source, signature, reading = settings["input"], cascade.signature, given(settings, READING)
+    budget = DisagreementBudget.of(cascade.report, stated := settings.get("max_disagreement"))
+    if stated and cascade.fallback is None:
+        raise InputError("max_disagreement is held against the fallback, and this run has none. Remove it.")
     labels = new_rows.read_labels(settings["labels"], cascade.classes) if "labels" in settings else None
-    seen = new_rows.run_on(cascade, batches_of(settings["input"], cascade.signature, reading))
+    # Batches that are not plain tensors cannot be joined, so such rows are fetched again to be timed.
+    parts = (
+        [inputs_of(source, signature, reading)]
+        if signature.layout
+        else batches_of(source, signature, reading)
+    )
+    with Console(stderr=True).status("Answering the rows") as status:
+        seen = new_rows.run_on(cascade, parts, lambda rows: status.update(f"Answered {rows:,} rows"))
+    if not seen.rows.macs.any() or (seen.fallback_label is not None and (seen.label < 0).all()):
+        raise InputError(f"No model can read any row of {source}. Check their units and scaling.")
+    by_answers = budget is not None and budget.basis != "tested"
     try:
         if labels is None:
-            labels = new_rows.labels_of(settings["input"], seen.ids, cascade.signature, reading)
+            labels = new_rows.labels_of(source, seen.ids, signature, reading)
         scoring["scores"] = new_rows.scored(cascade, seen, labels)
-    except new_rows.NoLabels as reason:
-        scoring["not_scored"] = str(reason)
-    rows = Workload.of(cascade, seen.x)
-    if not rows.macs.any():
-        raise InputError(f"No model can read any row of {settings['input']}. Check their units and scaling.")
-    return rows
+    except (new_rows.NoLabels, InputError) as reason:
+        if isinstance(reason, InputError) and ("labels" in settings or not by_answers):
+            raise
+        scoring["not_scored"] = str(reason).rstrip(".")
+    if seen.fallback_label is not None:
+        scoring["disagreement"] = found = check_disagreement(
+            seen.label, seen.fallback_label, seen.cluster, cascade.classes, cascade.report, stated
+        )
+        by_labels = (scoring["scores"] or {}).get("budget")
+        scoring["verdict"] = (found if by_answers or not by_labels else by_labels)["verdict"]
+    return seen.rows
 
 
 def _show(figures: dict[str, Any]) -> None:
     from rich.console import Console
     from rich.text import Text
 
+    from neuroevo.measure.disagreement import disagreement_lines
     from neuroevo.report import formats, summary, verdict
 
     console, macs, threads = Console(), figures["macs_per_sample"], figures["threads"]
@@ -158,7 +183,8 @@ def _show(figures: dict[str, Any]) -> None:
     )
     console.print(summary.latency_table(figures["latency"]))
     lines = [
-        f"Batch {size} is left out, as it would take too long. Raise effort." for size in figures["too_slow"]
+        f"Batch {size} is left out, as it would take too long. Name it in batch_sizes, or raise effort."
+        for size in figures["too_slow"]
     ]
     if figures["fallback_macs"]:
         lines.append(
@@ -167,6 +193,11 @@ def _show(figures: dict[str, Any]) -> None:
         )
     lines.append(verdict.energy_line(figures["energy"]))
     if figures["not_scored"]:
-        lines.append(f"The rows are not scored: {figures['not_scored']}.")
-    for line in lines + (verdict.score_lines(figures["scores"]) if figures["scores"] else []):
+        lines.append(f"The error is not scored: {figures['not_scored']}.")
+    scores, found = figures["scores"], figures["disagreement"]
+    by_labels = bool(scores and scores["budget"]) and found["basis"] in (None, "tested")
+    # Of the error's lines, the first two are figures, and the rest its verdict.
+    lines += verdict.score_lines(scores)[: None if by_labels else 2] if scores else []
+    lines += disagreement_lines(found, not by_labels) if found else []
+    for line in lines:
         console.print(Text(line))

@@ -1,27 +1,29 @@
 """A saved model on new rows: where they are answered and, if they have labels, how well."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
+from neuroevo.cascade.audit import fallback_labels
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.signature import Signature
+from neuroevo.core.batches import take
 from neuroevo.core.errors import InputError
 from neuroevo.core.seeds import generator
 from neuroevo.data.duplicates import row_hashes
+from neuroevo.data.log import Inputs, Log, collated, in_order, spans_of
 from neuroevo.data.tables.columns import as_text
 from neuroevo.data.tables.names import listing, match_names
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.data.tables.structure import Notes
 from neuroevo.measure.latency import MAX_VALUES
 from neuroevo.measure.scores import check_budget, class_scores
-from neuroevo.serve.inputs import InputBatch
+from neuroevo.measure.workload import Workload
 
 KEPT_ROWS = 16_384
 
@@ -35,35 +37,57 @@ class Seen(NamedTuple):
     label: np.ndarray  # [N]: the model's answers; -1 for none
     fallback_label: np.ndarray | None
     cluster: np.ndarray  # [N]: the same for copies of a row
-    x: Tensor  # the rows or, of many, a random sample
+    rows: Workload  # all of them or, of many, a random sample
 
 
-@torch.no_grad()
-def run_on(cascade: Cascade, batches: Iterable[InputBatch]) -> Seen:
-    device, rng = cascade.guard.low.device, generator(0, "rows to time")
+def run_on(
+    cascade: Cascade,
+    parts: Iterable[tuple[Sequence[Any], Inputs]],
+    advance: Callable[[int], object] = lambda rows: None,
+) -> Seen:
+    """`parts` are ids with their rows: any number of tensors, or one log. The fallback sees each row once.
+
+    `advance` hears how many rows are done.
+    """
+    device, rng, fallback = cascade.guard.low.device, generator(0, "rows to time"), cascade.fallback
     room = max(1, min(KEPT_ROWS, MAX_VALUES // math.prod(cascade.signature.shape)))
-    ids, hashes, labels, alone, kept, keys = [], [], [], [], [], np.zeros(0)
-    for names, rows in batches:
-        x = rows.to(device)
-        ids += list(names)
-        hashes += row_hashes(rows)
-        labels.append(cascade.predict(x).label.cpu())
-        if cascade.fallback is not None:
-            scores = cascade.fallback(x)
-            alone.append(torch.where(scores.isfinite().all(1), scores.argmax(1), -1).cpu())
+    ids, hashes, columns, kept, keys, places = list[Any](), list[int](), [], [], np.zeros(0), np.arange(0)
+    for names, rows in parts:
+        by_span, spans = [], spans_of(rows)
+        for span in spans:
+            found = cascade.predict(x := collated(rows[span].to(device)))
+            alone, early = (
+                found.label.cpu().clone(),
+                (found.stage < len(cascade.stages)).nonzero()[:, 0].cpu(),
+            )
+            if fallback is not None and len(early):
+                alone[early] = fallback_labels(fallback, take(x, early))
+            by_span.append(
+                torch.stack([one.cpu() for one in (found.label, alone, found.stage, found.macs)], 1)
+            )
+            advance(len(ids) + sum(map(len, by_span)))
+        columns.append(in_order(by_span, spans))
+        hashes += rows.hashes.tolist() if isinstance(rows, Log) else row_hashes(rows)
         kept.append(rows)
-        keys = np.append(keys, rng.random(len(rows)))
+        keys, places = (
+            np.append(keys, rng.random(len(rows))),
+            np.append(places, len(ids) + np.arange(len(rows))),
+        )
+        ids += list(names)
         if len(keys) > 2 * room:
-            kept, keys = _sampled(kept, keys, room)
-    (sample,), _ = _sampled(kept, keys, room)
-    fallback_label = torch.cat(alone).numpy() if alone else None
-    return Seen(ids, torch.cat(labels).numpy(), fallback_label, np.array(hashes), sample.to(device))
+            kept, keys, places = _sampled(kept, keys, places, room)
+    (sample,), _, places = _sampled(kept, keys, places, room)
+    label, theirs, stage, macs = torch.cat(columns).numpy().T
+    timed = Workload(sample.to(device), stage[places], macs[places])
+    return Seen(ids, label, None if fallback is None else theirs, np.array(hashes), timed)
 
 
-def _sampled(parts: list[Tensor], keys: np.ndarray, room: int) -> tuple[list[Tensor], np.ndarray]:
+def _sampled(
+    parts: list[Any], keys: np.ndarray, places: np.ndarray, room: int
+) -> tuple[list[Inputs], np.ndarray, np.ndarray]:
     """The rows with the smallest random keys are a fair sample, however often this is done."""
     lucky = np.sort(np.argsort(keys)[:room])
-    return [torch.cat(parts)[lucky]], keys[lucky]
+    return [(torch.cat(parts) if len(parts) > 1 else parts[0])[lucky]], keys[lucky], places[lucky]
 
 
 def labels_of(path: Path, ids: Sequence[Any], signature: Signature, reading: Mapping[str, Any]) -> np.ndarray:
@@ -73,9 +97,11 @@ def labels_of(path: Path, ids: Sequence[Any], signature: Signature, reading: Map
     if path.suffix.lower() == ".npy":
         raise NoLabels("an array has no labels. Name a .npy file of them in labels=")
     if signature.encoding is None:
+        if not path.is_dir():
+            raise NoLabels(f"{path.name} has no labels. Name a .npy file of them in labels=")
         folders = [name.partition("/")[0] if "/" in name else None for name in ids]
         if not match_names(filter(None, dict.fromkeys(folders)), signature.classes):
-            raise NoLabels("the images are not in folders named after the classes")
+            raise NoLabels("the files are not in folders named after the classes")
         return _indices(folders, signature.classes)
 
     source = signature.encoding.source
@@ -105,16 +131,25 @@ def read_labels(path: Path, classes: Sequence[str]) -> np.ndarray:
         ) from None
     if array.ndim != 1 or not len(array):
         raise InputError(f"labels={path} has shape {list(array.shape)}. Save one class for each row.")
-    if array.dtype.kind in "iu" and not any(map(_is_number, classes)):
-        if array.min() < 0 or array.max() >= len(classes):
-            raise InputError(f"The labels must be class names, or positions from 0 to {len(classes) - 1}.")
-        return np.array(array, dtype=np.int64)
-    return _indices([as_text(value) for value in array.tolist()], classes)
+    return class_indices([as_text(value) for value in array.tolist()], classes)
+
+
+def class_indices(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
+    """Of labels that are the classes' names or, where those are not numbers, their positions."""
+    if any(map(_is_number, classes)) or not all(name.removeprefix("-").isdecimal() for name in names):
+        return _indices(names, classes)
+    if (places := np.array(names, dtype=np.int64)).min() < 0 or places.max() >= len(classes):
+        raise InputError(f"The labels must be class names, or positions from 0 to {len(classes) - 1}.")
+    return places
+
+
+def check_count(labels: np.ndarray, rows: int) -> None:
+    if len(labels) != rows:
+        raise InputError(f"There are {len(labels):,} labels for {rows:,} rows. Give one for each.")
 
 
 def scored(cascade: Cascade, seen: Seen, labels: np.ndarray) -> dict[str, Any]:
-    if len(labels) != len(seen.label):
-        raise InputError(f"There are {len(labels):,} labels for {len(seen.label):,} rows. Give one for each.")
+    check_count(labels, len(seen.label))
     known, guarantee = labels >= 0, (cascade.report or {}).get("guarantee")
     labels, own, cluster = labels[known], seen.label[known], seen.cluster[known]
     scores = {"samples": len(labels), "cascade": class_scores(own, labels, cascade.classes, None, cluster)}

@@ -111,10 +111,7 @@ def check_budget(
     guarantee: Mapping[str, Any],
     cluster: np.ndarray | None = None,
 ) -> dict[str, Any]:
-    """The verdict is "holds" or "broken" only where these rows show it, and otherwise "undecided".
-
-    Copies, which share a `cluster`, are one piece of evidence: the bounds cover both ways of counting them.
-    """
+    """The bounds cover both ways to count copies, which share a `cluster`: as they come, and once."""
     harmed, rescued, delta = fallback_right & ~right, right & ~fallback_right, 1 - guarantee["confidence"]
     harms, rescues, n = int(harmed.sum()), int(rescued.sum()), len(right)
     budget = guarantee["max_added_error"]
@@ -125,14 +122,13 @@ def check_budget(
     ]
     low, high = min(bounds), max(bounds)
 
-    rare, losing = guarantee["rare_classes"], []
-    for name in rare:
-        lost = harmed[once][labels[once] == classes.index(name)]
-        chance = special.bdtrc(lost.sum() - 1, len(lost), guarantee["max_class_loss"])
-        if lost.any() and chance <= delta / len(rare):
-            losing.append(name)
+    losing = []
+    if not guarantee.get(
+        "max_disagreement"
+    ):  # otherwise its rare classes are those of the fallback's answers
+        losing = classes_over_budget(harmed[once], labels[once], classes, guarantee)
     return {
-        "verdict": "broken" if low > budget or losing else "holds" if high <= budget else "undecided",
+        "verdict": judged(low, high, budget, losing),
         "max_added_error": budget,
         "confidence": guarantee["confidence"],
         "added_error": (harms - rescues) / n,
@@ -141,3 +137,21 @@ def check_budget(
         "rescues": rescues,
         "rare_classes_over_budget": losing,
     }
+
+
+def judged(low: float, high: float, budget: float, losing: Sequence[str]) -> str:
+    """It is "holds" or "broken" only where the bounds, or the classes that are `losing`, show it."""
+    return "broken" if low > budget or losing else "holds" if high <= budget else "undecided"
+
+
+def classes_over_budget(
+    harmed: np.ndarray, labels: np.ndarray, classes: Sequence[str], guarantee: Mapping[str, Any]
+) -> list[str]:
+    """The rare ones that are harmed significantly more often than `max_class_loss` allows."""
+    rare, losing = guarantee["rare_classes"], []
+    for name in rare:
+        lost = harmed[labels == classes.index(name)]
+        chance = special.bdtrc(lost.sum() - 1, len(lost), guarantee["max_class_loss"])
+        if lost.any() and chance <= (1 - guarantee["confidence"]) / len(rare):
+            losing.append(name)
+    return losing

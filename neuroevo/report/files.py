@@ -17,8 +17,10 @@ LOGGER = logging.getLogger("neuroevo.runs.page")  # the name that the manual giv
 
 def write_run(folder: Path, result: Result, logger: str) -> None:
     files = model_files(result.cascade, result.rivals)
-    if result.keeps_rows:
-        files[SAMPLE] = sample_file(workload_of(result.cascade, result.splits, result.outcomes))
+    if result.keeps_rows and (
+        kept := sample_file(workload_of(result.cascade, result.splits, result.outcomes))
+    ):
+        files[SAMPLE] = kept
     files |= {
         **history_files(result.history, logger),
         "test_results.csv": outcomes_csv(result.outcomes, result.cascade.classes),

@@ -151,6 +151,12 @@ def built_in_fallback(run_dir: str) -> DenseNetwork | None:
         return DenseNetwork.restored(Saved(entry, under("fallback", tensors)))
 
 
+def saved_fallback(run_dir: str | Path) -> Saved | None:
+    """Its entry and its tensors, from which no model is built."""
+    structure, tensors, _ = _read(Path(run_dir).expanduser())
+    return structure["fallback"] and Saved(structure["fallback"], under("fallback", tensors))
+
+
 class _Files(NamedTuple):
     structure: dict[str, Any]
     tensors: dict[str, Tensor]

@@ -129,4 +129,5 @@ def test_of_many_rows_all_are_answered_and_a_fair_sample_is_kept(run, monkeypatc
     monkeypatch.setattr(new_rows, "KEPT_ROWS", 100)
     x = torch.linspace(0, 1, 1000)[:, None].repeat(1, 2)
     seen = new_rows.run_on(neuroevo.load(run), (InputBatch(range(50), part) for part in x.split(50)))
-    assert (len(seen.label), len(seen.x.unique())) == (1000, 100) and 0.4 < seen.x.mean() < 0.6
+    assert (len(seen.label), len(seen.rows.x.unique())) == (1000, 100) and 0.4 < seen.rows.x.mean() < 0.6
+    assert seen.rows.stage.tolist() == neuroevo.load(run).predict(seen.rows.x).stage.tolist()

@@ -1,0 +1,281 @@
+"""Certifying a finished run's stages again, on new inputs or against a retrained fallback, with no search."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from rich.console import Console
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from neuroevo.cascade.assemble import Assembly, Components
+from neuroevo.cascade.certify import check_feasible
+from neuroevo.cascade.cost import ServeSettings
+from neuroevo.cascade.models.protocol import Saved, is_external, run_batched
+from neuroevo.cascade.models.vetting import digest_of
+from neuroevo.cascade.module import Cascade
+from neuroevo.core.checkpoints import Checkpoints
+from neuroevo.core.errors import InputError
+from neuroevo.core.progress import Progress
+from neuroevo.core.threads import sharing_cores
+from neuroevo.core.torch_state import torch_defaults
+from neuroevo.data.datasets import task_from_datasets
+from neuroevo.data.log import Inputs, Log, layout_of, typical
+from neuroevo.data.rows import LogDataset, stack
+from neuroevo.data.splits import Parts, Splits, SplitSettings, Splitter
+from neuroevo.data.task import Purpose, Task
+from neuroevo.measure.new_rows import class_indices
+from neuroevo.measure.search_cost import SearchCost
+from neuroevo.pipeline.answers import with_scores
+from neuroevo.pipeline.context import Context
+from neuroevo.pipeline.retrained import fallback_for
+from neuroevo.pipeline.settings import Settings
+from neuroevo.pipeline.stages import certifier_of, cost_figures
+from neuroevo.report import summary
+from neuroevo.report.figures import build_report
+from neuroevo.report.files import write_run
+from neuroevo.report.outcomes import outcomes_on_test
+from neuroevo.report.result import Result
+from neuroevo.runs.folder import claimed
+from neuroevo.runs.storage import load, saved_fallback
+from neuroevo.runs.unfinished import pin
+
+CALIBRATION, TEST = 0.5, 0.2  # shares of the new rows; nothing is trained, so the rest are for validation
+LEAST_ROWS = 20
+
+
+def recalibrate(
+    run: Cascade | str | Path,
+    inputs: Any,
+    fallback: Any = None,
+    *,
+    max_disagreement: float | None = None,
+    max_added_error: float | None = None,
+    max_class_loss: float | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    size: int | Sequence[int] | None = None,
+    transform: Any = None,
+    candidates: Mapping[str, Any] | None = None,
+    trust_code: bool = False,
+    run_dir: str | Path | None = None,
+    verbose: bool = True,
+) -> Cascade:
+    """Choose among the stages of `run`, a cascade or its folder, and certify new thresholds on `inputs`.
+
+    Args:
+        inputs, collate_fn, size: as `fit_cascade` takes them. Only `max_added_error` needs labels.
+        fallback: the run's own or a retrained one: a module, or a dict of `FallbackSettings`, such as
+            `weights` or a hub model's `name`.
+        max_disagreement, max_added_error, max_class_loss: by default the run's. The second needs rows that
+            the fallback never trained on.
+        transform: the fallback's, if the run does not have it.
+        candidates, trust_code: as in `load`.
+        run_dir: a new folder, which becomes a whole run.
+
+    Returns:
+        A new cascade. `run` is left as it was.
+    """
+    given = dict(fallback) if isinstance(fallback, Mapping) else {"model": fallback}
+    given = {key: value for key, value in ({"transform": transform} | given).items() if value is not None}
+    budgets = {
+        "max_disagreement": max_disagreement,
+        "max_added_error": max_added_error,
+        "max_class_loss": max_class_loss,
+    }
+    folder = None if run_dir is None else Path(run_dir).expanduser()
+    with torch_defaults():
+        job = Recalibration(run, given, folder, candidates, trust_code, verbose)
+        signature = job.cascade.signature
+        if signature.encoding and isinstance(inputs, pd.DataFrame):
+            inputs = signature.encode(inputs)
+        purpose = Purpose(own_model=True, is_log=True, preprocessor=signature.preprocessor)
+        task = task_from_datasets(
+            inputs, kind="classification", size=size, collate_fn=collate_fn, purpose=purpose
+        )
+        x, y = stack(task.train)
+        if layout_of(x) and not signature.layout:
+            job.cascade.admits(typical(x))  # which refuses all but another dtype
+            x = run_batched(Tensor.float, x)
+        for note in task.notes:
+            job.note(note)
+        labels = None
+        if task.labelled:
+            try:
+                labels = class_indices(task.classes, job.cascade.classes)[y.numpy()]
+            except InputError as reason:
+                job.note(f"The labels are not used. {reason}")
+        return job.on(
+            x, task.ids, labels, None, {key: one for key, one in budgets.items() if one is not None}
+        )
+
+
+class Recalibration:
+    """Making one opens the run, so that what is wrong with it is told before any input is read."""
+
+    def __init__(
+        self,
+        run: Cascade | str | Path,
+        fallback: Mapping[str, Any],
+        folder: Path | None,
+        candidates: Mapping[str, Any] | None = None,
+        trust_code: bool = False,
+        verbose: bool = True,
+    ) -> None:
+        self._given, self._folder, self._verbose, self._notes = fallback, folder, verbose, list[str]()
+        self._trust_code, self._progress = trust_code, Progress(Console(stderr=True, quiet=not verbose))
+        if isinstance(run, Cascade):
+            shared = {id(one): one for one in run.modules() if is_external(one)}
+            self.cascade, self._source = copy.deepcopy(run, shared), "a cascade"
+            own: Any = run.fallback
+            self._saved = own and Saved(
+                (saved := own.saved()).data | {"macs": run.fallback_macs}, saved.tensors
+            )
+        else:
+            if folder and folder.resolve().is_relative_to(Path(run).expanduser().resolve()):
+                raise InputError(f"The run in {run} is left as it is. Name a new folder outside it.")
+            replaced = "model" in fallback or "name" in fallback
+            self.cascade = load(run, None, trust_code, candidates=candidates, stages_only=replaced)
+            self._saved, self._source = saved_fallback(run), str(run)
+        if not self._saved or not self.cascade.report:
+            raise InputError("Only a cascade with a fallback is certified, and this model has none.")
+        if not self.cascade.stages:
+            raise InputError("This run kept no stage, so there is none to certify. Fit a new cascade.")
+        self._report = self.cascade.report
+
+    def note(self, text: str) -> None:
+        self._notes.append(text)
+        self._progress.say(f"Note: {text}")
+
+    def on(
+        self,
+        x: Inputs,
+        ids: np.ndarray | None,
+        labels: np.ndarray | None,
+        groups: np.ndarray | None,
+        stated: Mapping[str, Any],
+    ) -> Cascade:
+        """`labels` are the run's classes, and `stated` the fields of `Settings` that the user has set."""
+        old, say = self.cascade, self._progress.say
+        old.admits(typical(x))  # which refuses rows of another form
+        if len(x) < LEAST_ROWS:
+            raise InputError(
+                f"{len(x)} rows are too few to certify anything. Bring some hundreds or thousands."
+            )
+        splits = self._split(x, ids, labels, groups).to(old.guard.low.device)
+        fallback, changed = fallback_for(
+            old, self._saved, self._given, self._trust_code, splits.validation.x, say
+        )
+        context = Context(
+            splits, self._settings(stated, labels is not None, changed), self._progress, own=fallback
+        )
+        context = replace(context, splits=_labelled(splits, context.settings))
+        _check_enough(context, len(x))
+
+        chosen = {key: getattr(context.settings, key) for key in ("max_class_loss", "confidence", "cost")}
+        record = {"recalibrated_from": self._source, context.budget.key: context.settings.budget, **chosen}
+        with claimed(self._folder, record) if self._folder else nullcontext() as kept, sharing_cores():
+            context = replace(context, checkpoints=kept or Checkpoints())
+            if message := pin(context.checkpoints, digest_of(x) + digest_of(*fallback.weights()), False):
+                say(message)
+            against = "a retrained fallback" if changed else "its fallback"
+            self.note(f"The stages of {self._source} are certified again, against {against}, with no search.")
+            result = self._certified(context, fallback)
+            if self._folder:
+                write_run(self._folder, result, "csv")
+        summary.show(result.report, Console(quiet=not self._verbose))
+        return result.cascade
+
+    def _split(
+        self, x: Inputs, ids: np.ndarray | None, labels: np.ndarray | None, groups: np.ndarray | None
+    ) -> Splits:
+        y = torch.zeros(len(x), dtype=torch.long) if labels is None else torch.from_numpy(labels)
+        task = Task(
+            name=self._report["task"]["name"],
+            train=LogDataset(x, y) if isinstance(x, Log) else TensorDataset(x, y),
+            plain_images=self.cascade.signature.plain_images,
+            classes=self.cascade.classes,
+            labelled=labels is not None,
+            positive=(self._report["test"]["cascade"].get("rates") or {}).get("positive"),
+            ids=ids,
+            groups=groups,
+        )
+        splitter = Splitter(task, SplitSettings(validation=1, calibration=CALIBRATION, test=TEST), log=True)
+        parts = splitter.parts(calibrate=True, test=True)
+        splits = splitter.splits(
+            Parts(parts.train[:0], np.union1d(parts.train, parts.validation), *parts[2:])
+        )
+        for note in splits.notes:
+            self.note(note)
+        return replace(splits, encoding=self.cascade.signature.encoding)
+
+    def _settings(self, stated: Mapping[str, Any], labelled: bool, changed: bool) -> Settings:
+        guarantee, cost = self._report["guarantee"], self._report.get("cost") or {"kind": "macs"}
+        own = {
+            "max_class_loss": guarantee["max_class_loss"] or Settings.max_class_loss,
+            "confidence": guarantee["confidence"],
+            "max_stages": len(self.cascade.stages),
+            "cost": cost["kind"],
+            "serve": ServeSettings(batch_size=cost.get("batch_size", ServeSettings.batch_size)),
+        }
+        if "max_added_error" in stated:
+            if "max_disagreement" in stated:
+                raise InputError("Set max_disagreement or max_added_error, not both; the first bounds both.")
+            if not labelled:
+                raise InputError("max_added_error needs a label for every row. Set max_disagreement instead.")
+        elif "max_disagreement" not in stated:
+            budget, by_labels = guarantee["max_added_error"], not guarantee.get("max_disagreement")
+            if by_labels and (changed or not labelled):
+                cause = "the fallback may have trained on these rows" if labelled else "there are no labels"
+                self.note(
+                    f"As {cause}, the run's budget is met by max_disagreement={budget:g}, which is stricter."
+                )
+            own["max_added_error" if by_labels and labelled and not changed else "max_disagreement"] = budget
+        return Settings(**{**own, **stated})
+
+    def _certified(self, context: Context, fallback: Any) -> Result:
+        old, settings = self.cascade, context.settings
+        parts = Components(old.signature, old.guard, old.members, fallback, macs := int(fallback.macs))
+        splits = with_scores(context, fallback, macs).splits
+        splits = replace(splits, task=replace(splits.task, notes=tuple(self._notes)))
+        context = _choosing(replace(context, splits=splits))
+        plans = [stage.plan._replace(threshold=-math.inf) for stage in old.stages]
+        assembly = Assembly(*certifier_of(context, parts).certify(plans))
+        cascade = assembly.cascade
+        outcomes = outcomes_on_test(cascade, splits, parts, None)
+        search = SearchCost(
+            **{key: one for key, one in self._report["search"].items() if key in SearchCost._fields}
+        )
+        cascade.report = build_report(assembly, splits, outcomes, search, None, settings.serve.batch_size)
+        cascade.report["cost"] = cost_figures(context, cascade, outcomes)
+        return Result(cascade, cascade.report, [], outcomes, splits, bool(settings.keep_rows))
+
+
+def _labelled(splits: Splits, settings: Settings) -> Splits:
+    """Under `max_disagreement` the fallback's answers will become the labels, so any true ones step aside."""
+    if not (settings.max_disagreement and splits.task.labelled):
+        return splits
+    parts = {name: getattr(splits, name) for name in Parts._fields}
+    moved = {name: replace(rows, y=torch.zeros_like(rows.y), truth=rows.y) for name, rows in parts.items()}
+    return replace(splits, **moved)
+
+
+def _choosing(context: Context) -> Context:
+    """The validation rows also do what training rows would: show the rare classes, and a typical input."""
+    return replace(context, splits=replace(context.splits, train=context.splits.validation))
+
+
+def _check_enough(context: Context, total: int) -> None:
+    rows, classes = context.splits.calibration, context.classes
+    held = np.bincount(rows.y.cpu().numpy()[rows.independent], minlength=len(classes))
+    try:
+        check_feasible(held, np.zeros_like(held), classes, _choosing(context).budget)
+    except InputError as error:
+        share = f"Half of the {total:,} rows calibrate, and copies count once"
+        raise InputError(f"{error} {share}, so more rows would do too.") from None
