@@ -17,7 +17,7 @@ from common import configured, parser_for, settings_of_run
 from rich.console import Console
 
 import neuroevo
-from neuroevo.cascade.assemble import ScoredRows
+from neuroevo.cascade.answers import ScoredRows
 from neuroevo.core.progress import Progress
 from neuroevo.data.splits import Splitter
 from neuroevo.measure.latency import measure_latency

@@ -21,6 +21,7 @@ LAYERS = [
     "evolve",
     "candidates",
     "backends",
+    "copies",
     "serve",
     "measure",
     "runs",

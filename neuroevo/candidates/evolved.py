@@ -9,7 +9,7 @@ import torch
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.progress import Advance, Progress
 from neuroevo.core.torch_state import overridden
-from neuroevo.evolve.search import Designer, Problem, Search
+from neuroevo.evolve.search import Problem, Search
 from neuroevo.nets.graph import Graph
 
 
@@ -17,10 +17,10 @@ class Searches:
     """Call `evolve`, `prune` and `champions`, in that order."""
 
     def __init__(
-        self, designer: Designer, problem: Problem, progress: Progress, checkpoints: Checkpoints
+        self, searches: list[Search], problem: Problem, progress: Progress, checkpoints: Checkpoints
     ) -> None:
         self.problem, self._progress, self._checkpoints = problem, progress, checkpoints
-        self.searches = designer.searches(problem)
+        self.searches = searches
         self.names = tuple(dict.fromkeys(search.name for search in self.searches))
         self._states = [self._restored(index, search) for index, search in enumerate(self.searches)]
 

@@ -1,26 +1,27 @@
 """From candidate stages and a fallback to a certified cascade."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from neuroevo.cascade.answers import ScoredRows, answers_of
 from neuroevo.cascade.certify import Budget, certify, choose_test
 from neuroevo.cascade.choice import Choice, Option, choose_stages
+from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.cost import MacCost
 from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.guard import Guard
+from neuroevo.cascade.models.chains import without_gaps
 from neuroevo.cascade.models.protocol import run_batched
-from neuroevo.cascade.module import Cascade, predict_batched
+from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.routing import Answers, mean_macs
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import ANSWERS_ALL, StageSpec
 from neuroevo.data.log import Inputs
-from neuroevo.data.rows import Rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,20 +55,6 @@ class Guarantee:
         )
 
 
-class ScoredRows(NamedTuple):
-    """Rows on which the fallback has been run, so that it need not run again for each candidate."""
-
-    rows: Rows
-    fallback_right: np.ndarray  # [N]
-    scores: Tensor | None = None  # the fallback's, [N, classes]
-
-    @classmethod
-    def by(cls, fallback: nn.Module | None, rows: Rows) -> "ScoredRows":
-        assert fallback is not None
-        scores = run_batched(fallback, rows.x) if rows.scores is None else rows.scores
-        return cls(rows, (scores.argmax(1) == rows.y).cpu().numpy(), scores)
-
-
 class Components(NamedTuple):
     """Everything that a cascade is made of, but its stages."""
 
@@ -78,7 +65,10 @@ class Components(NamedTuple):
     fallback_macs: int
 
     def cascade(self, plans: Sequence[StageSpec]) -> Cascade:
-        return Cascade(self.signature, self.guard, self.pool, plans, self.fallback, self.fallback_macs)
+        used = {number for plan in plans for number in plan.combination.reads}
+        models = without_gaps([model for _, model in self.pool], used)
+        pool = [member._replace(model=model) for member, model in zip(self.pool, models, strict=True)]
+        return Cascade(self.signature, self.guard, pool, plans, self.fallback, self.fallback_macs)
 
     @torch.no_grad()
     def outputs(self, x: Inputs) -> Tensor:
@@ -96,18 +86,6 @@ class Assembly(NamedTuple):
     settings: np.ndarray | None = None
 
 
-def answers_of(cascade: Cascade, scored: ScoredRows) -> Answers:
-    """Whatever the thresholds, and through the very code that will serve, whose rounding is certified."""
-    rows, members, margins, right = scored.rows, cascade.members, [], []
-    for stage in cascade.stages:
-        alone = Cascade(cascade.signature, cascade.guard, members, [stage.plan._replace(threshold=-math.inf)])
-        found = predict_batched(alone, rows.x)
-        margins.append(torch.where(found.answered, found.margin, -torch.inf))
-        right.append(found.scores.argmax(1) == rows.y.cpu())
-    by_stage = [torch.stack(tensors).cpu().numpy() for tensors in (margins, right)]
-    return Answers(by_stage[0], by_stage[1], scored.fallback_right, rows.y.cpu().numpy(), rows.independent)
-
-
 Certified = tuple[Cascade, Guarantee, np.ndarray | None]  # an `Assembly` that has a guarantee
 
 
@@ -121,23 +99,38 @@ class Certifier:
     budget: Budget
     max_stages: int
     cost: MacCost
+    exact: Collection[str] = ()  # candidates that are known to give the fallback's scores
+    _seen: dict[Combination, Answers] = field(default_factory=dict, init=False)
 
     @property
     def _sizes(self) -> set[int]:
         """All that the choice of a test may know about the calibration rows."""
         return {len(self.calibration.rows), len(self.calibration.rows.independent)}
 
+    def _on_validation(self, candidates: Sequence[StageSpec]) -> Answers:
+        """Each candidate is run on those rows once, however often it is weighed."""
+        if new := [plan for plan in candidates if plan.combination not in self._seen]:
+            found = answers_of(self.parts.cascade(new), self.validation, exact=self.exact)
+            for plan, margin, right, noise in zip(new, found.margin, found.right, found.noise, strict=True):
+                self._seen[plan.combination] = found._replace(margin=margin, right=right, noise=[noise])
+        own = [self._seen[plan.combination] for plan in candidates]
+        margins, rights = np.stack([one.margin for one in own]), np.stack([one.right for one in own])
+        return own[0]._replace(margin=margins, right=rights, noise=[one.noise[0] for one in own])
+
     def choose(self, candidates: Sequence[StageSpec]) -> tuple[Choice, str]:
         """The stages, their list of thresholds, and the test that those will face."""
         parts, models = self.parts, [model for _, model in self.parts.pool]
-        seen = answers_of(parts.cascade(candidates), self.validation)
+        seen = self._on_validation(candidates)
         options = [
             Option(
                 self.cost.of_stage(plan.combination, models, parts.signature),
                 margins,
                 seen.fallback_right & ~right,
+                noise,
             )
-            for plan, margins, right in zip(candidates, seen.margin, seen.right, strict=True)
+            for plan, margins, right, noise in zip(
+                candidates, seen.margin, seen.right, seen.noise, strict=True
+            )
         ]
         test, harm_rate = choose_test(self._sizes, self.budget, seen)
         fallback = self.cost.of_model(parts.fallback, parts.fallback_macs)
@@ -164,14 +157,15 @@ class Certifier:
         if not choice.stages:
             return parts.cascade([]), refusal, None
 
-        answers = answers_of(chosen, self.calibration)
+        answers = answers_of(chosen, self.calibration, choice.settings[0].tolist())
         setting, harms, rescues, rare = certify(answers, choice.settings, test, budget)
         if setting is None or not choice.saves[setting]:
             limit = "the budget" if rare is None else f"max_class_loss for the rare class {classes[rare]!r}"
             reason = f"no threshold that saves {self.cost.unit} kept within {limit} on the calibration rows"
             return parts.cascade([]), replace(refusal, reason=reason, test=test), None
         thresholds = choice.settings[setting]
-        kept = [plan._replace(threshold=float(t)) for plan, t in zip(plans, thresholds, strict=True)]
         guarantee = replace(refusal, certified=True, reason=None, test=test, harms=harms, rescues=rescues)
         guarantee = replace(guarantee, deferred_share=answers.deferred_share(thresholds))
-        return parts.cascade(kept), guarantee, choice.settings
+        for stage, threshold in zip(chosen.stages, thresholds, strict=True):
+            stage.plan = stage.plan._replace(threshold=float(threshold))
+        return chosen, guarantee, choice.settings

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from neuroevo.cascade.cost import MacCost, Price, StagePrice, mean_cost, prices_in_turn, reaching
-from neuroevo.cascade.harm import harm_chance
+from neuroevo.cascade.harm import flip_chance, harm_chance
 from neuroevo.cascade.routing import route
 
 SETTINGS = 600
@@ -22,6 +22,7 @@ class Option(NamedTuple):
     price: StagePrice
     margin: np.ndarray  # [N]
     harmed: np.ndarray  # [N]: wrong where the fallback is right
+    noise: float | None = None  # of a close copy of the fallback, as `flip_chance` takes it
 
 
 class Outcome(NamedTuple):
@@ -44,6 +45,9 @@ class _Planner:
         self.margin = np.stack([option.margin for option in options]).astype(np.float64)
         harmed = np.stack([option.harmed for option in options])
         self.chance = harm_chance(torch.from_numpy(self.margin), torch.from_numpy(harmed)).numpy()
+        for chance, margin, option in zip(self.chance, self.margin, options, strict=True):
+            if option.noise is not None:
+                chance[:] = flip_chance(margin, option.noise)
         self.surest = [np.argsort(-row, kind="stable")[: (row > 0).sum()] for row in self.margin]
 
     def prices(self, stages: tuple[int, ...]) -> list[Price]:

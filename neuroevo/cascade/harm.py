@@ -4,6 +4,7 @@ A few thousand rows hold very few confident mistakes, so counting them is mostly
 mistakes against the margin is fitted to all of them, and its tail stands in for the count.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,6 +47,20 @@ def harm_chance(margins: Tensor, harmed: Tensor) -> Tensor:
     at, answerable = relative(margins), margins > 0
     intercept, slope = fit_logistic(at, harmed & answerable, answerable)
     return sigmoid(intercept + slope * at)
+
+
+def lead_error(scores: Tensor, teacher: Tensor) -> Tensor:
+    """`[N]`: by how much more than the teacher `scores` put their best class above their second."""
+    own = scores.topk(2)
+    return (teacher.gather(1, own.indices) - own.values).diff()[:, 0]
+
+
+def flip_chance(margins: np.ndarray, noise: float) -> np.ndarray:
+    """For a close copy of the fallback, whose `lead_error` has this mean size and Laplace's tails.
+
+    Every row shows that noise, so it is known far better than from the few rows whose answer it changed.
+    """
+    return np.exp(-margins.clip(min=0) / max(noise, 1e-30)) / 2
 
 
 def deferred_share(margins: Tensor, wrong: Tensor, allowed: float) -> Tensor:

@@ -57,6 +57,7 @@ class Answers(NamedTuple):
     fallback_right: np.ndarray  # [N]
     label: np.ndarray  # [N]: the true class
     independent: np.ndarray | slice = slice(None)  # one row of each input, or of each group
+    noise: Sequence[float | None] = ()  # for each stage that is a close copy of the fallback
 
     def both_ways(self) -> list["Answers"]:
         """The rows as they come and, if some repeat, each counted once.
@@ -64,7 +65,8 @@ class Answers(NamedTuple):
         Copies may be real traffic or an oversampled file, and a few large groups may be much of the traffic
         or a whim of the sample. The rows cannot tell which, so both ways must pass.
         """
-        once = Answers(*(array[..., self.independent] for array in self[:4]))
+        margin, right, fallback_right, label = (array[..., self.independent] for array in self[:4])
+        once = Answers(margin, right, fallback_right, label)
         return [self, once] if len(once.label) < len(self.label) else [self]
 
     def changes(self, thresholds: ArrayLike) -> tuple[np.ndarray, np.ndarray]:

@@ -49,7 +49,7 @@ class Progress:
             bars.TimeRemainingColumn(elapsed_when_finished=True),
             bars.TextColumn("{task.fields[status]}", markup=False),
             console=self._console,
-            disable=self._console.quiet or not self._console.is_terminal,
+            disable=self._console.quiet or not self._console.is_terminal or not total,
         )
         bar = display.add_task(title, total=total, completed=done, status="")
 

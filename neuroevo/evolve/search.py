@@ -80,6 +80,7 @@ class Problem:
     augment: Augment = field(default_factory=Augment)
     teacher: TeacherLogits | None = None
     fallback_edges: int = 0  # the size of a net that would cost as much as the fallback
+    least_edges: int = 0  # a smaller net would save next to nothing more
     certified: bool = False
     seed: int = 0
     ranks: Ranks = field(default_factory=Ranks)

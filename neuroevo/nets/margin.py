@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 FEW_SCORES = 8192  # up to here one call beats the elementwise ones
+MANY_CLASSES = 64  # and so it does from here on, however many rows there are
 
 
 def top_two(scores: Tensor) -> tuple[Tensor, Tensor]:
     """The largest and second largest along the last axis; they are equal on a tie."""
-    if scores.numel() <= FEW_SCORES and scores.shape[-1] > 1:
+    if scores.shape[-1] > (1 if scores.numel() <= FEW_SCORES else MANY_CLASSES):
         first, second = scores.topk(2).values.unbind(-1)
         return first, second
     first, *others = scores.unbind(-1)

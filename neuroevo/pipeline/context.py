@@ -24,6 +24,7 @@ from neuroevo.evolve.targets import TargetScale
 from neuroevo.pipeline.settings import Settings
 from neuroevo.train.featurizers import is_signal
 
+ROWS_PER_CLASS = 10
 History = list[dict[str, Any]]
 
 
@@ -34,6 +35,7 @@ class Context:
     progress: Progress = field(default_factory=Progress)
     checkpoints: Checkpoints = field(default_factory=Checkpoints)  # only rank 0 has a folder
     ranks: Ranks = field(default_factory=Ranks)
+    notes: list[str] = field(default_factory=list)
     own: Frozen | None = None  # the user's fallback, where it was needed early, for its classes
     featurizer: Featurizer | None = None
     features: Rows | None = None  # what the evolved nets train on, if not the pooled training rows
@@ -54,6 +56,20 @@ class Context:
     @property
     def pooling(self) -> Pooling | None:
         return self.settings.pooling.for_shape(self.shape)
+
+    def note(self, text: str) -> None:
+        """Said now, and kept for the report."""
+        self.progress.say(f"Note: {text}")
+        self.notes.append(text)
+
+    @property
+    def wants_copies(self) -> bool:
+        return self.settings.copies and self.settings.certified and self.settings.cost == "time"
+
+    @property
+    def has_rows_to_learn(self) -> bool:
+        """Whether a model could learn the fallback's answers from the training rows."""
+        return len(self.splits.train) >= ROWS_PER_CLASS * len(self.splits.train.y.unique())
 
     @property
     def featurized(self) -> bool:

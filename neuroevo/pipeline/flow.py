@@ -16,12 +16,14 @@ from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.errors import InputError
 from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
+from neuroevo.data.rows import Rows
 from neuroevo.data.task import Task
 from neuroevo.measure.search_cost import SearchCost, Stopwatch
 from neuroevo.nets.graph import Graph
 from neuroevo.pipeline.answers import with_scores
 from neuroevo.pipeline.checks import check
 from neuroevo.pipeline.context import Context, History
+from neuroevo.pipeline.copies import get_views, slim_copy, whole_copies
 from neuroevo.pipeline.fallback import Fallback, get_candidates, get_fallback, with_own_classes
 from neuroevo.pipeline.features import with_features
 from neuroevo.pipeline.pool import Pool, combine, fill_pool, refit_families
@@ -39,6 +41,7 @@ class Fitted(NamedTuple):
     context: Context  # its rows have the fallback's scores, and perhaps its answers as labels
     assembly: Assembly
     fallback: Fallback
+    copies: list[Member]
     pool: Pool
     ensembles: Ensembles | None
     history: History
@@ -57,20 +60,32 @@ class Fitted(NamedTuple):
         return outcomes_on_test(self.cascade, splits, self.pool.parts, self.ensembles, weights)
 
 
+class Searched(NamedTuple):
+    context: Context
+    own: list[Member]
+    fallback: Fallback
+    copies: list[Member]
+    views: Rows | None
+    stopwatch: Stopwatch
+    searches: Searches
+    champions: list[Graph]
+
+
 def fit(context: Context) -> Fitted:
     """Everything that learns or chooses. No test row steers it."""
-    context, own, fallback, stopwatch, searches, champions = _search(context)
+    context, own, fallback, copies, views, stopwatch, searches, champions = _search(context)
     context = replace(context, ranks=Ranks())  # the rest is rank 0's alone
+    copies = [*slim_copy(context, fallback, copies, views), *copies]
     pool = fill_pool(context, fallback, searches.problem, champions)
     ensembles = combine(context, pool)
     pool = refit_families(context, pool)
-    assembly = assemble(context, pool, ensembles, own)  # chooses the stages, and certifies their thresholds
+    assembly = assemble(context, pool, ensembles, own, copies)  # chooses the stages, and certifies them
     history = [*fallback.history, *searches.history, *(ensembles.history if ensembles else [])]
     cost = search_cost(context, fallback.macs, searches, champions, stopwatch)
-    return Fitted(context, assembly, fallback, pool, ensembles, history, cost)
+    return Fitted(context, assembly, fallback, copies, pool, ensembles, history, cost)
 
 
-def _search(context: Context) -> tuple[Context, list[Member], Fallback, Stopwatch, Searches, list[Graph]]:
+def _search(context: Context) -> Searched:
     """The part of `fit` that all ranks share."""
     context = with_own_classes(context)
     check(context)
@@ -79,12 +94,14 @@ def _search(context: Context) -> tuple[Context, list[Member], Fallback, Stopwatc
     stopwatch = Stopwatch(context.checkpoints, context.ranks.size)
     if fallback.module is not None and (context.settings.max_disagreement or is_external(fallback.module)):
         context = with_scores(context, fallback.module, fallback.macs)
-    context = with_features(context)
+    copies = whole_copies(context, fallback)  # cheaper forms of the fallback, which will compete too
+    views = get_views(context, fallback, copies)
+    context = with_features(context, views)
     teacher = get_teacher(context, fallback)  # its logits, for distillation
-    searches = start_searches(replace(context, checkpoints=stopwatch.checkpoints), fallback, teacher)
+    searches = start_searches(replace(context, checkpoints=stopwatch.checkpoints), fallback, teacher, copies)
     searches.evolve()
     searches.prune()
-    return context, own, fallback, stopwatch, searches, searches.champions()
+    return Searched(context, own, fallback, copies, views, stopwatch, searches, searches.champions())
 
 
 def run(
@@ -102,7 +119,8 @@ def run(
     )
     by_fold = [fit(fold).tested().assign(fold=number) for number, fold in enumerate(folds, 1)]
     fitted = fit(context)
-    context, splits = fitted.context, fitted.context.splits
+    context, task = fitted.context, fitted.context.splits.task
+    splits = replace(context.splits, task=replace(task, notes=(*task.notes, *context.notes)))
     rivals = get_rivals(context, fitted.fallback, fitted.pool.teacher) if settings.rivals else None
     outcomes = pd.concat(by_fold, ignore_index=True) if by_fold else fitted.tested()
 

@@ -59,7 +59,7 @@ def components(context: Context, fallback: Fallback, pool: list[Member], n_outpu
 
 def combine(context: Context, pool: Pool) -> Ensembles | None:
     settings, validation = context.settings.ensemble, context.splits.validation
-    if settings.members == 1 and not settings.families:
+    if not pool.parts.pool or (settings.members == 1 and not settings.families):
         return None
     rng = generator(context.settings.seed, "ensemble")
     if settings.combiner == "gp" and context.level is not None:

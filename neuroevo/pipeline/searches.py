@@ -1,9 +1,12 @@
 """Setting up the searches: what they learn from and minimise. And adding up what they cost."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
 from neuroevo.candidates.evolved import Searches
+from neuroevo.cascade.group import Member
+from neuroevo.cascade.models.runtime import OnnxModel
 from neuroevo.core.seeds import generator
 from neuroevo.data.augment import Augment
 from neuroevo.evolve.fitness import Fitness, objectives_for
@@ -18,6 +21,7 @@ from neuroevo.train.distillation import TeacherLogits, teacher_logits
 
 SELECTING_COST = 2.0  # the coded designers' price of an input; a column of noise gains about 0.5 by chance
 LAST_STAGE_SHARE = 0.05  # about this share of rows pays for the largest net, as smaller ones stand before it
+NEGLIGIBLE = 0.02  # of a copy's time; no net is pruned below this
 GRADIENT_PASSES = 3  # a backward pass costs two forward ones; rows that were only scored are charged it too
 
 
@@ -39,11 +43,18 @@ def get_teacher(context: Context, fallback: Fallback) -> TeacherLogits | None:
     )
 
 
-def start_searches(context: Context, fallback: Fallback, teacher: TeacherLogits | None) -> Searches:
+def start_searches(
+    context: Context, fallback: Fallback, teacher: TeacherLogits | None, copies: Sequence[Member] = ()
+) -> Searches:
+    """Where onnxruntime has `copies`, a deferred row costs no more than the cheapest whole one."""
     settings, augment, targets = context.settings, _augment(context), context.target_scale
     train, validation = (
         targets.scaled(rows) if targets else rows
         for rows in map(context.pooled, (context.splits.train, context.splits.validation))
+    )
+    whole = [one for _, one in copies if isinstance(one, OnnxModel) and len(one.outputs) == 1]
+    edges = min(
+        (sum(context.cost.in_edges(one, 0) for one in (*last.before, last)) for last in whole), default=0
     )
     problem = Problem(
         train=train,
@@ -55,11 +66,15 @@ def start_searches(context: Context, fallback: Fallback, teacher: TeacherLogits 
         augment=replace(augment, shift=augment.shift * train.x.shape[-1] / context.shape[-1]),
         teacher=teacher,
         fallback_edges=_in_edges(context, fallback),
+        least_edges=int(NEGLIGIBLE * edges),
         certified=settings.certified,
         seed=settings.seed,
         ranks=context.ranks,
     )
-    return Searches(settings.designer, problem, context.progress, context.checkpoints)
+    if whole and not context.has_rows_to_learn:
+        context.note("The log has too few rows for each class to evolve nets from, so only copies are tried.")
+        return Searches([], problem, context.progress, context.checkpoints)
+    return Searches(settings.designer.searches(problem), problem, context.progress, context.checkpoints)
 
 
 def fitness_for(context: Context, fallback: Fallback, scale: TargetScale | None = None) -> Fitness:
@@ -101,7 +116,7 @@ def search_cost(
     for row in searches.history:
         macs += (row["row_evaluations"] - done.get(row["part"], 0)) * row["mean_macs"]
         done[row["part"]] = row["row_evaluations"]
-    macs += (searches.row_evaluations - sum(done.values())) * fmean(graph.macs for graph in champions)
+    macs += (searches.row_evaluations - sum(done.values())) * fmean([one.macs for one in champions] or [0])
     macs *= GRADIENT_PASSES if problem.tuner.uses_gradients else 1
     scored = problem.teacher.scores.shape[:2].numel() if problem.teacher else 0
     scored += (len(splits.validation) + len(splits.calibration)) * problem.certified

@@ -37,6 +37,9 @@ class Settings:
     cost: str = "time"  # what the stages are chosen to save: time, or macs, as on a microcontroller
     serve: ServeSettings = field(default_factory=ServeSettings)
 
+    # With cost=time, cheaper copies of the fallback compete as stages too: compiled, in 8 bits, or slimmed.
+    copies: bool = True
+
     rivals: bool = False  # also train and certify simpler first stages, and show them beside the evolved ones
     rival_steps: int | None = None  # the length of their training; None: 20 epochs, in 1,500 to 8,000 steps
     logger: str = "csv"  # csv, or tensorboard to save the history as event files too

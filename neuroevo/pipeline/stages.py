@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from neuroevo.candidates.ensemble.build import Ensembles, blend
-from neuroevo.cascade.assemble import Assembly, Certifier, Components, Guarantee, ScoredRows
+from neuroevo.cascade.answers import ScoredRows
+from neuroevo.cascade.assemble import Assembly, Certifier, Components, Guarantee
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.cost import TimeCost
 from neuroevo.cascade.group import Member
@@ -18,20 +20,27 @@ from neuroevo.core.seeds import generator
 from neuroevo.data.log import typical
 from neuroevo.evolve.evaluator import score
 from neuroevo.pipeline.context import Context
+from neuroevo.pipeline.copies import FLOAT
 from neuroevo.pipeline.pool import Pool
 
 MAX_CANDIDATES = 10  # single nets offered as stages; the sequences to weigh grow as a power of this
 
 
 def assemble(
-    context: Context, pool: Pool, ensembles: Ensembles | None, own: Sequence[Member] = ()
+    context: Context,
+    pool: Pool,
+    ensembles: Ensembles | None,
+    own: Sequence[Member] = (),
+    copies: Sequence[Member] = (),
 ) -> Assembly:
     """Choose the stages on validation rows and, in front of a fallback, certify their thresholds.
 
-    The user's `own` candidates compete as single stages. They join no ensemble, as their scales differ.
+    The user's `own` candidates and the `copies` compete as single stages, and join no ensemble.
     """
     settings, validation, parts = context.settings, context.splits.validation, pool.parts
-    losses = score(pool.fitness.judge, parts.outputs(validation.x), validation.y)
+    losses = (
+        score(pool.fitness.judge, parts.outputs(validation.x), validation.y) if parts.pool else np.zeros(1)
+    )
     best = Combination((int(losses.argmin()),))
     combination = ensembles.combinations[settings.ensemble.combiner] if ensembles else best
 
@@ -40,12 +49,13 @@ def assemble(
         return StageSpec(name, combination, min_margin=settings.objective.min_margin)
 
     if settings.certified:
-        nets = spread_front(np.array([member.model.macs for member in parts.pool]), losses)
-        nets += range(len(parts.pool), len(parts.pool) + len(own))
-        parts = parts._replace(pool=[*parts.pool, *own])
+        sizes, most = np.array([model.macs for _, model in parts.pool]), MAX_CANDIDATES - len(copies[1:])
+        nets = spread_front(sizes, losses, max(most, 2)) if parts.pool else []
+        nets += range(len(parts.pool), len(parts.pool) + len(own) + len(copies))
+        parts = parts._replace(pool=[*parts.pool, *own, *copies])
         candidates = [plan(Combination((index,))) for index in nets]
-        candidates += [plan(combination)] * (len(combination.reads) > 1)
-        return _certified(context, pool._replace(parts=parts), candidates)
+        candidates += [plan(combination)] if len(combination.reads) > 1 else []
+        return _certified(context, pool._replace(parts=parts), candidates, len(sizes) + len(own))
 
     may_defer = settings.has_fallback or parts.signature.n_outputs > len(context.classes) > 0
     cascade = parts.cascade(
@@ -69,10 +79,10 @@ def cost_figures(context: Context, cascade: Cascade, outcomes: pd.DataFrame) -> 
     }
 
 
-def spread_front(sizes: np.ndarray, losses: np.ndarray) -> list[int]:
+def spread_front(sizes: np.ndarray, losses: np.ndarray, most: int = MAX_CANDIDATES) -> list[int]:
     """Of nets in order of size, those that beat all smaller ones; if too many, fewer over the same range."""
     front = np.flatnonzero(losses <= np.minimum.accumulate(losses)).tolist()
-    while len(front) > MAX_CANDIDATES:  # of the two closest in size, the smaller is the worse
+    while len(front) > most:  # of the two closest in size, the smaller is the worse
         del front[int(np.diff(np.log(sizes[front] + 1)).argmin())]
     return front
 
@@ -83,18 +93,23 @@ def certifier_of(context: Context, parts: Components) -> Certifier:
     return Certifier(parts, seen, unseen, context.budget, context.settings.max_stages, context.cost)
 
 
-def _certified(context: Context, pool: Pool, candidates: list[StageSpec]) -> Assembly:
-    certifier, dropped = certifier_of(context, pool.parts), list[str]()
+def _certified(context: Context, pool: Pool, candidates: list[StageSpec], first_copy: int) -> Assembly:
+    certifier, dropped = replace(certifier_of(context, pool.parts), exact=[FLOAT]), list[str]()
     # Only nets that learnt the fallback's scores share a scale, on which a formula can be held to them.
     if pool.teacher is not None and len(stages := certifier.choose(candidates)[0].stages) > 1:
         dropped = [plan.name for index, plan in enumerate(candidates) if index not in stages]
-        candidates = _blended(context, pool, [candidates[index] for index in stages], certifier.validation)
+        chosen, nets = [candidates[index] for index in stages], pool.parts.pool[:first_copy]
+        leading = list(takewhile(lambda plan: max(plan.combination.reads) < first_copy, chosen))
+        own = pool._replace(parts=pool.parts._replace(pool=nets))
+        candidates = [*_blended(context, own, leading, certifier.validation), *chosen[len(leading) :]]
     cascade, guarantee, settings = certifier.certify(candidates)
     return Assembly(cascade, replace(guarantee, dropped=(*dropped, *guarantee.dropped)), settings)
 
 
 def _blended(context: Context, pool: Pool, plans: list[StageSpec], seen: ScoredRows) -> list[StageSpec]:
     """These stages, each of a single net joined with the nets that have run before it where that helps."""
+    if len(plans) < 2:
+        return plans
     settings, outputs = context.settings, pool.parts.outputs(seen.rows.x)
     blended, rng = list[StageSpec](), generator(settings.seed, "blends")
     for number, plan in enumerate(plans, 1):

@@ -9,7 +9,8 @@ import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 
-from neuroevo.cascade.assemble import Assembly, Guarantee, ScoredRows, answers_of
+from neuroevo.cascade.answers import ScoredRows, answers_of
+from neuroevo.cascade.assemble import Assembly, Guarantee
 from neuroevo.cascade.models.kinds import KINDS
 from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.module import Cascade

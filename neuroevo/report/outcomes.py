@@ -7,7 +7,8 @@ from torch import Tensor
 
 from neuroevo.candidates.ensemble.build import Ensembles
 from neuroevo.candidates.families import fit_family
-from neuroevo.cascade.assemble import Components, ScoredRows
+from neuroevo.cascade.answers import ScoredRows
+from neuroevo.cascade.assemble import Components
 from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.module import Cascade, predict_batched

@@ -4,20 +4,23 @@ A cascade is harmed only where a stage and the fallback disagree, so a stage doe
 fallback's opinion, doubts included. The views are scored once, as the fallback costs far more than a step.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
+from neuroevo.core.batches import Batch
 from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
 from neuroevo.data.augment import Augment, moved
 from neuroevo.data.log import batch_size_for
 
 MAX_SCORED_ROWS, MAX_VIEWS, MAX_MACS = 360_000, 64, 10**12
+TEMPERATURE, DECAY = 3.0, 0.02  # for a dense model
 BATCHES_PER_ROUND = 16  # for each rank, between exchanges
 
 
@@ -63,3 +66,20 @@ def teacher_logits(
                 done += len(part)
                 advance("the fallback scores the training rows")
     return TeacherLogits(scores.view(views, len(x), -1).to(x.device), maps)
+
+
+def divergence(scores: Tensor, teacher: Tensor) -> Tensor:
+    own, wanted = (one.div(TEMPERATURE).log_softmax(1) for one in (scores, teacher))
+    return TEMPERATURE**2 * F.kl_div(own, wanted, reduction="batchmean", log_target=True)
+
+
+@torch.enable_grad()
+def distil(model: nn.Module, batches: Iterable[tuple[Batch, Tensor]], steps: int, rate: float) -> None:
+    """A dense model learns from `steps` batches, each with its teacher's scores."""
+    weights = [one for one in model.parameters() if one.requires_grad]
+    optimiser = torch.optim.AdamW(weights, betas=(0.9, 0.99), weight_decay=DECAY, fused=True)
+    for step, (x, teacher) in enumerate(batches):
+        optimiser.param_groups[0]["lr"] = rate * min((step + 1) / 20, 1, (1 - step / steps) / 0.7)
+        optimiser.zero_grad()
+        divergence(model(x), teacher).backward()
+        optimiser.step()

@@ -68,8 +68,8 @@ def _features_for(
     shape, size = tuple(sample.shape[1:]), sample[0].numel()
     if field.shape and len(sample.unique()) <= 2 and (None in field.shape or not field.is_float):
         return None
-    if field.dtype in ("int64", "int32") and len(shape) == 1:
-        return Bag(min(BAG_WIDTH, n_classes - 1), _padding(field, x), size)
+    if _holds_tokens(field):
+        return Bag(min(BAG_WIDTH, n_classes - 1), _padding(field.name, x), size)
     if None in field.shape:
         fixed = math.prod(one for one in field.shape if one)
         axes = [axis for axis, one in enumerate(field.shape, 1) if one is None]
@@ -89,12 +89,23 @@ def _spectrum(sample: Tensor) -> Spectrum:
     return Spectrum(channels, time, width, n_bands, FLOOR * energy[energy > 0].median().nan_to_num(1).item())
 
 
-def _padding(field: Field, x: Inputs) -> int:
+def _holds_tokens(field: Field) -> bool:
+    return field.dtype in ("int64", "int32") and len(field.shape) == 1
+
+
+def padding_of(x: Inputs) -> tuple[str, int] | None:
+    """The name of the tensor that holds ragged tokens, and the token that pads it."""
+    layout, sample = layout_of(x), tensors_of(collated(x[subsample(len(x), 16)]))
+    ragged = [one.name for one in layout.fields if _holds_tokens(one) and None in one.shape] if layout else []
+    return next(((name, _padding(name, x)) for name in ragged if len(sample[name].unique()) > 2), None)
+
+
+def _padding(name: str, x: Inputs) -> int:
     """The token that the shortest row gains beside the longest; -1 if there is none."""
     if isinstance(x, Tensor):
         return -1
     ends = [int(x.sizes.argmin()), int(x.sizes.argmax())]
-    alone, padded = (tensors_of(collated(x[rows]))[field.name][0].tolist() for rows in (ends[:1], ends))
+    alone, padded = (tensors_of(collated(x[rows]))[name][0].tolist() for rows in (ends[:1], ends))
     return next(iter(Counter(padded) - Counter(alone)), -1)
 
 

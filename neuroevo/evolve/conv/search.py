@@ -79,7 +79,7 @@ class ConvSearch(Search):
         max_edges = designer.max_edges or min(EDGES_PER_PIXEL * shape[1] * shape[2], FIRST_EDGES)
         self.blueprints = Blueprints(shape, n_outputs, max_edges)
         last = min(LAST_EDGES_PER_OUTPUT * max(n_outputs, 2), LAST_SHARE * problem.fallback_edges or math.inf)
-        rounds = self.settings.halvings
+        rounds, last = self.settings.halvings, max(last, problem.least_edges)
         self.pruning_rounds = max(0, int(math.log2(max_edges / last))) if rounds is None else rounds
         steps = math.ceil(1.5 * len(problem.train) / tuner.batch_size)
         self.trial_steps = tuner.steps or min(max(steps, MIN_STEPS), MAX_STEPS)

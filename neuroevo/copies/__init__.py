@@ -1,0 +1,1 @@
+"""Cheaper copies of the fallback, which compete as stages."""

@@ -1,0 +1,65 @@
+"""What some training rows show of the values inside a model."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from neuroevo.copies.graph import OnnxGraph
+from neuroevo.core.batches import Batch
+
+SAMPLED_VALUES = 8192  # of a tensor, from each batch
+CLIPS = np.linspace(0.4, 1, 13)  # the shares of a tensor's range that are tried as its 8-bit range
+CLIPPING_WEIGHT = 4  # large values matter more than their squared error says
+
+
+class Grid(NamedTuple):
+    """The 256 values `scale x (level - zero)`."""
+
+    scale: np.float32
+    zero: np.uint8
+
+    @classmethod
+    def between(cls, low: float, high: float) -> "Grid":
+        scale = max((max(high, 0) - min(low, 0)) / 255, 1e-20)
+        return cls(np.float32(scale), np.uint8(round(-min(low, 0) / scale)))
+
+
+class Observed(NamedTuple):
+    low: np.ndarray  # [channels]
+    high: np.ndarray
+    mean: np.ndarray
+    sample: np.ndarray  # [values, channels]
+
+    def grid(self) -> Grid:
+        """The range with the least error of rounding and clipping."""
+        low, high = min(float(self.low.min()), 0), max(float(self.high.max()), 0)
+        values, top = self.sample, max(-low, high)
+
+        def error(limit: float) -> float:
+            step = (min(high, limit) - max(low, -limit)) / 255
+            clipped = np.square(np.maximum(np.abs(values) - limit, 0)).mean()
+            return ((values != 0) * step**2 / 12).mean() + CLIPPING_WEIGHT * clipped
+
+        limit = min(top * CLIPS, key=error)
+        return Grid.between(max(low, -limit), min(high, limit))
+
+
+def observe(graph: OnnxGraph, axes: Mapping[str, int], batches: Iterable[Batch]) -> dict[str, Observed]:
+    """`axes` names the tensors, each with the axis of its channels."""
+    rng, found = np.random.default_rng(0), {name: list[Observed]() for name in axes}
+    for values in graph.values(list(axes), batches) if axes else ():
+        for (name, axis), value in zip(axes.items(), values, strict=True):
+            channels = value.shape[axis]
+            flat = value.reshape(-1, channels, int(np.prod(value.shape[axis:][1:])))
+            rows, places = (
+                rng.integers(size, size=-(-SAMPLED_VALUES // channels)) for size in flat.shape[::2]
+            )
+            extremes = flat.min((0, 2)), flat.max((0, 2))
+            found[name].append(Observed(*extremes, flat.mean((0, 2)), flat[rows, :, places]))
+    return {name: _joined(*zip(*parts, strict=True)) for name, parts in found.items()}
+
+
+def _joined(*columns: tuple[np.ndarray, ...]) -> Observed:
+    low, high, mean, sample = columns
+    return Observed(np.min(low, 0), np.max(high, 0), np.mean(mean, 0), np.concatenate(sample))

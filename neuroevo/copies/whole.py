@@ -1,0 +1,113 @@
+"""Copies of a whole model for onnxruntime: in float32, in 8 bits, and that with early exits."""
+
+from collections.abc import Collection
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor, nn
+
+from neuroevo.backends.onnx_modules import exported
+from neuroevo.cascade.cost import Price
+from neuroevo.cascade.harm import flip_chance, lead_error
+from neuroevo.cascade.models.protocol import run_batched
+from neuroevo.cascade.models.runtime import OnnxModel
+from neuroevo.copies.exits import Exits, cuts_of
+from neuroevo.copies.graph import OnnxGraph
+from neuroevo.copies.int8 import Quantiser
+from neuroevo.copies.work import stage_model, work_of
+from neuroevo.core.batches import take
+from neuroevo.data.inputs import subsample
+from neuroevo.data.log import Inputs, collated, layout_of, spans_of, typical
+from neuroevo.nets.margin import margin
+
+# Of a pass over some training rows: its modelled seconds, and its least and most rows.
+RANGES, TRIAL, HEADS = (2, 32, 256), (0.4, 8, 128), (45, 500, 16_000)
+OBSERVED_VALUES = 2**18  # of the inputs of a batch whose every inner value is kept
+DEFERRAL_WORTH_A_SEARCH = 0.3  # of the 8-bit copy's own time
+MAX_TRIALS = 24
+
+
+class Copier:
+    """`x` are the training rows, and `scores` the fallback's. The exporter may raise anything."""
+
+    def __init__(self, model: nn.Module, x: Inputs, scores: Tensor, batch_size: int) -> None:
+        self.x, self.scores, self.batch_size, self.layout = x, scores.cpu(), batch_size, layout_of(x)
+        # Rows of different lengths, so that the exporter follows the code for padding.
+        ends = [0, len(x) - 1] if isinstance(x, Tensor) else [int(x.sizes.argmax()), int(x.sizes.argmin())]
+        self._example, self._typical = collated(x[ends]), take(typical(x), [0] * 3)
+        self.source = OnnxGraph.simplified(exported(model, self._example, self.layout))
+        self.float_copy = self._model(self.source)
+
+    def _work(self, graph: OnnxGraph, outputs: Collection[str] = ()) -> dict[str, np.ndarray]:
+        return work_of(graph, graph.shapes([self._typical], outputs)[0], 3)
+
+    def _model(self, graph: OnnxGraph) -> OnnxModel:
+        return stage_model(graph, self._work(graph), [graph.output])
+
+    def seconds(self, model: OnnxModel) -> float:
+        return Price(*model.seconds or ()).mean(1, self.batch_size)
+
+    def _rows(self, model: OnnxModel, seconds: float, least: int, most: int) -> np.ndarray:
+        return subsample(len(self.x), int(np.clip(seconds / Price(*model.seconds or ()).row, least, most)))
+
+    @cached_property
+    def _quantiser(self) -> Quantiser:
+        x = self.x[self._rows(self.float_copy, *RANGES)]
+        batches = x.split(int(np.clip(OBSERVED_VALUES // x.shape[1:].numel(), 1, 16)))
+        fixed = not (self.layout and self.layout.is_ragged)
+        return Quantiser(self.source, self.source.shapes([self._typical])[0], batches, fixed)
+
+    def int8_graph(self, budget: float | None = None) -> OnnxGraph | None:
+        """Given the `budget`, a layer stays in float32 if its rounding costs more time than it saves."""
+        if not (layers := [node.output[0] for node in self._quantiser.layers]):
+            return None
+        whole = self._quantiser.graph()
+        if budget is None:
+            return whole
+        model, rows = self._model(whole), self._rows(self.float_copy, *TRIAL)
+        noise, seconds = self._noise(model, rows), self.seconds(model)
+        if self._deferral(noise, budget) < DEFERRAL_WORTH_A_SEARCH * seconds:
+            return whole
+
+        groups = [set(one) for one in np.array_split(layers, min(len(layers), MAX_TRIALS))]
+        work = self._work(self.source)
+        alone = [self._noise(self._model(self._quantiser.graph(group)), rows) ** 2 for group in groups]
+        order = np.argsort(-np.array(alone) / [sum(work[name][1] for name in group) for group in groups])
+        best, least, kept = whole, seconds + self._deferral(noise, budget), set(layers)
+        for number in order[:-1]:
+            kept -= groups[number]
+            if (own := self.seconds(model := self._model(graph := self._quantiser.graph(kept)))) >= least:
+                break
+            if (total := own + self._deferral(self._noise(model, rows), budget)) < least:
+                best, least = graph, total
+        return best
+
+    def _noise(self, model: OnnxModel, rows: np.ndarray) -> float:
+        return lead_error(run_batched(model, self.x[rows]).cpu(), self.scores[rows]).abs().mean().item()
+
+    def _deferral(self, noise: float, budget: float) -> float:
+        """The seconds for each row that go to those which a copy with this noise must pass on."""
+        margins = margin(self.scores, self.scores.shape[1]).sort(descending=True).values.numpy()
+        deferred = np.mean(flip_chance(margins, noise).cumsum() > budget / 2 * len(margins))
+        return float(deferred) * self.seconds(self.float_copy)
+
+    def stages(
+        self,
+        graph: OnnxGraph,
+        padding: tuple[str, int] | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> list[OnnxModel]:
+        """The graph's exits, if there is a generator to train them with, and the rest of it."""
+        work = self._work(graph)
+        whole = stage_model(graph, work, [graph.output])
+        seconds = {name: Price(*one[1:]).mean(1, self.batch_size) for name, one in work.items()}
+        if rng is None or not (cuts := cuts_of(graph, seconds)):
+            return [whole]
+        exits = Exits(graph, cuts, graph.shapes([self._example, self._typical]), padding)
+        if not exits.states:
+            return [whole]
+        x = self.x[rows := self._rows(whole, *HEADS)]
+        spans = spans_of(x)
+        order = np.concatenate([rows[span] for span in spans])
+        exits.fit((collated(x[span]) for span in spans), self.scores[order], rng)
+        return exits.models(self._work(exits.graph, exits.heads), self._example)

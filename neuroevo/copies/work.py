@@ -1,0 +1,76 @@
+"""The MACs of an ONNX graph, and a model of onnxruntime's time for it on one core with 512-bit vectors."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from onnx import NodeProto, ValueInfoProto
+
+from neuroevo.cascade.cost import NS
+from neuroevo.cascade.models.runtime import OnnxModel
+from neuroevo.copies.graph import OnnxGraph, Shapes
+
+PRODUCTS = ("Conv", "Gemm", "MatMul", "MatMulInteger")
+FREE = ("DequantizeLinear", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Shape", "Identity")
+CALL, NODE = 9000 * NS, 500 * NS  # for each call, with the routing around it
+FLOAT_MAC, FLOAT_WEIGHT, FLOAT_VALUE = 0.0087 * NS, 0.15 * NS, 0.12 * NS  # a weight is read once in a call
+INT8_MAC, INT8_WEIGHT, INT8_VALUE = 0.0021 * NS, 0.035 * NS, 0.02 * NS
+CACHED_WEIGHTS = 0.25  # their share of that time, where a layer's fit in the cache
+NARROW = {8: 4.5, 16: 2.4, 32: 1.3, 64: 1.0}  # how many times slower an 8-bit convolution is, by its outputs
+SUM_MACS, GROUPED_MAC = 24, 0.025 * NS  # finishing an 8-bit sum takes as long as so many MACs
+RECURRENT = ("LSTM", "GRU", "RNN")
+
+
+def work_of(graph: OnnxGraph, shapes: Shapes, rows: int) -> dict[str, np.ndarray]:
+    """For each node by its output: MACs and seconds for a row, and seconds for a call.
+
+    `shapes` are those of a batch of so many `rows`.
+    """
+    nodes, work = graph.needed_for(shapes), {}
+    restored = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
+    levels = {node.input[0] for node in nodes if node.output[0] in restored}
+    for node in nodes:
+        name = node.output[0]
+        values = math.prod(shapes.get(name, ())) / rows
+        if node.op_type in PRODUCTS:
+            work[name] = _of_product(node, shapes, values, node.input[1] in restored, graph)
+        elif node.op_type in RECURRENT:
+            weights = sum(math.prod(shapes[one]) for one in node.input[1:3])
+            macs = weights * math.prod(shapes[node.input[0]][:2]) / rows
+            work[name] = np.array([macs, 2 * FLOAT_MAC * macs, NODE])
+        elif node.op_type in FREE:
+            work[name] = np.zeros(3)
+        else:
+            if node.op_type.startswith("Reduce") or node.op_type.endswith("Pool"):
+                values = math.prod(shapes[node.input[0]]) / rows
+            small = name in levels or (node.input[:1] and node.input[0] in levels | restored)
+            work[name] = np.array([0, values * (INT8_VALUE if small else FLOAT_VALUE), NODE])
+    return work
+
+
+def _of_product(node: NodeProto, shapes: Shapes, values: float, int8: bool, graph: OnnxGraph) -> np.ndarray:
+    first, second = (shapes[name] for name in node.input[:2])
+    if node.op_type == "Conv":
+        macs = values * (each := math.prod(second[1:]))
+        seconds = FLOAT_MAC * macs
+        if second[1] < first[1]:
+            seconds = GROUPED_MAC * macs * (1 if int8 else 2)
+        elif int8:
+            narrow = np.interp(second[0], list(NARROW), list(NARROW.values()))
+            seconds = INT8_MAC * narrow * values * (each + SUM_MACS)
+        return np.array([macs, seconds, 4 * NODE])
+    macs, weights = values * first[-1], math.prod(second) * (node.input[1] in graph.constants)
+    mac, weight = (INT8_MAC, INT8_WEIGHT) if node.op_type == "MatMulInteger" else (FLOAT_MAC, FLOAT_WEIGHT)
+    weight *= CACHED_WEIGHTS if weights < 2**18 else 1
+    return np.array([macs, mac * macs * (1 if weights else 3), 2 * NODE + weight * weights])
+
+
+def stage_model(
+    graph: OnnxGraph,
+    work: Mapping[str, np.ndarray],
+    outputs: Sequence[str],
+    given: Mapping[str, ValueInfoProto] | None = None,
+) -> OnnxModel:
+    nodes = graph.needed_for(outputs, given or ())
+    macs, row, call = sum((work[node.output[0]] for node in nodes), np.zeros(3)).tolist()
+    return OnnxModel(graph.model(outputs, given), max(round(macs), 1), True, (row, CALL + call))
