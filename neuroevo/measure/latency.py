@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 
 from neuroevo.cascade.module import Cascade
 from neuroevo.core.batches import Batch, first_of
@@ -39,14 +40,22 @@ class Arm(NamedTuple):
 
 
 def measure_latency(
-    cascade: Cascade, rows: Workload, effort: Effort, rivals: Mapping[str, Cascade] | None = None
+    cascade: Cascade,
+    rows: Workload,
+    effort: Effort,
+    rivals: Mapping[str, Cascade] | None = None,
+    copies: Mapping[str, nn.Module] | None = None,
 ) -> list[dict[str, Any]]:
     """A row for each batch size, but for those at which one batch would take too long."""
     with without_gradients(cascade):
         forms = {} if cascade.fallback is None else forms_of(cascade.fallback, collated(rows.x[:2]))
         others = {name: Arm.of(one, Workload.of(one, rows.x)) for name, one in (rivals or {}).items()}
+        others |= {name: Arm(Form(model), rows, 0) for name, model in (copies or {}).items()}
         own = Arm.of(cascade, rows)
-        return compare(own.form, forms, rows, own.share, effort, others)
+        latency = compare(own.form, forms, rows, own.share, effort, others)
+    for row in latency if copies else ():
+        row["copy_seconds"] = {name: row["rival_seconds"].pop(name) for name in copies or ()}
+    return latency
 
 
 def compare(

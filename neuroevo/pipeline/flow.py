@@ -23,7 +23,7 @@ from neuroevo.nets.graph import Graph
 from neuroevo.pipeline.answers import with_scores
 from neuroevo.pipeline.checks import check
 from neuroevo.pipeline.context import Context, History
-from neuroevo.pipeline.copies import get_views, slim_copy, whole_copies
+from neuroevo.pipeline.copies import get_views, slim_copy, standalone, whole_copies
 from neuroevo.pipeline.fallback import Fallback, get_candidates, get_fallback, with_own_classes
 from neuroevo.pipeline.features import with_features
 from neuroevo.pipeline.pool import Pool, combine, fill_pool, refit_families
@@ -124,7 +124,8 @@ def run(
     rivals = get_rivals(context, fitted.fallback, fitted.pool.teacher) if settings.rivals else None
     outcomes = pd.concat(by_fold, ignore_index=True) if by_fold else fitted.tested()
 
-    report = build_report(fitted.assembly, splits, outcomes, fitted.cost, rivals, settings.serve.batch_size)
+    batch_size, copies = settings.serve.batch_size, standalone(fitted.copies)
+    report = build_report(fitted.assembly, splits, outcomes, fitted.cost, rivals, batch_size, copies)
     report["cost"] = cost_figures(context, fitted.cascade, outcomes)
     fitted.cascade.report = report
     keeps_rows = task.public if settings.keep_rows is None else settings.keep_rows

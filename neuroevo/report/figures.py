@@ -1,6 +1,6 @@
 """report.json: the figures of a run, of its rivals, and of the thresholds that calibration walked."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import ArrayLike
+from torch import nn
 
 from neuroevo.cascade.answers import ScoredRows, answers_of
 from neuroevo.cascade.assemble import Assembly, Guarantee
@@ -46,10 +47,11 @@ def build_report(
     search: SearchCost,
     rivals: Sequence[RivalCascade] | None,
     batch_size: int,
+    copies: Mapping[str, nn.Module] | None = None,
 ) -> dict[str, Any]:
     cascade, task, rows = assembly.cascade, splits.task, workload_of(assembly.cascade, splits, outcomes)
     test = _test_figures(cascade, task, outcomes)
-    latency = measure_latency(cascade, rows, SHORT._replace(served=batch_size), to_time(rivals or ()))
+    latency = measure_latency(cascade, rows, SHORT._replace(served=batch_size), to_time(rivals or ()), copies)
     served = next(row for row in latency if row["batch_size"] == batch_size)
     saved_macs = cascade.fallback_macs - test["cascade"]["macs_per_sample"]
     return {
@@ -68,6 +70,7 @@ def build_report(
         "operations": count_operations(cascade, rows) if test["fallback"] else None,
         "curve": None if assembly.settings is None else curve(assembly, scored_test(splits, outcomes)),
         "rivals": rivals and [rival_figures(rival, scored_test(splits, outcomes)) for rival in rivals],
+        "copies": _copy_figures(copies, splits, outcomes) if copies else None,
         "models": [
             {"name": name, "kind": model.kind, "macs": model.macs, **KINDS[model.kind].figures(model)}
             for name, model in cascade.members
@@ -76,6 +79,15 @@ def build_report(
         "latency": latency,
         "energy": measure_energy(cascade, rows, served, SHORT),
     }
+
+
+def _copy_figures(copies: Mapping[str, nn.Module], splits: Splits, outcomes: pd.DataFrame) -> dict[str, Any]:
+    """The float copy differs only by rounding, which is not worth a pass over the rows."""
+    figures: dict[str, Any] = {name: {"disagreement": None} for name in copies}
+    if "int8" in copies:
+        answers = run_batched(copies["int8"], splits.test.x).argmax(1).cpu().numpy()
+        figures["int8"]["disagreement"] = float((answers != outcomes["fallback"]).mean())
+    return figures
 
 
 def to_time(rivals: Sequence[RivalCascade]) -> dict[str, Cascade]:
@@ -172,7 +184,8 @@ def curve(assembly: Assembly, test: ScoredRows) -> list[dict[str, Any]]:
     """Saving against the bounded figure, from strict to loose. Only the `chosen` point has a guarantee."""
     cascade, guarantee, settings = assembly
     assert guarantee is not None and settings is not None
-    answers, inside = answers_of(cascade, test), run_batched(cascade.admits, test.rows.x).cpu().numpy()
+    answers = answers_of(cascade, test, settings[0].tolist())
+    inside = run_batched(cascade.admits, test.rows.x).cpu().numpy()
     chosen = int((settings == [stage.threshold for stage in cascade.stages]).all(axis=1).argmax())
     shown = np.union1d(np.linspace(0, len(settings) - 1, POINTS).round().astype(int), [chosen]).tolist()
     points = {index: point(cascade, answers, inside, settings[index]) for index in shown}
