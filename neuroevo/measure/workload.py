@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from neuroevo.cascade.module import Cascade, predict_batched
-from neuroevo.data.log import Inputs
+from neuroevo.core.batches import take
+from neuroevo.data.log import Inputs, Log, collated
 
 
 class Effort(NamedTuple):
@@ -41,6 +43,15 @@ class Workload(NamedTuple):
     def of(cls, cascade: Cascade, x: Inputs) -> "Workload":
         predicted = predict_batched(cascade, x)
         return cls(x, predicted.stage.numpy(), predicted.macs.numpy())
+
+    def in_memory(self, most_values: int) -> "Workload":
+        """A log's rows are drawn thousands of times over, so if they fit they are fetched only once."""
+        if not isinstance(x := self.x, Log) or x.layout.is_ragged or x.shape.numel() > most_values:
+            return self
+        held = collated(x)
+        return self._replace(
+            x=replace(x, fetch=lambda rows: take(held, torch.tensor(rows)), positions=np.arange(len(x)))
+        )
 
     def deferred_share(self, cascade: Cascade) -> float:
         return float(np.mean(self.stage == len(cascade.stages)))

@@ -17,6 +17,8 @@ import neuroevo
 from neuroevo.cascade.models.settings import FallbackSettings
 from neuroevo.cli.main import main
 from neuroevo.evolve.search import SearchSettings
+from neuroevo.measure.new_rows import run_on
+from neuroevo.runs.sample import read_sample, stand_in
 
 RELEASED = Path(__file__).parents[1] / "runs" / "format_1"
 BUDGET = 0.02
@@ -138,7 +140,6 @@ def test_copies_count_once_and_labels_add_the_error(run):
 
 
 def test_measure_asks_the_fallback_about_each_row_once(run):
-    from neuroevo.measure.new_rows import run_on
 
     cascade, x = neuroevo.load(run, Model()), rows(700, 7)
     Model.rows = 0
@@ -163,7 +164,6 @@ def test_dicts_of_tensors_are_kept_made_up_audited_and_recalibrated():
 
     model = Model()
     cascade = fit(items(1000, 0), model, "kept", keep_rows=True)
-    from neuroevo.runs.sample import read_sample, stand_in
 
     assert len(read_sample(Path("kept"), cascade.signature)) == cascade.report["test"]["samples"]
     twin, made_up = stand_in(cascade, test := cascade.report["test"])
