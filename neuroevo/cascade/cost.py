@@ -151,13 +151,15 @@ class TimeCost(MacCost):
 
     def seconds(self, cascade: Cascade, stage: np.ndarray) -> tuple[float, float]:
         """Of a batch, for the cascade and for its fallback alone. `stage` says who answers each row."""
+        return self.through(cascade, stage), self._bare(cascade.fallback, cascade.fallback_macs)
+
+    def through(self, cascade: Cascade, stage: np.ndarray) -> float:
         models, size = [model for _, model in cascade.members], self.batch_size
         prices = prices_in_turn(
             [self.of_stage(one.plan.combination, models, cascade.signature) for one in cascade.stages]
         )
         fallback = self.of_model(cascade.fallback, cascade.fallback_macs)
-        through = self._always() + size * mean_cost([*prices, fallback], stage, size)
-        return through, self._bare(cascade.fallback, cascade.fallback_macs)
+        return self._always() + size * mean_cost([*prices, fallback], stage, size)
 
     def to_beat(self, fallback: Any, macs: int) -> float:
         return (self._bare(fallback, macs) - self._always()) / self.batch_size

@@ -22,11 +22,12 @@ from neuroevo.data.rows import Rows
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
 from neuroevo.pipeline.searches import fitness_for
+from neuroevo.report.reading import COMPILED_COPY
 from neuroevo.train.distillation import distil
 from neuroevo.train.featurizers import is_signal, padding_of
 from neuroevo.train.views import views_of
 
-COMPILED, FLOAT, INT8, SLIM = "compiled copy", "float copy", "int8 copy", "slim copy"
+COMPILED, FLOAT, INT8, SLIM = COMPILED_COPY, "float copy", "int8 copy", "slim copy"
 ALIKE = 0.01  # of the scores' spread: how far a float copy may be from the model
 HEAVY_MACS = 10**6  # a lighter model gets no exits, no slim copy and no views
 VIEW_SECONDS, VIEWS_PER_ROW, MOST_VIEWS = 30, 64, 100_000  # the seconds are modelled

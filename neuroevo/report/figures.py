@@ -12,10 +12,12 @@ from torch import nn
 
 from neuroevo.cascade.answers import ScoredRows, answers_of
 from neuroevo.cascade.assemble import Assembly, Guarantee
+from neuroevo.cascade.cost import TimeCost
 from neuroevo.cascade.models.kinds import KINDS
 from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.routing import Answers, mean_macs, route
+from neuroevo.data.log import typical
 from neuroevo.data.splits import Splits
 from neuroevo.data.task import Task
 from neuroevo.measure.energy import measure_energy
@@ -68,7 +70,9 @@ def build_report(
         "guarantee": asdict(assembly.guarantee) if assembly.guarantee else None,
         "test": test,
         "operations": count_operations(cascade, rows) if test["fallback"] else None,
-        "curve": None if assembly.settings is None else curve(assembly, scored_test(splits, outcomes)),
+        "curve": None
+        if assembly.settings is None
+        else curve(assembly, scored_test(splits, outcomes), batch_size),
         "rivals": rivals and [rival_figures(rival, scored_test(splits, outcomes)) for rival in rivals],
         "copies": _copy_figures(copies, splits, outcomes) if copies else None,
         "models": [
@@ -180,7 +184,7 @@ def _stages(cascade: Cascade, outcomes: pd.DataFrame) -> list[dict[str, Any]]:
     return stages
 
 
-def curve(assembly: Assembly, test: ScoredRows) -> list[dict[str, Any]]:
+def curve(assembly: Assembly, test: ScoredRows, batch_size: int) -> list[dict[str, Any]]:
     """Saving against the bounded figure, from strict to loose. Only the `chosen` point has a guarantee."""
     cascade, guarantee, settings = assembly
     assert guarantee is not None and settings is not None
@@ -188,8 +192,13 @@ def curve(assembly: Assembly, test: ScoredRows) -> list[dict[str, Any]]:
     inside = run_batched(cascade.admits, test.rows.x).cpu().numpy()
     chosen = int((settings == [stage.threshold for stage in cascade.stages]).all(axis=1).argmax())
     shown = np.union1d(np.linspace(0, len(settings) - 1, POINTS).round().astype(int), [chosen]).tolist()
-    points = {index: point(cascade, answers, inside, settings[index]) for index in shown}
-    return [_named(one, guarantee) | {"chosen": index == chosen} for index, one in points.items()]
+    cost = TimeCost(batch_size, typical(test.rows.x))
+    return [
+        _named(point(cascade, answers, inside, settings[index]), guarantee)
+        | {"modelled_seconds": cost.through(cascade, route(answers.margin, settings[index]))}
+        | {"chosen": index == chosen}
+        for index in shown
+    ]
 
 
 def _named(figures: dict[str, float], guarantee: Guarantee) -> dict[str, Any]:

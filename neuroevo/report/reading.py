@@ -96,7 +96,8 @@ def totals(report: Figures) -> dict[str, Figures]:
 
 def formulas(test: Figures) -> dict[str, str]:
     """Of the stages that combine models, by name."""
-    return {one["name"]: formula(one["formula"]) for one in test["stages"] if one["formula"] != one["name"]}
+    combining = (one for one in test["stages"] if one["formula"].strip("`") != one["name"])
+    return {one["name"]: formula(one["formula"]) for one in combining}
 
 
 def compared_models(test: Figures) -> dict[str, Figures]:

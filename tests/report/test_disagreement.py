@@ -29,6 +29,7 @@ from neuroevo.report.figures import _test_figures
 from neuroevo.report.files import render
 from neuroevo.report.outcomes import outcomes_csv
 from neuroevo.report.page.networks import input_names
+from neuroevo.report.page.saving import _speedup
 
 ROWS, CLASSES = 900, 1000
 OF_LABELS = re.compile("error|accura|correct|wrong|actual|recall|labelled", re.IGNORECASE)
@@ -156,6 +157,8 @@ def test_labels_add_the_error_against_the_true_classes(labelled):
 def test_copies_are_judged_by_time_beside_the_runtimes_own_gain(unlabelled):
     report = copy.deepcopy(unlabelled.report)
     report["models"] = [{"name": "int8 copy", "kind": "onnx", "macs": 1_800_000_000}]
+    for stage in report["test"]["stages"]:
+        stage |= {"name": "int8 copy", "formula": "`int8 copy`"}
     report["test"]["mac_ratio"], report["test"]["fallback"]["macs_per_sample"] = 0.9, 1_800_000_000
     report["copies"] = {"float": {"disagreement": 0.0}, "int8": {"disagreement": 0.019}}
     for row in report["latency"]:
@@ -167,6 +170,9 @@ def test_copies_are_judged_by_time_beside_the_runtimes_own_gain(unlabelled):
         assert "the same model in onnxruntime alone: 1.5x faster; its int8 copy alone: 3.0x faster, " in text
         assert "int8 copy is faster (1.3x faster than this model, differing on 1.90% of the test rows" in text
         assert "onnxruntime alone is faster" not in text and "No evolved net became a stage" in text
+        assert "formula" not in text.lower()
+    speedups = {point["chosen"]: _speedup(report, point) for point in reversed(report["curve"])}
+    assert speedups[True] == 9 / 4 > speedups[False]  # the strictest thresholds defer more
     cells = sweep_table._cells(dict.fromkeys(sweep_table.FIGURES) | sweep_table._figures(report))
     shown = [cell for cell in cells.values() if cell]
     assert shown == ["yes", f"{report['test']['disagreement']:.2%}", "2.2x"]

@@ -3,10 +3,10 @@
 from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator, PercentFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from neuroevo.report.page.charts import INK, MUTED, chart, colour
-from neuroevo.report.reading import Figures, budget_of, has_copies, stages_and_fallback
+from neuroevo.report.reading import Figures, budget_of, has_copies, served, stages_and_fallback
 from neuroevo.report.result import Result
 
 REACH = 4  # the chart ends at this many budgets, or loose thresholds would squeeze the rest into a corner
@@ -28,31 +28,29 @@ def trade_off(result: Result) -> dict[str, Any] | None:
     visible = [test, *rivals, *(point for point in curve if point[budget.key] <= limit)]
 
     def coordinates(*points: Figures) -> tuple[list[float], list[float]]:
-        heights = [point["mac_ratio"] if by_macs else 1 - point["deferred_share"] for point in points]
-        return [100 * point[budget.key] for point in points], heights
+        ratios = [point["mac_ratio"] if by_macs else _speedup(report, point) for point in points]
+        return [100 * point[budget.key] for point in points], ratios
 
     def draw(axes: Axes) -> None:
         errors = [100 * point[budget.key] for point in visible] + [0, 100 * budget.limit]
         pad = 0.08 * (max(errors) - min(errors))
         axes.set_xlim(min(errors) - pad, max(errors) + pad)
-        if by_macs:
-            _ratio_axis(axes, [1, *(point["mac_ratio"] for point in visible)])
-        else:
-            axes.set(ylim=(-0.06, 1.08), ylabel="Rows that the stages answer")
-            axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
+        _ratio_axis(axes, [1, *coordinates(*visible)[1]])
         axes.axvspan(100 * budget.limit, max(errors) + pad, color=MUTED, alpha=0.07, linewidth=0)
         axes.axvline(100 * budget.limit, color=MUTED, linewidth=1, linestyle="--")
         axes.plot(*coordinates(*curve), color=colour(0))
-        axes.plot(0, int(by_macs), "s", color=INK, markersize=8)
+        axes.plot(0, 1, "s", color=INK, markersize=8)
         for rival in rivals:
             face = families[rival["family"]]
             marker = "^" if rival["alone"] else "D"
             axes.plot(*coordinates(rival), marker, color=face, ms=9, mec="white", zorder=3)
         if test["stages"]:
-            own = {**test, "deferred_share": test["stages"][-1]["deferred"] / test["samples"]}
-            axes.plot(*coordinates(own), "o", color=colour(0), ms=16, mec="white", mew=2)
+            axes.plot(*coordinates(test), "o", color=colour(0), ms=16, mec="white", mew=2)
         unit = "percent" if budget.is_disagreement else "points"
         axes.set_xlabel(f"{budget.name.capitalize()} on the test rows, in {unit}")
+        axes.set_ylabel(
+            "Times fewer MACs" if by_macs else f"Times faster at batch {served(report)['batch_size']}"
+        )
 
     return {
         "chart": chart(f"Saving against {budget.name}", draw, height=320),
@@ -62,8 +60,18 @@ def trade_off(result: Result) -> dict[str, Any] | None:
     }
 
 
+def _speedup(report: Figures, point: Figures) -> float:
+    """The cascade and the rivals were timed. The curve is modelled, and scaled to meet the cascade."""
+    timing = served(report)
+    seconds = timing["rival_seconds"][point["name"]] if "name" in point else timing["cascade_seconds"]
+    if "chosen" in point:
+        chosen = next(one for one in report["curve"] if one["chosen"])
+        seconds *= point["modelled_seconds"] / chosen["modelled_seconds"]
+    return timing["fallback_seconds"] / seconds
+
+
 def _ratio_axis(axes: Axes, ratios: list[float]) -> None:
-    axes.set(yscale="log", ylabel="Times fewer MACs")
+    axes.set_yscale("log")
     axes.set_ylim(min(ratios) / 1.25, max(2, 1.4 * max(ratios)))
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(ratios) < 500 else (1,)))
     axes.yaxis.set_minor_locator(NullLocator())

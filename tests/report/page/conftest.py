@@ -17,6 +17,7 @@ from neuroevo.pipeline import flow
 from neuroevo.report.files import render
 
 BRIEF = ["search.generations=2", "search.restarts=1", "tuner.polish=1", "fallback.epochs=2", "keep_rows=true"]
+BRIEF += ["copies=false"]
 UNAUGMENTED = ["augment.shift=0", "augment.rotate=0", "augment.stretch=0"]
 
 
