@@ -21,6 +21,7 @@ FALLBACK: dict[str, Reader] = {
     "fallback.name": str,
     "fallback.classes": texts,
 }
+GROUPING: dict[str, Reader] = {"split.group": str, "task.keep": texts}
 OTHERS: dict[str, Reader] = {
     "labels": path,
     "trust_code": boolean,
@@ -31,7 +32,7 @@ OTHERS: dict[str, Reader] = {
 
 def main(arguments: list[str]) -> None:
     paths = dict.fromkeys(("run_dir", "input", "output"), path)
-    settings = parse(arguments, paths, {**SETTINGS, **FALLBACK, **OTHERS, **READING}, USAGE)
+    settings = parse(arguments, paths, {**SETTINGS, **FALLBACK, **GROUPING, **OTHERS, **READING}, USAGE)
     source, output, reading = settings["input"], settings["output"], given(settings, READING)
 
     # Imported here, so that a mistyped command does not wait for torch.
@@ -41,6 +42,7 @@ def main(arguments: list[str]) -> None:
     from neuroevo.measure import new_rows
     from neuroevo.pipeline.recalibrate import Recalibration
     from neuroevo.pipeline.settings import Settings
+    from neuroevo.serve.arrays import SUFFIXES
     from neuroevo.serve.inputs import inputs_of
 
     _check_new(output)
@@ -56,9 +58,10 @@ def main(arguments: list[str]) -> None:
         new_rows.read_labels(settings["labels"], signature.classes) if "labels" in settings else None
     )
     ids, x = inputs_of(source, signature, reading)
+    has_target = False
     if labels is None:
         try:
-            labels = new_rows.labels_of(source, ids, signature, reading)
+            labels, has_target = new_rows.labels_of(source, ids, signature, reading), True
         except new_rows.NoLabels:
             pass
         except InputError as reason:
@@ -68,17 +71,55 @@ def main(arguments: list[str]) -> None:
         if missing := int((labels < 0).sum()):
             job.note(f"The labels are not used, as {missing:,} of the rows have none.")
             labels = None
-    names = np.array(ids, dtype=object)
-    job.on(x, names, labels, _groups(names) if signature.encoding else None, stated)
+    groups, grouping = None, dict[str, Any]()
+    if signature.encoding and source.suffix.lower() not in SUFFIXES:
+        grouping = _grouping(settings)
+        groups = _groups(source, signature.encoding, reading, grouping, has_target, len(x))
+    elif given(settings, GROUPING):
+        raise InputError(f"{next(key for key in GROUPING if key in settings)} is for tables only. Remove it.")
+    try:
+        job.on(x, np.array(ids, dtype=object), labels, groups, stated, grouping)
+    except InputError as error:  # here, run_dir is the old folder
+        raise InputError(str(error).replace("Set another run_dir", "Name another output")) from None
     print(f"Saved in {output}")
 
 
-def _groups(ids: Any) -> Any:
-    """As in a run, a table's rows with one identifier stay in one part, and count once."""
-    import numpy as np
+def _grouping(settings: dict[str, Any]) -> dict[str, Any]:
+    """As stated now, or else in the run."""
+    import yaml
 
-    named = np.array([str(one) or f"\0{row}" for row, one in enumerate(ids)])
-    return named if len(np.unique(named)) < len(named) else None
+    from neuroevo.runs.folder import CONFIG, flattened
+
+    try:
+        before = flattened(yaml.safe_load((settings["run_dir"] / CONFIG).read_bytes()))
+    except FileNotFoundError:  # serving needs none, so a copy of the run may lack it
+        before = {}
+    except (yaml.YAMLError, AttributeError):
+        raise InputError(f"{settings['run_dir'] / CONFIG} is damaged. Restore it, or delete it.") from None
+    return {key: value for key in GROUPING if (value := settings.get(key, before.get(key))) not in (None, [])}
+
+
+def _groups(
+    source: Path,
+    encoding: Any,
+    reading: dict[str, Any],
+    grouping: dict[str, Any],
+    has_target: bool,
+    rows: int,
+) -> Any:
+    """As in a run, a table's rows of one patient or part stay together, and count once."""
+    from neuroevo.data.tables.options import ReadOptions
+    from neuroevo.data.tables.roles import group_labels, read_roles
+
+    # The target is only kept from being taken for an identifier, so a feature can stand in for it.
+    target = (
+        encoding.source.target if has_target else next(one.name for one in encoding.columns if one.encoder)
+    )
+    group, keep = (grouping.get(key) for key in GROUPING)
+    groups = read_roles(source, ReadOptions(**reading), target=target, group=group, keep=keep or ()).groups
+    if groups is not None and len(groups) != rows:
+        raise InputError(f"{source.name} has empty rows. Remove them.")
+    return None if groups is None else group_labels(groups)
 
 
 def _check_new(output: Path) -> None:

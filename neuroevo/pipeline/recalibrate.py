@@ -160,8 +160,12 @@ class Recalibration:
         labels: np.ndarray | None,
         groups: np.ndarray | None,
         stated: Mapping[str, Any],
+        grouping: Mapping[str, Any] | None = None,
     ) -> Cascade:
-        """`labels` are the run's classes, and `stated` the fields of `Settings` that the user has set."""
+        """`labels` are the run's classes, and `stated` the fields of `Settings` that the user has set.
+
+        `grouping` holds the settings that gave the `groups`, for the record.
+        """
         old, say = self.cascade, self._progress.say
         old.admits(typical(x))  # which refuses rows of another form
         if len(x) < LEAST_ROWS:
@@ -179,6 +183,7 @@ class Recalibration:
         _check_enough(context, len(x))
 
         chosen = {key: getattr(context.settings, key) for key in ("max_class_loss", "confidence", "cost")}
+        chosen |= {"serve.batch_size": context.settings.serve.batch_size, **(grouping or {})}
         record = {"recalibrated_from": self._source, context.budget.key: context.settings.budget, **chosen}
         with claimed(self._folder, record) if self._folder else nullcontext() as kept, sharing_cores():
             context = replace(context, checkpoints=kept or Checkpoints())

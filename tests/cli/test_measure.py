@@ -77,6 +77,16 @@ def test_a_labelled_table_shows_that_the_budget_holds_or_is_broken(run, measure,
     assert "is broken on these rows" in capsys.readouterr().out
 
 
+def test_recalibrating_on_a_table_counts_each_patient_once(run, tmp_path):
+    frame = table(1200, 3).assign(patient_id=[f"P{row // 2}" for row in range(1200)])
+    for name, rows in (("labelled", frame), ("bare", frame.drop(columns="y"))):
+        rows.to_csv(file := tmp_path / f"{name}.csv", index=False)
+        assert main(["recalibrate", f"run_dir={run}", f"input={file}", f"output={tmp_path / name}"]) == 0
+        report = neuroevo.load(tmp_path / name).report
+        assert (report["rows"]["calibration"], report["guarantee"]["calibration_samples"]) == (600, 300)
+        assert (report["guarantee"]["max_disagreement"] is None) == (name == "labelled")
+
+
 def test_rows_without_labels_are_timed_and_labels_may_come_apart(measure, capsys):
     frame = table(100, 2)
     frame[["u", "v"]].to_csv("bare.csv", index=False)

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pandas as pd
 import pytest
 import torch
@@ -14,7 +15,11 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import neuroevo
+from neuroevo.cascade.combination import Combination
+from neuroevo.cascade.group import Member
+from neuroevo.cascade.models.runtime import OnnxModel, link
 from neuroevo.cascade.models.settings import FallbackSettings
+from neuroevo.cascade.stage import StageSpec
 from neuroevo.cli.main import main
 from neuroevo.evolve.search import SearchSettings
 from neuroevo.measure.new_rows import run_on
@@ -139,6 +144,20 @@ def test_copies_count_once_and_labels_add_the_error(run):
     assert 0 < report["test"]["fallback"]["error"] < 0.1 and report["guarantee"]["max_disagreement"] == BUDGET
 
 
+def test_an_interruption_loses_no_score(run, monkeypatch):
+    def stop(*arguments):
+        raise KeyboardInterrupt
+
+    def scored_rows():
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr("neuroevo.pipeline.recalibrate.certifier_of", stop)
+            Model.rows = 0
+            neuroevo.recalibrate(run, rows(1000, 6), Model(), run_dir="new", verbose=False)
+        return Model.rows
+
+    assert scored_rows() - scored_rows() == 1000
+
+
 def test_measure_asks_the_fallback_about_each_row_once(run):
 
     cascade, x = neuroevo.load(run, Model()), rows(700, 7)
@@ -156,6 +175,37 @@ def test_a_released_run_keeps_its_kind_of_budget_only_with_labels():
     assert (labelled["max_added_error"], labelled["max_disagreement"]) == (0.02, None)
     assert bare["max_disagreement"] == 0.02 and bare["certified"]
     assert measured("labelled", "input=x.npy")["disagreement"]["basis"] == "tested"
+    with pytest.raises(neuroevo.InputError, match="3 outputs for 2 classes"):
+        neuroevo.recalibrate(RELEASED / "custom", rows(400, 0)[:, :2], nn.Linear(2, 3))
+
+
+def test_chained_onnx_stages_are_measured_and_one_that_no_longer_pays_is_dropped(run):
+    def stage(inputs, outputs, body, macs):
+        text = f'<ir_version: 10, opset_import: ["": 18]> g ({inputs}) => (float[N,2] y{outputs}) {{{body}}}'
+        return OnnxModel(onnx.parser.parse_model(text).SerializeToString(), macs, external=True)
+
+    # The first answers at random, and hands on the input. The second is exact where the noise is small.
+    matrix = "w = Constant<value=float[3,2] {{{}}}>()"
+    first = f'{matrix.format("0,0,1,-1,0,0")} y = MatMul(x, w) "state/h" = Identity(x)'
+    second = f'{matrix.format("4,-4,0,0,0,0").replace("w =", "v =")} y = MatMul("state/h", v)'
+    models = [
+        stage("float[N,3] x", ', float[N,3] "state/h"', first, 6),
+        stage('float[N,3] "state/h"', "", second, 6),
+    ]
+    link(models)
+    old = neuroevo.load(run, Model())
+    plans = [StageSpec(f"exit{number}", Combination((number,)), 1.0) for number in (0, 1)]
+    pool = [Member(plan.name, model) for plan, model in zip(plans, models, strict=True)]
+    chained = neuroevo.Cascade(old.signature, old.guard, pool, plans, old.fallback, old.fallback_macs)
+    chained.report, x = old.report, rows(2000, 8)
+
+    twin, made_up = stand_in(chained, {"samples": 10, "stages": [{"deferred": 5}, {"deferred": 2}]})
+    assert made_up.deferred_share(twin) == pytest.approx(0.2, abs=0.01)
+    seen = run_on(chained, [(range(2000), x)])
+    assert (seen.label != seen.fallback_label).mean() == disagreement(chained, x) > 0.1
+    neuroevo.recalibrate(chained, x, run_dir="new", verbose=False)
+    new = neuroevo.load("new", Model())
+    assert [one.name for one in new.stages] == ["exit1"] and disagreement(new, rows(4000, 9)) < BUDGET
 
 
 def test_dicts_of_tensors_are_kept_made_up_audited_and_recalibrated():
