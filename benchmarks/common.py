@@ -30,10 +30,10 @@ def parser_for(doc: str | None, seeds: int | None = None, data: bool = True) -> 
     return parser
 
 
-def run_command(overrides: list[str]) -> tuple[dict[str, Any], float, float]:
+def run_command(overrides: list[str], folder: Path | None = None) -> tuple[dict[str, Any], float, float]:
     """`neuroevo run` in a process of its own: its report, its wall seconds and its peak memory in GB."""
     Path("outputs").mkdir(exist_ok=True)
-    folder = Path(tempfile.mkdtemp(prefix="benchmark-", dir="outputs"))
+    folder = folder or Path(tempfile.mkdtemp(prefix="benchmark-", dir="outputs"))
     start = time.perf_counter()
     process = subprocess.Popen([sys.executable, "-m", "neuroevo", "run", *overrides, f"run_dir={folder}"])
     _, status, usage = os.wait4(process.pid, 0)

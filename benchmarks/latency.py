@@ -14,7 +14,7 @@ from rich.console import Console
 
 import neuroevo
 from neuroevo.backends.onnx_modules import exported_module
-from neuroevo.cascade.models.runtime import imported
+from neuroevo.cascade.models.sessions import imported
 from neuroevo.measure.forms import Form
 from neuroevo.measure.latency import compare, measure_latency
 from neuroevo.measure.workload import SHORT, THOROUGH, Workload

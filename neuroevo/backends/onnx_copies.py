@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from neuroevo.backends.onnx_modules import exported, quiet
 from neuroevo.cascade.models.dense import DenseNetwork
-from neuroevo.cascade.models.runtime import OnnxModel, imported
+from neuroevo.cascade.models.runtime import OnnxModel
+from neuroevo.cascade.models.sessions import imported
 from neuroevo.data.inputs import subsample
 from neuroevo.data.log import batch_size_for
 

@@ -10,8 +10,8 @@ import torch
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 from torch import Tensor, nn
 
+from neuroevo.cascade.models.onnx_graph import OnnxGraph, Shapes, reads
 from neuroevo.cascade.models.runtime import STATE, OnnxModel, link
-from neuroevo.copies.graph import OnnxGraph, Shapes, reads
 from neuroevo.copies.work import PRODUCTS, stage_model
 from neuroevo.core.batches import Batch
 from neuroevo.train.distillation import distil
@@ -54,7 +54,7 @@ class Exits:
     ) -> None:
         """`shapes` are those of batches that differ in their rows and, if they can, in their length."""
         self.graph, self.pooled, self.heads = graph.emptied(), list[str](), list[str]()
-        self.states: dict[str, int] = {}  # with their numbers of axes
+        self.states: dict[str, list[int | None]] = {}  # with the shape of a row; None where it varies
         rows = [own[next(iter(graph.inputs))][0] for own in shapes]
         cuts = [cut for cut in cuts if [own[cut.tensor][:1] for own in shapes] == [(n,) for n in rows]]
         names = {cut.tensor: f"{STATE}{number}" for number, cut in enumerate(cuts, 1)}
@@ -64,11 +64,11 @@ class Exits:
             masked = padding and all(own[cut.tensor][:-1] == own[padding[0]] for own in shapes)
             # Without a mask, a mean over a padded axis would depend on the batch.
             if masked or len({size[1:] for size in sizes}) == 1:
-                self.states[name := names[cut.tensor]] = len(sizes[0])
+                self.states[name := names[cut.tensor]] = [None if masked else size for size in sizes[0][1:]]
                 self.pooled.append(self._pooled(name, cut.channels_first, padding if masked else None))
 
     def _pooled(self, state: str, channels_first: bool, padding: tuple[str, int] | None) -> str:
-        op, n_axes = self.graph, self.states[state]
+        op, n_axes = self.graph, len(self.states[state]) + 1
         x = op("Cast", state, to=TensorProto.FLOAT)
         if n_axes == 2:
             return x
@@ -109,7 +109,7 @@ class Exits:
         for head, state, value in zip(self.heads, self.states, values, strict=True):
             models.append(stage_model(graph, work, [head, state], given))
             kind = helper.np_dtype_to_tensor_dtype(value.dtype)
-            given = {state: helper.make_tensor_value_info(state, kind, [None] * value.ndim)}
+            given = {state: helper.make_tensor_value_info(state, kind, [None, *self.states[state]])}
         link(models := [*models, stage_model(graph, work, [graph.output], given)])
         return models
 

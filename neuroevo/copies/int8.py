@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from neuroevo.copies.graph import OnnxGraph, Shapes, attributes_of
+from neuroevo.cascade.models.onnx_graph import OnnxGraph, Shapes, attributes_of
 from neuroevo.copies.statistics import Grid, observe
-from neuroevo.copies.weights import rounded_weights, widened
+from neuroevo.copies.weights import rounded_weights
 from neuroevo.core.batches import Batch
 
 LEAST_WEIGHTS = 4096  # a smaller dense layer, or table, gains nothing
@@ -95,10 +95,6 @@ class Quantiser:
         means = np.repeat(mean.reshape(groups, -1), len(floats) // groups, 0)
         biases = (op.constants[bias[0]] if bias else 0) + (lost.sum(2) * means).sum(1)
 
-        shape, times = self.shapes[node.output[0]], 1
-        if self.fixed:
-            levels, options, times = widened(levels, options, shape[-1])
-        scales, biases = np.tile(scales, times), np.tile(biases, times)
         steps = scales * self._levels[x][1].scale
         whole = np.clip(np.round(biases / steps.astype(np.float64)), -(2**30), 2**30).astype(np.int32)
         weight, offset = (
@@ -106,10 +102,6 @@ class Quantiser:
             for values, scale in ((levels, scales), (whole, steps))
         )
         result = self._rounded(op("Conv", x, weight, offset, **options), name := self._result(node))
-        if times > 1:  # onnxruntime keeps channels last, where this moves nothing
-            last = op("Transpose", result, perm=[0, *range(2, len(shape)), 1])
-            apart = op("Reshape", last, np.array([0, *shape[2:], shape[1]]))
-            result = op("Transpose", apart, perm=[0, len(shape) - 1, *range(1, len(shape) - 1)])
         self._keep(result, self._grids[name], name)
 
     def _sum(self, node: NodeProto) -> bool:

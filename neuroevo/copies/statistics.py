@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neuroevo.copies.graph import OnnxGraph
+from neuroevo.cascade.models.onnx_graph import OnnxGraph
 from neuroevo.core.batches import Batch
 
 SAMPLED_VALUES = 8192  # of a tensor, from each batch

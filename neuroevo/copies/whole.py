@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from neuroevo.backends.onnx_modules import exported
 from neuroevo.cascade.cost import Price
 from neuroevo.cascade.harm import flip_chance, lead_error
+from neuroevo.cascade.models.onnx_graph import OnnxGraph
 from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.models.runtime import OnnxModel
 from neuroevo.copies.exits import Exits, cuts_of
-from neuroevo.copies.graph import OnnxGraph
 from neuroevo.copies.int8 import Quantiser
 from neuroevo.copies.work import stage_model, work_of
 from neuroevo.core.batches import take

@@ -7,8 +7,8 @@ import numpy as np
 from onnx import NodeProto, ValueInfoProto
 
 from neuroevo.cascade.cost import NS
+from neuroevo.cascade.models.onnx_graph import OnnxGraph, Shapes
 from neuroevo.cascade.models.runtime import OnnxModel
-from neuroevo.copies.graph import OnnxGraph, Shapes
 
 PRODUCTS = ("Conv", "Gemm", "MatMul", "MatMulInteger")
 FREE = ("DequantizeLinear", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Shape", "Identity")
@@ -16,7 +16,12 @@ CALL, NODE = 9000 * NS, 500 * NS  # for each call, with the routing around it
 FLOAT_MAC, FLOAT_WEIGHT, FLOAT_VALUE = 0.0087 * NS, 0.15 * NS, 0.12 * NS  # a weight is read once in a call
 INT8_MAC, INT8_WEIGHT, INT8_VALUE = 0.0021 * NS, 0.035 * NS, 0.02 * NS
 CACHED_WEIGHTS = 0.25  # their share of that time, where a layer's fit in the cache
-NARROW = {8: 4.5, 16: 2.4, 32: 1.3, 64: 1.0}  # how many times slower an 8-bit convolution is, by its outputs
+NARROW = {
+    8: 2.3,
+    16: 1.15,
+    32: 1.05,
+    64: 1.0,
+}  # how many times slower an 8-bit convolution is, by its outputs
 SUM_MACS, GROUPED_MAC = 24, 0.025 * NS  # finishing an 8-bit sum takes as long as so many MACs
 RECURRENT = ("LSTM", "GRU", "RNN")
 

@@ -3,52 +3,18 @@
 Rows go through a stage sixteen at a time, one in each lane, and a last one that is left over goes alone.
 """
 
-import hashlib
-from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-import numba
 import numpy as np
 from numba import types
-from numba.core.caching import FunctionCache
-from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
+from neuroevo.kernels.caching import cached
 from neuroevo.kernels.cpu_nodes import WIDTH, run_stage
 from neuroevo.kernels.cpu_rows import admit, columns_of, pool, settle
-from neuroevo.kernels.lanes import OPTIONS, TILE, inlined, pointer, zeros
+from neuroevo.kernels.lanes import TILE, inlined, pointer, zeros
 from neuroevo.kernels.program import TYPES, Program, Routing
 from neuroevo.kernels.results import DEFERRED, OUTSIDE
-
-SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-
-
-class _QuickCache(FunctionCache):
-    """numba's own first loads all that compiling needs, even scipy, but running needs only the runtime."""
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        rtsys.initialize(target_context)
-        try:
-            return self._load_overload(sig, target_context)
-        except Exception:  # a damaged file may raise anything, and only means compiling again
-            with suppress(OSError):
-                self.flush()
-            return None
-
-    def save_overload(self, sig: Any, data: Any) -> None:
-        with suppress(OSError):  # a full disk
-            super().save_overload(sig, data)
-
-
-def _cached(function: Callable[..., Any]) -> Any:
-    # This names its cache file. numba alone would notice a change only in the function's own module.
-    function.__qualname__ += hashlib.sha256(SOURCES).hexdigest()[:8]
-    compiled: Any = numba.njit(function, **OPTIONS)
-    with suppress(RuntimeError):  # no folder can be written, so each process compiles it afresh
-        compiled._cache = _QuickCache(function)
-    return compiled
 
 
 def table_of(program: Program, routing: Routing) -> np.ndarray:
@@ -77,7 +43,7 @@ def _unpacking(_: Any, table: Any) -> Any:
 _unpacked: Any = intrinsic(_unpacking)
 
 
-@_cached
+@cached
 def run(table: np.ndarray, address: int, results: np.ndarray, start: int, stop: int) -> bool:
     """For the rows from `start` to `stop` of the float32 batch at `address`. True if some need more."""
     program, routing = _unpacked(table)
@@ -154,7 +120,7 @@ def _answers(
     return settle(routing, found, number, row, unknown)
 
 
-@_cached
+@cached
 def record(
     table: np.ndarray, number: int, outputs: np.ndarray, rows: np.ndarray, results: np.ndarray
 ) -> None:

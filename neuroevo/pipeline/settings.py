@@ -90,8 +90,6 @@ class Settings:
             raise InputError(f"rivals=true compares first stages of a certified cascade. Add {fix}.")
         if self.max_disagreement and not self.certified:
             raise InputError(f"max_disagreement is the budget of a certified cascade. Add {fix}.")
-        if self.max_disagreement and self.max_added_error != Settings.max_added_error:
-            raise InputError("Set max_disagreement or max_added_error, not both; the first bounds both.")
         self.candidates = candidate_settings(self.candidates)
         if self.candidates and not self.certified:
             raise InputError(f"candidates compete as stages of a certified cascade. Add {fix}.")

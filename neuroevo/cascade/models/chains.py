@@ -21,24 +21,15 @@ def without_gaps(models: Sequence[Any], used: Collection[int]) -> list[Any]:
 
 def joined(chain: Sequence[OnnxModel]) -> OnnxModel:
     """One model with the outputs of the last. A name means the same in all of them."""
-    import onnx
+    from onnx import load_from_string
 
-    whole, *earlier = (onnx.load_from_string(model.content) for model in reversed(chain))
-    graph = whole.graph
-    for part in (model.graph for model in earlier):
-        own = list(graph.node)
-        wanted, needed = {one.name for one in graph.input}, []
-        for node in reversed(part.node):
-            if not wanted.isdisjoint(node.output):
-                needed.append(node)
-                wanted.update(node.input)
-        made = {name for node in needed for name in node.output}
-        nodes = [*needed[::-1], *(node for node in own if node.output[0] not in made)]
-        inputs = {one.name: one for one in (*part.input, *graph.input) if one.name in wanted - made}
-        constants = {one.name: one for one in (*part.initializer, *graph.initializer)}
-        read = {name for node in nodes for name in node.input}
-        tensors = [one for name, one in constants.items() if name in read]
-        graph = onnx.helper.make_graph(nodes, graph.name, list(inputs.values()), graph.output, tensors)
-    whole.graph.CopyFrom(graph)
+    from neuroevo.cascade.models.onnx_graph import OnnxGraph
+
+    whole, *later = (OnnxGraph(load_from_string(model.content)) for model in chain)
+    for part in later:
+        made = {node.output[0] for node in whole.nodes}
+        whole.nodes += [node for node in part.nodes if node.output[0] not in made]
+        whole.constants |= part.constants
+        whole.inputs |= {name: info for name, info in part.inputs.items() if name not in made}
     seconds = [sum(column) for column in zip(*(model.seconds or (0, 0) for model in chain), strict=True)]
-    return OnnxModel(whole.SerializeToString(), sum(model.macs for model in chain), True, seconds)
+    return OnnxModel(whole.model(chain[-1].outputs), sum(model.macs for model in chain), True, seconds)

@@ -1,9 +1,7 @@
 """A model that onnxruntime runs on the CPU."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
-from importlib import import_module
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,47 +9,11 @@ import torch
 from torch import Tensor
 
 from neuroevo.cascade.models.protocol import Saved, TorchModel
+from neuroevo.cascade.models.sessions import session_of
 from neuroevo.core.batches import ONLY, Batch, first_of, n_rows, tensors_of
 
 STATE = "state/"  # begins the name of a value that one model hands to the next
 CALL_BYTES = 2**19  # of the inputs of one call, so that what is made of them stays in the cache
-
-
-def imported(name: str) -> Any:
-    """A module of onnxruntime, whose official builds report to Microsoft unless told not to beforehand."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    return import_module(name)
-
-
-def session_of(content: bytes) -> Any:
-    """With as many threads as PyTorch now has."""
-    onnxruntime = imported("onnxruntime")
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-    options.add_session_config_entry("session.load_model_format", "ONNX")
-    # Threads that spin on after a call would take the cores from the fallback.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.add_session_config_entry("session.x64quantprecision", str(int(_products_saturate())))
-    return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-
-
-@cache
-def _products_saturate() -> bool:
-    """As 8-bit ones do on processors that lack VNNI. The cure doubles the time, so others are spared it."""
-    from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
-
-    graph = helper.make_graph(
-        [helper.make_node("MatMulInteger", ["x", "w"], ["y"])],
-        "saturation",
-        [helper.make_tensor_value_info("x", TensorProto.UINT8, [8, 64])],
-        [ValueInfoProto(name="y")],
-        [numpy_helper.from_array(np.full((64, 64), 127, np.int8), "w")],
-    )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
-    options = (runtime := imported("onnxruntime")).SessionOptions()
-    options.intra_op_num_threads = 1
-    session = runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    return bool((session.run(None, {"x": np.full((8, 64), 255, np.uint8)})[0] != 64 * 255 * 127).any())
 
 
 class OnnxModel(TorchModel):
@@ -83,6 +45,7 @@ class OnnxModel(TorchModel):
             types = {one.name: one.type.tensor_type.elem_type for one in model.graph.input}
             self.inputs = {name: onnx.helper.tensor_dtype_to_np_dtype(kind) for name, kind in types.items()}
             self.outputs = [one.name for one in model.graph.output]
+            self._convolves = any(node.op_type == "Conv" for node in model.graph.node)
             self._session()
         except ImportError:
             raise
@@ -91,7 +54,9 @@ class OnnxModel(TorchModel):
 
     def _session(self) -> Any:
         if (threads := torch.get_num_threads()) not in self._sessions:
-            self._sessions[threads] = session_of(self.content)
+            self._sessions[threads] = (self._convolves and _trunk_of(self.content)) or session_of(
+                self.content
+            )
         return self._sessions[threads]
 
     @property
@@ -139,6 +104,17 @@ class OnnxModel(TorchModel):
         return cls(
             tensors["onnx"].numpy().tobytes(), int(data["macs"]), bool(data["external"]), data["seconds"]
         )
+
+
+def _trunk_of(content: bytes) -> Any:
+    """None where onnxruntime alone must run the model, or does so as fast."""
+    import onnx
+
+    from neuroevo.cascade.models.trunk import Trunk, Unsuited
+
+    with suppress(Unsuited):
+        return Trunk(onnx.load_from_string(content))
+    return None
 
 
 class Relay:
