@@ -46,7 +46,7 @@ class Plane(NamedTuple):
     def places(self, window: Window | None = None) -> np.ndarray:
         """Of its pixels, or of the corners of these windows. The last repeats, to fill a tile."""
         strides, before = (window.strides, window.before) if window else (1, 0)
-        grid = np.indices(window.outputs(self.shape) if window else self.shape).reshape(2, -1).T
+        grid = np.indices(tuple(window.outputs(self.shape) if window else self.shape)).reshape(2, -1).T
         places = self.start + (grid * strides - before) @ [self.line, self.depth]
         return np.pad(places, (0, -len(places) % PIXELS), "edge")
 
@@ -91,6 +91,6 @@ def convolution(
 
 
 def pool(source: Plane, window: Window) -> Layer:
-    offsets = np.indices(window.size).reshape(2, -1).T @ [source.line, source.depth]
+    offsets = np.indices(tuple(window.size)).reshape(2, -1).T @ [source.line, source.depth]
     sources = source.places(window)
     return Layer(len(sources), source.depth // BLOCK, len(offsets), offsets, sources, 0)

@@ -21,7 +21,7 @@ from neuroevo.train.distillation import TeacherLogits, teacher_logits
 
 SELECTING_COST = 2.0  # the coded designers' price of an input; a column of noise gains about 0.5 by chance
 LAST_STAGE_SHARE = 0.05  # about this share of rows pays for the largest net, as smaller ones stand before it
-NEGLIGIBLE = 0.02  # of a copy's time; no net is pruned below this
+NEGLIGIBLE = 0.005  # of a copy's time; no net is pruned below this
 GRADIENT_PASSES = 3  # a backward pass costs two forward ones; rows that were only scored are charged it too
 
 

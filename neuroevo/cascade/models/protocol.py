@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from neuroevo.core.batches import Batch
-from neuroevo.data.log import Inputs, collated, in_order, spans_of
+from neuroevo.data.log import Inputs, collated, spans_of
 
 
 class Model(Protocol):
@@ -65,5 +65,11 @@ def is_external(model: object) -> bool:
 
 @torch.no_grad()
 def run_batched(module: Callable[[Batch], Tensor], x: Inputs) -> Tensor:
-    spans = spans_of(x)
-    return in_order([module(collated(x[span])) for span in spans], spans)
+    # One tensor for all: kept apart, each batch's few scores would pin the megabytes freed around them.
+    whole = None
+    for span in spans_of(x):
+        part = module(collated(x[span]))
+        whole = part.new_empty(len(x), *part.shape[1:]) if whole is None else whole
+        whole[span] = part
+    assert whole is not None
+    return whole

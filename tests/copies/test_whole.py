@@ -1,0 +1,157 @@
+"""The float and 8-bit copies and their exits, against the PyTorch model that they were made from."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+
+from neuroevo import Cascade
+from neuroevo.cascade.answers import ScoredRows, answers_of
+from neuroevo.cascade.assemble import Components
+from neuroevo.cascade.combination import Combination
+from neuroevo.cascade.group import Member
+from neuroevo.cascade.guard import Guard
+from neuroevo.cascade.harm import flip_chance, lead_error
+from neuroevo.cascade.models.protocol import run_batched
+from neuroevo.cascade.models.runtime import OnnxModel
+from neuroevo.cascade.routing import route
+from neuroevo.cascade.signature import Signature
+from neuroevo.cascade.stage import StageSpec
+from neuroevo.copies.weights import rounded_weights
+from neuroevo.copies.whole import Copier
+from neuroevo.core.batches import take
+from neuroevo.data.featurizer import Featurizer
+from neuroevo.data.log import collated, layout_of, typical
+from neuroevo.data.rows import Rows
+from neuroevo.nets.macs import counted
+from neuroevo.nets.margin import margin
+from neuroevo.train.featurizers import padding_of
+
+
+@pytest.fixture(scope="module", params=["pictures", "sentences"])
+def made(request):
+    model, x, copier = request.getfixturevalue(request.param)
+    graph = copier.int8_graph()
+    return (
+        model,
+        x,
+        copier,
+        copier.stages(graph)[0],
+        copier.stages(graph, padding_of(x), np.random.default_rng(0)),
+    )
+
+
+def operators(model):
+    return [node.op_type for node in onnx.load_from_string(model.content).graph.node]
+
+
+def test_the_copies_give_the_models_scores_for_its_macs(made):
+    model, x, copier, int8, _ = made
+    torch.testing.assert_close(run_batched(copier.float_copy, x), copier.scores, atol=1e-3, rtol=0)
+    assert 1e-4 < (run_batched(int8, x) - copier.scores).std() < 0.05 * copier.scores.std()
+    assert len(int8.content) < 0.6 * len(copier.float_copy.content)
+    assert copier.float_copy.macs == int8.macs == pytest.approx(counted(model, typical(x)).macs / 2, rel=0.01)
+    assert copier.seconds(int8) < copier.seconds(copier.float_copy) or "MatMulInteger" in operators(int8)
+
+
+def test_a_row_has_the_same_scores_in_any_batch(made):
+    _, x, _, int8, _ = made
+    batch = collated(x[:40])
+    together = int8(batch)
+    alone = torch.cat([int8(take(batch, [row])) for row in range(40)])
+    torch.testing.assert_close(alone, together, atol=1e-5, rtol=0)
+    unpadded = torch.cat([int8(collated(x[[row]])) for row in range(40)])
+    assert (unpadded - together).abs().median() < 1e-5
+
+
+def test_exits_learn_the_answers_and_the_rest_goes_on_from_them(made):
+    _, x, copier, int8, (*exits, rest) = made
+    assert len(exits) >= 2 and rest.before == tuple(exits)
+    torch.testing.assert_close(run_batched(rest, x), run_batched(int8, x), atol=1e-5, rtol=0)
+    assert int8.macs < sum(one.macs for one in (*exits, rest)) < 1.3 * int8.macs  # nothing is run twice
+    answers = copier.scores.argmax(1)
+    for one in exits:
+        assert (
+            run_batched(one, x).argmax(1) == answers
+        ).float().mean() > 0.2 + answers.bincount().max() / len(x)
+        alone = torch.cat([one(collated(x[[row]])) for row in range(20)])
+        assert (alone - one(collated(x[:20]))).abs().median() < 1e-4
+
+
+@pytest.mark.parametrize("kept", [(0, 1, -1), (1, -1), (-1,), (0,)])
+def test_any_of_the_exits_make_a_cascade_that_runs_each_part_once(made, kept, monkeypatch):
+    model, x, copier, _, chain = made
+    x, classes, layout = x[:60], tuple("abcd")[: copier.scores.shape[1]], layout_of(x)
+    signature = Signature(
+        shape=tuple(x.shape[1:]),
+        classes=classes,
+        n_outputs=len(classes),
+        layout=layout,
+        featurizer=layout and Featurizer({}, {}),
+    )
+    guard = Guard.behind_featurizer("cpu") if layout else Guard.around(x)
+    parts = Components(signature, guard, [Member(str(n), one) for n, one in enumerate(chain)], model, 1)
+    scores = [run_batched(chain[number], x) for number in kept]
+    margins = np.stack([margin(one, len(classes)) for one in scores])
+    thresholds = np.sort(margins)[:, 39:41].mean(1)
+    plans = [
+        StageSpec(str(n), Combination((n % len(chain),)), float(t))
+        for n, t in zip(kept, thresholds, strict=True)
+    ]
+    cascade: Cascade = parts.cascade(plans)
+
+    seen, on_arrays = [], OnnxModel.on_arrays
+    monkeypatch.setattr(
+        OnnxModel,
+        "on_arrays",
+        lambda self, feeds: seen.append(len(found[0]) if (found := on_arrays(self, feeds)) else 0) or found,
+    )
+    found, stage = cascade.predict(collated(x)), route(margins, thresholds)
+    assert found.stage.tolist() == stage.tolist()
+    assert seen == [(stage >= number).sum() for number in range(len(kept))]
+    expected = torch.stack([*scores, copier.scores[:60]])[stage, np.arange(60)]
+    torch.testing.assert_close(found.scores, expected, atol=0.02, rtol=0)
+    assert sum(cascade.macs_by_stage[:-1]) == sum(
+        one.macs for one in (*chain[kept[-1]].before, chain[kept[-1]])
+    )
+    cascade.compiled = False
+    assert cascade.predict(collated(x)).stage.tolist() == stage.tolist()
+    rows = ScoredRows.by(model, Rows(x, copier.scores[:60].argmax(1), np.arange(60)))
+    for strictest in (None, thresholds.tolist()):
+        assert route(answers_of(cascade, rows, strictest).margin, thresholds).tolist() == stage.tolist()
+
+
+def test_a_layer_that_rounding_ruins_stays_in_float():
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        layers = [one for _ in range(4) for one in (nn.Conv1d(32, 32, 9, padding=4), nn.Tanh())]
+        model, x = (
+            nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 64, 4)).eval(),
+            torch.randn(300, 32, 64),
+        )
+        for layer in layers[::2]:
+            layer.weight *= 2
+        x[:, 0] *= 300  # a channel that sets the range, and that the model ignores
+        model[0].weight[:, 0] = 0
+    copier = Copier(model, x, run_batched(model, x), 32)
+    whole, mixed = (copier.stages(copier.int8_graph(budget))[0] for budget in (None, 0.01))
+    errors = [(run_batched(one, x) - copier.scores).std() for one in (whole, mixed)]
+    assert errors[1] < errors[0] / 10
+    assert [operators(one).count("QuantizeLinear") for one in (whole, mixed)] == [8, 6]
+
+
+def test_the_rounding_errors_of_a_kernel_cancel():
+    weights = np.random.default_rng(0).normal(size=(8, 5, 3, 3)).astype(np.float32)
+    levels, scales = rounded_weights(weights)
+    error = weights / scales[:, None, None, None] - levels
+    assert np.abs(error).max() < 1 and np.abs(error.sum((2, 3))).max() <= 0.501
+
+
+def test_the_noise_of_a_copy_foretells_how_many_answers_it_changes():
+    rng = np.random.default_rng(0)
+    teacher = torch.tensor(rng.normal(size=(40_000, 2)))
+    scores = teacher + torch.tensor(rng.laplace(0, 0.05, (40_000, 1)) * [1, 0])
+    expected = flip_chance(margin(scores, 2).numpy(), lead_error(scores, teacher).abs().mean().item()).sum()
+    assert expected == pytest.approx((scores.argmax(1) != teacher.argmax(1)).sum().item(), rel=0.1)
+    assert lead_error(torch.tensor([[3.0, 1, 0]]), torch.tensor([[2.0, 2.5, 0]])).item() == 2.5
