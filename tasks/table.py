@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from neuroevo.core.errors import InputError, check_choice
+from neuroevo.data.labels import WITHOUT_LABELS, too_many_classes
 from neuroevo.data.tables import clock, targets
 from neuroevo.data.tables.columns import as_text, type_of
 from neuroevo.data.tables.dataset import TableDataset
@@ -16,7 +17,7 @@ from neuroevo.data.tables.files import MAX_CELLS
 from neuroevo.data.tables.lags import NO_FORECAST, Lags, lag_name, longest_fill
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.data.tables.roles import ColumnKey, Table, group_labels, read_roles, with_held_out
-from neuroevo.data.task import Kind, Task
+from neuroevo.data.task import TRAINING, Kind, Purpose, Task
 
 _FORECAST_DEFAULTS = {"lags": 24, "outside_lags": 1, "horizon": 1}
 _USUALLY_PRESENT = 0.95
@@ -24,7 +25,7 @@ _USUALLY_PRESENT = 0.95
 
 def load(
     path: str | Path,
-    target: ColumnKey,
+    target: ColumnKey | None = None,
     kind: Kind | None = None,
     positive: str | float | None = None,
     ignore: Sequence[ColumnKey] = (),
@@ -37,9 +38,16 @@ def load(
     lags: int = _FORECAST_DEFAULTS["lags"],
     outside_lags: int = _FORECAST_DEFAULTS["outside_lags"],
     horizon: int = _FORECAST_DEFAULTS["horizon"],
+    purpose: Purpose = TRAINING,
     **reading: Any,
 ) -> Task:
     """docs/tables.md explains the settings. `reading` holds the fields of `ReadOptions`, such as `header`."""
+    is_log = purpose.is_log and held_out is None and kind in (None, "classification")
+    if purpose.preprocessor:
+        raise InputError("fallback=hub reads text or images. Save a column of text as lines, for task=text.")
+    if target is None and not is_log:
+        fix = "" if purpose.is_log else f" {WITHOUT_LABELS}."
+        raise InputError(f"task.target has no value. Add task.target=... to the command.{fix}")
     if kind is not None:
         check_choice("task.kind", kind, ("classification", "regression", "forecast"))
     for name, value in {"lags": lags, "outside_lags": outside_lags, "horizon": horizon}.items():
@@ -70,6 +78,8 @@ def load(
         match_case=match_case,
         grouping=kind != "forecast",
     )
+    if is_log:
+        return _log(Path(path).stem, table, positive)
     _check_target(table.target, kind)
     if kind == "forecast":
         return _forecast(Path(path).stem, table, lags, outside_lags, horizon)
@@ -97,6 +107,19 @@ def _check_target(target: pd.Series, kind: Kind | None) -> None:
 def _unobserved_note(target: pd.Series) -> list[str]:
     count = target.isna().sum()
     return [f"Left out {count:,} of {len(target):,} rows, which have no target."] if count else []
+
+
+def _log(name: str, table: Table, positive: object) -> Task:
+    """Every row counts. The target gives the error figures, if it holds a class for each."""
+    target, notes = table.target, table.notes
+    numbers = type_of(target) == "number" and not (target % 1).any()
+    fits = target.notna().all() and not too_many_classes(target.nunique(), len(target))
+    if fits and (numbers or type_of(target) == "category"):
+        return _independent_rows(name, table, "classification", positive)
+    if target.name is not None:
+        notes += (f"The labels are not used, as {target.name!r} does not hold a class for every row.",)
+    blank = replace(table, target=pd.Series(0, target.index), notes=notes)
+    return replace(_independent_rows(name, blank, "classification", None), classes=(), labelled=False)
 
 
 def _independent_rows(name: str, table: Table, kind: Kind | None, positive: object) -> Task:

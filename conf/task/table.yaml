@@ -2,7 +2,7 @@
 task:
   _target_: neuroevo.tasks.table.load
   path: ???
-  target: ???
+  target: null
   held_out: null
   kind: null
   positive: null

@@ -44,7 +44,7 @@ OPEN_KEYS = (
     "objective.class_weights",
 )
 GROUPS = ("task", "designer", "tuner", "fallback", "experiment")
-OWN_INPUT_TASKS = [f"neuroevo.tasks.{name}.load" for name in ("own_dataset", "image_folder", "text")]
+OWN_INPUT_TASKS = [f"neuroevo.tasks.{name}.load" for name in ("own_dataset", "image_folder", "text", "table")]
 LAUNCHER_EXTRAS = {"joblib": "joblib", "submitit_local": "submitit", "submitit_slurm": "submitit"}
 UNSWEPT_KEYS = ("data_dir", "run_dir", "task.separator")
 PATH_ARGUMENT = re.compile(r"[._](root|path|dir|directory|folder|file|filename)$")
@@ -108,6 +108,12 @@ def quoted(arguments: Sequence[str], sweep: bool = False) -> list[str]:
             value = ",".join(
                 literal(f"{Path.home()}{one[1:]}" if one.startswith("~/") else one) for one in values
             )
+        if (
+            name == "max_disagreement"
+            and value != "null"
+            and not any("max_added_error=" in one for one in arguments)
+        ):
+            result.append(f"max_added_error={Settings.max_added_error}")  # it replaces a task's own budget
         result.append(f"{key}={value}" if "=" in argument else argument)
     return result
 

@@ -39,7 +39,7 @@ class Table:
     """Every member has one entry for each row of the file."""
 
     features: pd.DataFrame
-    target: pd.Series
+    target: pd.Series  # empty in every row, if no column is the target
     ids: np.ndarray
     groups: pd.Series | None  # named after split.group, or without a name if identifiers gave them
     identifiers: pd.DataFrame  # those by which a held-out row may belong with a training row
@@ -51,7 +51,7 @@ def read_roles(
     path: str | Path,
     options: ReadOptions,
     *,
-    target: ColumnKey,
+    target: ColumnKey | None,
     group: ColumnKey | None = None,
     ignore: Sequence[ColumnKey] = (),
     keep: Sequence[ColumnKey] = (),
@@ -61,7 +61,7 @@ def read_roles(
 ) -> Table:
     """Without a `group`, identifiers that repeat give the groups, unless `grouping` is off."""
     chosen = {"task.ignore": ignore, "task.keep": keep, "task.categorical": categorical}
-    known = [target, *as_list(group), *(column for columns in chosen.values() for column in as_list(columns))]
+    known = [column for columns in (target, group, *chosen.values()) for column in as_list(columns)]
     said = Notes()
     cells = read_cells(path, options, [str(column) for column in known], said)
     raw = cells.named(trim=True)
@@ -70,13 +70,14 @@ def read_roles(
         notes.append("The table has no header: columns are named by position, from 0.")
         notes += ["Positions do not count the empty columns at its edges."] * (raw.shape != cells.frame.shape)
 
-    target = find_column(target, names, "task.target")
+    target = None if target is None else find_column(target, names, "task.target")
+    targets = set(as_list(target))
     group = None if group is None else find_column(group, names, "split.group")
     ignored, kept, categories = (
         {find_column(column, names, setting) for column in as_list(columns)}
         for setting, columns in chosen.items()
     )
-    if target in ignored or target == group:
+    if targets & {*ignored, group}:
         raise InputError(f"The target {target!r} cannot also be in task.ignore or split.group.")
     if ignored & kept:
         raise InputError(
@@ -84,9 +85,9 @@ def read_roles(
         )
 
     # Identifiers and groups are labels, whatever they look like: as floats, long ones would lose digits.
-    labels = {name for name in names if is_label(raw[name]) or name == group} - kept - {target}
+    labels = {name for name in names if is_label(raw[name]) or name == group} - kept - targets
     types: dict[str, ColumnType] = dict.fromkeys(categories | labels, "category")
-    if clock := _find_clock(raw, ignored | kept | categories | {target, str(group)}):
+    if clock := _find_clock(raw, ignored | kept | categories | targets | {str(group)}):
         raw = join_clock(raw, *clock)
         notes.append(f"Column {clock[1]!r} is read as the time of day of {clock[0]!r}.")
     typer = Typer(types, options, cells.separator)
@@ -97,7 +98,7 @@ def read_roles(
             frame[name] = _merge_spellings(column, notes)
     unread = raw[[name for name in names if name in ignored - labels]].astype(str)
     reasons = find_identifiers(
-        frame.drop(columns=[*kept, target]), labels, unread, grouping and group is None
+        frame.drop(columns=[*kept, *targets]), labels, unread, grouping and group is None
     )
     frame = frame.join(unread[[name for name in unread if name in reasons]])
 
@@ -136,7 +137,7 @@ def read_roles(
     )
     return Table(
         features=frame[features],
-        target=frame[target],
+        target=pd.Series(np.nan, frame.index) if target is None else frame[target],
         ids=cells.numbers if identifier is None else ids_of(raw[identifier]),
         groups=groups,
         identifiers=frame[[name for name in identifiers if name in grouped_by or names_subjects(name)]],
