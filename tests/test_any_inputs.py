@@ -12,6 +12,7 @@ from neuroevo.cli.config import composed, settings_of, task_of
 from neuroevo.cli.main import main
 from neuroevo.data.log import collated
 from neuroevo.evolve.search import SearchSettings
+from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.pipeline import answers, flow
 
 RNG = np.random.default_rng(0)
@@ -22,7 +23,9 @@ OWN = ["fallback=custom", "fallback.model._target_=torch.nn.Identity", "max_disa
 
 def short():
     search = SearchSettings(generations=1, population=2, restarts=1, halvings=0)
-    return neuroevo.Settings(device="cpu", cost="macs", copies=False, search=search)
+    return neuroevo.Settings(
+        device="cpu", cost="macs", copies=False, search=search, tuner=HybridTuner(polish=0)
+    )
 
 
 class FirstToken(nn.Module):
@@ -103,7 +106,7 @@ def test_a_table_needs_no_usable_target(target, tmp_path):
     assert (task.labelled, len(task.train), task.features) == (False, 400, ("a", "b", "c"))
     if not target:
         settings = settings_of(composed(["task=wdbc", *OWN, "cost=macs", "copies=false"]))
-        settings.search = short().search
+        settings.search, settings.tuner = short().search, short().tuner
         cascade = flow.run(task, settings).cascade
         assert (cascade.predict(cascade.encode(frame)).label.numpy() == X.argmax(1)).mean() > 0.8
 

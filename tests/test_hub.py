@@ -24,7 +24,7 @@ WORDS = [f"w{number}" for number in range(40)]
 RNG = np.random.default_rng(0)
 TEXTS = [" ".join(RNG.choice(WORDS, RNG.integers(3, 20))) for _ in range(120)]
 SHORT = ["device=cpu", "cost=macs", "max_disagreement=0.3", "search.generations=1", "search.population=2"]
-SHORT += ["search.restarts=1", "search.halvings=0", "tuner.polish=0"]
+SHORT += ["search.restarts=1", "search.halvings=0", "tuner.polish=0", "copies=false"]
 
 
 def bert(**changes):

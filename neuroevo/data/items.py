@@ -119,11 +119,11 @@ def _end_in_labels(batches: Sequence[Any], labels: Sequence[Any]) -> bool:
     if any(label is None for label in labels) or any(np.prod(_shape(one[-1])) > 1 for one in batches):
         return False
     ends, given = ([str(_scalar(one)) for one in part] for part in ([one[-1] for one in batches], labels))
-    if ends == given:
-        return True
-    # The labels in other terms, such as a number for each name.
+    if len(set(ends)) == 1:
+        return ends == given
     lengths = all(end in map(str, _shape(one[0])[1:]) for end, one in zip(ends, batches, strict=True))
-    return not lengths and len(set(zip(given, ends, strict=True))) == len(set(given)) and len(set(ends)) > 1
+    # The labels may have been put in other terms, such as a number for each name.
+    return not lengths and len(set(zip(given, ends, strict=True))) == len(set(given))
 
 
 def _scalar(value: Any) -> Any:
@@ -133,10 +133,16 @@ def _scalar(value: Any) -> Any:
     return int(value) if isinstance(value, int | float) and float(value).is_integer() else value
 
 
+def _same(one: Tensor, other: Tensor) -> bool:
+    if one.is_floating_point() and one.shape == other.shape:  # a row's place may change its rounding
+        return bool((one - other).abs().max() <= 1e-5 * one.abs().max())
+    return torch.equal(one, other)
+
+
 def check_order(fetch: Callable[[np.ndarray], Batch], rows: np.ndarray) -> None:
     """A batch must hold its rows in the order given, or scores would go to the wrong rows."""
     forward, backward = (tensors_of(fetch(order)).values() for order in (rows, rows[::-1]))
-    if not all(torch.equal(one, other.flip(0)) for one, other in zip(forward, backward, strict=True)):
+    if not all(_same(one, other.flip(0)) for one, other in zip(forward, backward, strict=True)):
         raise InputError(
             "collate_fn sorts its batch, or changes it at random, so answers could not be matched to rows. "
             "Make it keep the items' order (pack_padded_sequence takes enforce_sorted=False), and move "

@@ -24,6 +24,8 @@ from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import StageSpec
 from neuroevo.cli.main import main
 from neuroevo.cli.predict import READING
+from neuroevo.core.errors import InputError
+from neuroevo.data.layout import Field, Layout
 from neuroevo.data.tables import files
 from neuroevo.data.tables.encoding import TableEncoding
 from neuroevo.data.tables.options import ReadOptions
@@ -399,3 +401,25 @@ def test_the_commands_import_only_what_they_use():
         "PIL",
     }
     assert not loaded & slow
+
+
+def test_arrays_are_read_by_name_in_the_dtypes_of_the_model():
+    fields = Field("ids", "int64", (None,)), Field("signal", "float32", (2, 4))
+    signature = Signature(shape=(8,), classes=("a", "b"), n_outputs=2, layout=Layout("dict", fields))
+    ids, signal = np.arange(15, dtype=np.int32).reshape(3, 5), np.arange(24.0).reshape(3, 2, 4)
+
+    def read(**arrays):
+        np.savez("x.npz", **arrays)
+        return list(batches.batches_of(Path("x.npz"), signature, {}))
+
+    expected = {"ids": torch.tensor(ids).long(), "signal": torch.tensor(signal).float()}
+    torch.testing.assert_close(read(signal=signal, ids=ids, y=ids[:, 0])[0].x, expected)
+    for arrays, message in [
+        ({"ids": ids}, "holds ids, and the model takes ids, signal"),
+        ({"ids": ids / 2, "signal": signal}, "not int64"),
+        ({"ids": ids[:2], "signal": signal}, "equally many rows"),
+        ({"ids": ids[..., None], "signal": signal}, r"takes \[N, length\]"),
+        ({"ids": ids.astype(object), "signal": signal}, "not a whole .npz file of numbers"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            read(**arrays)

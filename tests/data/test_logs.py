@@ -54,10 +54,7 @@ class Stream(IterableDataset):
     ],
 )
 def test_unlabelled_rows_come_in_many_containers(make, gigabytes):
-    data = make()
-    if isinstance(data, list) and isinstance(data[0], list):  # a list of two lists could be a pair
-        data = [(row,) for row in data]
-    x, labels = read(data, max_gigabytes=gigabytes)
+    x, labels = read(make(), max_gigabytes=gigabytes)
     same(x, X)
     assert labels is None
 
@@ -114,6 +111,11 @@ def test_a_collate_fn_may_return_the_labels_too(collate_fn, expected):
     x, labels = read(DataLoader(list(zip(TOKENS, Y, strict=True)), collate_fn=collate_fn))
     same(x, expected)
     assert labels == list(map(str, Y))
+
+
+def test_lengths_that_the_items_bring_are_still_an_input():
+    items = list(zip(TOKENS, LENGTHS, strict=True))
+    same(read(items, collate_fn=lambda items: (padded(items), labels_of(items)))[0], (PADDED, LENGTHS))
 
 
 def test_a_collate_fn_may_number_the_labels_and_change_its_items():

@@ -62,15 +62,15 @@ def untrained(recipe: dict[str, Any]) -> nn.Module:
 
 def _config(source: str) -> dict[str, Any]:
     if not Path(source).is_dir():
+        if Path(source).exists() or source.startswith((".", "/", "~")):
+            raise InputError(f"fallback.name={source} is not a folder. Name the one with the {CONFIG}.")
         download = extra("huggingface_hub").hf_hub_download
         try:
-            if Path(source).exists() or source.startswith((".", "/", "~")):
-                raise FileNotFoundError("it is a path")
             file = Path(download(source, CONFIG))
         except Exception as error:  # of the hub's client, or of the network
             raise InputError(
-                f"fallback.name={source} is not a folder, nor a model that the Hugging Face hub gives "
-                f"({one_line(error):.100}). Names are written like timm/resnet18.a1_in1k."
+                f"fallback.name={source} is not a folder, and could not be fetched from the Hugging Face hub "
+                f"({type(error).__name__}). Check the network, and the name, as in timm/resnet18.a1_in1k."
             ) from error
     elif not (file := Path(source, CONFIG)).is_file():
         raise InputError(
