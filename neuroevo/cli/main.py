@@ -21,6 +21,7 @@ Evolve tiny sparse networks that answer the easy inputs, and leave the rest to a
   neuroevo run                                  the embedded digits, in under a minute
   neuroevo run task=mnist max_added_error=0.0017
   neuroevo run task=table task.path=FILE task.target=COLUMN
+  neuroevo run task=text task.path=FILE fallback=hub fallback.name=NAME max_disagreement=0.01
   neuroevo run -m task=wbc,wdbc seed=0,1,2      every combination, a subfolder for each
   neuroevo run --cfg job [KEY=VALUE ...]        print every setting, and stop
   neuroevo inspect task=...                     how the data is read and split; no training
@@ -30,13 +31,14 @@ Evolve tiny sparse networks that answer the easy inputs, and leave the rest to a
                                                 certify the stages again, with no search
   neuroevo export run_dir=DIR output=FILE.onnx|FILE.c
 
-  task        digits, mnist, fashion_mnist, cifar10, wbc, wdbc, table, image_folder, torch
+  task        digits, mnist, fashion_mnist, cifar10, wbc, wdbc, table, image_folder, text, torch
   designer    auto, neat, conv, ga, gp, ga_gp
   tuner       hybrid, cma, ga, auto, mutation
-  fallback    auto, cnn, mlp, custom, none: the network that answers what the small ones defer
+  fallback    auto, cnn, mlp, custom, hub, none: the network that answers what the small ones defer
   experiment  gradient_free, classic_neat, adaptive_ensemble
 
   max_added_error   the most that the cascade may add to the fallback's error, as a fraction
+  max_disagreement  in its place, with no labels: the share of answers that may differ from the fallback's
   rivals=true       also certify simpler first stages, to see whether one does as well
   data_dir, run_dir, seed, device (auto, cpu, cuda)
 

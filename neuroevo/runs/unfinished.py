@@ -56,4 +56,5 @@ def _progress_from_format_1(checkpoints: Checkpoints) -> None:
 def config_from_format_1(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     """Of flat settings. It named no designer, tuner or cost, and had sizes that did nothing."""
     kept = {key: value for key, value in before.items() if key in now or not key.endswith(".population_size")}
-    return kept | {key: now.get(key) for key in ("designer.name", "tuner.name", "cost", "serve.batch_size")}
+    added = ("designer.name", "tuner.name", "cost", "serve.batch_size", "copies")
+    return kept | {key: now.get(key) for key in added}
