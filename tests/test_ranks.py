@@ -193,7 +193,7 @@ def test_jobs_are_shared_evenly_and_ranks_may_outnumber_the_population(launch):
 
 
 def searched(designer, problem):
-    searches = Searches(DESIGNERS[designer](), problem, Progress(), Checkpoints())
+    searches = Searches(DESIGNERS[designer]().searches(problem), problem, Progress(), Checkpoints())
     searches.evolve()
     searches.prune()
     return searches, searches.champions()

@@ -7,7 +7,7 @@ import numpy as np
 BLOCK, PIXELS, LINE = 16, 8, 64  # the channels of a register; the pixels of a tile; the bytes of a cache line
 
 
-class Layer(NamedTuple):
+class LayerTable(NamedTuple):
     """Counts, and the addresses of arrays. A pool has no weights."""
 
     pixels: Any
@@ -77,7 +77,7 @@ def blocks_of(channels: int) -> int:
 
 def convolution(
     source: Plane, window: Window, weights: np.ndarray, bias: np.ndarray, scales: np.ndarray
-) -> Layer:
+) -> LayerTable:
     """Without its targets and numbers. `weights` are `[outputs, inputs, rows, columns]`."""
     outputs, inputs, rows, _ = weights.shape
     blocks, spare = blocks_of(outputs), -outputs % BLOCK
@@ -87,10 +87,10 @@ def convolution(
     offsets = (np.arange(rows)[:, None] * source.line + np.arange(0, by_row.shape[2], 4)).ravel()
     tiles = by_row.reshape(-1, BLOCK * (2 - blocks % 2), len(offsets), 4).transpose(0, 2, 1, 3)
     sources, bias, scales = source.places(window), np.pad(bias, (0, spare)), np.pad(scales, (0, spare))
-    return Layer(len(sources), blocks, len(offsets), offsets, sources, 0, 0, tiles, bias, scales)
+    return LayerTable(len(sources), blocks, len(offsets), offsets, sources, 0, 0, tiles, bias, scales)
 
 
-def pool(source: Plane, window: Window) -> Layer:
+def pool(source: Plane, window: Window) -> LayerTable:
     offsets = np.indices(tuple(window.size)).reshape(2, -1).T @ [source.line, source.depth]
     sources = source.places(window)
-    return Layer(len(sources), source.depth // BLOCK, len(offsets), offsets, sources, 0)
+    return LayerTable(len(sources), source.depth // BLOCK, len(offsets), offsets, sources, 0)

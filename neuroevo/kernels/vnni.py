@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 
 from neuroevo.kernels.caching import cached
 from neuroevo.kernels.lanes import pointer
-from neuroevo.kernels.layers import BLOCK, PIXELS, Layer
+from neuroevo.kernels.layers import BLOCK, PIXELS, LayerTable
 
 BYTE, INT, LONG = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 BYTES, INTS, FLOATS = (ir.VectorType(kind, BLOCK) for kind in (BYTE, INT, ir.FloatType()))
@@ -32,7 +32,9 @@ class _Writer:
 
     def __init__(self, builder: ir.IRBuilder, layer: Any, arena: Any, pixel: Any, block: Any) -> None:
         self.b, self.arena, self.pixel, self.block = builder, arena, pixel, block
-        self.layer = Layer(*(self.load(layer, LONG, 8 * place) for place in range(len(Layer._fields))))
+        self.layer = LayerTable(
+            *(self.load(layer, LONG, 8 * place) for place in range(len(LayerTable._fields)))
+        )
 
     def at(self, address: Any, kind: ir.Type, offset: Any = 0) -> Any:
         base = address if address.type.is_pointer else self.b.inttoptr(address, BYTE.as_pointer())
@@ -131,7 +133,9 @@ _narrow, _narrow_sum, _wide, _wide_sum = (
     _tile("convolution", n, adds) for n in (1, 2) for adds in (False, True)
 )
 _pool = _tile("pool")
-PIXEL_COUNT, BLOCKS, WEIGHTS, OTHERS = map(Layer._fields.index, ("pixels", "blocks", "weights", "others"))
+PIXEL_COUNT, BLOCKS, WEIGHTS, OTHERS = map(
+    LayerTable._fields.index, ("pixels", "blocks", "weights", "others")
+)
 
 
 @cached

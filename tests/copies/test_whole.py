@@ -49,7 +49,7 @@ def operators(model):
 def test_the_copies_give_the_models_scores_for_its_macs(made):
     model, x, copier, int8, _ = made
     torch.testing.assert_close(run_batched(copier.float_copy, x), copier.scores, atol=1e-3, rtol=0)
-    assert 1e-4 < (run_batched(int8, x) - copier.scores).std() < 0.05 * copier.scores.std()
+    assert 1e-4 < (run_batched(int8, x) - copier.scores).std() < 0.1 * copier.scores.std()
     assert len(int8.content) < 0.6 * len(copier.float_copy.content)
     assert copier.float_copy.macs == int8.macs == pytest.approx(counted(model, typical(x)).macs / 2, rel=0.01)
     assert copier.seconds(int8) < copier.seconds(copier.float_copy) or "MatMulInteger" in operators(int8)

@@ -88,7 +88,7 @@ def said(result):
 
 def answers(result):
     x = collated(result.splits.test.x)
-    return result.cascade.predict(x).label.numpy(), result.cascade.fallback(x).argmax(1).numpy()
+    return result.cascade.predict(x).label.cpu().numpy(), result.cascade.fallback(x).argmax(1).cpu().numpy()
 
 
 def test_without_labels_the_figures_are_of_disagreement(unlabelled):

@@ -26,7 +26,8 @@ def joined(chain: Sequence[OnnxModel]) -> OnnxModel:
     from neuroevo.cascade.models.onnx_graph import OnnxGraph
 
     whole, *later = (OnnxGraph(load_from_string(model.content)) for model in chain)
-    for part in later:
+    for earlier, part in zip(chain, later, strict=False):
+        whole.nodes = whole.needed_for(earlier.outputs[1:])  # without its head
         made = {node.output[0] for node in whole.nodes}
         whole.nodes += [node for node in part.nodes if node.output[0] not in made]
         whole.constants |= part.constants

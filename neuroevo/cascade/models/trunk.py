@@ -15,7 +15,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 from neuroevo.cascade.models.onnx_graph import OnnxGraph, attributes_of
 from neuroevo.cascade.models.sessions import session_of
 from neuroevo.kernels import layers
-from neuroevo.kernels.layers import BLOCK, Arena, Layer, Plane, Window, aligned, blocks_of
+from neuroevo.kernels.layers import BLOCK, Arena, LayerTable, Plane, Window, aligned, blocks_of
 
 WIDE, NARROW_SHARE = 64, 0.2  # outputs; the share of the MACs that must lie in narrower layers
 THREAD_MACS = 10**8  # that repay the start of a thread
@@ -132,7 +132,7 @@ class _Tables:
         self._planes[name] = self._arena.plane(shape, depth, border, next(iter(fills), 0) or 0)
         return self._planes[name]
 
-    def _layer(self, step: Step) -> Layer:
+    def _layer(self, step: Step) -> LayerTable:
         source, window, channels = (
             self._planes[step.source],
             self._found.window(step),
@@ -164,7 +164,7 @@ class _Tables:
             layer = layer._replace(others=other.places())
         return layer._replace(targets=target.places() + before)
 
-    def _convolution(self, step: Step, source: Plane, window: Window) -> Layer:
+    def _convolution(self, step: Step, source: Plane, window: Window) -> LayerTable:
         found, weights = self._found, self._found.weights(step)
         (scale, zero), (scales, zeros) = (found.grid(found.restoring(name)) for name in step.node.input[:2])
         if (
