@@ -243,7 +243,10 @@ class Cascade(Structured):
         if not (n := like.shape[0]):
             return [], None
         visits, rows, computed = [], None, Computed()
+        differentiated = torch.is_grad_enabled() and first_of(x).requires_grad
         for number, stage in enumerate(self._stages):
+            if differentiated and stage.onnx_model:  # it gives no gradient, and the fallback may
+                break
             raw = x if rows is None else take(x, rows) if stage.reads_raw else None
             outputs, computed = stage.resume(raw, computed)
             visits.append(Visit(number, rows, outputs := outputs.to(like.device)))

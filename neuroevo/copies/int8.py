@@ -19,11 +19,25 @@ LEAST_WEIGHTS = 4096  # a smaller dense layer, or table, gains nothing
 MOVERS = ("MaxPool", "Slice", "Pad")
 
 
+def _relus_first(source: OnnxGraph, shapes: Shapes) -> tuple[OnnxGraph, Shapes]:
+    """A ReLU and a max pool may change places, and straight after a convolution a ReLU costs nothing."""
+    graph, readers, shapes, moved = source.emptied(), source.readers(), dict(shapes), set[str]()
+    for node in source.nodes:
+        after = readers[node.output[0]]
+        if node.op_type == "MaxPool" and len(node.output) == 1 and [one.op_type for one in after] == ["Relu"]:
+            shapes[positive := graph("Relu", node.input[0])] = shapes[node.input[0]]
+            moved.add(graph("MaxPool", positive, output=after[0].output[0], **attributes_of(node)))
+        elif node.output[0] not in moved:
+            graph.nodes.append(node)
+    return graph, shapes
+
+
 class Quantiser:
     """`shapes` are those of one batch. Unless `fixed`, other batches may differ beyond their first axis."""
 
     def __init__(self, source: OnnxGraph, shapes: Shapes, batches: Iterable[Batch], fixed: bool) -> None:
-        self.source, self.shapes, self.fixed, self._readers = source, shapes, fixed, source.readers()
+        self.source, self.shapes = source, shapes = _relus_first(source, shapes)
+        self.fixed, self._readers = fixed, source.readers()
         products = [node for node in source.nodes if self._has_weights(node)]
         # Rounded scores would tie, and blur the margins.
         self.layers = [node for node in products[:-1] if node.op_type == "Conv" or self._is_large(node)]

@@ -9,6 +9,7 @@ from onnx import NodeProto, ValueInfoProto
 from neuroevo.cascade.cost import NS
 from neuroevo.cascade.models.onnx_graph import OnnxGraph, Shapes
 from neuroevo.cascade.models.runtime import OnnxModel
+from neuroevo.kernels.layers import BLOCK, blocks_of
 
 PRODUCTS = ("Conv", "Gemm", "MatMul", "MatMulInteger")
 FREE = ("DequantizeLinear", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Shape", "Identity")
@@ -16,12 +17,6 @@ CALL, NODE = 9000 * NS, 500 * NS  # for each call, with the routing around it
 FLOAT_MAC, FLOAT_WEIGHT, FLOAT_VALUE = 0.0087 * NS, 0.15 * NS, 0.12 * NS  # a weight is read once in a call
 INT8_MAC, INT8_WEIGHT, INT8_VALUE = 0.0021 * NS, 0.035 * NS, 0.02 * NS
 CACHED_WEIGHTS = 0.25  # their share of that time, where a layer's fit in the cache
-NARROW = {
-    8: 2.3,
-    16: 1.15,
-    32: 1.05,
-    64: 1.0,
-}  # how many times slower an 8-bit convolution is, by its outputs
 SUM_MACS, GROUPED_MAC = 24, 0.025 * NS  # finishing an 8-bit sum takes as long as so many MACs
 RECURRENT = ("LSTM", "GRU", "RNN")
 
@@ -56,13 +51,13 @@ def work_of(graph: OnnxGraph, shapes: Shapes, rows: int) -> dict[str, np.ndarray
 def _of_product(node: NodeProto, shapes: Shapes, values: float, int8: bool, graph: OnnxGraph) -> np.ndarray:
     first, second = (shapes[name] for name in node.input[:2])
     if node.op_type == "Conv":
-        macs = values * (each := math.prod(second[1:]))
+        macs = values * math.prod(second[1:])
         seconds = FLOAT_MAC * macs
         if second[1] < first[1]:
             seconds = GROUPED_MAC * macs * (1 if int8 else 2)
         elif int8:
-            narrow = np.interp(second[0], list(NARROW), list(NARROW.values()))
-            seconds = INT8_MAC * narrow * values * (each + SUM_MACS)
+            outputs, inputs = (size if size < 4 else BLOCK * blocks_of(size) for size in second[:2])
+            seconds = INT8_MAC * values / second[0] * outputs * (inputs * math.prod(second[2:]) + SUM_MACS)
         return np.array([macs, seconds, 4 * NODE])
     macs, weights = values * first[-1], math.prod(second) * (node.input[1] in graph.constants)
     mac, weight = (INT8_MAC, INT8_WEIGHT) if node.op_type == "MatMulInteger" else (FLOAT_MAC, FLOAT_WEIGHT)

@@ -29,14 +29,14 @@ from neuroevo.train.views import views_of
 
 COMPILED, FLOAT, INT8, SLIM = COMPILED_COPY, "float copy", "int8 copy", "slim copy"
 ALIKE = 0.01  # of the scores' spread: how far a float copy may be from the model
-HEAVY_MACS = 10**6  # a lighter model gets no exits, no slim copy and no views
+HEAVY_MACS = 10**6  # a lighter model gains little from anything but a whole copy
 VIEW_SECONDS, VIEWS_PER_ROW, MOST_VIEWS = 30, 64, 100_000  # the seconds are modelled
 SLIM_MACS, SLIM_EPOCHS, SLIM_BATCH, SLIM_RATE = 8e12, 12, 64, 0.003  # the MACs are all of its training
 REPORTS = 20  # steps of a progress bar
 
 
 def whole_copies(context: Context, fallback: Fallback) -> list[Member]:
-    """A small network is compiled. Any other of the user's gets copies in onnxruntime, if it is on a CPU."""
+    """A small network is compiled. Any other of the user's, or a heavy one, gets copies in ONNX."""
     module, x = fallback.module, context.splits.train.x
     if module is None or not context.wants_copies:
         return []
@@ -44,10 +44,10 @@ def whole_copies(context: Context, fallback: Fallback) -> list[Member]:
         n_outputs = fitness_for(context, fallback).objective.n_outputs
         if graph := context.ranks.first(lambda: unrolled(module, x[subsample(len(x), 256)], n_outputs)):
             return [Member(COMPILED, graph)]
-    if not isinstance(module, Frozen):
+    if not isinstance(module, Frozen) and fallback.macs < HEAVY_MACS:
         return []
-    if module.device is not None and module.device.type != "cpu":
-        context.note("Copies of the fallback run on a CPU, so one on a card gets none.")
+    if any(weight.is_cuda for weight in module.parameters()):
+        context.note("Copies of the fallback run on a CPU, so it gets none on a card. device=cpu makes them.")
         return []
     return _kept(context, "copies", lambda: _onnx_copies(context, module))
 
@@ -81,14 +81,14 @@ def _or_note(context: Context, what: str) -> Iterator[None]:
         )
 
 
-def _onnx_copies(context: Context, fallback: Frozen) -> list[Member]:
+def _onnx_copies(context: Context, fallback: Any) -> list[Member]:
     from neuroevo.copies.whole import Copier  # onnx is slow to import
 
     train, settings, members = context.splits.train, context.settings, list[Member]()
-    assert train.scores is not None
+    scores = run_batched(fallback, train.x) if train.scores is None else train.scores
     with context.progress.phase("Copies", 3) as advance:
         with _or_note(context, "copies in onnxruntime, as it cannot be traced"):
-            copier = Copier(fallback, train.x.to("cpu"), train.scores, settings.serve.batch_size)
+            copier = Copier(fallback, train.x.to("cpu"), scores, settings.serve.batch_size)
             rows = subsample(len(train), 8)
             found, expected = run_batched(copier.float_copy, copier.x[rows]), copier.scores[rows]
             if not (found - expected).abs().mean() <= ALIKE * copier.scores.std():
@@ -109,7 +109,8 @@ def _onnx_copies(context: Context, fallback: Frozen) -> list[Member]:
 
 
 def _learns(context: Context, macs: int) -> bool:
-    return macs >= HEAVY_MACS and context.has_rows_to_learn
+    """Whether it is worth training exits, a slim copy, and the nets on views."""
+    return context.settings.fallback.is_own and macs >= HEAVY_MACS and context.has_rows_to_learn
 
 
 def standalone(copies: list[Member]) -> dict[str, OnnxModel]:

@@ -66,7 +66,7 @@ def start_searches(
         augment=replace(augment, shift=augment.shift * train.x.shape[-1] / context.shape[-1]),
         teacher=teacher,
         fallback_edges=_in_edges(context, fallback),
-        least_edges=int(NEGLIGIBLE * edges),
+        least_edges=int(NEGLIGIBLE * edges) * settings.fallback.is_own,
         certified=settings.certified,
         seed=settings.seed,
         ranks=context.ranks,

@@ -1,0 +1,75 @@
+"""Copies of the user's model in a whole run, which has no labels."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import neuroevo
+from neuroevo.evolve.search import SearchSettings
+from neuroevo.evolve.tuners.hybrid import HybridTuner
+from neuroevo.pipeline import copies, flow
+
+BUDGET = 0.1
+
+
+def fit(x, model, run_dir=None, **changes):
+    search = SearchSettings(generations=1, population=2, restarts=1, halvings=0)
+    tuner = HybridTuner(steps=1, polish=0, cma_evaluations=0)
+    settings = neuroevo.Settings(device="cpu", search=search, tuner=tuner, designer="neat", **changes)
+    return neuroevo.fit_cascade(
+        x, fallback=model, max_disagreement=BUDGET, settings=settings, run_dir=run_dir, verbose=False
+    )
+
+
+def offered(cascade):
+    return {*cascade.report["guarantee"]["dropped"], *(stage.name for stage in cascade.stages)}
+
+
+def test_a_run_makes_each_copy_once_and_serves_what_it_certified(pictures, tmp_path, monkeypatch):
+    model, x, _ = pictures
+    monkeypatch.setattr(copies, "SLIM_MACS", 2e9)
+    monkeypatch.setattr(copies, "VIEWS_PER_ROW", 2)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(flow, "assemble", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        fit(x, model, tmp_path / "run")
+    for maker in ("_onnx_copies", "_slim"):
+        monkeypatch.setattr(copies, maker, None)
+    cascade = fit(x, model, tmp_path / "run")
+
+    assert {"slim copy", "exit 1", "int8 copy", "float copy", "net1"} <= offered(cascade)
+    assert cascade.report["guarantee"]["certified"] and any(stage.onnx_model for stage in cascade.stages)
+    assert cascade.report["copies"]["int8"]["disagreement"] < BUDGET
+    assert set(cascade.report["latency"][0]["copy_seconds"]) == {"float", "int8"}
+    new = x.flip(3)
+    found = neuroevo.load(tmp_path / "run", model).predict(new)
+    assert torch.equal(found.scores, cascade.predict(new).scores)
+    assert (found.stage < len(cascade.stages)).float().mean() > 0.9
+    assert (found.label != model(new).argmax(1)).float().mean() < BUDGET
+
+    assert (cascade.predict(100 * new[:5]).stage == len(cascade.stages)).all()  # outside the guard
+    first = next(number for number, stage in enumerate(cascade.stages) if stage.onnx_model)
+    reached = new[found.stage >= first][:5]
+    torch.testing.assert_close(cascade(reached.clone().requires_grad_()), cascade.fallback(reached))
+
+
+class Untraceable(nn.Module):
+    def forward(self, x):
+        return torch.from_numpy(np.cbrt(x.numpy()[:, :2]))
+
+
+def test_a_model_that_cannot_be_traced_gets_the_other_stages_and_a_note():
+    x = torch.randn(500, 3, generator=torch.Generator().manual_seed(0))
+    cascade = fit(x, nn.Sequential(nn.GELU(), Untraceable()))
+    assert offered(cascade) == {"net1"}
+    assert any("cannot be traced" in note for note in cascade.report["task"]["notes"])
+
+
+def test_a_small_perceptron_is_compiled_unless_that_is_turned_off():
+    torch.manual_seed(0)
+    x, model = torch.randn(600, 16), nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 26))
+    cascade = fit(x, model)
+    found = cascade.predict(x)
+    assert [stage.name for stage in cascade.stages] == ["compiled copy"] and found.stage.float().mean() < 0.02
+    assert torch.equal(found.label, model(x).argmax(1))
+    assert offered(fit(x, model, copies=False)) == offered(fit(x, model, cost="macs")) == {"net1"}
