@@ -86,7 +86,7 @@ def _through_chain(stages: Sequence[Stage], x: Inputs) -> list[Tensor]:
     assert first is not None
     chain: list[OnnxModel] = [*first.before, first]
     for model in later:
-        if model is None or not model.resumes:
+        if model is None or model.before != tuple(chain):
             break
         chain.append(model)
 

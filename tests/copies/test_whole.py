@@ -42,6 +42,19 @@ def made(request):
     )
 
 
+def parts_of(models, fallback, x, classes):
+    layout = layout_of(x)
+    signature = Signature(
+        shape=tuple(x.shape[1:]),
+        classes=tuple(classes),
+        n_outputs=len(classes),
+        layout=layout,
+        featurizer=layout and Featurizer({}, {}),
+    )
+    guard = Guard.behind_featurizer("cpu") if layout else Guard.around(x)
+    return Components(signature, guard, [Member(str(n), one) for n, one in enumerate(models)], fallback, 1)
+
+
 def operators(model):
     return [node.op_type for node in onnx.load_from_string(model.content).graph.node]
 
@@ -82,16 +95,8 @@ def test_exits_learn_the_answers_and_the_rest_goes_on_from_them(made):
 @pytest.mark.parametrize("kept", [(0, 1, -1), (1, -1), (-1,), (0,)])
 def test_any_of_the_exits_make_a_cascade_that_runs_each_part_once(made, kept, monkeypatch):
     model, x, copier, _, chain = made
-    x, classes, layout = x[:60], tuple("abcd")[: copier.scores.shape[1]], layout_of(x)
-    signature = Signature(
-        shape=tuple(x.shape[1:]),
-        classes=classes,
-        n_outputs=len(classes),
-        layout=layout,
-        featurizer=layout and Featurizer({}, {}),
-    )
-    guard = Guard.behind_featurizer("cpu") if layout else Guard.around(x)
-    parts = Components(signature, guard, [Member(str(n), one) for n, one in enumerate(chain)], model, 1)
+    x, classes = x[:60], "abcd"[: copier.scores.shape[1]]
+    parts = parts_of(chain, model, x, classes)
     scores = [run_batched(chain[number], x) for number in kept]
     margins = np.stack([margin(one, len(classes)) for one in scores])
     thresholds = np.sort(margins)[:, 39:41].mean(1)
@@ -155,3 +160,15 @@ def test_the_noise_of_a_copy_foretells_how_many_answers_it_changes():
     expected = flip_chance(margin(scores, 2).numpy(), lead_error(scores, teacher).abs().mean().item()).sum()
     assert expected == pytest.approx((scores.argmax(1) != teacher.argmax(1)).sum().item(), rel=0.1)
     assert lead_error(torch.tensor([[3.0, 1, 0]]), torch.tensor([[2.0, 2.5, 0]])).item() == 2.5
+
+
+def test_another_copy_may_stand_between_an_exit_and_the_rest(made):
+    model, x, copier, int8, chain = made
+    x, classes, models = x[:20], "abcd"[: copier.scores.shape[1]], [*chain, int8]
+    order = [0, len(chain), len(chain) - 1]
+    plans = [StageSpec(str(n), Combination((n,)), t) for n, t in zip(order, [1e9, 1e9, 0], strict=True)]
+    cascade = parts_of(models, model, x, classes).cascade(plans)
+    found = answers_of(cascade, ScoredRows.by(model, Rows(x, copier.scores[:20].argmax(1), np.arange(20))))
+    expected = [margin(run_batched(models[n], x), len(classes)) for n in order]
+    np.testing.assert_allclose(found.margin, expected, atol=1e-4)
+    np.testing.assert_allclose(cascade.predict(collated(x)).margin, expected[-1], atol=0.02)
