@@ -78,3 +78,13 @@ def test_what_the_kernel_lacks_is_left_to_onnxruntime(monkeypatch):
     assert not isinstance(model._session(), trunk.Trunk) and model(x).isfinite().all()
     monkeypatch.setattr(vnni, "is_supported", lambda: False)
     assert not isinstance(quantised((3, 9, 9), layers, rng)[0]._session(), trunk.Trunk)
+
+
+@pytest.mark.parametrize("strides", [[0, 0], [-1, -1]])
+def test_strides_that_would_lead_outside_the_arena_are_refused(strides):
+    model, _ = quantised((3, 1, 1), [(16, 5, 1, True)], np.random.default_rng(0))
+    graph = onnx.load_from_string(model.content)
+    for one in next(node for node in graph.graph.node if node.op_type == "Conv").attribute:
+        one.ints[:] = strides if one.name == "strides" else [0] * 4
+    with pytest.raises(trunk.Unsuited):
+        trunk.Trunk(graph)

@@ -82,6 +82,7 @@ class _Steps:
         unusual = options.get("group", 1) > 1 or options.get("ceil_mode") or len(size) > 2
         if (
             unusual
+            or min(options.get("strides", [1])) < 1
             or set(options.get("dilations", [1])) != {1}
             or options.get("auto_pad", b"NOTSET") != b"NOTSET"
         ):
@@ -118,6 +119,7 @@ class _Tables:
             self._arena.content,
             (self._planes[first].places(), self._planes[last].places()),
         )
+        self.input_shape = shape
         self.shape = (self._channels[last], *self._planes[last].shape[3 - len(shape) :])
 
     def _place(self, name: str, shape: np.ndarray, depth: int, zero: int | None = None) -> Plane:
@@ -243,9 +245,10 @@ class Trunk:
 
     def run(self, outputs: Sequence[str], feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
         tables, x = self._tables, feeds[self._input]
-        if x.shape[1:] != self._shape:
-            raise ValueError(f"Expected rows of shape {list(self._shape)}, not {list(x.shape[1:])}.")
-        x, y = self._levels(x), np.empty((n := len(x), *tables.shape), np.uint8)
+        # The kernel checks no bounds.
+        if (given := x.shape[1:]) != self._shape or (x := self._levels(x)).shape[1:] != tables.input_shape:
+            raise ValueError(f"Expected rows of shape {list(self._shape)}, not {list(given)}.")
+        y = np.empty((n := len(x), *tables.shape), np.uint8)
 
         def run(x: np.ndarray, y: np.ndarray) -> None:
             self._run(
