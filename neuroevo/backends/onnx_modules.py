@@ -13,6 +13,7 @@ from onnx import GraphProto, ModelProto, TensorProto, compose, helper, load_from
 from torch import Tensor, nn
 
 from neuroevo.backends.onnx_builder import OPSET, Builder
+from neuroevo.backends.onnx_packed import traceable_packing
 from neuroevo.cascade.models.protocol import TorchModel
 from neuroevo.cascade.models.runtime import OnnxModel
 from neuroevo.core.batches import ONLY, Batch, first_of, mapped, tensors_of
@@ -104,16 +105,17 @@ def _from_torchscript(
 def _from_python(module: nn.Module, inputs: tuple[Tensor, ...], free: dict[str, list[int]]) -> ModelProto:
     shapes = tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free.values())
     try:
-        program = torch.onnx.export(
-            module,
-            inputs,
-            dynamo=True,
-            input_names=list(free),
-            # On failing to keep this, it tries a slower tracer, which follows len(x).
-            dynamic_shapes=(shapes,) if isinstance(module, _ByTensor) else shapes,
-            opset_version=OPSET,
-            verbose=False,
-        )
+        with traceable_packing(module):
+            program = torch.onnx.export(
+                module,
+                inputs,
+                dynamo=True,
+                input_names=list(free),
+                # On failing to keep this, it tries a slower tracer, which follows len(x).
+                dynamic_shapes=(shapes,) if isinstance(module, _ByTensor) else shapes,
+                opset_version=OPSET,
+                verbose=False,
+            )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error)
         raise ValueError(FIXED_BATCH if "Dim.DYNAMIC" in cause else cause) from error

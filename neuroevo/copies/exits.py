@@ -50,7 +50,12 @@ class Exits:
     """Call `fit`, and then `models`. `padding` names the input that holds tokens, and the one that pads."""
 
     def __init__(
-        self, graph: OnnxGraph, cuts: list[Cut], shapes: list[Shapes], padding: tuple[str, int] | None
+        self,
+        graph: OnnxGraph,
+        cuts: list[Cut],
+        shapes: list[Shapes],
+        ragged: bool,
+        padding: tuple[str, int] | None,
     ) -> None:
         """`shapes` are those of batches that differ in their rows and, if they can, in their length."""
         self.graph, self.pooled, self.heads = graph.emptied(), list[str](), list[str]()
@@ -63,7 +68,7 @@ class Exits:
             sizes = [own[cut.tensor] for own in shapes]
             masked = padding and all(own[cut.tensor][:-1] == own[padding[0]] for own in shapes)
             # Without a mask, a mean over a padded axis would depend on the batch.
-            if masked or len({size[1:] for size in sizes}) == 1:
+            if masked or not ragged or (len(sizes[0]) == 2 and sizes[0][1] == sizes[1][1]):
                 self.states[name := names[cut.tensor]] = [None if masked else size for size in sizes[0][1:]]
                 self.pooled.append(self._pooled(name, cut.channels_first, padding if masked else None))
 

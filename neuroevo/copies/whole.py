@@ -32,6 +32,7 @@ class Copier:
 
     def __init__(self, model: nn.Module, x: Inputs, scores: Tensor, batch_size: int) -> None:
         self.x, self.scores, self.batch_size, self.layout = x, scores.cpu(), batch_size, layout_of(x)
+        self._ragged = bool(self.layout and self.layout.is_ragged)
         # Rows of different lengths, so that the exporter follows the code for padding.
         ends = [0, len(x) - 1] if isinstance(x, Tensor) else [int(x.sizes.argmax()), int(x.sizes.argmin())]
         self._example, self._typical = collated(x[ends]), take(typical(x), [0] * 3)
@@ -54,8 +55,7 @@ class Copier:
     def _quantiser(self) -> Quantiser:
         x = self.x[self._rows(self.float_copy, *RANGES)]
         batches = x.split(int(np.clip(OBSERVED_VALUES // x.shape[1:].numel(), 1, 16)))
-        fixed = not (self.layout and self.layout.is_ragged)
-        return Quantiser(self.source, self.source.shapes([self._typical])[0], batches, fixed)
+        return Quantiser(self.source, self.source.shapes([self._typical])[0], batches, not self._ragged)
 
     def int8_graph(self, budget: float | None = None) -> OnnxGraph | None:
         """Given the `budget`, a layer stays in float32 if its rounding costs more time than it saves."""
@@ -103,7 +103,7 @@ class Copier:
         seconds = {name: Price(*one[1:]).mean(1, self.batch_size) for name, one in work.items()}
         if rng is None or not (cuts := cuts_of(graph, seconds)):
             return [whole]
-        exits = Exits(graph, cuts, graph.shapes([self._example, self._typical]), padding)
+        exits = Exits(graph, cuts, graph.shapes([self._example, self._typical]), self._ragged, padding)
         if not exits.states:
             return [whole]
         x = self.x[rows := self._rows(whole, *HEADS)]

@@ -13,6 +13,7 @@ from neuroevo.cascade.models.chains import joined
 from neuroevo.cascade.models.frozen import Frozen
 from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.models.runtime import OnnxModel, link
+from neuroevo.copies.precision import in_float32
 from neuroevo.copies.unrolled import MAX_MACS, unrolled
 from neuroevo.core.errors import one_line
 from neuroevo.core.seeds import generator
@@ -88,9 +89,10 @@ def _onnx_copies(context: Context, fallback: Any) -> list[Member]:
     scores = run_batched(fallback, train.x) if train.scores is None else train.scores
     with context.progress.phase("Copies", 3) as advance:
         with _or_note(context, "copies in onnxruntime, as it cannot be traced"):
-            copier = Copier(fallback, train.x.to("cpu"), scores, settings.serve.batch_size)
-            rows = subsample(len(train), 8)
-            found, expected = run_batched(copier.float_copy, copier.x[rows]), copier.scores[rows]
+            model, x = in_float32(fallback, train.x.to("cpu"))
+            copier, rows = Copier(model, x, scores, settings.serve.batch_size), subsample(len(x), 8)
+            expected = copier.scores[rows] if model is fallback else run_batched(model, x[rows])
+            found = run_batched(copier.float_copy, x[rows])
             if not (found - expected).abs().mean() <= ALIKE * copier.scores.std():
                 raise ValueError("its traced form gives other scores")
             members.append(Member(FLOAT, copier.float_copy))
@@ -158,8 +160,9 @@ def _slim(context: Context, fallback: Frozen, rows: Rows) -> list[Member]:
     from neuroevo.copies.whole import Copier
 
     assert rows.scores is not None
-    x, scores, settings = rows.x.to("cpu"), rows.scores.cpu(), context.settings
+    scores, settings = rows.scores.cpu(), context.settings
     with _or_note(context, "slim copy"):
+        fallback, x = in_float32(fallback, rows.x.to("cpu"))
         size = min(SLIM_BATCH, max(batch_size_for(x), 16))
         if not (found := slimmed(fallback, collated(x[subsample(len(x), size)]))):
             return []

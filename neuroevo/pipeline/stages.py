@@ -16,6 +16,7 @@ from neuroevo.cascade.cost import TimeCost
 from neuroevo.cascade.group import Member
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.stage import LARGEST_DECIDES, StageSpec
+from neuroevo.copies.precision import is_coarse
 from neuroevo.core.seeds import generator
 from neuroevo.data.log import typical
 from neuroevo.evolve.evaluator import score
@@ -94,7 +95,8 @@ def certifier_of(context: Context, parts: Components) -> Certifier:
 
 
 def _certified(context: Context, pool: Pool, candidates: list[StageSpec], first_copy: int) -> Assembly:
-    certifier, dropped = replace(certifier_of(context, pool.parts), exact=[FLOAT]), list[str]()
+    exact = [] if pool.parts.fallback is None or is_coarse(pool.parts.fallback) else [FLOAT]
+    certifier, dropped = replace(certifier_of(context, pool.parts), exact=exact), list[str]()
     # Only nets that learnt the fallback's scores share a scale, on which a formula can be held to them.
     if pool.teacher is not None and len(stages := certifier.choose(candidates)[0].stages) > 1:
         dropped = [plan.name for index, plan in enumerate(candidates) if index not in stages]

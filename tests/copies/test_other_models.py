@@ -1,0 +1,70 @@
+"""Copies of models that are recurrent, in another precision, or on ragged signals."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
+
+from neuroevo.cascade.models.protocol import run_batched
+from neuroevo.copies.precision import in_float32, is_coarse
+from neuroevo.copies.whole import Copier
+from neuroevo.core.batches import take
+from neuroevo.data.log import Log, collated
+
+
+def signals(lengths):
+    rows = [torch.randn(length, 4) for length in lengths]
+
+    def fetch(positions):
+        return pad_sequence([rows[one] for one in positions], True), torch.tensor(lengths)[positions]
+
+    return Log.read(fetch, len(rows))
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(4, 5, 2, batch_first=True, bidirectional=True)
+        self.gru, self.rnn = nn.GRU(10, 5), nn.RNN(5, 5, bias=False)
+
+    def forward(self, batch):
+        x, (last, cell) = self.lstm(pack_padded_sequence(*batch, batch_first=True, enforce_sorted=False))
+        x, lengths = pad_packed_sequence(self.rnn(self.gru(x, last[:1])[0])[0], padding_value=-9)
+        return x.amax(0) + cell[-1] / lengths[:, None]
+
+
+def test_packed_sequences_are_copied_for_any_rows_and_lengths():
+    torch.manual_seed(0)
+    model, x, new = Recurrent().eval(), signals([3, 7, 5]), collated(signals([2, 20, 1, 9]))
+    expected, twin = model(new), Copier(model, x, run_batched(model, x), 1).float_copy
+    torch.testing.assert_close(twin(new), expected)
+    torch.testing.assert_close(twin(take(new, [2])), expected[2:3])
+    assert torch.equal(model(new), expected)
+
+
+class Convolved(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(*(nn.Conv1d(size, 64, 1, bias=False) for size in (4, 64, 64, 64)))
+
+    def forward(self, batch):
+        return self.body(batch[0].transpose(1, 2)).sum(2)[:, :3]
+
+
+def test_no_exit_fixes_the_length_that_most_rows_happen_to_have():
+    torch.manual_seed(0)
+    model, x = Convolved().eval(), signals([200] * 30 + [5])
+    copier = Copier(model, x, run_batched(model, x), 32)
+    *_, rest = copier.stages(copier.source, None, np.random.default_rng(0))
+    new = collated(signals([7, 9]))
+    torch.testing.assert_close(rest(new), model(new))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_another_precision_is_copied_from_float32_and_left_as_it_is(dtype):
+    model, rows = nn.Linear(4, 3).to(dtype), torch.randn(5, 4).to(dtype)
+    twin, x = in_float32(model, Log.read(lambda positions: rows[positions], 5))
+    assert model.weight.dtype == dtype and is_coarse(model) == (dtype != torch.float64)
+    assert x.layout.is_plain and not is_coarse(twin)
+    torch.testing.assert_close(twin(collated(x)), model(rows).float(), atol=0.02, rtol=0)
