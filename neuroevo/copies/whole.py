@@ -1,9 +1,11 @@
 """Copies of a whole model for onnxruntime: in float32, in 8 bits, and that with early exits."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from neuroevo.backends.onnx_modules import exported
@@ -12,13 +14,15 @@ from neuroevo.cascade.harm import flip_chance, lead_error
 from neuroevo.cascade.models.onnx_graph import OnnxGraph
 from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.models.runtime import OnnxModel
+from neuroevo.cascade.models.unpadding import Padding
 from neuroevo.copies.exits import Exits, cuts_of
 from neuroevo.copies.int8 import Quantiser
 from neuroevo.copies.work import stage_model, work_of
-from neuroevo.core.batches import take
+from neuroevo.core.batches import take, tensors_of
 from neuroevo.data.inputs import subsample
 from neuroevo.data.log import Inputs, collated, layout_of, spans_of, typical
 from neuroevo.nets.margin import margin
+from neuroevo.train.featurizers import padding_of
 
 # Of a pass over some training rows: its modelled seconds, and its least and most rows.
 RANGES, TRIAL, HEADS = (2, 32, 256), (0.4, 8, 128), (45, 500, 16_000)
@@ -37,13 +41,44 @@ class Copier:
         ends = [0, len(x) - 1] if isinstance(x, Tensor) else [int(x.sizes.argmax()), int(x.sizes.argmin())]
         self._example, self._typical = collated(x[ends]), take(typical(x), [0] * 3)
         self.source = OnnxGraph.simplified(exported(model, self._example, self.layout))
+        self._tokens, self._padding = padding_of(x), None
         self.float_copy = self._model(self.source)
+        self._padding = self._needless_padding()
+        self._unpadding(self.float_copy)
 
     def _work(self, graph: OnnxGraph, outputs: Collection[str] = ()) -> dict[str, np.ndarray]:
         return work_of(graph, graph.shapes([self._typical], outputs)[0], 3)
 
     def _model(self, graph: OnnxGraph) -> OnnxModel:
-        return stage_model(graph, self._work(graph), [graph.output])
+        return self._unpadding(stage_model(graph, self._work(graph), [graph.output]))
+
+    def _needless_padding(self) -> Padding | None:
+        """If all that is ragged runs along the tokens, and cutting their padding leaves the scores alone."""
+        if not (self._tokens and self.layout):
+            return None
+        batch, (name, token) = collated(self.x[subsample(len(self.x), 8)]), self._tokens
+        tensors, ragged = tensors_of(batch), [one for one in self.layout.fields if None in one.shape]
+        along = all(tensors[one.name].shape[:2] == tensors[name].shape for one in ragged)
+        if not along or any(None in one.shape[1:] or one.shape[0] for one in ragged):
+            return None
+        masks = [
+            one.name
+            for one in ragged
+            if torch.equal(tensors[one.name].long(), (tensors[name] != token).long())
+        ]
+        expected = (model := self.float_copy)(batch)
+        model.padding = Padding(name, token, tuple(masks))
+        with suppress(Exception):  # onnxruntime's errors share no other base
+            if torch.allclose(model(batch), expected, atol=1e-3 * self.scores.std().item()):
+                return model.padding
+        return None
+
+    def _unpadding(self, model: OnnxModel) -> OnnxModel:
+        model.padding = self._padding
+        if model.padding:
+            (row, call), tokens = model.seconds or (), tensors_of(self._typical)[model.padding.name].shape[1]
+            model.padding = model.padding._replace(call_tokens=call / row * tokens)
+        return model
 
     def seconds(self, model: OnnxModel) -> float:
         return Price(*model.seconds or ()).mean(1, self.batch_size)
@@ -91,19 +126,17 @@ class Copier:
         deferred = np.mean(flip_chance(margins, noise).cumsum() > budget / 2 * len(margins))
         return float(deferred) * self.seconds(self.float_copy)
 
-    def stages(
-        self,
-        graph: OnnxGraph,
-        padding: tuple[str, int] | None = None,
-        rng: np.random.Generator | None = None,
-    ) -> list[OnnxModel]:
+    def stages(self, graph: OnnxGraph, rng: np.random.Generator | None = None) -> list[OnnxModel]:
         """The graph's exits, if there is a generator to train them with, and the rest of it."""
+        return list(map(self._unpadding, self._parts(graph, rng)))
+
+    def _parts(self, graph: OnnxGraph, rng: np.random.Generator | None) -> list[OnnxModel]:
         work = self._work(graph)
         whole = stage_model(graph, work, [graph.output])
         seconds = {name: Price(*one[1:]).mean(1, self.batch_size) for name, one in work.items()}
         if rng is None or not (cuts := cuts_of(graph, seconds)):
             return [whole]
-        exits = Exits(graph, cuts, graph.shapes([self._example, self._typical]), self._ragged, padding)
+        exits = Exits(graph, cuts, graph.shapes([self._example, self._typical]), self._ragged, self._tokens)
         if not exits.states:
             return [whole]
         x = self.x[rows := self._rows(whole, *HEADS)]

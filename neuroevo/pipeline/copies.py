@@ -25,7 +25,7 @@ from neuroevo.pipeline.fallback import Fallback
 from neuroevo.pipeline.searches import fitness_for
 from neuroevo.report.reading import COMPILED_COPY
 from neuroevo.train.distillation import distil
-from neuroevo.train.featurizers import is_signal, padding_of
+from neuroevo.train.featurizers import is_signal
 from neuroevo.train.views import views_of
 
 COMPILED, FLOAT, INT8, SLIM = COMPILED_COPY, "float copy", "int8 copy", "slim copy"
@@ -60,12 +60,13 @@ def _kept(context: Context, name: str, make: Callable[[], list[Member]]) -> list
         if (state := context.checkpoints.load(name)) is None:
             members = make()
             entries = [
-                [name, np.frombuffer(one.content, np.uint8), one.macs, one.seconds] for name, one in members
+                [name, np.frombuffer(one.content, np.uint8), one.macs, one.seconds, one.padding]
+                for name, one in members
             ]
             context.checkpoints.save(name, {"models": entries})
             return members
         models = state["models"]
-        members = [Member(one[0], OnnxModel(one[1].tobytes(), one[2], True, one[3])) for one in models]
+        members = [Member(one[0], OnnxModel(one[1].tobytes(), one[2], True, *one[3:])) for one in models]
         link(model for _, model in members)
         return members
 
@@ -104,7 +105,7 @@ def _onnx_copies(context: Context, fallback: Any) -> list[Member]:
             advance("in 8 bits")
             if graph:
                 rng = generator(settings.seed, "exits") if _learns(context, fallback.macs) else None
-                *exits, rest = copier.stages(graph, padding_of(train.x), rng)
+                *exits, rest = copier.stages(graph, rng)
                 members += [*(Member(f"exit {n}", one) for n, one in enumerate(exits, 1)), Member(INT8, rest)]
                 advance(f"with {len(exits)} early exits")
     return members

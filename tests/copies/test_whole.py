@@ -26,7 +26,6 @@ from neuroevo.data.log import collated, layout_of, typical
 from neuroevo.data.rows import Rows
 from neuroevo.nets.macs import counted
 from neuroevo.nets.margin import margin
-from neuroevo.train.featurizers import padding_of
 
 
 @pytest.fixture(scope="module", params=["pictures", "sentences"])
@@ -38,7 +37,7 @@ def made(request):
         x,
         copier,
         copier.stages(graph)[0],
-        copier.stages(graph, padding_of(x), np.random.default_rng(0)),
+        copier.stages(graph, np.random.default_rng(0)),
     )
 
 
@@ -114,7 +113,7 @@ def test_any_of_the_exits_make_a_cascade_that_runs_each_part_once(made, kept, mo
     )
     found, stage = cascade.predict(collated(x)), route(margins, thresholds)
     assert found.stage.tolist() == stage.tolist()
-    assert seen == [(stage >= number).sum() for number in range(len(kept))]
+    assert sum(seen) == sum((stage >= number).sum() for number in range(len(kept)))
     expected = torch.stack([*scores, copier.scores[:60]])[stage, np.arange(60)]
     torch.testing.assert_close(found.scores, expected, atol=0.02, rtol=0)
     assert sum(cascade.macs_by_stage[:-1]) == sum(
@@ -172,3 +171,16 @@ def test_another_copy_may_stand_between_an_exit_and_the_rest(made):
     expected = [margin(run_batched(models[n], x), len(classes)) for n in order]
     np.testing.assert_allclose(found.margin, expected, atol=1e-4)
     np.testing.assert_allclose(cascade.predict(collated(x)).margin, expected[-1], atol=0.02)
+
+
+def test_padding_is_not_computed(sentences, monkeypatch):
+    _, x, copier = sentences
+    seen, on_arrays, batch = [], OnnxModel.on_arrays, collated(x[:200])
+    monkeypatch.setattr(
+        OnnxModel, "on_arrays", lambda one, feeds: seen.append(feeds["tokens"].size) or on_arrays(one, feeds)
+    )
+    torch.testing.assert_close(copier.float_copy(batch), copier.scores[:200], atol=1e-3, rtol=0)
+    assert (
+        batch["mask"].sum() <= sum(seen) < 1.2 * batch["mask"].sum() < batch["mask"].numel()
+        and len(seen) < 10
+    )

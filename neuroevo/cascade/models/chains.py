@@ -33,4 +33,6 @@ def joined(chain: Sequence[OnnxModel]) -> OnnxModel:
         whole.constants |= part.constants
         whole.inputs |= {name: info for name, info in part.inputs.items() if name not in made}
     seconds = [sum(column) for column in zip(*(model.seconds or (0, 0) for model in chain), strict=True)]
-    return OnnxModel(whole.model(chain[-1].outputs), sum(model.macs for model in chain), True, seconds)
+    return OnnxModel(
+        whole.model(chain[-1].outputs), sum(model.macs for model in chain), True, seconds, chain[-1].padding
+    )

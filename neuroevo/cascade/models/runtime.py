@@ -10,6 +10,7 @@ from torch import Tensor
 
 from neuroevo.cascade.models.protocol import Saved, TorchModel
 from neuroevo.cascade.models.sessions import session_of
+from neuroevo.cascade.models.unpadding import Padding, in_groups
 from neuroevo.core.batches import ONLY, Batch, first_of, n_rows, tensors_of
 
 STATE = "state/"  # begins the name of a value that one model hands to the next
@@ -21,16 +22,22 @@ class OnnxModel(TorchModel):
 
     An `external` one reads the task's raw input, like the fallback. The graph's first output is the scores.
     Any others are a hidden state, which a later model that has this one `before` it goes on from.
-    `seconds` is its modelled time for each row and for each call.
+    `seconds` is its modelled time for each row and for each call. It skips any `padding`.
     """
 
     kind = "onnx"
 
     def __init__(
-        self, content: bytes, macs: int, external: bool = False, seconds: Sequence[float] | None = None
+        self,
+        content: bytes,
+        macs: int,
+        external: bool = False,
+        seconds: Sequence[float] | None = None,
+        padding: Sequence[Any] | None = None,
     ) -> None:
         super().__init__()
         self.macs, self.external, self.seconds = macs, external, seconds and tuple(seconds)
+        self.padding = Padding(*padding) if padding else None
         self.before: tuple[OnnxModel, ...] = ()  # the first is the first to run
         self._hold(content)
 
@@ -44,6 +51,8 @@ class OnnxModel(TorchModel):
             self.content, self._sessions = content, dict[int, Any]()
             types = {one.name: one.type.tensor_type.elem_type for one in model.graph.input}
             self.inputs = {name: onnx.helper.tensor_dtype_to_np_dtype(kind) for name, kind in types.items()}
+            axes = {one.name: one.type.tensor_type.shape.dim[1:2] for one in model.graph.input}
+            self.ragged = [name for name, second in axes.items() if second and not second[0].dim_value]
             self.outputs = [one.name for one in model.graph.output]
             self._convolves = any(node.op_type == "Conv" for node in model.graph.node)
             self._session()
@@ -96,13 +105,20 @@ class OnnxModel(TorchModel):
         return super().__getstate__() | {"_sessions": {}}
 
     def saved(self) -> Saved:
-        return Saved({"external": self.external, "seconds": self.seconds}, {"onnx": self.get_extra_state()})
+        return Saved(
+            {"external": self.external, "seconds": self.seconds, "padding": self.padding},
+            {"onnx": self.get_extra_state()},
+        )
 
     @classmethod
     def restored(cls, saved: Saved) -> "OnnxModel":
         data, tensors = saved
         return cls(
-            tensors["onnx"].numpy().tobytes(), int(data["macs"]), bool(data["external"]), data["seconds"]
+            tensors["onnx"].numpy().tobytes(),
+            int(data["macs"]),
+            bool(data["external"]),
+            data["seconds"],
+            data.get("padding"),
         )
 
 
@@ -134,7 +150,11 @@ class Relay:
             else:
                 array, places = self._raw[name if name in self._raw else ONLY], rows
             feeds[name] = np.ascontiguousarray(array if len(places) == len(array) else array[places], dtype)
-        scores, *state = model.on_arrays(feeds)
+        if model.padding:
+            lengths = model.padding.lengths(self._raw)[rows]
+            scores, *state = in_groups(model.on_arrays, feeds, model.ragged, lengths, model.padding)
+        else:
+            scores, *state = model.on_arrays(feeds)
         if state:
             self._state, self._rows = dict(zip(model.outputs[1:], state, strict=True)), rows
         return scores
