@@ -16,6 +16,7 @@ from neuroevo.copies.weights import rounded_weights
 from neuroevo.core.batches import Batch
 
 LEAST_WEIGHTS = 4096  # a smaller dense layer, or table, gains nothing
+FEW_CHANNELS = 12  # up to so many, each channel of a convolution's float input has a range of its own
 MOVERS = ("MaxPool", "Slice", "Pad")
 
 
@@ -99,15 +100,24 @@ class Quantiser:
 
     def _convolution(self, node: NodeProto) -> None:
         op, (x, weight, *bias), options = self._op, node.input, attributes_of(node)
-        if x not in self._levels:
+        floats, mean = op.constants[weight], self.observed[x].mean
+        biases, groups = op.constants[bias[0]] if bias else np.float32(0), options.get("group", 1)
+        plain = groups == 1 and options.get("auto_pad", b"NOTSET") == b"NOTSET"
+        if x not in self._levels and plain and len(mean) <= FEW_CHANNELS:
+            low, step = self.observed[x].steps()
+            x, mean = self._by_channel(x, low, step, options.pop("pads", None)), (mean - low) / step
+            by_channel = floats.reshape(*floats.shape[:2], -1)
+            biases, floats = (
+                biases + by_channel.sum(2) @ low,
+                (by_channel * step[:, None]).reshape(floats.shape),
+            )
+        elif x not in self._levels:
             x = self._keep(self._rounded(x, x), self._grids[x])
-        floats, mean = op.constants[weight], self.observed[node.input[0]].mean
         levels, scales = rounded_weights(floats)
         # What rounding adds to each output on average is taken from its bias.
         lost = (floats - levels * scales.reshape(-1, *[1] * (floats.ndim - 1))).reshape(*floats.shape[:2], -1)
-        groups = options.get("group", 1)
         means = np.repeat(mean.reshape(groups, -1), len(floats) // groups, 0)
-        biases = (op.constants[bias[0]] if bias else 0) + (lost.sum(2) * means).sum(1)
+        biases = biases + (lost.sum(2) * means).sum(1)
 
         steps = scales * self._levels[x][1].scale
         whole = np.clip(np.round(biases / steps.astype(np.float64)), -(2**30), 2**30).astype(np.int32)
@@ -117,6 +127,14 @@ class Quantiser:
         )
         result = self._rounded(op("Conv", x, weight, offset, **options), name := self._result(node))
         self._keep(result, self._grids[name], name)
+
+    def _by_channel(self, x: str, low: np.ndarray, step: np.ndarray, pads: list[int] | None) -> str:
+        """Zero then has another level in each channel, so the padding must come first."""
+        op, shape, grid = self._op, (-1, *[1] * (len(self.shapes[x]) - 2)), Grid.between(0, 255)
+        if pads and any(pads):
+            x = op("Pad", x, np.insert(np.reshape(pads, (2, -1)), [0, 0], 0, axis=1).ravel())
+        levels = op("Mul", op("Sub", x, low.reshape(shape)), 1 / step.reshape(shape))
+        return self._keep(op("QuantizeLinear", levels, *grid), grid)
 
     def _sum(self, node: NodeProto) -> bool:
         joins = node.op_type in ("Add", "Concat") and all(name in self._levels for name in node.input)

@@ -31,6 +31,14 @@ class Observed(NamedTuple):
     mean: np.ndarray
     sample: np.ndarray  # [values, channels]
 
+    def steps(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each channel, its least value and the step of its levels. Those of 8-bit data lose nothing."""
+        low = np.minimum(self.low, 0)
+        span = np.maximum(np.maximum(self.high, 0) - low, 1e-20)
+        gaps = np.diff(np.sort(self.sample, 0), axis=0)
+        levels = np.round(span / np.where(gaps > 1e-4 * span, gaps, span).min(0))
+        return low, (span / np.where((levels > 127) & (levels < 256), levels, 255)).astype(np.float32)
+
     def grid(self) -> Grid:
         """The range with the least error of rounding and clipping."""
         low, high = min(float(self.low.min()), 0), max(float(self.high.max()), 0)
