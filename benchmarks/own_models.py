@@ -45,20 +45,21 @@ class Job(NamedTuple):
 
 JOBS = {
     "distilbert": Job(
-        "task=text task.path={data}/sentences.txt fallback=hub max_disagreement=0.01 serve.batch_size=1 "
+        "task=text task.path={data}/sentences.txt fallback=hub max_disagreement=0.01 "
         "fallback.name=distilbert/distilbert-base-uncased-finetuned-sst-2-english",
         1,
         800,
         lambda data, ids, _: np.array(["", *(data / "sentences.txt").read_text().split("\n")], object)[ids],
     ),
     "resnet20": Job(
-        "task=image_folder task.path={data}/cifar10-jpeg fallback=custom max_disagreement=0.01 "
+        "task=image_folder task.path={data}/cifar10-jpeg/train task.held_out={data}/cifar10-jpeg/test "
+        "fallback=custom max_disagreement=0.01 "
         "fallback.model._target_=resnet20.ResNet20 fallback.transform._target_=resnet20.normalise "
         "fallback.weights={data}/resnet20-12fca82f.th",
         32,
-        6400,
+        3616,
         lambda data, ids, _: torch.stack(
-            [read_image(data / "cifar10-jpeg" / one, (3, 32, 32)) for one in ids]
+            [read_image(data / "cifar10-jpeg/test" / one, (3, 32, 32)) for one in ids]
         ),
     ),
     "resnet18": Job(
@@ -171,12 +172,14 @@ def main() -> None:
     parser.add_argument("runs", type=Path)
     parser.add_argument("--models", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--fit-only", action="store_true")
+    parser.add_argument("--batch-size", type=int, help="to time, in place of each model's own")
     arguments = parser.parse_args()
     os.environ["PYTHONPATH"] = str(EXAMPLES)
     sys.path.append(str(EXAMPLES))
     torch.set_num_threads(1)
     for name in arguments.models:
         job, folders = JOBS[name], [arguments.runs / f"{name}{seed}" for seed in arguments.seeds]
+        job = job._replace(batch_size=arguments.batch_size or job.batch_size)
         for seed, folder in zip(arguments.seeds, folders, strict=True):
             if not (folder / "report.json").exists():
                 overrides = [one.format(data=arguments.data_dir) for one in job.overrides.split()]

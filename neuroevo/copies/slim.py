@@ -14,7 +14,7 @@ from neuroevo.core.batches import Batch
 from neuroevo.nets.macs import counted
 from neuroevo.train.distillation import divergence
 
-AIM, MOST = 1 / 8, 0.3  # shares of the model's MACs
+AIM, MOST, CHEAP = 1 / 8, 0.3, 0.03  # shares of the model's MACs
 LEAST_SIDE, LARGE_SIDE = 12, 192  # of the smaller image; from the latter on a side shrinks to a third
 
 
@@ -45,10 +45,7 @@ def slimmed(fallback: Frozen, sample: Batch) -> tuple[Frozen, int] | None:
     """Ready for training, with its MACs; None if it cannot lose enough of those."""
     twin: Any = deepcopy(fallback.traceable(sample))
     twin.model.eval()
-    whole, model = _macs(twin, sample), twin.model
-    twin.model = Shrunk(model)
-    if (macs := _macs(twin, sample)) > whole / 2:  # it fails, or resizes its input itself
-        twin.model, macs = model, whole
+    macs = _lower_resolution(twin, sample, whole := _macs(twin, sample))
 
     scores, losses = twin(sample), {}
     for (owner, name), skip in _blocks(twin, sample).items():
@@ -68,9 +65,38 @@ def slimmed(fallback: Frozen, sample: Batch) -> tuple[Frozen, int] | None:
     twin.requires_grad_(True)
     for module in twin.modules():
         module.training = isinstance(module, _BatchNorm)
-        if isinstance(module, nn.Embedding):  # a short training would see too few of its rows
-            module.requires_grad_(False)
     return twin, macs
+
+
+def _lower_resolution(twin: Any, sample: Batch, whole: int) -> Any:
+    """A cheap first convolution keeps the whole image, whose fine detail decides many close answers."""
+    places: list[tuple[nn.Module, str, nn.Module]] = [(twin, "model", Shrunk(twin.model))]
+    with suppress(Exception):  # there may be no such convolution
+        places.insert(0, _after_first_convolution(twin, sample, whole))
+    for owner, name, changed in places:
+        before, owner._modules[name] = owner._modules[name], changed
+        if (macs := _macs(twin, sample)) <= whole / 2:
+            return macs
+        owner._modules[name] = before  # it fails, or resizes its input itself
+    return whole
+
+
+def _after_first_convolution(twin: nn.Module, sample: Batch, whole: int) -> tuple[nn.Module, str, nn.Module]:
+    """Where to put a pool: behind that convolution's batch normalisation, if it has one."""
+    called: list[tuple[Any, Tensor]] = []
+    leaves = [one for one in twin.modules() if isinstance(one, nn.Conv2d | _BatchNorm)]
+    hooks = [one.register_forward_hook(lambda own, _, made: called.append((own, made))) for one in leaves]
+    twin(sample)
+    for hook in hooks:
+        hook.remove()
+    (first, made), (second, _) = called[:2]
+    if made[0].numel() * first.weight[0].numel() > CHEAP * whole or min(made.shape[2:]) < 2 * LEAST_SIDE:
+        raise ValueError("it is dear, or leaves too few pixels")
+    last = second if isinstance(second, _BatchNorm) else first
+    owner, name = next(
+        (one, key) for one in twin.modules() for key, child in one.named_children() if child is last
+    )
+    return owner, name, nn.Sequential(last, nn.MaxPool2d(2))
 
 
 def _macs(twin: nn.Module, sample: Batch) -> Any:

@@ -25,14 +25,14 @@ from neuroevo.pipeline.fallback import Fallback
 from neuroevo.pipeline.searches import fitness_for
 from neuroevo.report.reading import COMPILED_COPY
 from neuroevo.train.distillation import distil
-from neuroevo.train.featurizers import is_signal
+from neuroevo.train.featurizers import holds_tokens, is_signal
 from neuroevo.train.views import views_of
 
 COMPILED, FLOAT, INT8, SLIM = COMPILED_COPY, "float copy", "int8 copy", "slim copy"
 ALIKE = 0.01  # of the scores' spread: how far a float copy may be from the model
 HEAVY_MACS = 10**6  # a lighter model gains little from anything but a whole copy
 VIEW_SECONDS, VIEWS_PER_ROW, MOST_VIEWS = 30, 64, 100_000  # the seconds are modelled
-SLIM_MACS, SLIM_EPOCHS, SLIM_BATCH, SLIM_RATE = 8e12, 12, 64, 0.003  # the MACs are all of its training
+SLIM_MACS, SLIM_EPOCHS, SLIM_BATCH, SLIM_RATE = 8e12, 12, 64, 0.008  # the MACs are all of its training
 REPORTS = 20  # steps of a progress bar
 
 
@@ -150,7 +150,10 @@ def get_views(context: Context, fallback: Fallback, copies: list[Member]) -> Row
 
 
 def slim_copy(context: Context, fallback: Fallback, copies: list[Member], views: Rows | None) -> list[Member]:
-    module = fallback.module
+    """A model on tokens gets none: exits share its work, and have done better than a brief distillation."""
+    module, layout = fallback.module, layout_of(context.splits.train.x)
+    if layout and any(map(holds_tokens, layout.fields)):
+        return []
     if not (isinstance(module, Frozen) and INT8 in dict(copies) and _learns(context, fallback.macs)):
         return []
     return _kept(context, "slim", lambda: _slim(context, module, views or context.splits.train))
@@ -172,7 +175,7 @@ def _slim(context: Context, fallback: Frozen, rows: Rows) -> list[Member]:
         steps = REPORTS * math.ceil(seen / size / REPORTS)
 
         def batches(advance: Callable[[str], None]) -> Iterator[Any]:
-            for step, drawn in enumerate(_draws(x, size, steps, rng), 1):
+            for step, drawn in enumerate(rng.integers(len(x), size=(steps, size)), 1):
                 yield collated(x[drawn]), scores[drawn]
                 if not step % (steps // REPORTS):
                     advance(f"distilling {macs:,} MACs")
@@ -180,19 +183,9 @@ def _slim(context: Context, fallback: Frozen, rows: Rows) -> list[Member]:
         with context.progress.phase("Slim copy", REPORTS) as advance, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed)
             normalised = any(module.training for module in model.modules())
-            distil(model, batches(advance), steps, SLIM_RATE if normalised else SLIM_RATE / 10)
+            distil(model, batches(advance), steps, SLIM_RATE if normalised else SLIM_RATE / 25)
         for module in model.modules():
             module.training = False
         copier = Copier(model, x, scores, settings.serve.batch_size)
         return [Member(SLIM, copier.stages(copier.int8_graph() or copier.source)[0])]
     return []
-
-
-def _draws(x: Any, size: int, steps: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
-    """Rows of like length go together, which saves padding."""
-    sizes, batches = x.sizes if isinstance(x, Log) else np.zeros(len(x)), list[np.ndarray]()
-    for _ in range(steps):
-        if not batches:
-            drawn = rng.choice(len(x), 16 * size, replace=len(x) < 16 * size)
-            batches = list(rng.permutation(drawn[sizes[drawn].argsort(kind="stable")].reshape(16, size)))
-        yield batches.pop()

@@ -68,7 +68,7 @@ def _features_for(
     shape, size = tuple(sample.shape[1:]), sample[0].numel()
     if field.shape and len(sample.unique()) <= 2 and (None in field.shape or not field.is_float):
         return None
-    if _holds_tokens(field):
+    if holds_tokens(field):
         return Bag(min(BAG_WIDTH, n_classes - 1), _padding(field.name, x), size)
     if None in field.shape:
         fixed = math.prod(one for one in field.shape if one)
@@ -89,14 +89,14 @@ def _spectrum(sample: Tensor) -> Spectrum:
     return Spectrum(channels, time, width, n_bands, FLOOR * energy[energy > 0].median().nan_to_num(1).item())
 
 
-def _holds_tokens(field: Field) -> bool:
+def holds_tokens(field: Field) -> bool:
     return field.dtype in ("int64", "int32") and len(field.shape) == 1
 
 
 def padding_of(x: Inputs) -> tuple[str, int] | None:
     """The name of the tensor that holds ragged tokens, and the token that pads it."""
     layout, sample = layout_of(x), tensors_of(collated(x[subsample(len(x), 16)]))
-    ragged = [one.name for one in layout.fields if _holds_tokens(one) and None in one.shape] if layout else []
+    ragged = [one.name for one in layout.fields if holds_tokens(one) and None in one.shape] if layout else []
     return next(((name, _padding(name, x)) for name in ragged if len(sample[name].unique()) > 2), None)
 
 

@@ -56,7 +56,7 @@ def test_no_exit_fixes_the_length_that_most_rows_happen_to_have():
     torch.manual_seed(0)
     model, x = Convolved().eval(), signals([200] * 30 + [5])
     copier = Copier(model, x, run_batched(model, x), 32)
-    *_, rest = copier.stages(copier.source, None, np.random.default_rng(0))
+    *_, rest = copier.stages(copier.source, np.random.default_rng(0))
     new = collated(signals([7, 9]))
     torch.testing.assert_close(rest(new), model(new))
 

@@ -62,11 +62,13 @@ def test_any_other_network_gets_no_graph(middle):
     assert unrolled(nn.Sequential(nn.Linear(6, 9), middle, nn.Linear(9, 3)), torch.randn(50, 6), 3) is None
 
 
-def test_a_slim_copy_is_small_learns_and_leaves_the_model_alone(pictures):
+@pytest.mark.parametrize("cheap", [0, 0.03])
+def test_a_slim_copy_is_small_learns_and_leaves_the_model_alone(pictures, cheap, monkeypatch):
+    monkeypatch.setattr("neuroevo.copies.slim.CHEAP", cheap)
     model, x, copier = pictures
     before, fallback = copy.deepcopy(model.state_dict()), frozen(model, x)
     twin, macs = slimmed(fallback, x[:32])
-    assert macs < fallback.macs / 7 and isinstance(twin.model, Shrunk)
+    assert macs < fallback.macs / 7 and isinstance(twin.model, Shrunk) == (not cheap)
     assert 1 <= sum(isinstance(one, Skipped) for one in twin.modules()) <= 3
     start = divergence(twin(x), copier.scores).item()
     distil(twin, ((x[n % 10 :: 10], copier.scores[n % 10 :: 10]) for n in range(40)), 40, 0.01)
