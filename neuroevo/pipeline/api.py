@@ -11,7 +11,7 @@ from rich.console import Console
 from torch import Tensor, nn
 
 from neuroevo.cascade.group import Member
-from neuroevo.cascade.models.protocol import is_external
+from neuroevo.cascade.models.frozen import Frozen
 from neuroevo.cascade.models.settings import FallbackSettings, candidate_settings
 from neuroevo.cascade.module import Cascade
 from neuroevo.core.errors import InputError
@@ -108,10 +108,14 @@ def fit_cascade(
         folder = None if run_dir is None else Path(run_dir).expanduser()
         cascade = lead(task, settings, ranks, folder, folder and recorded(settings), verbose)
         if ranks.size > 1:
-            # Without the fallback and the user's candidates, which each rank has, and pickle may not take.
-            held = [cascade.fallback, *filter(is_external, cascade.modules())]
-            ranks.first(lambda: copy.deepcopy(cascade, dict.fromkeys(map(id, held))).cpu())
+            ranks.first(lambda: _for_other_ranks(cascade))
         return cascade
+
+
+def _for_other_ranks(cascade: Cascade) -> Cascade:
+    """Without the fallback and the user's candidates, which each rank has, and pickle may not take."""
+    held = [cascade.fallback, *(one for one in cascade.modules() if isinstance(one, Frozen))]
+    return copy.deepcopy(cascade, dict.fromkeys(map(id, held))).cpu()
 
 
 def _assist(task: Task, settings: Settings, ranks: Ranks) -> Cascade:

@@ -1,5 +1,7 @@
 """Copies of the user's model in a whole run, which has no labels."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from torch import nn
 import neuroevo
 from neuroevo.evolve.search import SearchSettings
 from neuroevo.evolve.tuners.hybrid import HybridTuner
-from neuroevo.pipeline import copies, flow
+from neuroevo.pipeline import api, copies, flow
 
 BUDGET = 0.1
 
@@ -46,6 +48,10 @@ def test_a_run_makes_each_copy_once_and_serves_what_it_certified(pictures, tmp_p
     assert torch.equal(found.scores, cascade.predict(new).scores)
     assert (found.stage < len(cascade.stages)).float().mean() > 0.9
     assert (found.label != model(new).argmax(1)).float().mean() < BUDGET
+
+    sent = pickle.loads(pickle.dumps(api._for_other_ranks(cascade)))
+    answered = found.stage < len(cascade.stages)
+    assert sent.fallback is None and torch.equal(sent.predict(new).label[answered], found.label[answered])
 
     assert (cascade.predict(100 * new[:5]).stage == len(cascade.stages)).all()  # outside the guard
     first = next(number for number, stage in enumerate(cascade.stages) if stage.onnx_model)
