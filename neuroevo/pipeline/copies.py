@@ -91,11 +91,14 @@ def _onnx_copies(context: Context, fallback: Any) -> list[Member]:
     with context.progress.phase("Copies", 3) as advance:
         with _or_note(context, "copies in onnxruntime, as it cannot be traced"):
             model, x = in_float32(fallback, train.x.to("cpu"))
-            copier, rows = Copier(model, x, scores, settings.serve.batch_size), subsample(len(x), 8)
-            expected = copier.scores[rows] if model is fallback else run_batched(model, x[rows])
-            found = run_batched(copier.float_copy, x[rows])
-            if not (found - expected).abs().mean() <= ALIKE * copier.scores.std():
-                raise ValueError("its traced form gives other scores")
+            copier = Copier(model, x, scores, settings.serve.batch_size)
+            # Tracing follows one way through any code that asks for the length.
+            ends = np.array([[x.sizes.argmin()], [x.sizes.argmax()]]) if isinstance(x, Log) else ()
+            for rows in (subsample(len(x), 8), *ends):
+                expected = copier.scores[rows] if model is fallback else run_batched(model, x[rows])
+                found = run_batched(copier.float_copy, x[rows])
+                if not (found - expected).abs().mean() <= ALIKE * copier.scores.std():
+                    raise ValueError("its traced form gives other scores")
             members.append(Member(FLOAT, copier.float_copy))
         if not members:
             return []

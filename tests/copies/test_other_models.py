@@ -1,5 +1,7 @@
 """Copies of models that are recurrent, in another precision, or on ragged signals."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -46,13 +48,15 @@ def test_packed_sequences_are_copied_for_any_rows_and_lengths():
 class Convolved(nn.Module):
     def __init__(self):
         super().__init__()
-        self.body = nn.Sequential(*(nn.Conv1d(size, 64, 1, bias=False) for size in (4, 64, 64, 64)))
+        self.body = nn.Sequential(*(nn.Conv1d(*sizes, 1, bias=False) for sizes in pairwise([4, 64, 64, 64])))
+        self.end = nn.Conv1d(32, 32, 1, bias=False)
 
     def forward(self, batch):
-        return self.body(batch[0].transpose(1, 2)).sum(2)[:, :3]
+        first, second = self.body(batch[0].transpose(1, 2)).chunk(2, 1)  # as in a ShuffleNet
+        return (self.end(second) + first).sum(2)[:, :3]
 
 
-def test_no_exit_fixes_the_length_that_most_rows_happen_to_have():
+def test_split_channels_are_copied_and_no_exit_fixes_the_length_that_most_rows_have():
     torch.manual_seed(0)
     model, x = Convolved().eval(), signals([200] * 30 + [5])
     copier = Copier(model, x, run_batched(model, x), 32)

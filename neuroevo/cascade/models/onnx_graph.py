@@ -109,7 +109,8 @@ class OnnxGraph:
         """For each batch, of all that the output and `also` need. Inference would lose them at a reshape."""
         twin, nodes = self.emptied(), self.needed_for([self.output, *also])
         twin.nodes = list(nodes)
-        names = [*self.inputs, *(node.output[0] for node in nodes if not _makes_sequence(node))]
+        made = (name for node in nodes if not _makes_sequence(node) for name in node.output if name)
+        names = [*self.inputs, *made]
         known = {name: array.shape for name, array in self.constants.items()}
         return [
             known | {name: tuple(shape.tolist()) for name, shape in zip(names, found, strict=True)}
