@@ -1,6 +1,6 @@
 """Rows that are fetched a batch at a time, because no one tensor in memory could hold them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from hashlib import blake2b
 from typing import Any
@@ -126,8 +126,28 @@ def values_in(batch: Batch) -> int:
 
 
 def hash_of(batch: Batch) -> int:
+    return _hashed(map(_exact, tensors_of(batch).values()))
+
+
+def _exact(x: Tensor) -> np.ndarray:
+    """Adding zero gives -0.0 the bytes of 0.0."""
+    return np.ascontiguousarray((x.float() + 0.0 if x.is_floating_point() else x).numpy(force=True))
+
+
+def _hashed(arrays: Iterable[np.ndarray]) -> int:
     digest = blake2b(digest_size=8)
-    for one in tensors_of(batch).values():
-        exact = one.float() + 0.0 if one.is_floating_point() else one  # which gives -0.0 the bytes of 0.0
-        digest.update(np.ascontiguousarray(exact.numpy(force=True)).data)
+    for one in arrays:
+        digest.update(one.data)
     return int.from_bytes(digest.digest(), signed=True)
+
+
+def checksum_of(*parts: Inputs) -> str:
+    """Of all their rows, in any order. It is one sum, which tells nothing of any row."""
+    total = 0
+    for x in parts:
+        if isinstance(x, Log):
+            total += sum(x.hashes.tolist())
+        else:
+            for span in spans_of(x):
+                total += sum(_hashed([row]) for row in _exact(x[span]))
+    return f"{total % 2**64:016x}"

@@ -16,7 +16,9 @@ from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.errors import InputError
 from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
+from neuroevo.data.log import checksum_of
 from neuroevo.data.rows import Rows
+from neuroevo.data.splits import Parts
 from neuroevo.data.task import Task
 from neuroevo.measure.search_cost import SearchCost, Stopwatch
 from neuroevo.nets.graph import Graph
@@ -127,6 +129,9 @@ def run(
     batch_size, copies = settings.serve.batch_size, standalone(fitted.copies)
     report = build_report(fitted.assembly, splits, outcomes, fitted.cost, rivals, batch_size, copies)
     report["cost"] = cost_figures(context, fitted.cascade, outcomes)
+    if settings.certified:
+        parts = [getattr(splits, name).x for name in Parts._fields]
+        report["fitted_on"] = {"rows": sum(map(len, parts)), "checksum": checksum_of(*parts)}
     fitted.cascade.report = report
     keeps_rows = task.public if settings.keep_rows is None else settings.keep_rows
     certified = {one.name: one.cascade for one in rivals or () if one.guarantee.certified}

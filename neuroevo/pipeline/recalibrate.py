@@ -27,7 +27,7 @@ from neuroevo.core.progress import Progress
 from neuroevo.core.threads import sharing_cores
 from neuroevo.core.torch_state import torch_defaults
 from neuroevo.data.datasets import task_from_datasets
-from neuroevo.data.log import Inputs, Log, layout_of, typical
+from neuroevo.data.log import Inputs, Log, checksum_of, layout_of, typical
 from neuroevo.data.rows import LogDataset, stack
 from neuroevo.data.splits import Parts, Splits, SplitSettings, Splitter
 from neuroevo.data.task import Purpose, Task
@@ -70,7 +70,8 @@ def recalibrate(
     """Choose among the stages of `run`, a cascade or its folder, and certify new thresholds on `inputs`.
 
     Args:
-        inputs, collate_fn, size: as `fit_cascade` takes them. Only `max_added_error` needs labels.
+        inputs, collate_fn, size: as `fit_cascade` takes them, but none that the run was fitted on.
+            Only `max_added_error` needs labels.
         fallback: the run's own or a retrained one: a module, or a dict of `FallbackSettings`, such as
             `weights` or a hub model's `name`.
         max_disagreement, max_added_error, max_class_loss: by default the run's. The second needs rows that
@@ -172,6 +173,7 @@ class Recalibration:
             raise InputError(
                 f"{len(x)} rows are too few to certify anything. Bring some hundreds or thousands."
             )
+        _check_unseen(x, self._report.get("fitted_on"))
         splits = self._split(x, ids, labels, groups).to(old.guard.low.device)
         fallback, changed = fallback_for(
             old, self._saved, self._given, self._trust_code, splits.validation.x, say
@@ -259,6 +261,7 @@ class Recalibration:
         )
         cascade.report = build_report(assembly, splits, outcomes, search, None, settings.serve.batch_size)
         cascade.report["cost"] = cost_figures(context, cascade, outcomes)
+        cascade.report["fitted_on"] = self._report.get("fitted_on")
         return Result(cascade, cascade.report, [], outcomes, splits, bool(settings.keep_rows))
 
 
@@ -274,6 +277,17 @@ def _labelled(splits: Splits, settings: Settings) -> Splits:
 def _choosing(context: Context) -> Context:
     """The validation rows also do what training rows would: show the rare classes, and a typical input."""
     return replace(context, splits=replace(context.splits, train=context.splits.validation))
+
+
+def _check_unseen(x: Inputs, fitted_on: Mapping[str, Any] | None) -> None:
+    """The run's own log is known again if it is all of `x`, or its beginning or end."""
+    if not fitted_on or (n := fitted_on["rows"]) > len(x):
+        return
+    if any(checksum_of(x[start : start + n]) == fitted_on["checksum"] for start in {0, len(x) - n}):
+        raise InputError(
+            f"The inputs hold the {n:,} rows that the run was fitted on. Its stages have learnt those, so a "
+            "certificate on them would promise too much. Bring other rows, or fit a new cascade."
+        )
 
 
 def _check_enough(context: Context, total: int) -> None:

@@ -120,6 +120,16 @@ def test_noise_that_leaves_the_deferred_share_alone_is_caught_and_mended(run, ca
     assert measured("new")["made_up_rows"] and command("export", "new", "output=new.c") == 0
 
 
+def test_the_log_that_the_stages_have_learnt_is_refused(run, capsys):
+    old, new = rows(3000, 0), rows(1000, 5)
+    for x in (old.flip(0), torch.cat([old, new]), torch.cat([new, old])):
+        with pytest.raises(neuroevo.InputError, match="3,000 rows that the run was fitted on"):
+            neuroevo.recalibrate(run, x, Model(), verbose=False)
+    np.save("old.npy", old)
+    assert command("recalibrate", run, "input=old.npy", "output=new") != 0 and not Path("new").exists()
+    assert "fitted on" in capsys.readouterr().err
+
+
 def test_a_retrained_fallback_is_saved_with_the_stages_that_it_certifies(run):
     retrained, x = Model(), rows(3000, 4)
     retrained.weight.data[1] = 8
