@@ -105,7 +105,7 @@ def _from_torchscript(
 def _from_python(module: nn.Module, inputs: tuple[Tensor, ...], free: dict[str, list[int]]) -> ModelProto:
     shapes = tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free.values())
     try:
-        with traceable_packing(module):
+        with traceable_packing(module), _bags_without_loops():
             program = torch.onnx.export(
                 module,
                 inputs,
@@ -149,6 +149,21 @@ def _traceable_normalize() -> contextlib.AbstractContextManager:
 
     home = sys.modules.get("torchvision.transforms._functional_tensor")
     return overridden(home, normalize=normalize) if home else contextlib.nullcontext()
+
+
+def _bags_without_loops() -> contextlib.AbstractContextManager:
+    """The exporter turns an EmbeddingBag into a loop over the rows, which takes a hundred times as long."""
+    usual = nn.EmbeddingBag.forward
+
+    def forward(self: Any, input: Tensor, offsets: Any = None, per_sample_weights: Any = None) -> Tensor:
+        if input.ndim != 2 or self.mode == "max" or self.max_norm is not None:
+            return usual(self, input, offsets, per_sample_weights)
+        real = (input != (-1 if self.padding_idx is None else self.padding_idx)).to(self.weight.dtype)
+        shares = real if per_sample_weights is None else real * per_sample_weights
+        total = (nn.functional.embedding(input, self.weight) * shares[..., None]).sum(1)
+        return total / real.sum(1, True).clamp(min=1) if self.mode == "mean" else total
+
+    return overridden(nn.EmbeddingBag, forward=forward)
 
 
 @contextlib.contextmanager

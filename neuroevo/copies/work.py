@@ -18,6 +18,8 @@ FLOAT_MAC, FLOAT_WEIGHT, FLOAT_VALUE = 0.0087 * NS, 0.15 * NS, 0.12 * NS  # a we
 INT8_MAC, INT8_WEIGHT, INT8_VALUE = 0.0021 * NS, 0.035 * NS, 0.02 * NS
 CACHED_WEIGHTS = 0.25  # their share of that time, where a layer's fit in the cache
 SUM_MACS, GROUPED_MAC = 24, 0.025 * NS  # finishing an 8-bit sum takes as long as so many MACs
+FLOAT_UNFOLDED, INT8_UNFOLDED = 0.5 * NS, 0.9 * NS  # a 3-D convolution first copies out every window's values
+LOOP = 100_000 * NS  # for each row; the exporter's loops start a few operators for each value
 RECURRENT = ("LSTM", "GRU", "RNN")
 
 
@@ -38,6 +40,8 @@ def work_of(graph: OnnxGraph, shapes: Shapes, rows: int) -> dict[str, np.ndarray
             weights = sum(math.prod(shapes[one]) for one in node.input[1:3])
             macs = weights * math.prod(shapes[node.input[0]][:2]) / rows
             work[name] = np.array([macs, 2 * FLOAT_MAC * macs, NODE])
+        elif node.op_type in ("Loop", "Scan"):
+            work[name] = np.array([0, LOOP, NODE])
         elif node.op_type in FREE:
             work[name] = np.zeros(3)
         else:
@@ -58,6 +62,8 @@ def _of_product(node: NodeProto, shapes: Shapes, values: float, int8: bool, grap
         elif int8:
             outputs, inputs = (size if size < 4 else BLOCK * blocks_of(size) for size in second[:2])
             seconds = INT8_MAC * values / second[0] * outputs * (inputs * math.prod(second[2:]) + SUM_MACS)
+        if len(second) > 4:
+            seconds += (INT8_UNFOLDED if int8 else FLOAT_UNFOLDED) * macs / second[0] * first[1] / second[1]
         return np.array([macs, seconds, 4 * NODE])
     macs, weights = values * first[-1], math.prod(second) * (node.input[1] in graph.constants)
     mac, weight = (INT8_MAC, INT8_WEIGHT) if node.op_type == "MatMulInteger" else (FLOAT_MAC, FLOAT_WEIGHT)

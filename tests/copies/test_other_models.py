@@ -3,11 +3,13 @@
 from itertools import pairwise
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 
+from neuroevo.cascade.cost import TimeCost
 from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.copies.precision import in_float32, is_coarse
 from neuroevo.copies.whole import Copier
@@ -72,3 +74,25 @@ def test_another_precision_is_copied_from_float32_and_left_as_it_is(dtype):
     assert model.weight.dtype == dtype and is_coarse(model) == (dtype != torch.float64)
     assert x.layout.is_plain and not is_coarse(twin)
     torch.testing.assert_close(twin(collated(x)), model(rows).float(), atol=0.02, rtol=0)
+
+
+class Bags(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mean, self.sum = nn.EmbeddingBag(9, 3, padding_idx=0), nn.EmbeddingBag(9, 3, mode="sum")
+
+    def forward(self, tokens):
+        return self.mean(tokens) + self.sum(tokens, per_sample_weights=tokens / 2)
+
+
+def test_bags_of_embeddings_are_copied_without_a_loop():
+    tokens, model = torch.tensor([[1, 2, 0], [0, 0, 0], [8, 8, 3]]), Bags().eval()
+    twin = Copier(model, Log.read(lambda rows: tokens[rows], 3), model(tokens), 1).float_copy
+    torch.testing.assert_close(twin(tokens), model(tokens))
+    assert "Loop" not in {node.op_type for node in onnx.load_from_string(twin.content).graph.node}
+
+
+def test_a_3d_convolution_is_not_expected_to_gain_from_onnxruntime():
+    model, x = nn.Sequential(nn.Conv3d(4, 16, 3), nn.Flatten()).eval(), torch.randn(3, 4, 12, 12, 12)
+    copier = Copier(model, x, run_batched(model, x), 32)
+    assert copier.seconds(copier.float_copy) > TimeCost(32, x[:1]).to_beat(model, copier.float_copy.macs)
