@@ -24,6 +24,7 @@ from neuroevo.nets.side_effects import EvalMode, side_effects_undone
 
 MAX_BYTES = 2_000_000_000  # one protobuf message holds 2 GiB
 SEPARATOR = "/"  # between the name of a model and the names within it
+INPUT = "input/"  # keeps a key such as "cat" apart from the names that the exporter gives its values
 FIXED_BATCH = "its code fixes its batch size, which routing must vary"
 
 
@@ -110,7 +111,7 @@ def _from_python(module: nn.Module, inputs: tuple[Tensor, ...], free: dict[str, 
                 module,
                 inputs,
                 dynamo=True,
-                input_names=list(free),
+                input_names=[INPUT + name for name in free],
                 # On failing to keep this, it tries a slower tracer, which follows len(x).
                 dynamic_shapes=(shapes,) if isinstance(module, _ByTensor) else shapes,
                 opset_version=OPSET,
@@ -126,7 +127,21 @@ def _from_python(module: nn.Module, inputs: tuple[Tensor, ...], free: dict[str, 
     named = model.graph.input[0].type.tensor_type.shape.dim[0].dim_param
     if not named or any(size.lower == size.upper == len(inputs[0]) for size in sizes):
         raise ValueError(FIXED_BATCH)
+    _rename(
+        model.graph, {name: f"{name}{SEPARATOR}" for name in free} | {INPUT + name: name for name in free}
+    )
     return model
+
+
+def _rename(graph: GraphProto, names: Mapping[str, str]) -> None:
+    for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        value.name = names.get(value.name, value.name)
+    for node in graph.node:
+        for own in (node.input, node.output):
+            own[:] = [names.get(name, name) for name in own]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _rename(attribute.g, names)
 
 
 def run_module(op: Builder, model: ModelProto, values: Mapping[str, str]) -> dict[str, str]:

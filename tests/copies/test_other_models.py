@@ -81,13 +81,14 @@ class Bags(nn.Module):
         super().__init__()
         self.mean, self.sum = nn.EmbeddingBag(9, 3, padding_idx=0), nn.EmbeddingBag(9, 3, mode="sum")
 
-    def forward(self, tokens):
-        return self.mean(tokens) + self.sum(tokens, per_sample_weights=tokens / 2)
+    def forward(self, batch):
+        tokens = batch["cat"]  # which is also the exporter's name for the result
+        return torch.cat([self.mean(tokens), self.sum(tokens, per_sample_weights=tokens / 2)], 1)
 
 
 def test_bags_of_embeddings_are_copied_without_a_loop():
-    tokens, model = torch.tensor([[1, 2, 0], [0, 0, 0], [8, 8, 3]]), Bags().eval()
-    twin = Copier(model, Log.read(lambda rows: tokens[rows], 3), model(tokens), 1).float_copy
+    tokens, model = {"cat": torch.tensor([[1, 2, 0], [0, 0, 0], [8, 8, 3]])}, Bags().eval()
+    twin = Copier(model, Log.read(lambda rows: take(tokens, rows), 3), model(tokens), 1).float_copy
     torch.testing.assert_close(twin(tokens), model(tokens))
     assert "Loop" not in {node.op_type for node in onnx.load_from_string(twin.content).graph.node}
 
