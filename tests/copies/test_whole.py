@@ -1,5 +1,8 @@
 """The float and 8-bit copies and their exits, against the PyTorch model that they were made from."""
 
+import os
+import signal
+
 import numpy as np
 import onnx
 import pytest
@@ -184,3 +187,21 @@ def test_padding_is_not_computed(sentences, monkeypatch):
         batch["mask"].sum() <= sum(seen) < 1.2 * batch["mask"].sum() < batch["mask"].numel()
         and len(seen) < 10
     )
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_worker_can_run_and_free_a_copy(pictures, monkeypatch):
+    _, x, copier = pictures
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    model, feeds = OnnxModel(copier.float_copy.content, 1), {"x": x[:2].numpy()}
+    (expected,) = model.on_arrays(feeds)
+    if not (child := os.fork()):
+        same = False
+        try:
+            signal.alarm(20)
+            same = np.allclose(model.on_arrays(feeds)[0], expected, atol=1e-4)
+            del model
+        finally:
+            os._exit(not same)
+    assert os.waitpid(child, 0)[1] == 0

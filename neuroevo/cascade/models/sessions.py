@@ -1,12 +1,26 @@
 """onnxruntime's sessions, set up as a stage needs them."""
 
+import ctypes
 import os
 from functools import cache
 from importlib import import_module
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
+
+_SESSIONS = WeakSet[Any]()
+
+
+def _keep_inherited() -> None:
+    """A forked process can run its parent's sessions, but freeing one waits for threads that it lacks."""
+    for session in _SESSIONS:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+if hasattr(os, "register_at_fork"):  # Windows does not fork
+    os.register_at_fork(after_in_child=_keep_inherited)
 
 
 def imported(name: str) -> Any:
@@ -24,7 +38,8 @@ def session_of(content: bytes) -> Any:
     # Threads that spin on after a call would take the cores from the fallback.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.x64quantprecision", str(int(_products_saturate())))
-    return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+    _SESSIONS.add(session := onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"]))
+    return session
 
 
 @cache
