@@ -1,11 +1,14 @@
 """Copies of the user's model in a whole run, which has no labels."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
 
 import neuroevo
 from neuroevo.evolve.search import SearchSettings
@@ -79,3 +82,16 @@ def test_a_small_perceptron_is_compiled_unless_that_is_turned_off():
     assert [stage.name for stage in cascade.stages] == ["compiled copy"] and found.stage.float().mean() < 0.02
     assert torch.equal(found.label, model(x).argmax(1))
     assert offered(fit(x, model, copies=False)) == offered(fit(x, model, cost="macs")) == {"net1"}
+
+
+class ByLength(nn.Module):
+    def forward(self, x):
+        return x[:, 0] + (x[:, 1] if x.shape[1] > 1 else 0)
+
+
+def test_a_traced_form_that_fails_on_the_shortest_row_is_left_out():
+    rng = torch.Generator().manual_seed(0)
+    rows = [torch.randn(2 + row % 3 if row % 40 else 1, 2, generator=rng) for row in range(300)]
+    cascade = fit(DataLoader(rows, collate_fn=partial(pad_sequence, batch_first=True)), ByLength())
+    assert any("cannot be traced" in note for note in cascade.report["task"]["notes"])
+    assert cascade.predict(rows[0][None]).answered.all()
