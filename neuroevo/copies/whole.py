@@ -14,7 +14,7 @@ from neuroevo.cascade.harm import flip_chance, lead_error
 from neuroevo.cascade.models.onnx_graph import OnnxGraph
 from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.models.runtime import OnnxModel
-from neuroevo.cascade.models.unpadding import Padding
+from neuroevo.cascade.models.unpadding import Padding, marked
 from neuroevo.copies.exits import Exits, cuts_of
 from neuroevo.copies.int8 import Quantiser
 from neuroevo.copies.work import stage_model, work_of
@@ -38,8 +38,8 @@ class Copier:
         self.x, self.scores, self.batch_size, self.layout = x, scores.cpu(), batch_size, layout_of(x)
         self._ragged = bool(self.layout and self.layout.is_ragged)
         # Rows of different lengths, so that the exporter follows the code for padding.
-        ends = [0, len(x) - 1] if isinstance(x, Tensor) else [int(x.sizes.argmax()), int(x.sizes.argmin())]
-        self._example, self._typical = collated(x[ends]), take(typical(x), [0] * 3)
+        self._ends = [0, -1] if isinstance(x, Tensor) else [int(x.sizes.argmax()), int(x.sizes.argmin())]
+        self._example, self._typical = collated(x[self._ends]), take(typical(x), [0] * 3)
         self.source = OnnxGraph.simplified(exported(model, self._example, self.layout))
         self._tokens, self._padding = padding_of(x), None
         self.float_copy = self._model(self.source)
@@ -56,15 +56,18 @@ class Copier:
         """If all that is ragged runs along the tokens, and cutting their padding leaves the scores alone."""
         if not (self._tokens and self.layout):
             return None
-        batch, (name, token) = collated(self.x[subsample(len(self.x), 8)]), self._tokens
+        rows = np.append(subsample(len(self.x), 8), self._ends)
+        batch, (name, token) = collated(self.x[rows]), self._tokens
         tensors, ragged = tensors_of(batch), [one for one in self.layout.fields if None in one.shape]
         along = all(tensors[one.name].shape[:2] == tensors[name].shape for one in ragged)
         if not along or any(None in one.shape[1:] or one.shape[0] for one in ragged):
             return None
+        real = (tensors[name] != token).numpy()
         masks = [
             one.name
-            for one in ragged
-            if torch.equal(tensors[one.name].long(), (tensors[name] != token).long())
+            for one in self.layout.fields
+            if one.name != name and one.shape in ((), (None,))
+            if marked(tensors[one.name].numpy(), real.shape[1])[real].all()
         ]
         expected = (model := self.float_copy)(batch)
         model.padding = Padding(name, token, tuple(masks))

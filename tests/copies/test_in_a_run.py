@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 import neuroevo
 from neuroevo.evolve.search import SearchSettings
 from neuroevo.evolve.tuners.hybrid import HybridTuner
+from neuroevo.measure import latency
 from neuroevo.pipeline import api, copies, flow
 
 BUDGET = 0.1
@@ -89,7 +90,8 @@ class ByLength(nn.Module):
         return x[:, 0] + (x[:, 1] if x.shape[1] > 1 else 0)
 
 
-def test_a_traced_form_that_fails_on_the_shortest_row_is_left_out():
+def test_a_traced_form_that_fails_on_the_shortest_row_is_left_out(monkeypatch):
+    monkeypatch.setattr(latency, "MAX_VALUES", 100)
     rng = torch.Generator().manual_seed(0)
     rows = [torch.randn(2 + row % 3 if row % 40 else 1, 2, generator=rng) for row in range(300)]
     cascade = fit(DataLoader(rows, collate_fn=partial(pad_sequence, batch_first=True)), ByLength())

@@ -97,3 +97,26 @@ def test_a_3d_convolution_is_not_expected_to_gain_from_onnxruntime():
     model, x = nn.Sequential(nn.Conv3d(4, 16, 3), nn.Flatten()).eval(), torch.randn(3, 4, 12, 12, 12)
     copier = Copier(model, x, run_batched(model, x), 32)
     assert copier.seconds(copier.float_copy) > TimeCost(32, x[:1]).to_beat(model, copier.float_copy.macs)
+
+
+class LastWord(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(9, 3)
+
+    def forward(self, batch):
+        tokens, lengths = batch
+        return self.words(tokens.gather(1, lengths[:, None] - 1)[:, 0])
+
+
+def test_a_real_token_that_looks_like_padding_is_kept():
+    rows = [torch.arange(1, length + 1) for length in (2, 5, 3)]
+
+    def fetch(places):
+        return pad_sequence([rows[one] for one in places], True), torch.tensor([2, 5, 3])[places]
+
+    model, x = LastWord().eval(), Log.read(fetch, 3)
+    twin = Copier(model, x, run_batched(model, x), 1).float_copy
+    new = torch.tensor([[4, 5, 0, 0]]), torch.tensor([3])
+    assert twin.padding
+    torch.testing.assert_close(twin(new), model(new))

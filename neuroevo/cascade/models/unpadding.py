@@ -8,19 +8,24 @@ import numpy as np
 Arrays = dict[str, np.ndarray]
 
 
+def marked(mask: np.ndarray, width: int) -> np.ndarray:
+    """`[N, width]`: the tokens that a mask, or each row's length, calls real."""
+    return mask != 0 if mask.ndim > 1 else np.arange(width) < mask[:, None]
+
+
 class Padding(NamedTuple):
     """Of a ragged input of tokens."""
 
     name: str
     token: int
-    masks: tuple[str, ...] = ()  # inputs that are 0 wherever it is padded
+    masks: tuple[str, ...] = ()  # masks or lengths, as a real token may be the same as the padding
     call_tokens: float = 0  # the tokens that take as long as one more call
 
     def lengths(self, raw: Arrays) -> np.ndarray:
         """`[N]`: up to the last real token, as only padding on the right can be cut without moving any."""
         real = raw[self.name] != self.token
         for mask in self.masks:
-            real |= raw[mask] != 0
+            real |= marked(raw[mask], real.shape[1])
         return real.shape[1] - real[:, ::-1].argmax(1)
 
     def groups(self, lengths: np.ndarray) -> Iterator[np.ndarray]:
