@@ -67,7 +67,7 @@ def figures(context: Context, fitted: flow.Fitted) -> str:
     stages = [run_batched(stage, x).log_softmax(1) for stage in fitted.cascade.stages[-1:]]
     nets = fitted.pool.parts.outputs(x).log_softmax(2)
     gaps = [F.kl_div(own, theirs, reduction="batchmean", log_target=True).item() for own in (*stages, *nets)]
-    test = fitted.tested(context)
+    test = fitted.tested()
     added = (test["prediction"] != test["target"]).mean() - (test["fallback"] != test["target"]).mean()
     return (
         f"certified {fitted.guarantee.certified}, "

@@ -61,7 +61,7 @@ def one_fold(splits: Splits, settings: Settings) -> dict[str, float]:
     for arm, own in arms.items():
         context = Context(splits, own, checkpoints=Checkpoints(Path(searched.name)))
         fitted = flow.fit(context)
-        outcomes, ensembles = fitted.tested(context), fitted.ensembles
+        outcomes, ensembles = fitted.tested(), fitted.ensembles
         scores[arm] = score(outcomes["prediction"].to_numpy())
         scores[f"{arm}: share of folds with a formula"] = float(
             ensembles.combinations["gp"] != ensembles.combinations["mean"]

@@ -45,7 +45,8 @@ def _lead(
         for key in sorted({override.partition("=")[0] for override in overrides} & set(CERTIFYING_KEYS)):
             progress.say(f"Note: {key} has no effect, as this run certifies nothing.")
 
-    task = _task(config, ranks)
+    with progress.waiting("Reading"):
+        task = _task(config, ranks)
     folder = Path(settings.run_dir or kept("run_dir", str(new_folder(task.name)))).expanduser()
     try:
         lead(task, settings, ranks, folder, record_of(config))

@@ -40,6 +40,17 @@ class Progress:
         self._console.print(text, markup=False, highlight=False, soft_wrap=True)
 
     @contextmanager
+    def waiting(self, title: str) -> Iterator[None]:
+        """On a terminal, a moving bar and the time so far, for work whose length is not known."""
+        if self._console.quiet or not self._console.is_terminal:
+            yield
+            return
+        columns = bars.TextColumn(f"{title:<18}"), bars.BarColumn(bar_width=20), bars.TimeElapsedColumn()
+        with bars.Progress(*columns, console=self._console, transient=True) as display:
+            display.add_task(title, total=None)
+            yield
+
+    @contextmanager
     def phase(self, title: str, total: int, done: int = 0) -> Iterator[Advance]:
         """Yields a function to call after each of `total` steps, with a word on how things stand."""
         display = bars.Progress(

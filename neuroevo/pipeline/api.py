@@ -91,18 +91,19 @@ def fit_cascade(
         )
         if candidates is not None:
             settings = replace(settings, candidates=settings.candidates | candidate_settings(candidates))
-        task = task_from_datasets(
-            train_set if inputs is None else inputs,
-            test_set,
-            held_out,
-            # A model with one output is usually trained on float labels.
-            kind="classification" if settings.has_fallback else None,
-            size=size,
-            max_gigabytes=max_gigabytes,
-            seed=settings.split.seed,
-            collate_fn=collate_fn,
-            purpose=purpose_of(settings),
-        )
+        with Progress(Console(stderr=True, quiet=not (verbose and ranks.leads))).waiting("Reading"):
+            task = task_from_datasets(
+                train_set if inputs is None else inputs,
+                test_set,
+                held_out,
+                # A model with one output is usually trained on float labels.
+                kind="classification" if settings.has_fallback else None,
+                size=size,
+                max_gigabytes=max_gigabytes,
+                seed=settings.split.seed,
+                collate_fn=collate_fn,
+                purpose=purpose_of(settings),
+            )
         if not ranks.leads:
             return _assist(task, settings, ranks)
         folder = None if run_dir is None else Path(run_dir).expanduser()

@@ -81,7 +81,8 @@ def fit(context: Context) -> Fitted:
     pool = fill_pool(context, fallback, searches.problem, champions)
     ensembles = combine(context, pool)
     pool = refit_families(context, pool)
-    assembly = assemble(context, pool, ensembles, own, copies)  # chooses the stages, and certifies them
+    with context.progress.waiting("Certifying"):
+        assembly = assemble(context, pool, ensembles, own, copies)  # which chooses the stages first
     history = [*fallback.history, *searches.history, *(ensembles.history if ensembles else [])]
     cost = search_cost(context, fallback.macs, searches, champions, stopwatch)
     return Fitted(context, assembly, fallback, copies, pool, ensembles, history, cost)
@@ -124,10 +125,10 @@ def run(
     context, task = fitted.context, fitted.context.splits.task
     splits = replace(context.splits, task=replace(task, notes=(*task.notes, *context.notes)))
     rivals = get_rivals(context, fitted.fallback, fitted.pool.teacher) if settings.rivals else None
-    outcomes = pd.concat(by_fold, ignore_index=True) if by_fold else fitted.tested()
-
-    batch_size, copies = settings.serve.batch_size, standalone(fitted.copies)
-    report = build_report(fitted.assembly, splits, outcomes, fitted.cost, rivals, batch_size, copies)
+    with context.progress.waiting("Testing and timing"):
+        outcomes = pd.concat(by_fold, ignore_index=True) if by_fold else fitted.tested()
+        batch_size, copies = settings.serve.batch_size, standalone(fitted.copies)
+        report = build_report(fitted.assembly, splits, outcomes, fitted.cost, rivals, batch_size, copies)
     report["cost"] = cost_figures(context, fitted.cascade, outcomes)
     if settings.certified:
         parts = [getattr(splits, name).x for name in Parts._fields]
