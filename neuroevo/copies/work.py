@@ -19,6 +19,8 @@ INT8_MAC, INT8_WEIGHT, INT8_VALUE = 0.0021 * NS, 0.035 * NS, 0.02 * NS
 CACHED_WEIGHTS = 0.25  # their share of that time, where a layer's fit in the cache
 SUM_MACS, GROUPED_MAC = 24, 0.025 * NS  # finishing an 8-bit sum takes as long as so many MACs
 FLOAT_UNFOLDED, INT8_UNFOLDED = 0.5 * NS, 0.9 * NS  # a 3-D convolution first copies out every window's values
+CONVERTED = 0.3 * NS  # a value, between 8 bits and float32
+NARROW = {16: 2.4, 32: 1.3, 64: 1.0}  # the time of an 8-bit MAC in onnxruntime, by its outputs
 LOOP = 100_000 * NS  # for each row; the exporter's loops start a few operators for each value
 RECURRENT = ("LSTM", "GRU", "RNN")
 
@@ -49,7 +51,40 @@ def work_of(graph: OnnxGraph, shapes: Shapes, rows: int) -> dict[str, np.ndarray
                 values = math.prod(shapes[node.input[0]]) / rows
             small = name in levels or (node.input[:1] and node.input[0] in levels | restored)
             work[name] = np.array([0, values * (INT8_VALUE if small else FLOAT_VALUE), NODE])
+    for name, seconds in _interruptions(nodes, shapes, restored, work).items():
+        work[name] = work[name] + [0, seconds / rows, 0]
     return work
+
+
+def _interruptions(
+    nodes: list[NodeProto], shapes: Shapes, restored: set[str], work: Mapping[str, np.ndarray]
+) -> dict[str, float]:
+    """The further seconds of a batch, by node, where float operators stand between 8-bit convolutions.
+
+    Values are then converted to and fro, and onnxruntime runs the convolutions, the narrow ones slowly.
+    """
+    fused = [
+        node
+        for node in nodes
+        if node.op_type in ("Conv", "Add", "Concat") and restored.issuperset(node.input)
+    ]
+    results, convolutions = (
+        {node.output[0] for node in fused},
+        [one for one in fused if one.op_type == "Conv"],
+    )
+    entries = [node for node in nodes if node.op_type == "QuantizeLinear" and node.input[0] not in results]
+    grouped = any(shapes[node.input[1]][1] < shapes[node.input[0]][1] for node in convolutions)
+    joins = any(node.op_type == "Concat" for node in fused)
+    if not convolutions or not (len(entries) > 1 or grouped or joins):
+        return {}
+    floats = [node for node in nodes if node.output[0] not in results and not restored.isdisjoint(node.input)]
+    more = {
+        node.output[0]: CONVERTED * math.prod(shapes.get(node.input[0], ())) for node in (*entries, *floats)
+    }
+    for node in convolutions:
+        slower = np.interp(shapes[node.input[1]][0], list(NARROW), list(NARROW.values()))
+        more[node.output[0]] = (slower - 1) * work[node.output[0]][1] * shapes[node.output[0]][0]
+    return more
 
 
 def _of_product(node: NodeProto, shapes: Shapes, values: float, int8: bool, graph: OnnxGraph) -> np.ndarray:

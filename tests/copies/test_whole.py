@@ -205,3 +205,16 @@ def test_a_forked_worker_can_run_and_free_a_copy(pictures, monkeypatch):
         finally:
             os._exit(not same)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_float_operators_between_convolutions_make_an_8_bit_copy_dearer():
+    def seconds(between):
+        layers = [one for _ in range(3) for one in (nn.Conv1d(16, 16, 3), between())]
+        model, x = (
+            nn.Sequential(*layers, nn.Flatten(), nn.Linear(16 * 994, 2)).eval(),
+            torch.rand(4, 16, 1000),
+        )
+        copier = Copier(model, x, run_batched(model, x), 32)
+        return copier.seconds(copier.stages(copier.int8_graph())[0]) / copier.seconds(copier.float_copy)
+
+    assert seconds(nn.ReLU) < 0.6 and seconds(nn.Hardswish) > 1
