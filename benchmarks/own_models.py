@@ -156,13 +156,14 @@ def timed(job: Job, data: Path, folder: Path) -> dict[str, float]:
         times.append(taken | {name: seconds(labels(run), own) for name, (run, own) in plain.items()})
     median = pd.DataFrame(times).median()
     base, fit = median.filter(like="PyTorch").min(), json.loads(folder.with_suffix(".json").read_text())
+    modelled = report["cost"]["modelled_seconds"] if size == report["cost"]["batch_size"] else np.nan
     print(folder, ", ".join(stage.name for stage in cascade.stages), flush=True)
     return {
         "PyTorch, ms": 1e3 * base,
         **{f"x {name}": base / median[name] for name in ("cascade", *plain)},
         "cascade differs, %": 100 * report["test"]["disagreement"],
         "plain int8 differs, %": 100 * differs.mean(),
-        "modelled / measured": report["cost"]["modelled_seconds"] / median["cascade"],
+        "modelled / measured": modelled / median["cascade"],
         **fit,
     }
 

@@ -13,6 +13,7 @@ from neuroevo.cascade.routing import route
 
 SETTINGS = 600
 ROUNDING = 1e-5  # of the largest margin: closer ones may change places in another batch or runtime
+NEAR_TIE = 1e-4  # of the largest margin: all that an exact copy of the fallback must defer
 GAP_SHARE = (3 - 5**0.5) / 2  # half-way between two margins of evenly spaced inputs there is often a third
 
 
@@ -23,6 +24,11 @@ class Option(NamedTuple):
     margin: np.ndarray  # [N]
     harmed: np.ndarray  # [N]: wrong where the fallback is right
     noise: float | None = None  # of a close copy of the fallback, as `flip_chance` takes it
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it is the fallback but for rounding."""
+        return self.noise is not None and self.noise <= ROUNDING * self.margin.max()
 
 
 class Outcome(NamedTuple):
@@ -98,6 +104,8 @@ class _Planner:
         gaps = -np.diff(margins)
         wide = np.flatnonzero((gaps > ROUNDING * margins[0]) | (margins[1:] == 0))
         places = np.append(margins[wide] - GAP_SHARE * gaps[wide], np.inf)
+        if self.options[stage].is_exact and len(wide):  # it may answer below every margin that was seen
+            places[-2] = min(places[-2], NEAR_TIE * margins[0])
         return np.where(thresholds < np.inf, places[np.searchsorted(-margins[wide], -thresholds)], np.inf)
 
 
@@ -123,6 +131,16 @@ def choose_stages(
             ).thresholds
             if (score := planner.cost(stages, thresholds) * (1 + model.stage_gain) ** length) < least:
                 best, aimed, least = stages, thresholds, score
+    # If few validation rows get that far, a compiled copy seems to save nothing, but it never costs either.
+    # And where no stage beats the bare fallback, any exact copy may still beat handing the rows on to it.
+    for one in order if len(best) < max_stages else ():
+        if options[one].is_exact and not (
+            best and (options[one].price.eager or options[best[-1]].noise is not None)
+        ):
+            wrapped = fallback.mean(1, model.batch_size)
+            if planner.prices((one,))[0].mean(1, model.batch_size) < wrapped:
+                best, aimed, alone = (*best, one), np.append(aimed, 0), alone if best else wrapped
+                break
     if not best:
         return Choice((), np.zeros((0, 0)), np.zeros(0, bool), np.zeros(planner.margin.shape[1], int))
 

@@ -76,3 +76,15 @@ def test_thresholds_keep_clear_of_the_margins_of_inputs_with_few_values():
     stage = Option(StagePrice(Work({0: 100})), margin, RNG.random(5000) < np.exp(-level / 2))
     thresholds = by_macs([stage], 100_000, max_stages=1).settings
     assert len(thresholds) > 3 and np.abs(thresholds - np.arange(24)).min() > 0.1
+
+
+@pytest.mark.parametrize(
+    ("eager", "alone", "expected"), [(False, 50, (0, 1)), (True, 50, (0,)), (True, 0.5, (1,))]
+)
+def test_an_exact_copy_stands_in_for_the_fallback_down_to_near_ties(eager, alone, expected):
+    margin, unharmed = np.linspace(1, 10, 500), np.zeros(500, bool)
+    net = Option(StagePrice(Work({0: 1})), margin, unharmed)
+    copy = Option(StagePrice(Work({1: 60}), eager=eager), margin, unharmed, noise=0.0)
+    choice = choose_stages([net, copy], Price(100), alone, MacCost(), 0.05, 3)
+    assert choice.stages == expected and choice.saves[-1]
+    assert (choice.settings[-1, -1] < 0.01) == (1 in expected)
