@@ -28,7 +28,7 @@ from neuroevo.train.featurizers import padding_of
 RANGES, TRIAL, HEADS = (2, 32, 256), (0.4, 8, 128), (45, 500, 16_000)
 OBSERVED_VALUES = 2**18  # of the inputs of a batch whose every inner value is kept
 DEFERRAL_WORTH_A_SEARCH = 0.3  # of the 8-bit copy's own time
-MAX_TRIALS = 24
+MAX_TRIALS, CLEAR_GAIN = 24, 0.9  # a few rows judge the layers, so a slight gain may be luck
 
 
 class Copier:
@@ -111,7 +111,7 @@ class Copier:
         work = self._work(self.source)
         alone = [self._noise(self._model(self._quantiser.graph(group)), rows) ** 2 for group in groups]
         order = np.argsort(-np.array(alone) / [sum(work[name][1] for name in group) for group in groups])
-        best, least, kept = whole, seconds + self._deferral(noise, budget), set(layers)
+        best, least, kept = whole, CLEAR_GAIN * (seconds + self._deferral(noise, budget)), set(layers)
         for number in order[:-1]:
             kept -= groups[number]
             if (own := self.seconds(model := self._model(graph := self._quantiser.graph(kept)))) >= least:
