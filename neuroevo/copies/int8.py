@@ -139,7 +139,13 @@ class Quantiser:
     def _sum(self, node: NodeProto) -> bool:
         joins = node.op_type in ("Add", "Concat") and all(name in self._levels for name in node.input)
         if joins := joins and (name := self._result(node)) in self._grids:
-            total = self._op(node.op_type, *node.input, **attributes_of(node))
+            inputs = list(node.input)
+            if node.op_type == "Add":  # the order decides ties, and our kernel takes the convolution first
+                fresh = {
+                    self._result(one) for one in self.layers if len(self._readers[self._result(one)]) == 1
+                }
+                inputs.sort(key=lambda one: one not in fresh)
+            total = self._op(node.op_type, *inputs, **attributes_of(node))
             self._keep(self._rounded(total, name), self._grids[name], name)
         return joins
 

@@ -99,7 +99,7 @@ class _Writer:
                     rest = self.call(
                         "fma", b.uitofp(self.load(other, BYTES, channel), FLOATS), other_ratio, shift
                     )
-                    value = self.call("fma", b.fsub(value, rounder), own_ratio, rest)
+                    value = self.call("fma", b.fsub(value, b.fsub(rounder, zero)), own_ratio, rest)
                     value = b.fadd(self.clamped(value, FLOATS(None), FLOATS([255.0] * BLOCK)), rounder)
                 else:
                     value = b.fadd(value, zero)

@@ -1,4 +1,4 @@
-"""Our 8-bit convolutions against onnxruntime's, from which only a sum at a tie may round the other way."""
+"""Our 8-bit convolutions against onnxruntime's, which must give the same bits."""
 
 import numpy as np
 import onnx
@@ -56,8 +56,7 @@ def test_any_layers_give_onnxruntimes_scores(shape, layers):
     model, x = quantised(shape, layers, np.random.default_rng(0))
     assert isinstance(model._session(), trunk.Trunk)
     expected = session_of(model.content).run(None, {"x": x.numpy()})[0]
-    np.testing.assert_allclose(model(x), expected, rtol=0, atol=2e-3 * np.abs(expected).max())
-    assert (model(x).numpy() == expected).mean() > 0.9
+    np.testing.assert_array_equal(model(x), expected)
 
 
 def test_a_residual_network_in_threads(pictures, monkeypatch):
@@ -67,7 +66,7 @@ def test_a_residual_network_in_threads(pictures, monkeypatch):
     expected = session_of(model.content).run(None, {"x": x[:50].numpy()})[0]
     monkeypatch.setattr(trunk, "THREAD_MACS", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    np.testing.assert_allclose(model(x[:50]), expected, atol=0.01 * expected.std())
+    np.testing.assert_allclose(model(x[:50]), expected, atol=1e-6)
     with pytest.raises(ValueError, match="shape"):
         model(x[:2, :, :20])
 

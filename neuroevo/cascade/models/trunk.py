@@ -188,7 +188,11 @@ class _Tables:
                 found.result_grid(step.added),
             )
             ratios = own_scale / sum_scale, other_scale / sum_scale
-            numbers[3:] = *ratios, sum_zero - ratios[1] * other_zero
+            numbers[3:] = (
+                *ratios,
+                np.float32(sum_zero)
+                - (ratios[0] * np.float32(own_zero) + ratios[1] * np.float32(other_zero)),
+            )
         self.macs += (macs := weights.size * int(window.outputs(source.shape).prod()))
         self.narrow_macs += macs * (len(weights) < WIDE or weights.shape[1] < 4)
         scales = np.broadcast_to(scale * scales / own_scale, len(weights)).astype(np.float32)
@@ -232,7 +236,9 @@ class Trunk:
         kind = helper.tensor_dtype_to_np_dtype(given.type.tensor_type.elem_type)
         levels = self._levels(np.zeros((1, *self._shape), kind))
         self._tables = _Tables(found, self._first, self._last, levels.shape[1:])
-        if self._tables.narrow_macs < NARROW_SHARE * self._tables.macs or levels.dtype != np.uint8:
+        # onnxruntime shares even one row among its threads, which wins where the layers are wide.
+        wide = self._tables.narrow_macs < NARROW_SHARE * self._tables.macs
+        if (wide and torch.get_num_threads() > 1) or levels.dtype != np.uint8:
             raise Unsuited
         info = helper.make_tensor_value_info(
             self._last, TensorProto.UINT8, [None, *map(int, self._tables.shape)]
