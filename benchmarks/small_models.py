@@ -6,6 +6,7 @@ The rows are made up, in 26 classes, and the users' models have random weights, 
 cell is how many times faster `cascade.predict(x).label` is than the model in PyTorch, on one thread.
 """
 
+import numpy as np
 import pandas as pd
 import torch
 from serving import seconds, then
@@ -22,7 +23,7 @@ BATCH_SIZES, ROUNDS, FITTED = (1, 32, 256), 9, 6000
 
 class Untraceable(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.from_numpy(x.numpy().clip(0) ** 2)
+        return torch.from_numpy(np.cbrt(x.numpy()))
 
 
 def main() -> None:

@@ -117,7 +117,7 @@ class OnnxModel(TorchModel):
             tensors["onnx"].numpy().tobytes(),
             int(data["macs"]),
             bool(data["external"]),
-            data["seconds"],
+            data.get("seconds"),
             data.get("padding"),
         )
 
