@@ -28,7 +28,7 @@ def run(tmp_path_factory, quick):
     folder = tmp_path_factory.mktemp("measure")
     table(1500, 0).to_csv(folder / "train.csv", index=False)
     task = ["task=table", f"task.path={folder / 'train.csv'}", "task.target=y", "fallback=mlp"]
-    brief = ["tuner.polish=2", "tuner.cma_evaluations=0", "max_added_error=0.02"]
+    brief = ["tuner.polish=2", "tuner.cma_evaluations=0", "max_added_error=0.02", "copies=false"]
     assert main(["run", *quick, *task, *brief, f"run_dir={folder / 'run'}"]) == 0
     return folder / "run"
 
