@@ -6,6 +6,7 @@ from typing import Any
 # Imported on first use, so that `neuroevo --help` does not wait for torch.
 _HOMES = {
     "Cascade": "cascade.module",
+    "Evolution": "evolve.evolution",
     "EvolvedClassifier": "estimators.evolved",
     "EvolvedRegressor": "estimators.evolved",
     "Generation": "evolve.tuners.base",
@@ -24,6 +25,7 @@ _HOMES = {
     "load": "runs.storage",
     "minimize": "optim.minimize",
     "recalibrate": "pipeline.recalibrate",
+    "step_one": "nets.cpu_step",
 }
 __all__ = list(_HOMES)
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from neuroevo.backends import c_text
 from neuroevo.cascade.signature import Signature
-from neuroevo.kernels.operations import OPERATIONS
 from neuroevo.kernels.program import Program
 from neuroevo.nets.activations import NAMES
+from neuroevo.nets.operations import OPERATIONS
 
 WIDTH = 4
 

@@ -8,7 +8,7 @@ import numpy as np
 from neuroevo.backends.onnx_builder import Builder
 from neuroevo.gp.formula import CONSTANT, VARIABLE, variables_of
 from neuroevo.gp.tree import Node, Tree, fold
-from neuroevo.kernels.operations import ACTIVATIONS, FUNCTION_CODES, FUNCTIONS, OPERATIONS, SATURATE, UNIT
+from neuroevo.nets.operations import ACTIVATIONS, FUNCTION_CODES, FUNCTIONS, OPERATIONS, SATURATE, UNIT
 
 LARGEST = float(np.finfo(np.float32).max)
 RENAMED = {"Mult": "Mul", "Lt": "Less", "LtE": "LessOrEqual", "Gt": "Greater", "Eq": "Equal"}

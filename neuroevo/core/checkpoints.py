@@ -14,6 +14,40 @@ from neuroevo.core.errors import InputError
 from neuroevo.core.files import write_whole
 
 
+def write_state(path: Path, state: dict[str, Any]) -> None:
+    arrays: dict[str, np.ndarray] = {}
+
+    def set_aside(array: np.ndarray) -> dict[str, str]:
+        key = str(len(arrays))
+        arrays[key] = np.array(array, order="C")
+        return {"$array": key}
+
+    text = json.dumps(state, default=set_aside)
+    arrays["state"] = np.frombuffer(text.encode(), dtype=np.uint8)
+    write_whole(path, save(arrays))
+
+
+def read_state(path: Path) -> dict[str, Any]:
+    """A ValueError says why the file holds none."""
+    try:
+        with safe_open(path, "numpy") as file:
+            return json.loads(
+                file.get_tensor("state").tobytes(),
+                object_hook=lambda entry: file.get_tensor(entry["$array"]) if "$array" in entry else entry,
+            )
+    except SafetensorError as error:
+        raise ValueError(error) from None
+
+
+def copied(state: Any) -> Any:
+    """A state that shares nothing with this one. `deepcopy` takes several times as long."""
+    if isinstance(state, dict):
+        return {name: copied(one) for name, one in state.items()}
+    if isinstance(state, list):
+        return [copied(one) for one in state]
+    return state.copy() if isinstance(state, np.ndarray) else state
+
+
 @dataclass(frozen=True)
 class Checkpoints:
     """Without a folder, nothing is kept."""
@@ -28,16 +62,7 @@ class Checkpoints:
     def save(self, name: str, state: dict[str, Any]) -> None:
         if self.folder is None:
             return
-        arrays: dict[str, np.ndarray] = {}
-
-        def set_aside(array: np.ndarray) -> dict[str, str]:
-            key = str(len(arrays))
-            arrays[key] = np.array(array, order="C")
-            return {"$array": key}
-
-        text = json.dumps(state, default=set_aside)
-        arrays["state"] = np.frombuffer(text.encode(), dtype=np.uint8)
-        write_whole(self.folder / f"{self.prefix}{name}.safetensors", save(arrays))
+        write_state(self.folder / f"{self.prefix}{name}.safetensors", state)
         self.after_save()
 
     def discard(self, keep: Collection[str]) -> None:
@@ -49,12 +74,6 @@ class Checkpoints:
         if self.folder is None or not (path := self.folder / f"{self.prefix}{name}.safetensors").exists():
             return None
         try:
-            with safe_open(path, "numpy") as file:
-                return json.loads(
-                    file.get_tensor("state").tobytes(),
-                    object_hook=lambda entry: (
-                        file.get_tensor(entry["$array"]) if "$array" in entry else entry
-                    ),
-                )
-        except (SafetensorError, ValueError) as error:
+            return read_state(path)
+        except ValueError as error:
             raise InputError(f"{path} is damaged ({error}). Delete it to do that part again.") from None

@@ -20,6 +20,13 @@ class InputProfile:
     chance: np.ndarray  # [usable]: how often a new edge picks each of them
     neighbours: np.ndarray  # [inputs, k]: the usable inputs most correlated with each, such as nearby pixels
 
+    @classmethod
+    def unknown(cls, n_inputs: int) -> "InputProfile":
+        """Where there are no rows: all inputs are alike, and those that stand together are neighbours."""
+        inputs, k = np.arange(n_inputs), min(NEIGHBOURS, n_inputs)
+        neighbours = np.clip(inputs - k // 2, 0, n_inputs - k)[:, None] + np.arange(k)
+        return cls(np.zeros(n_inputs), np.ones(n_inputs), inputs, np.full(n_inputs, 1 / n_inputs), neighbours)
+
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         return rng.choice(self.usable, count, p=self.chance)
 

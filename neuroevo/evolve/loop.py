@@ -6,12 +6,11 @@ generation out, so the ranks cannot drift apart however they round.
 
 import math
 from abc import abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from neuroevo.core.errors import InputError
 from neuroevo.core.seeds import generator
 from neuroevo.data.inputs import subsample
 from neuroevo.data.instance_selection import InstanceSelection
@@ -31,6 +30,10 @@ AFTER_A_CUT = 0.8  # the tuner then works as it does this far into a search
 
 class GraphDesigner(Designer):
     """A designer that proposes graphs, and so works with any tuner."""
+
+    # For `Evolution`. One that evolves weights itself gets no tuner unless the user names one.
+    evolves_weights: ClassVar[bool] = False
+    untuned_population: ClassVar[int] = 100  # its default population then
 
     @abstractmethod
     def population(self, space: SearchSpace, rng: np.random.Generator) -> Population:
@@ -101,12 +104,7 @@ class GraphSearch(Search):
         return row
 
     def _ask(self) -> Generation:
-        graphs, space = GraphBatch.of(self.population.ask()), self.space
-        if (graphs.n_inputs, graphs.n_outputs) != (space.n_inputs, space.n_outputs):
-            raise InputError(
-                f"The designer {self.name} gave graphs of {graphs.n_inputs} inputs and {graphs.n_outputs} "
-                f"outputs. Use space.n_inputs ({space.n_inputs}) and space.n_outputs ({space.n_outputs})."
-            )
+        graphs = self.space.checked(self.population.ask(), self.name)
         settled = np.zeros(len(graphs), bool) if self.population.settled is None else self.population.settled
         return Generation(graphs, settled, self.steps / self.generations)
 

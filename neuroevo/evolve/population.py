@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from neuroevo.core.errors import InputError
 from neuroevo.data.inputs import InputProfile
 from neuroevo.evolve.tuners.base import EdgeGradients
 from neuroevo.nets.batch import GraphBatch
+from neuroevo.nets.graph import Graph
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,10 +23,21 @@ class SearchSpace:
     generations: int
     fitted: bool  # whether a tuner fits the weights, so that many new ones can be added at once
     large: bool = False  # whether gradients and many rows can train a large net from the start
+    recurrent: bool = False  # whether edges may be delayed
+    tuned: bool = True  # false: there is no tuner at all, so the designer must vary the weights itself
 
     @property
     def n_inputs(self) -> int:
         return len(self.profile.centre)
+
+    def checked(self, asked: GraphBatch, designer: str) -> GraphBatch:
+        graphs = GraphBatch.of(asked)
+        if (graphs.n_inputs, graphs.n_outputs) != (self.n_inputs, self.n_outputs):
+            raise InputError(
+                f"The designer {designer} gave graphs of {graphs.n_inputs} inputs and {graphs.n_outputs} "
+                f"outputs. Use space.n_inputs ({self.n_inputs}) and space.n_outputs ({self.n_outputs})."
+            )
+        return graphs
 
 
 class Population(ABC):
@@ -49,6 +62,14 @@ class Population(ABC):
 
     def refresh(self, keep_best: bool) -> None:  # noqa: B027
         """The rows have changed. Keep the best of the last tell(), or reinsert the one kept before."""
+
+    def start_from(self, graph: Graph) -> None:
+        """Before the first ask(): search around this net."""
+        raise InputError("This designer cannot start from a given net. Use designer='neat'.")
+
+    def favourite(self) -> Graph | None:
+        """A net that should beat the members on average, such as the mean that they were drawn around."""
+        return None
 
     def record(self) -> dict[str, Any]:
         """A flat row for the run's history."""

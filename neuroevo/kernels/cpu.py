@@ -9,12 +9,12 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from neuroevo.kernels.caching import cached
 from neuroevo.kernels.cpu_nodes import WIDTH, run_stage
 from neuroevo.kernels.cpu_rows import admit, columns_of, pool, settle
-from neuroevo.kernels.lanes import TILE, inlined, pointer, zeros
 from neuroevo.kernels.program import TYPES, Program, Routing
 from neuroevo.kernels.results import DEFERRED, OUTSIDE
+from neuroevo.nets.caching import cached
+from neuroevo.nets.lanes import TILE, inlined, pointer, zeros
 
 
 def table_of(program: Program, routing: Routing) -> np.ndarray:

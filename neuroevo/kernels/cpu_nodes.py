@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from neuroevo.kernels.lanes import (
+from neuroevo.nets.activations import IDENTITY, code_of
+from neuroevo.nets.lanes import (
     inlined,
     inner,
     load,
@@ -16,7 +17,6 @@ from neuroevo.kernels.lanes import (
     transpose,
     width_of,
 )
-from neuroevo.nets.activations import IDENTITY, code_of
 
 WIDTH = 4  # nodes in a group: so many sums hide the time that each addition takes
 RELU = code_of("relu")

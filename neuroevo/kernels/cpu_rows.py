@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from neuroevo.kernels import results as fields
-from neuroevo.kernels.lanes import TILE, count_outside, inlined, inner, load, pointer, spread, total_of, zeros
 from neuroevo.kernels.results import Columns
+from neuroevo.nets.lanes import TILE, count_outside, inlined, inner, load, pointer, spread, total_of, zeros
 
 
 @inlined

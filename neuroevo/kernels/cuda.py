@@ -14,9 +14,10 @@ import triton  # type: ignore
 import triton.language as tl  # type: ignore
 from torch import Tensor
 
-from neuroevo.kernels.cuda_generated import columns_of, operate, unpacked
+from neuroevo.kernels.cuda_generated import columns_of, unpacked
 from neuroevo.kernels.cuda_rows import DEFERRED, INF, SETTLED, admit, pooled, verdict, write
 from neuroevo.kernels.program import Program, Routing
+from neuroevo.nets.triton_operations import operate
 
 WIDTH = 128  # nodes in a group
 CHUNK = 64  # edges of each of them that are gathered at once

@@ -1,40 +1,12 @@
-"""The Triton functions that follow from tables: the operations, and where each number and result lies."""
+"""The Triton functions that follow from tables: where each number and result lies."""
 
-import linecache
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-import triton  # type: ignore
-import triton.language as tl  # type: ignore
-from triton.language.extra import libdevice  # type: ignore
 
-from neuroevo.kernels.operations import OPERATIONS
 from neuroevo.kernels.program import TYPES, Program, Routing
 from neuroevo.kernels.results import AFTER_SCORES, FIELDS, Columns
-
-# Triton's own exp, sin, cos and log are approximations.
-SCOPE = {name: getattr(libdevice, name) for name in ("exp", "tanh", "sin", "cos", "log")}
-SCOPE |= {"tl": tl, "Program": Program, "Routing": Routing, "Columns": Columns, "__name__": __name__}
-
-
-def _jitted(lines: Iterator[str]) -> Any:
-    """Triton compiles a function's source, which it looks up by the name of its file."""
-    source, scope = "".join(f"{line}\n" for line in lines), dict(SCOPE)
-    name = source.removeprefix("def ").partition("(")[0]
-    path = f"<{__name__}.{name}>"
-    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
-    exec(compile(source, path, "exec"), scope)
-    return triton.jit(scope[name])
-
-
-def _operate() -> Iterator[str]:
-    yield "def operate(code, a, b):"
-    for code, steps in enumerate(OPERATIONS):
-        yield f"    {'elif' if code else 'if'} code == {code}:"
-        for step in steps or ("a",):
-            yield f"        a = {step.replace('where(', 'tl.where(').replace('abs(', 'tl.abs(')}"
-    yield "    return a"
+from neuroevo.nets.triton_operations import jitted
 
 
 def _unpacked() -> Iterator[str]:
@@ -55,4 +27,5 @@ def _columns_of() -> Iterator[str]:
     yield f"    return Columns({', '.join(Columns._fields)})"
 
 
-operate, unpacked, columns_of = _jitted(_operate()), _jitted(_unpacked()), _jitted(_columns_of())
+unpacked = jitted(_unpacked(), Program=Program, Routing=Routing)
+columns_of = jitted(_columns_of(), Columns=Columns)

@@ -12,9 +12,9 @@ import numpy as np
 
 from neuroevo.gp.formula import CONSTANT, VARIABLE
 from neuroevo.gp.tree import Node, Tree, fold
-from neuroevo.kernels.operations import FUNCTION_CODES
 from neuroevo.nets.activations import IDENTITY
 from neuroevo.nets.graph import Graph
+from neuroevo.nets.operations import FUNCTION_CODES
 from neuroevo.nets.topology import depths, starts_of
 
 NONE = -1

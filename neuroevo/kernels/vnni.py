@@ -13,9 +13,9 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from neuroevo.kernels.caching import cached
-from neuroevo.kernels.lanes import pointer
 from neuroevo.kernels.layers import BLOCK, PIXELS, LayerTable
+from neuroevo.nets.caching import cached
+from neuroevo.nets.lanes import pointer
 
 BYTE, INT, LONG = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 BYTES, INTS, FLOATS = (ir.VectorType(kind, BLOCK) for kind in (BYTE, INT, ir.FloatType()))

@@ -1,17 +1,15 @@
 """Many graphs in one set of arrays, so that a population needs no object per member."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 
 from neuroevo.core.errors import InputError
-from neuroevo.nets.graph import Graph
+from neuroevo.nets.graph import EDGE_ARRAYS, NODE_ARRAYS, Graph, fill_delayed, none_delayed
 from neuroevo.nets.topology import positions_of_runs, reaches, starts_of
-
-ARRAYS = ("source", "target", "weight", "bias", "activation")
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +25,10 @@ class GraphBatch:
     weight: np.ndarray
     bias: np.ndarray
     activation: np.ndarray
+    delayed: np.ndarray = field(default_factory=none_delayed)
+
+    def __post_init__(self) -> None:
+        fill_delayed(self)
 
     @classmethod
     def of(cls, graphs: Iterable[Graph]) -> "GraphBatch":
@@ -38,11 +40,22 @@ class GraphBatch:
             raise InputError(
                 f"A population needs at least one graph, all of one (inputs, outputs); got {sorted(shapes)}."
             )
+        n_inputs, n_outputs = shapes.pop()
         return cls(
-            *shapes.pop(),
+            n_inputs,
+            n_outputs,
             starts_of(np.array([len(graph.weight) for graph in members])),
             starts_of(np.array([len(graph.bias) for graph in members])),
-            *(np.concatenate([getattr(graph, name) for graph in members]) for name in ARRAYS),
+            **_joined(members),
+        )
+
+    def followed_by(self, other: "GraphBatch") -> "GraphBatch":
+        return GraphBatch(
+            self.n_inputs,
+            self.n_outputs,
+            np.concatenate([self.edge_starts[:-1], len(self.weight) + other.edge_starts]),
+            np.concatenate([self.node_starts[:-1], len(self.bias) + other.node_starts]),
+            **_joined([self, other]),
         )
 
     def __len__(self) -> int:
@@ -55,8 +68,8 @@ class GraphBatch:
         return Graph(
             self.n_inputs,
             self.n_outputs,
-            *(array[edges].copy() for array in (self.source, self.target, self.weight)),
-            *(array[nodes].copy() for array in (self.bias, self.activation)),
+            **{name: getattr(self, name)[edges].copy() for name in EDGE_ARRAYS},
+            **{name: getattr(self, name)[nodes].copy() for name in NODE_ARRAYS},
         )
 
     def __iter__(self) -> Iterator[Graph]:
@@ -69,12 +82,18 @@ class GraphBatch:
             self,
             edge_starts=starts_of(n_edges),
             node_starts=starts_of(n_nodes),
-            source=self.source[edges],
-            target=self.target[edges],
-            weight=self.weight[edges],
-            bias=self.bias[nodes],
-            activation=self.activation[nodes],
+            **{name: getattr(self, name)[edges] for name in EDGE_ARRAYS},
+            **{name: getattr(self, name)[nodes] for name in NODE_ARRAYS},
         )
+
+    def with_edges(self, kept: np.ndarray) -> Self:
+        """Only the edges of this mask. All nodes stay."""
+        starts = np.searchsorted(np.flatnonzero(kept), self.edge_starts)
+        return replace(self, edge_starts=starts, **{name: getattr(self, name)[kept] for name in EDGE_ARRAYS})
+
+    def topologies(self) -> tuple[np.ndarray, ...]:
+        """All the arrays but the weights and biases."""
+        return self.edge_starts, self.node_starts, self.source, self.target, self.activation, self.delayed
 
     @property
     def sizes(self) -> np.ndarray:
@@ -120,3 +139,7 @@ class GraphBatch:
         read = np.zeros((len(self), self.n_inputs), dtype=bool)
         read[self.edge_owner[reads], self.source[reads]] = True
         return read.sum(axis=1)
+
+
+def _joined(parts: Sequence[Graph | GraphBatch]) -> dict[str, np.ndarray]:
+    return {name: np.concatenate([getattr(one, name) for one in parts]) for name in EDGE_ARRAYS + NODE_ARRAYS}

@@ -1,7 +1,7 @@
-"""The one phenotype: an acyclic network as flat arrays."""
+"""The one phenotype: a network as flat arrays."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -12,12 +12,27 @@ from neuroevo.core.errors import InputError
 from neuroevo.nets.activations import IDENTITY, code_of
 from neuroevo.nets.topology import depths, reaches
 
+EDGE_ARRAYS, NODE_ARRAYS = ("source", "target", "weight", "delayed"), ("bias", "activation")
+
+
+def none_delayed() -> np.ndarray:
+    return np.zeros(0, dtype=bool)
+
+
+def fill_delayed(graph: Any) -> None:
+    """Whoever builds graphs without delayed edges need not mention them."""
+    if len(graph.delayed) != len(graph.source):
+        if graph.delayed.any():
+            raise InputError(f"delayed has {len(graph.delayed)} entries for {len(graph.source)} edges.")
+        object.__setattr__(graph, "delayed", np.zeros(len(graph.source), dtype=bool))
+
 
 @dataclass(frozen=True, eq=False)
 class Graph:
     """Nodes are numbered inputs, outputs, hidden. A node gives activation(bias + its weighted sources).
 
-    `source`, `target` and `weight` are `[edges]`; `bias` and `activation` are `[outputs + hidden]`.
+    `bias` and `activation` are `[outputs + hidden]`, and the other arrays `[edges]`.
+    A delayed edge reads its source's value from the step before, or 0 at first. The others form no cycle.
     `from_edges` checks its arguments; the plain constructor trusts them.
     """
 
@@ -30,6 +45,10 @@ class Graph:
     weight: np.ndarray
     bias: np.ndarray
     activation: np.ndarray
+    delayed: np.ndarray = field(default_factory=none_delayed)
+
+    def __post_init__(self) -> None:
+        fill_delayed(self)
 
     @classmethod
     def from_edges(
@@ -41,6 +60,7 @@ class Graph:
         weight: ArrayLike,
         activation: str | Sequence[str] = "relu",
         bias: ArrayLike | None = None,
+        delayed: ArrayLike | None = None,
     ) -> Self:
         """`activation` is one name for all hidden nodes, or a name for each. Outputs are linear."""
         if n_inputs < 1 or n_outputs < 1:
@@ -52,6 +72,10 @@ class Graph:
                 "source, target and weight need one entry for each edge, but their shapes are "
                 f"{sources.shape}, {targets.shape} and {weights.shape}."
             )
+        late = np.zeros(len(sources), dtype=bool) if delayed is None else np.array(delayed)
+        if late.shape != sources.shape or not np.isin(late, (0, 1)).all():
+            raise InputError(f"delayed needs True or False for each of the {len(sources)} edges.")
+        late = late.astype(bool)
         if (targets < n_inputs).any():
             raise InputError(f"An edge ends at input {targets.min()}; targets start at {n_inputs}.")
 
@@ -74,14 +98,18 @@ class Graph:
             raise InputError(f"bias needs {n_nodes} entries (outputs, then hidden), not {biases.shape}.")
         if not (np.isfinite(weights).all() and np.isfinite(biases).all()):
             raise InputError("Weights and biases must be finite.")
-        if len(np.unique(sources * (n_inputs + n_nodes) + targets)) < len(sources):
+        if len(np.unique(2 * (sources * (n_inputs + n_nodes) + targets) + late)) < len(sources):
             raise InputError("Two edges join the same pair of nodes; add their weights into one.")
-        depths(sources, targets, n_inputs + n_nodes)  # refuses cycles
-        return cls(n_inputs, n_outputs, sources, targets, weights, biases, codes)
+        depths(sources[~late], targets[~late], n_inputs + n_nodes)  # refuses cycles
+        return cls(n_inputs, n_outputs, sources, targets, weights, biases, codes, late)
 
     @property
     def n_hidden(self) -> int:
         return len(self.bias) - self.n_outputs
+
+    @property
+    def recurrent(self) -> bool:
+        return bool(self.delayed.any())
 
     @cached_property
     def _live_nodes(self) -> np.ndarray:
@@ -109,11 +137,11 @@ class Graph:
 
     def with_edges(self, kept: np.ndarray) -> Self:
         """Only these edges, given as positions or a mask. All nodes stay."""
-        return replace(self, source=self.source[kept], target=self.target[kept], weight=self.weight[kept])
+        return replace(self, **{name: getattr(self, name)[kept] for name in EDGE_ARRAYS})
 
     def state_dict(self) -> dict[str, Any]:
         """The constructor's arguments."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {one.name: getattr(self, one.name) for one in fields(self)}
 
     def pruned(self) -> Self:
         """The same function, without the nodes and edges that no output depends on."""
@@ -125,12 +153,16 @@ class Graph:
             source=number[self.source[edges]],
             target=number[self.target[edges]],
             weight=self.weight[edges],
+            delayed=self.delayed[edges],
             bias=self.bias[nodes],
             activation=self.activation[nodes],
         )
 
     def reading_raw(self, centre: np.ndarray, scale: np.ndarray) -> Self:
-        """Fold `(x - centre) / scale` into the weights and biases, so that scaling costs nothing."""
+        """Fold `(x - centre) / scale` into the weights and biases, so that scaling costs nothing.
+
+        A delayed edge from an input then starts from a raw 0, and no longer from `centre`.
+        """
         reads = self.source < self.n_inputs
         weight = self.weight.astype(np.float64)
         weight[reads] /= scale[self.source[reads]]

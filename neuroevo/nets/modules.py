@@ -3,54 +3,26 @@
 import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from neuroevo.core.errors import InputError
+from neuroevo.nets.autograd import Run
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.schedule import Schedule
+from neuroevo.nets.step import Array, Stepper
 from neuroevo.nets.structured import Structured
-
-
-class _Run(torch.autograd.Function):
-    """`[N, inputs]` to `[P * outputs, N]`. Of several tiles it keeps none, and backward runs them again."""
-
-    @staticmethod
-    def forward(ctx: Any, numbers: Tensor, x: Tensor, schedule: Schedule) -> Tensor:
-        ctx.save_for_backward(numbers, x)
-        ctx.schedule, ctx.kept = schedule, None
-        if not 0 < len(x) <= schedule.tile:
-            return schedule.forward(numbers.detach(), x)
-        ctx.kept = values, _ = schedule.trace(numbers.detach(), x)
-        return values.index_select(0, schedule.outputs)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        numbers, x = (tensor.detach() for tensor in ctx.saved_tensors)
-        schedule, tile = ctx.schedule, ctx.schedule.tile
-        for_numbers = None if len(x) else torch.zeros_like(numbers)
-        for_x = torch.empty_like(x) if ctx.needs_input_grad[1] else None
-        for start in range(0, len(x), tile):
-            span = slice(start, start + tile)
-            values, sums = ctx.kept or schedule.trace(numbers, x[span])
-            delta = schedule.deltas(numbers, values, sums, upstream[:, span])
-            gradient = schedule.number_gradient(values, delta)
-            for_numbers = gradient if for_numbers is None else for_numbers.add_(gradient)
-            if for_x is not None:
-                for_x[span] = schedule.input_gradient(numbers, delta)
-        return for_numbers, for_x, None
 
 
 class PopulationNet(Structured):
     """Different topologies in one pass: `[N, inputs]` to `[P, N, outputs]`.
 
     Its one parameter, `numbers`, holds every weight and bias in the order of execution.
+    Calling it takes a recurrent net's first step; `step` goes on from there.
     Images may come unflattened. On a CPU a member's outputs do not depend on the others, to the last bit.
     """
 
@@ -60,8 +32,16 @@ class PopulationNet(Structured):
         super().__init__()
         self._structure = batch = GraphBatch.of(graphs)
         self.n_outputs = batch.n_outputs
-        self._schedule = Schedule(batch, torch.empty(0, device=device).device, self._alone)
-        numbers = np.concatenate([batch.weight, batch.bias])[self._schedule.order]
+        # Delayed edges read 0 in a first step, so `forward` runs without them, and their weights stand last.
+        late = np.flatnonzero(batch.delayed)
+        self._immediate = batch.with_edges(~batch.delayed) if len(late) else batch
+        self._schedule = Schedule(self._immediate, torch.empty(0, device=device).device, self._alone)
+        self._order = self._schedule.order
+        if len(late):
+            others = np.flatnonzero(~np.append(batch.delayed, np.zeros(len(batch.bias), dtype=bool)))
+            self._order = np.append(others[self._order], late)
+        self._stepper = Stepper(batch, self._order)
+        numbers = np.concatenate([batch.weight, batch.bias])[self._order]
         self.numbers = nn.Parameter(torch.as_tensor(numbers, dtype=torch.float32, device=device))
 
     @property
@@ -69,7 +49,7 @@ class PopulationNet(Structured):
         if self._schedule.device != self.numbers.device:
             # The parts decide the order of `numbers`, so they stay as they were.
             self._schedule = Schedule(
-                self._structure, self.numbers.device, self._alone, self._schedule.in_parts
+                self._immediate, self.numbers.device, self._alone, self._schedule.in_parts
             )
         return self._schedule
 
@@ -80,8 +60,8 @@ class PopulationNet(Structured):
 
     def structure(self) -> list[Any]:
         batch = self._structure
-        arrays = (batch.edge_starts, batch.node_starts, batch.source, batch.target, batch.activation)
-        joined = np.concatenate([*arrays, self._schedule.order]).astype("<i8")
+        *arrays, delayed = batch.topologies()
+        joined = np.concatenate([*arrays, self._order, np.flatnonzero(delayed)]).astype("<i8")
         return [int(batch.n_inputs), int(batch.n_outputs), hashlib.sha256(joined.data).hexdigest()]
 
     @property
@@ -98,24 +78,57 @@ class PopulationNet(Structured):
     def split(self, like_numbers: Tensor) -> list[np.ndarray]:
         """Reorder `numbers`, or its gradient, as the graphs' `weight` and `bias`."""
         natural = np.empty(len(like_numbers), dtype=np.float32)
-        natural[self._schedule.order] = like_numbers.detach().cpu().numpy()
+        natural[self._order] = like_numbers.detach().cpu().numpy()
         return np.split(natural, [len(self._structure.weight)])
 
     def load_numbers(self, weight: np.ndarray, bias: np.ndarray) -> None:
         """Give the same topologies other weights and biases, the members' end to end."""
         natural = np.concatenate([weight.ravel(), bias.ravel()], dtype=np.float32)
-        self.numbers.detach().copy_(torch.from_numpy(natural[self._schedule.order]))
+        self.numbers.detach().copy_(torch.from_numpy(natural[self._order]))
+
+    def with_graphs(self, graphs: GraphBatch) -> "PopulationNet":
+        """A new module for other graphs, without gradients. Far cheaper if only their numbers differ."""
+        ends = (graphs.n_inputs, graphs.n_outputs) == (self._structure.n_inputs, self.n_outputs)
+        pairs = zip(graphs.topologies(), self._structure.topologies(), strict=True)
+        if not (ends and all(np.array_equal(*pair) for pair in pairs)):
+            return PopulationNet(graphs, self.numbers.device).requires_grad_(False)
+        net = PopulationNet.__new__(PopulationNet)
+        Structured.__init__(net)
+        vars(net).update({name: one for name, one in vars(self).items() if name not in vars(net)})
+        numbers = torch.from_numpy(
+            np.concatenate([graphs.weight, graphs.bias], dtype=np.float32)[self._order]
+        )
+        net._parameters["numbers"] = nn.Parameter(numbers.to(self.numbers.device), requires_grad=False)
+        return net
+
+    def __len__(self) -> int:
+        return len(self._structure)
+
+    def step(self, x: Array, state: Array | None = None) -> tuple[Array, Array]:
+        """One step of each net on its own rows: `[P, N, inputs]` to `[P, N, outputs]`, and the next state.
+
+        A state is `[P, N, values]`, and starts as None, or as zeros. NumPy arrays in give NumPy arrays out.
+        """
+        return self._stepper(self._parameters["numbers"], x, state, self._alone)
+
+    def compiled(self) -> Any:
+        """These nets as an argument for a numba function, which runs them with `neuroevo.step_one`."""
+        return self._stepper.compiled(self.numbers)
 
     def forward(self, x: Tensor) -> Tensor:
-        batch, numbers = self._structure, self.numbers
+        batch, numbers = self._structure, cast(Tensor, self.numbers)
         schedule = self._schedule if self._schedule.device == numbers.device else self.schedule
+        if self._immediate is not batch:
+            numbers = numbers[: len(schedule.order)]
+        if not isinstance(x, Tensor):
+            raise InputError(f"Expected a tensor, not {type(x).__name__}. Use torch.as_tensor(x).float().")
         if x.ndim < 2 or x.shape[1:].numel() != batch.n_inputs:
             raise InputError(f"Expected inputs of shape [N, {batch.n_inputs}], not {list(x.shape)}.")
         x, n = x.flatten(1), x.shape[0]
         if not (numbers.requires_grad or x.requires_grad):
             outputs = schedule.forward(numbers, x)
         elif torch.is_grad_enabled():
-            outputs = _Run.apply(numbers, x, schedule)
+            outputs = Run.apply(numbers, x, schedule)
         else:  # embedding_bag prepares for a backward pass whenever its weights require a gradient
             outputs = schedule.forward(numbers.detach(), x)
         # Samples stay the innermost axis in memory, which keeps reductions over the outputs vectorised.
@@ -123,7 +136,7 @@ class PopulationNet(Structured):
 
 
 class SparseNet(PopulationNet):
-    """One graph, trainable: `[N, inputs]` to `[N, outputs]`."""
+    """One graph, trainable: `[N, inputs]` to `[N, outputs]`. `step` has no `P` axis either."""
 
     _alone = True
 

@@ -14,7 +14,7 @@ def depths(source: np.ndarray, target: np.ndarray, n_nodes: int) -> np.ndarray:
         depth += waiting
         blocked = np.flatnonzero(waiting.take(source))
         if len(blocked) == len(source):
-            raise InputError("The edges form a cycle; a graph must be acyclic.")
+            raise InputError("The edges form a cycle; a graph must be acyclic, apart from its delayed edges.")
         source, target = source.take(blocked), target.take(blocked)
     return depth
 

@@ -14,6 +14,7 @@ from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.topology import positions_of_runs, stable_order, starts_of
 
 NUMBER_BITS = 44
+DELAYED = 1 << (NUMBER_BITS - 1)  # the bit that a delayed edge has in its innovation number
 
 
 class Edges(NamedTuple):
@@ -22,6 +23,10 @@ class Edges(NamedTuple):
     target: np.ndarray
     weight: np.ndarray
     enabled: np.ndarray
+
+    @property
+    def delayed(self) -> np.ndarray:
+        return self.key & DELAYED > 0
 
 
 class Nodes(NamedTuple):
@@ -51,8 +56,14 @@ def number_of(key: np.ndarray) -> np.ndarray:
     return key & ((1 << NUMBER_BITS) - 1)
 
 
-def edges_of(genome: np.ndarray, source: np.ndarray, target: np.ndarray, weight: np.ndarray) -> Edges:
-    key = key_of(genome, innovation(source, target))
+def edges_of(
+    genome: np.ndarray,
+    source: np.ndarray,
+    target: np.ndarray,
+    weight: np.ndarray,
+    delayed: np.ndarray | bool = False,
+) -> Edges:
+    key = key_of(genome, innovation(source, target) | delayed * DELAYED)
     return Edges(key, source, target, weight.astype(np.float32), np.ones(len(key), dtype=bool))
 
 
@@ -176,6 +187,7 @@ class Genomes:
             self.edges.weight.take(rows),
             self.nodes.bias,
             self.nodes.activation,
+            self.edges.delayed.take(rows),
         )
 
     def with_numbers(self, graphs: GraphBatch) -> Self:

@@ -33,7 +33,7 @@ CANDIDATES = 8  # proposed for each edge that is added
 class Registry:
     """The numbers and layers of all the nodes that a run has made.
 
-    A node keeps the layer that it was born in, and edges only lead to later layers.
+    A node keeps the layer that it was born in, and edges only lead to later layers, unless they are delayed.
     So no mutation or crossover can close a cycle, and the depth of every graph is bounded.
     """
 
@@ -118,7 +118,12 @@ class Growth:
         source = np.where(inner, self._some_node(genomes, owner, genomes.n_outputs), source)
 
         weight = np.zeros(len(owner)) if self.space.fitted else rng.standard_normal(len(owner))
-        new = merge(pick(edges_of(owner, source, target, weight), layer[source] < layer[target]))
+        delayed = np.zeros(len(owner), dtype=bool)
+        if self.space.recurrent:
+            source = np.where(inner, self._some_node(genomes, owner, 0), source)
+            delayed = (layer[source] >= layer[target]) | (rng.random(len(owner)) < 0.5)
+        new = edges_of(owner, source, target, weight, delayed)
+        new = merge(pick(new, delayed | (layer[source] < layer[target])))
         new = pick(new, ~find(genomes.edges.key, new.key)[1])
         if not len(new.key):
             return genomes
@@ -129,7 +134,8 @@ class Growth:
     def split_edges(self, genomes: Genomes, counts: np.ndarray) -> Genomes:
         """Disable an edge, and lead it through a new node: weight 1 in, the old weight out."""
         edges, layer = genomes.edges, self.registry.layer
-        room = np.flatnonzero(edges.enabled & (layer.take(edges.target) - layer.take(edges.source) > 1))
+        apart = layer.take(edges.target) - layer.take(edges.source) > 1
+        room = np.flatnonzero(edges.enabled & ~edges.delayed & apart)
         split = room[lowest(genomes.edge_owner[room], self.rng.random(len(room)), counts)]
         node = self.registry.between(edges.source[split], edges.target[split], self.rng)
         fresh = ~find(genomes.nodes.key, key_of(genomes.edge_owner[split], node))[1]

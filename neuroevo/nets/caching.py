@@ -10,9 +10,11 @@ import numba
 from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
 
-from neuroevo.kernels.lanes import OPTIONS
+from neuroevo.nets.lanes import OPTIONS
 
-SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+PACKAGE = Path(__file__).parents[1]
+COMPILED = ("kernels/*.py", "nets/cpu_*.py", "nets/lanes.py", "nets/operations.py", "nets/recurrence.py")
+SOURCES = b"".join(path.read_bytes() for pattern in COMPILED for path in sorted(PACKAGE.glob(pattern)))
 
 
 class _QuickCache(FunctionCache):

@@ -15,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from neuroevo.kernels.operations import OPERATIONS
+from neuroevo.nets.operations import OPERATIONS
 
 OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _INNER: dict[str, Any] = OPTIONS | {"no_cpython_wrapper": True}

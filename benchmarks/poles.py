@@ -1,0 +1,85 @@
+"""Two poles on a cart (Wieland), compiled by numba. Every method in fitness.py runs on this one simulator.
+
+A state is x, x', the long pole's angle and its rate, and the short pole's. A net sees them over their usual
+scales, and its output, held within -1 and 1, is the force in tens of newtons.
+"""
+
+import itertools
+import math
+
+import numba
+import numpy as np
+
+LIMIT_X, LIMIT_ANGLE = 2.4, math.radians(36)
+SCALES = (4.8, 2.0, 0.52, 2.0, 0.52, 2.0)  # as in NEAT's and ESP's own experiments
+WITH_VELOCITIES, WITHOUT_VELOCITIES = np.arange(6), np.array([0, 2, 4])
+SOLVED, SHORT_RUN, LAST = 100_000, 1000, 100  # actions
+GENERAL = 200  # of the starts below
+
+
+def start(degrees: float) -> tuple[float, ...]:
+    return (0.0, 0.0, math.radians(degrees), 0.0, 0.0, 0.0)
+
+
+RANGES = (2.16, 1.35, math.radians(3.6), math.radians(8.6))
+STARTS = [
+    (*((2 * share - 1) * size for share, size in zip(shares, RANGES, strict=True)), 0.0, 0.0)
+    for shares in itertools.product((0.05, 0.25, 0.5, 0.75, 0.95), repeat=4)
+]
+
+
+@numba.njit(inline="always")
+def _pole(angle, rate, mass, length):
+    sin, cos = math.sin(angle), math.cos(angle)
+    pull = 2e-6 / (mass * length) * rate - 9.8 * sin
+    return (
+        cos,
+        pull,
+        mass * length * rate * rate * sin + 0.75 * mass * cos * pull,
+        mass * (1 - 0.75 * cos * cos),
+    )
+
+
+@numba.njit(inline="always")
+def _slopes(s, force):
+    cos1, pull1, force1, mass1 = _pole(s[2], s[3], 0.1, 0.5)
+    cos2, pull2, force2, mass2 = _pole(s[4], s[5], 0.01, 0.05)
+    friction = 5e-4 if s[1] > 0 else -5e-4 if s[1] < 0 else 0.0
+    push = (force - friction + force1 + force2) / (1 + mass1 + mass2)
+    return s[1], push, s[3], -1.5 * (push * cos1 + pull1), s[5], -15 * (push * cos2 + pull2)
+
+
+@numba.njit(inline="always")
+def _moved(s, d, h):
+    return (
+        s[0] + h * d[0],
+        s[1] + h * d[1],
+        s[2] + h * d[2],
+        s[3] + h * d[3],
+        s[4] + h * d[4],
+        s[5] + h * d[5],
+    )
+
+
+@numba.njit(cache=True)
+def advance(s, output):
+    """The state after one action, by two Runge-Kutta steps, and whether the poles still stand."""
+    force = 10.0 * (-1.0 if output < -1 else 1.0 if output > 1 else output)
+    for _ in range(2):
+        a = _slopes(s, force)
+        b = _slopes(_moved(s, a, 0.005), force)
+        c = _slopes(_moved(s, b, 0.005), force)
+        d = _slopes(_moved(s, c, 0.01), force)
+        s = _moved(s, _moved(_moved(a, d, 1.0), _moved(b, c, 1.0), 2.0), 0.01 / 6)
+    return s, abs(s[0]) <= LIMIT_X and abs(s[2]) <= LIMIT_ANGLE and abs(s[4]) <= LIMIT_ANGLE
+
+
+@numba.njit(cache=True)
+def wobble(s):
+    return abs(s[0]) + abs(s[1]) + abs(s[2]) + abs(s[3])
+
+
+@numba.njit(cache=True)
+def damping_fitness(actions, last_wobbles):
+    """Gruau's fitness, from the actions that a net lasted and the sum of `wobble` over its last 100."""
+    return 0.1 * actions / SHORT_RUN + (0.9 * 0.75 / last_wobbles if actions >= LAST else 0.0)

@@ -1,0 +1,145 @@
+"""One step of a population on the CPU. A net's bits depend on neither the other nets nor its other rows."""
+
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+
+from neuroevo.nets.activations import IDENTITY
+from neuroevo.nets.caching import cached
+from neuroevo.nets.lanes import (
+    TILE,
+    inlined,
+    inner,
+    load,
+    multiply_add,
+    operate,
+    pointer,
+    spread,
+    store,
+    width_of,
+    zeros,
+)
+from neuroevo.nets.recurrence import FIRST_INPUT, ONE, STATE_LIMIT, ZERO
+
+PART_SLOTS = 2048  # so that a part's values stay in the cache
+LIMIT = np.float32(STATE_LIMIT)
+
+
+@inner
+def _activate(code: int, values: Any, start: int, stop: int) -> None:
+    """It may spoil the slots that follow, whose turn is still to come."""
+    if stop - start == 1:
+        store(values, start, operate(code, load(values, start, zeros(1)), zeros(1)))
+        return
+    for at in range(start, stop, TILE):
+        store(values, at, operate(code, load(values, at, zeros(TILE)), zeros(TILE)))
+
+
+@inlined
+def run_nodes(tables: Any, part: int, numbers: Any, values: Any, width: int, like: Any) -> None:
+    """`values`, `[slots, lanes]`, holds the inputs and states of the part's members, `width` for each."""
+    parts, runs, first_edge, edges, _ = tables
+    lanes = width_of(like)
+    store(values, lanes * ZERO, like)
+    store(values, lanes * ONE, spread(np.float32(1), like))
+    shift = FIRST_INPUT + (parts[part + 1, 0] - parts[part, 0]) * width - runs[parts[part, 1], 0]
+    weights, table = pointer(numbers.ctypes.data, np.float32), pointer(edges.ctypes.data, np.uint32)
+    starts = pointer(first_edge.ctypes.data, np.int32)
+    for run in range(parts[part, 1], parts[part + 1, 1]):
+        low, high = runs[run, 0], runs[run + 1, 0]
+        edge = 2 * starts[low]
+        for node in range(low, high):
+            total, end = like, 2 * starts[node + 1]
+            while edge < end:
+                weight = spread(weights[table[edge]], like)
+                total = multiply_add(weight, load(values, lanes * table[edge + 1], like), total)
+                edge += 2
+            store(values, lanes * (shift + node), total)
+        if runs[run, 1] != IDENTITY:
+            _activate(runs[run, 1], values, lanes * (shift + low), lanes * (shift + high))
+
+
+@inlined
+def saturated(value: np.float32) -> np.float32:
+    return -LIMIT if value < -LIMIT else LIMIT if value > LIMIT else value
+
+
+@inlined
+def _run_rows(tables: Any, numbers: Any, arrays: Any, values: Any, row: int, count: int, like: Any) -> None:
+    (x, state, y, after), parts, results, lanes = arrays, tables[0], tables[4], width_of(like)
+    n_inputs, n_outputs, n_state = x.shape[2], y.shape[2], state.shape[2]
+    for part in range(len(parts) - 1):
+        members, slot = range(np.uint64(parts[part, 0]), np.uint64(parts[part + 1, 0])), FIRST_INPUT
+        for member in members:
+            for lane in range(count):
+                for one in range(n_inputs):
+                    values[lanes * (slot + one) + lane] = x[member, row + lane, one]
+                for one in range(n_state):
+                    values[lanes * (slot + n_inputs + one) + lane] = state[member, row + lane, one]
+            slot += n_inputs + n_state
+        run_nodes(tables, part, numbers, values, n_inputs + n_state, like)
+        for member in members:
+            for lane in range(count):
+                for one in range(n_outputs):
+                    y[member, row + lane, one] = values[lanes * results[member, one] + lane]
+                for one in range(n_state):
+                    found = values[lanes * results[member, n_outputs + one] + lane]
+                    after[member, row + lane, one] = saturated(found)
+
+
+@cached
+def step(
+    parts: np.ndarray,
+    runs: np.ndarray,
+    first_edge: np.ndarray,
+    edges: np.ndarray,
+    results: np.ndarray,
+    n_slots: int,
+    numbers: np.ndarray,
+    x: np.ndarray,
+    state: np.ndarray,
+    y: np.ndarray,
+    after: np.ndarray,
+) -> None:
+    """It writes `y` and the state `after`. Each row has a lane, and one that is left over goes alone."""
+    tables, arrays, n_rows = (parts, runs, first_edge, edges, results), (x, state, y, after), x.shape[1]
+    memory = np.zeros((TILE if n_rows > 1 else 1) * n_slots + 2 * TILE, np.float32)
+    values = pointer(-(-np.int64(memory.ctypes.data) // 64) * 64, np.float32)
+    for row in range(0, n_rows, TILE):
+        if n_rows - row == 1:
+            _run_rows(tables, numbers, arrays, values, row, 1, zeros(1))
+        else:
+            _run_rows(tables, numbers, arrays, values, row, min(n_rows - row, TILE), zeros(TILE))
+    memory[0] = 0  # numba frees an array after its last use
+
+
+class CompiledNets(NamedTuple):
+    """A population as an argument for a user's numba function. Each net is a part of its own."""
+
+    tables: tuple[np.ndarray, ...]
+    numbers: np.ndarray
+    values: np.ndarray
+    n_inputs: int
+    n_outputs: int
+    n_state: int
+
+
+@numba.njit(inline="always")
+def step_one(nets: CompiledNets, member: int, x: np.ndarray, state: np.ndarray, y: np.ndarray) -> None:
+    """One step of one net, for numba's compiled code. It writes the outputs to `y`, and updates `state`."""
+    results, values = nets.tables[4], pointer(nets.values.ctypes.data, np.float32)
+    fits = len(x) == nets.n_inputs and len(state) == nets.n_state and len(y) == nets.n_outputs
+    if not (fits and 0 <= member < len(results)):
+        raise ValueError(
+            "step_one needs a net's position, and arrays of nets.n_inputs, n_state and n_outputs."
+        )
+    for one in range(nets.n_inputs):
+        values[FIRST_INPUT + one] = x[one]
+    for one in range(nets.n_state):
+        values[FIRST_INPUT + nets.n_inputs + one] = state[one]
+    run_nodes(nets.tables, member, nets.numbers, values, nets.n_inputs + nets.n_state, zeros(1))
+    for one in range(nets.n_outputs):
+        y[one] = values[results[member, one]]
+    for one in range(nets.n_state):
+        state[one] = saturated(values[results[member, nets.n_outputs + one]])

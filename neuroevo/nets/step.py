@@ -1,0 +1,172 @@
+"""One step of many nets, each on its own rows: in one compiled call, or through torch where there is none."""
+
+from functools import cache, cached_property
+from importlib import import_module
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from neuroevo.core.errors import InputError
+from neuroevo.nets.autograd import Run
+from neuroevo.nets.batch import GraphBatch
+from neuroevo.nets.graph import Graph
+from neuroevo.nets.recurrence import STATE_LIMIT, StepTables, StepValues, step_tables, unrolled
+from neuroevo.nets.schedule import Schedule
+
+Array = TypeVar("Array", Tensor, np.ndarray)
+
+
+@cache
+def _cpu_kernel() -> Any:
+    """None without numba."""
+    try:
+        return None if import_module("numba").config.DISABLE_JIT else import_module("neuroevo.nets.cpu_step")
+    except ImportError:
+        return None
+
+
+@cache
+def _cuda_kernel(device: torch.device) -> Any:
+    """None if Triton is absent, lacks a C compiler or does not know the card. Only a trial shows that."""
+    trial = Stepper(GraphBatch.of([Graph.from_edges(1, 1, [0], [1], [1.0], delayed=[True])]), np.arange(2))
+    ones = torch.ones(1, 1, 1, device=device)
+    try:
+        kernel = import_module("neuroevo.nets.triton_step")
+        trial.on_card(kernel, torch.ones(2, device=device), ones, ones)
+    except Exception:
+        return None
+    return kernel
+
+
+class Stepper:
+    """It holds no weights. `order` says which of the graphs' weights and biases each of the numbers is."""
+
+    def __init__(self, graphs: GraphBatch, order: np.ndarray) -> None:
+        self.graphs, self.order = graphs, order
+        self._tables: dict[torch.device, tuple[list[Tensor], int]] = {}
+        self._schedules: dict[torch.device, tuple[Schedule, Tensor]] = {}
+
+    @cached_property
+    def _sizes(self) -> tuple[int, int, int, int]:
+        """Members, inputs, outputs, and the values in a state."""
+        graphs = self.graphs
+        n_state = StepValues.of(graphs).width - graphs.n_inputs if graphs.delayed.any() else 0
+        return len(graphs), graphs.n_inputs, graphs.n_outputs, n_state
+
+    def __call__(self, numbers: Any, x: Any, state: Any, alone: bool) -> tuple[Any, Any]:
+        """A net that is `alone` has no axis for the members."""
+        y: Any
+        if not isinstance(x, Tensor):
+            x, state = np.asarray(x, np.float32), None if state is None else np.asarray(state, np.float32)
+            if numbers.is_cpu and numbers.dtype is torch.float32 and _cpu_kernel():
+                y, state = self._on_cpu(numbers.detach().numpy(), *self._checked(x, state, alone))
+                return (y[0], state[0]) if alone else (y, state)
+            with torch.no_grad():
+                y, state = self(numbers, torch.tensor(x, device=numbers.device), state, alone)
+            return y.cpu().numpy(), state.cpu().numpy()
+        if x.device != numbers.device:
+            raise InputError(f"The inputs are on {x.device}, but the nets are on {numbers.device}.")
+        if x.dtype is not numbers.dtype:
+            x = x.to(numbers.dtype)
+        if state is not None:
+            state = torch.as_tensor(state, dtype=x.dtype, device=x.device)
+        x, state = self._checked(x, state, alone)
+        if (numbers.requires_grad or x.requires_grad or state.requires_grad) and torch.is_grad_enabled():
+            y, state = _Differentiable.apply(numbers, x, state, self)
+        else:
+            y, state = self.run(numbers, x, state)
+        return (y[0], state[0]) if alone else (y, state)
+
+    def _checked(self, x: Any, state: Any, alone: bool) -> tuple[Any, Any]:
+        size, n_inputs, _, n_state = self._sizes
+        members, shape = () if alone else (size,), x.shape
+        if len(shape) != 3 - alone or shape[-1] != n_inputs or not (alone or shape[0] == size):
+            wanted = f"[N, {n_inputs}]" if alone else f"[{size} nets, N, {n_inputs}]"
+            raise InputError(f"step needs inputs of shape {wanted}, for any N rows, not {list(shape)}.")
+        expected = (*members, shape[-2], n_state)
+        if state is None:
+            state = x.new_zeros(expected) if isinstance(x, Tensor) else np.zeros(expected, np.float32)
+        elif state.shape != expected:
+            raise InputError(
+                f"These nets and inputs need a state of shape {list(expected)}, not {list(state.shape)}. "
+                "Start new nets, or other rows, with state=None."
+            )
+        return (x[None], state[None]) if alone else (x, state)
+
+    def run(self, numbers: Tensor, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Without gradients."""
+        if numbers.dtype is torch.float32 and type(x) is Tensor:
+            if x.is_cpu and _cpu_kernel():
+                y, after = self._on_cpu(
+                    numbers.numpy(force=True), x.numpy(force=True), state.numpy(force=True)
+                )
+                return torch.from_numpy(y), torch.from_numpy(after)
+            if x.is_cuda and x.shape[1] and (kernel := _cuda_kernel(x.device)):
+                return self.on_card(kernel, numbers, x, state)
+        return self.through_torch(numbers.detach(), x.detach(), state.detach())
+
+    @cached_property
+    def _cpu_tables(self) -> tuple[Any, ...]:
+        tables, n_slots = step_tables(self.graphs, self.order, _cpu_kernel().PART_SLOTS)
+        return *tables, n_slots
+
+    def _on_cpu(self, numbers: np.ndarray, x: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        y, after = np.empty((*x.shape[:2], self._sizes[2]), np.float32), np.empty(state.shape, np.float32)
+        # numba would compile once more for each other layout, and for arrays that are read-only.
+        x, state = x if x.flags.carray else x.copy(), state if state.flags.carray else state.copy()
+        _cpu_kernel().step(*self._cpu_tables, numbers, x, state, y, after)
+        return y, after
+
+    @cached_property
+    def _one_by_one(self) -> tuple[StepTables, int]:
+        return step_tables(self.graphs, self.order, 1)
+
+    def compiled(self, numbers: Tensor) -> Any:
+        kernel, (tables, n_slots) = import_module("neuroevo.nets.cpu_step"), self._one_by_one
+        values = np.zeros(n_slots + kernel.TILE, np.float32)
+        return kernel.CompiledNets(tuple(tables), numbers.float().numpy(force=True), values, *self._sizes[1:])
+
+    def on_card(self, kernel: Any, numbers: Tensor, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        if x.device not in self._tables:
+            tables, n_slots = self._one_by_one
+            self._tables[x.device] = [torch.as_tensor(one, device=x.device) for one in tables], n_slots
+        y, after = x.new_empty(*x.shape[:2], self._sizes[2]), x.new_empty(state.shape)
+        with torch.cuda.device_of(x):
+            kernel.step(*self._tables[x.device], numbers, x.contiguous(), state.contiguous(), y, after)
+        return y, after
+
+    def through_torch(self, numbers: Tensor, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        if x.device not in self._schedules:
+            joint = unrolled(self.graphs)
+            schedule, n_edges = Schedule(GraphBatch.of([joint]), x.device), len(self.graphs.weight)
+            # After the numbers come a 1 and a 0, the weight and the bias of the nodes that copy results.
+            places, copying = np.argsort(self.order), [len(joint.weight) - n_edges, joint.n_outputs]
+            places = np.insert(places, n_edges, np.repeat([len(places), len(places) + 1], copying))
+            self._schedules[x.device] = schedule, torch.as_tensor(places[schedule.order], device=x.device)
+        (schedule, picked), (size, _, n_outputs, n_state) = self._schedules[x.device], self._sizes
+        numbers = torch.cat([numbers, numbers.new_ones(1), numbers.new_zeros(1)])[picked]
+        results = Run.apply(numbers, torch.cat([x, state], 2).transpose(0, 1).flatten(1), schedule)
+        y, after = results.view(size, n_outputs + n_state, x.shape[1]).mT.split([n_outputs, n_state], 2)
+        return y.contiguous(), after.clamp(-STATE_LIMIT, STATE_LIMIT)
+
+
+class _Differentiable(torch.autograd.Function):
+    """The compiled step, with the same bits when gradients are wanted. Backward runs it again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, numbers: Tensor, x: Tensor, state: Tensor, stepper: Stepper
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(numbers, x, state)
+        ctx.stepper = stepper
+        return stepper.run(numbers, x, state)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        given = [one.detach().requires_grad_() for one in ctx.saved_tensors]
+        with torch.enable_grad():
+            return *torch.autograd.grad(ctx.stepper.through_torch(*given), given, upstream), None

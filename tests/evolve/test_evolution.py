@@ -1,0 +1,116 @@
+"""`Evolution`, as a user's loop meets it."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+from own_designer import OneLayer
+from own_tuner import HillClimber
+
+from neuroevo import Evolution, InputError
+from neuroevo.evolve.tuners.black_box import CMATuner, GATuner
+
+X, Y = torch.tensor([[0.0, 0], [0, 1], [1, 0], [1, 1]]), torch.tensor([0.0, 1, 1, 0])
+SMALL = {"evaluations": 24, "population_size": 8}
+SETUPS = {
+    "default": {},
+    "recurrent": {"recurrent": True},
+    "mutation": {"tuner": "mutation", "recurrent": True},
+    "cma": {"tuner": CMATuner(**SMALL), "population": 3},
+    "ga": {"designer": "ga", "tuner": GATuner(**SMALL), "population": 3},
+    "gp": {"designer": "gp"},
+    "own": {"designer": OneLayer(), "tuner": HillClimber(tries=3)},
+}
+
+
+def xor(nets):
+    return (nets(X)[..., 0] - Y).square().sum(-1)
+
+
+def run(search, generations, losses_of=xor):
+    for _ in range(generations):
+        search.tell(losses_of(search.ask()))
+    return search
+
+
+def test_it_solves_xor():
+    search = Evolution(2, 1)
+    while search.best_loss > 0.1 and search.evaluations < 20_000:
+        run(search, 1)
+    assert search.best(X).round().flatten().tolist() == Y.tolist()
+
+
+@pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
+def test_every_net_is_counted_and_the_best_is_the_best_of_them(setup):
+    search, told = Evolution(2, 1, **setup), []
+    for _ in range(25):
+        told += xor(search.ask()).tolist()
+        search.tell(told[search.evaluations :])
+    assert search.record()["evaluations"] == len(told)
+    assert search.best_loss == min(told) < min(told[:3])
+    assert xor(search.best).item() == pytest.approx(min(told), abs=1e-5)
+
+
+@pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
+def test_a_saved_search_goes_on_exactly(setup, tmp_path):
+    whole, search = run(Evolution(2, 1, seed=3, **setup), 14), Evolution(2, 1, seed=3, **setup)
+    own = {role: one for role, one in setup.items() if not isinstance(one, str | int)}
+    for generations in (0, 2, 10):
+        run(search, generations).save(tmp_path / "search")
+        search = Evolution.load(tmp_path / "search", **own)
+    losses = xor(search.ask())
+    search.save(tmp_path / "search")
+    (search := Evolution.load(tmp_path / "search", **own)).tell(losses)
+    np.testing.assert_equal(run(search, 1).state_dict(), whole.state_dict())
+    np.testing.assert_equal(search.record(), whole.record())
+
+
+def test_a_search_that_is_dropped_leaves_no_thread():
+    before = set(threading.enumerate())
+    search = run(Evolution(2, 1, tuner="cma"), 1)
+    (thread,) = set(threading.enumerate()) - before
+    del search
+    thread.join(10)
+    assert not thread.is_alive()
+
+
+def test_nan_ranks_last():
+    search = Evolution(2, 1)
+    search.tell(np.full(size := len(search.ask()), np.nan))
+    nets = search.ask()
+    search.tell(np.where(np.arange(size) == 3, 1e30, np.nan))
+    torch.testing.assert_close(search.best(X), nets(X)[3])
+
+
+def test_a_lucky_net_does_not_stay_the_best():
+    rng, search = np.random.default_rng(0), Evolution(2, 1)
+    losses = xor(search.ask())
+    losses[losses.argmax()] = -1000
+    search.tell(losses)
+    run(search, 40, lambda nets: xor(nets).numpy() + rng.normal(0, 0.1, len(nets)))
+    assert xor(search.best) < 1.2
+    assert search.best_loss == pytest.approx(xor(search.best).item(), abs=0.2)
+
+
+def test_misuse_is_named(tmp_path):
+    search = Evolution(2, 1, population=10)
+    with pytest.raises(InputError, match="ask"):
+        search.tell(np.zeros(10))
+    with pytest.raises(InputError, match="no best net"):
+        _ = search.best
+    nets = search.ask()
+    with pytest.raises(InputError, match=r"shape \(10,\), but got shape \(10, 1\)"):
+        search.tell(torch.zeros(10, 1))
+    assert search.ask() is nets and search.evaluations == 0
+    for settings, cause in [({"tuner": "hybrid"}, "gradients"), ({"designer": "conv"}, "rows")]:
+        with pytest.raises(InputError, match=cause):
+            Evolution(2, 1, **settings)
+    with pytest.raises(InputError, match="population=10"):
+        Evolution(2, 1).load_state_dict(search.state_dict())
+    Evolution(2, 1, OneLayer()).save(tmp_path / "own")
+    with pytest.raises(InputError, match=r"OneLayer\(neurons=6\)"):
+        Evolution.load(tmp_path / "own")
+    (tmp_path / "own").write_text("junk")
+    with pytest.raises(InputError, match="not a saved search"):
+        Evolution.load(tmp_path / "own")

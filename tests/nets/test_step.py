@@ -1,0 +1,128 @@
+"""Recurrent nets and `step`, against a naive interpreter."""
+
+import numpy as np
+import pytest
+import torch
+
+from neuroevo import Graph, GraphBatch, InputError, PopulationNet, SparseNet
+from neuroevo.nets import cpu_step, step
+from neuroevo.nets.activations import ACTIVATIONS, NAMES
+
+SMOOTH = ("tanh", "sigmoid", "gaussian", "sine", "identity")
+
+
+def random_graph(rng, names=NAMES, late=0.3, n_inputs=3, n_outputs=2):
+    """Any node may feed any other: at once if it comes earlier in a random order, or with a delay."""
+    n_hidden = rng.integers(6)
+    rank = np.r_[np.full(n_inputs, -1), rng.permutation(n_outputs + n_hidden)]
+    source, target, delayed = np.indices((len(rank), len(rank), 2)).reshape(3, -1)
+    chance = np.where(delayed, late * rng.integers(2), 0.6 * (rank[source] < rank[target]))
+    kept = rng.permutation(np.flatnonzero((target >= n_inputs) & (rng.random(len(source)) < chance)))
+    weight, bias = rng.normal(0, 0.5, len(kept)), rng.normal(0, 0.5, n_outputs + n_hidden)
+    hidden = list(rng.choice(names, n_hidden))
+    return Graph.from_edges(
+        n_inputs, n_outputs, source[kept], target[kept], weight, hidden, bias, delayed[kept]
+    )
+
+
+def interpreted(graph, inputs):
+    """`[steps, N, inputs]` to `[steps, N, outputs]`, node by node."""
+    before, outputs, first = {}, [], graph.n_inputs
+    for x in inputs.double():
+        now = dict(enumerate(x.T))
+
+        def value(node, now=now, before=before, x=x):
+            if node not in now:
+                total = torch.full_like(x[:, 0], graph.bias[node - first])
+                for edge in np.flatnonzero(graph.target == node):
+                    source = graph.source[edge]
+                    read = before.get(source, 0) if graph.delayed[edge] else value(source)
+                    total = total + float(graph.weight[edge]) * read
+                now[node] = torch.empty_like(total)
+                ACTIVATIONS[graph.activation[node - first]].apply(total, now[node])
+            return now[node]
+
+        outputs.append(torch.stack([value(first + node) for node in range(len(graph.bias))], 1))
+        before = now
+    return torch.stack(outputs)[..., : graph.n_outputs].float()
+
+
+def stepped(net, inputs):
+    state, outputs = None, []
+    for x in inputs:
+        y, state = net.step(x, state)
+        outputs.append(torch.as_tensor(y))
+    return torch.stack(outputs)
+
+
+@pytest.fixture(scope="module")
+def graphs():
+    rng = np.random.default_rng(0)
+    return [random_graph(rng) for _ in range(24)]
+
+
+def inputs_for(graphs, rows, steps=4):
+    return torch.randn(steps, len(graphs), rows, 3, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("way", ["compiled", "in parts", "torch"])
+@pytest.mark.parametrize("rows", [1, 17, 20])
+def test_a_population_steps_as_the_interpreter_does(graphs, rows, way, monkeypatch):
+    if way == "torch":
+        monkeypatch.setattr(step, "_cpu_kernel", lambda: None)
+    if way == "in parts":
+        monkeypatch.setattr(cpu_step, "PART_SLOTS", 40)
+    x = inputs_for(graphs, rows)
+    expected = torch.stack([interpreted(graph, x[:, place]) for place, graph in enumerate(graphs)], 1)
+    torch.testing.assert_close(stepped(PopulationNet(graphs), x), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_net_gives_the_same_bits_alone_on_one_row_from_numpy_and_in_numba(graphs):
+    x = inputs_for(graphs, 5)
+    nets = PopulationNet(graphs)
+    together, compiled = stepped(nets, x), nets.compiled()
+    for place, graph in enumerate(graphs):
+        assert torch.equal(stepped(SparseNet(graph), x[:, place, 2:3].numpy()), together[:, place, 2:3])
+        state, y = np.zeros(compiled.n_state, np.float32), np.zeros(2, np.float32)
+        for row in x[:, place, 2].numpy():
+            cpu_step.step_one(compiled, place, row, state, y)
+        assert y.tolist() == together[-1, place, 2].tolist()
+    with pytest.raises(ValueError, match="position"):
+        cpu_step.step_one(compiled, len(graphs), row, state, y)
+
+
+def test_calling_a_net_takes_its_first_step_and_pruning_changes_nothing(graphs):
+    x, nets = inputs_for(graphs, 3), PopulationNet(graphs)
+    torch.testing.assert_close(nets(x[0, 0]), nets.step(x[0, :1].expand(len(nets), -1, -1))[0])
+    assert torch.equal(stepped(PopulationNet([one.pruned() for one in graphs]), x), stepped(nets, x))
+    np.testing.assert_array_equal(nets.graphs.weight, GraphBatch.of(graphs).weight)
+
+
+def test_gradients_flow_through_time():
+    rng = np.random.default_rng(1)
+    nets = PopulationNet([random_graph(rng, SMOOTH) for _ in range(3)])
+    x = inputs_for(nets, 2, steps=3).requires_grad_()
+    compiled = torch.autograd.grad(stepped(nets, x)[-1].sum(), [nets.numbers, x])
+    assert compiled[1][0].any()
+
+    nets, x = nets.double(), x.detach().double().requires_grad_()
+    assert torch.autograd.gradcheck(lambda _, x: stepped(nets, x)[-1], [nets.numbers, x], fast_mode=True)
+    exact = torch.autograd.grad(stepped(nets, x)[-1].sum(), [nets.numbers, x])
+    torch.testing.assert_close(compiled, exact, check_dtype=False, atol=1e-4, rtol=1e-4)
+
+
+def test_feedback_that_explodes_gives_no_nan():
+    graph = Graph.from_edges(1, 2, [0, 1, 1, 2], [1, 1, 2, 2], [1, 9, 9, -9], delayed=[0, 1, 1, 1])
+    assert stepped(SparseNet(graph), np.ones((200, 1, 1))).isfinite().all()
+
+
+def test_bad_input_is_named(graphs):
+    nets = PopulationNet(graphs)
+    with pytest.raises(InputError, match=r"\[24 nets, N, 3\]"):
+        nets.step(torch.zeros(24, 3))
+    with pytest.raises(InputError, match="state=None"):
+        nets.step(torch.zeros(24, 2, 3), nets.step(torch.zeros(24, 1, 3))[1])
+    with pytest.raises(InputError, match="cycle"):
+        Graph.from_edges(1, 1, [1], [1], [1.0], delayed=[False])
+    with pytest.raises(InputError, match="True or False"):
+        Graph.from_edges(1, 1, [0, 1], [1, 1], [1.0, 1.0], delayed=[True])
