@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from neuroevo.cli.config import RunConfig
+from neuroevo.control.task import GymTask
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.evolve.components import ROLES
 from neuroevo.evolve.neat.settings import AUTOMATIC, NeatSettings
@@ -109,6 +110,7 @@ def sections() -> Iterator[str]:
         for name, kind in options.items():
             yield section(f"{role}={name}", kind(), f"{role}.")
     yield section("Reading a table", ReadOptions(), "task.")
+    yield section("task=gym", GymTask(env="???"), "task.")
 
 
 def page() -> str:

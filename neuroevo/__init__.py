@@ -14,6 +14,7 @@ _HOMES = {
     "GraphBatch": "nets.batch",
     "GraphDesigner": "evolve.loop",
     "InputError": "core.errors",
+    "Policy": "control.policy",
     "Population": "evolve.population",
     "PopulationNet": "nets.modules",
     "Settings": "pipeline.settings",

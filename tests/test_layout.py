@@ -19,6 +19,7 @@ LAYERS = [
     "cascade",
     "train",
     "evolve",
+    "control",
     "candidates",
     "backends",
     "copies",

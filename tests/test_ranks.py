@@ -254,6 +254,20 @@ def test_the_fallback_and_its_logits_are_those_of_one_process(launch):
     passes(launch(training))
 
 
+def test_ranks_share_the_episodes_of_a_policy_and_give_the_one_process_result(launch, tmp_path):
+    arguments = [
+        "run",
+        "task=gym",
+        "task.env=Pendulum-v1",
+        "task.max_episode_steps=20",
+        "search.generations=2",
+    ]
+    assert main([*arguments, f"run_dir={tmp_path / 'alone'}"]) == 0
+    passes(launch(command, [*arguments, "run_dir=shared"]))
+    assert outcome_in(tmp_path / "rank0/shared") == outcome_in(tmp_path / "alone")
+    assert search_in(tmp_path / "rank0/shared")["processes"] == 2 and not any((tmp_path / "rank1").iterdir())
+
+
 def test_only_rank_0_writes_and_prints_and_the_model_is_that_of_one_process(launch, unbroken, tmp_path):
     statuses, outputs = launch(command, ALONE)
     assert (statuses, outputs[1]) == ([0, 0], "")

@@ -23,6 +23,7 @@ from omegaconf.errors import (
 )
 
 from neuroevo.cli.arguments import texts
+from neuroevo.control.task import GymTask
 from neuroevo.core.errors import InputError
 from neuroevo.core.targets import build
 from neuroevo.data.task import Task
@@ -39,6 +40,7 @@ OPEN_KEYS = (
     "task.test",
     "task.held_out",
     "task.collate_fn",
+    "task.kwargs",
     "fallback.model",
     "fallback.transform",
     "objective.class_weights",
@@ -59,6 +61,16 @@ PATH_KEYS = (
 )
 TEXT_KEYS = ("task.target", "task.positive", "task.sheet", "task.separator", "split.group")
 NAME_LIST_KEYS = ("task.ignore", "task.keep", "task.categorical", "task.missing", "fallback.classes")
+CONTROL_KEYS = (
+    "task",
+    "designer",
+    "tuner",
+    "search.population",
+    "search.generations",
+    "seed",
+    "logger",
+    "run_dir",
+)
 
 
 @dataclass(kw_only=True)
@@ -72,6 +84,7 @@ class RunConfig(Settings):
 
 _store = ConfigStore.instance()
 _store.store(name="schema", node=RunConfig)
+_store.store(name="gym_schema", node=GymTask)
 for _group, _options in SCHEMAS.items():
     for _name, _schema in _options.items():
         _store.store(group=_group, name=_name, node=_schema)
@@ -205,8 +218,18 @@ def composed(overrides: Sequence[str]) -> DictConfig:
         return compose(CONFIG_NAME, prepared)
 
 
+def is_gym(config: DictConfig) -> bool:
+    return OmegaConf.get_type(config, "task") is GymTask if "task" in config else False
+
+
 def record_of(config: DictConfig) -> Any:
     record: Any = OmegaConf.to_container(config, resolve=True)
+    if is_gym(config):  # only the settings that such a run has
+        record = {key: record[key] for key in CONTROL_KEYS if key in config} | {
+            "search": {
+                key: value for key, value in record["search"].items() if f"search.{key}" in CONTROL_KEYS
+            }
+        }
     for role in ROLES.keys() & record.keys():
         kind: Any = OmegaConf.get_type(config[role])
         record[role] = {"name": "custom" if kind is dict else name_of(kind)} | record[role]
@@ -216,7 +239,7 @@ def record_of(config: DictConfig) -> Any:
 def settings_of(config: DictConfig) -> RunConfig:
     """Checked, and typed. Hydra lets `+typo=1` through, so the keys are held against the schemas again."""
     with plain_errors():
-        _refuse_strays(config, "")
+        refuse_strays(config, "")
         OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
         settings = OmegaConf.to_object(config)
     assert isinstance(settings, RunConfig)
@@ -242,7 +265,7 @@ def task_of(config: DictConfig) -> Task:
     return task
 
 
-def _refuse_strays(node: DictConfig, prefix: str) -> None:
+def refuse_strays(node: DictConfig, prefix: str) -> None:
     schema: Any = OmegaConf.get_type(node)
     if schema is dict:
         return
@@ -251,7 +274,7 @@ def _refuse_strays(node: DictConfig, prefix: str) -> None:
         if key not in known:
             raise InputError(_no_such(f"{prefix}{key!s}"))
         if isinstance(value, DictConfig):
-            _refuse_strays(value, f"{prefix}{key!s}.")
+            refuse_strays(value, f"{prefix}{key!s}.")
 
 
 def _keys(tree: Any, prefix: str = "") -> Iterator[str]:
@@ -271,6 +294,7 @@ def _no_such(key: str) -> str:
         for group, options in SCHEMAS.items()
         for name, schema in options.items()
     }
+    homes["task=gym"] = OmegaConf.create({"task": GymTask})
     known = {home: set(_keys(OmegaConf.to_container(node))) for home, node in homes.items()}
     if owners := [home for home, keys in known.items() if home and key in keys]:
         return f"The setting {key} belongs to {' or '.join(owners)}."

@@ -27,10 +27,10 @@ def main(arguments: list[str]) -> None:
 def _export_onnx(run_dir: Path, output: Path, loading: dict[str, Any]) -> str:
     from neuroevo.runs.export.onnx_inputs import layout_for
     from neuroevo.runs.export.onnx_model import PRODUCER, to_onnx
-    from neuroevo.runs.storage import load
+    from neuroevo.runs.storage import load_cascade
 
     target = destination(output, PRODUCER.encode())  # the second field of an ONNX file
-    cascade = load(run_dir, **loading)
+    cascade = load_cascade(run_dir, **loading)
     model = to_onnx(cascade)
     _write(target, model.SerializeToString())
     inputs = ", ".join(f"{field.name} ({field})" for field in layout_for(cascade.signature).fields)
@@ -40,11 +40,11 @@ def _export_onnx(run_dir: Path, output: Path, loading: dict[str, Any]) -> str:
 def _export_c(run_dir: Path, output: Path, loading: dict[str, Any]) -> str:
     from neuroevo.backends.c_source import OPENING, held_stages, left_out_note, prototype_of, to_c
     from neuroevo.cascade.models.custom import OwnModelError
-    from neuroevo.runs.storage import load
+    from neuroevo.runs.storage import load_cascade
 
     target = destination(output, OPENING.encode())
     try:
-        cascade = load(run_dir, stages_only=True, **loading)
+        cascade = load_cascade(run_dir, stages_only=True, **loading)
     except OwnModelError as error:
         raise InputError(
             f"The C file cannot hold your {error.role.noun}. Export the model to .onnx, or add "

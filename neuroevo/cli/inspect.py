@@ -6,7 +6,8 @@ import pandas as pd
 from rich.cells import cell_len
 
 from neuroevo.cascade.risk import least_budget
-from neuroevo.cli.config import composed, settings_of, task_of
+from neuroevo.cli import control
+from neuroevo.cli.config import composed, is_gym, settings_of, task_of
 from neuroevo.core.errors import InputError
 from neuroevo.data.log import Log
 from neuroevo.data.splits import Parts, Splits
@@ -24,6 +25,9 @@ def main(arguments: list[str]) -> None:
     if flags := [argument for argument in arguments if argument.startswith("-")]:
         raise InputError(f"inspect takes only KEY=VALUE settings, for one task; {flags[0]} belongs to run.")
     config = composed(arguments)
+    if is_gym(config):
+        print(*control.overview(*control.prepared(config, arguments)), sep="\n")
+        return
     settings, task = settings_of(config), task_of(config)
     # The notes come first, as they often explain a refusal below.
     for note in task.notes:

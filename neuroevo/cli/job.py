@@ -1,18 +1,23 @@
 """One run, from its config to its folder and summary."""
 
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
 from rich.console import Console
 
-from neuroevo.cli.config import RunConfig, record_of, settings_of, task_of
+from neuroevo.cli.config import RunConfig, is_gym, record_of, settings_of, task_of
+from neuroevo.cli.control import prepared
+from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.process_group import joined, kept
 from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
 from neuroevo.data.task import Task
-from neuroevo.pipeline import flow
-from neuroevo.pipeline.api import lead
+from neuroevo.pipeline import control, flow
+from neuroevo.pipeline.api import lead, lead_run
 from neuroevo.runs.folder import new_folder
 from neuroevo.runs.storage import REPORT
 
@@ -22,12 +27,24 @@ CERTIFYING_KEYS = ("max_added_error", "max_class_loss", "confidence", "max_stage
 def run(config: DictConfig, overrides: list[str], arguments: list[str]) -> None:
     """`overrides` are this job's, and `arguments` the whole command's."""
     with joined() as ranks:
+        if is_gym(config):
+            return _control(config, overrides, arguments, ranks)
         settings = settings_of(config)
         settings.torch_device(ranks.local_rank)
         if ranks.leads:
             _lead(config, settings, overrides, arguments, ranks)
         else:
             flow.assist(_task(config, ranks), settings, ranks)
+
+
+def _control(config: DictConfig, overrides: list[str], arguments: list[str], ranks: Ranks) -> None:
+    environment, settings = prepared(config, overrides)
+    work = partial(control.run, environment, settings, ranks=ranks)
+    if not ranks.leads:
+        work(Progress(), Checkpoints())
+        return
+    with _folder(settings.run_dir, settings.task.name, arguments) as folder:
+        lead_run(work, settings.logger, folder, record_of(config))
 
 
 def _task(config: DictConfig, ranks: Ranks) -> Task:
@@ -47,12 +64,19 @@ def _lead(
 
     with progress.waiting("Reading"):
         task = _task(config, ranks)
-    folder = Path(settings.run_dir or kept("run_dir", str(new_folder(task.name)))).expanduser()
-    try:
+    with _folder(settings.run_dir, task.name, arguments) as folder:
         lead(task, settings, ranks, folder, record_of(config))
+
+
+@contextmanager
+def _folder(run_dir: str | None, name: str, arguments: list[str]) -> Iterator[Path]:
+    """The run's folder. Afterwards it says where the run is saved, or how to continue it."""
+    folder = Path(run_dir or kept("run_dir", str(new_folder(name)))).expanduser()
+    try:
+        yield folder
     except (KeyboardInterrupt, SystemExit, OSError):
-        again = [*arguments, *([] if settings.run_dir else [f"run_dir={folder}"])]
+        again = [*arguments, *([] if run_dir else [f"run_dir={folder}"])]
         if not (folder / REPORT).exists():
-            progress.say(f"To continue: neuroevo run {shlex.join(again)}")
+            Progress(Console(stderr=True)).say(f"To continue: neuroevo run {shlex.join(again)}")
         raise
     Progress(Console()).say(f"Saved in {folder}")

@@ -22,6 +22,7 @@ Evolve tiny sparse networks that answer the easy inputs, and leave the rest to a
   neuroevo run task=mnist max_added_error=0.0017
   neuroevo run task=table task.path=FILE task.target=COLUMN
   neuroevo run task=text task.path=FILE fallback=hub fallback.name=NAME max_disagreement=0.01
+  neuroevo run task=gym task.env=CartPole-v1    a policy for a Gymnasium environment
   neuroevo run -m task=wbc,wdbc seed=0,1,2      every combination, a subfolder for each
   neuroevo run --cfg job [KEY=VALUE ...]        print every setting, and stop
   neuroevo inspect task=...                     how the data is read and split; no training
@@ -31,7 +32,7 @@ Evolve tiny sparse networks that answer the easy inputs, and leave the rest to a
                                                 certify the stages again, with no search
   neuroevo export run_dir=DIR output=FILE.onnx|FILE.c
 
-  task        digits, mnist, fashion_mnist, cifar10, wbc, wdbc, table, image_folder, text, torch
+  task        digits, mnist, fashion_mnist, cifar10, wbc, wdbc, table, image_folder, text, torch, gym
   designer    auto, neat, conv, ga, gp, ga_gp
   tuner       hybrid, cma, ga, auto, mutation
   fallback    auto, cnn, mlp, custom, hub, none: the network that answers what the small ones defer

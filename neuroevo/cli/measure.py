@@ -87,10 +87,10 @@ def _measured(settings: dict[str, Any]) -> dict[str, Any]:
     from neuroevo.measure.workload import THOROUGH, Workload
     from neuroevo.pipeline.settings import Settings
     from neuroevo.runs.sample import SAMPLE, read_sample, stand_in
-    from neuroevo.runs.storage import load
+    from neuroevo.runs.storage import load_cascade
 
     device = Settings(device=settings.get("device", Settings.device)).torch_device()
-    cascade = load(settings["run_dir"], **given(settings, LOADING)).to(device)
+    cascade = load_cascade(settings["run_dir"], **given(settings, LOADING)).to(device)
     scoring: dict[str, Any] = dict.fromkeys(("verdict", "disagreement", "scores", "not_scored"))
     if made_up := "input" not in settings and not (settings["run_dir"] / SAMPLE).exists():
         cascade, rows = stand_in(cascade, (cascade.report or {})["test"])

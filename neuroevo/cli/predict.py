@@ -34,12 +34,12 @@ def main(arguments: list[str]) -> None:
         raise InputError(f"output must end in .csv, unlike {settings['output']}.")
 
     # Imported here, so that a mistyped command does not wait for torch.
-    from neuroevo.runs.storage import load
+    from neuroevo.runs.storage import load_cascade
     from neuroevo.serve.inputs import batches_of
     from neuroevo.serve.predictions import COLUMNS, audit_line, departure, write_predictions
 
     output = destination(settings["output"], f"{','.join(COLUMNS)}\n".encode(), settings["input"])
-    cascade = load(settings["run_dir"], **given(settings, LOADING))
+    cascade = load_cascade(settings["run_dir"], **given(settings, LOADING))
     cascade.audit(settings.get("audit", 0), max_disagreement=settings.get("max_disagreement"))
     reading = given(settings, READING)
     warnings: list[str] = []

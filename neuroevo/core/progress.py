@@ -9,7 +9,7 @@ from typing import Any
 from rich import progress as bars
 from rich.console import Console
 
-Advance = Callable[[str], None]
+Advance = Callable[..., None]  # takes a status and, if it is not 1, the number of steps
 Log = Callable[[list[dict[str, Any]]], None]  # takes all the rows of history that one part has so far
 
 
@@ -64,11 +64,11 @@ class Progress:
         )
         bar = display.add_task(title, total=total, completed=done, status="")
 
-        def advance(status: str) -> None:
+        def advance(status: str, steps: int = 1) -> None:
             nonlocal done
-            done += 1
+            done += steps
             display.update(bar, completed=done, status=status)
-            if display.disable and done * 4 // total > (done - 1) * 4 // total:
+            if display.disable and done * 4 // total > (done - steps) * 4 // total:
                 self.say(f"{title} {done}/{total}  {status}")
 
         if display.disable:

@@ -35,7 +35,7 @@ def build(spec: Any, key: str, takes_batch: bool = False) -> Any:
         target = pkgutil.resolve_name(name)
     except Exception as error:  # the user's module may raise anything
         raise InputError(
-            f"Cannot import {name} from the working folder or a package: {_said(error)}."
+            f"Cannot import {name} from the working folder or a package: {said(error)}."
         ) from error
     try:
         if later or (takes_batch and not positional and _lacks_first_argument(target, arguments)):
@@ -45,13 +45,13 @@ def build(spec: Any, key: str, takes_batch: bool = False) -> Any:
         raise
     except Exception as error:
         if not name.startswith("neuroevo."):
-            raise InputError(f"{name} failed with {_said(error)}.") from error
+            raise InputError(f"{name} failed with {said(error)}.") from error
         if stray := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
             raise InputError(f"There is no setting {key}.{stray[1]} for this {key}.") from None
         raise  # a fault of ours keeps its traceback
 
 
-def _said(error: Exception) -> str:
+def said(error: Exception) -> str:
     frames = [frame for frame in extract_tb(error.__traceback__) if Path(frame.filename).parent == Path.cwd()]
     where = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {one_line(error)}{where}"

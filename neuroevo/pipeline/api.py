@@ -14,6 +14,7 @@ from neuroevo.cascade.group import Member
 from neuroevo.cascade.models.frozen import Frozen
 from neuroevo.cascade.models.settings import FallbackSettings, candidate_settings
 from neuroevo.cascade.module import Cascade
+from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.errors import InputError
 from neuroevo.core.process_group import joined
 from neuroevo.core.progress import Progress
@@ -28,6 +29,7 @@ from neuroevo.pipeline.purpose import purpose_of
 from neuroevo.pipeline.settings import Settings, recorded
 from neuroevo.report import summary
 from neuroevo.report.files import write_run
+from neuroevo.report.result import Result
 from neuroevo.runs.folder import claimed
 from neuroevo.runs.history import HistoryLog
 
@@ -146,14 +148,23 @@ def _with_fallback(settings: Settings, model: nn.Module | None, **reading: Any) 
 def lead(
     task: Task, settings: Settings, ranks: Ranks, folder: Path | None, record: Any, verbose: bool = True
 ) -> Cascade:
-    """Rank 0's part of a run, from Python or the command line. `folder` keeps `record` as its settings."""
+    def work(progress: Progress, checkpoints: Checkpoints | None) -> Result:
+        for note in task.notes:
+            progress.say(f"Note: {note}")
+        return flow.run(task, settings, progress, checkpoints, ranks)
+
+    return lead_run(work, settings.logger, folder, record, verbose).cascade
+
+
+def lead_run(
+    work: Callable[[Progress, Any], Any], logger: str, folder: Path | None, record: Any, verbose: bool = True
+) -> Any:
+    """Rank 0's part of any run, from Python or the command line. `folder` keeps `record` as its settings."""
     console = Console(stderr=True, quiet=not verbose)
-    progress = Progress(console, HistoryLog(folder, settings.logger)) if folder else Progress(console)
-    for note in task.notes:
-        progress.say(f"Note: {note}")
+    progress = Progress(console, HistoryLog(folder, logger)) if folder else Progress(console)
     with claimed(folder, record) if folder else nullcontext() as checkpoints, sharing_cores():
-        result = flow.run(task, settings, progress, checkpoints, ranks)
+        result = work(progress, checkpoints)
         if folder:
-            write_run(folder, result, settings.logger)
+            write_run(folder, result, logger)
     summary.show(result.report, Console(quiet=not verbose))
-    return result.cascade
+    return result

@@ -44,7 +44,7 @@ from neuroevo.report.files import write_run
 from neuroevo.report.outcomes import outcomes_on_test
 from neuroevo.report.result import Result
 from neuroevo.runs.folder import claimed
-from neuroevo.runs.storage import load, saved_fallback
+from neuroevo.runs.storage import load_cascade, saved_fallback
 from neuroevo.runs.unfinished import pin
 
 CALIBRATION, TEST = 0.5, 0.2  # shares of the new rows; nothing is trained, so the rest are for validation
@@ -142,7 +142,9 @@ class Recalibration:
             if folder and folder.resolve().is_relative_to(Path(run).expanduser().resolve()):
                 raise InputError(f"The run in {run} is left as it is. Name a new folder outside it.")
             replaced = "model" in fallback or "name" in fallback
-            self.cascade = load(run, None, trust_code, candidates=candidates, stages_only=replaced)
+            self.cascade = load_cascade(
+                run, trust_code=trust_code, candidates=candidates, stages_only=replaced
+            )
             self._saved, self._source = saved_fallback(run), str(run)
         if not self._saved or not self.cascade.report:
             raise InputError("Only a cascade with a fallback is certified, and this model has none.")

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass, field, fields, is_dataclass
-from importlib.util import find_spec
 from typing import Any, cast
 
 import torch
@@ -18,6 +17,7 @@ from neuroevo.evolve.components import component, name_of
 from neuroevo.evolve.objectives import ObjectiveSettings
 from neuroevo.evolve.search import Designer, SearchSettings
 from neuroevo.evolve.tuners.base import Tuner
+from neuroevo.runs.history import check_logger
 
 
 @dataclass(kw_only=True)
@@ -93,9 +93,7 @@ class Settings:
         self.candidates = candidate_settings(self.candidates)
         if self.candidates and not self.certified:
             raise InputError(f"candidates compete as stages of a certified cascade. Add {fix}.")
-        check_choice("logger", self.logger, ("csv", "tensorboard"))
-        if self.logger == "tensorboard" and not (find_spec("tensorboard") or find_spec("tensorboardX")):
-            raise InputError("logger=tensorboard needs TensorBoard. Install it: pip install tensorboard.")
+        check_logger(self.logger)
         if self.has_fallback and self.split.folds:
             raise InputError("split.folds cross-validates a model on its own. Add fallback=none.")
         if self.ensemble.families and (self.has_fallback or self.objective.dont_know):

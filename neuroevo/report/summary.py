@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from neuroevo.core.progress import escaping_output
-from neuroevo.report import comparisons, reading, verdict
+from neuroevo.report import comparisons, control, reading, verdict
 from neuroevo.report.formats import count, duration, metric, number, percent, points, times
 from neuroevo.report.reading import Figures
 
@@ -17,6 +17,10 @@ COUNTS = ("correct", "wrong", "deferred")
 
 @escaping_output()
 def show(report: Figures, console: Console) -> None:
+    if control.is_control(report):
+        console.print(Text(f"\n{control.sentence(report)}\n", style="bold"))
+        console.print(Text("\n".join(control.lines(report))))
+        return
     test = report["test"]
     table, lines = _cascade(report) if test["fallback"] else _alone(report)
     where = f"{test['folds']}-fold cross-validation" if test["folds"] else "test set"

@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from neuroevo.core.files import as_text, write_whole
+from neuroevo.report.control import is_control
 from neuroevo.report.formats import count, number, percent, times
 from neuroevo.report.reading import has_copies, served
 from neuroevo.runs.storage import REPORT
@@ -32,6 +33,7 @@ FIGURES = (
     "disagreement",
     "speedup",
 )
+CONTROL_FIGURES = ("mean_return", "solved", "environment_steps", "edges")
 CAVEAT = (
     "A guarantee holds for each run alone, and does not cover picking the best of them. "
     "Choosing by test figures also makes those figures optimistic."
@@ -45,7 +47,7 @@ def save_and_show(root: Path, jobs: Sequence[SweepJob], console: Console) -> int
     for note in _notes(jobs, rows):
         console.print(Text(printable(note)))
     write_whole(root / TABLE, _csv(rows))
-    for line in _places(root, jobs):
+    for line in _places(root, jobs, rows):
         console.print(Text(printable(line)), soft_wrap=True)
     return sum(row["status"] != "finished" for row in rows)
 
@@ -61,6 +63,9 @@ def _row(job: SweepJob) -> Row:
 
 
 def _figures(report: dict[str, Any]) -> Row:
+    if is_control(report):
+        figures = report["test"] | report["search"] | report["net"]
+        return {name: figures[name] for name in CONTROL_FIGURES}
     test, guarantee = report["test"], report["guarantee"] or {}
     own, timing = test["cascade"], served(report) if has_copies(report) else None
     return {
@@ -76,9 +81,9 @@ def _figures(report: dict[str, Any]) -> Row:
 
 
 def _csv(rows: list[Row]) -> bytes:
-    writer = csv.writer(file := io.StringIO())
-    writer.writerow(map(as_text, rows[0]))
-    writer.writerows(map(as_text, row.values()) for row in rows)
+    writer, columns = csv.writer(file := io.StringIO()), {name: None for row in rows for name in row}
+    writer.writerow(map(as_text, columns))
+    writer.writerows((as_text(row.get(name)) for name in columns) for row in rows)
     return file.getvalue().encode(errors="backslashreplace")
 
 
@@ -86,7 +91,7 @@ def _cells(row: Row) -> dict[str, str]:
     """A job's figures on the terminal, by their columns' titles. A cascade shows no error of its own."""
 
     def cell(name: str, write: Callable[[Any], str]) -> str:
-        return "" if row[name] is None else write(row[name])
+        return "" if row.get(name) is None else write(row[name])
 
     unanswered = f"\n({percent(row['deferred_share'], 1)})" if row["deferred_share"] else ""
     return {
@@ -98,6 +103,10 @@ def _cells(row: Row) -> dict[str, str]:
         "Valid.\nMACs": "" if row["speedup"] else cell("validation_macs", count),
         "Error": "" if row["mac_ratio"] else cell("error", lambda error: percent(error) + unanswered),
         "RMSE": cell("rmse", number),
+        "Mean\nreturn": cell("mean_return", number),
+        "Solved": cell("solved", lambda solved: "yes" if solved else "no"),
+        "Steps": cell("environment_steps", count),
+        "Edges": cell("edges", count),
     }
 
 
@@ -121,10 +130,11 @@ def _notes(jobs: Sequence[SweepJob], rows: list[Row]) -> list[str]:
     notes = [f"Job {row['job']} failed: {row['cause']}" for row in rows if row["cause"]]
     if any("(" in _cells(row)["Error"] for row in rows):
         notes.append("In brackets: the share of test rows that got no answer, and count as no error.")
-    notes.append(CAVEAT)
+    policies = any("mean_return" in row for row in rows)
+    notes.append("The mean return of a job that is picked by it is optimistic." if policies else CAVEAT)
     if any(_cells(row)["Valid.\nMACs"] for row in rows):
         notes.append("Valid. MACs, the cost per sample expected before calibration, uses no test row.")
-    if any(job.shared and job.finished for job in jobs):
+    if _to_measure(jobs, rows):
         notes.append(
             "Jobs may have shared a machine, so do not trust the times and energy in their reports. "
             "Measure again when it is idle:"
@@ -132,8 +142,13 @@ def _notes(jobs: Sequence[SweepJob], rows: list[Row]) -> list[str]:
     return notes
 
 
-def _places(root: Path, jobs: Sequence[SweepJob]) -> list[str]:
-    shared = [job.folder for job in jobs if job.shared and job.finished]
+def _to_measure(jobs: Sequence[SweepJob], rows: list[Row]) -> list[Path]:
+    both = zip(jobs, rows, strict=True)
+    return [job.folder for job, row in both if job.shared and job.finished and "mean_return" not in row]
+
+
+def _places(root: Path, jobs: Sequence[SweepJob], rows: list[Row]) -> list[str]:
+    shared = _to_measure(jobs, rows)
     lines = [f"  neuroevo measure {shlex.quote(f'run_dir={folder}')}" for folder in shared[:1]]
     if all(job.folder == root / str(job.number) for job in jobs):
         lines.append(f"Folders: {root / '<job>'}")

@@ -18,7 +18,8 @@ from neuroevo.runs.storage import REPORT
 from neuroevo.runs.unfinished import config_from_format_1
 
 CONFIG, UNFINISHED = "config.yaml", "unfinished"
-FREE_TO_CHANGE = ("run_dir", "data_dir", "task.data_dir", "task.download")  # the data itself is compared
+# They change no result, and the data itself is compared.
+FREE_TO_CHANGE = ("run_dir", "data_dir", "task.data_dir", "task.download", "task.workers")
 
 
 def new_folder(name: str, parent: Path = Path("outputs")) -> Path:

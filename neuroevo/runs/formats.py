@@ -76,7 +76,7 @@ def from_format_1(structure: dict[str, Any], tensors: dict[str, Tensor]) -> None
 
 def spell_out_layers(structure: dict[str, Any]) -> None:
     """A built-in fallback used to be known by its kind alone."""
-    if (entry := structure["fallback"]) and entry["kind"] != "custom" and "layers" not in entry:
+    if (entry := structure.get("fallback")) and entry["kind"] != "custom" and "layers" not in entry:
         entry["shape"] = structure["input_shape"]
         entry["layers"] = built_in_layers(entry["kind"], entry["shape"], len(structure["classes"]))
 

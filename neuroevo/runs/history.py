@@ -5,13 +5,21 @@ import io
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from neuroevo.core.errors import InputError, check_choice
 from neuroevo.core.files import write_whole
 
 CSV, EVENTS = "history.csv", "tensorboard/events.out.tfevents.neuroevo"
 Records = Sequence[Mapping[str, Any]]
+
+
+def check_logger(logger: str) -> None:
+    check_choice("logger", logger, ("csv", "tensorboard"))
+    if logger == "tensorboard" and not (find_spec("tensorboard") or find_spec("tensorboardX")):
+        raise InputError("logger=tensorboard needs TensorBoard. Install it: pip install tensorboard.")
 
 
 def history_files(history: Records, logger: str) -> dict[str, bytes]:

@@ -25,6 +25,7 @@ from neuroevo.cascade.models.settings import FALLBACK, Role
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import StageSpec
+from neuroevo.control.policy import Policy
 from neuroevo.core.errors import InputError
 from neuroevo.core.torch_state import torch_defaults
 from neuroevo.data.featurizer import Featurizer
@@ -34,7 +35,7 @@ from neuroevo.data.preprocessors import Preprocessor
 from neuroevo.gp import tree
 from neuroevo.gp.formula import check_formula
 from neuroevo.nets.activations import NAMES
-from neuroevo.runs import formats
+from neuroevo.runs import formats, policies
 
 STRUCTURE, NUMBERS, REPORT, RIVALS = "model.json", "model.safetensors", "report.json", "rivals"
 
@@ -86,8 +87,17 @@ def _files(cascade: Cascade, fallback: Any, rival_of: str | None) -> dict[str, b
         "fallback": None if fallback is None else entry(fallback, cascade.fallback_macs, "fallback"),
         "rival_of": rival_of,
     }
+    return _sealed_files(structure, tensors, cascade.report)
+
+
+def policy_files(policy: Policy) -> dict[str, bytes]:
+    structure, tensors = policies.saved(policy)
+    return _sealed_files({"format": formats.FORMAT, **structure}, tensors, policy.report)
+
+
+def _sealed_files(structure: dict[str, Any], tensors: dict[str, Tensor], report: Any) -> dict[str, bytes]:
     numbers = save({name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()})
-    structure = formats.sealed(structure, numbers, cascade.report)
+    structure = formats.sealed(structure, numbers, report)
     return {NUMBERS: numbers, STRUCTURE: json.dumps(structure, indent=1).encode()}
 
 
@@ -101,16 +111,22 @@ def load(
     rival: str | None = None,
     stages_only: bool = False,
     audit: float = 0,
-) -> Cascade:
+) -> Cascade | Policy:
     """The model of a finished run, in eval mode, on the CPU or on the device of `fallback`.
 
     Your own models are not built from the folder unless `trust_code` allows it, since that imports and calls
     whatever the folder names. Else pass the `fallback`, and those `candidates` that became stages.
     `stages_only` leaves out the fallback. `rival` names a certified rival, whose cascade is loaded instead.
     `audit` is the share of the stages' answers that the fallback checks, as in `Cascade.audit`.
+
+    A run of `task=gym` gives a `Policy`, for which none of these apply.
     """
     folder = Path(run_dir).expanduser()
-    run = _read(folder)
+    if policies.POLICY in (run := _read(folder)).structure:
+        if fallback is not None or candidates or rival or stages_only or audit:
+            raise _only_acts(folder)
+        with _reading(folder):
+            return policies.restored(*run)
     structure, tensors, report = run if rival is None else _read(_rival_folder(folder, rival))
     if structure.get("rival_of") != (None if rival is None else run.structure.get("sha256")):
         raise InputError(f"{folder} holds a rival without its run. Load that run's folder, with rival=NAME.")
@@ -142,10 +158,24 @@ def load(
     return cascade.audit(audit)
 
 
+def load_cascade(run_dir: str | Path, **options: Any) -> Cascade:
+    """As `load`, for what works only on rows."""
+    if isinstance(model := load(run_dir, **options), Policy):
+        raise _only_acts(run_dir)
+    return model
+
+
+def _only_acts(folder: str | Path) -> InputError:
+    return InputError(
+        f"{folder} holds a policy from task=gym, not a model of rows; use it in Python with "
+        "neuroevo.load(run_dir).act(observation, state)."
+    )
+
+
 def built_in_fallback(run_dir: str) -> DenseNetwork | None:
     """Without the stages, which may need the user's own models."""
     structure, tensors, _ = _read(folder := Path(run_dir).expanduser())
-    if "layers" not in (entry := structure["fallback"] or {}):
+    if "layers" not in (entry := structure.get("fallback") or {}):
         return None
     with _reading(folder):
         return DenseNetwork.restored(Saved(entry, under("fallback", tensors)))

@@ -16,7 +16,9 @@ def splits_by_row(checkpoints: Checkpoints) -> bool:
     return began is not None and began.get("by_row", checkpoints.load("fallback") is not None)
 
 
-def pin(checkpoints: Checkpoints, digest: str, encoded: bool) -> str | None:
+def pin(
+    checkpoints: Checkpoints, digest: str, encoded: bool, subject: str = "The data or the fallback"
+) -> str | None:
     """Tie the progress to the `digest` of the rows and the fallback, and say what becomes of any so far.
 
     Since format 1, copies are left out of the split and some tables are `encoded` otherwise.
@@ -30,9 +32,7 @@ def pin(checkpoints: Checkpoints, digest: str, encoded: bool) -> str | None:
     if began:
         same_training = began["sha256"][TRAINING_DIGEST] == digest[TRAINING_DIGEST]
         if "format" in began or (by_row and not same_training and not encoded):
-            raise InputError(
-                "The data or the fallback has changed since this run began. Set another run_dir."
-            )
+            raise InputError(f"{subject} has changed since this run began. Set another run_dir.")
         checkpoints.discard(keep=["digest", *["fallback"] * same_training])
         lost = "its search begins" if same_training or not by_row else "its fallback and its search begin"
         message = (

@@ -55,9 +55,9 @@ def test_the_files_grow_row_by_row_and_a_continued_run_doubles_none(tmp_path):
 
 
 def test_tensorboard_without_the_package_or_a_folder_is_refused_early(monkeypatch, blobs):
-    monkeypatch.setattr(settings, "find_spec", lambda _: None)
+    monkeypatch.setattr("neuroevo.runs.history.find_spec", lambda _: None)
     with pytest.raises(InputError, match="pip install tensorboard"):
         settings.Settings(logger="tensorboard")
-    monkeypatch.setattr(settings, "find_spec", bool)
+    monkeypatch.setattr("neuroevo.runs.history.find_spec", bool)
     with pytest.raises(InputError, match="Set run_dir"):
         flow.run(blobs(), settings.Settings(logger="tensorboard"))

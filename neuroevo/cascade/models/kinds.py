@@ -32,16 +32,21 @@ class Kind(NamedTuple):
     figures: Callable[[Any], dict[str, int]] = lambda model: {}  # for report.json
 
 
-def _save_graph(graph: Graph) -> Saved:
+def save_graph(graph: Graph) -> Saved:
     arrays = {name: getattr(graph, name) for name in ("weight", "bias", "activation")}
     arrays |= {name: getattr(graph, name).astype(np.int32) for name in ("source", "target")}
+    arrays |= {"delayed": graph.delayed} if graph.recurrent else {}
     return Saved({}, {name: torch.tensor(array) for name, array in arrays.items()})
 
 
+def restore_graph(saved: Saved, n_inputs: int, n_outputs: int, activations: Sequence[str]) -> Graph:
+    arrays = {name: tensor.numpy() for name, tensor in saved.tensors.items()}
+    hidden = [activations[code] for code in arrays.pop("activation")[n_outputs:]]
+    return Graph.from_edges(n_inputs, n_outputs, activation=hidden, **arrays)
+
+
 def _load_graph(saved: Saved, loading: Loading) -> Graph:
-    arrays, ends = {name: tensor.numpy() for name, tensor in saved.tensors.items()}, loading.signature
-    hidden = [loading.activations[code] for code in arrays.pop("activation")[ends.n_outputs :]]
-    return Graph.from_edges(ends.n_inputs, ends.n_outputs, activation=hidden, **arrays)
+    return restore_graph(saved, loading.signature.n_inputs, loading.signature.n_outputs, loading.activations)
 
 
 def _graph_figures(graph: Graph) -> dict[str, int]:
@@ -49,7 +54,7 @@ def _graph_figures(graph: Graph) -> dict[str, int]:
 
 
 KINDS = {
-    "graph": Kind(_load_graph, _save_graph, _graph_figures),
+    "graph": Kind(_load_graph, save_graph, _graph_figures),
     "cnn": Kind(lambda saved, _: DenseNetwork.restored(saved)),
     "mlp": Kind(lambda saved, _: DenseNetwork.restored(saved)),
     "neighbours": Kind(lambda saved, _: Neighbours(**saved.tensors)),

@@ -14,7 +14,8 @@ from hydra.core.utils import setup_globals
 from hydra.types import RunMode
 from omegaconf import DictConfig, open_dict
 
-from neuroevo.cli.config import literal, plain_errors, quoted, record_of, settings_of, task_of
+from neuroevo.cli.config import is_gym, literal, plain_errors, quoted, record_of, settings_of, task_of
+from neuroevo.cli.control import prepared
 from neuroevo.cli.flags import SEARCH_FLAGS, means_sweep, separated, through_hydra
 from neuroevo.core.errors import InputError
 from neuroevo.data.splits import Splitter
@@ -137,8 +138,9 @@ def check(plan: Sweep, here: bool) -> None:
     if not (root / SWEEP_RECORD).exists() and root.exists() and any(root.iterdir()):
         raise InputError(f"{root} holds other files than a sweep's. Set run_dir to a new or empty folder.")
     for job in plan.jobs:
-        settings = settings_of(config := job.config())
-        if here and not job.finished:
+        if is_gym(config := job.config()):
+            prepared(config, job.composed.hydra.overrides.task)
+        elif (settings := settings_of(config)) and here and not job.finished:
             settings.torch_device()
         if job.begun and (changed := differences(job.folder, record_of(config))):
             kind = "a finished" if job.finished else "an unfinished"
@@ -148,7 +150,7 @@ def check(plan: Sweep, here: bool) -> None:
             f"{root} holds more jobs than these {len(plan.jobs)}, and its table would lose them. "
             "Repeat all its values, or set another run_dir."
         )
-    _check_data(plan.pending)
+    _check_data([job for job in plan.pending if not is_gym(job.composed)])
 
 
 def _check_data(jobs: list[ConfiguredJob]) -> None:

@@ -4,15 +4,16 @@ from collections.abc import Callable
 from functools import cache
 from inspect import getmembers, isfunction
 from logging import Logger
-from typing import Any
+from typing import Any, cast
 from unicodedata import east_asian_width
 
 import jinja2
 from markupsafe import Markup
 
-from neuroevo.report import comparisons, formats, reading, verdict
+from neuroevo.report import comparisons, control, formats, reading, verdict
 from neuroevo.report.page import classes, examples, fit, headline, history, networks, saving
-from neuroevo.report.result import Result
+from neuroevo.report.page import control as policy
+from neuroevo.report.result import ControlResult, Result
 
 # A function gives None where its part does not apply.
 PARTS: dict[str, Callable[[Result], dict[str, Any] | None]] = {
@@ -31,18 +32,24 @@ PARTS: dict[str, Callable[[Result], dict[str, Any] | None]] = {
     "networks": networks.networks,
     "history": history.history,
 }
+POLICY_PARTS: dict[str, Callable[[ControlResult], dict[str, Any]]] = {
+    "policy": policy.tiles,
+    "returns": policy.returns,
+    "networks": policy.net,
+    "history": policy.generations,
+}
 
 
-def document(result: Result, logger: Logger) -> str:
+def document(result: Result | ControlResult, logger: Logger) -> str:
     report = result.report
     known = {**report, "report": report, "budget": report["guarantee"] and reading.budget_of(report)}
-    known |= {"verdict": verdict, "reading": reading, "comparisons": comparisons}
+    known |= {"verdict": verdict, "reading": reading, "comparisons": comparisons, "control": control}
 
     def drawn(template: str, **values: Any) -> Markup:
         return Markup(_environment().get_template(f"{template}.html").render(known | values))
 
-    parts = []
-    for name, values_of in PARTS.items():
+    parts, wanted = [], cast(dict[str, Any], PARTS if isinstance(result, Result) else POLICY_PARTS)
+    for name, values_of in wanted.items():
         try:
             if (values := values_of(result)) is not None:
                 parts.append(drawn(name, **values))

@@ -41,40 +41,54 @@ def history(result: Result) -> dict[str, Any] | None:
     designs = {
         name: run["blueprint"].dropna().iloc[-1] for name, run in searches.items() if "blueprint" in run
     }
-    stretches = {name: phases(run["phase"]) for name, run in searches.items() if "phase" in run}
     panels = [
-        _panel("Fitness", "The best of each generation; lower is better.", runs, ["fitness"]),
-        _panel(
+        panel("Fitness", "The best of each generation; lower is better.", runs, ["fitness"]),
+        panel(
             "Validation loss",
             "The best net's." if designs else "The lowest so far.",
             runs,
             ["validation_loss"],
         ),
-        _panel(
-            "Size in MACs", "The best net's, and dashed the mean.", runs, ["best_macs", "mean_macs"], True
-        ),
+        *population_panels(runs),
     ]
-    if any("species" in run for run in runs):
-        panels.append(_panel("Species", "Groups of like topologies.", runs, ["species"], True))
-    if any(run["population_size"].nunique() > 1 for run in runs):
-        panels.append(_panel("Population", "Networks in each generation.", runs, ["population_size"], True))
     if "fallback" in tables:
         errors = tables["fallback"].assign(error=100 * tables["fallback"]["validation_error"])
-        panels.append(_panel("Fallback", "Validation error in percent.", [errors], ["error"], step="Epoch"))
+        panels.append(panel("Fallback", "Validation error in percent.", [errors], ["error"], step="Epoch"))
     has_ensemble = any(stage["kind"] == "ensemble" for stage in result.report["test"]["stages"])
     if has_ensemble and "combiner" in tables:
         note = "The best formula's validation loss."
         panels.append(
-            _panel("Ensemble formula", note, [tables["combiner"]], ["best_loss"], step="GP generation")
+            panel("Ensemble formula", note, [tables["combiner"]], ["best_loss"], step="GP generation")
         )
 
-    adapting = searches | {name: tables[name] for name in tables if name == "combiner" and has_ensemble}
+    combiner = {name: tables[name] for name in tables if name == "combiner" and has_ensemble}
+    return drawn(searches, panels, designs, combiner)
+
+
+def population_panels(runs: Sequence[pd.DataFrame]) -> list[Panel]:
+    note = "The best net's, and dashed the mean."
+    panels = [panel("Size in MACs", note, runs, ["best_macs", "mean_macs"], True)]
+    if any("species" in run for run in runs):
+        panels.append(panel("Species", "Groups of like topologies.", runs, ["species"], True))
+    if any(run["population_size"].nunique() > 1 for run in runs):
+        panels.append(panel("Population", "Networks in each generation.", runs, ["population_size"], True))
+    return panels
+
+
+def drawn(
+    searches: dict[str, pd.DataFrame],
+    panels: list[Panel],
+    designs: dict[str, str] | None = None,
+    others: dict[str, pd.DataFrame] | None = None,
+) -> dict[str, Any]:
+    """The template's values. `others` are not searches, but also adapt their operators."""
+    adapting = searches | (others or {})
     return {
         "searches": {name: colour(index) for index, name in enumerate(searches)},
         "panels": panels,
-        "phases": stretches,
+        "phases": {name: phases(run["phase"]) for name, run in searches.items() if "phase" in run},
         "phase_names": CONV_PHASES if designs else NEAT_PHASES,
-        "designs": designs,
+        "designs": designs or {},
         "operators": {name: groups for name, run in adapting.items() if (groups := operators(run))},
     }
 
@@ -106,7 +120,7 @@ def _outline(x: np.ndarray, low: np.ndarray, high: np.ndarray) -> str:
     return " ".join(f"{a:.3f},{b:.3f}" for a, b in zip([*x, *x[::-1]], [*low, *high[::-1]], strict=True))
 
 
-def _panel(
+def panel(
     title: str,
     note: str,
     runs: Sequence[pd.DataFrame],

@@ -35,7 +35,15 @@ def networks(result: Result) -> dict[str, Any] | None:
     if signature.featurizer:  # it marks the rows that no net gets with huge features
         x = x[result.cascade.guard(x)]
     outputs = [*signature.classes, "don't know"][: signature.n_outputs] if signature.classes else ["value"]
-    names, drawn = [*input_names(result), *outputs], []
+    drawn = drawings(graphs, x, [*input_names(result), *outputs], image_shape(signature))
+    return drawn | {"pictured": _pictured(signature), "varies_over": "validation rows"}
+
+
+def drawings(
+    graphs: dict[str, Graph], x: Tensor, names: list[str], shape: tuple[int, ...] | None
+) -> dict[str, Any]:
+    """`graphs` are pruned, `x` is a sample of their inputs, and `names` are of the inputs and the outputs."""
+    drawn = []
     for name, graph in graphs.items():
         strength = strengths(graph, x)
         nodes = wiring(graph, strength, names)
@@ -47,12 +55,12 @@ def networks(result: Result) -> dict[str, Any] | None:
                 "activations": _activations(graph),
                 "wiring": nodes,
                 "layers": layers(graph) if len(nodes.edges) < len(graph.source) else None,
-                "map": input_map(graph, strength, image_shape(signature), names),
+                "map": input_map(graph, strength, shape, names),
             }
         )
     used = sum(map(_activations, graphs.values()), Counter[str]())
     marks = {name: mark for (name, _), mark in zip(used.most_common(), cycle(MARKS))}
-    return {"networks": drawn, "marks": marks, "pictured": _pictured(signature)}
+    return {"networks": drawn, "marks": marks}
 
 
 def _pictured(signature: Signature) -> str:

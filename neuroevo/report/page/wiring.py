@@ -13,7 +13,7 @@ from neuroevo.nets.topology import depths
 WHOLE_EDGES, WHOLE_COLUMN = 120, 30  # a network is drawn whole up to this many edges, and nodes in a column
 PATH_EDGES, PATH_COLUMN = 56, 20  # no more paths are added from here on
 WIDTH, LEFT, RIGHT, TOP, PITCH, MIN_HEIGHT = 700, 165, 140, 14, 19, 190
-SWEEPS, CLEARANCE = 4, 13
+SWEEPS, CLEARANCE, LOOP = 4, 13, 36
 BENDS = np.outer(np.arange(0, 60, 6), [-1, 1]).ravel()
 MAX_HIDDEN_LAYERS = 3  # deeper networks have several depths in one layer
 SIDE, THICKEST, RISE, BOX = 60, 26, 30, 24
@@ -32,6 +32,15 @@ class Edge(NamedTuple):
     weight: float
     width: float
     bend: float  # how far down its control points move
+    delayed: bool
+
+    @property
+    def path(self) -> str:
+        """In SVG. Within a column, where only a delayed edge stays, it bulges to the left."""
+        start, end = self.source, self.target
+        x, loop = (start.x + end.x) / 2 - LOOP * (start.x == end.x), LOOP * (start == end)
+        first, second = start.y + self.bend - loop, end.y + self.bend + loop
+        return f"M{start.x} {start.y}C{x:.1f} {first:.1f} {x:.1f} {second:.1f} {end.x} {end.y}"
 
 
 class Wiring(NamedTuple):
@@ -64,8 +73,10 @@ def wiring(graph: Graph, strength: np.ndarray, names: list[str]) -> Wiring:
     lines, centres = [], np.array([(one.x, one.y) for one in drawn.values()])
     for index in np.argsort(widths):
         ends = drawn[source[index]], drawn[target[index]]
-        bend = _bend(*ends, centres, height + 2 * TOP)
-        lines.append(Edge(*ends, float(graph.weight[edges[index]]), round(widths[index], 2), bend))
+        weight, delayed = float(graph.weight[edges[index]]), bool(graph.delayed[edges[index]])
+        # A delayed edge sags, so that it does not hide an edge between the same nodes.
+        bend = LOOP / 2 * (ends[0].x != ends[1].x) if delayed else _bend(*ends, centres, height + 2 * TOP)
+        lines.append(Edge(*ends, weight, round(widths[index], 2), bend, delayed))
     return Wiring(list(drawn.values()), lines, WIDTH, height + 2 * TOP)
 
 
@@ -73,6 +84,7 @@ def columns_of(graph: Graph, edges: np.ndarray) -> np.ndarray:
     """`[nodes]`: 0 for the inputs, a hidden node's depth along `edges`, and the last for the outputs."""
     first_hidden = graph.n_inputs + graph.n_outputs
     hidden = np.intersect1d(graph.source[edges], first_hidden + np.arange(graph.n_hidden))
+    edges = edges[~graph.delayed[edges]]
     # As if an input fed every hidden node, so that one with only a bias stands to the right of the inputs.
     source, target = np.r_[graph.source[edges], 0 * hidden], np.r_[graph.target[edges], hidden]
     column = depths(source, target, first_hidden + graph.n_hidden)
@@ -94,6 +106,8 @@ def strongest_paths(graph: Graph, strength: np.ndarray) -> np.ndarray:
             edge = order[starts[node] + visits[node] % fan_in]
             visits[node] += 1
             taken.add(edge)
+            if graph.delayed[edge]:  # it may lead in a circle
+                break
             node = graph.source[edge]
         edges = np.array(sorted(taken))
         nodes = np.union1d(graph.source[edges], graph.target[edges])

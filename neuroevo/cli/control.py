@@ -1,0 +1,78 @@
+"""`task=gym` on the command line: which settings such a run has, and what `inspect` shows of it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from neuroevo.cli.config import CONTROL_KEYS, RunConfig, plain_errors, refuse_strays
+from neuroevo.control.environments import Environment
+from neuroevo.control.probe import probe
+from neuroevo.control.rollouts import Rollouts
+from neuroevo.control.spaces import codec_of
+from neuroevo.core.errors import InputError
+from neuroevo.core.ranks import Ranks
+from neuroevo.evolve.components import component
+from neuroevo.pipeline.control import ControlSettings
+from neuroevo.report.formats import count, number
+from neuroevo.runs.folder import flattened
+
+
+def prepared(config: DictConfig, overrides: Sequence[str]) -> tuple[Environment, ControlSettings]:
+    """It refuses all that a run would refuse before its first episode."""
+    with plain_errors():
+        refuse_strays(config, "")
+        _refuse_idle(config, overrides)
+        OmegaConf.to_container(config.task, resolve=True, throw_on_missing=True)
+        parts: Any = {key: OmegaConf.to_object(config[key]) for key in ("task", "designer", "search")}
+        tuner = None if OmegaConf.is_missing(config, "tuner") else OmegaConf.to_object(config.tuner)
+        settings = ControlSettings(
+            task=parts["task"],
+            designer=component("designer", parts["designer"]),
+            tuner=tuner and component("tuner", tuner),
+            population=parts["search"].population,
+            generations=parts["search"].generations,
+            seed=config.seed,
+            logger=config.logger,
+            run_dir=config.run_dir,
+        )
+    settings.evolution(environment := Environment.of(settings.task))
+    return environment, settings
+
+
+def _refuse_idle(config: DictConfig, overrides: Sequence[str]) -> None:
+    """Those that were typed, and those that a file has changed."""
+    usual, given = (flattened(_plain(one)) for one in (OmegaConf.structured(RunConfig), config))
+    typed = [override.partition("=")[0].lstrip("+~") for override in overrides]
+    for key in (*typed, *(key for key, value in given.items() if value != usual.get(key))):
+        known = any(
+            f"{key}.".startswith(f"{one}.") for one in (*CONTROL_KEYS, "experiment", "device", "hydra")
+        )
+        if key == "tuner.rows" or not (known or key.startswith("hydra/") or key == "search"):
+            raise InputError(f"{key} is for runs on rows of data, and does nothing with task=gym. Drop it.")
+    if config.device not in ("auto", "cpu"):
+        raise InputError(f"With task=gym, episodes are played on the CPU. Drop device={config.device}.")
+
+
+def _plain(config: DictConfig) -> Any:
+    return OmegaConf.to_container(config, resolve=True)
+
+
+def overview(environment: Environment, settings: ControlSettings) -> Iterator[str]:
+    with closing(Rollouts(environment, Ranks(), 1)) as rollouts:
+        found = probe(rollouts, settings.seed)
+    yield from (f"Note: {note}" for note in found.notes)
+    target, inputs = settings.target(environment), codec_of(environment.observations)
+    stepped = "as one vector environment" if found.vectorised else "as separate copies"
+    yield f"{environment.spec.id}: episodes of up to {count(environment.time_limit)} steps, played {stepped}"
+    yield f"Inputs: {count(inputs.size)}, of which {count(inputs.continuous.sum())} are scaled"
+    for name, scaled, centre, scale in zip(
+        inputs.names("observation"), inputs.continuous, *found.scaling, strict=True
+    ):
+        if scaled:
+            yield f"  {name}: centre {number(centre)}, scale {number(scale)}"
+    yield f"Outputs: {count(codec_of(environment.actions).size)}"
+    yield f"Random actions get a mean return of about {number(found.mean_return, 3)}."
+    sooner = f", or stop at a mean return of {target:g}" * (target < float("inf"))
+    yield f"A run would search for {count(settings.task.budget(found.vectorised))} steps{sooner}."

@@ -1,0 +1,44 @@
+"""A net that acts in an environment."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuroevo.control.spaces import codec_of
+from neuroevo.core.errors import InputError, one_line
+from neuroevo.nets.graph import Graph
+from neuroevo.nets.modules import SparseNet
+
+
+class InputScaling(NamedTuple):
+    centre: np.ndarray  # [inputs], in float32
+    scale: np.ndarray
+
+    def __call__(self, inputs: np.ndarray) -> np.ndarray:
+        return (inputs.astype(np.float32, copy=False) - self.centre) / self.scale
+
+
+class Policy:
+    """What `neuroevo.load` gives for a run of `task=gym`. It keeps no state, so episodes may overlap."""
+
+    def __init__(
+        self, graph: Graph, scaling: InputScaling, observations: dict[str, Any], actions: dict[str, Any]
+    ) -> None:
+        """`observations` and `actions` describe the spaces, as `codec_of` reads them."""
+        self.net, self.scaling = SparseNet(graph), scaling
+        self.spaces = {"observations": observations, "actions": actions}
+        self.observations, self.actions = codec_of(observations), codec_of(actions)
+        self.report: dict[str, Any] | None = None
+
+    def act(self, observation: Any, state: np.ndarray | None = None) -> tuple[Any, np.ndarray]:
+        """An action that `env.step` takes, and the state for the next call. An episode starts with None."""
+        try:
+            inputs = self.observations.encode(self.observations.stack([observation]))
+        except (ValueError, TypeError, LookupError) as error:
+            paired = isinstance(observation, tuple) and len(observation) == 2 and type(observation[1]) is dict
+            cause = "it is a pair, as env.reset() gives; pass its first item" if paired else one_line(error)
+            raise InputError(f"act takes one observation of the policy's environment, but {cause}.") from None
+        if not np.isfinite(inputs).all():
+            raise InputError("The observation holds a value that is not finite.")
+        outputs, state = self.net.step(self.scaling(inputs), state)
+        return self.actions.unstack(self.actions.decode(outputs))[0], state

@@ -1,0 +1,215 @@
+"""From observations to a net's inputs, and from its outputs to actions. A saved policy needs no Gymnasium.
+
+A batch is laid out as in a vector environment: an array with a leading axis, or a tuple or a dict of batches.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from neuroevo.core.errors import InputError
+
+MAX_VALUES = 4096  # the most inputs, and the most outputs
+SUPPORTED = "Box, Discrete, MultiDiscrete, MultiBinary, and a Tuple or Dict of those"
+
+
+class Codec(ABC):
+    """One space, as `size` numbers."""
+
+    size: int
+
+    @abstractmethod
+    def encode(self, batch: Any) -> np.ndarray:
+        """`[N, size]`."""
+
+    @abstractmethod
+    def decode(self, outputs: np.ndarray) -> Any:
+        """From `[N, size]` to a batch that lies within the space."""
+
+    @abstractmethod
+    def stack(self, items: Sequence[Any]) -> Any:
+        """As a batch."""
+
+    @abstractmethod
+    def unstack(self, batch: Any) -> Sequence[Any]:
+        """Each item as a single environment takes it."""
+
+    @abstractmethod
+    def names(self, stem: str) -> list[str]: ...
+
+    @property
+    @abstractmethod
+    def continuous(self) -> np.ndarray:
+        """`[size]`: false for the numbers that only mark a category."""
+
+
+class BoxCodec(Codec):
+    """An output is squashed between two finite bounds by tanh, and clipped to a single one."""
+
+    def __init__(self, shape: Sequence[int], dtype: str, low: Sequence[str], high: Sequence[str]) -> None:
+        self._shape, self._dtype, self.size = tuple(shape), np.dtype(dtype), math.prod(shape)
+        self._low, self._high = np.array(low, float), np.array(high, float)
+        self._bounded = np.isfinite(self._low) & np.isfinite(self._high)
+        low_end, high_end = (np.where(self._bounded, end, 0) / 2 for end in (self._low, self._high))
+        # Whole numbers get equal shares of the range.
+        self._middle, self._reach = low_end + high_end, high_end - low_end + 0.5 * (self._dtype.kind != "f")
+
+    def encode(self, batch: np.ndarray) -> np.ndarray:
+        if batch.shape[1:] != self._shape:
+            raise ValueError(f"its shape is {batch.shape[1:]}, and not {self._shape}")
+        return batch.reshape(len(batch), self.size)
+
+    def decode(self, outputs: np.ndarray) -> np.ndarray:
+        outputs = np.where(np.isfinite(outputs), outputs, 0)
+        values = np.where(self._bounded, self._middle + self._reach * np.tanh(outputs), outputs)
+        values = values if self._dtype.kind == "f" else values.round()
+        values = np.minimum(np.maximum(values, self._low), self._high)
+        return values.astype(self._dtype).reshape(len(outputs), *self._shape)
+
+    def stack(self, items: Sequence[Any]) -> np.ndarray:
+        return np.array(items, np.float32)
+
+    def unstack(self, batch: np.ndarray) -> Sequence[Any]:
+        return [batch[index, ...] for index in range(len(batch))]
+
+    def names(self, stem: str) -> list[str]:
+        return [stem + str(list(index)) * bool(index) for index in np.ndindex(self._shape)]
+
+    @property
+    def continuous(self) -> np.ndarray:
+        return np.ones(self.size, bool)
+
+
+class DiscreteCodec(Codec):
+    """A number for each category: one-hot on the way in, and the largest decides on the way out."""
+
+    def __init__(self, shape: Sequence[int], dtype: str, start: Sequence[int], count: Sequence[int]) -> None:
+        self._shape, self._dtype, self.size = tuple(shape), np.dtype(dtype), sum(count)
+        self._start, self._count = np.array(start), np.array(count)
+        self._first = np.cumsum(count) - self._count
+
+    def encode(self, batch: np.ndarray) -> np.ndarray:
+        if batch.shape[1:] != self._shape:
+            raise ValueError(f"its shape is {batch.shape[1:]}, and not {self._shape}")
+        given = batch.reshape(len(batch), -1) - self._start
+        if ((chosen := given.astype(np.intp, copy=False)) != given).any() or (
+            (chosen < 0) | (chosen >= self._count)
+        ).any():
+            raise ValueError("it is none of the space's categories")
+        inputs = np.zeros((len(batch), self.size), np.float32)
+        inputs[np.arange(len(batch))[:, None], self._first + chosen] = 1
+        return inputs
+
+    def decode(self, outputs: np.ndarray) -> np.ndarray:
+        chosen = np.empty((len(outputs), len(self._count)), self._dtype)
+        for index, (first, count) in enumerate(zip(self._first, self._count, strict=True)):
+            chosen[:, index] = outputs[:, first : first + count].argmax(1) + self._start[index]
+        return chosen.reshape(len(outputs), *self._shape)
+
+    def stack(self, items: Sequence[Any]) -> np.ndarray:
+        return np.array(items)
+
+    def unstack(self, batch: np.ndarray) -> Sequence[Any]:
+        return list(batch) if self._shape else batch.tolist()
+
+    def names(self, stem: str) -> list[str]:
+        places = zip(np.ndindex(self._shape), self._start, self._count, strict=True)
+        return [
+            f"{stem}{str(list(index)) * bool(index)} = {value}"
+            for index, start, count in places
+            for value in range(start, start + count)
+        ]
+
+    @property
+    def continuous(self) -> np.ndarray:
+        return np.zeros(self.size, bool)
+
+
+class NestedCodec(Codec):
+    """A dict with these `keys` or, without any, a tuple."""
+
+    def __init__(self, keys: Sequence[Any] | None, parts: Sequence[dict[str, Any]]) -> None:
+        self._is_dict = keys is not None
+        self._parts = dict(zip(keys or range(len(parts)), map(codec_of, parts), strict=True))
+        self._ends = np.cumsum([part.size for part in self._parts.values()])
+        self.size = int(self._ends[-1])
+
+    def _joined(self, values: Sequence[Any]) -> Any:
+        return dict(zip(self._parts, values, strict=True)) if self._is_dict else tuple(values)
+
+    def encode(self, batch: Any) -> np.ndarray:
+        return np.concatenate([part.encode(batch[key]) for key, part in self._parts.items()], axis=1)
+
+    def decode(self, outputs: np.ndarray) -> Any:
+        shares = zip(self._parts.values(), np.split(outputs, self._ends[:-1], axis=1), strict=True)
+        return self._joined([part.decode(share) for part, share in shares])
+
+    def stack(self, items: Sequence[Any]) -> Any:
+        if len(items[0]) != len(self._parts):
+            raise ValueError(f"it has {len(items[0])} parts, and not {len(self._parts)}")
+        return self._joined([part.stack([item[key] for item in items]) for key, part in self._parts.items()])
+
+    def unstack(self, batch: Any) -> Sequence[Any]:
+        columns = (part.unstack(batch[key]) for key, part in self._parts.items())
+        return list(map(self._joined, zip(*columns, strict=True)))
+
+    def names(self, stem: str) -> list[str]:
+        return [
+            name
+            for key, part in self._parts.items()
+            for name in part.names(str(key) if self._is_dict else f"{stem}[{key}]")
+        ]
+
+    @property
+    def continuous(self) -> np.ndarray:
+        return np.concatenate([part.continuous for part in self._parts.values()])
+
+
+CODECS: dict[str, Any] = {"box": BoxCodec, "discrete": DiscreteCodec, "nested": NestedCodec}
+
+
+def codec_of(described: dict[str, Any]) -> Codec:
+    return CODECS[described["kind"]](**{key: value for key, value in described.items() if key != "kind"})
+
+
+def describe(space: Any, role: str) -> dict[str, Any]:
+    """A Gymnasium space as JSON, for `codec_of`. `role` names it in a refusal."""
+    from gymnasium import spaces
+
+    def described(part: Any) -> dict[str, Any]:
+        if isinstance(part, spaces.Tuple | spaces.Dict) and len(part):
+            keys = list(part.spaces) if isinstance(part, spaces.Dict) else None
+            parts = part.spaces.values() if isinstance(part, spaces.Dict) else part.spaces
+            return {"kind": "nested", "keys": keys, "parts": list(map(described, parts))}
+        if not isinstance(part, spaces.Box | spaces.MultiBinary | spaces.Discrete | spaces.MultiDiscrete):
+            verb = "is" if part is space else "holds"
+            raise InputError(
+                f"{role} {verb} a {type(part).__name__} space, which is not supported. Register the "
+                f"environment with a wrapper that gives one of these: {SUPPORTED}."
+            )
+        _check_size(spaces.flatdim(part), part, role)
+        array = {"shape": list(map(int, part.shape or ())), "dtype": str(part.dtype)}
+        if isinstance(part, spaces.Discrete | spaces.MultiDiscrete):
+            count = part.n if isinstance(part, spaces.Discrete) else part.nvec
+            ranges = {"start": np.ravel(part.start).tolist(), "count": np.ravel(count).tolist()}
+            return {"kind": "discrete", **array, **ranges}
+        ends = (part.low, part.high) if isinstance(part, spaces.Box) else (0, 1)
+        # As text, since JSON has no infinity.
+        low, high = ([str(float(one)) for one in np.broadcast_to(end, part.shape).flat] for end in ends)
+        return {"kind": "box", **array, "low": low, "high": high}
+
+    whole = described(space)
+    _check_size(codec_of(whole).size, space, role)
+    return whole
+
+
+def _check_size(size: int, space: Any, role: str) -> None:
+    if not 0 < size <= MAX_VALUES:
+        shape = f" of shape {space.shape}" * bool(space.shape)
+        raise InputError(
+            f"{role}, a {type(space).__name__}{shape}, needs {size:,} numbers, and a net may have 1 to "
+            f"{MAX_VALUES:,}. Register the environment with a wrapper that reduces it to a few features."
+        )

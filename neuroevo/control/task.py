@@ -1,0 +1,54 @@
+"""The settings of `task=gym`."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from neuroevo.core.errors import InputError, check_range
+
+STEPS, VECTOR_STEPS = 5_000_000, 50_000_000
+MAX_EPISODES = 256  # for each net in a generation
+TIME_LIMIT = 1000
+
+
+@dataclass(kw_only=True)
+class GymTask:
+    """A Gymnasium environment, and how long to search for a policy."""
+
+    env: str  # a registered id, such as CartPole-v1; MODULE:ID imports your module first
+    kwargs: dict[str, Any] = field(default_factory=dict)  # arguments for the environment's constructor
+    # The steps after which an episode is cut off. None: the environment's own limit, or else 1,000.
+    max_episode_steps: int | None = None
+    recurrent: bool = False  # give the nets memory, for observations that hide a part of the state
+    # The budget in environment steps, validation included; the last generation may overrun it. None: 5
+    # million, or 50 million with a vector environment.
+    steps: float | None = None
+    # The search stops once validation shows that the champion's mean return reaches this; inf: never. None:
+    # the environment's reward_threshold, if it has one.
+    target_return: float | None = None
+    # Episodes for each net in a generation. None: as many as it takes to tell the nets apart.
+    episodes: int | None = None
+    validation_episodes: int = 100  # the episodes on which the champion is chosen
+    test_episodes: int = 100  # the fresh episodes on which it is scored at the end
+    # Processes that play episodes; their number changes no result. None: as many as PyTorch has threads.
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("max_episode_steps", "steps"):
+            check_range(f"task.{name}", getattr(self, name), 1)
+        check_range("task.episodes", self.episodes, 1, MAX_EPISODES)
+        check_range("task.workers", self.workers, 1, 1024)
+        for name in ("validation_episodes", "test_episodes"):
+            check_range(f"task.{name}", getattr(self, name), 2, 100_000)
+        if self.target_return is not None and not self.target_return > -math.inf:
+            raise InputError(f"task.target_return must be a number or inf, not {self.target_return}.")
+        if "max_episode_steps" in self.kwargs:
+            raise InputError("Write task.max_episode_steps in place of task.kwargs.max_episode_steps.")
+
+    def budget(self, vectorised: bool) -> int:
+        return math.ceil(self.steps or (VECTOR_STEPS if vectorised else STEPS))
+
+    @property
+    def name(self) -> str:
+        """Without the module and the namespace, so that it can name a folder."""
+        return self.env.rpartition(":")[2].rpartition("/")[2]

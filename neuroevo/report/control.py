@@ -1,0 +1,114 @@
+"""The figures of a run of `task=gym`, and the words for them that the summary and the page share."""
+
+import math
+from typing import Any
+
+from scipy import stats
+
+from neuroevo.control.environments import Environment
+from neuroevo.control.probe import Probe
+from neuroevo.control.rollouts import Played
+from neuroevo.control.search import PolicySearch, standard_error
+from neuroevo.nets.graph import Graph
+from neuroevo.report.formats import count, counted, duration, number
+from neuroevo.report.reading import Figures
+
+KIND = "control"
+
+
+def control_report(
+    environment: Environment,
+    probe: Probe,
+    search: PolicySearch,
+    graph: Graph,
+    tested: Played,
+    seconds: float,
+    processes: int,
+) -> dict[str, Any]:
+    returns, champion, evolution = tested.returns[0], search.champion, search.evolution
+    mean, reach = float(returns.mean()), float(stats.t.ppf(0.975, len(returns) - 1)) * standard_error(returns)
+    target = search.target if math.isfinite(search.target) else environment.spec.reward_threshold
+    return {
+        "task": {
+            "name": environment.spec.id,
+            "kind": KIND,
+            "classes": [],
+            "notes": probe.notes,
+            "max_episode_steps": environment.time_limit,
+            "random_return": probe.mean_return,
+        },
+        "guarantee": None,
+        "test": {
+            "episodes": len(returns),
+            "mean_return": mean,
+            "return_interval": [mean - reach, mean + reach],
+            "lowest_return": float(returns.min()),
+            "highest_return": float(returns.max()),
+            "mean_steps": float(tested.lengths.mean()),
+            "target_return": None if target is None else float(target),
+            "solved": None if target is None else bool(mean >= target),
+        },
+        "validation": {"episodes": len(champion.returns), "mean_return": float(champion.returns.mean())},
+        "net": {
+            "inputs": graph.n_inputs,
+            "outputs": graph.n_outputs,
+            "hidden": graph.n_hidden,
+            "edges": graph.macs,
+            "delayed_edges": int(graph.delayed.sum()),
+            "generation": champion.generation,
+        },
+        "search": {
+            "designers": [evolution.designer.name],
+            "stopped_by": "target"
+            if search.solved
+            else "steps"
+            if search.steps >= search.budget
+            else "generations",
+            "generations": evolution.generation,
+            "evaluations": evolution.evaluations,
+            "environment_steps": search.steps,
+            "vectorised": probe.vectorised,
+            "seconds": seconds,
+            "processes": processes,
+        },
+    }
+
+
+def is_control(report: Figures) -> bool:
+    return report["task"].get("kind") == KIND
+
+
+def sentence(report: Figures) -> str:
+    test = report["test"]
+    scored = (
+        f"The policy has a mean return of {number(test['mean_return'])} on {count(test['episodes'])} fresh "
+        f"episodes of {report['task']['name']}"
+    )
+    if test["solved"] is None:
+        return f"{scored}."
+    verb = "reaches" if test["solved"] else "misses"
+    return f"{scored}, which {verb} the target of {test['target_return']:g}."
+
+
+def interval(report: Figures) -> str:
+    return "95% interval of " + " to ".join(map(number, report["test"]["return_interval"]))
+
+
+def lines(report: Figures) -> list[str]:
+    test, net, search, validation = (report[part] for part in ("test", "net", "search", "validation"))
+    delayed = f" ({count(net['delayed_edges'])} delayed)" * bool(net["delayed_edges"])
+    random = report["task"]["random_return"]
+    ending = {
+        "target": "It stopped once validation showed the target to be reached.",
+        "steps": "It spent its budget; a larger task.steps searches for longer.",
+        "generations": "It stopped at search.generations.",
+    }
+    return [
+        f"Returns ran from {number(test['lowest_return'])} to {number(test['highest_return'])}, and their "
+        f"mean has a {interval(report)}. Random actions get about {number(random, 3)}.",
+        f"The net has {counted(net['edges'], 'edge')}{delayed} and {counted(net['hidden'], 'hidden node')}. "
+        f"It was chosen in generation {count(net['generation'])}, with a mean return of "
+        f"{number(validation['mean_return'])} on {count(validation['episodes'])} other episodes.",
+        f"The search took {duration(search['seconds'])} for {counted(search['generations'], 'generation')} "
+        f"and {counted(search['environment_steps'], 'environment step')}. {ending[search['stopped_by']]}",
+    ]

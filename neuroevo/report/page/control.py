@@ -1,0 +1,72 @@
+"""The parts of the page for a policy: its figures, its learning curve, its test episodes and its net."""
+
+from typing import Any
+
+import pandas as pd
+import torch
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from neuroevo.report import control
+from neuroevo.report.formats import count, counted, duration, number
+from neuroevo.report.page import history, networks
+from neuroevo.report.page.charts import MUTED, chart, colour
+from neuroevo.report.page.headline import Tile
+from neuroevo.report.result import ControlResult
+
+MAX_POINTS = 600  # of a curve
+
+
+def tiles(result: ControlResult) -> dict[str, Any]:
+    report = result.report
+    test, net, search = report["test"], report["net"], report["search"]
+    steps = f"environment steps in {counted(search['generations'], 'generation')}"
+    return {
+        "tiles": [
+            Tile("Mean return", "measured", number(test["mean_return"]), control.interval(report)),
+            Tile("Size", "counted", counted(net["edges"], "edge"), counted(net["hidden"], "hidden node")),
+            Tile("Search", "counted", count(search["environment_steps"]), steps),
+            Tile("Time", "measured", duration(search["seconds"]), "for the search"),
+        ]
+    }
+
+
+def returns(result: ControlResult) -> dict[str, Any]:
+    run, target = _generations(result), result.report["test"]["target_return"]
+
+    def learning(axes: Axes) -> None:
+        marker, steps = "o" if len(run) == 1 else "", run["environment_steps"]
+        for column, shade, width in (("median", -1, 1), ("best", 1, 1), ("champion", 0, 2)):
+            style = "steps-post" if column == "champion" else "default"
+            axes.plot(steps, run[f"{column}_return"], color=colour(shade), lw=width, marker=marker, ds=style)
+        if target is not None:
+            axes.axhline(target, color=MUTED, lw=1, ls="--")
+        axes.set(xlabel="Environment steps", ylabel="Mean return", xlim=(0, None))
+
+    def tested(axes: Axes) -> None:
+        axes.hist(result.episodes["return"], bins=25, color=colour(0))
+        if target is not None:
+            axes.axvline(target, color=MUTED, lw=1, ls="--")
+        axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.set(xlabel="Return", ylabel="Episodes")
+
+    return {"learning": chart("Learning curve", learning), "tested": chart("Test episodes", tested)}
+
+
+def net(result: ControlResult) -> dict[str, Any]:
+    policy = result.policy
+    names = [*policy.observations.names("observation"), *policy.actions.names("action")]
+    drawings = networks.drawings({"policy": policy.net.graph}, torch.tensor(result.sample), names, None)
+    return drawings | {"varies_over": "episodes of random actions"}
+
+
+def generations(result: ControlResult) -> dict[str, Any]:
+    run, name = _generations(result), result.report["search"]["designers"][0]
+    episodes = history.panel("Episodes", "Played by each net of a generation.", [run], ["episodes"], True)
+    return history.drawn({name: run}, [*history.population_panels([run]), episodes])
+
+
+def _generations(result: ControlResult) -> pd.DataFrame:
+    """Evenly spaced, up to the last."""
+    stride = -(-len(result.history) // MAX_POINTS)
+    return pd.DataFrame(result.history[::-stride][::-1])

@@ -1,0 +1,31 @@
+"""A policy as the structure and the numbers of a saved model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from neuroevo.cascade.models.kinds import restore_graph, save_graph
+from neuroevo.cascade.models.protocol import Saved, under
+from neuroevo.control.policy import InputScaling, Policy
+from neuroevo.control.spaces import codec_of
+from neuroevo.nets.activations import NAMES
+
+POLICY = "policy"  # the key of model.json that marks one
+
+
+def saved(policy: Policy) -> Saved:
+    tensors = {f"net.{name}": tensor for name, tensor in save_graph(policy.net.graph).tensors.items()}
+    tensors |= {name: torch.tensor(array) for name, array in policy.scaling._asdict().items()}
+    return Saved({POLICY: policy.spaces, "activations": NAMES}, tensors)
+
+
+def restored(structure: dict[str, Any], tensors: dict[str, Tensor], report: dict[str, Any]) -> Policy:
+    observations, actions = (structure[POLICY][role] for role in ("observations", "actions"))
+    sizes = codec_of(observations).size, codec_of(actions).size
+    graph = restore_graph(Saved({}, under("net", tensors)), *sizes, structure["activations"])
+    policy = Policy(
+        graph, InputScaling(tensors["centre"].numpy(), tensors["scale"].numpy()), observations, actions
+    )
+    policy.report = report
+    return policy
