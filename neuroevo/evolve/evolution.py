@@ -148,6 +148,7 @@ class Evolution:
             self._tuning.tell(own)
             self._members = self._tuning.graphs
         else:
+            self._population.noisy = self._contest.doubt > 0
             self._population.tell(self._members, own)
             self._members, self._tuning, self._told, self._rounds = None, None, [], self._rounds + 1
 

@@ -44,6 +44,7 @@ class Population(ABC):
     """It proposes graphs, and learns from their losses."""
 
     settled: np.ndarray | None = None  # [P]: members of the last ask() that blind mutation should leave alone
+    noisy = False  # `Evolution` sets it before each tell(): whether one net's loss varies
 
     @abstractmethod
     def ask(self) -> GraphBatch:

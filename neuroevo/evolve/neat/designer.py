@@ -11,10 +11,12 @@ from neuroevo.evolve.neat.genomes import Genomes
 from neuroevo.evolve.neat.growth import Growth, Registry
 from neuroevo.evolve.neat.settings import NeatSettings
 from neuroevo.evolve.neat.species import Species
+from neuroevo.evolve.neat.strategies import StrategyPopulation
 from neuroevo.evolve.population import Population, SearchSpace
 from neuroevo.evolve.tuners.base import EdgeGradients
 from neuroevo.nets.activations import code_of
 from neuroevo.nets.batch import GraphBatch
+from neuroevo.nets.graph import Graph
 from neuroevo.nets.topology import starts_of
 from neuroevo.optim.losses import as_losses
 
@@ -50,10 +52,10 @@ class Phases:
 
 @dataclass(kw_only=True)
 class NeatDesigner(NeatSettings, GraphDesigner):
-    name = "neat"
+    name, evolves_weights, untuned_population = "neat", True, 32
 
     def population(self, space: SearchSpace, rng: np.random.Generator) -> Population:
-        return NeatPopulation(self, space, rng)
+        return (NeatPopulation if space.tuned else StrategyPopulation)(self, space, rng)
 
 
 class NeatPopulation(Population):
@@ -71,6 +73,10 @@ class NeatPopulation(Population):
         self.phases = Phases(resolved.phase_margin, resolved.prune_patience, _complexity(self.genomes))
         self.settled = np.ones(space.population, dtype=bool)
         self._kept: Genomes | None = None
+
+    def start_from(self, graph: Graph) -> None:
+        self.genomes = self.growth.adopted(graph).take(np.zeros(self.space.population, dtype=np.int64))
+        self.phases.floor, self.settled = _complexity(self.genomes), np.arange(self.space.population) == 0
 
     def ask(self) -> GraphBatch:
         return self.genomes.graphs()

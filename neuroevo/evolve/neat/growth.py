@@ -1,5 +1,6 @@
 """The first genomes, and the mutations that add genes. `counts[g]` is how many genome g should get."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,11 +23,14 @@ from neuroevo.evolve.neat.genomes import (
 from neuroevo.evolve.population import SearchSpace
 from neuroevo.evolve.tuners.base import EdgeGradients
 from neuroevo.nets.activations import IDENTITY
+from neuroevo.nets.graph import Graph
+from neuroevo.nets.topology import depths
 
 ONE_LAYER = 64  # of more first nodes than this, a quarter form a second layer
 WIDE = 64  # with a fitting tuner, more usable inputs than this start sparse
 FAN_IN, FAN_OUT = 24, 12  # draws for a sprouted node's edges; repeats make them fewer
 BROAD_FAN_IN, SECOND_FAN_IN = 72, 160  # the same for the first genome's nodes, where it has two layers
+LOOPS = 2  # the other hidden nodes that a recurrent net's wired node reads with a delay
 CANDIDATES = 8  # proposed for each edge that is added
 
 
@@ -56,6 +60,11 @@ class Registry:
         self.layer = np.concatenate([self.layer, layers])
         self._origin = np.concatenate([self._origin, edges[~known]])
         return numbers[edge]
+
+    def new(self, layers: np.ndarray) -> np.ndarray:
+        """The numbers of nodes that split no edge."""
+        self.layer, self._origin = np.append(self.layer, layers), np.append(self._origin, 0 * layers - 1)
+        return np.arange(len(self.layer) - len(layers), len(self.layer))
 
     def state_dict(self) -> dict[str, Any]:
         return {"layer": self.layer, "origin": self._origin}
@@ -102,6 +111,57 @@ class Growth:
         genomes = one.take(np.zeros(space.population, dtype=np.int64))
         weight = np.broadcast_to(weight, (space.population, len(edges.key))).ravel().astype(np.float32)
         return replace(genomes, edges=genomes.edges._replace(weight=weight))
+
+    def direct_genome(self, max_edges: int) -> Genomes:
+        """A genome in which each input feeds each output, with weight 0; if recurrent, with a delay too."""
+        space = self.space
+        shape = (space.n_inputs, space.n_outputs, 1 + space.recurrent)
+        chosen = self.rng.choice(math.prod(shape), min(math.prod(shape), max_edges), replace=False)
+        source, output, delayed = np.unravel_index(chosen, shape)
+        edges = merge(
+            edges_of(0 * source, source, space.n_inputs + output, np.zeros(len(source)), delayed > 0)
+        )
+        outputs = space.n_inputs + np.arange(space.n_outputs)
+        return Genomes(space.n_inputs, space.n_outputs, 1, edges, nodes_of(0 * outputs, outputs, IDENTITY))
+
+    def adopted(self, graph: Graph) -> Genomes:
+        """One genome for a graph from elsewhere, whose depths become its nodes' layers."""
+        first, ends, now = graph.n_inputs, graph.n_inputs + graph.n_outputs, ~graph.delayed
+        layer = np.maximum(depths(graph.source[now], graph.target[now], first + len(graph.bias)), 1)
+        last = max(self.registry.layer.max(), layer.max())
+        feeds = np.isin(np.arange(first, ends), graph.source[now])
+        self.registry.layer[first:ends] = np.where(feeds, layer[first:ends], last)
+        number = np.append(np.arange(ends), self.registry.new(layer[ends:]))
+        source, target = number[graph.source], number[graph.target]
+        edges = merge(edges_of(0 * source, source, target, graph.weight, graph.delayed))
+        nodes = nodes_of(0 * number[first:], number[first:], graph.activation)._replace(bias=graph.bias)
+        return Genomes(graph.n_inputs, graph.n_outputs, 1, edges, nodes)
+
+    def wire_node(self, genome: Genomes, activation: int, spread: float, bias_share: float) -> Genomes:
+        """One genome with one more node, which reads many earlier ones and feeds later ones with weight 0.
+
+        For sources of size 1 its sum has the standard deviation `spread`, and its bias a share of that.
+        """
+        rng, layer = self.rng, self.registry.layer
+        others = np.append(np.arange(genome.n_inputs), genome.nodes.key)
+        hidden = layer[genome.nodes.key[genome.hidden]]
+        deepest = min(hidden.max(initial=0) + 1, layer[others].max() - 1)
+        own = 1 + rng.integers(max(deepest, 1), size=2).min(keepdims=True)  # early layers are likelier
+        node = self.registry.new(own)
+        sources = rng.permutation(others[layer[others] < own])[:FAN_IN]
+        targets = rng.permutation(others[layer[others] > own])[:FAN_OUT]
+        weights = rng.normal(0, spread / np.sqrt(len(sources)), len(sources))
+        edges = [
+            edges_of(0 * sources, sources, node.repeat(len(sources)), weights),
+            edges_of(0 * targets, node.repeat(len(targets)), targets, np.zeros(len(targets))),
+        ]
+        if self.space.recurrent:
+            edges.append(edges_of(0 * targets, node.repeat(len(targets)), targets, 0.0 * targets, True))
+            sources = np.append(node, rng.permutation(genome.nodes.key[genome.hidden])[:LOOPS])
+            edges.append(edges_of(0 * sources, sources, node.repeat(len(sources)), 0.0 * sources, True))
+        new = nodes_of(0 * node, node, activation)
+        new.bias[:] = rng.normal(0, spread * bias_share / 2)
+        return replace(genome, edges=merge(genome.edges, *edges), nodes=merge(genome.nodes, new))
 
     def add_edges(self, genomes: Genomes, counts: np.ndarray, gradients: EdgeGradients | None) -> Genomes:
         """Of the candidates, those with the steepest gradient; without gradients, any."""

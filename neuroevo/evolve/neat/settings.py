@@ -19,13 +19,24 @@ AUTOMATIC: dict[str, tuple[float, float]] = {
     "phase_margin": (1.0, 2.0),
     "prune_patience": (5, 2),
 }
+# Without a tuner, an evolution strategy evolves each species' weights, and offspring are few.
+UNTUNED = {
+    "initial_hidden": 2,
+    "max_depth": 2,
+    "add_edge": 0.3,
+    "add_node": 1.0,
+    "delete_edge": 0.2,
+    "batch_share": 0.15,
+}
+ALSO_UNTUNED = ("max_hidden", "max_edges", "activations", "species", "stagnation")
+SPECIES_SIZE = 100
 CHANCES = ("add_edge", "add_node", "delete_edge", "delete_node", "toggle", "change_activation", "crossover")
 
 
 @dataclass(kw_only=True)
 class NeatSettings:
     # Hidden nodes at the start. None: 1; with a tuner that fits the weights 16 to 64, or to 672 on large
-    # data.
+    # data; without a tuner 2.
     initial_hidden: int | None = None
     max_hidden: int = 1024  # the most hidden nodes in a genome
     max_edges: int = 60_000  # the most edges in a genome, so that a generation's time is bounded
@@ -43,7 +54,7 @@ class NeatSettings:
     batch_share: float | None = None  # a mutation adds this share of the genome, or deletes half as much
 
     compatibility: float = 1.0  # the distance within which a genome belongs to a species
-    # `compatibility` moves to keep this many species; 0 fixes it. None: 2 to 10, by population.
+    # `compatibility` moves to keep this many species; 0 fixes it. None: up to 10, by population.
     species: int | None = None
     excess_weight: float = 1.0  # in that distance, the weight of excess genes
     disjoint_weight: float = 1.0  # in that distance, the weight of disjoint genes
@@ -69,6 +80,11 @@ class NeatSettings:
         for name in self.activations:
             code_of(name)
 
+    def check_untuned(self) -> None:
+        for name, default in vars(NeatSettings()).items():
+            if getattr(self, name) != default and name not in (*UNTUNED, *ALSO_UNTUNED):
+                raise InputError(f"designer.{name} has an effect only with a tuner, such as tuner=mutation.")
+
     def resolved(self, space: SearchSpace) -> Any:
         """These settings with a number for every None."""
         automatic: dict[str, Any] = {name: values[space.fitted] for name, values in AUTOMATIC.items()}
@@ -76,6 +92,8 @@ class NeatSettings:
         hidden = max(min(inputs, 672) if space.large else min(inputs // 10, 64), 16) if space.fitted else 1
         automatic["initial_hidden"] = min(hidden, self.max_hidden)
         automatic["species"] = min(max(space.population // 8, 2), 10)
+        if not space.tuned:
+            automatic |= UNTUNED | {"species": min(max(space.population // SPECIES_SIZE, 1), 10)}
         return replace(
             self, **{name: value for name, value in automatic.items() if getattr(self, name) is None}
         )

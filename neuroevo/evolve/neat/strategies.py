@@ -1,0 +1,166 @@
+"""NEAT without a tuner: each species is one topology, whose weights an evolution strategy evolves.
+
+A search starts from small nets. A species keeps its share of the population for as long as it improves,
+which gives new structure the time to be tuned. It then makes way for a mutated offspring of the best species
+so far or, if those fail, for a new small net.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from neuroevo.evolve.neat import variation
+from neuroevo.evolve.neat.genomes import DELAYED, Genomes, find
+from neuroevo.evolve.neat.growth import Growth, Registry
+from neuroevo.evolve.neat.lines import Line, Progress
+from neuroevo.evolve.neat.settings import NeatSettings
+from neuroevo.evolve.population import Population, SearchSpace
+from neuroevo.evolve.tuners.base import EdgeGradients
+from neuroevo.nets.activations import code_of
+from neuroevo.nets.batch import GraphBatch
+from neuroevo.nets.graph import Graph
+from neuroevo.optim.strategy import Strategy
+
+STEP = 2.0  # the first standard deviation of a node's sum, for inputs of size 1
+BIAS_STEP = 0.03  # a share of that, at first. Most controllers are nearly symmetric, and a bias upsets them
+HIDDEN_STEP = 0.5  # the share for edges from hidden nodes, so that direct edges are tried first
+FEEDBACK_STEP = 0.5  # feedback above 1 saturates or explodes
+CHANGE_GAIN = 5.0  # an input's change since the last step is smaller than the input, so it needs more weight
+START_STEP = 0.03  # the share of the usual steps with which a given net is searched
+LEAST_RENEWAL = 0.03  # an offspring adds from this share to all of the usual steps to those of its parent
+NOISE_PATIENCE = 2
+
+
+class StrategyPopulation(Population):
+    def __init__(self, settings: NeatSettings, space: SearchSpace, rng: np.random.Generator) -> None:
+        settings.check_untuned()
+        self.settings = resolved = settings.resolved(space)
+        self.space, self.rng = space, rng
+        self.codes = [code_of(name) for name in resolved.activations]
+        self.registry = Registry(space.n_inputs, space.n_outputs, 0, resolved.max_depth)
+        self.growth = Growth(replace(space, fitted=True), self.registry, self.codes[0], rng)
+        count = min(resolved.species, space.population // 2)
+        self.shares = [len(part) for part in np.array_split(np.arange(space.population), count)]
+        self.parent: Line | None = None  # the best species that has ended
+        self.failures = self.ended = 0  # species that ended since that one, and in all
+        self.lines = [self._founded(resolved.initial_hidden + place, BIAS_STEP) for place in range(count)]
+        self._topologies: GraphBatch | None = None
+
+    def _founded(self, n_hidden: int, bias_step: float) -> Line:
+        genome = self._with_nodes(self.growth.direct_genome(self.settings.max_edges), n_hidden, bias_step)
+        return Line(genome, self._strategy(genome, bias_step), Progress())
+
+    def _with_nodes(self, genome: Genomes, count: int, bias_step: float) -> Genomes:
+        """The first species take the activations in turn, and later ones draw them, early ones more often."""
+        for number in range(min(count, self.settings.max_hidden - int(genome.n_hidden[0]))):
+            place = self.rng.integers(len(self.codes), size=2).min() if self.ended else number
+            grown = self.growth.wire_node(genome, self.codes[place % len(self.codes)], STEP, bias_step)
+            genome = grown if grown.n_edges[0] <= self.settings.max_edges else genome
+        return genome
+
+    def _strategy(self, genome: Genomes, bias_step: float) -> Strategy:
+        graph, keys = genome.graphs()[0], genome.edges.key
+        fan_in = np.bincount(graph.target[~graph.delayed], minlength=graph.n_inputs + len(graph.bias))
+        steps = STEP / np.sqrt(np.maximum(fan_in[graph.target], 1))
+        inner = graph.source >= graph.n_inputs
+        steps[inner] = np.where(graph.delayed, FEEDBACK_STEP, HIDDEN_STEP * steps)[inner]
+        strategy = Strategy.around(graph.vector, np.append(steps, np.full(len(graph.bias), STEP * bias_step)))
+        # An input's edge and its delayed twin, with opposite weights, weigh the input's change.
+        twin, paired = find(keys, keys & ~DELAYED)
+        late = np.flatnonzero(paired & graph.delayed & ~inner)
+        strategy.oppose(twin[late], late, CHANGE_GAIN)
+        return strategy
+
+    def _offspring(self, parent: Line, bias_step: float) -> Line:
+        """It computes what its parent did, unless it lost edges, and searches as the parent had learnt to."""
+        settings, rng = self.settings, self.rng
+        genome = old = parent.tuned_genome()
+
+        def count(chance: float, genes: np.ndarray) -> np.ndarray:
+            return np.ceil(2 * rng.random() * settings.batch_share * genes).astype(int) * (
+                rng.random() < chance
+            )
+
+        genome = variation.delete_edges(genome, count(settings.delete_edge, genome.n_edges // 2), True, rng)
+        genome = variation.drop_dead_ends(genome)
+        room = np.maximum(settings.max_edges - genome.n_edges, 0)
+        genome = self.growth.add_edges(
+            genome, np.minimum(count(settings.add_edge, genome.n_edges), room), None
+        )
+        if rng.random() < settings.add_node:
+            genome = self._with_nodes(genome, 1 + int(count(1, genome.n_hidden + 1)[0]), bias_step)
+        strategy = self._strategy(genome, bias_step)
+        keys = [np.append(one.edges.key, ~one.nodes.key) for one in (old, genome)]
+        _, before, after = np.intersect1d(keys[0], keys[1], return_indices=True)
+        strategy.inherit(parent.strategy, before, after, LEAST_RENEWAL ** rng.random())
+        return Line(genome, strategy, Progress())
+
+    def _successor(self, line: Line) -> Line:
+        self.ended += 1
+        self.failures += 1
+        loss, noisy = line.progress.loss(self.noisy), self.noisy
+        if self.parent is None or loss < self.parent.progress.loss(noisy) - line.progress.least_gain(noisy):
+            self.parent, self.failures = line, 0
+        bias_step = BIAS_STEP ** self.rng.random() ** 2
+        if self.failures % 2:
+            more = int(self.rng.integers(3 + math.isqrt(4 * self.ended)))
+            return self._founded(self.settings.initial_hidden + more, bias_step)
+        return self._offspring(self.parent, bias_step)
+
+    def start_from(self, graph: Graph) -> None:
+        genome = self.growth.adopted(graph)
+        self.lines = [Line(genome, self._strategy(genome, 1.0), Progress()) for _ in self.lines]
+        for place, line in enumerate(self.lines):
+            line.strategy.shape *= min(START_STEP * 2**place, 1)
+
+    def ask(self) -> GraphBatch:
+        if self._topologies is None:
+            lines = GraphBatch.of([line.graph for line in self.lines])
+            self._topologies = lines.take(np.repeat(np.arange(len(lines)), self.shares))
+        weights, biases = [], []
+        for line, share in zip(self.lines, self.shares, strict=True):
+            samples, n_edges = line.strategy.ask(share, self.rng), len(line.graph.weight)
+            weights.append(samples[:, :n_edges].ravel())
+            biases.append(samples[:, n_edges:].ravel())
+        weight, bias = np.concatenate(weights, dtype=np.float32), np.concatenate(biases, dtype=np.float32)
+        return replace(self._topologies, weight=weight, bias=bias)
+
+    def tell(self, graphs: GraphBatch, losses: np.ndarray, gradients: EdgeGradients | None = None) -> None:
+        first = 0
+        for place, (line, share) in enumerate(zip(self.lines, self.shares, strict=True)):
+            own = losses[first : first + share]
+            line.strategy.tell(own)
+            if self.noisy:
+                line.graph = line.graph.with_vector(line.strategy.mean)
+            elif own.min() < line.progress.lowest:
+                line.graph = graphs[first + int(own.argmin())]
+            ordered = np.sort(own).tolist()
+            converged = line.progress.update(ordered[0], ordered[share // 2], self.noisy)
+            patience = self.settings.stagnation * max(1, math.sqrt(2 * len(line.strategy.mean) / share))
+            if converged or line.progress.idle >= patience * (NOISE_PATIENCE if self.noisy else 1):
+                self.lines[place], self._topologies = self._successor(line), None
+            first += share
+
+    def favourite(self) -> Graph:
+        line = min(self.lines, key=lambda one: one.progress.median)
+        return line.graph.with_vector(line.strategy.mean)
+
+    def record(self) -> dict[str, Any]:
+        hidden = np.average([line.graph.n_hidden for line in self.lines], weights=self.shares)
+        return {"species": len(self.lines), "ended_species": self.ended, "mean_hidden": float(hidden)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "lines": [line.state_dict() for line in self.lines],
+            "parent": self.parent and self.parent.state_dict(),
+            "counts": [self.failures, self.ended],
+            "registry": self.registry.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.lines, self._topologies = [Line.from_state(one) for one in state["lines"]], None
+        self.parent = state["parent"] and Line.from_state(state["parent"])
+        self.failures, self.ended = state["counts"]
+        self.registry.load_state_dict(state["registry"])
