@@ -44,7 +44,7 @@ class PolicyChampion:
                 return
             if self.graph is not None:
                 lead = returns - self.returns[:end]
-                if lead.mean() + standard_error(lead) * (end < total) <= 0:
+                if lead.mean() + standard_error(lead) < 0 if end < total else lead.mean() <= 0:
                     return
         self.graph, self.returns, self.generation = graph, returns, generation
 
