@@ -56,7 +56,7 @@ def elsewhere(tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def cartpole(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cartpole")
-    assert main(["run", *CARTPOLE, "task.test_episodes=10", f"run_dir={folder}"]) == 0
+    assert main(["run", *CARTPOLE, f"run_dir={folder}"]) == 0
     return folder
 
 
