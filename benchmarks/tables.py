@@ -2,8 +2,9 @@
 
     python benchmarks/tables.py DATA_DIR
 
-Each fold is evolved once, and its pool is then combined twice: without and with the other families.
-scikit-learn's defaults run beside it on the same folds. Scores are means over the folds.
+NEAT evolves each fold once, and its pool is then combined twice: without and with the other families.
+The other designers, without those families, and scikit-learn's defaults run beside it on the same folds.
+Scores are means over the folds.
 """
 
 import tempfile
@@ -31,6 +32,8 @@ TABLES = {
     "phoneme": ["task=table", "task.path={}/phoneme.csv", "task.target=-1", "task.kind=classification"],
     "wine": ["task=table", "task.path={}/winequality-red.csv", "task.target=-1", "task.kind=regression"],
 }
+SECONDS = "seconds, both arms"
+DESIGNERS = ["neat", "hyperneat", "cgp", "sane", "esp"]
 PEERS = {
     "linear": (linear_model.LogisticRegression(max_iter=1000), linear_model.LinearRegression()),
     "SVM": (svm.SVC(), svm.SVR()),
@@ -42,7 +45,7 @@ PEERS = {
 }
 
 
-def one_fold(splits: Splits, settings: Settings) -> dict[str, float]:
+def one_fold(splits: Splits, settings: Settings, designers: list[str]) -> dict[str, float]:
     """Accuracy in percent, or RMSE."""
     target, is_regression, start = splits.test.y.numpy(), not splits.task.classes, time.perf_counter()
 
@@ -57,19 +60,23 @@ def one_fold(splits: Splits, settings: Settings) -> dict[str, float]:
         "evolved": replace(settings, ensemble=replace(settings.ensemble, families=[])),
         "families": settings,
     }
-    scores, searched = {}, tempfile.TemporaryDirectory()
-    for arm, own in arms.items():
-        context = Context(splits, own, checkpoints=Checkpoints(Path(searched.name)))
-        fitted = flow.fit(context)
-        outcomes, ensembles = fitted.tested(), fitted.ensembles
-        scores[arm] = score(outcomes["prediction"].to_numpy())
-        scores[f"{arm}: share of folds with a formula"] = float(
-            ensembles.combinations["gp"] != ensembles.combinations["mean"]
-        )
-        for name in ("best", "mean", "vote", "gp"):
-            scores[f"{arm}: {name}"] = score(outcomes[f"combiner_{name}"].to_numpy())
-    searched.cleanup()
-    scores["seconds, both arms"] = time.perf_counter() - start
+    scores = {}
+    if "neat" in designers:
+        with tempfile.TemporaryDirectory() as searched:
+            for arm, own in arms.items():
+                fitted = flow.fit(Context(splits, own, checkpoints=Checkpoints(Path(searched))))
+                outcomes, ensembles = fitted.tested(), fitted.ensembles
+                scores[arm] = score(outcomes["prediction"].to_numpy())
+                scores[f"{arm}: share of folds with a formula"] = float(
+                    ensembles.combinations["gp"] != ensembles.combinations["mean"]
+                )
+                for name in ("best", "mean", "vote", "gp"):
+                    scores[f"{arm}: {name}"] = score(outcomes[f"combiner_{name}"].to_numpy())
+        scores[SECONDS] = time.perf_counter() - start
+    for name in [one for one in designers if one != "neat"]:
+        outcomes = flow.fit(Context(splits, replace(arms["evolved"], designer=name))).tested()
+        scores[name] = score(outcomes["prediction"].to_numpy())
+        scores[f"{name}: best"] = score(outcomes["combiner_best"].to_numpy())
     x, y = (tensor.numpy() for tensor in splits.fitting_rows())
     for name, peers in PEERS.items():
         scores[name] = score(
@@ -81,6 +88,7 @@ def one_fold(splits: Splits, settings: Settings) -> dict[str, float]:
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--tables", nargs="+", default=list(TABLES), choices=TABLES)
+    parser.add_argument("--designers", nargs="+", default=DESIGNERS, choices=DESIGNERS)
     arguments, columns = parser.parse_args(), {}
     shared = [
         f"data_dir={arguments.data_dir}",
@@ -91,13 +99,11 @@ def main() -> None:
         own = [override.format(arguments.data_dir) for override in TABLES[name]]
         task, settings = configured([*own, *shared, *arguments.set])
         splitter = Splitter(task, settings.split)
-        folds = pd.DataFrame([one_fold(splitter.splits(parts), settings) for parts in splitter.folds()])
-        columns[name] = folds.mean(skipna=False)
-        columns[name]["seconds, both arms"] = folds["seconds, both arms"].max()
-        print(
-            f"{name}: {columns[name]['evolved']:.3f}, with families {columns[name]['families']:.3f}",
-            flush=True,
+        folds = pd.DataFrame(
+            [one_fold(splitter.splits(parts), settings, arguments.designers) for parts in splitter.folds()]
         )
+        columns[name] = folds.agg({key: "max" if key == SECONDS else "mean" for key in folds}, skipna=False)
+        print(f"{name}: {columns[name].round(3).to_dict()}", flush=True)
     table = pd.DataFrame(columns)
     print(
         table.assign(mean_accuracy=table.drop(columns="wine", errors="ignore").mean(axis=1))

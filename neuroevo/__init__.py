@@ -6,6 +6,8 @@ from typing import Any
 # Imported on first use, so that `neuroevo --help` does not wait for torch.
 _HOMES = {
     "Cascade": "cascade.module",
+    "CgpDesigner": "evolve.cgp",
+    "EspDesigner": "evolve.neurons.esp",
     "Evolution": "evolve.evolution",
     "EvolvedClassifier": "estimators.evolved",
     "EvolvedRegressor": "estimators.evolved",
@@ -13,10 +15,12 @@ _HOMES = {
     "Graph": "nets.graph",
     "GraphBatch": "nets.batch",
     "GraphDesigner": "evolve.loop",
+    "HyperNeatDesigner": "evolve.hyperneat.designer",
     "InputError": "core.errors",
     "Policy": "control.policy",
     "Population": "evolve.population",
     "PopulationNet": "nets.modules",
+    "SaneDesigner": "evolve.neurons.sane",
     "Settings": "pipeline.settings",
     "SparseNet": "nets.modules",
     "SymbolicRegressor": "estimators.symbolic",

@@ -33,7 +33,7 @@ Evolve tiny sparse networks that answer the easy inputs, and leave the rest to a
   neuroevo export run_dir=DIR output=FILE.onnx|FILE.c
 
   task        digits, mnist, fashion_mnist, cifar10, wbc, wdbc, table, image_folder, text, torch, gym
-  designer    auto, neat, conv, ga, gp, ga_gp
+  designer    auto, neat, conv, ga, gp, ga_gp, hyperneat, cgp, sane, esp
   tuner       hybrid, cma, ga, auto, mutation
   fallback    auto, cnn, mlp, custom, hub, none: the network that answers what the small ones defer
   experiment  gradient_free, classic_neat, adaptive_ensemble

@@ -5,10 +5,14 @@ from typing import Any
 
 from neuroevo.core.errors import InputError, check_choice
 from neuroevo.core.targets import build
+from neuroevo.evolve.cgp import CgpDesigner
 from neuroevo.evolve.coded.blocks import BlocksDesigner
 from neuroevo.evolve.coded.layers import LayersDesigner
 from neuroevo.evolve.conv.search import ConvDesigner
+from neuroevo.evolve.hyperneat.designer import HyperNeatDesigner
 from neuroevo.evolve.neat.designer import NeatDesigner
+from neuroevo.evolve.neurons.esp import EspDesigner
+from neuroevo.evolve.neurons.sane import SaneDesigner
 from neuroevo.evolve.search import Designer, Problem, Search
 from neuroevo.evolve.tuners.base import SearchSize, Tuner
 from neuroevo.evolve.tuners.black_box import AutoTuner, CMATuner, GATuner
@@ -54,6 +58,10 @@ DESIGNERS: dict[str, Any] = {
     "ga": LayersDesigner,
     "gp": BlocksDesigner,
     "ga_gp": BothDesigners,
+    "hyperneat": HyperNeatDesigner,
+    "cgp": CgpDesigner,
+    "sane": SaneDesigner,
+    "esp": EspDesigner,
 }
 TUNERS: dict[str, Any] = {
     "hybrid": HybridTuner,

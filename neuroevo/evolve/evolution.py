@@ -17,7 +17,7 @@ from neuroevo.data.inputs import InputProfile
 from neuroevo.evolve.components import component, name_of
 from neuroevo.evolve.contest import ENTRIES, Contest
 from neuroevo.evolve.loop import GraphDesigner
-from neuroevo.evolve.population import SearchSpace
+from neuroevo.evolve.population import Population, SearchSpace
 from neuroevo.evolve.tuners.asking import Tuning
 from neuroevo.evolve.tuners.base import Generation, Tuner
 from neuroevo.nets.batch import GraphBatch
@@ -165,6 +165,11 @@ class Evolution:
     def best_loss(self) -> float:
         """Its loss: under noise a mean of recent ones, and infinity until a loss has been a number."""
         return math.inf if math.isnan(self._contest.loss) else self._contest.loss
+
+    @property
+    def population(self) -> Population:
+        """The designer's, for what only it knows, such as HyperNEAT's CPPN."""
+        return self._population
 
     def record(self) -> dict[str, Any]:
         """A flat row for a history, about the last `tell`."""

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from neuroevo.data.inputs import profile_inputs
@@ -12,12 +14,17 @@ def new_search(blobs):
     splitter = Splitter(blobs(600), SplitSettings())
     splits = splitter.splits(splitter.parts(calibrate=False, test=False))
 
-    def make(designer, tuner, population=8, generations=10, select=False, halvings=None, scoring="auto"):
+    def make(
+        designer, tuner, population=8, generations=10, select=False, halvings=None, scoring="auto", shape=(8,)
+    ):
+        train, validation = (
+            replace(rows, x=rows.x.view(-1, *shape)) for rows in (splits.train, splits.validation)
+        )
         objectives = objectives_for(splits.task.classes, ObjectiveSettings(scoring=scoring), None)
         problem = Problem(
-            train=splits.train,
-            validation=splits.validation,
-            profile=profile_inputs(splits.train.x),
+            train=train,
+            validation=validation,
+            profile=profile_inputs(train.x),
             fitness=Fitness(*objectives, mac_price=1e-4),
             tuner=tuner,
             settings=SearchSettings(

@@ -10,7 +10,7 @@ from own_designer import OneLayer
 from own_objective import Pinball
 from own_tuner import HillClimber
 
-from neuroevo import Generation, GraphBatch, GraphDesigner, SparseNet
+from neuroevo import Evolution, Generation, Graph, GraphBatch, GraphDesigner, InputError, SparseNet
 from neuroevo.evolve import components
 from neuroevo.evolve.fitness import objectives_for
 from neuroevo.evolve.objectives import SCORINGS, ObjectiveSettings
@@ -30,7 +30,8 @@ def built(kinds):
 
 
 # `auto` and `ga_gp` hand over to these, and test_conv.py holds `conv` to the same on images.
-DESIGNERS = built({name: components.DESIGNERS[name] for name in ("neat", "ga", "gp")} | {"own": OneLayer})
+NAMES = ("neat", "ga", "gp", "hyperneat", "cgp", "sane", "esp")
+DESIGNERS = built({name: components.DESIGNERS[name] for name in NAMES} | {"own": OneLayer})
 TUNERS = built(components.TUNERS | {"own": HillClimber})
 
 
@@ -82,6 +83,56 @@ def test_a_search_stopped_in_evolution_or_in_pruning_ends_as_an_unbroken_one(
 
     np.testing.assert_equal(history, expected)
     np.testing.assert_equal(third.state_dict(), whole.state_dict())
+
+
+def evolved(search, generations, losses_of):
+    for _ in range(generations):
+        search.tell(losses_of(search.ask()))
+    return search
+
+
+@pytest.mark.parametrize("designer", DESIGNERS)
+def test_every_designer_follows_a_fitness_with_sound_graphs_and_goes_on_exactly(designer):
+    x = torch.randn(32, 3, generator=torch.Generator().manual_seed(0))
+
+    def losses_of(nets):
+        """Every seventh net fails."""
+        losses = (nets(x)[..., 0] - (x[:, 0] - x[:, 2]) / 2).square().mean(1)
+        return losses.index_fill(0, torch.arange(3, len(nets), 7), torch.nan)
+
+    whole, first, second, misled = (Evolution(3, 1, DESIGNERS[designer], population=30) for _ in range(4))
+    second.load_state_dict(through_json(evolved(first, 5, losses_of).state_dict()))
+    np.testing.assert_equal(
+        evolved(second, 7, losses_of).state_dict(), evolved(whole, 12, losses_of).state_dict()
+    )
+    evolved(misled, 12, lambda nets: -losses_of(nets))
+    assert losses_of(whole.ask()).nanmedian() < min(losses_of(misled.ask()).nanmedian(), 1)
+    for graph in whole.ask().graphs:  # it refuses cycles, repeated edges and weights that are not finite
+        Graph.from_edges(3, 1, graph.source, graph.target, graph.weight, bias=graph.bias)
+        assert not graph.recurrent
+
+
+@pytest.mark.parametrize("designer", ["neat", "hyperneat", "cgp", "esp"])
+def test_a_recurrent_search_learns_what_needs_memory(designer):
+    x = np.random.default_rng(0).choice(np.float32([-0.5, 0.5]), (6, 16, 1))
+
+    def losses_of(nets):
+        """Each answer should be the input before, so no net without memory gets far below 1."""
+        state, errors = None, []
+        for now, before in zip(x, [0 * x[0], *x], strict=False):
+            y, state = nets.step(np.tile(now, (len(nets), 1, 1)), state)
+            errors.append(4 * (y - before) ** 2)
+        return np.mean(errors[1:], (0, 2, 3))
+
+    search = Evolution(1, 1, DESIGNERS[designer], recurrent=True)
+    while search.best_loss > 0.3 and search.generation < 100:
+        evolved(search, 1, losses_of)
+    assert search.best_loss <= 0.3
+
+
+def test_a_designer_that_cannot_be_recurrent_is_refused_by_name():
+    with pytest.raises(InputError, match="designer=sane cannot evolve recurrent"):
+        Evolution(1, 1, "sane", recurrent=True)
 
 
 @pytest.mark.parametrize("tuner", TUNERS.values(), ids=TUNERS)

@@ -1,0 +1,103 @@
+"""Where a net's nodes lie, and the net that a CPPN draws between them."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from neuroevo.core.errors import InputError
+from neuroevo.evolve.coded.base import fully_connected
+from neuroevo.evolve.templates import Template, check_edges
+from neuroevo.nets.activations import IDENTITY
+from neuroevo.nets.batch import GraphBatch
+from neuroevo.nets.modules import PopulationNet
+
+MAX_NODES, MAX_AXES = 1_000_000, 8
+QUERIED_VALUES = 2**24  # CPPN outputs in one call
+STRETCH = 4  # of the coordinates that a CPPN reads, so that even the first ones tell neighbours apart
+BIAS_GAIN = 0.03  # or the biases would drown small inputs
+
+
+def coordinates(name: str, layout: Any) -> np.ndarray:
+    """`[nodes, axes]`, from a count, a shape or such an array.
+
+    The cells of a shape tile the square from -1 to 1, so any resolution covers the same ground. Its last
+    axis comes first, so that a line, a grid and a stack of grids agree on what they share.
+    """
+    try:
+        given = np.atleast_1d(layout)
+    except ValueError:  # rows of unequal lengths
+        given = np.zeros(0)
+    if given.ndim == 1 and given.dtype.kind in "iu" and 0 < len(given) <= MAX_AXES and given.min() >= 0:
+        if (nodes := math.prod(given.tolist())) > MAX_NODES:
+            raise InputError(f"{name} has {nodes:,} nodes; the limit is {MAX_NODES:,}.")
+        cells = np.indices(given.tolist()).reshape(len(given), nodes).T
+        return ((2 * cells + 1) / np.maximum(given, 1) - 1)[:, ::-1]
+    if given.ndim != 2 or given.dtype.kind not in "iuf" or not 0 < given.shape[1] <= MAX_AXES:
+        raise InputError(
+            f"{name} must be a shape such as [28, 28], or a list of up to {MAX_AXES} coordinates for each "
+            "node, such as [[-1, 0], [1, 0]]."
+        )
+    if not (np.abs(given) <= 1).all():
+        raise InputError(f"The coordinates in {name} must lie between -1 and 1. Scale them.")
+    return given.astype(np.float64)
+
+
+class Layers(NamedTuple):
+    """Coordinates, in the order in which `Graph` numbers its nodes."""
+
+    inputs: np.ndarray
+    outputs: np.ndarray
+    hidden: np.ndarray
+
+    @property
+    def axes(self) -> int:
+        return max(layer.shape[1] for layer in self)
+
+
+class Substrate:
+    """A CPPN reads two nodes' coordinates and their distance. It has an output for each pair of layers that
+    are joined, and one for each layer's biases, which it is asked for with a source at the origin.
+    """
+
+    def __init__(
+        self, layers: Layers, usable: np.ndarray, activation: int, recurrent: bool, nets: int, evolved: Layers
+    ) -> None:
+        """`evolved` are the layers that the CPPNs were evolved on, and `nets` is how many will be drawn."""
+        ends = np.cumsum([len(layer) for layer in layers])
+        nodes = [usable, np.arange(*ends[:2]), np.arange(*ends[1:])]
+        has_hidden, memory = len(evolved.hidden) > 0, 2 if len(evolved.hidden) else 1
+        links = [(0, 1)] + [(0, 2), (2, 1)] * has_hidden + [(memory, memory)] * recurrent
+        counts = [len(nodes[source]) * len(nodes[target]) for source, target in links]
+        check_edges("hyperneat", nets, sum(counts), "a smaller population or substrate")
+        source, target = np.hstack([fully_connected(nodes[one], nodes[other]) for one, other in links])
+        delayed = np.repeat([one == other for one, other in links], counts)
+        codes = np.repeat([IDENTITY, activation], [len(layers.outputs), len(layers.hidden)])
+        self.template = Template(len(layers.inputs), len(layers.outputs), source, target, delayed, codes)
+
+        # A finer layer's nodes each give a smaller share, so that the sums stay what they were.
+        gains = [len(evolved[one]) ** 0.5 / max(len(layers[one]), 1) for one, _ in links]
+        gains += [BIAS_GAIN] * (1 + has_hidden)
+        counts += [len(layer) for layer in layers[1 : 2 + has_hidden]]
+        self.n_outputs, self._output = len(counts), np.repeat(np.arange(len(counts)), counts)
+        self._gain = np.repeat(np.array(gains, dtype=np.float32), counts)
+        places = np.vstack([np.pad(one, ((0, 0), (0, evolved.axes - one.shape[1]))) for one in layers])
+        places = places.astype(np.float32)
+        start = np.pad(places[source], ((0, len(codes)), (0, 0)))
+        end = np.vstack([places[target], places[ends[0] :]])
+        distance = np.linalg.norm(end - start, axis=1, keepdims=True)
+        self.queries = torch.from_numpy(np.hstack([start, end, distance]) * STRETCH)
+
+    @torch.no_grad()
+    def drawn_by(self, cppns: GraphBatch, threshold: float) -> GraphBatch:
+        """A value within `threshold` of 0 is no edge, and the others grow from 0 beyond it."""
+        net, values = PopulationNet(cppns), np.empty((len(cppns), len(self.queries)), dtype=np.float32)
+        rows = max(QUERIED_VALUES // (len(cppns) * self.n_outputs), 1)
+        for begin in range(0, len(self.queries), rows):
+            span = slice(begin, begin + rows)
+            wanted = torch.from_numpy(self._output[span]).expand(len(cppns), 1, -1)
+            values[:, span] = net(self.queries[span]).mT.gather(1, wanted)[:, 0].numpy()
+        numbers = self._gain * (values - values.clip(-threshold, threshold))
+        weight, bias = np.split(numbers, [len(self.template.source)], axis=1)
+        return self.template.filled(weight, bias, weight != 0)

@@ -1,0 +1,1 @@
+"""SANE and ESP, whose populations are of hidden neurons."""
