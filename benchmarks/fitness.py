@@ -1,10 +1,15 @@
 """XOR, two poles, and two poles without velocities: evaluations and CPU seconds until each is solved.
 
-python benchmarks/fitness.py --designers neat sane esp --tasks poles
+python benchmarks/fitness.py --designers neat neat+mutation sane esp --tasks poles --peers
+
+The task `hidden` is that without velocities. `stepped` is `poles` with a Python loop around `step`, in place
+of a loop compiled around `step_one`. A run that is given up counts with what it had spent, in its favour.
 """
 
 import argparse
 import time
+from functools import partial
+from importlib import import_module
 
 import numba
 import numpy as np
@@ -45,19 +50,6 @@ def episodes(nets, size, s, seen, most):
     return results
 
 
-@numba.njit
-def generalises(nets, member, starts):
-    lasted = 0
-    for s in starts:
-        begin = (s[0], s[1], s[2], s[3], s[4], s[5])
-        lasted += (
-            episode(nets, member, begin, poles.WITHOUT_VELOCITIES, poles.SHORT_RUN)[0] == poles.SHORT_RUN
-        )
-        if lasted == poles.GENERAL:
-            return True
-    return False
-
-
 def xor(nets):
     errors = nets(XOR_X)[..., 0] - XOR_Y
     return errors.square().sum(1), bool(errors.abs().amax(1).min() < 0.5)
@@ -68,13 +60,36 @@ def with_velocities(nets):
     return -actions, actions.max() == poles.SOLVED
 
 
-def without_velocities(nets, starts=np.array(poles.STARTS)):  # noqa: B008
+def without_velocities(nets):
     """As published, only each generation's fittest net takes the two further tests."""
-    compiled, task = nets.compiled(), (poles.start(4.5), poles.WITHOUT_VELOCITIES)
-    actions, fitness = episodes(compiled, len(nets), *task, poles.SHORT_RUN)
+    compiled, seen = nets.compiled(), poles.WITHOUT_VELOCITIES
+    actions, fitness = episodes(compiled, len(nets), poles.start(4.5), seen, poles.SHORT_RUN)
     best = fitness.argmax()
-    general = actions[best] == poles.SHORT_RUN and generalises(compiled, best, starts)
-    return -fitness, general and episode(compiled, best, *task, poles.SOLVED)[0] == poles.SOLVED
+    return -fitness, poles.passes(
+        lambda s, most: episode(compiled, best, s, seen, most)[0], actions[best], fitness[best]
+    )
+
+
+@numba.njit
+def _advance_all(states, outputs, actions, action, x):
+    """For the nets whose poles have stood until this action. It says whether any still do."""
+    for member in np.flatnonzero(actions == action):
+        a, b, c, d, e, f = states[member]
+        s, standing = poles.advance((a, b, c, d, e, f), np.float64(outputs[member, 0, 0]))
+        actions[member] += standing
+        for place in range(6):
+            states[member, place], x[member, 0, place] = s[place], s[place] / poles.SCALES[place]
+    return actions.max() > action
+
+
+def stepped_from_python(nets):
+    states, actions = np.tile(poles.start(1), (len(nets), 1)), np.zeros(len(nets), int)
+    x, state = (states / poles.SCALES).astype(np.float32)[:, None], None
+    for action in range(poles.SOLVED):
+        y, state = nets.step(x, state)
+        if not _advance_all(states, y, actions, action, x):
+            break
+    return -actions, actions.max() == poles.SOLVED
 
 
 # Inputs, whether the nets are recurrent, and a function from nets to their losses and whether one solves it.
@@ -82,6 +97,7 @@ TASKS = {
     "xor": (2, False, xor),
     "poles": (6, False, with_velocities),
     "hidden": (3, True, without_velocities),
+    "stepped": (6, False, stepped_from_python),
 }
 
 
@@ -96,24 +112,37 @@ def solve(task, seed, cap, **settings):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--tasks", nargs="+", default=list(TASKS), choices=TASKS)
-    parser.add_argument("--designers", nargs="+", default=["neat"])
+    parser.add_argument("--designers", nargs="+", default=["neat"], metavar="DESIGNER[+TUNER]")
+    parser.add_argument("--peers", nargs="*", default=["example", "tuned"], choices=["example", "tuned"])
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--cap", type=int, default=100_000, help="evaluations after which a run is given up")
     options = parser.parse_args()
     torch.set_num_threads(1)
     for task in options.tasks:
-        for designer in options.designers:
-            solve(task, 0, 1, designer=designer)  # compiles
-            seeds = range(options.first_seed, options.first_seed + options.seeds)
-            counts, seconds, solved = np.array(
-                [solve(task, seed, options.cap, designer=designer) for seed in seeds]
-            ).T
+        methods = {}
+        for name in options.designers:
+            designer, _, tuner = name.partition("+")
+            methods[name] = partial(solve, task, designer=designer, tuner=tuner or None)
+        for name in options.peers * (task != "stepped"):
+            methods[f"neat-python, {name}"] = partial(
+                import_module("neat_python").solve, task, tuned=name == "tuned"
+            )
+        for method in methods.values():
+            method(10**6, 1000)  # compiles
+        # The methods take turns, so that a slow spell of the machine falls on all of them.
+        seeds = range(options.first_seed, options.first_seed + options.seeds)
+        runs = np.array([[method(seed, options.cap) for method in methods.values()] for seed in seeds])
+        for name, (counts, seconds, solved) in zip(methods, runs.transpose(1, 2, 0), strict=True):
             print(
-                f"{task:7} {designer:10} solved {solved.sum():.0f} of {len(solved)}; evaluations: mean "
-                f"{counts.mean():,.0f}, median {np.median(counts):,.0f}; seconds: mean {seconds.mean():.3f}"
+                f"{task:7} {name:20} solved {solved.sum():.0f} of {len(solved)}; evaluations: mean "
+                f"{counts.mean():,.0f}, median {np.median(counts):,.0f}, most {counts.max():,.0f}; "
+                f"seconds: mean {seconds.mean():.4f}, median {np.median(seconds):.4f}",
+                flush=True,
             )
 
 

@@ -14,7 +14,10 @@ LIMIT_X, LIMIT_ANGLE = 2.4, math.radians(36)
 SCALES = (4.8, 2.0, 0.52, 2.0, 0.52, 2.0)  # as in NEAT's and ESP's own experiments
 WITH_VELOCITIES, WITHOUT_VELOCITIES = np.arange(6), np.array([0, 2, 4])
 SOLVED, SHORT_RUN, LAST = 100_000, 1000, 100  # actions
+# Taylor's series are right to 1e-15 wherever a pole stands, and quicker than the C library.
+SINE, COSINE = (tuple((-1) ** k / math.factorial(2 * k + odd) for k in range(7, -1, -1)) for odd in (1, 0))
 GENERAL = 200  # of the starts below
+_failed = set()  # the fitnesses of nets that have failed, as a champion may stay for many generations
 
 
 def start(degrees: float) -> tuple[float, ...]:
@@ -29,8 +32,16 @@ STARTS = [
 
 
 @numba.njit(inline="always")
+def _series(terms, x):
+    total = 0.0
+    for term in terms:
+        total = total * x + term
+    return total
+
+
+@numba.njit(inline="always")
 def _pole(angle, rate, mass, length):
-    sin, cos = math.sin(angle), math.cos(angle)
+    sin, cos = angle * _series(SINE, angle * angle), _series(COSINE, angle * angle)
     pull = 2e-6 / (mass * length) * rate - 9.8 * sin
     return (
         cos,
@@ -61,7 +72,7 @@ def _moved(s, d, h):
     )
 
 
-@numba.njit(cache=True)
+@numba.njit(cache=True, fastmath={"contract"})
 def advance(s, output):
     """The state after one action, by two Runge-Kutta steps, and whether the poles still stand."""
     force = 10.0 * (-1.0 if output < -1 else 1.0 if output > 1 else output)
@@ -83,3 +94,17 @@ def wobble(s):
 def damping_fitness(actions, last_wobbles):
     """Gruau's fitness, from the actions that a net lasted and the sum of `wobble` over its last 100."""
     return 0.1 * actions / SHORT_RUN + (0.9 * 0.75 / last_wobbles if actions >= LAST else 0.0)
+
+
+def passes(lasts, actions, fitness):
+    """The further tests without velocities. `lasts(start, most)` gives the actions that the net lasts."""
+    if actions < SHORT_RUN or fitness in _failed:
+        return False
+    lasted = fell = 0
+    while lasted < GENERAL and fell <= len(STARTS) - GENERAL:
+        standing = lasts(STARTS[lasted + fell], SHORT_RUN) == SHORT_RUN
+        lasted, fell = lasted + standing, fell + (not standing)
+    if lasted == GENERAL and lasts(start(4.5), SOLVED) == SOLVED:
+        return True
+    _failed.add(fitness)
+    return False

@@ -26,6 +26,7 @@ _HOMES = {
     "SymbolicRegressor": "estimators.symbolic",
     "Tuned": "evolve.tuners.base",
     "Tuner": "evolve.tuners.base",
+    "export": "backends.single_net",
     "fit_cascade": "pipeline.api",
     "load": "runs.storage",
     "minimize": "optim.minimize",

@@ -77,7 +77,7 @@ POOLINGS = {
 }
 
 
-def run_stage(program: Program, signature: Signature) -> str:
+def run_stage(program: Program, signature: Signature | None) -> str:
     """The tables, and the function of that name."""
     indices = ("first_read", "first_group", "first_edge", "source", "operation", "second", "output")
     parts = [
@@ -91,8 +91,8 @@ def run_stage(program: Program, signature: Signature) -> str:
     return "\n".join([*parts, _feature(signature), _operate(program.operation), RUN])
 
 
-def _feature(signature: Signature) -> str:
-    if (pooling := signature.pooling) is None:
+def _feature(signature: Signature | None) -> str:
+    if signature is None or (pooling := signature.pooling) is None:
         return PLAIN
     _, height, width = signature.shape
     sizes = {"height": height, "width": width, "rows": pooling.height, "columns": pooling.width}

@@ -70,16 +70,6 @@ def lowered(cascade: Servable, width: int) -> tuple[Program, Routing]:
     return lower(graphs, [stage.plan.combination for stage in held], width), routing
 
 
-def is_traced(x: Any) -> bool:
-    """Whether PyTorch follows the operations on `x`, and so must see them."""
-    return (
-        (type(x) is not Tensor and isinstance(x, Tensor | torch.fx.Proxy))
-        or torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-    )
-
-
 class Compiled(ABC):
     """A cascade as it stood when this was made. A call keeps no state, so threads may share it."""
 

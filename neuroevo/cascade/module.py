@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from neuroevo.cascade.audit import Auditor, DisagreementBudget
-from neuroevo.cascade.compiled import Compiled, compiled_for, is_traced
+from neuroevo.cascade.compiled import Compiled, compiled_for
 from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.models.protocol import is_external
@@ -19,6 +19,7 @@ from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import Computed, Stage, StageSpec
 from neuroevo.core.batches import Batch, first_of, mapped, take
 from neuroevo.core.errors import InputError
+from neuroevo.core.torch_state import is_traced
 from neuroevo.data.log import Inputs, collated, in_order, spans_of
 from neuroevo.nets.margin import margin
 from neuroevo.nets.structured import Structured

@@ -1,10 +1,11 @@
-"""PyTorch's global settings, changed for a while and then put back."""
+"""PyTorch's global state: settings changed for a while and then put back, and whether it is tracing."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 
 @contextmanager
@@ -40,3 +41,13 @@ def torch_defaults() -> Iterator[None]:
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             stack.enter_context(torch.autocast(device, enabled=False))
         yield
+
+
+def is_traced(x: Any) -> bool:
+    """Whether PyTorch follows the operations on `x`, and so must see them."""
+    return (
+        (type(x) is not Tensor and isinstance(x, Tensor | torch.fx.Proxy))
+        or torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )

@@ -216,6 +216,15 @@ class Evolution:
         if state["asked"]:
             self.ask()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For `copy` and `pickle`, which could not take a tuner's thread."""
+        parts = {"designer": self.designer, "tuner": self.tuner, "device": self.device}
+        return {"arguments": self._settings | parts, "state": self.state_dict()}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        Evolution.__init__(self, **saved["arguments"])
+        self.load_state_dict(saved["state"])
+
     def save(self, path: str | Path) -> None:
         """To one safetensors file, which is replaced whole or not at all."""
         write_state(Path(path), self.state_dict())

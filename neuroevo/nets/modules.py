@@ -1,21 +1,56 @@
 """Graphs as torch modules."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
+from neuroevo.core.checkpoints import read_state, write_state
 from neuroevo.core.errors import InputError
-from neuroevo.nets.autograd import Run
+from neuroevo.core.files import write_whole
+from neuroevo.nets.activations import NAMES
 from neuroevo.nets.batch import GraphBatch
+from neuroevo.nets.drawing import drawing
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.schedule import Schedule
 from neuroevo.nets.step import Array, Stepper
 from neuroevo.nets.structured import Structured
+
+
+class _Run(torch.autograd.Function):
+    """`[N, inputs]` to `[P * outputs, N]`. Of several tiles it keeps none, and backward runs them again."""
+
+    @staticmethod
+    def forward(ctx: Any, numbers: Tensor, x: Tensor, schedule: Schedule) -> Tensor:
+        ctx.save_for_backward(numbers, x)
+        ctx.schedule, ctx.kept = schedule, None
+        if not 0 < len(x) <= schedule.tile:
+            return schedule.forward(numbers.detach(), x)
+        ctx.kept = values, _ = schedule.trace(numbers.detach(), x)
+        return values.index_select(0, schedule.outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        numbers, x = (tensor.detach() for tensor in ctx.saved_tensors)
+        schedule, tile = ctx.schedule, ctx.schedule.tile
+        for_numbers = None if len(x) else torch.zeros_like(numbers)
+        for_x = torch.empty_like(x) if ctx.needs_input_grad[1] else None
+        for start in range(0, len(x), tile):
+            span = slice(start, start + tile)
+            values, sums = ctx.kept or schedule.trace(numbers, x[span])
+            delta = schedule.deltas(numbers, values, sums, upstream[:, span])
+            gradient = schedule.number_gradient(values, delta)
+            for_numbers = gradient if for_numbers is None else for_numbers.add_(gradient)
+            if for_x is not None:
+                for_x[span] = schedule.input_gradient(numbers, delta)
+        return for_numbers, for_x, None
 
 
 class PopulationNet(Structured):
@@ -128,7 +163,7 @@ class PopulationNet(Structured):
         if not (numbers.requires_grad or x.requires_grad):
             outputs = schedule.forward(numbers, x)
         elif torch.is_grad_enabled():
-            outputs = Run.apply(numbers, x, schedule)
+            outputs = _Run.apply(numbers, x, schedule)
         else:  # embedding_bag prepares for a backward pass whenever its weights require a gradient
             outputs = schedule.forward(numbers.detach(), x)
         # Samples stay the innermost axis in memory, which keeps reductions over the outputs vectorised.
@@ -148,4 +183,38 @@ class SparseNet(PopulationNet):
         return self.graphs[0]
 
     def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+            return self.step(x.flatten(1))[0]
         return super().forward(x)[0]
+
+    def draw(self, path: str | Path | None = None, names: Sequence[str] | None = None) -> str:
+        """The net as SVG, which is also written to `path`. `names` are of the inputs and then the outputs."""
+        svg = drawing(self.graph, names)
+        if path is not None:
+            if Path(path).suffix.lower() != ".svg":
+                raise InputError(f"A drawing is SVG, so its file's name must end in .svg, unlike {path}.")
+            write_whole(Path(path), svg.encode())
+        return svg
+
+    def _repr_svg_(self) -> str:
+        return self.draw()
+
+    def extra_repr(self) -> str:
+        graph = self.graph
+        sizes = f"inputs={graph.n_inputs}, outputs={graph.n_outputs}, hidden={graph.n_hidden}"
+        return f"{sizes}, edges={len(graph.weight)}, delayed={graph.delayed.sum()}"
+
+    def save(self, path: str | Path) -> None:
+        """Its topology and weights, as one safetensors file."""
+        graph = self.graph
+        hidden = [NAMES[code] for code in graph.activation[graph.n_outputs :]]
+        sizes = {"n_inputs": int(graph.n_inputs), "n_outputs": int(graph.n_outputs)}
+        write_state(Path(path), {"net": graph.state_dict() | sizes | {"activation": hidden}})
+
+    @classmethod
+    def load(cls, path: str | Path, device: torch.device | str = "cpu") -> Self:
+        try:
+            graph = Graph.from_edges(**read_state(Path(path))["net"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is not a net that SparseNet.save wrote ({error}).") from None
+        return cls(graph, device)

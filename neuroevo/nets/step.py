@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from neuroevo.core.errors import InputError
-from neuroevo.nets.autograd import Run
+from neuroevo.core.torch_state import is_traced
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
-from neuroevo.nets.recurrence import STATE_LIMIT, StepTables, StepValues, step_tables, unrolled
-from neuroevo.nets.schedule import Schedule
+from neuroevo.nets.recurrence import StepTables, StepValues, step_tables
+from neuroevo.nets.torch_step import TorchStep
 
 Array = TypeVar("Array", Tensor, np.ndarray)
 
@@ -47,7 +47,7 @@ class Stepper:
     def __init__(self, graphs: GraphBatch, order: np.ndarray) -> None:
         self.graphs, self.order = graphs, order
         self._tables: dict[torch.device, tuple[list[Tensor], int]] = {}
-        self._schedules: dict[torch.device, tuple[Schedule, Tensor]] = {}
+        self._plain: dict[torch.device, TorchStep] = {}
 
     @cached_property
     def _sizes(self) -> tuple[int, int, int, int]:
@@ -74,7 +74,9 @@ class Stepper:
         if state is not None:
             state = torch.as_tensor(state, dtype=x.dtype, device=x.device)
         x, state = self._checked(x, state, alone)
-        if (numbers.requires_grad or x.requires_grad or state.requires_grad) and torch.is_grad_enabled():
+        if is_traced(x):
+            y, state = self.through_torch(numbers, x, state)
+        elif (numbers.requires_grad or x.requires_grad or state.requires_grad) and torch.is_grad_enabled():
             y, state = _Differentiable.apply(numbers, x, state, self)
         else:
             y, state = self.run(numbers, x, state)
@@ -98,7 +100,7 @@ class Stepper:
 
     def run(self, numbers: Tensor, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """Without gradients."""
-        if numbers.dtype is torch.float32 and type(x) is Tensor:
+        if numbers.dtype is torch.float32:
             if x.is_cpu and _cpu_kernel():
                 y, after = self._on_cpu(
                     numbers.numpy(force=True), x.numpy(force=True), state.numpy(force=True)
@@ -139,18 +141,12 @@ class Stepper:
         return y, after
 
     def through_torch(self, numbers: Tensor, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        if x.device not in self._schedules:
-            joint = unrolled(self.graphs)
-            schedule, n_edges = Schedule(GraphBatch.of([joint]), x.device), len(self.graphs.weight)
-            # After the numbers come a 1 and a 0, the weight and the bias of the nodes that copy results.
-            places, copying = np.argsort(self.order), [len(joint.weight) - n_edges, joint.n_outputs]
-            places = np.insert(places, n_edges, np.repeat([len(places), len(places) + 1], copying))
-            self._schedules[x.device] = schedule, torch.as_tensor(places[schedule.order], device=x.device)
-        (schedule, picked), (size, _, n_outputs, n_state) = self._schedules[x.device], self._sizes
-        numbers = torch.cat([numbers, numbers.new_ones(1), numbers.new_zeros(1)])[picked]
-        results = Run.apply(numbers, torch.cat([x, state], 2).transpose(0, 1).flatten(1), schedule)
-        y, after = results.view(size, n_outputs + n_state, x.shape[1]).mT.split([n_outputs, n_state], 2)
-        return y.contiguous(), after.clamp(-STATE_LIMIT, STATE_LIMIT)
+        if is_traced(x):  # tensors made now may be fakes, and must not be kept
+            return TorchStep(self.graphs, self.order, x.device)(numbers, x, state)
+        if x.device not in self._plain:
+            with torch.inference_mode(False):
+                self._plain[x.device] = TorchStep(self.graphs, self.order, x.device)
+        return self._plain[x.device](numbers, x, state)
 
 
 class _Differentiable(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """`Evolution`, as a user's loop meets it."""
 
+import copy
 import threading
 
 import numpy as np
@@ -8,7 +9,8 @@ import torch
 from own_designer import OneLayer
 from own_tuner import HillClimber
 
-from neuroevo import Evolution, InputError
+from neuroevo import Evolution, Graph, InputError
+from neuroevo.evolve.neat.designer import NeatDesigner
 from neuroevo.evolve.tuners.black_box import CMATuner, GATuner
 
 X, Y = torch.tensor([[0.0, 0], [0, 1], [1, 0], [1, 1]]), torch.tensor([0.0, 1, 1, 0])
@@ -19,7 +21,7 @@ SETUPS = {
     "mutation": {"tuner": "mutation", "recurrent": True},
     "cma": {"tuner": CMATuner(**SMALL), "population": 3},
     "ga": {"designer": "ga", "tuner": GATuner(**SMALL), "population": 3},
-    "gp": {"designer": "gp"},
+    "gp": {"designer": "gp", "population": 10},
     "own": {"designer": OneLayer(), "tuner": HillClimber(tries=3)},
 }
 
@@ -34,9 +36,10 @@ def run(search, generations, losses_of=xor):
     return search
 
 
-def test_it_solves_xor():
-    search = Evolution(2, 1)
-    while search.best_loss > 0.1 and search.evaluations < 20_000:
+@pytest.mark.parametrize("designer", ["neat", NeatDesigner(initial_hidden=0)])
+def test_it_solves_xor(designer):
+    search = Evolution(2, 1, designer)
+    while search.best_loss > 0.1 and search.evaluations < 2400:
         run(search, 1)
     assert search.best(X).round().flatten().tolist() == Y.tolist()
 
@@ -62,8 +65,72 @@ def test_a_saved_search_goes_on_exactly(setup, tmp_path):
     losses = xor(search.ask())
     search.save(tmp_path / "search")
     (search := Evolution.load(tmp_path / "search", **own)).tell(losses)
+    search = copy.deepcopy(search)
     np.testing.assert_equal(run(search, 1).state_dict(), whole.state_dict())
     np.testing.assert_equal(search.record(), whole.record())
+
+
+def test_species_that_end_are_saved_exactly_and_keep_to_the_limits():
+    def new():
+        return Evolution(2, 1, NeatDesigner(stagnation=1, max_hidden=4, max_edges=24, species=2), True)
+
+    def floored(nets):
+        return xor(nets).clamp(min=1.5)
+
+    whole, search = run(new(), 60, floored), new()
+    for _ in range(60):
+        nets = search.ask().graphs
+        assert len(nets) == 32 and max(one.n_hidden for one in nets) <= 4 and max(nets.macs) <= 24
+        state, search = run(search, 1, floored).state_dict(), new()
+        search.load_state_dict(state)
+    assert whole.record()["ended_species"] > 5
+    np.testing.assert_equal(search.state_dict(), whole.state_dict())
+
+
+@pytest.mark.parametrize(("tuner", "cap"), [(None, 5000), ("mutation", 30_000)])
+def test_recurrent_nets_learn_to_recall_an_earlier_input(tuner, cap):
+    inputs = np.random.default_rng(0).choice([-1, 1], (5, 8, 1)).astype(np.float32)
+    search = Evolution(1, 1, recurrent=True, tuner=tuner)
+    while search.best_loss > 0.5 and search.evaluations < cap:
+        nets, state, losses = search.ask(), None, 0
+        for time, x in enumerate(inputs):
+            y, state = nets.step(np.broadcast_to(x, (len(nets), 8, 1)), state)
+            losses += np.square(y - inputs[time - 2], dtype=float).mean((1, 2)) * (time >= 2)
+        search.tell(losses)
+    assert search.best_loss <= 0.5 and search.best.graph.recurrent  # without memory it is about 3
+
+
+@pytest.mark.parametrize("tuner", [None, "mutation"])
+def test_a_search_goes_on_from_an_earlier_winner(tuner):
+    # XOR, a little too large, with an output that feeds a node and a delayed edge.
+    ends = [0, 1, 3, 2, 4], [3, 3, 2, 4, 2]
+    start = Graph.from_edges(2, 1, *ends, [1, -1, 1.2, 1, 1], ["abs", "sine"], delayed=[0, 0, 0, 0, 1])
+    search = Evolution(2, 1, recurrent=True, tuner=tuner, start=start)
+    assert xor(search.best).item() == pytest.approx(0.08)
+    assert xor(search.ask()).median() < 1 and run(search, 60).best_loss < 0.01
+    with pytest.raises(InputError, match="recurrent=True"):
+        Evolution(2, 1, start=search.best)
+    with pytest.raises(InputError, match="2 inputs"):
+        Evolution(3, 1, start=start)
+
+
+def test_the_winner_trains_further_and_the_search_keeps_its_own():
+    search = run(Evolution(2, 1), 3)
+    best, before = search.best, search.state_dict()
+    optimiser = torch.optim.Adam(best.parameters(), 0.05)
+    for _ in range(30):
+        optimiser.zero_grad()
+        xor(best).backward()
+        optimiser.step()
+    assert xor(best) < search.best_loss / 2
+    np.testing.assert_equal(search.state_dict(), before)
+
+
+@pytest.mark.parametrize("n_inputs", [1, 300])
+def test_steps_grow_towards_a_far_target_with_a_full_or_a_diagonal_covariance(n_inputs):
+    x = torch.ones(1, n_inputs)
+    search = run(Evolution(n_inputs, 1), 80, lambda nets: (nets(x).flatten() - 5000).abs())
+    assert search.best_loss < 50
 
 
 def test_a_search_that_is_dropped_leaves_no_thread():
@@ -103,7 +170,12 @@ def test_misuse_is_named(tmp_path):
     with pytest.raises(InputError, match=r"shape \(10,\), but got shape \(10, 1\)"):
         search.tell(torch.zeros(10, 1))
     assert search.ask() is nets and search.evaluations == 0
-    for settings, cause in [({"tuner": "hybrid"}, "gradients"), ({"designer": "conv"}, "rows")]:
+    for settings, cause in [
+        ({"tuner": "hybrid"}, "gradients"),
+        ({"designer": "conv"}, "rows"),
+        ({"designer": NeatDesigner(survival=1)}, "only with a tuner"),
+        ({"population": 2.5}, "whole"),
+    ]:
         with pytest.raises(InputError, match=cause):
             Evolution(2, 1, **settings)
     with pytest.raises(InputError, match="population=10"):

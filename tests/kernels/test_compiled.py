@@ -6,6 +6,7 @@ import io
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from neuroevo import Cascade, Graph
+from neuroevo import Cascade, Graph, PopulationNet
 from neuroevo.cascade import compiled
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.group import Member
@@ -114,6 +115,25 @@ def test_a_few_rows_of_every_fate(device, inputs, dont_know, dense, fallback):
     assert len(firsts) >= 5
     cascade.compiled = True
     assert_as_eager(cascade.to(device), x[firsts])
+
+
+def test_a_few_rows_of_a_step(device, request):
+    ends = [0, 1, 3, 3, 4, 2, 0], [3, 4, 3, 4, 2, 2, 2]
+    late, weights = [0, 0, 1, 0, 0, 1, 1], [0.5, -1, 0.7, 2, 1.5, 3, -0.3]
+    graphs = [
+        Graph.from_edges(2, 1, *ends, weights, ["tanh", "abs"], [0.1, 0.2, 0.3], late),
+        Graph.from_edges(2, 1, [1], [2], [2.0]),
+        Graph.from_edges(2, 1, [0, 3, 3], [3, 3, 2], weights[:3], "sigmoid", delayed=[0, 1, 0]),
+    ]
+    nets, x = PopulationNet(graphs, device).requires_grad_(False), torch.arange(198.0).sin().view(3, 33, 2)
+    state = torch.linspace(-1, 1, 3 * 33 * 3).view(3, 33, 3)
+    state[0, 0] = 1e18
+    given = nets.numbers, x.to(device), state.to(device)
+    if request.node.callspec.id == "numba":
+        found = nets.step(*given[1:])
+    else:
+        found = nets._stepper.on_card(import_module("neuroevo.nets.triton_step"), *given)
+    torch.testing.assert_close(found, nets._stepper.through_torch(*given))
 
 
 def test_a_few_rows_through_every_operation_at_once(device):

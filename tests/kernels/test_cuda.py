@@ -18,21 +18,34 @@ def test_they_give_the_eager_answers_in_the_interpreter():
     subprocess.run([*command, "--disable-warnings"], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the card compiles them itself")
-@pytest.mark.parametrize("sizes", [(10, 784, 784, False), (100, 3 * 224 * 224, 1, True)])
-def test_they_compile_for_a_card_and_assume_nothing_of_a_batch(sizes, monkeypatch):
+@pytest.fixture
+def card(monkeypatch):
     from triton.backends.compiler import GPUTarget
-    from triton.compiler import CompiledKernel
 
-    from neuroevo.kernels import cuda
-
-    card = SimpleNamespace(
+    if torch.cuda.is_available():
+        pytest.skip("the card compiles them itself")
+    driver = SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda _: 0,
         get_current_target=lambda: GPUTarget("cuda", 90, 32),
     )
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+
+
+def test_the_step_compiles_for_a_card(card):
+    from neuroevo.nets.triton_step import BLOCK, _step
+
+    arguments = *[torch.int32] * 5, 9, *[torch.float32] * 6, 1, 4, 2, 0, BLOCK
+    assert _step.warmup(*arguments, grid=(1,), num_warps=1).asm["cubin"]
+
+
+@pytest.mark.parametrize("sizes", [(10, 784, 784, False), (100, 3 * 224 * 224, 1, True)])
+def test_they_compile_for_a_card_and_assume_nothing_of_a_batch(sizes, card, monkeypatch):
+    from triton.compiler import CompiledKernel
+
+    from neuroevo.kernels import cuda
+
     binaries = []
-    monkeypatch.setattr(triton.runtime.driver, "_active", card)
     monkeypatch.setattr(CompiledKernel, "_init_handles", lambda binary: binaries.append(binary))
     cuda.Kernels(torch.device("cpu"), cuda.Variant.of(*sizes))
     assert [bool(one.asm["cubin"]) for one in binaries] == [True, True]

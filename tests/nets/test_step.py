@@ -1,10 +1,17 @@
-"""Recurrent nets and `step`, against a naive interpreter."""
+"""Recurrent nets, `step` and the exports of one net, against a naive interpreter."""
+
+import ctypes
+import shutil
+import subprocess
+from xml.etree import ElementTree
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
-from neuroevo import Graph, GraphBatch, InputError, PopulationNet, SparseNet
+from neuroevo import Graph, GraphBatch, InputError, PopulationNet, SparseNet, export
 from neuroevo.nets import cpu_step, step
 from neuroevo.nets.activations import ACTIVATIONS, NAMES
 
@@ -116,7 +123,78 @@ def test_feedback_that_explodes_gives_no_nan():
     assert stepped(SparseNet(graph), np.ones((200, 1, 1))).isfinite().all()
 
 
-def test_bad_input_is_named(graphs):
+def test_neat_python_agrees_where_every_edge_but_the_inputs_is_delayed():
+    neat, rng = pytest.importorskip("neat"), np.random.default_rng(0)
+    source, target = np.argwhere(rng.random((7, 4)) < 0.7).T + np.array([[0], [3]])
+    weight, bias = rng.normal(0, 0.5, len(source)), rng.normal(size=4)
+    graph = Graph.from_edges(3, 2, source, target, weight, "relu", bias, source >= 3)
+    nodes = [
+        (node, (lambda z: max(z, 0)) if node > 4 else float, sum, bias[node - 3], 1, list(links))
+        for node in range(3, 7)
+        for links in [zip(source[target == node], weight[target == node], strict=True)]
+    ]
+    peer, x = neat.nn.RecurrentNetwork([0, 1, 2], [3, 4], nodes), rng.normal(size=(6, 1, 3))
+    np.testing.assert_allclose(stepped(SparseNet(graph), x)[:, 0], [peer.activate(row[0]) for row in x], 1e-4)
+
+
+@pytest.fixture(params=["recurrent", "feed-forward", "without edges"])
+def single(request, graphs):
+    kinds = {kind: [one for one in graphs if one.recurrent == kind] for kind in (True, False)}
+    graph = max(kinds[request.param == "recurrent"], key=lambda one: one.macs)
+    graph = graph.with_edges(np.arange(0)) if request.param == "without edges" else graph
+    x = inputs_for([graph], 2)[:, 0]
+    return SparseNet(graph), x.numpy(), interpreted(graph, x).numpy()
+
+
+def test_a_net_runs_in_onnx(single, tmp_path):
+    net, inputs, expected = single
+    export(net, tmp_path / "net.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "net.onnx")
+    state = [np.zeros((2, one.shape[1]), np.float32) for one in session.get_inputs()[1:]]
+    for x, wanted in zip(inputs, expected, strict=True):
+        y, *state = session.run(None, dict(zip(("x", "state"), (x, *state), strict=False)))
+        np.testing.assert_allclose(y, wanted, atol=1e-5)
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler, as cc")
+def test_a_net_runs_in_c(single, tmp_path):
+    net, inputs, expected = single
+    export(net, tmp_path / "my net.c")
+    flags = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC"]
+    subprocess.run(["cc", *flags, "my net.c", "-o", "net.so", "-lm"], cwd=tmp_path, check=True)
+    library, y, state = ctypes.CDLL(tmp_path / "net.so"), np.zeros(2, np.float32), np.zeros(99, np.float32)
+    for x, wanted in zip(inputs[:, 0], expected[:, 0], strict=True):
+        if net.graph.recurrent:
+            library.my_net_step(x.ctypes, state.ctypes, y.ctypes)
+        else:
+            library.my_net_predict(x.ctypes, y.ctypes)
+        np.testing.assert_allclose(y, wanted, atol=1e-5)
+
+
+def test_a_net_is_saved_and_draws_itself(single, tmp_path):
+    net, inputs, expected = single
+    net.save(tmp_path / "net")
+    np.testing.assert_allclose(stepped(SparseNet.load(tmp_path / "net"), inputs), expected, atol=1e-5)
+    net.draw(tmp_path / "net.svg", names=["a", "b", "c", "<left & up>", "right"])
+    svg, graph = ElementTree.parse(tmp_path / "net.svg"), net.graph.pruned()
+    dashes = [one.get("stroke-dasharray") != "none" for one in svg.iterfind("{*}path")]
+    assert sorted(dashes) == sorted(graph.delayed) and "<left & up>" in svg.getroot().itertext()
+
+
+def test_pytorch_can_follow_a_net_and_leaves_it_whole(graphs):
+    net, x = SparseNet(graphs[0]), inputs_for(graphs, 2)[:, 0]
+    torch.testing.assert_close(torch.export.export(net, (x[0],)).module()(x[1]), net(x[1]))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert net.step(torch.zeros(5, 3))[0].shape == (5, 2)
+    stepped(net, x).sum().backward()
+    assert net.numbers.grad.any()
+
+
+def test_bad_input_is_named(graphs, tmp_path):
+    with pytest.raises(InputError, match=r"\.onnx or \.c"):
+        export(SparseNet(graphs[0]), tmp_path / "net.pt")
+    with pytest.raises(InputError, match="not a net"):
+        SparseNet.load(tmp_path / "missing")
     nets = PopulationNet(graphs)
     with pytest.raises(InputError, match=r"\[24 nets, N, 3\]"):
         nets.step(torch.zeros(24, 3))

@@ -16,8 +16,8 @@ from neuroevo.data.featurizer import Spectrum
 from neuroevo.nets.activations import NAMES
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.modules import SparseNet
+from neuroevo.nets.wiring import layers, wiring
 from neuroevo.report.page.charts import COLOURS, heat_map
-from neuroevo.report.page.wiring import layers, wiring
 from neuroevo.report.result import Result
 
 SAMPLE_ROWS = 256

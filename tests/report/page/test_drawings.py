@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 
 from neuroevo.nets.graph import Graph
+from neuroevo.nets.wiring import layers, strongest_paths, wiring
 from neuroevo.report.page.networks import input_map, strengths
-from neuroevo.report.page.wiring import layers, strongest_paths, wiring
 
 
 def drawn(graph):
