@@ -10,7 +10,7 @@ from neuroevo.backends.c_networks import WIDTH, run_stage
 from neuroevo.backends.onnx_builder import IR_VERSION, OPSET, Builder
 from neuroevo.backends.onnx_networks import run_graphs
 from neuroevo.core.errors import InputError
-from neuroevo.core.files import write_whole
+from neuroevo.core.files import with_folder, write_whole
 from neuroevo.gp.formula import variable
 from neuroevo.kernels.program import lower
 from neuroevo.nets.batch import GraphBatch
@@ -69,7 +69,9 @@ def export(net: SparseNet, path: str | Path) -> None:
         raise InputError(f"The file's name must end in .onnx or .c, unlike {path}.")
     if not np.isfinite(graph.vector).all():
         raise InputError("The net has weights that are not finite.")
-    write_whole(path, in_c(graph, path.stem).encode() if path.suffix.lower() == ".c" else in_onnx(graph))
+    write_whole(
+        with_folder(path), in_c(graph, path.stem).encode() if path.suffix.lower() == ".c" else in_onnx(graph)
+    )
 
 
 def _one_step(graph: Graph) -> tuple[Graph, int]:

@@ -55,6 +55,12 @@ def _pass_for(new: Path, old: Path) -> bool:
     return True
 
 
+def with_folder(path: str | Path) -> Path:
+    """A file that a user has named, once its folder exists."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    return Path(path)
+
+
 def write_whole(path: Path, content: bytes) -> None:
     with replacing(path) as partial:
         partial.write_bytes(content)

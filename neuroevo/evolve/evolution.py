@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from neuroevo.core.checkpoints import copied, read_state, write_state
 from neuroevo.core.errors import InputError, check_range
+from neuroevo.core.files import with_folder
 from neuroevo.core.seeds import generator
 from neuroevo.data.inputs import InputProfile
 from neuroevo.evolve.components import component, name_of
@@ -123,7 +124,7 @@ class Evolution:
 
     def _open_round(self) -> GraphBatch:
         self._before = self._designer_state()
-        self._members = graphs = self.space.checked(self._population.ask(), self.designer.name)
+        graphs = self.space.checked(self._population.ask(), self.designer.name)
         if self.tuner:
             settled = self._population.settled
             settled = np.zeros(len(graphs), bool) if settled is None else settled
@@ -131,8 +132,9 @@ class Evolution:
             self._tuning = Tuning(self.tuner, generation, generator(self.seed, "tuner", self._rounds))
             for losses in self._told:
                 self._tuning.tell(losses)
-            self._members = self._tuning.graphs
-        return self._members
+            graphs = self._tuning.graphs
+        self._members = graphs
+        return graphs
 
     def tell(self, losses: ArrayLike) -> None:
         """One loss for each net of the last `ask`. NaN ranks last."""
@@ -158,7 +160,8 @@ class Evolution:
         if (graph := self._contest.best) is None:
             raise InputError("There is no best net yet. Call ask() and tell() first.")
         if self._best is None or self._best[0] is not graph:
-            self._best = graph, SparseNet(graph.pruned(), self.device)
+            with torch.inference_mode(False):  # or it could never be trained
+                self._best = graph, SparseNet(graph.pruned(), self.device)
         return self._best[1]
 
     @property
@@ -227,7 +230,7 @@ class Evolution:
 
     def save(self, path: str | Path) -> None:
         """To one safetensors file, which is replaced whole or not at all."""
-        write_state(Path(path), self.state_dict())
+        write_state(with_folder(path), self.state_dict())
 
     @classmethod
     def load(

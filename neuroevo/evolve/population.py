@@ -37,6 +37,8 @@ class SearchSpace:
                 f"The designer {designer} gave graphs of {graphs.n_inputs} inputs and {graphs.n_outputs} "
                 f"outputs. Use space.n_inputs ({self.n_inputs}) and space.n_outputs ({self.n_outputs})."
             )
+        if not self.recurrent and graphs.delayed.any():
+            raise InputError(f"The designer {designer} gave delayed edges, though space.recurrent is false.")
         return graphs
 
 

@@ -117,18 +117,23 @@ def step(
 class CompiledNets(NamedTuple):
     """A population as an argument for a user's numba function. Each net is a part of its own."""
 
-    tables: tuple[np.ndarray, ...]
+    parts: np.ndarray  # the fields of `StepTables`, as `prange` takes no tuple within a tuple
+    runs: np.ndarray
+    first_edge: np.ndarray
+    edges: np.ndarray
+    results: np.ndarray
     numbers: np.ndarray
-    values: np.ndarray
+    values: np.ndarray  # [P, slots], so that different nets can run in different threads
     n_inputs: int
     n_outputs: int
     n_state: int
 
 
-@numba.njit(inline="always")
+@numba.njit(forceinline=True)
 def step_one(nets: CompiledNets, member: int, x: np.ndarray, state: np.ndarray, y: np.ndarray) -> None:
     """One step of one net, for numba's compiled code. It writes the outputs to `y`, and updates `state`."""
-    results, values = nets.tables[4], pointer(nets.values.ctypes.data, np.float32)
+    results = nets.results
+    values = pointer(np.int64(nets.values.ctypes.data) + member * nets.values.strides[0], np.float32)
     fits = len(x) == nets.n_inputs and len(state) == nets.n_state and len(y) == nets.n_outputs
     if not (fits and 0 <= member < len(results)):
         raise ValueError(
@@ -138,7 +143,7 @@ def step_one(nets: CompiledNets, member: int, x: np.ndarray, state: np.ndarray, 
         values[FIRST_INPUT + one] = x[one]
     for one in range(nets.n_state):
         values[FIRST_INPUT + nets.n_inputs + one] = state[one]
-    run_nodes(nets.tables, member, nets.numbers, values, nets.n_inputs + nets.n_state, zeros(1))
+    run_nodes(nets[:5], member, nets.numbers, values, nets.n_inputs + nets.n_state, zeros(1))
     for one in range(nets.n_outputs):
         y[one] = values[results[member, one]]
     for one in range(nets.n_state):

@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from neuroevo.core.checkpoints import read_state, write_state
 from neuroevo.core.errors import InputError
-from neuroevo.core.files import write_whole
+from neuroevo.core.files import with_folder, write_whole
 from neuroevo.nets.activations import NAMES
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.drawing import drawing
@@ -58,6 +58,7 @@ class PopulationNet(Structured):
 
     Its one parameter, `numbers`, holds every weight and bias in the order of execution.
     Calling it takes a recurrent net's first step; `step` goes on from there.
+    NumPy arrays in give NumPy arrays out.
     Images may come unflattened. On a CPU a member's outputs do not depend on the others, to the last bit.
     """
 
@@ -142,7 +143,7 @@ class PopulationNet(Structured):
     def step(self, x: Array, state: Array | None = None) -> tuple[Array, Array]:
         """One step of each net on its own rows: `[P, N, inputs]` to `[P, N, outputs]`, and the next state.
 
-        A state is `[P, N, values]`, and starts as None, or as zeros. NumPy arrays in give NumPy arrays out.
+        A state is `[P, N, values]`, and starts as None, or as zeros.
         """
         return self._stepper(self._parameters["numbers"], x, state, self._alone)
 
@@ -151,12 +152,12 @@ class PopulationNet(Structured):
         return self._stepper.compiled(self.numbers)
 
     def forward(self, x: Tensor) -> Tensor:
+        if not isinstance(x, Tensor):
+            return PopulationNet.forward(self, torch.tensor(x, device=self.numbers.device)).numpy(force=True)
         batch, numbers = self._structure, cast(Tensor, self.numbers)
         schedule = self._schedule if self._schedule.device == numbers.device else self.schedule
         if self._immediate is not batch:
             numbers = numbers[: len(schedule.order)]
-        if not isinstance(x, Tensor):
-            raise InputError(f"Expected a tensor, not {type(x).__name__}. Use torch.as_tensor(x).float().")
         if x.ndim < 2 or x.shape[1:].numel() != batch.n_inputs:
             raise InputError(f"Expected inputs of shape [N, {batch.n_inputs}], not {list(x.shape)}.")
         x, n = x.flatten(1), x.shape[0]
@@ -193,7 +194,7 @@ class SparseNet(PopulationNet):
         if path is not None:
             if Path(path).suffix.lower() != ".svg":
                 raise InputError(f"A drawing is SVG, so its file's name must end in .svg, unlike {path}.")
-            write_whole(Path(path), svg.encode())
+            write_whole(with_folder(path), svg.encode())
         return svg
 
     def _repr_svg_(self) -> str:
@@ -209,7 +210,7 @@ class SparseNet(PopulationNet):
         graph = self.graph
         hidden = [NAMES[code] for code in graph.activation[graph.n_outputs :]]
         sizes = {"n_inputs": int(graph.n_inputs), "n_outputs": int(graph.n_outputs)}
-        write_state(Path(path), {"net": graph.state_dict() | sizes | {"activation": hidden}})
+        write_state(with_folder(path), {"net": graph.state_dict() | sizes | {"activation": hidden}})
 
     @classmethod
     def load(cls, path: str | Path, device: torch.device | str = "cpu") -> Self:

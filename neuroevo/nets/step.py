@@ -128,8 +128,8 @@ class Stepper:
 
     def compiled(self, numbers: Tensor) -> Any:
         kernel, (tables, n_slots) = import_module("neuroevo.nets.cpu_step"), self._one_by_one
-        values = np.zeros(n_slots + kernel.TILE, np.float32)
-        return kernel.CompiledNets(tuple(tables), numbers.float().numpy(force=True), values, *self._sizes[1:])
+        values = np.zeros((len(self.graphs), n_slots + kernel.TILE), np.float32)
+        return kernel.CompiledNets(*tables, numbers.float().numpy(force=True), values, *self._sizes[1:])
 
     def on_card(self, kernel: Any, numbers: Tensor, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         if x.device not in self._tables:

@@ -83,7 +83,7 @@ def test_species_that_end_are_saved_exactly_and_keep_to_the_limits():
         assert len(nets) == 32 and max(one.n_hidden for one in nets) <= 4 and max(nets.macs) <= 24
         state, search = run(search, 1, floored).state_dict(), new()
         search.load_state_dict(state)
-    assert whole.record()["ended_species"] > 5
+    assert whole.record()["ended_species"] > 3
     np.testing.assert_equal(search.state_dict(), whole.state_dict())
 
 

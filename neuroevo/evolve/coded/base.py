@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from neuroevo.core.errors import InputError
 from neuroevo.evolve.neat.genomes import find
 from neuroevo.evolve.population import Population, SearchSpace
 from neuroevo.evolve.tuners.base import EdgeGradients
@@ -45,6 +46,8 @@ class CodedPopulation(Population):
     search: Any  # over the codes: a `GA` or a `TreeSearch`
 
     def __init__(self, space: SearchSpace, rng: np.random.Generator) -> None:
+        if space.recurrent:
+            raise InputError("The designers ga and gp make no recurrent nets. Use neat, for instance.")
         self.space, self.rng = space, rng
         self.settled = np.zeros(0, dtype=bool)
         self._champion: Champion | None = None

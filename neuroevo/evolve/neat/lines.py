@@ -13,7 +13,7 @@ SMOOTHING = 0.2
 
 
 @dataclass
-class Progress:
+class LossRecord:
     """The median loss goes on falling after a lucky sample, and under noise it alone counts."""
 
     first: float = math.inf  # the first generation's median
@@ -50,7 +50,7 @@ class Progress:
 class Line:
     genome: Genomes
     strategy: Strategy
-    progress: Progress
+    progress: LossRecord
 
     def __post_init__(self) -> None:
         self.graph = self.genome.graphs()[0]  # with the best weights so far or, under noise, the mean
@@ -69,7 +69,9 @@ class Line:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Line":
         line = cls(
-            Genomes.from_state(state["genome"]), Strategy(**state["strategy"]), Progress(**state["progress"])
+            Genomes.from_state(state["genome"]),
+            Strategy(**state["strategy"]),
+            LossRecord(**state["progress"]),
         )
         line.graph = line.graph.with_vector(state["numbers"])
         return line

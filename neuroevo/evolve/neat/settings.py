@@ -90,10 +90,11 @@ class NeatSettings:
         automatic: dict[str, Any] = {name: values[space.fitted] for name, values in AUTOMATIC.items()}
         inputs = len(space.profile.usable)
         hidden = max(min(inputs, 672) if space.large else min(inputs // 10, 64), 16) if space.fitted else 1
-        automatic["initial_hidden"] = min(hidden, self.max_hidden)
+        automatic["initial_hidden"] = hidden
         automatic["species"] = min(max(space.population // 8, 2), 10)
         if not space.tuned:
             automatic |= UNTUNED | {"species": min(max(space.population // SPECIES_SIZE, 1), 10)}
+        automatic["initial_hidden"] = min(automatic["initial_hidden"], self.max_hidden)
         return replace(
             self, **{name: value for name, value in automatic.items() if getattr(self, name) is None}
         )

@@ -14,7 +14,7 @@ import numpy as np
 from neuroevo.evolve.neat import variation
 from neuroevo.evolve.neat.genomes import DELAYED, Genomes, find
 from neuroevo.evolve.neat.growth import Growth, Registry
-from neuroevo.evolve.neat.lines import Line, Progress
+from neuroevo.evolve.neat.lines import Line, LossRecord
 from neuroevo.evolve.neat.settings import NeatSettings
 from neuroevo.evolve.population import Population, SearchSpace
 from neuroevo.evolve.tuners.base import EdgeGradients
@@ -49,8 +49,9 @@ class StrategyPopulation(Population):
         self._topologies: GraphBatch | None = None
 
     def _founded(self, n_hidden: int, bias_step: float) -> Line:
-        genome = self._with_nodes(self.growth.direct_genome(self.settings.max_edges), n_hidden, bias_step)
-        return Line(genome, self._strategy(genome, bias_step), Progress())
+        direct = self.growth.direct_genome(-(-self.settings.max_edges // 2))  # leaving room to grow
+        genome = self._with_nodes(direct, n_hidden, bias_step)
+        return Line(genome, self._strategy(genome, bias_step), LossRecord())
 
     def _with_nodes(self, genome: Genomes, count: int, bias_step: float) -> Genomes:
         """The first species take the activations in turn, and later ones draw them, early ones more often."""
@@ -95,7 +96,7 @@ class StrategyPopulation(Population):
         keys = [np.append(one.edges.key, ~one.nodes.key) for one in (old, genome)]
         _, before, after = np.intersect1d(keys[0], keys[1], return_indices=True)
         strategy.inherit(parent.strategy, before, after, LEAST_RENEWAL ** rng.random())
-        return Line(genome, strategy, Progress())
+        return Line(genome, strategy, LossRecord())
 
     def _successor(self, line: Line) -> Line:
         self.ended += 1
@@ -111,7 +112,7 @@ class StrategyPopulation(Population):
 
     def start_from(self, graph: Graph) -> None:
         genome = self.growth.adopted(graph)
-        self.lines = [Line(genome, self._strategy(genome, 1.0), Progress()) for _ in self.lines]
+        self.lines = [Line(genome, self._strategy(genome, 1.0), LossRecord()) for _ in self.lines]
         for place, line in enumerate(self.lines):
             line.strategy.shape *= min(START_STEP * 2**place, 1)
 

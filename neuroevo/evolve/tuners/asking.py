@@ -63,6 +63,7 @@ class Tuning:
 
     def _wait(self) -> None:
         if isinstance(found := self._evaluator.questions.get(), Exception):
+            self._evaluator.questions.put(found)  # the thread has ended, so a later wait would never return
             raise found
         self.done = isinstance(found, Tuned)
         self.graphs = found.graphs if isinstance(found, Tuned) else found
