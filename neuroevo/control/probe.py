@@ -13,6 +13,7 @@ from neuroevo.core.seeds import generator
 
 EPISODES, TWINS, SAMPLE_ROWS = 16, 2, 256
 HOLD = 0.8  # the chance that an action is repeated; actions that change with each step cancel out
+NEAR_ZERO = 0.1  # a range counts as holding 0 if it misses it by less than this share of its width
 REACH = 5  # no value that was seen lies further from the centre, once scaled
 
 
@@ -26,8 +27,8 @@ class Probe(NamedTuple):
 
 def episode_seeds(seed: int, purpose: str, count: int, *index: int) -> list[int]:
     """No two purposes share a seed, so a test episode has never been played before."""
-    purposes = ("probe", "training", "validation", "test")
-    drawn = generator(seed, f"{purpose} episodes", *index).choice(2**29, count, replace=False)
+    purposes = ("probe", "training", "validation", "confirmation", "test")
+    drawn = generator(seed, f"{purpose} episodes", *index).choice(2**28, count, replace=False)
     return (drawn * len(purposes) + purposes.index(purpose)).tolist()
 
 
@@ -78,11 +79,14 @@ def play_randomly(episodes: Episodes, members: int, seeds: list[int]) -> tuple[P
 
 
 def _scaling(seen: np.ndarray, continuous: np.ndarray) -> InputScaling:
-    """A value that never varied is centred, and keeps its scale. One-hot inputs stay as they are."""
-    centre = seen.mean(0, np.float64)
-    scale = np.maximum(seen.std(0, np.float64), np.abs(seen - centre).max(0) / REACH)
+    """A value whose range holds 0 is not centred, as 0 tends to mean upright, at rest or on target.
+
+    One that never varied keeps its scale, and one-hot inputs stay as they are.
+    """
+    low, high = seen.min(0), seen.max(0)
+    near = NEAR_ZERO * (high - low)
+    centre = np.where(continuous & ((low > near) | (high < -near)), seen.mean(0, np.float64), 0)
+    distance = np.abs(seen - centre)
+    scale = np.maximum(np.sqrt(np.square(distance).mean(0)), distance.max(0) / REACH)
     varies = scale > 1e-6 * np.abs(centre) + 1e-12
-    return InputScaling(
-        np.where(continuous, centre, 0).astype(np.float32),
-        np.where(continuous & varies, scale, 1).astype(np.float32),
-    )
+    return InputScaling(centre.astype(np.float32), np.where(continuous & varies, scale, 1).astype(np.float32))

@@ -1,6 +1,7 @@
 """Playing episodes with a whole population, in this process or shared among workers and ranks."""
 
 import signal
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.modules import PopulationNet
 
 MAX_COPIES = 64  # of an environment in one process; more would only take memory
-STEPS_BEFORE_WORKERS = 200_000  # a worker takes seconds to start, which a shorter search would not repay
+SECONDS_BEFORE_WORKERS = 3  # they take as long to start, which a shorter search would not repay
 IDLE_SECONDS = 60  # after which a worker ends, so that none outlives a run that was killed
 
 # From unscaled inputs `[members, episodes, inputs]` and a state to outputs and the next state.
@@ -58,23 +59,22 @@ class Rollouts:
     def __init__(self, environment: Environment, ranks: Ranks, workers: int) -> None:
         self.environment, self._ranks, self._workers = environment, ranks, workers
         self.copies, self.vector = EnvironmentCopies(environment), VectorEnvironment(environment)
-        self._steps, self._pool = 0, None
+        self._seconds, self._pool = 0.0, None
 
     def on_copies(self, scaling: InputScaling, graphs: GraphBatch, seeds: Sequence[int]) -> Played:
         """All ranks call it together. Each job is some members' turn at some of the episodes."""
-        shares = self._ranks.size * self._ranks.first(self._busy_workers)
+        start, shares = time.perf_counter(), self._ranks.size * self._ranks.first(self._busy_workers)
         count = shares * -(-len(graphs) * len(seeds) // (shares * MAX_COPIES))
         rows = np.array_split(np.arange(len(graphs)), min(count, len(graphs)))
         columns = np.array_split(np.array(seeds), min(-(-count // len(rows)), len(seeds)))
         jobs = [(scaling, graphs.take(row), column.tolist()) for row in rows for column in columns]
         parts = self._ranks.map_shares(lambda share: self._run([jobs[at] for at in share]), [1] * len(jobs))
         grid = [parts[start : start + len(columns)] for start in range(0, len(parts), len(columns))]
-        played = Played(*(np.block([[part[at] for part in row] for row in grid]) for at in range(2)))
-        self._steps += played.steps
-        return played
+        self._seconds += time.perf_counter() - start
+        return Played(*(np.block([[part[at] for part in row] for row in grid]) for at in range(2)))
 
     def _busy_workers(self) -> int:
-        return self._workers if self._steps >= STEPS_BEFORE_WORKERS else 1
+        return self._workers if self._seconds >= SECONDS_BEFORE_WORKERS else 1
 
     def _run(self, jobs: list[Job]) -> list[Played]:
         if self._busy_workers() == 1:

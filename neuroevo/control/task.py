@@ -6,9 +6,9 @@ from typing import Any
 
 from neuroevo.core.errors import InputError, check_range
 
-STEPS, VECTOR_STEPS = 5_000_000, 50_000_000
+STEPS, VECTOR_STEPS = 10_000_000, 100_000_000
 MAX_EPISODES = 256  # for each net in a generation
-TIME_LIMIT = 1000
+TIME_LIMIT, MAX_WORKERS = 1000, 8
 
 
 @dataclass(kw_only=True)
@@ -20,17 +20,18 @@ class GymTask:
     # The steps after which an episode is cut off. None: the environment's own limit, or else 1,000.
     max_episode_steps: int | None = None
     recurrent: bool = False  # give the nets memory, for observations that hide a part of the state
-    # The budget in environment steps, validation included; the last generation may overrun it. None: 5
-    # million, or 50 million with a vector environment.
+    # The budget in environment steps, validation included; the last generation may overrun it. None: 10
+    # million, or 100 million with a vector environment.
     steps: float | None = None
-    # The search stops once validation shows that the champion's mean return reaches this; inf: never. None:
-    # the environment's reward_threshold, if it has one.
+    # The search stops once the champion's mean return is safely above this; inf: never. None: the
+    # environment's reward_threshold, if it has one.
     target_return: float | None = None
     # Episodes for each net in a generation. None: as many as it takes to tell the nets apart.
     episodes: int | None = None
     validation_episodes: int = 100  # the episodes on which the champion is chosen
     test_episodes: int = 100  # the fresh episodes on which it is scored at the end
-    # Processes that play episodes; their number changes no result. None: as many as PyTorch has threads.
+    # Processes that play episodes; their number changes no result. None: as many as PyTorch has threads, up
+    # to 8.
     workers: int | None = None
 
     def __post_init__(self) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from neuroevo.control.probe import Probe, episode_seeds, probe
 from neuroevo.control.rollouts import Played, Rollouts, play_nets
 from neuroevo.control.search import PolicySearch
 from neuroevo.control.spaces import codec_of
-from neuroevo.control.task import GymTask
+from neuroevo.control.task import MAX_WORKERS, GymTask
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.errors import InputError
 from neuroevo.core.progress import Progress
@@ -33,6 +34,7 @@ from neuroevo.runs.history import check_logger
 from neuroevo.runs.unfinished import pin
 
 PERCENT = 100  # the progress bar counts hundredths of the budget
+SAVE_SECONDS = 1.0  # between checkpoints, as a generation may take less time than saving it
 
 
 @dataclass(kw_only=True)
@@ -76,8 +78,8 @@ def run(
     ranks: Ranks,
 ) -> ControlResult | None:
     """All ranks call it. Rank 0 searches, and gets the result; the others only play their share."""
-    results = []
-    with closing(Rollouts(environment, ranks, settings.task.workers or torch.get_num_threads())) as rollouts:
+    results, workers = [], settings.task.workers or min(torch.get_num_threads(), MAX_WORKERS)
+    with closing(Rollouts(environment, ranks, workers)) as rollouts:
 
         def lead(on_copies: Callable[..., Played]) -> None:
             results.append(_lead(rollouts, on_copies, settings, progress, checkpoints, ranks.size))
@@ -141,12 +143,14 @@ def _evolve(search: PolicySearch, progress: Progress, checkpoints: Checkpoints) 
     if state := checkpoints.load("search"):
         search.load_state_dict(state["search"])
         progress.log(history := state["history"])
-    done = int(PERCENT * search.progress)
+    done, saved = int(PERCENT * search.progress), time.monotonic()
     with progress.phase(f"Evolution ({name})", PERCENT, done) as advance:
-        while search.progress < 1 and not search.solved:
+        while search.progress < 1:
             history.append(row := {"part": name, **search.step()})
-            checkpoints.save("search", {"search": search.state_dict(), "history": history})
+            if search.progress == 1 or time.monotonic() - saved >= SAVE_SECONDS:
+                checkpoints.save("search", {"search": search.state_dict(), "history": history})
+                saved = time.monotonic()
             progress.log(history)
-            before, done = done, PERCENT if search.solved else int(PERCENT * search.progress)
+            before, done = done, int(PERCENT * search.progress)
             advance(f"return {number(row['champion_return'])}, {count(search.steps)} steps", done - before)
     return history

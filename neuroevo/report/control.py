@@ -5,10 +5,11 @@ from typing import Any
 
 from scipy import stats
 
+from neuroevo.control.champion import standard_error
 from neuroevo.control.environments import Environment
 from neuroevo.control.probe import Probe
 from neuroevo.control.rollouts import Played
-from neuroevo.control.search import PolicySearch, standard_error
+from neuroevo.control.search import PolicySearch
 from neuroevo.nets.graph import Graph
 from neuroevo.report.formats import count, counted, duration, number
 from neuroevo.report.reading import Figures
@@ -27,7 +28,7 @@ def control_report(
 ) -> dict[str, Any]:
     returns, champion, evolution = tested.returns[0], search.champion, search.evolution
     mean, reach = float(returns.mean()), float(stats.t.ppf(0.975, len(returns) - 1)) * standard_error(returns)
-    target = search.target if math.isfinite(search.target) else environment.spec.reward_threshold
+    target = champion.target if math.isfinite(champion.target) else environment.spec.reward_threshold
     return {
         "task": {
             "name": environment.spec.id,
@@ -59,11 +60,7 @@ def control_report(
         },
         "search": {
             "designers": [evolution.designer.name],
-            "stopped_by": "target"
-            if search.solved
-            else "steps"
-            if search.steps >= search.budget
-            else "generations",
+            "stopped_by": search.stopped_by,
             "generations": evolution.generation,
             "evaluations": evolution.evaluations,
             "environment_steps": search.steps,
@@ -99,9 +96,9 @@ def lines(report: Figures) -> list[str]:
     delayed = f" ({count(net['delayed_edges'])} delayed)" * bool(net["delayed_edges"])
     random = report["task"]["random_return"]
     ending = {
-        "target": "It stopped once validation showed the target to be reached.",
+        "target": "It stopped at the target; task.target_return=inf searches on.",
         "steps": "It spent its budget; a larger task.steps searches for longer.",
-        "generations": "It stopped at search.generations.",
+        "generations": "It ran out of generations; search.generations allows more.",
     }
     return [
         f"Returns ran from {number(test['lowest_return'])} to {number(test['highest_return'])}, and their "

@@ -142,6 +142,7 @@ def test_an_interrupted_run_ends_like_an_unbroken_one(docking, monkeypatch, caps
             raise KeyboardInterrupt
 
     monkeypatch.setattr(checkpoints, "write_whole", writing)
+    monkeypatch.setattr("neuroevo.pipeline.control.SAVE_SECONDS", 0)
     assert main([*DOCKING, "run_dir=run"]) == 130
     assert main([*DOCKING, "run_dir=run", "seed=1"]) == 2
     assert main([*DOCKING, "run_dir=run", "task.workers=3"]) == 0

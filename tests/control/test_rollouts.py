@@ -7,11 +7,11 @@ from gymnasium import spaces
 from gymnasium.envs.classic_control.cartpole import CartPoleEnv, CartPoleVectorEnv
 
 from neuroevo.control import rollouts
+from neuroevo.control.champion import PolicyChampion
 from neuroevo.control.environments import Environment
 from neuroevo.control.policy import InputScaling
 from neuroevo.control.probe import episode_seeds, probe
 from neuroevo.control.rollouts import Played, Rollouts, play_nets
-from neuroevo.control.search import PolicyChampion
 from neuroevo.control.task import GymTask
 from neuroevo.core.ranks import Ranks
 from neuroevo.nets.batch import GraphBatch
@@ -40,7 +40,7 @@ def plain_return(gains, seed, start=None):
 @pytest.mark.parametrize("copies, workers", [(64, 1), (2, 1), (5, 2)])
 def test_copies_give_the_returns_of_a_plain_loop_however_they_are_shared(copies, workers, monkeypatch):
     monkeypatch.setattr(rollouts, "MAX_COPIES", copies)
-    monkeypatch.setattr(rollouts, "STEPS_BEFORE_WORKERS", 0)
+    monkeypatch.setattr(rollouts, "SECONDS_BEFORE_WORKERS", 0)
     with opened(workers=workers, max_episode_steps=60) as player:
         played = player.on_copies(UNSCALED, PUSHERS, [7, 8, 9])
     expected = [[plain_return(gains, seed) for seed in (7, 8, 9)] for gains in GAINS]
@@ -69,9 +69,9 @@ def test_a_vector_environment_whose_episodes_cannot_be_shared_gives_way_to_copie
 def test_inputs_are_scaled_whatever_their_units_and_categories_are_not(register):
     box = spaces.Box(np.float32([1000, -1e-3, 7]), np.float32([3000, 1e-3, 7]))
     with opened(register(spaces.Tuple([box, spaces.Discrete(2)]))) as player:
-        sample = probe(player, 0).sample
-    assert sample[:, :3].mean(0) == pytest.approx(0, abs=1e-4)
-    assert sample[:, :3].std(0) == pytest.approx([1, 1, 0], abs=1e-4)
+        sample = (found := probe(player, 0)).sample
+    assert sample[:, 0].mean() == pytest.approx(0, abs=1e-4) and found.scaling.centre[1] == 0
+    assert np.square(sample[:, :3]).mean(0) == pytest.approx([1, 1, 0], abs=1e-4)
     assert set(sample[:, 3:].flat) == {0, 1}
 
 
@@ -88,15 +88,29 @@ def test_no_seed_serves_two_purposes():
     assert len(set().union(*seeds)) == 200_000
 
 
-def test_the_champion_has_the_best_mean_and_a_poor_net_drops_out_early():
-    noise = np.random.default_rng(0).normal(size=(6, 100))
+def challenged(levels, target, returns_of):
+    """Nets are known by their bias."""
 
     def player(graphs, seeds):
-        level = graphs.bias[0]
-        return Played(level + noise[None, int(level), seeds], np.ones((1, len(seeds)), int))
+        return Played(np.array([returns_of(graphs.bias[0], seeds)]), np.ones((1, len(seeds)), int))
 
-    champion = PolicyChampion(player, list(range(100)))
-    for generation, level in enumerate([3, 0, 5, 1]):
+    champion = PolicyChampion(player, 0, 100, target, in_heats=True)
+    for generation, level in enumerate(levels):
         champion.challenge(Graph.from_edges(1, 1, [], [], [], bias=[level]), generation)
-    assert (champion.generation, champion.graph.bias[0], champion.steps) == (2, 5, 220)
-    assert champion.reaches(4.5) and not champion.reaches(champion.returns.mean() - 0.1)
+    return champion
+
+
+def test_the_champion_has_the_best_mean_and_a_poor_net_drops_out_early():
+    rng = np.random.default_rng(0)
+    champion = challenged([3, 0, 5, 1], 5, lambda level, seeds: rng.normal(level, size=len(seeds)))
+    assert (champion.generation, champion.graph.bias[0], champion.steps) == (2, 5, 100 + 10 + 100 + 10)
+    assert not champion.solved
+
+
+def test_a_net_that_suits_only_the_validation_episodes_has_not_solved_the_task():
+    known = episode_seeds(0, "validation", 100)
+
+    def returns_of(level, seeds):
+        return [1.0 if seed in known else level for seed in seeds]
+
+    assert not challenged([0], 1, returns_of).solved and challenged([0, 1], 1, returns_of).solved
