@@ -72,7 +72,7 @@ TUNED = {
 }
 
 
-def _config(n_inputs, recurrent, changes):
+def config_for(n_inputs, recurrent, changes):
     parser = ConfigParser()
     parser.read_dict(
         {
@@ -160,7 +160,7 @@ def solve(task, seed, cap, tuned):
             if solved or evaluations >= cap:
                 raise _EndedError(solved)
 
-    config, begin = _config(n_inputs, recurrent, TUNED[task] if tuned else {}), time.process_time()
+    config, begin = config_for(n_inputs, recurrent, TUNED[task] if tuned else {}), time.process_time()
     try:
         neat.Population(config, seed=seed).run(evaluate, cap)
     except _EndedError as ended:

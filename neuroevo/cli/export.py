@@ -13,15 +13,28 @@ USAGE = "neuroevo export run_dir=DIR output=FILE.onnx|FILE.c"
 def main(arguments: list[str]) -> None:
     settings = parse(arguments, {"run_dir": path, "output": path}, LOADING, USAGE)
     run_dir, output = settings["run_dir"], settings["output"]
-    match output.suffix.lower():
-        case ".onnx":
-            print(_export_onnx(run_dir, output, given(settings, LOADING)))
-        case ".c":
-            print(_export_c(run_dir, output, given(settings, LOADING)))
-        case _:
-            raise InputError(
-                f"output must end in .onnx (the whole cascade) or .c (its stages), unlike {output}."
-            )
+    if not (write := {".onnx": _export_onnx, ".c": _export_c}.get(output.suffix.lower())):
+        raise InputError(f"output must end in .onnx (the whole cascade) or .c (its stages), unlike {output}.")
+
+    from neuroevo.runs.policies import PolicyError
+
+    try:
+        print(write(run_dir, output, given(settings, LOADING)))
+    except PolicyError:  # by then `output` is known to be free
+        print(_export_policy(run_dir, output, given(settings, LOADING)))
+
+
+def _export_policy(run_dir: Path, output: Path, loading: dict[str, Any]) -> str:
+    from neuroevo.backends.single_net import export
+    from neuroevo.nets.modules import SparseNet
+    from neuroevo.runs.export.policy import whole_graph
+    from neuroevo.runs.storage import load
+
+    policy: Any = load(run_dir, **loading)
+    graph, meaning = whole_graph(policy)
+    export(SparseNet(graph), output)
+    state = " It also takes and gives a state, which starts as zeros." * graph.recurrent
+    return f"Wrote {output}: x is the flattened observation, and y is {meaning}.{state}"
 
 
 def _export_onnx(run_dir: Path, output: Path, loading: dict[str, Any]) -> str:

@@ -55,7 +55,8 @@ class BoxCodec(Codec):
         self._bounded = np.isfinite(self._low) & np.isfinite(self._high)
         low_end, high_end = (np.where(self._bounded, end, 0) / 2 for end in (self._low, self._high))
         # Whole numbers get equal shares of the range.
-        self._middle, self._reach = low_end + high_end, high_end - low_end + 0.5 * (self._dtype.kind != "f")
+        self.middle, self.reach = low_end + high_end, high_end - low_end + 0.5 * (self._dtype.kind != "f")
+        self.only_squashes = self._dtype.kind == "f" and bool(self._bounded.all())
 
     def encode(self, batch: np.ndarray) -> np.ndarray:
         if batch.shape[1:] != self._shape:
@@ -64,7 +65,7 @@ class BoxCodec(Codec):
 
     def decode(self, outputs: np.ndarray) -> np.ndarray:
         outputs = np.where(np.isfinite(outputs), outputs, 0)
-        values = np.where(self._bounded, self._middle + self._reach * np.tanh(outputs), outputs)
+        values = np.where(self._bounded, self.middle + self.reach * np.tanh(outputs), outputs)
         values = values if self._dtype.kind == "f" else values.round()
         values = np.minimum(np.maximum(values, self._low), self._high)
         return values.astype(self._dtype).reshape(len(outputs), *self._shape)

@@ -1,5 +1,6 @@
 """A policy as the structure and the numbers of a saved model."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,9 +10,18 @@ from neuroevo.cascade.models.kinds import restore_graph, save_graph
 from neuroevo.cascade.models.protocol import Saved, under
 from neuroevo.control.policy import InputScaling, Policy
 from neuroevo.control.spaces import codec_of
+from neuroevo.core.errors import InputError
 from neuroevo.nets.activations import NAMES
 
 POLICY = "policy"  # the key of model.json that marks one
+
+
+class PolicyError(InputError):
+    def __init__(self, folder: str | Path) -> None:
+        super().__init__(
+            f"{folder} holds a policy from task=gym, not a model of rows; use it in Python with "
+            "neuroevo.load(run_dir).act(observation, state)."
+        )
 
 
 def saved(policy: Policy) -> Saved:

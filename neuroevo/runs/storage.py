@@ -124,7 +124,7 @@ def load(
     folder = Path(run_dir).expanduser()
     if policies.POLICY in (run := _read(folder)).structure:
         if fallback is not None or candidates or rival or stages_only or audit:
-            raise _only_acts(folder)
+            raise policies.PolicyError(folder)
         with _reading(folder):
             return policies.restored(*run)
     structure, tensors, report = run if rival is None else _read(_rival_folder(folder, rival))
@@ -161,15 +161,8 @@ def load(
 def load_cascade(run_dir: str | Path, **options: Any) -> Cascade:
     """As `load`, for what works only on rows."""
     if isinstance(model := load(run_dir, **options), Policy):
-        raise _only_acts(run_dir)
+        raise policies.PolicyError(run_dir)
     return model
-
-
-def _only_acts(folder: str | Path) -> InputError:
-    return InputError(
-        f"{folder} holds a policy from task=gym, not a model of rows; use it in Python with "
-        "neuroevo.load(run_dir).act(observation, state)."
-    )
 
 
 def built_in_fallback(run_dir: str) -> DenseNetwork | None:

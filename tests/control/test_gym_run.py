@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 import yaml
@@ -124,7 +125,7 @@ def test_each_designer_works_or_says_that_it_needs_rows(choice, register, capsys
     monkeypatch.setattr("neuroevo.report.files.render", lambda _: "")
     name = register(actions=spaces.Box(-1, 1), pay=lambda shown, action: action[0] * np.sign(shown[-1][0]))
     status = main(
-        ["run", "task=gym", f"task.env={name}", choice, *SMALL, "search.generations=4", "run_dir=run"]
+        ["run", "task=gym", f"task.env={name}", choice, *SMALL, "search.generations=9", "run_dir=run"]
     )
     if issubclass(DESIGNERS.get(choice.partition("=")[2], GraphDesigner), GraphDesigner):
         assert status == 0 and report_in("run")["test"]["mean_return"] > 1
@@ -217,6 +218,23 @@ def test_inspect_shows_the_scaling_and_commands_for_rows_refuse_a_policy(cartpol
 def test_act_refuses_what_is_no_observation(cartpole, observation, message):
     with pytest.raises(neuroevo.InputError, match=message):
         neuroevo.load(cartpole).act(observation, None)
+
+
+def test_the_exported_net_acts_as_the_policy_does(docking, cartpole):
+    for folder, name in ((docking, "docking:Docking-v0"), (cartpole, "CartPole-v1")):
+        for output in ("policy.c", "policy.onnx"):
+            assert main(["export", f"run_dir={folder}", f"output={output}"]) == 0
+        policy, env = neuroevo.load(folder), gymnasium.make(name)
+        session = onnxruntime.InferenceSession("policy.onnx")
+        (observation, _), state = env.reset(seed=0), None
+        kept = [np.zeros((1, one.shape[1]), np.float32) for one in session.get_inputs()[1:]]
+        assert len(kept) == (folder == docking)
+        for _ in range(20):
+            x = spaces.flatten(env.observation_space, observation)[None]
+            y, *kept = session.run(None, dict(zip(("x", "state"), (x, *kept), strict=False)))
+            action, state = policy.act(observation, state)
+            assert (y[0] if kept else y.argmax()) == pytest.approx(action, abs=1e-3)
+            observation = env.step(action)[0]
 
 
 def test_acting_needs_neither_gymnasium_nor_the_search(cartpole):

@@ -1,0 +1,45 @@
+"""A policy as one net from raw observations to actions, which exports like any other."""
+
+import numpy as np
+
+from neuroevo.control.policy import Policy
+from neuroevo.control.spaces import BoxCodec, DiscreteCodec
+from neuroevo.core.errors import InputError
+from neuroevo.nets.activations import NAMES
+from neuroevo.nets.graph import Graph
+
+
+def whole_graph(policy: Policy) -> tuple[Graph, str]:
+    """And what its outputs mean.
+
+    The scaling gets nodes of its own. Folded into the weights, it would change what a delayed edge reads
+    in the first step.
+    """
+    graph, actions, (centre, scale) = policy.net.graph, policy.actions, policy.scaling
+    n_inputs, n_outputs = graph.n_inputs, graph.n_outputs
+    if isinstance(actions, BoxCodec) and actions.only_squashes:
+        squash, middle, reach, meaning = "tanh", actions.middle, actions.reach, "the action"
+    elif isinstance(actions, DiscreteCodec):
+        squash, middle, reach = "identity", np.zeros(n_outputs), np.ones(n_outputs)
+        meaning = "a score for each action, of which the first largest is taken"
+    else:
+        raise InputError(
+            "Only a policy whose actions are Discrete, MultiDiscrete or a bounded Box of floats can be "
+            "exported; use this one in Python with neuroevo.load(run_dir).act(observation, state)."
+        )
+    # The hidden nodes are all of the net's own nodes, its inputs included, and then the squashing ones.
+    inputs, outputs, shift = np.arange(n_inputs), n_inputs + np.arange(n_outputs), n_inputs + n_outputs
+    squashing = shift + len(graph.bias) + outputs
+    whole = Graph.from_edges(
+        n_inputs,
+        n_outputs,
+        source=np.r_[inputs, shift + graph.source, shift + outputs, squashing],
+        target=np.r_[shift + inputs, shift + graph.target, squashing, outputs],
+        weight=np.r_[1 / scale, graph.weight, np.ones(n_outputs), reach],
+        activation=["identity"] * n_inputs
+        + [NAMES[code] for code in graph.activation]
+        + [squash] * n_outputs,
+        bias=np.r_[middle, -centre / scale, graph.bias, np.zeros(n_outputs)],
+        delayed=np.r_[np.zeros(n_inputs, bool), graph.delayed, np.zeros(2 * n_outputs, bool)],
+    )
+    return whole.pruned(), meaning
