@@ -160,6 +160,18 @@ def test_a_lucky_net_does_not_stay_the_best():
     assert search.best_loss == pytest.approx(xor(search.best).item(), abs=0.2)
 
 
+def test_a_noisy_search_widens_its_nets_and_is_saved_exactly():
+    def noisy(search):
+        losses = xor(search.ask()).numpy()
+        search.tell(losses + np.random.default_rng(search.generation).normal(0, 0.1, len(losses)))
+
+    whole, search = Evolution(2, 1), Evolution(2, 1)
+    for _ in range(12):
+        noisy(whole), noisy(search := copy.deepcopy(search))
+    assert whole.record()["mean_hidden"] == 4
+    np.testing.assert_equal(search.state_dict(), whole.state_dict())
+
+
 def test_misuse_is_named(tmp_path):
     search = Evolution(2, 1, population=10)
     with pytest.raises(InputError, match="ask"):

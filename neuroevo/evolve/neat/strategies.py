@@ -25,12 +25,12 @@ from neuroevo.optim.strategy import Strategy
 
 STEP = 2.0  # the first standard deviation of a node's sum, for inputs of size 1
 BIAS_STEP = 0.03  # a share of that, at first. Most controllers are nearly symmetric, and a bias upsets them
-HIDDEN_STEP = 0.5  # the share for edges from hidden nodes, so that direct edges are tried first
+HIDDEN_STEP = 0.5  # the share for edges from hidden nodes, at first, so that direct edges are tried first
 FEEDBACK_STEP = 0.5  # feedback above 1 saturates or explodes
 CHANGE_GAIN = 5.0  # an input's change since the last step is smaller than the input, so it needs more weight
 START_STEP = 0.03  # the share of the usual steps with which a given net is searched
 LEAST_RENEWAL = 0.03  # an offspring adds from this share to all of the usual steps to those of its parent
-NOISE_PATIENCE = 2
+NOISE_PATIENCE, NOISY_BIAS_STEP = 2, 0.3
 
 
 class StrategyPopulation(Population):
@@ -44,6 +44,7 @@ class StrategyPopulation(Population):
         count = min(resolved.species, space.population // 2)
         self.shares = [len(part) for part in np.array_split(np.arange(space.population), count)]
         self.parent: Line | None = None  # the best species that has ended
+        self.may_widen = True
         self.failures = self.ended = 0  # species that ended since that one, and in all
         self.lines = [self._founded(resolved.initial_hidden + place, BIAS_STEP) for place in range(count)]
         self._topologies: GraphBatch | None = None
@@ -54,9 +55,9 @@ class StrategyPopulation(Population):
         return Line(genome, self._strategy(genome, bias_step), LossRecord())
 
     def _with_nodes(self, genome: Genomes, count: int, bias_step: float) -> Genomes:
-        """The first species take the activations in turn, and later ones draw them, early ones more often."""
+        """The first species alternate two activations, and later ones draw any, early ones more often."""
         for number in range(min(count, self.settings.max_hidden - int(genome.n_hidden[0]))):
-            place = self.rng.integers(len(self.codes), size=2).min() if self.ended else number
+            place = self.rng.integers(len(self.codes), size=2).min() if self.ended else number % 2
             grown = self.growth.wire_node(genome, self.codes[place % len(self.codes)], STEP, bias_step)
             genome = grown if grown.n_edges[0] <= self.settings.max_edges else genome
         return genome
@@ -66,7 +67,8 @@ class StrategyPopulation(Population):
         fan_in = np.bincount(graph.target[~graph.delayed], minlength=graph.n_inputs + len(graph.bias))
         steps = STEP / np.sqrt(np.maximum(fan_in[graph.target], 1))
         inner = graph.source >= graph.n_inputs
-        steps[inner] = np.where(graph.delayed, FEEDBACK_STEP, HIDDEN_STEP * steps)[inner]
+        steps[inner] *= 1 if self.ended or self.noisy else HIDDEN_STEP
+        steps[inner & graph.delayed] = FEEDBACK_STEP
         strategy = Strategy.around(graph.vector, np.append(steps, np.full(len(graph.bias), STEP * bias_step)))
         # An input's edge and its delayed twin, with opposite weights, weigh the input's change.
         twin, paired = find(keys, keys & ~DELAYED)
@@ -75,9 +77,9 @@ class StrategyPopulation(Population):
         return strategy
 
     def _offspring(self, parent: Line, bias_step: float) -> Line:
-        """It computes what its parent did, unless it lost edges, and searches as the parent had learnt to."""
+        """It computes what its parent did, unless it lost edges."""
         settings, rng = self.settings, self.rng
-        genome = old = parent.tuned_genome()
+        genome = parent.tuned_genome()
 
         def count(chance: float, genes: np.ndarray) -> np.ndarray:
             return np.ceil(2 * rng.random() * settings.batch_share * genes).astype(int) * (
@@ -92,10 +94,14 @@ class StrategyPopulation(Population):
         )
         if rng.random() < settings.add_node:
             genome = self._with_nodes(genome, 1 + int(count(1, genome.n_hidden + 1)[0]), bias_step)
+        return self._heir(parent, genome, bias_step, LEAST_RENEWAL ** rng.random())
+
+    def _heir(self, parent: Line, genome: Genomes, bias_step: float, renewal: float) -> Line:
+        """It searches as its parent had learnt to, and with the share `renewal` of the usual steps."""
         strategy = self._strategy(genome, bias_step)
-        keys = [np.append(one.edges.key, ~one.nodes.key) for one in (old, genome)]
+        keys = [np.append(one.edges.key, ~one.nodes.key) for one in (parent.genome, genome)]
         _, before, after = np.intersect1d(keys[0], keys[1], return_indices=True)
-        strategy.inherit(parent.strategy, before, after, LEAST_RENEWAL ** rng.random())
+        strategy.inherit(parent.strategy, before, after, renewal)
         return Line(genome, strategy, LossRecord())
 
     def _successor(self, line: Line) -> Line:
@@ -110,7 +116,13 @@ class StrategyPopulation(Population):
             return self._founded(self.settings.initial_hidden + more, bias_step)
         return self._offspring(self.parent, bias_step)
 
+    def _widened(self, line: Line) -> Line:
+        """Under noise it takes long to see that a species has stalled, so the first ones grow at once."""
+        genome = self._with_nodes(line.tuned_genome(), self.settings.initial_hidden, NOISY_BIAS_STEP)
+        return self._heir(line, genome, NOISY_BIAS_STEP, 0.5)
+
     def start_from(self, graph: Graph) -> None:
+        self.may_widen = False
         genome = self.growth.adopted(graph)
         self.lines = [Line(genome, self._strategy(genome, 1.0), LossRecord()) for _ in self.lines]
         for place, line in enumerate(self.lines):
@@ -143,6 +155,9 @@ class StrategyPopulation(Population):
             if converged or line.progress.idle >= patience * (NOISE_PATIENCE if self.noisy else 1):
                 self.lines[place], self._topologies = self._successor(line), None
             first += share
+        if self.noisy and self.may_widen and not self.ended:
+            self.may_widen, self._topologies = False, None
+            self.lines = [self._widened(line) for line in self.lines]
 
     def favourite(self) -> Graph:
         line = min(self.lines, key=lambda one: one.progress.median)
@@ -156,12 +171,12 @@ class StrategyPopulation(Population):
         return {
             "lines": [line.state_dict() for line in self.lines],
             "parent": self.parent and self.parent.state_dict(),
-            "counts": [self.failures, self.ended],
+            "counts": [self.failures, self.ended, self.may_widen],
             "registry": self.registry.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.lines, self._topologies = [Line.from_state(one) for one in state["lines"]], None
         self.parent = state["parent"] and Line.from_state(state["parent"])
-        self.failures, self.ended = state["counts"]
+        self.failures, self.ended, self.may_widen = state["counts"]
         self.registry.load_state_dict(state["registry"])
