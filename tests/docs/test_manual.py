@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from neuroevo import Evolution
 from neuroevo.cli.main import main
 
 ROOT = Path(__file__).parents[2]
@@ -64,8 +65,21 @@ def test_settings_exist(page):
     for task in ROOT.glob("conf/task/*.yaml"):
         known |= {f"task.{key}" for key in yaml.safe_load(text_of(task))["task"]}
     known = {".".join(key.split(".")[:2]) for key in known}
+    known |= {f"search.{name}" for name in dir(Evolution(1, 1))}
     named = set(re.findall(rf"(?<![\w./])(?:{GROUPS})\.(?!md\b|_target_)\w+", text_of(page)))
     assert named - OTHERS <= known
+
+
+@pytest.mark.parametrize("page", ["fitness.md", "from-neat-python.md"])
+def test_the_pages_on_evolution_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, *others = [
+        code for kind, code in FENCED.findall(text_of(ROOT / "docs" / page)) if kind == "python"
+    ]
+    exec(first, names := {})
+    assert names["search"].best(names["x"]).flatten().argsort()[2:].sort().values.tolist() == [1, 2]
+    for code in others:
+        exec(code, names)
 
 
 def test_the_tutorial_runs(tmp_path, monkeypatch):
