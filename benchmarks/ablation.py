@@ -1,114 +1,178 @@
-"""What each part of the search earns: one run, and the same run with one part taken out.
+"""What evolution earns: the evolved cascade beside its controls, at equal CPU time, by the ruler.
 
-python benchmarks/ablation.py DATA_DIR RUN_DIR
+python benchmarks/ablation.py DATA_DIR WORK_DIR --tasks mnist fashion_mnist spoken_digits [--seeds 0 1 2 3 4]
 
-RUN_DIR is a finished run on a built-in image task. Its CNN, seed, budget and splits are taken over.
-The arms that differ only after pruning share the search up to there.
+The arms of a seed share the trained convolutional network, and all seeds share the fallback, its copies and its
+scores, which WORK_DIR keeps. `evolved` runs first. `random` draws as many genomes from the same space.
+`fixed` has no trials, and spends their time on longer pruning. For a signal, `scan` is the fixed recipe with one
+trial for each of 12 counts of its most important frames, and the remaining time for pruning. `default` changes
+no setting. `CMA-ES` and `no GP` are the default's nets with the former added or the latter taken out.
+Where the designer is NEAT, the fixed recipe is one pair of nets that gets all the steps.
 """
 
-import tempfile
+import math
+import sys
 import time
-from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import numpy as np
-import torch.nn.functional as F
-from common import configured, parser_for, settings_of_run
+import pandas as pd
+from common import configured, parser_for
+from own_models import EXAMPLES, JOBS
+from ruler import expected
 
-from neuroevo.cascade.models.protocol import run_batched
+from neuroevo.cascade.assemble import Components
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.seeds import generator
-from neuroevo.data.splits import Splitter
-from neuroevo.evolve.conv import search as conv
-from neuroevo.pipeline import flow
+from neuroevo.evolve.conv import cascades
+from neuroevo.evolve.conv.search import SIZE, ConvSearch
+from neuroevo.evolve.tuners.hybrid import CMA_EVALUATIONS, HybridTuner
+from neuroevo.nets.batch import GraphBatch
+from neuroevo.nets.graph import Graph
+from neuroevo.pipeline import flow, stages
 from neuroevo.pipeline.context import Context
-from neuroevo.pipeline.fallback import get_fallback
-from neuroevo.pipeline.searches import get_teacher
+from neuroevo.pipeline.splitting import splitter_for
 
-
-@dataclass(frozen=True)
-class UpToTheFinish(Checkpoints):
-    def save(self, name: str, state: dict[str, Any]) -> None:
-        if "evolution" in state:
-            super().save(name, state)
-
-
-def random_selection(context: Context) -> list[AbstractContextManager]:
-    """Lots take the place of the trials, whose training would then change nothing."""
-    rng = generator(context.settings.seed, "lots")
-    return [mock.patch.object(conv.ConvSearch, "trial", lambda *_: (rng.random(), np.nan))]
-
-
-def one_individual(context: Context) -> list[AbstractContextManager]:
-    """The first blueprint drawn gets the steps of all the trials, on top of its own training."""
-    settings = context.settings
-    population, generations, _ = settings.search.size(conv.SIZE)
-    return [
-        mock.patch.object(conv.ConvSearch, "trial", lambda *_: (0.0, np.nan)),  # ties go to the first
-        mock.patch.object(conv, "TRAINING", conv.TRAINING + population * generations / settings.tuner.polish),
-    ]
-
-
-ARMS = {
-    "default": ([], None),
-    "without CMA-ES": (["tuner.cma_evaluations=0"], None),
-    "mean for GP": (["ensemble.combiner=mean"], None),
-    "random selection": ([], random_selection),
-    "one individual": ([], one_individual),
+TASKS = {
+    "mnist": "task=mnist data_dir={data} max_added_error=0.0017",
+    "fashion_mnist": "task=fashion_mnist data_dir={data}",
+    **{name: JOBS[name].overrides for name in ("spoken_digits", "resnet20", "distilbert")},
 }
+ARMS = ("evolved", "random", "fixed", "scan", "default", "CMA-ES", "no GP")
 
 
-def figures(context: Context, fitted: flow.Fitted) -> str:
-    x, macs = context.splits.validation.x, fitted.fallback.macs
-    theirs = run_batched(fitted.fallback.module, x).log_softmax(1)
-    stages = [run_batched(stage, x).log_softmax(1) for stage in fitted.cascade.stages[-1:]]
-    nets = fitted.pool.parts.outputs(x).log_softmax(2)
-    gaps = [F.kl_div(own, theirs, reduction="batchmean", log_target=True).item() for own in (*stages, *nets)]
-    test = fitted.tested()
-    added = (test["prediction"] != test["target"]).mean() - (test["fallback"] != test["target"]).mean()
-    return (
-        f"certified {fitted.guarantee.certified}, "
-        f"validation cost {fitted.guarantee.validation_macs:,.0f} MACs, "
-        f"test ratio {macs / test['macs'].mean():.1f}, added error {added:+.2%}\n"
-        f"  blueprint: {[row['blueprint'] for row in fitted.history if 'blueprint' in row][-1]}\n"
-        f"  stages: {[(stage.name, stage.macs) for stage in fitted.cascade.stages]}\n"
-        f"  divergence from the CNN on validation rows, last stage and then each net: {np.round(gaps, 4)}"
+def scanned(evolution: cascades.CascadeEvolution, _: np.random.Generator) -> np.ndarray:
+    """Genomes of one stage of 10,000 edges, with nothing favoured, that differ in the count of frames."""
+    genomes = np.zeros_like(evolution.genes.coding.decode(evolution.genes.coding.sample(12, _)))
+    genomes[:, :3] = 1, math.log2(10_000), 0.5
+    genomes[:, 1 + 2 * evolution.genes.n_stages + len(cascades.SHAPING)] = np.linspace(
+        *cascades.KEPT_FRAMES[:2], 12
     )
+    return genomes
+
+
+class Arms:
+    def __init__(self, overrides: list[str], folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.overrides, (task, settings) = overrides, configured(overrides)
+        splits = splitter_for(task, settings).whole(calibrate=True)
+        context = flow.with_own_classes(Context(splits, settings, checkpoints=Checkpoints(folder)))
+        self.fallback = fallback = flow.get_fallback(context)
+        context = (
+            flow.with_scores(context, fallback.module, fallback.macs) if settings.fallback.is_own else context
+        )
+        self.copies = flow.whole_copies(context, fallback)
+        views = flow.get_views(context, fallback, self.copies)
+        self.slim = flow.slim_copy(context, fallback, self.copies, views)
+        self.context = replace(flow.with_features(context, views), checkpoints=Checkpoints())
+        self.teacher, self.trained = flow.get_teacher(self.context, fallback), dict[int, Graph]()
+
+    def searched(self, seed: int, *changes: str, **patches: Any) -> tuple[Any, list[Graph], dict[str, float]]:
+        """The searches, their champions, and the CPU seconds of the trials and of the pruning."""
+        context = replace(self.context, settings=configured([*self.overrides, f"seed={seed}", *changes])[1])
+        searches, train = (
+            flow.start_searches(context, self.fallback, self.teacher, self.copies),
+            ConvSearch.unrolled,
+        )
+        clock = [time.process_time()]
+
+        def shared(search: ConvSearch, rng: np.random.Generator) -> Graph:
+            if seed not in self.trained:
+                self.trained[seed] = train(search, generator(search.seed, "shared"))
+            clock[0] = time.process_time()
+            return self.trained[seed]
+
+        with ExitStack() as stack:
+            stack.enter_context(mock.patch.object(ConvSearch, "unrolled", shared))
+            for name, function in patches.items():
+                stack.enter_context(mock.patch.object(cascades.CascadeEvolution, name, function))
+            searches.evolve()
+        clock.append(time.process_time())
+        searches.prune()
+        graphs = searches.champions()
+        return searches, graphs, {"trials": clock[1] - clock[0], "pruning": time.process_time() - clock[1]}
+
+    def judged(self, searches: Any, graphs: list[Graph], *changes: str) -> dict[str, Any]:
+        overrides = [*self.overrides, f"seed={searches.problem.seed}", *changes]
+        context = replace(self.context, settings=configured(overrides)[1])
+        pool, found = flow.fill_pool(context, self.fallback, searches.problem, graphs), dict[str, Any]()
+
+        def ruled(certifier: Any, plans: Any) -> Any:
+            parts: Components = certifier.parts
+            chosen = [plans[one] for one in certifier.choose(plans)[0].stages]
+            found.update(expected(context, parts, chosen, (context.splits.calibration, context.splits.test)))
+            cascade = parts.cascade(chosen)
+            found["stages"] = ", ".join(f"{one.name} {one.macs:,}" for one in cascade.stages)
+            return cascade, stages.Guarantee.none(context.budget, 0, "the ruler certifies"), None
+
+        with mock.patch.object(stages.Certifier, "certify", ruled):
+            flow.assemble(context, pool, flow.combine(context, pool), (), [*self.slim, *self.copies])
+        return found
+
+    def of_seed(self, seed: int, arms: list[str]) -> Any:
+        convolves = self.context.pooled(self.context.splits.validation).x.ndim == 4
+        evolving, polish = [f"search.generations={SIZE.generations}"] * convolves, HybridTuner.polish
+        evolved = self.searched(seed, *evolving)
+        seconds, found = evolved[2], {"evolved": evolved}
+        if "random" in arms:
+            found["random"] = self.searched(seed, *evolving, "search.selection=random")
+        if "fixed" in arms and convolves:
+            longer = round(polish * sum(seconds.values()) / seconds["pruning"])
+            found["fixed"] = self.searched(seed, "search.generations=0", f"tuner.polish={longer}")
+        elif "fixed" in arms:
+            found["fixed"] = self.searched(
+                seed, "search.population=2", "search.generations=1", "tuner.polish=400"
+            )
+        if "scan" in arms and evolved[0].problem.serving.frames is not None:
+            longer = round(polish * (1 + seconds["trials"] * 0.7 / seconds["pruning"]))
+            found["scan"] = self.searched(seed, "search.generations=1", "search.selection=random", f"tuner.polish={longer}", ask=scanned)
+        if "default" in arms:
+            found["default"] = self.searched(seed)
+        for arm, (searches, graphs, own) in found.items():
+            yield {"arm": arm, "CPU seconds": sum(own.values()), **self.judged(searches, graphs)}
+        searches, graphs, _ = found.get("default", evolved)
+        if "no GP" in arms:
+            yield {"arm": "no GP", **self.judged(searches, graphs, "ensemble.members=1")}
+        if "CMA-ES" in arms:
+            (search,), profile = searches.searches, searches.problem.profile
+            tuner = replace(search.tuner, polish=0, cma_evaluations=CMA_EVALUATIONS)
+            tuned = tuner.finish(
+                GraphBatch.of(search.champions()), search.evaluator, generator(seed, "finish")
+            )
+            yield {
+                "arm": "CMA-ES",
+                **self.judged(searches, [one.reading_raw(profile.centre, profile.scale) for one in tuned]),
+            }
 
 
 def main() -> None:
-    parser = parser_for(__doc__)
-    parser.add_argument("run_dir", type=Path)
+    parser = parser_for(__doc__, seeds=5)
+    parser.add_argument("work_dir", type=Path)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     arguments = parser.parse_args()
-    overrides = [*settings_of_run(arguments.run_dir), f"data_dir={arguments.data_dir}", "designer=conv"]
-    overrides += arguments.set
-    task, settings = configured(overrides)
-    splitter = Splitter(task, settings.split)
-    splits = splitter.splits(splitter.parts(calibrate=True, test=True)).to(settings.torch_device())
-    base = Context(splits, settings)
-    teacher = get_teacher(base, get_fallback(base))
-
-    with (
-        tempfile.TemporaryDirectory() as shared,
-        mock.patch.object(flow, "get_teacher", lambda *_: teacher),
-    ):
-        for name in arguments.arms:
-            changes, patches = ARMS[name]
-            checkpoints = Checkpoints() if patches else UpToTheFinish(Path(shared))
-            context = replace(base, settings=configured(overrides + changes)[1], checkpoints=checkpoints)
-            with ExitStack() as stack:
-                for patch in patches(context) if patches else []:
-                    stack.enter_context(patch)
-                start = time.process_time()
-                fitted = flow.fit(context)
-            print(
-                f"{name} ({time.process_time() - start:.0f} CPU seconds): {figures(context, fitted)}",
-                flush=True,
-            )
+    sys.path.append(str(EXAMPLES))
+    for name in arguments.tasks:
+        overrides = [one.format(data=arguments.data_dir) for one in TASKS[name].split()]
+        arms, rows = Arms([*overrides, "device=cpu", *arguments.set], arguments.work_dir / name), []
+        for seed in arguments.seeds:
+            for row in arms.of_seed(seed, arguments.arms):
+                rows.append(row)
+                print(
+                    name,
+                    seed,
+                    *(f"{one:.3f}" if isinstance(one, float) else one for one in row.values()),
+                    sep=" | ",
+                    flush=True,
+                )
+        by_arm = pd.DataFrame(rows).drop(columns="stages").groupby("arm", sort=False)
+        table = by_arm.agg(lambda column: np.exp(np.log(column).mean()))
+        table["spread over seeds, %"] = by_arm["expected, µs a row"].agg(lambda own: 100 * np.log(own).std())
+        print(f"{name}, geometric means:\n{table.round(3).to_string()}\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -94,4 +94,6 @@ class Searches:
 
 def _status(row: dict[str, Any]) -> str:
     phase = f"{row['phase']}: " if "phase" in row else ""
+    if "stages" in row:
+        return f"{phase}the best cascade has stages of {row['stages']} edges"
     return f"{phase}best {row['best_macs']:,} edges, validation loss {row['validation_loss']:.4f}"

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from neuroevo.cascade.models.dense import RELU, DenseNetwork, LayerSpec, convolution, perceptron
-from neuroevo.train.pruning import PROBE_ROWS
-from neuroevo.train.trainer import Trainer
+from neuroevo.train.trainer import PROBE_ROWS, Trainer
 
 # Filters, filters and dense units. onnxruntime works on blocks of 8 or 16 channels, so fewer save little.
 WIDTHS = ((32, 64, 128), (32, 32, 96), (16, 32, 64), (16, 16, 48))

@@ -22,7 +22,7 @@ class Option(NamedTuple):
 
     price: StagePrice
     margin: np.ndarray  # [N]
-    harmed: np.ndarray  # [N]: wrong where the fallback is right
+    harmed: np.ndarray  # [N]: wrong where the fallback is right, or the chance of that
     noise: float | None = None  # of a close copy of the fallback, as `flip_chance` takes it
 
     @property
@@ -43,17 +43,19 @@ class Choice(NamedTuple):
     expected: np.ndarray  # [N]: the stage that answers each of those, at the harm rate aimed for
 
 
+def _chance(option: Option, margin: np.ndarray) -> np.ndarray:
+    if option.noise is not None:
+        return flip_chance(margin, option.noise)
+    return harm_chance(torch.from_numpy(margin[None]), torch.from_numpy(option.harmed[None]))[0].numpy()
+
+
 class _Planner:
     """A sequence of stages is weighed at `costs`: those of one row more, at each stage and the fallback."""
 
     def __init__(self, options: Sequence[Option], fallback: Price, batch_size: int) -> None:
         self.options, self.fallback, self.batch_size = options, fallback, batch_size
         self.margin = np.stack([option.margin for option in options]).astype(np.float64)
-        harmed = np.stack([option.harmed for option in options])
-        self.chance = harm_chance(torch.from_numpy(self.margin), torch.from_numpy(harmed)).numpy()
-        for chance, margin, option in zip(self.chance, self.margin, options, strict=True):
-            if option.noise is not None:
-                chance[:] = flip_chance(margin, option.noise)
+        self.chance = np.stack(list(map(_chance, options, self.margin)))
         self.surest = [np.argsort(-row, kind="stable")[: (row > 0).sum()] for row in self.margin]
 
     def prices(self, stages: tuple[int, ...]) -> list[Price]:
@@ -98,6 +100,11 @@ class _Planner:
             low, high = (middle, high) if harmful else (low, middle)
         return float(np.exp(high))
 
+    def aimed(self, stages: tuple[int, ...], harm: float) -> np.ndarray:
+        """The cheapest thresholds with this expected rate of harm."""
+        costs = self.costs(stages, harm)
+        return self.at_price(stages, costs, self.price_for(stages, costs, harm)).thresholds
+
     def in_gap(self, stage: int, thresholds: np.ndarray) -> np.ndarray:
         """Each moved down into the next gap between margins, so that no input's route hangs on rounding."""
         margins = np.append(self.margin[stage, self.surest[stage]], 0)
@@ -107,6 +114,14 @@ class _Planner:
         if self.options[stage].is_exact and len(wide):  # it may answer below every margin that was seen
             places[-2] = min(places[-2], NEAR_TIE * margins[0])
         return np.where(thresholds < np.inf, places[np.searchsorted(-margins[wide], -thresholds)], np.inf)
+
+
+def expected_costs(
+    options: Sequence[Option], fallback: Price, model: MacCost, harm_rates: Sequence[float]
+) -> list[float]:
+    """Of a row, through all the options in their order."""
+    planner, stages = _Planner(options, fallback, model.batch_size), tuple(range(len(options)))
+    return [planner.cost(stages, planner.aimed(stages, rate)) for rate in harm_rates]
 
 
 def choose_stages(
@@ -125,10 +140,7 @@ def choose_stages(
     best, aimed, least = tuple[int, ...](), np.zeros(0), alone
     for length in range(1, max_stages + 1):
         for stages in combinations(order, length):
-            costs = planner.costs(stages, harm_rate)
-            thresholds = planner.at_price(
-                stages, costs, planner.price_for(stages, costs, harm_rate)
-            ).thresholds
+            thresholds = planner.aimed(stages, harm_rate)
             if (score := planner.cost(stages, thresholds) * (1 + model.stage_gain) ** length) < least:
                 best, aimed, least = stages, thresholds, score
     # If few validation rows get that far, a compiled copy seems to save nothing, but it never costs either.

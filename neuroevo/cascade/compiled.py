@@ -153,11 +153,11 @@ def compiled_for(cascade: Servable) -> Compiled | None:
         return None
     if own.is_cuda:
         return OnCuda.of(cascade)
-    return OnCpu(cascade) if own.is_cpu and _cpu_kernels() else None
+    return OnCpu(cascade) if own.is_cpu and cpu_kernels() else None
 
 
 @cache
-def _cpu_kernels() -> Any:
+def cpu_kernels() -> Any:
     """numba takes a while to import, so that waits for the first call."""
     try:
         return None if import_module("numba").config.DISABLE_JIT else import_module("neuroevo.kernels.cpu")
@@ -167,7 +167,7 @@ def _cpu_kernels() -> Any:
 
 class OnCpu(Compiled):
     def __init__(self, cascade: Servable) -> None:
-        kernels, signature = _cpu_kernels(), cascade.signature
+        kernels, signature = cpu_kernels(), cascade.signature
         super().__init__(cascade, kernels.WIDTH)
         self._table, self._run = kernels.table_of(self.program, self.routing), kernels.run
         self._row_bytes = row_bytes(len(signature.classes))
@@ -197,7 +197,7 @@ class OnCpu(Compiled):
     def _record(self, number: int, outputs: Any, rows: np.ndarray, results: np.ndarray, n: int) -> None:
         if isinstance(outputs, Tensor):
             outputs = np.ascontiguousarray(outputs.numpy(force=True))
-        _cpu_kernels().record(self._table, number, outputs, rows, results)
+        cpu_kernels().record(self._table, number, outputs, rows, results)
 
 
 @cache

@@ -19,6 +19,7 @@ from neuroevo.cascade.routing import POOLING, Work, stage_macs
 from neuroevo.cascade.signature import Signature
 from neuroevo.core.batches import Batch, tensors_of
 from neuroevo.core.errors import check_range
+from neuroevo.data.featurizer import Featurizer
 from neuroevo.nets.activations import NAMES
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.macs import MacCounter, counted
@@ -93,6 +94,14 @@ class MacCost:
     def of_stage(self, combination: Combination, models: Sequence[Any], signature: Signature) -> StagePrice:
         return StagePrice(Work.of(combination, models, signature))
 
+    def of_features(self, featurizer: Featurizer | None, macs: int) -> Price:
+        """Of making what the evolved nets read, with a featuriser or else by pooling."""
+        return Price(macs)
+
+    def per_row(self) -> float:
+        """What a row costs whatever the stages."""
+        return 0
+
     def in_edges(self, fallback: Any, macs: int) -> int:
         """The size of a net that would cost as much."""
         return macs
@@ -112,18 +121,19 @@ class TimeCost(MacCost):
         self._prices: dict[int, tuple[Any, Price]] = {}
 
     def of_model(self, model: Any, macs: int, example: Batch = None) -> Price:
+        if isinstance(model, Graph):
+            return _of_graph(model)
         if id(model) not in self._prices:
-            x = self._example if example is None else example
             self._prices[id(model)] = (
                 model,
-                _of_graph(model) if isinstance(model, Graph) else _of_module(model, macs, x),
+                _of_module(model, macs, self._example if example is None else example),
             )
         return self._prices[id(model)][1]
 
     def of_stage(self, combination: Combination, models: Sequence[Any], signature: Signature) -> StagePrice:
         work, pooled = Work.of(combination, models, signature), signature.pooled(self._example)
         prices = {
-            number: self._of_features(signature)
+            number: self.of_features(signature.featurizer, macs)
             if number == POOLING
             else self.of_model(models[number], macs, None if is_external(models[number]) else pooled)
             for number, macs in work.models.items()
@@ -138,10 +148,8 @@ class TimeCost(MacCost):
             not all(isinstance(models[number], Graph) for number in combination.reads),
         )
 
-    def _of_features(self, signature: Signature) -> Price:
-        if featurizer := signature.featurizer:
-            return self.of_model(featurizer, 0)
-        return Price(POOLED_PIXEL * signature.pooling_macs)
+    def of_features(self, featurizer: Featurizer | None, macs: int) -> Price:
+        return self.of_model(featurizer, 0) if featurizer else Price(POOLED_PIXEL * macs)
 
     def in_edges(self, fallback: Any, macs: int) -> int:
         edge = Price(EDGE / TILE_ROWS, EDGE * PART_TILE)
@@ -163,6 +171,9 @@ class TimeCost(MacCost):
 
     def to_beat(self, fallback: Any, macs: int) -> float:
         return (self._bare(fallback, macs) - self._always()) / self.batch_size
+
+    def per_row(self) -> float:
+        return self._always() / self.batch_size
 
     def _always(self) -> float:
         values = sum(one.numel() for one in tensors_of(self._example).values())

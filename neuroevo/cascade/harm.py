@@ -6,11 +6,14 @@ mistakes against the margin is fitted to all of them, and its tail stands in for
 
 import numpy as np
 import torch
+from scipy import special
 from torch import Tensor
 
 from neuroevo.nets.activations import sigmoid
+from neuroevo.nets.margin import margin
 
 BINS, SPAN = 96, 3.0  # margins are binned from 0 to SPAN times their mean
+CLOSE_SHARE, CLOSE_ROWS = 0.2, 100
 
 
 def fit_logistic(at: Tensor, hits: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,7 +48,7 @@ def relative(margins: Tensor) -> Tensor:
 def harm_chance(margins: Tensor, harmed: Tensor) -> Tensor:
     """`[P, N]`: the fitted chance that answering each row does harm."""
     at, answerable = relative(margins), margins > 0
-    intercept, slope = fit_logistic(at, harmed & answerable, answerable)
+    intercept, slope = fit_logistic(at, harmed * answerable, answerable)
     return sigmoid(intercept + slope * at)
 
 
@@ -53,6 +56,21 @@ def lead_error(scores: Tensor, teacher: Tensor) -> Tensor:
     """`[N]`: by how much more than the teacher `scores` put their best class above their second."""
     own = scores.topk(2)
     return (teacher.gather(1, own.indices) - own.values).diff()[:, 0]
+
+
+def disagreement_chance(scores: Tensor, teacher: Tensor) -> np.ndarray:
+    """`[N]`, for a net that learnt the teacher's scores.
+
+    Few rows show a disagreement, but each close one shows how the teacher's lead for the net's answer scatters
+    about a line in the net's margin. The tail of that scatter stands in for the count.
+    """
+    answer, margins = scores.argmax(1, keepdim=True), margin(scores, scores.shape[1]).numpy()
+    leads = (teacher.gather(1, answer)[:, 0] - teacher.scatter(1, answer, -torch.inf).amax(1)).numpy()
+    close = margins.argsort(kind="stable")[: max(round(CLOSE_SHARE * len(margins)), CLOSE_ROWS)]
+    terms = np.column_stack([margins, np.ones(len(margins))])
+    line = terms @ np.linalg.lstsq(terms[close], leads[close])[0]
+    scale = np.abs(leads - line)[close].mean() / np.log(4)  # of a logistic distribution
+    return special.expit(-line / max(scale, 1e-30))
 
 
 def flip_chance(margins: np.ndarray, noise: float) -> np.ndarray:

@@ -29,16 +29,32 @@ class Features(nn.Module):
 
 
 class Spectrum(Features):
-    """`[N, channels, time]` to the log energy in `[N, channels, bands, frames]`, on a widening scale."""
+    """`[N, channels, time]` to the log energy in `[N, channels, bands, frames]`, on a widening scale.
+
+    Only the frames that are `kept` are made, and the others are zero.
+    """
 
     window: Tensor
     bands: Tensor
+    kept: Tensor | None
+    places: Tensor
 
-    def __init__(self, channels: int, time: int, width: int, n_bands: int, floor: float) -> None:
-        super().__init__(channels=channels, time=time, width=width, n_bands=n_bands, floor=floor)
+    def __init__(
+        self,
+        channels: int,
+        time: int,
+        width: int,
+        n_bands: int,
+        floor: float,
+        kept: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(channels=channels, time=time, width=width, n_bands=n_bands, floor=floor, kept=kept)
         self.width, self.floor, self.frames, n_bins = width, floor, time // width, width // 2 + 1
         self.shape = (channels, n_bands, self.frames)
-        self.macs = channels * self.frames * (width * (1 + int(math.log2(width))) + 2 * n_bins * n_bands)
+        each = width * (1 + int(math.log2(width))) + 2 * n_bins * n_bands
+        self.macs = channels * (len(kept) * (each + n_bands * self.frames) if kept else self.frames * each)
+        self.register_buffer("kept", torch.tensor(kept, device="cpu") if kept else None, persistent=False)
+        self.register_buffer("places", torch.eye(self.frames, device="cpu")[kept or []], persistent=False)
         # Triangles that are even at low frequencies and widen above, like the mel scale.
         knee = n_bins / 6
         edges = knee * torch.linspace(0, math.log1p((n_bins - 1) / knee), n_bands, device="cpu").expm1()
@@ -51,13 +67,15 @@ class Spectrum(Features):
         self.register_buffer("window", window, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        frames = x[..., : self.frames * self.width].unflatten(2, (self.frames, self.width)) * self.window
+        frames = x[..., : self.frames * self.width].unflatten(2, (self.frames, self.width))
+        frames = (frames if self.kept is None else frames.index_select(2, self.kept)) * self.window
         if torch.compiler.is_exporting() and self.width <= MATRIX_WIDTH:
             waves = np.fft.rfft(np.eye(self.width)).view(np.float64)
             spectrum = frames @ torch.from_numpy(waves).to(frames)
         else:
             spectrum = torch.view_as_real(torch.fft.rfft(frames)).flatten(3)
-        return (F.linear(spectrum * spectrum, self.bands) + self.floor).log().transpose(2, 3)
+        energy = (F.linear(spectrum * spectrum, self.bands) + self.floor).log().transpose(2, 3)
+        return energy if self.kept is None else energy.contiguous() @ self.places
 
 
 class Bag(Features):
@@ -156,6 +174,21 @@ class Featurizer(nn.Module):
             stopped = torch.where(finite, OUTSIDE, torch.nan).to(zero).view(by_row)
             features = torch.where(inside.view(by_row), features, stopped)
         return features.contiguous()
+
+    @property
+    def frames(self) -> np.ndarray | None:
+        """Of a single spectrum: the frame of each feature."""
+        if [type(part) for part in self.parts] != [Spectrum]:
+            return None
+        return np.arange(math.prod(self.shape)) % self.shape[-1]
+
+    def making(self, features: np.ndarray) -> "Featurizer":
+        """One that spends less on the other features, if it can."""
+        if (frames := self.frames) is None or not 0 < len(kept := np.unique(frames[features])) <= frames[-1]:
+            return self
+        spectrum: Any = self.parts[0]
+        narrow = Spectrum(**spectrum.settings | {"kept": kept.tolist()})
+        return Featurizer({self.names[0]: narrow}, self.ranges).to(self.zero.device)
 
     def guard_alone(self) -> "Featurizer":
         return Featurizer({}, self.ranges).to(self.zero.device)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from neuroevo.core.errors import check_range
+from neuroevo.core.errors import check_choice, check_range
 from neuroevo.core.ranks import Ranks
 from neuroevo.core.seeds import generator
 from neuroevo.data.augment import Augment
@@ -14,6 +14,7 @@ from neuroevo.data.inputs import InputProfile
 from neuroevo.data.rows import Rows
 from neuroevo.evolve.evaluator import RowEvaluator
 from neuroevo.evolve.fitness import Fitness
+from neuroevo.evolve.serving import Serving
 from neuroevo.evolve.tuners.base import SearchSize, Tuner
 from neuroevo.nets.graph import Graph
 from neuroevo.train.distillation import TeacherLogits
@@ -39,8 +40,13 @@ class SelectionSettings:
 class SearchSettings:
     """None is chosen from the tuner and the size of the data."""
 
-    population: int | None = None  # nets in each generation
-    generations: int | None = None  # generations of each search
+    population: int | None = None  # nets in each generation; with designer=conv, whole cascades
+    # Generations of each search. With designer=conv, 0 is the fixed recipe, and None evolves only where
+    # the nets read a spectrum.
+    generations: int | None = None
+    selection: str = (
+        "fitness"  # or random, as a control: as many trials in the same space, but none breeds for merit
+    )
     restarts: int | None = None  # independent searches for each designer, whose champions share one pool
     # Rounds of pruning, each of which halves the best net. None: with designer=conv, down to 100 edges for
     # each output; else 4 with distillation, and 0 without.
@@ -56,7 +62,9 @@ class SearchSettings:
 
     def __post_init__(self) -> None:
         check_range("search.population", self.population, 2, 100_000)
-        for name in ("generations", "restarts", "fitness_rows"):
+        check_range("search.generations", self.generations, 0)
+        check_choice("search.selection", self.selection, ("fitness", "random"))
+        for name in ("restarts", "fitness_rows"):
             check_range(f"search.{name}", getattr(self, name), 1)
         check_range("search.min_significance", self.min_significance, 0, 1)
         check_range("search.halvings", self.halvings, 0)
@@ -64,7 +72,8 @@ class SearchSettings:
         check_range("search.input_cost", self.input_cost, 0)
 
     def size(self, default: SearchSize) -> SearchSize:
-        return SearchSize(*(getattr(self, name) or value for name, value in default._asdict().items()))
+        given = {name: value for name in default._fields if (value := getattr(self, name)) is not None}
+        return default._replace(**given)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,9 +90,13 @@ class Problem:
     teacher: TeacherLogits | None = None
     fallback_edges: int = 0  # the size of a net that would cost as much as the fallback
     least_edges: int = 0  # a smaller net would save next to nothing more
-    certified: bool = False
+    serving: Serving | None = None  # in a certified cascade
     seed: int = 0
     ranks: Ranks = field(default_factory=Ranks)
+
+    @property
+    def certified(self) -> bool:
+        return self.serving is not None
 
     @property
     def large(self) -> bool:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from neuroevo.candidates.ensemble.build import Ensembles, build_ensemble
@@ -39,7 +40,9 @@ def fill_pool(context: Context, fallback: Fallback, problem: Problem, graphs: li
 
 
 def components(context: Context, fallback: Fallback, pool: list[Member], n_outputs: int) -> Components:
-    splits = context.splits
+    splits, featurizer = context.splits, context.featurizer
+    if featurizer and pool:
+        featurizer = featurizer.making(np.concatenate([model.inputs_read for _, model in pool]))
     signature = Signature(
         shape=context.shape,
         classes=context.classes,
@@ -49,7 +52,7 @@ def components(context: Context, fallback: Fallback, pool: list[Member], n_outpu
         preprocessor=splits.task.preprocessor,
         pooling=context.pooling,
         layout=layout_of(splits.train.x),
-        featurizer=context.featurizer,
+        featurizer=featurizer,
         target_offset=splits.target_offset,
     )
     x = context.readable.x

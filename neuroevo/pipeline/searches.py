@@ -2,16 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from statistics import fmean
 
+import numpy as np
+
 from neuroevo.candidates.evolved import Searches
+from neuroevo.cascade.answers import ScoredRows
+from neuroevo.cascade.cost import Price
 from neuroevo.cascade.group import Member
 from neuroevo.cascade.models.runtime import OnnxModel
+from neuroevo.cascade.risk import harms_allowed
 from neuroevo.core.seeds import generator
 from neuroevo.data.augment import Augment
 from neuroevo.evolve.fitness import Fitness, objectives_for
 from neuroevo.evolve.objectives import OwnObjective
 from neuroevo.evolve.search import Problem
+from neuroevo.evolve.serving import Serving
 from neuroevo.evolve.targets import TargetScale
 from neuroevo.measure.search_cost import SearchCost, Stopwatch
 from neuroevo.nets.graph import Graph
@@ -53,9 +60,8 @@ def start_searches(
         for rows in map(context.pooled, (context.splits.train, context.splits.validation))
     )
     whole = [one for _, one in copies if isinstance(one, OnnxModel) and len(one.outputs) == 1]
-    edges = min(
-        (sum(context.cost.in_edges(one, 0) for one in (*last.before, last)) for last in whole), default=0
-    )
+    chains = [(*last.before, last) for last in whole]
+    edges = min((sum(context.cost.in_edges(one, 0) for one in chain) for chain in chains), default=0)
     problem = Problem(
         train=train,
         validation=validation,
@@ -67,7 +73,7 @@ def start_searches(
         teacher=teacher,
         fallback_edges=_in_edges(context, fallback),
         least_edges=int(NEGLIGIBLE * edges) * settings.fallback.is_own,
-        certified=settings.certified,
+        serving=_serving(context, fallback, chains) if settings.certified else None,
         seed=settings.seed,
         ranks=context.ranks,
     )
@@ -75,6 +81,31 @@ def start_searches(
         context.note("The log has too few rows for each class to evolve nets from, so only copies are tried.")
         return Searches([], problem, context.progress, context.checkpoints)
     return Searches(settings.designer.searches(problem), problem, context.progress, context.checkpoints)
+
+
+def _serving(context: Context, fallback: Fallback, chains: Sequence[Sequence[OnnxModel]]) -> Serving:
+    """Each of the `chains` is a whole copy of the fallback, in its parts."""
+    cost, featurizer, pooling = context.cost, context.featurizer, context.pooling
+    prices = [Price(*np.sum([cost.of_model(one, one.macs) for one in chain], 0)) for chain in chains]
+    prices.append(cost.of_model(fallback.module, fallback.macs))
+
+    n, settings = len(context.splits.calibration), context.settings
+    harms = (harms_allowed(n, settings.budget, 1 - settings.confidence) + 1) / n
+
+    def features(inputs: np.ndarray) -> Price:
+        made = featurizer and featurizer.making(inputs)
+        return cost.of_features(made, made.macs if made else pooling.macs(context.shape) if pooling else 0)
+
+    return Serving(
+        cost=cost,
+        last_resort=min(prices, key=lambda one: one.mean(1, cost.batch_size)),
+        disagreement=harms
+        + fallback.validation_error / 4,  # where the fallback errs, a change may do no harm
+        max_stages=settings.max_stages,
+        teacher=cache(lambda: ScoredRows.by(fallback.module, context.splits.validation).scores),
+        features=features,
+        frames=featurizer.frames if featurizer else None,
+    )
 
 
 def fitness_for(context: Context, fallback: Fallback, scale: TargetScale | None = None) -> Fitness:

@@ -30,7 +30,11 @@ class TeacherLogits(NamedTuple):
 
     def of(self, x: Tensor, rows: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         """A random view of each of these rows of `x`, and the fallback's scores for it."""
-        view = torch.as_tensor(rng.integers(len(self.scores), size=len(rows)), device=x.device)
+        return self.at(
+            x, rows, torch.as_tensor(rng.integers(len(self.scores), size=len(rows)), device=x.device)
+        )
+
+    def at(self, x: Tensor, rows: Tensor, view: Tensor) -> tuple[Tensor, Tensor]:
         x = x.index_select(0, rows)
         return x if self.maps is None else moved(x, self.maps[view, rows]), self.scores[view, rows]
 

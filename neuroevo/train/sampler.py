@@ -1,5 +1,6 @@
 """Minibatches of the training rows, scaled and augmented as the evolved nets read them."""
 
+from copy import copy
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,10 +12,12 @@ from neuroevo.data.augment import Augment, moved
 from neuroevo.data.inputs import InputProfile
 from neuroevo.data.rows import Rows
 from neuroevo.nets.batch import GraphBatch
+from neuroevo.nets.margin import top_two
 from neuroevo.train.distillation import TeacherLogits
 
 BLOCK_VALUES = 2**17  # rows are prepared in blocks that a CPU's cache holds
 MAX_COPIED_VALUES = 2**26  # training rows up to this size may be kept a second time, by input
+HARD_SHARE = 0.2  # of all views: those with the least margin in the teacher's scores
 
 
 class Minibatch(NamedTuple):
@@ -34,7 +37,7 @@ class Sampler:
             torch.as_tensor(array, dtype=torch.float32, device=self.device)
             for array in (profile.centre, profile.scale)
         )
-        self._memory = train.x.new_empty(0)
+        self._memory, self._focus = train.x.new_empty(0), 0.0
 
     def scaled(self, x: Tensor) -> Tensor:
         return (x.flatten(1) - self._centre).div_(self._scale)
@@ -45,6 +48,10 @@ class Sampler:
 
     def draw(self, count: int, rng: np.random.Generator) -> Minibatch:
         """Up to `count` different rows for a gradient step, with the teacher's logits if there is one."""
+        if self._focus:
+            order, hard = self.by_hardness, rng.random(count) < self._focus
+            low, high = np.where(hard, 0, self.n_hard), np.where(hard, self.n_hard, len(order))
+            return self.views(order[rng.integers(np.minimum(low, high - 1), high)])
         chosen = self._some_rows(count, rng)
         if self.teacher is None:
             x = self.augment(self.train.x.index_select(0, chosen), rng)
@@ -52,6 +59,29 @@ class Sampler:
         else:
             x, y = self.teacher.of(self.train.x, chosen, rng)
         return Minibatch(self.scaled(x), y)
+
+    @cached_property
+    def by_hardness(self) -> np.ndarray:
+        """The teacher's views, numbered view after view, from the least sure to the surest."""
+        assert self.teacher is not None
+        return torch.sub(*top_two(self.teacher.scores.flatten(0, 1))).cpu().numpy().argsort(kind="stable")
+
+    @property
+    def n_hard(self) -> int:
+        return max(round(HARD_SHARE * len(self.by_hardness)), 1)
+
+    def views(self, numbers: np.ndarray) -> Minibatch:
+        assert self.teacher is not None
+        view, rows = (torch.as_tensor(one, device=self.device) for one in np.divmod(numbers, len(self.train)))
+        x, y = self.teacher.at(self.train.x, rows, view)
+        return Minibatch(self.scaled(x), y)
+
+    def focused(self, share: float) -> "Sampler":
+        """One that draws this share of its views from the hardest, as a cascade's cost hangs on those."""
+        if self.teacher is None:
+            return self
+        (other := copy(self)).by_hardness, other._focus = self.by_hardness, share
+        return other
 
     def draws(
         self, batches: int, count: int, rng: np.random.Generator, readers: GraphBatch | None = None

@@ -1,17 +1,28 @@
 """The one gradient loop of the evolved nets and their rivals."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from neuroevo.core.ranks import Ranks
+from neuroevo.nets.graph import Graph
 from neuroevo.nets.modules import PopulationNet
 from neuroevo.train.sampler import Sampler
 
 Net = Callable[[Tensor], Tensor]  # scaled inputs [N, inputs] to outputs [P, N, outputs]
+BETAS, PROBE_ROWS = (0.9, 0.99), 1024
+
+
+class NodeStatistics(NamedTuple):
+    """Over some training rows, for each input and then each node."""
+
+    felt: np.ndarray  # the mean squared gradient at a node's sum
+    mean: np.ndarray  # of the value
+    variance: np.ndarray
 
 
 @dataclass
@@ -65,10 +76,25 @@ class Trainer:
             (upstream,) = torch.autograd.grad(self.loss(shaped, y).sum(), outputs)
         return values, schedule.deltas(numbers, values, sums, upstream)
 
+    @torch.no_grad()
+    def statistics(self, graph: Graph, rng: np.random.Generator) -> NodeStatistics:
+        net, (x, y) = PopulationNet([graph], self.sampler.device), self.sampler.draw(PROBE_ROWS, rng)
+        schedule, (values, delta) = net.schedule, self.backpropagated(net, x, y)
+        self.counter.count += len(x)
+        felt = np.r_[np.zeros(schedule.first_node, np.float32), delta.square_().mean(1).cpu().numpy()]
+        variance, mean = (one.cpu().numpy() for one in torch.var_mean(values, dim=1, correction=0))
+        return NodeStatistics(*(one[schedule.row_of] for one in (felt, mean, variance)))
+
+
+def rates_of(rate: float, steps: int, steady: float) -> np.ndarray:
+    """A warm-up, the full rate until the share `steady` of the steps, and then a decline to 0."""
+    step = np.arange(steps)
+    return rate * np.minimum(np.minimum((step + 1) / 20, 1), (1 - step / steps) / (1 - steady))
+
 
 @dataclass(frozen=True)
 class AdamW:
-    """Training from scratch, or after a cut: a warm-up, the full rate for a while, then a decline to 0."""
+    """Training from scratch, or after a cut."""
 
     trainer: Trainer
     learning_rate: float
@@ -76,8 +102,19 @@ class AdamW:
     batch_size: int
 
     def fit(self, net: nn.Module, steps: int, rng: np.random.Generator, steady: float = 0) -> None:
-        """The decline begins after the share `steady` of the steps."""
-        decay, rate = self.weight_decay, self.learning_rate
-        optimiser = torch.optim.AdamW(net.parameters(), betas=(0.9, 0.99), weight_decay=decay, fused=True)
-        rates = (rate * min((step + 1) / 20, 1, (1 - step / steps) / (1 - steady)) for step in range(steps))
+        optimiser = torch.optim.AdamW(
+            net.parameters(), betas=BETAS, weight_decay=self.weight_decay, fused=True
+        )
+        rates = rates_of(self.learning_rate, steps, steady).tolist()
         self.trainer.descend(net, optimiser, rates, self.batch_size, rng)
+
+    def trained(self, graph: Graph, steps: int, rng: np.random.Generator, steady: float = 0) -> Graph:
+        self.fit(net := PopulationNet([graph], self.trainer.sampler.device), steps, rng, steady)
+        return net.graphs[0]
+
+    def statistics(self, graph: Graph, rng: np.random.Generator) -> NodeStatistics:
+        return self.trainer.statistics(graph, rng)
+
+    def focused(self, share: float) -> Self:
+        """This share of each batch is then drawn from the views of which the teacher is least sure."""
+        return replace(self, trainer=replace(self.trainer, sampler=self.trainer.sampler.focused(share)))

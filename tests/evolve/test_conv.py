@@ -3,6 +3,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from neuroevo.evolve.conv.blueprints import OPTIONS, Blueprints
 from torch.utils.data import TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -18,7 +19,6 @@ from neuroevo.data.inputs import profile_inputs
 from neuroevo.data.rows import Rows
 from neuroevo.data.task import Task
 from neuroevo.evolve.components import AutoDesigner
-from neuroevo.evolve.conv.blueprints import OPTIONS, Blueprints
 from neuroevo.evolve.conv.network import ConvNet
 from neuroevo.evolve.conv.search import ConvDesigner, ConvSearch
 from neuroevo.evolve.fitness import Fitness, objectives_for

@@ -1,1 +1,1 @@
-"""The designer for images: evolve a small convolutional network, unroll it, and prune it."""
+"""The designer for images: train a small convolutional network, unroll it, and cut a cascade from it."""

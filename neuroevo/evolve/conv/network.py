@@ -7,7 +7,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor, nn
 
-from neuroevo.evolve.conv.blueprints import Architecture
+from neuroevo.evolve.conv.architecture import Architecture
 from neuroevo.nets.activations import IDENTITY, code_of
 from neuroevo.nets.graph import Graph
 

@@ -1,43 +1,46 @@
-"""The search of `designer=conv`, in three phases.
+"""The search of `designer=conv`.
 
-Design: blueprints evolve, each judged after a short training. Train: the best learns for long, and is
-unrolled. Prune: it is halved again and again, and every size is a champion.
-
-Selection is spent on the blueprints, where it matters. Choosing among differently pruned or rewired copies
-of one net did worse than training a single copy for that time.
+Train: one convolutional network learns, and is unrolled. Evolve, if there are generations: whole cascades are
+cut from it, and the cheapest gives the recipe. Prune: it is halved again and again, into the champions.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
+from neuroevo.cascade.compiled import cpu_kernels
 from neuroevo.core.errors import InputError, check_range
 from neuroevo.core.seeds import generator
-from neuroevo.evolve.conv.blueprints import GENES, Architecture, Blueprints
+from neuroevo.evolve.conv.architecture import widest
+from neuroevo.evolve.conv.cascades import CascadeEvolution
+from neuroevo.evolve.conv.ladder import FOCUS, Recipe, Rung
 from neuroevo.evolve.conv.network import ConvNet
-from neuroevo.evolve.evaluator import score
+from neuroevo.evolve.objectives import TEMPERATURE
 from neuroevo.evolve.search import Designer, Problem, Search, SearchSettings
 from neuroevo.evolve.tuners.base import SearchSize, Tuner
 from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
-from neuroevo.nets.modules import PopulationNet
-from neuroevo.train.pruning import can_halve, prune_with_adamw
+from neuroevo.train.compiled import CompiledAdamW, Tiles
 from neuroevo.train.trainer import AdamW
 
 EDGES_PER_PIXEL, FIRST_EDGES = 500, 400_000
 LAST_EDGES_PER_OUTPUT, LAST_SHARE = 100, 0.02  # pruning stops at the lesser; the share is of the fallback
-MIN_STEPS, MAX_STEPS = 120, 540  # of a trial: a pass and a half over the rows, within these
+MIN_STEPS, MAX_STEPS = (
+    120,
+    540,
+)  # the default of `tuner.steps` is a pass and a half over the rows, within these
 LEARNING_RATE, DECAY = 0.01, 0.04
-TRAINING, PRUNING = 0.4, 0.33  # shares of `tuner.polish`: the best blueprint's training, and each round's
-FULL_STEPS_EDGES = 25_000  # a larger net is pruned in fewer steps, by the square root of its size
-SCORED_AT_ONCE = 512
-SIZE = SearchSize(population=6, generations=3)
+# Shares of `tuner.steps` x `tuner.polish`: the network's training, a rung's, and a quick rung's or a trial's.
+TRAINING, PRUNING, QUICK, TRIAL = 0.2, 0.33, 0.04, 0.008
+FULL_STEPS_EDGES = 25_000  # a net of another size gets other steps, by the square root of the ratio
+MOST_STEPS = 3  # so many times those; through PyTorch, where a small net's step is no faster, never more
+SIZE = SearchSize(population=12, generations=8)
 
 
 @dataclass(kw_only=True)
@@ -61,121 +64,140 @@ class ConvDesigner(Designer):
             raise InputError("designer=conv is for images, and these inputs are vectors. Use designer=neat.")
 
     def search_size(self, problem: Problem) -> SearchSize:
-        return SIZE
+        """Evolution has earned its time only where it can choose which frames of a spectrum to pay for."""
+        settings, serving = problem.settings, problem.serving
+        asked = settings.population or settings.selection == "random"
+        return SIZE if asked or (serving and serving.frames is not None) else SIZE._replace(generations=0)
 
     def search(self, problem: Problem, size: SearchSize, index: int) -> Search:
         return ConvSearch(self, problem, size, index)
 
 
 class ConvSearch(Search):
-    """Its last generation is the long training."""
+    """Its first generation is the training."""
 
     tuner: HybridTuner
 
     def __init__(self, designer: ConvDesigner, problem: Problem, size: SearchSize, index: int) -> None:
         super().__init__(designer.name, problem, index)
-        self.population, self.generations, tuner = size.population, size.generations + 1, self.tuner
+        self._problem, self._size, tuner = problem, size, self.tuner
         shape, n_outputs = tuple(problem.train.x.shape[1:]), problem.fitness.objective.n_outputs
-        max_edges = designer.max_edges or min(EDGES_PER_PIXEL * shape[1] * shape[2], FIRST_EDGES)
-        self.blueprints = Blueprints(shape, n_outputs, max_edges)
+        self._max_edges = designer.max_edges or min(EDGES_PER_PIXEL * shape[1] * shape[2], FIRST_EDGES)
+        self.architecture = widest(shape, n_outputs, self._max_edges)
         last = min(LAST_EDGES_PER_OUTPUT * max(n_outputs, 2), LAST_SHARE * problem.fallback_edges or math.inf)
         rounds, last = self.settings.halvings, max(last, problem.least_edges)
-        self.pruning_rounds = max(0, int(math.log2(max_edges / last))) if rounds is None else rounds
+        self.pruning_rounds = max(0, int(math.log2(self._max_edges / last))) if rounds is None else rounds
+        # A cascade's cost is known only in front of a fallback, and only nets that learnt it share its scale.
+        self.generations = 1 + size.generations * (problem.certified and problem.teacher is not None)
         steps = math.ceil(1.5 * len(problem.train) / tuner.batch_size)
-        self.trial_steps = tuner.steps or min(max(steps, MIN_STEPS), MAX_STEPS)
+        self._unit = tuner.steps or min(max(steps, MIN_STEPS), MAX_STEPS)
         rate, batch_size = tuner.learning_rate or LEARNING_RATE, max(tuner.batch_size, 2)  # for BatchNorm
-        self.training = AdamW(self.evaluator.trainer, rate, DECAY * tuner.weight_decay, batch_size)
-        # Every blueprint tried, best first, with its fitness and its loss on the validation rows.
-        self.ranked, self.losses = np.zeros((0, len(GENES)), dtype=np.int64), np.zeros((0, 2))
+        self._adamw = AdamW(self.evaluator.trainer, rate, DECAY * tuner.weight_decay, batch_size)
         self.graphs: list[Graph] = []  # largest first
+        self._quick: list[Graph] = []  # the ladder whose weights the trials inherit
+
+    @cached_property
+    def _training(self) -> AdamW:
+        """Of the unrolled nets. The kernel serves beside a card too, whose calls outlast its steps."""
+        if not self._compiles:
+            return self._adamw
+        tiles = Tiles.drawn(self.evaluator.sampler, TEMPERATURE, generator(self.seed, "tiles"))
+        return CompiledAdamW(**vars(self._adamw), tiles=tiles)
+
+    @property
+    def _compiles(self) -> bool:
+        teacher, n_outputs = self._problem.teacher, self._problem.fitness.objective.n_outputs
+        return bool(
+            self._problem.certified and teacher and teacher.scores.shape[2] == n_outputs and cpu_kernels()
+        )
+
+    @cached_property
+    def evolution(self) -> CascadeEvolution:
+        serving, (population, generations, _) = self._problem.serving, self._size
+        assert serving is not None
+        return CascadeEvolution(
+            self._quick,
+            self._training,
+            lambda edges: self._steps(TRIAL, edges),
+            self.evaluator,
+            serving,
+            population,
+            generations,
+            self.settings.selection == "fitness",
+            self.seed,
+        )
 
     def _evolve(self, rng: np.random.Generator) -> dict[str, Any]:
-        if self.steps + 1 == self.generations:
-            return self._add("train", lambda: self._unrolled(rng))
-        offspring = self.blueprints.offspring(self.ranked, self.population, rng)
-        layouts = [self.blueprints.layout(blueprint) for blueprint in offspring]
-        sizes = [layout.edges for layout in layouts]
-        losses = np.concatenate([self.losses, self.ranks.map(self.trial, layouts, sizes)])
-        order = np.argsort(losses[:, 0], kind="stable")
-        self.ranked, self.losses = np.concatenate([self.ranked, offspring])[order], losses[order]
-        best = self.blueprints.layout(self.ranked[0])
-        return self._row("design", self.losses[0], best.edges, sizes) | {"blueprint": str(best)}
+        if self.steps:
+            return {"phase": "evolve", **self.evolution.step(rng)}
+        row = self._add("train", lambda: self.unrolled(rng)) | {"architecture": str(self.architecture)}
+        if self.generations > 1:
+            self._quick = self.ranks.first(lambda: self._quick_ladder(rng))
+        return row
 
-    def trial(self, layout: Architecture) -> tuple[float, float]:
-        """Every blueprint of a search learns from, and is judged on, the same rows."""
-        return self._losses(self._trained(layout, self.trial_steps, generator(self.seed, "trial")))
+    def unrolled(self, rng: np.random.Generator) -> Graph:
+        sampler, problem = self.evaluator.sampler, self._problem
+        shape, n_outputs = tuple(problem.train.x.shape[1:]), problem.fitness.objective.n_outputs
+        net = ConvNet(self.architecture, shape, n_outputs, sampler.profile.usable, rng).to(sampler.device)
+        self._adamw.focused(FOCUS).fit(net, max(self._steps(TRAINING), self._unit), rng)
+        graph, limit = net.eval().unrolled(), self._max_edges  # which even a single filter can exceed
+        return graph if graph.macs <= limit else self._cut(Recipe(), graph, Rung(limit), PRUNING, rng)
+
+    def _quick_ladder(self, rng: np.random.Generator) -> list[Graph]:
+        ladder = self.graphs[:1]
+        for rung in Recipe().rungs(ladder[0].macs, self.pruning_rounds):
+            ladder.append(self._cut(Recipe(), ladder[-1], rung, QUICK, rng))
+        return ladder
 
     def _prune(self, rng: np.random.Generator) -> dict[str, Any]:
-        graph = self.graphs[-1]
-        return self._add(
-            "prune", lambda: self._pruned(graph, graph.macs // 2, rng) if can_halve(graph) else graph
-        )
+        recipe = self.evolution.winner if self.generations > 1 else Recipe()
+        rung = recipe.rungs(self.graphs[0].macs, self.pruning_rounds)[self.steps - self.generations]
+        return self._add("prune", lambda: self._cut(recipe, self.graphs[-1], rung, PRUNING, rng))
+
+    def _cut(self, recipe: Recipe, graph: Graph, rung: Rung, share: float, rng: np.random.Generator) -> Graph:
+        return recipe.cut(graph, rung, self._training, self._steps(share, max(rung.edges, 1)), rng)
+
+    def _steps(self, share: float, edges: int = FULL_STEPS_EDGES) -> int:
+        factor = min(math.sqrt(FULL_STEPS_EDGES / edges), MOST_STEPS if self._compiles else 1)
+        return math.ceil(share * factor * self.tuner.polish * self._unit)
 
     def _add(self, phase: str, make: Callable[[], Graph]) -> dict[str, Any]:
-        before, device = [graph.macs for graph in self.graphs[-1:]], self.evaluator.device
-        graph, losses = self.ranks.first(
-            lambda: (made := make(), self._losses(PopulationNet([made], device)))
-        )
-        if not np.isfinite(losses).all():
+        graph, before = self.ranks.first(make), self.graphs[-1:]
+        loss = self.ranks.first(lambda: self._validation_loss(graph))
+        if not math.isfinite(loss):
             raise InputError("The search's training diverged. Lower tuner.learning_rate, in another run_dir.")
-        if [graph.macs] != before:
-            self.graphs.append(graph)
-        return self._row(phase, np.array(losses), graph.macs, [np.mean([*before, graph.macs]).item()])
-
-    def _unrolled(self, rng: np.random.Generator) -> Graph:
-        steps = max(self._steps(TRAINING), self.trial_steps)
-        graph = self._trained(self.blueprints.layout(self.ranked[0]), steps, rng).unrolled()
-        limit = self.blueprints.max_edges  # which even a single filter can exceed
-        return graph if graph.macs <= limit else self._pruned(graph, limit, rng)
-
-    def _pruned(self, graph: Graph, edges: int, rng: np.random.Generator) -> Graph:
-        steps = self._steps(PRUNING * min(1, math.sqrt(FULL_STEPS_EDGES / edges)))
-        return prune_with_adamw(graph, edges, self.training, steps, rng)
-
-    def _steps(self, share: float) -> int:
-        return math.ceil(share * self.tuner.polish * self.trial_steps)
-
-    def _trained(self, layout: Architecture, steps: int, rng: np.random.Generator) -> ConvNet:
-        sampler, (shape, n_outputs, _) = self.evaluator.sampler, self.blueprints
-        net = ConvNet(layout, shape, n_outputs, sampler.profile.usable, rng).to(sampler.device)
-        self.training.fit(net, steps, rng)
-        return net.eval()
-
-    @torch.no_grad()
-    def _losses(self, net: nn.Module) -> tuple[float, float]:
-        """Fitness and validation loss. Where there is a teacher, its logits rank with least noise."""
-        evaluator, fitness, validation = self.evaluator, self.evaluator.fitness, self.evaluator.validation
-
-        def outputs(x: torch.Tensor) -> torch.Tensor:
-            return torch.cat([evaluator.counter.run(net, part) for part in x.split(SCORED_AT_ONCE)], dim=1)
-
-        def imitation(outputs: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-            return fitness.objective.surrogate(outputs, logits).mean(1)
-
-        x, y = evaluator.sampler.draw(self.settings.fitness_rows, generator(self.seed, "fitness"))
-        loss = score(fitness.objective if evaluator.sampler.teacher is None else imitation, outputs(x), y)
-        return loss.item(), score(fitness.judge, outputs(validation.x), validation.y).item()
-
-    @staticmethod
-    def _row(phase: str, losses: np.ndarray, best_macs: int, sizes: list[Any]) -> dict[str, Any]:
+        self.graphs.append(graph)
+        mean = np.mean([one.macs for one in (*before, graph)]).item()
         return {
             "phase": phase,
-            "population_size": len(sizes),
-            "fitness": float(losses[0]),
-            "validation_loss": float(losses[1]),
-            "best_macs": best_macs,
-            "mean_macs": float(np.mean(sizes)),
+            "population_size": 1,
+            "validation_loss": loss,
+            "best_macs": graph.macs,
+            "mean_macs": mean,
         }
 
+    @torch.no_grad()
+    def _validation_loss(self, graph: Graph) -> float:
+        return self.evaluator.validation_losses(GraphBatch.of([graph])).item()
+
     def champions(self) -> list[Graph]:
+        """Of two of one size, the later. The first reads every frame, and so would have all of them made."""
+        narrowed = self.generations > 1 and self.pruning_rounds and self.evolution.winner.inputs is not None
+        graphs = list({graph.macs: graph for graph in self.graphs[bool(narrowed) :]}.values())[::-1]
+        if not self.tuner.cma_evaluations:
+            return graphs
         tuner, rng = replace(self.tuner, polish=0), generator(self.seed, "finish")
-        return list(tuner.finish(GraphBatch.of(self.graphs[::-1]), self.evaluator, rng))
+        return list(tuner.finish(GraphBatch.of(graphs), self.evaluator, rng))
 
     def state_dict(self) -> dict[str, Any]:
-        graphs = [graph.state_dict() for graph in self.graphs]
-        return super().state_dict() | {"ranked": self.ranked, "losses": self.losses, "champions": graphs}
+        graphs, quick = ([graph.state_dict() for graph in own] for own in (self.graphs, self._quick))
+        cascades = self.evolution.state_dict() if min(self.steps, self.generations) > 1 else None
+        return super().state_dict() | {"champions": graphs, "quick": quick, "cascades": cascades}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.graphs, self._quick = (
+            [Graph(**graph) for graph in state[key]] for key in ("champions", "quick")
+        )
+        if state["cascades"]:
+            self.evolution.load_state_dict(state["cascades"])
         super().load_state_dict(state)
-        self.ranked, self.losses = state["ranked"], state["losses"]
-        self.graphs = [Graph(**graph) for graph in state["champions"]]

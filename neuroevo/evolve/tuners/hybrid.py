@@ -21,7 +21,7 @@ from neuroevo.train.trainer import Trainer
 
 MIN_STEPS, MAX_STEPS = 30, 400
 SMALL_NET = 200  # CMA-ES tunes all the numbers of a net that has at most this many
-CMA_POPULATION = 16
+CMA_POPULATION, CMA_EVALUATIONS = 16, 480
 DECAY_FACTORS = (1, 4, 0.25, 16)  # restarts differ in weight decay, so that validation can choose it
 PROBE_ROWS, HARD_ROWS = 4096, 512
 AUGMENTED_ROWS = 3  # against the prior on weights, a row that is augmented counts as this many
@@ -36,7 +36,8 @@ class HybridTuner(Tuner):
     weight_decay: float = 1.0  # the precision of a Gaussian prior on weights, so it fades as rows grow
     distil: bool = True  # in front of a fallback, learn its scores in place of the labels
     polish: int = 60  # the champions' last training, in generations' worth of steps
-    cma_evaluations: int = 480  # evaluations of the last CMA-ES, for each champion; 0 leaves it out
+    # Evaluations of the last CMA-ES, for each champion; 0 leaves it out. None: 480, but 0 with designer=conv.
+    cma_evaluations: int | None = None
     uses_gradients = True
 
     def __post_init__(self) -> None:
@@ -63,10 +64,10 @@ class HybridTuner(Tuner):
     def finish(self, champions: GraphBatch, evaluator: RowEvaluator, rng: np.random.Generator) -> GraphBatch:
         polished, _ = self._train_shares(champions, self.polish, 0.5, evaluator, rng)
         champions = better_of(champions, polished, evaluator.validation_losses)
-        if not self.cma_evaluations:
+        if not (evaluations := CMA_EVALUATIONS if self.cma_evaluations is None else self.cma_evaluations):
             return champions
-        samples = evaluator.samples(self.cma_evaluations // CMA_POPULATION, PROBE_ROWS, rng)
-        trial = Trial(0.1, self.cma_evaluations, CMA_POPULATION, samples)
+        samples = evaluator.samples(evaluations // CMA_POPULATION, PROBE_ROWS, rng)
+        trial = Trial(0.1, evaluations, CMA_POPULATION, samples)
         jobs = list(zip(champions, streams(rng, len(champions)), strict=True))
         tuned = evaluator.ranks.map(
             lambda job: _cma(*job, trial, evaluator.device), jobs, champions.sizes.tolist()
