@@ -2,12 +2,16 @@
 
 python benchmarks/ablation.py DATA_DIR WORK_DIR --tasks mnist fashion_mnist spoken_digits [--seeds 0 1 2 3 4]
 
-The arms of a seed share the trained convolutional network, and all seeds share the fallback, its copies and its
-scores, which WORK_DIR keeps. `evolved` runs first. `random` draws as many genomes from the same space.
-`fixed` has no trials, and spends their time on longer pruning. For a signal, `scan` is the fixed recipe with one
-trial for each of 12 counts of its most important frames, and the remaining time for pruning. `default` changes
-no setting. `CMA-ES` and `no GP` are the default's nets with the former added or the latter taken out.
-Where the designer is NEAT, the fixed recipe is one pair of nets that gets all the steps.
+All seeds share the fallback, its copies and its scores, which WORK_DIR keeps. The arms of a seed share the
+trained convolutional network, whose time is not counted.
+
+evolved   the GA over whole cascades, and then the pruning that its winner prescribes
+random    as many genomes, drawn from the same space
+fixed     no trials; their time goes to longer pruning. With NEAT, one pair of nets gets all the steps
+scan      for a signal: the fixed recipe, with a trial for each of 12 counts of its most important frames
+default   no setting is changed
+CMA-ES    the default's nets, with their outputs tuned on the cascade's cost
+no GP     the default's nets, with no formula to join them
 """
 
 import math
@@ -30,7 +34,7 @@ from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.seeds import generator
 from neuroevo.evolve.conv import cascades
 from neuroevo.evolve.conv.search import SIZE, ConvSearch
-from neuroevo.evolve.tuners.hybrid import CMA_EVALUATIONS, HybridTuner
+from neuroevo.evolve.tuners.hybrid import CMA_EVALUATIONS
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.pipeline import flow, stages
@@ -62,9 +66,7 @@ class Arms:
         splits = splitter_for(task, settings).whole(calibrate=True)
         context = flow.with_own_classes(Context(splits, settings, checkpoints=Checkpoints(folder)))
         self.fallback = fallback = flow.get_fallback(context)
-        context = (
-            flow.with_scores(context, fallback.module, fallback.macs) if settings.fallback.is_own else context
-        )
+        context = flow.with_scores(context, fallback.module, fallback.macs)
         self.copies = flow.whole_copies(context, fallback)
         views = flow.get_views(context, fallback, self.copies)
         self.slim = flow.slim_copy(context, fallback, self.copies, views)
@@ -115,7 +117,10 @@ class Arms:
 
     def of_seed(self, seed: int, arms: list[str]) -> Any:
         convolves = self.context.pooled(self.context.splits.validation).x.ndim == 4
-        evolving, polish = [f"search.generations={SIZE.generations}"] * convolves, HybridTuner.polish
+        evolving, polish = (
+            [f"search.generations={SIZE.generations}"] * convolves,
+            self.context.settings.tuner.polish,
+        )
         evolved = self.searched(seed, *evolving)
         seconds, found = evolved[2], {"evolved": evolved}
         if "random" in arms:
@@ -125,19 +130,21 @@ class Arms:
             found["fixed"] = self.searched(seed, "search.generations=0", f"tuner.polish={longer}")
         elif "fixed" in arms:
             found["fixed"] = self.searched(
-                seed, "search.population=2", "search.generations=1", "tuner.polish=400"
+                seed, "search.population=2", "search.generations=1", "tuner.polish=360"
             )
         if "scan" in arms and evolved[0].problem.serving.frames is not None:
             longer = round(polish * (1 + seconds["trials"] * 0.7 / seconds["pruning"]))
-            found["scan"] = self.searched(seed, "search.generations=1", "search.selection=random", f"tuner.polish={longer}", ask=scanned)
-        if "default" in arms:
+            found["scan"] = self.searched(
+                seed, "search.generations=1", "search.selection=random", f"tuner.polish={longer}", ask=scanned
+            )
+        if "default" in arms and convolves:
             found["default"] = self.searched(seed)
         for arm, (searches, graphs, own) in found.items():
             yield {"arm": arm, "CPU seconds": sum(own.values()), **self.judged(searches, graphs)}
         searches, graphs, _ = found.get("default", evolved)
         if "no GP" in arms:
             yield {"arm": "no GP", **self.judged(searches, graphs, "ensemble.members=1")}
-        if "CMA-ES" in arms:
+        if "CMA-ES" in arms and convolves:
             (search,), profile = searches.searches, searches.problem.profile
             tuner = replace(search.tuner, polish=0, cma_evaluations=CMA_EVALUATIONS)
             tuned = tuner.finish(

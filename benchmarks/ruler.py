@@ -35,7 +35,7 @@ from neuroevo.pipeline.copies import FLOAT
 from neuroevo.pipeline.splitting import splitter_for
 from neuroevo.pipeline.stages import certifier_of
 
-CALIBRATIONS, RESAMPLINGS = 400, 20
+CALIBRATIONS, RESAMPLINGS = 400, 10
 
 
 def label_chances(scores: np.ndarray, labels: np.ndarray, counts: np.ndarray) -> np.ndarray:

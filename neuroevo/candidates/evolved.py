@@ -41,7 +41,8 @@ class Searches:
         self._checkpoints.save(f"search{index + 1}", self._states[index])
 
     def evolve(self) -> None:
-        self._advance(f"Evolution ({', '.join(self.names)})", lambda search: range(search.generations))
+        title = "Training" if all(search.only_trains for search in self.searches) else "Evolution"
+        self._advance(f"{title} ({', '.join(self.names)})", lambda search: range(search.generations))
 
     def prune(self) -> None:
         if any(search.pruning_rounds for search in self.searches):

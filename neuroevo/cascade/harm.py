@@ -61,8 +61,8 @@ def lead_error(scores: Tensor, teacher: Tensor) -> Tensor:
 def disagreement_chance(scores: Tensor, teacher: Tensor) -> np.ndarray:
     """`[N]`, for a net that learnt the teacher's scores.
 
-    Few rows show a disagreement, but each close one shows how the teacher's lead for the net's answer scatters
-    about a line in the net's margin. The tail of that scatter stands in for the count.
+    Few rows show a disagreement, but each close one shows how the teacher's lead for the net's answer
+    scatters about a line in the net's margin. The tail of that scatter stands in for the count.
     """
     answer, margins = scores.argmax(1, keepdim=True), margin(scores, scores.shape[1]).numpy()
     leads = (teacher.gather(1, answer)[:, 0] - teacher.scatter(1, answer, -torch.inf).amax(1)).numpy()

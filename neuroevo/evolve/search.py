@@ -41,12 +41,9 @@ class SearchSettings:
     """None is chosen from the tuner and the size of the data."""
 
     population: int | None = None  # nets in each generation; with designer=conv, whole cascades
-    # Generations of each search. With designer=conv, 0 is the fixed recipe, and None evolves only where
-    # the nets read a spectrum.
-    generations: int | None = None
-    selection: str = (
-        "fitness"  # or random, as a control: as many trials in the same space, but none breeds for merit
-    )
+    generations: int | None = None  # generations of each search; designer=conv has none unless you ask
+    # fitness, or random as a control: as many trials in the same space, of which the best is kept.
+    selection: str = "fitness"
     restarts: int | None = None  # independent searches for each designer, whose champions share one pool
     # Rounds of pruning, each of which halves the best net. None: with designer=conv, down to 100 edges for
     # each output; else 4 with distillation, and 0 without.
@@ -115,6 +112,8 @@ class Search(ABC):
 
     generations: int
     pruning_rounds: int
+    only_trains = False  # whether nothing in it evolves
+    remark: str | None = None  # for the user, before it starts
 
     def __init__(self, name: str, problem: Problem, index: int) -> None:
         """`name` is the designer's, and `index` tells this search from the others of its fit."""

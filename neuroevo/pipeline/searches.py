@@ -80,7 +80,10 @@ def start_searches(
     if whole and not context.has_rows_to_learn:
         context.note("The log has too few rows for each class to evolve nets from, so only copies are tried.")
         return Searches([], problem, context.progress, context.checkpoints)
-    return Searches(settings.designer.searches(problem), problem, context.progress, context.checkpoints)
+    searches = settings.designer.searches(problem)
+    for remark in {search.remark for search in searches if search.remark}:
+        context.note(remark)
+    return Searches(searches, problem, context.progress, context.checkpoints)
 
 
 def _serving(context: Context, fallback: Fallback, chains: Sequence[Sequence[OnnxModel]]) -> Serving:

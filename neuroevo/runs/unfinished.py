@@ -24,10 +24,12 @@ def pin(
     Since format 1, copies are left out of the split and some tables are `encoded` otherwise.
     """
     began, state = checkpoints.load("digest"), {"sha256": digest, "format": FORMAT}
-    if began and "format" not in began:
-        _progress_from_format_1(checkpoints)
+    again = bool(began and "format" not in began and _progress_from_format_1(checkpoints))
     if began and began["sha256"] == digest:
-        return "Continuing the unfinished run."
+        return (
+            "Continuing the unfinished run."
+            + again * " An earlier neuroevo began its search, which begins again."
+        )
     by_row, message = splits_by_row(checkpoints), None
     if began:
         same_training = began["sha256"][TRAINING_DIGEST] == digest[TRAINING_DIGEST]
@@ -42,19 +44,34 @@ def pin(
     return message
 
 
-def _progress_from_format_1(checkpoints: Checkpoints) -> None:
+def _progress_from_format_1(checkpoints: Checkpoints) -> bool:
+    """Whether the search was one of blueprints, which cannot go on."""
     for name, added in (("stopwatch", {"processes": 1}), ("fallback", {"before": {}})):
         if state := checkpoints.load(name):
             checkpoints.save(name, added | state)
     for name in (f"search{number}" for number in count(1)):
         if not (state := checkpoints.load(name)):
-            return
+            break
+        if "ranked" in state.get("evolution", ()):
+            checkpoints.discard(keep=["digest", "fallback", "stopwatch"])
+            return True
         if "evolution" in state:
             checkpoints.save(name, state | {"evolution": {"pruned": None, "rngs": {}} | state["evolution"]})
+    return False
 
 
 def config_from_format_1(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     """Of flat settings. It named no designer, tuner or cost, and had sizes that did nothing."""
     kept = {key: value for key, value in before.items() if key in now or not key.endswith(".population_size")}
-    added = ("designer.name", "tuner.name", "cost", "serve.batch_size", "copies")
+    added = (
+        "designer.name",
+        "tuner.name",
+        "cost",
+        "serve.batch_size",
+        "copies",
+        "search.selection",
+        "tuner.least_squares",
+    )
+    if before.get(key := "tuner.cma_evaluations") == 480 and now.get(key) is None:  # its default
+        kept[key] = None
     return kept | {key: now.get(key) for key in added}

@@ -64,10 +64,9 @@ class ConvDesigner(Designer):
             raise InputError("designer=conv is for images, and these inputs are vectors. Use designer=neat.")
 
     def search_size(self, problem: Problem) -> SearchSize:
-        """Evolution has earned its time only where it can choose which frames of a spectrum to pay for."""
-        settings, serving = problem.settings, problem.serving
-        asked = settings.population or settings.selection == "random"
-        return SIZE if asked or (serving and serving.frames is not None) else SIZE._replace(generations=0)
+        """Evolution has not beaten the fixed recipe, so it waits for a setting that asks for it."""
+        asked = problem.settings.population or problem.settings.selection == "random"
+        return SIZE if asked else SIZE._replace(generations=0)
 
     def search(self, problem: Problem, size: SearchSize, index: int) -> Search:
         return ConvSearch(self, problem, size, index)
@@ -88,7 +87,14 @@ class ConvSearch(Search):
         rounds, last = self.settings.halvings, max(last, problem.least_edges)
         self.pruning_rounds = max(0, int(math.log2(self._max_edges / last))) if rounds is None else rounds
         # A cascade's cost is known only in front of a fallback, and only nets that learnt it share its scale.
-        self.generations = 1 + size.generations * (problem.certified and problem.teacher is not None)
+        evolves = problem.certified and problem.teacher is not None and self.pruning_rounds > 0
+        self.generations = 1 + size.generations * evolves
+        self.only_trains = self.generations == 1
+        if self.generations <= size.generations:
+            self.remark = (
+                "Nothing evolves: designer=conv does that only in a certified cascade, with distillation "
+                "and pruning."
+            )
         steps = math.ceil(1.5 * len(problem.train) / tuner.batch_size)
         self._unit = tuner.steps or min(max(steps, MIN_STEPS), MAX_STEPS)
         rate, batch_size = tuner.learning_rate or LEARNING_RATE, max(tuner.batch_size, 2)  # for BatchNorm
@@ -182,7 +188,7 @@ class ConvSearch(Search):
 
     def champions(self) -> list[Graph]:
         """Of two of one size, the later. The first reads every frame, and so would have all of them made."""
-        narrowed = self.generations > 1 and self.pruning_rounds and self.evolution.winner.inputs is not None
+        narrowed = self.generations > 1 and self.evolution.winner.inputs is not None
         graphs = list({graph.macs: graph for graph in self.graphs[bool(narrowed) :]}.values())[::-1]
         if not self.tuner.cma_evaluations:
             return graphs

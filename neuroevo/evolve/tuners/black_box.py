@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from joblib import wrap_non_picklable_objects
 
-from neuroevo.core.errors import check_range
-from neuroevo.evolve.evaluator import Evaluator, Sample
+from neuroevo.core.errors import InputError, check_range
+from neuroevo.evolve.evaluator import Evaluator, RowEvaluator, RowSample, Sample, score
 from neuroevo.evolve.tuners.base import Generation, Tuned, Tuner
+from neuroevo.evolve.tuners.least_squares import with_fitted_outputs
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.modules import PopulationNet
@@ -23,6 +24,7 @@ from neuroevo.optim.ga import GA, GAOperators
 # Vectors [P, D] to their [P] losses on a sample.
 Losses = Callable[[np.ndarray, Any], np.ndarray]
 FINISH_EFFORT, FINISH_ROWS = 8, 4  # a champion gets these multiples of a generation's evaluations and rows
+SOLVED_ROWS = 8  # and least squares this multiple of the rows
 OUTPUT_COST = 40  # scoring an output takes about as long as running this many edges
 RECORDED = ("selection", "crossover", "mutation", "population_size")
 
@@ -71,6 +73,35 @@ def losses_of(graph: Graph, population: int, device: torch.device) -> Losses:
     return losses
 
 
+class Tunable(NamedTuple):
+    """Some numbers of one net."""
+
+    start: np.ndarray
+    losses: Losses
+    graph_with: Callable[[np.ndarray], Graph]
+
+    @classmethod
+    def whole(cls, graph: Graph, population: int, device: torch.device) -> "Tunable":
+        return cls(graph.vector, losses_of(graph, population, device), graph.with_vector)
+
+    @classmethod
+    def outputs(cls, graph: Graph, device: torch.device) -> "Tunable":
+        """The gain and the bias of each output, for samples of rows. The net runs once for all candidates."""
+        net = PopulationNet([graph], device).requires_grad_(False)
+
+        def losses(vectors: np.ndarray, sample: RowSample) -> np.ndarray:
+            numbers = torch.as_tensor(vectors, dtype=torch.float32, device=device)
+            gain, offset = numbers[:, :, None].chunk(2, dim=1)
+            outputs = sample.counter.run(net, sample.rows.x).transpose(1, 2) * (1 + gain / 4) + offset
+            return score(sample.objective, outputs.transpose(1, 2), sample.rows.y)
+
+        def graph_with(vector: np.ndarray) -> Graph:
+            gain, offset = np.split(vector, 2)
+            return graph.with_outputs(1 + gain / 4, offset)
+
+        return cls(np.zeros(2 * graph.n_outputs), losses, graph_with)
+
+
 def better_of(
     before: GraphBatch, after: GraphBatch, losses: Callable[[GraphBatch], np.ndarray]
 ) -> GraphBatch:
@@ -88,6 +119,8 @@ class BlackBoxTuner(Tuner):
     population_size: int = 32  # the population of the optimiser that tunes one genome
     rows: int = 2048  # training rows behind one evaluation
     sigma: float = 0.2  # the first step size; it falls to a quarter over the run
+    # On rows: solve for the weights into the outputs. The optimiser then tunes only their gains and biases.
+    least_squares: bool = False
 
     def __post_init__(self) -> None:
         check_range("tuner.population_size", self.population_size, 4)
@@ -102,20 +135,37 @@ class BlackBoxTuner(Tuner):
         self, graphs: GraphBatch, trial: Trial, evaluator: Evaluator, rng: np.random.Generator
     ) -> tuple[GraphBatch, list[dict[str, float]]]:
         def advance(effort: _Effort, share: float) -> _Effort:
-            graph, losses = effort.graph, losses_of(effort.graph, trial.population_size, evaluator.device)
-            search = effort.paused or self._begin(graph.vector, trial, effort.rng)
+            start, losses, graph_with = (
+                Tunable.outputs(effort.graph, evaluator.device)
+                if self.least_squares
+                else Tunable.whole(effort.graph, trial.population_size, evaluator.device)
+            )
+            search = effort.paused or self._begin(start, trial, effort.rng)
             search.advance(losses, trial, share)
             if share < 1:  # CMA-ES holds closures, which plain pickle cannot send
                 return effort._replace(paused=effort.paused or wrap_non_picklable_objects(search))
-            return _Effort(graph.with_vector(search.result(losses, trial)), effort.rng, None, search.record())
+            return _Effort(graph_with(search.result(losses, trial)), effort.rng, None, search.record())
 
         efforts = list(map(_Effort, graphs, streams(rng, len(graphs))))
         costs = graphs.sizes + OUTPUT_COST * graphs.n_outputs
         done = evaluator.ranks.relay(advance, efforts, costs.tolist())
         return GraphBatch.of(one.graph for one in done), [one.record for one in done if one.record]
 
+    def _solved(self, graphs: GraphBatch, evaluator: Evaluator, rng: np.random.Generator) -> GraphBatch:
+        if not self.least_squares:
+            return graphs
+        if not isinstance(evaluator, RowEvaluator):
+            raise InputError("tuner.least_squares needs rows with targets, and here there is only a fitness.")
+        (rows,) = evaluator.sampler.draws(1, SOLVED_ROWS * self.rows, rng, graphs)
+        evaluator.counter.count += len(graphs) * len(rows.x) * evaluator.ranks.leads
+        return GraphBatch.of(
+            evaluator.ranks.map(
+                lambda graph: with_fitted_outputs(graph, rows), list(graphs), graphs.sizes.tolist()
+            )
+        )
+
     def tune(self, generation: Generation, evaluator: Evaluator, rng: np.random.Generator) -> Tuned:
-        graphs, size = generation.graphs, self.population_size
+        graphs, size = self._solved(generation.graphs, evaluator, rng), self.population_size
         # Drawing a sample costs more than running small nets on it, so all genomes get the same.
         samples = evaluator.samples(self.evaluations // size, self.rows, rng, graphs)
         trial = Trial(self.sigma * 0.25**generation.progress, self.evaluations, size, samples)

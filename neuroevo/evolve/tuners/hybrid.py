@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from neuroevo.core.errors import check_range
-from neuroevo.evolve.evaluator import RowEvaluator, RowSample, score
+from neuroevo.evolve.evaluator import RowEvaluator
 from neuroevo.evolve.tuners.base import EdgeGradients, Generation, SearchSize, Tuned, Tuner
-from neuroevo.evolve.tuners.black_box import Trial, better_of, losses_of, run_cma, streams
+from neuroevo.evolve.tuners.black_box import Trial, Tunable, better_of, run_cma, streams
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.modules import PopulationNet
@@ -127,19 +127,10 @@ class HybridTuner(Tuner):
 def _cma(graph: Graph, rng: np.random.Generator, trial: Trial, device: torch.device) -> Graph:
     """All the numbers of a small net; the gain and bias of each output of a large one."""
     if len(graph.vector) <= SMALL_NET:
-        losses = losses_of(graph, trial.population_size, device)
-        return graph.with_vector(run_cma(graph.vector, losses, trial._replace(sigma=0.02), rng))
-
-    net = PopulationNet([graph], device)
-
-    def adjusted(vectors: np.ndarray, sample: RowSample) -> np.ndarray:
-        numbers = torch.as_tensor(vectors, dtype=torch.float32, device=device)
-        gain, offset = numbers[:, :, None].chunk(2, dim=1)
-        outputs = sample.counter.run(net, sample.rows.x).transpose(1, 2) * (1 + gain / 4) + offset
-        return score(sample.objective, outputs.transpose(1, 2), sample.rows.y)
-
-    gain, offset = np.split(run_cma(np.zeros(2 * graph.n_outputs), adjusted, trial, rng), 2)
-    return graph.with_outputs(1 + gain / 4, offset)
+        tunable, trial = Tunable.whole(graph, trial.population_size, device), trial._replace(sigma=0.02)
+    else:
+        tunable = Tunable.outputs(graph, device)
+    return tunable.graph_with(run_cma(tunable.start, tunable.losses, trial, rng))
 
 
 def _edge_gradients(

@@ -12,9 +12,10 @@ from matplotlib.ticker import MaxNLocator
 from neuroevo.report.page.charts import chart, colour
 from neuroevo.report.result import Result
 
+FRONT = "front "  # and a share of disagreement: the columns of the cheapest cascades' costs
 MAX_STEPS = 200  # of an operator's probability
 NEAT_PHASES = {"grow": "growing", "prune": "pruning"}
-CONV_PHASES = {"design": "evolving blueprints", "train": "training the best", "prune": "pruning"}
+CONV_PHASES = {"train": "training one network", "evolve": "evolving cascades", "prune": "pruning"}
 
 
 class Panel(NamedTuple):
@@ -34,15 +35,13 @@ def history(result: Result) -> dict[str, Any] | None:
     for row in result.history:
         parts.setdefault(row["part"], []).append(row)
     tables = {name: pd.DataFrame(rows) for name, rows in parts.items()}
-    searches = {name: table for name, table in tables.items() if "fitness" in table}
+    searches = {name: table for name, table in tables.items() if "best_macs" in table}
     if not searches:
         return None
     runs = list(searches.values())
-    designs = {
-        name: run["blueprint"].dropna().iloc[-1] for name, run in searches.items() if "blueprint" in run
-    }
+    designs = {name: run["architecture"].iloc[0] for name, run in searches.items() if "architecture" in run}
     panels = [
-        panel("Fitness", "The best of each generation; lower is better.", runs, ["fitness"]),
+        *_fitness(runs, result.report),
         panel(
             "Validation loss",
             "The best net's." if designs else "The lowest so far.",
@@ -93,6 +92,32 @@ def drawn(
     }
 
 
+def _fitness(runs: Sequence[pd.DataFrame], report: dict[str, Any]) -> list[Panel]:
+    """Where whole cascades evolved, with their front."""
+    if not (runs := [run.dropna(subset="fitness") for run in runs if "fitness" in run]):
+        return []
+    if not (levels := [key for key in runs[0] if key.startswith(FRONT)]):
+        return [panel("Fitness", "The best of each generation; lower is better.", runs, ["fitness"])]
+    unit, factor = ("microseconds", 1e6) if report["cost"]["kind"] == "time" else ("MACs", 1)
+
+    def draw(axes: Axes) -> None:
+        shares = [100 * float(key.removeprefix(FRONT)) for key in levels]
+        for index, run in enumerate(runs):
+            for row, dashes in ((0, "--"), (-1, "-")):
+                axes.plot(
+                    shares, factor * run[levels].iloc[row], color=colour(index), ls=dashes, marker="o", ms=4
+                )
+        axes.set_xlabel("Disagreement, in percent")
+
+    cost = f"Modelled {unit} a row of the cheapest trial"
+    costs = [run.assign(fitness=factor * run["fitness"]) for run in runs]
+    note = f"{cost} at each share, on the validation rows; dashed, in the first generation."
+    return [
+        panel("Fitness", f"{cost} so far.", costs, ["fitness"]),
+        Panel("Front", note, chart("Front", draw, 340, 190)),
+    ]
+
+
 def phases(column: pd.Series) -> list[tuple[str, int]]:
     """Each unbroken stretch of one phase, with its length."""
     return [(run.iloc[0], len(run)) for _, run in column.groupby((column != column.shift()).cumsum())]
@@ -104,6 +129,9 @@ def operators(run: pd.DataFrame) -> dict[str, list[Area]]:
     for key in run:
         if "/" in key:
             groups.setdefault(key.partition("/")[0], []).append(key)
+    if not groups:
+        return {}
+    run = run.dropna(subset=next(iter(groups.values())))  # training and pruning have no operators
     sampled = run.iloc[:: -(-len(run) // MAX_STEPS)]
     x = np.linspace(0, 1, len(sampled) + 1).repeat(2)[1:-1]
     stacks = {}
@@ -133,8 +161,9 @@ def panel(
             shade = colour(index if step == "Generation" else -1)
             for column, dashes, width in zip(columns, ("-", "--"), (1.8, 1), strict=False):
                 if column in run:
-                    marker = "o" if len(run) == 1 else ""
-                    axes.plot(run["step"], run[column], color=shade, ls=dashes, lw=width, marker=marker)
+                    known = run.dropna(subset=column)
+                    marker = "o" if len(known) == 1 else ""
+                    axes.plot(known["step"], known[column], color=shade, ls=dashes, lw=width, marker=marker)
         for axis in (axes.xaxis, axes.yaxis)[: 1 + counts]:
             axis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
         if counts:
