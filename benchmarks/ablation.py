@@ -2,7 +2,8 @@
 
 python benchmarks/ablation.py DATA_DIR WORK_DIR --tasks mnist fashion_mnist spoken_digits [--seeds 0 1 2 3 4]
 
-All seeds share the fallback, its copies and its scores, which WORK_DIR keeps. The arms of a seed share the
+All seeds share the fallback, its copies and its scores.
+WORK_DIR keeps those, and each search. The arms of a seed share the
 trained convolutional network, whose time is not counted.
 
 evolved   the GA over whole cascades, and then the pruning that its winner prescribes
@@ -17,10 +18,10 @@ no GP     the default's nets, with no formula to join them
 import math
 import sys
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -59,6 +60,13 @@ def scanned(evolution: cascades.CascadeEvolution, _: np.random.Generator) -> np.
     return genomes
 
 
+class Searched(NamedTuple):
+    searches: Any
+    graphs: list[Graph]
+    seconds: dict[str, float]  # of the CPU, for the trials and for the pruning
+    kept: Checkpoints
+
+
 class Arms:
     def __init__(self, overrides: list[str], folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -71,32 +79,38 @@ class Arms:
         views = flow.get_views(context, fallback, self.copies)
         self.slim = flow.slim_copy(context, fallback, self.copies, views)
         self.context = replace(flow.with_features(context, views), checkpoints=Checkpoints())
-        self.teacher, self.trained = flow.get_teacher(self.context, fallback), dict[int, Graph]()
+        self.teacher, self.folder = flow.get_teacher(self.context, fallback), folder
 
-    def searched(self, seed: int, *changes: str, **patches: Any) -> tuple[Any, list[Graph], dict[str, float]]:
-        """The searches, their champions, and the CPU seconds of the trials and of the pruning."""
-        context = replace(self.context, settings=configured([*self.overrides, f"seed={seed}", *changes])[1])
-        searches, train = (
-            flow.start_searches(context, self.fallback, self.teacher, self.copies),
-            ConvSearch.unrolled,
-        )
-        clock = [time.process_time()]
+    def searched(self, arm: str, seed: int, *changes: str, ask: Any = None) -> Searched:
+        """Or as an earlier call left it."""
+        (folder := self.folder / f"{arm}{seed}").mkdir(exist_ok=True)
+        settings, kept = configured([*self.overrides, f"seed={seed}", *changes])[1], Checkpoints(folder)
+        context = replace(self.context, settings=settings, checkpoints=kept)
+        if not (seconds := kept.load("seconds")):
+            kept.discard(keep=[])
+        searches = flow.start_searches(context, self.fallback, self.teacher, self.copies)
+        clock, train, common = [time.process_time()], ConvSearch.unrolled, Checkpoints(self.folder)
 
-        def shared(search: ConvSearch, rng: np.random.Generator) -> Graph:
-            if seed not in self.trained:
-                self.trained[seed] = train(search, generator(search.seed, "shared"))
+        def shared(search: ConvSearch, _: np.random.Generator) -> Graph:
+            if not (state := common.load(f"network{seed}")):
+                common.save(f"network{seed}", state := train(search, generator(seed, "shared")).state_dict())
             clock[0] = time.process_time()
-            return self.trained[seed]
+            return Graph(**state)
 
-        with ExitStack() as stack:
-            stack.enter_context(mock.patch.object(ConvSearch, "unrolled", shared))
-            for name, function in patches.items():
-                stack.enter_context(mock.patch.object(cascades.CascadeEvolution, name, function))
+        evolution = cascades.CascadeEvolution
+        with (
+            mock.patch.object(ConvSearch, "unrolled", shared),
+            mock.patch.object(evolution, "ask", ask or evolution.ask),
+        ):
             searches.evolve()
         clock.append(time.process_time())
         searches.prune()
         graphs = searches.champions()
-        return searches, graphs, {"trials": clock[1] - clock[0], "pruning": time.process_time() - clock[1]}
+        kept.save(
+            "seconds",
+            seconds := seconds or {"trials": clock[1] - clock[0], "pruning": time.process_time() - clock[1]},
+        )
+        return Searched(searches, graphs, seconds, kept)
 
     def judged(self, searches: Any, graphs: list[Graph], *changes: str) -> dict[str, Any]:
         overrides = [*self.overrides, f"seed={searches.problem.seed}", *changes]
@@ -115,45 +129,48 @@ class Arms:
             flow.assemble(context, pool, flow.combine(context, pool), (), [*self.slim, *self.copies])
         return found
 
-    def of_seed(self, seed: int, arms: list[str]) -> Any:
+    def searches_of(self, seed: int, arms: list[str]) -> dict[str, Searched]:
         convolves = self.context.pooled(self.context.splits.validation).x.ndim == 4
         evolving, polish = (
             [f"search.generations={SIZE.generations}"] * convolves,
             self.context.settings.tuner.polish,
         )
-        evolved = self.searched(seed, *evolving)
-        seconds, found = evolved[2], {"evolved": evolved}
-        if "random" in arms:
-            found["random"] = self.searched(seed, *evolving, "search.selection=random")
-        if "fixed" in arms and convolves:
-            longer = round(polish * sum(seconds.values()) / seconds["pruning"])
-            found["fixed"] = self.searched(seed, "search.generations=0", f"tuner.polish={longer}")
-        elif "fixed" in arms:
-            found["fixed"] = self.searched(
-                seed, "search.population=2", "search.generations=1", "tuner.polish=360"
-            )
-        if "scan" in arms and evolved[0].problem.serving.frames is not None:
-            longer = round(polish * (1 + seconds["trials"] * 0.7 / seconds["pruning"]))
-            found["scan"] = self.searched(
-                seed, "search.generations=1", "search.selection=random", f"tuner.polish={longer}", ask=scanned
-            )
-        if "default" in arms and convolves:
-            found["default"] = self.searched(seed)
-        for arm, (searches, graphs, own) in found.items():
-            yield {"arm": arm, "CPU seconds": sum(own.values()), **self.judged(searches, graphs)}
-        searches, graphs, _ = found.get("default", evolved)
+        found = {"evolved": (evolved := self.searched("evolved", seed, *evolving))}
+        spare = evolved.seconds["trials"] / evolved.seconds["pruning"]
+        wanted = {"random": [*evolving, "search.selection=random"]}
+        if convolves:
+            wanted |= {"fixed": [f"tuner.polish={round(polish * (1 + spare))}"], "default": []}
+        else:
+            wanted["fixed"] = ["search.population=2", "search.generations=1", "tuner.polish=360"]
+        found |= {arm: self.searched(arm, seed, *changes) for arm, changes in wanted.items() if arm in arms}
+        if "scan" in arms and evolved.searches.problem.serving.frames is not None:
+            once = [
+                "search.generations=1",
+                "search.selection=random",
+                f"tuner.polish={round(polish * (1 + 0.7 * spare))}",
+            ]
+            found["scan"] = self.searched("scan", seed, *once, ask=scanned)
+        return found
+
+    def rows_of(self, found: dict[str, Searched], arms: list[str]) -> Iterator[dict[str, Any]]:
+        for arm, one in found.items():
+            yield {
+                "arm": arm,
+                **self.judged(one.searches, one.graphs),
+                "CPU seconds": sum(one.seconds.values()),
+            }
+        if "default" not in found:
+            return
+        searches, graphs, _, kept = found["default"]
         if "no GP" in arms:
             yield {"arm": "no GP", **self.judged(searches, graphs, "ensemble.members=1")}
-        if "CMA-ES" in arms and convolves:
+        if "CMA-ES" in arms:
             (search,), profile = searches.searches, searches.problem.profile
             tuner = replace(search.tuner, polish=0, cma_evaluations=CMA_EVALUATIONS)
-            tuned = tuner.finish(
-                GraphBatch.of(search.champions()), search.evaluator, generator(seed, "finish")
-            )
-            yield {
-                "arm": "CMA-ES",
-                **self.judged(searches, [one.reading_raw(profile.centre, profile.scale) for one in tuned]),
-            }
+            scaled = GraphBatch.of(Graph(**one) for one in kept.load("search1")["champions"])
+            tuned = tuner.finish(scaled, search.evaluator, generator(search.seed, "finish"))
+            graphs = [one.reading_raw(profile.centre, profile.scale) for one in tuned]
+            yield {"arm": "CMA-ES", **self.judged(searches, graphs)}
 
 
 def main() -> None:
@@ -161,13 +178,15 @@ def main() -> None:
     parser.add_argument("work_dir", type=Path)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
+    parser.add_argument("--fit-only", action="store_true")
     arguments = parser.parse_args()
     sys.path.append(str(EXAMPLES))
     for name in arguments.tasks:
         overrides = [one.format(data=arguments.data_dir) for one in TASKS[name].split()]
         arms, rows = Arms([*overrides, "device=cpu", *arguments.set], arguments.work_dir / name), []
         for seed in arguments.seeds:
-            for row in arms.of_seed(seed, arguments.arms):
+            found = arms.searches_of(seed, arguments.arms)
+            for row in () if arguments.fit_only else arms.rows_of(found, arguments.arms):
                 rows.append(row)
                 print(
                     name,
@@ -176,6 +195,8 @@ def main() -> None:
                     sep=" | ",
                     flush=True,
                 )
+        if not rows:
+            continue
         by_arm = pd.DataFrame(rows).drop(columns="stages").groupby("arm", sort=False)
         table = by_arm.agg(lambda column: np.exp(np.log(column).mean()))
         table["spread over seeds, %"] = by_arm["expected, µs a row"].agg(lambda own: 100 * np.log(own).std())

@@ -52,7 +52,7 @@ def _progress_from_format_1(checkpoints: Checkpoints) -> bool:
     for name in (f"search{number}" for number in count(1)):
         if not (state := checkpoints.load(name)):
             break
-        if "ranked" in state.get("evolution", ()):
+        if "blueprint" in state["history"][0]:
             checkpoints.discard(keep=["digest", "fallback", "stopwatch"])
             return True
         if "evolution" in state:

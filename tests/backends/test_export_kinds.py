@@ -119,7 +119,7 @@ def test_ragged_fields_go_through_a_bag_of_tokens_two_exits_and_the_fallback():
 
 def test_a_signals_spectrum_and_its_guard_are_inside():
     x = torch.randn(100, 2, 70, generator=torch.Generator().manual_seed(0))
-    featurizer = Featurizer({"x": Spectrum(2, 70, 16, 4, 1e-3)}, {"x": (-9, 9)})
+    featurizer = Featurizer({"x": Spectrum(2, 70, 16, 4, 1e-3, kept=[0, 2, 3])}, {"x": (-9, 9)})
     signature = Signature(shape=(2, 70), classes=("a", "b"), n_outputs=2, featurizer=featurizer)
     fallback = onnx_model(
         "float[N,2,70] x", "time = Constant<value_ints=[2]>() scores = ReduceMax<keepdims=0>(x, time)"

@@ -92,3 +92,11 @@ def test_a_batch_of_another_form_is_refused_by_name(ragged):
             layout.check(wrong)
     with pytest.raises(InputError, match="first axis"):
         layout.check(batch | {"mask": batch["mask"][:2]})
+
+
+def test_a_spectrum_makes_only_the_frames_that_are_read_and_is_saved_so():
+    whole, x = Featurizer({"x": Spectrum(2, 70, 16, 4, 1e-3)}, {"x": (-9, 9)}), torch.randn(3, 2, 70)
+    narrow = whole.making(np.array([1, 5, 31]))  # of 2 channels x 4 bands x 4 frames
+    again = Featurizer.restored(json.loads(json.dumps(narrow.to_json())), narrow.state_dict())
+    torch.testing.assert_close(again(x), whole(x) * torch.tensor([0, 1, 0, 1]))
+    assert narrow.macs < 0.6 * whole.macs and whole.making(np.arange(4)) is whole

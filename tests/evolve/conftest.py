@@ -15,7 +15,15 @@ def new_search(blobs):
     splits = splitter.splits(splitter.parts(calibrate=False, test=False))
 
     def make(
-        designer, tuner, population=8, generations=10, select=False, halvings=None, scoring="auto", shape=(8,)
+        designer,
+        tuner,
+        population=8,
+        generations=10,
+        select=False,
+        halvings=None,
+        scoring="auto",
+        shape=(8,),
+        **search,
     ):
         train, validation = (
             replace(rows, x=rows.x.view(-1, *shape)) for rows in (splits.train, splits.validation)
@@ -31,6 +39,7 @@ def new_search(blobs):
                 population=population,
                 generations=generations,
                 halvings=halvings,
+                **search,
                 instance_selection=SelectionSettings(enabled=select, period=2),
             ),
         )

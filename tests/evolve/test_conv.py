@@ -3,7 +3,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from neuroevo.evolve.conv.blueprints import OPTIONS, Blueprints
 from torch.utils.data import TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -19,6 +18,9 @@ from neuroevo.data.inputs import profile_inputs
 from neuroevo.data.rows import Rows
 from neuroevo.data.task import Task
 from neuroevo.evolve.components import AutoDesigner
+from neuroevo.evolve.conv.architecture import widest
+from neuroevo.evolve.conv.cascades import CascadeEvolution
+from neuroevo.evolve.conv.ladder import Recipe, Rung
 from neuroevo.evolve.conv.network import ConvNet
 from neuroevo.evolve.conv.search import ConvDesigner, ConvSearch
 from neuroevo.evolve.fitness import Fitness, objectives_for
@@ -33,16 +35,15 @@ from neuroevo.pipeline.splitting import contexts
 from neuroevo.pipeline.stages import spread_front
 from neuroevo.report.files import write_run
 
-BLUEPRINTS = st.tuples(*(st.integers(0, count - 1) for count in OPTIONS)).map(np.array)
 SHAPES = st.tuples(st.integers(1, 3), st.integers(1, 15), st.integers(1, 15))
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
-@given(BLUEPRINTS, SHAPES)
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(SHAPES)
 @torch.no_grad()
-def test_an_unrolled_net_computes_what_torchs_convolutions_do(blueprint, shape):
+def test_an_unrolled_net_computes_what_torchs_convolutions_do(shape):
     rng, n_inputs = np.random.default_rng(0), int(np.prod(shape))
-    layout, usable = Blueprints(shape, 3, 8_000).layout(blueprint), np.arange(0, n_inputs, 2)
+    layout, usable = widest(shape, 3, 8_000), np.arange(0, n_inputs, 2)
     net = ConvNet(layout, shape, 3, usable, rng)
     x = torch.tensor(rng.normal(1, 2, (16, n_inputs)), dtype=torch.float32)
     net(x)  # gives batch normalisation some statistics
@@ -54,22 +55,12 @@ def test_an_unrolled_net_computes_what_torchs_convolutions_do(blueprint, shape):
     assert set(graph.inputs_read) <= set(usable)
 
 
-def test_a_blueprint_is_made_as_wide_as_the_limit_allows():
-    # 28 -> 13 -> 6. With f filters in both layers: 169 x 16 f + 36 x 9 f x f + (36 f + 10) x 32 edges.
-    blueprint, ten = np.array([0, 1, 0, 1, 1, 0, 0, 0, 0, 0]), 27_040 + 32_400 + 11_840
-    exact, less = (Blueprints((1, 28, 28), 10, limit).layout(blueprint) for limit in (ten, ten - 1))
-    assert (exact.edges, str(exact)) == (ten, "10 of 4x4 by 2; 10 of 3x3 by 2; dense 32")
-    assert less.convolutions[0].filters == 9
-
-
-def test_breeding_climbs_and_tries_no_network_twice():
-    blueprints, rng = Blueprints((1, 28, 28), 10, 50_000), np.random.default_rng(0)
-    tried = first = blueprints.offspring(np.zeros((0, len(OPTIONS)), int), 6, rng)
-    for _ in range(5):
-        ranked = tried[np.argsort(-tried.sum(1))]
-        tried = np.concatenate([tried, last := blueprints.offspring(ranked, 6, rng)])
-    assert len({blueprints.layout(one) for one in tried}) == 36
-    assert first.sum(1).mean() < 11 and last.sum(1).mean() > 14  # of 17
+def test_the_network_is_made_as_wide_as_the_limit_allows():
+    # 28 -> 14 -> 7 -> 5, with 3, 6 and 8 filters and 24 units.
+    three = 196 * 3 * 9 + 49 * 6 * 27 + 25 * 8 * 54 + (200 + 10) * 24
+    exact, less = (widest((1, 28, 28), 10, limit) for limit in (three, three - 1))
+    assert exact.edges == three and less.convolutions[0].filters == 2
+    assert str(exact) == "3 of 3x3 by 2 padded; 6 of 3x3 by 2 padded; 8 of 3x3 by 1; dense 24"
 
 
 @pytest.fixture(scope="module")
@@ -105,17 +96,37 @@ def result(bars):
     return flow.run(bars, quick())
 
 
-def test_a_run_designs_trains_and_halves_and_is_saved(result, tmp_path):
+def test_a_run_trains_evolves_and_halves_and_is_saved(result, tmp_path):
     rows = [row for row in result.history if row["part"] == "conv 1"]
-    assert [row["phase"] for row in rows] == ["design", "design", "train", "prune", "prune"]
-    sizes = np.array([row["best_macs"] for row in rows[2:]])
-    assert sizes[0] <= 12_000 and (sizes[1:] <= sizes[:-1] / 2).all() and (sizes[1:] > sizes[:-1] / 3).all()
+    assert [row["phase"] for row in rows] == ["train", "evolve", "evolve", "prune", "prune"]
+    assert 12_000 >= rows[0]["best_macs"] >= rows[-2]["best_macs"] > rows[-1]["best_macs"]
     assert result.report["guarantee"]["certified"] and result.report["test"]["mac_ratio"] > 2
     assert result.report["test"]["cascade"]["error"] < 0.2  # chance is 0.67
     write_run(tmp_path, result, "csv")
     x = result.splits.test.x
     assert torch.equal(load(tmp_path)(x), result.cascade(x))
-    assert rows[1]["blueprint"] in (tmp_path / "report.html").read_text()
+    page = (tmp_path / "report.html").read_text()
+    assert (
+        rows[0]["architecture"] in page and 'aria-label="Front"' in page and "could not be drawn" not in page
+    )
+    assert (
+        "operator probabilities" in page
+        and "nan" not in page.partition('id="history"')[2].partition("<script")[0].split()
+    )
+
+
+def test_by_default_nothing_evolves_and_each_rung_is_half_the_last(bars):
+    rows = flow.fit(context_of(bars, search=SearchSettings(halvings=2), tuner=TINY["tuner"])).history
+    rows = [row for row in rows if row["part"] == "conv 1"]
+    assert [row["phase"] for row in rows] == ["train", "prune", "prune"]
+    first, *sizes = (row["best_macs"] for row in rows)
+    assert first / 3 < sizes[0] <= first / 2 and first / 6 < sizes[1] <= first / 4
+
+
+def test_the_winner_gives_a_rung_its_size(bars, monkeypatch):
+    monkeypatch.setattr(CascadeEvolution, "winner", Recipe((Rung(2_000),)))
+    rows = flow.fit(context_of(bars, tuner=TINY["tuner"])).history
+    assert 1_900 < [row["best_macs"] for row in rows if row["part"] == "conv 1"][-1] <= 2_000
 
 
 def conv_search(bars, **tuner):
@@ -128,33 +139,16 @@ def conv_search(bars, **tuner):
         profile=profile_inputs(x),
         fitness=Fitness(*objectives_for(bars.classes, ObjectiveSettings())),
         tuner=HybridTuner(**{"steps": 1, "polish": 1, "cma_evaluations": 0} | tuner),
-        settings=SearchSettings(population=3, generations=2, halvings=0),
+        settings=SearchSettings(halvings=0),
     )
     return ConvDesigner(max_edges=12_000).searches(problem)[0]
-
-
-@pytest.mark.parametrize("sign", [1, -1])
-def test_the_blueprint_with_the_least_loss_gets_the_long_training(bars, sign):
-    search, tried = conv_search(bars), []
-
-    def trial(layout):
-        tried.append(layout.units)
-        return sign * layout.units, 0.0
-
-    search.trial = trial
-    for _ in range(3):
-        search.step()
-    (champion,) = search.champions()
-    units = (champion.target == champion.n_inputs).sum()  # of the dense layer, which the outputs read
-    assert len(set(tried)) > 1 and sign * units == min(sign * np.array(tried))
 
 
 def test_cma_es_improves_the_champion(bars):
     losses = []
     for evaluations in (0, 160):
         search = conv_search(bars, cma_evaluations=evaluations)
-        for _ in range(3):
-            search.step()
+        search.step()
         (champion,), (x, y) = search.champions(), search.evaluator.validation
         losses.append(torch.nn.functional.cross_entropy(SparseNet(champion)(x), y))
     assert losses[1] < 0.9 * losses[0]
@@ -174,7 +168,7 @@ def interrupted(task, settings, folder, monkeypatch, at):
 
 
 def test_a_search_stopped_in_any_phase_ends_as_an_unbroken_one(bars, result, tmp_path, monkeypatch):
-    for at in (1, 2, 4):
+    for at in (1, 2, 3, 4):
         interrupted(bars, quick(), tmp_path, monkeypatch, at)
     again, x = flow.run(bars, quick(), checkpoints=Checkpoints(tmp_path)), result.splits.test.x
     assert torch.equal(again.cascade(x), result.cascade(x)) and again.history == result.history
@@ -194,9 +188,13 @@ TINY = {
 }
 
 
+def context_of(task, **changes):
+    settings = quick(**{"fallback": TINY["fallback"], "copies": False} | changes)
+    return contexts(task, settings, Progress(), Checkpoints(), Ranks())[0]
+
+
 def designer_of(task, **changes):
-    settings = quick(**TINY | changes)
-    context, _ = contexts(task, settings, Progress(), Checkpoints(), Ranks())
+    context = context_of(task, **TINY | changes)
     fallback = get_fallback(context)
     (name,) = start_searches(context, fallback, get_teacher(context, fallback)).names
     return name
@@ -224,7 +222,9 @@ def test_conv_also_fits_a_model_on_its_own_within_a_limit_that_one_filter_exceed
     settings = quick(
         **TINY | {"designer": ConvDesigner(max_edges=1_000), "fallback": FallbackSettings(kind="none")}
     )
-    assert 0 < flow.run(task, settings).cascade.members[0].model.macs <= 1_000
+    result = flow.run(task, settings)
+    assert 0 < result.cascade.members[0].model.macs <= 1_000
+    assert any("Nothing evolves" in note for note in result.splits.task.notes)
 
 
 def test_the_candidates_of_several_searches_still_span_all_sizes():

@@ -8,10 +8,12 @@ import torch
 import torch.nn.functional as F
 
 from neuroevo import Graph, GraphBatch, SparseNet, Tuned, Tuner
+from neuroevo.core.errors import InputError
 from neuroevo.evolve.components import DESIGNERS
 from neuroevo.evolve.front import Front
 from neuroevo.evolve.neat.designer import NeatDesigner
 from neuroevo.evolve.tuners.hybrid import HybridTuner
+from neuroevo.evolve.tuners.mutation import MutationTuner
 
 
 @pytest.fixture
@@ -113,3 +115,18 @@ def test_a_search_ends_with_its_tuners_last_tuning(new_search):
         return search.evaluator.validation_losses(GraphBatch.of(search.champions())).min()
 
     assert loss(320) < 0.9 * loss(0)
+
+
+def test_random_selection_tells_the_designer_the_same_losses_in_another_order(new_search):
+    told = {}
+    for selection in ("fitness", "random"):
+        search = new_search(NeatDesigner(), MutationTuner(), population=20, selection=selection)
+        search.population.tell = lambda _, losses, __, key=selection: told.setdefault(key, losses)
+        search.step()
+    assert sorted(told["random"]) == sorted(told["fitness"])
+    assert (told["random"] != told["fitness"]).mean() > 0.5
+
+
+def test_only_conv_can_do_without_generations(new_search):
+    with pytest.raises(InputError, match="generations=0 is for designer=conv"):
+        new_search(NeatDesigner(), MutationTuner(), generations=0)

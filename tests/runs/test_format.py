@@ -40,3 +40,20 @@ def test_an_unfinished_run_goes_on_from_its_second_generation(tmp_path, capsys):
     assert "Continuing the unfinished run." in capsys.readouterr().err
     fitness = pd.read_csv(folder / "history.csv")["fitness"].dropna().tolist()
     assert len(fitness) == 3 and fitness[:2] == pytest.approx([row["fitness"] for row in began])
+
+
+def test_an_unfinished_search_of_blueprints_begins_again_behind_its_fallback(tmp_path, capsys, monkeypatch):
+    folder = shutil.copytree(FOLDER / "unfinished_conv", tmp_path / "run")
+    monkeypatch.setattr("neuroevo.train.fallback._train", None)
+    search = (
+        "designer=conv designer.max_edges=1000 search.population=2 search.generations=2 search.halvings=1"
+    )
+    brief = "device=cpu tuner.steps=2 tuner.polish=1 fallback.epochs=1"
+    assert main(["run", *search.split(), *brief.split(), f"run_dir={folder}"]) == 0
+    assert "began its search, which begins again" in capsys.readouterr().err
+    assert pd.read_csv(folder / "history.csv")["phase"].dropna().tolist() == [
+        "train",
+        "evolve",
+        "evolve",
+        "prune",
+    ]

@@ -9,7 +9,7 @@ from neuroevo.data.augment import Augment
 from neuroevo.data.inputs import profile_inputs
 from neuroevo.data.rows import Rows
 from neuroevo.train.distillation import teacher_logits
-from neuroevo.train.sampler import Sampler
+from neuroevo.train.sampler import Minibatch, Sampler
 
 IMAGES = torch.rand(40, 1, 4, 4, generator=torch.Generator().manual_seed(0))
 ROWS, PROFILE = Rows(IMAGES, torch.arange(40), np.arange(40)), profile_inputs(IMAGES)
@@ -45,3 +45,16 @@ def test_each_view_comes_with_the_logits_that_the_teacher_gives_that_view(augmen
         torch.testing.assert_close(batch.y, teacher(images_of(batch)), atol=1e-4, rtol=0)
     views = len(torch.cat([batch.y for batch in batches]).unique(dim=0))
     assert views > 200 if augment.active else views == 40
+
+
+def test_a_focused_sampler_draws_that_share_from_the_fifth_with_the_least_margins():
+    def teacher(x):
+        return x.flatten(1)[:, :2]
+
+    rng, augment = np.random.default_rng(0), Augment(rotate=20)
+    sampler = Sampler(ROWS, PROFILE, augment, teacher_logits(teacher, 16, IMAGES, augment, rng, Progress()))
+    limit = sampler.teacher.scores.diff().abs().quantile(0.2)
+    for own, share in ((sampler.focused(0.7), 0.7), (sampler, 0.2)):
+        x, y = map(torch.cat, zip(*(own.draw(32, rng) for _ in range(40)), strict=True))
+        torch.testing.assert_close(y, teacher(images_of(Minibatch(x, y))), atol=1e-4, rtol=0)
+        assert (y.diff().abs() <= limit).float().mean() == pytest.approx(share, abs=0.04)
