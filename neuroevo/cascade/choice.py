@@ -11,7 +11,7 @@ from neuroevo.cascade.cost import MacCost, Price, StagePrice, mean_cost, prices_
 from neuroevo.cascade.harm import flip_chance, harm_chance
 from neuroevo.cascade.routing import route
 
-SETTINGS = 600
+SETTINGS, RETREATS = 600, 12
 ROUNDING = 1e-5  # of the largest margin: closer ones may change places in another batch or runtime
 NEAR_TIE = 1e-4  # of the largest margin: all that an exact copy of the fallback must defer
 GAP_SHARE = (3 - 5**0.5) / 2  # half-way between two margins of evenly spaced inputs there is often a third
@@ -105,6 +105,17 @@ class _Planner:
         costs = self.costs(stages, harm)
         return self.at_price(stages, costs, self.price_for(stages, costs, harm)).thresholds
 
+    def retreats(self, stage: int, threshold: float) -> np.ndarray:
+        """Still stricter thresholds, at which it answers ever more of those rows, beginning with none.
+
+        The validation rows may have hidden a stage's confident mistakes. Then only that stage should suffer,
+        and not the whole cascade. A close copy's noise is known well enough to need no retreat.
+        """
+        margins = self.margin[stage, self.surest[stage]]
+        if self.options[stage].noise is not None:
+            return np.full(RETREATS, threshold)
+        return np.append(np.inf, margins)[np.arange(RETREATS) * (margins >= threshold).sum() // RETREATS]
+
     def in_gap(self, stage: int, thresholds: np.ndarray) -> np.ndarray:
         """Each moved down into the next gap between margins, so that no input's route hangs on rounding."""
         margins = np.append(self.margin[stage, self.surest[stage]], 0)
@@ -159,6 +170,7 @@ def choose_stages(
     costs = planner.costs(best, harm_rate)
     prices = np.geomspace(planner.price_for(best, costs, harm_rate / 100), costs[-1] / 2, SETTINGS)
     settings = np.minimum.accumulate([planner.at_price(best, costs, price).thresholds for price in prices])
+    settings = np.r_[np.column_stack(list(map(planner.retreats, best, settings[0]))), settings]
     settings = np.column_stack([planner.in_gap(*pair) for pair in zip(best, settings.T, strict=True)])
     settings = settings[np.append(True, (settings[1:] != settings[:-1]).any(axis=1))]
     saves = np.array([planner.cost(best, row) < alone for row in settings])

@@ -29,7 +29,7 @@ def test_a_cheap_stage_goes_first_and_one_that_does_not_pay_is_dropped():
     choice = by_macs([strong, cheap, dear_and_weak], 1_000_000, max_stages=3)
     assert choice.stages == (1, 0)
     assert (np.diff(choice.settings, axis=0)[1:] <= 0).all()
-    assert choice.saves.all() and set(choice.expected) == {0, 1, 2}
+    assert choice.saves[1:].all() and set(choice.expected) == {0, 1, 2}
 
 
 def test_a_member_already_computed_is_paid_for_once():
@@ -88,3 +88,13 @@ def test_an_exact_copy_stands_in_for_the_fallback_down_to_near_ties(eager, alone
     choice = choose_stages([net, copy], Price(100), alone, MacCost(), 0.05, 3)
     assert choice.stages == expected and choice.saves[-1]
     assert (choice.settings[-1, -1] < 0.01) == (1 in expected)
+
+
+def test_the_list_begins_with_a_net_that_answers_nothing_in_front_of_a_copy_that_does():
+    margin, unharmed = np.linspace(1, 10, 600), np.zeros(600, bool)
+    net = Option(StagePrice(Work({0: 1})), margin, margin < 1.5)
+    copy = Option(StagePrice(Work({1: 30})), margin[::-1], unharmed, noise=0.1)
+    choice = choose_stages([net, copy], Price(100), 100, MacCost(), 0.01, 2)
+    answered = (margin >= choice.settings[:, :1]).mean(1)
+    assert choice.stages == (0, 1) and choice.saves.all()
+    assert answered[0] == 0 and np.diff(answered).max() < 0.1 and answered[-1] > 0.9
