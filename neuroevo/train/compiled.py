@@ -54,7 +54,7 @@ class Tiles(NamedTuple):
         return rng.integers(np.minimum(low, high - 1), high).reshape(steps, size)
 
 
-class Wiring(NamedTuple):
+class SlottedGraph(NamedTuple):
     """A graph by slots. Its edges are sorted by their targets."""
 
     read: np.ndarray  # the input in each of the first slots
@@ -67,7 +67,7 @@ class Wiring(NamedTuple):
     first_leaving: np.ndarray  # [slots + 1]
 
 
-def _wired(graph: Graph) -> tuple[Wiring, np.ndarray, np.ndarray]:
+def _wired(graph: Graph) -> tuple[SlottedGraph, np.ndarray, np.ndarray]:
     """With the slot of each input and node, and the order of `graph.vector` in the kernel."""
     n_inputs, n_nodes = graph.n_inputs, len(graph.bias)
     read = np.flatnonzero(np.bincount(graph.source, minlength=n_inputs)[:n_inputs])
@@ -77,7 +77,7 @@ def _wired(graph: Graph) -> tuple[Wiring, np.ndarray, np.ndarray]:
     edges = stable_order(slot[graph.target].astype(np.int64) * n_slots + slot[graph.source])
     source, target = slot[graph.source[edges]], slot[graph.target[edges]]
     leaving = stable_order(source.astype(np.int64)).astype(np.int32)
-    wiring = Wiring(
+    wiring = SlottedGraph(
         read,
         graph.activation[nodes] != IDENTITY,
         slot[n_inputs : n_inputs + graph.n_outputs],
@@ -119,7 +119,12 @@ class CompiledAdamW(AdamW):
         return NodeStatistics(felt, mean, (square - mean**2).clip(min=0))
 
     def _descend(
-        self, wiring: Wiring, numbers: np.ndarray, batches: np.ndarray, rates: np.ndarray, sums: np.ndarray
+        self,
+        wiring: SlottedGraph,
+        numbers: np.ndarray,
+        batches: np.ndarray,
+        rates: np.ndarray,
+        sums: np.ndarray,
     ) -> None:
         x, taught, _, temperature = self.tiles
         settings = (float(temperature), float(self.weight_decay), *BETAS)
