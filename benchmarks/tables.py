@@ -102,7 +102,8 @@ def main() -> None:
         folds = pd.DataFrame(
             [one_fold(splitter.splits(parts), settings, arguments.designers) for parts in splitter.folds()]
         )
-        columns[name] = folds.agg({key: "max" if key == SECONDS else "mean" for key in folds}, skipna=False)
+        columns[name] = folds.mean(skipna=False)
+        columns[name].update(folds.filter([SECONDS]).max())
         print(f"{name}: {columns[name].round(3).to_dict()}", flush=True)
     table = pd.DataFrame(columns)
     print(

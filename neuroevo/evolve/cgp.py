@@ -7,7 +7,7 @@ import numpy as np
 
 from neuroevo.core.errors import InputError, check_choices, check_range
 from neuroevo.evolve.population import Population, SearchSpace
-from neuroevo.evolve.templates import Template, TemplateDesigner, check_edges
+from neuroevo.evolve.templates import Template, TemplateDesigner, check_edges, usual_width
 from neuroevo.evolve.tuners.base import EdgeGradients
 from neuroevo.nets.activations import IDENTITY, NAMES, code_of
 from neuroevo.nets.batch import GraphBatch
@@ -28,7 +28,7 @@ class CgpDesigner(TemplateDesigner):
     columns: int = 3  # columns of the grid, and so the most hidden nodes on one path
     levels_back: int | None = None  # how many columns back a node may read; None: all of them
     arity: int | None = None  # sources of each node; None: twice the inputs, within 6 to 64
-    # The nodes' functions. Most start with the first.
+    # The nodes' functions. All start with the first, and a mutation picks any.
     activations: list[str] = field(default_factory=lambda: ["tanh", "relu", "identity"])
     # Sources, switches and functions of active nodes that change in an offspring, on average. Those of
     # inactive nodes change at the same rate.
@@ -80,7 +80,7 @@ class CgpPopulation(Population):
     def __init__(self, settings: CgpDesigner, space: SearchSpace, rng: np.random.Generator) -> None:
         self.settings, self.space, self.rng = settings, space, rng
         inputs, n_outputs = len(space.profile.usable), space.n_outputs
-        self.rows = settings.rows or max(min(max(inputs // 10, 16), 64) if space.fitted else 4, 2 * n_outputs)
+        self.rows = settings.rows or usual_width(space, 4)
         arity, nodes = settings.arity or min(max(2 * inputs, 6), 64), n_outputs + self.rows * settings.columns
         check_edges("cgp", space.population, nodes * arity, "a smaller population or grid")
         self.codes = [code_of(name) for name in settings.activations]
@@ -94,9 +94,8 @@ class CgpPopulation(Population):
         source, delayed = self._sources(np.broadcast_to(np.arange(nodes)[:, None], shape))
         # The outputs start on nodes of their own in the last column, so that the whole grid is in reach.
         source[:, :n_outputs, 0] = space.n_inputs + nodes - 1 - np.arange(n_outputs) % self.rows
-        weight = np.where(self.in_grid[:, None], self.scale * rng.standard_normal(shape), 1).astype(
-            np.float32
-        )
+        weight = (self.scale * rng.standard_normal(shape)).astype(np.float32)
+        weight[:, :n_outputs] = 1
         on = self.slots & ((rng.random(shape) < SWITCHED_ON) | ~self.in_grid[:, None])
         activation = np.tile(np.where(self.in_grid, self.codes[0], IDENTITY), (space.population, 1))
         # Before the first tell(), each member has a random parent of its own.
@@ -111,9 +110,8 @@ class CgpPopulation(Population):
         inputs = space.profile.draw(reader.size, rng).reshape(reader.shape)
         source = np.where(raw, inputs, space.n_inputs + space.n_outputs + node)
         delayed = self.in_grid[reader] & (rng.random(reader.shape) < FEEDBACK * space.recurrent)
-        return np.where(
-            delayed, space.n_inputs + rng.integers(len(self.column), size=reader.shape), source
-        ), delayed
+        remembered = space.n_inputs + rng.integers(len(self.column), size=reader.shape)
+        return np.where(delayed, remembered, source), delayed
 
     def _offspring(self) -> Grids:
         """Where no tuner fits the weights, half of them get noise on those in place of other changes."""
@@ -182,7 +180,7 @@ class CgpPopulation(Population):
         number = np.append(np.arange(first), first + place)
         for node, own in enumerate(place):
             edges = np.flatnonzero(graph.target == first + node)
-            if len(edges) > self.slots[own].sum():
+            if len(edges) > arity if self.in_grid[own] else len(edges) != 1:
                 raise refusal
             slots = 0, own, slice(len(edges))
             grid.source[slots], grid.delayed[slots] = number[graph.source[edges]], graph.delayed[edges]

@@ -8,6 +8,7 @@ import numpy as np
 
 from neuroevo.core.errors import InputError
 from neuroevo.evolve.loop import GraphDesigner
+from neuroevo.evolve.population import SearchSpace
 from neuroevo.evolve.search import SearchSettings
 from neuroevo.evolve.tuners.base import Tuner
 from neuroevo.evolve.tuners.mutation import MutationTuner
@@ -34,6 +35,12 @@ def check_edges(designer: str, nets: int, edges: int, fix: str) -> None:
             f"designer={designer} would build {nets:,} x {edges:,} edges, and the limit is "
             f"{MAX_TEMPLATE_EDGES:,} in all. Use {fix}."
         )
+
+
+def usual_width(space: SearchSpace, unfitted: int) -> int:
+    """Of a hidden layer. A tuner can fit far more weights than mutation can find."""
+    fitted = min(max(len(space.profile.usable) // 10, 16), 64)
+    return max(fitted if space.fitted else unfitted, 2 * space.n_outputs)
 
 
 class Template(NamedTuple):

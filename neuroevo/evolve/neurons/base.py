@@ -8,7 +8,7 @@ import numpy as np
 from neuroevo.core.errors import InputError, check_range
 from neuroevo.evolve.coded.base import fully_connected
 from neuroevo.evolve.population import Population, SearchSpace
-from neuroevo.evolve.templates import Template, TemplateDesigner, check_edges
+from neuroevo.evolve.templates import Template, TemplateDesigner, check_edges, usual_width
 from neuroevo.evolve.tuners.base import EdgeGradients
 from neuroevo.nets.activations import IDENTITY, code_of
 from neuroevo.nets.batch import GraphBatch
@@ -50,12 +50,9 @@ class NeuronPopulation(Population):
     ) -> None:
         self.settings, self.space, self.rng = settings, space, rng
         inputs, n_outputs = space.profile.usable, space.n_outputs
-        usual = min(max(len(inputs) // 10, 16), 64) if space.fitted else 5
-        self.hidden = hidden = settings.hidden or max(usual, 2 * n_outputs)
+        self.hidden = hidden = settings.hidden or usual_width(space, 5)
         fans = [len(inputs), hidden * space.recurrent, n_outputs]
-        check_edges(
-            settings.name, space.population, hidden * sum(fans), "a smaller population or fewer hidden"
-        )
+        check_edges(settings.name, space.population, hidden * sum(fans), "a smaller population or layer")
         self.template = _one_layer(space, hidden, code_of(settings.activation))
         self._weights = sum(fans)
         self.scale = np.repeat(
@@ -71,12 +68,9 @@ class NeuronPopulation(Population):
         """Shuffling the subpopulations over and over gives all neurons equally many trials."""
         wanted, (groups, size, n_genes) = self.space.population - 1, self.neurons.shape
         shuffles = -(-wanted // self._for_each_place)
-        drawn = self.rng.permuted(
-            np.tile(np.arange(groups * size).reshape(groups, size), (shuffles, 1, 1)), axis=2
-        )
-        self._teams = (
-            drawn.reshape(shuffles, self.hidden, -1).swapaxes(1, 2).reshape(-1, self.hidden)[:wanted]
-        )
+        numbers = np.tile(np.arange(groups * size).reshape(groups, size), (shuffles, 1, 1))
+        by_place = self.rng.permuted(numbers, axis=2).reshape(shuffles, self.hidden, -1)
+        self._teams = by_place.swapaxes(1, 2).reshape(-1, self.hidden)[:wanted]
         genes = np.concatenate([self.champion[None], self.neurons.reshape(-1, n_genes)[self._teams]])
         weight, bias, votes = np.split(genes, [self._weights, self._weights + 1], axis=2)
         return self.template.filled(weight.reshape(len(genes), -1), np.hstack([votes.mean(1), bias[..., 0]]))
@@ -95,7 +89,7 @@ class NeuronPopulation(Population):
             order = places[1:].argsort(kind="stable")
             tried, first = np.unique(self._teams[order], return_index=True)
             self.neurons[np.divmod(tried, size)] = genes[1:][order].reshape(-1, n_genes)[first]
-        # Ranks make the scale of the losses no matter, and their logarithm lets the best nets count most.
+        # Ranks ignore the scale of the losses, and their logarithm lets the best nets count most.
         credit = np.log(len(places) / (places[1:] + 0.5))
         total = np.bincount(self._teams.ravel(), credit.repeat(self.hidden), groups * size)
         trials = np.bincount(self._teams.ravel(), minlength=groups * size)
@@ -115,11 +109,8 @@ class NeuronPopulation(Population):
         self.neurons = ranked
 
     def _noise(self, shape: tuple[int, ...]) -> np.ndarray:
-        return (
-            self.settings.power
-            * self.scale
-            * self.rng.standard_cauchy(shape).clip(-LONGEST_JUMP, LONGEST_JUMP)
-        )
+        jumps = self.rng.standard_cauchy(shape).clip(-LONGEST_JUMP, LONGEST_JUMP)
+        return self.settings.power * self.scale * jumps
 
     def refill(self) -> None:
         """For each place, the best net's neuron and noisy copies of it."""
@@ -128,11 +119,11 @@ class NeuronPopulation(Population):
         self.neurons = (self.champion[:, None] + noise).reshape(self.neurons.shape).astype(np.float32)
 
     def start_from(self, graph: Graph) -> None:
-        template, nodes = self.template, self.space.n_inputs + len(self.template.activation)
-        numbers = np.zeros((2, nodes, nodes), dtype=np.float32)
+        template, first, nodes = self.template, self.space.n_inputs, len(self.template.activation)
+        numbers = np.zeros((2, first + nodes, nodes), dtype=np.float32)
         if fits := np.array_equal(graph.activation, template.activation):
-            numbers[graph.delayed * 1, graph.source, graph.target] = graph.weight
-        weight = numbers[template.delayed * 1, template.source, template.target]
+            numbers[graph.delayed * 1, graph.source, graph.target - first] = graph.weight
+        weight = numbers[template.delayed * 1, template.source, template.target - first]
         if not fits or np.count_nonzero(weight) < np.count_nonzero(graph.weight):
             raise InputError(
                 f"designer={self.settings.name} can start only from one layer of {self.hidden} "
