@@ -1,7 +1,9 @@
 """What makes HyperNEAT, CGP, SANE and ESP what they are. test_contract.py has what all designers do."""
 
 import math
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import finer_resolution
 import numpy as np
@@ -217,3 +219,10 @@ def test_an_image_gives_the_substrate_its_shape(new_search):
 def test_misuse_is_named(attempt, cause):
     with pytest.raises(InputError, match=cause):
         attempt()
+
+
+def test_the_manual_runs():
+    page, names = Path(__file__).parents[2] / "docs/designers.md", {}
+    for code in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
+        exec(code, names)
+    assert names["finer"].graph.n_inputs == 32 * 32
