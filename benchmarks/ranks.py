@@ -35,7 +35,6 @@ from neuroevo.train.distillation import TeacherLogits
 CASES = {  # overrides, generations
     "gradient-free": (["experiment=gradient_free"], 20),
     "neat": (["designer=neat"], 2),
-    "conv": (["designer=conv", "tuner.steps=100"], 2),
 }
 FALLBACK_MACS, FALLBACK_ERROR = 2_293_000, 0.006
 

@@ -1,7 +1,7 @@
 #!/bin/sh
 # A Dataset from shapes.py, in front of a CNN that is trained once. Run it in a copy of this folder.
 set -eu
-short="search.generations=1 search.population=3 tuner.steps=40 tuner.polish=15"  # leave these out for a full search
+short="tuner.steps=40 tuner.polish=15"  # leave these out for a full search
 task="task=torch task.dataset._target_=shapes.Shapes task.dataset.rows=1500"
 
 neuroevo run $task max_added_error=0.03 fallback.epochs=4 run_dir=outputs/first $short

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Image folders, and a network that you have already trained. Run it in a copy of this folder.
 set -eu
-short="search.generations=1 search.population=3 tuner.steps=40 tuner.polish=15"  # leave these out for a full search
+short="tuner.steps=40 tuner.polish=15"  # leave these out for a full search
 
 python make_data.py images
 neuroevo run task=image_folder task.path=data/shapes task.held_out=data/unseen \

@@ -36,7 +36,7 @@ Evolve tiny sparse networks that answer the easy inputs, and leave the rest to a
   designer    auto, neat, conv, ga, gp, ga_gp, hyperneat, cgp, sane, esp
   tuner       hybrid, cma, ga, auto, mutation
   fallback    auto, cnn, mlp, custom, hub, none: the network that answers what the small ones defer
-  experiment  gradient_free, classic_neat, adaptive_ensemble
+  experiment  evolved_cascade, gradient_free, classic_neat, adaptive_ensemble
 
   max_added_error   the most that the cascade may add to the fallback's error, as a fraction
   max_disagreement  in its place, with no labels: the share of answers that may differ from the fallback's
