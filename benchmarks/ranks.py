@@ -2,7 +2,7 @@
 
     python benchmarks/ranks.py DATA_DIR
 
-It times the first generations of three searches, checkpoints included, and prints medians over the seeds.
+It times the first generations of two searches, checkpoints included, and prints medians over the seeds.
 Loading, the fallback and all that follows the generations are left out; the hybrid tuner learns from one view
 of each row, scored as its label. Two free cores give the true figure. The ratio of CPU times, to the busier
 rank, estimates it on a busy machine, but leaves out the ranks' waiting.

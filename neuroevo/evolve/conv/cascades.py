@@ -74,12 +74,8 @@ class CascadeEvolution:
     ) -> None:
         self.ladder, self._training, self._steps_for = ladder, training, steps_for
         self._evaluator, self._serving, self._seed = evaluator, serving, seed
-        with evaluator.ranks.alone():
-            importance = self._importance_of_frames()
-        self.genes, self._population = (
-            Genes(ladder, serving, evaluator.ranks.first(lambda: importance)),
-            population,
-        )
+        self.genes = Genes(ladder, serving, evaluator.ranks.first(self._importance_of_frames))
+        self._population = population
         config = GAConfig(population_size=population)
         self._ga = GA(self.genes.coding, config, generations, generator(seed, "ga")) if selects else None
         self.best, self.front = np.zeros(0), np.full(len(LEVELS), np.inf)
