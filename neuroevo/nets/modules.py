@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 from neuroevo.core.checkpoints import read_state, write_state
 from neuroevo.core.errors import InputError
 from neuroevo.core.files import with_folder, write_whole
-from neuroevo.nets.activations import NAMES
+from neuroevo.nets.activations import NAMES, code_of
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.drawing import drawing
 from neuroevo.nets.graph import Graph
@@ -57,8 +57,7 @@ class PopulationNet(Structured):
     """Different topologies in one pass: `[N, inputs]` to `[P, N, outputs]`.
 
     Its one parameter, `numbers`, holds every weight and bias in the order of execution.
-    Calling it takes a recurrent net's first step; `step` goes on from there.
-    NumPy arrays in give NumPy arrays out.
+    Calling it takes a recurrent net's first step, and `step` goes on from there. Arrays in give arrays out.
     Images may come unflattened. On a CPU a member's outputs do not depend on the others, to the last bit.
     """
 
@@ -145,7 +144,7 @@ class PopulationNet(Structured):
 
         A state is `[P, N, values]`, and starts as None, or as zeros.
         """
-        return self._stepper(self._parameters["numbers"], x, state, self._alone)
+        return self._stepper(self.numbers, x, state, self._alone)
 
     def compiled(self) -> Any:
         """These nets as an argument for a numba function, which runs them with `neuroevo.step_one`."""
@@ -208,14 +207,16 @@ class SparseNet(PopulationNet):
     def save(self, path: str | Path) -> None:
         """Its topology and weights, as one safetensors file."""
         graph = self.graph
-        hidden = [NAMES[code] for code in graph.activation[graph.n_outputs :]]
+        names = [NAMES[code] for code in graph.activation]
         sizes = {"n_inputs": int(graph.n_inputs), "n_outputs": int(graph.n_outputs)}
-        write_state(with_folder(path), {"net": graph.state_dict() | sizes | {"activation": hidden}})
+        write_state(with_folder(path), {"net": graph.state_dict() | sizes | {"activation": names}})
 
     @classmethod
     def load(cls, path: str | Path, device: torch.device | str = "cpu") -> Self:
         try:
-            graph = Graph.from_edges(**read_state(Path(path))["net"])
+            saved = read_state(Path(path))["net"]
+            codes = np.array([code_of(name) for name in saved.pop("activation")], np.uint8)
+            graph = replace(Graph.from_edges(**saved), activation=codes)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path} is not a net that SparseNet.save wrote ({error}).") from None
         return cls(graph, device)

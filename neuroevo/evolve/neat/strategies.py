@@ -27,10 +27,11 @@ STEP = 2.0  # the first standard deviation of a node's sum, for inputs of size 1
 BIAS_STEP = 0.03  # a share of that, at first. Most controllers are nearly symmetric, and a bias upsets them
 HIDDEN_STEP = 0.5  # the share for edges from hidden nodes, at first, so that direct edges are tried first
 FEEDBACK_STEP = 0.5  # feedback above 1 saturates or explodes
-CHANGE_GAIN = 5.0  # an input's change since the last step is smaller than the input, so it needs more weight
+CHANGE_GAIN = 15.0  # an input changes in a step by far less than its size, so the change needs more weight
 START_STEP = 0.03  # the share of the usual steps with which a given net is searched
 LEAST_RENEWAL = 0.03  # an offspring adds from this share to all of the usual steps to those of its parent
-NOISE_PATIENCE, NOISY_BIAS_STEP = 2, 0.3
+NOISE_PATIENCE = 2  # times as many generations without progress, as noise hides it
+NOISY_BIAS_STEP = 0.3
 
 
 class StrategyPopulation(Population):
@@ -41,7 +42,7 @@ class StrategyPopulation(Population):
         self.codes = [code_of(name) for name in resolved.activations]
         self.registry = Registry(space.n_inputs, space.n_outputs, 0, resolved.max_depth)
         self.growth = Growth(replace(space, fitted=True), self.registry, self.codes[0], rng)
-        count = min(resolved.species, space.population // 2)
+        count = min(resolved.species or 1, space.population // 2)
         self.shares = [len(part) for part in np.array_split(np.arange(space.population), count)]
         self.parent: Line | None = None  # the best species that has ended
         self.may_widen = True
@@ -82,9 +83,8 @@ class StrategyPopulation(Population):
         genome = parent.tuned_genome()
 
         def count(chance: float, genes: np.ndarray) -> np.ndarray:
-            return np.ceil(2 * rng.random() * settings.batch_share * genes).astype(int) * (
-                rng.random() < chance
-            )
+            batch = np.ceil(2 * rng.random() * settings.batch_share * genes).astype(int)
+            return batch * (rng.random() < chance)
 
         genome = variation.delete_edges(genome, count(settings.delete_edge, genome.n_edges // 2), True, rng)
         genome = variation.drop_dead_ends(genome)
