@@ -62,7 +62,7 @@ EXAMPLE = {
     "DefaultStagnation": {"species_fitness_func": "max", "max_stagnation": 20, "species_elitism": 2},
     "DefaultReproduction": {"elitism": 2, "survival_threshold": 0.2, "min_species_size": 2},
 }
-# For each task, the quickest of four to twelve settings that were tried, on seeds from 1000.
+# For each task, the best of four to ten settings that were tried, on seeds from 1000.
 _CALM, _ONE_SPECIES = _structure(0.2, 0.02, 0.03, 0.01), {"compatibility_threshold": 100}
 _BALANCING = _CALM | _gene("bias", 0, 0, 0, 0, 0) | _gene("weight", 0, 1, 0.3, 0.9, 0.02)
 TUNED = {
