@@ -3,12 +3,12 @@
 python benchmarks/ablation.py DATA_DIR WORK_DIR --tasks mnist fashion_mnist spoken_digits [--seeds 0 1 2 3 4]
 
 All seeds share the fallback, its copies and its scores.
-WORK_DIR keeps those, and each search. The arms of a seed share the
+WORK_DIR keeps those, and each search, so give each `--set` a folder of its own. The arms of a seed share the
 trained convolutional network, whose time is not counted.
 
 evolved   the GA over whole cascades, and then the pruning that its winner prescribes
 random    as many genomes, drawn from the same space
-fixed     no trials; their time goes to longer pruning. With NEAT, one pair of nets gets all the steps
+fixed     no trials; their time goes to longer pruning. With NEAT, one pair of nets trains for long
 scan      for a signal: the fixed recipe, with a trial for each of 12 counts of its most important frames
 default   no setting is changed
 CMA-ES    the default's nets, with their outputs tuned on the cascade's cost

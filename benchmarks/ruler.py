@@ -36,6 +36,7 @@ from neuroevo.pipeline.splitting import splitter_for
 from neuroevo.pipeline.stages import certifier_of
 
 CALIBRATIONS, RESAMPLINGS = 400, 10
+FIGURES = ("expected, µs a row", "one calibration's spread, %", "the ruler's error, %")
 
 
 def label_chances(scores: np.ndarray, labels: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -58,7 +59,11 @@ def expected(
 ) -> dict[str, float]:
     """The first of the `unseen` parts has the size of a calibration set."""
     certifier = certifier_of(context, parts)
-    choice, test = certifier.choose(plans)
+    unit = 1e6 / context.cost.batch_size
+    alone = unit * context.cost.through(parts.cascade([]), np.zeros(1, int))
+    if not plans or not (chosen := certifier.choose(plans))[0].stages:
+        return dict(zip(FIGURES, (alone, 0, 0), strict=True))
+    choice, test = chosen
     cascade, budget = parts.cascade([plans[one] for one in choice.stages]), certifier.budget
     scored = [ScoredRows.by(parts.fallback, rows) for rows in unseen]
     found = [answers_of(cascade, one, exact=[FLOAT]) for one in scored]
@@ -66,7 +71,9 @@ def expected(
 
     # The first setting is the fallback alone, for a calibration set on which no other passes.
     routes = np.array([route(margins, one) for one in (np.full(len(margins), np.inf), *choice.settings)])
-    costs = np.array([1e6 * context.cost.through(cascade, one) / context.cost.batch_size for one in routes])
+    costs = np.where(
+        [False, *choice.saves], [unit * context.cost.through(cascade, one) for one in routes], alone
+    )
     if budget.disagreement:  # class 0 stands for the fallback's answer, which is then the label
         answers, scores = np.r_[~right, np.zeros((1, len(labels)), bool)].astype(int), None
     else:
@@ -96,11 +103,7 @@ def expected(
 
     own, even = drawn(np.ones(len(labels))), np.full(len(labels), 1 / len(labels))
     others = [drawn(rng.multinomial(len(labels), even).astype(float)).mean() for _ in range(RESAMPLINGS)]
-    return {
-        "expected, µs a row": own.mean(),
-        "one calibration's spread, %": 100 * np.log(own).std(),
-        "the ruler's error, %": 100 * np.log(others).std(),
-    }
+    return dict(zip(FIGURES, (own.mean(), 100 * np.log(own).std(), 100 * np.log(others).std()), strict=True))
 
 
 def measured(folder: Path, context: Context) -> dict[str, float]:

@@ -11,7 +11,6 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from neuroevo.core.errors import InputError
 from neuroevo.core.seeds import generator
 from neuroevo.data.inputs import subsample
 from neuroevo.data.instance_selection import InstanceSelection
@@ -47,8 +46,6 @@ class GraphDesigner(Designer):
 class GraphSearch(Search):
     def __init__(self, designer: GraphDesigner, problem: Problem, size: SearchSize, index: int) -> None:
         super().__init__(designer.name, problem, index)
-        if not size.generations:
-            raise InputError(f"search.generations=0 is for designer=conv. Give {designer.name} at least 1.")
         halvings, self.generations = self.settings.halvings, size.generations
         self.pruning_rounds = 4 * (problem.teacher is not None) if halvings is None else halvings
         self.space = SearchSpace(

@@ -59,9 +59,8 @@ class SearchSettings:
 
     def __post_init__(self) -> None:
         check_range("search.population", self.population, 2, 100_000)
-        check_range("search.generations", self.generations, 0)
         check_choice("search.selection", self.selection, ("fitness", "random"))
-        for name in ("restarts", "fitness_rows"):
+        for name in ("generations", "restarts", "fitness_rows"):
             check_range(f"search.{name}", getattr(self, name), 1)
         check_range("search.min_significance", self.min_significance, 0, 1)
         check_range("search.halvings", self.halvings, 0)
@@ -69,8 +68,7 @@ class SearchSettings:
         check_range("search.input_cost", self.input_cost, 0)
 
     def size(self, default: SearchSize) -> SearchSize:
-        given = {name: value for name in default._fields if (value := getattr(self, name)) is not None}
-        return default._replace(**given)
+        return SearchSize(*(getattr(self, name) or value for name, value in default._asdict().items()))
 
 
 @dataclass(frozen=True, kw_only=True)

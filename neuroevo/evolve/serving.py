@@ -26,11 +26,15 @@ class Serving:
     frames: np.ndarray | None = None  # [inputs]: the frame of each, if a frame that is not read is not made
 
     def costs(
-        self, graphs: Sequence[Graph], outputs: Sequence[Tensor], shares: Sequence[float]
+        self,
+        graphs: Sequence[Graph],
+        outputs: Sequence[Tensor],
+        shares: Sequence[float],
+        rows: np.ndarray | slice = slice(None),
     ) -> list[float]:
         """Of one row, through these stages in turn, at each of these `shares` of disagreement.
 
-        `outputs` are the stages' on the validation rows.
+        `outputs` are the stages' on those of the validation `rows`.
         """
         features = self.features(np.unique(np.concatenate([graph.inputs_read for graph in graphs])))
         options, n_classes = [], self.teacher().shape[1]
@@ -42,7 +46,7 @@ class Serving:
                 Work({number: own.row, POOLING: features.row}),
                 Work({number: own.call, POOLING: features.call}),
             )
-            chance = disagreement_chance(scores[:, :n_classes], self.teacher().cpu())
+            chance = disagreement_chance(scores[:, :n_classes], self.teacher().cpu()[rows])
             options.append(Option(price, margin(scores, n_classes).numpy(), chance))
         return [
             self.cost.per_row() + one for one in expected_costs(options, self.last_resort, self.cost, shares)

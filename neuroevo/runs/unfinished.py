@@ -63,15 +63,12 @@ def _progress_from_format_1(checkpoints: Checkpoints) -> bool:
 def config_from_format_1(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     """Of flat settings. It named no designer, tuner or cost, and had sizes that did nothing."""
     kept = {key: value for key, value in before.items() if key in now or not key.endswith(".population_size")}
-    added = (
-        "designer.name",
-        "tuner.name",
-        "cost",
-        "serve.batch_size",
-        "copies",
-        "search.selection",
-        "tuner.least_squares",
-    )
+    added = ("designer.name", "tuner.name", "cost", "serve.batch_size", "copies")
+    as_it_was = {"search.selection": "fitness", "tuner.least_squares": False}
     if before.get(key := "tuner.cma_evaluations") == 480 and now.get(key) is None:  # its default
         kept[key] = None
-    return kept | {key: now.get(key) for key in added}
+    return (
+        kept
+        | {key: now.get(key) for key in added}
+        | {key: one for key, one in as_it_was.items() if key in now}
+    )

@@ -90,7 +90,7 @@ def test_genomes_span_every_count_of_stages_and_keep_the_most_important_frames()
 
 def evolution(trial, selects=True, seed=0):
     evaluator = SimpleNamespace(ranks=Ranks())
-    made = CascadeEvolution(LADDER, None, None, evaluator, serving(), 12, 12, selects, seed)
+    made = CascadeEvolution(LADDER, None, None, evaluator, serving(), 12, 12, selects, seed, 100)
     made.trial = lambda recipe, length: trial(recipe, length) / np.array(LEVELS)
     return made
 
@@ -119,7 +119,8 @@ def test_only_the_best_quarter_race_on_and_none_left_behind_outranks_them():
         return recipe.thrift if length == 1 else 10 - recipe.thrift
 
     costs = evolution(cost).race([Recipe((Rung(1),), thrift=one) for one in (5, 2, 8, 1, 7, 6, 4, 3)])[:, 0]
-    assert lengths == [1] * 8 + [LONGER] * 2 and costs.tolist() == [9, 8, 9, 9, 9, 9, 9, 9]
+    assert lengths == [1] * 8 + [LONGER] * 2 and costs == pytest.approx([9, 8, 9, 9, 9, 9, 9, 9])
+    assert costs.argsort()[:2].tolist() == [1, 3]
 
 
 class EarlyTone(nn.Module):

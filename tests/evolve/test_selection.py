@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 
 from neuroevo import Graph, GraphBatch, SparseNet, Tuned, Tuner
-from neuroevo.core.errors import InputError
 from neuroevo.evolve.components import DESIGNERS
 from neuroevo.evolve.front import Front
 from neuroevo.evolve.neat.designer import NeatDesigner
@@ -125,8 +124,3 @@ def test_random_selection_tells_the_designer_the_same_losses_in_another_order(ne
         search.step()
     assert sorted(told["random"]) == sorted(told["fitness"])
     assert (told["random"] != told["fitness"]).mean() > 0.5
-
-
-def test_only_conv_can_do_without_generations(new_search):
-    with pytest.raises(InputError, match="generations=0 is for designer=conv"):
-        new_search(NeatDesigner(), MutationTuner(), generations=0)

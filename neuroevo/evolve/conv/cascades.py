@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from neuroevo.core.seeds import generator
+from neuroevo.data.inputs import subsample
 from neuroevo.evolve.conv.ladder import LAYERS, Recipe, Rung
 from neuroevo.evolve.evaluator import RowEvaluator
 from neuroevo.evolve.serving import Serving
@@ -71,11 +72,12 @@ class CascadeEvolution:
         generations: int,
         selects: bool,
         seed: int,
+        most_rows: int,
     ) -> None:
         self.ladder, self._training, self._steps_for = ladder, training, steps_for
         self._evaluator, self._serving, self._seed = evaluator, serving, seed
         self.genes = Genes(ladder, serving, evaluator.ranks.first(self._importance_of_frames))
-        self._population = population
+        self._population, self._most_rows = population, most_rows
         config = GAConfig(population_size=population)
         self._ga = GA(self.genes.coding, config, generations, generator(seed, "ga")) if selects else None
         self.best, self.front = np.zeros(0), np.full(len(LEVELS), np.inf)
@@ -130,7 +132,7 @@ class CascadeEvolution:
         longer = ranks.map(
             lambda one: self.trial(recipes[one], LONGER), leaders, [sizes[one] for one in leaders]
         )
-        costs = np.maximum(costs, np.max(longer, 0))
+        costs = np.maximum(costs, np.nextafter(np.max(longer, 0), np.inf))
         costs[leaders] = longer
         return costs
 
@@ -144,10 +146,10 @@ class CascadeEvolution:
             graphs.append(
                 recipe.cut(next(larger, self.ladder[0]), stage, self._training, steps, rng, TRIAL_CUTS)
             )
-        outputs = evaluator.counter.run(PopulationNet(graphs, evaluator.device), evaluator.validation.x)
-        return self._serving.costs(
-            graphs, list(outputs), [level * self._serving.disagreement for level in LEVELS]
-        )
+        rows = subsample(len(evaluator.validation.x), self._most_rows)
+        outputs = evaluator.counter.run(PopulationNet(graphs, evaluator.device), evaluator.validation.x[rows])
+        shares = [level * self._serving.disagreement for level in LEVELS]
+        return self._serving.costs(graphs, list(outputs), shares, rows)
 
     def state_dict(self) -> dict[str, Any]:
         return {"ga": self._ga and self._ga.state_dict(), "best": self.best, "front": self.front}

@@ -131,6 +131,7 @@ class ConvSearch(Search):
             generations,
             self.settings.selection == "fitness",
             self.seed,
+            self.settings.fitness_rows,
         )
 
     def _evolve(self, rng: np.random.Generator) -> dict[str, Any]:
