@@ -29,26 +29,34 @@ class PolicyChampion:
         self.returns = np.full(episodes, -np.inf)
         self.generation, self.steps, self.solved = 0, 0, False
 
-    def challenge(self, graph: Graph, generation: int) -> None:
-        """It drops out once it is behind by more than a standard error."""
-        returns = np.empty(0)
+    def challenge(self, graphs: GraphBatch, generation: int) -> None:
+        """They play together. One drops out once it is behind the champion by more than a standard error."""
+        returns = np.empty((len(graphs), 0))
         for end in self._heats:
-            returns = np.append(returns, self._play(graph, self._seeds[len(returns) : end]))
-            if not np.isfinite(returns).all():
+            returns = np.hstack([returns, self._play(graphs, self._seeds[returns.shape[1] : end])])
+            left = np.flatnonzero([self._keeps_up(own) for own in returns])
+            if not len(left):
                 return
-            if self.graph and (lead := returns - self.returns[:end]).mean() + standard_error(lead) < 0:
-                return
+            graphs, returns = graphs.take(left), returns[left]
+        best = int(returns.mean(1).argmax())
         # Where many nets reach the highest return there is, a later one may be the first to be confirmed.
-        if returns.mean() >= self.returns.mean():
-            self.graph, self.returns, self.generation = graph, returns, generation
+        if returns[best].mean() >= self.returns.mean():
+            self.graph, self.returns, self.generation = graphs[best], returns[best], generation
             # It is the luckiest of many, and may fail rarely, so more and other episodes must agree.
-            more = episode_seeds(self._seed, "confirmation", CONFIRMING * len(returns), generation)
-            self.solved = self._passes(returns) and self._passes(self._play(graph, more))
+            more = episode_seeds(self._seed, "confirmation", CONFIRMING * len(self._seeds), generation)
+            alone = GraphBatch.of([self.graph])
+            self.solved = self._passes(self.returns) and self._passes(self._play(alone, more)[0])
 
-    def _play(self, graph: Graph, seeds: list[int]) -> np.ndarray:
-        played = self._player(GraphBatch.of([graph]), seeds)
+    def _keeps_up(self, returns: np.ndarray) -> bool:
+        if not (sound := bool(np.isfinite(returns).all())) or self.graph is None:
+            return sound
+        lead = returns - self.returns[: len(returns)]
+        return bool(lead.mean() + standard_error(lead) >= 0)
+
+    def _play(self, graphs: GraphBatch, seeds: list[int]) -> np.ndarray:
+        played = self._player(graphs, seeds)
         self.steps += played.steps
-        return played.returns[0]
+        return played.returns
 
     def _passes(self, returns: np.ndarray) -> bool:
         return bool(returns.mean() - SURE * returns.std(ddof=1) / math.sqrt(len(self._seeds)) >= self.target)

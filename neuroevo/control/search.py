@@ -9,11 +9,13 @@ from neuroevo.control.champion import Player, PolicyChampion
 from neuroevo.control.probe import episode_seeds
 from neuroevo.control.task import MAX_EPISODES, GymTask
 from neuroevo.evolve.evolution import Evolution
+from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 
 GENERATIONS = 5000  # where episodes are very short, the steps would otherwise last for millions
 LEAST_EPISODES = 2  # with one, luck could not be told from skill
 VECTOR_EPISODES = 2048  # in all; with fewer, a vector environment's step takes hardly less time
+VECTOR_WINNERS = 8  # and for that reason it validates several nets as quickly as one
 RELIABLE = 0.3, 0.6  # the share of the variance between nets' mean returns that should be more than luck
 MIN_GENERATIONS = 50  # no more episodes are added than leave room for so many
 VALIDATION_SHARE = 0.2  # of the steps
@@ -68,10 +70,10 @@ class PolicySearch:
         self._training_steps += played.steps
         self._adapt(played.returns[sound], played.steps / episodes)
         if sound.any() and (self.progress == 1 or champion.steps <= VALIDATION_SHARE * self.steps):
-            # The search's best net is the steadier guess, and this generation's winner the more recent.
-            self._validate(evolution.best.graph)
-            if means.max() >= champion.returns.mean():
-                self._validate(graphs[int(means.argmax())].pruned())
+            # The search's best net is the steadier guess, and this generation's winners the more recent.
+            winners = np.argsort(-means, kind="stable")[: VECTOR_WINNERS if self._vectorised else 1]
+            promising = graphs.take(winners[means[winners] >= champion.returns.mean()])
+            self._validate([evolution.best.graph, *(graph.pruned() for graph in promising)])
         row = {key: value for key, value in evolution.record().items() if not key.endswith("_loss")}
         row["step"] = row.pop("generation")
         return row | {
@@ -82,11 +84,11 @@ class PolicySearch:
             "champion_return": champion.graph and float(champion.returns.mean()),
         }
 
-    def _validate(self, graph: Graph) -> None:
-        mark = zlib.crc32(graph.vector.tobytes() + graph.source.tobytes() + graph.activation.tobytes())
-        if mark not in self._validated and not self.champion.solved:
-            self._validated.append(mark)
-            self.champion.challenge(graph, self.evolution.generation)
+    def _validate(self, graphs: list[Graph]) -> None:
+        marked = {zlib.crc32(np.r_[one.vector, one.source, one.activation].tobytes()): one for one in graphs}
+        if new := [mark for mark in marked if mark not in self._validated]:
+            self._validated += new
+            self.champion.challenge(GraphBatch.of(marked[mark] for mark in new), self.evolution.generation)
 
     def _adapt(self, returns: np.ndarray, steps_per_episode: float) -> None:
         """More episodes where luck decides the ranking, and fewer where it plays little part."""

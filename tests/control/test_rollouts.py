@@ -92,18 +92,21 @@ def challenged(levels, target, returns_of):
     """Nets are known by their bias."""
 
     def player(graphs, seeds):
-        return Played(np.array([returns_of(graphs.bias[0], seeds)]), np.ones((1, len(seeds)), int))
+        return Played(
+            returns := np.array([returns_of(level, seeds) for level in graphs.bias]), np.ones_like(returns)
+        )
 
     champion = PolicyChampion(player, 0, 100, target, in_heats=True)
-    for generation, level in enumerate(levels):
-        champion.challenge(Graph.from_edges(1, 1, [], [], [], bias=[level]), generation)
+    for generation, biases in enumerate(levels):
+        graphs = GraphBatch.of(Graph.from_edges(1, 1, [], [], [], bias=[bias]) for bias in biases)
+        champion.challenge(graphs, generation)
     return champion
 
 
 def test_the_champion_has_the_best_mean_and_a_poor_net_drops_out_early():
     rng = np.random.default_rng(0)
-    champion = challenged([3, 0, 5, 1], 5, lambda level, seeds: rng.normal(level, size=len(seeds)))
-    assert (champion.generation, champion.graph.bias[0], champion.steps) == (2, 5, 100 + 10 + 100 + 10)
+    champion = challenged([[3], [0], [1, 5, 4]], 5, lambda level, seeds: rng.normal(level, size=len(seeds)))
+    assert (champion.generation, champion.graph.bias[0], champion.steps) == (2, 5, 100 + 10 + 10 + 2 * 100)
     assert not champion.solved
 
 
@@ -113,4 +116,4 @@ def test_a_net_that_suits_only_the_validation_episodes_has_not_solved_the_task()
     def returns_of(level, seeds):
         return [1.0 if seed in known else level for seed in seeds]
 
-    assert not challenged([0], 1, returns_of).solved and challenged([0, 1], 1, returns_of).solved
+    assert not challenged([[0]], 1, returns_of).solved and challenged([[0], [1]], 1, returns_of).solved
