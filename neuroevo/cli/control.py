@@ -14,6 +14,7 @@ from neuroevo.control.spaces import codec_of
 from neuroevo.core.errors import InputError
 from neuroevo.core.ranks import Ranks
 from neuroevo.evolve.components import component
+from neuroevo.evolve.tuners.black_box import BlackBoxTuner
 from neuroevo.pipeline.control import ControlSettings
 from neuroevo.report.formats import count, number
 from neuroevo.runs.folder import flattened
@@ -44,6 +45,7 @@ def prepared(config: DictConfig, overrides: Sequence[str]) -> tuple[Environment,
 def _refuse_idle(config: DictConfig, overrides: Sequence[str]) -> None:
     """Those that were typed, and those that a file has changed."""
     usual, given = (flattened(_plain(one)) for one in (OmegaConf.structured(RunConfig), config))
+    usual["tuner.rows"] = BlackBoxTuner.rows
     typed = [override.partition("=")[0].lstrip("+~") for override in overrides]
     for key in (*typed, *(key for key, value in given.items() if value != usual.get(key))):
         known = any(
