@@ -225,11 +225,8 @@ def is_gym(config: DictConfig) -> bool:
 def record_of(config: DictConfig) -> Any:
     record: Any = OmegaConf.to_container(config, resolve=True)
     if is_gym(config):  # only the settings that such a run has
-        record = {key: record[key] for key in CONTROL_KEYS if key in config} | {
-            "search": {
-                key: value for key, value in record["search"].items() if f"search.{key}" in CONTROL_KEYS
-            }
-        }
+        search = {key: value for key, value in record["search"].items() if f"search.{key}" in CONTROL_KEYS}
+        record = {key: record[key] for key in CONTROL_KEYS if key in config} | {"search": search}
     for role in ROLES.keys() & record.keys():
         kind: Any = OmegaConf.get_type(config[role])
         record[role] = {"name": "custom" if kind is dict else name_of(kind)} | record[role]

@@ -1,5 +1,6 @@
 """`task=gym` on the command line: which settings such a run has, and what `inspect` shows of it."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
@@ -18,6 +19,9 @@ from neuroevo.evolve.tuners.black_box import BlackBoxTuner
 from neuroevo.pipeline.control import ControlSettings
 from neuroevo.report.formats import count, number
 from neuroevo.runs.folder import flattened
+
+OTHER_KEYS = ("experiment", "device", "hydra")
+IDLE = "{} is for runs on rows of data, and does nothing with task=gym. Drop it."
 
 
 def prepared(config: DictConfig, overrides: Sequence[str]) -> tuple[Environment, ControlSettings]:
@@ -38,6 +42,8 @@ def prepared(config: DictConfig, overrides: Sequence[str]) -> tuple[Environment,
             logger=config.logger,
             run_dir=config.run_dir,
         )
+    if isinstance(settings.tuner, BlackBoxTuner) and settings.tuner.rows != BlackBoxTuner.rows:
+        raise InputError(IDLE.format("tuner.rows"))
     settings.evolution(environment := Environment.of(settings.task))
     return environment, settings
 
@@ -45,14 +51,10 @@ def prepared(config: DictConfig, overrides: Sequence[str]) -> tuple[Environment,
 def _refuse_idle(config: DictConfig, overrides: Sequence[str]) -> None:
     """Those that were typed, and those that a file has changed."""
     usual, given = (flattened(_plain(one)) for one in (OmegaConf.structured(RunConfig), config))
-    usual["tuner.rows"] = BlackBoxTuner.rows
     typed = [override.partition("=")[0].lstrip("+~") for override in overrides]
     for key in (*typed, *(key for key, value in given.items() if value != usual.get(key))):
-        known = any(
-            f"{key}.".startswith(f"{one}.") for one in (*CONTROL_KEYS, "experiment", "device", "hydra")
-        )
-        if key == "tuner.rows" or not (known or key.startswith("hydra/") or key == "search"):
-            raise InputError(f"{key} is for runs on rows of data, and does nothing with task=gym. Drop it.")
+        if key != "search" and not {key, re.split("[./]", key)[0]} & {*CONTROL_KEYS, *OTHER_KEYS}:
+            raise InputError(IDLE.format(key))
     if config.device not in ("auto", "cpu"):
         raise InputError(f"With task=gym, episodes are played on the CPU. Drop device={config.device}.")
 

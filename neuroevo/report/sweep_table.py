@@ -131,7 +131,9 @@ def _notes(jobs: Sequence[SweepJob], rows: list[Row]) -> list[str]:
     if any("(" in _cells(row)["Error"] for row in rows):
         notes.append("In brackets: the share of test rows that got no answer, and count as no error.")
     policies = any("mean_return" in row for row in rows)
-    notes.append("Picking the job with the best mean return makes that figure optimistic." if policies else CAVEAT)
+    notes.append(
+        "Picking the job with the best mean return makes that figure optimistic." if policies else CAVEAT
+    )
     if any(_cells(row)["Valid.\nMACs"] for row in rows):
         notes.append("Valid. MACs, the cost per sample expected before calibration, uses no test row.")
     if _to_measure(jobs, rows):

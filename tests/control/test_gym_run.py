@@ -120,7 +120,9 @@ def test_only_a_recurrent_policy_can_recall_the_observation_before(register):
     )
 
 
-@pytest.mark.parametrize("choice", [*(f"designer={name}" for name in DESIGNERS), "tuner=mutation", "tuner=cma"])
+@pytest.mark.parametrize(
+    "choice", [*(f"designer={name}" for name in DESIGNERS), "tuner=mutation", "tuner=cma"]
+)
 def test_each_designer_works_or_says_that_it_needs_rows(choice, register, capsys, monkeypatch):
     monkeypatch.setattr("neuroevo.report.files.render", lambda _: "")
     name = register(actions=spaces.Box(-1, 1), pay=lambda shown, action: action[0] * np.sign(shown[-1][0]))
