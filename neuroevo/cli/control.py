@@ -44,7 +44,7 @@ def prepared(config: DictConfig, overrides: Sequence[str]) -> tuple[Environment,
         )
     if isinstance(settings.tuner, BlackBoxTuner) and settings.tuner.rows != BlackBoxTuner.rows:
         raise InputError(IDLE.format("tuner.rows"))
-    settings.evolution(environment := Environment.of(settings.task))
+    settings.evolution(environment := Environment.of(settings.task), settings.seed)
     return environment, settings
 
 

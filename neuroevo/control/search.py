@@ -1,13 +1,15 @@
 """The search for a policy: `Evolution` proposes nets, episodes score them, and others choose the champion."""
 
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from neuroevo.control.champion import Player, PolicyChampion
-from neuroevo.control.probe import episode_seeds
+from neuroevo.control.probe import Probe, episode_seeds
 from neuroevo.control.task import MAX_EPISODES, GymTask
+from neuroevo.core.seeds import generator
 from neuroevo.evolve.evolution import Evolution
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
@@ -19,6 +21,18 @@ VECTOR_WINNERS = 8  # and for that reason it validates several nets as quickly a
 RELIABLE = 0.3, 0.6  # the share of the variance between nets' mean returns that should be more than luck
 MIN_GENERATIONS = 50  # no more episodes are added than leave room for so many
 VALIDATION_SHARE = 0.2  # of the steps
+GAIN = 0.05  # less than this share of the champion's lead over random actions is no progress
+PATIENCE = 0.2, 40  # the share of the steps, and the generations, without progress before a restart
+STATE = (
+    "generation",
+    "evaluations",
+    "restarts",
+    "_training_steps",
+    "_wanted",
+    "_validated",
+    "_bar",
+    "_since",
+)
 
 
 class PolicySearch:
@@ -26,21 +40,24 @@ class PolicySearch:
 
     def __init__(
         self,
-        evolution: Evolution,
+        start: Callable[[int], Evolution],
         player: Player,
         task: GymTask,
+        probe: Probe,
         *,
+        seed: int,
         generations: int | None,
         target: float,
-        vectorised: bool,
     ) -> None:
-        """`generations` is a second budget, and `target` is the return at which it stops sooner."""
-        self.evolution, self._player, self._task, self._vectorised = evolution, player, task, vectorised
-        self._budget, self._generations = task.budget(vectorised), generations or GENERATIONS
-        self.champion = PolicyChampion(
-            player, evolution.seed, task.validation_episodes, target, not vectorised
-        )
-        self._training_steps, self._wanted, self._validated = 0, float(LEAST_EPISODES), list[int]()
+        """`start` takes a seed. `generations` is a second budget, and at the `target` it stops sooner."""
+        self._start, self._player, self._task, self._seed = start, player, task, seed
+        self._vectorised, self._random_return = probe.vectorised, probe.mean_return
+        self._budget, self._generations = task.budget(probe.vectorised), generations or GENERATIONS
+        self.evolution = start(seed)
+        self.champion = PolicyChampion(player, seed, task.validation_episodes, target, not probe.vectorised)
+        self.generation = self.evaluations = self.restarts = self._training_steps = 0
+        self._wanted, self._validated = float(LEAST_EPISODES), list[int]()
+        self._bar, self._since = -np.inf, [0, 0]  # the return that counts as progress, and when it was set
 
     @property
     def steps(self) -> int:
@@ -49,7 +66,7 @@ class PolicySearch:
     @property
     def progress(self) -> float:
         """From 0 to 1, at which it has ended."""
-        spent = self.steps / self._budget, self.evolution.generation / self._generations
+        spent = self.steps / self._budget, self.generation / self._generations
         return min(max(*spent, self.champion.solved), 1)
 
     @property
@@ -58,15 +75,17 @@ class PolicySearch:
 
     def step(self) -> dict[str, Any]:
         """One generation, and its row of the history."""
+        self._restart_if_stuck()
         evolution, champion = self.evolution, self.champion
         graphs = evolution.ask().graphs
         least = -(-VECTOR_EPISODES // len(graphs)) if self._vectorised else 1
         episodes = self._task.episodes or min(max(round(self._wanted), least), MAX_EPISODES)
-        seeds = episode_seeds(evolution.seed, "training", episodes, evolution.generation)
+        seeds = episode_seeds(self._seed, "training", episodes, self.generation)
         played = self._player(graphs, seeds)
         sound = np.isfinite(played.returns).all(1)
         means = np.where(sound[:, None], played.returns, -np.inf).mean(1)
         evolution.tell(np.where(sound, -means, np.nan))
+        self.generation, self.evaluations = self.generation + 1, self.evaluations + len(graphs)
         self._training_steps += played.steps
         self._adapt(played.returns[sound], played.steps / episodes)
         if sound.any() and (self.progress == 1 or champion.steps <= VALIDATION_SHARE * self.steps):
@@ -75,8 +94,11 @@ class PolicySearch:
             promising = graphs.take(winners[means[winners] >= champion.returns.mean()])
             self._validate([evolution.best.graph, *(graph.pruned() for graph in promising)])
         row = {key: value for key, value in evolution.record().items() if not key.endswith("_loss")}
-        row["step"] = row.pop("generation")
+        del row["generation"]
         return row | {
+            "step": self.generation,
+            "evaluations": self.evaluations,
+            "restarts": self.restarts,
             "episodes": episodes,
             "environment_steps": self.steps,
             "best_return": float(means.max()) if sound.any() else None,
@@ -88,7 +110,7 @@ class PolicySearch:
         marked = {zlib.crc32(np.r_[one.vector, one.source, one.activation].tobytes()): one for one in graphs}
         if new := [mark for mark in marked if mark not in self._validated]:
             self._validated += new
-            self.champion.challenge(GraphBatch.of(marked[mark] for mark in new), self.evolution.generation)
+            self.champion.challenge(GraphBatch.of(marked[mark] for mark in new), self.generation)
 
     def _adapt(self, returns: np.ndarray, steps_per_episode: float) -> None:
         """More episodes where luck decides the ranking, and fewer where it plays little part."""
@@ -101,14 +123,24 @@ class PolicySearch:
         affordable = min(self._budget / MIN_GENERATIONS / steps_per_episode, MAX_EPISODES)
         self._wanted = max(min(self._wanted * factor, affordable), LEAST_EPISODES)
 
+    def _restart_if_stuck(self) -> None:
+        """A population that has settled on, say, hovering in place of landing rarely leaves it."""
+        reached, now = float(self.champion.returns.mean()), [self.steps, self.generation]
+        if reached > self._bar:
+            self._bar, self._since = reached + GAIN * abs(reached - self._random_return), now
+        elif (np.subtract(now, self._since) >= (PATIENCE[0] * self._budget, PATIENCE[1])).all():
+            self.restarts, self._since, self._wanted = self.restarts + 1, now, LEAST_EPISODES
+            self.evolution = self._restarted()
+
+    def _restarted(self) -> Evolution:
+        return self._start(int(generator(self._seed, "restart", self.restarts).integers(2**62)))
+
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "evolution": self.evolution.state_dict(),
-            "champion": self.champion.state_dict(),
-            "own": [self._training_steps, self._wanted, self._validated],
-        }
+        parts = {"evolution": self.evolution.state_dict(), "champion": self.champion.state_dict()}
+        return parts | {name: getattr(self, name) for name in STATE}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: state[name] for name in STATE})
+        self.evolution = self._restarted() if self.restarts else self.evolution
         self.evolution.load_state_dict(state["evolution"])
         self.champion.load_state_dict(state["champion"])
-        self._training_steps, self._wanted, self._validated = state["own"]

@@ -57,14 +57,14 @@ class ControlSettings:
         given = (self.task.target_return, environment.spec.reward_threshold, math.inf)
         return next(one for one in given if one is not None)
 
-    def evolution(self, environment: Environment) -> Evolution:
+    def evolution(self, environment: Environment, seed: int) -> Evolution:
         """It refuses a designer or a tuner that needs rows."""
         sizes = codec_of(environment.observations).size, codec_of(environment.actions).size
         return Evolution(
             *sizes,
             self.designer,
             self.task.recurrent,
-            self.seed,
+            seed,
             population=self.population,
             tuner=self.tuner,
         )
@@ -97,15 +97,16 @@ def _lead(
     n_ranks: int,
 ) -> ControlResult:
     environment, task = rollouts.environment, settings.task
-    evolution, stopwatch = settings.evolution(environment), Stopwatch(checkpoints, n_ranks)
+    stopwatch = Stopwatch(checkpoints, n_ranks)
     found = _probed(rollouts, settings.seed, progress, checkpoints)
     search = PolicySearch(
-        evolution,
+        partial(settings.evolution, environment),
         partial(partial(play_nets, rollouts.vector) if found.vectorised else on_copies, found.scaling),
         task,
+        found,
+        seed=settings.seed,
         generations=settings.generations,
         target=settings.target(environment),
-        vectorised=found.vectorised,
     )
     history = _evolve(search, progress, stopwatch.checkpoints)
     seconds, graph = stopwatch.stop(), search.champion.graph

@@ -26,7 +26,7 @@ def control_report(
     seconds: float,
     processes: int,
 ) -> dict[str, Any]:
-    returns, champion, evolution = tested.returns[0], search.champion, search.evolution
+    returns, champion = tested.returns[0], search.champion
     mean, reach = float(returns.mean()), float(stats.t.ppf(0.975, len(returns) - 1)) * standard_error(returns)
     target = champion.target if math.isfinite(champion.target) else environment.spec.reward_threshold
     return {
@@ -59,10 +59,11 @@ def control_report(
             "generation": champion.generation,
         },
         "search": {
-            "designers": [evolution.designer.name],
+            "designers": [search.evolution.designer.name],
             "stopped_by": search.stopped_by,
-            "generations": evolution.generation,
-            "evaluations": evolution.evaluations,
+            "restarts": search.restarts,
+            "generations": search.generation,
+            "evaluations": search.evaluations,
             "environment_steps": search.steps,
             "vectorised": probe.vectorised,
             "seconds": seconds,

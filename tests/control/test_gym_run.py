@@ -135,13 +135,19 @@ def test_each_designer_works_or_says_that_it_needs_rows(choice, register, capsys
         assert status == 2 and "works only on rows" in capsys.readouterr().err
 
 
-def test_an_interrupted_run_ends_like_an_unbroken_one(docking, monkeypatch, capsys):
+def test_an_interrupted_run_ends_like_an_unbroken_one_also_after_a_restart(monkeypatch, capsys):
+    monkeypatch.setattr("neuroevo.control.search.PATIENCE", (0, 1))
+    monkeypatch.setattr("neuroevo.control.search.GAIN", 1e9)
+    monkeypatch.setattr("neuroevo.report.files.render", lambda _: "")
+    assert main([*DOCKING, "run_dir=unbroken"]) == 0
+    history = pd.read_csv("unbroken/history.csv")
+    assert history["restarts"].tolist() == [0, 0, 1, 2] and history["champion_return"].is_monotonic_increasing
     write, saves = checkpoints.write_whole, []
 
     def writing(path, content):
         write(path, content)
         saves.append(path.stem)
-        if saves.count("search") == 2 and path.stem == "search":
+        if saves.count("search") == 3 and path.stem == "search":
             raise KeyboardInterrupt
 
     monkeypatch.setattr(checkpoints, "write_whole", writing)
@@ -151,7 +157,7 @@ def test_an_interrupted_run_ends_like_an_unbroken_one(docking, monkeypatch, caps
     assert main([*DOCKING, "run_dir=run", "task.workers=3"]) == 0
     said = capsys.readouterr().err
     assert "To continue" in said and "seed was 0" in said and "Continuing" in said
-    assert saves.count("search") == 4 and outcome_in("run") == outcome_in(docking)
+    assert saves.count("search") == 4 and outcome_in("run") == outcome_in("unbroken")
 
 
 def test_a_sweep_ends_with_a_table_of_returns(docking, capsys):
