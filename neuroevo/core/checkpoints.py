@@ -1,6 +1,7 @@
 """Saved progress, from which an interrupted run goes on. A state holds only arrays and JSON."""
 
 import json
+import zlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -24,19 +25,28 @@ def write_state(path: Path, state: dict[str, Any]) -> None:
 
     text = json.dumps(state, default=set_aside)
     arrays["state"] = np.frombuffer(text.encode(), dtype=np.uint8)
-    write_whole(path, save(arrays))
+    write_whole(path, save(arrays, {"crc32": _checksum(arrays)}))
 
 
 def read_state(path: Path) -> dict[str, Any]:
     """A ValueError says why the file holds none."""
     try:
         with safe_open(path, "numpy") as file:
-            return json.loads(
-                file.get_tensor("state").tobytes(),
-                object_hook=lambda entry: file.get_tensor(entry["$array"]) if "$array" in entry else entry,
-            )
+            text, checksum = file.get_tensor("state").tobytes(), (file.metadata() or {}).get("crc32")
+            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
         raise ValueError(error) from None
+    if checksum and checksum != _checksum(arrays):  # the checkpoints of earlier versions have none
+        raise ValueError("it does not match its checksum")
+    try:
+        return json.loads(text, object_hook=lambda one: arrays[one["$array"]] if "$array" in one else one)
+    except KeyError as error:
+        raise ValueError(f"it lacks the array {error}") from None
+
+
+def _checksum(arrays: dict[str, np.ndarray]) -> str:
+    parts = sorted((key, one.dtype.name, one.shape, zlib.crc32(one.data)) for key, one in arrays.items())
+    return str(zlib.crc32(json.dumps(parts).encode()))
 
 
 def copied(state: Any) -> Any:

@@ -198,3 +198,13 @@ def test_misuse_is_named(tmp_path):
     (tmp_path / "own").write_text("junk")
     with pytest.raises(InputError, match="not a saved search"):
         Evolution.load(tmp_path / "own")
+
+
+def test_a_saved_search_or_net_with_one_changed_weight_is_refused(tmp_path):
+    search, path = run(Evolution(2, 1), 3), tmp_path / "saved"
+    weights = search.best.graph.weight
+    for saved in (search, search.best):
+        saved.save(path)
+        path.write_bytes(path.read_bytes().replace(weights[:1].tobytes(), (-weights[:1]).tobytes()))
+        with pytest.raises(InputError, match="checksum"):
+            type(saved).load(path)
