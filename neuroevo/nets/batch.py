@@ -35,6 +35,10 @@ class GraphBatch:
         if isinstance(graphs, GraphBatch):
             return graphs
         members = list(graphs)
+        if strays := [one for one in members if not isinstance(one, Graph)]:
+            raise InputError(
+                f"Expected a Graph, such as net.graph or nets.graphs[0], not a {type(strays[0]).__name__}."
+            )
         shapes = {(graph.n_inputs, graph.n_outputs) for graph in members}
         if len(shapes) != 1:
             raise InputError(

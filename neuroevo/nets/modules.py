@@ -19,7 +19,7 @@ from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.drawing import drawing
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.schedule import Schedule
-from neuroevo.nets.step import Array, Stepper
+from neuroevo.nets.step import Array, Stepper, as_array
 from neuroevo.nets.structured import Structured
 
 
@@ -152,13 +152,19 @@ class PopulationNet(Structured):
 
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor):
-            return PopulationNet.forward(self, torch.tensor(x, device=self.numbers.device)).numpy(force=True)
+            rows = as_array("The inputs", x, np.float64 if self.numbers.dtype is torch.double else np.float32)
+            # A copy, as torch takes no array that is flipped or read-only.
+            return PopulationNet.forward(self, torch.from_numpy(rows.copy())).numpy(force=True)
         batch, numbers = self._structure, cast(Tensor, self.numbers)
         schedule = self._schedule if self._schedule.device == numbers.device else self.schedule
         if self._immediate is not batch:
             numbers = numbers[: len(schedule.order)]
         if x.ndim < 2 or x.shape[1:].numel() != batch.n_inputs:
-            raise InputError(f"Expected inputs of shape [N, {batch.n_inputs}], not {list(x.shape)}.")
+            own = x.ndim == 3 and len(x) == len(batch) and not self._alone
+            raise InputError(
+                f"Expected inputs of shape [N, {batch.n_inputs}], not {list(x.shape)}."
+                + " For each net's own rows, use nets.step(x)." * own
+            )
         x, n = x.flatten(1), x.shape[0]
         if not (numbers.requires_grad or x.requires_grad):
             outputs = schedule.forward(numbers, x)

@@ -19,6 +19,16 @@ from neuroevo.nets.torch_step import TorchStep
 Array = TypeVar("Array", Tensor, np.ndarray)
 
 
+def as_array(name: str, values: Any, dtype: Any = np.float32) -> np.ndarray:
+    try:
+        return np.asarray(values.numpy(force=True) if isinstance(values, Tensor) else values, dtype)
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(
+            f"{name} must be a tensor, an array or lists of numbers of equal lengths, "
+            f"unlike this {type(values).__name__}."
+        ) from None
+
+
 @cache
 def _cpu_kernel() -> Any:
     """None without numba."""
@@ -59,19 +69,22 @@ class Stepper:
     def __call__(self, numbers: Any, x: Any, state: Any, alone: bool) -> tuple[Any, Any]:
         """A net that is `alone` has no axis for the members."""
         y: Any
+        if type(state) is tuple:
+            raise InputError("step gives a pair, of which state is the second: y, state = net.step(x, state)")
         if not isinstance(x, Tensor):
-            x, state = np.asarray(x, np.float32), None if state is None else np.asarray(state, np.float32)
+            x, state = as_array("The inputs", x), None if state is None else as_array("state", state)
             if numbers.is_cpu and numbers.dtype is torch.float32 and _cpu_kernel():
                 y, state = self._on_cpu(numbers.detach().numpy(), *self._checked(x, state, alone))
                 return (y[0], state[0]) if alone else (y, state)
             with torch.no_grad():
-                y, state = self(numbers, torch.tensor(x, device=numbers.device), state, alone)
+                y, state = self(numbers, torch.from_numpy(x.copy()).to(numbers.device), state, alone)
             return y.cpu().numpy(), state.cpu().numpy()
         if x.device != numbers.device:
             raise InputError(f"The inputs are on {x.device}, but the nets are on {numbers.device}.")
         if x.dtype is not numbers.dtype:
             x = x.to(numbers.dtype)
         if state is not None:
+            state = state if isinstance(state, Tensor) else as_array("state", state, np.float64).copy()
             state = torch.as_tensor(state, dtype=x.dtype, device=x.device)
         x, state = self._checked(x, state, alone)
         if is_traced(x):

@@ -204,3 +204,24 @@ def test_bad_input_is_named(graphs, tmp_path):
         Graph.from_edges(1, 1, [1], [1], [1.0], delayed=[False])
     with pytest.raises(InputError, match="True or False"):
         Graph.from_edges(1, 1, [0, 1], [1, 1], [1.0, 1.0], delayed=[True])
+
+
+def test_what_is_no_array_or_no_graph_is_named(graphs):
+    nets, net, x = PopulationNet(graphs), SparseNet(graphs[0]), torch.zeros(2, 3)
+    for misuse, cause in [
+        (lambda: net.step(x, net.step(x)), "y, state ="),
+        (lambda: net.step((np.zeros(3), {})), "this tuple"),
+        (lambda: nets([[0, 1, 2], [3]]), "equal lengths"),
+        (lambda: nets(torch.zeros(24, 2, 3)), r"nets\.step"),
+        (lambda: SparseNet(nets.graphs), "not a GraphBatch"),
+        (lambda: PopulationNet([net]), "not a SparseNet"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            misuse()
+
+
+def test_flipped_arrays_and_a_state_with_a_gradient_are_taken(graphs):
+    net, x = SparseNet(graphs[0]), inputs_for(graphs, 4)[0, 0]
+    flipped, state = x.flip(0).numpy()[::-1], net.step(x)[1]
+    np.testing.assert_array_equal(net(flipped), net(x).detach())
+    np.testing.assert_array_equal(net.step(flipped, state)[0], net.step(x, state)[0].detach())
