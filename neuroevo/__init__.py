@@ -17,6 +17,7 @@ _HOMES = {
     "GraphDesigner": "evolve.loop",
     "HyperNeatDesigner": "evolve.hyperneat.designer",
     "InputError": "core.errors",
+    "NeatDesigner": "evolve.neat.designer",
     "Policy": "control.policy",
     "Population": "evolve.population",
     "PopulationNet": "nets.modules",

@@ -57,6 +57,8 @@ class Evolution:
     ) -> None:
         n_inputs, n_outputs = _whole("n_inputs", n_inputs, 1), _whole("n_outputs", n_outputs, 1)
         self.seed, self.device = _whole("seed", seed, 0), torch.device(device)
+        if recurrent not in (True, False):
+            raise InputError(f"recurrent must be True or False, not {recurrent!r}.")
         self.designer, self.tuner = _components(designer, tuner)
         fitted = bool(self.tuner and self.tuner.fits_weights)
         if population is None:

@@ -9,8 +9,7 @@ import torch
 from own_designer import OneLayer
 from own_tuner import HillClimber
 
-from neuroevo import Evolution, Graph, InputError
-from neuroevo.evolve.neat.designer import NeatDesigner
+from neuroevo import Evolution, Graph, InputError, NeatDesigner
 from neuroevo.evolve.tuners.black_box import CMATuner, GATuner
 
 X, Y = torch.tensor([[0.0, 0], [0, 1], [1, 0], [1, 1]]), torch.tensor([0.0, 1, 1, 0])
@@ -187,6 +186,7 @@ def test_misuse_is_named(tmp_path):
         ({"designer": "conv"}, "rows"),
         ({"designer": NeatDesigner(survival=1)}, "only with a tuner"),
         ({"population": 2.5}, "whole"),
+        ({"recurrent": 150}, "True or False"),
     ]:
         with pytest.raises(InputError, match=cause):
             Evolution(2, 1, **settings)
