@@ -52,7 +52,9 @@ class BoxCodec(Codec):
     def __init__(self, shape: Sequence[int], dtype: str, low: Sequence[str], high: Sequence[str]) -> None:
         self._shape, self._dtype, self.size = tuple(shape), np.dtype(dtype), math.prod(shape)
         self._low, self._high = np.array(low, float), np.array(high, float)
-        self._bounded = np.isfinite(self._low) & np.isfinite(self._high)
+        self._bounded = (
+            np.maximum(-self._low, self._high) < 1e30
+        )  # the largest float often stands for no bound
         low_end, high_end = (np.where(self._bounded, end, 0) / 2 for end in (self._low, self._high))
         # Whole numbers get equal shares of the range.
         self.middle, self.reach = low_end + high_end, high_end - low_end + 0.5 * (self._dtype.kind != "f")

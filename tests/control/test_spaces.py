@@ -61,3 +61,8 @@ def test_outputs_reach_every_action():
 def test_an_unsupported_space_is_refused_by_name(space, message):
     with pytest.raises(InputError, match=message):
         describe(space, "It")
+
+
+def test_the_largest_float_is_no_bound():
+    largest = np.finfo(np.float32).max
+    assert saved(spaces.Box(-largest, largest, (1,))).decode(np.float32([[2.5]])).item() == 2.5
