@@ -32,8 +32,13 @@ from neuroevo.pipeline.fallback import Fallback
 from neuroevo.pipeline.searches import start_searches
 from neuroevo.train.distillation import TeacherLogits
 
+EVERY_WEIGHT = (  # CMA-ES tunes the whole net, where the preset solves for its last weights
+    "experiment=gradient_free search.generations=40 "
+    "tuner={least_squares:false,evaluations:6400,population_size:64,rows:1024,sigma:0.07} "
+    "designer={initial_hidden:1,add_node:0.05,max_depth:null,max_edges:60000}"
+)
 CASES = {  # overrides, generations
-    "gradient-free": (["experiment=gradient_free"], 20),
+    "gradient-free": (EVERY_WEIGHT.split(), 20),
     "neat": (["designer=neat"], 2),
 }
 FALLBACK_MACS, FALLBACK_ERROR = 2_293_000, 0.006

@@ -201,7 +201,7 @@ class OnCpu(Compiled):
 
 
 @cache
-def _cuda_kernels(device: torch.device, *variant: Any) -> Any:
+def cuda_kernels(device: torch.device, *variant: Any) -> Any:
     """None if Triton is absent, lacks a C compiler or does not know the card. Only a trial shows that."""
     try:
         cuda = import_module("neuroevo.kernels.cuda")
@@ -223,7 +223,7 @@ class OnCuda(Compiled):
     def of(cls, cascade: Servable) -> "OnCuda | None":
         signature, low = cascade.signature, cascade.guard.low
         sizes = len(signature.classes), math.prod(signature.guarded_shape), len(low)
-        kernels = _cuda_kernels(low.device, *sizes, signature.pooling is not None)
+        kernels = cuda_kernels(low.device, *sizes, signature.pooling is not None)
         return cls(cascade, kernels) if kernels else None
 
     def predict(self, x: Tensor, raw: Batch) -> Prediction:

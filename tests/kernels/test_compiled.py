@@ -254,7 +254,7 @@ def test_without_its_compiler_it_is_served_eagerly(device, monkeypatch):
     expected = random_cascade().to(device).predict(rows(20))
     for name in ("cpu", "cuda"):
         monkeypatch.setitem(sys.modules, f"neuroevo.kernels.{name}", None)
-        monkeypatch.setattr(compiled, f"_{name}_kernels", getattr(compiled, f"_{name}_kernels").__wrapped__)
+        monkeypatch.setattr(compiled, f"{name}_kernels", getattr(compiled, f"{name}_kernels").__wrapped__)
     cascade = random_cascade().to(device)
     assert torch.equal(cascade.predict(rows(20)).label, expected.label)
     assert not cascade._compiled
