@@ -23,6 +23,7 @@ from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import Stage
 from neuroevo.core.batches import Batch, first_of, take
 from neuroevo.core.errors import InputError
+from neuroevo.core.jit import compiled_module
 from neuroevo.kernels.program import Program, Routing, lower
 from neuroevo.kernels.results import DEFERRED, field, row_bytes
 
@@ -158,11 +159,7 @@ def compiled_for(cascade: Servable) -> Compiled | None:
 
 @cache
 def cpu_kernels() -> Any:
-    """numba takes a while to import, so that waits for the first call."""
-    try:
-        return None if import_module("numba").config.DISABLE_JIT else import_module("neuroevo.kernels.cpu")
-    except ImportError:
-        return None
+    return compiled_module("neuroevo.kernels.cpu")
 
 
 class OnCpu(Compiled):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from neuroevo.core.errors import InputError
+from neuroevo.core.jit import compiled_module
 from neuroevo.core.torch_state import is_traced
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
@@ -31,11 +32,7 @@ def as_array(name: str, values: Any, dtype: Any = np.float32) -> np.ndarray:
 
 @cache
 def _cpu_kernel() -> Any:
-    """None without numba."""
-    try:
-        return None if import_module("numba").config.DISABLE_JIT else import_module("neuroevo.nets.cpu_step")
-    except ImportError:
-        return None
+    return compiled_module("neuroevo.nets.cpu_step")
 
 
 @cache

@@ -5,7 +5,6 @@ onnxruntime's kernel is made for 64 channels and more. On narrower layers it tak
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from neuroevo.cascade.models.onnx_graph import OnnxGraph, attributes_of
 from neuroevo.cascade.models.sessions import session_of
+from neuroevo.core.jit import compiled_module
 from neuroevo.kernels import layers
 from neuroevo.kernels.layers import BLOCK, Arena, LayerTable, Plane, Window, aligned, blocks_of
 
@@ -202,13 +202,8 @@ class _Tables:
 
 
 def _kernel() -> Any:
-    try:
-        if not import_module("numba").config.DISABLE_JIT:
-            kernel = import_module("neuroevo.kernels.vnni")
-            if kernel.is_supported():
-                return kernel.run
-    except ImportError:
-        pass
+    if (kernel := compiled_module("neuroevo.kernels.vnni")) and kernel.is_supported():
+        return kernel.run
     raise Unsuited
 
 
