@@ -6,9 +6,22 @@ from typing import Literal, NamedTuple
 import numpy as np
 from torch.utils.data import Dataset
 
+from neuroevo.core.errors import InputError, check_choice
 from neuroevo.data.preprocessors import Preprocessor
 
 Kind = Literal["classification", "regression", "forecast"]
+UNSUPPORTED_KINDS = ("multilabel", "tagging", "embedding", "ranking")
+
+
+def check_kind(kind: str | None) -> None:
+    """Refuse a `task.kind` (`kind=` in Python) that is not None, classification, binary or regression."""
+    if kind in UNSUPPORTED_KINDS:
+        raise InputError(
+            f"The kind {kind!r} is not supported: a cascade keeps only the top class of each input. "
+            "Use a model that gives each input one class."
+        )
+    if kind is not None:
+        check_choice("task.kind", kind, ("classification", "binary", "regression"))
 
 
 class Purpose(NamedTuple):
@@ -17,6 +30,7 @@ class Purpose(NamedTuple):
     own_model: bool = False  # the user brings the fallback, which takes inputs of any form and number
     is_log: bool = False  # and the budget is max_disagreement, so labels are optional
     preprocessor: Preprocessor | None = None  # that of a hub model
+    binary: bool = False  # the user has said that the model's single output decides between two classes
 
 
 TRAINING = Purpose()
@@ -38,6 +52,7 @@ class Task:
     preprocessor: Preprocessor | None = None  # what made x of a text or an image
     public: bool = False  # whether anyone may see the rows, so that a run folder can keep some
     kind: Kind = "classification"
+    binary: bool = False  # the user has said that the fallback's single output decides between two classes
     classes: tuple[str, ...] = ()
     labelled: bool = True  # false: every y is 0, and there are no classes until the fallback gives them
     positive: str | None = None  # the class that the two-class rates are about
