@@ -18,6 +18,8 @@ def load(
     collate_fn: Collate | None = None,
     max_gigabytes: float | None = None,
     purpose: Purpose = TRAINING,
+    *,
+    kind: str | None = None,
 ) -> Task:
     """A row's id is its line number."""
     if not purpose.own_model or not (collate_fn or purpose.preprocessor):
@@ -29,11 +31,15 @@ def load(
         raise InputError("This fallback reads images, not text. Use task=image_folder, or another model.")
     if not purpose.is_log:
         raise InputError("Lines of text have no labels. Set a budget that needs none: max_disagreement=0.01.")
+    if kind == "regression":
+        raise InputError(
+            "task.kind=regression is not supported for text: a cascade keeps only the top class."
+        )
     file = Path(path).expanduser()
     numbers = np.array([number for number, _ in lines_of(file, encoding)])  # so a bad file is refused at once
     texts = (text for _, text in lines_of(file, encoding))
     task = task_from_datasets(
-        texts, name=file.stem, max_gigabytes=max_gigabytes, collate_fn=collate_fn, purpose=purpose
+        texts, name=file.stem, kind=kind, max_gigabytes=max_gigabytes, collate_fn=collate_fn, purpose=purpose
     )
     notes = [f"Left out {blank:,} blank line(s)."] if (blank := numbers[-1] - len(numbers)) else []
     return replace(task, ids=numbers, notes=(*notes, *task.notes))

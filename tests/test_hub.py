@@ -144,4 +144,4 @@ def test_a_wrong_task_or_a_missing_library_is_named(text_model, photos, capsys, 
     assert "reads text, not images" in said("task=image_folder", f"task.path={photos}")
     assert "reads text or images" in said("task=wdbc")
     monkeypatch.setitem(sys.modules, "transformers", None)
-    assert "neuroevo[hub]" in said("task=text", "task.path=lines.txt")
+    assert "pip install transformers" in said("task=text", "task.path=lines.txt")

@@ -47,7 +47,11 @@ OPEN_KEYS = (
 )
 GROUPS = ("task", "designer", "tuner", "fallback", "experiment")
 OWN_INPUT_TASKS = [f"neuroevo.tasks.{name}.load" for name in ("own_dataset", "image_folder", "text", "table")]
-LAUNCHER_EXTRAS = {"joblib": "joblib", "submitit_local": "submitit", "submitit_slurm": "submitit"}
+LAUNCHER_PACKAGES = {
+    "joblib": "hydra-joblib-launcher<1.3",
+    "submitit_local": "hydra-submitit-launcher<1.3",
+    "submitit_slurm": "hydra-submitit-launcher<1.3",
+}
 UNSWEPT_KEYS = ("data_dir", "run_dir", "task.separator")
 PATH_ARGUMENT = re.compile(r"[._](root|path|dir|directory|folder|file|filename)$")
 PATH_KEYS = (
@@ -254,7 +258,7 @@ def task_of(config: DictConfig) -> Task:
         spec["collate_fn"] = build(spec["collate_fn"], "task.collate_fn", takes_batch=True)
     target = str(spec.get("_target_"))
     if target in OWN_INPUT_TASKS:
-        spec["purpose"] = purpose_of(settings_of(config))
+        spec["purpose"] = purpose_of(settings_of(config), spec.get("kind"))
     elif target.startswith("neuroevo.tasks.") and OmegaConf.select(config, "fallback.kind") == "hub":
         raise InputError("fallback=hub reads text or images. Use task=text, task=image_folder or task=torch.")
     if not isinstance(task := build(spec, "task"), Task):
@@ -318,8 +322,8 @@ def _explained(error: Exception) -> str:
         return f"experiment={preset[1]} sets up its own designer and tuner. Drop it, or leave those alone."
     if isinstance(cause, MissingConfigException) and cause.options:
         group, _, name = str(cause.missing_cfg_file).rpartition("/")
-        if group == "hydra/launcher" and (extra := LAUNCHER_EXTRAS.get(name)):
-            return f"The {name} launcher is not installed. Install the extra: pip install 'neuroevo[{extra}]'"
+        if group == "hydra/launcher" and (package := LAUNCHER_PACKAGES.get(name)):
+            return f"The {name} launcher is not installed. Install it: pip install '{package}'"
         return f"There is no {group} {name!r}. Choose from: {', '.join(cause.options)}."
     if isinstance(cause, OverrideParseException):
         return f"Cannot read {cause.override!r}. Write settings as KEY=VALUE, and lists as KEY=[a,b]."

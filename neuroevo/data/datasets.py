@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from neuroevo.core.errors import InputError, check_choice
+from neuroevo.core.errors import InputError
 from neuroevo.core.seeds import generator
 from neuroevo.data.images import MAX_ROW_VALUES, Shape, check_values, common_shape, shape_of, to_tensor
 from neuroevo.data.items import Collate, as_tensors, is_several, stacked
@@ -27,7 +27,7 @@ from neuroevo.data.preprocessors import Preprocessor, Tokenizer
 from neuroevo.data.rows import LogDataset
 from neuroevo.data.sources import is_at_hand
 from neuroevo.data.store import Store, seeded
-from neuroevo.data.task import TRAINING, Kind, Purpose, Task
+from neuroevo.data.task import TRAINING, Purpose, Task, check_kind
 
 MAX_GIGABYTES = 2.0
 MAX_OWN_VALUES = 16_000_000  # of one input of the user's own model
@@ -51,7 +51,7 @@ def task_from_datasets(
     held_out: Any = None,
     name: str = "dataset",
     *,
-    kind: Kind | None = None,
+    kind: str | None = None,
     size: int | Sequence[int] | None = None,
     channels: int | None = None,
     max_gigabytes: float | None = None,
@@ -64,8 +64,9 @@ def task_from_datasets(
     For a network that is trained here, the rows, or a sample that fits `max_gigabytes`, become float32, and
     images `[channels, height, width]` in 0..1. The user's own model gets every row, in any form.
     """
-    if kind is not None:
-        check_choice("task.kind", kind, ("classification", "regression"))
+    check_kind(kind)
+    binary = kind == "binary" or purpose.binary
+    kind = "classification" if binary else kind
     max_gigabytes = MAX_GIGABYTES if max_gigabytes is None else max_gigabytes
     if not isinstance(max_gigabytes, int | float) or not 0 < max_gigabytes < math.inf:
         raise InputError(f"task.max_gigabytes must be a number above 0, not {max_gigabytes!r}.")
@@ -113,6 +114,7 @@ def task_from_datasets(
         plain_images=read.plain_images,
         preprocessor=read.preprocessor,
         kind=targets.kind,
+        binary=binary,
         classes=targets.classes,
         labelled=bool(targets.classes) or targets.kind != "classification",
         ids=parts[TRAIN].rows,

@@ -70,7 +70,7 @@ def class_names(dataset: Any, rows: Sequence[int]) -> list[tuple[str, ...]]:
     return [known[id(source)] for source in sources]
 
 
-def targets_of(parts: Mapping[str, Labels], kind: Kind | None) -> Targets:
+def targets_of(parts: Mapping[str, Labels], kind: str | None) -> Targets:
     """The first part is the training data. Floats mean regression, unless `kind` says otherwise."""
     values = [value for part in parts.values() for value in part.values]
     text = next((value for value in values if isinstance(value, str)), None)

@@ -22,8 +22,9 @@ def extra(name: str) -> Any:
     try:
         return import_module(name)
     except ImportError:
+        library = name.partition(".")[0]
         raise InputError(
-            f"This hub model needs {name}, which is not installed. Install it: pip install 'neuroevo[hub]'"
+            f"This hub model needs {library}, which is not installed. Install it: pip install {library}"
         ) from None
 
 
