@@ -15,6 +15,8 @@ from neuroevo.data.layout import Layout
 
 BATCH_VALUES, BATCH_ROWS = 2**21, 256  # the most that a conventional network gets at once
 TOKEN_VALUES = 1024  # what a model makes of one token
+# Rows go in one batch if padding makes it at most so many times larger, or leaves it under so many values.
+PADDING_FACTOR, PADDED_VALUES = 4, 2**24
 CPU = torch.device("cpu")
 
 
@@ -109,6 +111,27 @@ def spans_of(x: Inputs) -> list[Any]:
         spans.append(order[:size])
         order = order[size:]
     return spans
+
+
+def _short_rows(x: Log) -> np.ndarray:
+    """`[N]`: False for the longest rows, if padding all the others to them would waste too much memory."""
+    sizes = np.sort(x.sizes)
+    padded = sizes * np.arange(1, len(sizes) + 1)
+    affordable = padded <= np.maximum(PADDING_FACTOR * sizes.cumsum(), PADDED_VALUES)
+    return x.sizes <= sizes[affordable].max(initial=0)
+
+
+def without_long_rows(x: Inputs) -> Inputs:
+    """Leave out of a sample the few rows that are far longer than the others, so that it can be collated."""
+    return x if isinstance(x, Tensor) else x[_short_rows(x)]
+
+
+def in_pieces(x: Inputs) -> list[Batch]:
+    """Collate all the rows: as one batch, but for those far longer than the others, which go apart."""
+    if isinstance(x, Tensor) or (short := _short_rows(x)).all():
+        return [collated(x)]
+    long = x[~short]
+    return [collated(x[short]), *(collated(long[span]) for span in spans_of(long))]
 
 
 def in_order(parts: list[Tensor], spans: list[Any]) -> Tensor:
