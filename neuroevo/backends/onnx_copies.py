@@ -15,6 +15,7 @@ from neuroevo.backends.onnx_modules import exported, quiet
 from neuroevo.cascade.models.dense import DenseNetwork
 from neuroevo.cascade.models.runtime import OnnxModel
 from neuroevo.cascade.models.sessions import imported
+from neuroevo.core.failures import raise_if_transient
 from neuroevo.data.inputs import subsample
 from neuroevo.data.log import batch_size_for
 
@@ -71,6 +72,7 @@ def int8_copy(module: nn.Module, macs: int, x: Tensor) -> OnnxModel:
         if not copy(rows).isfinite().all():
             raise ValueError("its scores are not finite")
     except Exception as error:  # the exporter, the quantiser and onnxruntime share no other base
+        raise_if_transient(error)
         raise ValueError(str(error).strip().partition("\n")[0][:200]) from error
     return copy
 

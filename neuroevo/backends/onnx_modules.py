@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import logging
 import sys
 import warnings
@@ -16,8 +17,10 @@ from neuroevo.backends.onnx_builder import OPSET, Builder
 from neuroevo.backends.onnx_packed import traceable_packing
 from neuroevo.cascade.models.protocol import TorchModel
 from neuroevo.cascade.models.runtime import OnnxModel
+from neuroevo.cascade.models.saturation import exact_everywhere
 from neuroevo.core.batches import ONLY, Batch, first_of, mapped, tensors_of
 from neuroevo.core.errors import InputError
+from neuroevo.core.failures import raise_if_transient
 from neuroevo.core.torch_state import overridden
 from neuroevo.data.layout import Layout
 from neuroevo.nets.side_effects import EvalMode, side_effects_undone
@@ -25,6 +28,7 @@ from neuroevo.nets.side_effects import EvalMode, side_effects_undone
 MAX_BYTES = 2_000_000_000  # one protobuf message holds 2 GiB
 SEPARATOR = "/"  # between the name of a model and the names within it
 INPUT = "input/"  # keeps a key such as "cat" apart from the names that the exporter gives its values
+BOUNDS = "size_bounds"  # a key of a model's metadata
 FIXED_BATCH = "its code fixes its batch size, which routing must vary"
 
 
@@ -39,13 +43,16 @@ def exported_module(
         device = getattr(module, "device", None) or first_of(example).device
         model = exported(module, mapped(example, lambda one: one.to(device)), layout)
     except (ValueError, RuntimeError) as error:
+        raise_if_transient(error)
         cause = str(error).strip().partition("\n")[0][:200]
         what = f"the model {candidate!r}" if candidate else "the fallback"
         fix = "Use neuroevo predict, or run again without it"
         if not candidate:
             fix = "Serve it from Python, or export any evolved stages to a .c file"
         raise InputError(f"PyTorch cannot export {what} to ONNX ({cause}). {fix}.") from error
-    return compose.add_prefix(model, f"{candidate or 'fallback'}{SEPARATOR}")
+    model = compose.add_prefix(model, f"{candidate or 'fallback'}{SEPARATOR}")
+    exact_everywhere(model)
+    return model
 
 
 def exported(module: nn.Module, example: Batch, layout: Layout | None = None) -> ModelProto:
@@ -127,10 +134,17 @@ def _from_python(module: nn.Module, inputs: tuple[Tensor, ...], free: dict[str, 
     named = model.graph.input[0].type.tensor_type.shape.dim[0].dim_param
     if not named or any(size.lower == size.upper == len(inputs[0]) for size in sizes):
         raise ValueError(FIXED_BATCH)
+    bounds = {int(end) for size in sizes for end in (size.lower, size.upper) if 2 < end < 2**31}
+    helper.set_model_props(model, {BOUNDS: json.dumps(sorted(bounds))})
     _rename(
         model.graph, {name: f"{name}{SEPARATOR}" for name in free} | {INPUT + name: name for name in free}
     )
     return model
+
+
+def size_bounds(model: ModelProto) -> list[int]:
+    """Return the sizes of an exported model's inputs at which its code may have taken another branch."""
+    return next((json.loads(entry.value) for entry in model.metadata_props if entry.key == BOUNDS), [])
 
 
 def _rename(graph: GraphProto, names: Mapping[str, str]) -> None:

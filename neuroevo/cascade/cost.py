@@ -1,7 +1,8 @@
 """What stages are chosen to save: seconds, by a model of the clock, or MACs.
 
-No clock is read, so one seed gives one cascade. The seconds are those of one core with 512-bit vectors, and
-only their ratios steer a choice. benchmarks/serving.py and cost_model.py hold them against the clock.
+No clock is read here, so one seed gives one cascade. The seconds are those of one core with 512-bit vectors,
+and only their ratios steer a choice. A model that has `seconds` of its own is priced by those.
+benchmarks/serving.py and cost_model.py hold the prices against the clock.
 """
 
 import math
@@ -13,12 +14,12 @@ import numpy as np
 
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.models.protocol import Bare, TorchModel, is_external
-from neuroevo.cascade.models.runtime import OnnxModel
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.routing import POOLING, Work, stage_macs
 from neuroevo.cascade.signature import Signature
 from neuroevo.core.batches import Batch, tensors_of
 from neuroevo.core.errors import check_range
+from neuroevo.core.failures import tolerating_errors
 from neuroevo.data.featurizer import Featurizer
 from neuroevo.nets.activations import NAMES
 from neuroevo.nets.graph import Graph
@@ -123,6 +124,8 @@ class TimeCost(MacCost):
     def of_model(self, model: Any, macs: int, example: Batch = None) -> Price:
         if isinstance(model, Graph):
             return _of_graph(model)
+        if own := _own_price(model):
+            return own
         if id(model) not in self._prices:
             self._prices[id(model)] = (
                 model,
@@ -181,10 +184,18 @@ class TimeCost(MacCost):
 
     def _bare(self, fallback: Any, macs: int) -> float:
         """A batch, as the user would run it without a cascade."""
+        if own := _own_price(fallback):
+            return own.mean(1, self.batch_size) * self.batch_size
         run, mode = fallback.bare(self._example) if isinstance(fallback, TorchModel) else Bare(fallback)
         with mode():
             row, call = _of_module(run, macs, self._example)
         return self.batch_size * row + call - HAND_ON
+
+
+def _own_price(model: Any) -> Price | None:
+    """That of an ONNX model, which is summed over its operators, or one that was measured."""
+    seconds = getattr(model, "seconds", None) if isinstance(model, TorchModel) else None
+    return Price(*seconds) if seconds else None
 
 
 def _of_graph(graph: Graph) -> Price:
@@ -195,11 +206,8 @@ def _of_graph(graph: Graph) -> Price:
 
 def _of_module(module: Any, macs: int, x: Batch) -> Price:
     """`macs` may be what the user stated, and so is not counted again."""
-    if isinstance(module, OnnxModel) and module.seconds:
-        return Price(*module.seconds)
-    try:
+    work = MacCounter()
+    with tolerating_errors():  # if the user's code raises, its MACs alone decide
         work = counted(module, x, 2)
-    except Exception:  # the user's code may raise anything; its MACs alone then decide
-        work = MacCounter()
     call = OPERATOR * work.calls + CONVOLUTION * work.convolutions + WEIGHT * work.weights + FIRST_MAC * macs
     return Price(MAC * macs + VALUE * work.values / 2, HAND_ON + call)

@@ -60,6 +60,10 @@ class Stage(nn.Module):
         self._pools = owns_last and not all(external[-1]) and all(map(all, external[:-1]))
         self._reads_features = not all(all(external[group]) for group, _ in self._places)
         self.reads_raw = self._pools or (owns_last and any(external[-1]))
+        for model in self.group.others if self.group else ():
+            if isinstance(model, OnnxModel):
+                for part in (*model.before, model):
+                    part.n_scores = len(signature.classes) or 1
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         old = f"{prefix}bank."  # the first release's name for `group`

@@ -74,7 +74,7 @@ def _folder(run_dir: str | None, name: str, arguments: list[str]) -> Iterator[Pa
     folder = Path(run_dir or kept("run_dir", str(new_folder(name)))).expanduser()
     try:
         yield folder
-    except (KeyboardInterrupt, SystemExit, OSError):
+    except (KeyboardInterrupt, SystemExit, OSError, MemoryError):
         again = [*arguments, *([] if run_dir else [f"run_dir={folder}"])]
         if not (folder / REPORT).exists():
             Progress(Console(stderr=True)).say(f"To continue: neuroevo run {shlex.join(again)}")

@@ -87,6 +87,8 @@ def _command(arguments: list[str]) -> tuple[int, str]:
                 import_module(f"neuroevo.cli.{arguments[0]}").main(arguments[1:])
     except (InputError, OSError) as error:
         return 2, f"Error: {error}"
+    except MemoryError as error:
+        return 2, f"Error: Out of memory{f' ({error})' if str(error) else ''}. Free some, and try again."
     except KeyboardInterrupt:
         return 130, "Interrupted."
     return 0, ""

@@ -189,7 +189,7 @@ class Quantiser:
         levels, step, excess = self._vectors[x]
         floats = op.constants[weight] if attributes_of(node).get("transB") else op.constants[weight].T
         whole, scales = rounded_weights(floats * excess)
-        sums = op("MatMulInteger", levels, np.ascontiguousarray(whole.T), np.uint8(128))
+        sums = op("MatMulInteger", levels, np.ascontiguousarray(whole.T), np.uint8(128), np.int8(0))
         scaled = op("Mul", op("Cast", sums, to=TensorProto.FLOAT), scales)
         result = op("Mul", scaled, step, output=None if bias else node.output[0])
         if bias:

@@ -1,6 +1,5 @@
 """A slim copy of the user's model: at a lower resolution, and without the blocks that it misses least."""
 
-from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from neuroevo.cascade.models.frozen import Frozen
 from neuroevo.core.batches import Batch
+from neuroevo.core.failures import tolerating_errors
 from neuroevo.nets.macs import counted
 from neuroevo.train.distillation import divergence
 
@@ -71,7 +71,7 @@ def slimmed(fallback: Frozen, sample: Batch) -> tuple[Frozen, int] | None:
 def _lower_resolution(twin: Any, sample: Batch, whole: int) -> Any:
     """A cheap first convolution keeps the whole image, whose fine detail decides many close answers."""
     places: list[tuple[nn.Module, str, nn.Module]] = [(twin, "model", Shrunk(twin.model))]
-    with suppress(Exception):  # there may be no such convolution
+    with tolerating_errors():  # there may be no such convolution
         places.insert(0, _after_first_convolution(twin, sample, whole))
     for owner, name, changed in places:
         before, owner._modules[name] = owner._modules[name], changed
@@ -100,7 +100,7 @@ def _after_first_convolution(twin: nn.Module, sample: Batch, whole: int) -> tupl
 
 
 def _macs(twin: nn.Module, sample: Batch) -> Any:
-    with suppress(Exception):
+    with tolerating_errors():
         return counted(twin, sample).macs // 2
     return float("inf")
 

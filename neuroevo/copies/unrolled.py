@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from neuroevo.core.failures import tolerating_errors
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.modules import PopulationNet
 
@@ -55,7 +56,7 @@ def unrolled(model: Callable[[Tensor], Tensor], x: Tensor, n_outputs: int) -> Gr
 
     Any outputs past the model's stand for "don't know", which the copy never says.
     """
-    with suppress(Exception):  # the user's code may raise anything
+    with tolerating_errors():  # the user's code may raise anything
         with _Layers() as seen:
             scores = model(x)
         # A closing softmax, or sigmoid, is undone when the scores are read.

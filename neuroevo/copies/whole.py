@@ -1,7 +1,6 @@
 """Copies of a whole model for onnxruntime: in float32, in 8 bits, and that with early exits."""
 
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterable
 from functools import cached_property
 
 import numpy as np
@@ -16,35 +15,60 @@ from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.models.runtime import OnnxModel
 from neuroevo.cascade.models.unpadding import Padding, marked
 from neuroevo.copies.exits import Exits, cuts_of
+from neuroevo.copies.fidelity import batches_to_check, differing_shape
 from neuroevo.copies.int8 import Quantiser
 from neuroevo.copies.work import stage_model, work_of
-from neuroevo.core.batches import take, tensors_of
+from neuroevo.core.batches import Batch, take, tensors_of
+from neuroevo.core.failures import tolerating_errors
 from neuroevo.data.inputs import subsample
-from neuroevo.data.log import Inputs, collated, layout_of, spans_of, typical
+from neuroevo.data.log import Inputs, collated, layout_of, spans_of, typical, without_long_rows
+from neuroevo.data.ranges import without_extremes
 from neuroevo.nets.margin import margin
 from neuroevo.train.featurizers import padding_of
 
 # Of a pass over some training rows: its modelled seconds, and its least and most rows.
 RANGES, TRIAL, HEADS = (2, 32, 256), (0.4, 8, 128), (45, 500, 16_000)
+USUAL_ROWS = 4096  # a sample, whose longest and shortest rows are traced
 OBSERVED_VALUES = 2**18  # of the inputs of a batch whose every inner value is kept
 DEFERRAL_WORTH_A_SEARCH = 0.3  # of the 8-bit copy's own time
 MAX_TRIALS, CLEAR_GAIN = 24, 0.9  # a few rows judge the layers, so a slight gain may be luck
 
 
 class Copier:
-    """`x` are the training rows, and `scores` the fallback's. The exporter may raise anything."""
+    """`x` are the training rows, `scores` the fallback's, and `cluster` says which rows belong together.
 
-    def __init__(self, model: nn.Module, x: Inputs, scores: Tensor, batch_size: int) -> None:
+    The exporter may raise anything.
+    """
+
+    def __init__(
+        self, model: nn.Module, x: Inputs, scores: Tensor, batch_size: int, cluster: np.ndarray | None = None
+    ) -> None:
+        self._cluster = cluster
         self.x, self.scores, self.batch_size, self.layout = x, scores.cpu(), batch_size, layout_of(x)
         self._ragged = bool(self.layout and self.layout.is_ragged)
         # Rows of different lengths, so that the exporter follows the code for padding.
-        self._ends = [0, -1] if isinstance(x, Tensor) else [int(x.sizes.argmax()), int(x.sizes.argmin())]
-        self._example, self._typical = collated(x[self._ends]), take(typical(x), [0] * 3)
+        usual = without_long_rows(x[subsample(len(x), USUAL_ROWS)] if self._ragged else x)
+        if isinstance(usual, Tensor):
+            self._example = usual[[0, -1]]
+        else:
+            varied = usual if np.ptp(usual.sizes) else x
+            self._example = collated(varied[[int(varied.sizes.argmax()), int(varied.sizes.argmin())]])
+        self._typical = take(typical(x), [0] * 3)
         self.source = OnnxGraph.simplified(exported(model, self._example, self.layout))
         self._tokens, self._padding = padding_of(x), None
         self.float_copy = self._model(self.source)
         self._padding = self._needless_padding()
         self._unpadding(self.float_copy)
+
+    def check(self, model: nn.Module) -> None:
+        """Raise an error unless the float copy gives the scores of `model` at every length and batch size."""
+        copy, spread = self.float_copy, self.scores.std().item()
+        shape = differing_shape(copy, model, batches_to_check(self.x, copy), spread)
+        if shape and self._padding:  # the model may ask for the padded length
+            self._padding = copy.padding = None
+            shape = differing_shape(copy, model, batches_to_check(self.x, copy), spread)
+        if shape:
+            raise ValueError(f"its traced form gives other scores on inputs of shape {shape}")
 
     def _work(self, graph: OnnxGraph, outputs: Collection[str] = ()) -> dict[str, np.ndarray]:
         return work_of(graph, graph.shapes([self._typical], outputs)[0], 3)
@@ -56,8 +80,7 @@ class Copier:
         """If all that is ragged runs along the tokens, and cutting their padding leaves the scores alone."""
         if not (self._tokens and self.layout):
             return None
-        rows = np.append(subsample(len(self.x), 8), self._ends)
-        batch, (name, token) = collated(self.x[rows]), self._tokens
+        batch, (name, token) = self._example, self._tokens
         tensors, ragged = tensors_of(batch), [one for one in self.layout.fields if None in one.shape]
         along = all(tensors[one.name].shape[:2] == tensors[name].shape for one in ragged)
         if not along or any(None in one.shape[1:] or one.shape[0] for one in ragged):
@@ -71,7 +94,7 @@ class Copier:
         ]
         expected = (model := self.float_copy)(batch)
         model.padding = Padding(name, token, tuple(masks))
-        with suppress(Exception):  # onnxruntime's errors share no other base
+        with tolerating_errors():  # onnxruntime's errors share no other base
             if torch.allclose(model(batch), expected, atol=1e-3 * self.scores.std().item()):
                 return model.padding
         return None
@@ -91,8 +114,11 @@ class Copier:
 
     @cached_property
     def _quantiser(self) -> Quantiser:
-        x = self.x[self._rows(self.float_copy, *RANGES)]
-        batches = x.split(int(np.clip(OBSERVED_VALUES // x.shape[1:].numel(), 1, 16)))
+        x = without_long_rows(self.x[self._rows(self.float_copy, *RANGES)])
+        batches: Iterable[Batch] = x.split(int(np.clip(OBSERVED_VALUES // x.shape[1:].numel(), 1, 16)))
+        if not self.layout or any(field.is_float for field in self.layout.fields):
+            # The ranges are saved, and must not give away what only a few rows hold.
+            batches = map(without_extremes(self.x, self._cluster), batches)
         return Quantiser(self.source, self.source.shapes([self._typical])[0], batches, not self._ragged)
 
     def int8_graph(self, budget: float | None = None) -> OnnxGraph | None:

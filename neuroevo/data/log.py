@@ -113,7 +113,7 @@ def spans_of(x: Inputs) -> list[Any]:
     return spans
 
 
-def _short_rows(x: Log) -> np.ndarray:
+def short_rows(x: Log) -> np.ndarray:
     """`[N]`: False for the longest rows, if padding all the others to them would waste too much memory."""
     sizes = np.sort(x.sizes)
     padded = sizes * np.arange(1, len(sizes) + 1)
@@ -123,12 +123,12 @@ def _short_rows(x: Log) -> np.ndarray:
 
 def without_long_rows(x: Inputs) -> Inputs:
     """Leave out of a sample the few rows that are far longer than the others, so that it can be collated."""
-    return x if isinstance(x, Tensor) else x[_short_rows(x)]
+    return x if isinstance(x, Tensor) else x[short_rows(x)]
 
 
 def in_pieces(x: Inputs) -> list[Batch]:
     """Collate all the rows: as one batch, but for those far longer than the others, which go apart."""
-    if isinstance(x, Tensor) or (short := _short_rows(x)).all():
+    if isinstance(x, Tensor) or (short := short_rows(x)).all():
         return [collated(x)]
     long = x[~short]
     return [collated(x[short]), *(collated(long[span]) for span in spans_of(long))]

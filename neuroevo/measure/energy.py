@@ -129,10 +129,11 @@ def _counted(
         arms["fallback"] = forms_of(cascade.fallback, collated(x[:2]))[timing["fallback_form"]]
 
     def runner(form: Form) -> Callable[[], None]:
-        batches = cycle(form.batches(x, size))
+        batches = cycle([form.batches(x[start : start + size], size) for start in range(0, len(x), size)])
 
         def run() -> None:
-            form.run(next(batches))
+            for piece in next(batches):
+                form.run(piece)
             synchronise(device)
 
         return run

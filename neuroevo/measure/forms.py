@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from neuroevo.cascade.models.protocol import Bare, TorchModel, is_external
 from neuroevo.cascade.module import Cascade
 from neuroevo.core.batches import Batch, mapped
+from neuroevo.core.failures import tolerating_errors
 from neuroevo.core.torch_state import overridden
-from neuroevo.data.log import Inputs
+from neuroevo.data.log import Inputs, in_pieces
 
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
 
@@ -25,13 +26,15 @@ class Form(NamedTuple):
     mode: Callable[[], AbstractContextManager] = nullcontext  # leaves a user's model as it was
 
     def batches(self, x: Inputs, size: int) -> tuple[Batch, ...]:
-        """Laid out before any clock starts, in a copy, as a user's model may write into its input."""
+        """Laid out before any clock starts, in a copy, as a user's model may write into its input.
+
+        A row far longer than the others of its batch gets a batch of its own.
+        """
         copy = partial(torch.clone, memory_format=self.layout)
-        return (
-            copy(x).split(size)
-            if isinstance(x, Tensor)
-            else tuple(mapped(one, copy) for one in x.split(size))
-        )
+        if isinstance(x, Tensor):
+            return copy(x).split(size)
+        starts = range(0, len(x), size)
+        return tuple(mapped(piece, copy) for start in starts for piece in in_pieces(x[start : start + size]))
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
@@ -58,14 +61,12 @@ def forms_of(fallback: nn.Module, x: Batch) -> dict[str, Form]:
         and any(parameter.ndim == 4 for parameter in fallback.parameters())
     ):
         for name, layout in LAYOUTS.items():
-            try:
+            with tolerating_errors():  # it may not be copied, or may flatten with view()
                 twin: Any = copy.deepcopy(fallback)
                 form = _bare(twin.to(memory_format=layout), x)._replace(layout=layout)
                 with form.in_force():
                     form.run(form.batches(x, len(x))[0])
-            except Exception:  # it cannot be copied, or it flattens with view()
-                continue
-            forms[name] = form
+                forms[name] = form
     if "contiguous" in forms and x.is_cpu:
         forms["no_onednn"] = forms["contiguous"]._replace(onednn=False)
     return forms

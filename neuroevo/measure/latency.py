@@ -132,10 +132,12 @@ def _turn(form: Form, rows: Workload, count: int, size: int, share: float, rng: 
     So the whole numbers on each side of their expected count are both timed, and weighted to give it.
     """
     if not 0 < share * count < min(DEFERRED_ROWS, count):
-        return _seconds(form, form.batches(rows.draw(count, rng).x, size))
+        return _seconds(form, form.batches(rows.draw(count, rng).x, size)) * size / count
     fewer, part = divmod(share * count, 1)
     low, high = (
         _seconds(form, form.batches(rows.draw_deferring(count, int(fewer) + more, rng).x, size))
+        * size
+        / count
         for more in (0, 1)
     )
     return low + part * (high - low)
@@ -149,13 +151,14 @@ def _paces(forms: Mapping[str, Form], x: Inputs, effort: Effort) -> dict[str, fl
         for name, form in forms.items():
             # A quick form runs several times over, as it will when it is timed in earnest.
             repeats = int(np.clip(effort.turn / 4 / paces[name], 1, 100))
-            paces[name] = min(paces[name], _seconds(form, batches[name] * repeats))
+            paces[name] = min(paces[name], _seconds(form, batches[name] * repeats) / repeats)
         if perf_counter() - start > effort.longest_turn / 2:
             break
     return paces
 
 
 def _seconds(form: Form, batches: Sequence[Batch]) -> float:
+    """For all the `batches` together."""
     run, device = form.run, first_of(batches[0]).device
     with form.in_force():
         synchronise(device)
@@ -163,7 +166,7 @@ def _seconds(form: Form, batches: Sequence[Batch]) -> float:
         for batch in batches:
             run(batch)
         synchronise(device)
-        return (perf_counter() - start) / len(batches)
+        return perf_counter() - start
 
 
 def synchronise(device: torch.device) -> None:

@@ -1,7 +1,6 @@
 """Everything that a row pays for, and not only its MACs."""
 
 import math
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from neuroevo.cascade.models.protocol import is_external
 from neuroevo.cascade.module import Cascade
 from neuroevo.core.batches import Batch
+from neuroevo.core.failures import tolerating_errors
 from neuroevo.data.log import typical
 from neuroevo.measure.workload import Workload
 from neuroevo.nets.macs import counted
@@ -46,6 +46,6 @@ def _beside_macs(model: Any, x: Batch) -> int:
     """A graph's biases and activations. For a module, one for each value that any of its operators makes."""
     if getattr(model, "kind", None) == "graph":
         return len(model.bias) + model.n_hidden
-    with suppress(Exception):  # the user's code may raise anything; its MACs then stand alone
+    with tolerating_errors():  # the user's code may raise anything; its MACs then stand alone
         return (counted(model, x, 2).values - counted(lambda x: x, x, 2).values) // 2
     return 0

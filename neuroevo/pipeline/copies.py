@@ -16,10 +16,12 @@ from neuroevo.cascade.models.runtime import OnnxModel, link
 from neuroevo.copies.precision import in_float32
 from neuroevo.copies.unrolled import MAX_MACS, unrolled
 from neuroevo.core.errors import one_line
+from neuroevo.core.failures import raise_if_transient
 from neuroevo.core.seeds import generator
 from neuroevo.data.inputs import subsample
-from neuroevo.data.log import Log, batch_size_for, collated, layout_of
+from neuroevo.data.log import Log, batch_size_for, collated, layout_of, short_rows, without_long_rows
 from neuroevo.data.rows import Rows
+from neuroevo.pipeline.clock import check_costs
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
 from neuroevo.pipeline.searches import fitness_for
@@ -29,7 +31,6 @@ from neuroevo.train.featurizers import holds_tokens, is_signal
 from neuroevo.train.views import views_of
 
 COMPILED, FLOAT, INT8, SLIM = COMPILED_COPY, "float copy", "int8 copy", "slim copy"
-ALIKE = 0.01  # of the scores' spread: how far a float copy may be from the model
 HEAVY_MACS = 10**6  # a lighter model gains little from anything but a whole copy
 VIEW_SECONDS, VIEWS_PER_ROW, MOST_VIEWS = 30, 64, 100_000  # the seconds are modelled
 SLIM_MACS, SLIM_EPOCHS, SLIM_BATCH, SLIM_RATE = 8e12, 12, 64, 0.008  # the MACs are all of its training
@@ -58,7 +59,10 @@ def _kept(context: Context, name: str, make: Callable[[], list[Member]]) -> list
 
     def own() -> list[Member]:
         if (state := context.checkpoints.load(name)) is None:
+            notes_before = len(context.notes)
             members = make()
+            if len(context.notes) > notes_before:  # something failed, and a resumed run tries it again
+                return members
             entries = [
                 [name, np.frombuffer(one.content, np.uint8), one.macs, one.seconds, one.padding]
                 for name, one in members
@@ -78,6 +82,7 @@ def _or_note(context: Context, what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the user's code, the exporter and onnxruntime may raise anything
+        raise_if_transient(error)
         context.note(
             f"The fallback gets no {what} ({one_line(error):.200}). The other stages are still tried."
         )
@@ -91,14 +96,8 @@ def _onnx_copies(context: Context, fallback: Any) -> list[Member]:
     with context.progress.phase("Copies", 3) as advance:
         with _or_note(context, "copies in onnxruntime, as it cannot be traced"):
             model, x = in_float32(fallback, train.x.to("cpu"))
-            copier = Copier(model, x, scores, settings.serve.batch_size)
-            # Tracing follows one way through any code that asks for the length.
-            ends = np.array([[x.sizes.argmin()], [x.sizes.argmax()]]) if isinstance(x, Log) else ()
-            for rows in (subsample(len(x), 8), *ends):
-                expected = copier.scores[rows] if model is fallback else run_batched(model, x[rows])
-                found = run_batched(copier.float_copy, x[rows])
-                if not (found - expected).abs().mean() <= ALIKE * copier.scores.std():
-                    raise ValueError("its traced form gives other scores")
+            copier = Copier(model, x, scores, settings.serve.batch_size, train.cluster)
+            copier.check(model)
             members.append(Member(FLOAT, copier.float_copy))
         if not members:
             return []
@@ -131,8 +130,10 @@ def get_views(context: Context, fallback: Fallback, copies: list[Member]) -> Row
     suits = not layout_of(train.x) and (len(shape) == 3 or is_signal(shape)) and not settings.augment.active
     if not (suits and train.scores is not None and context.wants_copies and _learns(context, fallback.macs)):
         return None
-    teacher: Any = next(reversed(standalone(copies).values()), fallback.module)
-    extra = int(VIEW_SECONDS / context.cost.of_model(teacher, fallback.macs).row)
+    models = [fallback.module, *standalone(copies).values()]
+    row_seconds = [context.cost.of_model(model, fallback.macs).row for model in models]
+    teacher: Any = models[int(np.argmin(row_seconds))]
+    extra = int(VIEW_SECONDS / min(row_seconds))
     count = min(len(train) + extra, VIEWS_PER_ROW * len(train), MOST_VIEWS)
     if count < 1.5 * len(train):
         return None
@@ -159,7 +160,10 @@ def slim_copy(context: Context, fallback: Fallback, copies: list[Member], views:
         return []
     if not (isinstance(module, Frozen) and INT8 in dict(copies) and _learns(context, fallback.macs)):
         return []
-    return _kept(context, "slim", lambda: _slim(context, module, views or context.splits.train))
+    slim = _kept(context, "slim", lambda: _slim(context, module, views or context.splits.train))
+    if slim:
+        check_costs(context, module, slim, "slim_clock")
+    return slim
 
 
 def _slim(context: Context, fallback: Frozen, rows: Rows) -> list[Member]:
@@ -171,7 +175,7 @@ def _slim(context: Context, fallback: Frozen, rows: Rows) -> list[Member]:
     with _or_note(context, "slim copy"):
         fallback, x = in_float32(fallback, rows.x.to("cpu"))
         size = min(SLIM_BATCH, max(batch_size_for(x), 16))
-        if not (found := slimmed(fallback, collated(x[subsample(len(x), size)]))):
+        if not (found := slimmed(fallback, collated(without_long_rows(x[subsample(len(x), size)])))):
             return []
         (model, macs), rng = found, generator(settings.seed, "slim copy")
         seen = min(SLIM_MACS / (3 * macs), SLIM_EPOCHS * len(x))
@@ -179,6 +183,7 @@ def _slim(context: Context, fallback: Frozen, rows: Rows) -> list[Member]:
 
         def batches(advance: Callable[[str], None]) -> Iterator[Any]:
             for step, drawn in enumerate(rng.integers(len(x), size=(steps, size)), 1):
+                drawn = drawn[short_rows(x[drawn])] if isinstance(x, Log) else drawn
                 yield collated(x[drawn]), scores[drawn]
                 if not step % (steps // REPORTS):
                     advance(f"distilling {macs:,} MACs")
@@ -189,6 +194,6 @@ def _slim(context: Context, fallback: Frozen, rows: Rows) -> list[Member]:
             distil(model, batches(advance), steps, SLIM_RATE if normalised else SLIM_RATE / 25)
         for module in model.modules():
             module.training = False
-        copier = Copier(model, x, scores, settings.serve.batch_size)
+        copier = Copier(model, x, scores, settings.serve.batch_size, rows.cluster)
         return [Member(SLIM, copier.stages(copier.int8_graph() or copier.source)[0])]
     return []

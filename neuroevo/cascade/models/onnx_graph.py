@@ -1,10 +1,11 @@
 """An ONNX graph that can be added to, looked into, and cut."""
 
+import errno
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 
 import numpy as np
@@ -36,12 +37,18 @@ class OnnxGraph:
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
             options.optimized_model_filepath, options.log_severity_level = f"{folder}/model.onnx", 4
             options.intra_op_num_threads = 1
-            runtime.InferenceSession(
-                model.SerializeToString(),
-                options,
-                ["CPUExecutionProvider"],
-                disabled_optimizers=["MatMulAddFusion"],
-            )
+            try:
+                runtime.InferenceSession(
+                    model.SerializeToString(),
+                    options,
+                    ["CPUExecutionProvider"],
+                    disabled_optimizers=["MatMulAddFusion"],
+                )
+            except Exception as error:  # onnxruntime's errors share no other base
+                if "serialization failed" in str(error):  # which is all that it says of a full disk
+                    fix = "Free some space there, or set TMPDIR to another folder"
+                    raise OSError(errno.ENOSPC, f"Cannot write a model to {gettempdir()}. {fix}") from error
+                raise
             return cls(load(Path(options.optimized_model_filepath)))
 
     def emptied(self) -> "OnnxGraph":
@@ -94,16 +101,23 @@ class OnnxGraph:
         model = helper.make_model(graph, opset_imports=self._opsets, ir_version=self._ir_version)
         return model.SerializeToString()
 
-    def values(self, names: Sequence[str], batches: Iterable[Batch]) -> Iterator[list[np.ndarray]]:
-        """Those of these names, for each batch."""
+    def evaluator(self, names: Sequence[str]) -> Callable[[Batch], list[np.ndarray]]:
+        """Return a function from a batch to the values of these names."""
         session = session_of(self.model(distinct := list(dict.fromkeys(names))))
-        for batch in batches:
+
+        def values_of(batch: Batch) -> list[np.ndarray]:
             tensors, feeds = tensors_of(batch), {}
-            for name in (one.name for one in session.get_inputs()):
+            for name in (given.name for given in session.get_inputs()):
                 kind = helper.tensor_dtype_to_np_dtype(self.inputs[name].type.tensor_type.elem_type)
                 feeds[name] = np.ascontiguousarray(tensors[name].numpy(force=True), kind)
             found = dict(zip(distinct, session.run(distinct, feeds), strict=True))
-            yield [found[name] for name in names]
+            return [found[name] for name in names]
+
+        return values_of
+
+    def values(self, names: Sequence[str], batches: Iterable[Batch]) -> Iterator[list[np.ndarray]]:
+        """Those of these names, for each batch."""
+        return map(self.evaluator(names), batches)
 
     def shapes(self, batches: Iterable[Batch], also: Iterable[str] = ()) -> list[Shapes]:
         """For each batch, of all that the output and `also` need. Inference would lose them at a reshape."""

@@ -12,6 +12,7 @@ from neuroevo.cascade.models.protocol import Saved, TorchModel
 from neuroevo.cascade.models.sessions import session_of
 from neuroevo.cascade.models.unpadding import Padding, in_groups
 from neuroevo.core.batches import ONLY, Batch, first_of, n_rows, tensors_of
+from neuroevo.core.failures import raise_if_transient
 
 STATE = "state/"  # begins the name of a value that one model hands to the next
 CALL_BYTES = 2**19  # of the inputs of one call, so that what is made of them stays in the cache
@@ -26,6 +27,8 @@ class OnnxModel(TorchModel):
     """
 
     kind = "onnx"
+    # Set by the stage that serves it. Rows on which onnxruntime fails then get so many NaN, and are deferred.
+    n_scores: int | None = None
 
     def __init__(
         self,
@@ -44,10 +47,14 @@ class OnnxModel(TorchModel):
     def _hold(self, content: bytes) -> None:
         import onnx
 
+        from neuroevo.cascade.models.saturation import add_zero_points
+
         model = onnx.ModelProto()
         try:
             model.ParseFromString(content)
             _check_plain(model)
+            if add_zero_points(model.graph):
+                content = model.SerializeToString()
             self.content, self._sessions = content, dict[int, Any]()
             types = {one.name: one.type.tensor_type.elem_type for one in model.graph.input}
             self.inputs = {name: onnx.helper.tensor_dtype_to_np_dtype(kind) for name, kind in types.items()}
@@ -59,6 +66,7 @@ class OnnxModel(TorchModel):
         except ImportError:
             raise
         except Exception as error:  # those of protobuf and of onnxruntime share no other base
+            raise_if_transient(error)
             raise ValueError(f"onnxruntime cannot run it: {error}") from error
 
     def _session(self) -> Any:
@@ -142,7 +150,18 @@ class Relay:
         self._rows = np.arange(0)  # of the state
 
     def scores(self, model: OnnxModel, rows: np.ndarray) -> np.ndarray:
-        """For these sorted positions."""
+        """The model's scores for the rows at these sorted positions."""
+        try:
+            return self._run(model, rows)
+        except Exception as error:  # onnxruntime's errors share no other base
+            raise_if_transient(error)
+            if model.n_scores is None:
+                raise
+            if len(model.outputs) > 1:
+                self._state = {}  # so the models that would go on from it fail too
+            return np.full((len(rows), model.n_scores), np.nan, np.float32)
+
+    def _run(self, model: OnnxModel, rows: np.ndarray) -> np.ndarray:
         feeds = {}
         for name, dtype in model.inputs.items():
             if name.startswith(STATE):

@@ -20,6 +20,7 @@ from neuroevo.backends.onnx_modules import MAX_BYTES, exported_module, run_modul
 from neuroevo.backends.onnx_networks import pooled, run_graphs
 from neuroevo.backends.onnx_operations import run_formula
 from neuroevo.cascade.group import ModelGroup
+from neuroevo.cascade.models.frozen import Frozen
 from neuroevo.cascade.models.protocol import is_external
 from neuroevo.cascade.models.runtime import STATE, OnnxModel
 from neuroevo.cascade.module import Cascade
@@ -27,6 +28,8 @@ from neuroevo.core.batches import ONLY
 from neuroevo.core.errors import InputError
 from neuroevo.runs.export.onnx_checks import doubt, nan_unless_finite, scores_and_margin, veto
 from neuroevo.runs.export.onnx_inputs import ROWS, declared, example_for, layout_for
+from neuroevo.runs.export.onnx_lengths import for_stages
+from neuroevo.runs.export.onnx_traces import check_trace
 
 PRODUCER = "neuroevo"
 FLOAT, DOUBLE, INTEGER = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT64
@@ -175,7 +178,8 @@ class _Router:
             if member.is_graph:
                 continue
             if is_external(member.model):
-                scores, handed = self._module(op, member.model, rows.raw | state, member.name)
+                values = for_stages(op, rows.raw, signature) | state
+                scores, handed = self._module(op, member.model, values, member.name)
             else:
                 scores, handed = self._module(op, member.model, {ONLY: rows.features}, member.name, raw=False)
             if signature.n_outputs > self.width:  # as in `ModelGroup`
@@ -200,6 +204,8 @@ class _Router:
         if not layout:
             values = values | {ONLY: op("Reshape", values[ONLY], [-1, *example.shape[1:]])}
         self.exported.append(exported_module(module, example, name, layout))
+        if layout and layout.is_ragged and isinstance(module, Frozen):
+            check_trace(self.exported[-1], module, example, layout)
         if sum(model.ByteSize() for model in self.exported) > MAX_BYTES:
             raise InputError(
                 "Together, the models pass 2 GB, the limit of one ONNX file. Use neuroevo predict."

@@ -1,0 +1,82 @@
+"""Checking that a user's model, as an export has traced it, is right at other lengths too.
+
+A run keeps no rows, so the inputs are made up. They are tried on each side of the bounds that the exporter
+found in the model's code.
+"""
+
+from collections.abc import Callable
+
+import torch
+from onnx import ModelProto
+from torch import Tensor, nn
+
+from neuroevo.backends.onnx_modules import SEPARATOR, size_bounds
+from neuroevo.cascade.models.onnx_graph import OnnxGraph
+from neuroevo.copies.fidelity import differing_shape, longest_axis
+from neuroevo.core.batches import Batch, tensors_of
+from neuroevo.core.errors import InputError
+from neuroevo.core.failures import tolerating_errors
+from neuroevo.data.layout import Field, Layout
+
+LONGEST = 4096  # of a bound that is tried
+TOKENS = 8  # made-up tokens are below it
+LEEWAY = 3  # times the error that is allowed at the traced length
+
+
+@torch.no_grad()
+def check_trace(trace: ModelProto, model: nn.Module, example: Batch, layout: Layout) -> None:
+    """Raise an InputError if `trace`, an `exported_module`, lacks a branch that `model` takes."""
+    traced = longest_axis(example, layout)
+    varied = list[Field]()
+    scores = None
+    for field in layout.fields:  # the model may refuse anything but ones in some of its tensors
+        with tolerating_errors():
+            scores = model(_made_up(layout, traced, [*varied, field]))
+            varied.append(field)
+    if scores is None:
+        return
+    run, spread = _runner(trace, scores), scores.std().item()
+    if differing_shape(run, model, [_made_up(layout, traced, varied)], spread):
+        return  # it rounds too coarsely, so other lengths could show nothing
+    bounds = [bound for bound in size_bounds(trace) if bound <= LONGEST]
+    lengths = {traced + 1, *(length for bound in bounds for length in (bound - 1, bound + 1, 2 * bound))}
+    batches = (_made_up(layout, length, varied) for length in sorted(lengths))
+    if shape := differing_shape(run, model, batches, LEEWAY * spread):
+        raise InputError(
+            "The model's code branches on the length of its input. An ONNX file holds only one branch, so it "
+            f"would be wrong on inputs of shape {shape}. Write the model without the branch, as in x[:, :64] "
+            "with no `if`, or use neuroevo predict."
+        )
+
+
+def _made_up(layout: Layout, length: int, varied: list[Field]) -> Batch:
+    """Two rows of this `length`. Their tensors hold ones, unless they are among the `varied`."""
+    generator, tensors = torch.Generator().manual_seed(0), {}
+    for field in layout.fields:
+        shape = (2, *(size or length for size in field.shape))
+        if field not in varied:
+            values = torch.ones(shape)
+        elif field.is_float:
+            values = torch.rand(shape, generator=generator)
+        elif field.shape:
+            values = torch.randint(1, TOKENS, shape, generator=generator)
+            values[:, values.shape[1] // 2 :] = values[:, -1:]  # so that the end is unlike the beginning
+        else:
+            values = torch.full(shape, length)
+        tensors[field.name] = values.to(getattr(torch, field.dtype))
+    return layout.packed(tensors)
+
+
+def _runner(trace: ModelProto, like: Tensor) -> Callable[[Batch], Tensor]:
+    """It gives NaN where onnxruntime fails."""
+    graph = OnnxGraph(trace)
+    prefix = graph.output.partition(SEPARATOR)[0]
+    values_of = graph.evaluator([graph.output])
+
+    def run(batch: Batch) -> Tensor:
+        with tolerating_errors():
+            (scores,) = values_of({f"{prefix}{SEPARATOR}{name}": x for name, x in tensors_of(batch).items()})
+            return torch.from_numpy(scores)
+        return torch.full_like(like, torch.nan)
+
+    return run
