@@ -1,15 +1,19 @@
-"""A text file in which each line is an input, in front of a trained model."""
+"""A file of texts, as lines or in the columns of a table, in front of a trained model."""
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from neuroevo.core.errors import InputError
 from neuroevo.data.datasets import task_from_datasets
 from neuroevo.data.items import Collate
+from neuroevo.data.preprocessors import Tokenizer
 from neuroevo.data.task import TRAINING, Purpose, Task
-from neuroevo.data.text import ENCODING, lines_of
+from neuroevo.data.text import ColumnKeys, TextFile
+from neuroevo.data.text_columns import PAIR_KEYS
+from neuroevo.data.text_records import ENCODING
 
 
 def load(
@@ -19,9 +23,12 @@ def load(
     max_gigabytes: float | None = None,
     purpose: Purpose = TRAINING,
     *,
+    column: ColumnKeys = None,
     kind: str | None = None,
+    group: str | int | None = None,
+    **reading: Any,
 ) -> Task:
-    """A row's id is its line number."""
+    """Read the file as docs/text.md explains. `reading` holds settings of `TextFile`, such as `header`."""
     if not purpose.own_model or not (collate_fn or purpose.preprocessor):
         raise InputError(
             "task=text needs a trained model and its tokenizer. Add fallback=hub fallback.name=NAME, "
@@ -30,16 +37,32 @@ def load(
     if purpose.preprocessor and purpose.preprocessor.reads != "text":
         raise InputError("This fallback reads images, not text. Use task=image_folder, or another model.")
     if not purpose.is_log:
-        raise InputError("Lines of text have no labels. Set a budget that needs none: max_disagreement=0.01.")
+        raise InputError("task=text reads no labels. Set a budget that needs none: max_disagreement=0.01.")
     if kind == "regression":
         raise InputError(
             "task.kind=regression is not supported for text: a cascade keeps only the top class."
         )
-    file = Path(path).expanduser()
-    numbers = np.array([number for number, _ in lines_of(file, encoding)])  # so a bad file is refused at once
-    texts = (text for _, text in lines_of(file, encoding))
+    file = TextFile(path, column, group=group, encoding=encoding, **reading)
+    ids, groups = zip(*((row.id, row.group) for row in file), strict=True)  # so a bad file is refused at once
+    items: Any = (row.text for row in file)
+    if len(file.columns) == 2 and not collate_fn:  # so that the second text is never taken for a label
+        items = (dict(zip(PAIR_KEYS, row.text, strict=True)) for row in file)
     task = task_from_datasets(
-        texts, name=file.stem, kind=kind, max_gigabytes=max_gigabytes, collate_fn=collate_fn, purpose=purpose
+        items,
+        name=file.path.stem,
+        kind=kind,
+        max_gigabytes=max_gigabytes,
+        collate_fn=collate_fn,
+        purpose=purpose,
     )
-    notes = [f"Left out {blank:,} blank line(s)."] if (blank := numbers[-1] - len(numbers)) else []
-    return replace(task, ids=numbers, notes=(*notes, *task.notes))
+    if isinstance(task.preprocessor, Tokenizer):
+        task = replace(task, preprocessor=replace(task.preprocessor, columns=file.columns))
+    notes = [file.columns_note()] if file.columns else []
+    if file.left_out:
+        notes.append(file.left_out_note())
+    return replace(
+        task,
+        ids=np.array(ids),
+        groups=None if group is None else np.array(groups),
+        notes=(*notes, *task.notes),
+    )

@@ -85,6 +85,31 @@ def test_a_text_run_answers_as_the_model_does_after_its_folder_has_gone(text_mod
         neuroevo.load("run", fallback=transformers.BertForSequenceClassification(bert()))
 
 
+def test_pairs_are_read_from_the_same_columns_by_every_command(text_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder, _, tokenizer = text_model
+    frame = pd.DataFrame({"id": range(500, 620), "second": TEXTS[::-1], "first, text": TEXTS})
+    frame.assign(user=np.arange(120) // 2).to_csv("pairs.csv", index=False)
+    frame.to_json("new.jsonl", orient="records", lines=True)
+    task = ["task=text", "task.path=pairs.csv", "task.column=['first, text',second]", "split.group=user"]
+    assert main(["run", *task, "fallback=hub", f"fallback.name={folder}", *SHORT, "run_dir=run"]) == 0
+
+    cascade = neuroevo.load("run")
+    settings = {"padding": True, "truncation": True, "max_length": 16, "return_tensors": "pt"}
+    expected = dict(tokenizer(TEXTS, TEXTS[::-1], **settings))
+    torch.testing.assert_close(cascade.encode(list(zip(TEXTS, TEXTS[::-1], strict=True))), expected)
+    torch.testing.assert_close(cascade.encode(frame), expected)
+    torch.testing.assert_close(
+        collated(inputs_of(tmp_path / "new.jsonl", cascade.signature, {})[1]), expected
+    )
+    assert main(["predict", "run_dir=run", "input=new.jsonl", "output=a.csv"]) == 0
+    answers = pd.read_csv("a.csv")
+    assert answers.id.tolist() == frame.id.tolist()
+    assert answers.prediction.tolist() == [
+        cascade.classes[label] for label in cascade.predict(expected).label
+    ]
+
+
 def test_a_timm_run_reads_any_folder_through_the_models_transform(photos, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
@@ -111,7 +136,8 @@ def test_a_transformers_image_model_keeps_its_processor(photos, tmp_path):
     found, image = hub.pretrained(str(tmp_path)), Image.open(photos / "00.png")
     expected = processor(image, return_tensors="pt").pixel_values[0]
     torch.testing.assert_close(found.preprocessor.prepared(image), expected)
-    hub.untrained(found.recipe).load_state_dict(found.model.state_dict())
+    restored = hub.restored(found.recipe, found.model.state_dict())
+    torch.testing.assert_close(restored(expected[None]).logits, found.model(expected[None]).logits)
 
 
 def test_what_is_no_classifier_is_refused(text_model, tmp_path):

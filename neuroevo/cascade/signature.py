@@ -13,7 +13,8 @@ from neuroevo.core.errors import InputError
 from neuroevo.data.featurizer import Featurizer
 from neuroevo.data.layout import Layout
 from neuroevo.data.pooling import Pooling
-from neuroevo.data.preprocessors import Preprocessor
+from neuroevo.data.preprocessors import Preprocessor, Tokenizer
+from neuroevo.data.text_items import texts_of
 
 if TYPE_CHECKING:
     from neuroevo.data.tables.encoding import TableEncoding
@@ -33,7 +34,7 @@ class Signature:
     target_offset: float = 0.0  # added to a regression's outputs, in float64, where float32 would blur them
 
     def encode(self, inputs: Any) -> Batch:
-        """A table's rows, or a list of texts or of images, as a batch."""
+        """A table's rows, or a list of texts, of pairs of texts or of images, as a batch."""
         if self.encoding:
             return self.encoding.encode(inputs)
         if not (self.preprocessor or self.plain_images):
@@ -41,6 +42,8 @@ class Signature:
                 "This model was not trained on a table or on image files, nor in front of a hub model. "
                 "Pass it tensors, made as in the run."
             )
+        if isinstance(self.preprocessor, Tokenizer):
+            inputs = texts_of(inputs, self.preprocessor.columns)
         single = isinstance(inputs, str) or not isinstance(inputs, Iterable)
         if not (items := [inputs] if single else list(inputs)):
             raise InputError("There is nothing to encode: the list is empty.")
@@ -52,7 +55,9 @@ class Signature:
 
     def pooled(self, x: Batch) -> Tensor:
         """What the evolved models read."""
-        return self.featurizer(x) if self.featurizer else self.pooling(x) if self.pooling else x
+        if self.featurizer:
+            return self.featurizer.features(x)
+        return self.pooling(x) if self.pooling else x
 
     def guarded(self, x: Batch) -> Tensor:
         """What the guard reads, and compiled code."""

@@ -64,7 +64,14 @@ PATH_KEYS = (
     "fallback.name",
 )
 TEXT_KEYS = ("task.target", "task.positive", "task.sheet", "task.separator", "split.group")
-NAME_LIST_KEYS = ("task.ignore", "task.keep", "task.categorical", "task.missing", "fallback.classes")
+NAME_LIST_KEYS = (
+    "task.column",
+    "task.ignore",
+    "task.keep",
+    "task.categorical",
+    "task.missing",
+    "fallback.classes",
+)
 CONTROL_KEYS = (
     "task",
     "designer",

@@ -10,6 +10,7 @@ USAGE = "neuroevo predict run_dir=DIR input=PATH output=FILE.csv"
 LOADING: dict[str, Reader] = {"trust_code": boolean, "rival": str}  # arguments of `load`
 AUDITING: dict[str, Reader] = {"audit": fraction, "max_disagreement": fraction}
 READING: dict[str, Reader] = {
+    "task.column": texts,
     "task.header": boolean,
     "task.skip_rows": whole_number,
     "task.separator": str,

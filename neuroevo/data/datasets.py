@@ -22,12 +22,13 @@ from neuroevo.data.labels import optional_targets, origin, targets_of
 from neuroevo.data.layout import Layout
 from neuroevo.data.loading import Loaded, Loader, allot, as_input, channels_last, in_shape
 from neuroevo.data.log import Log, collated, spans_of
-from neuroevo.data.logs import read_collated, read_log, untouched
+from neuroevo.data.logs import read_collated, read_log, read_preprocessed, untouched
 from neuroevo.data.preprocessors import Preprocessor, Tokenizer
 from neuroevo.data.rows import LogDataset
 from neuroevo.data.sources import is_at_hand
 from neuroevo.data.store import Store, seeded
 from neuroevo.data.task import TRAINING, Purpose, Task, check_kind
+from neuroevo.data.text_items import SAMPLE_ITEMS, form_of
 
 MAX_GIGABYTES = 2.0
 MAX_OWN_VALUES = 16_000_000  # of one input of the user's own model
@@ -65,8 +66,8 @@ def task_from_datasets(
     images `[channels, height, width]` in 0..1. The user's own model gets every row, in any form.
     """
     check_kind(kind)
-    binary = kind == "binary" or purpose.binary
-    kind = "classification" if binary else kind
+    stated_kind = "binary" if kind == "binary" else purpose.stated_kind
+    kind = "classification" if stated_kind == "binary" else kind
     max_gigabytes = MAX_GIGABYTES if max_gigabytes is None else max_gigabytes
     if not isinstance(max_gigabytes, int | float) or not 0 < max_gigabytes < math.inf:
         raise InputError(f"task.max_gigabytes must be a number above 0, not {max_gigabytes!r}.")
@@ -114,7 +115,7 @@ def task_from_datasets(
         plain_images=read.plain_images,
         preprocessor=read.preprocessor,
         kind=targets.kind,
-        binary=binary,
+        stated_kind=stated_kind,
         classes=targets.classes,
         labelled=bool(targets.classes) or targets.kind != "classification",
         ids=parts[TRAIN].rows,
@@ -141,9 +142,11 @@ def _for_own_model(
     for loader in loaders:
         if loader.streams:
             loader.keep(store())
+    tokenizer, text_notes = (None, []) if collate_fn else _read_as_text(loaders)
     first, tensor_room = loaders[0].first(), room * (TENSOR_SHARE if purpose.is_log else 1)
     is_image = isinstance(first, Image.Image)
-    preprocessor = purpose.preprocessor if is_image or isinstance(first, str | PathLike) else None
+    is_raw = is_image or isinstance(first, str | PathLike)
+    preprocessor = tokenizer or (purpose.preprocessor if is_raw else None)
     if not (collate_fn or preprocessor or is_image):
         with loaders[0].naming(0):
             first = as_tensors(first)
@@ -170,13 +173,29 @@ def _for_own_model(
     if collate_fn:
         parts, preprocessor = [read_collated(one, collate_fn, store()) for one in loaders], None
     elif preprocessor:
-        parts = [read_log(one, preprocessor.prepared, preprocessor.collate, store()) for one in loaders]
+        parts = [read_preprocessed(loader, preprocessor, store()) for loader in loaders]
     else:
         prepared = untouched(first)
         parts = [
             read_log(one, prepared, stacked, None if is_at_hand(one.items) else store()) for one in loaders
         ]
-    return _Read(_alike(parts, tensor_room, isinstance(preprocessor, Tokenizer)), preprocessor=preprocessor)
+    parts = _alike(parts, tensor_room, isinstance(preprocessor, Tokenizer))
+    return _Read(parts, text_notes, preprocessor=preprocessor)
+
+
+def _read_as_text(loaders: Sequence[Loader]) -> tuple[Tokenizer | None, list[str]]:
+    """If a hub model gets texts, tell each loader their form. Returns the tokenizer to save, and notes."""
+    purpose, forms = loaders[0].purpose, []
+    if not isinstance(tokenizer := purpose.preprocessor, Tokenizer):
+        return None, []
+    for loader in loaders:
+        sample = loader.sample(SAMPLE_ITEMS)
+        form = form_of(sample, purpose.classes, tokenizer.columns, needs_labels=not purpose.is_log)
+        if form is None:
+            return None, []
+        loader.parted = form.parts
+        forms.append(form)
+    return replace(tokenizer, columns=forms[0].columns), list(forms[0].notes)
 
 
 def _alike(parts: list[Loaded], room: float, any_length: bool) -> list[Loaded]:

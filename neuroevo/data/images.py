@@ -125,13 +125,10 @@ def _upright(image: Image.Image, channels: int) -> tuple[Image.Image, float]:
     return image.convert("L" if channels == 1 else "RGB"), 255.0
 
 
-def as_viewed(image: Image.Image, channels: int) -> Image.Image:
-    """The picture that a viewer shows, in 8 bits."""
-    image, white = _upright(image, channels)
-    if image.mode != "F":
-        return image
-    grey = Image.fromarray((np.asarray(image) * (255 / white)).round().astype(np.uint8))
-    return grey.convert("L" if channels == 1 else "RGB")
+def converted(image: Image.Image, channels: int) -> Image.Image:
+    """Return the upright image as the transformers pipeline gives it to a model, which drops transparency."""
+    _check_pixels(image)
+    return ImageOps.exif_transpose(image).convert("L" if channels == 1 else "RGB")
 
 
 def to_tensor(image: Image.Image, shape: Sequence[int]) -> Tensor:

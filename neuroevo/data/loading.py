@@ -1,9 +1,10 @@
 """Reading the rows of a user's dataset into one tensor. Whatever goes wrong, the row is named."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count, islice
+from os import PathLike
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from neuroevo.data.images import to_tensor
 from neuroevo.data.items import parted
 from neuroevo.data.labels import WITHOUT_LABELS, Label, Labels, class_names, origin, plain_label
 from neuroevo.data.log import Inputs
+from neuroevo.data.preprocessors import Tokenizer
 from neuroevo.data.sources import as_dataset
 from neuroevo.data.store import Store
 from neuroevo.data.task import TRAINING, Purpose
@@ -37,14 +39,20 @@ class Loaded(NamedTuple):
 class Loader:
     def __init__(self, data: Any, part: str, purpose: Purpose = TRAINING) -> None:
         """`part` names the dataset in messages, such as "the test data"."""
-        dataset, self.collate_fn = as_dataset(data)
+        dataset, self.collate_fn = as_dataset(data, by_name=isinstance(purpose.preprocessor, Tokenizer))
+        self.parted: Callable[[Any], tuple[Any, Any]] = parted  # how an item for the user's model comes apart
         self.dataset, self.items, self.part, self.purpose = dataset, dataset, part, purpose
         indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
         # What can be read only once will do where every row is kept.
         self.streams = isinstance(
             dataset, IterableDataset | Iterator if purpose.own_model else IterableDataset
         )
-        if isinstance(dataset, str | Mapping) or not (self.streams or indexed):
+        if isinstance(dataset, str | bytes | PathLike):
+            raise InputError(
+                f"{part.capitalize()} must be a list or a Dataset of inputs, not the single value "
+                f"{dataset!r:.40}. If that is a file, read it first, or give it to `neuroevo run`."
+            )
+        if isinstance(dataset, Mapping) or not (self.streams or indexed):
             raise InputError(
                 f"{part.capitalize()} must be a Dataset, a list, a tensor or an array, "
                 f"not a {type(dataset).__name__}."
@@ -78,7 +86,7 @@ class Loader:
     def parts_of(self, item: Any) -> tuple[Any, Any]:
         """Its input and its label, as they are."""
         if self.purpose.own_model:
-            return parted(item)
+            return self.parted(item)
         if not isinstance(item, tuple | list) or len(item) != 2:
             found = f"{len(item)} values" if isinstance(item, tuple | list) else f"a {type(item).__name__}"
             raise InputError(f"it is {found}, but a dataset must yield pairs (x, y). {WITHOUT_LABELS}")
@@ -103,6 +111,14 @@ class Loader:
         """The first input, as it is."""
         with self.naming(0), torch.random.fork_rng(devices=[]):
             return self.parts_of(self.items[0])[0]
+
+    def sample(self, count: int) -> list[Any]:
+        """Return up to `count` items as they are, from all over a dataset that can be indexed."""
+        items = []
+        for row in np.unique(np.linspace(0, self.size - 1, count).astype(int)).tolist():
+            with self.naming(row), torch.random.fork_rng(devices=[]):
+                items.append(self.items[row])
+        return items
 
     def _checked(self, row: int, item: Any) -> tuple[int, Input, Label]:
         with self.naming(row):

@@ -11,9 +11,11 @@ from neuroevo.data.items import Collate, Collation, as_tensors, check_order
 from neuroevo.data.labels import Labels, class_names
 from neuroevo.data.loading import Loaded, Loader
 from neuroevo.data.log import Log
+from neuroevo.data.preprocessors import Preprocessor
 from neuroevo.data.store import Store
 
 TRIED_ROWS = 64
+CHECKED_ROWS = 8  # on which a hub model is compared with its library, besides the shortest and the longest
 
 
 def read_log(loader: Loader, prepared: Callable[[Any], Any], collate: Collate, store: Store | None) -> Loaded:
@@ -36,6 +38,18 @@ def read_log(loader: Loader, prepared: Callable[[Any], Any], collate: Collate, s
         return collate([read(row)[0] if store is None else store[row] for row in rows.tolist()])
 
     return _loaded(loader, Log.read(fetch, len(loader.items), alone), labels)
+
+
+def read_preprocessed(loader: Loader, preprocessor: Preprocessor, store: Store) -> Loaded:
+    """Read texts or images through a hub model's `preprocessor`, and check the model on some of them."""
+    loaded = read_log(loader, preprocessor.prepared, preprocessor.collate, store)
+    if check := loader.purpose.check:
+        log = loaded.x
+        assert isinstance(log, Log)
+        spread = np.linspace(0, len(log) - 1, CHECKED_ROWS).astype(int)
+        rows = np.union1d(spread, [log.sizes.argmin(), log.sizes.argmax()]).tolist()
+        check([loader.parts_of(loader.items[row])[0] for row in rows])
+    return loaded
 
 
 def read_collated(loader: Loader, collate_fn: Collate, store: Store) -> Loaded:

@@ -1,8 +1,9 @@
 """A hub model's own way from a text or an image to its input. It is saved with the cascade."""
 
 import json
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from importlib import import_module
 from typing import Any, ClassVar
@@ -59,6 +60,8 @@ class Tokenizer(Preprocessor):
     padding: Sequence[int]  # for the tokens, and for their types
     pads_left: bool
     splits_special: bool = False  # whether "[SEP]" in a text is ordinary text
+    # The column, or the two, that the run read its texts from. They are the default for later files.
+    columns: Sequence[str] = field(default=(), compare=False)
 
     reads = "text"
 
@@ -69,12 +72,12 @@ class Tokenizer(Preprocessor):
         return tokenizer
 
     def prepared(self, item: Any) -> tuple[list[int], list[int]]:
-        if not isinstance(item, str):
-            raise InputError(f"This model reads text, not a {type(item).__name__}.")
-        if len(item) > MAX_CHARACTERS:
-            raise InputError(f"A text has {len(item):,} characters, and the limit is {MAX_CHARACTERS:,}.")
+        """The token ids and token types of a text, or of a pair of texts."""
+        first, second = texts_in(item)
+        if (length := len(first) + len(second)) > MAX_CHARACTERS:
+            raise InputError(f"A text has {length:,} characters, and the limit is {MAX_CHARACTERS:,}.")
         try:
-            found = self._tokenizer.encode(item)
+            found = self._tokenizer.encode(first, second or None)  # transformers too drops an empty second
         except TypeError:
             raise InputError(f"The text {item!r:.40} is not valid Unicode.") from None
         return found.ids or [self.padding[0]], found.type_ids or [self.padding[1]]
@@ -87,6 +90,21 @@ class Tokenizer(Preprocessor):
             own = slice(longest - len(ids), None) if self.pads_left else slice(len(ids))
             planes[0, row, own], planes[1, row, own], planes[2, row, own] = ids, types, 1
         return {name: torch.from_numpy(planes[TOKEN_TENSORS.index(name)]) for name in self.names}
+
+
+def texts_in(item: Any) -> tuple[str, str]:
+    """Return both texts of a pair, or a single text and an empty one. Anything else is refused."""
+    if isinstance(item, str):
+        return item, ""
+    parts = list(item) if isinstance(item, tuple | list) else [item]
+    for part in parts:
+        if part is None or type(part).__name__ == "NAType" or (isinstance(part, float) and math.isnan(part)):
+            raise InputError(f"A text is missing ({part}). Leave that row out, or give an empty string.")
+        if not isinstance(part, str):
+            raise InputError(f"This model reads text, not a {type(part).__name__} such as {part!r:.40}.")
+    if len(parts) not in (1, 2):
+        raise InputError(f"This model reads a text or a pair of texts, not {len(parts)} texts at once.")
+    return parts[0], "".join(parts[1:])
 
 
 TOKEN_TENSORS = ("input_ids", "token_type_ids", "attention_mask")
@@ -112,15 +130,20 @@ class ImageTransform(Preprocessor):
         return lambda image: processor(image, return_tensors="pt")["pixel_values"][0]
 
     def prepared(self, item: Any) -> Tensor:
-        from neuroevo.data.images import SUFFIXES, as_viewed, opened  # only images need Pillow
+        from neuroevo.data.images import SUFFIXES, converted, opened  # only images need Pillow
 
         channels = self.config["input_size"][0]
         if isinstance(item, str) and not item.lower().endswith(tuple(SUFFIXES)):
             raise InputError(f"This model reads images, and {item!r:.40} is not the path of one.")
         with opened(item) as image:
-            return self._transform(as_viewed(image, channels)).float()
+            return self._transform(converted(image, channels)).float()
 
     def collate(self, rows: Sequence[Tensor]) -> Tensor:
+        if len(shapes := {tuple(row.shape) for row in rows}) > 1:
+            raise InputError(
+                f"This model's image processor gives images of several shapes, such as {min(shapes)} and "
+                f"{max(shapes)}, which cannot share a batch. Resize the images to one size first."
+            )
         return torch.stack(list(rows))
 
 

@@ -26,8 +26,13 @@ class NamedTensors(Dataset):
         return {name: one[row] for name, one in self.tensors.items()}
 
 
-def as_dataset(data: Any) -> tuple[Any, Collate | None]:
-    """And the `collate_fn` that came with it."""
+def as_dataset(data: Any, by_name: bool = False) -> tuple[Any, Collate | None]:
+    """Return `data` as something to index or iterate, and the `collate_fn` that came with it.
+
+    With `by_name`, the rows of a DataFrame are dicts, and not arrays.
+    """
+    if by_name and hasattr(data, "iloc") and data.ndim == 2:
+        return data.astype(object).where(data.notna(), None).to_dict("records"), None
     if isinstance(data, DataLoader):
         if data.batch_sampler is None:
             raise InputError("This DataLoader's dataset yields whole batches. Give one that yields rows.")

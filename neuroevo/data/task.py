@@ -1,7 +1,8 @@
 """The one shape in which data enters."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -30,7 +31,10 @@ class Purpose(NamedTuple):
     own_model: bool = False  # the user brings the fallback, which takes inputs of any form and number
     is_log: bool = False  # and the budget is max_disagreement, so labels are optional
     preprocessor: Preprocessor | None = None  # that of a hub model
-    binary: bool = False  # the user has said that the model's single output decides between two classes
+    stated_kind: str | None = None  # the user's `task.kind`, if they gave one
+    classes: tuple[str, ...] = ()  # a hub model's, by which a label is told from the second text of a pair
+    # Refuses a hub model that would answer these inputs otherwise here than in its own library.
+    check: Callable[[Sequence[Any]], None] | None = None
 
 
 TRAINING = Purpose()
@@ -52,7 +56,7 @@ class Task:
     preprocessor: Preprocessor | None = None  # what made x of a text or an image
     public: bool = False  # whether anyone may see the rows, so that a run folder can keep some
     kind: Kind = "classification"
-    binary: bool = False  # the user has said that the fallback's single output decides between two classes
+    stated_kind: str | None = None  # the user's `task.kind`, which says what a fallback's outputs mean
     classes: tuple[str, ...] = ()
     labelled: bool = True  # false: every y is 0, and there are no classes until the fallback gives them
     positive: str | None = None  # the class that the two-class rates are about

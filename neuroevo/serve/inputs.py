@@ -15,7 +15,7 @@ from neuroevo.cascade.signature import Signature
 from neuroevo.core.batches import Batch
 from neuroevo.core.errors import InputError
 from neuroevo.data.log import BATCH_ROWS, BATCH_VALUES, TOKEN_VALUES, Inputs, Log, batch_size_for
-from neuroevo.data.text import lines_of
+from neuroevo.data.text import READING, TextFile
 from neuroevo.serve import arrays
 
 ENCODED_VALUES = 4_000_000  # of a table at once; encoding has a fixed cost for each column
@@ -46,7 +46,7 @@ def batches_of(
     if (kind := _kind_of(path, signature, reading)) == "table":
         return _table(path, signature, reading, size, warn)
     if kind == "text":
-        return _text(path, signature, reading)
+        return _text(path, signature, reading, warn)
     ids, fetch = _indexed(kind, path, signature, reading, warn)
     rows = np.arange(len(ids))
     return (InputBatch(ids[at : at + size], fetch(rows[at : at + size])) for at in range(0, len(ids), size))
@@ -77,7 +77,7 @@ def _kind_of(path: Path, signature: Signature, reading: Mapping[str, Any]) -> st
     if path.suffix.lower() in arrays.SUFFIXES and path.is_file():
         kind = "arrays"
     elif signature.encoding:
-        return "table"
+        kind = "table"
     elif signature.preprocessor or signature.plain_images:
         kind = signature.preprocessor.reads if signature.preprocessor else "images"
     else:
@@ -88,7 +88,9 @@ def _kind_of(path: Path, signature: Signature, reading: Mapping[str, Any]) -> st
             f"tables. Pass a {wanted if len(layout.fields) == 1 else f'.npz file with {layout}'}, "
             "prepared as in training."
         )
-    if stray := [key for key in reading if (kind, key) != ("text", "encoding")]:
+    if "column" in reading and kind != "text":
+        raise InputError("task.column names a column of texts, for a model that reads text. Remove it.")
+    if kind != "table" and (stray := [key for key in reading if kind != "text" or key not in READING]):
         raise InputError(f"task.{stray[0]} is for tables only. Remove it.")
     return kind
 
@@ -100,24 +102,42 @@ def _indexed(kind: str, path: Path, signature: Signature, reading: Mapping[str, 
         count, fetch = arrays.read_arrays(path, signature)
         return _Indexed(range(count), fetch)
     tokenizer: Any = signature.preprocessor
-    numbers, tokens = zip(
-        *((n, tokenizer.prepared(text)) for n, text in lines_of(path, **reading)), strict=True
-    )
-    return _Indexed(numbers, lambda rows: tokenizer.collate([tokens[row] for row in rows]))
+    ids, tokens = zip(*_tokenised(path, signature, reading, warn), strict=True)
+    return _Indexed(ids, lambda rows: tokenizer.collate([tokens[row] for row in rows]))
 
 
-def _text(path: Path, signature: Signature, reading: Mapping[str, Any]) -> Iterator[InputBatch]:
-    """A row's id is its line number. A long text gets a small batch, as the others are padded to it."""
+def text_groups(path: Path, signature: Signature, reading: Mapping[str, Any], group: str) -> np.ndarray:
+    """Return the cell of the column `group` for each row that `inputs_of` reads from a table of texts."""
     tokenizer: Any = signature.preprocessor
-    numbers, rows, longest = list[int](), list[Any](), 0
-    for number, text in lines_of(path, **reading):
-        length = len((row := tokenizer.prepared(text))[0])
+    return np.array([row.group for row in TextFile(path, usual=tokenizer.columns, group=group, **reading)])
+
+
+def _tokenised(
+    path: Path, signature: Signature, reading: Mapping[str, Any], warn: Warn
+) -> Iterator[tuple[Any, Any]]:
+    """Each row's id and its tokens."""
+    tokenizer: Any = signature.preprocessor
+    file = TextFile(path, usual=tokenizer.columns, **reading)
+    for row in file:
+        yield row.id, tokenizer.prepared(row.text)
+    if file.columns and "column" not in reading and file.columns != list(tokenizer.columns):
+        warn(file.columns_note())
+    if file.columns and file.left_out:
+        warn(file.left_out_note())
+
+
+def _text(path: Path, signature: Signature, reading: Mapping[str, Any], warn: Warn) -> Iterator[InputBatch]:
+    """A long text gets a small batch, as the others are padded to it."""
+    tokenizer: Any = signature.preprocessor
+    ids, rows, longest = list[Any](), list[Any](), 0
+    for name, row in _tokenised(path, signature, reading, warn):
+        length = len(row[0])
         most = min(BATCH_VALUES // (TOKEN_VALUES * max(longest, length)), BATCH_ROWS)
         if rows and len(rows) >= most:
-            yield InputBatch(numbers, tokenizer.collate(rows))
-            numbers, rows, longest = [], [], 0
-        numbers, rows, longest = [*numbers, number], [*rows, row], max(longest, length)
-    yield InputBatch(numbers, tokenizer.collate(rows))
+            yield InputBatch(ids, tokenizer.collate(rows))
+            ids, rows, longest = [], [], 0
+        ids, rows, longest = [*ids, name], [*rows, row], max(longest, length)
+    yield InputBatch(ids, tokenizer.collate(rows))
 
 
 def _table(

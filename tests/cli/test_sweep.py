@@ -273,7 +273,7 @@ def test_a_missing_launcher_names_its_extra(launcher, extra, monkeypatch, capsys
     Plugins.instance()
     monkeypatch.delitem(ConfigStore.instance().repo["hydra"]["launcher"], f"{launcher}.yaml")
     assert sweep(f"hydra/launcher={launcher}") == 2
-    assert f"pip install 'neuroevo[{extra}]'" in capsys.readouterr().err
+    assert f"pip install 'hydra-{extra}-launcher" in capsys.readouterr().err
 
 
 def test_torchrun_is_refused(monkeypatch):

@@ -1,51 +1,105 @@
 """Classifiers of transformers and timm, from the Hugging Face hub or a folder. No code comes with them."""
 
-import inspect
+import copy
 import json
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from neuroevo.cascade.models import hub_kinds
+from neuroevo.cascade.models.hub_batching import adapt_to_batches
+from neuroevo.cascade.models.hub_kinds import HEADS, no_head
+from neuroevo.cascade.models.hub_text import library_tokenizer, tokenizer_for
+from neuroevo.cascade.models.weights import fit_weights
 from neuroevo.core.errors import InputError, one_line
-from neuroevo.data.preprocessors import TOKEN_TENSORS, ImageTransform, Preprocessor, Tokenizer, extra
+from neuroevo.core.failures import raise_if_transient
+from neuroevo.data.preprocessors import ImageTransform, Preprocessor, extra
 
 CONFIG = "config.json"
-HEADS = {"text": "SequenceClassification", "images": "ImageClassification"}
 # Entries of a transformers config that could name code to fetch and run.
 CODE_KEYS = ("auto_map", "custom_pipelines", "_implementation", "_implementation_internal")
-UNLIMITED = 10**9  # a tokenizer that knows no limit states a larger one
-TRIED_TEXTS = ["It's a Test, naïve as it is.", "two"]
 
 
 class Pretrained(NamedTuple):
     model: nn.Module
     preprocessor: Preprocessor
     classes: tuple[str, ...]
-    recipe: dict[str, Any]  # for `untrained`
+    recipe: dict[str, Any]  # for `restored`
+    single_output_kind: str | None = None  # what its config shows a model with one output to be
+
+
+def source_of(name: str) -> str:
+    """Return `fallback.name` as the libraries take it: a folder with `~` expanded, or a name on the hub."""
+    folder = Path(name).expanduser()
+    return str(folder) if folder.is_dir() else name
 
 
 def pretrained(name: str) -> Pretrained:
-    folder = Path(name).expanduser()
-    source = str(folder) if folder.is_dir() else name
+    """Load the classifier `name` so that it takes padded batches, with its tokenizer or image transform."""
+    source = source_of(name)
     config = _config(source)
     if "model_type" not in config and "architecture" not in config:
         raise InputError(f"The {CONFIG} of {name} is not that of a transformers or timm model.")
+    load = _transformers if "model_type" in config else _timm
     try:
         with torch.random.fork_rng(devices=[]):
-            model, preprocessor, names, recipe = (_transformers if "model_type" in config else _timm)(
-                source, config
-            )
+            model, preprocessor, names, recipe = load(source, config)
     except InputError:
         raise
     except Exception as error:  # both libraries raise many kinds
+        raise_if_transient(error)
         raise InputError(f"Cannot load fallback.name={name}: {one_line(error)}.") from error
-    return Pretrained(model.eval(), preprocessor, _unique(names) if len(names) > 1 else ("0", "1"), recipe)
+    if len(names) > 1:
+        return Pretrained(model.eval(), preprocessor, _unique(names), recipe)
+    return Pretrained(model.eval(), preprocessor, ("0", "1"), recipe, hub_kinds.single_output_kind(config))
+
+
+def untouched(source: str) -> Any:
+    """Load a transformers classifier with no change to how it runs."""
+    return _classifier(source, _config(source))[0]
+
+
+def restored(recipe: dict[str, Any], weights: Mapping[str, Tensor]) -> nn.Module:
+    """Build the model of a stored run from its `Pretrained.recipe` and its state dict, with no network."""
+    with torch.random.fork_rng(devices=[]):
+        if recipe["library"] == "transformers":
+            return _restored_transformers(recipe, weights)
+        with tempfile.TemporaryDirectory() as folder:  # timm reads a config only from a file
+            Path(folder, CONFIG).write_text(recipe["config"], encoding="utf-8")
+            model = extra("timm").create_model(f"local-dir:{folder}").eval()
+        fit_weights(model, weights, "the run")
+        return model
+
+
+def _restored_transformers(recipe: dict[str, Any], weights: Mapping[str, Tensor]) -> nn.Module:
+    """Only `from_pretrained` translates the names that earlier releases gave the weights."""
+    config = _transformers_config(json.loads(recipe["config"]))
+    auto = getattr(extra("transformers"), f"AutoModelFor{HEADS[recipe['reads']]}")
+    try:
+        with quiet("transformers"):
+            with torch.device("meta"):  # only to learn its class
+                kind = type(auto.from_config(copy.deepcopy(config), trust_remote_code=False))
+            model, loading = kind.from_pretrained(
+                None, config=config, state_dict=dict(weights), dtype=torch.float32, output_loading_info=True
+            )
+    except RuntimeError as error:
+        raise_if_transient(error)
+        raise InputError(f"The weights in the run do not fit the model: {one_line(error)}.") from None
+    if missing := sorted(loading["missing_keys"]):
+        raise InputError(
+            f"The weights in the run lack {missing[0]}. Install the release of transformers that wrote it: "
+            f"{config.transformers_version}."
+        )
+    if recipe["reads"] == "text":
+        adapt_to_batches(model, **recipe.get("batching", {}))
+    return model.eval()
 
 
 def untrained(recipe: dict[str, Any]) -> nn.Module:
@@ -60,7 +114,17 @@ def untrained(recipe: dict[str, Any]) -> nn.Module:
             return extra("timm").create_model(f"local-dir:{folder}").eval()
 
 
+def _has_file(source: str, name: str) -> bool:
+    if Path(source).is_dir():
+        return Path(source, name).is_file()
+    try:
+        return bool(extra("huggingface_hub").file_exists(source, name))
+    except Exception:  # without the network, the refusal is only less specific
+        return False
+
+
 def _config(source: str) -> dict[str, Any]:
+    has_file = partial(_has_file, source)
     if not Path(source).is_dir():
         if Path(source).exists() or source.startswith((".", "/", "~")):
             raise InputError(f"fallback.name={source} is not a folder. Name the one with the {CONFIG}.")
@@ -68,25 +132,22 @@ def _config(source: str) -> dict[str, Any]:
         try:
             file = Path(download(source, CONFIG))
         except Exception as error:  # of the hub's client, or of the network
+            if isinstance(error, extra("huggingface_hub.errors").RemoteEntryNotFoundError):
+                hub_kinds.check_not_adapter(source, has_file)
             raise InputError(
                 f"fallback.name={source} is not a folder, and could not be fetched from the Hugging Face hub "
                 f"({type(error).__name__}). Check the network, and the name, as in timm/resnet18.a1_in1k."
             ) from error
-    elif not (file := Path(source, CONFIG)).is_file():
-        raise InputError(
-            f"{source} has no {CONFIG}. Name a folder from save_pretrained or timm's save_for_hf."
-        )
+    else:
+        hub_kinds.check_not_adapter(source, has_file)
+        if not (file := Path(source, CONFIG)).is_file():
+            raise InputError(
+                f"{source} has no {CONFIG}. Name a folder from save_pretrained or timm's save_for_hf."
+            )
     try:
         return dict(json.loads(file.read_bytes()))
     except (ValueError, TypeError) as error:
         raise InputError(f"The {CONFIG} of {source} is damaged: {one_line(error)}.") from None
-
-
-def _no_head(source: str, cause: str) -> InputError:
-    return InputError(
-        f"{source} has no trained head that classifies a text or an image ({cause}). "
-        "Name a model that was fine-tuned as a classifier."
-    )
 
 
 def _timm(source: str, config: dict[str, Any]) -> tuple[Any, ...]:
@@ -95,7 +156,7 @@ def _timm(source: str, config: dict[str, Any]) -> tuple[Any, ...]:
         f"{'local-dir' if Path(source).is_dir() else 'hf-hub'}:{source}", pretrained=True
     )
     if not model.num_classes:
-        raise _no_head(source, "it has no classes")
+        raise no_head(source, "it has no classes, and gives embeddings")
     names = model.pretrained_cfg.get("label_names")
     if isinstance(names, dict):
         names = [names.get(str(number), number) for number in range(model.num_classes)]
@@ -103,8 +164,12 @@ def _timm(source: str, config: dict[str, Any]) -> tuple[Any, ...]:
         names = data.ImageNetInfo(subset).label_descriptions()
         names = [name.partition(",")[0] for name in names]
     names = names if names and len(names) == model.num_classes else range(model.num_classes)
-    transform = ImageTransform("timm", json.loads(json.dumps(data.resolve_model_data_config(model))))
+    transform = _timm_transform(data.resolve_model_data_config(model))
     return model, transform, names, {"library": "timm", "config": json.dumps(config)}
+
+
+def _timm_transform(data_config: dict[str, Any]) -> ImageTransform:
+    return ImageTransform("timm", json.loads(json.dumps(data_config)))
 
 
 def _transformers_config(config: dict[str, Any]) -> Any:
@@ -123,33 +188,41 @@ def _transformers_config(config: dict[str, Any]) -> Any:
     return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(without_code(config))
 
 
-def _transformers(source: str, entries: dict[str, Any]) -> tuple[Any, ...]:
-    transformers, config = extra("transformers"), _transformers_config(entries)
-    architecture = " ".join(config.architectures or ["of no stated architecture"])
-    if not (reads := next((kind for kind, head in HEADS.items() if head in architecture), None)):
-        raise _no_head(source, f"it is a {architecture}")
-    if config.problem_type in ("regression", "multi_label_classification"):
-        raise InputError(f"{source} is for {config.problem_type}, and a cascade gives each input one class.")
-    with _quiet(transformers.logging):
-        model, loading = getattr(transformers, f"AutoModelFor{HEADS[reads]}").from_pretrained(
-            source, config=config, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
-        )
-        if missing := sorted(loading["missing_keys"]):
-            raise _no_head(source, f"its weights lack {missing[0]}")
-        preprocessor = (_tokenizer if reads == "text" else _image_processor)(source, model)
-    names = [config.id2label[number] for number in range(config.num_labels)]
-    saved = {key: one for key, one in json.loads(model.config.to_json_string(False)).items() if key[0] != "_"}
-    return (
-        model,
-        preprocessor,
-        names,
-        {"library": "transformers", "reads": reads, "config": json.dumps(saved)},
+def _classifier(source: str, entries: dict[str, Any]) -> tuple[Any, str]:
+    """The model, and whether it reads text or images."""
+    config = _transformers_config(entries)
+    reads = hub_kinds.what_it_reads(source, config, partial(_has_file, source))
+    model, loading = getattr(extra("transformers"), f"AutoModelFor{HEADS[reads]}").from_pretrained(
+        source, config=config, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
     )
+    if missing := sorted(loading["missing_keys"]):
+        raise no_head(source, f"its weights lack {missing[0]}")
+    return model.eval(), reads
+
+
+def _transformers(source: str, entries: dict[str, Any]) -> tuple[Any, ...]:
+    preprocessor: Preprocessor
+    with quiet("transformers"):
+        model, reads = _classifier(source, entries)
+        config = json.loads(model.config.to_json_string(use_diff=False))
+        saved = {key: value for key, value in config.items() if not key.startswith("_")}
+        recipe: dict[str, Any] = {"library": "transformers", "reads": reads, "config": json.dumps(saved)}
+        if reads == "text":
+            preprocessor, recipe["batching"] = tokenizer_for(library_tokenizer(source), model)
+            adapt_to_batches(model, **recipe["batching"])
+        else:
+            preprocessor = _image_processor(source, model)
+    names = [model.config.id2label[number] for number in range(model.config.num_labels)]
+    return model, preprocessor, names, recipe
 
 
 @contextmanager
-def _quiet(logging: Any) -> Iterator[None]:
-    """What transformers would warn of is refused here, in fewer words."""
+def quiet(library: str) -> Iterator[None]:
+    """Silence transformers, if that is the `library`. What it would warn of is refused here."""
+    if library != "transformers":
+        yield
+        return
+    logging = extra("transformers").logging
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
@@ -161,48 +234,10 @@ def _quiet(logging: Any) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _tokenizer(source: str, model: Any) -> Tokenizer:
-    own = extra("transformers").AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    advice = "Load the model yourself, and pass it to fit_cascade with a collate_fn."
-    if len(own) <= len(own.all_special_ids) + 1:  # which is what transformers makes of missing files
-        raise InputError(f"{source} has no tokenizer. Save it there too, with tokenizer.save_pretrained.")
-    if not hasattr(own, "backend_tokenizer"):
-        raise InputError(f"The tokenizer of {source} is written in Python, and cannot be saved. {advice}")
-    # A decoder may have been trained without padding. It finds a text's end by the token in its config.
-    choices = (own.pad_token_id, model.config.pad_token_id, own.eos_token_id, 0)
-    padding = next(token for token in choices if token is not None)
-    if model.config.pad_token_id is None:
-        model.config.pad_token_id = padding
-    backend = extra("tokenizers").Tokenizer.from_str(own.backend_tokenizer.to_str())
-    backend.no_padding()
-    backend.no_truncation()
-    if (limit := min(own.model_max_length, _positions(model))) < UNLIMITED:
-        backend.enable_truncation(limit, direction=own.truncation_side)
-    taken = inspect.signature(model.forward).parameters
-    given = {*own.model_input_names, "input_ids", "attention_mask"}
-    tokenizer = Tokenizer(
-        backend.to_str(),
-        [name for name in TOKEN_TENSORS if name in given and name in taken],
-        [padding, own.pad_token_type_id],
-        own.padding_side == "left",
-        own.split_special_tokens,
-    )
-    for text in TRIED_TEXTS:
-        if tokenizer.prepared(text)[0] != own(text, truncation=limit < UNLIMITED, max_length=limit).input_ids:
-            raise InputError(f"The tokenizer of {source} does more than can be saved of it. {advice}")
-    return tokenizer
-
-
-def _positions(model: Any) -> int:
-    """RoBERTa and its kin number their positions from past the padding token."""
-    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    skipped = -1 if (padding := getattr(table, "padding_idx", None)) is None else padding
-    stated = getattr(model.config, "max_position_embeddings", None) or -1
-    return stated - skipped - 1 if stated > 0 else UNLIMITED
-
-
 def _image_processor(source: str, model: Any) -> ImageTransform:
     own = extra("transformers").AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+    if model.config.model_type == "timm_wrapper":
+        return _timm_transform(own.data_config)
     channels = getattr(model.config, "num_channels", 3)
     config = {"class": type(own).__name__, "settings": own.to_json_string(), "input_size": [channels]}
     return ImageTransform("transformers", config)

@@ -1,0 +1,83 @@
+"""Making a transformers text classifier answer each row of a padded batch as it answers that row alone.
+
+Many classifiers find the position that they pool by comparing `input_ids` with a token in their config.
+A decoder takes the last token that is not its `pad_token_id`. BART and T5 take the last EOS, and need equally
+many in every row. So the classifier gets ids in which that search works, and its body gets the real ones.
+"""
+
+import inspect
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+HIDDEN = -1  # stands for a token that the classifier must overlook; no vocabulary has it
+
+
+def adapt_to_batches(model: Any, *, refill: bool = False, one_by_one: bool = False) -> None:
+    """Change the forward pass of `model` in place. Its weights and their names stay as they are.
+
+    Args:
+        model: a transformers sequence classifier.
+        refill: whether the tokenizer pads with another token than the one in the config, which may have none.
+        one_by_one: whether padding changes its scores even so, and each row must run alone.
+    """
+    config = model.config.get_text_config()
+    if one_by_one:
+        model.forward = partial(_row_by_row, model)
+    elif _pools_last_eos(model):
+        model.forward = partial(_with_one_eos, model, refill)
+        _reveal_to_body(model, model.config.eos_token_id)
+    elif refill:
+        model.forward = partial(_with_own_padding, model)
+        if config.pad_token_id is None or config.pad_token_id < 0:
+            config.pad_token_id = HIDDEN
+            _reveal_to_body(model, 0)
+
+
+def _pools_last_eos(model: Any) -> bool:
+    return model.config.is_encoder_decoder and hasattr(model, "classification_head")
+
+
+def _own_padding(model: Any, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+    return input_ids.masked_fill(attention_mask == 0, model.config.get_text_config().pad_token_id)
+
+
+def _with_own_padding(model: Any, input_ids: Tensor, attention_mask: Tensor, **others: Any) -> Any:
+    input_ids = _own_padding(model, input_ids, attention_mask)
+    return type(model).forward(model, input_ids=input_ids, attention_mask=attention_mask, **others)
+
+
+def _with_one_eos(model: Any, refill: bool, input_ids: Tensor, attention_mask: Tensor, **others: Any) -> Any:
+    if refill:
+        input_ids = _own_padding(model, input_ids, attention_mask)
+    is_eos = input_ids == model.config.eos_token_id
+    seen = (is_eos & (attention_mask != 0)).cumsum(1)
+    is_last = (seen == seen[:, -1:]) & (attention_mask != 0)
+    input_ids = input_ids.masked_fill(is_eos & ~is_last, HIDDEN)
+    return type(model).forward(model, input_ids=input_ids, attention_mask=attention_mask, **others)
+
+
+def _reveal_to_body(model: Any, token: int) -> None:
+    model.base_model.register_forward_pre_hook(partial(_revealed, token), with_kwargs=True)
+
+
+def _revealed(token: int, body: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    def real(ids: Tensor) -> Tensor:
+        return ids.masked_fill(ids == HIDDEN, token)
+
+    names = [name for name in ("input_ids", "decoder_input_ids") if kwargs.get(name) is not None]
+    return (*map(real, args[:1]), *args[1:]), kwargs | {name: real(kwargs[name]) for name in names}
+
+
+def _row_by_row(model: Any, **batch: Tensor) -> dict[str, Tensor]:
+    if torch.compiler.is_exporting():
+        raise ValueError("padding changes this model's scores, so it runs on one text at a time")
+    forward = type(model).forward
+    names = [name for name in batch if name in inspect.signature(forward).parameters]
+    logits = []
+    for row, real in enumerate(batch["attention_mask"] != 0):
+        alone = {name: batch[name][row, real][None] for name in names}
+        logits.append(forward(model, **alone).logits)
+    return {"logits": torch.cat(logits)}
