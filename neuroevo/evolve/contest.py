@@ -6,14 +6,15 @@ the loss that made it a challenger counts for nothing.
 """
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import numpy as np
 
+from neuroevo.evolve.estimate import LossEstimate
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
-from neuroevo.optim.losses import is_better
+from neuroevo.optim.losses import is_better, is_same
 
 ENTRIES = 2
 REPEATS = 3  # a loss that came out the same so often in a row counts as free of noise again
@@ -33,6 +34,7 @@ class Contest:
     total: float = 0.0  # of its losses
     trials: int = 0
     challenges: int = 0
+    estimate: LossEstimate = field(default_factory=LossEstimate)
 
     def entries(self, members: GraphBatch, favourite: Graph | None) -> GraphBatch:
         """The best net and the challenger. Under noise the favourite takes turns with the last winner."""
@@ -43,6 +45,12 @@ class Contest:
 
     def update(self, graphs: GraphBatch, losses: np.ndarray) -> None:
         """`graphs` end with the entries."""
+        if self.best:
+            self.estimate.observe(self.last_loss, float(losses[-ENTRIES]), losses[:-ENTRIES])
+        self._choose(graphs, losses)
+        self.estimate.update(self.loss, self.doubt > 0)
+
+    def _choose(self, graphs: GraphBatch, losses: np.ndarray) -> None:
         winner, (own, rival) = int(losses.argsort(kind="stable")[0]), losses[-ENTRIES:].tolist()
         untried = not (self.doubt or self.rescored)
         if self.best and not math.isnan(own):
@@ -63,7 +71,7 @@ class Contest:
         self.lead, self.total, self.trials = 0.0, 0.0, 0
 
     def _rescore(self, loss: float) -> None:
-        same = math.isnan(self.last_loss) or math.isclose(loss, self.last_loss, rel_tol=1e-5, abs_tol=1e-9)
+        same = math.isnan(self.last_loss) or is_same(loss, self.last_loss)
         self.doubt = max(self.doubt - 1, 0) if same else REPEATS
         self.rescored, self.last_loss = self.rescored + 1, loss
         averages = self.doubt and self.rescored > 1 and math.isfinite(self.loss)
@@ -71,12 +79,20 @@ class Contest:
 
     def _crown(self, graph: Graph, loss: float, rescored: int) -> None:
         self.best, self.loss, self.last_loss, self.rescored = graph, loss, loss, rescored
+        self.estimate.losses = [loss] * rescored
 
     def state_dict(self) -> dict[str, Any]:
         state = {one.name: getattr(self, one.name) for one in fields(self)}
+        state["estimate"] = asdict(self.estimate)
         return state | {name: state[name] and state[name].state_dict() for name in ("best", "challenger")}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Contest":
         graphs: Any = {name: state[name] and Graph(**state[name]) for name in ("best", "challenger")}
-        return cls(**state | graphs)
+        if "estimate" in state:
+            estimate = LossEstimate(**state["estimate"])
+        else:  # neuroevo 0.3.0 saved none
+            noise_free = state["challenges"] > 1 and not state["doubt"]
+            estimate = LossEstimate(coincidence=0.0 if noise_free else 1.0)
+            estimate.update(state["loss"], state["doubt"] > 0)
+        return cls(**state | graphs | {"estimate": estimate})

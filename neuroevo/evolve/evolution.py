@@ -168,8 +168,11 @@ class Evolution:
 
     @property
     def best_loss(self) -> float:
-        """Its loss: under noise a mean of recent ones, and infinity until a loss has been a number."""
-        return math.inf if math.isnan(self._contest.loss) else self._contest.loss
+        """The best net's loss or, if losses are noisy, an upper confidence bound on its mean loss.
+
+        It is infinity until a net has been scored again, as one generation cannot show whether it was luck.
+        """
+        return self._contest.estimate.value
 
     @property
     def population(self) -> Population:

@@ -1,5 +1,6 @@
 """Loss vectors: lower is better, and NaN ranks last."""
 
+import math
 import sys
 from numbers import Number
 from typing import Any
@@ -8,6 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from neuroevo.core.errors import InputError
+
+SURE = 2  # the standard errors by which a noisy loss must pass a goal
 
 
 def as_losses(values: ArrayLike, count: int) -> np.ndarray:
@@ -46,6 +49,11 @@ def ranks(losses: np.ndarray) -> np.ndarray:
     """[P] places from 0, the best. Equal losses share their mean place; NaN comes after infinity."""
     ordered = np.sort(losses)
     return (ordered.searchsorted(losses, "left") + ordered.searchsorted(losses, "right") - 1) / 2
+
+
+def is_same(loss: float, other: float) -> bool:
+    """Whether two losses of one candidate differ by no more than rounding."""
+    return math.isclose(loss, other, rel_tol=1e-5, abs_tol=1e-9)
 
 
 def is_better(losses: np.ndarray | float, rivals: np.ndarray | float) -> np.ndarray:

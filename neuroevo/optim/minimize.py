@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 
@@ -11,12 +11,11 @@ from numpy.typing import ArrayLike
 
 from neuroevo.core.errors import InputError, check_choice
 from neuroevo.optim.bounds import as_bounds
+from neuroevo.optim.budgeted import BudgetedObjective, Objective
 from neuroevo.optim.cmaes import CMAES, default_population_size
 from neuroevo.optim.coding import BinaryCoding
 from neuroevo.optim.ga import GA, GAConfig
-from neuroevo.optim.losses import as_losses, is_better
-
-Objective = Callable[[np.ndarray], ArrayLike]
+from neuroevo.optim.losses import is_better
 
 _EVALUATIONS_PER_VARIABLE = 10_000
 _PATIENCE = 15  # generations over which the GA's progress is judged
@@ -25,7 +24,7 @@ _PATIENCE = 15  # generations over which the GA's progress is judged
 @dataclass(frozen=True)
 class Minimum:
     x: np.ndarray  # [D], the best point evaluated
-    fun: float  # its value; NaN only if every value was
+    fun: float  # its value, or under noise the mean of fresh values; NaN only if every value was
     nfev: int  # points evaluated
     # A row for each generation, with "evaluations" and "best_loss"; too long to print with the rest.
     history: list[dict[str, float]] = field(repr=False)
@@ -47,6 +46,9 @@ def minimize(
     restart when they stall. The search ends after exactly `max_evaluations` points, 10,000 for each variable
     by default, or with the first generation that reaches a value of `target` or less. An invalid
     value (NaN, masked, None, NA or not real) ranks last.
+
+    The first generation's two best points are evaluated twice. If that shows noise, a tenth of the budget
+    goes to choosing the result by repeated evaluations, and a mean of fresh values must confirm the `target`.
     """
     if not callable(f):
         raise InputError(f"f must be a function, not a {type(f).__name__}: call minimize(f, bounds).")
@@ -64,17 +66,18 @@ def minimize(
     if not (isinstance(budget, Real) and budget >= 1 and budget % 1 == 0):
         raise InputError(f"max_evaluations must be a whole number of at least 1, not {budget!r}.")
 
-    budgeted = _Budgeted(f, int(budget), low)
+    budgeted = BudgetedObjective(f, int(budget), low)
     rng = np.random.default_rng(seed)
     history: list[dict[str, float]] = []
     for row in _ga(budgeted, bounds, config, rng) if method == "ga" else _cma(budgeted, low, high, rng):
+        finished = budgeted.end_generation(target)
         totals = {
             "generation": len(history) + 1,
             "evaluations": budgeted.spent,
             "best_loss": budgeted.best_loss,
         }
         history.append(row | totals)
-        if budgeted.spent == budgeted.budget or (target is not None and budgeted.best_loss <= target):
+        if finished:
             break
     return Minimum(budgeted.best, budgeted.best_loss, budgeted.spent, history)
 
@@ -86,52 +89,15 @@ def default_config(max_evaluations: int) -> GAConfig:
     return GAConfig(population_size=size)
 
 
-@dataclass
-class _Budgeted:
-    """Calls the objective within the budget, and remembers the best point."""
-
-    objective: Objective
-    budget: int
-    best: np.ndarray
-    best_loss: float = np.nan
-    spent: int = 0
-
-    def evaluate(self, points: np.ndarray) -> np.ndarray:
-        """[P] losses; NaN for the points beyond the budget."""
-        count = min(len(points), self.budget - self.spent)
-        losses = np.full(len(points), np.nan)
-        # On a square batch, a function that reads rows as variables would give the right shape by accident.
-        if self.spent == 0 and count == points.shape[1] > 1:
-            losses[: count - 1] = self._call(points[: count - 1])
-            losses[count - 1 : count] = self._call(points[count - 1 : count])
-        else:
-            losses[:count] = self._call(points[:count])
-        self.spent += count
-        winner = losses.argsort(kind="stable")[0]
-        if not is_better(self.best_loss, losses[winner]):
-            self.best, self.best_loss = points[winner].copy(), float(losses[winner])
-        return losses
-
-    def _call(self, points: np.ndarray) -> np.ndarray:
-        values = self.objective(points.copy())  # a copy, because an objective may work in place
-        try:
-            return as_losses(values, len(points))
-        except InputError as error:
-            raise InputError(
-                f"{error} f gets a point in each row of an array of shape {points.shape}. "
-                "If it takes a single point, pass lambda points: [f(x) for x in points]."
-            ) from None
-
-
 def _ga(
-    budgeted: _Budgeted, bounds: ArrayLike, config: GAConfig | None, rng: np.random.Generator
+    budgeted: BudgetedObjective, bounds: ArrayLike, config: GAConfig | None, rng: np.random.Generator
 ) -> Iterator[dict[str, float]]:
     config = config or default_config(budgeted.budget)
     coding = BinaryCoding(bounds)
     for restart in itertools.count():
         ga = GA(coding, config, max(1, budgeted.budget // config.population_size), rng)
         medians: list[float] = []
-        while not _stalled(medians, ga.best_loss - budgeted.best_loss):
+        while not _stalled(medians, ga.best_loss - budgeted.lowest):
             ga.tell(budgeted.evaluate(ga.ask()))
             row = ga.record()
             # The lowest so far, since without elitism the median goes up and down.
@@ -148,7 +114,7 @@ def _stalled(medians: list[float], lag: float) -> bool:
 
 
 def _cma(
-    budgeted: _Budgeted, low: np.ndarray, high: np.ndarray, rng: np.random.Generator
+    budgeted: BudgetedObjective, low: np.ndarray, high: np.ndarray, rng: np.random.Generator
 ) -> Iterator[dict[str, float]]:
     """Each restart doubles the population (IPOP). Searching the unit cube lets one sigma fit every range."""
     cube = [(0.0, 1.0)] * len(low)

@@ -159,6 +159,50 @@ def test_a_lucky_net_does_not_stay_the_best():
     assert search.best_loss == pytest.approx(xor(search.best).item(), abs=0.2)
 
 
+@pytest.mark.parametrize(
+    "noisy",
+    [
+        lambda losses, rng: losses + rng.normal(0, 0.5, len(losses)),
+        lambda losses, rng: losses + rng.normal(0, 0.5),
+        lambda losses, rng: losses * rng.exponential(1, len(losses)),
+    ],
+    ids=["own noise", "shared noise", "noise as a factor"],
+)
+def test_a_loop_on_best_loss_does_not_stop_on_luck(noisy):
+    for seed in range(3):
+        rng, search = np.random.default_rng(seed), Evolution(2, 1, seed=seed)
+        while search.best_loss > 0.05 and search.generation < 400:
+            search.tell(noisy(xor(search.ask()).numpy(), rng))
+        assert search.best_loss <= 0.05 and xor(search.best) < 0.15
+
+
+@pytest.mark.parametrize("chance", [0.01, 0.4])
+def test_a_success_by_chance_is_not_reported_as_the_best_loss(chance):
+    for seed in range(4):
+        rng, search = np.random.default_rng(seed), Evolution(2, 1, seed=seed)
+        for _ in range(40):
+            search.tell(rng.random(len(search.ask())) > chance)
+            assert search.best_loss > 0.05
+
+
+def test_without_noise_best_loss_is_the_lowest_loss_from_the_second_generation():
+    search, lowest = Evolution(2, 1), np.inf
+    for generation in range(10):
+        losses = xor(search.ask())
+        search.tell(losses)
+        lowest = min(lowest, losses.min().item())
+        assert search.best_loss == (pytest.approx(lowest) if generation else np.inf)
+
+
+def test_a_search_saved_without_an_estimate_of_its_loss_goes_on():
+    whole, search = run(Evolution(2, 1), 4), Evolution(2, 1)
+    state = whole.state_dict()
+    del state["contest"]["estimate"]
+    search.load_state_dict(state)
+    assert search.best_loss == whole.best_loss
+    assert run(search, 3).record() == run(whole, 3).record()
+
+
 def test_a_noisy_search_widens_its_nets_and_is_saved_exactly():
     def noisy(search):
         losses = xor(search.ask()).numpy()

@@ -42,6 +42,29 @@ def test_a_function_with_many_minima_is_solved_and_the_target_ends_the_search(me
 
 
 @both_methods
+@pytest.mark.parametrize("target", [None, 0.3])
+def test_a_noisy_function_is_not_reported_at_its_luckiest_value(method, target):
+    rng, calls = np.random.default_rng(0), []
+
+    def noisy(x):
+        calls.append(len(x))
+        return np.square(x).sum(axis=1) + rng.normal(0, 0.5, len(x))
+
+    result = minimize(noisy, BOX, method, 2000, target=target)
+    true = np.square(result.x).sum()
+    assert true < 0.3 and result.fun == pytest.approx(true, abs=0.3)
+    assert result.nfev == sum(calls) and (result.nfev < 2000 if target else result.nfev == 2000)
+
+
+@both_methods
+@pytest.mark.parametrize("budget", [7, 8, 9, 32, 33, 60])
+def test_a_small_budget_is_met_exactly_under_noise(method, budget):
+    rng = np.random.default_rng(0)
+    result = minimize(lambda x: rng.normal(size=len(x)), BOX, method, budget, target=-1)
+    assert result.nfev == budget and np.isfinite(result.fun)
+
+
+@both_methods
 def test_ranges_of_very_different_size(method):
     result = minimize(lambda x: rastrigin(x / [1e-6, 1e6]), [(6e-7, 1.3e-6), (6e5, 1.3e6)], method, 1500)
     np.testing.assert_allclose(result.x, [1e-6, 1e6], rtol=1e-4)
