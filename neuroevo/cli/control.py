@@ -69,7 +69,7 @@ def overview(environment: Environment, settings: ControlSettings) -> Iterator[st
     yield from (f"Note: {note}" for note in found.notes)
     target, inputs = settings.target(environment), codec_of(environment.observations)
     stepped = "as one vector environment" if found.vectorised else "as separate copies"
-    yield f"{environment.spec.id}: episodes of up to {count(environment.time_limit)} steps, played {stepped}"
+    yield f"{environment.spec.id}: episodes of up to {count(found.time_limit)} steps, played {stepped}"
     yield f"Inputs: {count(inputs.size)}, of which {count(inputs.continuous.sum())} are scaled"
     for name, scaled, centre, scale in zip(
         inputs.names("observation"), inputs.continuous, *found.scaling, strict=True

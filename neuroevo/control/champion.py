@@ -29,10 +29,14 @@ class PolicyChampion:
         self.returns = np.full(episodes, -np.inf)
         self.generation, self.steps, self.solved = 0, 0, False
 
-    def challenge(self, graphs: GraphBatch, generation: int) -> None:
-        """They play together. One drops out once it is behind the champion by more than a standard error."""
+    def challenge(self, graphs: GraphBatch, generation: int, allowance: float = math.inf) -> None:
+        """They play together. One drops out once it is behind the champion by more than a standard error.
+
+        The new champion is confirmed only if that keeps the episodes of this call within the `allowance`.
+        """
         returns = np.empty((len(graphs), 0))
         for end in self._heats:
+            allowance -= len(graphs) * (end - returns.shape[1])
             returns = np.hstack([returns, self._play(graphs, self._seeds[returns.shape[1] : end])])
             left = np.flatnonzero([self._keeps_up(own) for own in returns])
             if not len(left):
@@ -45,7 +49,8 @@ class PolicyChampion:
             # It is the luckiest of many, and may fail rarely, so more and other episodes must agree.
             more = episode_seeds(self._seed, "confirmation", CONFIRMING * len(self._seeds), generation)
             alone = GraphBatch.of([self.graph])
-            self.solved = self._passes(self.returns) and self._passes(self._play(alone, more)[0])
+            promising = len(more) <= allowance and self._passes(self.returns)
+            self.solved = promising and self._passes(self._play(alone, more)[0])
 
     def _keeps_up(self, returns: np.ndarray) -> bool:
         if not (sound := bool(np.isfinite(returns).all())) or self.graph is None:

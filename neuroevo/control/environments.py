@@ -3,6 +3,7 @@
 Both lay the episodes out member by member, and give every member the same ones.
 """
 
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,12 +12,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from neuroevo.control.checks import check_environment, layers_of, shown, single_numbers
 from neuroevo.control.spaces import codec_of, describe
-from neuroevo.control.task import TIME_LIMIT, GymTask
+from neuroevo.control.task import LONGEST_EPISODE, TIME_LIMIT, GymTask
 from neuroevo.core.errors import InputError, one_line
 from neuroevo.core.targets import said
 
-SHARED_DRAWS = ("random", "uniform", "normal", "standard_normal", "integers")
+# The methods of a generator whose draws all members can share, and the position of their argument `size`.
+SHARED_DRAWS = {"random": 0, "standard_normal": 0, "uniform": 2, "normal": 2, "integers": 2}
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Environment:
     spec: Any  # Gymnasium's, with the task's arguments
     observations: dict[str, Any]  # the spaces, for `codec_of`
     actions: dict[str, Any]
+    own_limit: int | None  # the lowest limit of its TimeLimit wrappers, at any depth
+    wrappers: tuple[str, ...]  # the names of those that the user added
 
     @classmethod
     def of(cls, task: GymTask) -> "Environment":
@@ -33,9 +38,11 @@ class Environment:
         try:
             import gymnasium
         except ImportError:
-            raise InputError("task=gym needs Gymnasium. Install it: pip install 'neuroevo[gym]'") from None
+            raise InputError("task=gym needs Gymnasium. Install it: pip install gymnasium") from None
         try:
-            made: Any = gymnasium.make(task.env, disable_env_checker=True, **task.kwargs)
+            made: Any = gymnasium.make(
+                task.env, task.max_episode_steps, disable_env_checker=True, **task.kwargs
+            )
         except gymnasium.error.UnregisteredEnv as error:
             own = " For one of your own, write task.env=MODULE:ID." * (":" not in task.env)
             raise InputError(
@@ -46,20 +53,35 @@ class Environment:
         with made:
             spec = gymnasium.spec(made.unwrapped.spec.id)
             limit = task.max_episode_steps or spec.max_episode_steps
-            return cls(
+            wrappers, builtin = layers_of(made)[:-1], gymnasium.wrappers
+            usual = builtin.TimeLimit | builtin.OrderEnforcing | builtin.PassiveEnvChecker
+            limits = [layer._max_episode_steps for layer in wrappers if isinstance(layer, builtin.TimeLimit)]
+            environment = cls(
                 replace(spec, kwargs=spec.kwargs | task.kwargs, max_episode_steps=limit),
                 describe(made.observation_space, f"The observation space of {spec.id}"),
                 describe(made.action_space, f"The action space of {spec.id}"),
+                min(limits, default=None),
+                tuple(type(layer).__name__ for layer in wrappers if not isinstance(layer, usual)),
             )
+            check_environment(made, spec.id)
+        return environment
 
     @property
     def time_limit(self) -> int:
-        return self.spec.max_episode_steps or TIME_LIMIT
+        """The steps after which episodes are cut off, unless they are seen to end by themselves later."""
+        return self.own_limit or TIME_LIMIT
+
+    @property
+    def longest_limit(self) -> int:
+        """The steps for which an episode is played to see whether it ends by itself."""
+        return self.own_limit or LONGEST_EPISODE
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
         try:
             yield
+        except InputError as error:
+            raise InputError(f"In {self.spec.id}, {error}.") from None
         except Exception as error:
             raise InputError(f"The environment {self.spec.id} failed with {said(error)}.") from error
 
@@ -92,7 +114,7 @@ class EnvironmentCopies:
                 self._copies.append(gymnasium.make(self.environment.spec, disable_env_checker=True))
             starts = zip(self._copies, list(seeds) * members, strict=False)
             observations, _ = zip(*(copy.reset(seed=seed) for copy, seed in starts), strict=True)
-            self._inputs = self._encoded(observations).astype(np.float32)
+            self._inputs = self._encoded(observations, "reset").astype(np.float32)
         return self._inputs
 
     def step(self, outputs: np.ndarray, live: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -102,12 +124,21 @@ class EnvironmentCopies:
         with self.environment.blamed():
             results = [copies[at].step(action) for at, action in zip(places.tolist(), actions, strict=True)]
             observations, gains, terminated, truncated, _ = zip(*results, strict=True)
-            self._inputs[places], rewards[places] = self._encoded(observations), np.ravel(gains)
-            ended[places] = np.logical_or(terminated, truncated).ravel()
+            self._inputs[places] = self._encoded(observations, "step")
+            rewards[places] = single_numbers(gains, "the reward")
+            ended[places] = _ended(terminated, truncated)
         return self._inputs, rewards, ended
 
-    def _encoded(self, observations: Sequence[Any]) -> np.ndarray:
-        return self._observations.encode(self._observations.stack(observations))
+    def _encoded(self, observations: Sequence[Any], method: str) -> np.ndarray:
+        try:
+            return self._observations.encode(self._observations.stack(observations))
+        except (ValueError, TypeError, LookupError) as error:
+            if len(observations) > 1:  # find the one at fault
+                return np.concatenate([self._encoded([observation], method) for observation in observations])
+            raise InputError(
+                f"{method} returned the observation {shown(observations[0])}, which does not fit the "
+                f"observation space: {one_line(error)}"
+            ) from None
 
     def close(self) -> None:
         while self._copies:
@@ -136,7 +167,8 @@ class VectorEnvironment:
         actions = self._actions.decode(outputs)
         with self.environment.blamed():
             observations, rewards, terminated, truncated, _ = self._vector.step(actions)
-            return self._observations.encode(observations), rewards, terminated | truncated
+            rewards = single_numbers(rewards, "the reward")
+            return self._observations.encode(observations), rewards, _ended(terminated, truncated)
 
     def close(self) -> None:
         if self._vector is not None:
@@ -144,24 +176,54 @@ class VectorEnvironment:
             self._vector = None
 
 
+def _ended(terminated: Any, truncated: Any) -> np.ndarray:
+    try:
+        return np.logical_or(terminated, truncated).astype(bool, copy=False).reshape(len(terminated))
+    except ValueError:  # some flags are arrays
+        return np.logical_or(single_numbers(terminated, "terminated"), single_numbers(truncated, "truncated"))
+
+
 class _SharedGenerator:
     """A vector environment has one generator for all its episodes, so no seed makes two of them alike.
 
-    This one takes its place. Where a draw has a value for each episode, all members get the first member's.
+    This one takes its place. A draw with a value for each episode is made for one member, and repeated for
+    the others. Each kind of draw has a stream of its own, so the episodes depend on the seeds alone: neither
+    on the number of members, nor on the draws that restart the episodes which have ended.
     """
 
     def __init__(self, members: int, seeds: Sequence[int]) -> None:
-        self._rng, self._places = np.random.default_rng(seeds), np.tile(np.arange(len(seeds)), members)
+        self._places = np.tile(np.arange(len(seeds)), members)
+        self._episodes = len(seeds)
+        self._unshared = np.random.default_rng(seeds)
+        self._seed = int(self._unshared.integers(2**62))
+        self._streams: dict[str, np.random.Generator] = {}
 
     def __getattr__(self, name: str) -> Any:
-        return partial(self._draw, name) if name in SHARED_DRAWS else getattr(self._rng, name)
+        return partial(self._draw, name) if name in SHARED_DRAWS else getattr(self._unshared, name)
 
-    def _draw(self, name: str, *arguments: Any, **named: Any) -> Any:
-        drawn, count = getattr(self._rng, name)(*arguments, **named), len(self._places)
+    def _draw(self, name: str, *arguments: Any, size: Any = None, **named: Any) -> Any:
+        position, count = SHARED_DRAWS[name], len(self._places)
+        before, after = arguments[:position], arguments[position + 1 :]
+        size = arguments[position] if len(arguments) > position else size
+
+        def draw(rng: np.random.Generator, shape: Any) -> Any:
+            if after:
+                return getattr(rng, name)(*before, shape, *after, **named)
+            return getattr(rng, name)(*before, size=shape, **named)
+
+        shape = [] if size is None else np.atleast_1d(size).tolist()
         # A mean or a bound of each episode's own may depend on what its member did.
-        own = any(count in getattr(one, "shape", ()) for one in (*arguments, *named.values()))
-        return (
-            drawn
-            if own or count not in np.shape(drawn)
-            else drawn.take(self._places, drawn.shape.index(count))
-        )
+        own = any(count in getattr(value, "shape", ()) for value in (*before, *named.values()))
+        if own or (shape and count not in shape):
+            return draw(self._unshared, size)
+        if not shape:
+            return draw(self._stream(name, before, named), None)
+        axis = shape.index(count)
+        shape[axis] = self._episodes
+        return draw(self._stream(name, before, named, shape), shape).take(self._places, axis)
+
+    def _stream(self, *kind: Any) -> np.random.Generator:
+        key = repr(kind)
+        if key not in self._streams:
+            self._streams[key] = np.random.default_rng([self._seed, zlib.crc32(key.encode())])
+        return self._streams[key]

@@ -21,7 +21,7 @@ IDLE_SECONDS = 60  # after which a worker ends, so that none outlives a run that
 
 # From unscaled inputs `[members, episodes, inputs]` and a state to outputs and the next state.
 Actor = Callable[[np.ndarray, Any], tuple[np.ndarray, Any]]
-Job = tuple[InputScaling, GraphBatch, Sequence[int]]
+Job = tuple[InputScaling, GraphBatch, Sequence[int], int | None]
 
 
 class Played(NamedTuple):
@@ -33,24 +33,37 @@ class Played(NamedTuple):
         return int(self.lengths.sum())
 
 
-def play(episodes: Episodes, actor: Actor, members: int, seeds: Sequence[int]) -> Played:
-    """Each member plays each seed's episode. Only the steps up to an episode's end count."""
+def play(
+    episodes: Episodes, actor: Actor, members: int, seeds: Sequence[int], limit: int | None = None
+) -> Played:
+    """Each member plays each seed's episode, for `limit` steps at most. Only those up to its end count."""
     inputs, state, size = episodes.reset(members, seeds), None, members * len(seeds)
     live, returns, lengths = np.ones(size, bool), np.zeros(size), np.zeros(size, np.int64)
-    for _ in range(episodes.environment.time_limit):
+    for _ in range(limit or episodes.environment.time_limit):
         outputs, state = actor(inputs.reshape(members, len(seeds), -1), state)
         inputs, rewards, ended = episodes.step(outputs.reshape(size, -1), live)
         returns += np.where(live, rewards, 0)
         lengths += live
         live &= ~ended
+        if not np.isfinite(inputs).all():  # `Policy.act` would refuse it, so the episode has no return
+            broken = live & ~np.isfinite(inputs).all(1)
+            returns[broken] = np.nan
+            live &= ~broken
         if not live.any():
             break
     return Played(returns.reshape(members, -1), lengths.reshape(members, -1))
 
 
-def play_nets(episodes: Episodes, scaling: InputScaling, graphs: GraphBatch, seeds: Sequence[int]) -> Played:
+def play_nets(
+    episodes: Episodes,
+    scaling: InputScaling,
+    graphs: GraphBatch,
+    seeds: Sequence[int],
+    limit: int | None = None,
+) -> Played:
+    """Each of the `graphs` plays each seed's episode."""
     nets = PopulationNet(graphs)
-    return play(episodes, lambda inputs, state: nets.step(scaling(inputs), state), len(graphs), seeds)
+    return play(episodes, lambda inputs, state: nets.step(scaling(inputs), state), len(graphs), seeds, limit)
 
 
 class Rollouts:
@@ -61,13 +74,15 @@ class Rollouts:
         self.copies, self.vector = EnvironmentCopies(environment), VectorEnvironment(environment)
         self._seconds, self._pool = 0.0, None
 
-    def on_copies(self, scaling: InputScaling, graphs: GraphBatch, seeds: Sequence[int]) -> Played:
+    def on_copies(
+        self, scaling: InputScaling, graphs: GraphBatch, seeds: Sequence[int], limit: int | None = None
+    ) -> Played:
         """All ranks call it together. Each job is some members' turn at some of the episodes."""
         start, shares = time.perf_counter(), self._ranks.size * self._ranks.first(self._busy_workers)
         count = shares * -(-len(graphs) * len(seeds) // (shares * MAX_COPIES))
         rows = np.array_split(np.arange(len(graphs)), min(count, len(graphs)))
         columns = np.array_split(np.array(seeds), min(-(-count // len(rows)), len(seeds)))
-        jobs = [(scaling, graphs.take(row), column.tolist()) for row in rows for column in columns]
+        jobs = [(scaling, graphs.take(row), column.tolist(), limit) for row in rows for column in columns]
         parts = self._ranks.map_shares(lambda share: self._run([jobs[at] for at in share]), [1] * len(jobs))
         grid = [parts[start : start + len(columns)] for start in range(0, len(parts), len(columns))]
         self._seconds += time.perf_counter() - start

@@ -6,6 +6,7 @@ A batch is laid out as in a vector environment: an array with a leading axis, or
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,7 @@ class BoxCodec(Codec):
         return values.astype(self._dtype).reshape(len(outputs), *self._shape)
 
     def stack(self, items: Sequence[Any]) -> np.ndarray:
-        return np.array(items, np.float32)
+        return _stacked(items, self._shape, np.float32)
 
     def unstack(self, batch: np.ndarray) -> Sequence[Any]:
         return [batch[index, ...] for index in range(len(batch))]
@@ -113,7 +114,7 @@ class DiscreteCodec(Codec):
         return chosen.reshape(len(outputs), *self._shape)
 
     def stack(self, items: Sequence[Any]) -> np.ndarray:
-        return np.array(items)
+        return _stacked(items, self._shape, None)
 
     def unstack(self, batch: np.ndarray) -> Sequence[Any]:
         return list(batch) if self._shape else batch.tolist()
@@ -129,6 +130,18 @@ class DiscreteCodec(Codec):
     @property
     def continuous(self) -> np.ndarray:
         return np.zeros(self.size, bool)
+
+
+def _stacked(items: Sequence[Any], shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """`[N, *shape]`. An item may lack or add axes of length 1, as a scalar does in a space of shape (1,)."""
+    with suppress(ValueError):  # the items differ in shape
+        if (batch := np.array(items, dtype)).shape[1:] == shape:
+            return batch
+    arrays = [np.asarray(item, dtype) for item in items]
+    for array in arrays:
+        if array.squeeze().shape != tuple(length for length in shape if length != 1):
+            raise ValueError(f"its shape is {array.shape}, and not {shape}")
+    return np.array([array.reshape(shape) for array in arrays])
 
 
 class NestedCodec(Codec):

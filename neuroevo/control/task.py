@@ -8,7 +8,9 @@ from neuroevo.core.errors import InputError, check_range
 
 STEPS, VECTOR_STEPS = 10_000_000, 100_000_000
 MAX_EPISODES = 256  # for each net in a generation
-TIME_LIMIT, MAX_WORKERS = 1000, 8
+TIME_LIMIT = 1000  # for episodes that do not end by themselves
+LONGEST_EPISODE = 20_000  # one that lasts so long counts as endless
+MAX_WORKERS = 8
 
 
 @dataclass(kw_only=True)
@@ -17,18 +19,20 @@ class GymTask:
 
     env: str  # a registered id, such as CartPole-v1; MODULE:ID imports your module first
     kwargs: dict[str, Any] = field(default_factory=dict)  # arguments for the environment's constructor
-    # The steps after which an episode is cut off. None: the environment's own limit, or else 1,000.
+    # The steps after which an episode is cut off. None: the environment's own limit, or 1,000 if its
+    # episodes never end.
     max_episode_steps: int | None = None
     recurrent: bool = False  # give the nets memory, for observations that hide a part of the state
-    # The budget in environment steps, validation included; the last generation may overrun it. None: 10
-    # million, or 100 million with a vector environment.
+    # The budget in environment steps, of which validation takes at most a fifth. None: 10 million, or 100
+    # million with a vector environment.
     steps: float | None = None
     # The search stops once the champion's mean return is safely above this; inf: never. None: the
     # environment's reward_threshold, if it has one.
     target_return: float | None = None
     # Episodes for each net in a generation. None: as many as it takes to tell the nets apart.
     episodes: int | None = None
-    validation_episodes: int = 100  # the episodes on which the champion is chosen
+    # The episodes on which the champion is chosen; fewer if task.steps has no room to validate five nets.
+    validation_episodes: int = 100
     test_episodes: int = 100  # the fresh episodes on which it is scored at the end
     # Processes that play episodes; their number changes no result. None: as many as PyTorch has threads, up
     # to 8.

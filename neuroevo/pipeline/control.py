@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from neuroevo.control.environments import Environment
+from neuroevo.control.final_test import final_test, not_finite
 from neuroevo.control.policy import InputScaling, Policy
 from neuroevo.control.probe import Probe, episode_seeds, probe
 from neuroevo.control.rollouts import Played, Rollouts, play_nets
@@ -21,12 +21,10 @@ from neuroevo.control.search import PolicySearch
 from neuroevo.control.spaces import codec_of
 from neuroevo.control.task import MAX_WORKERS, GymTask
 from neuroevo.core.checkpoints import Checkpoints
-from neuroevo.core.errors import InputError
 from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
 from neuroevo.evolve.evolution import Evolution
 from neuroevo.measure.search_cost import Stopwatch
-from neuroevo.nets.batch import GraphBatch
 from neuroevo.report.control import control_report
 from neuroevo.report.formats import count, number
 from neuroevo.report.result import ControlResult
@@ -99,9 +97,10 @@ def _lead(
     environment, task = rollouts.environment, settings.task
     stopwatch = Stopwatch(checkpoints, n_ranks)
     found = _probed(rollouts, settings.seed, progress, checkpoints)
+    player = partial(play_nets, rollouts.vector) if found.vectorised else on_copies
     search = PolicySearch(
         partial(settings.evolution, environment),
-        partial(partial(play_nets, rollouts.vector) if found.vectorised else on_copies, found.scaling),
+        lambda graphs, seeds: player(found.scaling, graphs, seeds, found.time_limit),
         task,
         found,
         seed=settings.seed,
@@ -110,28 +109,37 @@ def _lead(
     )
     history = _evolve(search, progress, stopwatch.checkpoints)
     seconds, graph = stopwatch.stop(), search.champion.graph
+    if graph is None:
+        raise not_finite(environment)
 
     seeds = episode_seeds(settings.seed, "test", task.test_episodes)
-    with progress.waiting("Testing"):  # on plain environments, so that anyone can play these episodes again
-        tested = graph and on_copies(found.scaling, GraphBatch.of([graph]), seeds)
-    if not graph or not tested or not np.isfinite(tested.returns).all():
-        raise InputError(f"{environment.spec.id} gave the best net a reward that is not finite.")
+    with progress.waiting("Testing"):
+        tested = final_test(environment, on_copies, found, graph, seeds)
     policy = Policy(graph, found.scaling, environment.observations, environment.actions)
     policy.report = control_report(environment, found, search, graph, tested, seconds, stopwatch.processes)
-    episodes = {"seed": seeds, "return": tested.returns[0].tolist(), "steps": tested.lengths[0].tolist()}
+    returns, lengths = tested.played
+    episodes = {"seed": seeds, "return": returns[0].tolist(), "steps": lengths[0].tolist()}
     return ControlResult(policy, policy.report, history, episodes, found.sample)
 
 
 def _probed(rollouts: Rollouts, seed: int, progress: Progress, checkpoints: Checkpoints) -> Probe:
     """It is saved, since the nets of a continued run must see their inputs scaled as before."""
     environment = rollouts.environment
-    if state := checkpoints.load("probe"):
+    state = checkpoints.load("probe")
+    outdated = bool(state) and set(state) != set(Probe._fields)
+    if state and not outdated:
         found = Probe(**state)._replace(scaling=InputScaling(*state["scaling"]))
     else:
         with progress.waiting("Probing"):
             found = probe(rollouts, seed)
     digest = hashlib.sha256(json.dumps([environment.observations, environment.actions]).encode()).hexdigest()
-    if message := pin(checkpoints, digest, False, "The environment"):
+    message = pin(checkpoints, digest, False, "The environment")
+    if outdated:
+        checkpoints.discard(keep=["digest"])
+        message = (
+            "An earlier neuroevo began this run, and planned its episodes otherwise, so it begins again."
+        )
+    if message:
         progress.say(message)
     checkpoints.save("probe", found._asdict())
     for note in found.notes:

@@ -7,8 +7,8 @@ from scipy import stats
 
 from neuroevo.control.champion import standard_error
 from neuroevo.control.environments import Environment
+from neuroevo.control.final_test import Tested
 from neuroevo.control.probe import Probe
-from neuroevo.control.rollouts import Played
 from neuroevo.control.search import PolicySearch
 from neuroevo.nets.graph import Graph
 from neuroevo.report.formats import count, counted, duration, number
@@ -22,11 +22,11 @@ def control_report(
     probe: Probe,
     search: PolicySearch,
     graph: Graph,
-    tested: Played,
+    tested: Tested,
     seconds: float,
     processes: int,
 ) -> dict[str, Any]:
-    returns, champion = tested.returns[0], search.champion
+    returns, champion = tested.played.returns[0], search.champion
     mean, reach = float(returns.mean()), float(stats.t.ppf(0.975, len(returns) - 1)) * standard_error(returns)
     target = champion.target if math.isfinite(champion.target) else environment.spec.reward_threshold
     return {
@@ -34,8 +34,8 @@ def control_report(
             "name": environment.spec.id,
             "kind": KIND,
             "classes": [],
-            "notes": probe.notes,
-            "max_episode_steps": environment.time_limit,
+            "notes": tested.notes,
+            "max_episode_steps": tested.time_limit,
             "random_return": probe.mean_return,
         },
         "guarantee": None,
@@ -45,7 +45,7 @@ def control_report(
             "return_interval": [mean - reach, mean + reach],
             "lowest_return": float(returns.min()),
             "highest_return": float(returns.max()),
-            "mean_steps": float(tested.lengths.mean()),
+            "mean_steps": float(tested.played.lengths.mean()),
             "target_return": None if target is None else float(target),
             "solved": None if target is None else bool(mean >= target),
         },
@@ -65,6 +65,7 @@ def control_report(
             "generations": search.generation,
             "evaluations": search.evaluations,
             "environment_steps": search.steps,
+            "validation_steps": champion.steps,
             "vectorised": probe.vectorised,
             "seconds": seconds,
             "processes": processes,
@@ -109,4 +110,5 @@ def lines(report: Figures) -> list[str]:
         f"{number(validation['mean_return'])} on {count(validation['episodes'])} other episodes.",
         f"The search took {duration(search['seconds'])} for {counted(search['generations'], 'generation')} "
         f"and {counted(search['environment_steps'], 'environment step')}. {ending[search['stopped_by']]}",
+        *(f"Note: {note}" for note in report["task"]["notes"]),
     ]

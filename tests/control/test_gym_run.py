@@ -103,8 +103,11 @@ def test_members_share_their_episodes_and_the_test_has_fresh_ones(register, monk
     assert main(["run", "task=gym", f"task.env={name}", *SMALL, *budget, "run_dir=run"]) == 0
     plays, history = pd.Series(seeds).value_counts(), pd.read_csv("run/history.csv")
     assert (plays == 24).sum() == 3 * 2
-    assert plays[pd.read_csv("run/test_results.csv")["seed"]].tolist() == [1] * 10
-    assert history["environment_steps"].iloc[-1] == 5 * (len(seeds) - 10 - 2 * 16)
+    assert (
+        plays[pd.read_csv("run/test_results.csv")["seed"]].tolist() == [2] * 3 + [1] * 7
+    )  # three are replayed
+    searched = [seed for seed in seeds if seed % 5 in (1, 2, 3)]  # training, validation and confirmation
+    assert history["environment_steps"].iloc[-1] == 5 * len(searched)
 
 
 def test_only_a_recurrent_policy_can_recall_the_observation_before(register):
@@ -199,7 +202,7 @@ def test_a_missing_extra_and_a_failing_environment_are_named(register, monkeypat
     assert "Own-v0 failed with ZeroDivisionError" in capsys.readouterr().err
     monkeypatch.setitem(sys.modules, "gymnasium", None)
     assert main(["run", *CARTPOLE]) == 2
-    assert "pip install 'neuroevo[gym]'" in capsys.readouterr().err
+    assert "pip install gymnasium" in capsys.readouterr().err
 
 
 def test_inspect_shows_the_scaling_and_commands_for_rows_refuse_a_policy(cartpole, capsys):

@@ -77,6 +77,7 @@ def test_inputs_are_scaled_whatever_their_units_and_categories_are_not(register)
 
 def test_an_environment_that_ignores_its_seed_or_never_ends_is_noted(register, monkeypatch):
     monkeypatch.setattr("neuroevo.control.environments.TIME_LIMIT", 7)
+    monkeypatch.setattr("neuroevo.control.environments.LONGEST_EPISODE", 20)
     noise = np.random.default_rng(0)
     with opened(register(pay=lambda *_: noise.random(), max_episode_steps=None)) as player:
         unseeded, endless = probe(player, 0).notes

@@ -1,0 +1,35 @@
+"""How a search's environment steps are shared between training and validation."""
+
+from dataclasses import dataclass
+
+VALIDATION_SHARE = 0.2  # of the budget
+MIN_VALIDATIONS = 5  # a small budget gets fewer validation episodes, so that so many nets can play them
+HEADROOM = 2  # episodes are planned to last up to so many times as long as the longest so far
+
+
+@dataclass
+class StepBudget:
+    """It plans with the most steps that an episode is expected to take, so that the total is not exceeded."""
+
+    total: int
+    time_limit: int
+    longest_episode: int
+
+    @property
+    def episode_steps(self) -> int:
+        """The steps to set aside for one episode."""
+        return min(HEADROOM * self.longest_episode, self.time_limit)
+
+    def validation_episodes(self, wanted: int, limit_is_known: bool) -> int:
+        """Return the number of validation episodes. A good net's may be far longer than any so far."""
+        steps = self.time_limit if limit_is_known else self.episode_steps
+        return max(min(wanted, int(VALIDATION_SHARE * self.total / MIN_VALIDATIONS / steps)), 2)
+
+    def episodes_left(self, spent: int) -> int:
+        """Return the number of episodes that fit into the budget after `spent` steps."""
+        return (self.total - spent) // self.episode_steps
+
+    def validation_left(self, spent: int, spent_on_validation: int) -> int:
+        """Return the number of episodes that fit into both the budget and validation's share of it."""
+        share_left = int(VALIDATION_SHARE * self.total) - spent_on_validation
+        return min(share_left // self.episode_steps, self.episodes_left(spent))

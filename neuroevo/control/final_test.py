@@ -1,0 +1,72 @@
+"""The champion's test episodes, checked against what a user's loop gets in a new environment."""
+
+from collections.abc import Callable
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+
+from neuroevo.control.environments import Environment, EnvironmentCopies
+from neuroevo.control.probe import Probe, cut_off_note, full_length, unrepeatable_note
+from neuroevo.control.rollouts import Played, play_nets
+from neuroevo.core.errors import InputError
+from neuroevo.nets.batch import GraphBatch
+from neuroevo.nets.graph import Graph
+
+REPLAYED = 3  # test episodes that are played again, to see whether a new environment agrees
+
+
+class Tested(NamedTuple):
+    """The test episodes, the steps after which they were cut off, and all notes on the environment."""
+
+    played: Played
+    time_limit: int
+    notes: list[str]
+
+
+def final_test(
+    environment: Environment, on_copies: Callable[..., Played], probe: Probe, graph: Graph, seeds: list[int]
+) -> Tested:
+    """Play the test episodes so that one new environment, reset with each seed in turn, gives their returns.
+
+    They are played side by side on `on_copies`, which is quicker, unless that would give other returns.
+    """
+    net, limit, notes = GraphBatch.of([graph]), probe.time_limit, list(probe.notes)
+
+    def in_new_environment(own_seeds: list[int], own_limit: int) -> Played:
+        with closing(EnvironmentCopies(environment)) as copy:
+            episodes = [play_nets(copy, probe.scaling, net, [seed], own_limit) for seed in own_seeds]
+        return Played(*map(np.hstack, zip(*episodes, strict=True)))
+
+    def play_all() -> Played:
+        return (
+            on_copies(probe.scaling, net, seeds, limit)
+            if probe.repeatable
+            else in_new_environment(seeds, limit)
+        )
+
+    played = play_all()
+    if played.lengths.max() == limit < environment.longest_limit:
+        longest = seeds[played.lengths.argmax()]
+        length = full_length(environment, lambda steps: in_new_environment([longest], steps))
+        if length and length > limit:  # it ends its episodes itself, later than random actions showed
+            limit = environment.longest_limit
+            played = play_all()
+            notes = [note for note in notes if note != cut_off_note(environment, probe.time_limit)]
+        if length is None or played.lengths.max() == environment.longest_limit:
+            notes.append(cut_off_note(environment, limit))
+    if probe.repeatable and np.isfinite(played.returns).all():
+        replayed = in_new_environment(seeds[:REPLAYED], limit)
+        if not np.allclose(replayed.returns, played.returns[:, :REPLAYED], rtol=1e-6, atol=0):
+            notes.append(unrepeatable_note(environment, keeps_state=True))
+            played = in_new_environment(seeds, limit)
+    if not np.isfinite(played.returns).all():
+        raise not_finite(environment)
+    return Tested(played, limit, list(dict.fromkeys(notes)))
+
+
+def not_finite(environment: Environment) -> InputError:
+    """The error for a search whose best net has no finite return."""
+    return InputError(
+        f"{environment.spec.id} gave the best net an observation or a reward that is not finite."
+    )
