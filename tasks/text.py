@@ -11,9 +11,9 @@ from neuroevo.data.datasets import task_from_datasets
 from neuroevo.data.items import Collate
 from neuroevo.data.preprocessors import Tokenizer
 from neuroevo.data.task import TRAINING, Purpose, Task
-from neuroevo.data.text import ColumnKeys, TextFile
-from neuroevo.data.text_columns import PAIR_KEYS
-from neuroevo.data.text_records import ENCODING
+from neuroevo.data.texts.columns import PAIR_KEYS
+from neuroevo.data.texts.file import ColumnKeys, TextFile
+from neuroevo.data.texts.lines import ENCODING
 
 
 def load(

@@ -14,7 +14,7 @@ from neuroevo.data.featurizer import Featurizer
 from neuroevo.data.layout import Layout
 from neuroevo.data.pooling import Pooling
 from neuroevo.data.preprocessors import Preprocessor, Tokenizer
-from neuroevo.data.text_items import texts_of
+from neuroevo.data.texts.items import texts_of
 
 if TYPE_CHECKING:
     from neuroevo.data.tables.encoding import TableEncoding

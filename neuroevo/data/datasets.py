@@ -28,7 +28,7 @@ from neuroevo.data.rows import LogDataset
 from neuroevo.data.sources import is_at_hand
 from neuroevo.data.store import Store, seeded
 from neuroevo.data.task import TRAINING, Purpose, Task, check_kind
-from neuroevo.data.text_items import SAMPLE_ITEMS, form_of
+from neuroevo.data.texts.items import SAMPLE_ITEMS, form_of
 
 MAX_GIGABYTES = 2.0
 MAX_OWN_VALUES = 16_000_000  # of one input of the user's own model

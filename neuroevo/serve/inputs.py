@@ -15,7 +15,7 @@ from neuroevo.cascade.signature import Signature
 from neuroevo.core.batches import Batch
 from neuroevo.core.errors import InputError
 from neuroevo.data.log import BATCH_ROWS, BATCH_VALUES, TOKEN_VALUES, Inputs, Log, batch_size_for
-from neuroevo.data.text import READING, TextFile
+from neuroevo.data.texts.file import READING, TextFile
 from neuroevo.serve import arrays
 
 ENCODED_VALUES = 4_000_000  # of a table at once; encoding has a fixed cost for each column

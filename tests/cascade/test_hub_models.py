@@ -90,7 +90,9 @@ def test_each_text_of_a_batch_gets_the_pipelines_logits(kind, changes, tmp_path)
     inputs = [*TEXTS, *({"text": first, "text_pair": second} for first, second in PAIRS)]
     expected, found = by_pipeline("text-classification", folder, inputs), hub.pretrained(folder)
     batch = read(folder, [*TEXTS, *PAIRS])
-    for model in (found.model, hub.restored(found.recipe, found.model.state_dict())):
+    users_own = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    restored = hub.restored(found.recipe, found.model.state_dict())
+    for model in (found.model, restored, hub.as_in_run(found.recipe, users_own)):
         torch.testing.assert_close(model(**batch)["logits"], expected, atol=1e-4, rtol=1e-4)
     assert found.recipe["batching"].get("one_by_one", False) == (kind == "fnet")  # which has no mask
 
@@ -124,6 +126,8 @@ def test_a_missing_text_or_a_path_is_named(tmp_path):
     folder = saved(tmp_path, "bert")
     with pytest.raises(InputError, match=r"Row 1 .* A text is missing"):
         read(folder, ["w1", float("nan"), "w2"])
+    with pytest.raises(InputError, match="not 3 texts at once"):
+        read(folder, [("w1", "w2", TEXTS[1])])
     with pytest.raises(InputError, match="not the single value"):
         read(folder, tmp_path / "texts.csv")
 

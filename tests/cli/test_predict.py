@@ -282,7 +282,7 @@ def test_a_table_model_refuses_images(capsys):
 
 
 def test_the_reading_settings_that_messages_name_are_accepted():
-    assert set(READING) == {f"task.{field.name}" for field in fields(ReadOptions)}
+    assert set(READING) - {"task.column"} == {f"task.{field.name}" for field in fields(ReadOptions)}
     save_table_run()
     Path("in.txt").write_bytes("a;b\né|-999|0\nf|-1,250|0\n".encode("cp1252"))
     settings = (

@@ -13,7 +13,7 @@ from neuroevo.data.datasets import task_from_datasets
 from neuroevo.data.log import Log, collated
 from neuroevo.data.rows import stack
 from neuroevo.data.task import Purpose
-from neuroevo.data.text_records import lines_of
+from neuroevo.data.texts.lines import lines_of
 
 LOG, LABELLED = Purpose(own_model=True, is_log=True), Purpose(own_model=True)
 X = torch.arange(120.0).view(20, 2, 3)

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from neuroevo import InputError
-from neuroevo.data.text import TextFile
-from neuroevo.data.text_items import form_of, texts_of
+from neuroevo.data.texts.file import TextFile
+from neuroevo.data.texts.items import form_of, texts_of
 
 TEXTS = [
     "#1 film of the year",
@@ -79,6 +79,7 @@ def test_a_workbook_is_read_and_rows_without_a_text_keep_the_numbering(tmp_path)
         ("a.csv", '1,"Good, very.",pos\n2,Bad one.,neg\n', ["Good, very.", "Bad one."]),
         ("a.txt", "ham\tSee you\nspam\tWin now\nham\tOk then\n", ["See you", "Win now", "Ok then"]),
         ("a.tsv", 'sentence\tlabel\n"Open it\t1\n"So" good\t0\n', ['"Open it', '"So" good']),
+        ("a.csv", 'id, text\n1, "One, two"\n2, a b\n3, c d\n', ["One, two", "a b", "c d"]),
         ("a.json", '["one", "two"]', ["one", "two"]),
         ("a.jsonl", '{"id": 1, "a": {"b": "in here"}}\n{"id": 2}\n', ["in here"]),
         ("a.jsonl", '{"text": "a b", "text_pair": "c d"}', [["a b", "c d"]]),
@@ -99,7 +100,9 @@ def test_doubt_is_refused_with_the_setting_that_settles_it(tmp_path):
         ("a.csv", "Great movie\nBad one\n", {}, r"task\.header"),
         ("a.csv", "id,text\n1,One, two\n2,a b\n3,c d\n", {}, "Line 2 .* 3 cell"),
         ("a.csv", 'id,text\n1,"One two\n2,a b\n', {}, "unmatched quote near line 2"),
+        ("a.csv", "id,text\n1,One, two\n2,a, b\n", {}, "Line 2 .* 3 cell"),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', {}, "Line 2 .* not valid JSON"),
+        ("a.csv", two, {"sheet": "one"}, "sheet does not apply"),
         ("a.txt", "A line.\n", {"column": "text"}, "read as lines"),
         ("a.txt", "A line.\n", {"usual": ["premise", "hypothesis"]}, "fitted on pairs"),
     ]:
@@ -136,6 +139,8 @@ def test_second_parts_that_could_be_either_are_noted_or_refused():
     items = list(zip(FIRST, ["neg", "pos"] * 15, strict=True))
     form = form_of(items, ["LABEL_0", "LABEL_1"])
     assert form.parts(items[0]) == items[0] and "read as a label" in form.notes[0]
+    with pytest.raises(InputError, match="the text must come first"):
+        form_of(list(zip(LABELS, FIRST, strict=True)), ["bad", "good"])
     with pytest.raises(InputError, match="labels or the second texts"):
         form_of(list(zip(FIRST, ["food", "staff", "price"] * 10, strict=True)), ["bad", "good"])
 

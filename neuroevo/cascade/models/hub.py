@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from neuroevo.cascade.models import hub_kinds
-from neuroevo.cascade.models.hub_batching import adapt_to_batches
+from neuroevo.cascade.models.hub_batching import for_batches
 from neuroevo.cascade.models.hub_kinds import HEADS, no_head
 from neuroevo.cascade.models.hub_text import library_tokenizer, tokenizer_for
 from neuroevo.cascade.models.weights import fit_weights
@@ -97,9 +97,14 @@ def _restored_transformers(recipe: dict[str, Any], weights: Mapping[str, Tensor]
             f"The weights in the run lack {missing[0]}. Install the release of transformers that wrote it: "
             f"{config.transformers_version}."
         )
-    if recipe["reads"] == "text":
-        adapt_to_batches(model, **recipe.get("batching", {}))
-    return model.eval()
+    return as_in_run(recipe, model.eval())
+
+
+def as_in_run(recipe: dict[str, Any], model: nn.Module) -> nn.Module:
+    """Return a transformers model so that it takes the padded batches of the run with this `recipe`."""
+    if recipe.get("reads") != "text" or not isinstance(model, extra("transformers").PreTrainedModel):
+        return model
+    return for_batches(model, **recipe.get("batching", {}))
 
 
 def untrained(recipe: dict[str, Any]) -> nn.Module:
@@ -209,7 +214,7 @@ def _transformers(source: str, entries: dict[str, Any]) -> tuple[Any, ...]:
         recipe: dict[str, Any] = {"library": "transformers", "reads": reads, "config": json.dumps(saved)}
         if reads == "text":
             preprocessor, recipe["batching"] = tokenizer_for(library_tokenizer(source), model)
-            adapt_to_batches(model, **recipe["batching"])
+            model = for_batches(model, **recipe["batching"])
         else:
             preprocessor = _image_processor(source, model)
     names = [model.config.id2label[number] for number in range(model.config.num_labels)]

@@ -5,8 +5,10 @@ A decoder takes the last token that is not its `pad_token_id`. BART and T5 take 
 many in every row. So the classifier gets ids in which that search works, and its body gets the real ones.
 """
 
+import copy
 import inspect
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -15,25 +17,35 @@ from torch import Tensor
 HIDDEN = -1  # stands for a token that the classifier must overlook; no vocabulary has it
 
 
-def adapt_to_batches(model: Any, *, refill: bool = False, one_by_one: bool = False) -> None:
-    """Change the forward pass of `model` in place. Its weights and their names stay as they are.
+def for_batches(model: Any, *, refill: bool = False, one_by_one: bool = False) -> Any:
+    """Return `model` if it needs no change, or else a copy with another forward pass and the same weights.
 
     Args:
         model: a transformers sequence classifier.
         refill: whether the tokenizer pads with another token than the one in the config, which may have none.
         one_by_one: whether padding changes its scores even so, and each row must run alone.
     """
-    config = model.config.get_text_config()
+    is_changed = getattr(vars(model).get("forward"), "func", None) in (
+        _row_by_row,
+        _with_one_eos,
+        _with_own_padding,
+    )
+    if is_changed or not (refill or one_by_one or _pools_last_eos(model)):
+        return model
+    weights = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
+    model = copy.deepcopy(model, weights)
     if one_by_one:
         model.forward = partial(_row_by_row, model)
     elif _pools_last_eos(model):
         model.forward = partial(_with_one_eos, model, refill)
         _reveal_to_body(model, model.config.eos_token_id)
-    elif refill:
+    else:
         model.forward = partial(_with_own_padding, model)
+        config = model.config.get_text_config()
         if config.pad_token_id is None or config.pad_token_id < 0:
             config.pad_token_id = HIDDEN
             _reveal_to_body(model, 0)
+    return model
 
 
 def _pools_last_eos(model: Any) -> bool:

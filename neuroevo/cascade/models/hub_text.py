@@ -1,15 +1,13 @@
 """A transformers tokenizer in the form that is saved with a cascade, and the padding that suits its model."""
 
-import copy
 import inspect
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 
-from neuroevo.cascade.models.hub_batching import adapt_to_batches
+from neuroevo.cascade.models.hub_batching import for_batches
 from neuroevo.core.errors import InputError
 from neuroevo.core.failures import tolerating_errors
 from neuroevo.data.preprocessors import TOKEN_TENSORS, Tokenizer, extra
@@ -50,7 +48,7 @@ def token_limit(own: Any, model: Any) -> int | None:
 
 
 def tokenizer_for(own: Any, model: Any) -> tuple[Tokenizer, dict[str, bool]]:
-    """Return the tokenizer to save, and the arguments of `adapt_to_batches` that go with it.
+    """Return the tokenizer to save, and the arguments of `for_batches` that go with it.
 
     Padding goes on the tokenizer's side or else on the other, whichever leaves the scores as they are. If
     neither does, the model will run on one row at a time.
@@ -60,9 +58,7 @@ def tokenizer_for(own: Any, model: Any) -> tuple[Tokenizer, dict[str, bool]]:
         "refill": tokenizer.padding[0] != getattr(model.config.get_text_config(), "pad_token_id", None)
     }
     if "attention_mask" in tokenizer.names:
-        weights = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
-        trial = copy.deepcopy(model, weights)
-        adapt_to_batches(trial, **batching)
+        trial = for_batches(model, **batching)
         rows = [tokenizer.prepared(text) for text in _made_up_texts(own, model)]
         for pads_left in (tokenizer.pads_left, not tokenizer.pads_left):
             candidate = replace(tokenizer, pads_left=pads_left)

@@ -1,16 +1,25 @@
 """The texts of a file: its lines, or one or two columns of a table."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import fields
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from neuroevo.core.errors import InputError
 from neuroevo.data.tables.names import find_column, fold, listing
 from neuroevo.data.tables.options import ReadOptions, as_list
-from neuroevo.data.text_columns import ID_NAMES, column_names, text_candidates, undoubted_columns
-from neuroevo.data.text_records import SAMPLE_ROWS, Record, lines_of, records_of
+from neuroevo.data.texts.columns import ID_NAMES, column_names, text_candidates, undoubted_columns
+from neuroevo.data.texts.delimited import delimited_records
+from neuroevo.data.texts.header import SAMPLE_ROWS, Record, named_records
+from neuroevo.data.texts.json_records import flattened, json_records, starts_as_json
+from neuroevo.data.texts.lines import lines_of
 
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+UNREAD_SUFFIXES = (".xls", ".xlsb", ".ods", ".numbers", ".zip", ".gz", ".bz2", ".xz", ".arrow", ".feather")
+USUAL_NAMES = ("text", "texts", "sentence", "sentences", "label", "id")
 READING = ("column", "header", "skip_rows", "separator", "encoding", "sheet")  # the settings of `TextFile`
 NO_SEPARATOR = "none"  # as task.separator: every line is a text, whatever it looks like
 
@@ -71,7 +80,7 @@ class TextFile:
             )
 
     def _records(self) -> Iterator[Record] | None:
-        return None if self._only_lines else records_of(self.path, self._options, self._known)
+        return None if self._only_lines else _records_of(self.path, self._options, self._known)
 
     def _choose_columns(
         self, sample: list[Record], wanted: list[Any], usual: Sequence[str], group: str | int | None
@@ -120,7 +129,7 @@ class TextFile:
 
     def _cell(self, record: Record, name: str, number: int) -> str:
         cell = record.get(name)
-        if isinstance(cell, list | bytes) or getattr(cell, "ndim", 0):
+        if isinstance(cell, list | bytes | np.ndarray):
             raise InputError(
                 f"Row {number} of {self.path.name} has {cell!r:.40} in {name!r}, which is not a text. "
                 "Check task.column."
@@ -135,3 +144,37 @@ class TextFile:
     def left_out_note(self) -> str:
         """Return a sentence that says how many rows had no text."""
         return f"Left out {self.left_out:,} {'row(s) without a text' if self.columns else 'blank line(s)'}."
+
+
+def _records_of(path: Path, options: ReadOptions, known: Collection[str]) -> Iterator[Record] | None:
+    """Return the file's records, each a dict by column name, or None if it is plain lines of text.
+
+    `known` holds the names of columns that the caller expects, which mark the header.
+    """
+    suffix = path.suffix.lower()
+    if suffix in UNREAD_SUFFIXES:
+        raise InputError(f"{path.name}: {suffix} files are not read. Save it as CSV, JSON Lines or Parquet.")
+    if suffix in (".parquet", ".pq"):
+        _check_applies(path, options)
+        from neuroevo.data.tables.files import parquet_frames  # pandas is slow to import
+
+        frames = (frame.astype(object).where(frame.notna(), None) for frame in parquet_frames(path, False))
+        return (flattened(record) for frame in frames for record in frame.to_dict("records"))
+    names = {fold(name) for name in (*known, *USUAL_NAMES) if not name.isdecimal()}
+    if suffix in (".xlsx", ".xlsm"):
+        from neuroevo.data.tables.files import workbook_rows
+
+        _check_applies(path, options, "header", "skip_rows", "sheet")
+        rows = workbook_rows(path, options, lambda note: None)
+        return named_records(path, islice(rows, options.skip_rows, None), options.header, names)
+    if suffix in JSON_SUFFIXES or starts_as_json(path, options.encoding):
+        _check_applies(path, options, "encoding")
+        return json_records(path, options.encoding)
+    _check_applies(path, options, "header", "skip_rows", "separator", "encoding")
+    return delimited_records(path, options, names)
+
+
+def _check_applies(path: Path, options: ReadOptions, *used: str) -> None:
+    for field in fields(options):
+        if field.name not in used and getattr(options, field.name) != field.default:
+            raise InputError(f"task.{field.name} does not apply to a file such as {path.name}. Remove it.")

@@ -10,10 +10,11 @@ from neuroevo.core.errors import InputError
 from neuroevo.data.items import LABEL_KEYS
 from neuroevo.data.sources import NamedTensors, as_dataset
 from neuroevo.data.tables.names import fold, listing
-from neuroevo.data.text_columns import PAIR_KEYS, column_names, text_candidates, undoubted_columns
+from neuroevo.data.texts.columns import PAIR_KEYS, column_names, text_candidates, undoubted_columns
 
 SAMPLE_ITEMS = 1000  # from which the form of all is told
 FEW_VALUES, LABEL_WORDS = 20, 2  # so few different values, of so few words, look like labels
+LONGEST_CLASS_NAME = 5  # in words
 EXPLICIT = 'Write each item as {"text": ..., "text_pair": ...} or {"text": ..., "label": ...}.'
 
 
@@ -67,13 +68,16 @@ def _second_is_label(
     sample: Sequence[Any], classes: Sequence[str], needs_labels: bool
 ) -> tuple[bool, tuple[str, ...]]:
     """Of items that are two strings. A note comes with it, if that is only likely."""
-    twos = (item for item in map(_plain, sample) if isinstance(item, list) and len(item) == 2)
+    twos = [item for item in map(_plain, sample) if isinstance(item, list) and len(item) == 2]
     seconds = [second for _, second in twos if isinstance(second, str)]
     distinct = set(seconds)
     if not (seconds and classes):
         return needs_labels, ()
-    if set(map(fold, distinct)) <= {*map(fold, classes), *map(str, range(len(classes)))}:
+    labels = {*map(fold, classes), *map(str, range(len(classes)))}
+    if all(fold(second) in labels for second in distinct):
         return True, ()
+    if all(fold(first) in labels for first, _ in twos):
+        raise InputError(f"The first part of each item is a class, but the text must come first. {EXPLICIT}")
     most_words = max(len(text.split()) for text in distinct)
     if needs_labels and len(distinct) <= len(classes):
         return True, ()
@@ -122,7 +126,8 @@ def _parts(keys: Sequence[Any], second_is_label: bool, item: Any) -> tuple[Any, 
     if not isinstance(item := _plain(item), list) or len(item) not in (1, 2, 3):
         return item, None
     if len(item) == 3:
-        return item[:2], item[2]
+        is_text = isinstance(item[2], str) and len(item[2].split()) > LONGEST_CLASS_NAME
+        return (item, None) if is_text else (item[:2], item[2])  # the tokenizer refuses three texts
     if len(item) == 1:
         return _parts(keys, second_is_label, item[0])
     if isinstance(item[0], str) and isinstance(item[1], str) and not second_is_label:
