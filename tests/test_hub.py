@@ -23,8 +23,9 @@ transformers, timm = pytest.importorskip("transformers"), pytest.importorskip("t
 WORDS = [f"w{number}" for number in range(40)]
 RNG = np.random.default_rng(0)
 TEXTS = [" ".join(RNG.choice(WORDS, RNG.integers(3, 20))) for _ in range(120)]
+SECONDS = [" ".join(RNG.choice(WORDS, RNG.integers(3, 20))) for _ in range(120)]
 SHORT = ["device=cpu", "cost=macs", "max_disagreement=0.3", "search.generations=1", "search.population=2"]
-SHORT += ["search.restarts=1", "search.halvings=0", "tuner.polish=0", "copies=false"]
+SHORT += ["search.restarts=1", "search.halvings=0", "tuner.polish=0", "copies=false", "max_class_loss=1"]
 
 
 def bert(**changes):
@@ -88,7 +89,7 @@ def test_a_text_run_answers_as_the_model_does_after_its_folder_has_gone(text_mod
 def test_pairs_are_read_from_the_same_columns_by_every_command(text_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folder, _, tokenizer = text_model
-    frame = pd.DataFrame({"id": range(500, 620), "second": TEXTS[::-1], "first, text": TEXTS})
+    frame = pd.DataFrame({"id": range(500, 620), "second": SECONDS, "first, text": TEXTS})
     frame.assign(user=np.arange(120) // 2).to_csv("pairs.csv", index=False)
     frame.to_json("new.jsonl", orient="records", lines=True)
     task = ["task=text", "task.path=pairs.csv", "task.column=['first, text',second]", "split.group=user"]
@@ -96,8 +97,8 @@ def test_pairs_are_read_from_the_same_columns_by_every_command(text_model, tmp_p
 
     cascade = neuroevo.load("run")
     settings = {"padding": True, "truncation": True, "max_length": 16, "return_tensors": "pt"}
-    expected = dict(tokenizer(TEXTS, TEXTS[::-1], **settings))
-    torch.testing.assert_close(cascade.encode(list(zip(TEXTS, TEXTS[::-1], strict=True))), expected)
+    expected = dict(tokenizer(TEXTS, SECONDS, **settings))
+    torch.testing.assert_close(cascade.encode(list(zip(TEXTS, SECONDS, strict=True))), expected)
     torch.testing.assert_close(cascade.encode(frame), expected)
     torch.testing.assert_close(
         collated(inputs_of(tmp_path / "new.jsonl", cascade.signature, {})[1]), expected
