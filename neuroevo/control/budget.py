@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 VALIDATION_SHARE = 0.2  # of the budget
 MIN_VALIDATIONS = 5  # a small budget gets fewer validation episodes, so that so many nets can play them
-HEADROOM = 2  # episodes are planned to last up to so many times as long as the longest so far
+HEADROOM = 2  # episodes are planned to last up to so many times as long as those seen so far
 
 
 @dataclass
@@ -30,6 +30,6 @@ class StepBudget:
         return (self.total - spent) // self.episode_steps
 
     def validation_left(self, spent: int, spent_on_validation: int) -> int:
-        """Return the number of episodes that fit into both the budget and validation's share of it."""
+        """Return the steps that are left of both the budget and validation's share of it."""
         share_left = int(VALIDATION_SHARE * self.total) - spent_on_validation
-        return min(share_left // self.episode_steps, self.episodes_left(spent))
+        return min(share_left, self.total - spent)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from neuroevo.control.budget import HEADROOM
 from neuroevo.control.probe import episode_seeds
 from neuroevo.control.rollouts import Played
 from neuroevo.nets.batch import GraphBatch
@@ -32,25 +33,27 @@ class PolicyChampion:
     def challenge(self, graphs: GraphBatch, generation: int, allowance: float = math.inf) -> None:
         """They play together. One drops out once it is behind the champion by more than a standard error.
 
-        The new champion is confirmed only if that keeps the episodes of this call within the `allowance`.
+        A new champion is confirmed only if that keeps this call within an `allowance` of steps.
         """
-        returns = np.empty((len(graphs), 0))
+        step_limit = self.steps + allowance
+        returns, steps = np.empty((len(graphs), 0)), np.zeros(len(graphs))
         for end in self._heats:
-            allowance -= len(graphs) * (end - returns.shape[1])
-            returns = np.hstack([returns, self._play(graphs, self._seeds[returns.shape[1] : end])])
+            played = self._play(graphs, self._seeds[returns.shape[1] : end])
+            returns = np.hstack([returns, played.returns])
+            steps += played.lengths.sum(1)
             left = np.flatnonzero([self._keeps_up(own) for own in returns])
             if not len(left):
                 return
-            graphs, returns = graphs.take(left), returns[left]
+            graphs, returns, steps = graphs.take(left), returns[left], steps[left]
         best = int(returns.mean(1).argmax())
         # Where many nets reach the highest return there is, a later one may be the first to be confirmed.
         if returns[best].mean() >= self.returns.mean():
             self.graph, self.returns, self.generation = graphs[best], returns[best], generation
             # It is the luckiest of many, and may fail rarely, so more and other episodes must agree.
             more = episode_seeds(self._seed, "confirmation", CONFIRMING * len(self._seeds), generation)
-            alone = GraphBatch.of([self.graph])
-            promising = len(more) <= allowance and self._passes(self.returns)
-            self.solved = promising and self._passes(self._play(alone, more)[0])
+            affordable = self.steps + HEADROOM * CONFIRMING * steps[best] <= step_limit
+            if affordable and self._passes(self.returns):
+                self.solved = self._passes(self._play(GraphBatch.of([self.graph]), more).returns[0])
 
     def _keeps_up(self, returns: np.ndarray) -> bool:
         if not (sound := bool(np.isfinite(returns).all())) or self.graph is None:
@@ -58,10 +61,10 @@ class PolicyChampion:
         lead = returns - self.returns[: len(returns)]
         return bool(lead.mean() + standard_error(lead) >= 0)
 
-    def _play(self, graphs: GraphBatch, seeds: list[int]) -> np.ndarray:
+    def _play(self, graphs: GraphBatch, seeds: list[int]) -> Played:
         played = self._player(graphs, seeds)
         self.steps += played.steps
-        return played.returns
+        return played
 
     def _passes(self, returns: np.ndarray) -> bool:
         return bool(returns.mean() - SURE * returns.std(ddof=1) / math.sqrt(len(self._seeds)) >= self.target)

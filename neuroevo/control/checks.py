@@ -72,10 +72,12 @@ def _has_length(result: Any, length: int) -> bool:
 
 def single_numbers(values: Sequence[Any], role: str) -> np.ndarray:
     """Turn rewards or flags from `step` into `[N]` numbers. Each may be an array that holds one value."""
-    with suppress(ValueError, TypeError, RuntimeError):
+    try:
         numbers = np.asarray(values)
         if numbers.dtype.kind in "biuf" and numbers.size == len(values):
             return numbers.ravel()
+    except (ValueError, TypeError, RuntimeError):  # they differ in shape, or some are tensors
+        pass
     return np.array([_single_number(value, role) for value in values])
 
 

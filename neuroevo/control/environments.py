@@ -211,10 +211,11 @@ class _SharedGenerator:
                 return getattr(rng, name)(*before, shape, *after, **named)
             return getattr(rng, name)(*before, size=shape, **named)
 
-        shape = [] if size is None else np.atleast_1d(size).tolist()
+        shape = [] if size is None else list(size) if np.iterable(size) else [size]
+        if shape and count not in shape:
+            return draw(self._unshared, size)
         # A mean or a bound of each episode's own may depend on what its member did.
-        own = any(count in getattr(value, "shape", ()) for value in (*before, *named.values()))
-        if own or (shape and count not in shape):
+        if any(count in getattr(value, "shape", ()) for value in (*before, *named.values())):
             return draw(self._unshared, size)
         if not shape:
             return draw(self._stream(name, before, named), None)

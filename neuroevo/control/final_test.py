@@ -13,7 +13,7 @@ from neuroevo.core.errors import InputError
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 
-REPLAYED = 3  # test episodes that are played again, to see whether a new environment agrees
+REPLAYED = 2  # test episodes that are played again, to see whether a new environment agrees
 
 
 class Tested(NamedTuple):
@@ -33,6 +33,8 @@ def final_test(
     """
     net, limit, notes = GraphBatch.of([graph]), probe.time_limit, list(probe.notes)
 
+    side_by_side = probe.repeatable and len(seeds) > REPLAYED
+
     def in_new_environment(own_seeds: list[int], own_limit: int) -> Played:
         with closing(EnvironmentCopies(environment)) as copy:
             episodes = [play_nets(copy, probe.scaling, net, [seed], own_limit) for seed in own_seeds]
@@ -40,9 +42,7 @@ def final_test(
 
     def play_all() -> Played:
         return (
-            on_copies(probe.scaling, net, seeds, limit)
-            if probe.repeatable
-            else in_new_environment(seeds, limit)
+            on_copies(probe.scaling, net, seeds, limit) if side_by_side else in_new_environment(seeds, limit)
         )
 
     played = play_all()
@@ -55,7 +55,7 @@ def final_test(
             notes = [note for note in notes if note != cut_off_note(environment, probe.time_limit)]
         if length is None or played.lengths.max() == environment.longest_limit:
             notes.append(cut_off_note(environment, limit))
-    if probe.repeatable and np.isfinite(played.returns).all():
+    if side_by_side and np.isfinite(played.returns).all():
         replayed = in_new_environment(seeds[:REPLAYED], limit)
         if not np.allclose(replayed.returns, played.returns[:, :REPLAYED], rtol=1e-6, atol=0):
             notes.append(unrepeatable_note(environment, keeps_state=True))

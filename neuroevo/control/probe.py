@@ -78,7 +78,8 @@ def probe(rollouts: Rollouts, seed: int) -> Probe:
         notes.append(
             f"A TimeLimit inside {name} ends its episodes after {limit:,} steps, and cannot be raised."
         )
-    repeatable = played.alike and not _keeps_state(copies, seeds[:1], limit)
+    # The copies were new, and are now used, so a second turn shows any state that outlasts an episode.
+    repeatable = played.alike and played.same_as(play_randomly(copies, 1, seeds, limit))
     if not repeatable:
         notes.insert(0, unrepeatable_note(environment, keeps_state=played.alike))
     vectorised = False
@@ -135,13 +136,6 @@ def unrepeatable_note(environment: Environment, keeps_state: bool) -> str:
         f"{environment.spec.id} {cause}, so nets are compared on different episodes and a run cannot be "
         f"repeated. The test episodes are played one after another in a new environment. {advice}."
     )
-
-
-def _keeps_state(copies: Episodes, seeds: list[int], limit: int) -> bool:
-    """Whether copies that have been used play these episodes otherwise than new ones."""
-    used = play_randomly(copies, 1, seeds, limit)
-    copies.close()
-    return not used.same_as(play_randomly(copies, 1, seeds, limit))
 
 
 def _vector_fault(vector: Episodes, on_copies: RandomPlay, seeds: list[int], limit: int) -> str | None:

@@ -128,11 +128,11 @@ class PolicySearch:
 
     def _validate(self, graphs: list[Graph]) -> None:
         """Let as many of the new `graphs` challenge the champion as the budget allows, in their order."""
-        episodes = len(self.champion.returns)
+        steps_per_net = len(self.champion.returns) * self._budget.episode_steps
         allowance = self._budget.validation_left(self.steps, self.champion.steps)
         if self.progress < 1:  # the last generation must get its turn
-            allowance -= episodes
-        count = max(allowance // episodes, 0 if self.champion.graph else 1)
+            allowance -= steps_per_net
+        count = max(allowance // steps_per_net, 0 if self.champion.graph else 1)
         marked = {zlib.crc32(np.r_[one.vector, one.source, one.activation].tobytes()): one for one in graphs}
         if new := [mark for mark in marked if mark not in self._validated][:count]:
             self._validated += new

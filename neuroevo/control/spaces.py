@@ -94,6 +94,10 @@ class DiscreteCodec(Codec):
         self._shape, self._dtype, self.size = tuple(shape), np.dtype(dtype), sum(count)
         self._start, self._count = np.array(start), np.array(count)
         self._first = np.cumsum(count) - self._count
+        columns = map(slice, self._first.tolist(), np.cumsum(count).tolist())
+        self._choices = list(
+            zip(columns, start, strict=True)
+        )  # in plain numbers, which are quicker to loop over
 
     def encode(self, batch: np.ndarray) -> np.ndarray:
         if batch.shape[1:] != self._shape:
@@ -109,8 +113,8 @@ class DiscreteCodec(Codec):
 
     def decode(self, outputs: np.ndarray) -> np.ndarray:
         chosen = np.empty((len(outputs), len(self._count)), self._dtype)
-        for index, (first, count) in enumerate(zip(self._first, self._count, strict=True)):
-            chosen[:, index] = outputs[:, first : first + count].argmax(1) + self._start[index]
+        for index, (columns, start) in enumerate(self._choices):
+            chosen[:, index] = outputs[:, columns].argmax(1) + start
         return chosen.reshape(len(outputs), *self._shape)
 
     def stack(self, items: Sequence[Any]) -> np.ndarray:

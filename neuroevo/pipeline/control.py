@@ -126,7 +126,7 @@ def _probed(rollouts: Rollouts, seed: int, progress: Progress, checkpoints: Chec
     """It is saved, since the nets of a continued run must see their inputs scaled as before."""
     environment = rollouts.environment
     state = checkpoints.load("probe")
-    outdated = bool(state) and set(state) != set(Probe._fields)
+    outdated = state is not None and set(state) != set(Probe._fields)
     if state and not outdated:
         found = Probe(**state)._replace(scaling=InputScaling(*state["scaling"]))
     else:

@@ -104,8 +104,8 @@ def test_members_share_their_episodes_and_the_test_has_fresh_ones(register, monk
     plays, history = pd.Series(seeds).value_counts(), pd.read_csv("run/history.csv")
     assert (plays == 24).sum() == 3 * 2
     assert (
-        plays[pd.read_csv("run/test_results.csv")["seed"]].tolist() == [2] * 3 + [1] * 7
-    )  # three are replayed
+        plays[pd.read_csv("run/test_results.csv")["seed"]].tolist() == [2] * 2 + [1] * 8
+    )  # two are replayed
     searched = [seed for seed in seeds if seed % 5 in (1, 2, 3)]  # training, validation and confirmation
     assert history["environment_steps"].iloc[-1] == 5 * len(searched)
 

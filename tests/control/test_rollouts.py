@@ -111,6 +111,16 @@ def test_the_champion_has_the_best_mean_and_a_poor_net_drops_out_early():
     assert not champion.solved
 
 
+@pytest.mark.parametrize("allowance, steps", [(350, 100), (1000, 400)])
+def test_a_champion_is_confirmed_only_within_the_allowance(allowance, steps):
+    def player(graphs, seeds):
+        return Played(np.ones((1, len(seeds))), np.ones((1, len(seeds))))
+
+    champion = PolicyChampion(player, 0, 100, 1, in_heats=False)
+    champion.challenge(PUSHERS.take([0]), 1, allowance)
+    assert (champion.steps, champion.solved) == (steps, steps == 400)
+
+
 def test_a_net_that_suits_only_the_validation_episodes_has_not_solved_the_task():
     known = episode_seeds(0, "validation", 100)
 
