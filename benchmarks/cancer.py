@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 from common import configured, parser_for
 
-from neuroevo.data.splits import Parts, Splitter
+from neuroevo.data.splits import Parts
+from neuroevo.data.splitter import Splitter
 from neuroevo.pipeline import flow
 from neuroevo.pipeline.context import Context
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 from common import configured, parser_for
 
-from neuroevo.data.splits import Splitter
+from neuroevo.data.splitter import Splitter
 from neuroevo.data.tables.dataset import TableDataset
 from neuroevo.pipeline import flow
 from neuroevo.pipeline.context import Context

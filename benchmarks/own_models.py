@@ -55,7 +55,7 @@ JOBS = {
         "task=image_folder task.path={data}/cifar10-jpeg/train task.held_out={data}/cifar10-jpeg/test "
         "fallback=custom max_disagreement=0.01 "
         "fallback.model._target_=resnet20.ResNet20 fallback.transform._target_=resnet20.normalise "
-        "fallback.weights={data}/resnet20-12fca82f.th",
+        "fallback.weights={data}/resnet20-12fca82f.th keep_rows=true",  # for the names of the test files
         32,
         3616,
         lambda data, ids, _: torch.stack(
@@ -64,7 +64,7 @@ JOBS = {
     ),
     "resnet18": Job(
         "task=image_folder task.path={data}/photos fallback=hub fallback.name=timm/resnet18.a1_in1k "
-        "max_disagreement=0.02",
+        "max_disagreement=0.02 keep_rows=true",
         32,
         384,
         lambda data, ids, cascade: cascade.encode([data / "photos" / one for one in ids]),

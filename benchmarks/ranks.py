@@ -24,7 +24,7 @@ from neuroevo.core import torchrun
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.process_group import joined
 from neuroevo.core.ranks import Ranks
-from neuroevo.data.splits import Splitter
+from neuroevo.data.splitter import Splitter
 from neuroevo.evolve.search import Designer, Problem
 from neuroevo.optim.cmaes import CMAES
 from neuroevo.pipeline.context import Context

@@ -19,7 +19,7 @@ from rich.console import Console
 import neuroevo
 from neuroevo.cascade.answers import ScoredRows
 from neuroevo.core.progress import Progress
-from neuroevo.data.splits import Splitter
+from neuroevo.data.splitter import Splitter
 from neuroevo.measure.latency import measure_latency
 from neuroevo.measure.workload import SHORT, Workload
 from neuroevo.pipeline.context import Context

@@ -20,7 +20,7 @@ from latency import session_of
 import neuroevo
 from neuroevo.backends.onnx_modules import exported_module
 from neuroevo.cascade.cost import TimeCost
-from neuroevo.data.splits import Splitter
+from neuroevo.data.splitter import Splitter
 from neuroevo.measure.forms import Form, forms_of
 
 ROUNDS, PLAIN_ROWS = 5, 512  # a plain model's time does not depend on the rows

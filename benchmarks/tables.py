@@ -20,7 +20,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from neuroevo.core.checkpoints import Checkpoints
-from neuroevo.data.splits import Splits, Splitter
+from neuroevo.data.splits import Splits
+from neuroevo.data.splitter import Splitter
 from neuroevo.pipeline import flow
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.settings import Settings

@@ -14,7 +14,7 @@ from common import configured, parser_for
 from neuroevo import Generation, Graph
 from neuroevo.data.augment import Augment
 from neuroevo.data.inputs import profile_inputs
-from neuroevo.data.splits import Splitter
+from neuroevo.data.splitter import Splitter
 from neuroevo.evolve.coded.base import fully_connected
 from neuroevo.evolve.evaluator import RowEvaluator
 from neuroevo.evolve.fitness import Fitness, objectives_for

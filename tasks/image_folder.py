@@ -12,7 +12,7 @@ from neuroevo.core.errors import InputError
 from neuroevo.data.datasets import IMAGES_MEASURED, task_from_datasets
 from neuroevo.data.folders import Picture, find_pictures
 from neuroevo.data.images import Shape, common_shape, read_image, read_shape
-from neuroevo.data.task import TRAINING, Purpose, Task
+from neuroevo.data.task import TRAINING, Kind, Purpose, Task
 
 
 class _Files(Dataset):
@@ -35,6 +35,7 @@ class _Files(Dataset):
 def load(
     path: str | Path,
     held_out: str | Path | None = None,
+    kind: Kind | None = None,
     size: int | Sequence[int] | None = None,
     channels: int | None = None,
     max_gigabytes: float | None = None,
@@ -59,6 +60,7 @@ def load(
         _Files(found.test, shape) if found.test else None,
         _Files(found.held_out, shape) if found.held_out else None,
         folder.resolve().name,
+        kind=kind,
         max_gigabytes=max_gigabytes,
         seed=seed,
         purpose=purpose,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,7 @@ from neuroevo.data.tables.files import MAX_CELLS
 from neuroevo.data.tables.lags import NO_FORECAST, Lags, lag_name, longest_fill
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.data.tables.roles import ColumnKey, Table, group_labels, read_roles, with_held_out
-from neuroevo.data.task import TRAINING, Kind, Purpose, Task
+from neuroevo.data.task import TRAINING, UNSUPPORTED_KINDS, Kind, Purpose, Task, check_kind
 
 _FORECAST_DEFAULTS = {"lags": 24, "outside_lags": 1, "horizon": 1}
 _USUALLY_PRESENT = 0.95
@@ -26,7 +26,7 @@ _USUALLY_PRESENT = 0.95
 def load(
     path: str | Path,
     target: ColumnKey | None = None,
-    kind: Kind | None = None,
+    kind: Kind | Literal["binary"] | None = None,
     positive: str | float | None = None,
     ignore: Sequence[ColumnKey] = (),
     group: ColumnKey | None = None,
@@ -42,14 +42,21 @@ def load(
     **reading: Any,
 ) -> Task:
     """docs/tables.md explains the settings. `reading` holds the fields of `ReadOptions`, such as `header`."""
+    if kind in UNSUPPORTED_KINDS:
+        check_kind(kind)
+    if kind is not None:
+        check_choice("task.kind", kind, ("classification", "binary", "regression", "forecast"))
+    stated_kind = kind
+    if kind == "binary":
+        kind = "classification"
     is_log = purpose.is_log and held_out is None and kind in (None, "classification")
     if purpose.preprocessor:
-        raise InputError("fallback=hub reads text or images. Save a column of text as lines, for task=text.")
+        raise InputError(
+            "fallback=hub reads text or images. For a column of texts, use task=text task.column=NAME."
+        )
     if target is None and not is_log:
         fix = "" if purpose.is_log else f" {WITHOUT_LABELS}."
         raise InputError(f"task.target has no value. Add task.target=... to the command.{fix}")
-    if kind is not None:
-        check_choice("task.kind", kind, ("classification", "regression", "forecast"))
     for name, value in {"lags": lags, "outside_lags": outside_lags, "horizon": horizon}.items():
         if not isinstance(value, int) or value < 1:
             raise InputError(f"task.{name} must be a whole number from 1, not {value!r}.")
@@ -76,14 +83,19 @@ def load(
         keep=keep,
         categorical=categorical,
         match_case=match_case,
-        grouping=kind != "forecast",
+        is_series=kind == "forecast",
     )
     if is_log:
-        return _log(Path(path).stem, table, positive)
+        return replace(_log(Path(path).stem, table, positive), stated_kind=stated_kind)
     _check_target(table.target, kind)
     if kind == "forecast":
         return _forecast(Path(path).stem, table, lags, outside_lags, horizon)
-    task = _independent_rows(Path(path).stem, table, kind, positive)
+    task = replace(_independent_rows(Path(path).stem, table, kind, positive), stated_kind=stated_kind)
+    if stated_kind == "binary" and len(task.classes) != 2:
+        raise InputError(
+            f"task.kind=binary needs two classes, but the target {table.target.name!r} has "
+            f"{len(task.classes)}. Set task.kind=classification."
+        )
     return task if held_out is None else with_held_out(task, table, held_out, options, match_case)
 
 
@@ -149,7 +161,7 @@ def _independent_rows(name: str, table: Table, kind: Kind | None, positive: obje
     frame = table.source.attach(table.features[observed].reset_index(drop=True))
     return Task(
         name=name,
-        train=TableDataset(frame, y),
+        train=TableDataset(frame, y, table.numbers[observed]),
         kind=kind,
         classes=classes,
         positive=positive_class,
@@ -188,6 +200,7 @@ def _forecast(name: str, table: Table, target_lags: int, outside_lags: int, hori
     future = lags.future(series)[-len(frame) :]
     causes = frame.pop(NO_FORECAST)[~np.isnan(future)]
     scored = frame.index.isin(causes.index[causes == ""])
+    numbers = pd.Series(table.numbers, index=table.target.index)[frame.index].to_numpy()
     if lags.time is None:
         ids = pd.Series(table.ids, index=table.target.index)[frame.index].to_numpy()
     else:
@@ -205,7 +218,7 @@ def _forecast(name: str, table: Table, target_lags: int, outside_lags: int, hori
     frame = replace(table.source, lags=lags).attach(frame[scored].reset_index(drop=True))
     return Task(
         name=name,
-        train=TableDataset(frame, future[scored]),
+        train=TableDataset(frame, future[scored], numbers[scored]),
         kind="forecast",
         features=tuple(frame.columns),
         ids=ids[scored],

@@ -11,7 +11,7 @@ from neuroevo import InputError
 from neuroevo.cascade import assemble
 from neuroevo.cli.config import composed, settings_of
 from neuroevo.core.progress import Progress
-from neuroevo.data.splits import Splitter
+from neuroevo.data.splitter import Splitter
 from neuroevo.pipeline import flow
 from neuroevo.pipeline.checks import check
 from neuroevo.pipeline.context import Context

@@ -29,7 +29,8 @@ from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
 from neuroevo.data.augment import Augment
 from neuroevo.data.inputs import profile_inputs
-from neuroevo.data.splits import SplitSettings, Splitter
+from neuroevo.data.splits import SplitSettings
+from neuroevo.data.splitter import Splitter
 from neuroevo.data.task import Task
 from neuroevo.evolve import evaluator
 from neuroevo.evolve.components import DESIGNERS, TUNERS

@@ -16,7 +16,7 @@ from neuroevo.candidates.ensemble.combiner import EnsembleSettings
 from neuroevo.cascade.cost import ServeSettings
 from neuroevo.cascade.models.settings import FallbackSettings
 from neuroevo.data.augment import Augment
-from neuroevo.data.splits import Splitter
+from neuroevo.data.splitter import Splitter
 from neuroevo.data.task import Task
 from neuroevo.evolve.search import SearchSettings
 from neuroevo.evolve.tuners.hybrid import HybridTuner

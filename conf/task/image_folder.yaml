@@ -3,6 +3,7 @@ task:
   _target_: neuroevo.tasks.image_folder.load
   path: ???
   held_out: null
+  kind: null
   size: null
   channels: null
   max_gigabytes: null

@@ -62,7 +62,7 @@ def answers_of(
             if stage.name in exact and scored.scores is not None:
                 ahead = _judged(cascade, x, [scored.scores.cpu()[seen]])
             elif stage.onnx_model:
-                ahead = _judged(cascade, x, _through_chain(stages[number:], x))
+                ahead = _judged(cascade, x, _through_chain(cascade, stages[number:], x))
             else:
                 ahead = [_alone(cascade, stage, x)]
         scores, margins[number, seen] = ahead.pop(0)
@@ -71,7 +71,7 @@ def answers_of(
             noise[number] = _noise(stage, scores, scored.scores.cpu()[seen], margins[number, seen])
         if strictest is not None:
             open_ = open_[margins[number, open_].astype(np.float64) < strictest[number]]
-    return Answers(margins, right, scored.fallback_right, y.numpy(), rows.independent, noise)
+    return Answers(margins, right, scored.fallback_right, y.numpy(), rows.independent, noise, rows.evidence)
 
 
 def _alone(cascade: Cascade, stage: Stage, x: Inputs) -> tuple[Tensor, Tensor]:
@@ -80,7 +80,7 @@ def _alone(cascade: Cascade, stage: Stage, x: Inputs) -> tuple[Tensor, Tensor]:
     return found.scores, torch.where(found.answered, found.margin, -torch.inf)
 
 
-def _through_chain(stages: Sequence[Stage], x: Inputs) -> list[Tensor]:
+def _through_chain(cascade: Cascade, stages: Sequence[Stage], x: Inputs) -> list[Tensor]:
     """The scores of the first stage, and of those that go on from its hidden state, in one pass."""
     first, *later = (stage.onnx_model for stage in stages)
     assert first is not None
@@ -91,7 +91,7 @@ def _through_chain(stages: Sequence[Stage], x: Inputs) -> list[Tensor]:
         chain.append(model)
 
     def run(batch: Batch) -> Tensor:
-        relay, rows = Relay(batch), np.arange(n_rows(batch))
+        relay, rows = Relay(cascade.for_stages(batch)), np.arange(n_rows(batch))
         return torch.from_numpy(np.stack([relay.scores(model, rows) for model in chain], 1))
 
     return list(run_batched(run, x).unbind(1)[len(first.before) :])

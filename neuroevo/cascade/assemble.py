@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from neuroevo.cascade.answers import ScoredRows, answers_of
-from neuroevo.cascade.certify import Budget, certify, choose_test
+from neuroevo.cascade.certify import Budget, certify, choose_test, effective_rows
 from neuroevo.cascade.choice import Choice, Option, choose_stages
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.cost import MacCost
@@ -22,6 +22,9 @@ from neuroevo.cascade.routing import Answers, mean_macs
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import ANSWERS_ALL, StageSpec
 from neuroevo.data.log import Inputs
+
+# Where a class is thin, a stage answers only from this many times the mean error of its margin.
+SAFE_MARGIN = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,9 +39,10 @@ class Guarantee:
     harms: int | None = None  # on the calibration rows, at the thresholds kept
     rescues: int | None = None
     deferred_share: float | None = None  # of the calibration rows, to the fallback
-    max_class_loss: float | None = None  # None without rare classes
+    max_class_loss: float | None = None  # None where it had no effect
     rare_classes: tuple[str, ...] = ()
     uncovered_classes: int = 0  # with max_disagreement: those with too few rows for a bound of their own
+    thin_classes: tuple[str, ...] = ()  # the rare ones among those, for whose sake no learned stage serves
     dropped: tuple[str, ...] = ()  # candidate stages that did not pay on the validation rows
     validation_macs: float | None = None  # per sample, expected before calibration
 
@@ -100,12 +104,28 @@ class Certifier:
     max_stages: int
     cost: MacCost
     exact: Collection[str] = ()  # candidates that are known to give the fallback's scores
+    repeats: ScoredRows | None = None  # those of `Splits.repeats`
+    unlearned: Collection[str] = ()  # candidates that are the whole fallback, at most with other rounding
     _seen: dict[Combination, Answers] = field(default_factory=dict, init=False)
 
     @property
     def _sizes(self) -> set[int]:
         """All that the choice of a test may know about the calibration rows."""
-        return {len(self.calibration.rows), len(self.calibration.rows.independent)}
+        rows = self.calibration.rows
+        n_distinct = len(rows.independent)
+        n_repeats = len(self.repeats.rows) if self.repeats else 0
+        return {effective_rows(n_distinct, rows.evidence, self.budget), n_distinct, n_distinct + n_repeats}
+
+    def _least_margins(self, candidates: Sequence[StageSpec], seen: Answers) -> np.ndarray:
+        """For each candidate, the margin below which it may never answer."""
+        if not self.budget.thin_classes:
+            return np.full(len(candidates), -np.inf)
+        return np.array(
+            [
+                SAFE_MARGIN * noise if plan.name in self.unlearned and noise is not None else np.inf
+                for plan, noise in zip(candidates, seen.noise, strict=True)
+            ]
+        )
 
     def _on_validation(self, candidates: Sequence[StageSpec]) -> Answers:
         """Each candidate is run on those rows once, however often it is weighed."""
@@ -121,6 +141,8 @@ class Certifier:
         """The stages, their list of thresholds, and the test that those will face."""
         parts, models = self.parts, [model for _, model in self.parts.pool]
         seen = self._on_validation(candidates)
+        least = self._least_margins(candidates, seen)
+        seen = seen._replace(margin=np.where(seen.margin >= least[:, None], seen.margin, -np.inf))
         options = [
             Option(
                 self.cost.of_stage(plan.combination, models, parts.signature),
@@ -135,7 +157,8 @@ class Certifier:
         test, harm_rate = choose_test(self._sizes, self.budget, seen)
         fallback = self.cost.of_model(parts.fallback, parts.fallback_macs)
         alone = self.cost.to_beat(parts.fallback, parts.fallback_macs)
-        return choose_stages(options, fallback, alone, self.cost, harm_rate, self.max_stages), test
+        choice = choose_stages(options, fallback, alone, self.cost, harm_rate, self.max_stages)
+        return choice._replace(settings=np.maximum(choice.settings, least[list(choice.stages)])), test
 
     def certify(self, candidates: Sequence[StageSpec], alone: bool = False) -> Certified:
         """`alone` tries only the first candidate, answering every row inside the guard."""
@@ -147,10 +170,13 @@ class Certifier:
         chosen = parts.cascade(plans)
         refusal = replace(
             Guarantee.none(
-                budget, min(self._sizes), f"no stage saved {self.cost.unit} on the validation rows"
+                budget,
+                len(self.calibration.rows.independent),
+                f"no stage saved {self.cost.unit} on the validation rows",
             ),
-            max_class_loss=budget.max_class_loss if budget.rare_classes else None,
+            max_class_loss=budget.max_class_loss if budget.protects_classes else None,
             rare_classes=tuple(classes[label] for label in budget.rare_classes),
+            thin_classes=tuple(classes[label] for label in budget.thin_classes),
             dropped=tuple(plan.name for index, plan in enumerate(candidates) if index not in choice.stages),
             validation_macs=mean_macs(choice.expected, chosen.macs_by_stage),
         )
@@ -158,7 +184,8 @@ class Certifier:
             return parts.cascade([]), refusal, None
 
         answers = answers_of(chosen, self.calibration, choice.settings[0].tolist())
-        setting, harms, rescues, rare = certify(answers, choice.settings, test, budget)
+        repeats = self.repeats and answers_of(chosen, self.repeats, choice.settings[0].tolist())
+        setting, harms, rescues, rare = certify(answers, choice.settings, test, budget, repeats)
         if setting is None or not choice.saves[setting]:
             limit = "the budget" if rare is None else f"max_class_loss for the rare class {classes[rare]!r}"
             reason = f"no threshold that saves {self.cost.unit} kept within {limit} on the calibration rows"

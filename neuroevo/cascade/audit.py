@@ -22,7 +22,7 @@ EXCESS = np.array([0.25, 0.5, 1, 2, 4, 16])  # the alternatives: rates this many
 
 
 class BudgetWarning(RuntimeWarning):
-    """An audit has shown the budget broken."""
+    """The certificate no longer holds, so the fallback answers every row."""
 
 
 class DisagreementBudget(NamedTuple):

@@ -115,15 +115,16 @@ class Compiled(ABC):
 
     def _hand_on(self, raw: Batch, results: Any, n: int) -> None:
         """To the stages that are not in the program, and then to the fallback."""
-        relay = None
+        relay, featurizer = None, self.signature.featurizer
+        staged = featurizer.for_stages(raw) if featurizer and self._later else raw
         for number, onnx_model, stage in self._later:
             if not len(left := (self._fates(results, n) == DEFERRED).nonzero()[0]):
                 break
             if onnx_model:
-                relay = relay or Relay(raw)
+                relay = relay or Relay(staged)
                 self._record(number, relay.scores(onnx_model, left), left, results, n)
             else:
-                self._record(number, self._through_torch(stage, raw, left, n), left, results, n)
+                self._record(number, self._through_torch(stage, staged, left, n), left, results, n)
         if self.fallback is not None and len(left := self._fates(results, n).nonzero()[0]):
             self._record(
                 self.routing.last, self._through_torch(self.fallback, raw, left, n), left, results, n

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from neuroevo.core.batches import ONLY
 from neuroevo.data.featurizer import INSIDE
-from neuroevo.data.log import BATCH_ROWS, Inputs, Log
-
-REACH = 3.0  # how many times the training range a value may lie outside it
+from neuroevo.data.log import Inputs
+from neuroevo.data.ranges import REACH, common_ranges
 
 
 class Guard(nn.Module):
@@ -22,15 +22,19 @@ class Guard(nn.Module):
         self.register_buffer("high", high)
 
     @classmethod
-    def around(cls, x: Inputs) -> "Guard":
-        """One range for all the pixels of an image; one for each feature of a vector."""
-        if isinstance(x, Log):
-            x = torch.cat([torch.stack(batch.aminmax(dim=0)) for batch in x.split(BATCH_ROWS)])
-        low, high = (x.min()[None], x.max()[None]) if x.ndim == 4 else x.flatten(1).aminmax(dim=0)
-        # No net reads a feature that never varied, so any finite value will do there.
-        largest = torch.finfo(x.dtype).max
-        reach = torch.where(high > low, REACH * (high - low), torch.inf)
-        return cls((low - reach).clamp(min=-largest), (high + reach).clamp(max=largest))
+    def around(cls, x: Inputs, cluster: np.ndarray | None = None) -> "Guard":
+        """Fit one range for all the pixels of an image, or one for each feature of a vector.
+
+        It leaves out the extremes that only a few clusters of rows reach, so that it gives none away.
+        """
+        common = common_ranges(x, cluster, axes=0 if x.ndim == 4 else x.ndim - 1)[ONLY]
+        dtype = x.dtype if isinstance(x, Tensor) else torch.float32
+        largest = torch.finfo(dtype).max
+        # No net reads a feature that does not vary, so any finite value will do there.
+        low, high = common.widened()
+        low = torch.where(common.varies, low, -largest).clamp(min=-largest)
+        high = torch.where(common.varies, high, largest).clamp(max=largest)
+        return cls(low.flatten().to(x.device, dtype), high.flatten().to(x.device, dtype))
 
     @classmethod
     def behind_featurizer(cls, device: torch.device) -> "Guard":

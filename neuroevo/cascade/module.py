@@ -12,11 +12,14 @@ from neuroevo.cascade.audit import Auditor, DisagreementBudget
 from neuroevo.cascade.compiled import Compiled, compiled_for
 from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.guard import Guard
+from neuroevo.cascade.models.dense import DenseNetwork
+from neuroevo.cascade.models.frozen import Frozen
 from neuroevo.cascade.models.protocol import is_external
 from neuroevo.cascade.prediction import Prediction
 from neuroevo.cascade.routing import Work, stage_macs
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import Computed, Stage, StageSpec
+from neuroevo.cascade.watch import WeightWatch
 from neuroevo.core.batches import Batch, first_of, mapped, take
 from neuroevo.core.errors import InputError
 from neuroevo.core.torch_state import is_traced
@@ -34,12 +37,14 @@ class Visit(NamedTuple):
 class Cascade(Structured):
     """Of `pool`, it keeps the models that its `plans` read, each once.
 
-    Where no gradient is wanted it runs compiled code, unless `compiled` is set to False.
+    Where no gradient is wanted it runs compiled code, unless `compiled` is set to False. While the weights of
+    the fallback, or of a user's model in a stage, are not those that it was made with, no stage answers.
     """
 
     compiled = True
     auditor: Auditor | None = None
     _compiled: Compiled | None = None
+    _watch: WeightWatch | None = None
 
     def __init__(
         self,
@@ -71,7 +76,21 @@ class Cascade(Structured):
         self.stages = cast(Sequence[Stage], nn.ModuleList(self._stages))
         self.fallback, self.fallback_macs = fallback, fallback_macs
         self.report: dict[str, Any] | None = None  # the guarantee and test figures of the run that made it
+        self._watch = WeightWatch(self) if fallback is not None and plans else None
         self.eval()
+
+    def certified_models(self) -> list[nn.Module]:
+        """Return the models that the certificate depends on, and that their owner may go on training."""
+        own: list[nn.Module] = [model for _, model in self.members if isinstance(model, Frozen)]
+        if isinstance(
+            self.fallback, DenseNetwork
+        ):  # any training reaches its last layer, which is quick to check
+            return [*own, self.fallback.layers[-1]]
+        return own if self.fallback is None else [*own, self.fallback]
+
+    def is_outdated(self) -> bool:
+        """Return whether the fallback, or a user's model in a stage, has changed since it was certified."""
+        return self._watch is not None and self._watch.has_changed(self)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -96,6 +115,8 @@ class Cascade(Structured):
 
     def __setattr__(self, name: str, value: Any) -> None:
         self.__dict__["_compiled"] = None
+        if name == "fallback" and self._watch:
+            self._watch.forget_stamp()
         super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -143,10 +164,15 @@ class Cascade(Structured):
         return self
 
     def forward(self, x: Batch) -> Tensor:
-        """The scores of the model that answers each row or, failing that, saw it last. NaN if none did."""
+        """Return the scores of the model that answers each row or, failing that, saw it last; else NaN.
+
+        Only the top class is certified. The scores of a stage are on its own scale, and not the fallback's.
+        """
         rows, raw, compiled = self._prepared(x)
         compiled = None if compiled and compiled.wants_gradient(rows) else compiled
-        if self.auditor:
+        if self.is_outdated():
+            scores = self._scores(self._route(rows, raw, bypass=True)[0], rows)
+        elif self.auditor:
             scores = self._audited(rows, raw, compiled.predict if compiled else self._predicted).scores
         elif compiled:
             scores = compiled.predict(rows, raw).scores
@@ -156,7 +182,9 @@ class Cascade(Structured):
 
     def predict(self, x: Batch) -> Prediction:
         rows, raw, compiled = self._prepared(x)
-        if self.auditor:
+        if self.is_outdated():
+            found = self._predict_eagerly(rows, raw, bypass=True)
+        elif self.auditor:
             with torch.set_grad_enabled(False):
                 found = self._audited(rows, raw, compiled.predict if compiled else self._predicted)
         else:
@@ -168,6 +196,10 @@ class Cascade(Structured):
     def admits(self, x: Batch) -> Tensor:
         """`[N]`: whether the guard lets the stages see each row."""
         return self.guard(self.signature.guarded(self._checked(x)))
+
+    def for_stages(self, x: Batch) -> Batch:
+        """Return the batch as the stages get it, which is without any padding beyond the checked lengths."""
+        return featurizer.for_stages(x) if (featurizer := self.signature.featurizer) else x
 
     def _prepared(self, x: Batch) -> tuple[Tensor, Batch, Compiled | None]:
         """The rows as the guard and as the models take them, and the compiled form if it can serve."""
@@ -190,8 +222,8 @@ class Cascade(Structured):
         return self.auditor.served(partial(predict, x, raw), bypass, self.fallback, raw)
 
     @torch.no_grad()
-    def _predict_eagerly(self, x: Tensor, raw: Batch) -> Prediction:
-        return self._predicted(x, raw)
+    def _predict_eagerly(self, x: Tensor, raw: Batch, bypass: bool = False) -> Prediction:
+        return self._predicted(x, raw, bypass)
 
     def _predicted(self, x: Tensor, raw: Batch, bypass: bool = False) -> Prediction:
         visits, unanswered = self._route(x, raw, bypass)
@@ -243,6 +275,7 @@ class Cascade(Structured):
         """The stages that ran, and the rows, if any, that they all deferred. `like` has as many rows."""
         if not (n := like.shape[0]):
             return [], None
+        x = self.for_stages(x)
         visits, rows, computed = [], None, Computed()
         differentiated = torch.is_grad_enabled() and first_of(x).requires_grad
         for number, stage in enumerate(self._stages):

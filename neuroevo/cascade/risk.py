@@ -11,8 +11,12 @@ from scipy import special
 
 
 def harm_test(harms: ArrayLike, n: int, budget: float, delta: float) -> np.ndarray:
-    """Exact: so few harms would have a chance of at most `delta` if their rate were `budget`."""
-    return special.bdtr(np.asarray(harms), n, budget) <= delta
+    """Exact: so few harms would have a chance of at most `delta` if their rate were `budget`.
+
+    The harms need not be whole, as where many related rows count as `n` independent ones.
+    """
+    harms = np.asarray(harms, float)
+    return (harms < n) & (special.betainc(np.maximum(n - harms, 1e-9), harms + 1, 1 - budget) <= delta)
 
 
 def net_test(harms: ArrayLike, rescues: ArrayLike, n: int, budget: float, delta: float) -> np.ndarray:

@@ -58,16 +58,19 @@ class Answers(NamedTuple):
     label: np.ndarray  # [N]: the true class
     independent: np.ndarray | slice = slice(None)  # one row of each input, or of each group
     noise: Sequence[float | None] = ()  # for each stage that is a close copy of the fallback
+    evidence: float = 1.0  # as in `Rows`
 
-    def both_ways(self) -> list["Answers"]:
-        """The rows as they come and, if some repeat, each counted once.
-
-        Copies may be real traffic or an oversampled file, and a few large groups may be much of the traffic
-        or a whim of the sample. The rows cannot tell which, so both ways must pass.
-        """
+    def once(self) -> "Answers":
+        """Return one row of each input, or of each group."""
         margin, right, fallback_right, label = (array[..., self.independent] for array in self[:4])
-        once = Answers(margin, right, fallback_right, label)
-        return [self, once] if len(once.label) < len(self.label) else [self]
+        return Answers(margin, right, fallback_right, label)
+
+    def followed_by(self, other: "Answers") -> "Answers":
+        """Return these rows and then the other's."""
+        margin, right, fallback_right, label = (
+            np.concatenate(pair, -1) for pair in zip(self[:4], other[:4], strict=True)
+        )
+        return Answers(margin, right, fallback_right, label)
 
     def changes(self, thresholds: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """The rows harmed, and the rows rescued."""

@@ -24,6 +24,7 @@ FALLBACK: dict[str, Reader] = {
 GROUPING: dict[str, Reader] = {"split.group": str, "task.keep": texts}
 OTHERS: dict[str, Reader] = {
     "labels": path,
+    "split.near_duplicates": boolean,
     "trust_code": boolean,
     "device": str,
     "serve.batch_size": whole_number,
@@ -43,7 +44,7 @@ def main(arguments: list[str]) -> None:
     from neuroevo.pipeline.recalibrate import Recalibration
     from neuroevo.pipeline.settings import Settings
     from neuroevo.serve.arrays import SUFFIXES
-    from neuroevo.serve.inputs import inputs_of
+    from neuroevo.serve.inputs import inputs_of, text_groups
 
     _check_new(output)
     stated = given(settings, SETTINGS)
@@ -51,7 +52,13 @@ def main(arguments: list[str]) -> None:
         stated["serve"] = ServeSettings(batch_size=settings["serve.batch_size"])
     device = Settings(device=settings.get("device", Settings.device), **stated).torch_device()
     fallback = {key.removeprefix("fallback."): value for key, value in given(settings, FALLBACK).items()}
-    job = Recalibration(settings["run_dir"], fallback, output, trust_code=settings.get("trust_code", False))
+    job = Recalibration(
+        settings["run_dir"],
+        fallback,
+        output,
+        trust_code=settings.get("trust_code", False),
+        near_duplicates=settings.get("split.near_duplicates", True),
+    )
     signature = job.cascade.to(device).signature
 
     labels: Any = (
@@ -72,9 +79,13 @@ def main(arguments: list[str]) -> None:
             job.note(f"The labels are not used, as {missing:,} of the rows have none.")
             labels = None
     groups, grouping = None, dict[str, Any]()
+    is_text = signature.preprocessor is not None and signature.preprocessor.reads == "text"
     if signature.encoding and source.suffix.lower() not in SUFFIXES:
         grouping = _grouping(settings)
         groups = _groups(source, signature.encoding, reading, grouping, has_target, len(x))
+    elif is_text and "task.keep" not in settings:
+        if group := _grouping(settings).get("split.group"):
+            grouping, groups = {"split.group": group}, text_groups(source, signature, reading, group)
     elif given(settings, GROUPING):
         raise InputError(f"{next(key for key in GROUPING if key in settings)} is for tables only. Remove it.")
     try:

@@ -73,7 +73,7 @@ def _of_each_length(x: Log, row_seconds: float, call_seconds: float) -> Iterator
     shortest = collated(x[order[:1]])
     ends = [longest_axis(shortest, x.layout), longest_axis(collated(x[order[-1:]]), x.layout)]
     for count in LENGTH_COUNTS:
-        lengths = np.unique(np.geomspace(*ends, count).round().astype(int))
+        lengths = np.unique(np.geomspace(ends[0], ends[1], count).round().astype(int))
         sizes = np.interp(lengths, ends, x.sizes[order[[0, -1]]])
         rows = sizes / x.sizes.mean() * np.maximum(sizes / LONG_ROW, 1)
         if (call_seconds + row_seconds * rows).sum() <= SECONDS:

@@ -21,7 +21,7 @@ from neuroevo.copies.work import stage_model, work_of
 from neuroevo.core.batches import Batch, take, tensors_of
 from neuroevo.core.failures import tolerating_errors
 from neuroevo.data.inputs import subsample
-from neuroevo.data.log import Inputs, collated, layout_of, spans_of, typical, without_long_rows
+from neuroevo.data.log import Inputs, Log, collated, layout_of, spans_of, typical, without_long_rows
 from neuroevo.data.ranges import without_extremes
 from neuroevo.nets.margin import margin
 from neuroevo.train.featurizers import padding_of
@@ -51,7 +51,7 @@ class Copier:
         if isinstance(usual, Tensor):
             self._example = usual[[0, -1]]
         else:
-            varied = usual if np.ptp(usual.sizes) else x
+            varied = x if isinstance(x, Log) and not np.ptp(usual.sizes) else usual
             self._example = collated(varied[[int(varied.sizes.argmax()), int(varied.sizes.argmin())]])
         self._typical = take(typical(x), [0] * 3)
         self.source = OnnxGraph.simplified(exported(model, self._example, self.layout))

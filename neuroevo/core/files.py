@@ -36,9 +36,30 @@ def replacing(path: Path) -> Iterator[Path]:
             partial.replace(path)
         else:
             with FileLock(Path(gettempdir(), f"neuroevo-{path.stat().st_ino}.lock")):
-                shutil.copyfile(partial, path)
+                _overwrite(path, partial)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # a failed write names no file
+            error.filename = error.filename or str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _overwrite(path: Path, source: Path) -> None:
+    """Copy `source` into the file at `path`, which first grows, so that a full disk leaves it as it was."""
+    old_size = path.stat().st_size
+    with source.open("rb") as new:
+        new.seek(old_size)
+        try:
+            with path.open("ab") as file:
+                shutil.copyfileobj(new, file)
+        except OSError:
+            os.truncate(path, old_size)
+            raise
+        new.seek(0)
+        with path.open("rb+") as file:
+            shutil.copyfileobj(new, file)
+            file.truncate()
 
 
 def _pass_for(new: Path, old: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from neuroevo.core.batches import Batch, first_of, tensors_of
+from neuroevo.core.jit import compiled_module
+from neuroevo.core.torch_state import is_traced
+from neuroevo.data.layout import with_tensors
+from neuroevo.data.lengths import Lengths
 
 INSIDE, OUTSIDE = 1e30, 3e38  # the guard's bound on features, and the features of a row that it must stop
 BUCKETS = 2**16  # of single tokens, and again of pairs
@@ -81,7 +86,8 @@ class Spectrum(Features):
 class Bag(Features):
     """Tokens to the sum, the most and the least of what each token and each pair says, and their count.
 
-    Its `table` is fitted to the fallback's scores. Tokens are hashed, so any vocabulary will do.
+    Its `table` is fitted to the fallback's scores, on the tokens and pairs that many rows hold. Tokens are
+    hashed, so any vocabulary will do.
     """
 
     table: Tensor  # [2 x BUCKETS, width]
@@ -91,11 +97,14 @@ class Bag(Features):
         self.padding, self.shape, self.macs = padding, (3 * width + 1,), 4 * length * width
         self.register_buffer("table", torch.zeros(2 * BUCKETS, width))
 
+    def following(self, tokens: Tensor) -> Tensor:
+        """Return the token after each of `[N, tokens]`. The padding follows the last."""
+        return F.pad(tokens[:, 1:], (0, 1), value=self.padding)
+
     def buckets(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """`[N, tokens, 2]`: those of each token and of its pair with the next; and whether each counts."""
         tokens = tokens.flatten(1).long()
-        following = F.pad(tokens[:, 1:], (0, 1), value=self.padding)
-        pairs = (tokens * PAIR_FACTOR + following) % BUCKETS + BUCKETS
+        pairs = (tokens * PAIR_FACTOR + self.following(tokens)) % BUCKETS + BUCKETS
         return torch.stack([tokens % BUCKETS, pairs], 2), tokens != self.padding
 
     def summary(self, table: Tensor, buckets: Tensor, real: Tensor) -> Tensor:
@@ -104,7 +113,21 @@ class Bag(Features):
         return torch.cat([said.sum(1), said.amax(1).relu(), said.amin(1).neg().relu(), count.log1p()], 1)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.summary(self.table, *self.buckets(tokens))
+        table = self.table
+        if (
+            table.is_cpu
+            and table.dtype == torch.float32
+            and not is_traced(tokens)
+            and (kernel := _bag_kernel())
+        ):
+            ids = tokens.long().contiguous().numpy()
+            return torch.from_numpy(kernel.summarise(ids, table.numpy(), self.padding, PAIR_FACTOR))
+        return self.summary(table, *self.buckets(tokens))
+
+
+@cache
+def _bag_kernel() -> Any:
+    return compiled_module("neuroevo.kernels.bag")
 
 
 class Moments(Features):
@@ -131,19 +154,32 @@ class Values(Features):
         return F.adaptive_avg_pool2d(x, (self.shape[1], self.shape[2])) if self.macs else x
 
 
+# The types that mean the same to a model. Between others, such as uint8 and int64, its code may branch.
+SAME_TYPES = {"int32": (torch.int32, torch.int64), "int64": (torch.int32, torch.int64)}
 KINDS = {kind.__name__: kind for kind in (Spectrum, Bag, Moments, Values)}
 
 
 class Featurizer(nn.Module):
     """A batch to float32 `[N, *shape]`, by `parts` that each read the tensor of their name.
 
-    It also stands guard. A row with a value outside `ranges` gets the features OUTSIDE, and one that is not
-    finite gets NaN. With no parts, that is all it does, and other rows get one zero.
+    It also checks that a row is like those that the stages were checked on. A row with a value outside
+    `ranges`, a length outside `lengths` or an integer type other than `dtypes` gets the features OUTSIDE, and
+    one that is not finite gets NaN. With no parts, that is all it does, and other rows get one zero.
     """
 
-    def __init__(self, parts: Mapping[str, Features], ranges: Mapping[str, Sequence[float]]) -> None:
+    def __init__(
+        self,
+        parts: Mapping[str, Features],
+        ranges: Mapping[str, Sequence[float]],
+        lengths: Sequence[Lengths] = (),
+        dtypes: Mapping[str, str] | None = None,
+    ) -> None:
         super().__init__()
         self.names, self.ranges = list(parts), dict(ranges)
+        self.lengths, self.dtypes = list(lengths), dict(dtypes or {})
+        self._accepted = {
+            name: SAME_TYPES.get(own, [getattr(torch, own)]) for name, own in self.dtypes.items()
+        }
         self.parts = nn.ModuleList(parts.values())
         shapes = [part.shape for part in parts.values()]
         self.shape = shapes[0] if len(shapes) == 1 else (max(sum(map(math.prod, shapes)), 1),)
@@ -151,29 +187,56 @@ class Featurizer(nn.Module):
         self.register_buffer("zero", torch.zeros(1), persistent=False)
         self.zero: Tensor
 
-    def forward(self, batch: Batch) -> Tensor:
+    def features(self, batch: Batch) -> Tensor:
+        """Return the features of every row, without the checks."""
         tensors, zero = tensors_of(batch), self.zero
         if not first_of(batch).shape[0] or not self.names:
-            features = zero.new_zeros(first_of(batch).shape[0], *self.shape)
-        else:
-            made = [
-                part(tensors[name].to(zero.device, None if isinstance(part, Bag) else zero.dtype))
-                for name, part in zip(self.names, self.parts, strict=True)
-            ]
-            features = (
-                made[0] if len(made) == 1 else torch.cat([one.reshape(one.shape[0], -1) for one in made], 1)
-            )
-            features = features.reshape(-1, *self.shape)
+            return zero.new_zeros(first_of(batch).shape[0], *self.shape)
+        made = [
+            part(tensors[name].to(zero.device, None if isinstance(part, Bag) else zero.dtype))
+            for name, part in zip(self.names, self.parts, strict=True)
+        ]
+        features = (
+            made[0] if len(made) == 1 else torch.cat([own.reshape(own.shape[0], -1) for own in made], 1)
+        )
+        return features.reshape(-1, *self.shape).contiguous()
+
+    def forward(self, batch: Batch) -> Tensor:
+        features, tensors = self.features(batch), tensors_of(batch)
+        exporting = torch.compiler.is_exporting()
+        if not exporting and not features.shape[0]:
+            return features
+        for name, accepted in self._accepted.items():
+            if tensors[name].dtype not in accepted:
+                features = torch.full_like(features, OUTSIDE)
+        for lengths in self.lengths:
+            if exporting or not lengths.admits_all(tensors):
+                features = self._stopping(
+                    features, lengths.admits(tensors), torch.full_like(self.zero, OUTSIDE)
+                )
         for name, (low, high) in self.ranges.items():
-            x = tensors[name]
-            if not torch.compiler.is_exporting() and (not x.numel() or _within(x, low, high)):
-                continue
-            x, by_row = x.reshape(x.shape[0], -1).to(zero), (-1, *[1] * len(self.shape))
-            finite = (x - x).sum(1) == 0  # onnxruntime is slow on booleans, and its extremes may skip NaN
-            inside = finite & (x.amin(1) >= low) & (x.amax(1) <= high)
-            stopped = torch.where(finite, OUTSIDE, torch.nan).to(zero).view(by_row)
-            features = torch.where(inside.view(by_row), features, stopped)
-        return features.contiguous()
+            if exporting or not _within(tensors[name], low, high):
+                x = tensors[name].reshape(features.shape[0], -1).to(features)
+                # onnxruntime is slow on booleans, and its extremes may skip NaN.
+                finite = (x - x).sum(1) == 0
+                inside = finite & (x.amin(1) >= low) & (x.amax(1) <= high)
+                features = self._stopping(
+                    features, inside, torch.where(finite, OUTSIDE, torch.nan).to(features)
+                )
+        return features
+
+    def _stopping(self, features: Tensor, admitted: Tensor, marks: Tensor) -> Tensor:
+        """The features, with their `marks` in the rows that are not `admitted`."""
+        by_row = (-1, *[1] * len(self.shape))
+        return torch.where(admitted.to(features.device).view(by_row), features, marks.view(by_row))
+
+    def for_stages(self, batch: Batch) -> Batch:
+        """Return the batch at a width that was checked. Rows that pass the checks lose only padding."""
+        tensors = given = tensors_of(batch)
+        for lengths in self.lengths:
+            if not lengths.shortest <= lengths.width(tensors) <= lengths.longest:
+                tensors = lengths.resized(tensors)
+        return batch if tensors is given else with_tensors(batch, tensors)
 
     @property
     def frames(self) -> np.ndarray | None:
@@ -188,20 +251,26 @@ class Featurizer(nn.Module):
             return self
         spectrum: Any = self.parts[0]
         narrow = Spectrum(**spectrum.settings | {"kept": kept.tolist()})
-        return Featurizer({self.names[0]: narrow}, self.ranges).to(self.zero.device)
+        return self._with_parts({self.names[0]: narrow})
 
     def guard_alone(self) -> "Featurizer":
-        return Featurizer({}, self.ranges).to(self.zero.device)
+        return self._with_parts({})
+
+    def _with_parts(self, parts: Mapping[str, Features]) -> "Featurizer":
+        return Featurizer(parts, self.ranges, self.lengths, self.dtypes).to(self.zero.device)
 
     def to_json(self) -> dict[str, Any]:
         parts: Any = zip(self.names, self.parts, strict=True)
         specs = {name: {"kind": type(part).__name__, **part.settings} for name, part in parts}
-        return {"parts": specs, "ranges": self.ranges}
+        lengths = [own._asdict() for own in self.lengths]
+        return {"parts": specs, "ranges": self.ranges, "lengths": lengths, "dtypes": self.dtypes}
 
     @classmethod
     def restored(cls, data: dict[str, Any], tensors: dict[str, Tensor]) -> "Featurizer":
         parts = {name: _built(**spec) for name, spec in data["parts"].items()}
-        (featurizer := cls(parts, data["ranges"])).load_state_dict(tensors)
+        lengths = [Lengths(**own) for own in data.get("lengths", ())]
+        featurizer = cls(parts, data["ranges"], lengths, data.get("dtypes"))
+        featurizer.load_state_dict(tensors)
         return featurizer
 
 

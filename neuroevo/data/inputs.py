@@ -6,7 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from neuroevo.core.batches import ONLY
 from neuroevo.core.errors import InputError
+from neuroevo.data.ranges import common_ranges
 
 SAMPLE_ROWS = 10_000
 NEIGHBOURS = 12
@@ -53,18 +55,31 @@ def significance(x: Tensor) -> np.ndarray:
     return (flat.std(0, correction=0) / half_range.clamp(min=tiny)).cpu().numpy()
 
 
-def profile_inputs(x: Tensor, min_significance: float = 0.0) -> InputProfile:
-    varies = (x.amax(0) > x.amin(0)).flatten().cpu().numpy()
+def profile_inputs(
+    x: Tensor, min_significance: float = 0.0, cluster: np.ndarray | None = None, derived: bool = False
+) -> InputProfile:
+    """Profile the training rows. No net may read an input in which only a few clusters of rows differ.
+
+    Features that are `derived` from the inputs may all be constant, as when no token is common.
+    """
+    common = common_ranges(x, cluster, axes=x.ndim - 1)[ONLY]
+    varies = common.varies.flatten().numpy()
+    if not varies.any():
+        if derived:
+            return InputProfile.unknown(len(varies))
+        raise InputError(
+            "Every input has the same value in all training rows, or in all but a few; "
+            "there is nothing to learn from."
+        )
     whole, x = x.flatten(1), x[subsample(len(x), SAMPLE_ROWS)]
     flat = x.flatten(1)
     spread, centre = torch.std_mean(flat.double(), dim=0, correction=0)
-    if (rare := (spread == 0) & torch.as_tensor(varies, device=x.device)).any():
+    is_varying = torch.as_tensor(varies, device=x.device)
+    if (rare := (spread == 0) & is_varying).any():
         spread[rare] = whole[:, rare].double().std(0, correction=0)
+    # The mean of an input that a single row sets would give that row's value away.
+    centre = torch.where(is_varying, centre, common.low.flatten().to(centre))
     scores = significance(x)
-    if not varies.any():
-        raise InputError(
-            "Every input has the same value in all training rows; there is nothing to learn from."
-        )
     usable = np.flatnonzero(varies & (scores >= min_significance))
     if not len(usable):
         raise InputError(
@@ -72,7 +87,7 @@ def profile_inputs(x: Tensor, min_significance: float = 0.0) -> InputProfile:
             f"the most significant scores {scores[varies].max():.3f}."
         )
 
-    unit = ((flat - centre) / spread.clamp(min=1e-30)).float()
+    unit = ((flat - centre) / spread.clamp(min=1e-30)).float() * is_varying
     candidates, k = unit[:, usable], min(NEIGHBOURS, len(usable))
     nearest = torch.cat([(block.T @ candidates).abs().topk(k).indices for block in unit.split(1024, dim=1)])
 

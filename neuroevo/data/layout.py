@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from neuroevo.core.batches import Batch, tensors_of
+from neuroevo.core.batches import Batch, mapped, tensors_of
 from neuroevo.core.errors import InputError
 
 
@@ -20,9 +20,13 @@ class Field(NamedTuple):
         return getattr(torch, self.dtype).is_floating_point
 
     def fits(self, tensor: Tensor) -> bool:
-        sizes = tensor.shape[1:]
-        alike = tensor.ndim == len(self.shape) + 1 and tensor.is_floating_point() == self.is_float
-        return alike and all(size == (own or size) > 0 for size, own in zip(sizes, self.shape, strict=True))
+        sizes = tensor.shape
+        if len(sizes) != len(self.shape) + 1 or tensor.is_floating_point() != self.is_float:
+            return False
+        for axis, own in enumerate(self.shape, 1):  # noqa: SIM110  # a loop is faster than all(), on each call
+            if not sizes[axis] == (own or sizes[axis]) > 0:
+                return False
+        return True
 
     @property
     def dimensions(self) -> str:
@@ -107,6 +111,12 @@ class Layout(NamedTuple):
             return f"a tensor of {self.fields[0]}"
         named = self.container == "dict"
         return f"a {self.container} of {', '.join(f'{one.name}: ' * named + str(one) for one in self.fields)}"
+
+
+def with_tensors(batch: Batch, tensors: Mapping[str, Tensor]) -> Batch:
+    """Return a batch in the container of `batch`, which holds these tensors of the same names instead."""
+    replacements = (tensors[name] for name in tensors_of(batch))
+    return mapped(batch, lambda _: next(replacements))
 
 
 def _container(batch: Any) -> str | None:

@@ -164,13 +164,13 @@ def _hashed(arrays: Iterable[np.ndarray]) -> int:
     return int.from_bytes(digest.digest(), signed=True)
 
 
-def checksum_of(*parts: Inputs) -> str:
-    """Of all their rows, in any order. It is one sum, which tells nothing of any row."""
-    total = 0
-    for x in parts:
-        if isinstance(x, Log):
-            total += sum(x.hashes.tolist())
-        else:
-            for span in spans_of(x):
-                total += sum(_hashed([row]) for row in _exact(x[span]))
-    return f"{total % 2**64:016x}"
+def hashes_of(x: Inputs) -> np.ndarray:
+    """Return `[N]` hashes of the rows, which are equal for duplicates and the same in every process."""
+    if isinstance(x, Log):
+        return x.hashes
+    return np.array([_hashed([row]) for span in spans_of(x) for row in _exact(x[span])], np.int64)
+
+
+def checksum_of(x: Inputs) -> str:
+    """Return one sum over all the rows, in any order."""
+    return f"{sum(hashes_of(x).tolist()) % 2**64:016x}"

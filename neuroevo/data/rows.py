@@ -24,6 +24,7 @@ class Rows:
     scores: Tensor | None = None  # [N, classes]: the fallback's, once it has scored these rows
     # [N]: where `y` holds the fallback's answers, the true classes, if they are known.
     truth: Tensor | None = None
+    evidence: float = 1.0  # what a cluster is worth if all its rows count; less where a few are very large
 
     def __len__(self) -> int:
         return len(self.y)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from neuroevo.core.errors import InputError
+from neuroevo.core.failures import tolerating_errors
 
 REREAD_ROWS = 32
 
@@ -112,11 +113,10 @@ def _tensor(content: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> Tenso
 def _pickled(item: Any) -> bytes | None:
     pickler = _Pickler(buffer := io.BytesIO())
     pickler.fast = True  # with no memo, equal items give equal bytes
-    try:
+    with tolerating_errors():  # the user's objects may raise anything
         pickler.dump(item)
-    except Exception:  # the user's objects may raise anything
-        return None
-    return buffer.getvalue()
+        return buffer.getvalue()
+    return None
 
 
 def _random_state() -> tuple[Any, ...]:

@@ -20,7 +20,8 @@ from neuroevo.cascade.models.settings import FallbackSettings
 from neuroevo.core.errors import InputError
 from neuroevo.core.threads import sharing_cores
 from neuroevo.data.centring import offset_of
-from neuroevo.data.splits import Parts, SplitSettings, Splitter
+from neuroevo.data.splits import Parts, SplitSettings
+from neuroevo.data.splitter import Splitter
 from neuroevo.data.task import Task
 from neuroevo.evolve.objectives import ObjectiveSettings, OwnObjective, SquaredError
 from neuroevo.evolve.search import SearchSettings

@@ -123,6 +123,7 @@ def _counted(
     counter: Counter, cascade: Cascade, rows: Workload, timing: Mapping[str, Any], effort: Effort
 ) -> dict[str, Any]:
     size, device = timing["batch_size"], rows.x.device
+    rows = rows.without_rare_long_rows()
     count = max(1, min(ROWS, MAX_VALUES // rows.x.shape[1:].numel()) // size)
     x, arms = rows.draw(count * size, generator(0, "energy")).x, {"cascade": serving(cascade)}
     if cascade.fallback is not None:

@@ -47,7 +47,7 @@ def measure_latency(
     copies: Mapping[str, nn.Module] | None = None,
 ) -> list[dict[str, Any]]:
     """A row for each batch size, but for those at which one batch would take too long."""
-    rows = rows.in_memory(MAX_VALUES)
+    rows = rows.without_rare_long_rows().in_memory(MAX_VALUES)
     with without_gradients(cascade):
         forms = {} if cascade.fallback is None else forms_of(cascade.fallback, collated(rows.x[:2]))
         others = {name: Arm.of(one, Workload.of(one, rows.x)) for name, one in (rivals or {}).items()}

@@ -10,7 +10,9 @@ import torch
 
 from neuroevo.cascade.module import Cascade, predict_batched
 from neuroevo.core.batches import take
-from neuroevo.data.log import Inputs, Log, collated
+from neuroevo.data.log import TOKEN_VALUES, Inputs, Log, collated
+
+LONG_VALUES, LONG_FACTOR, RARE = 512 * TOKEN_VALUES, 16, 0.01  # the factor is over the median row
 
 
 class Effort(NamedTuple):
@@ -52,6 +54,13 @@ class Workload(NamedTuple):
         return self._replace(
             x=replace(x, fetch=lambda rows: take(held, torch.tensor(rows)), positions=np.arange(len(x)))
         )
+
+    def without_rare_long_rows(self) -> "Workload":
+        """Leave out rows that are both very long and rare, as the arm that drew one would seem slowest."""
+        if not isinstance(self.x, Log):
+            return self
+        long = self.x.sizes > max(LONG_VALUES, LONG_FACTOR * np.median(self.x.sizes))
+        return self._take(np.flatnonzero(~long)) if 0 < long.mean() <= RARE else self
 
     def deferred_share(self, cascade: Cascade) -> float:
         return float(np.mean(self.stage == len(cascade.stages)))

@@ -113,7 +113,7 @@ class PopulationNet(Structured):
     def split(self, like_numbers: Tensor) -> list[np.ndarray]:
         """Reorder `numbers`, or its gradient, as the graphs' `weight` and `bias`."""
         natural = np.empty(len(like_numbers), dtype=np.float32)
-        natural[self._order] = like_numbers.detach().cpu().numpy()
+        natural[self._order] = like_numbers.detach().float().cpu().numpy()
         return np.split(natural, [len(self._structure.weight)])
 
     def load_numbers(self, weight: np.ndarray, bias: np.ndarray) -> None:

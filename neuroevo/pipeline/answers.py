@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import count
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,6 @@ from neuroevo.core.errors import InputError
 from neuroevo.data.labels import MAX_CLASSES
 from neuroevo.data.log import Inputs
 from neuroevo.data.rows import Rows
-from neuroevo.data.splits import Parts
 from neuroevo.data.tables.names import listing, match_names
 from neuroevo.data.task import Task
 from neuroevo.pipeline.context import Context
@@ -43,10 +43,9 @@ def with_classes_of(model: Frozen, context: Context) -> Context:
             "To get the error figures, name its outputs in fallback.classes."
         )
         context.progress.say(f"Note: {notes[0]}")
-    parts = {
+    parts: dict[str, Any] = {
         name: replace(rows, y=torch.zeros_like(rows.y).long(), truth=index[rows.y] if labelled else None)
-        for name in Parts._fields
-        for rows in [getattr(splits, name)]
+        for name, rows in splits.named().items()
     }
     positive = matched.get(task.positive or "")
     task = replace(task, classes=classes, labelled=labelled, positive=positive, notes=(*task.notes, *notes))
@@ -65,7 +64,7 @@ def _place(name: str, width: int) -> int | None:
 def with_scores(context: Context, fallback: nn.Module, macs: int) -> Context:
     """Of a model that is not trained here, and of any whose answers are to be the labels."""
     splits, step = context.splits, int(np.clip(SAVED_MACS // max(macs, 1), 64, SAVED_ROWS))
-    parts = {name: rows for name in Parts._fields if len(rows := getattr(splits, name))}
+    parts: dict[str, Any] = {name: rows for name, rows in splits.named().items() if len(rows)}
     numbers, total = count(1), sum(-(-len(rows) // step) for rows in parts.values())
     with context.progress.phase("Scoring", total) as advance:
 

@@ -22,8 +22,9 @@ from neuroevo.core.ranks import Ranks
 from neuroevo.core.threads import sharing_cores
 from neuroevo.core.torch_state import torch_defaults
 from neuroevo.data.datasets import task_from_datasets
+from neuroevo.data.groups import with_groups
 from neuroevo.data.labels import plain_label
-from neuroevo.data.task import Task
+from neuroevo.data.task import Task, check_kind
 from neuroevo.pipeline import flow
 from neuroevo.pipeline.purpose import purpose_of
 from neuroevo.pipeline.settings import Settings, recorded
@@ -37,10 +38,12 @@ from neuroevo.runs.history import HistoryLog
 def fit_cascade(
     inputs: Any = None,
     held_out: Any = None,
-    fallback: nn.Module | None = None,
+    fallback: nn.Module | str | Path | None = None,
     max_added_error: float | None = None,
     *,
     max_disagreement: float | None = None,
+    groups: Any = None,
+    kind: str | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
     train_set: Any = None,
     candidates: Mapping[str, Any] | None = None,
@@ -58,7 +61,8 @@ def fit_cascade(
 ) -> Cascade:
     """Evolve stages in front of `fallback` or, without one, in front of a built-in network trained here.
 
-    `fallback` is only called: it keeps its mode, device, dtype and buffers.
+    `fallback` is a module, or the name or folder of a transformers or timm classifier. A module is only
+    called: it keeps its mode, device, dtype and buffers. The cascade keeps its top class, not its scores.
 
     Args:
         inputs: a Dataset, DataLoader, list, tensor or array, whose items are x, (x,) or (x, y).
@@ -66,6 +70,10 @@ def fit_cascade(
         max_added_error: 0.005 unless `settings` has another. It needs labels.
         max_disagreement: in its place, the share of answers that may differ from those of `fallback`. With
             your own `fallback` it needs no labels and no `held_out`.
+        groups: for each row of `inputs` and then of `held_out`, what it belongs to, such as a clip or a
+            patient. A group stays in one part of the split, and counts once in the guarantee.
+        kind: "binary" if the one output of `fallback` is the logit or probability of a yes or no;
+            "classification" if its top output is the answer, although the outputs look like something else.
         collate_fn: from a list of items to a batch for `fallback`, as in a DataLoader.
         train_set: another name for `inputs`.
         candidates: by name, small models that compete as stages: a module, or a dict of `ModelSettings`.
@@ -93,19 +101,25 @@ def fit_cascade(
         )
         if candidates is not None:
             settings = replace(settings, candidates=settings.candidates | candidate_settings(candidates))
+        check_kind(kind)
+        if kind == "regression" and settings.has_fallback:
+            raise InputError(
+                'A cascade keeps a class and not a value, so kind="regression" is not supported.'
+            )
         with Progress(Console(stderr=True, quiet=not (verbose and ranks.leads))).waiting("Reading"):
             task = task_from_datasets(
                 train_set if inputs is None else inputs,
                 test_set,
                 held_out,
                 # A model with one output is usually trained on float labels.
-                kind="classification" if settings.has_fallback else None,
+                kind="classification" if settings.has_fallback else kind,
                 size=size,
                 max_gigabytes=max_gigabytes,
                 seed=settings.split.seed,
                 collate_fn=collate_fn,
-                purpose=purpose_of(settings),
+                purpose=purpose_of(settings, kind),
             )
+        task = with_groups(task, groups)
         if not ranks.leads:
             return _assist(task, settings, ranks)
         folder = None if run_dir is None else Path(run_dir).expanduser()
@@ -131,10 +145,12 @@ def _assist(task: Task, settings: Settings, ranks: Ranks) -> Cascade:
     return cascade
 
 
-def _with_fallback(settings: Settings, model: nn.Module | None, **reading: Any) -> Settings:
+def _with_fallback(settings: Settings, model: nn.Module | str | Path | None, **reading: Any) -> Settings:
     given = {name: value for name, value in reading.items() if value is not None}
     if model is not None and settings.fallback.kind == "hub":
         raise InputError("Pass a fallback, or name one from the hub in the settings, but not both.")
+    if isinstance(model, str | Path):
+        return replace(settings, fallback=replace(settings.fallback, kind="hub", name=str(model), **given))
     if model is not None:
         custom = settings.fallback if settings.fallback.kind == "custom" else FallbackSettings(kind="custom")
         return replace(settings, fallback=replace(custom, model=model, **given))

@@ -1,12 +1,17 @@
 """Refusing now, before any training, what could only fail later."""
 
+import math
+from collections.abc import Collection
+
 import numpy as np
 
 from neuroevo.cascade.certify import check_feasible
 from neuroevo.cascade.models.dense import check_fits
+from neuroevo.cascade.risk import least_budget, rows_needed
 from neuroevo.core.errors import InputError
 from neuroevo.data.log import Log
 from neuroevo.pipeline.context import Context
+from neuroevo.pipeline.copies import WHOLE_COPIES
 from neuroevo.pipeline.fallback import Fallback
 from neuroevo.pipeline.searches import fitness_for
 
@@ -43,6 +48,30 @@ def check(context: Context) -> None:
         context.profile  # noqa: B018  # it refuses inputs that never vary
 
 
+def check_thin_classes(context: Context, stage_names: Collection[str]) -> None:
+    """Once the fallback has answered, say which of its rare classes are too thin for a learned stage.
+
+    The run stops if none of the candidates with these names is a whole copy of the fallback.
+    """
+    if not (context.settings.certified and (thin := (budget := context.budget).thin_classes)):
+        return
+    held = context.class_counts(context.splits.calibration)
+    thinnest = min(thin, key=lambda label: held[label])
+    have, need = int(held[thinnest]), rows_needed(budget.max_class_loss, budget.delta)
+    others = f" ({len(thin) - 1:,} more classes are short too)" * (len(thin) > 1)
+    cause = (
+        f"The fallback answers {context.classes[thinnest]!r} on {have} calibration rows, and "
+        f"max_class_loss={budget.max_class_loss:g} needs {need} to show that a learned stage keeps "
+        f"that answer{others}."
+    )
+    more = f"about {math.ceil(1.2 * need / have)} times as many rows" if have else "a log with that answer"
+    loss = least_budget(have, budget.delta) if have > 1 else 1
+    fix = f"Bring {more}, or accept a larger loss of rare answers with max_class_loss={loss:g}."
+    if not set(stage_names) & set(WHOLE_COPIES):
+        raise InputError(f"Too few rows to certify. {cause} {fix}")
+    context.note(f"{cause} So only whole copies of the fallback are tried. {fix}")
+
+
 def _check_fallback(context: Context) -> None:
     settings = context.settings.fallback
     if settings.reuse and not context.settings.has_fallback:
@@ -70,10 +99,7 @@ def _check_calibration(context: Context) -> None:
     splits, task, budget = context.splits, context.splits.task, context.budget
     # A larger calibration part would come out of the spare rows.
     calibration, spare = splits.calibration, splits.train if task.held_out is None else splits.validation
-    held, others, trained = (
-        np.bincount(rows.y.cpu().numpy()[rows.independent], minlength=len(context.classes))
-        for rows in (calibration, spare, splits.train)
-    )
+    held, others, trained = map(context.class_counts, (calibration, spare, splits.train))
     for label in np.flatnonzero((trained > 0) & (held == 0)):
         if label not in budget.rare_classes and not budget.disagreement:
             raise InputError(
@@ -81,7 +107,13 @@ def _check_calibration(context: Context) -> None:
                 f"it. Add {'distinct' if task.held_out is None else 'held-out'} rows of it."
             )
     cluster_size = (len(calibration) + len(spare)) / (held.sum() + others.sum())
-    remark = "only distinct rows count, and these have copies"
+    remark = (
+        "duplicates and near-duplicates count once; if your rows are known to be independent, "
+        "set split.near_duplicates=false"
+        if splits.has_near_duplicates
+        else "only distinct rows count, and these have copies"
+    )
     if task.groups is not None:
-        remark = "one row counts for each group; task.keep makes an identifier an ordinary feature"
+        remark = "one row counts for each group"
+        remark += "; task.keep makes an identifier an ordinary feature" * bool(splits.encoding)
     check_feasible(held, others, context.classes, budget, cluster_size, remark)

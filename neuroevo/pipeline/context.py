@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from neuroevo.cascade.certify import Budget, rare_classes
+from neuroevo.cascade.certify import Budget, rare_classes, with_coverage
 from neuroevo.cascade.cost import MacCost, TimeCost
 from neuroevo.cascade.models.frozen import Frozen
 from neuroevo.cascade.models.protocol import run_batched
-from neuroevo.cascade.risk import rows_needed
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
@@ -68,7 +67,9 @@ class Context:
 
     @property
     def has_rows_to_learn(self) -> bool:
-        """Whether a model could learn the fallback's answers from the training rows."""
+        """Whether a model could learn the fallback's answers from the training rows, and be certified."""
+        if self.settings.certified and self.budget.thin_classes:
+            return False
         return len(self.splits.train) >= ROWS_PER_CLASS * len(self.splits.train.y.unique())
 
     @property
@@ -80,7 +81,7 @@ class Context:
     @property
     def reader(self) -> Any:
         """From a batch to what the evolved nets read of it."""
-        return self.featurizer or self.pooling or (lambda x: x)
+        return self.featurizer.features if self.featurizer else self.pooling or (lambda x: x)
 
     def pooled(self, rows: Rows) -> Rows:
         """The rows as the evolved nets see them."""
@@ -105,7 +106,8 @@ class Context:
 
     @cached_property
     def profile(self) -> InputProfile:
-        return profile_inputs(self.pooled(self.readable).x, self.settings.search.min_significance)
+        rows, least = self.pooled(self.readable), self.settings.search.min_significance
+        return profile_inputs(rows.x, least, rows.cluster, derived=self.featurizer is not None)
 
     @cached_property
     def target_scale(self) -> TargetScale | None:
@@ -124,18 +126,22 @@ class Context:
         # Copies hide how rare a class is.
         labels = [rows.y.cpu().numpy()[kept] for rows in parts for kept in (slice(None), rows.independent)]
         rare = {label for y in labels for label in rare_classes(y, len(self.classes))}
-        settings, uncovered = self.settings, set[int]()
-        if settings.max_disagreement:  # a log need not hold every class, so it is not refused for a rare one
-            calibration = self.splits.calibration
-            held = np.bincount(calibration.y.cpu().numpy()[calibration.independent], None, len(self.classes))
-            uncovered = set(
-                np.flatnonzero(held < rows_needed(settings.max_class_loss, 1 - settings.confidence))
-            )
-        return Budget(
+        settings = self.settings
+        budget = Budget(
             max_added_error=settings.budget,
             max_class_loss=settings.max_class_loss,
             confidence=settings.confidence,
-            rare_classes=tuple(sorted(rare - uncovered)),
             disagreement=bool(settings.max_disagreement),
-            uncovered_classes=len(uncovered),
         )
+        if settings.max_class_loss == 1:  # a class may lose all, so none needs protecting
+            return budget
+        budget = replace(budget, rare_classes=tuple(sorted(rare)))
+        if not budget.disagreement:  # then a run is refused if a rare class has too few rows
+            return budget
+        return with_coverage(
+            budget, self.class_counts(self.splits.train), self.class_counts(self.splits.calibration)
+        )
+
+    def class_counts(self, rows: Rows) -> np.ndarray:
+        """Return how many distinct inputs or groups each class has among these rows."""
+        return np.bincount(rows.y.cpu().numpy()[rows.independent], minlength=len(self.classes))

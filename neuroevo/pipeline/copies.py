@@ -31,6 +31,7 @@ from neuroevo.train.featurizers import holds_tokens, is_signal
 from neuroevo.train.views import views_of
 
 COMPILED, FLOAT, INT8, SLIM = COMPILED_COPY, "float copy", "int8 copy", "slim copy"
+WHOLE_COPIES = (COMPILED, FLOAT, INT8)  # the stages that learn nothing from the rows
 HEAVY_MACS = 10**6  # a lighter model gains little from anything but a whole copy
 VIEW_SECONDS, VIEWS_PER_ROW, MOST_VIEWS = 30, 64, 100_000  # the seconds are modelled
 SLIM_MACS, SLIM_EPOCHS, SLIM_BATCH, SLIM_RATE = 8e12, 12, 64, 0.008  # the MACs are all of its training

@@ -8,6 +8,7 @@ from neuroevo.cascade.group import Member
 from neuroevo.cascade.models import custom, vetting
 from neuroevo.cascade.models.dense import DenseNetwork
 from neuroevo.cascade.models.frozen import Frozen
+from neuroevo.cascade.models.output_kinds import check_kind_of_outputs
 from neuroevo.cascade.models.protocol import Model, run_batched
 from neuroevo.cascade.models.settings import FALLBACK, ModelSettings, Role
 from neuroevo.cascade.models.vetting import digest_of
@@ -32,10 +33,18 @@ def with_own_classes(context: Context) -> Context:
     if not (settings.max_disagreement and settings.fallback.is_own):
         return context
     model = custom.prepare(settings.fallback, (), context.splits.validation.x, (), context.progress.say)
+    _check_kind(context, model)
     context.progress.say(
         f"The fallback: {len(model.reading.columns):,} classes, {model.macs:,} MACs per sample."
     )
     return with_classes_of(model, context)
+
+
+def _check_kind(context: Context, model: Frozen) -> None:
+    task, rows = context.splits.task, custom.tried_rows(context.splits.validation.x)
+    # Where labels set the budget, the model is checked against them, so its top class is the answer.
+    stated = task.stated_kind or (None if context.settings.max_disagreement else "classification")
+    check_kind_of_outputs(model, rows, context.settings.fallback, stated, len(task.classes))
 
 
 def get_fallback(context: Context) -> Fallback:
@@ -48,6 +57,7 @@ def get_fallback(context: Context) -> Fallback:
         return Fallback(own, context.ranks.first(lambda: own.macs))
     if settings.is_own:
         module = _prepared(context, settings, FALLBACK)
+        _check_kind(context, module)
     elif settings.reuse:
         run_dir, kind = settings.reuse, settings.kind_for(len(context.shape))
         module = context.ranks.first(lambda: _reused(run_dir, kind, trained_on)).to(train.x.device)

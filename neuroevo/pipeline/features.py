@@ -17,7 +17,7 @@ def with_features(context: Context, views: Rows | None = None) -> Context:
     train, rows = context.splits.train, views or context.splits.train
     if context.featurized:
         assert train.scores is not None
-        featurizer, features = fit_featurizer(train.x, train.scores, context.settings.pooling)
+        featurizer, features = fit_featurizer(train.x, train.scores, context.settings.pooling, train.cluster)
         context = replace(context, featurizer=featurizer)
         if views is None:
             return replace(context, features=replace(train, x=features))

@@ -16,14 +16,14 @@ from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.errors import InputError
 from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
-from neuroevo.data.log import checksum_of
+from neuroevo.data.fingerprint import fingerprint_of
 from neuroevo.data.rows import Rows
-from neuroevo.data.splits import Parts
 from neuroevo.data.task import Task
 from neuroevo.measure.search_cost import SearchCost, Stopwatch
 from neuroevo.nets.graph import Graph
 from neuroevo.pipeline.answers import with_scores
-from neuroevo.pipeline.checks import check
+from neuroevo.pipeline.checks import check, check_thin_classes
+from neuroevo.pipeline.clock import check_costs
 from neuroevo.pipeline.context import Context, History
 from neuroevo.pipeline.copies import get_views, slim_copy, standalone, whole_copies
 from neuroevo.pipeline.fallback import Fallback, get_candidates, get_fallback, with_own_classes
@@ -98,6 +98,8 @@ def _search(context: Context) -> Searched:
     if fallback.module is not None and (context.settings.max_disagreement or is_external(fallback.module)):
         context = with_scores(context, fallback.module, fallback.macs)
     copies = whole_copies(context, fallback)  # cheaper forms of the fallback, which will compete too
+    check_thin_classes(context, dict(copies))
+    check_costs(context, fallback.module, [*own, *copies])
     views = get_views(context, fallback, copies)
     context = with_features(context, views)
     teacher = get_teacher(context, fallback)  # its logits, for distillation
@@ -131,8 +133,9 @@ def run(
         report = build_report(fitted.assembly, splits, outcomes, fitted.cost, rivals, batch_size, copies)
     report["cost"] = cost_figures(context, fitted.cascade, outcomes)
     if settings.certified:
-        parts = [getattr(splits, name).x for name in Parts._fields]
-        report["fitted_on"] = {"rows": sum(map(len, parts)), "checksum": checksum_of(*parts)}
+        report["fitted_on"] = fingerprint_of(*(rows.x for rows in splits.named().values()))
+    if splits.as_in_format:  # for a later run that reuses this one's fallback
+        report["split_as_in_format"] = splits.as_in_format
     fitted.cascade.report = report
     keeps_rows = task.public if settings.keep_rows is None else settings.keep_rows
     certified = {one.name: one.cascade for one in rivals or () if one.guarantee.certified}

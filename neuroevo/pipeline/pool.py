@@ -55,8 +55,10 @@ def components(context: Context, fallback: Fallback, pool: list[Member], n_outpu
         featurizer=featurizer,
         target_offset=splits.target_offset,
     )
-    x = context.readable.x
-    guard = Guard.behind_featurizer(x.device) if context.featurizer else Guard.around(x)
+    rows = context.readable
+    guard = (
+        Guard.behind_featurizer(rows.x.device) if context.featurizer else Guard.around(rows.x, rows.cluster)
+    )
     return Components(signature, guard, pool, fallback.module, fallback.macs)
 
 

@@ -27,13 +27,18 @@ from neuroevo.core.progress import Progress
 from neuroevo.core.threads import sharing_cores
 from neuroevo.core.torch_state import torch_defaults
 from neuroevo.data.datasets import task_from_datasets
-from neuroevo.data.log import Inputs, Log, checksum_of, layout_of, typical
+from neuroevo.data.fingerprint import possibly_fitted
+from neuroevo.data.groups import with_groups
+from neuroevo.data.log import Inputs, Log, layout_of, typical
 from neuroevo.data.rows import LogDataset, stack
-from neuroevo.data.splits import Parts, Splits, SplitSettings, Splitter
+from neuroevo.data.splits import Parts, Splits, SplitSettings
+from neuroevo.data.splitter import Splitter
 from neuroevo.data.task import Purpose, Task
 from neuroevo.measure.new_rows import class_indices
 from neuroevo.measure.search_cost import SearchCost
 from neuroevo.pipeline.answers import with_scores
+from neuroevo.pipeline.checks import check_thin_classes
+from neuroevo.pipeline.clock import check_costs
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.retrained import fallback_for
 from neuroevo.pipeline.settings import Settings
@@ -46,9 +51,10 @@ from neuroevo.report.result import Result
 from neuroevo.runs.folder import claimed
 from neuroevo.runs.storage import load_cascade, saved_fallback
 from neuroevo.runs.unfinished import pin
+from neuroevo.train.lengths import fit_lengths
 
 CALIBRATION, TEST = 0.5, 0.2  # shares of the new rows; nothing is trained, so the rest are for validation
-LEAST_ROWS = 20
+LEAST_ROWS, LEAST_NEW_SHARE = 20, 0.02
 
 
 def recalibrate(
@@ -59,6 +65,8 @@ def recalibrate(
     max_disagreement: float | None = None,
     max_added_error: float | None = None,
     max_class_loss: float | None = None,
+    groups: Any = None,
+    near_duplicates: bool = True,
     collate_fn: Callable[[list[Any]], Any] | None = None,
     size: int | Sequence[int] | None = None,
     transform: Any = None,
@@ -70,10 +78,11 @@ def recalibrate(
     """Choose among the stages of `run`, a cascade or its folder, and certify new thresholds on `inputs`.
 
     Args:
-        inputs, collate_fn, size: as `fit_cascade` takes them, but none that the run was fitted on.
-            Only `max_added_error` needs labels.
+        inputs, groups, collate_fn, size: as `fit_cascade` takes them. Rows that the run was fitted on are
+            left out. Only `max_added_error` needs labels.
+        near_duplicates: False if the rows are known to be independent, however alike some are.
         fallback: the run's own or a retrained one: a module, or a dict of `FallbackSettings`, such as
-            `weights` or a hub model's `name`.
+            `weights`, or a hub model's name.
         max_disagreement, max_added_error, max_class_loss: by default the run's. The second needs rows that
             the fallback never trained on.
         transform: the fallback's, if the run does not have it.
@@ -83,6 +92,8 @@ def recalibrate(
     Returns:
         A new cascade. `run` is left as it was.
     """
+    if isinstance(fallback, str | Path):
+        fallback = {"name": str(fallback)}
     given = dict(fallback) if isinstance(fallback, Mapping) else {"model": fallback}
     given = {key: value for key, value in ({"transform": transform} | given).items() if value is not None}
     budgets = {
@@ -92,14 +103,17 @@ def recalibrate(
     }
     folder = None if run_dir is None else Path(run_dir).expanduser()
     with torch_defaults():
-        job = Recalibration(run, given, folder, candidates, trust_code, verbose)
+        job = Recalibration(run, given, folder, candidates, trust_code, verbose, near_duplicates)
         signature = job.cascade.signature
         if signature.encoding and isinstance(inputs, pd.DataFrame):
             inputs = signature.encode(inputs)
-        purpose = Purpose(own_model=True, is_log=True, preprocessor=signature.preprocessor)
+        purpose = Purpose(
+            own_model=True, is_log=True, preprocessor=signature.preprocessor, classes=signature.classes
+        )
         task = task_from_datasets(
             inputs, kind="classification", size=size, collate_fn=collate_fn, purpose=purpose
         )
+        task = with_groups(task, groups)
         x, y = stack(task.train)
         if layout_of(x) and not signature.layout:
             job.cascade.admits(typical(x))  # which refuses all but another dtype
@@ -113,7 +127,7 @@ def recalibrate(
             except InputError as reason:
                 job.note(f"The labels are not used. {reason}")
         return job.on(
-            x, task.ids, labels, None, {key: one for key, one in budgets.items() if one is not None}
+            x, task.ids, labels, task.groups, {key: one for key, one in budgets.items() if one is not None}
         )
 
 
@@ -128,7 +142,9 @@ class Recalibration:
         candidates: Mapping[str, Any] | None = None,
         trust_code: bool = False,
         verbose: bool = True,
+        near_duplicates: bool = True,
     ) -> None:
+        self._near_duplicates = near_duplicates
         self._given, self._folder, self._verbose, self._notes = fallback, folder, verbose, list[str]()
         self._trust_code, self._progress = trust_code, Progress(Console(stderr=True, quiet=not verbose))
         if isinstance(run, Cascade):
@@ -175,8 +191,7 @@ class Recalibration:
             raise InputError(
                 f"{len(x)} rows are too few to certify anything. Bring some hundreds or thousands."
             )
-        _check_unseen(x, self._report.get("fitted_on"))
-        splits = self._split(x, ids, labels, groups).to(old.guard.low.device)
+        splits = self._split(x, ids, labels, groups, self._left_out(x)).to(old.guard.low.device)
         fallback, changed = fallback_for(
             old, self._saved, self._given, self._trust_code, splits.validation.x, say
         )
@@ -201,8 +216,28 @@ class Recalibration:
         summary.show(result.report, Console(quiet=not self._verbose))
         return result.cascade
 
+    def _left_out(self, x: Inputs) -> np.ndarray:
+        """The positions of the rows that the run may have been fitted on."""
+        rows = np.flatnonzero(possibly_fitted(x, self._report.get("fitted_on")))
+        if len(x) - len(rows) < max(LEAST_ROWS, LEAST_NEW_SHARE * len(x)):
+            raise InputError(
+                "The inputs are, all or nearly all, rows that the run was fitted on. Its stages have learnt "
+                "those, so a certificate on them would promise too much. Bring other rows, or fit again."
+            )
+        if len(rows):
+            self.note(
+                f"Some of the inputs are rows that the run was fitted on. The {len(rows):,} of the "
+                f"{len(x):,} that may be such rows are left out."
+            )
+        return rows
+
     def _split(
-        self, x: Inputs, ids: np.ndarray | None, labels: np.ndarray | None, groups: np.ndarray | None
+        self,
+        x: Inputs,
+        ids: np.ndarray | None,
+        labels: np.ndarray | None,
+        groups: np.ndarray | None,
+        left_out: np.ndarray,
     ) -> Splits:
         y = torch.zeros(len(x), dtype=torch.long) if labels is None else torch.from_numpy(labels)
         task = Task(
@@ -215,11 +250,14 @@ class Recalibration:
             ids=ids,
             groups=groups,
         )
-        splitter = Splitter(task, SplitSettings(validation=1, calibration=CALIBRATION, test=TEST), log=True)
-        parts = splitter.parts(calibrate=True, test=True)
-        splits = splitter.splits(
-            Parts(parts.train[:0], np.union1d(parts.train, parts.validation), *parts[2:])
+        sizes = SplitSettings(
+            validation=1, calibration=CALIBRATION, test=TEST, near_duplicates=self._near_duplicates
         )
+        splitter = Splitter(task, sizes, log=True)
+        train, validation, calibration, test = (
+            np.setdiff1d(rows, left_out) for rows in splitter.parts(calibrate=True, test=True)
+        )
+        splits = splitter.splits(Parts(train[:0], np.union1d(train, validation), calibration, test))
         for note in splits.notes:
             self.note(note)
         return replace(splits, encoding=self.cascade.signature.encoding)
@@ -250,10 +288,14 @@ class Recalibration:
 
     def _certified(self, context: Context, fallback: Any) -> Result:
         old, settings = self.cascade, context.settings
+        if (featurizer := old.signature.featurizer) and not featurizer.lengths:  # format 2 checked none
+            featurizer.lengths = fit_lengths(context.splits.validation.x, context.splits.validation.cluster)
         parts = Components(old.signature, old.guard, old.members, fallback, macs := int(fallback.macs))
         splits = with_scores(context, fallback, macs).splits
-        splits = replace(splits, task=replace(splits.task, notes=tuple(self._notes)))
         context = _choosing(replace(context, splits=splits))
+        check_thin_classes(context, [stage.name for stage in old.stages])
+        splits = replace(splits, task=replace(splits.task, notes=(*self._notes, *context.notes)))
+        check_costs(context, fallback, old.members)
         plans = [stage.plan._replace(threshold=-math.inf) for stage in old.stages]
         assembly = Assembly(*certifier_of(context, parts).certify(plans))
         cascade = assembly.cascade
@@ -271,8 +313,9 @@ def _labelled(splits: Splits, settings: Settings) -> Splits:
     """Under `max_disagreement` the fallback's answers will become the labels, so any true ones step aside."""
     if not (settings.max_disagreement and splits.task.labelled):
         return splits
-    parts = {name: getattr(splits, name) for name in Parts._fields}
-    moved = {name: replace(rows, y=torch.zeros_like(rows.y), truth=rows.y) for name, rows in parts.items()}
+    moved: dict[str, Any] = {
+        name: replace(rows, y=torch.zeros_like(rows.y), truth=rows.y) for name, rows in splits.named().items()
+    }
     return replace(splits, **moved)
 
 
@@ -281,22 +324,10 @@ def _choosing(context: Context) -> Context:
     return replace(context, splits=replace(context.splits, train=context.splits.validation))
 
 
-def _check_unseen(x: Inputs, fitted_on: Mapping[str, Any] | None) -> None:
-    """The run's own log is known again if it is all of `x`, or its beginning or end."""
-    if not fitted_on or (n := fitted_on["rows"]) > len(x):
-        return
-    if any(checksum_of(x[start : start + n]) == fitted_on["checksum"] for start in {0, len(x) - n}):
-        raise InputError(
-            f"The inputs hold the {n:,} rows that the run was fitted on. Its stages have learnt those, so a "
-            "certificate on them would promise too much. Bring other rows, or fit a new cascade."
-        )
-
-
 def _check_enough(context: Context, total: int) -> None:
-    rows, classes = context.splits.calibration, context.classes
-    held = np.bincount(rows.y.cpu().numpy()[rows.independent], minlength=len(classes))
+    held, classes = context.class_counts(context.splits.calibration), context.classes
     try:
         check_feasible(held, np.zeros_like(held), classes, _choosing(context).budget)
     except InputError as error:
-        share = f"Half of the {total:,} rows calibrate, and copies count once"
+        share = f"Half of the {total:,} rows calibrate, and duplicates and near-duplicates count once"
         raise InputError(f"{error} {share}, so more rows would do too.") from None

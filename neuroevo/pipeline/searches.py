@@ -77,8 +77,12 @@ def start_searches(
         seed=settings.seed,
         ranks=context.ranks,
     )
-    if whole and not context.has_rows_to_learn:
-        context.note("The log has too few rows for each class to evolve nets from, so only copies are tried.")
+    has_thin_classes = settings.certified and context.budget.thin_classes  # which has been said already
+    if has_thin_classes or (whole and not context.has_rows_to_learn):
+        if not has_thin_classes:
+            context.note(
+                "The log has too few rows for each class to evolve nets from, so only copies are tried."
+            )
         return Searches([], problem, context.progress, context.checkpoints)
     searches = settings.designer.searches(problem)
     for remark in {search.remark for search in searches if search.remark}:

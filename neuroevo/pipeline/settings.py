@@ -30,7 +30,7 @@ class Settings:
     # In its place, and with no need of labels: the share of inputs on which the answer may differ from the
     # fallback's.
     max_disagreement: float | None = None
-    max_class_loss: float = 0.05  # the most that a rare class may lose of its recall
+    max_class_loss: float = 0.05  # the most that a rare class may lose of its recall; 1: any share
     confidence: float = 0.95  # the confidence with which the guarantee holds
     certify: bool = True  # false: one stage, whose largest output decides, and no guarantee
     max_stages: int = 4  # the most stages in front of the fallback, from 1 to 6
@@ -73,7 +73,10 @@ class Settings:
                 "In a certified cascade, max_class_loss protects rare classes."
             )
         for name in ("max_added_error", "max_disagreement", "max_class_loss"):
-            if (value := getattr(self, name)) is not None and not 0 < value < 1:
+            may_be_one = name == "max_class_loss"
+            if (value := getattr(self, name)) is not None and not (
+                0 < value < 1 or (may_be_one and value == 1)
+            ):
                 raise InputError(
                     f"{name} is a fraction above 0 and below 1 (0.005 is half a point), not {value}."
                 )

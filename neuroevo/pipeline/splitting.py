@@ -1,19 +1,21 @@
 """From a task to the rows of each fit, with notes on the settings that have no effect on them."""
 
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
-from neuroevo.data.splits import Splits, SplitSettings, Splitter
+from neuroevo.data.splits import Splits, SplitSettings
+from neuroevo.data.splitter import Splitter
 from neuroevo.data.task import Task
 from neuroevo.evolve.fitness import MADE_FOR_DONT_KNOW
 from neuroevo.pipeline.agreement import check_agreement
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.settings import Settings
-from neuroevo.runs.unfinished import splits_by_row
+from neuroevo.runs.storage import split_format
+from neuroevo.runs.unfinished import format_of_fallback
 
 EXPECTED_DISAGREEMENTS, MAX_CALIBRATION = 12, 0.35  # among the calibration rows; their largest share
 TRAINING_KEYS = "fallback.epochs fallback.batch_size fallback.learning_rate fallback.weight_decay"
@@ -24,7 +26,7 @@ def contexts(
 ) -> tuple[Context, Iterator[Context]]:
     """The context of the fit on all rows, and one for each fold."""
     device = settings.torch_device(ranks.local_rank)
-    splitter = splitter_for(task, settings, ranks.first(lambda: splits_by_row(checkpoints)))
+    splitter = splitter_for(task, settings, ranks.first(lambda: _format_of_fallback(settings, checkpoints)))
     folds = list(splitter.folds()) if settings.split.folds else []
     splits = splitter.whole(settings.certified).to(device)
     check_agreement(splits, settings, ranks)
@@ -40,13 +42,20 @@ def contexts(
     return context, by_fold()
 
 
-def splitter_for(task: Task, settings: Settings, by_row: bool = False) -> Splitter:
+def _format_of_fallback(settings: Settings, checkpoints: Checkpoints) -> int | None:
+    """The older run format under which the built-in fallback was trained, if it is taken over from one."""
+    reused = settings.fallback.reuse
+    return split_format(reused) if reused else format_of_fallback(checkpoints)
+
+
+def splitter_for(task: Task, settings: Settings, as_in_format: int | None = None) -> Splitter:
     """Of a short log more goes to calibration, as each disagreement that is allowed there saves time."""
     split, log = settings.split, bool(settings.max_disagreement) and settings.fallback.is_own
+    splitter = Splitter(task, split, as_in_format, log)
     if log and task.held_out is None and split.calibration == SplitSettings.calibration:
-        wanted = EXPECTED_DISAGREEMENTS / settings.budget / max(len(cast(Sized, task.train)), 1)
-        split = replace(split, calibration=min(max(wanted, split.calibration), MAX_CALIBRATION))
-    return Splitter(task, split, by_row, log)
+        wanted = EXPECTED_DISAGREEMENTS / settings.budget / splitter.n_distinct()
+        splitter.settings = replace(split, calibration=min(max(wanted, split.calibration), MAX_CALIBRATION))
+    return splitter
 
 
 def with_notes(splits: Splits, settings: Settings, progress: Progress) -> Splits:
@@ -80,7 +89,7 @@ def idle_settings(settings: Settings, splits: Splits) -> Iterator[str]:
             'without a "don\'t know" output',
         ),
         (not settings.has_fallback, "search.edge_cost", "where the fallback's cost sets that price"),
-        (settings.certified, "cost serve.batch_size", "without a certified cascade"),
+        (settings.certified, "cost serve.batch_size split.near_duplicates", "without a certified cascade"),
         (settings.has_fallback, TRAINING_KEYS, "without a fallback"),
         (not settings.fallback.reuse, TRAINING_KEYS, "as the fallback is reused"),
         (splits.train.x.ndim == 4, "pooling.size pooling.kind", "on vectors"),

@@ -21,7 +21,7 @@ from neuroevo.core.seeds import generator
 from neuroevo.data.log import typical
 from neuroevo.evolve.evaluator import score
 from neuroevo.pipeline.context import Context
-from neuroevo.pipeline.copies import FLOAT
+from neuroevo.pipeline.copies import FLOAT, WHOLE_COPIES
 from neuroevo.pipeline.pool import Pool
 
 MAX_CANDIDATES = 10  # single nets offered as stages; the sequences to weigh grow as a power of this
@@ -91,7 +91,16 @@ def spread_front(sizes: np.ndarray, losses: np.ndarray, most: int = MAX_CANDIDAT
 def certifier_of(context: Context, parts: Components) -> Certifier:
     splits = context.splits
     seen, unseen = (ScoredRows.by(parts.fallback, rows) for rows in (splits.validation, splits.calibration))
-    return Certifier(parts, seen, unseen, context.budget, context.settings.max_stages, context.cost)
+    return Certifier(
+        parts,
+        seen,
+        unseen,
+        context.budget,
+        context.settings.max_stages,
+        context.cost,
+        repeats=ScoredRows.by(parts.fallback, splits.repeats) if splits.repeats else None,
+        unlearned=WHOLE_COPIES,
+    )
 
 
 def _certified(context: Context, pool: Pool, candidates: list[StageSpec], first_copy: int) -> Assembly:

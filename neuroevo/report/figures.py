@@ -74,7 +74,7 @@ def build_report(
         if assembly.settings is None
         else curve(assembly, scored_test(splits, outcomes), batch_size),
         "rivals": rivals and [rival_figures(rival, scored_test(splits, outcomes)) for rival in rivals],
-        "copies": _copy_figures(copies, splits, outcomes) if copies else None,
+        "copies": _copy_figures(cascade, copies, splits, outcomes) if copies else None,
         "models": [
             {"name": name, "kind": model.kind, "macs": model.macs, **KINDS[model.kind].figures(model)}
             for name, model in cascade.members
@@ -85,11 +85,14 @@ def build_report(
     }
 
 
-def _copy_figures(copies: Mapping[str, nn.Module], splits: Splits, outcomes: pd.DataFrame) -> dict[str, Any]:
+def _copy_figures(
+    cascade: Cascade, copies: Mapping[str, nn.Module], splits: Splits, outcomes: pd.DataFrame
+) -> dict[str, Any]:
     """The float copy differs only by rounding, which is not worth a pass over the rows."""
     figures: dict[str, Any] = {name: {"disagreement": None} for name in copies}
     if "int8" in copies:
-        answers = run_batched(copies["int8"], splits.test.x).argmax(1).cpu().numpy()
+        scores = run_batched(lambda batch: copies["int8"](cascade.for_stages(batch)), splits.test.x)
+        answers = scores.argmax(1).cpu().numpy()
         figures["int8"]["disagreement"] = float((answers != outcomes["fallback"]).mean())
     return figures
 
@@ -133,7 +136,7 @@ def _test_figures(cascade: Cascade, task: Task, outcomes: pd.DataFrame) -> dict[
         if fallback and task.labelled
         else None,
         **_disagreement(cascade, outcomes),
-        "mac_ratio": cascade.fallback_macs / macs if fallback else None,
+        "mac_ratio": cascade.fallback_macs / max(macs, 1) if fallback else None,
         "cascade": own,
         "fallback": fallback,
         "stages": _stages(cascade, outcomes),
@@ -214,7 +217,7 @@ def point(cascade: Cascade, answers: Answers, inside: np.ndarray, thresholds: Ar
     macs = mean_macs(route(answers.margin, thresholds), cascade.macs_by_stage, inside)
     return {
         "added_error": int(harmed.sum() - rescued.sum()) / len(inside),
-        "mac_ratio": cascade.fallback_macs / macs,
+        "mac_ratio": cascade.fallback_macs / max(macs, 1),
         "deferred_share": answers.deferred_share(thresholds),
     }
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from neuroevo.core.files import write_whole
-from neuroevo.report.outcomes import outcomes_csv, workload_of
+from neuroevo.report.outcomes import anonymous, outcomes_csv, workload_of
 from neuroevo.report.result import ControlResult, Result
 from neuroevo.runs.history import history_files
 from neuroevo.runs.sample import SAMPLE, sample_file
@@ -36,7 +36,8 @@ def _cascade_files(result: Result) -> dict[str, bytes]:
         kept := sample_file(workload_of(result.cascade, result.splits, result.outcomes))
     ):
         files[SAMPLE] = kept
-    return files | {TEST_RESULTS: outcomes_csv(result.outcomes, result.cascade.classes)}
+    outcomes = result.outcomes if result.keeps_rows else anonymous(result.outcomes, result.splits)
+    return files | {TEST_RESULTS: outcomes_csv(outcomes, result.cascade.classes)}
 
 
 def _policy_files(result: ControlResult) -> dict[str, bytes]:

@@ -15,9 +15,10 @@ from neuroevo.cascade.module import Cascade, predict_batched
 from neuroevo.core.files import as_text
 from neuroevo.data.inputs import subsample
 from neuroevo.data.splits import Splits
+from neuroevo.data.tables.dataset import TableDataset
 from neuroevo.measure.workload import Workload
 
-NOT_ANSWERS = ("id", "weight", "stage", "margin", "macs", "fold")
+NOT_ANSWERS = ("id", "row", "weight", "stage", "margin", "macs", "fold")
 MAX_LINEAR_VALUES = 50_000_000  # the linear model is fitted on a sample of the rows with this many values
 
 
@@ -95,9 +96,36 @@ def workload_of(cascade: Cascade, splits: Splits, outcomes: pd.DataFrame) -> Wor
     return Workload(splits.test.x, outcomes["stage"].to_numpy(), outcomes["macs"].to_numpy())
 
 
+def anonymous(outcomes: pd.DataFrame, splits: Splits) -> pd.DataFrame:
+    """Return the outcomes without what belongs to single rows: identifiers, file names and numeric targets.
+
+    In place of an `id` that is more than a row's number, `row` gives that number, from 0.
+    """
+    task = splits.task
+    if not task.classes:
+        outcomes = outcomes.drop(columns=["target", "last_value"], errors="ignore")
+    has_identifier = splits.encoding is not None and splits.encoding.source.identifier is not None
+    if pd.api.types.is_integer_dtype(outcomes["id"].infer_objects()) and not has_identifier:
+        return outcomes
+    if task.test is not None and "fold" not in outcomes:
+        dataset, ids = task.test, task.test_ids
+    elif task.held_out is not None:
+        dataset, ids = task.held_out, task.held_out_ids
+    else:
+        dataset, ids = task.train, task.ids
+    if ids is None:
+        return outcomes
+    numbers = dataset.numbers if isinstance(dataset, TableDataset) else range(len(ids))
+    number_of = dict(zip(map(str, ids), numbers, strict=True))
+    rows = [number_of[str(name)] for name in outcomes["id"]]
+    return outcomes.assign(id=rows).rename(columns={"id": "row"})
+
+
 def outcomes_csv(outcomes: pd.DataFrame, classes: tuple[str, ...]) -> bytes:
     """Classes by name, and an empty cell for no answer."""
-    table = outcomes.drop(columns="cluster").assign(id=outcomes["id"].map(as_text))
+    table = outcomes.drop(columns="cluster")
+    if "id" in table:
+        table = table.assign(id=table["id"].map(as_text))
     if classes:
         names = np.array([*map(as_text, classes), ""], dtype=object)
         table = table.assign(**{name: names[table[name]] for name in table if name not in NOT_ANSWERS})

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from neuroevo.data.tables.names import listing
 from neuroevo.report import comparisons
 from neuroevo.report.formats import against, count, counted, metric, number, percent, points
 from neuroevo.report.reading import (
@@ -95,7 +96,9 @@ def promise(report: Figures) -> tuple[str, str]:
         f"drawn like the {count(rows)} calibration rows."
     )
     if samples < rows:
-        text += f" Copies, and rows of one group, counted once, which left {count(samples)}."
+        text += (
+            f" Duplicates, near-duplicates and rows of one group counted once, which left {count(samples)}."
+        )
     if rare and budget.is_disagreement:
         text += (
             f" Of the fallback's answers in {'each of ' * (len(rare) > 1)}{count(len(rare))} rare "
@@ -108,7 +111,10 @@ def promise(report: Figures) -> tuple[str, str]:
             f" Single classes are not covered where the log has too few rows of them: {count(uncovered)} of "
             f"the {count(len(report['task']['classes']))} classes."
         )
-    return "Certified", text
+    if thin := guarantee.get("thin_classes"):
+        verb = "is" if len(thin) == 1 else "are"
+        text += f" As {listing(thin, 3)} {verb} also rare, no learned stage was allowed."
+    return "Certified", f"{text} Only the top class is kept, not the fallback's scores."
 
 
 def remarks(report: Figures) -> list[str]:

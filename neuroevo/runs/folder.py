@@ -15,7 +15,7 @@ from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.errors import InputError
 from neuroevo.core.files import PARTIAL, write_whole
 from neuroevo.runs.storage import REPORT
-from neuroevo.runs.unfinished import config_from_format_1
+from neuroevo.runs.unfinished import earlier_config
 
 CONFIG, UNFINISHED = "config.yaml", "unfinished"
 # They change no result, and the data itself is compared.
@@ -33,8 +33,7 @@ def differences(folder: Path, config: Mapping[str, Any]) -> list[str]:
         before, now = flattened(yaml.safe_load((folder / CONFIG).read_bytes())), flattened(config)
     except (yaml.YAMLError, AttributeError):
         raise InputError(f"{folder / CONFIG} is damaged. Set another run_dir.") from None
-    if "designer.name" not in before:
-        before = config_from_format_1(before, now)
+    before = earlier_config(before, now)
     return [
         f"{key} was {before.get(key)}, and is now {now.get(key)}"
         for key in {**before, **now}

@@ -13,7 +13,7 @@ from neuroevo.cascade.models.dense import built_in_layers
 from neuroevo.cascade.module import Cascade
 from neuroevo.nets.activations import NAMES
 
-FORMAT = 2
+FORMAT = 3
 FORMAT_1_MAX_INPUTS = 20_000  # of the evolved networks
 
 

@@ -27,6 +27,7 @@ from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import StageSpec
 from neuroevo.control.policy import Policy
 from neuroevo.core.errors import InputError
+from neuroevo.core.failures import raise_if_transient
 from neuroevo.core.torch_state import torch_defaults
 from neuroevo.data.featurizer import Featurizer
 from neuroevo.data.layout import Layout
@@ -174,6 +175,12 @@ def built_in_fallback(run_dir: str) -> DenseNetwork | None:
         return DenseNetwork.restored(Saved(entry, under("fallback", tensors)))
 
 
+def split_format(run_dir: str) -> int | None:
+    """Return the older format whose split gave this run's training rows; None if today's split did."""
+    structure, _, report = _read(Path(run_dir).expanduser())
+    return report.get("split_as_in_format") if structure["format"] > 2 else 2
+
+
 def saved_fallback(run_dir: str | Path) -> Saved | None:
     """Its entry and its tensors, from which no model is built."""
     structure, tensors, _ = _read(Path(run_dir).expanduser())
@@ -230,6 +237,7 @@ def _reading(folder: Path) -> Iterator[None]:
         OSError,
         SafetensorError,
     ) as error:
+        raise_if_transient(error)
         raise InputError(
             f"The model in {folder} is damaged ({error!s:.200}). Restore it, or run again."
         ) from error

@@ -1,6 +1,5 @@
 """Whether the progress that an interrupted run saved is good for the run that now continues it."""
 
-from itertools import count
 from typing import Any
 
 from neuroevo.core.checkpoints import Checkpoints
@@ -8,12 +7,17 @@ from neuroevo.core.errors import InputError
 from neuroevo.runs.formats import FORMAT
 
 TRAINING_DIGEST = slice(64)  # a digest begins with that of the training rows
+ADDED_IN_FORMAT_3 = ("split.near_duplicates",)
 
 
-def splits_by_row(checkpoints: Checkpoints) -> bool:
-    """Format 1 let copies of a row part. Its fallback is kept by keeping its training rows."""
+def format_of_fallback(checkpoints: Checkpoints) -> int | None:
+    """Return the older format whose split gave the unfinished run's fallback its training rows, if any."""
     began = checkpoints.load("digest")
-    return began is not None and began.get("by_row", checkpoints.load("fallback") is not None)
+    if began is None or checkpoints.load("fallback") is None:
+        return None
+    if began.get("format", 1) == FORMAT:
+        return began["fallback_format"]
+    return 1 if began.get("by_row", True) else 2
 
 
 def pin(
@@ -21,46 +25,39 @@ def pin(
 ) -> str | None:
     """Tie the progress to the `digest` of the rows and the fallback, and say what becomes of any so far.
 
-    Since format 1, copies are left out of the split and some tables are `encoded` otherwise.
+    Of a run that an earlier release began, only the fallback is kept. That must have the same training rows,
+    except that format 1 `encoded` some tables in a way that is gone.
     """
-    began, state = checkpoints.load("digest"), {"sha256": digest, "format": FORMAT}
-    again = bool(began and "format" not in began and _progress_from_format_1(checkpoints))
-    if began and began["sha256"] == digest:
-        return (
-            "Continuing the unfinished run."
-            + again * " An earlier neuroevo began its search, which begins again."
-        )
-    by_row, message = splits_by_row(checkpoints), None
+    began, fallback_format, message = checkpoints.load("digest"), format_of_fallback(checkpoints), None
     if began:
+        is_current = began.get("format") == FORMAT
+        if is_current and began["sha256"] == digest:
+            return "Continuing the unfinished run."
         same_training = began["sha256"][TRAINING_DIGEST] == digest[TRAINING_DIGEST]
-        if "format" in began or (by_row and not same_training and not encoded):
+        is_encoded_anew = encoded and "format" not in began
+        if is_current or (fallback_format and not same_training and not is_encoded_anew):
             raise InputError(f"{subject} has changed since this run began. Set another run_dir.")
+        if same_training and (state := checkpoints.load("fallback")):
+            checkpoints.save("fallback", {"before": {}} | state)  # format 1 lacks that entry
         checkpoints.discard(keep=["digest", *["fallback"] * same_training])
-        lost = "its search begins" if same_training or not by_row else "its fallback and its search begin"
-        message = (
-            f"An earlier neuroevo began this run, and read or split the rows otherwise, so {lost} again."
+        lost = (
+            "its fallback and its search begin"
+            if fallback_format and not same_training
+            else "its search begins"
         )
-    checkpoints.save("digest", state | {"by_row": by_row})
+        message = f"An earlier neuroevo began this run, so {lost} again."
+    checkpoints.save("digest", {"sha256": digest, "format": FORMAT, "fallback_format": fallback_format})
     return message
 
 
-def _progress_from_format_1(checkpoints: Checkpoints) -> bool:
-    """Whether the search was one of blueprints, which cannot go on."""
-    for name, added in (("stopwatch", {"processes": 1}), ("fallback", {"before": {}})):
-        if state := checkpoints.load(name):
-            checkpoints.save(name, added | state)
-    for name in (f"search{number}" for number in count(1)):
-        if not (state := checkpoints.load(name)):
-            break
-        if "blueprint" in state["history"][0]:
-            checkpoints.discard(keep=["digest", "fallback", "stopwatch"])
-            return True
-        if "evolution" in state:
-            checkpoints.save(name, state | {"evolution": {"pruned": None, "rngs": {}} | state["evolution"]})
-    return False
+def earlier_config(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """Return the flat settings of an unfinished run, with those filled in that its release did not have."""
+    if "designer.name" not in before:
+        before = _config_from_format_1(before, now)
+    return {key: now[key] for key in ADDED_IN_FORMAT_3 if key in now} | before
 
 
-def config_from_format_1(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+def _config_from_format_1(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     """Of flat settings. It named no designer, tuner or cost, and had sizes that did nothing."""
     kept = {key: value for key, value in before.items() if key in now or not key.endswith(".population_size")}
     added = ("designer.name", "tuner.name", "cost", "serve.batch_size", "copies")

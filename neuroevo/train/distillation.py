@@ -79,8 +79,14 @@ def divergence(scores: Tensor, teacher: Tensor) -> Tensor:
 
 @torch.enable_grad()
 def distil(model: nn.Module, batches: Iterable[tuple[Batch, Tensor]], steps: int, rate: float) -> None:
-    """A dense model learns from `steps` batches, each with its teacher's scores."""
-    weights = [one for one in model.parameters() if one.requires_grad]
+    """Train a dense model on `steps` batches, each with its teacher's scores.
+
+    Embeddings stay as they are. Beside the teacher's, their changed rows would show which ids the log held.
+    """
+    for module in model.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            module.requires_grad_(False)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimiser = torch.optim.AdamW(weights, betas=(0.9, 0.99), weight_decay=DECAY, fused=True)
     for step, (x, teacher) in enumerate(batches):
         optimiser.param_groups[0]["lr"] = rate * min((step + 1) / 20, 1, (1 - step / steps) / 0.7)

@@ -7,6 +7,7 @@ import signal
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -32,6 +33,7 @@ from neuroevo.core.ranks import LostRankError, Ranks
 from neuroevo.core.seeds import generator
 from neuroevo.core.torch_state import overridden
 from neuroevo.data.augment import Augment, moved
+from neuroevo.data.ranges import without_outliers
 from neuroevo.data.rows import Rows
 from neuroevo.data.splits import Splits
 from neuroevo.train.batch_norm import shared_statistics
@@ -159,8 +161,9 @@ def train_fallback(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(generator(seed, "fallback weights").integers(2**62)))
         network = DenseNetwork.built_in(settings.kind_for(len(shape)), shape, len(splits.task.classes))
-    network.to(device).fit_scaling(splits.train.x)
-    batches = Epochs(splits.train, augment, settings.batch_size, seed, ranks)
+    train = replace(splits.train, x=without_outliers(splits.train.x, splits.train.cluster))
+    network.to(device).fit_scaling(train.x)
+    batches = Epochs(train, augment, settings.batch_size, seed, ranks)
     module = FallbackModule(network, settings, batches, splits.validation)
     if state := ranks.first(lambda: checkpoints.load("fallback")):
         module.history, batches.epoch = state["history"], len(state["history"])

@@ -7,19 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuroevo.cascade.guard import REACH
 from neuroevo.cascade.models.protocol import run_batched
-from neuroevo.core.batches import Batch, tensors_of
-from neuroevo.data.featurizer import BUCKETS, Bag, Features, Featurizer, Moments, Spectrum, Values
+from neuroevo.core.batches import tensors_of
+from neuroevo.data.featurizer import Bag, Features, Featurizer, Moments, Spectrum, Values
 from neuroevo.data.inputs import subsample
 from neuroevo.data.layout import Field, Layout
-from neuroevo.data.log import Inputs, collated, in_order, layout_of, spans_of
+from neuroevo.data.log import Inputs, collated, layout_of, without_long_rows
 from neuroevo.data.pooling import PoolingSettings
+from neuroevo.data.ranges import Range, common_ranges
+from neuroevo.train.bag import fit_bag
+from neuroevo.train.lengths import fit_lengths
 
 SAMPLE_ROWS = 256
 SIGNAL_STEPS = 256  # from this length on, `[channels, time]` is a signal, and is read as spectra
 FRAMES, BANDS, FLOOR = 24, 24, 1e-3  # the floor is a share of the median band's energy
-BAG_WIDTH, BAG_ROWS, FOLDS, RIDGE = 16, 100_000, 5, 8.0
+BAG_WIDTH = 16
 MAX_VALUES = 4096  # of a tensor that is read as it is
 
 
@@ -28,17 +30,24 @@ def is_signal(shape: tuple[int | None, ...]) -> bool:
 
 
 @torch.no_grad()
-def fit_featurizer(x: Inputs, scores: Tensor, pooling: PoolingSettings) -> tuple[Featurizer, Tensor]:
-    """And the features of `x`, on which the nets train. `scores` are the fallback's."""
-    sample = collated(x[subsample(len(x), SAMPLE_ROWS)])
+def fit_featurizer(
+    x: Inputs, scores: Tensor, pooling: PoolingSettings, cluster: np.ndarray | None = None
+) -> tuple[Featurizer, Tensor]:
+    """Return the featuriser, and the features of `x`, on which the nets train.
+
+    `scores` are the fallback's, and `cluster` names the rows that count once.
+    """
+    sample = collated(without_long_rows(x[subsample(len(x), SAMPLE_ROWS)]))
     layout, tensors = layout_of(x) or Layout.of(sample), tensors_of(sample)
     parts: dict[str, Features] = {}
     for field in layout.fields:
         if part := _features_for(field, tensors[field.name], x, scores.shape[1], pooling):
             parts[field.name] = part
-    featurizer = Featurizer(parts, _ranges(x, layout)).to(x.device)
-    unseen = {name: _fit_bag(one, name, x, scores) for name, one in parts.items() if isinstance(one, Bag)}
-    features, start = run_batched(featurizer, x), 0
+    dtypes = {field.name: field.dtype for field in layout.fields if not field.is_float}
+    featurizer = Featurizer(parts, _ranges(x, layout, cluster), fit_lengths(x, cluster), dtypes).to(x.device)
+    bags = {name: part for name, part in parts.items() if isinstance(part, Bag)}
+    unseen = {name: fit_bag(bag, name, x, scores, cluster) for name, bag in bags.items()}
+    features, start = run_batched(featurizer.features, x), 0
     for name, part in parts.items():
         if name in unseen:
             features[:, start : start + part.shape[0]] = unseen[name]
@@ -46,19 +55,24 @@ def fit_featurizer(x: Inputs, scores: Tensor, pooling: PoolingSettings) -> tuple
     return featurizer, features
 
 
-def _ranges(x: Inputs, layout: Layout) -> dict[str, tuple[float, float]]:
-    names = [field.name for field in layout.fields if field.is_float]
-
-    def extremes(batch: Batch) -> Tensor:
-        return torch.stack([torch.stack(tensors_of(batch)[name].float().aminmax()) for name in names])[None]
-
-    if not names:
-        return {}
-    found = torch.cat([extremes(collated(x[span])) for span in spans_of(x)])
-    pairs = zip(names, found[..., 0].amin(0).tolist(), found[..., 1].amax(0).tolist(), strict=True)
-    # Padding is as a rule zero, and a constant tensor says nothing of how far it may move.
-    wide = ((name, min(low, 0), max(high, 0)) for name, low, high in pairs)
-    return {name: (low - REACH * (high - low), high + REACH * (high - low)) for name, low, high in wide}
+def _ranges(x: Inputs, layout: Layout, cluster: np.ndarray | None) -> dict[str, tuple[float, float]]:
+    """The values that each tensor may hold. Booleans and bytes have a range by their type."""
+    common, ranges = common_ranges(x, cluster), {}
+    for field in layout.fields:
+        if field.dtype in ("bool", "uint8"):
+            continue
+        # Padding is as a rule zero.
+        own = Range(common[field.name].low.clamp(max=0), common[field.name].high.clamp(min=0))
+        low, high = (bound.item() for bound in own.widened())
+        if not field.is_float:
+            # A negative id means something else than a large one, and a mask has no third value.
+            low = low if own.low < 0 else 0
+            high = high if own.high > 1 else own.high.item()
+        if holds_tokens(field) and None in field.shape:
+            padding = _padding(field.name, x)
+            low, high = min(low, padding), max(high, padding)
+        ranges[field.name] = (low, high)
+    return ranges
 
 
 def _features_for(
@@ -95,7 +109,7 @@ def holds_tokens(field: Field) -> bool:
 
 def padding_of(x: Inputs) -> tuple[str, int] | None:
     """The name of the tensor that holds ragged tokens, and the token that pads it."""
-    layout, sample = layout_of(x), tensors_of(collated(x[subsample(len(x), 16)]))
+    layout, sample = layout_of(x), tensors_of(collated(without_long_rows(x[subsample(len(x), 16)])))
     ragged = [one.name for one in layout.fields if holds_tokens(one) and None in one.shape] if layout else []
     return next(((name, _padding(name, x)) for name in ragged if len(sample[name].unique()) > 2), None)
 
@@ -107,38 +121,3 @@ def _padding(name: str, x: Inputs) -> int:
     ends = [int(x.sizes.argmin()), int(x.sizes.argmax())]
     alone, padded = (tensors_of(collated(x[rows]))[name][0].tolist() for rows in (ends[:1], ends))
     return next(iter(Counter(padded) - Counter(alone)), -1)
-
-
-def _fit_bag(bag: Bag, name: str, x: Inputs, scores: Tensor) -> Tensor:
-    """By ridge regression on the leading directions of the scores.
-
-    It gives each row's features from a fit without that row, or the nets would learn to trust them too much.
-    """
-    from scipy.sparse import csr_matrix
-    from sklearn.linear_model import Ridge
-
-    spans = spans_of(x)
-    batches = [bag.buckets(tensors_of(collated(x[span]))[name]) for span in spans]
-    rows = [np.arange(len(x))[span] for span in spans]
-    entries = [
-        (np.repeat(own, 2 * real.sum(1).cpu().numpy()), buckets[real].flatten().cpu().numpy())
-        for own, (buckets, real) in zip(rows, batches, strict=True)
-    ]
-    row, column = map(np.concatenate, zip(*entries, strict=True))
-    counts = csr_matrix((np.ones(len(row)), (row, column)), (len(x), 2 * BUCKETS))
-
-    centred = (scores - scores.mean(1, keepdim=True)).double().cpu()
-    centred -= centred.mean(0)
-    targets = (centred @ torch.linalg.eigh(centred.T @ centred)[1][:, -bag.table.shape[1] :]).numpy()
-
-    def table(kept: np.ndarray) -> Tensor:
-        kept = kept[subsample(len(kept), BAG_ROWS)]
-        weights = Ridge(RIDGE, solver="sparse_cg", tol=1e-3).fit(counts[kept], targets[kept]).coef_
-        return bag.table.new_tensor(np.atleast_2d(weights).T)
-
-    fold, features = np.arange(len(x)) % FOLDS, bag.table.new_zeros(len(x), *bag.shape)
-    for number in range(FOLDS):
-        others, own = table(np.flatnonzero(fold != number)), fold == number
-        features[own] = in_order([bag.summary(others, *batch) for batch in batches], spans)[own]
-    bag.table.copy_(table(np.arange(len(x))))
-    return features

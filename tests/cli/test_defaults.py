@@ -155,7 +155,8 @@ def test_an_unfinished_run_of_format_1_with_copies_keeps_its_fallback(tmp_path, 
     assert "so its search begins again" in capsys.readouterr().err
     kept = load_file(folder / "model.safetensors")
     assert all(np.array_equal(kept[f"fallback.{name}"], weights) for name, weights in trained.items())
-    originals = pd.read_csv(folder / "test_results.csv").id.str.extract(r"(\d+)-")[0].astype(int)
+    names = pd.Series([path.name for path in sorted(Path("images").glob("*/*"))])
+    originals = names[pd.read_csv(folder / "test_results.csv").row].str.extract(r"(\d+)-")[0].astype(int)
     assert (originals < 60).mean() < 0.1  # of 18% by row: most had a copy in an earlier part
 
 

@@ -129,7 +129,7 @@ def test_ten_images_train_and_are_reported_by_file_name(quick):
     for number in range(10):
         (folder := Path("photos", ("dark", "light")[number % 2])).mkdir(parents=True, exist_ok=True)
         Image.new("L", (8 + number, 9), 200 * (number % 2) + number).save(folder / f"{number}.png")
-    arguments = ["task=image_folder", "task.path=photos", "fallback=none", "run_dir=run"]
+    arguments = ["task=image_folder", "task.path=photos", "fallback=none", "keep_rows=true", "run_dir=run"]
     assert main(["run", *quick, "tuner.polish=2", "tuner.cma_evaluations=0", *arguments]) == 0
     rows = pd.read_csv("run/test_results.csv")
     assert [name.split("/")[0] for name in rows["id"]] == rows["target"].tolist() == ["dark", "light"]

@@ -370,8 +370,9 @@ def test_it_gives_the_answers_of_the_runs_own_test(quick):
         "tuner.cma_evaluations=32",
     ]
     assert main(["run", *task, *quick, "search.restarts=1", "run_dir=run"]) == predict("all.csv") == 0
-    tested = pd.read_csv("run/test_results.csv", index_col="id")[["prediction", "stage", "margin"]]
-    pd.testing.assert_frame_equal(pd.read_csv("out.csv", index_col="id").loc[tested.index], tested, atol=1e-4)
+    tested = pd.read_csv("run/test_results.csv", index_col="row")[["prediction", "stage", "margin"]]
+    answers = pd.read_csv("out.csv").drop(columns="id").rename_axis("row")
+    pd.testing.assert_frame_equal(answers.loc[tested.index], tested, atol=1e-4)
 
 
 def test_the_commands_import_only_what_they_use():

@@ -8,7 +8,8 @@ from torch.utils.data import TensorDataset
 
 from neuroevo import InputError
 from neuroevo.data.duplicates import Duplicates
-from neuroevo.data.splits import Parts, SplitSettings, Splitter
+from neuroevo.data.splits import Parts, SplitSettings
+from neuroevo.data.splitter import Splitter
 from neuroevo.data.tables.dataset import TableDataset
 from neuroevo.data.task import Task
 

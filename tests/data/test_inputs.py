@@ -14,7 +14,7 @@ def test_pixel_significance_by_hand():
 
 
 def test_constant_and_insignificant_features_are_left_out():
-    x = torch.stack([torch.ones(100), torch.arange(100) % 2, torch.arange(100) == 0], dim=1)
+    x = torch.stack([torch.ones(100), torch.arange(100) % 2, torch.arange(100) < 4], dim=1)
     assert profile_inputs(x).usable.tolist() == [1, 2]
     assert profile_inputs(x, 0.5).usable.tolist() == [1]
     with pytest.raises(InputError, match="leaves no input"):
@@ -44,5 +44,6 @@ def test_each_augmentation_moves_a_pixel_where_it_should():
 
 def test_periodic_and_rare_inputs_are_usable_in_a_long_table():
     hours = torch.eye(24)[torch.arange(35_000) % 24]
-    profile = profile_inputs(torch.cat([hours, torch.eye(35_000, 8)], dim=1))
+    rare = F.pad(torch.eye(8).repeat(7, 1), (0, 0, 0, 35_000 - 56))  # seven rows each
+    profile = profile_inputs(torch.cat([hours, rare], dim=1))
     assert len(profile.usable) == 32 and (profile.scale > 0).all()

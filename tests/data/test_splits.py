@@ -8,7 +8,8 @@ from sklearn.model_selection import StratifiedKFold
 from torch.utils.data import TensorDataset
 
 from neuroevo import InputError
-from neuroevo.data.splits import SplitSettings, Splitter
+from neuroevo.data.splits import SplitSettings
+from neuroevo.data.splitter import Splitter
 from neuroevo.data.tables.dataset import TableDataset
 from neuroevo.data.task import Task
 

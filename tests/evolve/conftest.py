@@ -3,7 +3,8 @@ from dataclasses import replace
 import pytest
 
 from neuroevo.data.inputs import profile_inputs
-from neuroevo.data.splits import SplitSettings, Splitter
+from neuroevo.data.splits import SplitSettings
+from neuroevo.data.splitter import Splitter
 from neuroevo.evolve.fitness import Fitness, objectives_for
 from neuroevo.evolve.objectives import ObjectiveSettings
 from neuroevo.evolve.search import Problem, SearchSettings, SelectionSettings

@@ -4,7 +4,7 @@ import pytest
 
 from neuroevo.cli.config import composed, settings_of
 from neuroevo.core.checkpoints import Checkpoints
-from neuroevo.data.splits import Splitter
+from neuroevo.data.splitter import Splitter
 from neuroevo.evolve.search import Search
 from neuroevo.measure import search_cost
 from neuroevo.measure.search_cost import SearchCost, payback

@@ -9,7 +9,8 @@ from neuroevo.cascade.models.settings import FallbackSettings
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.progress import Progress
 from neuroevo.data.augment import Augment
-from neuroevo.data.splits import SplitSettings, Splitter
+from neuroevo.data.splits import SplitSettings
+from neuroevo.data.splitter import Splitter
 from neuroevo.data.task import Task
 from neuroevo.nets.macs import count_macs
 from neuroevo.train import fallback as training

@@ -10,20 +10,22 @@ from torch import Tensor, nn
 
 from neuroevo.cascade.models import hub
 from neuroevo.cascade.models.frozen import Frozen
+from neuroevo.cascade.models.output_kinds import are_probabilities, check_one_class_each
+from neuroevo.cascade.models.probe import check_probe, keep_certified_feed, make_probe
 from neuroevo.cascade.models.protocol import Saved, under
 from neuroevo.cascade.models.reading import Reading
 from neuroevo.cascade.models.settings import FALLBACK, ModelSettings, Role, model_settings
-from neuroevo.cascade.models.vetting import check_probe, check_rows_apart, make_probe
+from neuroevo.cascade.models.vetting import check_repeatable, check_rows_apart, spread_sample
 from neuroevo.cascade.models.weights import fit_weights, load_weights
 from neuroevo.core.batches import Batch
 from neuroevo.core.errors import InputError, one_line
+from neuroevo.core.failures import raise_if_transient
 from neuroevo.core.targets import build
-from neuroevo.data.log import Inputs, batch_size_for, collated, typical
+from neuroevo.data.log import Inputs, batch_size_for, collated, layout_of, typical
 from neuroevo.data.tables.names import listing, match_names
 from neuroevo.nets.macs import counted
 
-TRIED_ROWS = 64
-SUM_TOLERANCE = 0.02  # of probabilities that were rounded to bfloat16 or int8
+TRIED_ROWS, LEAST_TRIED_ROWS = 64, 2
 
 
 class OwnModelError(InputError):
@@ -88,11 +90,12 @@ def prepare(
         transformed=transform is not None,
         model=specs[0],
         transform=specs[1],
+        layout=layout.to_json() if (layout := layout_of(x)) else None,
         hub=pretrained.recipe if pretrained else None,
     )
     frozen = Frozen(model, transform, reading, role)
     frozen.names = pretrained.classes if pretrained else ()
-    rows = collated(x[:: -(-len(x) // min(TRIED_ROWS, max(batch_size_for(x), 2)))])
+    rows = collated(tried_rows(x))
     if not (specs[0] or pretrained) or x.is_cpu:
         outputs = frozen.adapt(rows)
     else:  # a model that was built here goes to the run's device, if it can run there
@@ -100,25 +103,32 @@ def prepare(
             outputs = frozen.to(x.device).adapt(rows)
         except InputError:
             outputs = frozen.cpu().adapt(rows)
+    check_one_class_each(frozen, x)
     if settings.threshold is not None and outputs.shape[1] > 1:
         raise InputError(
             f"{role.key}.threshold is for a model with one output; this one has {outputs.shape[1]}."
         )
-    in_range = bool(((outputs >= 0) & (outputs <= 1)).all())
-    sum_to_one = outputs.shape[1] == 1 or bool(((outputs.sum(1) - 1).abs() < SUM_TOLERANCE).all())
     frozen.reading = replace(
         reading,
         columns=_columns(settings.classes, classes, empty, outputs.shape[1], role),
-        probabilities=in_range and sum_to_one if settings.probabilities is None else settings.probabilities,
+        probabilities=are_probabilities(outputs)
+        if settings.probabilities is None
+        else settings.probabilities,
         feed=list(frozen.feed),
         side_effects=frozen.has_side_effects,
     )
+    check_repeatable(frozen, x)
     check_rows_apart(frozen, x)
     frozen.probe = make_probe(frozen, x)
     frozen.macs, doubt = (settings.macs, None) if settings.macs else cost_of(frozen, typical(x))
     if doubt:
         say(f"Note: {doubt}")
     return frozen
+
+
+def tried_rows(x: Inputs) -> Inputs:
+    """Return the rows from whose outputs it is judged how to read a model."""
+    return spread_sample(x, min(TRIED_ROWS, max(batch_size_for(x), LEAST_TRIED_ROWS)))
 
 
 def _in_terms_of(classes: Sequence[str], empty: Collection[str], names: Sequence[str]) -> list[str] | None:
@@ -164,16 +174,25 @@ def restore(
         raise OwnModelError(
             f"This run has a custom {role.noun}. Pass the model to neuroevo.load in {argument}={trust}.", role
         )
+    weights, probe = under("weights", saved.tensors), under("probe", saved.tensors)
     try:
-        if given is None:
-            spec = hub.untrained(reading.hub) if reading.hub else reading.model
-            model, transform = built(ModelSettings(model=spec, transform=reading.transform), role)
-            fit_weights(model, under("weights", saved.tensors), "the run")
+        if given is None and reading.hub:
+            model, transform = hub.restored(reading.hub, weights), None
+        elif given is None:
+            model, transform = built(ModelSettings(model=reading.model, transform=reading.transform), role)
+            fit_weights(model, weights, "the run")
         else:
             model, transform = built(model_settings(given, role), role)
+            model = hub.as_in_run(reading.hub, model) if reading.hub else model
         if reading.transformed and transform is None and type(model) is nn.Sequential and len(model) == 2:
             transform, model = model  # apart, as each may have its own device and dtype
-        check_probe(frozen := Frozen(model, transform, reading, role), under("probe", saved.tensors), shape)
+        frozen = Frozen(model, transform, reading, role)
+        if given is None and reading.hub and "scores" not in probe:
+            # The run's checksums cover these weights, which another transformers may name or order otherwise.
+            frozen.probe = probe
+            keep_certified_feed(frozen)
+        else:
+            check_probe(frozen, probe, shape)
     except InputError as error:
         raise OwnModelError(str(error), role) from error
     frozen.macs = macs
@@ -187,6 +206,7 @@ def cost_of(frozen: Frozen, x: Batch) -> tuple[int, str | None]:
         macs, missed = counter.macs // rows, sorted(counter.missed)
         cause = f"there is no formula for {listing(missed, 4)}" if missed else "it multiplies no matrices"
     except Exception as error:  # the user's code may raise anything
+        raise_if_transient(error)
         macs, missed, cause = 0, [], one_line(error)
     whose, fix = f"The MACs of the {frozen.role.noun}", f"State them, per sample, in {frozen.role.key}.macs."
     if not macs:

@@ -47,10 +47,10 @@ class DenseNetwork(TorchModel):
         return count_macs(self.layers, self.centre.new_zeros(1, *self.shape))
 
     def fit_scaling(self, x: Tensor) -> None:
-        """Standardise each channel of an image, or each feature of a vector."""
+        """Standardise each channel of an image, or each feature of a vector. Constant ones are not read."""
         spread, centre = torch.std_mean(x, dim=(0, 2, 3) if x.ndim == 4 else 0, correction=0)
         self.centre.copy_(centre.view_as(self.centre))
-        self.scale.copy_(torch.where(spread > 0, spread, 1).view_as(self.scale))
+        self.scale.copy_(torch.where(spread > 0, spread, torch.inf).view_as(self.scale))
 
     def forward(self, x: Tensor) -> Tensor:
         x = (x - self.centre) / self.scale

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from itertools import chain, product
@@ -18,6 +18,7 @@ from neuroevo.cascade.models.reading import Reading, picked
 from neuroevo.cascade.models.settings import FALLBACK, Role
 from neuroevo.core.batches import Batch, first_of, mapped, n_rows, take, tensors_of
 from neuroevo.core.errors import InputError, one_line
+from neuroevo.core.failures import raise_if_transient
 from neuroevo.core.torch_state import default_tensors
 from neuroevo.data.layout import Layout
 from neuroevo.nets.side_effects import EvalMode, side_effects_undone
@@ -92,6 +93,7 @@ class Frozen(TorchModel):
                     outputs = self.raw(x)
                     self.raw(take(x, slice(1)))
             except Exception as error:  # the user's code may raise anything
+                raise_if_transient(error)
                 errors.append(error)
                 continue
             self.feed = feed._replace(writes_weights="parameters" in changed)
@@ -148,7 +150,7 @@ class Frozen(TorchModel):
 
     @torch.no_grad()
     def with_draws_of(self, seed_rows: Batch, x: Batch) -> Tensor:
-        """The logits for `x`, with the random draws that `seed_rows`, of the same shape, would get."""
+        """The logits for `x`, with the random draws that `seed_rows` would get."""
         with self._untouched(seed_rows):
             return self.reading.logits(self._in_parts(x))
 
@@ -158,9 +160,12 @@ class Frozen(TorchModel):
         with self.eval_mode, undone if self.has_side_effects else nullcontext():
             yield
 
-    def _in_parts(self, x: Batch) -> Tensor:
+    def _default_tensors(self) -> AbstractContextManager:
         place = self.feed.dtype == "default" and self._first_weights[1]
-        with default_tensors(getattr(*place).dtype, getattr(*place).device) if place else nullcontext():
+        return default_tensors(getattr(*place).dtype, getattr(*place).device) if place else nullcontext()
+
+    def _in_parts(self, x: Batch) -> Tensor:
+        with self._default_tensors():
             rows = torch.arange(n_rows(x), device="cpu").split(self.feed.most or n_rows(x))
             padded = (torch.cat([one, one[:1].expand(max(self.feed.least - len(one), 0))]) for one in rows)
             parts = zip(rows, padded, strict=True)
@@ -174,6 +179,14 @@ class Frozen(TorchModel):
                 f"The {self.role.noun} must give scores of shape [N, classes], not {list(outputs.shape)}."
             )
         return _like(outputs.reshape(n, -1), x)
+
+    @torch.no_grad()
+    def output_shape(self, row: Batch) -> tuple[int, ...]:
+        """Return the shape of the model's outputs for one `row`, before they are flattened into scores."""
+        if self.feed.most != 1:  # `adapt` has then seen several rows, and has checked the shape
+            return tuple(self.raw(row).shape)
+        with self._untouched(row), self._default_tensors():
+            return tuple(self.call(row).shape)
 
     def forward(self, x: Batch) -> Tensor:
         return self.reading.logits(self.raw(x))
@@ -203,6 +216,7 @@ class Frozen(TorchModel):
             try:
                 parts = copy.deepcopy(parts)
             except Exception as error:  # the user's objects may raise anything
+                raise_if_transient(error)
                 raise ValueError(f"it is in bfloat16, and cannot be copied: {one_line(error)}") from error
         twin = _Traced(parts[0], parts[1], self.reading, self.role)
         twin.feed = self.feed

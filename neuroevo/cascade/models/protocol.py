@@ -1,6 +1,6 @@
 """What a stage, or the fallback, must be."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
@@ -38,6 +38,7 @@ class TorchModel(nn.Module):
 
     kind: str
     macs: int
+    seconds: Sequence[float] | None = None  # for each row and each call, where those were measured
     external = False  # a user's: it gets the task's raw input, and stays on its own device
 
     def weights(self) -> Iterable[Tensor]:

@@ -26,6 +26,7 @@ class Reading:
     transformed: bool = False  # whether it was certified with a transform
     feed: Sequence[Any] = ()  # the `Feed` that it was certified with
     side_effects: bool = True  # whether a call changed its buffers, or drew random numbers
+    layout: dict[str, Any] | None = None  # of its batches, as JSON, unless they are one float32 tensor
     hub: dict[str, Any] | None = None  # how to build a hub model, which needs none of the user's code
     # How to build the model and its transform, as {_target_, arguments}; None if they came as objects.
     model: dict[str, Any] | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,14 @@ import torch
 from torch import Tensor
 
 from neuroevo.cascade.models.protocol import Saved, TorchModel
-from neuroevo.cascade.models.sessions import session_of
+from neuroevo.cascade.models.sessions import run_and_release, session_of
 from neuroevo.cascade.models.unpadding import Padding, in_groups
 from neuroevo.core.batches import ONLY, Batch, first_of, n_rows, tensors_of
 from neuroevo.core.failures import raise_if_transient
 
 STATE = "state/"  # begins the name of a value that one model hands to the next
 CALL_BYTES = 2**19  # of the inputs of one call, so that what is made of them stays in the cache
+CALL_PAIRS = 2**21  # of tokens in one call, as onnxruntime holds the attention of each to each
 
 
 class OnnxModel(TorchModel):
@@ -62,6 +64,7 @@ class OnnxModel(TorchModel):
             self.ragged = [name for name, second in axes.items() if second and not second[0].dim_value]
             self.outputs = [one.name for one in model.graph.output]
             self._convolves = any(node.op_type == "Conv" for node in model.graph.node)
+            self._attends = bool(self.ragged) and _has_attention(model.graph)
             self._session()
         except ImportError:
             raise
@@ -83,11 +86,13 @@ class OnnxModel(TorchModel):
     def on_arrays(self, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
         """All its outputs, with none of the time that tensors take."""
         session, largest = self._session(), max(feeds.values(), key=lambda array: array.nbytes)
-        if largest.nbytes <= CALL_BYTES:
+        pairs = feeds[self.ragged[0]].shape[1] ** 2 if self._attends else 0
+        if largest.nbytes <= CALL_BYTES and pairs * len(largest) <= CALL_PAIRS:
             return session.run(self.outputs, feeds)
-        size = max(CALL_BYTES * len(largest) // largest.nbytes, 1)
+        size = max(min(CALL_BYTES * len(largest) // largest.nbytes, CALL_PAIRS // max(pairs, 1)), 1)
+        run = partial(run_and_release, session) if pairs > CALL_PAIRS else session.run
         parts = (
-            session.run(self.outputs, {name: array[start : start + size] for name, array in feeds.items()})
+            run(self.outputs, {name: array[start : start + size] for name, array in feeds.items()})
             for start in range(0, len(largest), size)
         )
         return list(map(np.concatenate, zip(*parts, strict=True)))
@@ -128,6 +133,12 @@ class OnnxModel(TorchModel):
             data.get("seconds"),
             data.get("padding"),
         )
+
+
+def _has_attention(graph: Any) -> bool:
+    """Whether it multiplies two matrices of which neither holds weights."""
+    weights = {tensor.name for tensor in graph.initializer}
+    return any(node.op_type == "MatMul" and weights.isdisjoint(node.input) for node in graph.node)
 
 
 def _trunk_of(content: bytes) -> Any:

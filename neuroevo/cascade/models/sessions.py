@@ -30,6 +30,13 @@ def session_of(content: bytes) -> Any:
     return session
 
 
+def run_and_release(session: Any, outputs: list[str], feeds: dict[str, Any]) -> list[Any]:
+    """Run `session` on an unusually large input. Otherwise it would keep that much memory for good."""
+    options = imported("onnxruntime").RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    return session.run(outputs, feeds, options)
+
+
 @cache
 def _products_saturate() -> bool:
     """As 8-bit ones do on processors that lack VNNI. The cure doubles the time, so others are spared it."""

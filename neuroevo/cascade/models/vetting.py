@@ -1,51 +1,59 @@
-"""Checks on a user's model: that its answers can be trusted, and that it is the one that was certified."""
+"""Checks that the answers of a user's model can be trusted."""
 
 import hashlib
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from neuroevo.cascade.guard import made_up
-from neuroevo.cascade.models.frozen import Feed, Frozen
+from neuroevo.cascade.models.frozen import Frozen
 from neuroevo.cascade.models.settings import FALLBACK, Role
-from neuroevo.core.batches import take
 from neuroevo.core.errors import InputError
-from neuroevo.data.log import Inputs, Log, batch_size_for, collated, layout_of
+from neuroevo.data.log import Inputs, Log, batch_size_for, collated, layout_of, without_long_rows
 from neuroevo.data.tables.names import listing
 
 FIRST_ROWS, MORE_ROWS = 16, 512  # tried one by one; the more only if the first show a difference
 # As shares of the scores' spread: what another kernel may change, and what no rounding to 8 bits does.
 KERNEL_CHANGE, LARGE_CHANGE = 0.01, 0.25
-PROBE_ROWS = 32  # a model is known again by its scores on made-up inputs, so that no real row is saved
+REPEATS = 16  # calls in which a model that draws random numbers must give the same scores
+
+
+def spread_sample(x: Inputs, count: int) -> Inputs:
+    """Return up to `count` evenly spaced rows, without any that are so long as to blow up the padding."""
+    return without_long_rows(x[:: -(-len(x) // count)])
+
+
+def check_repeatable(frozen: Frozen, x: Inputs) -> None:
+    """Refuse a model that gives one input different scores from call to call."""
+    batch = collated(spread_sample(x, min(FIRST_ROWS, max(batch_size_for(x), 2))))
+    first = frozen(batch)
+    allowed = KERNEL_CHANGE * _spread(first)
+    # PyTorch's draws are seeded by the rows, and a layer that is dropped at random may take a few tries.
+    for seed in range(REPEATS if frozen.has_side_effects else 1):
+        if (frozen.with_draws_of(torch.tensor([seed]), batch) - first).abs().max() > allowed:
+            raise InputError(
+                f"The {frozen.role.noun} gives the same input other scores on each call, even in eval mode, "
+                "so it has no one answer to keep. Remove the randomness: give F.dropout "
+                "training=self.training, call .eval() before exporting, and drop random transforms."
+            )
 
 
 def check_rows_apart(frozen: Frozen, x: Inputs) -> None:
     """Refuse a model whose label for a row depends on the rest of the batch, which routing changes."""
     for count in (FIRST_ROWS, MORE_ROWS):
-        rows = x[:: -(-len(x) // count)]
-        size = FIRST_ROWS if frozen.has_side_effects else batch_size_for(rows)
-        batches = [rows[start : start + size] for start in range(0, len(rows), size)]
-        together = torch.cat([frozen(collated(batch)) for batch in batches])
-        alone = torch.stack([_alone(frozen, batch, row) for batch in batches for row in range(len(batch))])
-        spread = (together - together.mean(1, keepdim=True)).std(correction=0)
+        rows = spread_sample(x, count)
+        size = batch_size_for(rows)
+        together = torch.cat([frozen(collated(rows[at : at + size])) for at in range(0, len(rows), size)])
+        alone = torch.cat([frozen(collated(rows[[row]])) for row in range(len(rows))])
+        spread = _spread(together)
         if not spread.isfinite() or (alone - together).abs().max() <= KERNEL_CHANGE * spread:
             return
-
-    def relabelled(scores: Tensor) -> Tensor:
-        change = scores - together
-        small = change.amax(1) - change.amin(1) <= LARGE_CHANGE * spread
-        return (scores.argmax(1) != together.argmax(1)) & ~small
-
-    # It differs if a generator is not PyTorch's.
-    again = torch.cat([frozen(collated(batch)) for batch in batches])
-    by_batch, by_chance = relabelled(alone), relabelled(again)
-    if by_batch.sum() - by_chance.sum() > (
-        3 * (by_batch != by_chance).sum().sqrt() if by_chance.any() else 1
-    ):
+    change = alone - together
+    is_large = change.amax(1) - change.amin(1) > LARGE_CHANGE * spread
+    relabelled = int((is_large & (alone.argmax(1) != together.argmax(1))).sum())
+    if relabelled > 1:
         fix = (
             "Make it ignore the padding, by a mask or by the lengths, or pad all inputs to one length."
             if (layout := layout_of(x)) and layout.is_ragged
@@ -53,16 +61,13 @@ def check_rows_apart(frozen: Frozen, x: Inputs) -> None:
             "statistics, and let neither it nor its transform mix the rows."
         )
         raise InputError(
-            f"The {frozen.role.noun} labels {int(by_batch.sum())} of {len(rows)} rows differently alone than "
+            f"The {frozen.role.noun} labels {relabelled} of {len(rows)} rows differently alone than "
             f"in a batch, so no guarantee would hold. {fix}"
         )
 
 
-def _alone(frozen: Frozen, batch: Inputs, row: int) -> Tensor:
-    """A model that may draw random numbers gets copies of the row, so that it draws those of the batch."""
-    if frozen.has_side_effects:
-        return frozen.with_draws_of(whole := collated(batch), take(whole, [row] * len(batch)))[row]
-    return frozen(collated(batch[[row]]))[0]
+def _spread(scores: Tensor) -> Tensor:
+    return (scores - scores.mean(1, keepdim=True)).std(correction=0)
 
 
 def check_scores(scores: Tensor, labels: Tensor | None, role: Role = FALLBACK) -> None:
@@ -110,60 +115,9 @@ def order_note(scores: Tensor, labels: Tensor, classes: Sequence[str], role: Rol
     )
 
 
-def make_probe(frozen: Frozen, inputs: Inputs) -> dict[str, Tensor]:
-    """The ranges of these rows, and the scores on inputs drawn within those.
-
-    A model that fails on such inputs, or cannot tell them apart, is known by a digest of its weights.
-    """
-    if layout_of(inputs):
-        return {"weights": _digest(frozen)}
-    x = collated(inputs[: batch_size_for(inputs)] if isinstance(inputs, Log) else inputs).cpu()
-    axes = (0, 2, 3) if x.ndim == 4 else (0,)
-    whole, low, high = (x == x.round()).all(axes, True), x.amin(axes, True), x.amax(axes, True)
-    spread, mean = torch.std_mean(x, axes, correction=0, keepdim=True)
-    # Far outliers would leave all the other features without effect.
-    low = torch.where(whole, low, low.maximum(mean - 3 * spread))
-    high = torch.where(whole, high, high.minimum(mean + 3 * spread))
-    probe = {"centre": (low + high) / 2, "reach": (high - low) / 2, "whole": whole}
-    x = made_up(probe, (PROBE_ROWS, *x.shape[1:])).to(frozen.device or "cpu")
-    with suppress(Exception):  # the user's code may check its inputs
-        scores = frozen(x).cpu()
-        # The second call shows up draws from a generator other than PyTorch's.
-        if len(scores[scores.isfinite().all(1)].unique(dim=0)) > 1 and _alike(frozen(x).cpu(), scores):
-            return probe | {"scores": scores}
-    return probe | {"weights": _digest(frozen)}
-
-
-def check_probe(frozen: Frozen, probe: dict[str, Tensor], shape: tuple[int, ...]) -> None:
-    """Also adapts `frozen` to its model."""
-    frozen.probe, expected = probe, probe.get("scores")
-    if expected is None:
-        frozen.feed, frozen.has_side_effects = Feed(*frozen.reading.feed), frozen.reading.side_effects
-        same = torch.equal(_digest(frozen), probe["weights"])
-    else:
-        inputs = made_up(probe, (len(expected), *shape)).to(frozen.device or "cpu")
-        width = max(frozen.adapt(inputs).shape[1], 2)
-        same = max(frozen.reading.columns) < width and _alike(frozen(inputs).cpu(), expected)
-    if not same:
-        raise InputError(
-            f"This {frozen.role.noun} does not give the scores of the one that was certified. Pass the "
-            "same model with the same weights and, if it had a transform, as nn.Sequential(transform, model)."
-        )
-
-
-def _alike(scores: Tensor, expected: Tensor) -> bool:
-    """Within what another device or precision may change."""
-    spread = float(expected[expected.isfinite()].std())
-    return torch.allclose(scores, expected, atol=0.01 * spread, rtol=0.01, equal_nan=True)
-
-
 def digest_of(*tensors: Inputs) -> str:
     digest = hashlib.sha256()
     for one in tensors:
         array = one.hashes if isinstance(one, Log) else one.detach().cpu().float().numpy()
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()
-
-
-def _digest(frozen: Frozen) -> Tensor:
-    return torch.tensor(list(bytes.fromhex(digest_of(*frozen.weights()))), dtype=torch.uint8, device="cpu")

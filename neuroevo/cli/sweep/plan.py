@@ -18,7 +18,7 @@ from neuroevo.cli.config import is_gym, literal, plain_errors, quoted, record_of
 from neuroevo.cli.control import prepared
 from neuroevo.cli.flags import SEARCH_FLAGS, means_sweep, separated, through_hydra
 from neuroevo.core.errors import InputError
-from neuroevo.data.splits import Splitter
+from neuroevo.data.splitter import Splitter
 from neuroevo.pipeline.checks import check as check_run
 from neuroevo.pipeline.context import Context
 from neuroevo.runs.folder import differences, new_folder

@@ -11,11 +11,12 @@ class TableDataset(Dataset):
     The columns stay as read because their encoding may be fitted only on the training rows.
     """
 
-    def __init__(self, frame: pd.DataFrame, y: np.ndarray) -> None:
+    def __init__(self, frame: pd.DataFrame, y: np.ndarray, numbers: np.ndarray | None = None) -> None:
         if len(frame) != len(y):
             raise ValueError(f"{len(frame)} rows of features do not match {len(y)} targets.")
         self.frame = frame
         self.y = y
+        self.numbers = np.arange(len(y)) if numbers is None else numbers  # of the rows in their file, from 0
 
     def __len__(self) -> int:
         return len(self.y)

@@ -7,12 +7,14 @@ import numpy as np
 import pandas as pd
 
 from neuroevo.data.centring import offset_of
-from neuroevo.data.tables.clock import CALENDAR
+from neuroevo.data.tables.clock import CALENDAR, DAY
 from neuroevo.data.tables.columns import ColumnType, check_numbers
 from neuroevo.data.tables.names import match_names
+from neuroevo.data.tables.statistics import SharedStatistics
 
 MAX_CATEGORIES = 32
 _DAY = np.timedelta64(1, "D")
+_EPOCH = pd.Timestamp(0).as_unit("s")
 # From a cycle's first phase to its last. A net that saw a part of a cycle would guess at the rest.
 _CYCLE_DAYS = {"month": 334, "weekday": 6, "hour": 23 / 24}
 
@@ -27,12 +29,15 @@ class NumberEncoder:
     part: str | None = None  # of `CALENDAR`; a value that it cannot have is left for the guard to judge
 
     @classmethod
-    def fit(cls, column: pd.Series, part: str | None = None, counts_up: bool = False) -> "NumberEncoder":
+    def fit(
+        cls, column: pd.Series, statistics: SharedStatistics, part: str | None = None, counts_up: bool = False
+    ) -> "NumberEncoder":
         check_numbers(column)
+        values = column.dropna().to_numpy()
         return cls(
-            fill=float(column.median()),
-            offset=offset_of(column.dropna().to_numpy()),
-            seen=[float(column.min()), float(column.max())] if part or counts_up else None,
+            fill=statistics.median(values),
+            offset=offset_of(values),
+            seen=list(map(float, statistics.bounds(values, column))) if part or counts_up else None,
             part=None if counts_up else part,
         )
 
@@ -64,10 +69,10 @@ class CategoryEncoder:
     categories: list[str]
 
     @classmethod
-    def fit(cls, column: pd.Series) -> "CategoryEncoder":
-        counts = column.value_counts().sort_index().sort_values(ascending=False, kind="stable")
-        # The value of a single row, such as a name, is that row's own, and must not be saved with the model.
-        return cls(categories=sorted(counts.index[counts > 1][:MAX_CATEGORIES]))
+    def fit(cls, column: pd.Series, statistics: SharedStatistics) -> "CategoryEncoder":
+        # A rare value, such as a name, belongs to its rows and must not be saved with the model.
+        counts = statistics.common_values(column).sort_values(ascending=False, kind="stable")
+        return cls(categories=sorted(counts.index[:MAX_CATEGORIES]))
 
     def features(self, name: str) -> list[str]:
         return [f"{name}={category}" for category in self.categories]
@@ -91,13 +96,13 @@ class DateEncoder:
     """Days since `origin`, and the sine and cosine of each cycle, so that December lies beside January."""
 
     type: ClassVar[ColumnType] = "date"
-    origin: str  # the median date; counting from it keeps hours within float32's precision
+    origin: str  # about the median date; counting from it keeps hours within float32's precision
     trend: bool
     cycles: list[str]
     seen: list[list[float]] | None = None  # each feature's least and greatest, within which it is held
 
     @classmethod
-    def fit(cls, column: pd.Series, trend: bool) -> "DateEncoder":
+    def fit(cls, column: pd.Series, statistics: SharedStatistics, trend: bool) -> "DateEncoder":
         dates = column.dropna().sort_values()
         days = (dates.iloc[-1] - dates.iloc[0]) / _DAY
         cycles = [
@@ -105,9 +110,12 @@ class DateEncoder:
         ]
         if dates.dt.is_month_start.all() or dates.dt.is_month_end.all():  # monthly: the weekday is noise
             cycles = [cycle for cycle in cycles if cycle != "weekday"]
-        encoder = cls(origin=dates.iloc[len(dates) // 2].isoformat(), trend=trend, cycles=cycles)
-        features = encoder.encode(dates)
-        return replace(encoder, seen=[features.min(axis=0).tolist(), features.max(axis=0).tolist()])
+        # An odd number of dates has no median halfway between two days.
+        middle_day = statistics.median(((dates - _EPOCH) / _DAY).to_numpy()[1 - len(dates) % 2 :])
+        middle = _EPOCH + np.timedelta64(round(middle_day * DAY * 1e6), "us")
+        encoder = cls(origin=middle.isoformat(), trend=trend, cycles=cycles)
+        seen = statistics.bounds(encoder.encode(column.dropna()), column)
+        return replace(encoder, seen=[bound.tolist() for bound in seen])
 
     def features(self, name: str) -> list[str]:
         waves = [f"{name} {cycle} {wave}" for cycle in self.cycles for wave in ("sin", "cos")]

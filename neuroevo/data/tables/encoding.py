@@ -15,6 +15,7 @@ from neuroevo.data.tables.encoders import ENCODERS, CategoryEncoder, DateEncoder
 from neuroevo.data.tables.lags import NO_FORECAST, Lags, lag_name
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.data.tables.source import Source
+from neuroevo.data.tables.statistics import ExactStatistics, SharedStatistics
 from neuroevo.data.tables.structure import Notes
 from neuroevo.data.tables.trends import fit_slopes, has_trend, levels_tell
 
@@ -31,7 +32,7 @@ class Column:
     name: str
     type: ColumnType
     missing: int  # training rows without a value; if there were any, a feature flags the gaps
-    encoder: Encoder | None  # None: the column never varied in training, and is not needed
+    encoder: Encoder | None  # None: the column never varied in training, or hardly any row had a value
     less: str | None = None  # another column, which is subtracted before this one is encoded
 
     @property
@@ -65,16 +66,32 @@ class TableEncoding:
     trend: dict[str, float] = field(default_factory=dict)
 
     @classmethod
-    def fit(cls, frame: pd.DataFrame, y: np.ndarray | None = None) -> "TableEncoding":
-        """Learn from training rows, whose dtypes give the columns' types, and a regression's targets."""
+    def fit(
+        cls,
+        frame: pd.DataFrame,
+        y: np.ndarray | None = None,
+        cluster: np.ndarray | None = None,
+        exact: bool = False,
+    ) -> "TableEncoding":
+        """Learn from training rows, whose dtypes give the columns' types, and a regression's targets.
+
+        Rows with one value in `cluster` count once where it decides whether a value is common enough to save.
+        `exact` gives the encoding of version 0.3, for a fallback that was trained on it.
+        """
         source = Source.of(frame)
         frame = frame.rename(columns=str)
         types = {name: type_of(frame[name]) for name in frame.columns}
         frame = Typer(types, ReadOptions(missing=source.missing)).typed(frame)
+        by_row = ExactStatistics(frame) if exact else SharedStatistics(frame, None)
+        by_cluster = by_row if exact else SharedStatistics(frame, cluster)
         if source.lags is None:
-            columns = [_fit_column(frame[name], name, "feature") for name in frame.columns]
+            # A column that names the groups has one cluster for each value, and is a feature only by request.
+            columns = [
+                _fit_column(frame[name], name, "feature", by_row if name == source.kept_group else by_cluster)
+                for name in frame.columns
+            ]
         else:
-            columns = _fit_lagged(frame, source.lags)
+            columns = _fit_lagged(frame, source.lags, by_row)
         encoding = cls(columns, source)
         if not encoding.features:
             raise InputError("No feature column varies in the training rows, so there is nothing to learn.")
@@ -150,7 +167,7 @@ class TableEncoding:
 
     def describe(self, column: Column) -> str:
         if column.encoder is None:
-            return "left out: it never varies"
+            return "left out: it never varies, or is nearly always missing"
         if column.less is not None:
             return f"its difference from {column.less}"
         outcome = column.encoder.describe() + "; gaps flagged" * bool(column.missing)
@@ -181,12 +198,12 @@ class TableEncoding:
         return {name: types[lag_name(name, 0)] for name in self.source.lags.counts}
 
 
-def _fit_lagged(frame: pd.DataFrame, lags: Lags) -> list[Column]:
+def _fit_lagged(frame: pd.DataFrame, lags: Lags, statistics: SharedStatistics) -> list[Column]:
     """A trend leads out of any training range, so the lags of such a target are given as changes."""
     newest = lag_name(lags.target, 0)
     columns = {
         lag_name(name, lag): _fit_column(
-            frame[lag_name(name, lag)], name, "target" if name == lags.target else "outside"
+            frame[lag_name(name, lag)], name, "target" if name == lags.target else "outside", statistics
         )
         for name, count in lags.counts.items()
         for lag in range(count)
@@ -200,9 +217,11 @@ def _fit_lagged(frame: pd.DataFrame, lags: Lags) -> list[Column]:
     ]
     if not trending or not levels_tell(frame, newest, earlier, trending):
         for name in trending:
-            columns[name] = replace(columns[name], encoder=NumberEncoder.fit(frame[name], counts_up=True))
+            columns[name] = replace(
+                columns[name], encoder=NumberEncoder.fit(frame[name], statistics, counts_up=True)
+            )
         for name in earlier:
-            encoder = NumberEncoder.fit(_values(frame, name, newest))
+            encoder = NumberEncoder.fit(_values(frame, name, newest), statistics)
             columns[name] = replace(columns[name], encoder=encoder, less=newest)
     return list(columns.values())
 
@@ -226,21 +245,23 @@ def _values(frame: pd.DataFrame, name: str, less: str | None) -> pd.Series:
     return frame[name] if less is None else (frame[name] - frame[less]).rename(name)
 
 
-def _fit_column(column: pd.Series, name: str, role: Literal["feature", "outside", "target"]) -> Column:
+def _fit_column(
+    column: pd.Series, name: str, role: Literal["feature", "outside", "target"], statistics: SharedStatistics
+) -> Column:
     """`name` is the file's. The last two roles are those of a forecast's columns."""
     kind = type_of(column)
     encoder: Encoder | None
-    # The median of one value would be that row's own.
-    if column.nunique(dropna=False) < 2 or column.count() < 2:
+    # The median of a few values would give those rows away.
+    if column.nunique(dropna=False) < 2 or not statistics.is_common(column.notna().to_numpy()):
         encoder = None
     elif kind == "number":
         part = None if role == "target" else calendar_part(name, column)
         # What rises at every step of a series tells the time, whatever its name.
         counts_up = role == "outside" and not part and bool((column.diff().iloc[1:] > 0).all())
-        encoder = NumberEncoder.fit(column, part, counts_up)
+        encoder = NumberEncoder.fit(column, statistics, part, counts_up)
     elif kind == "date":
         # A forecaster is always used after its training dates, where a trend would be constant.
-        encoder = DateEncoder.fit(column, trend=role == "feature")
+        encoder = DateEncoder.fit(column, statistics, trend=role == "feature")
     else:
-        encoder = CategoryEncoder.fit(column)
+        encoder = CategoryEncoder.fit(column, statistics)
     return Column(name=str(column.name), type=kind, missing=int(column.isna().sum()), encoder=encoder)

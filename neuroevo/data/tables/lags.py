@@ -72,7 +72,8 @@ class Lags:
             if wrong.any():
                 raise InputError(
                     f"{place(dates, wrong.argmax())}: the date {fault}. A forecast needs one series with one "
-                    "row for each time. If the rows are such a series, add this column to task.ignore."
+                    "row for each time. Write a time of day as 14:30, in this column or in one of its own. "
+                    "If the rows are evenly spaced and in order, you may add this column to task.ignore."
                 )
         return series.iloc[np.argsort(seconds.to_numpy())]
 

@@ -1,18 +1,16 @@
 """Sorting a file's columns into target, features, identifier and groups, and a held-out file's likewise."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from neuroevo.core.errors import InputError
+from neuroevo.data.rarity import min_holders
 from neuroevo.data.tables.columns import ColumnType, Typer, as_text, check_numbers, is_whole, place, type_of
 from neuroevo.data.tables.dataset import TableDataset
-from neuroevo.data.tables.dates import is_date
 from neuroevo.data.tables.identifiers import (
     ALIKE,
     could_be_measured,
@@ -23,15 +21,15 @@ from neuroevo.data.tables.identifiers import (
     names_subjects,
 )
 from neuroevo.data.tables.names import find_column, fold, listing
-from neuroevo.data.tables.numbers import is_number
 from neuroevo.data.tables.options import ReadOptions, as_list
 from neuroevo.data.tables.reading import read_cells
-from neuroevo.data.tables.source import Source, ids_of, join_clock
+from neuroevo.data.tables.source import Source, ids_of
 from neuroevo.data.tables.structure import Notes
+from neuroevo.data.tables.time_of_day import find_clock, join_clock
 from neuroevo.data.task import Task
 
 ColumnKey = str | int  # a name, or a position from 0
-_TIME_NAME = re.compile(r"(local.)?(time(.of.day)?|hour|(uhr)?zeit|heure|h?ora)(.?[(\[].*|.utc)?", re.I)
+_QUOTED_SHARE = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +39,7 @@ class Table:
     features: pd.DataFrame
     target: pd.Series  # empty in every row, if no column is the target
     ids: np.ndarray
+    numbers: np.ndarray  # from 0; they are the ids if no column is
     groups: pd.Series | None  # named after split.group, or without a name if identifiers gave them
     identifiers: pd.DataFrame  # those by which a held-out row may belong with a training row
     source: Source
@@ -57,9 +56,9 @@ def read_roles(
     keep: Sequence[ColumnKey] = (),
     categorical: Sequence[ColumnKey] = (),
     match_case: bool = False,
-    grouping: bool = True,
+    is_series: bool = False,
 ) -> Table:
-    """Without a `group`, identifiers that repeat give the groups, unless `grouping` is off."""
+    """Without a `group`, identifiers that repeat give the groups, unless the table is one series."""
     chosen = {"task.ignore": ignore, "task.keep": keep, "task.categorical": categorical}
     known = [column for columns in (target, group, *chosen.values()) for column in as_list(columns)]
     said = Notes()
@@ -87,7 +86,7 @@ def read_roles(
     # Identifiers and groups are labels, whatever they look like: as floats, long ones would lose digits.
     labels = {name for name in names if is_label(raw[name]) or name == group} - kept - targets
     types: dict[str, ColumnType] = dict.fromkeys(categories | labels, "category")
-    if clock := _find_clock(raw, ignored | kept | categories | targets | {str(group)}):
+    if clock := find_clock(raw, ignored | kept | categories | targets | labels, is_series):
         raw = join_clock(raw, *clock)
         notes.append(f"Column {clock[1]!r} is read as the time of day of {clock[0]!r}.")
     typer = Typer(types, options, cells.separator)
@@ -98,7 +97,7 @@ def read_roles(
             frame[name] = _merge_spellings(column, notes)
     unread = raw[[name for name in names if name in ignored - labels]].astype(str)
     reasons = find_identifiers(
-        frame.drop(columns=[*kept, *targets]), labels, unread, grouping and group is None
+        frame.drop(columns=[*kept, *targets]), labels, unread, not is_series and group is None
     )
     frame = frame.join(unread[[name for name in unread if name in reasons]])
 
@@ -119,7 +118,7 @@ def read_roles(
                 check_numbers(column, codes=name not in kept and options.missing != ())
 
     groups, grouped_by = None if group is None else frame[group], []
-    if group is None and grouping:
+    if group is None and not is_series:
         grouped_by = grouping_columns(frame[identifiers], notes)
         groups = pd.Series(linked(frame[grouped_by]), frame.index) if grouped_by else None
     identifier = next((name for name in identifiers if frame[name].nunique() == len(frame)), None)
@@ -134,27 +133,18 @@ def read_roles(
         missing=None if options.missing is None else tuple(map(str, options.missing)),
         whole=tuple(name for name in frame if decimal == "comma" and is_whole(frame[name])),
         clock=clock,
+        kept_group=group if group in kept else None,
     )
     return Table(
         features=frame[features],
         target=pd.Series(np.nan, frame.index) if target is None else frame[target],
         ids=cells.numbers if identifier is None else ids_of(raw[identifier]),
+        numbers=cells.numbers,
         groups=groups,
         identifiers=frame[[name for name in identifiers if name in grouped_by or names_subjects(name)]],
         source=source,
         notes=tuple(notes),
     )
-
-
-def _find_clock(frame: pd.DataFrame, taken: set[str]) -> tuple[str, ...]:
-    """A column of dates, and beside it one of times of day, as loggers write them."""
-    for date, time in (way for pair in pairwise(frame.columns) for way in (pair, pair[::-1])):
-        if _TIME_NAME.fullmatch(time) and not taken & {date, time}:
-            sample = frame[[date, time]].head(20).map(str)
-            texts = sample[date], join_clock(sample, date, time)[date]
-            if all(one.map(is_date).mean() > 0.5 for one in texts) and not any(map(is_number, sample[time])):
-                return date, time
-    return ()
 
 
 def group_labels(groups: pd.Series) -> np.ndarray:
@@ -170,11 +160,18 @@ def _merge_spellings(column: pd.Series, notes: list[str]) -> pd.Series:
     changed = [text for text, merged in spellings.items() if text != merged]
     if not changed:
         return column
-    notes.append(
-        f"Column {column.name!r}: {changed[0]!r} is read as {spellings[changed[0]]!r}. "
-        "To tell them apart, set task.match_case=true."
-    )
-    return column.map(spellings)
+    merged = column.map(spellings)
+    # A note is saved with the run, so it quotes only a value that many rows hold.
+    counts = merged.value_counts()
+    example = max(changed, key=lambda text: counts[spellings[text]])
+    if counts[spellings[example]] >= max(2, min_holders(len(column)), _QUOTED_SHARE * len(column)):
+        change = f"Column {column.name!r}: {example!r} is read as {spellings[example]!r}."
+    else:
+        change = (
+            f"{place(column, int((column == example).argmax()))} is read as another spelling in the column."
+        )
+    notes.append(f"{change} To tell them apart, set task.match_case=true.")
+    return merged
 
 
 def with_held_out(task: Task, table: Table, path: str | Path, options: ReadOptions, match_case: bool) -> Task:
@@ -186,7 +183,8 @@ def with_held_out(task: Task, table: Table, path: str | Path, options: ReadOptio
     said = Notes()
     try:
         (whole,) = table.source.chunks(path, types, options, said, whole=True)
-        frame = whole[whole[table.target.name].notna().to_numpy()]
+        observed = np.flatnonzero(whole[table.target.name].notna())
+        frame = whole.iloc[observed]
         if frame.empty:
             raise InputError("No row has a target.")
         for name in (name for name in (*table.features, table.target.name) if types[name] == "number"):
@@ -206,7 +204,9 @@ def with_held_out(task: Task, table: Table, path: str | Path, options: ReadOptio
         notes.append(f"The split leaves out {shared:,} held-out rows whose {listing(known)} is in training.")
     return replace(
         task,
-        held_out=TableDataset(table.source.attach(frame[list(table.features)].reset_index(drop=True)), y),
+        held_out=TableDataset(
+            table.source.attach(frame[list(table.features)].reset_index(drop=True)), y, observed
+        ),
         held_out_ids=frame.index.to_numpy(),
         groups=groups if chosen is not None or groups.max() + 1 < len(groups) else None,
         notes=tuple(notes),

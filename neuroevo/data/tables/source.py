@@ -18,6 +18,7 @@ from neuroevo.data.tables.names import listing, match_names, meaning
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.data.tables.reading import Cells, read_cells, read_chunks
 from neuroevo.data.tables.structure import Notes
+from neuroevo.data.tables.time_of_day import join_clock
 
 _ATTRIBUTE = "neuroevo.source"
 # What pandas reads as missing, unless it is told otherwise.
@@ -38,6 +39,7 @@ class Source:
     whole: tuple[str, ...] = ()  # with decimal commas, the columns of whole numbers
     lags: Lags | None = None
     clock: tuple[str, ...] = ()  # a column of dates and the column of their times, which are read as one
+    kept_group: str | None = None  # the column that groups the rows, if it is a feature too
 
     def attach(self, frame: pd.DataFrame) -> pd.DataFrame:
         # As text, because pandas deep-copies attrs in every operation.
@@ -141,13 +143,6 @@ class Source:
             raise InputError(f"The table has several columns named {twice[0]!r}. Keep one.")
         frame = frame.set_axis(names, axis=1)[list(found.values())].set_axis(list(found), axis=1)
         return join_clock(frame, *clock) if clock else frame
-
-
-def join_clock(frame: pd.DataFrame, date: str, time: str) -> pd.DataFrame:
-    """The frame with the times of day written after the dates, and without their own column."""
-    days, times = (frame[name].astype("string").fillna("").str.strip() for name in (date, time))
-    joined = (days.str.removesuffix(" 00:00:00") + " " + times).where(days.str.contains(r"\d"), days)
-    return frame.drop(columns=time).assign(**{date: joined.where(times.str.contains(r"\d"), "")})
 
 
 def ids_of(cells: pd.Series) -> np.ndarray:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
@@ -11,6 +12,7 @@ from neuroevo.report.reading import compared_models
 from neuroevo.report.result import Result
 
 MAX_POINTS, MAX_TIMES = 1500, 600
+GROUP_ROWS, MAX_GROUPS = 10, 40  # of the plot for a run that keeps no rows
 
 
 def comparison(result: Result) -> dict[str, Any] | None:
@@ -27,6 +29,8 @@ def predicted(result: Result) -> dict[str, Any] | None:
     answered = outcomes[np.isfinite(outcomes["prediction"])]
     if result.cascade.classes or answered.empty:
         return None
+    if not result.keeps_rows:
+        return _grouped(answered)
     shown, recent = answered.iloc[:: -(-len(answered) // MAX_POINTS)], outcomes.tail(MAX_TIMES)
 
     def scatter(axes: Axes) -> None:
@@ -43,11 +47,35 @@ def predicted(result: Result) -> dict[str, Any] | None:
         axes.xaxis.set_major_locator(MaxNLocator(10, integer=True, steps=[1, 2, 5, 10]))
         axes.set(xlabel="Test row, in time order", xmargin=0)
 
-    in_time = result.splits.task.ordered and result.keeps_rows  # the series is the forecaster's own input
+    in_time = result.splits.task.ordered
     return {
         "scatter": chart("Predicted against actual", scatter),
         "series": chart("Forecast over time", series, 1064, 280) if in_time else None,
+        "grouped": False,
         "shown": len(shown),
         "answered": len(answered),
         "times": list(recent["id"]),
     }
+
+
+def _grouped(answered: pd.DataFrame) -> dict[str, Any] | None:
+    """Plot groups of rows with like predictions, since a point for each row would show its target."""
+    n_groups = min(len(answered) // GROUP_ROWS, MAX_GROUPS)
+    if not n_groups:
+        return None
+    ordered = answered.sort_values("prediction")[["prediction", "target"]].to_numpy()
+    quartiles = np.array(
+        [np.quantile(group, [0.25, 0.5, 0.75], axis=0) for group in np.array_split(ordered, n_groups)]
+    )
+    prediction = quartiles[:, 1, 0]
+    lower, median, upper = quartiles[:, :, 1].T
+
+    def bars(axes: Axes) -> None:
+        ends = [quartiles.min(), quartiles.max()]
+        axes.plot(ends, ends, color=MUTED, linewidth=1, linestyle="--")
+        axes.errorbar(
+            median, prediction, xerr=[median - lower, upper - median], fmt="o", color=colour(0), ms=5
+        )
+        axes.set(xlabel="Actual", ylabel="Predicted")
+
+    return {"scatter": chart("Predicted against actual", bars), "series": None, "grouped": True}

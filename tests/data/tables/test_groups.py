@@ -6,7 +6,8 @@ import pytest
 from neuroevo.tasks import table
 from sklearn import datasets
 
-from neuroevo.data.splits import SplitSettings, Splitter
+from neuroevo.data.splits import SplitSettings
+from neuroevo.data.splitter import Splitter
 
 PATIENT = np.arange(240) // 4
 

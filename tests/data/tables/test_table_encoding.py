@@ -62,7 +62,7 @@ def test_rows_that_cannot_be_encoded_are_named(frame, message):
 
 
 def test_only_the_most_frequent_categories_get_a_column():
-    encoding = TableEncoding.fit(pd.DataFrame({"c": [f"{n:02}" for n in range(50)] * 2 + ["49"]}))
+    encoding = TableEncoding.fit(pd.DataFrame({"c": [f"{n:02}" for n in range(50)] * 5 + ["49"]}))
     assert encoding.features == (*(f"c={n:02}" for n in range(31)), "c=49")
 
 
@@ -91,11 +91,9 @@ def test_dates_become_a_trend_and_the_cycles_that_training_saw_whole():
 
 def test_numbers_that_tell_the_time_are_held_within_training():
     names = ["year", "OrderMonth", "timestamp", "visits_per_month", "reaction_time"]
-    encoding = TableEncoding.fit(
-        pd.DataFrame([[2020, 1, 2**30, 1, 1], [2021, 3, 2**31, 3, 3]], columns=names)
-    )
-    later = pd.DataFrame([[2035, 11, 2**32, 11, 11], [2020, -999, 2**30, 2, 2]], columns=names)
-    assert encoding.encode(later).tolist() == [[2021, 3, 2**31, 11, 11], [2020, -999, 2**30, 2, 2]]
+    encoding = TableEncoding.fit(pd.DataFrame([[2020, 1, 1e9, 1, 1], [2021, 3, 2e9, 3, 3]], columns=names))
+    later = pd.DataFrame([[2035, 11, 4e9, 11, 11], [2020, -999, 1e9, 2, 2]], columns=names)
+    assert encoding.encode(later).tolist() == [[2021, 3, 2e9, 11, 11], [2020, -999, 1e9, 2, 2]]
 
 
 def test_only_a_column_that_float32_would_blur_is_centred():

@@ -1,0 +1,107 @@
+"""Recognising the model that was certified, when a saved run is loaded with a model that the user passes in.
+
+The run keeps the model's scores on made-up inputs, so that no real row is saved. A model that fails on such
+inputs, or cannot tell them apart, is recognised by a digest of its weights.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from neuroevo.cascade.guard import made_up
+from neuroevo.cascade.models.frozen import Feed, Frozen
+from neuroevo.cascade.models.protocol import under
+from neuroevo.cascade.models.vetting import digest_of
+from neuroevo.core.batches import Batch, mapped, tensors_of
+from neuroevo.core.errors import InputError
+from neuroevo.core.failures import tolerating_errors
+from neuroevo.data.layout import Layout
+from neuroevo.data.log import Inputs, Log, batch_size_for, collated, layout_of, typical
+from neuroevo.data.ranges import common_ranges, without_extremes
+
+PROBE_ROWS = 32
+MAX_SAVED_VALUES = 2**18  # of made-up inputs that are saved whole
+
+
+def make_probe(frozen: Frozen, x: Inputs) -> dict[str, Tensor]:
+    """Return what `check_probe` needs to recognise this model, which takes rows like `x`."""
+    if not layout_of(x):
+        probe = _feature_ranges(x)
+    elif frozen.reading.hub:  # the run holds its weights and builds it, so a digest is enough
+        return {"weights": _weights_digest(frozen)}
+    else:  # a few made-up rows of tokens leave most of an embedding untried
+        probe = _made_up_batch(x) | {"weights": _weights_digest(frozen)}
+    with tolerating_errors():  # the user's code may check its inputs
+        scores = frozen(_inputs(frozen, probe, PROBE_ROWS, tuple(x.shape[1:]))).cpu()
+        if len(scores[scores.isfinite().all(1)].unique(dim=0)) > 1:
+            return probe | {"scores": scores}
+    return probe | {"weights": _weights_digest(frozen)}
+
+
+def check_probe(frozen: Frozen, probe: dict[str, Tensor], shape: tuple[int, ...]) -> None:
+    """Refuse a model that is not the one of the `probe`, and adapt `frozen` to its model."""
+    frozen.probe, expected = probe, probe.get("scores")
+    same = "weights" not in probe or torch.equal(_weights_digest(frozen), probe["weights"])
+    if expected is None:
+        keep_certified_feed(frozen)
+        # The digest does not show that a transform is missing, as that may have no weights.
+        same &= (frozen.transform is not None) == frozen.reading.transformed
+    elif same:
+        inputs = _inputs(frozen, probe, len(expected), shape)
+        width = max(frozen.adapt(inputs).shape[1], 2)
+        same = max(frozen.reading.columns) < width and _alike(frozen(inputs).cpu(), expected)
+    if not same:
+        raise InputError(
+            f"This {frozen.role.noun} does not give the scores of the one that was certified. Pass the "
+            "same model with the same weights and, if it had a transform, as nn.Sequential(transform, model)."
+        )
+
+
+def keep_certified_feed(frozen: Frozen) -> None:
+    """Call the model as it was called in the run, without trying it first."""
+    frozen.feed, frozen.has_side_effects = Feed(*frozen.reading.feed), frozen.reading.side_effects
+
+
+def _feature_ranges(inputs: Inputs) -> dict[str, Tensor]:
+    """The range of each feature, or of each channel of an image, as `made_up` takes it."""
+    x = collated(inputs[: batch_size_for(inputs)] if isinstance(inputs, Log) else inputs)
+    x = without_extremes(inputs)(x).cpu()
+    axes = (0, 2, 3) if x.ndim == 4 else (0,)
+    whole, low, high = (x == x.round()).all(axes, True), x.amin(axes, True), x.amax(axes, True)
+    spread, mean = torch.std_mean(x, axes, correction=0, keepdim=True)
+    # Far outliers would leave all the other features without effect.
+    low = torch.where(whole, low, low.maximum(mean - 3 * spread))
+    high = torch.where(whole, high, high.minimum(mean + 3 * spread))
+    return {"centre": (low + high) / 2, "reach": (high - low) / 2, "whole": whole}
+
+
+def _made_up_batch(x: Inputs) -> dict[str, Tensor]:
+    """Random tensors with the names, dtypes and ranges of a batch of `x`."""
+    example, ranges = tensors_of(typical(x)), common_ranges(x)
+    row_values = sum(tensor.numel() for tensor in example.values())
+    n_rows = int(np.clip(MAX_SAVED_VALUES // row_values, 2, PROBE_ROWS))
+    batch = {}
+    for name, tensor in example.items():
+        low, high = ranges[name]
+        whole = torch.tensor(not tensor.is_floating_point())
+        spec = {"centre": (low + high) / 2, "reach": (high - low) / 2, "whole": whole}
+        batch[f"input.{name}"] = made_up(spec, (n_rows, *tensor.shape[1:])).to(tensor.dtype)
+    return batch
+
+
+def _inputs(frozen: Frozen, probe: dict[str, Tensor], n_rows: int, shape: tuple[int, ...]) -> Batch:
+    if layout := frozen.reading.layout:
+        batch = Layout.from_json(layout).packed(under("input", probe))
+    else:
+        batch = made_up(probe, (n_rows, *shape))
+    return mapped(batch, lambda tensor: tensor.to(frozen.device or "cpu"))
+
+
+def _alike(scores: Tensor, expected: Tensor) -> bool:
+    """Whether the scores agree within what another device or precision may change."""
+    spread = float(expected[expected.isfinite()].std())
+    return torch.allclose(scores.to(expected), expected, atol=0.01 * spread, rtol=0.01, equal_nan=True)
+
+
+def _weights_digest(frozen: Frozen) -> Tensor:
+    return torch.tensor(list(bytes.fromhex(digest_of(*frozen.weights()))), dtype=torch.uint8, device="cpu")

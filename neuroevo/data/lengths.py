@@ -1,0 +1,77 @@
+"""The lengths and the padding with which the stages were checked. Other rows go to the fallback."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Lengths(NamedTuple):
+    """One length that some axes of a batch share. The fields are a stored format."""
+
+    axes: Sequence[tuple[str, int]]  # each is a tensor's name and an axis of it
+    shortest: int
+    longest: int
+    # The tensors that show where each row ends, such as a mask, with the value that pads them.
+    # Without any, every row counts as long as its batch.
+    padding: Mapping[str, float]
+    pads_left: bool = False
+
+    def width(self, tensors: Mapping[str, Tensor]) -> int:
+        name, axis = self.axes[0]
+        return tensors[name].shape[axis]
+
+    def real(self, tensors: Mapping[str, Tensor], name: str) -> Tensor:
+        """Return `[N, width]` booleans: where the tensor of this name holds something other than padding."""
+        real = tensors[name] != self.padding[name]
+        if real.ndim == 2:
+            return real
+        return real.movedim(dict(self.axes)[name], 1).flatten(2).any(2)
+
+    def pattern(self, lengths: Tensor, width: int) -> Tensor:
+        """Return what `real` gives for rows of these `[N]` lengths that are padded as in training."""
+        places = torch.arange(width, device=lengths.device)
+        return places >= width - lengths[:, None] if self.pads_left else places < lengths[:, None]
+
+    def admits(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        """Return `[N]` booleans: whether each row has a checked length, and is padded as in training."""
+        first, width = tensors[self.axes[0][0]], self.width(tensors)
+        masks = [self.real(tensors, name) for name in self.padding]
+        lengths = masks[0].sum(1) if masks else torch.full(first.shape[:1], width, device=first.device)
+        admitted = (lengths >= self.shortest) & (lengths <= self.longest)
+        for mask in masks:
+            admitted = admitted & ((mask != self.pattern(lengths, width)).sum(1) == 0)
+        return admitted
+
+    def admits_all(self, tensors: Mapping[str, Tensor]) -> bool:
+        """Return whether a quick look shows that `admits` holds for every row. It may miss that it does."""
+        if not self.shortest <= self.width(tensors) <= self.longest:
+            return False
+        masks = []
+        for name, value in self.padding.items():
+            tensor = tensors[name]
+            if tensor.is_floating_point() or tensor.ndim != 2 or not tensor.is_cpu:
+                return False
+            masks.append(tensor.numpy() != value)  # NumPy starts an operation in a third of PyTorch's time
+        marks = {mask.tobytes() for mask in masks}
+        if len(marks) != 1:
+            return not marks
+        if b"\0" not in marks.pop():
+            return True
+        real = masks[0][:, ::-1] if self.pads_left else masks[0]
+        return bool(real[:, self.shortest - 1].all() and not (real[:, 1:] > real[:, :-1]).any())
+
+    def resized(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Cut or pad the tensors to a checked width. The rows that `admits` lose nothing but padding."""
+        resized = dict(tensors)
+        for name, axis in self.axes:
+            tensor = resized[name]
+            width = tensor.shape[axis]
+            if width > self.longest:
+                start = width - self.longest if self.pads_left else 0
+                resized[name] = tensor.narrow(axis, start, self.longest).contiguous()
+            elif width < self.shortest:
+                places = torch.arange(self.shortest, device=tensor.device).clamp(max=width - 1)
+                resized[name] = tensor.index_select(axis, places)
+        return resized

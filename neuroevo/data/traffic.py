@@ -1,0 +1,38 @@
+"""What calibration must know about how often inputs recur.
+
+Calibration rows are chosen input by input, so that none was trained on. They stand for new inputs, but real
+traffic also brings the frequent inputs back, and it brings some inputs in long bursts.
+"""
+
+import numpy as np
+
+BURST_SPAN = 0.1  # the rows of a burst all lie within this share of the log
+LEAST_EVIDENCE = 0.25  # or a single storm of retries would make any log too short
+
+
+def sampled_repeats(
+    first: np.ndarray, rows: np.ndarray, n_calibrated: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Draw from the `rows` that repeat an earlier input, at the rate at which new inputs reach calibration.
+
+    `first` is `[N]`: the first row with each row's input. With one row of each of the `n_calibrated` inputs,
+    the result is a sample of the log by row, in which each input weighs as much as it does in the traffic.
+    """
+    is_repeat = first[rows] != rows
+    rate = n_calibrated / max(int((~is_repeat).sum()), 1)
+    return rows[is_repeat & (rng.random(len(rows)) < rate)]
+
+
+def evidence_per_cluster(cluster: np.ndarray, are_groups: bool) -> float:
+    """Return how many independent rows each cluster of the log is worth, if it counts with all its rows.
+
+    That is 1 unless a few long bursts or large groups hold most of the rows (Kish's effective sample size).
+    An input that keeps coming back throughout the log is no burst: each of its rows is a draw of its own.
+    """
+    _, first, sizes = np.unique(cluster, return_index=True, return_counts=True)
+    last = len(cluster) - 1 - np.unique(cluster[::-1], return_index=True)[1]
+    span = (last - first + 1) / len(cluster)
+    is_unbroken = (last - first + 1 == sizes) & (span < 1)
+    is_burst = are_groups | (span <= BURST_SPAN) | is_unbroken
+    effective_rows = len(cluster) ** 2 / np.where(is_burst, sizes.astype(float) ** 2, sizes).sum()
+    return float(np.clip(effective_rows / len(sizes), LEAST_EVIDENCE, 1))
