@@ -26,6 +26,7 @@ MAX_SHEET_AREA = 1_000_000_000  # cells, with the empty ones up to each row's la
 MAX_CELLS = 25_000_000
 MAX_COLUMNS = 20_000
 MAX_ROW_LENGTH = 2_000_000
+MAX_CELL_LENGTH = 131_072  # `csv` has such a limit too, but any library in the process may raise it
 CHUNK_SIZE = 4_000_000  # characters, or bytes, of the rows that are typed at once
 SAMPLE_ROWS = 200  # from which a file's layout is told
 
@@ -194,12 +195,14 @@ def _split(path: Path, lines: Iterable[str], separator: str, skipped: int) -> It
                 if cells == ["\0"] and skipped + reader.line_num == line:
                     return
                 break
+            if max(map(len, cells), default=0) > MAX_CELL_LENGTH:
+                break
             check_limit(path, len(cells), MAX_COLUMNS, "columns")
             yield Row(line, cells)
             line = skipped + reader.line_num + 1
     raise InputError(
         f"{path.name} has an unmatched quote near line {line}, or a cell of over "
-        f"{csv.field_size_limit():,} characters. Correct the file."
+        f"{MAX_CELL_LENGTH:,} characters. Correct the file."
     )
 
 

@@ -41,8 +41,8 @@ def raw_lines(path: Path, encoding: str, limit: int = MAX_CHARACTERS) -> Iterato
                 yield line
     except UnicodeError:
         raise InputError(
-            f"{path.name} is not text in {encoding.removesuffix('-sig')}. Save it as UTF-8 text, or name its "
-            "encoding, as in task.encoding=utf-16 or task.encoding=cp1252."
+            f"{path.name} is not text in {encoding.removesuffix('-sig')}, or has NUL characters. Save it as "
+            "UTF-8 text, or name its encoding, as in task.encoding=utf-16 or task.encoding=cp1252."
         ) from None
     except LookupError:
         raise InputError(f"There is no text encoding {encoding!r}. Check task.encoding.") from None

@@ -1,5 +1,6 @@
 """Small files that would be huge in memory are read cheaply, or refused before they are."""
 
+import csv
 from zipfile import ZIP_DEFLATED, ZipFile
 
 import numpy as np
@@ -63,6 +64,13 @@ def test_a_workbook_that_unpacks_to_too_much_is_refused(book, tmp_path):
 def test_text_past_a_limit_is_refused(write, read, text, message):
     with pytest.raises(InputError, match=message):
         read(write(text))
+
+
+def test_the_limit_on_a_cell_holds_after_another_reader_raised_that_of_csv(write, request):
+    previous = csv.field_size_limit(10**9)
+    request.addfinalizer(lambda: csv.field_size_limit(previous))
+    with pytest.raises(InputError, match="line 3, or a cell of over 131,072"):
+        read_table(write("a,b\n1,2\n3," + "x" * 200_000))
 
 
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
