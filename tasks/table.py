@@ -86,17 +86,30 @@ def load(
         is_series=kind == "forecast",
     )
     if is_log:
-        return replace(_log(Path(path).stem, table, positive), stated_kind=stated_kind)
+        return _with_stated_kind(_log(Path(path).stem, table, positive), stated_kind)
     _check_target(table.target, kind)
     if kind == "forecast":
         return _forecast(Path(path).stem, table, lags, outside_lags, horizon)
-    task = replace(_independent_rows(Path(path).stem, table, kind, positive), stated_kind=stated_kind)
+    task = _with_stated_kind(_independent_rows(Path(path).stem, table, kind, positive), stated_kind)
     if stated_kind == "binary" and len(task.classes) != 2:
         raise InputError(
             f"task.kind=binary needs two classes, but the target {table.target.name!r} has "
             f"{len(task.classes)}. Set task.kind=classification."
         )
     return task if held_out is None else with_held_out(task, table, held_out, options, match_case)
+
+
+def _with_stated_kind(task: Task, stated_kind: str | None) -> Task:
+    """Record the user's `task.kind`. With "binary", also put the positive class second.
+
+    A model's single output is read as the score of the second class. Classes 0 and 1 keep their numbers.
+    """
+    task = replace(task, stated_kind=stated_kind)
+    if stated_kind != "binary" or task.classes[:1] != (task.positive,) or task.classes == ("0", "1"):
+        return task
+    assert isinstance(task.train, TableDataset)
+    train = TableDataset(task.train.frame, 1 - task.train.y, task.train.numbers)
+    return replace(task, train=train, classes=task.classes[::-1])
 
 
 def _check_target(target: pd.Series, kind: Kind | None) -> None:

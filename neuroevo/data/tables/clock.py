@@ -25,6 +25,7 @@ CALENDAR = {
 }
 _SYNONYMS = {"yr": "year", "mnth": "month", "weekofyear": "week", "doy": "dayofyear", "dayofmonth": "day"}
 _SYNONYMS |= {"dayofweek": "weekday", "hr": "hour", "date": "time", "timestamp": "time", "epoch": "time"}
+_SERIAL_DAYS = (20_000, 80_000)  # a spreadsheet's numbers for the dates from 1954 to 2119
 _SLACK = 0.25  # of a step: loggers jitter, months differ in length, and a day may have 23 hours
 _MIN_PERIODS = 3
 _OPEN_SHARE = 0.2  # a time of the week with a row in fewer weeks than this is not part of the series
@@ -42,10 +43,25 @@ def calendar_part(name: str, values: pd.Series) -> str | None:
     return None
 
 
+def holds_serial_dates(name: str, values: pd.Series) -> bool:
+    """Return whether a column of numbers, named like `date` or `day`, holds a spreadsheet's day numbers."""
+    if type_of(values) != "number" or not re.fullmatch(r"(.*[\W_])?date(.?time)?|day", name, re.IGNORECASE):
+        return False
+    return bool(values.count() and values.dropna().between(*_SERIAL_DAYS).all())
+
+
+def serial_dates(days: pd.Series) -> pd.Series:
+    """Return the dates that a spreadsheet means by these day numbers, or NaT."""
+    days = days.where(days.between(*_SERIAL_DAYS))
+    return pd.to_datetime(days, unit="D", origin="1899-12-30").dt.round("s")
+
+
 def find_time_parts(frame: pd.DataFrame) -> dict[str, str]:
     """The columns of numbers, by their part, that together give each row a time of its own; or none."""
     found = {calendar_part(str(name), frame[name]): str(name) for name in reversed(frame.columns)}
-    for wanted in (["time"], ["year", "month", "day", "hour", "minute"]):
+    if serial := [name for name in frame.columns if holds_serial_dates(name, frame[name])]:
+        found["serial"] = serial[0]
+    for wanted in (["time"], ["year", "month", "day", "hour", "minute"], ["serial"]):
         if parts := {part: found[part] for part in wanted if part in found and wanted[0] in found}:
             dates = dates_from(frame, parts)
             if dates.notna().all() and seconds_of(dates).is_unique:
@@ -55,6 +71,8 @@ def find_time_parts(frame: pd.DataFrame) -> dict[str, str]:
 
 def dates_from(frame: pd.DataFrame, parts: dict[str, str]) -> pd.Series:
     """NaT where the parts make no date."""
+    if "serial" in parts:
+        return serial_dates(frame[parts["serial"]])
     if "time" not in parts:
         fields = {"month": 1, "day": 1} | {part: frame[name].to_numpy() for part, name in parts.items()}
         dates = pd.to_datetime(pd.DataFrame(fields), errors="coerce").set_axis(frame.index)

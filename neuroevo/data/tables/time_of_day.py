@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import pandas as pd
 
-from neuroevo.data.tables.clock import calendar_part
+from neuroevo.data.tables.clock import calendar_part, holds_serial_dates, serial_dates
 from neuroevo.data.tables.dates import is_date
 from neuroevo.data.tables.numbers import is_number
 
@@ -24,7 +24,7 @@ def find_clock(frame: pd.DataFrame, taken: Collection[str], is_series: bool) -> 
     names = list(frame.columns)
     sample = frame.head(_SAMPLE_ROWS).map(str)
     free = [name for name in names if name not in taken]
-    dates = [name for name in free if sample[name].map(_is_day).mean() > 0.5]
+    dates = [name for name in free if _as_days(sample[name]).map(_is_day).mean() > 0.5]
     pairs = [(date, time) for date in dates for time in free if time not in dates]
     distances = {(date, time): abs(names.index(date) - names.index(time)) for date, time in pairs}
     found = [pair for pair in sorted(pairs, key=distances.__getitem__) if _joins(sample, *pair, is_series)]
@@ -37,6 +37,19 @@ def find_clock(frame: pd.DataFrame, taken: Collection[str], is_series: bool) -> 
         if days < _DISTINCT_SHARE * len(frame) <= moments:
             return date, time
     return ()
+
+
+def _as_days(cells: pd.Series) -> pd.Series:
+    """Return the cells as text, with a spreadsheet's day numbers written as dates."""
+    texts = _as_texts(cells)
+    numbers = pd.to_numeric(texts, errors="coerce").astype(float)
+    if not holds_serial_dates(str(cells.name), numbers):
+        return texts
+    return serial_dates(numbers).dt.strftime("%Y-%m-%d").astype("string").fillna(texts)
+
+
+def _as_texts(cells: pd.Series) -> pd.Series:
+    return cells.astype("string").fillna("").str.strip()
 
 
 def _is_day(text: str) -> bool:
@@ -55,7 +68,7 @@ def _joins(sample: pd.DataFrame, date: str, time: str, is_series: bool) -> bool:
 
 def join_clock(frame: pd.DataFrame, date: str, time: str) -> pd.DataFrame:
     """Return the frame with the times of day written after the dates, and without their own column."""
-    days, times = (frame[name].astype("string").fillna("").str.strip() for name in (date, time))
-    times = times.str.replace(r"^(\d\d?)\.0$", r"\1", regex=True)  # whole hours that pandas made floats
+    days = _as_days(frame[date])
+    times = _as_texts(frame[time]).str.replace(r"^(\d\d?)\.0$", r"\1", regex=True)  # pandas' whole hours
     joined = (days.str.removesuffix(" 00:00:00") + " " + times).where(days.str.contains(r"\d"), days)
     return frame.drop(columns=time).assign(**{date: joined.where(times.str.contains(r"\d"), "")})

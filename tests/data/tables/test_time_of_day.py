@@ -7,10 +7,12 @@ from neuroevo.tasks import table
 
 from neuroevo import InputError
 from neuroevo.data.tables.encoding import TableEncoding
+from neuroevo.data.task import Purpose
 
 TIMES = pd.date_range("2024-03-01", periods=120, freq="h")
 LOAD = np.sin(np.arange(120)).round(3)
 DAYS = TIMES.strftime("%Y-%m-%d")
+SERIAL_DAYS = 45352 + np.arange(120) // 24  # as Excel numbers the days from 1 March 2024
 
 
 def series(tmp_path, **columns):
@@ -24,6 +26,7 @@ def series(tmp_path, **columns):
         {"day": DAYS, "clock": TIMES.strftime("%H:%M"), "load": LOAD},
         {"when": TIMES.strftime("%I:%M:%S %p"), "load": LOAD, "on": TIMES.strftime("%d %b %Y")},
         {"day": TIMES.strftime("%Y%m%d"), "clock": TIMES.strftime("%H.%M.%S"), "load": LOAD},
+        {"day": SERIAL_DAYS[::-1], "clock": TIMES.strftime("%H:%M")[::-1], "load": LOAD[::-1]},
         {"day": DAYS, "hour": TIMES.hour, "load": LOAD},
         {"day": DAYS[::-1], "clock": TIMES.strftime("%Hh%M")[::-1], "load": LOAD[::-1]},
     ],
@@ -34,6 +37,12 @@ def test_the_series_is_the_same_as_with_one_column(tmp_path, columns):
     encoding = TableEncoding.fit(task.train.frame)
     later = encoding.encode(pd.read_csv(tmp_path / "series.csv"))
     assert later[:-1].tolist() == encoding.encode(task.train.frame).tolist()
+
+
+def test_a_spreadsheets_day_numbers_put_the_series_in_order(tmp_path):
+    moments = (45352 + np.arange(120) / 24).round(6)
+    task = series(tmp_path, date=moments[::-1], load=LOAD[::-1])
+    assert task.train.y.tolist() == LOAD[3:].tolist()
 
 
 def test_a_daily_sunrise_is_not_the_time_of_the_rows(tmp_path):
@@ -53,3 +62,11 @@ def test_a_binary_table_is_a_classification_of_two_classes(tmp_path):
     assert (task.kind, task.stated_kind, len(task.classes)) == ("classification", "binary", 2)
     with pytest.raises(InputError, match="needs two classes"):
         table.load(tmp_path / "t.csv", "many", "binary")
+
+
+@pytest.mark.parametrize("is_log", [False, True])
+def test_the_one_output_of_a_binary_model_is_for_the_positive_class(tmp_path, is_log):
+    verdicts = np.where(LOAD > 0, "fraud", "ok")
+    pd.DataFrame({"load": LOAD, "verdict": verdicts}).to_csv(tmp_path / "t.csv", index=False)
+    task = table.load(tmp_path / "t.csv", "verdict", "binary", "fraud", purpose=Purpose(True, is_log))
+    assert task.classes == ("ok", "fraud") and task.train.y.tolist() == (LOAD > 0).tolist()
