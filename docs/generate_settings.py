@@ -1,9 +1,9 @@
-"""Writes settings.md from the settings dataclasses and their fields' comments. Run it with `make docs`."""
+"""Write settings.md from the comments in the settings dataclasses and task files. Run `make docs`."""
 
 import ast
 import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import fields, is_dataclass
 from functools import cache
 from itertools import takewhile
@@ -20,17 +20,17 @@ from neuroevo.evolve.neat.settings import AUTOMATIC, NeatSettings
 from neuroevo.pipeline.settings import Settings
 
 PAGE = Path(__file__).with_name("settings.md")
+TASKS = Path(__file__).parents[1] / "conf/task"
 OPENING = """\
 # Settings
 
-<!-- Generated from the comments on the dataclasses' fields. Edit those, and run `make docs`. -->
+<!-- Generated from the comments in the settings dataclasses and conf/task/. Run `make docs` to update. -->
 
 On the command line a setting is `KEY=VALUE`, and a list is `KEY=[a,b]`. In Python each section is a
 dataclass, which `neuroevo.Settings` takes under the section's name, and `null` is `None`.
 
 A task or an `experiment` may change these defaults; `neuroevo run --cfg job KEY=VALUE ...` prints the result.
-The pages on [tables](tables.md#settings), [images](images.md#folders) and [datasets](own-data.md#a-dataset)
-have the other `task.*` settings.
+A default of `???` means that you must give a value.
 """
 SHARED = {
     "designer=auto": "It has the settings of `designer=neat`.\n",
@@ -40,16 +40,22 @@ SHARED = {
 
 @cache
 def comments(owner: type) -> dict[str, str]:
-    """Of the fields that this class itself declares: the comment beside each, or else the one above it."""
+    """Return the comment beside, or else above, each field that this class itself declares."""
     source = inspect.getsource(owner)
-    lines, found = source.splitlines(), {}
+    lines = source.splitlines()
+    by_field = {}
     for node in ast.parse(source).body[0].body:
         if isinstance(node, ast.AnnAssign):
             beside = lines[node.end_lineno - 1][node.end_col_offset :].strip()
-            before = (line.strip() for line in reversed(lines[: node.lineno - 1]))
-            above = list(takewhile(lambda line: line.startswith("#"), before))[::-1]
-            found[node.target.id] = " ".join(line[2:] for line in ([beside] if beside else above))
-    return found
+            by_field[node.target.id] = beside[2:] or comment_above(lines, node.lineno - 1)
+    return by_field
+
+
+def comment_above(lines: list[str], index: int) -> str:
+    """Return the text of the comment that ends directly above `lines[index]`."""
+    earlier = (line.strip() for line in reversed(lines[:index]))
+    comment = list(takewhile(lambda line: line.startswith("#"), earlier))
+    return " ".join(line[2:] for line in reversed(comment))
 
 
 def description(kind: type, name: str) -> str:
@@ -67,7 +73,7 @@ def description(kind: type, name: str) -> str:
 
 def shown(value: Any) -> str:
     value = round(value, 4) if isinstance(value, float) else value
-    return yaml.safe_dump([value], default_flow_style=True, width=1000).strip()[1:-1]
+    return yaml.safe_dump([value], default_flow_style=True, width=1000).strip()[1:-1].replace("'???'", "???")
 
 
 def rows(settings: Any, prefix: str) -> Iterator[str]:
@@ -97,6 +103,26 @@ def section(title: str, settings: Any, prefix: str) -> str:
     return f"## {title}\n\nThe class is `{kind.__module__}.{kind.__name__}`.{about}\n\n{body}"
 
 
+def task_section(name: str, described_elsewhere: Collection[str] = ()) -> str:
+    """Describe the keys of a task file, each by the comment above it."""
+    source = (TASKS / f"{name}.yaml").read_text(encoding="utf-8")
+    lines = source.splitlines()
+    task_rows = []
+    for key, default in yaml.safe_load(source)["task"].items():
+        mirrors_another_setting = str(default).startswith("${")
+        if key == "_target_" or key in described_elsewhere or mirrors_another_setting:
+            continue
+        index = next(index for index, line in enumerate(lines) if line.startswith(f"  {key}:"))
+        meaning = comment_above(lines, index).replace("_target_", "`_target_`")
+        if not meaning:
+            raise ValueError(f"task.{key} in conf/task/{name}.yaml needs a comment above it.")
+        if isinstance(default, dict):
+            task_rows.append(row(f"task.{key}._target_", default["_target_"], meaning))
+        else:
+            task_rows.append(row(f"task.{key}", default, meaning))
+    return f"## task={name}\n\n{table(task_rows)}"
+
+
 def sections() -> Iterator[str]:
     run = RunConfig(designer=Settings.designer, tuner=Settings.tuner)
     values = {field.name: getattr(run, field.name) for field in fields(run) if field.name != "task"}
@@ -109,6 +135,9 @@ def sections() -> Iterator[str]:
     for role, (_, options) in ROLES.items():
         for name, kind in options.items():
             yield section(f"{role}={name}", kind(), f"{role}.")
+    for name in ("torch", "image_folder", "text"):
+        yield task_section(name)
+    yield task_section("table", described_elsewhere=[field.name for field in fields(ReadOptions)])
     yield section("Reading a table", ReadOptions(), "task.")
     yield section("task=gym", GymTask(env="???"), "task.")
 

@@ -1,21 +1,36 @@
 # @package _global_
+# The comment above each key describes it in docs/settings.md.
 task:
   _target_: neuroevo.tasks.table.load
+  # A CSV, TSV, xlsx or Parquet file.
   path: ???
+  # The column to predict: a name in any letter case, or a position from 0 (-1 is the last). Rows without a
+  # target are left out. A log of inputs needs no target.
   target: null
+  # A second file with the same columns, from which the validation, calibration and test rows come.
   held_out: null
+  # classification, regression, forecast, or binary for a model of yours with one output. With null, text or
+  # two values are classes, many different numbers are a quantity, and a target that could be either is refused.
   kind: null
+  # Of two classes, the one that rates such as TPR refer to. With null it is 1, yes or true, or else the rarer one.
   positive: null
+  # Columns that are not features.
   ignore: []
+  # Columns that are ordinary features, although they look like identifiers or hold a number such as -999.
   keep: []
+  # Columns whose numbers are categories, such as postcodes.
   categorical: []
+  # Whether "Yes", "yes" and "yes." are different categories.
   match_case: false
   group: ${split.group}
-  # Forecasts
+  # How many of the target's newest values a forecast reads.
   lags: 24
+  # How many of each other column's newest values a forecast reads.
   outside_lags: 1
+  # How many steps ahead a forecast predicts.
   horizon: 1
-  # Reading; null lets the file decide
+
+  # ReadOptions describes these keys. With null, the file decides.
   header: null
   skip_rows: null
   separator: null
