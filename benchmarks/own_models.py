@@ -26,11 +26,11 @@ from common import parser_for, run_command
 
 import neuroevo
 from neuroevo.backends.onnx_modules import exported, quiet
-from neuroevo.cascade.models.sessions import imported, session_of
 from neuroevo.core.batches import Batch, take, tensors_of
 from neuroevo.data.images import read_image
 from neuroevo.measure.forms import forms_of
 from neuroevo.nets.margin import margin
+from neuroevo.runtimes.onnx.sessions import imported, session_of
 
 ROUNDS, RANGE_ROWS = 3, 128
 EXAMPLES = Path(__file__).parents[1] / "examples"

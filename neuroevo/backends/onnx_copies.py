@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from neuroevo.backends.onnx_modules import exported, quiet
 from neuroevo.cascade.models.dense import DenseNetwork
-from neuroevo.cascade.models.runtime import OnnxModel
-from neuroevo.cascade.models.sessions import imported
 from neuroevo.core.failures import raise_if_transient
 from neuroevo.data.inputs import subsample
 from neuroevo.data.log import batch_size_for
+from neuroevo.runtimes.onnx.model import OnnxModel
+from neuroevo.runtimes.onnx.sessions import imported
 
 RANGE_ROWS = 512
 PRODUCTS = ("Conv", "Gemm", "MatMul")

@@ -15,15 +15,15 @@ from torch import Tensor, nn
 
 from neuroevo.backends.onnx_builder import OPSET, Builder
 from neuroevo.backends.onnx_packed import traceable_packing
-from neuroevo.cascade.models.protocol import TorchModel
-from neuroevo.cascade.models.runtime import OnnxModel
-from neuroevo.cascade.models.saturation import exact_everywhere
 from neuroevo.core.batches import ONLY, Batch, first_of, mapped, tensors_of
 from neuroevo.core.errors import InputError
 from neuroevo.core.failures import raise_if_transient
 from neuroevo.core.torch_state import overridden
 from neuroevo.data.layout import Layout
 from neuroevo.nets.side_effects import EvalMode, side_effects_undone
+from neuroevo.runtimes.model import TorchModel
+from neuroevo.runtimes.onnx.model import OnnxModel
+from neuroevo.runtimes.onnx.saturation import exact_everywhere
 
 MAX_BYTES = 2_000_000_000  # one protobuf message holds 2 GiB
 SEPARATOR = "/"  # between the name of a model and the names within it

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from neuroevo.cascade.models.families import Boosting, Forest, Neighbours
-from neuroevo.cascade.models.protocol import Model
 from neuroevo.data.inputs import subsample
 from neuroevo.nets.graph import Graph
+from neuroevo.runtimes.model import Model
 
 MAX_REMEMBERED = 20_000
 FOREST = {"n_estimators": 100, "max_leaf_nodes": 2048, "random_state": 0}

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from neuroevo.candidates.pruned_cnn import WIDTHS, fast_cnn, keep_strongest
 from neuroevo.cascade.models.dense import RELU, DenseNetwork, LayerSpec, convolution, max_pool, perceptron
-from neuroevo.cascade.models.protocol import Model
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.progress import Progress
 from neuroevo.core.seeds import generator
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.modules import PopulationNet
+from neuroevo.runtimes.model import Model
 from neuroevo.train.pruning import prune_with_adamw
 from neuroevo.train.trainer import AdamW, Trainer
 

@@ -9,8 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from neuroevo.cascade.harm import lead_error
-from neuroevo.cascade.models.protocol import run_batched
-from neuroevo.cascade.models.runtime import OnnxModel, Relay
 from neuroevo.cascade.module import Cascade, predict_batched
 from neuroevo.cascade.routing import Answers
 from neuroevo.cascade.stage import Stage
@@ -18,6 +16,8 @@ from neuroevo.core.batches import Batch, n_rows
 from neuroevo.data.log import Inputs
 from neuroevo.data.rows import Rows
 from neuroevo.nets.margin import margin
+from neuroevo.runtimes.model import run_batched
+from neuroevo.runtimes.onnx.model import OnnxModel, Relay
 
 CLOSE, EXACT = 0.2, 1e-3  # noise over the median margin, up to which an ONNX model, or any, is a close copy
 

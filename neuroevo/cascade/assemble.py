@@ -15,13 +15,13 @@ from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.cost import MacCost
 from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.guard import Guard
-from neuroevo.cascade.models.chains import without_gaps
-from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.routing import Answers, mean_macs
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import ANSWERS_ALL, StageSpec
 from neuroevo.data.log import Inputs
+from neuroevo.runtimes.chains import without_gaps
+from neuroevo.runtimes.model import run_batched
 
 # Where a class is thin, a stage answers only from this many times the mean error of its margin.
 SAFE_MARGIN = 8

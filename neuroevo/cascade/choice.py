@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from neuroevo.cascade.cost import MacCost, Price, StagePrice, mean_cost, prices_in_turn, reaching
+from neuroevo.cascade.cost import MacCost, StageCost, costs_in_turn, mean_cost, reaching
 from neuroevo.cascade.harm import flip_chance, harm_chance
 from neuroevo.cascade.routing import route
+from neuroevo.runtimes.cost import Cost
 
 SETTINGS, RETREATS = 600, 12
 ROUNDING = 1e-5  # of the largest margin: closer ones may change places in another batch or runtime
@@ -20,7 +21,7 @@ GAP_SHARE = (3 - 5**0.5) / 2  # half-way between two margins of evenly spaced in
 class Option(NamedTuple):
     """A possible stage, as it does on the validation rows."""
 
-    price: StagePrice
+    price: StageCost
     margin: np.ndarray  # [N]
     harmed: np.ndarray  # [N]: wrong where the fallback is right, or the chance of that
     noise: float | None = None  # of a close copy of the fallback, as `flip_chance` takes it
@@ -52,14 +53,14 @@ def _chance(option: Option, margin: np.ndarray) -> np.ndarray:
 class _Planner:
     """A sequence of stages is weighed at `costs`: those of one row more, at each stage and the fallback."""
 
-    def __init__(self, options: Sequence[Option], fallback: Price, batch_size: int) -> None:
+    def __init__(self, options: Sequence[Option], fallback: Cost, batch_size: int) -> None:
         self.options, self.fallback, self.batch_size = options, fallback, batch_size
         self.margin = np.stack([option.margin for option in options]).astype(np.float64)
         self.chance = np.stack(list(map(_chance, options, self.margin)))
         self.surest = [np.argsort(-row, kind="stable")[: (row > 0).sum()] for row in self.margin]
 
-    def prices(self, stages: tuple[int, ...]) -> list[Price]:
-        return [*prices_in_turn([self.options[stage].price for stage in stages]), self.fallback]
+    def prices(self, stages: tuple[int, ...]) -> list[Cost]:
+        return [*costs_in_turn([self.options[stage].price for stage in stages]), self.fallback]
 
     def routed(self, stages: tuple[int, ...], thresholds: np.ndarray) -> np.ndarray:
         return route(self.margin[list(stages)], thresholds)
@@ -128,7 +129,7 @@ class _Planner:
 
 
 def expected_costs(
-    options: Sequence[Option], fallback: Price, model: MacCost, harm_rates: Sequence[float]
+    options: Sequence[Option], fallback: Cost, model: MacCost, harm_rates: Sequence[float]
 ) -> list[float]:
     """Of a row, through all the options in their order."""
     planner, stages = _Planner(options, fallback, model.batch_size), tuple(range(len(options)))
@@ -137,7 +138,7 @@ def expected_costs(
 
 def choose_stages(
     options: Sequence[Option],
-    fallback: Price,
+    fallback: Cost,
     alone: float,
     model: MacCost,
     harm_rate: float,

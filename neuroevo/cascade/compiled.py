@@ -16,8 +16,6 @@ import torch
 from torch import Tensor, nn
 
 from neuroevo.cascade.guard import Guard
-from neuroevo.cascade.models.protocol import is_external
-from neuroevo.cascade.models.runtime import Relay
 from neuroevo.cascade.prediction import PackedPrediction, Prediction
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import Stage
@@ -26,6 +24,8 @@ from neuroevo.core.errors import InputError
 from neuroevo.core.jit import compiled_module
 from neuroevo.kernels.program import Program, Routing, lower
 from neuroevo.kernels.results import DEFERRED, field, row_bytes
+from neuroevo.runtimes.model import is_external
+from neuroevo.runtimes.onnx.model import Relay
 
 VERSION, PLAN, WANTS_GRADIENT = map(attrgetter, ("_version", "plan", "requires_grad"))
 THREAD_WORK = 2**23  # about the edges that repay the start of a thread; reading a value counts as four

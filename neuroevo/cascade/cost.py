@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuroevo.cascade.combination import Combination
-from neuroevo.cascade.models.protocol import Bare, TorchModel, is_external
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.routing import POOLING, Work, stage_macs
 from neuroevo.cascade.signature import Signature
@@ -24,9 +23,10 @@ from neuroevo.data.featurizer import Featurizer
 from neuroevo.nets.activations import NAMES
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.macs import MacCounter, counted
+from neuroevo.runtimes.cost import NS, Cost
+from neuroevo.runtimes.model import Bare, TorchModel, is_external
 
 KINDS = ("time", "macs")
-NS = 1e-9
 # Compiled code. A tile of 16 rows, for each edge, each node, and more for a node that needs exp or sin.
 TILE_ROWS, EDGE, NODE = 16, 0.36 * NS, 1.0 * NS
 SMOOTH = dict.fromkeys(
@@ -49,30 +49,15 @@ class ServeSettings:
         check_range("serve.batch_size", self.batch_size, 1, 65_536)
 
 
-class Price(NamedTuple):
-    """A model's cost: for each row that reaches it, and for each batch of which any row does."""
-
-    row: float
-    call: float = 0.0
-
-    def mean(self, share: float, batch_size: int) -> float:
-        """For each row of all, if this `share` reaches it."""
-        return self.row * share + self.call * (1 - (1 - share) ** batch_size) / batch_size
-
-    def marginal(self, share: float, batch_size: int) -> float:
-        """Of one row more."""
-        return self.row + self.call * (1 - share) ** (batch_size - 1)
-
-
-class StagePrice(NamedTuple):
+class StageCost(NamedTuple):
     rows: Work
     calls: Work = Work({})
     eager: bool = False  # whether PyTorch runs it, and so every stage after it
 
 
-def prices_in_turn(stages: Sequence[StagePrice]) -> list[Price]:
+def costs_in_turn(stages: Sequence[StageCost]) -> list[Cost]:
     """What an earlier stage has run is not paid for again."""
-    return list(map(Price, stage_macs(one.rows for one in stages), stage_macs(one.calls for one in stages)))
+    return list(map(Cost, stage_macs(one.rows for one in stages), stage_macs(one.calls for one in stages)))
 
 
 def reaching(stage: np.ndarray, count: int) -> list[float]:
@@ -80,8 +65,8 @@ def reaching(stage: np.ndarray, count: int) -> list[float]:
     return (np.bincount(stage, minlength=count)[::-1].cumsum()[::-1] / len(stage)).tolist()
 
 
-def mean_cost(prices: Sequence[Price], stage: np.ndarray, batch_size: int) -> float:
-    return sum(map(Price.mean, prices, reaching(stage, len(prices)), [batch_size] * len(prices)))
+def mean_cost(prices: Sequence[Cost], stage: np.ndarray, batch_size: int) -> float:
+    return sum(map(Cost.mean, prices, reaching(stage, len(prices)), [batch_size] * len(prices)))
 
 
 class MacCost:
@@ -89,15 +74,15 @@ class MacCost:
     stage_gain = 0.1  # the share that a further stage must save, as routing is not counted
     unit = "compute"
 
-    def of_model(self, model: Any, macs: int) -> Price:
-        return Price(macs)
+    def of_model(self, model: Any, macs: int) -> Cost:
+        return Cost(macs)
 
-    def of_stage(self, combination: Combination, models: Sequence[Any], signature: Signature) -> StagePrice:
-        return StagePrice(Work.of(combination, models, signature))
+    def of_stage(self, combination: Combination, models: Sequence[Any], signature: Signature) -> StageCost:
+        return StageCost(Work.of(combination, models, signature))
 
-    def of_features(self, featurizer: Featurizer | None, macs: int) -> Price:
+    def of_features(self, featurizer: Featurizer | None, macs: int) -> Cost:
         """Of making what the evolved nets read, with a featuriser or else by pooling."""
-        return Price(macs)
+        return Cost(macs)
 
     def per_row(self) -> float:
         """What a row costs whatever the stages."""
@@ -119,9 +104,9 @@ class TimeCost(MacCost):
 
     def __init__(self, batch_size: int, example: Batch) -> None:
         self.batch_size, self._example = batch_size, example
-        self._prices: dict[int, tuple[Any, Price]] = {}
+        self._prices: dict[int, tuple[Any, Cost]] = {}
 
-    def of_model(self, model: Any, macs: int, example: Batch = None) -> Price:
+    def of_model(self, model: Any, macs: int, example: Batch = None) -> Cost:
         if isinstance(model, Graph):
             return _of_graph(model)
         if own := _own_price(model):
@@ -133,7 +118,7 @@ class TimeCost(MacCost):
             )
         return self._prices[id(model)][1]
 
-    def of_stage(self, combination: Combination, models: Sequence[Any], signature: Signature) -> StagePrice:
+    def of_stage(self, combination: Combination, models: Sequence[Any], signature: Signature) -> StageCost:
         work, pooled = Work.of(combination, models, signature), signature.pooled(self._example)
         prices = {
             number: self.of_features(signature.featurizer, macs)
@@ -142,7 +127,7 @@ class TimeCost(MacCost):
             for number, macs in work.models.items()
         }
         joining = (EDGE + NODE + SMOOTH["exp"] / 2) * work.combiner
-        return StagePrice(
+        return StageCost(
             Work(
                 {number: one.row for number, one in prices.items()},
                 joining / TILE_ROWS + SCORE * signature.n_outputs,
@@ -151,11 +136,11 @@ class TimeCost(MacCost):
             not all(isinstance(models[number], Graph) for number in combination.reads),
         )
 
-    def of_features(self, featurizer: Featurizer | None, macs: int) -> Price:
-        return self.of_model(featurizer, 0) if featurizer else Price(POOLED_PIXEL * macs)
+    def of_features(self, featurizer: Featurizer | None, macs: int) -> Cost:
+        return self.of_model(featurizer, 0) if featurizer else Cost(POOLED_PIXEL * macs)
 
     def in_edges(self, fallback: Any, macs: int) -> int:
-        edge = Price(EDGE / TILE_ROWS, EDGE * PART_TILE)
+        edge = Cost(EDGE / TILE_ROWS, EDGE * PART_TILE)
         return math.ceil(
             self.of_model(fallback, macs).mean(1, self.batch_size) / edge.mean(1, self.batch_size)
         )
@@ -166,7 +151,7 @@ class TimeCost(MacCost):
 
     def through(self, cascade: Cascade, stage: np.ndarray) -> float:
         models, size = [model for _, model in cascade.members], self.batch_size
-        prices = prices_in_turn(
+        prices = costs_in_turn(
             [self.of_stage(one.plan.combination, models, cascade.signature) for one in cascade.stages]
         )
         fallback = self.of_model(cascade.fallback, cascade.fallback_macs)
@@ -192,22 +177,22 @@ class TimeCost(MacCost):
         return self.batch_size * row + call - HAND_ON
 
 
-def _own_price(model: Any) -> Price | None:
+def _own_price(model: Any) -> Cost | None:
     """That of an ONNX model, which is summed over its operators, or one that was measured."""
     seconds = getattr(model, "seconds", None) if isinstance(model, TorchModel) else None
-    return Price(*seconds) if seconds else None
+    return Cost(*seconds) if seconds else None
 
 
-def _of_graph(graph: Graph) -> Price:
+def _of_graph(graph: Graph) -> Cost:
     graph = graph.pruned()
     tile = EDGE * graph.macs + NODE * len(graph.bias) + CURVE[graph.activation].sum()
-    return Price(tile / TILE_ROWS + READ * len(graph.inputs_read), tile * PART_TILE)
+    return Cost(tile / TILE_ROWS + READ * len(graph.inputs_read), tile * PART_TILE)
 
 
-def _of_module(module: Any, macs: int, x: Batch) -> Price:
+def _of_module(module: Any, macs: int, x: Batch) -> Cost:
     """`macs` may be what the user stated, and so is not counted again."""
     work = MacCounter()
     with tolerating_errors():  # if the user's code raises, its MACs alone decide
         work = counted(module, x, 2)
     call = OPERATOR * work.calls + CONVOLUTION * work.convolutions + WEIGHT * work.weights + FIRST_MAC * macs
-    return Price(MAC * macs + VALUE * work.values / 2, HAND_ON + call)
+    return Cost(MAC * macs + VALUE * work.values / 2, HAND_ON + call)

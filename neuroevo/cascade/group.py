@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from neuroevo.cascade.models.protocol import is_external, run_batched
 from neuroevo.core.batches import Batch
 from neuroevo.data.log import batch_size_for
 from neuroevo.nets.modules import PopulationNet
+from neuroevo.runtimes.model import is_external, run_batched
 
 
 class Member(NamedTuple):

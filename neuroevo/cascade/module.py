@@ -14,7 +14,6 @@ from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.models.dense import DenseNetwork
 from neuroevo.cascade.models.frozen import Frozen
-from neuroevo.cascade.models.protocol import is_external
 from neuroevo.cascade.prediction import Prediction
 from neuroevo.cascade.routing import Work, stage_macs
 from neuroevo.cascade.signature import Signature
@@ -26,6 +25,7 @@ from neuroevo.core.torch_state import is_traced
 from neuroevo.data.log import Inputs, collated, in_order, spans_of
 from neuroevo.nets.margin import margin
 from neuroevo.nets.structured import Structured
+from neuroevo.runtimes.model import is_external
 
 
 class Visit(NamedTuple):

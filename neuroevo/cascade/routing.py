@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from neuroevo.cascade.combination import Combination
-from neuroevo.cascade.models.protocol import Model, is_external
 from neuroevo.cascade.signature import Signature
+from neuroevo.runtimes.model import Model, is_external
 
 POOLING = -1  # stands among the models' numbers, as it too is paid for once
 

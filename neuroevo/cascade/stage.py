@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.group import ModelGroup
-from neuroevo.cascade.models.protocol import is_external
-from neuroevo.cascade.models.runtime import OnnxModel
 from neuroevo.cascade.signature import Signature
 from neuroevo.core.batches import Batch
 from neuroevo.gp import formula
 from neuroevo.gp.printing import format_formula
 from neuroevo.nets.margin import margin
+from neuroevo.runtimes.model import is_external
+from neuroevo.runtimes.onnx.model import OnnxModel
 
 LARGEST_DECIDES = torch.finfo(torch.float32).tiny  # the threshold that defers only ties and "don't know"
 ANSWERS_ALL = torch.finfo(torch.float32).min  # the one that defers only rows outside the guard

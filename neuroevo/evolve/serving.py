@@ -8,21 +8,22 @@ import numpy as np
 from torch import Tensor
 
 from neuroevo.cascade.choice import Option, expected_costs
-from neuroevo.cascade.cost import MacCost, Price, StagePrice
+from neuroevo.cascade.cost import MacCost, StageCost
 from neuroevo.cascade.harm import disagreement_chance
 from neuroevo.cascade.routing import POOLING, Work
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.margin import margin
+from neuroevo.runtimes.cost import Cost
 
 
 @dataclass(frozen=True, kw_only=True)
 class Serving:
     cost: MacCost
-    last_resort: Price  # of a row that every net defers: the fallback, or its cheapest whole copy
+    last_resort: Cost  # of a row that every net defers: the fallback, or its cheapest whole copy
     disagreement: float  # the share of the rows on which the budget lets the answer differ, roughly
     max_stages: int
     teacher: Callable[[], Any]  # the fallback's scores for the validation rows
-    features: Callable[[np.ndarray], Price]  # of making these inputs for the nets
+    features: Callable[[np.ndarray], Cost]  # of making these inputs for the nets
     frames: np.ndarray | None = None  # [inputs]: the frame of each, if a frame that is not read is not made
 
     def costs(
@@ -42,7 +43,7 @@ class Serving:
             if not scores.isfinite().all():
                 return [np.inf] * len(shares)
             own, scores = self.cost.of_model(graph, graph.macs), scores.cpu()
-            price = StagePrice(
+            price = StageCost(
                 Work({number: own.row, POOLING: features.row}),
                 Work({number: own.call, POOLING: features.call}),
             )

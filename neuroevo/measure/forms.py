@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from neuroevo.cascade.models.protocol import Bare, TorchModel, is_external
 from neuroevo.cascade.module import Cascade
 from neuroevo.core.batches import Batch, mapped
 from neuroevo.core.failures import tolerating_errors
 from neuroevo.core.torch_state import overridden
 from neuroevo.data.log import Inputs, in_pieces
+from neuroevo.runtimes.model import Bare, TorchModel, is_external
 
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
 

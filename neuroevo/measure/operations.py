@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from neuroevo.cascade.models.protocol import is_external
 from neuroevo.cascade.module import Cascade
 from neuroevo.core.batches import Batch
 from neuroevo.core.failures import tolerating_errors
 from neuroevo.data.log import typical
 from neuroevo.measure.workload import Workload
 from neuroevo.nets.macs import counted
+from neuroevo.runtimes.model import is_external
 
 
 def count_operations(cascade: Cascade, rows: Workload) -> dict[str, Any]:

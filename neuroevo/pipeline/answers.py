@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from neuroevo.cascade.models.frozen import Frozen
-from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.core.errors import InputError
 from neuroevo.data.labels import MAX_CLASSES
 from neuroevo.data.log import Inputs
@@ -17,6 +16,7 @@ from neuroevo.data.rows import Rows
 from neuroevo.data.tables.names import listing, match_names
 from neuroevo.data.task import Task
 from neuroevo.pipeline.context import Context
+from neuroevo.runtimes.model import run_batched
 
 SAVED_MACS, SAVED_ROWS = 10**12, 16_384  # the most work that an interruption loses
 

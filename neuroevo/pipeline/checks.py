@@ -10,8 +10,8 @@ from neuroevo.cascade.models.dense import check_fits
 from neuroevo.cascade.risk import least_budget, rows_needed
 from neuroevo.core.errors import InputError
 from neuroevo.data.log import Log
+from neuroevo.pipeline.compression import WHOLE_COPIES
 from neuroevo.pipeline.context import Context
-from neuroevo.pipeline.copies import WHOLE_COPIES
 from neuroevo.pipeline.fallback import Fallback
 from neuroevo.pipeline.searches import fitness_for
 

@@ -14,14 +14,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from neuroevo.cascade.cost import Price, TimeCost
+from neuroevo.cascade.cost import TimeCost
 from neuroevo.cascade.group import Member
-from neuroevo.cascade.models.protocol import is_external
-from neuroevo.cascade.models.runtime import OnnxModel
 from neuroevo.data.inputs import subsample
 from neuroevo.data.log import Inputs, Log, batch_size_for, collated, without_long_rows
 from neuroevo.measure.clock import one_thread, seconds_of
 from neuroevo.pipeline.context import Context
+from neuroevo.runtimes.cost import Cost
+from neuroevo.runtimes.model import is_external
+from neuroevo.runtimes.onnx.model import OnnxModel
 
 UNCOUNTED = 16  # a model that takes so many times its modelled time does work that was not counted
 LOSES = 1.3  # a stage that takes so many times as long as the fallback can never pay
@@ -72,7 +73,7 @@ def _corrections(context: Context, fallback: Any, models: dict[str, Any]) -> dic
         else:
             taken = timer.seconds(model)
         if taken > LOSES * seconds + NOISE:
-            state["members"][name] = Price(2 * row, 2 * call)
+            state["members"][name] = Cost(2 * row, 2 * call)
             state["slower"].append(name)
         elif not isinstance(model, OnnxModel) and (price := timer.measured_price(model, taken)):
             state["members"][name] = price
@@ -82,7 +83,7 @@ def _corrections(context: Context, fallback: Any, models: dict[str, Any]) -> dic
 class _Timer:
     """It times models on one batch of training rows, whose size suits a fallback with the given `price`."""
 
-    def __init__(self, context: Context, price: Price) -> None:
+    def __init__(self, context: Context, price: Cost) -> None:
         x, self._cost = context.splits.train.x, context.cost
         affordable = max(int(BATCH_SECONDS / max(price.row, 1e-12)), 2)
         count = min(self._cost.batch_size, batch_size_for(x), affordable)
@@ -94,7 +95,7 @@ class _Timer:
     def seconds(self, model: nn.Module, enough: float = 0.0, rows: int | None = None) -> float:
         return seconds_of(partial(model, collated(self._rows[:rows])), enough)
 
-    def measured_price(self, model: Any, seconds: float) -> Price | None:
+    def measured_price(self, model: Any, seconds: float) -> Cost | None:
         """Return the price of a model that takes `seconds` for the batch; None if the modelled one does."""
         count, (row, call) = len(self._rows), self._cost.of_model(model, model.macs)
         if seconds <= UNCOUNTED * (self._slowness * (call + row * count * self._padding) + NOISE):
@@ -103,7 +104,7 @@ class _Timer:
         share = (alone * count - 1) / max(count - 1, 1)
         share = float(CALL_SHARES[np.abs(CALL_SHARES - share).argmin()])
         rounded = 2.0 ** round(math.log2(seconds))
-        return Price((1 - share) * rounded / count, share * rounded)
+        return Cost((1 - share) * rounded / count, share * rounded)
 
 
 def _slowness() -> float:

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.data.inputs import subsample
 from neuroevo.data.log import Log
 from neuroevo.data.rows import Rows
 from neuroevo.pipeline.context import Context
+from neuroevo.runtimes.model import run_batched
 from neuroevo.train.featurizers import fit_featurizer
 
 MAX_VALUES = 2**26  # of the features that are held in memory

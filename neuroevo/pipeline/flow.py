@@ -10,7 +10,6 @@ from neuroevo.candidates.ensemble.build import Ensembles
 from neuroevo.candidates.evolved import Searches
 from neuroevo.cascade.assemble import Assembly, Guarantee
 from neuroevo.cascade.group import Member
-from neuroevo.cascade.models.protocol import is_external
 from neuroevo.cascade.module import Cascade
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.errors import InputError
@@ -24,8 +23,8 @@ from neuroevo.nets.graph import Graph
 from neuroevo.pipeline.answers import with_scores
 from neuroevo.pipeline.checks import check, check_thin_classes
 from neuroevo.pipeline.clock import check_costs
+from neuroevo.pipeline.compression import get_views, slim_copy, standalone, whole_copies
 from neuroevo.pipeline.context import Context, History
-from neuroevo.pipeline.copies import get_views, slim_copy, standalone, whole_copies
 from neuroevo.pipeline.fallback import Fallback, get_candidates, get_fallback, with_own_classes
 from neuroevo.pipeline.features import with_features
 from neuroevo.pipeline.pool import Pool, combine, fill_pool, refit_families
@@ -37,6 +36,7 @@ from neuroevo.pipeline.stages import assemble, cost_figures
 from neuroevo.report.figures import build_report
 from neuroevo.report.outcomes import outcomes_on_test
 from neuroevo.report.result import Result
+from neuroevo.runtimes.model import is_external
 
 
 class Fitted(NamedTuple):

@@ -18,7 +18,6 @@ from torch.utils.data import TensorDataset
 from neuroevo.cascade.assemble import Assembly, Components
 from neuroevo.cascade.certify import check_feasible
 from neuroevo.cascade.cost import ServeSettings
-from neuroevo.cascade.models.protocol import Saved, is_external, run_batched
 from neuroevo.cascade.models.vetting import digest_of
 from neuroevo.cascade.module import Cascade
 from neuroevo.core.checkpoints import Checkpoints
@@ -51,6 +50,7 @@ from neuroevo.report.result import Result
 from neuroevo.runs.folder import claimed
 from neuroevo.runs.storage import load_cascade, saved_fallback
 from neuroevo.runs.unfinished import pin
+from neuroevo.runtimes.model import Saved, is_external, run_batched
 from neuroevo.train.lengths import fit_lengths
 
 CALIBRATION, TEST = 0.5, 0.2  # shares of the new rows; nothing is trained, so the rest are for validation

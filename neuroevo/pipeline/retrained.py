@@ -12,7 +12,6 @@ from torch import nn
 from neuroevo.cascade.models import custom, hub
 from neuroevo.cascade.models.dense import DenseNetwork
 from neuroevo.cascade.models.frozen import Frozen
-from neuroevo.cascade.models.protocol import Saved
 from neuroevo.cascade.models.reading import Reading
 from neuroevo.cascade.models.settings import FALLBACK, FallbackSettings, model_settings
 from neuroevo.cascade.models.weights import load_weights
@@ -20,6 +19,7 @@ from neuroevo.cascade.module import Cascade
 from neuroevo.core.errors import InputError
 from neuroevo.core.targets import build
 from neuroevo.data.log import Inputs
+from neuroevo.runtimes.model import Saved
 
 Say = Callable[[str], None]
 WEIGHTS = {"weights", "weights_key"}

@@ -11,10 +11,9 @@ from neuroevo.backends.onnx_copies import float_copy, int8_copy
 from neuroevo.candidates.rivals import BATCH_SIZE, Rival, RivalTraining
 from neuroevo.cascade.assemble import Certifier
 from neuroevo.cascade.combination import Combination
-from neuroevo.cascade.cost import MAC, MacCost, Price, StagePrice, TimeCost, mean_cost
+from neuroevo.cascade.cost import MAC, MacCost, StageCost, TimeCost, mean_cost
 from neuroevo.cascade.group import Member
 from neuroevo.cascade.models.dense import DenseNetwork
-from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.routing import Work
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import ANSWERS_ALL, StageSpec
@@ -28,6 +27,8 @@ from neuroevo.pipeline.pool import components
 from neuroevo.pipeline.searches import fitness_for
 from neuroevo.pipeline.stages import certifier_of
 from neuroevo.report.figures import RivalCascade
+from neuroevo.runtimes.cost import Cost
+from neuroevo.runtimes.model import run_batched
 from neuroevo.train.distillation import TeacherLogits, teacher_logits
 from neuroevo.train.sampler import Sampler
 from neuroevo.train.trainer import Trainer
@@ -38,8 +39,8 @@ EPOCHS, MIN_STEPS, MAX_STEPS = 20, 1_500, 8_000
 class _Free(MacCost):
     """Under it any stage pays. A single stage's threshold needs no cost, and the clock will judge it."""
 
-    def of_stage(self, combination: Combination, models: Sequence[Any], signature: Signature) -> StagePrice:
-        return StagePrice(Work({}))
+    def of_stage(self, combination: Combination, models: Sequence[Any], signature: Signature) -> StageCost:
+        return StageCost(Work({}))
 
 
 def get_rivals(
@@ -93,7 +94,7 @@ def _pruned_cnn(context: Context, sizes: list[DenseNetwork], certifier: Certifie
     def seconds(net: DenseNetwork) -> float:
         alone, specs = _offered(replace(certifier, cost=_Free()), [Member("", net)])
         choice = alone.choose(specs)[0]
-        return mean_cost([Price(MAC * net.macs), fallback], choice.expected + (not choice.stages), batch_size)
+        return mean_cost([Cost(MAC * net.macs), fallback], choice.expected + (not choice.stages), batch_size)
 
     best = min(sizes, key=seconds)
     return [Rival("pruned CNN", "pruned_cnn", float_copy(best))]

@@ -9,9 +9,7 @@ import numpy as np
 
 from neuroevo.candidates.evolved import Searches
 from neuroevo.cascade.answers import ScoredRows
-from neuroevo.cascade.cost import Price
 from neuroevo.cascade.group import Member
-from neuroevo.cascade.models.runtime import OnnxModel
 from neuroevo.cascade.risk import harms_allowed
 from neuroevo.core.seeds import generator
 from neuroevo.data.augment import Augment
@@ -24,6 +22,8 @@ from neuroevo.measure.search_cost import SearchCost, Stopwatch
 from neuroevo.nets.graph import Graph
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
+from neuroevo.runtimes.cost import Cost
+from neuroevo.runtimes.onnx.model import OnnxModel
 from neuroevo.train.distillation import TeacherLogits, teacher_logits
 
 SELECTING_COST = 2.0  # the coded designers' price of an input; a column of noise gains about 0.5 by chance
@@ -93,13 +93,13 @@ def start_searches(
 def _serving(context: Context, fallback: Fallback, chains: Sequence[Sequence[OnnxModel]]) -> Serving:
     """Each of the `chains` is a whole copy of the fallback, in its parts."""
     cost, featurizer, pooling = context.cost, context.featurizer, context.pooling
-    prices = [Price(*np.sum([cost.of_model(one, one.macs) for one in chain], 0)) for chain in chains]
+    prices = [Cost(*np.sum([cost.of_model(one, one.macs) for one in chain], 0)) for chain in chains]
     prices.append(cost.of_model(fallback.module, fallback.macs))
 
     n, settings = len(context.splits.calibration), context.settings
     harms = (harms_allowed(n, settings.budget, 1 - settings.confidence) + 1) / n
 
-    def features(inputs: np.ndarray) -> Price:
+    def features(inputs: np.ndarray) -> Cost:
         made = featurizer and featurizer.making(inputs)
         return cost.of_features(made, made.macs if made else pooling.macs(context.shape) if pooling else 0)
 

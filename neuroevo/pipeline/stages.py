@@ -16,12 +16,12 @@ from neuroevo.cascade.cost import TimeCost
 from neuroevo.cascade.group import Member
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.stage import LARGEST_DECIDES, StageSpec
-from neuroevo.copies.precision import is_coarse
+from neuroevo.compress.precision import is_coarse
 from neuroevo.core.seeds import generator
 from neuroevo.data.log import typical
 from neuroevo.evolve.evaluator import score
+from neuroevo.pipeline.compression import FLOAT, WHOLE_COPIES
 from neuroevo.pipeline.context import Context
-from neuroevo.pipeline.copies import FLOAT, WHOLE_COPIES
 from neuroevo.pipeline.pool import Pool
 
 MAX_CANDIDATES = 10  # single nets offered as stages; the sequences to weigh grow as a power of this

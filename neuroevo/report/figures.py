@@ -13,8 +13,6 @@ from torch import nn
 from neuroevo.cascade.answers import ScoredRows, answers_of
 from neuroevo.cascade.assemble import Assembly, Guarantee
 from neuroevo.cascade.cost import TimeCost
-from neuroevo.cascade.models.kinds import KINDS
-from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.routing import Answers, mean_macs, route
 from neuroevo.data.log import typical
@@ -28,6 +26,8 @@ from neuroevo.measure.search_cost import SearchCost, payback
 from neuroevo.measure.workload import SHORT
 from neuroevo.report.outcomes import differing, scored_test, workload_of
 from neuroevo.runs.formats import FORMAT
+from neuroevo.runs.kinds import KINDS
+from neuroevo.runtimes.model import run_batched
 
 COMPARED = ("linear", "last_value", "combiner_best", "combiner_mean", "combiner_vote", "combiner_gp")
 POINTS = 60

@@ -10,13 +10,13 @@ from neuroevo.candidates.families import fit_family
 from neuroevo.cascade.answers import ScoredRows
 from neuroevo.cascade.assemble import Components
 from neuroevo.cascade.group import Member, ModelGroup
-from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.module import Cascade, predict_batched
 from neuroevo.core.files import as_text
 from neuroevo.data.inputs import subsample
 from neuroevo.data.splits import Splits
 from neuroevo.data.tables.dataset import TableDataset
 from neuroevo.measure.workload import Workload
+from neuroevo.runtimes.model import run_batched
 
 NOT_ANSWERS = ("id", "row", "weight", "stage", "margin", "macs", "fold")
 MAX_LINEAR_VALUES = 50_000_000  # the linear model is fitted on a sample of the rows with this many values

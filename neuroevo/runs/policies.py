@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from neuroevo.cascade.models.kinds import restore_graph, save_graph
-from neuroevo.cascade.models.protocol import Saved, under
 from neuroevo.control.policy import InputScaling, Policy
 from neuroevo.control.spaces import codec_of
 from neuroevo.core.errors import InputError
 from neuroevo.nets.activations import NAMES
+from neuroevo.runs.kinds import restore_graph, save_graph
+from neuroevo.runtimes.model import Saved, under
 
 POLICY = "policy"  # the key of model.json that marks one
 

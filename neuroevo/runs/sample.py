@@ -12,7 +12,6 @@ from torch import Tensor
 
 from neuroevo.cascade.guard import Guard, made_up
 from neuroevo.cascade.models.frozen import Frozen
-from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.signature import Signature
 from neuroevo.core.batches import ONLY, n_rows, take, tensors_of
@@ -22,6 +21,7 @@ from neuroevo.data.layout import Layout
 from neuroevo.data.log import Inputs, Log, collated, layout_of
 from neuroevo.measure.workload import Workload, sample_size
 from neuroevo.nets.margin import margin
+from neuroevo.runtimes.model import run_batched
 
 SAMPLE = "sample.safetensors"
 

@@ -18,9 +18,6 @@ from neuroevo.cascade.group import Member
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.models.custom import OwnModelError
 from neuroevo.cascade.models.dense import DenseNetwork
-from neuroevo.cascade.models.kinds import KINDS, Loading
-from neuroevo.cascade.models.protocol import Saved, is_external, under
-from neuroevo.cascade.models.runtime import link
 from neuroevo.cascade.models.settings import FALLBACK, Role
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.signature import Signature
@@ -37,6 +34,9 @@ from neuroevo.gp import tree
 from neuroevo.gp.formula import check_formula
 from neuroevo.nets.activations import NAMES
 from neuroevo.runs import formats, policies
+from neuroevo.runs.kinds import KINDS, Loading
+from neuroevo.runtimes.chains import link
+from neuroevo.runtimes.model import Saved, is_external, under
 
 STRUCTURE, NUMBERS, REPORT, RIVALS = "model.json", "model.safetensors", "report.json", "rivals"
 

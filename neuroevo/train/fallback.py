@@ -24,7 +24,6 @@ from torch import Tensor
 from torch.optim.lr_scheduler import OneCycleLR
 
 from neuroevo.cascade.models.dense import DenseNetwork
-from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.models.settings import FallbackSettings
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.errors import InputError
@@ -36,6 +35,7 @@ from neuroevo.data.augment import Augment, moved
 from neuroevo.data.ranges import without_outliers
 from neuroevo.data.rows import Rows
 from neuroevo.data.splits import Splits
+from neuroevo.runtimes.model import run_batched
 from neuroevo.train.batch_norm import shared_statistics
 
 MIN_EPOCHS, MIN_STEPS = 15, 1_500  # of the first learning-rate cycle

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.core.batches import tensors_of
 from neuroevo.data.featurizer import Bag, Features, Featurizer, Moments, Spectrum, Values
 from neuroevo.data.inputs import subsample
@@ -15,6 +14,7 @@ from neuroevo.data.layout import Field, Layout
 from neuroevo.data.log import Inputs, collated, layout_of, without_long_rows
 from neuroevo.data.pooling import PoolingSettings
 from neuroevo.data.ranges import Range, common_ranges
+from neuroevo.runtimes.model import run_batched
 from neuroevo.train.bag import fit_bag
 from neuroevo.train.lengths import fit_lengths
 

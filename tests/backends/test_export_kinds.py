@@ -15,7 +15,6 @@ from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.group import Member
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.models.frozen import Frozen, Reading
-from neuroevo.cascade.models.runtime import OnnxModel, link
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import StageSpec
 from neuroevo.cli.main import main
@@ -24,6 +23,8 @@ from neuroevo.data.featurizer import Bag, Featurizer, Moments, Spectrum
 from neuroevo.data.layout import Field, Layout
 from neuroevo.runs.export.onnx_model import to_onnx
 from neuroevo.runs.storage import model_files
+from neuroevo.runtimes.chains import link
+from neuroevo.runtimes.onnx.model import OnnxModel
 
 CPU = torch.device("cpu")
 

@@ -16,7 +16,6 @@ from neuroevo.cascade.group import Member
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.models.dense import DenseNetwork, perceptron
 from neuroevo.cascade.models.frozen import Frozen, Reading
-from neuroevo.cascade.models.runtime import OnnxModel
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import StageSpec
@@ -25,6 +24,7 @@ from neuroevo.data.inputs import profile_inputs
 from neuroevo.data.pooling import Pooling
 from neuroevo.data.rows import Rows
 from neuroevo.runs.export.onnx_model import to_onnx
+from neuroevo.runtimes.onnx.model import OnnxModel
 from neuroevo.train.sampler import Sampler
 from neuroevo.train.trainer import Trainer
 

@@ -3,22 +3,23 @@ import pytest
 import torch
 
 from neuroevo.cascade.choice import Option, choose_stages
-from neuroevo.cascade.cost import MacCost, Price, StagePrice, TimeCost, mean_cost, prices_in_turn
+from neuroevo.cascade.cost import MacCost, StageCost, TimeCost, costs_in_turn, mean_cost
 from neuroevo.cascade.routing import Work
+from neuroevo.runtimes.cost import Cost
 
 RNG = np.random.default_rng(0)
 EASE = RNG.random(5000)
 
 
 def by_macs(options, fallback_macs, max_stages):
-    return choose_stages(options, Price(fallback_macs), fallback_macs, MacCost(), 0.002, max_stages)
+    return choose_stages(options, Cost(fallback_macs), fallback_macs, MacCost(), 0.002, max_stages)
 
 
 def option(reads, skill, combiner=0, call=0):
     """Its margin grows with a row's ease and its skill, and it errs as a calibrated model would."""
     margin = skill * EASE
     return Option(
-        StagePrice(Work(reads, combiner), Work({}, call), call > 0),
+        StageCost(Work(reads, combiner), Work({}, call), call > 0),
         margin,
         RNG.random(len(EASE)) < 1 / (1 + np.exp(margin)),
     )
@@ -36,12 +37,12 @@ def test_a_member_already_computed_is_paid_for_once():
     single, ensemble = option({0: 10_000}, 30), option({0: 10_000, 1: 10_000}, 100, combiner=20)
     choice = by_macs([single, ensemble], 1_000_000, max_stages=2)
     assert choice.stages == (0, 1)
-    assert prices_in_turn([single.price, ensemble.price]) == [(10_000, 0), (10_020, 0)]
+    assert costs_in_turn([single.price, ensemble.price]) == [(10_000, 0), (10_020, 0)]
 
 
 def test_the_mean_cost_is_that_of_simulated_batches():
     prices, stage = (
-        [Price(1, 10), Price(5, 100), Price(20, 1000)],
+        [Cost(1, 10), Cost(5, 100), Cost(20, 1000)],
         RNG.choice(3, 80_000, p=[0.85, 0.13, 0.02]),
     )
     paid = [(stage.reshape(-1, 8) >= number).sum(1) for number in range(3)]
@@ -59,10 +60,10 @@ def test_the_batch_size_decides_whether_a_stage_saves_time():
 
     # All the fallback's time is in its call, which a large batch makes whatever a stage answers.
     half = option({0: 1}, 10)
-    assert (stages([half], Price(1, 1000), 1), stages([half], Price(1, 1000), 256)) == ((0,), ())
+    assert (stages([half], Cost(1, 1000), 1), stages([half], Cost(1, 1000), 256)) == ((0,), ())
     # A stage with a dear call of its own pays only where many rows share that.
     eager = option({0: 1}, 100, call=1000)
-    assert (stages([eager], Price(100, 100), 1), stages([eager], Price(100, 100), 256)) == ((), (0,))
+    assert (stages([eager], Cost(100, 100), 1), stages([eager], Cost(100, 100), 256)) == ((), (0,))
 
 
 def test_no_stage_is_chosen_if_none_is_cheaper_than_the_fallback():
@@ -73,7 +74,7 @@ def test_thresholds_keep_clear_of_the_margins_of_inputs_with_few_values():
     """Only the even levels are seen, each with the rounding that another batch would give it."""
     level = 2 * RNG.integers(1, 12, 5000)
     margin = (level * (1 + 1e-7 * RNG.normal(size=5000))).astype(np.float32)
-    stage = Option(StagePrice(Work({0: 100})), margin, RNG.random(5000) < np.exp(-level / 2))
+    stage = Option(StageCost(Work({0: 100})), margin, RNG.random(5000) < np.exp(-level / 2))
     thresholds = by_macs([stage], 100_000, max_stages=1).settings
     assert len(thresholds) > 3 and np.abs(thresholds - np.arange(24)).min() > 0.1
 
@@ -83,18 +84,18 @@ def test_thresholds_keep_clear_of_the_margins_of_inputs_with_few_values():
 )
 def test_an_exact_copy_stands_in_for_the_fallback_down_to_near_ties(eager, alone, expected):
     margin, unharmed = np.linspace(1, 10, 500), np.zeros(500, bool)
-    net = Option(StagePrice(Work({0: 1})), margin, unharmed)
-    copy = Option(StagePrice(Work({1: 60}), eager=eager), margin, unharmed, noise=0.0)
-    choice = choose_stages([net, copy], Price(100), alone, MacCost(), 0.05, 3)
+    net = Option(StageCost(Work({0: 1})), margin, unharmed)
+    copy = Option(StageCost(Work({1: 60}), eager=eager), margin, unharmed, noise=0.0)
+    choice = choose_stages([net, copy], Cost(100), alone, MacCost(), 0.05, 3)
     assert choice.stages == expected and choice.saves[-1]
     assert (choice.settings[-1, -1] < 0.01) == (1 in expected)
 
 
 def test_the_list_begins_with_a_net_that_answers_nothing_in_front_of_a_copy_that_does():
     margin, unharmed = np.linspace(1, 10, 600), np.zeros(600, bool)
-    net = Option(StagePrice(Work({0: 1})), margin, margin < 1.5)
-    copy = Option(StagePrice(Work({1: 30})), margin[::-1], unharmed, noise=0.1)
-    choice = choose_stages([net, copy], Price(100), 100, MacCost(), 0.01, 2)
+    net = Option(StageCost(Work({0: 1})), margin, margin < 1.5)
+    copy = Option(StageCost(Work({1: 30})), margin[::-1], unharmed, noise=0.1)
+    choice = choose_stages([net, copy], Cost(100), 100, MacCost(), 0.01, 2)
     answered = (margin >= choice.settings[:, :1]).mean(1)
     assert choice.stages == (0, 1) and choice.saves.all()
     assert answered[0] == 0 and np.diff(answered).max() < 0.1 and answered[-1] > 0.9

@@ -18,7 +18,6 @@ from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.models.custom import prepare
 from neuroevo.cascade.models.dense import DenseNetwork, convolution, perceptron
-from neuroevo.cascade.models.kinds import KINDS
 from neuroevo.cascade.models.settings import ModelSettings
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import ANSWERS_ALL, StageSpec
@@ -27,6 +26,7 @@ from neuroevo.measure.latency import measure_latency
 from neuroevo.measure.workload import SHORT, Workload
 from neuroevo.nets.margin import margin
 from neuroevo.runs.export.onnx_model import to_onnx
+from neuroevo.runs.kinds import KINDS
 from neuroevo.runs.storage import model_files
 
 X = torch.rand(60, 1, 4, 4, generator=torch.Generator().manual_seed(0))

@@ -9,10 +9,10 @@ from scipy import signal
 from torch.nn.utils.rnn import pad_sequence
 
 from neuroevo import InputError
-from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.data.featurizer import INSIDE, Featurizer, Spectrum
 from neuroevo.data.log import Log, collated
 from neuroevo.data.pooling import PoolingSettings
+from neuroevo.runtimes.model import run_batched
 from neuroevo.train.featurizers import fit_featurizer, padding_of
 
 

@@ -16,7 +16,6 @@ from neuroevo.cascade.group import Member
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.models.frozen import Frozen
 from neuroevo.cascade.models.reading import Reading
-from neuroevo.cascade.models.runtime import OnnxModel
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import StageSpec
@@ -24,6 +23,7 @@ from neuroevo.data.featurizer import INSIDE, Bag, Featurizer
 from neuroevo.data.log import Log
 from neuroevo.data.pooling import PoolingSettings
 from neuroevo.runs.export.onnx_model import to_onnx
+from neuroevo.runtimes.onnx.model import OnnxModel
 from neuroevo.train.featurizers import fit_featurizer
 
 LENGTHS = [1, *[4, 5, 8, 11, 12] * 20, 40]  # one row alone has the first, and one the last

@@ -9,7 +9,7 @@ from torch import nn
 
 import neuroevo
 from neuroevo import Graph
-from neuroevo.cascade.cost import MacCost, Price
+from neuroevo.cascade.cost import MacCost
 from neuroevo.cascade.harm import disagreement_chance
 from neuroevo.core.ranks import Ranks
 from neuroevo.evolve.conv.cascades import LEVELS, LONGER, CascadeEvolution, Genes
@@ -18,6 +18,7 @@ from neuroevo.evolve.conv.search import ConvDesigner
 from neuroevo.evolve.search import SearchSettings
 from neuroevo.evolve.serving import Serving
 from neuroevo.evolve.tuners.hybrid import HybridTuner
+from neuroevo.runtimes.cost import Cost
 from neuroevo.train.pruning import strongest
 from neuroevo.train.trainer import NodeStatistics
 
@@ -29,10 +30,8 @@ def two_scores(lead):
 
 
 def serving(teacher=None, **changes):
-    given = {"cost": MacCost(), "last_resort": Price(1000), "disagreement": 0.01, "max_stages": 3}
-    return Serving(
-        **given | changes, teacher=lambda: teacher, features=lambda inputs: Price(10 * len(inputs))
-    )
+    given = {"cost": MacCost(), "last_resort": Cost(1000), "disagreement": 0.01, "max_stages": 3}
+    return Serving(**given | changes, teacher=lambda: teacher, features=lambda inputs: Cost(10 * len(inputs)))
 
 
 def linear(n_inputs):

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from neuroevo.cascade.models.protocol import Bare, Saved, TorchModel
 from neuroevo.core.errors import InputError
 from neuroevo.nets.macs import count_macs
+from neuroevo.runtimes.model import Bare, Saved, TorchModel
 
 LayerSpec = dict[str, Any]  # its `type`, and that type's arguments
 LAYER_TYPES = {

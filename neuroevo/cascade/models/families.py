@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from neuroevo.cascade.models.protocol import TorchModel
+from neuroevo.runtimes.model import TorchModel
 
 NEIGHBOURS = 16
 

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from neuroevo.cascade.guard import made_up
-from neuroevo.cascade.models.protocol import Bare, Saved, TorchModel
 from neuroevo.cascade.models.reading import Reading, picked
 from neuroevo.cascade.models.settings import FALLBACK, Role
 from neuroevo.core.batches import Batch, first_of, mapped, n_rows, take, tensors_of
@@ -22,6 +21,7 @@ from neuroevo.core.failures import raise_if_transient
 from neuroevo.core.torch_state import default_tensors
 from neuroevo.data.layout import Layout
 from neuroevo.nets.side_effects import EvalMode, side_effects_undone
+from neuroevo.runtimes.model import Bare, Saved, TorchModel
 
 CPU = torch.device("cpu")
 COMPARED_ROWS, BFLOAT16_TOLERANCE = 32, 0.05  # the latter is a share of the scores' spread

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.signature import Signature
 from neuroevo.data.featurizer import Spectrum
 from neuroevo.nets.activations import NAMES
@@ -19,6 +18,7 @@ from neuroevo.nets.modules import SparseNet
 from neuroevo.nets.wiring import layers, wiring
 from neuroevo.report.page.charts import COLOURS, heat_map
 from neuroevo.report.result import Result
+from neuroevo.runtimes.model import run_batched
 
 SAMPLE_ROWS = 256
 # One for each activation. The first two colours are kept for the signs of weights.

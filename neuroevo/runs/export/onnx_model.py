@@ -21,8 +21,6 @@ from neuroevo.backends.onnx_networks import pooled, run_graphs
 from neuroevo.backends.onnx_operations import run_formula
 from neuroevo.cascade.group import ModelGroup
 from neuroevo.cascade.models.frozen import Frozen
-from neuroevo.cascade.models.protocol import is_external
-from neuroevo.cascade.models.runtime import STATE, OnnxModel
 from neuroevo.cascade.module import Cascade
 from neuroevo.core.batches import ONLY
 from neuroevo.core.errors import InputError
@@ -30,6 +28,8 @@ from neuroevo.runs.export.onnx_checks import doubt, nan_unless_finite, scores_an
 from neuroevo.runs.export.onnx_inputs import ROWS, declared, example_for, layout_for
 from neuroevo.runs.export.onnx_lengths import for_stages
 from neuroevo.runs.export.onnx_traces import check_trace
+from neuroevo.runtimes.model import is_external
+from neuroevo.runtimes.onnx.model import STATE, OnnxModel
 
 PRODUCER = "neuroevo"
 FLOAT, DOUBLE, INTEGER = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT64

@@ -11,12 +11,12 @@ from onnx import ModelProto
 from torch import Tensor, nn
 
 from neuroevo.backends.onnx_modules import SEPARATOR, size_bounds
-from neuroevo.cascade.models.onnx_graph import OnnxGraph
-from neuroevo.copies.fidelity import differing_shape, longest_axis
+from neuroevo.compress.fidelity import differing_shape, longest_axis
 from neuroevo.core.batches import Batch, tensors_of
 from neuroevo.core.errors import InputError
 from neuroevo.core.failures import tolerating_errors
 from neuroevo.data.layout import Field, Layout
+from neuroevo.runtimes.onnx.graph import OnnxGraph
 
 LONGEST = 4096  # of a bound that is tried
 TOKENS = 8  # made-up tokens are below it

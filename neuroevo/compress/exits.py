@@ -10,10 +10,11 @@ import torch
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 from torch import Tensor, nn
 
-from neuroevo.cascade.models.onnx_graph import OnnxGraph, Shapes, reads
-from neuroevo.cascade.models.runtime import STATE, OnnxModel, link
-from neuroevo.copies.work import PRODUCTS, stage_model
 from neuroevo.core.batches import Batch
+from neuroevo.runtimes.chains import link
+from neuroevo.runtimes.onnx.cost import PRODUCTS, stage_model
+from neuroevo.runtimes.onnx.graph import OnnxGraph, Shapes, reads
+from neuroevo.runtimes.onnx.model import STATE, OnnxModel
 from neuroevo.train.distillation import distil
 
 SHARES = (0.33, 0.5, 0.67, 0.83)  # of the model's time, after which an exit is offered

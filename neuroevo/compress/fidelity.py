@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from neuroevo.cascade.models.frozen import Frozen
-from neuroevo.cascade.models.runtime import OnnxModel
 from neuroevo.core.batches import Batch, tensors_of
 from neuroevo.core.failures import tolerating_errors
 from neuroevo.data.inputs import subsample
 from neuroevo.data.layout import Layout
 from neuroevo.data.log import BATCH_VALUES, Inputs, Log, collated, spans_of, without_long_rows
+from neuroevo.runtimes.onnx.model import OnnxModel
 
 ALIKE = 0.01  # of the scores' spread: how far a float copy may be from the model
 LEAST_LOG_PROBABILITY = -8.0  # below it, a model that gives probabilities is mostly rounding

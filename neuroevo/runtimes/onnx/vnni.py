@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from neuroevo.cascade.models.onnx_graph import OnnxGraph, attributes_of
-from neuroevo.cascade.models.sessions import session_of
 from neuroevo.core.jit import compiled_module
 from neuroevo.kernels import layers
 from neuroevo.kernels.layers import BLOCK, Arena, LayerTable, Plane, Window, aligned, blocks_of
+from neuroevo.runtimes.onnx.graph import OnnxGraph, attributes_of
+from neuroevo.runtimes.onnx.sessions import session_of
 
 WIDE, NARROW_SHARE = 64, 0.2  # outputs; the share of the MACs that must lie in narrower layers
 THREAD_MACS = 10**8  # that repay the start of a thread

@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
-from neuroevo.cascade.models import trunk
-from neuroevo.cascade.models.onnx_graph import OnnxGraph
-from neuroevo.cascade.models.runtime import OnnxModel
-from neuroevo.cascade.models.sessions import session_of
-from neuroevo.copies.int8 import Quantiser
+from neuroevo.compress.int8 import Quantiser
 from neuroevo.kernels import vnni
+from neuroevo.runtimes.onnx import vnni as trunk
+from neuroevo.runtimes.onnx.graph import OnnxGraph
+from neuroevo.runtimes.onnx.model import OnnxModel
+from neuroevo.runtimes.onnx.sessions import session_of
 
 pytestmark = pytest.mark.skipif(not vnni.is_supported(), reason="needs a processor with AVX-512 VNNI")
 LAYER = st.tuples(st.sampled_from([5, 16, 32, 48]), st.integers(1, 5), st.integers(1, 2), st.booleans())

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from neuroevo.cascade.models.onnx_graph import OnnxGraph, Shapes, attributes_of
-from neuroevo.copies.statistics import Grid, observe
-from neuroevo.copies.weights import rounded_weights
+from neuroevo.compress.statistics import Grid, observe
+from neuroevo.compress.weights import rounded_weights
 from neuroevo.core.batches import Batch
+from neuroevo.runtimes.onnx.graph import OnnxGraph, Shapes, attributes_of
 
 LEAST_WEIGHTS = 4096  # a smaller dense layer, or table, gains nothing
 FEW_CHANNELS = 12  # up to so many, each channel of a convolution's float input has a range of its own

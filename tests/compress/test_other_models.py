@@ -10,11 +10,11 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 
 from neuroevo.cascade.cost import TimeCost
-from neuroevo.cascade.models.protocol import run_batched
-from neuroevo.copies.precision import in_float32, is_coarse
-from neuroevo.copies.whole import Copier
+from neuroevo.compress.precision import in_float32, is_coarse
+from neuroevo.compress.whole import Copier
 from neuroevo.core.batches import take
 from neuroevo.data.log import Log, collated
+from neuroevo.runtimes.model import run_batched
 
 
 def signals(lengths):

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neuroevo.cascade.models.onnx_graph import OnnxGraph
 from neuroevo.core.batches import Batch
+from neuroevo.runtimes.onnx.graph import OnnxGraph
 
 SAMPLED_VALUES = 8192  # of a tensor, from each batch
 CLIPS = np.linspace(0.4, 1, 13)  # the shares of a tensor's range that are tried as its 8-bit range

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, load, numpy_helper
 
-from neuroevo.cascade.models.sessions import imported, session_of
 from neuroevo.core.batches import Batch, tensors_of
+from neuroevo.runtimes.onnx.sessions import imported, session_of
 
 Shapes = dict[str, tuple[int, ...]]
 

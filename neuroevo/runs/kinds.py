@@ -9,11 +9,11 @@ import torch
 from neuroevo.cascade.models import custom
 from neuroevo.cascade.models.dense import DenseNetwork
 from neuroevo.cascade.models.families import Boosting, Forest, Neighbours
-from neuroevo.cascade.models.protocol import Model, Saved
-from neuroevo.cascade.models.runtime import OnnxModel
 from neuroevo.cascade.models.settings import Role
 from neuroevo.cascade.signature import Signature
 from neuroevo.nets.graph import Graph
+from neuroevo.runtimes.model import Model, Saved
+from neuroevo.runtimes.onnx.model import OnnxModel
 
 
 class Loading(NamedTuple):

@@ -1,10 +1,19 @@
 """ONNX models that go on from each other's hidden state."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from copy import copy
 from typing import Any
 
-from neuroevo.cascade.models.runtime import OnnxModel, link
+from neuroevo.runtimes.onnx.model import OnnxModel
+
+
+def link(models: Iterable[Any]) -> None:
+    """Among models in the order in which they run, tell each that resumes which come before it."""
+    chain: tuple[OnnxModel, ...] = ()
+    for model in models:
+        if isinstance(model, OnnxModel) and (model.resumes or len(model.outputs) > 1):
+            model.before = chain if model.resumes else ()
+            chain = (*model.before, model)
 
 
 def without_gaps(models: Sequence[Any], used: Collection[int]) -> list[Any]:
@@ -23,7 +32,7 @@ def joined(chain: Sequence[OnnxModel]) -> OnnxModel:
     """One model with the outputs of the last. A name means the same in all of them."""
     from onnx import load_from_string
 
-    from neuroevo.cascade.models.onnx_graph import OnnxGraph
+    from neuroevo.runtimes.onnx.graph import OnnxGraph
 
     whole, *later = (OnnxGraph(load_from_string(model.content)) for model in chain)
     for earlier, part in zip(chain, later, strict=False):

@@ -14,7 +14,8 @@ import neuroevo
 from neuroevo.evolve.search import SearchSettings
 from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.measure import latency
-from neuroevo.pipeline import api, copies, flow
+from neuroevo.pipeline import api, flow
+from neuroevo.pipeline import compression as copies
 
 BUDGET = 0.1
 

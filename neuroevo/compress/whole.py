@@ -8,22 +8,22 @@ import torch
 from torch import Tensor, nn
 
 from neuroevo.backends.onnx_modules import exported
-from neuroevo.cascade.cost import Price
 from neuroevo.cascade.harm import flip_chance, lead_error
-from neuroevo.cascade.models.onnx_graph import OnnxGraph
-from neuroevo.cascade.models.protocol import run_batched
-from neuroevo.cascade.models.runtime import OnnxModel
-from neuroevo.cascade.models.unpadding import Padding, marked
-from neuroevo.copies.exits import Exits, cuts_of
-from neuroevo.copies.fidelity import batches_to_check, differing_shape
-from neuroevo.copies.int8 import Quantiser
-from neuroevo.copies.work import stage_model, work_of
+from neuroevo.compress.exits import Exits, cuts_of
+from neuroevo.compress.fidelity import batches_to_check, differing_shape
+from neuroevo.compress.int8 import Quantiser
 from neuroevo.core.batches import Batch, take, tensors_of
 from neuroevo.core.failures import tolerating_errors
 from neuroevo.data.inputs import subsample
 from neuroevo.data.log import Inputs, Log, collated, layout_of, spans_of, typical, without_long_rows
 from neuroevo.data.ranges import without_extremes
 from neuroevo.nets.margin import margin
+from neuroevo.runtimes.cost import Cost
+from neuroevo.runtimes.model import run_batched
+from neuroevo.runtimes.onnx.cost import stage_model, work_of
+from neuroevo.runtimes.onnx.graph import OnnxGraph
+from neuroevo.runtimes.onnx.model import OnnxModel
+from neuroevo.runtimes.onnx.unpadding import Padding, marked
 from neuroevo.train.featurizers import padding_of
 
 # Of a pass over some training rows: its modelled seconds, and its least and most rows.
@@ -107,10 +107,10 @@ class Copier:
         return model
 
     def seconds(self, model: OnnxModel) -> float:
-        return Price(*model.seconds or ()).mean(1, self.batch_size)
+        return Cost(*model.seconds or ()).mean(1, self.batch_size)
 
     def _rows(self, model: OnnxModel, seconds: float, least: int, most: int) -> np.ndarray:
-        return subsample(len(self.x), int(np.clip(seconds / Price(*model.seconds or ()).row, least, most)))
+        return subsample(len(self.x), int(np.clip(seconds / Cost(*model.seconds or ()).row, least, most)))
 
     @cached_property
     def _quantiser(self) -> Quantiser:
@@ -162,7 +162,7 @@ class Copier:
     def _parts(self, graph: OnnxGraph, rng: np.random.Generator | None) -> list[OnnxModel]:
         work = self._work(graph)
         whole = stage_model(graph, work, [graph.output])
-        seconds = {name: Price(*one[1:]).mean(1, self.batch_size) for name, one in work.items()}
+        seconds = {name: Cost(*one[1:]).mean(1, self.batch_size) for name, one in work.items()}
         if rng is None or not (cuts := cuts_of(graph, seconds)):
             return [whole]
         exits = Exits(graph, cuts, graph.shapes([self._example, self._typical]), self._ragged, self._tokens)

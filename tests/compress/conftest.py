@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from neuroevo.cascade.models.protocol import run_batched
-from neuroevo.copies.whole import Copier
+from neuroevo.compress.whole import Copier
 from neuroevo.data.log import Log
+from neuroevo.runtimes.model import run_batched
 
 
 class Block(nn.Module):

@@ -16,19 +16,19 @@ from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.group import Member
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.harm import flip_chance, lead_error
-from neuroevo.cascade.models.protocol import run_batched
-from neuroevo.cascade.models.runtime import OnnxModel
 from neuroevo.cascade.routing import route
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import StageSpec
-from neuroevo.copies.weights import rounded_weights
-from neuroevo.copies.whole import Copier
+from neuroevo.compress.weights import rounded_weights
+from neuroevo.compress.whole import Copier
 from neuroevo.core.batches import take
 from neuroevo.data.featurizer import Featurizer
 from neuroevo.data.log import collated, layout_of, typical
 from neuroevo.data.rows import Rows
 from neuroevo.nets.macs import counted
 from neuroevo.nets.margin import margin
+from neuroevo.runtimes.model import run_batched
+from neuroevo.runtimes.onnx.model import OnnxModel
 
 
 @pytest.fixture(scope="module", params=["pictures", "sentences"])

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from onnx import NodeProto, ValueInfoProto
 
-from neuroevo.cascade.cost import NS
-from neuroevo.cascade.models.onnx_graph import OnnxGraph, Shapes
-from neuroevo.cascade.models.runtime import OnnxModel
 from neuroevo.kernels.layers import BLOCK, blocks_of
+from neuroevo.runtimes.cost import NS
+from neuroevo.runtimes.onnx.graph import OnnxGraph, Shapes
+from neuroevo.runtimes.onnx.model import OnnxModel
 
 PRODUCTS = ("Conv", "Gemm", "MatMul", "MatMulInteger")
 FREE = ("DequantizeLinear", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Shape", "Identity")

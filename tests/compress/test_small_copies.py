@@ -10,9 +10,9 @@ from torch import nn
 from neuroevo import SparseNet
 from neuroevo.cascade.models.custom import prepare
 from neuroevo.cascade.models.settings import ModelSettings
-from neuroevo.copies.slim import Shrunk, Skipped, slimmed
-from neuroevo.copies.unrolled import unrolled
+from neuroevo.compress.slim import Shrunk, Skipped, slimmed
 from neuroevo.data.log import collated
+from neuroevo.runtimes.unrolling import unrolled
 from neuroevo.train.distillation import distil, divergence
 from neuroevo.train.views import views_of
 
@@ -64,7 +64,7 @@ def test_any_other_network_gets_no_graph(middle):
 
 @pytest.mark.parametrize("cheap", [0, 0.03])
 def test_a_slim_copy_is_small_learns_and_leaves_the_model_alone(pictures, cheap, monkeypatch):
-    monkeypatch.setattr("neuroevo.copies.slim.CHEAP", cheap)
+    monkeypatch.setattr("neuroevo.compress.slim.CHEAP", cheap)
     model, x, copier = pictures
     before, fallback = copy.deepcopy(model.state_dict()), frozen(model, x)
     twin, macs = slimmed(fallback, x[:32])
