@@ -34,13 +34,16 @@ class Range(NamedTuple):
         return x.clamp(self.low.to(x), self.high.to(x))
 
 
-def common_ranges(x: Inputs, cluster: np.ndarray | None = None, axes: int = 0) -> dict[str, Range]:
+def common_ranges(
+    x: Inputs, cluster: np.ndarray | None = None, axes: int = 0, strict: bool = False
+) -> dict[str, Range]:
     """Return the range of each tensor of `x` that several clusters of rows reach, by the tensor's name.
 
     The first `axes` axes of a row have a range for each position. A ragged tensor has a single range.
+    `strict` is as in `min_holders`.
     """
     ragged = [field.name for field in x.layout.fields if None in field.shape] if isinstance(x, Log) else []
-    bins, holders = bins_of(len(x), cluster)
+    bins, holders = bins_of(len(x), cluster, strict)
     extremes: dict[str, list[tuple[Tensor, Tensor]]] = {}
     for rows in bins:
         found: dict[str, list[Tensor]] = {}
@@ -56,7 +59,7 @@ def common_ranges(x: Inputs, cluster: np.ndarray | None = None, axes: int = 0) -
         ranges[name] = Range(*map(torch.from_numpy, range_of_bins(lows, highs, holders)))
     if cluster is not None and not any(own.varies.any() for own in ranges.values()):
         # Inputs such as a single one-hot category repeat by nature, and each has a feature to itself.
-        return common_ranges(x, None, axes)
+        return common_ranges(x, None, axes, strict)
     return ranges
 
 
@@ -76,12 +79,23 @@ def without_outliers(x: Tensor, cluster: np.ndarray | None = None) -> Tensor:
     return x if is_inside else allowed.clamp(x)
 
 
-def without_extremes(x: Inputs, cluster: np.ndarray | None = None) -> Callable[[Batch], Batch]:
+def without_rare_features(x: Tensor, train: Tensor, cluster: np.ndarray | None = None) -> Tensor:
+    """Return `x` with the usual value in each feature that only a few clusters of the `train` rows set.
+
+    A model that is fitted on the result has no weight or split that shows those features.
+    """
+    common = common_ranges(train, cluster, axes=train.ndim - 1)[ONLY]
+    return torch.where(common.varies.to(x.device), x, common.low.to(x))
+
+
+def without_extremes(
+    x: Inputs, cluster: np.ndarray | None = None, strict: bool = False
+) -> Callable[[Batch], Batch]:
     """Return a function that clamps a batch's floats to what is common in `x`, by feature or channel.
 
     Statistics of the clamped rows, such as their extremes and their mean, are safe to save.
     """
-    ranges = common_ranges(x, cluster, axes=1)
+    ranges = common_ranges(x, cluster, axes=1, strict=strict)
 
     def clamped(batch: Batch) -> Batch:
         tensors = {

@@ -7,13 +7,17 @@ import numpy as np
 
 MIN_HOLDERS = 5  # the clusters that must hold a value before it is saved
 CLUSTERS_PER_HOLDER = 50  # a small table asks for fewer, or it would lose its ordinary values
+STRICT_CLUSTERS_PER_HOLDER = 4
 MAX_BINS = 128
 GRID_STEPS = 20  # a rounded bound moves by less than the range's width divided by this
 
 
-def min_holders(n_clusters: int) -> int:
-    """Return how many of `n_clusters` clusters must hold a value for it to count as common."""
-    return min(MIN_HOLDERS, 1 + n_clusters // CLUSTERS_PER_HOLDER)
+def min_holders(n_clusters: int, strict: bool = False) -> int:
+    """Return how many of `n_clusters` clusters must hold a value for it to count as common.
+
+    `strict` asks for MIN_HOLDERS in small samples too. Use it where a narrow range costs no accuracy.
+    """
+    return min(MIN_HOLDERS, 1 + n_clusters // (STRICT_CLUSTERS_PER_HOLDER if strict else CLUSTERS_PER_HOLDER))
 
 
 def cluster_codes(n_rows: int, cluster: np.ndarray | None) -> np.ndarray:
@@ -21,7 +25,7 @@ def cluster_codes(n_rows: int, cluster: np.ndarray | None) -> np.ndarray:
     return np.arange(n_rows) if cluster is None else np.unique(cluster, return_inverse=True)[1]
 
 
-def bins_of(n_rows: int, cluster: np.ndarray | None) -> tuple[list[np.ndarray], int]:
+def bins_of(n_rows: int, cluster: np.ndarray | None, strict: bool = False) -> tuple[list[np.ndarray], int]:
     """Deal whole clusters into a few bins. Return the rows of each bin, and `min_holders`.
 
     What k bins hold, at least k clusters hold. So one pass that keeps each bin's extremes is enough.
@@ -30,7 +34,7 @@ def bins_of(n_rows: int, cluster: np.ndarray | None) -> tuple[list[np.ndarray], 
     n_clusters = int(codes.max()) + 1
     bin_of_row = np.random.default_rng(0).permutation(n_clusters)[codes] % MAX_BINS
     bins = [np.flatnonzero(bin_of_row == number) for number in range(min(n_clusters, MAX_BINS))]
-    return bins, min_holders(n_clusters)
+    return bins, min_holders(n_clusters, strict)
 
 
 def range_of_bins(lows: np.ndarray, highs: np.ndarray, holders: int) -> tuple[np.ndarray, np.ndarray]:

@@ -17,6 +17,7 @@ from neuroevo.data.featurizer import Featurizer
 from neuroevo.data.inputs import InputProfile, profile_inputs
 from neuroevo.data.log import Log, layout_of, typical
 from neuroevo.data.pooling import Pooling
+from neuroevo.data.ranges import without_outliers
 from neuroevo.data.rows import Rows
 from neuroevo.data.splits import Splits
 from neuroevo.evolve.targets import TargetScale
@@ -89,6 +90,9 @@ class Context:
             return self.features
         if self.featurizer or isinstance(rows.x, Log):
             return replace(rows, x=run_batched(self.reader, rows.x))
+        if rows is self.splits.train and self.settings.certified and rows.x.ndim != 4:
+            # The saved weights and scaling must not show what only a few rows hold.
+            return replace(rows, x=without_outliers(rows.x, rows.cluster))
         return replace(rows, x=self.pooling(rows.x)) if self.pooling else rows
 
     @property

@@ -32,7 +32,8 @@ def with_own_classes(context: Context) -> Context:
     settings = context.settings
     if not (settings.max_disagreement and settings.fallback.is_own):
         return context
-    model = custom.prepare(settings.fallback, (), context.splits.validation.x, (), context.progress.say)
+    rows = context.splits.validation
+    model = custom.prepare(settings.fallback, (), rows.x, say=context.progress.say, cluster=rows.cluster)
     _check_kind(context, model)
     context.progress.say(
         f"The fallback: {len(model.reading.columns):,} classes, {model.macs:,} MACs per sample."
@@ -101,7 +102,9 @@ def _prepared(context: Context, settings: ModelSettings, role: Role) -> Frozen:
     present = {*train.y.unique().tolist(), *validation.y.unique().tolist()}
     present |= set(range(len(context.classes)) if context.own else ())
     empty = [name for number, name in enumerate(context.classes) if number not in present]
-    return custom.prepare(settings, context.classes, validation.x, empty, context.progress.say, role)
+    return custom.prepare(
+        settings, context.classes, validation.x, empty, context.progress.say, role, validation.cluster
+    )
 
 
 def _vet(context: Context, model: Model, scores: Tensor, role: Role, guessed_order: bool) -> None:

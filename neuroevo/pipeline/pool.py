@@ -14,6 +14,7 @@ from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.signature import Signature
 from neuroevo.core.seeds import generator
 from neuroevo.data.log import layout_of
+from neuroevo.data.ranges import without_rare_features
 from neuroevo.evolve.fitness import Fitness
 from neuroevo.evolve.search import Problem
 from neuroevo.nets.graph import Graph
@@ -21,6 +22,8 @@ from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
 from neuroevo.pipeline.searches import fitness_for
 from neuroevo.train.distillation import TeacherLogits
+
+FAMILIES_WITH_ROWS = ("neighbours", "forest")  # one stores the rows, and the other has leaves of one row
 
 
 class Pool(NamedTuple):
@@ -35,6 +38,11 @@ def fill_pool(context: Context, fallback: Fallback, problem: Problem, graphs: li
     graphs = [targets.restored(graph) if targets else graph for graph in graphs]
     pool = [Member(f"net{rank}", graph) for rank, graph in enumerate(sorted(graphs, key=lambda g: g.macs), 1)]
     pool += _other_families(context, splits.train.x, splits.train.y)
+    if revealing := [name for name in context.settings.ensemble.families if name in FAMILIES_WITH_ROWS]:
+        context.note(
+            f"A saved {' or '.join(revealing)} model holds values of single training rows. If the rows are "
+            "private, keep the run and its exports private too, or change ensemble.families."
+        )
     fitness = fitness_for(context, fallback)  # of targets in the task's units, as these nets now give them
     return Pool(components(context, fallback, pool, fitness.objective.n_outputs), fitness, problem.teacher)
 
@@ -89,4 +97,6 @@ def _other_families(context: Context, x: Tensor, y: Tensor) -> list[Member]:
         return []
     weights = None if context.class_weights is None else context.class_weights[y.cpu().numpy()]
     x = context.pooling(x) if context.pooling else x
+    train = context.splits.train
+    x = without_rare_features(x, context.pooling(train.x) if context.pooling else train.x, train.cluster)
     return [Member(name, fit_family(name, x, y, len(context.classes), weights)) for name in names]

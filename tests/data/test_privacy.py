@@ -2,22 +2,37 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from neuroevo.tasks import table
+from safetensors.torch import load_file
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import TensorDataset
 
+import neuroevo
+from neuroevo.candidates.ensemble.build import EnsembleSettings
 from neuroevo.cascade.guard import Guard
+from neuroevo.cascade.models.settings import FallbackSettings
 from neuroevo.cli.main import main
+from neuroevo.core.checkpoints import Checkpoints
+from neuroevo.core.progress import Progress
+from neuroevo.core.ranks import Ranks
+from neuroevo.data.datasets import task_from_datasets
 from neuroevo.data.inputs import profile_inputs
 from neuroevo.data.log import Log
 from neuroevo.data.pooling import PoolingSettings
 from neuroevo.data.ranges import without_extremes, without_outliers
+from neuroevo.data.rows import Rows
 from neuroevo.data.tables.encoding import TableEncoding
+from neuroevo.evolve.search import SearchSettings
+from neuroevo.pipeline.context import Context
+from neuroevo.pipeline.flow import fit
+from neuroevo.pipeline.splitting import contexts
 from neuroevo.train.distillation import distil
 from neuroevo.train.featurizers import fit_featurizer
 
@@ -108,6 +123,65 @@ def test_distillation_leaves_no_mark_on_the_embeddings_of_the_ids_that_it_saw():
     before = [weight.clone() for weight in model.parameters()]
     distil(model, [(torch.tensor([3, 4]), torch.eye(2))] * 2, 2, 0.1)
     assert torch.equal(model[0].weight, before[0]) and not torch.equal(model[1].weight, before[1])
+
+
+class Counting(nn.Module):
+    """It reads only the first eight of 40 word counts."""
+
+    def forward(self, x):
+        lead = x[:, :4].sum(1) - x[:, 4:8].sum(1)
+        return torch.stack([lead, -lead], 1)
+
+
+def saved_numbers(folder, word, count):
+    """Fit a log in which some senders use a rare `word`, and return every number that the run saves."""
+    x = torch.zeros(1500, 40)
+    x[:, :20] = torch.rand(1500, 20, generator=torch.Generator().manual_seed(0))
+    senders = np.arange(1500) // 6
+    x[senders % 42 == 0, (word + senders[senders % 42 == 0] // 42)] = count
+    search = SearchSettings(population=4, generations=1, halvings=0)
+    neuroevo.fit_cascade(
+        x,
+        fallback=Counting(),
+        max_disagreement=0.2,
+        groups=senders,
+        settings=neuroevo.Settings(search=search, cost="macs", max_class_loss=1),
+        run_dir=folder,
+        verbose=False,
+    )
+    return {str(path.relative_to(folder)): load_file(path) for path in folder.rglob("model.safetensors")}
+
+
+def test_no_family_reads_a_feature_of_a_few_rows_and_those_that_hold_rows_say_so():
+    x = torch.rand(600, 4, generator=torch.Generator().manual_seed(0))
+    y = (x[:, 0] > x[:, 1]).long()
+    x[:, 3] = 0
+    x[:3, 3] = torch.tensor([7.0, 8.0, 9.0])
+    settings = neuroevo.Settings(
+        certify=False,
+        fallback=FallbackSettings(kind="none"),
+        search=SearchSettings(population=4, generations=1, restarts=1),
+        ensemble=EnsembleSettings(families=["linear", "neighbours"], combiner="mean"),
+    )
+    context, _ = contexts(
+        task_from_datasets(TensorDataset(x, y)), settings, Progress(), Checkpoints(), Ranks()
+    )
+    fitted = fit(context)
+    models = dict(fitted.pool.parts.pool)
+    assert models["linear"].inputs_read.tolist() == [0, 1, 2] and not models["neighbours"].rows[:, 3].any()
+    assert "A saved neighbours model holds values of single training rows" in " ".join(fitted.context.notes)
+
+
+def test_the_rows_that_rivals_train_on_hold_no_rare_feature_or_far_value():
+    x, cluster = planted(9876.5)
+    train = Rows(x, torch.zeros(420), np.arange(420), cluster=cluster)
+    seen = Context(SimpleNamespace(train=train), neuroevo.Settings()).pooled(train).x
+    assert torch.equal(seen[:400], x[:400]) and seen[:, 0].max() < 20 and not seen[:, 2].any()
+
+
+def test_a_run_saves_the_same_numbers_whichever_rare_words_the_log_holds(tmp_path):
+    first = saved_numbers(tmp_path / "first", 20, 1.0)
+    torch.testing.assert_close(first, saved_numbers(tmp_path / "second", 30, 0.5), rtol=0, atol=0)
 
 
 def people(rows=400):

@@ -5,6 +5,7 @@ from torch import nn
 
 from neuroevo.cascade.models.dense import DenseNetwork
 from neuroevo.cascade.models.frozen import Frozen, Reading
+from neuroevo.cascade.module import Cascade
 from neuroevo.measure.forms import Form, forms_of
 from neuroevo.measure.latency import Arm, compare, measure_latency
 from neuroevo.measure.operations import count_operations
@@ -56,11 +57,12 @@ def test_a_rival_is_timed_at_its_own_share_of_deferred_rows(bench):
 
 
 def test_all_operations_are_counted_by_hand(bench):
-    bench.cascade.fallback = nn.Sequential(nn.Linear(2, 3), nn.ReLU(), nn.Linear(3, 2))
-    rows = Workload.of(bench.cascade, torch.cat([bench.rows.x[10:], torch.full((10, 2), 99.0)]))
+    model, given = nn.Sequential(nn.Linear(2, 3), nn.ReLU(), nn.Linear(3, 2)), bench.cascade
+    cascade = Cascade(given.signature, given.guard, given.members, [given.stages[0].plan], model, 100)
+    rows = Workload.of(cascade, torch.cat([bench.rows.x[10:], torch.full((10, 2), 99.0)]))
     stage, fallback = 2 + 2 + 6, 100 + 3 + 3 + 2  # edges, biases, margin; MACs, biases, ReLUs, biases
     mean = 4 + 0.99 * stage + 0.02 * (fallback + 6)  # ten rows are outside the guard
-    assert count_operations(bench.cascade, rows) == {
+    assert count_operations(cascade, rows) == {
         "guard": 4,
         "stages": [stage],
         "fallback": fallback,

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from neuroevo.cascade.models import hub
@@ -62,11 +63,12 @@ def prepare(
     empty: Collection[str] = (),
     say: Callable[[str], None] = lambda note: None,
     role: Role = FALLBACK,
+    cluster: np.ndarray | None = None,
 ) -> Frozen:
     """Build the model, and find from its outputs on the rows `x` how to read them, and what it costs.
 
     The model need not have an output for the `empty` classes, of which the task has no rows. Without
-    `classes`, its outputs are taken as they come.
+    `classes`, its outputs are taken as they come. `cluster` names the rows of `x` that count once.
     """
     pretrained = hub.pretrained(name) if (name := getattr(settings, "name", None)) else None
     if pretrained:
@@ -119,7 +121,7 @@ def prepare(
     )
     check_repeatable(frozen, x)
     check_rows_apart(frozen, x)
-    frozen.probe = make_probe(frozen, x)
+    frozen.probe = make_probe(frozen, x, cluster)
     frozen.macs, doubt = (settings.macs, None) if settings.macs else cost_of(frozen, typical(x))
     if doubt:
         say(f"Note: {doubt}")

@@ -23,14 +23,17 @@ PROBE_ROWS = 32
 MAX_SAVED_VALUES = 2**18  # of made-up inputs that are saved whole
 
 
-def make_probe(frozen: Frozen, x: Inputs) -> dict[str, Tensor]:
-    """Return what `check_probe` needs to recognise this model, which takes rows like `x`."""
+def make_probe(frozen: Frozen, x: Inputs, cluster: np.ndarray | None = None) -> dict[str, Tensor]:
+    """Return what `check_probe` needs to recognise this model, which takes rows like `x`.
+
+    `cluster` names the rows that count once. What only a few clusters hold is left out.
+    """
     if not layout_of(x):
-        probe = _feature_ranges(x)
+        probe = _feature_ranges(x, cluster)
     elif frozen.reading.hub:  # the run holds its weights and builds it, so a digest is enough
         return {"weights": _weights_digest(frozen)}
     else:  # a few made-up rows of tokens leave most of an embedding untried
-        probe = _made_up_batch(x) | {"weights": _weights_digest(frozen)}
+        probe = _made_up_batch(x, cluster) | {"weights": _weights_digest(frozen)}
     with tolerating_errors():  # the user's code may check its inputs
         scores = frozen(_inputs(frozen, probe, PROBE_ROWS, tuple(x.shape[1:]))).cpu()
         if len(scores[scores.isfinite().all(1)].unique(dim=0)) > 1:
@@ -62,10 +65,10 @@ def keep_certified_feed(frozen: Frozen) -> None:
     frozen.feed, frozen.has_side_effects = Feed(*frozen.reading.feed), frozen.reading.side_effects
 
 
-def _feature_ranges(inputs: Inputs) -> dict[str, Tensor]:
+def _feature_ranges(inputs: Inputs, cluster: np.ndarray | None) -> dict[str, Tensor]:
     """The range of each feature, or of each channel of an image, as `made_up` takes it."""
     x = collated(inputs[: batch_size_for(inputs)] if isinstance(inputs, Log) else inputs)
-    x = without_extremes(inputs)(x).cpu()
+    x = without_extremes(inputs, cluster, strict=True)(x).cpu()
     axes = (0, 2, 3) if x.ndim == 4 else (0,)
     whole, low, high = (x == x.round()).all(axes, True), x.amin(axes, True), x.amax(axes, True)
     spread, mean = torch.std_mean(x, axes, correction=0, keepdim=True)
@@ -75,9 +78,9 @@ def _feature_ranges(inputs: Inputs) -> dict[str, Tensor]:
     return {"centre": (low + high) / 2, "reach": (high - low) / 2, "whole": whole}
 
 
-def _made_up_batch(x: Inputs) -> dict[str, Tensor]:
+def _made_up_batch(x: Inputs, cluster: np.ndarray | None) -> dict[str, Tensor]:
     """Random tensors with the names, dtypes and ranges of a batch of `x`."""
-    example, ranges = tensors_of(typical(x)), common_ranges(x)
+    example, ranges = tensors_of(typical(x)), common_ranges(x, cluster, strict=True)
     row_values = sum(tensor.numel() for tensor in example.values())
     n_rows = int(np.clip(MAX_SAVED_VALUES // row_values, 2, PROBE_ROWS))
     batch = {}
