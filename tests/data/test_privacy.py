@@ -229,7 +229,8 @@ def test_a_grouping_column_that_is_kept_stays_a_feature(tmp_path):
     assert len(TableEncoding.fit(task.train.frame, None, task.groups).features) == 13
 
 
-def test_a_run_folder_quotes_no_identifier_rare_cell_or_target(quick):
+def test_a_run_folder_quotes_no_identifier_rare_cell_or_target(quick, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     frame = people()
     frame["income"] = (1000 * frame["age"] + 0.375).round() + 0.375
     frame.loc[3, "income"] = np.nan
