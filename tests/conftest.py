@@ -24,8 +24,8 @@ def real_data():
 def blobs():
     """Three classes of eight-dimensional vectors; most rows are easy."""
 
-    def make(rows=1500, shares=(1 / 3, 1 / 3, 1 / 3), classes=("a", "b", "c"), spread=0.7):
-        rng = np.random.default_rng(0)
+    def make(rows=1500, shares=(1 / 3, 1 / 3, 1 / 3), classes=("a", "b", "c"), spread=0.7, seed=0):
+        rng = np.random.default_rng(seed)
         y = rng.permutation(
             np.repeat(np.arange(len(shares)), np.round(np.multiply(shares, rows)).astype(int))
         )

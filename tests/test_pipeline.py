@@ -102,7 +102,7 @@ def test_a_class_that_is_rare_only_among_held_out_rows_is_protected(blobs, setti
 
 
 def test_training_rows_are_refused_as_held_out_rows(blobs, settings):
-    with pytest.raises(InputError, match="copies of training rows"):
+    with pytest.raises(InputError, match="near-duplicates of training rows"):
         flow.run(replace(task := blobs(), held_out=task.train), settings)
 
 

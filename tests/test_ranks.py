@@ -297,9 +297,9 @@ def test_a_restart_finds_the_default_folder_after_a_kill_or_a_full_disk_in_ddp(l
     statuses, outputs = launch(interrupted, CASCADE, 1, "fallback")
     assert statuses == [2, -signal.SIGKILL] and "has stopped" in outputs[0], outputs
     statuses, outputs = launch(command, CASCADE)
-    assert (statuses, outputs[1]) == ([0, 0], "") and "in 2 processes" in outputs[0], outputs
+    assert (statuses, outputs[1]) == ([0, 0], ""), outputs
     (folder,) = (tmp_path / "rank0/outputs").iterdir()
-    assert neuroevo.load(folder).fallback is not None
+    assert neuroevo.load(folder).fallback is not None and search_in(folder)["processes"] == 2
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def _parts(splits: Splits) -> list[list[str]]:
 
 
 def _verdict(context: Context) -> str:
-    settings, rows = context.settings, len(context.splits.calibration)
+    settings, rows = context.settings, len(context.splits.calibration.independent)
     try:
         check(context := with_own_classes(context))
     except InputError as error:

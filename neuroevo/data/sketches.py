@@ -1,5 +1,6 @@
 """Short vectors that stand in for the rows, and are close together where the rows are nearly the same."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,7 +18,9 @@ WIDTH = 128  # of a sketch, for each tensor of a row
 SCALING_ROWS = 2048  # from which each feature's spread is taken
 MAX_VALUES, IMAGE_SIDE = 4096, 16  # a row of more values is averaged down first, and so is an image
 RUN_OF_TOKENS, RUN_OF_VALUES = 2, 8  # neighbouring values that are hashed together
+MIN_RUNS = 32  # of a signal or an image; with fewer, unrelated rows would often get the same sketch
 MAX_RUNS = 2**14  # of a row; an image with more is read in its middle rows alone
+HASHES_PER_TOKEN = 8  # for the same reason, as a text may be a single word
 FEW_VALUES = 32  # a feature with no more values is a category, on which unrelated rows often agree
 MIXER = 0x2545F4914F6CDD1D  # any large odd number
 
@@ -43,9 +46,7 @@ def sketches_of(sources: Sequence[Inputs]) -> Iterator[Sketch]:
     by_value: list[Reader] = [
         _ValueReader(field, sample[field.name]) for field in fields if not _holds_tokens(field)
     ]
-    by_run: list[Reader] = [
-        _RunReader(field) for field in fields if _holds_tokens(field) or len(field.shape) > 1
-    ]
+    by_run: list[Reader] = [_RunReader(field) for field in fields if _holds_tokens(field) or _has_runs(field)]
     readers = [*by_value, *by_run]
     by_source = [_sketched(x, readers) for x in sources]
     parts = {reader: torch.cat(own) for reader, *own in zip(readers, *by_source, strict=True)}
@@ -63,6 +64,10 @@ def _scaling_rows(x: Inputs) -> int:
 
 def _holds_tokens(field: Field) -> bool:
     return field.dtype in ("int64", "int32") and len(field.shape) == 1
+
+
+def _has_runs(field: Field) -> bool:
+    return len(field.shape) > 1 and math.prod(size or MIN_RUNS for size in field.shape) >= MIN_RUNS
 
 
 def _sketched(x: Inputs, readers: Sequence["Reader"]) -> list[Tensor]:
@@ -120,6 +125,7 @@ class _RunReader:
         self.name = field.name
         self.is_category = np.zeros(WIDTH, bool)
         self._length = RUN_OF_TOKENS if _holds_tokens(field) else RUN_OF_VALUES
+        self._n_hashes = HASHES_PER_TOKEN if _holds_tokens(field) else 1
 
     def __call__(self, x: Tensor) -> Tensor:
         x = x.reshape(len(x), -1, x.shape[-1])
@@ -130,6 +136,8 @@ class _RunReader:
         hashes, span = _mixed(codes), 1
         while span < self._length:  # each step doubles the length of the runs
             hashes, span = _mixed(hashes[:, :-span] * 3 + hashes[:, span:]), 2 * span
+        if self._n_hashes > 1:
+            hashes = _mixed(hashes[:, :, None] + torch.arange(self._n_hashes)).flatten(1)
         empty = torch.iinfo(torch.int64).max
         least = torch.full((len(x), WIDTH), empty).scatter_reduce_(1, hashes & (WIDTH - 1), hashes, "amin")
         signs = torch.where(least == empty, 0, (least >> 16 & 1) * 2 - 1)

@@ -269,18 +269,14 @@ class Splitter:
         task, sources, encoding = self.task, self._sources, None
         calibrates = len(parts.calibration) > 0
         clusters = evidence = self._clusters(calibrates)
-        repeats, source_rows = (
-            np.arange(0),
-            np.arange(self._starts[int(task.held_out is not None)], self._n_divided),
-        )
+        repeats = np.arange(0)
+        source_rows = np.arange(0 if task.held_out is None else self._n_train, self._n_divided)
         if calibrates:
             # Groups that begin with the same input may be copies, and a certificate counts them once.
             evidence = self._similar[first_members(clusters)]
-            n_calibrated, rng = (
-                len(np.unique(evidence[parts.calibration])),
-                generator(self.settings.seed, "repeats"),
-            )
-            repeats = sampled_repeats(self._similar, source_rows, n_calibrated, rng)
+            n_calibrated = len(np.unique(evidence[parts.calibration]))
+            rng = generator(self.settings.seed, "repeats")
+            repeats = sampled_repeats(self._similar, source_rows, np.concatenate(parts), n_calibrated, rng)
             parts = self._without(parts, repeats)
         trained = self._y[parts.train].numpy()
         if isinstance(frame := sources[0].inputs, pd.DataFrame):

@@ -11,15 +11,22 @@ LEAST_EVIDENCE = 0.25  # or a single storm of retries would make any log too sho
 
 
 def sampled_repeats(
-    first: np.ndarray, rows: np.ndarray, n_calibrated: int, rng: np.random.Generator
+    inputs: np.ndarray, rows: np.ndarray, in_parts: np.ndarray, n_calibrated: int, rng: np.random.Generator
 ) -> np.ndarray:
     """Draw from the `rows` that repeat an earlier input, at the rate at which new inputs reach calibration.
 
-    `first` is `[N]`: the first row with each row's input. With one row of each of the `n_calibrated` inputs,
-    the result is a sample of the log by row, in which each input weighs as much as it does in the traffic.
+    With one row of each of the `n_calibrated` inputs, the result is a sample of the log by row, in which each
+    input weighs as much as it does in the traffic.
+
+    Args:
+        inputs: `[N]` numbers, which are equal for rows with the same input.
+        rows: the positions from which the calibration rows were drawn.
+        in_parts: the positions that some part of the split holds. The others duplicate a training row.
     """
-    is_repeat = first[rows] != rows
-    rate = n_calibrated / max(int((~is_repeat).sum()), 1)
+    kept = np.intersect1d(rows, in_parts)
+    first_rows = kept[np.unique(inputs[kept], return_index=True)[1]]
+    is_repeat = ~np.isin(rows, first_rows)
+    rate = n_calibrated / len(first_rows)
     return rows[is_repeat & (rng.random(len(rows)) < rate)]
 
 

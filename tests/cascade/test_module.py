@@ -38,9 +38,9 @@ class Spy(nn.Module):
         return torch.tensor([0.0, 7.0]).expand(len(x), 2)
 
 
-def cascade(fallback=True, plans=PLANS):
+def cascade(fallback=True, plans=PLANS, network=Spy):
     signature = Signature(shape=(2,), classes=("a", "b"), n_outputs=2)
-    return Cascade(signature, GUARD, POOL, plans, Spy() if fallback else None, 100)
+    return Cascade(signature, GUARD, POOL, plans, network() if fallback else None, 100)
 
 
 def test_each_model_sees_only_the_rows_deferred_to_it_and_runs_once():
@@ -117,8 +117,7 @@ def test_a_regression_on_pooled_images_answers_only_those_in_range():
 
 
 def test_other_dtypes_reach_the_fallback_and_autocast_changes_nothing():
-    model, x = cascade(), torch.tensor([FIRST, HARD])
-    model.fallback = nn.Linear(2, 2)
+    model, x = cascade(network=lambda: nn.Linear(2, 2)), torch.tensor([FIRST, HARD])
     plain = model(x)
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(model(x), plain)
@@ -127,7 +126,6 @@ def test_other_dtypes_reach_the_fallback_and_autocast_changes_nothing():
 
 
 def test_training_mode_leaves_the_certified_fallback_alone():
-    model = cascade()
-    model.fallback = nn.BatchNorm1d(2)
+    model = cascade(network=lambda: nn.BatchNorm1d(2))
     nn.Sequential(model).train()(torch.tensor([HARD, HARD]))
     assert model.fallback.running_mean.tolist() == [0, 0]

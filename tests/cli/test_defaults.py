@@ -163,4 +163,4 @@ def test_an_unfinished_run_of_format_1_with_copies_keeps_its_fallback(tmp_path, 
 def test_a_guessed_order_of_the_classes_that_is_clearly_wrong_stops_the_run(blobs):
     (swapped := nn.Linear(8, 3, bias=False)).weight.data = torch.eye(8)[[1, 0, 2]]
     with pytest.raises(neuroevo.InputError, match=r"'0' as '1', '1' as '0'.*fallback\.classes"):
-        neuroevo.fit_cascade(blobs().train, blobs(spread=0.6).train, swapped, 0.05, verbose=False)
+        neuroevo.fit_cascade(blobs().train, blobs(seed=1).train, swapped, 0.05, verbose=False)

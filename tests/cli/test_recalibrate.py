@@ -115,16 +115,24 @@ def test_noise_that_leaves_the_deferred_share_alone_is_caught_and_mended(run, ca
     mended = neuroevo.load("new", trust_code=True, audit=0.3)
     assert mended.stages and mended.report["guarantee"]["max_disagreement"] == BUDGET
     assert disagreement(mended, noisy) < BUDGET and mended.auditor.counters()["state"] == "watching"
-    assert mended.report["rows"] == {"train": 0, "validation": 1200, "calibration": 2000}
+    assert mended.report["rows"] == {
+        "train": 0,
+        "validation": 1200,
+        "calibration": pytest.approx(1990, abs=10),
+    }
     assert "could not be drawn" not in Path("new/report.html").read_text() and contents(run) == before
     assert measured("new")["made_up_rows"] and command("export", "new", "output=new.c") == 0
 
 
 def test_the_log_that_the_stages_have_learnt_is_refused(run, capsys):
     old, new = rows(3000, 0), rows(1000, 5)
-    for x in (old.flip(0), torch.cat([old, new]), torch.cat([new, old])):
-        with pytest.raises(neuroevo.InputError, match="3,000 rows that the run was fitted on"):
+    for x in (old[torch.randperm(3000)], old[1:], old[500:1500], old.double()):
+        with pytest.raises(neuroevo.InputError, match="rows that the run was fitted on"):
             neuroevo.recalibrate(run, x, Model(), verbose=False)
+    mixed = neuroevo.recalibrate(
+        run, torch.cat([old, new])[torch.randperm(4000)], Model(), verbose=False
+    ).report
+    assert 400 < sum(mixed["rows"].values()) / 0.8 < 600  # half of the new rows cannot be told from old ones
     np.save("old.npy", old)
     assert command("recalibrate", run, "input=old.npy", "output=new") != 0 and not Path("new").exists()
     assert "fitted on" in capsys.readouterr().err
@@ -150,7 +158,7 @@ def test_a_retrained_fallback_is_saved_with_the_stages_that_it_certifies(run):
 def test_copies_count_once_and_labels_add_the_error(run):
     x = rows(1000, 6).repeat(3, 1)
     report = neuroevo.recalibrate(run, TensorDataset(x, (x[:, 0] < 0).long()), Model(), verbose=False).report
-    assert (report["rows"]["calibration"], report["guarantee"]["calibration_samples"]) == (1500, 500)
+    assert report["rows"]["calibration"] / 3 == report["guarantee"]["calibration_samples"] > 490
     assert 0 < report["test"]["fallback"]["error"] < 0.1 and report["guarantee"]["max_disagreement"] == BUDGET
 
 
@@ -165,7 +173,7 @@ def test_an_interruption_loses_no_score(run, monkeypatch):
             neuroevo.recalibrate(run, rows(1000, 6), Model(), run_dir="new", verbose=False)
         return Model.rows
 
-    assert scored_rows() - scored_rows() == 1000
+    assert 990 < scored_rows() - scored_rows() <= 1000
 
 
 def test_measure_asks_the_fallback_about_each_row_once(run):
@@ -252,7 +260,7 @@ def test_dicts_of_tensors_are_kept_made_up_audited_and_recalibrated():
     ],
 )
 def test_bad_input_gets_one_line_and_leaves_nothing(run, arguments, message, capsys):
-    np.save("x.npy", rows(400, 0)), np.save("few.npy", rows(100, 0)), np.save("wide.npy", np.ones((400, 5)))
+    np.save("x.npy", rows(400, 1)), np.save("few.npy", rows(100, 1)), np.save("wide.npy", np.ones((400, 5)))
     before = contents(run)
     assert command("recalibrate", run, "input=x.npy", "output=new", *arguments.format(run=run).split()) == 2
     assert message in (printed := capsys.readouterr().err) and printed.count("\n") == 1

@@ -80,13 +80,15 @@ def test_copies_of_training_rows_are_left_out_or_if_most_refused(part):
 
 def test_an_oversampled_file_that_the_user_cut_in_two_is_refused():
     rows = np.random.default_rng(0).permutation(np.tile(normal(150), (16, 1)))
-    with pytest.raises(InputError, match="copies of training rows"):
+    with pytest.raises(InputError, match="near-duplicates of training rows"):
         split(rows[:1200], held_out=rows[1200:])
 
 
 def test_held_out_rows_that_meet_training_rows_by_chance_are_kept():
     splits = split(discrete(5000), held_out=discrete(2000, seed=1))
-    assert len(splits.validation) + len(splits.calibration) + len(splits.test) == 2000
+    parts = (splits.validation, splits.calibration, splits.test, splits.repeats)
+    assert len({row for part in parts for row in part.ids}) == 2000
+    assert len(splits.repeats) < 200 < 400 < len(splits.validation)
 
 
 def test_a_copy_under_another_groups_name_is_left_out():

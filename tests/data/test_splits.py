@@ -87,7 +87,7 @@ def test_bad_data_is_named(blobs):
     ],
 )
 def test_held_out_rows_give_every_part_but_the_training_one(blobs, own_test, settings, sizes):
-    held_out = TensorDataset(100 + torch.arange(550.0)[:, None].expand(-1, 8), torch.arange(550) % 3)
+    held_out = TensorDataset(10 + torch.arange(550.0)[:, None].expand(-1, 8), torch.arange(550) % 3)
     task = replace(blobs(300), held_out=held_out, test=blobs(60).train if own_test else None)
     splits = Splitter(task, SplitSettings(**settings)).splits(parts(task, **settings))
     found = [splits.train, splits.validation, splits.calibration, splits.test]
@@ -95,7 +95,7 @@ def test_held_out_rows_give_every_part_but_the_training_one(blobs, own_test, set
     held = found[1 : 3 if own_test else 4]
     assert len({row for part in held for row in part.ids}) == sum(map(len, held))
     for part in held:
-        assert (part.x[:, 0] - 100).tolist() == part.ids.tolist()
+        assert (part.x[:, 0] - 10).tolist() == part.ids.tolist()
         assert part.y.tolist() == (part.ids % 3).tolist()
 
 

@@ -60,6 +60,7 @@ def unlabelled():
     log = LogDataset(Log.read(fetch, ROWS), torch.zeros(ROWS).long())
     settings = Settings(
         max_disagreement=0.1,
+        max_class_loss=1,
         cost="macs",
         keep_rows=True,
         tuner=HybridTuner(polish=2, cma_evaluations=0),

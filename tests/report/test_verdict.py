@@ -109,9 +109,12 @@ def test_a_formula_keeps_three_digits_and_its_names():
 
 @pytest.mark.parametrize(
     ("samples", "ending"),
-    [(2000, "rows."), (1200, "rows. Copies, and rows of one group, counted once, which left 1,200.")],
+    [
+        (2000, "rows."),
+        (1200, "rows. Duplicates, near-duplicates and rows of one group counted once, which left 1,200."),
+    ],
 )
 def test_the_promise_says_when_rows_counted_once(samples, ending):
     report = cascade() | {"rows": {"calibration": 2000}}
     report["guarantee"] |= {"confidence": 0.95, "calibration_samples": samples, "rare_classes": []}
-    assert promise(report)[1].endswith(f"like the 2,000 calibration {ending}")
+    assert f"like the 2,000 calibration {ending} Only the top class" in promise(report)[1]

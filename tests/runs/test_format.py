@@ -11,7 +11,6 @@ from sklearn.datasets import load_digits
 
 import neuroevo
 from neuroevo.cli.main import main
-from neuroevo.core.checkpoints import Checkpoints
 
 FOLDER = Path(__file__).parent / "format_1"
 ANSWERS = json.loads((FOLDER / "answers.json").read_text())
@@ -32,14 +31,12 @@ def test_a_tables_ensemble_with_a_member_of_every_kind():
     assert values.tolist() == pytest.approx(ANSWERS["value"], abs=1e-3)
 
 
-def test_an_unfinished_run_goes_on_from_its_second_generation(tmp_path, capsys):
+def test_an_unfinished_run_begins_its_search_again(tmp_path, capsys):
     folder = shutil.copytree(FOLDER / "unfinished_wdbc", tmp_path / "run")
-    began = Checkpoints(folder / "unfinished").load("search1")["history"]
     search = ["search.population=2", "search.generations=3", "search.restarts=1", "tuner.polish=1"]
     assert main(["run", "task=wdbc", "device=cpu", *search, f"run_dir={folder}"]) == 0
-    assert "Continuing the unfinished run." in capsys.readouterr().err
-    fitness = pd.read_csv(folder / "history.csv")["fitness"].dropna().tolist()
-    assert len(fitness) == 3 and fitness[:2] == pytest.approx([row["fitness"] for row in began])
+    assert "so its search begins again" in capsys.readouterr().err
+    assert pd.read_csv(folder / "history.csv")["fitness"].count() == 3
 
 
 def test_an_unfinished_search_of_blueprints_begins_again_behind_its_fallback(tmp_path, capsys, monkeypatch):
@@ -50,7 +47,7 @@ def test_an_unfinished_search_of_blueprints_begins_again_behind_its_fallback(tmp
     )
     brief = "device=cpu tuner.steps=2 tuner.polish=1 fallback.epochs=1"
     assert main(["run", *search.split(), *brief.split(), f"run_dir={folder}"]) == 0
-    assert "began its search, which begins again" in capsys.readouterr().err
+    assert "so its search begins again" in capsys.readouterr().err
     assert pd.read_csv(folder / "history.csv")["phase"].dropna().tolist() == [
         "train",
         "evolve",

@@ -57,7 +57,9 @@ def letters(monkeypatch):
     rng, y = np.random.default_rng(0), np.arange(1000) % 8
     x = rng.normal(size=(8, 12, 6))[y, rng.integers(12, size=len(y))] + 0.1 * rng.normal(size=(len(y), 6))
     rows = TensorDataset(torch.tensor(x).float(), torch.tensor(y))
-    splitter = Splitter(Task(name="letters", train=rows, classes=tuple("abcdefgh")), SplitSettings())
+    splitter = Splitter(
+        Task(name="letters", train=rows, classes=tuple("abcdefgh")), SplitSettings(near_duplicates=False)
+    )
     return splitter.splits(splitter.parts(calibrate=True, test=True))
 
 

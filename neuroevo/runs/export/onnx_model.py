@@ -51,6 +51,8 @@ def to_onnx(cascade: Cascade) -> ModelProto:
 
     They are `label`, `stage`, `margin` and `scores`; in regression, `value` and `stage`.
     """
+    if cascade.is_outdated():
+        raise InputError("The fallback has changed since this cascade was certified. Recalibrate it first.")
     router, signature = _Router(cascade), cascade.signature
     graph = router.graph()
     opsets = {"": OPSET} | {one.domain: one.version for part in router.exported for one in part.opset_import}

@@ -178,7 +178,6 @@ def test_a_model_that_fails_is_left_as_it_was():
 @pytest.mark.parametrize(
     "model",
     [
-        lambda: torch.export.export(network(), (X,), dynamic_shapes=({0: torch.export.Dim("n")},)).module(),
         lambda: nn.Sequential(nn.BatchNorm1d(3, track_running_stats=False), network()),
         lambda: Wrapped(before=lambda x: x - x.mean(0)),
         lambda: Wrapped(lambda y: y.cumsum(0)),
@@ -189,11 +188,23 @@ def test_labels_that_depend_on_the_batch_are_refused(model):
         frozen_of(model(), HELD_OUT.tensors[0])
 
 
+def test_rounding_is_no_dependence_on_the_batch():
+    assert frozen_of(KINDS["quantised"](), HELD_OUT.tensors[0]).macs == MACS
+
+
 @pytest.mark.parametrize(
-    "model", [KINDS["quantised"], lambda: Wrapped(lambda y: y + 2 * torch.randn_like(y))]
+    "model",
+    [
+        lambda: Wrapped(lambda y: nn.functional.dropout(y, 0.1)),
+        lambda: Wrapped(lambda y: y + torch.tensor(np.random.default_rng().normal(size=y.shape))),
+        lambda: Wrapped(lambda y: -y if torch.rand(()) < 0.3 else y),
+        lambda: torch.export.export(network(), (X,), dynamic_shapes=({0: torch.export.Dim("n")},)).module(),
+    ],
+    ids=["F.dropout", "NumPy's noise", "a branch at random", "exported in train mode"],
 )
-def test_rounding_and_random_draws_are_no_dependence_on_the_batch(model):
-    assert frozen_of(model(), HELD_OUT.tensors[0]).macs == MACS
+def test_a_model_that_answers_at_random_is_refused(model):
+    with pytest.raises(InputError, match=r"other scores on each call.*randomness"):
+        frozen_of(model(), HELD_OUT.tensors[0])
 
 
 def test_a_forward_pass_that_takes_gradients_is_timed():
@@ -234,12 +245,12 @@ def test_a_masked_class_and_one_that_the_model_lacks_are_never_chosen():
     assert lacking.isfinite().all() and torch.equal(lacking.argmax(1), X.argmax(1) + 1)
 
 
-def test_random_draws_repeat_for_one_input_and_leave_the_generator_alone():
-    model = Wrapped(lambda y: y + torch.randn_like(y))
+def test_slight_random_draws_repeat_for_one_input_and_leave_the_generator_alone():
+    model = Wrapped(lambda y: y + 1e-4 * torch.randn_like(y))
     generator = torch.get_rng_state()
     frozen = reloaded(frozen_of(model), model)
     assert torch.equal(frozen(X), frozen(X)) and torch.equal(torch.get_rng_state(), generator)
-    assert not torch.allclose(frozen(X[:1]) - 4 * X[:1], frozen(X[1:2]) - 4 * X[1:2], atol=0.01)
+    assert not torch.allclose(frozen(X[:1]) - 4 * X[:1], frozen(X[1:2]) - 4 * X[1:2], atol=1e-5)
 
 
 def test_another_model_is_told_apart_whatever_inputs_it_takes():
