@@ -20,10 +20,10 @@ from torchvision.datasets import MNIST
 
 import neuroevo
 from neuroevo.backends.onnx_modules import exported_module
-from neuroevo.cascade.models.sessions import imported
 from neuroevo.cascade.module import predict_batched
 from neuroevo.cli import export
 from neuroevo.nets.margin import margin
+from neuroevo.runtimes.onnx.sessions import imported
 
 onnxruntime = imported("onnxruntime")
 

@@ -14,13 +14,13 @@ from rich.console import Console
 
 import neuroevo
 from neuroevo.backends.onnx_modules import exported_module
-from neuroevo.cascade.models.sessions import imported
 from neuroevo.measure.forms import Form
 from neuroevo.measure.latency import compare, measure_latency
 from neuroevo.measure.workload import SHORT, THOROUGH, Workload
 from neuroevo.report.summary import latency_table
 from neuroevo.runs.export.onnx_model import to_onnx
 from neuroevo.runs.sample import read_sample
+from neuroevo.runtimes.onnx.sessions import imported
 
 onnxruntime = imported("onnxruntime")
 

@@ -25,15 +25,15 @@ import neuroevo
 from neuroevo.cascade import risk
 from neuroevo.cascade.answers import ScoredRows, answers_of
 from neuroevo.cascade.assemble import Components
-from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.cascade.routing import route
 from neuroevo.cascade.stage import StageSpec
 from neuroevo.data.rows import Rows
 from neuroevo.pipeline.answers import with_classes_of, with_scores
+from neuroevo.pipeline.compression import FLOAT
 from neuroevo.pipeline.context import Context
-from neuroevo.pipeline.copies import FLOAT
 from neuroevo.pipeline.splitting import splitter_for
 from neuroevo.pipeline.stages import certifier_of
+from neuroevo.runtimes.model import run_batched
 
 CALIBRATIONS, RESAMPLINGS = 400, 10
 FIGURES = ("expected, µs a row", "one calibration's spread, %", "the ruler's error, %")

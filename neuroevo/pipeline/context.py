@@ -9,7 +9,6 @@ import numpy as np
 from neuroevo.cascade.certify import Budget, rare_classes, with_coverage
 from neuroevo.cascade.cost import MacCost, TimeCost
 from neuroevo.cascade.models.frozen import Frozen
-from neuroevo.cascade.models.protocol import run_batched
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
@@ -22,6 +21,7 @@ from neuroevo.data.rows import Rows
 from neuroevo.data.splits import Splits
 from neuroevo.evolve.targets import TargetScale
 from neuroevo.pipeline.settings import Settings
+from neuroevo.runtimes.model import run_batched
 from neuroevo.train.featurizers import is_signal
 
 ROWS_PER_CLASS = 10

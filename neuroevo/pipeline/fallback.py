@@ -9,7 +9,6 @@ from neuroevo.cascade.models import custom, vetting
 from neuroevo.cascade.models.dense import DenseNetwork
 from neuroevo.cascade.models.frozen import Frozen
 from neuroevo.cascade.models.output_kinds import check_kind_of_outputs
-from neuroevo.cascade.models.protocol import Model, run_batched
 from neuroevo.cascade.models.settings import FALLBACK, ModelSettings, Role
 from neuroevo.cascade.models.vetting import digest_of
 from neuroevo.core.errors import InputError
@@ -18,6 +17,7 @@ from neuroevo.pipeline.answers import with_classes_of
 from neuroevo.pipeline.context import Context
 from neuroevo.runs.storage import built_in_fallback
 from neuroevo.runs.unfinished import pin
+from neuroevo.runtimes.model import Model, run_batched
 
 
 class Fallback(NamedTuple):

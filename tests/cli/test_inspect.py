@@ -43,7 +43,7 @@ def test_whether_the_budget_can_be_certified(capsys):
     # No harm in 359 rows has a chance of 0.05 at a rate of 1 - 0.05^(1/359) = 0.00831.
     assert "can be certified: 348 calibration rows allow as little as 0.0086" in lines(capsys)[-1]
     assert main(["inspect", "max_added_error=0.005"]) == 0
-    assert "needs 598 calibration rows, not 359" in lines(capsys)[-1]
+    assert "needs 598 calibration rows, not 348" in lines(capsys)[-1]
 
 
 def test_a_table_needs_none_of_the_slow_imports(shop):

@@ -117,7 +117,7 @@ def test_a_champion_is_confirmed_only_within_the_allowance(allowance, steps):
         return Played(np.ones((1, len(seeds))), np.ones((1, len(seeds))))
 
     champion = PolicyChampion(player, 0, 100, 1, in_heats=False)
-    champion.challenge(PUSHERS.take([0]), 1, allowance)
+    champion.challenge(PUSHERS.take(np.array([0])), 1, allowance)
     assert (champion.steps, champion.solved) == (steps, steps == 400)
 
 

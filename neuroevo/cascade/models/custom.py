@@ -13,7 +13,6 @@ from neuroevo.cascade.models import hub
 from neuroevo.cascade.models.frozen import Frozen
 from neuroevo.cascade.models.output_kinds import are_probabilities, check_one_class_each
 from neuroevo.cascade.models.probe import check_probe, keep_certified_feed, make_probe
-from neuroevo.cascade.models.protocol import Saved, under
 from neuroevo.cascade.models.reading import Reading
 from neuroevo.cascade.models.settings import FALLBACK, ModelSettings, Role, model_settings
 from neuroevo.cascade.models.vetting import check_repeatable, check_rows_apart, spread_sample
@@ -25,6 +24,7 @@ from neuroevo.core.targets import build
 from neuroevo.data.log import Inputs, batch_size_for, collated, layout_of, typical
 from neuroevo.data.tables.names import listing, match_names
 from neuroevo.nets.macs import counted
+from neuroevo.runtimes.model import Saved, under
 
 TRIED_ROWS, LEAST_TRIED_ROWS = 64, 2
 

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from neuroevo.cascade.guard import made_up
 from neuroevo.cascade.models.frozen import Feed, Frozen
-from neuroevo.cascade.models.protocol import under
 from neuroevo.cascade.models.vetting import digest_of
 from neuroevo.core.batches import Batch, mapped, tensors_of
 from neuroevo.core.errors import InputError
@@ -18,6 +17,7 @@ from neuroevo.core.failures import tolerating_errors
 from neuroevo.data.layout import Layout
 from neuroevo.data.log import Inputs, Log, batch_size_for, collated, layout_of, typical
 from neuroevo.data.ranges import common_ranges, without_extremes
+from neuroevo.runtimes.model import under
 
 PROBE_ROWS = 32
 MAX_SAVED_VALUES = 2**18  # of made-up inputs that are saved whole

@@ -19,12 +19,12 @@ from neuroevo import InputError, Settings
 from neuroevo.backends.onnx_modules import exported_module
 from neuroevo.candidates.ensemble.combiner import EnsembleSettings
 from neuroevo.cascade.models.custom import cost_of, prepare, restore
-from neuroevo.cascade.models.protocol import Saved
 from neuroevo.cascade.models.settings import FallbackSettings
 from neuroevo.core.torch_state import overridden
 from neuroevo.evolve.search import SearchSettings
 from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.measure.forms import forms_of
+from neuroevo.runtimes.model import Saved
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # PyTorch deprecates several of these kinds of module
 NO_CARD = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
