@@ -139,7 +139,7 @@ def held_stages(cascade: Cascade) -> int:
 
 
 def left_out_note(cascade: Cascade, held: int) -> str | None:
-    """What it means for the guarantee that the rows of the later stages go to the fallback."""
+    """Say that the rows of the later stages go to the fallback, or refuse if that voids the guarantee."""
     if held == len(cascade.stages):
         return None
     note = f"The file holds the first {held} of the {len(cascade.stages)} stages, and defers all other rows."
@@ -148,8 +148,10 @@ def left_out_note(cascade: Cascade, held: int) -> str | None:
     # The harm test counts only harms, of which the fallback does none. The net test also counts rescues.
     if guarantee["test"] == "harm":
         return f"{note}\nGive those rows to the fallback, and the guarantee still holds."
-    return (
-        f"{note}\nThe guarantee does not cover this: it counts on mistakes that the later stages put right."
+    raise InputError(
+        f"The C file would hold only the first {held} of the {len(cascade.stages)} stages, and this run's "
+        "guarantee counts on mistakes that the later stages put right. Export it to .onnx, or first certify "
+        "it with `neuroevo recalibrate max_disagreement=...`, whose guarantee holds for any leading stages."
     )
 
 

@@ -159,9 +159,7 @@ def _new_rows(cascade: "Cascade", settings: dict[str, Any], scoring: dict[str, A
             raise
         scoring["not_scored"] = str(reason).rstrip(".")
     if seen.fallback_label is not None:
-        scoring["disagreement"] = found = check_disagreement(
-            seen.label, seen.fallback_label, seen.cluster, cascade.classes, cascade.report, stated
-        )
+        scoring["disagreement"] = found = check_disagreement(seen, cascade.classes, cascade.report, stated)
         by_labels = (scoring["scores"] or {}).get("budget")
         scoring["verdict"] = (found if by_answers or not by_labels else by_labels)["verdict"]
     return seen.rows

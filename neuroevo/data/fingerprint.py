@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from neuroevo.data.log import Inputs, checksum_of, hashes_of
+from neuroevo.data.log import Inputs, hashes_of
 
 DEVIATIONS = 3.5  # by chance, one log of new rows in 4,000 has so many more matches than half
 
@@ -25,17 +25,19 @@ def fingerprint_of(*parts: Inputs) -> dict[str, Any]:
     return {"rows": sum(map(len, parts)), "filter": base64.b64encode(np.packbits(bits).tobytes()).decode()}
 
 
-def possibly_fitted(x: Inputs, fingerprint: Mapping[str, Any] | None) -> np.ndarray:
-    """Return `[N]`: the rows to leave out. That is none, unless clearly more match than chance explains."""
-    none = np.zeros(len(x), bool)
+def possibly_fitted(hashes: np.ndarray, fingerprint: Mapping[str, Any] | None) -> np.ndarray:
+    """Return which of the rows with these `[N]` hashes to leave out: none, unless too many match for chance."""
+    none = np.zeros(len(hashes), bool)
     if fingerprint is None:
         return none
-    if "filter" not in fingerprint:  # format 2 has one checksum, which finds the whole log at either end
-        for start in {0, len(x) - (n := fingerprint["rows"])} if fingerprint["rows"] <= len(x) else ():
-            none[start : start + n] |= checksum_of(x[start : start + n]) == fingerprint["checksum"]
+    if "filter" not in fingerprint:  # format 2 has one sum of the hashes, which finds the log at either end
+        n_fitted = fingerprint["rows"]
+        for start in (0, len(hashes) - n_fitted) if n_fitted <= len(hashes) else ():
+            span = slice(start, start + n_fitted)
+            none[span] |= f"{sum(hashes[span].tolist()) % 2**64:016x}" == fingerprint["checksum"]
         return none
     bits = np.unpackbits(np.frombuffer(base64.b64decode(fingerprint["filter"]), np.uint8)).astype(bool)
-    distinct, inverse = np.unique(hashes_of(x), return_inverse=True)
+    distinct, inverse = np.unique(hashes, return_inverse=True)
     matches, chance = bits[distinct % len(bits)], bits.mean()
     excess = matches.sum() - chance * len(distinct)
     return (

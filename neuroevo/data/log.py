@@ -169,8 +169,3 @@ def hashes_of(x: Inputs) -> np.ndarray:
     if isinstance(x, Log):
         return x.hashes
     return np.array([_hashed([row]) for span in spans_of(x) for row in _exact(x[span])], np.int64)
-
-
-def checksum_of(x: Inputs) -> str:
-    """Return one sum over all the rows, in any order."""
-    return f"{sum(hashes_of(x).tolist()) % 2**64:016x}"

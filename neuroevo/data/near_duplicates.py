@@ -129,6 +129,7 @@ def _islands(points: np.ndarray, tree: coo_matrix, dimension: float, measured: n
     root, size, inner = list(range(n)), [1] * n, [0.0] * n  # `inner` is a cluster's longest edge
     # The members of a cluster form a linked list from its root, so they can be listed again afterwards.
     following, last = [-1] * n, list(range(n))
+    units = [1] * n  # the rows of a cluster, with each island in it counted once
     least_ratio, candidates = 1 + 2 / dimension, []
 
     def root_of(row: int) -> int:
@@ -142,10 +143,12 @@ def _islands(points: np.ndarray, tree: coo_matrix, dimension: float, measured: n
         head, tail = root_of(one_end), root_of(other_end)
         for cluster in (head, tail):
             ratio = length / inner[cluster] if size[cluster] > 1 else 0
-            if ratio >= least_ratio and (size[cluster] - 1) * dimension * np.log(ratio) >= SURPRISE:
+            if ratio >= least_ratio and (units[cluster] - 1) * dimension * np.log(ratio) >= SURPRISE:
                 candidates.append((cluster, size[cluster], length))
+                units[cluster] = 1
         root[tail], following[last[head]], last[head] = head, tail, last[tail]
         size[head], inner[head] = size[head] + size[tail], length
+        units[head] += units[tail]
 
     labels, variance = np.arange(n), points.var(0)
     is_mixed = measured.any() and (variance[~measured] > 0).any()

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from neuroevo.cascade.audit import DisagreementBudget, disagree, rate_bounds
+from neuroevo.measure.new_rows import Seen
 from neuroevo.measure.scores import classes_over_budget, judged
 
 BUDGETS = {
@@ -21,21 +22,27 @@ ENDINGS = {
 
 
 def check_disagreement(
-    ours: np.ndarray,
-    theirs: np.ndarray,
-    cluster: np.ndarray,
-    classes: Sequence[str],
-    report: Mapping[str, Any] | None,
-    stated: float | None = None,
+    seen: Seen, classes: Sequence[str], report: Mapping[str, Any] | None, stated: float | None = None
 ) -> dict[str, Any]:
-    """Over the rows that have an answer. The bounds cover both ways of counting copies."""
+    """Bound the disagreement on the rows that have an answer, and judge it by the budget.
+
+    The bounds cover all rows as they come, and the independent rows alone. The stages have learnt the rows
+    that they were fitted on, so the upper bound must also hold without those.
+    """
+    assert seen.fallback_label is not None
     budget, guarantee = DisagreementBudget.of(report, stated), (report or {}).get("guarantee") or {}
-    answered, confidence = ours >= 0, guarantee.get("confidence", 0.95)
-    differs, theirs = disagree(ours, theirs)[answered], theirs[answered]
-    once = np.unique(cluster[answered], return_index=True)[1]
-    ways = (differs, differs[once])
-    bounds = [bound for way in ways for bound in rate_bounds(int(way.sum()), len(way), 1 - confidence)]
-    low, high, losing = min(bounds), max(bounds), list[str]()
+    confidence = guarantee.get("confidence", 0.95)
+    theirs = seen.fallback_label
+    differs = disagree(seen.label, theirs)
+    answered = np.flatnonzero(seen.label >= 0)
+    once = np.intersect1d(answered, seen.independent)
+
+    def bounds(rows: np.ndarray) -> Sequence[float]:
+        return rate_bounds(int(differs[rows].sum()), len(rows), 1 - confidence) if len(rows) else (0, 1)
+
+    low = min(bounds(rows)[0] for rows in (answered, once))
+    high = max(bounds(rows)[1] for rows in (answered, once, once[~seen.fitted[once]]))
+    losing = list[str]()
     if guarantee.get("max_disagreement"):  # otherwise its rare classes are those of the true labels
         losing = classes_over_budget(differs[once], theirs[once], classes, guarantee)
     return {
@@ -43,9 +50,10 @@ def check_disagreement(
         "max_disagreement": budget and budget.rate,
         "basis": budget and budget.basis,
         "confidence": confidence,
-        "samples": len(differs),
-        "disagreements": int(differs.sum()),
-        "disagreement": float(differs.mean()),
+        "samples": len(answered),
+        "fitted_samples": int(seen.fitted.sum()),
+        "disagreements": int(differs[answered].sum()),
+        "disagreement": float(differs[answered].mean()),
         "disagreement_bounds": [low, high],
         "rare_classes_over_budget": losing,
     }
@@ -58,6 +66,11 @@ def disagreement_lines(found: Mapping[str, Any], with_verdict: bool) -> list[str
         f"{found['samples']:,} rows); at least {low:.2%} and at most {high:.2%}, each with "
         f"{100 * found['confidence']:.8g}% confidence."
     ]
+    if found["fitted_samples"]:
+        lines.append(
+            f"The run may have been fitted on {found['fitted_samples']:,} of these rows. The upper bound does "
+            "not rest on them, as the stages do better on rows that they have learnt."
+        )
     if not with_verdict:
         return lines
     if not found["verdict"]:

@@ -15,8 +15,9 @@ from neuroevo.cascade.signature import Signature
 from neuroevo.core.batches import take
 from neuroevo.core.errors import InputError
 from neuroevo.core.seeds import generator
-from neuroevo.data.duplicates import row_hashes
-from neuroevo.data.log import Inputs, Log, collated, in_order, spans_of
+from neuroevo.data.fingerprint import possibly_fitted
+from neuroevo.data.log import Inputs, collated, hashes_of, in_order, spans_of
+from neuroevo.data.near_duplicates import first_members, merged, near_duplicates
 from neuroevo.data.tables.columns import as_text
 from neuroevo.data.tables.names import listing, match_names
 from neuroevo.data.tables.options import ReadOptions
@@ -36,7 +37,9 @@ class Seen(NamedTuple):
     ids: list[Any]
     label: np.ndarray  # [N]: the model's answers; -1 for none
     fallback_label: np.ndarray | None
-    cluster: np.ndarray  # [N]: the same for copies of a row
+    cluster: np.ndarray  # [N]: the same for duplicates and near-duplicates
+    independent: np.ndarray  # the positions of rows that are unrelated to each other
+    fitted: np.ndarray  # [N]: whether the run may have been fitted on the row
     rows: Workload  # all of them or, of many, a random sample
 
 
@@ -67,7 +70,7 @@ def run_on(
             )
             advance(len(ids) + sum(map(len, by_span)))
         columns.append(in_order(by_span, spans))
-        hashes += rows.hashes.tolist() if isinstance(rows, Log) else row_hashes(rows)
+        hashes += hashes_of(rows).tolist()
         kept.append(rows)
         keys, places = (
             np.append(keys, rng.random(len(rows))),
@@ -79,7 +82,24 @@ def run_on(
     (sample,), _, places = _sampled(kept, keys, places, room)
     label, theirs, stage, macs = torch.cat(columns).numpy().T
     timed = Workload(sample.to(device), stage[places], macs[places])
-    return Seen(ids, label, None if fallback is None else theirs, np.array(hashes), timed)
+    cluster, independent = _related(np.array(hashes), sample, places)
+    fitted = possibly_fitted(np.array(hashes), (cascade.report or {}).get("fitted_on"))
+    return Seen(ids, label, None if fallback is None else theirs, cluster, independent, fitted, timed)
+
+
+def _related(hashes: np.ndarray, sample: Inputs, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's cluster, and the positions of one row from each.
+
+    Near-duplicates can be sought only in the `sample`, which is the rows at these `places`. If it has any,
+    the other rows cannot be taken as independent.
+    """
+    exact = first_members(hashes[places])
+    is_finite = not isinstance(sample, torch.Tensor) or bool(sample.isfinite().all())
+    near = near_duplicates([sample], exact) if is_finite else exact
+    in_sample = np.arange(len(hashes))
+    in_sample[places] = places[near]
+    cluster = merged(hashes, in_sample)
+    return cluster, np.unique(cluster if np.array_equal(near, exact) else places[near])
 
 
 def _sampled(

@@ -28,7 +28,7 @@ from neuroevo.core.torch_state import torch_defaults
 from neuroevo.data.datasets import task_from_datasets
 from neuroevo.data.fingerprint import possibly_fitted
 from neuroevo.data.groups import with_groups
-from neuroevo.data.log import Inputs, Log, layout_of, typical
+from neuroevo.data.log import Inputs, Log, hashes_of, layout_of, typical
 from neuroevo.data.rows import LogDataset, stack
 from neuroevo.data.splits import Parts, Splits, SplitSettings
 from neuroevo.data.splitter import Splitter
@@ -218,7 +218,7 @@ class Recalibration:
 
     def _left_out(self, x: Inputs) -> np.ndarray:
         """The positions of the rows that the run may have been fitted on."""
-        rows = np.flatnonzero(possibly_fitted(x, self._report.get("fitted_on")))
+        rows = np.flatnonzero(possibly_fitted(hashes_of(x), self._report.get("fitted_on")))
         if len(x) - len(rows) < max(LEAST_ROWS, LEAST_NEW_SHARE * len(x)):
             raise InputError(
                 "The inputs are, all or nearly all, rows that the run was fitted on. Its stages have learnt "

@@ -133,20 +133,23 @@ def test_a_signals_spectrum_and_its_guard_are_inside():
         to_c(cascade)
 
 
-@pytest.mark.parametrize(("test", "words"), [("harm", "still holds"), ("net", "does not cover this")])
-def test_c_holds_the_leading_graphs_and_says_what_that_costs(tmp_path, capsys, test, words):
+def test_c_holds_the_leading_graphs_unless_that_voids_the_guarantee(tmp_path, capsys):
     x, signature = torch.randn(30, 2), Signature(shape=(2,), classes=("a", "b"), n_outputs=2)
     net, copy = linear_net(2), onnx_model("float[N,2] x", "scores = Neg(x)")
     cascade = cascade_of([net, copy, linear_net(2)], signature, x, None)
-    cascade.report = {"task": {"classes": []}, "guarantee": {"certified": True, "test": test}, "test": {}}
+    cascade.report = {"task": {"classes": []}, "guarantee": {"certified": True, "test": "harm"}, "test": {}}
     for name, content in {**model_files(cascade), "report.json": json.dumps(cascade.report).encode()}.items():
         (tmp_path / name).write_bytes(content)
     assert main(["export", f"run_dir={tmp_path}", f"output={tmp_path / 'model.c'}"]) == 0
     source = (tmp_path / "model.c").read_text()
     assert all(
-        "first 1 of the 3 stages" in text and words in text for text in (capsys.readouterr().out, source)
+        "first 1 of the 3 stages" in text and "still holds" in text
+        for text in (capsys.readouterr().out, source)
     )
     alone = to_c(cascade_of([net], signature, x, None))
     assert source.partition("*/")[2] == alone.partition("*/")[2]
     with pytest.raises(InputError, match=r"first stage uses 'model 0' \(onnx\).*\.onnx.*cost=macs"):
         to_c(cascade_of([copy, net], signature, x, None))
+    cascade.report["guarantee"]["test"] = "net"
+    with pytest.raises(InputError, match="counts on mistakes that the later stages put right"):
+        to_c(cascade)

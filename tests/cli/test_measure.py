@@ -77,6 +77,21 @@ def test_a_labelled_table_shows_that_the_budget_holds_or_is_broken(run, measure,
     assert "is broken on these rows" in capsys.readouterr().out
 
 
+def test_neither_fitted_rows_nor_near_duplicates_can_show_that_a_budget_holds(run, measure, capsys):
+    def disagreement(x):
+        np.save("x.npy", x)
+        return measure("input=x.npy", "max_disagreement=0.04")["disagreement"]
+
+    new = disagreement(table(1500, 1)[["u", "v"]].to_numpy())
+    assert (new["verdict"], new["fitted_samples"]) == ("holds", 0)
+    fitted = disagreement(pd.read_csv(run.parent / "train.csv")[["u", "v"]].to_numpy())
+    assert fitted["verdict"] == "undecided" and fitted["fitted_samples"] > 1490
+    assert "may have been fitted on 1," in capsys.readouterr().out
+    clips = table(40, 2)[["u", "v"]].to_numpy().repeat(40, 0)
+    noisy = disagreement(clips + np.random.default_rng(0).normal(0, 1e-5, clips.shape))
+    assert noisy["verdict"] == "undecided" and noisy["disagreement_bounds"][1] > 0.07  # as of 40 rows
+
+
 def test_recalibrating_on_a_table_counts_each_patient_once(run, tmp_path):
     frame = table(1200, 3).assign(patient_id=[f"P{row // 2}" for row in range(1200)])
     for name, rows in (("labelled", frame), ("bare", frame.drop(columns="y"))):

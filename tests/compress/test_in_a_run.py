@@ -83,7 +83,8 @@ def test_a_small_perceptron_is_compiled_unless_that_is_turned_off():
     found = cascade.predict(x)
     assert [stage.name for stage in cascade.stages] == ["compiled copy"] and found.stage.float().mean() < 0.02
     assert torch.equal(found.label, model(x).argmax(1))
-    assert offered(fit(x, model, copies=False)) == offered(fit(x, model, cost="macs")) == {"net1"}
+    assert offered(fit(x, model, copies=False, max_class_loss=1)) == {"net1"}
+    assert offered(fit(x, model, cost="macs", max_class_loss=1)) == {"net1"}
 
 
 class ByLength(nn.Module):

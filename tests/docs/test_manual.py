@@ -56,7 +56,7 @@ def test_files_and_python_names_exist(page):
         pkgutil.resolve_name(name)
     source = "\n".join(map(text_of, [*ROOT.glob("neuroevo/**/*.py"), *ROOT.glob("examples/*.py")]))
     classes = {*re.findall(r"class (\w+)", source), "DataParallel", "NonZero", "PassengerId"}
-    classes |= {"MultiBinary", "MultiDiscrete"}  # Gymnasium's
+    classes |= {"MultiBinary", "MultiDiscrete", "NormalizeObservation", "NormalizeReward", "TimeLimit"}
     assert set(re.findall(r"`((?:[A-Z]+[a-z]+){2,})[`(]", text)) <= classes
 
 

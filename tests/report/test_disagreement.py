@@ -110,7 +110,7 @@ def test_without_labels_the_figures_are_of_disagreement(unlabelled):
 
 def test_without_labels_nothing_is_called_an_error(unlabelled):
     guarantee = unlabelled.report["guarantee"] | {"uncovered_classes": 997}
-    unlabelled = replace(unlabelled, report=unlabelled.report | {"guarantee": guarantee})
+    unlabelled = unlabelled._replace(report=unlabelled.report | {"guarantee": guarantee})
     for text in said(unlabelled):
         assert not OF_LABELS.findall(text)
         assert f"differing from it on {unlabelled.report['test']['disagreement']:.2%} of the test" in text
