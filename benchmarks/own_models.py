@@ -55,7 +55,7 @@ JOBS = {
         "task=image_folder task.path={data}/cifar10-jpeg/train task.held_out={data}/cifar10-jpeg/test "
         "fallback=custom max_disagreement=0.01 "
         "fallback.model._target_=resnet20.ResNet20 fallback.transform._target_=resnet20.normalise "
-        "fallback.weights={data}/resnet20-12fca82f.th keep_rows=true",  # for the names of the test files
+        "fallback.weights={data}/resnet20-12fca82f.th",
         32,
         3616,
         lambda data, ids, _: torch.stack(
@@ -64,7 +64,7 @@ JOBS = {
     ),
     "resnet18": Job(
         "task=image_folder task.path={data}/photos fallback=hub fallback.name=timm/resnet18.a1_in1k "
-        "max_disagreement=0.02 keep_rows=true",
+        "max_disagreement=0.02",
         32,
         384,
         lambda data, ids, cascade: cascade.encode([data / "photos" / one for one in ids]),
@@ -184,7 +184,8 @@ def main() -> None:
         for seed, folder in zip(arguments.seeds, folders, strict=True):
             if not (folder / "report.json").exists():
                 overrides = [one.format(data=arguments.data_dir) for one in job.overrides.split()]
-                _, wall, memory = run_command([*overrides, f"seed={seed}", *arguments.set], folder)
+                overrides += ["keep_rows=true", f"seed={seed}"]  # the first keeps the ids of the test rows
+                _, wall, memory = run_command([*overrides, *arguments.set], folder)
                 folder.with_suffix(".json").write_text(json.dumps({"fit, min": wall / 60, "fit, GB": memory}))
         if not arguments.fit_only:
             table = pd.DataFrame([timed(job, arguments.data_dir, one) for one in folders], arguments.seeds).T

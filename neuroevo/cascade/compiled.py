@@ -19,6 +19,7 @@ from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.prediction import PackedPrediction, Prediction
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import Stage
+from neuroevo.cascade.watch import Stamp
 from neuroevo.core.batches import Batch, first_of, take
 from neuroevo.core.errors import InputError
 from neuroevo.core.jit import compiled_module
@@ -27,7 +28,7 @@ from neuroevo.kernels.results import DEFERRED, field, row_bytes
 from neuroevo.runtimes.model import is_external
 from neuroevo.runtimes.onnx.model import Relay
 
-VERSION, PLAN, WANTS_GRADIENT = map(attrgetter, ("_version", "plan", "requires_grad"))
+WANTS_GRADIENT = attrgetter("requires_grad")
 THREAD_WORK = 2**23  # about the edges that repay the start of a thread; reading a value counts as four
 
 
@@ -39,6 +40,8 @@ class Servable(Protocol):
     stages: Sequence[Stage]
     fallback: nn.Module | None
     fallback_macs: int
+
+    def certified_models(self) -> list[nn.Module]: ...
 
 
 def lowered(cascade: Servable, width: int) -> tuple[Program, Routing]:
@@ -83,23 +86,20 @@ class Compiled(ABC):
         self._device = cascade.guard.low.device
         self._shape = None if self.signature.featurizer else self.signature.shape
         owners = [stage.group.nets for stage in self._stages if stage.group and stage.group.nets]
-        nets, guard = [one.numbers for one in owners], cascade.guard
-        self._held = [*nets, guard.low, guard.high]  # so that no other tensor can take their ids
-        self._watched = [one for one in self._held if not one.is_inference()]
-        self._homes: list[Any] = [*(one._parameters for one in owners), guard._buffers, guard._buffers]
-        self._keys = [*["numbers"] * len(owners), "low", "high"]
+        nets = [one.numbers for one in owners]
         others = [model for stage in self._stages if stage.group for model in stage.group.others]
         own = [model for model in (*others, cascade.fallback) if model is not None and not is_external(model)]
         self._parameters = [*nets, *(one for model in own for one in model.parameters())]
-        self._stamp = self._state()
+        tables = [*(one._parameters for one in owners), cascade.guard._buffers]
+        self._stamp = Stamp(cascade.certified_models(), tables)
+        self._plans = [(vars(stage), stage.plan) for stage in self._stages]
 
-    def _state(self) -> list[Any]:
-        present = map(id, map(dict.get, self._homes, self._keys))
-        return [*present, *map(VERSION, self._watched), *map(PLAN, self._stages)]
-
-    def is_stale(self) -> bool:
-        """PyTorch counts the changes to a tensor, but not through its `data`, nor in inference mode."""
-        return self._state() != self._stamp
+    def is_current(self) -> bool:
+        """Return whether the cascade's weights and thresholds are still those that were compiled."""
+        for attributes, plan in self._plans:
+            if attributes["plan"] is not plan:
+                return False
+        return self._stamp.holds()
 
     def takes(self, x: Batch) -> bool:
         """As it is, with no conversion and no featuriser."""

@@ -76,21 +76,21 @@ class Cascade(Structured):
         self.stages = cast(Sequence[Stage], nn.ModuleList(self._stages))
         self.fallback, self.fallback_macs = fallback, fallback_macs
         self.report: dict[str, Any] | None = None  # the guarantee and test figures of the run that made it
-        self._watch = WeightWatch(self) if fallback is not None and plans else None
+        self._watch = WeightWatch(self) if self.certified_models() else None
         self.eval()
 
     def certified_models(self) -> list[nn.Module]:
         """Return the models that the certificate depends on, and that their owner may go on training."""
+        if self.fallback is None or not self._stages:
+            return []
         own: list[nn.Module] = [model for _, model in self.members if isinstance(model, Frozen)]
-        if isinstance(
-            self.fallback, DenseNetwork
-        ):  # any training reaches its last layer, which is quick to check
-            return [*own, self.fallback.layers[-1]]
-        return own if self.fallback is None else [*own, self.fallback]
+        if isinstance(self.fallback, DenseNetwork):
+            return [*own, self.fallback.layers[-1]]  # which any training reaches, and is quick to check
+        return [*own, self.fallback]
 
     def is_outdated(self) -> bool:
         """Return whether the fallback, or a user's model in a stage, has changed since it was certified."""
-        return self._watch is not None and self._watch.has_changed(self)
+        return self._watch is not None and self.fallback is not None and self._watch.has_changed(self)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -170,7 +170,7 @@ class Cascade(Structured):
         """
         rows, raw, compiled = self._prepared(x)
         compiled = None if compiled and compiled.wants_gradient(rows) else compiled
-        if self.is_outdated():
+        if not compiled and self.is_outdated():
             scores = self._scores(self._route(rows, raw, bypass=True)[0], rows)
         elif self.auditor:
             scores = self._audited(rows, raw, compiled.predict if compiled else self._predicted).scores
@@ -181,8 +181,13 @@ class Cascade(Structured):
         return scores if rows is x else scores.to(first_of(x).device)
 
     def predict(self, x: Batch) -> Prediction:
+        """Return each row's answer, and the stage that gave it. No gradient is kept."""
+        compiled = self._compiled
+        is_usual = self.compiled and not (self.auditor or is_traced(x))
+        if is_usual and compiled and compiled.takes(x) and compiled.is_current():
+            return compiled.predict(x, x)  # a small cascade takes less time than the steps below
         rows, raw, compiled = self._prepared(x)
-        if self.is_outdated():
+        if not compiled and self.is_outdated():
             found = self._predict_eagerly(rows, raw, bypass=True)
         elif self.auditor:
             with torch.set_grad_enabled(False):
@@ -205,8 +210,8 @@ class Cascade(Structured):
         """The rows as the guard and as the models take them, and the compiled form if it can serve."""
         compiled = None
         if self.compiled and not is_traced(x):
-            if (compiled := self._compiled) is None or compiled.is_stale():
-                self._compiled = compiled = compiled_for(self)
+            if (compiled := self._compiled) is None or not compiled.is_current():
+                self._compiled = compiled = None if self.is_outdated() else compiled_for(self)
             if compiled and compiled.takes(x):
                 return x, x, compiled
         raw = self._checked(x)

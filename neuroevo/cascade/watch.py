@@ -33,14 +33,14 @@ class WeightWatch:
     def __init__(self, owner: Owner) -> None:
         models = owner.certified_models()
         self._certified = _checksums(models)
-        self._stamp: _Stamp | None = _Stamp(models)
+        self._stamp: Stamp | None = Stamp(models)
         self._changed = False
 
     def has_changed(self, owner: Owner) -> bool:
         """Compare the owner's models with the certified ones, and warn when they come to differ."""
         if self._stamp is None or not self._stamp.holds():
             current, warned = owner.certified_models(), self._changed
-            stamp = _Stamp(current)
+            stamp = Stamp(current)
             self._changed = _checksums(current) != self._certified
             self._stamp = stamp
             if self._changed and not warned:
@@ -61,16 +61,22 @@ class WeightWatch:
         return vars(self) | {"_stamp": None}  # it holds addresses
 
 
-class _Stamp:
-    def __init__(self, models: Sequence[nn.Module]) -> None:
+class Stamp:
+    """A quick check that some `models` are as they were when it was made.
+
+    `own_tables` are dicts of further tensors, of which only the identities and write counters are compared.
+    """
+
+    def __init__(self, models: Sequence[nn.Module], own_tables: Sequence[dict[str, Any]] = ()) -> None:
         modules = [module for model in models for module in model.modules()]
         tables = (
             vars(module).get(name) for module in modules for name in ("_modules", "_parameters", "_buffers")
         )
-        self._tables = [table for table in tables if isinstance(table, dict) and table]
+        self._tables = [table for table in (*tables, *own_tables) if isinstance(table, dict) and table]
         self._tables_then = [dict(table) for table in self._tables]
         self._tensors = [tensor for model in models for tensor in _weights(model)]
-        self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
+        own = [tensor for table in own_tables for tensor in table.values() if tensor is not None]
+        self._counted = [tensor for tensor in (*self._tensors, *own) if not tensor.is_inference()]
         self._samples = [_sample(tensor) for tensor in self._tensors if tensor.is_cpu]
         self._places = [*map(ADDRESS, self._tensors), *map(VERSION, self._counted)]
         self._values = b"".join(self._samples)

@@ -26,7 +26,7 @@ def fingerprint_of(*parts: Inputs) -> dict[str, Any]:
 
 
 def possibly_fitted(hashes: np.ndarray, fingerprint: Mapping[str, Any] | None) -> np.ndarray:
-    """Return which of the rows with these `[N]` hashes to leave out: none, unless too many match for chance."""
+    """Return which of the rows with these `[N]` hashes to leave out: none, unless too many match."""
     none = np.zeros(len(hashes), bool)
     if fingerprint is None:
         return none

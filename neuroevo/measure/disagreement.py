@@ -68,8 +68,8 @@ def disagreement_lines(found: Mapping[str, Any], with_verdict: bool) -> list[str
     ]
     if found["fitted_samples"]:
         lines.append(
-            f"The run may have been fitted on {found['fitted_samples']:,} of these rows. The upper bound does "
-            "not rest on them, as the stages do better on rows that they have learnt."
+            f"The run may have been fitted on {found['fitted_samples']:,} of these rows. The upper bound "
+            "does not rest on them, as the stages do better on rows that they have learnt."
         )
     if not with_verdict:
         return lines

@@ -1,4 +1,4 @@
-"""Logs whose rows are not independent, or whose rare answers matter. benchmarks/real_logs.py has the rates."""
+"""Logs whose rows are not independent, or whose rare answers matter. See benchmarks/real_logs.py too."""
 
 import numpy as np
 import pytest

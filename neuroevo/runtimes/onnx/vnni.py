@@ -3,6 +3,7 @@
 onnxruntime's kernel is made for 64 channels and more. On narrower layers it takes up to twice as long.
 """
 
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -227,6 +228,7 @@ class Trunk:
         if not all(self._shape):
             raise Unsuited
         self._input, self._run = given.name, _kernel()
+        self._of_thread = threading.local()  # each thread keeps the memory that the kernel works in
         self._head = None if self._first == given.name else session_of(graph.model([self._first]))
         kind = helper.tensor_dtype_to_np_dtype(given.type.tensor_type.elem_type)
         levels = self._levels(np.zeros((1, *self._shape), kind))
@@ -252,9 +254,11 @@ class Trunk:
         y = np.empty((n := len(x), *tables.shape), np.uint8)
 
         def run(x: np.ndarray, y: np.ndarray) -> None:
+            if not hasattr(self._of_thread, "arena"):
+                self._of_thread.arena = aligned(tables.arena)
             self._run(
                 tables.layers,
-                aligned(tables.arena),
+                self._of_thread.arena,
                 x.reshape(*x.shape[:2], -1),
                 tables.ends,
                 y.reshape(*y.shape[:2], -1),
