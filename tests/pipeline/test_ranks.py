@@ -91,7 +91,7 @@ def as_rank(work, arguments, rank, size, port, home):
 @pytest.fixture
 def launch(tmp_path, monkeypatch):
     """Gives each rank's status and output. Each has its own working folder, as on a machine of its own."""
-    monkeypatch.syspath_prepend(Path(__file__).parents[1])  # for the ranks to import this module
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])  # for the ranks to import this module
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(SLOW_IMPORTS)
     listener = socket.create_server(("127.0.0.1", 0))
