@@ -1,4 +1,4 @@
-"""The form of a batch that is not one float32 tensor of a fixed shape."""
+"""The layout of a batch: its container, and the name, dtype and shape of each tensor in it."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,88 +11,106 @@ from neuroevo.core.errors import InputError
 
 
 class Field(NamedTuple):
+    """One tensor of a batch."""
+
     name: str
-    dtype: str
-    shape: tuple[int | None, ...]  # of one row; None where rows differ in length, and so are padded
+    dtype: str  # such as "float32"
+    shape: tuple[int | None, ...]  # of one row; None marks a ragged axis, on which rows differ and are padded
 
     @property
     def is_float(self) -> bool:
         return getattr(torch, self.dtype).is_floating_point
 
+    @property
+    def ragged_axes(self) -> list[int]:
+        """The axes of the batch's tensor on which rows differ in length. Axis 0 counts the rows."""
+        return [axis for axis, size in enumerate(self.shape, 1) if size is None]
+
     def fits(self, tensor: Tensor) -> bool:
+        """Return whether `tensor` has this shape, and holds floats exactly if this field does."""
         sizes = tensor.shape
         if len(sizes) != len(self.shape) + 1 or tensor.is_floating_point() != self.is_float:
             return False
-        for axis, own in enumerate(self.shape, 1):  # noqa: SIM110  # a loop is faster than all(), on each call
-            if not sizes[axis] == (own or sizes[axis]) > 0:
+        for axis, size in enumerate(self.shape, 1):  # noqa: SIM110  # all() would slow every prediction
+            if not sizes[axis] == (size or sizes[axis]) > 0:
                 return False
         return True
 
     @property
     def dimensions(self) -> str:
+        """The shape as messages show it, such as "[N, length, 3]"."""
         return f"[{', '.join(['N', *(str(size or 'length') for size in self.shape)])}]"
 
     def __str__(self) -> str:
         return f"{self.dtype} {self.dimensions}"
 
 
+def holds_tokens(field: Field) -> bool:
+    """Return whether the field is a vector of integers for each row, which is read as token ids."""
+    return field.dtype in ("int64", "int32") and len(field.shape) == 1
+
+
 class Layout(NamedTuple):
-    container: str  # tensor, dict or tuple
+    """What all batches of a task have in common. A saved cascade checks its inputs against it."""
+
+    container: str  # "tensor", "dict" or "tuple"
     fields: tuple[Field, ...]
 
     @classmethod
     def of(cls, batch: Batch, rows: int | None = None) -> "Layout":
-        """An InputError says why `batch` is not one, or not one of so many `rows`."""
+        """Return the layout of `batch`. Raise InputError if it is no batch, or has not that many `rows`."""
         container = _container(batch)
         if not container or not (tensors := tensors_of(batch)):
             raise InputError(f"A batch must be a tensor, or a dict or tuple of them, not {batch!r:.40}.")
+        fields = []
         for name, tensor in tensors.items():
             if not isinstance(tensor, Tensor) or not isinstance(name, str):
                 raise InputError(f"A batch holds only tensors, but {name!r} is a {type(tensor).__name__}.")
-            if not tensor.ndim or tensor.shape[0] != (rows := tensor.shape[0] if rows is None else rows):
+            if rows is None and tensor.ndim:
+                rows = tensor.shape[0]
+            if not tensor.ndim or tensor.shape[0] != rows:
                 raise InputError(
                     f"Each tensor of a batch must have the rows on its first axis, but in a batch of {rows} "
                     f"{name!r} has the shape {list(tensor.shape)}. Pad sequences with batch_first=True."
                 )
-        named = ((name, str(one.dtype).removeprefix("torch."), one) for name, one in tensors.items())
-        return cls(container, tuple(Field(name, dtype, tuple(one.shape[1:])) for name, dtype, one in named))
+            fields.append(Field(name, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape[1:])))
+        return cls(container, tuple(fields))
 
     def joined(self, other: "Layout") -> "Layout":
-        """The layout that batches of both fit."""
+        """Return the layout that fits the batches of both. An axis on which they differ becomes ragged."""
         if self == other:
             return self
-        if self._outline() != other._outline():
+        if self._without_sizes() != other._without_sizes():
             raise InputError(f"The inputs differ in kind: some are {self}, and others {other}.")
-        fields = (
-            own._replace(
-                shape=tuple(a if a == b else None for a, b in zip(own.shape, its.shape, strict=True))
-            )
-            for own, its in zip(self.fields, other.fields, strict=True)
-        )
+        fields = []
+        for field, other_field in zip(self.fields, other.fields, strict=True):
+            sizes = zip(field.shape, other_field.shape, strict=True)
+            fields.append(field._replace(shape=tuple(a if a == b else None for a, b in sizes)))
         return self._replace(fields=tuple(fields))
 
-    def _outline(self) -> list[Any]:
+    def _without_sizes(self) -> list[Any]:
         return [self.container, *((field.name, field.dtype, len(field.shape)) for field in self.fields)]
 
     @property
     def is_ragged(self) -> bool:
+        """Whether rows differ in length, so that batches are padded."""
         return any(None in field.shape for field in self.fields)
 
     @property
     def is_plain(self) -> bool:
-        """Whether a shape says all of it."""
+        """Whether a batch is a single float32 tensor whose rows all have one shape."""
         return self.container == "tensor" and self.fields[0].dtype == "float32" and not self.is_ragged
 
     def check(self, batch: Batch) -> None:
+        """Raise InputError unless `batch` has this layout."""
         tensors = tensors_of(batch) if _container(batch) == self.container else {}
-        found = [tensors.get(field.name) for field in self.fields]
-        fit = (isinstance(one, Tensor) and own.fits(one) for own, one in zip(self.fields, found, strict=True))
-        if len(tensors) != len(found) or not all(fit) or len(set(map(len, tensors.values()))) > 1:
+        fits = (isinstance(x := tensors.get(field.name), Tensor) and field.fits(x) for field in self.fields)
+        if len(tensors) != len(self.fields) or not all(fits) or len(set(map(len, tensors.values()))) > 1:
             given = Layout.of(batch) if _container(batch) else type(batch).__name__
             raise InputError(f"Expected {self}, not {given}.")
 
     def packed(self, tensors: Mapping[str, Tensor]) -> Batch:
-        """A batch from its tensors by name."""
+        """Put named tensors into this layout's container, and return that batch."""
         ordered = {field.name: tensors[field.name] for field in self.fields}
         if self.container == "dict":
             return ordered
@@ -103,14 +121,16 @@ class Layout(NamedTuple):
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Layout":
-        fields = (Field(one["name"], one["dtype"], tuple(one["shape"])) for one in data["fields"])
+        fields = (Field(field["name"], field["dtype"], tuple(field["shape"])) for field in data["fields"])
         return cls(data["container"], tuple(fields))
 
     def __str__(self) -> str:
         if self.container == "tensor":
             return f"a tensor of {self.fields[0]}"
-        named = self.container == "dict"
-        return f"a {self.container} of {', '.join(f'{one.name}: ' * named + str(one) for one in self.fields)}"
+        fields = (
+            f"{field.name}: {field}" if self.container == "dict" else str(field) for field in self.fields
+        )
+        return f"a {self.container} of {', '.join(fields)}"
 
 
 def with_tensors(batch: Batch, tensors: Mapping[str, Tensor]) -> Batch:
@@ -120,5 +140,8 @@ def with_tensors(batch: Batch, tensors: Mapping[str, Tensor]) -> Batch:
 
 
 def _container(batch: Any) -> str | None:
-    kinds: dict[str, Any] = {"tensor": Tensor, "dict": Mapping, "tuple": tuple | list}
-    return next((name for name, kind in kinds.items() if isinstance(batch, kind)), None)
+    if isinstance(batch, Tensor):
+        return "tensor"
+    if isinstance(batch, Mapping):
+        return "dict"
+    return "tuple" if isinstance(batch, tuple | list) else None

@@ -1,4 +1,4 @@
-"""A part of the data, as tensors."""
+"""The rows of one part of a split, and the conversion of a dataset to inputs and targets."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,58 +10,64 @@ from torch.utils.data import Dataset, TensorDataset
 
 from neuroevo.core.errors import InputError
 from neuroevo.core.seeds import generator
-from neuroevo.data.log import Inputs, Log
+from neuroevo.data.log import Inputs
 
 
 @dataclass(frozen=True)
 class Rows:
-    x: Any  # `Inputs`: float32 [N, ...] as the task yields it, or a `Log`
-    y: Tensor  # [N]: int64 class indices, or float32 values less `Splits.target_offset`
-    ids: np.ndarray  # [N]
-    last_value: np.ndarray | None = None  # [N], for forecasts
-    # [N]: rows with one value are copies, or of one group, and so one piece of evidence. None: no two are.
+    """The inputs and targets of N rows, with what is known about each."""
+
+    x: Any  # `Inputs`: a float32 tensor [N, ...], or a `Log`
+    y: Tensor  # [N]: int64 class indices, or float32 values from which `Splits.target_offset` was subtracted
+    ids: np.ndarray  # [N]: the name by which reports identify each row
+    last_value: np.ndarray | None = None  # [N], for forecasts: the newest target that is known at each row
+    # [N]: rows with the same value are duplicates or belong to one group, so they count once as evidence.
+    # None means that all rows are independent.
     cluster: np.ndarray | None = None
-    scores: Tensor | None = None  # [N, classes]: the fallback's, once it has scored these rows
-    # [N]: where `y` holds the fallback's answers, the true classes, if they are known.
-    truth: Tensor | None = None
-    evidence: float = 1.0  # what a cluster is worth if all its rows count; less where a few are very large
+    scores: Tensor | None = None  # [N, classes]: the fallback's outputs, once it has scored these rows
+    truth: Tensor | None = (
+        None  # [N]: the true classes, if they are known and `y` holds the fallback's answers
+    )
+    # How many independent rows a cluster is worth when all its rows are used: 1, or less if a few are huge.
+    evidence: float = 1.0
 
     def __len__(self) -> int:
         return len(self.y)
 
     @property
     def independent(self) -> np.ndarray:
-        """The positions of one random row of each cluster."""
+        """The positions of one random row of each cluster. They are the same on every call."""
         if self.cluster is None:
             return np.arange(len(self))
         order = generator(0, "independent rows").permutation(len(self))
         return np.sort(order[np.unique(self.cluster[order], return_index=True)[1]])
 
     def to(self, device: torch.device) -> "Rows":
+        """Return these rows with the inputs and targets on `device`."""
         return replace(self, x=self.x.to(device), y=self.y.to(device))
 
 
-@dataclass(frozen=True)
-class LogDataset(Dataset):
-    x: Log
-    y: Tensor
+class LogDataset(TensorDataset):
+    """A `TensorDataset` of inputs `x` and `[N]` targets `y`, in which `x` may also be a `Log`."""
+
+    def __init__(self, x: Any, y: Tensor) -> None:
+        self.tensors = (x, y)
 
     def __len__(self) -> int:
-        return len(self.y)
+        return len(self.tensors[1])
 
 
 def stack(dataset: Dataset) -> tuple[Inputs, Tensor]:
-    """All of a dataset's `(x, y)` pairs."""
-    if isinstance(dataset, LogDataset):
-        return dataset.x, dataset.y
+    """Return the inputs and the targets of all the `(x, y)` pairs of a dataset."""
     if isinstance(dataset, TensorDataset):
         x, y = dataset.tensors
-        return x.float(), y
+        return x if isinstance(dataset, LogDataset) else x.float(), y
     sized: Any = dataset
     pairs = [sized[index] for index in range(len(sized))]
     if not pairs:
         raise InputError("The dataset has no rows.")
     inputs = [torch.as_tensor(x, dtype=torch.float32) for x, _ in pairs]
-    if len(shapes := {tuple(x.shape) for x in inputs}) > 1:
+    shapes = {tuple(x.shape) for x in inputs}
+    if len(shapes) > 1:
         raise InputError(f"The inputs differ in shape ({sorted(shapes)[:3]}); resize them to one.")
     return torch.stack(inputs), torch.as_tensor(np.array([y for _, y in pairs]))

@@ -10,7 +10,7 @@ from torch import Tensor
 from neuroevo.core.batches import tensors_of
 from neuroevo.data.featurizer import Bag, Features, Featurizer, Moments, Spectrum, Values
 from neuroevo.data.inputs import subsample
-from neuroevo.data.layout import Field, Layout
+from neuroevo.data.layout import Field, Layout, holds_tokens
 from neuroevo.data.log import Inputs, collated, layout_of, without_long_rows
 from neuroevo.data.pooling import PoolingSettings
 from neuroevo.data.ranges import Range, common_ranges
@@ -101,10 +101,6 @@ def _spectrum(sample: Tensor) -> Spectrum:
     n_bands = min(BANDS, width // 4)
     energy = Spectrum(channels, time, width, n_bands, 0).to(sample.device)(sample).exp()
     return Spectrum(channels, time, width, n_bands, FLOOR * energy[energy > 0].median().nan_to_num(1).item())
-
-
-def holds_tokens(field: Field) -> bool:
-    return field.dtype in ("int64", "int32") and len(field.shape) == 1
 
 
 def padding_of(x: Inputs) -> tuple[str, int] | None:

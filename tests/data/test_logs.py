@@ -171,7 +171,7 @@ class Made(Dataset):
 )
 def test_past_the_memory_limit_a_random_row_stays_one_input_and_no_file_shows(noise, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    log = task_from_datasets(Made(noise), purpose=LABELLED, max_gigabytes=2e-7).train.x
+    log = task_from_datasets(Made(noise), purpose=LABELLED, max_gigabytes=2e-7).train.tensors[0]
     assert isinstance(log, Log) and log.layout.is_plain and len(log) == 20
     first = collated(log)
     assert all(torch.equal(collated(log), first) for _ in range(10)) and not any(tmp_path.iterdir())
@@ -179,7 +179,7 @@ def test_past_the_memory_limit_a_random_row_stays_one_input_and_no_file_shows(no
 
 def test_past_the_memory_limit_rows_that_repeat_are_read_again_and_must_not_change():
     data = Made(lambda: 0)
-    log = task_from_datasets(data, purpose=LOG, max_gigabytes=2e-7).train.x
+    log = task_from_datasets(data, purpose=LOG, max_gigabytes=2e-7).train.tensors[0]
     same(collated(log), X)
     data.noise = lambda: 1
     with pytest.raises(InputError, match="has changed since it was first read"):
