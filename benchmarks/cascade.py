@@ -1,27 +1,27 @@
-"""The whole command, timed: saving, added error, wall time and peak memory for each seed.
+"""Fit a cascade for each seed, and show its saving, added error, wall time and peak memory.
 
-python benchmarks/cascade.py --seeds 0 1 2 3 4
-python benchmarks/cascade.py --seeds 0 --set task=mnist data_dir=DIR max_added_error=0.0017
+python benchmarks/cascade.py --set task=mnist data_dir=DATA_DIR max_added_error=0.0017
 """
 
 from statistics import median
 
-from common import parser_for, run_command
+from common import Overrides, Seeds, main, run_command, show
 
 
-def main() -> None:
-    arguments = parser_for(__doc__, seeds=3, data=False).parse_args()
-    runs = [run_command([*arguments.set, f"seed={seed}"]) for seed in arguments.seeds]
-    print("\nseed  certified  MAC ratio   saved  fallback accuracy  added error  seconds  peak GB")
-    for seed, (report, seconds, memory) in zip(arguments.seeds, runs, strict=True):
-        test = report["test"]
-        print(
-            f"{seed:4}  {report['guarantee']['certified']!s:9}  {test['mac_ratio']:9.2f}  "
-            f"{1 - 1 / test['mac_ratio']:6.1%}  {1 - test['fallback']['error']:17.2%}  "
-            f"{test['added_error']:+11.2%}  {seconds:7.0f}  {memory:7.2f}"
-        )
-    print(f"median MAC ratio {median(report['test']['mac_ratio'] for report, *_ in runs):.2f}")
+def fit(*, seeds: Seeds = range(3), overrides: Overrides = ()) -> None:
+    table = {}
+    for seed in seeds:
+        report, seconds, memory = run_command([*overrides, f"seed={seed}"])
+        table[seed] = {
+            "certified": report["guarantee"]["certified"],
+            "MAC ratio": report["test"]["mac_ratio"],
+            "fallback accuracy, %": 100 * (1 - report["test"]["fallback"]["error"]),
+            "added error, points": 100 * report["test"]["added_error"],
+            "seconds": seconds,
+            "peak GB": memory,
+        }
+    show(f"By seed. The median MAC ratio is {median(row['MAC ratio'] for row in table.values()):.2f}", table)
 
 
 if __name__ == "__main__":
-    main()
+    main(fit)

@@ -1,191 +1,182 @@
 """CEC 2017 at D = 10: what each of the GA's adaptations is worth, against fixed settings and the entrants.
 
-    python benchmarks/cec2017.py [--entrants FILE.csv] [--reference FILE.csv]
-
-Finished runs are kept under --cache and never repeated. Delete that folder after changing an optimiser.
+--cma-seeds   the seeds for CMA-ES
+--entrants    a CSV file with the columns algorithm, function, dimension, mean
+--reference   a CSV file with the columns function, dimension, x0..., value
+--cache       finished runs are kept here and never repeated. Delete the folder after changing an optimiser
 """
 
-import argparse
-import csv
 from pathlib import Path
+from typing import NamedTuple
 
+import joblib
 import minionpy
 import numpy as np
-from cec2017_runs import (
-    DEFAULT,
-    DIMENSION,
-    FIXED,
-    FUNCTIONS,
-    GENERATIONS,
-    SHORT_BUDGET,
-    Arm,
-    Results,
-    ga,
-    results,
-    short_run,
-)
-from scipy.stats import rankdata, wilcoxon
+import pandas as pd
+from common import Seeds, main, show
+from scipy.stats import wilcoxon
 
-PLAIN = "tournament_3, uniform, average"  # the textbook GA, and one of the fixed settings
+from neuroevo.optim.adaptation import Adaptations
+from neuroevo.optim.ga import GAConfig
+from neuroevo.optim.minimize import default_config, minimize
+
+FUNCTIONS = (1, *range(3, 31))
+DIMENSION = 10
+POPULATION = 250
+GENERATIONS = 400
+BUDGET = POPULATION * GENERATIONS
+SOLVED = 1e-8
+# Selection, crossover and mutation. Every selection and crossover appears, and each mutation strength four
+# times. They share the full GA's coding, elitism, local descent and restarts. The last is the best fixed
+# setting that was seen while tuning.
+FIXED = [
+    "tournament_5, none, strong",
+    "proportional, one_point, average",
+    "tournament_7, one_point, strong",
+    "stochastic_universal, two_point, weak",
+    "tournament_2, two_point, strong",
+    "rank, uniform, weak",
+    "tournament_3, uniform, average",
+    "proportional, arithmetic, strong",
+    "tournament_2, extending, weak",
+    "tournament_5, extending, average",
+    "rank, differential, weak",
+    "tournament_3, differential, average",
+]
+PLAIN = "tournament_3, uniform, average"  # the textbook GA
+CONFIGURED = "+ self-configuration"
+MUTATING = "+ adaptive mutation"
 FULL = "+ adaptive size (full GA)"
-CONFIGURED, MUTATING = "+ self-configuration", "+ adaptive mutation"
-ABLATION = {name: Arm(ga(rules)) for rules, name in enumerate([CONFIGURED, MUTATING, FULL], start=1)}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--seeds", type=int, default=7, help="runs of each function, from seed 0")
-    parser.add_argument("--side-seeds", type=int, default=3, help="the same, for CMA-ES and the controls")
-    parser.add_argument("--entrants", type=Path, help="CSV with columns algorithm, function, dimension, mean")
-    parser.add_argument("--reference", type=Path, help="CSV with columns function, dimension, x0..., value")
-    parser.add_argument("--cache", type=Path, default=Path("outputs/cec2017"))
-    args = parser.parse_args()
-    entrants = read_entrants(args.entrants) if args.entrants else None
-    if args.reference:
-        check_functions(args.reference)
+class Results(NamedTuple):
+    """Arrays of shape [functions, seeds]."""
 
-    def run(arm: Arm, seeds: int = args.seeds) -> Results:
-        return results(arm, list(range(seeds)), args.cache)
+    error: np.ndarray
+    early_error: np.ndarray  # after GENERATIONS generations, however many evaluations they took
+    early_evaluations: np.ndarray
 
-    found = {name: run(arm) for name, arm in ({PLAIN: FIXED[PLAIN]} | ABLATION | FIXED).items()}
-    errors = {name: result.error for name, result in found.items()}
-    report_ranks(errors)
 
-    heading("Paired tests at 100,000 evaluations")
-    best_fixed = min(FIXED, key=mean_ranks(errors).__getitem__)
-    pairs = [(CONFIGURED, PLAIN), (MUTATING, CONFIGURED), (FULL, MUTATING), (FULL, PLAIN), (FULL, best_fixed)]
-    for name, rival in pairs:
-        compare(f"{name} against {rival}", errors[name], errors[rival])
-    controls = [
-        (CONFIGURED, "operators drawn evenly", Arm(ga(0))),
-        (MUTATING, "a mutation schedule", Arm(ga(2), scheduled_mutation=True)),
-    ]
-    for name, rival, arm in controls:
-        ours, theirs = run(ABLATION[name], args.side_seeds), run(arm, args.side_seeds)
-        compare(f"{name} against {rival} ({args.side_seeds} seeds)", ours.error, theirs.error)
-    on, off = (run(short_run(adaptive), args.side_seeds).error for adaptive in (True, False))
-    compare(
-        f"adaptive mutation on against off, {SHORT_BUDGET:,} evaluations ({args.side_seeds} seeds)", on, off
+def ga(rules: int, population_size: int = POPULATION, **operators: list[str]) -> GAConfig:
+    """Configure the GA with the first `rules` of self-configuration, adaptive mutation and adaptive size."""
+    on = Adaptations(self_configuration=rules > 0, adaptive_mutation=rules > 1, adaptive_size=rules > 2)
+    return GAConfig(population_size=population_size, adaptations=on, **operators)
+
+
+def one_run(config: GAConfig | None, budget: int, number: int, seed: int) -> list[float]:
+    """Minimise one function with the GA, or with CMA-ES if `config` is None. Return its `Results`."""
+    function = minionpy.CEC2017Functions(number, DIMENSION)
+    result = minimize(
+        lambda points: (
+            np.array(function(points.tolist())) - 100 * number
+        ),  # it reads lists faster than arrays
+        [(-100, 100)] * DIMENSION,
+        method="cma" if config is None else "ga",
+        max_evaluations=budget,
+        seed=100 * seed + number,
+        target=SOLVED,
+        config=config,
     )
-
-    heading(f"Adaptive size over {GENERATIONS} generations")
-    large, adaptive = found[MUTATING], found[FULL]
-    share = adaptive.evaluations_at_generations.sum() / large.evaluations_at_generations.sum()
-    size = round(share * ga(2).population_size)
-    small = run(Arm(ga(2, size), budget=size * GENERATIONS))
-    for name, result in [("adaptive size", adaptive), (f"fixed size {size}", small)]:
-        saved = 1 - result.evaluations_at_generations.sum() / large.evaluations_at_generations.sum()
-        print(f"{name}: {saved:.1%} fewer evaluations than the full size")
-        compare("  against the full size", result.error_at_generations, large.error_at_generations)
-    compare(f"adaptive against fixed size {size}", adaptive.error_at_generations, small.error_at_generations)
-
-    heading("The GA as minimize sets it for this budget")
-    default = run(DEFAULT)
-    for rival in (FULL, best_fixed):
-        compare(f"against {rival}", default.error, errors[rival])
-
-    finalists = {"full GA": found[FULL], "default GA": default, "CMA-ES": run(Arm(None), args.side_seeds)}
-    means = {name: result.error.mean(axis=1) for name, result in finalists.items()}
-    fixed = {"median fixed": median_fixed(errors), "best fixed": errors[best_fixed].mean(axis=1)}
-    report_functions(means | fixed)
-    if entrants:
-        report_scores(entrants | means)
+    early = result.history[:GENERATIONS][-1]
+    errors = [value if value >= SOLVED else 0.0 for value in (result.fun, early["best_loss"])]
+    return [*errors, early["evaluations"]]
 
 
 def check_functions(path: Path) -> None:
     """Stop unless minionpy gives the values of the official code."""
-    rows = read_rows(path)
-    for row in rows:
-        number, dimension = int(row["function"]), int(row["dimension"])
-        point = [float(row[f"x{i}"]) for i in range(dimension)]
-        (value,) = minionpy.CEC2017Functions(number, dimension)([point])
-        if not np.isclose(value, float(row["value"]), rtol=1e-9, atol=0):
-            raise SystemExit(f"Function {number}: minionpy gives {value}, {path} has {row['value']}.")
-    print(f"minionpy agrees with all {len(rows)} reference values to 1e-9.")
+    for row in pd.read_csv(path, float_precision="round_trip").to_dict("records"):
+        point = [row[f"x{index}"] for index in range(row["dimension"])]
+        (value,) = minionpy.CEC2017Functions(row["function"], row["dimension"])([point])
+        np.testing.assert_allclose(value, row["value"], rtol=1e-9, err_msg=f"Function {row['function']}")
+    print("minionpy agrees with all reference values to 1e-9.")
 
 
-def read_entrants(path: Path) -> dict[str, np.ndarray]:
-    means: dict[str, dict[int, float]] = {}
-    for row in read_rows(path):
-        if int(row["dimension"]) == DIMENSION:
-            means.setdefault(row["algorithm"], {})[int(row["function"])] = float(row["mean"])
-    return {name: np.array([errors[number] for number in FUNCTIONS]) for name, errors in means.items()}
+# Errors are compared to six digits, so that runs which end in the same local optimum tie.
+six_digits = np.vectorize(lambda error: float(f"{error:.6g}"))
 
 
-def read_rows(path: Path) -> list[dict[str, str]]:
-    with path.open(newline="") as file:
-        return list(csv.DictReader(file))
-
-
-def mean_ranks(errors: dict[str, np.ndarray]) -> dict[str, float]:
-    """Each arm's place by mean error, averaged over the functions."""
-    places = rankdata([settled(error.mean(axis=1)) for error in errors.values()], axis=0)
-    return dict(zip(errors, places.mean(axis=1), strict=True))
-
-
-def settled(errors: np.ndarray) -> np.ndarray:
-    """Errors to six digits, so that runs which end in one local optimum tie."""
-    return np.vectorize(lambda error: float(f"{error:.6g}"))(errors)
-
-
-def median_fixed(errors: dict[str, np.ndarray]) -> np.ndarray:
-    return np.median([errors[name].mean(axis=1) for name in FIXED], axis=0)
-
-
-def report_ranks(errors: dict[str, np.ndarray]) -> None:
-    heading("Ablation and fixed settings")
-    median = settled(median_fixed(errors))
-    print(f"{'':42} mean rank  summed error  against the median fixed setting: better/equal/worse")
-    for name, rank in mean_ranks(errors).items():
-        means = errors[name].mean(axis=1)
-        print(f"{name:42} {rank:9.2f} {means.sum():13,.0f}  {tally(settled(means), median)}")
-    ranks = mean_ranks({name: errors[name] for name in [FULL, *FIXED]})
-    rival = min(FIXED, key=ranks.__getitem__)
-    print(f"Among the fixed settings alone, the full GA ranks {ranks[FULL]:.2f}; {rival} {ranks[rival]:.2f}.")
+def ranks(means: pd.DataFrame) -> pd.DataFrame:
+    """Rank the arms, which are the columns, on each function."""
+    return means.apply(six_digits).rank(axis=1)
 
 
 def tally(errors: np.ndarray, rivals: np.ndarray) -> str:
+    """Count the better / equal / worse errors."""
+    errors, rivals = six_digits(errors), six_digits(rivals)
     return f"{(errors < rivals).sum()}/{(errors == rivals).sum()}/{(errors > rivals).sum()}"
 
 
 def compare(title: str, errors: np.ndarray, rivals: np.ndarray) -> None:
-    """Two-sided Wilcoxon signed-rank tests, on log(1 + error) since errors span many powers of ten.
+    """Print two-sided Wilcoxon signed-rank tests, on log(1 + error) since errors span many powers of ten.
 
     Runs are paired by function and seed, which fixes the first population.
     """
-    parts = []
-    for unit, ours, theirs in [
-        ("functions", errors.mean(axis=1), rivals.mean(axis=1)),
-        ("runs", errors, rivals),
-    ]:
-        ours, theirs = settled(ours).ravel(), settled(theirs).ravel()
-        differences = np.log1p(ours) - np.log1p(theirs)
+    units = {"functions": (errors.mean(axis=1), rivals.mean(axis=1)), "runs": (errors, rivals)}
+    for unit, (ours, theirs) in units.items():
+        differences = (np.log1p(six_digits(ours)) - np.log1p(six_digits(theirs))).ravel()
         p = wilcoxon(differences).pvalue if differences.any() else 1.0
-        parts.append(f"{unit} {tally(ours, theirs)}, p = {p:.2g}")
-    print(f"{title}: {'; '.join(parts)}")
+        print(f"{title}, by {unit}: {tally(ours, theirs)}, p = {p:.2g}", flush=True)
 
 
-def report_functions(means: dict[str, np.ndarray]) -> None:
-    heading("Mean error of each function")
-    print("   " + "".join(f"{name:>14}" for name in means))
-    for row, number in enumerate(FUNCTIONS):
-        print(f"{number:3}" + "".join(f"{errors[row]:14.4g}" for errors in means.values()))
+def show_scores(path: Path, ours: pd.DataFrame) -> None:
+    entrants = pd.read_csv(path).query(f"dimension == {DIMENSION}")
+    means = entrants.pivot(index="function", columns="algorithm", values="mean").loc[ours.index].join(ours)
+    table = pd.DataFrame({"summed error": means.apply(six_digits).sum(), "summed rank": ranks(means).sum()})
+    table["score"] = (50 * table.min() / table).sum(axis=1)
+    title = "Score among the entrants, at D = 10 only (the official Score weights D = 10, 30, 50 and 100)"
+    show(title, table.sort_values("score", ascending=False), decimals=1)
 
 
-def report_scores(means: dict[str, np.ndarray]) -> None:
-    heading("Score among the entrants, at D = 10 only (the official Score weights D = 10, 30, 50 and 100)")
-    table = settled(np.array(list(means.values())))
-    summed_errors, summed_ranks = table.sum(axis=1), rankdata(table, axis=0).sum(axis=1)
-    scores = 50 * summed_errors.min() / summed_errors + 50 * summed_ranks.min() / summed_ranks
-    print(f"{'':20} Score  summed error  summed rank")
-    for place, index in enumerate(np.argsort(-scores), start=1):
-        name, score = list(means)[index], scores[index]
-        print(f"{place:2} {name:17} {score:5.1f} {summed_errors[index]:13,.0f} {summed_ranks[index]:12.1f}")
+def cec2017(
+    *,
+    seeds: Seeds = range(7),
+    cma_seeds: Seeds = range(3),
+    entrants: Path | None = None,
+    reference: Path | None = None,
+    cache: Path = Path("outputs/cec2017"),
+) -> None:
+    if reference:
+        check_functions(reference)
+    cached_run = joblib.Memory(cache, verbose=0).cache(one_run)
 
+    def run(config: GAConfig | None, seeds: Seeds = seeds, budget: int = BUDGET) -> Results:
+        runs = [[cached_run(config, budget, number, seed) for seed in seeds] for number in FUNCTIONS]
+        return Results(*np.moveaxis(runs, 2, 0))
 
-def heading(title: str) -> None:
-    print(f"\n## {title}", flush=True)
+    errors = {name: run(ga(rules)).error for rules, name in enumerate([CONFIGURED, MUTATING, FULL], start=1)}
+    for name in FIXED:
+        selection, crossover, mutation = name.split(", ")
+        errors[name] = run(ga(0, selection=[selection], crossover=[crossover], mutation=[mutation])).error
+    means = pd.DataFrame({name: error.mean(axis=1) for name, error in errors.items()}, index=FUNCTIONS)
+    median_fixed = means[FIXED].median(axis=1)
+    table = pd.DataFrame({"mean rank": ranks(means).mean(), "summed error": means.sum()})
+    table["rank among the fixed settings"] = ranks(means[[FULL, *FIXED]]).mean()
+    table["better/equal/worse than their median"] = means.apply(tally, rivals=median_fixed)
+    show("Ablation and fixed settings", table)
+
+    print("\n## Paired tests at 100,000 evaluations")
+    best_fixed = table["mean rank"][FIXED].idxmin()
+    errors["default GA"] = run(default_config(BUDGET)).error
+    pairs = [(CONFIGURED, PLAIN), (MUTATING, CONFIGURED), (FULL, MUTATING), (FULL, PLAIN), (FULL, best_fixed)]
+    for name, rival in [*pairs, ("default GA", FULL), ("default GA", best_fixed)]:
+        compare(f"{name} against {rival}", errors[name], errors[rival])
+
+    print(f"\n## Adaptive size over {GENERATIONS} generations")
+    large = run(ga(2))
+    shrinking = run(ga(3))
+    size = round(POPULATION * shrinking.early_evaluations.sum() / large.early_evaluations.sum())
+    small = run(ga(2, size), budget=size * GENERATIONS)
+    for name, result in [("adaptive size", shrinking), (f"fixed size {size}", small)]:
+        saved = 1 - result.early_evaluations.sum() / large.early_evaluations.sum()
+        compare(f"{name} ({saved:.1%} saved) against full size", result.early_error, large.early_error)
+    compare(f"adaptive against fixed size {size}", shrinking.early_error, small.early_error)
+
+    ours = pd.DataFrame({"full GA": means[FULL], "default GA": errors["default GA"].mean(axis=1)})
+    ours["CMA-ES"] = run(None, cma_seeds).error.mean(axis=1)
+    show("Mean error of each function", ours, decimals=4)
+    if entrants:
+        show_scores(entrants, ours)
 
 
 if __name__ == "__main__":
-    main()
+    main(cec2017)

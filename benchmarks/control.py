@@ -1,14 +1,14 @@
-"""`task=gym` with its defaults: the mean return on 100 fresh episodes, and what the search took.
-
-Each run is made in this process, without a run folder. With one worker, its CPU seconds are all of its work.
-
-    python benchmarks/control.py LunarLander-v3 --seeds 0 1 2
-"""
+"""Policies for Gymnasium environments. Each run is made in this process, with no run folder."""
 
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
-from common import parser_for
+import gymnasium
+import numpy as np
+import pandas as pd
+from common import Overrides, Seeds, main, show
 
 from neuroevo.cli.config import composed
 from neuroevo.cli.control import prepared
@@ -17,33 +17,105 @@ from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
 from neuroevo.pipeline import control
 
+CARTPOLE = "CartPole-v1"
+TARGET = 475
+EPISODE_LIMIT = 500
+VALIDATION_EPISODES = 100
 
-def timed_run(env: str, seed: int, overrides: list[str]) -> tuple[dict[str, Any], float, float]:
-    """The report, and the CPU and wall seconds from the first random episode to the last test episode."""
+
+def timed_run(env: str, seed: int, overrides: Overrides) -> dict[str, Any]:
+    """Evolve a policy. The times run from the first random episode to the last test episode."""
     overrides = ["task=gym", f"task.env={env}", f"seed={seed}", *overrides]
     job = prepared(composed(overrides), overrides)
     cpu, wall = time.process_time(), time.perf_counter()
-    result = control.run(*job, Progress(), Checkpoints(), Ranks())
-    return result.report, time.process_time() - cpu, time.perf_counter() - wall
+    report = control.run(*job, Progress(), Checkpoints(), Ranks()).report
+    return {
+        "return": report["test"]["mean_return"],
+        "target": report["test"]["target_return"],
+        "steps": report["search"]["environment_steps"],
+        "generations": report["search"]["generations"],
+        "edges": report["net"]["edges"],
+        "CPU seconds": time.process_time() - cpu,
+        "wall seconds": time.perf_counter() - wall,
+    }
 
 
-def main() -> None:
-    parser = parser_for(__doc__, seeds=3, data=False)
-    parser.add_argument("envs", nargs="+")
-    parser.add_argument("--workers", type=int, default=1)
-    options = parser.parse_args()
-    for env in options.envs:
-        for seed in options.seeds:
-            report, cpu, wall = timed_run(env, seed, [f"task.workers={options.workers}", *options.set])
-            test, search = report["test"], report["search"]
-            seconds = f"{cpu:.1f} CPU seconds" if options.workers == 1 else f"{wall:.1f} seconds"
-            print(
-                f"{env} seed {seed}: return {test['mean_return']:.2f} (target {test['target_return']}); "
-                f"{search['environment_steps']:,} steps, {search['generations']} generations, "
-                f"{report['net']['edges']} edges, {seconds}",
-                flush=True,
-            )
+def returns(
+    envs: Sequence[str], *, seeds: Seeds = range(3), workers: int = 1, overrides: Overrides = ()
+) -> None:
+    """Run `task=gym` with its defaults, and show the mean return on 100 fresh episodes.
+
+    The CPU seconds are those of this process, so with several workers read the wall seconds.
+    """
+    for env in envs:
+        show(env, {seed: timed_run(env, seed, [f"task.workers={workers}", *overrides]) for seed in seeds})
+
+
+class SolvedError(Exception):
+    """Raised to stop neat-python's loop."""
+
+
+def peer_run(seed: int, generations: int | None) -> dict[str, float]:
+    """Run neat-python on CartPole for `generations`, or with None until it has solved the task."""
+    import neat
+    from neat_python import config_for
+
+    env = gymnasium.make(CARTPOLE, disable_env_checker=True)
+    rng = np.random.default_rng(seed)
+    steps = 0
+
+    def episode(net: neat.nn.FeedForwardNetwork, seed: int) -> int:
+        nonlocal steps
+        observation, _ = env.reset(seed=seed)
+        length, ended = 0, False
+        while not ended:
+            observation, _, fell, lasted, _ = env.step(int(net.activate(observation.tolist())[0] > 0.5))
+            length += 1
+            ended = fell or lasted
+        steps += length
+        return length
+
+    def evaluate(genomes: list, config: neat.Config) -> None:
+        shared_seed = int(rng.integers(2**31))
+        for _, genome in genomes:
+            genome.fitness = episode(neat.nn.FeedForwardNetwork.create(genome, config), shared_seed)
+        best = max((genome for _, genome in genomes), key=lambda genome: genome.fitness)
+        if generations is None and best.fitness == EPISODE_LIMIT:
+            net, lost = neat.nn.FeedForwardNetwork.create(best, config), 0
+            for episode_seed in rng.integers(2**31, size=VALIDATION_EPISODES).tolist():
+                lost += EPISODE_LIMIT - episode(net, episode_seed)
+                if lost > VALIDATION_EPISODES * (EPISODE_LIMIT - TARGET):
+                    return
+            raise SolvedError
+
+    config = config_for(4, 1, feed_forward=True)
+    start = time.process_time()
+    with suppress(SolvedError):
+        neat.Population(config, seed=seed).run(evaluate, generations or 1000)
+    return {"steps": steps, "CPU seconds": time.process_time() - start}
+
+
+def cartpole(*, seeds: Seeds = range(20), generations: int = 20, overrides: Overrides = ()) -> None:
+    """Compare whole searches on CartPole with neat-python's, in steps of live episodes a CPU second.
+
+    Each runs twice: until its best net has a confirmed mean return of 475, and for `--generations`.
+    neat-python has the settings of its own example, and plays one episode for each genome. If the best genome
+    lasted its episode, it is validated until it passes or can no longer pass.
+    neuroevo has its defaults, and is also charged for its random episodes and for two test episodes.
+    """
+
+    def our_run(seed: int, limit: int | None) -> dict[str, Any]:
+        fixed = [f"search.generations={limit}", "task.target_return=inf"] if limit else []
+        return timed_run(CARTPOLE, seed, ["task.test_episodes=2", *fixed, *overrides])
+
+    our_run(0, 1)  # imports and compiles
+    arms = {"neuroevo": our_run, "neat-python": peer_run}
+    for title, limit in {"Until solved": None, f"{generations} generations": generations}.items():
+        runs = pd.DataFrame({"arm": name} | run(seed, limit) for seed in seeds for name, run in arms.items())
+        table = runs.groupby("arm")[["steps", "CPU seconds"]].mean()
+        table["steps a second"] = rates = table["steps"] / table["CPU seconds"]
+        show(f"{title}, means over the seeds: {rates['neuroevo'] / rates['neat-python']:.1f}x", table)
 
 
 if __name__ == "__main__":
-    main()
+    main(returns, cartpole)

@@ -2,34 +2,40 @@
 
 python benchmarks/fitness.py --designers neat neat+mutation sane esp --tasks poles --peers
 
-The task `hidden` is that without velocities. `stepped` is `poles` with a Python loop around `step`, in place
-of a loop compiled around `step_one`. A run that is given up counts with what it had spent, in its favour.
+A designer is DESIGNER or DESIGNER+TUNER. The task `hidden` is two poles without velocities. `stepped` is
+`poles` with a Python loop around `step`, in place of a compiled loop around `step_one`.
+A run is given up after `--cap` evaluations. It then counts with what it had spent, which favours it.
 """
 
-import argparse
 import time
+from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
+from typing import Any, Literal
 
 import numba
 import numpy as np
+import pandas as pd
 import poles
 import torch
+from common import Seeds, main, show
 
 import neuroevo
 from neuroevo import step_one
 
-XOR_X, XOR_Y = torch.tensor([[0.0, 0], [0, 1], [1, 0], [1, 1]]), torch.tensor([0.0, 1, 1, 0])
+XOR_X = torch.tensor([[0.0, 0], [0, 1], [1, 0], [1, 1]])
+XOR_Y = torch.tensor([0.0, 1, 1, 0])
 
 
 @numba.njit
-def episode(nets, member, s, seen, most):
-    """The actions that a net lasts, and its damping fitness."""
-    x, y, state = np.empty(len(seen), np.float32), np.empty(1, np.float32), np.zeros(nets.n_state, np.float32)
+def episode(nets, member, s, seen, limit):
+    """Return the actions that a net lasts from the state `s`, and its damping fitness."""
+    x, y = np.empty(len(seen), np.float32), np.empty(1, np.float32)
+    state = np.zeros(nets.n_state, np.float32)
     wobbles, actions = np.zeros(poles.LAST), 0
-    while actions < most:
-        for place, one in enumerate(seen):
-            x[place] = s[one] / poles.SCALES[one]
+    while actions < limit:
+        for place, variable in enumerate(seen):
+            x[place] = s[variable] / poles.SCALES[variable]
         step_one(nets, member, x, state, y)
         s, standing = poles.advance(s, np.float64(y[0]))
         if not standing:
@@ -40,11 +46,11 @@ def episode(nets, member, s, seen, most):
 
 
 @numba.njit
-def episodes(nets, size, s, seen, most):
-    """It stops at a net that has solved the task, though all count as evaluations."""
+def episodes(nets, size, s, seen, limit):
+    """Play each net, and stop at one that solves the task. All nets still count as evaluations."""
     results = np.zeros((2, size))
     for member in range(size):
-        results[0, member], results[1, member] = episode(nets, member, s, seen, most)
+        results[0, member], results[1, member] = episode(nets, member, s, seen, limit)
         if results[0, member] == poles.SOLVED:
             break
     return results
@@ -65,14 +71,15 @@ def without_velocities(nets):
     compiled, seen = nets.compiled(), poles.WITHOUT_VELOCITIES
     actions, fitness = episodes(compiled, len(nets), poles.start(4.5), seen, poles.SHORT_RUN)
     best = fitness.argmax()
-    return -fitness, poles.passes(
-        lambda s, most: episode(compiled, best, s, seen, most)[0], actions[best], fitness[best]
+    solved = poles.passes(
+        lambda s, limit: episode(compiled, best, s, seen, limit)[0], actions[best], fitness[best]
     )
+    return -fitness, solved
 
 
 @numba.njit
 def _advance_all(states, outputs, actions, action, x):
-    """For the nets whose poles have stood until this action. It says whether any still do."""
+    """Advance the carts whose poles have stood until this action. Return whether any still stand."""
     for member in np.flatnonzero(actions == action):
         a, b, c, d, e, f = states[member]
         s, standing = poles.advance((a, b, c, d, e, f), np.float64(outputs[member, 0, 0]))
@@ -101,9 +108,10 @@ TASKS = {
 }
 
 
-def solve(task, seed, cap, **settings):
-    """Evaluations, CPU seconds, and whether it was solved."""
-    (n_inputs, recurrent, score), begin, solved = TASKS[task], time.process_time(), False
+def solve(task: str, seed: int, cap: int, **settings: Any) -> tuple[int, float, bool]:
+    """Return the evaluations, the CPU seconds and whether the task was solved."""
+    n_inputs, recurrent, score = TASKS[task]
+    begin, solved = time.process_time(), False
     search = neuroevo.Evolution(n_inputs, 1, recurrent=recurrent, seed=seed, **settings)
     while not solved and search.evaluations < cap:
         losses, solved = score(search.ask())
@@ -111,40 +119,31 @@ def solve(task, seed, cap, **settings):
     return search.evaluations, time.process_time() - begin, solved
 
 
-def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--tasks", nargs="+", default=list(TASKS), choices=TASKS)
-    parser.add_argument("--designers", nargs="+", default=["neat"], metavar="DESIGNER[+TUNER]")
-    parser.add_argument("--peers", nargs="*", default=["example", "tuned"], choices=["example", "tuned"])
-    parser.add_argument("--seeds", type=int, default=20)
-    parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--cap", type=int, default=100_000, help="evaluations after which a run is given up")
-    options = parser.parse_args()
-    torch.set_num_threads(1)
-    for task in options.tasks:
+def compare(
+    *,
+    tasks: Sequence[Literal[*TASKS]] = tuple(TASKS),
+    designers: Sequence[str] = ("neat",),
+    peers: Sequence[Literal["example", "tuned"]] = ("example", "tuned"),
+    seeds: Seeds = range(20),
+    cap: int = 100_000,
+) -> None:
+    for task in tasks:
         methods = {}
-        for name in options.designers:
+        for name in designers:
             designer, _, tuner = name.partition("+")
             methods[name] = partial(solve, task, designer=designer, tuner=tuner or None)
-        for name in options.peers * (task != "stepped"):
-            methods[f"neat-python, {name}"] = partial(
-                import_module("neat_python").solve, task, tuned=name == "tuned"
-            )
+        for name in () if task == "stepped" else peers:
+            peer = import_module("neat_python")
+            methods[f"neat-python, {name}"] = partial(peer.solve, task, tuned=name == "tuned")
         for method in methods.values():
             method(10**6, 1000)  # compiles
-        # The methods take turns, so that a slow spell of the machine falls on all of them.
-        seeds = range(options.first_seed, options.first_seed + options.seeds)
-        runs = np.array([[method(seed, options.cap) for method in methods.values()] for seed in seeds])
-        for name, (counts, seconds, solved) in zip(methods, runs.transpose(1, 2, 0), strict=True):
-            print(
-                f"{task:7} {name:20} solved {solved.sum():.0f} of {len(solved)}; evaluations: mean "
-                f"{counts.mean():,.0f}, median {np.median(counts):,.0f}, most {counts.max():,.0f}; "
-                f"seconds: mean {seconds.mean():.4f}, median {np.median(seconds):.4f}",
-                flush=True,
-            )
+        # The methods take turns, so that a slow spell of the machine affects all of them.
+        runs = [(name, *method(seed, cap)) for seed in seeds for name, method in methods.items()]
+        table = pd.DataFrame(runs, columns=["method", "evaluations", "seconds", "solved"])
+        figures = {"solved": "sum", "evaluations": ["mean", "median", "max"], "seconds": ["mean", "median"]}
+        show(f"{task}, {len(seeds)} seeds", table.groupby("method", sort=False).agg(figures), decimals=4)
 
 
 if __name__ == "__main__":
-    main()
+    torch.set_num_threads(1)
+    main(compare)

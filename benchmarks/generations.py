@@ -4,22 +4,20 @@ python benchmarks/generations.py [--start 50]
 
 neuroevo evolves for `--start` generations, and both arms go on from that population: neuroevo by
 `Search.step` with tuner=mutation, neat-python by `Population.run`. Every genome is scored on every row, by
-the cross-entropy plus a price for each edge. neuroevo also scores its leaders on validation rows.
+the cross-entropy plus a penalty for each edge. neuroevo also scores its leaders on validation rows.
 """
 
-import argparse
-import configparser
 import itertools
 import math
-import tempfile
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import neat
 import numpy as np
+import pandas as pd
 import torch
+from common import Seeds, main, show, stopwatch
+from neat_python import choice, config_for, gene, structure
 from sklearn.datasets import load_breast_cancer
-from timing import add_timing_arguments, stopwatch
 
 from neuroevo.data.inputs import profile_inputs
 from neuroevo.data.rows import Rows
@@ -32,19 +30,12 @@ from neuroevo.evolve.search import Problem, SearchSettings, SelectionSettings
 from neuroevo.evolve.tuners.mutation import MutationTuner
 from neuroevo.nets.activations import NAMES
 
-POPULATION, SPECIES = 1_000, 10
-TIMED, PEER_TIMED = 20, 2  # generations
+POPULATION = 1_000
+SPECIES = 10
+TIMED = 20  # generations
+PEER_TIMED = 2
 # neat-python's own tanh and sigmoid are steeper than neuroevo's, and no quicker than these.
 PEER_ACTIVATIONS = {"tanh": lambda z: math.tanh(z), "sigmoid": lambda z: 0.5 + 0.5 * math.tanh(0.5 * z)}
-
-
-class Arm(NamedTuple):
-    """Means over the timed generations."""
-
-    seconds: float
-    edges: float  # of a genome, those that it runs
-    hidden: float
-    species: float
 
 
 def evolution_for(seed: int, generations: int) -> GraphSearch:
@@ -65,81 +56,60 @@ def evolution_for(seed: int, generations: int) -> GraphSearch:
     return NeatDesigner(species=SPECIES).searches(problem)[0]
 
 
-def peer_config(own: Any) -> neat.Config:
-    """neuroevo's rates, where neat-python has the same setting."""
-    settings, tuner, pruning = own.settings, MutationTuner(), own.phases.pruning
-    numbers = {"init_mean": 0, "init_stdev": 1, "init_type": "gaussian", "min_value": -30, "max_value": 30}
-    numbers |= {"mutate_rate": tuner.probability, "mutate_power": tuner.power / 2}
-    numbers |= {"replace_rate": tuner.replace_share}
-    fixed = numbers | {"init_mean": 1, "init_stdev": 0, "mutate_rate": 0, "replace_rate": 0}
-    attributes = {
-        "weight": numbers,
-        "bias": numbers,
-        "response": fixed,
-        "activation": {"default": "relu", "options": " ".join(settings.activations)}
-        | {"mutate_rate": settings.change_activation},
-        "aggregation": {"default": "sum", "options": "sum", "mutate_rate": 0},
-        "enabled": {"default": True, "mutate_rate": settings.toggle / own.genomes.n_edges.mean()}
-        | {"rate_to_true_add": 0, "rate_to_false_add": 0},
-    }
-    genome = {
-        "num_inputs": own.space.n_inputs,
-        "num_outputs": own.space.n_outputs,
-        "num_hidden": settings.initial_hidden,
-        "initial_connection": "full_nodirect",
-        "feed_forward": True,
-        "compatibility_disjoint_coefficient": settings.disjoint_weight,
-        "compatibility_weight_coefficient": settings.difference_weight,
-        "conn_add_prob": settings.add_edge * (not pruning),
-        "node_add_prob": settings.add_node * (not pruning),
-        "conn_delete_prob": settings.delete_edge * pruning,
-        "node_delete_prob": settings.delete_node * pruning,
-        "single_structural_mutation": False,
-        "structural_mutation_surer": "default",
-    }
-    genome |= {f"{name}_{key}": value for name, items in attributes.items() for key, value in items.items()}
-    sections: dict[str, dict[str, Any]] = {
-        "NEAT": {"pop_size": POPULATION, "fitness_criterion": "max", "fitness_threshold": 0}
-        | {"reset_on_extinction": False, "no_fitness_termination": True},
-        "DefaultGenome": genome,
-        "DefaultSpeciesSet": {"compatibility_threshold": 10},
-        "DefaultStagnation": {"species_fitness_func": "max", "max_stagnation": settings.stagnation}
-        | {"species_elitism": 1},
-        "DefaultReproduction": {"elitism": 1, "survival_threshold": settings.survival, "min_species_size": 1},
-    }
-    parser = configparser.ConfigParser()
-    parser.read_dict(sections)
-    with tempfile.TemporaryDirectory() as folder:
-        with (path := Path(folder) / "neat.ini").open("w") as file:
-            parser.write(file)
-        parts = neat.DefaultGenome, neat.DefaultReproduction, neat.DefaultSpeciesSet, neat.DefaultStagnation
-        config = neat.Config(*parts, str(path))
+def peer_config(ours: Any) -> neat.Config:
+    """Give neat-python the rates of neuroevo's population, wherever it has the same setting."""
+    settings, tuner = ours.settings, MutationTuner()
+    mutation = tuner.power / 2, tuner.probability, tuner.replace_share
+    growing = structure(settings.add_edge, 0, settings.add_node, 0)
+    pruning = structure(0, settings.delete_edge, 0, settings.delete_node)
+    config = config_for(
+        ours.space.n_inputs,
+        ours.space.n_outputs,
+        feed_forward=True,
+        **gene("weight", 0, 1, *mutation),
+        **gene("bias", 0, 1, *mutation),
+        **gene("response", 1, 0, tuner.power / 2, 0, 0),
+        **choice("activation", "relu", *settings.activations, rate=settings.change_activation),
+        **(pruning if ours.phases.pruning else growing),
+        enabled_mutate_rate=settings.toggle / ours.genomes.n_edges.mean(),
+        num_hidden=settings.initial_hidden,
+        initial_connection="full_nodirect",
+        compatibility_disjoint_coefficient=settings.disjoint_weight,
+        compatibility_weight_coefficient=settings.difference_weight,
+        pop_size=POPULATION,
+        reset_on_extinction=False,
+        max_stagnation=settings.stagnation,
+        survival_threshold=settings.survival,
+        species_elitism=1,
+        elitism=1,
+        min_species_size=1,
+    )
     for name, function in PEER_ACTIVATIONS.items():
         config.genome_config.add_activation(name, function)
     return config
 
 
-def peer_genome(key: int, one: Genomes) -> neat.DefaultGenome:
-    """neat-python numbers inputs downwards from -1, and the other nodes upwards from 0."""
+def peer_genome(key: int, ours: Genomes) -> neat.DefaultGenome:
+    """Convert one genome. neat-python numbers inputs down from -1, and the other nodes up from 0."""
 
     def node(number: int) -> int:
-        return number - one.n_inputs if number >= one.n_inputs else -1 - number
+        return number - ours.n_inputs if number >= ours.n_inputs else -1 - number
 
     genome = neat.DefaultGenome(key)
-    for number, bias, code in zip(*(column.tolist() for column in one.nodes), strict=True):
-        gene = genome.nodes[node(number)] = neat.genes.DefaultNodeGene(node(number))
-        gene.bias, gene.activation = bias, NAMES[code]
-        gene.response, gene.time_constant, gene.aggregation = 1.0, 1.0, "sum"
-    for number, source, target, weight, enabled in zip(*(c.tolist() for c in one.edges), strict=True):
+    for number, bias, code in zip(*(column.tolist() for column in ours.nodes), strict=True):
+        unit = genome.nodes[node(number)] = neat.genes.DefaultNodeGene(node(number))
+        unit.bias, unit.activation = bias, NAMES[code]
+        unit.response, unit.time_constant, unit.aggregation = 1.0, 1.0, "sum"
+    for number, source, target, weight, enabled in zip(*(c.tolist() for c in ours.edges), strict=True):
         ends = node(source), node(target)
         link = genome.connections[ends] = neat.genes.DefaultConnectionGene(ends, number)
         link.weight, link.enabled = weight, enabled
     return genome
 
 
-def peer_population(own: Any, seed: int) -> neat.Population:
-    """neuroevo's genomes, in about `SPECIES` species of neat-python's own making."""
-    config, genomes = peer_config(own), own.genomes
+def peer_population(ours: Any, seed: int) -> neat.Population:
+    """Convert neuroevo's population, and find the threshold at which neat-python makes about ten species."""
+    config, genomes = peer_config(ours), ours.genomes
     members = {key + 1: peer_genome(key + 1, genomes.take(np.array([key]))) for key in range(genomes.size)}
     low, high = 0.0, 4.0
     for _ in range(12):
@@ -153,12 +123,13 @@ def peer_population(own: Any, seed: int) -> neat.Population:
     config.species_set_config.compatibility_threshold *= 2
     population = neat.Population(config, (members, species, 0), seed)
     population.reproduction.innovation_tracker.global_counter = int(number_of(genomes.edges.key).max())
-    config.genome_config.node_indexer = itertools.count(len(own.registry.layer))
+    config.genome_config.node_indexer = itertools.count(len(ours.registry.layer))
     return population
 
 
-def peer_arm(evolution: GraphSearch, seed: int, cpu_time: bool) -> Arm:
-    evaluator, population = evolution.evaluator, peer_population(evolution.population, seed)
+def peer_arm(evolution: GraphSearch, seed: int, cpu_time: bool) -> list[float]:
+    evaluator = evolution.evaluator
+    population = peer_population(evolution.population, seed)
     batch = evaluator.sampler.plain(evaluator.sampler.rows)
     rows, labels = batch.x.tolist(), batch.y.numpy()
     fitness, sizes = [], []
@@ -177,38 +148,29 @@ def peer_arm(evolution: GraphSearch, seed: int, cpu_time: bool) -> Arm:
     # A median, as neat-python leaves out the rare node that has lost all its sources.
     gap = np.median(np.abs(fitness[:POPULATION] - evaluator.priced_losses(evolution.population.ask(), batch)))
     assert gap < 1e-5, f"The arms' fitness of the same genomes differs by {gap}."
-    return Arm(seconds, *np.mean(sizes, axis=0))
+    return [1e3 * seconds, *np.mean(sizes, axis=0)]
 
 
-def own_arm(evolution: GraphSearch, cpu_time: bool) -> Arm:
+def our_arm(evolution: GraphSearch, cpu_time: bool) -> list[float]:
     history: list[dict[str, Any]] = []
-    seconds = stopwatch(lambda: history.extend(evolution.step() for _ in range(TIMED)), cpu_time) / TIMED
-    means = (np.mean([row[name] for row in history]) for name in ("mean_macs", "mean_hidden", "species"))
-    return Arm(seconds, *map(float, means))
+    seconds = stopwatch(lambda: history.append(evolution.step()), cpu_time, calls=TIMED)
+    return [1e3 * seconds, *pd.DataFrame(history)[["mean_macs", "mean_hidden", "species"]].mean()]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--start", type=int, default=50, help="the generation at which timing begins")
-    arguments = add_timing_arguments(parser).parse_args()
-    torch.set_num_threads(1)
-    print(f"{'seed':6}{'arm':13}{'ms a generation':>16}{'edges':>8}{'hidden':>8}{'species':>9}")
+def generations(*, start: int = 50, seeds: Seeds = range(3), cpu_time: bool = False) -> None:
     ratios = []
-    for seed in arguments.seeds:
-        evolution = evolution_for(seed, arguments.start + TIMED)
-        for _ in range(arguments.start):
+    for seed in seeds:
+        evolution = evolution_for(seed, start + TIMED)
+        for _ in range(start):
             evolution.step()
-        peer = peer_arm(evolution, seed, arguments.cpu_time)
-        own = own_arm(evolution, arguments.cpu_time)
-        for name, arm in (("neuroevo", own), ("neat-python", peer)):
-            sizes = f"{arm.edges:8.1f}{arm.hidden:8.2f}{arm.species:9.1f}"
-            print(f"{seed:<6}{name:13}{1e3 * arm.seconds:16.1f}{sizes}", flush=True)
-        ratios.append([peer.seconds / own.seconds, peer.seconds / peer.edges / (own.seconds / own.edges)])
-    ratio, per_edge = np.median(ratios, axis=0)
-    print(f"{ratio:.0f}x neat-python; {per_edge:.0f}x per edge (medians of {len(ratios)} seeds; target 100x)")
+        arms = {"neat-python": peer_arm(evolution, seed, cpu_time), "neuroevo": our_arm(evolution, cpu_time)}
+        table = pd.DataFrame(arms, index=["ms a generation", "live edges", "hidden nodes", "species"])
+        show(f"Seed {seed}, means over the timed generations", table)
+        time_ratio, edge_ratio, *_ = table["neat-python"] / table["neuroevo"]
+        ratios.append([time_ratio, time_ratio / edge_ratio])
+    print("Medians over the seeds: {:.0f}x neat-python; {:.0f}x per edge".format(*np.median(ratios, axis=0)))
 
 
 if __name__ == "__main__":
-    main()
+    torch.set_num_threads(1)
+    main(generations)

@@ -10,17 +10,23 @@ import math
 import numba
 import numpy as np
 
-LIMIT_X, LIMIT_ANGLE = 2.4, math.radians(36)
+LIMIT_X = 2.4
+LIMIT_ANGLE = math.radians(36)
 SCALES = (4.8, 2.0, 0.52, 2.0, 0.52, 2.0)  # as in NEAT's and ESP's own experiments
-WITH_VELOCITIES, WITHOUT_VELOCITIES = np.arange(6), np.array([0, 2, 4])
-SOLVED, SHORT_RUN, LAST = 100_000, 1000, 100  # actions
+WITH_VELOCITIES = np.arange(6)
+WITHOUT_VELOCITIES = np.array([0, 2, 4])
+SOLVED = 100_000  # a net that lasts this many actions solves the task
+SHORT_RUN = 1000  # the actions of an episode without velocities
+LAST = 100  # the damping fitness looks at this many final actions
 # Taylor's series are right to 1e-15 wherever a pole stands, and quicker than the C library.
 SINE, COSINE = (tuple((-1) ** k / math.factorial(2 * k + odd) for k in range(7, -1, -1)) for odd in (1, 0))
-GENERAL = 200  # of the starts below
-_failed = set()  # the fitnesses of nets that have failed, as a champion may stay for many generations
+GENERAL = 200  # how many of the 625 STARTS a solution must last from
+State = tuple[float, ...]
+_failed = set()  # the fitnesses of nets that have failed, because a champion may stay for many generations
 
 
-def start(degrees: float) -> tuple[float, ...]:
+def start(degrees: float) -> State:
+    """Return the state at rest, with the long pole tilted."""
     return (0.0, 0.0, math.radians(degrees), 0.0, 0.0, 0.0)
 
 
@@ -43,12 +49,8 @@ def _series(terms, x):
 def _pole(angle, rate, mass, length):
     sin, cos = angle * _series(SINE, angle * angle), _series(COSINE, angle * angle)
     pull = 2e-6 / (mass * length) * rate - 9.8 * sin
-    return (
-        cos,
-        pull,
-        mass * length * rate * rate * sin + 0.75 * mass * cos * pull,
-        mass * (1 - 0.75 * cos * cos),
-    )
+    force = mass * length * rate * rate * sin + 0.75 * mass * cos * pull
+    return cos, pull, force, mass * (1 - 0.75 * cos * cos)
 
 
 @numba.njit(inline="always")
@@ -74,7 +76,7 @@ def _moved(s, d, h):
 
 @numba.njit(cache=True, fastmath={"contract"})
 def advance(s, output):
-    """The state after one action, by two Runge-Kutta steps, and whether the poles still stand."""
+    """Return the state after one action, by two Runge-Kutta steps, and whether the poles still stand."""
     force = 10.0 * (-1.0 if output < -1 else 1.0 if output > 1 else output)
     for _ in range(2):
         a = _slopes(s, force)
@@ -97,13 +99,14 @@ def damping_fitness(actions, last_wobbles):
 
 
 def passes(lasts, actions, fitness):
-    """The further tests without velocities. `lasts(start, most)` gives the actions that the net lasts."""
+    """Run the further tests without velocities. `lasts(start, limit)` gives the actions that a net lasts."""
     if actions < SHORT_RUN or fitness in _failed:
         return False
     lasted = fell = 0
     while lasted < GENERAL and fell <= len(STARTS) - GENERAL:
         standing = lasts(STARTS[lasted + fell], SHORT_RUN) == SHORT_RUN
-        lasted, fell = lasted + standing, fell + (not standing)
+        lasted += standing
+        fell += not standing
     if lasted == GENERAL and lasts(start(4.5), SOLVED) == SOLVED:
         return True
     _failed.add(fitness)

@@ -3,9 +3,8 @@
     python benchmarks/ranks.py DATA_DIR
 
 It times the first generations of two searches, checkpoints included, and prints medians over the seeds.
-Loading, the fallback and all that follows the generations are left out; the hybrid tuner learns from one view
-of each row, scored as its label. Two free cores give the true figure. The ratio of CPU times, to the busier
-rank, estimates it on a busy machine, but leaves out the ranks' waiting.
+Loading, the fallback and everything after the search are left out. The hybrid tuner learns from one augmented
+sample of each row, whose target is its label. The benchmark needs two free cores.
 """
 
 import os
@@ -13,20 +12,22 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
+import pandas as pd
 import torch
-from common import configured, parser_for
+from common import Overrides, Seeds, main, show, splits_of
 
 from neuroevo.core import torchrun
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.process_group import joined
 from neuroevo.core.ranks import Ranks
-from neuroevo.data.splitter import Splitter
 from neuroevo.evolve.search import Designer, Problem
-from neuroevo.optim.cmaes import CMAES
+from neuroevo.optim import minimize
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
 from neuroevo.pipeline.searches import start_searches
@@ -41,47 +42,48 @@ CASES = {  # overrides, generations
     "gradient-free": (EVERY_WEIGHT.split(), 20),
     "neat": (["designer=neat"], 2),
 }
-FALLBACK_MACS, FALLBACK_ERROR = 2_293_000, 0.006
+FALLBACK_MACS = 2_293_000
+FALLBACK_ERROR = 0.006
 
 
 def problem_of(overrides: list[str]) -> tuple[Designer, Problem]:
-    task, settings = configured(overrides)
-    splitter, teacher = Splitter(task, settings.split), None
-    context = Context(splitter.splits(splitter.parts(calibrate=True, test=True)), settings)
+    splits, settings = splits_of(overrides)
+    teacher = None
     if settings.tuner.distils:
-        train = context.splits.train
+        train = splits.train
         maps = settings.augment.maps(len(train), train.x, np.random.default_rng(0))
         teacher = TeacherLogits(10 * torch.eye(10)[train.y][None], maps[None])
     fallback = Fallback(macs=FALLBACK_MACS, validation_error=FALLBACK_ERROR)
-    return settings.designer, start_searches(context, fallback, teacher).problem
+    return settings.designer, start_searches(Context(splits, settings), fallback, teacher).problem
 
 
-def timed(designer: Designer, problem: Problem, generations: int) -> tuple[float, float, float]:
-    """Wall seconds, this process's CPU seconds, and the fitness reached."""
+def timed(designer: Designer, problem: Problem, generations: int) -> tuple[float, float]:
+    """Return the wall seconds of some generations, and the fitness that they reach."""
     search = designer.searches(problem)[0]
     with tempfile.TemporaryDirectory() as folder:
-        problem.ranks.gather(lambda: None)
-        wall, cpu = time.perf_counter(), time.process_time()
+        problem.ranks.gather(lambda: None)  # so that the ranks start together
+        start = time.perf_counter()
         for _ in range(generations):
             row = search.step()
             if problem.ranks.leads:
                 Checkpoints(Path(folder)).save("search", search.state_dict())
-        return time.perf_counter() - wall, time.process_time() - cpu, row["fitness"]
+        return time.perf_counter() - start, row["fitness"]
 
 
-def compare(designer: Designer, problem: Problem, generations: int, ranks: Ranks) -> list[float]:
-    one = ranks.first(lambda: timed(designer, problem, generations))
-    own = timed(designer, replace(problem, ranks=ranks), generations)
-    two = ranks.gather(lambda: own)
-    busier = max(cpu for _, cpu, _ in two)
-    return [one[0], two[0][0], one[0] / two[0][0], one[1] / busier, abs(one[2] - two[0][2])]
+def compare(designer: Designer, problem: Problem, generations: int, ranks: Ranks) -> dict[str, float]:
+    alone, fitness = ranks.first(lambda: timed(designer, problem, generations))
+    shared, shared_fitness = timed(designer, replace(problem, ranks=ranks), generations)
+    return {"seconds alone": alone, "speed-up": alone / shared, "fitness gap": abs(fitness - shared_fitness)}
 
 
-def main() -> None:
-    parser = parser_for(__doc__, seeds=3)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--generations", type=int, help="in place of each case's own number")
-    arguments = parser.parse_args()
+def two_ranks(
+    data_dir: Path,
+    *,
+    cases: Sequence[Literal[*CASES]] = tuple(CASES),
+    generations: int | None = None,
+    seeds: Seeds = range(3),
+    overrides: Overrides = (),
+) -> None:
     if torchrun.world_size() == 1:
         launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
         loopback = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", "--master-port=29517"]
@@ -89,24 +91,18 @@ def main() -> None:
         environment = os.environ | threads | {"GLOO_SOCKET_IFNAME": "lo"}
         sys.exit(subprocess.call([*launcher, *loopback, *sys.argv], env=environment))
 
-    CMAES([0.0], 1, np.random.default_rng(0))  # it imports cma, which takes seconds
+    minimize(lambda x: x[:, 0], [(0, 1)], method="cma", max_evaluations=20)  # imports cma, which is slow
     with joined() as ranks:
-        for name in arguments.cases:
-            overrides, generations = CASES[name][0], arguments.generations or CASES[name][1]
-            data = ["task=mnist", f"data_dir={arguments.data_dir}", "device=cpu"]
-            designer, problem = problem_of([*data, *overrides, *arguments.set])
-            runs = [
-                compare(designer, replace(problem, seed=seed), generations, ranks) for seed in arguments.seeds
-            ]
-            one, two, ratio, by_cpu, _ = np.median(runs, axis=0)
+        for name in cases:
+            case, default_count = CASES[name]
+            count = generations or default_count
+            mnist = ["task=mnist", f"data_dir={data_dir}", "device=cpu"]
+            designer, problem = problem_of([*mnist, *case, *overrides])
+            problems = [replace(problem, seed=seed) for seed in seeds]
+            runs = pd.DataFrame(compare(designer, seeded, count, ranks) for seeded in problems)
             if ranks.leads:
-                print(
-                    f"{name}, {generations} generations: {one:.1f} s in one process, {two:.1f} s in two: "
-                    f"{ratio:.2f}x ({by_cpu:.2f}x by CPU time). "
-                    f"The fitness differs by at most {max(run[-1] for run in runs):.2g}.",
-                    flush=True,
-                )
+                show(f"{name}, {count} generations", runs.agg(["median", "max"]), decimals=6)
 
 
 if __name__ == "__main__":
-    main()
+    main(two_ranks)

@@ -3,18 +3,19 @@
     python benchmarks/real_logs.py [--trials 300] [--logs NAME...]
 
 Each trial draws a log of 32 features, splits it and certifies it with the product's own code, at a budget of
-1%. The fallback is a linear score plus a smooth residual. The stage knows the linear part, and it has learnt
-the residual by heart near its training rows. Its true disagreement is then computed on new traffic of the
-same kind. The control keeps exact duplicates together and tests the calibration rows, and does nothing more.
+1%. The fallback is a linear score plus a smooth residual. The stage knows the linear part, and it has
+memorised the residual near its training rows. Its true disagreement is then computed on new traffic of the
+same kind. The control only keeps exact duplicates together and tests the calibration rows.
 """
 
-import argparse
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from common import main, show
+from numpy.random import Generator
 from scipy.signal import lfilter
 from torch.utils.data import TensorDataset
 
@@ -26,39 +27,40 @@ from neuroevo.data.splits import SplitSettings
 from neuroevo.data.splitter import Splitter
 from neuroevo.data.task import Task
 
-FEATURES, BUDGET, CLASS_LOSS, DELTA = 32, 0.01, 0.05, 0.05
+FEATURES = 32
+BUDGET = 0.01
+CLASS_LOSS = 0.05
+DELTA = 0.05
 MEMORY = 3.0  # the stage remembers the residual within this distance; unrelated rows lie about 5 apart
 THRESHOLDS = np.linspace(2, 0, 201)
-NEW_ROWS, POPULATION = 400_000, 100_000
-WORLD = np.random.default_rng(0)
-WAVES = WORLD.normal(size=(FEATURES, 16)) / FEATURES**0.5
-Draw = Callable[[np.random.Generator], np.ndarray]
+NEW_ROWS = 400_000
+POPULATION = 100_000
+WAVES = np.random.default_rng(0).normal(size=(FEATURES, 16)) / FEATURES**0.5
+Draw = Callable[[Generator], np.ndarray]
 
 
-def unrelated(rng: np.random.Generator, n: int) -> np.ndarray:
+def unrelated(rng: Generator, n: int) -> np.ndarray:
     return rng.standard_normal((n, FEATURES), np.float32)
 
 
-def versions(
-    rng: np.random.Generator, inputs: np.ndarray, counts: np.ndarray | int, noise: float
-) -> np.ndarray:
-    """Each input so many times in a row, with noise, and with the spread of unrelated rows."""
+def versions(rng: Generator, inputs: np.ndarray, counts: np.ndarray | int, noise: float) -> np.ndarray:
+    """Repeat each input `counts` times in a row, add noise, and restore the spread of unrelated rows."""
     rows = np.repeat(inputs, counts, axis=0)
     return (rows + noise * unrelated(rng, len(rows))) / np.hypot(1, noise)
 
 
-def burst_lengths(rng: np.random.Generator, inputs: np.ndarray) -> np.ndarray:
+def burst_lengths(rng: Generator, inputs: np.ndarray) -> np.ndarray:
     return np.minimum(rng.pareto(1.2, len(inputs)) + 1, 300).astype(int)
 
 
-def hard_bursts(rng: np.random.Generator, n: int, noise: float = 0.05) -> np.ndarray:
+def hard_bursts(rng: Generator, n: int, noise: float = 0.05) -> np.ndarray:
     """The inputs nearest to the decision boundary come in bursts four times as long."""
     inputs = unrelated(rng, n)
     is_hard = np.abs(inputs[:, 0]) < 0.5
     return versions(rng, inputs, rng.geometric(np.where(is_hard, 1 / 8, 1 / 2)), noise)
 
 
-def drifting(rng: np.random.Generator, n: int, memory: float) -> np.ndarray:
+def drifting(rng: Generator, n: int, memory: float) -> np.ndarray:
     return lfilter([(1 - memory**2) ** 0.5], [1, -memory], unrelated(rng, n + 500), axis=0)[500:]
 
 
@@ -90,31 +92,33 @@ LOGS = {
 }
 
 
-def scores(
-    x: np.ndarray, boundary: float, forgotten: np.ndarray | float = 1.0
-) -> tuple[np.ndarray, np.ndarray]:
-    """The fallback's score and the stage's, which lacks the `forgotten` share of the residual."""
+def scores(x: np.ndarray, boundary: float, forgotten: np.ndarray | float = 1.0) -> tuple[np.ndarray, ...]:
+    """Return the fallback's score and the stage's, which lacks the `forgotten` share of the residual."""
     residual = 0.1 * np.sin(2 * x @ WAVES).sum(1)
     fallback = x[:, 0] + residual - boundary
     return fallback, fallback - forgotten * residual
 
 
 def true_losses(fallback: np.ndarray, stage: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
-    """For each threshold: the disagreement, the share of the alarms that is lost, and the share deferred."""
+    """Return, for each threshold, the disagreement, the share of alarms lost and the share deferred."""
 
     def answered(rows: np.ndarray) -> np.ndarray:
         order = np.argsort(-np.abs(stage[rows]))
         above = np.searchsorted(-np.abs(stage[rows])[order], -THRESHOLDS, "right")
         return np.append(0, weights[rows][order].cumsum())[above]
 
-    differs, alarms = (fallback > 0) != (stage > 0), fallback > 0
+    alarms = fallback > 0
+    differs = alarms != (stage > 0)
     return answered(differs), answered(differs & alarms) / weights[alarms].sum(), 1 - answered(weights > 0)
 
 
-def trial(log: Log, rng: np.random.Generator, full: bool, new_traffic: tuple) -> dict[str, float]:
+def trial(log: Log, rng: Generator, full: bool, new_traffic: tuple) -> dict[str, float]:
+    """Certify on one log, with all of the product's rules if `full`, and otherwise as the control does."""
     if log.draw is None:
-        population, weights = unrelated(rng, POPULATION), 1 / (np.arange(POPULATION) + 11.0)
-        drawn = rng.choice(POPULATION, 20_000, p=(weights := weights / weights.sum()))
+        population = unrelated(rng, POPULATION)
+        weights = 1 / (np.arange(POPULATION) + 11.0)
+        weights /= weights.sum()
+        drawn = rng.choice(POPULATION, 20_000, p=weights)
     x = torch.tensor(population[drawn] if log.draw is None else log.draw(rng)).float()
     task = Task(name="log", train=TensorDataset(x, torch.zeros(len(x))), classes=("fine", "alarm"))
     splits = Splitter(task, SplitSettings(near_duplicates=full), log=True).whole(calibrate=True)
@@ -125,14 +129,13 @@ def trial(log: Log, rng: np.random.Generator, full: bool, new_traffic: tuple) ->
             distances = torch.cat([torch.cdist(part, splits.train.x).amin(1) for part in rows.x.split(512)])
             forgotten = (distances / MEMORY).clamp(max=1).numpy()
         fallback, stage = scores(rows.x.numpy(), log.boundary, forgotten)
-        agrees, labels = (fallback > 0) == (stage > 0), (fallback > 0).astype(int)
+        agrees = (fallback > 0) == (stage > 0)
+        labels = (fallback > 0).astype(int)
         evidence = rows.evidence if full else 1.0
         return Answers(np.abs(stage)[None], agrees[None], labels >= 0, labels, rows.independent, (), evidence)
 
-    calibration, trained = (
-        answers(splits.calibration),
-        (scores(splits.train.x.numpy(), log.boundary)[0] > 0) * 1,
-    )
+    calibration = answers(splits.calibration)
+    trained = (scores(splits.train.x.numpy(), log.boundary)[0] > 0).astype(int)
     budget = Budget(max_added_error=BUDGET, disagreement=True, rare_classes=rare_classes(trained, 2))
     counts = (np.bincount(labels, minlength=2) for labels in (trained, calibration.once().label))
     budget = with_coverage(budget, *counts)
@@ -152,36 +155,18 @@ def trial(log: Log, rng: np.random.Generator, full: bool, new_traffic: tuple) ->
     return {"false": is_false, "refused": 0, "deferred": deferred}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--trials", type=int, default=300)
-    parser.add_argument("--logs", nargs="+", choices=LOGS, default=list(LOGS))
-    arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    print(f"{'':30}{'false':>8}{'refused':>9}{'deferred':>10}{'control: false':>16}{'deferred':>10}")
-    for name in arguments.logs:
+def real_logs(*, trials: int = 300, logs: Sequence[Literal[*LOGS]] = tuple(LOGS)) -> None:
+    for name in logs:
         log = LOGS[name]
         traffic = log.traffic(np.random.default_rng(1))
         losses = true_losses(*scores(traffic, log.boundary), np.full(len(traffic), 1 / len(traffic)))
-        own, control = (
-            pd.DataFrame(
-                [
-                    trial(log, np.random.default_rng([2, seed]), full, losses)
-                    for seed in range(arguments.trials)
-                ],
-                columns=["false", "refused", "deferred"],
-                dtype=float,
-            ).mean()
-            for full in (True, False)
-        )
-        print(
-            f"{name:30}{own['false']:8.1%}{own['refused']:9.0%}{own['deferred']:10.1%}"
-            f"{control['false']:16.1%}{control['deferred']:10.1%}",
-            flush=True,
-        )
+        table = {}
+        for arm, full in {"neuroevo": True, "control": False}.items():
+            results = [trial(log, np.random.default_rng([2, seed]), full, losses) for seed in range(trials)]
+            table[arm] = 100 * pd.DataFrame(results, dtype=float).mean()
+        show(f"{name}, in percent", table, decimals=1)
 
 
 if __name__ == "__main__":
-    main()
+    torch.set_num_threads(1)
+    main(real_logs)

@@ -1,18 +1,19 @@
 """SymbolicRegressor against gplearn at equal time, and what each part of its search contributes.
 
-    OMP_NUM_THREADS=1 python benchmarks/symbolic_regression.py rival|ablation|rows|table
+    python benchmarks/symbolic_regression.py rival
 
 Both libraries run on one thread, and time is the process's CPU time, which equals wall time on an idle
 core and stays fair on a shared one. Error is the test RMSE over the test targets' standard deviation.
-Settings, gplearn's too, were tuned on `--problems tuning`, which has other formulas and other seeds.
+Settings, gplearn's too, were tuned on six other formulas, with other seeds.
 """
 
-import argparse
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+from common import Seeds, main, show
 from gplearn.fitness import make_fitness
 from gplearn.genetic import SymbolicRegressor as GplearnRegressor
 from minionpy import CEC2017Functions
@@ -27,7 +28,9 @@ from neuroevo import SymbolicRegressor
 from neuroevo.gp.formula import DEFAULT_FUNCTIONS
 
 EXACT = 1e-6  # smaller errors count as this one, so that rounding decides nothing
-TRAIN_ROWS, LARGE_ROWS, TEST_ROWS = 300, 20_000, 2000
+TRAIN_ROWS = 300
+LARGE_ROWS = 20_000
+TEST_ROWS = 2000
 MIN_GPLEARN_SECONDS = 1.0  # even where our search stops early on an exact fit
 
 
@@ -52,30 +55,18 @@ def cec(number: int) -> Problem:
 
 
 PROBLEMS = {
-    "reported": {
-        "CEC Zakharov": cec(3),
-        "CEC Rosenbrock": cec(4),
-        "CEC Rastrigin": cec(5),
-        "Nguyen 5": Problem(lambda x: sin(x**2) * cos(x) - 1, 1, -1, 1),
-        "Nguyen 7": Problem(lambda x: log(x + 1) + log(x**2 + 1), 1, 0, 2),
-        "Keijzer 11": Problem(lambda x, y: x * y + sin((x - 1) * (y - 1)), 2, -3, 3),
-        "Pagie 1": Problem(lambda x, y: 1 / (1 + x**-4) + 1 / (1 + y**-4), 2, -5, 5),
-        "Kotanchek": Problem(lambda x, y: exp(-((x - 1) ** 2)) / (1.2 + (y - 2.5) ** 2), 2, 0.3, 4),
-        "Gravitation": Problem(lambda m, n, r: 6.674 * m * n / r**2, 3, 1, 5),
-        "Friedman 1, noisy": Problem(
-            lambda a, b, c, d, e: 10 * sin(pi * a * b) + 20 * (c - 0.5) ** 2 + 10 * d + 5 * e, 5, 0, 1, 0.1
-        ),
-    },
-    "tuning": {
-        "Camel": Problem(lambda x, y: 2 * x**2 - 1.05 * x**4 + x**6 / 6 + x * y + y**2, 2, -2, 2),
-        "Damped wave": Problem(lambda t: exp(-0.4 * t) * cos(3.3 * t), 1, 0, 6),
-        "Cosine rule": Problem(lambda a, b, c: sqrt(a**2 + b**2 - 2 * a * b * cos(c)), 3, 1, 3),
-        "Rational": Problem(lambda x, y, z: 30 * (x - 1) * (z - 1) / (y**2 * (x - 10)), 3, 0.5, 2),
-        "Wide bowl": Problem(lambda x, y: (0.6 * x - 0.8 * y - 17) ** 2 + 900 * sin(y / 9), 2, -60, 60),
-        "Ishigami, noisy": Problem(
-            lambda x, y, z: sin(x) * (1 + z**4 / 10) + 7 * sin(y) ** 2, 3, -pi, pi, 0.2
-        ),
-    },
+    "CEC Zakharov": cec(3),
+    "CEC Rosenbrock": cec(4),
+    "CEC Rastrigin": cec(5),
+    "Nguyen 5": Problem(lambda x: sin(x**2) * cos(x) - 1, 1, -1, 1),
+    "Nguyen 7": Problem(lambda x: log(x + 1) + log(x**2 + 1), 1, 0, 2),
+    "Keijzer 11": Problem(lambda x, y: x * y + sin((x - 1) * (y - 1)), 2, -3, 3),
+    "Pagie 1": Problem(lambda x, y: 1 / (1 + x**-4) + 1 / (1 + y**-4), 2, -5, 5),
+    "Kotanchek": Problem(lambda x, y: exp(-((x - 1) ** 2)) / (1.2 + (y - 2.5) ** 2), 2, 0.3, 4),
+    "Gravitation": Problem(lambda m, n, r: 6.674 * m * n / r**2, 3, 1, 5),
+    "Friedman 1, noisy": Problem(
+        lambda a, b, c, d, e: 10 * sin(pi * a * b) + 20 * (c - 0.5) ** 2 + 10 * d + 5 * e, 5, 0, 1, 0.1
+    ),
 }
 
 
@@ -105,14 +96,14 @@ def run_ours(data: Data, seed: int, **settings: Any) -> Result:
 
 
 def error_after_scaling(y: np.ndarray, output: np.ndarray, _: np.ndarray) -> float:
-    """The relative RMSE that is left once the best slope and intercept are applied to the output."""
+    """Return the relative RMSE that is left once the best slope and intercept are applied to the output."""
     with np.errstate(all="ignore"):
         y, output = y - y.mean(), output - output.mean()
         explained = (y @ output) ** 2 / ((y @ y) * (output @ output))
     return float(sqrt(max(0.0, 1 - explained))) if np.isfinite(explained) else 1.0
 
 
-GPLEARN = {  # the best of four settings on the tuning formulas, with populations of 100 to 1,000
+GPLEARN = {  # the best of four settings on other formulas, with populations of 100 to 1,000
     "population_size": 300,
     "tournament_size": 20,
     "const_range": (-5.0, 5.0),
@@ -124,20 +115,19 @@ GPLEARN = {  # the best of four settings on the tuning formulas, with population
 
 
 def run_gplearn(data: Data, seed: int, seconds: float, scaled: bool) -> Result:
-    """Whole generations until `seconds` have passed. `scaled` lends it linear scaling, which it lacks."""
-    metric = (
-        make_fitness(function=error_after_scaling, greater_is_better=False, wrap=False) if scaled else "rmse"
-    )
+    """Run whole generations until `seconds` have passed. `scaled` lends gplearn our linear scaling."""
+    scaled_rmse = make_fitness(function=error_after_scaling, greater_is_better=False, wrap=False)
     model = GplearnRegressor(
         function_set=DEFAULT_FUNCTIONS,
-        metric=metric,
+        metric=scaled_rmse if scaled else "rmse",
         warm_start=True,
         random_state=seed,
         **GPLEARN,
     )
     # Its constants are small and its size penalty is absolute, so it gets targets of unit variance.
     mean, spread = data.train_y.mean(), data.train_y.std()
-    start, generations, best = time.process_time(), 0, None
+    generations, best = 0, None
+    start = time.process_time()
     with np.errstate(all="ignore"):
         while best is None or (time.process_time() - start < seconds and best.raw_fitness_ > EXACT / 10):
             generations += 1
@@ -153,64 +143,52 @@ def run_gplearn(data: Data, seed: int, seconds: float, scaled: bool) -> Result:
         return Result(error_of(slope * best.execute(data.test_x) + intercept, data), spent, best.length_)
 
 
-def medians(results: list[Result]) -> Result:
-    return Result(*np.median(results, axis=0))
+def datasets(seeds: Seeds, train_rows: int = TRAIN_ROWS) -> dict[str, list[tuple[Data, int]]]:
+    """Draw each formula's data for each seed."""
+    return {
+        name: [(draw(problem, seed, train_rows), seed) for seed in seeds]
+        for name, problem in PROBLEMS.items()
+    }
 
 
-def print_row(*cells: object) -> None:
-    print(
-        "|",
-        " | ".join(f"{cell:.2g}" if isinstance(cell, float) else str(cell) for cell in cells),
-        "|",
-        flush=True,
-    )
+def rival(*, seeds: Seeds = range(5)) -> None:
+    """Compare with gplearn. Each of its runs gets the time of our slowest run on that formula."""
+    table = {}
+    for name, runs in datasets(seeds).items():
+        ours = pd.DataFrame([run_ours(*run) for run in runs])
+        table[name, "ours"], table[name, "our worst"] = ours.median(), ours.max()
+        allowance = max(MIN_GPLEARN_SECONDS, ours["seconds"].max())
+        for arm, scaled in {"gplearn": False, "scaled gplearn": True}.items():
+            table[name, arm] = pd.DataFrame([run_gplearn(*run, allowance, scaled) for run in runs]).median()
+    show("Medians over the seeds", table, decimals=7)
+    errors = pd.DataFrame(table).loc["error"].unstack()
+    for arm in ("gplearn", "scaled gplearn"):
+        print(f"Ours is lower than {arm} on {sum(errors['ours'] < errors[arm])} of {len(errors)} formulas.")
 
 
-def rival(problems: dict[str, Problem], seeds: range) -> None:
-    """Medians over the seeds. Each gplearn run gets the time of our slowest run on that formula."""
-    print_row("formula", "ours", "our worst", "gplearn", "gplearn scaled", "seconds of each", "nodes of each")
-    wins = np.zeros(2, dtype=int)
-    for name, problem in problems.items():
-        datasets = {seed: draw(problem, seed) for seed in seeds}
-        ours = [run_ours(data, seed) for seed, data in datasets.items()]
-        allowance = max(MIN_GPLEARN_SECONDS, *(result.seconds for result in ours))
-        arms = [medians(ours)] + [
-            medians([run_gplearn(data, seed, allowance, scaled) for seed, data in datasets.items()])
-            for scaled in (False, True)
-        ]
-        wins += [arms[0].error < other.error for other in arms[1:]]
-        print_row(
-            name,
-            arms[0].error,
-            max(result.error for result in ours),
-            arms[1].error,
-            arms[2].error,
-            " / ".join(f"{arm.seconds:.1f}" for arm in arms),
-            " / ".join(f"{arm.nodes:.0f}" for arm in arms),
-        )
-    print(
-        f"Of {len(problems)}, ours is lower than gplearn on {wins[0]} and than scaled gplearn on {wins[1]}."
-    )
-
-
-# What `ablation` and `rows` vary from.
+# The settings from which `ablation` and `rows` vary.
 REFERENCE = {"self_configuration": True, "adaptive_mutation": True, "adaptive_size": False}
 
 
-def compare(runs: list[tuple[Data, int]], variants: dict[str, dict[str, Any]]) -> None:
-    """Each variant against the first, paired by formula and seed, on one budget of evaluations."""
-    print_row("variant", "error ratio (geometric mean)", "better / worse runs", "Wilcoxon p", "mean seconds")
-    reference = None
+def compare(data: dict[str, list[tuple[Data, int]]], variants: dict[str, dict[str, Any]]) -> None:
+    """Compare each variant with the first, paired by formula and seed, on the same budget of evaluations."""
+    reference, table = None, {}
     for name, settings in variants.items():
-        errors, seconds, _ = np.array([run_ours(data, seed, **REFERENCE | settings) for data, seed in runs]).T
+        results = [run_ours(*run, **REFERENCE | settings) for runs in data.values() for run in runs]
+        errors, seconds, _ = np.transpose(results)
         reference = errors if reference is None else reference
         change = log(errors / reference)
-        p_value = wilcoxon(change).pvalue if change.any() else "-"
-        counts = f"{(change < 0).sum()} / {(change > 0).sum()}"
-        print_row(name, f"{exp(change.mean()):.2f}", counts, p_value, f"{seconds.mean():.2f}")
+        table[name] = {
+            "error ratio (geometric mean)": exp(change.mean()),
+            "better / worse runs": f"{(change < 0).sum()} / {(change > 0).sum()}",
+            "Wilcoxon p": f"{wilcoxon(change).pvalue:.2g}" if change.any() else "",
+            "mean seconds": seconds.mean(),
+        }
+    show("Each variant against the first", table)
 
 
-def ablation(problems: dict[str, Problem], seeds: range) -> None:
+def ablation(*, seeds: Seeds = range(5)) -> None:
+    """Switch each part of the search on or off."""
     reference = SymbolicRegressor(**REFERENCE).get_params()
 
     def without(variant: str, *groups: str) -> dict[str, list[str]]:
@@ -222,40 +200,23 @@ def ablation(problems: dict[str, Problem], seeds: range) -> None:
     variants["no adaptation"] = dict.fromkeys(REFERENCE, False)
     variants["no uniform crossover"] = without("uniform", "crossovers")
     variants["no append operators"] = without("append", "crossovers", "mutations")
-    compare([(draw(problem, seed), seed) for problem in problems.values() for seed in seeds], variants)
+    compare(datasets(seeds), variants)
 
 
-def rows(problems: dict[str, Problem], seeds: range) -> None:
-    """Instance selection, on a table that is large enough for it to act."""
-    runs = [(draw(problem, seed, LARGE_ROWS), seed) for problem in problems.values() for seed in seeds]
-    compare(runs, {f"instance_selection={on}": {"instance_selection": on} for on in (False, True)})
+def rows(*, seeds: Seeds = range(5)) -> None:
+    """Try instance selection, on a table that is large enough for it to act."""
+    variants = {f"instance_selection={on}": {"instance_selection": on} for on in (False, True)}
+    compare(datasets(seeds, LARGE_ROWS), variants)
 
 
-def table(seeds: range) -> None:
-    """Real data that follows no formula: scikit-learn's diabetes table, five folds."""
+def table(*, seed: int = 0) -> None:
+    """Cross-validate on real data that follows no formula: scikit-learn's diabetes table."""
     features, targets = load_diabetes(return_X_y=True)
-    folds = KFold(5, shuffle=True, random_state=seeds[0])
-    print_row("model", "mean R^2")
-    for model in (SymbolicRegressor(random_state=seeds[0]), LinearRegression()):
-        print_row(type(model).__name__, f"{cross_val_score(model, features, targets, cv=folds).mean():.3f}")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("study", choices=["rival", "ablation", "rows", "table"])
-    parser.add_argument("--problems", choices=list(PROBLEMS), default="reported")
-    parser.add_argument("--seeds", type=int, default=5, help="how many")
-    arguments = parser.parse_args()
-    first = 100 if arguments.problems == "tuning" else 0
-    seeds = range(first, first + arguments.seeds)
-    with threadpool_limits(1):
-        if arguments.study == "table":
-            table(seeds)
-        else:
-            {"rival": rival, "ablation": ablation, "rows": rows}[arguments.study](
-                PROBLEMS[arguments.problems], seeds
-            )
+    folds = KFold(5, shuffle=True, random_state=seed)
+    for model in (SymbolicRegressor(random_state=seed), LinearRegression()):
+        print(f"{type(model).__name__}: R² {cross_val_score(model, features, targets, cv=folds).mean():.3f}")
 
 
 if __name__ == "__main__":
-    main()
+    with threadpool_limits(1):
+        main(rival, ablation, rows, table)
