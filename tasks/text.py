@@ -13,12 +13,10 @@ from neuroevo.data.preprocessors import Tokenizer
 from neuroevo.data.task import TRAINING, Purpose, Task
 from neuroevo.data.texts.columns import PAIR_KEYS
 from neuroevo.data.texts.file import ColumnKeys, TextFile
-from neuroevo.data.texts.lines import ENCODING
 
 
 def load(
     path: str | Path,
-    encoding: str = ENCODING,
     collate_fn: Collate | None = None,
     max_gigabytes: float | None = None,
     purpose: Purpose = TRAINING,
@@ -42,7 +40,7 @@ def load(
         raise InputError(
             "task.kind=regression is not supported for text: a cascade keeps only the top class."
         )
-    file = TextFile(path, column, group=group, encoding=encoding, **reading)
+    file = TextFile(path, column, group=group, **reading)
     ids, groups = zip(*((row.id, row.group) for row in file), strict=True)  # so a bad file is refused at once
     items: Any = (row.text for row in file)
     if len(file.columns) == 2 and not collate_fn:  # so that the second text is never taken for a label

@@ -10,16 +10,11 @@ import pandas as pd
 
 from neuroevo.core.errors import InputError
 from neuroevo.data.tables.dates import is_date, parse_dates
-from neuroevo.data.tables.numbers import is_number, parse_number, parse_numbers, spell
-from neuroevo.data.tables.options import ReadOptions
+from neuroevo.data.tables.numbers import cell_text, is_number, parse_number, parse_numbers
+from neuroevo.data.tables.options import MISSING_MARKERS, VALUE_MARKERS, ReadOptions
 
 ColumnType = Literal["number", "date", "category"]
 
-_MARKERS = frozenset({"", "?", "na", "n/a", "n.a.", "nan", "nat", "null", "<na>", "#n/a", "\\n"})
-# Among words these may be real categories; among numbers and dates they cannot be.
-VALUE_MARKERS = _MARKERS | {"none", "nil", "missing", "unknown", "-", "--", "\u2013", "\u2014", "."}
-VALUE_MARKERS |= {"#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "#na", "#n/a n/a", "-nan"}
-VALUE_MARKERS |= {"1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan"}
 _WHOLE = re.compile(r"(-?\d+)\.0")
 _SAMPLE_VALUES = 500
 _SETTINGS = {"number": "task.decimal=point or comma", "date": "task.day_first=true or false"}
@@ -47,7 +42,7 @@ def place(column: pd.Series, position: int) -> str:
     return f"Column {column.name!r}, {unit} {column.index[position]}"
 
 
-class Typer:
+class ColumnParser:
     """Types one table's chunks alike. Columns not in `types` get the type of their cells.
 
     `habits`, the training file's spelling, settles what neither the options nor any column does.
@@ -67,7 +62,7 @@ class Typer:
         codes = [comma[0] if np.isnan(point[0]) else point[0] for point, comma in markers]
         self._codes = [*codes, *(float(np.float32(code)) for code in codes if abs(code) < 1e38)]
 
-    def typed(self, frame: pd.DataFrame, chunks: Iterable[pd.DataFrame] = ()) -> pd.DataFrame:
+    def parse(self, frame: pd.DataFrame, chunks: Iterable[pd.DataFrame] = ()) -> pd.DataFrame:
         """`chunks`, all those of the table, are read only if this one can be read in two ways."""
         columns = {name: self._read(name, column) for name, column in frame.items()}
         if any(isinstance(one, _Spelled) and one.in_doubt().any() for one in columns.values()):
@@ -114,7 +109,9 @@ class Typer:
             codes, values = pd.factorize(column.to_numpy() if column.dtype == object else cells)
         except (TypeError, NotImplementedError) as error:
             raise InputError(f"Column {name!r} holds lists or records. Add it to task.ignore.") from error
-        texts = [str(one).strip() if kind == "category" else spell(one, options.decimal) for one in values]
+        texts = [
+            str(one).strip() if kind == "category" else cell_text(one, options.decimal) for one in values
+        ]
         kind = kind or _infer_type(*self._present(codes, texts, "number"))
         codes, texts = self._present(codes, texts, kind)
         if kind == "category":
@@ -138,7 +135,9 @@ class Typer:
     def _present(self, codes: np.ndarray, texts: list[str], kind: ColumnType) -> tuple[np.ndarray, list[str]]:
         """The texts that mark no missing value, and each row's place among them, or -1."""
         chosen = self._options.missing
-        markers = VALUE_MARKERS if kind != "category" else _MARKERS if chosen is None else frozenset({""})
+        markers = (
+            VALUE_MARKERS if kind != "category" else MISSING_MARKERS if chosen is None else frozenset({""})
+        )
         markers |= {as_text(marker).casefold() + end for marker in chosen or () for end in ("", ".0")}
         present = np.array([text.casefold() not in markers for text in texts], dtype=bool)
         renumbered = np.append(np.where(present, present.cumsum() - 1, -1), -1)

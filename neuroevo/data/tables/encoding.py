@@ -10,7 +10,7 @@ import pandas as pd
 
 from neuroevo.core.errors import InputError
 from neuroevo.data.tables.clock import calendar_part
-from neuroevo.data.tables.columns import ColumnType, Typer, type_of
+from neuroevo.data.tables.columns import ColumnParser, ColumnType, type_of
 from neuroevo.data.tables.encoders import ENCODERS, CategoryEncoder, DateEncoder, Encoder, NumberEncoder
 from neuroevo.data.tables.lags import NO_FORECAST, Lags, lag_name
 from neuroevo.data.tables.options import ReadOptions
@@ -81,7 +81,7 @@ class TableEncoding:
         source = Source.of(frame)
         frame = frame.rename(columns=str)
         types = {name: type_of(frame[name]) for name in frame.columns}
-        frame = Typer(types, ReadOptions(missing=source.missing)).typed(frame)
+        frame = ColumnParser(types, ReadOptions(missing=source.missing)).parse(frame)
         by_row = ExactStatistics(frame) if exact else SharedStatistics(frame, None)
         by_cluster = by_row if exact else SharedStatistics(frame, cluster)
         if source.lags is None:

@@ -6,9 +6,10 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from neuroevo.data.tables.columns import VALUE_MARKERS, is_whole, type_of
+from neuroevo.data.tables.columns import is_whole, type_of
 from neuroevo.data.tables.encoders import MAX_CATEGORIES
 from neuroevo.data.tables.names import fold
+from neuroevo.data.tables.options import VALUE_MARKERS
 
 _SAMPLE_ROWS, _SAMPLE_FEATURES = 4000, 32  # of a larger table, a sample
 _MIN_PAIRS = 20

@@ -9,7 +9,15 @@ import pandas as pd
 
 from neuroevo.core.errors import InputError
 from neuroevo.data.rarity import min_holders
-from neuroevo.data.tables.columns import ColumnType, Typer, as_text, check_numbers, is_whole, place, type_of
+from neuroevo.data.tables.columns import (
+    ColumnParser,
+    ColumnType,
+    as_text,
+    check_numbers,
+    is_whole,
+    place,
+    type_of,
+)
 from neuroevo.data.tables.dataset import TableDataset
 from neuroevo.data.tables.identifiers import (
     ALIKE,
@@ -89,8 +97,8 @@ def read_roles(
     if clock := find_clock(raw, ignored | kept | categories | targets | labels, is_series):
         raw = join_clock(raw, *clock)
         notes.append(f"Column {clock[1]!r} is read as the time of day of {clock[0]!r}.")
-    typer = Typer(types, options, cells.separator)
-    frame = typer.typed(raw.drop(columns=list(ignored - labels)))
+    parser = ColumnParser(types, options, cells.separator)
+    frame = parser.parse(raw.drop(columns=list(ignored - labels)))
 
     for name, column in frame.items():
         if not match_case and type_of(column) == "category" and name not in labels - {group}:
@@ -122,14 +130,14 @@ def read_roles(
         grouped_by = grouping_columns(frame[identifiers], notes)
         groups = pd.Series(linked(frame[grouped_by]), frame.index) if grouped_by else None
     identifier = next((name for name in identifiers if frame[name].nunique() == len(frame)), None)
-    decimal = typer.usual("number")
+    decimal = parser.usual("number")
     source = Source(
         names=tuple(names),
         header=cells.header,
         target=target,
         identifier=identifier,
         decimal=decimal,
-        day_first=typer.usual("date"),
+        day_first=parser.usual("date"),
         missing=None if options.missing is None else tuple(map(str, options.missing)),
         whole=tuple(name for name in frame if decimal == "comma" and is_whole(frame[name])),
         clock=clock,

@@ -12,9 +12,9 @@ import numpy as np
 import pandas as pd
 
 from neuroevo.core.errors import InputError
-from neuroevo.data.tables.columns import ColumnType, Typer
+from neuroevo.data.tables.columns import ColumnParser, ColumnType
 from neuroevo.data.tables.lags import Lags
-from neuroevo.data.tables.names import listing, match_names, meaning
+from neuroevo.data.tables.names import listing, match_names, parsed_form
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.data.tables.reading import Cells, read_cells, read_chunks
 from neuroevo.data.tables.structure import Notes
@@ -72,11 +72,11 @@ class Source:
         if match_names(self.names, [str(name) for name in frame.index.names if name not in frame.columns]):
             frame = frame.reset_index(allow_duplicates=True)
         cells = self._chosen(frame, types, ours)
-        typer = self._typer(types, ReadOptions(), None)
-        typed = typer.typed(cells)
+        parser = self._parser(types, ReadOptions(), None)
+        typed = parser.parse(cells)
         if not ours:
             # Decimal commas that are still text show that pandas took every point for a decimal mark.
-            commas = typer.shown("number") == {"comma"}
+            commas = parser.shown("number") == {"comma"}
             for name in (
                 name for name in types if types[name] == "number" and (commas or name in self.whole)
             ):
@@ -98,17 +98,17 @@ class Source:
         whole: bool = False,
     ) -> Iterator[pd.DataFrame]:
         """The columns in `types`, by identifier or row number. Unless `whole`, an empty row may count."""
-        typer, again = None, read_chunks(path, options, self.names, Notes())
+        parser, again = None, read_chunks(path, options, self.names, Notes())
         everything = (self._chosen(self._named(cells, options), types) for cells in again)
         parts = read_chunks(path, options, self.names, notes, keep_empty=self.identifier is None)
         for cells in [read_cells(path, options, self.names, notes)] if whole else parts:
-            typer = typer or self._typer(types, options, cells.separator)
+            parser = parser or self._parser(types, options, cells.separator)
             frame, ids = self._named(cells, options), cells.numbers
             if found := match_names([self.identifier] if self.identifier else [], list(frame.columns)):
                 ids = ids_of(frame[found.popitem()[1]])
             elif self.identifier and not (self.lags and self.lags.time):
                 notes.add(f"The table has no column {self.identifier!r}, so the ids are row numbers from 0.")
-            typed = typer.typed(self._chosen(frame, types), () if whole else everything)
+            typed = parser.parse(self._chosen(frame, types), () if whole else everything)
             yield self.attach(typed.set_axis(pd.Index(ids, dtype=ids.dtype)))
 
     def _named(self, cells: Cells, options: ReadOptions) -> pd.DataFrame:
@@ -129,9 +129,13 @@ class Source:
             )
         return frame.set_axis(list(orders[frame.shape[1]]), axis=1)
 
-    def _typer(self, types: Mapping[str, ColumnType], options: ReadOptions, separator: str | None) -> Typer:
+    def _parser(
+        self, types: Mapping[str, ColumnType], options: ReadOptions, separator: str | None
+    ) -> ColumnParser:
         options = replace(options, missing=self.missing) if options.missing is None else options
-        return Typer(types, options, separator, ReadOptions(decimal=self.decimal, day_first=self.day_first))
+        return ColumnParser(
+            types, options, separator, ReadOptions(decimal=self.decimal, day_first=self.day_first)
+        )
 
     def _chosen(self, frame: pd.DataFrame, types: Collection[str], ours: bool = False) -> pd.DataFrame:
         clock = self.clock if self.clock and self.clock[0] in types and not ours else ()
@@ -167,7 +171,7 @@ def _check_recoverable(cells: pd.Series, known: Collection[str]) -> None:
     values = cells.dropna().unique()
     lost = sorted(_PANDAS_GAPS & set(known) - set(values)) if cells.isna().any() else []
     for value in (value for value in values if not isinstance(value, str)):
-        alike = [category for category in known if meaning(category) == meaning(value)]
+        alike = [category for category in known if parsed_form(category) == parsed_form(value)]
         respelled = isinstance(value, datetime | time) and not alike
         if len(alike) > 1 or respelled or (isinstance(value, float) and abs(value) >= 2**53):
             lost = alike or [str(value)]

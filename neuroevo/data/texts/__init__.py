@@ -1,1 +1,1 @@
-"""Texts and pairs of texts, from files and from Python objects."""
+"""Reading texts and pairs of texts, from files and from Python objects."""

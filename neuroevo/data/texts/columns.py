@@ -1,4 +1,4 @@
-"""Which columns of a table hold the text, or the pair of texts, that a model should read."""
+"""Finding the columns of a table that hold the text, or the pair of texts, for a model."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -17,12 +17,12 @@ Records = Sequence[Mapping[Any, Any]]
 
 
 def column_names(records: Records) -> list[Any]:
-    """Return every key of the records, in the order first seen."""
+    """Return every key of the records, in the order of first appearance."""
     return list(dict.fromkeys(name for record in records for name in record))
 
 
 def text_candidates(records: Records) -> list[Any]:
-    """Return the columns that could hold the texts: those of several words or, failing that, of any words."""
+    """Return the columns that could hold the texts: those with several words, or else with any word."""
     names = column_names(records)
     if len(names) == 1:
         return names
@@ -34,8 +34,8 @@ def text_candidates(records: Records) -> list[Any]:
     return found or [name for name in names if _share_matching(records, name, A_WORD) > 0.5]
 
 
-def undoubted_columns(records: Records, usual: Sequence[str] = ()) -> list[Any] | None:
-    """Return the `usual` columns if the records have them, or else the only choice. None if in doubt."""
+def default_columns(records: Records, usual: Sequence[str] = ()) -> list[Any] | None:
+    """Return the `usual` columns if the records have them, or else the only candidate, or else None."""
     names = {str(name): name for name in column_names(records)}
     candidates = text_candidates(records)
     for wanted in filter(None, (usual, PAIR_KEYS)):
@@ -47,7 +47,7 @@ def undoubted_columns(records: Records, usual: Sequence[str] = ()) -> list[Any] 
 
 
 def _share_matching(records: Records, name: Any, pattern: re.Pattern[str]) -> float:
-    """Among the cells that are not empty."""
+    """Return the share of the column's non-empty cells that match the pattern."""
     cells = [cell for record in records if (cell := record.get(name)) is not None and str(cell).strip()]
     matching = sum(isinstance(cell, str) and bool(pattern.search(cell[:1000])) for cell in cells)
     return matching / max(len(cells), 1)

@@ -1,138 +1,93 @@
-"""Telling a CSV or TSV file from plain lines, and reading its cells.
+"""Deciding whether a file of texts is a table or plain lines, and how its cells are quoted.
 
-The reader in `data.tables` trims cells, and takes some lines for comments or totals. That suits numbers, but
-a text must reach the model exactly as it was written.
+Sentences hold commas and quotes too. So a separator needs more evidence here than in a table of numbers.
 """
 
 import csv
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
-from itertools import islice
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-from neuroevo.core.errors import InputError
 from neuroevo.data.preprocessors import MAX_CHARACTERS
-from neuroevo.data.tables.names import fold
-from neuroevo.data.tables.options import ReadOptions
-from neuroevo.data.texts.header import (
-    SAMPLE_ROWS,
-    TITLE_ROWS,
-    NumberedRow,
-    Record,
-    is_name,
-    named_records,
+from neuroevo.data.tables.delimited import (
+    SEPARATORS,
+    DelimitedFile,
+    Dialect,
+    has_columns,
+    sample_rows,
     usual_width,
 )
-from neuroevo.data.texts.lines import raw_lines
+from neuroevo.data.tables.files import Row
+from neuroevo.data.tables.names import fold, is_name
+from neuroevo.data.tables.options import ReadOptions
+from neuroevo.data.tables.structure import has_known_name
 
-SEPARATORS = ("\t", ";", "|", ",")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 
 
-class Dialect(NamedTuple):
-    """Arguments of `csv.reader`."""
-
-    delimiter: str
-    quoting: int = csv.QUOTE_MINIMAL
-    skipinitialspace: bool = False
-
-
-def delimited_records(path: Path, options: ReadOptions, names: Collection[str]) -> Iterator[Record] | None:
-    """Return the file's records, or None if it is plain lines. `names`, in folded form, mark a header."""
-    first = next(raw_lines(path, options.encoding), "")
-    excel = re.fullmatch(r'"?sep=(.)"?\s*', first, re.IGNORECASE)
-    skipped = options.skip_rows or int(bool(excel))
-    stated = {"tab": "\t", "space": " "}.get(options.separator or "", options.separator)
-    stated = stated or (excel[1] if excel else None)
-    is_table = bool(stated) or options.header is not None or path.suffix.lower() in TABLE_SUFFIXES
-
-    def lines() -> Iterator[str]:
-        return islice(raw_lines(path, options.encoding), skipped, None)
-
-    def named(dialect: Dialect | None) -> Iterator[Record]:
-        if dialect:
-            rows = _rows(path, lines(), dialect, skipped)
-        else:
-            rows = ((number, [line.rstrip("\r\n")]) for number, line in enumerate(lines(), skipped + 1))
-        return named_records(path, rows, options.header, names)
-
-    head = list(islice(lines(), 5 * SAMPLE_ROWS))
-    samples = {separator: _sample(head, separator) for separator in ([stated] if stated else SEPARATORS)}
-    wide = {separator: sample for separator, sample in samples.items() if usual_width(sample) > 1}
-    fitting = [mark for mark, sample in wide.items() if stated or _has_known_header(sample, names)]
-    fitting += [mark for mark, sample in wide.items() if _has_columns(sample, mark, is_table)]
+def delimited_rows(path: Path, options: ReadOptions, known: Collection[str]) -> Iterator[Row] | None:
+    """Return the rows of the file, or None if it is plain lines. `known` holds folded names of columns."""
+    file = DelimitedFile(path, options, MAX_CHARACTERS, MAX_CHARACTERS)
+    is_table = bool(file.separator) or options.header is not None or path.suffix.lower() in TABLE_SUFFIXES
+    samples = {separator: _sample(file.head, separator) for separator in file.separator or SEPARATORS}
+    wide = {separator: rows for separator, rows in samples.items() if usual_width(rows) > 1}
+    fitting = [mark for mark, rows in wide.items() if file.separator or _has_known_header(rows, known)]
+    fitting += [mark for mark, rows in wide.items() if _has_text_columns(rows, mark, is_table)]
     if fitting:
-        return named(_dialect(lines(), fitting[0], samples[fitting[0]]))
+        separator = fitting[0]
+        # A space belongs to the separator only if every row has it.
+        is_spaced = all(row[1].startswith(" ") for row in samples[separator] if len(row) > 1 and row[1])
+        return file.rows(Dialect(separator, is_spaced, _quoting(file.lines(), separator), strict=True))
 
-    top = next((line.strip().strip('"') for line in head if line.strip()), "")
-    if not (is_table or fold(top) in names):
+    top = next((line.strip().strip('"') for line in file.head if line.strip()), "")
+    if not file.head or not (is_table or fold(top) in known):
         return None
-    # One column. Its writer has quoted the cells that hold its separator, unless it just wrote lines.
-    single = [separator for separator, sample in samples.items() if all(len(row) == 1 for row in sample)]
-    if single and _is_well_quoted(lines(), single[0]):
-        return named(Dialect(single[0]))
-    return named(None) if fold(top) in names or options.header is not None or is_name(top) else None
+    # There is one column. A CSV writer has quoted the cells that hold its separator; other programs have not.
+    unused = [separator for separator, rows in samples.items() if all(len(row) == 1 for row in rows)]
+    if unused and _is_well_quoted(file.lines(), unused[0]):
+        return file.rows(Dialect(unused[0], skipinitialspace=False, strict=True))
+    if fold(top) in known or options.header is not None or is_name(top):
+        lines = enumerate(file.lines(), file.n_skipped + 1)
+        return (Row(number, [line.rstrip("\r\n")]) for number, line in lines)
+    return None
 
 
-def _sample(lines: Sequence[str], separator: str) -> list[list[str]]:
-    """The first rows that are not empty. A stray quote in a TSV file must not swallow the others."""
-    rows: list[list[str]] = []
-    raw = separator == "\t" and not _is_well_quoted(lines, separator, whole=False)
-    with suppress(csv.Error):
-        reader = csv.reader(lines, delimiter=separator, quoting=csv.QUOTE_NONE if raw else csv.QUOTE_MINIMAL)
-        rows.extend(islice((row for row in reader if "".join(row).strip()), SAMPLE_ROWS))
-    return rows
+def _sample(head: list[str], separator: str) -> list[list[str]]:
+    """Return the first rows that are not empty."""
+    dialect = Dialect(separator, skipinitialspace=False, quoting=_quoting(head, separator, whole=False))
+    return [row for row in sample_rows(head, dialect) if "".join(row).strip()]
 
 
-def _has_known_header(rows: list[list[str]], names: Collection[str]) -> bool:
-    headers = (row for row in rows[:TITLE_ROWS] if len(row) > 1 and all(map(is_name, filter(None, row))))
-    return any(fold(cell) in names for row in islice(headers, 3) for cell in row)
+def _has_known_header(rows: list[list[str]], known: Collection[str]) -> bool:
+    """Return whether one of the first three rows that look like headers has a known name."""
+    headers = [row for row in rows[:20] if len(row) > 1 and all(map(is_name, filter(None, row)))]
+    return any(has_known_name(row, known) for row in headers[:3])
 
 
-def _has_columns(rows: list[list[str]], separator: str, is_table: bool) -> bool:
-    """Sentences have commas too, but seldom equally many, and a space follows them."""
-    width = usual_width(rows)
-    whole = [row for row in rows if len(row) == width]
-    if len(whole) < 0.9 * len(rows) - is_table:
+def _has_text_columns(rows: list[list[str]], separator: str, is_table: bool) -> bool:
+    """Return whether the separator divides columns. In sentences, a space follows a comma or semicolon."""
+    if not has_columns(rows, spare_rows=int(is_table)):
         return False
-    spaced = sum(row[1].startswith(" ") for row in whole) > len(whole) / 2
-    if separator == "\t" or (is_table and not spaced):
+    width = usual_width(rows)
+    full = [row for row in rows if len(row) == width]
+    is_spaced = sum(row[1].startswith(" ") for row in full) > len(full) / 2
+    if separator == "\t" or (is_table and not is_spaced):
         return True
-    has_numbers = any(all(re.fullmatch(r"\s*-?[\d.]+", row[at]) for row in whole[1:]) for at in range(width))
-    return len(whole) > 2 and (has_numbers or (not spaced and all(map(is_name, filter(None, whole[0])))))
+    has_numbers = any(all(re.fullmatch(r"\s*-?[\d.]+", row[at]) for row in full[1:]) for at in range(width))
+    return len(full) > 2 and (has_numbers or (not is_spaced and all(map(is_name, filter(None, full[0])))))
+
+
+def _quoting(lines: Iterable[str], separator: str, whole: bool = True) -> int:
+    """Return the quoting rule. Many TSV files, such as GLUE's, have none: their quotes belong to the text."""
+    is_raw = separator == "\t" and not _is_well_quoted(lines, separator, whole)
+    return csv.QUOTE_NONE if is_raw else csv.QUOTE_MINIMAL
 
 
 def _is_well_quoted(lines: Iterable[str], separator: str, whole: bool = True) -> bool:
-    """Unless they are the `whole` file, the lines may end inside a quoted cell."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
+    """Return whether the quotes are valid CSV. Lines that are not the `whole` file may end inside a cell."""
     try:
-        for _ in csv.reader(lines, delimiter=separator, strict=True):
-            pass
+        deque(csv.reader(lines, delimiter=separator, strict=True), maxlen=0)
     except csv.Error as error:
         return not whole and "end of data" in str(error)
     return True
-
-
-def _dialect(lines: Iterable[str], separator: str, sample: list[list[str]]) -> Dialect:
-    # Many TSV files, such as GLUE's, are written without quoting, so their quotes are part of the text.
-    raw = separator == "\t" and not _is_well_quoted(lines, separator)
-    # A space belongs to the separator only if every row has it.
-    spaced = all(row[1].startswith(" ") for row in sample if len(row) > 1 and row[1])
-    return Dialect(separator, csv.QUOTE_NONE if raw else csv.QUOTE_MINIMAL, spaced)
-
-
-def _rows(path: Path, lines: Iterable[str], dialect: Dialect, skipped: int) -> Iterator[NumberedRow]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
-    reader = csv.reader(lines, strict=True, **dialect._asdict())
-    line = skipped + 1
-    try:
-        for cells in reader:
-            yield line, cells
-            line = skipped + reader.line_num + 1
-    except csv.Error:
-        raise InputError(
-            f"{path.name} has an unmatched quote near line {line:,}. Correct the file: a quote inside a "
-            "quoted cell is written twice."
-        ) from None

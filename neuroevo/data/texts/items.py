@@ -10,18 +10,20 @@ from neuroevo.core.errors import InputError
 from neuroevo.data.items import LABEL_KEYS
 from neuroevo.data.sources import NamedTensors, as_dataset
 from neuroevo.data.tables.names import fold, listing
-from neuroevo.data.texts.columns import PAIR_KEYS, column_names, text_candidates, undoubted_columns
+from neuroevo.data.texts.columns import PAIR_KEYS, column_names, default_columns, text_candidates
 
-SAMPLE_ITEMS = 1000  # from which the form of all is told
-FEW_VALUES, LABEL_WORDS = 20, 2  # so few different values, of so few words, look like labels
+SAMPLE_ITEMS = 1000  # the form of all items is detected from this many
+MAX_LABELS = 20  # strings with more different values do not look like labels
+MAX_LABEL_WORDS = 2  # nor do strings with more words
 LONGEST_CLASS_NAME = 5  # in words
-EXPLICIT = 'Write each item as {"text": ..., "text_pair": ...} or {"text": ..., "label": ...}.'
+ADVICE = 'Write each item as {"text": ..., "text_pair": ...} or {"text": ..., "label": ...}.'
 
 
 class TextForm(NamedTuple):
-    parts: Callable[
-        [Any], tuple[Any, Any]
-    ]  # from an item to its text or pair of texts, and its label or None
+    """How the items of a dataset are split into their texts and labels."""
+
+    # Given an item, it returns the text or the pair of texts, and the label or None.
+    parts: Callable[[Any], tuple[Any, Any]]
     columns: tuple[str, ...] = ()  # the keys that are read from dicts; `PAIR_KEYS` for other pairs
     notes: tuple[str, ...] = ()
 
@@ -37,8 +39,8 @@ def form_of(
 
     Args:
         sample: some of the items.
-        classes: the model's. They tell `(text, label)` from `(premise, hypothesis)`.
-        usual: the columns that a run was fitted on, which are the default for dicts.
+        classes: the model's class names. They separate `(text, label)` from `(premise, hypothesis)`.
+        usual: the columns that a run was fitted on. They are the default for dicts.
         needs_labels: whether every item must have a label.
     """
     if not any(map(_holds_text, sample)):
@@ -53,7 +55,10 @@ def form_of(
 
 
 def texts_of(inputs: Any, usual: Sequence[str] = ()) -> list[Any]:
-    """Return the texts or pairs in one item, or in a list, Series or DataFrame. Two strings are a pair."""
+    """Return the texts or pairs in one item, or in a list, Series or DataFrame.
+
+    An item of two strings is a pair. `usual` holds the columns that a run was fitted on.
+    """
     inputs = as_dataset(inputs, by_name=True)[0]
     if isinstance(inputs, NamedTensors):  # a dict of lists
         inputs = [inputs[row] for row in range(len(inputs))]
@@ -67,30 +72,34 @@ def texts_of(inputs: Any, usual: Sequence[str] = ()) -> list[Any]:
 def _second_is_label(
     sample: Sequence[Any], classes: Sequence[str], needs_labels: bool
 ) -> tuple[bool, tuple[str, ...]]:
-    """Of items that are two strings. A note comes with it, if that is only likely."""
-    twos = [item for item in map(_plain, sample) if isinstance(item, list) and len(item) == 2]
-    seconds = [second for _, second in twos if isinstance(second, str)]
+    """Decide whether an item of two strings is a text with its label, and not a pair of texts.
+
+    Returns:
+        The decision, and a note for the user if it is only likely.
+    """
+    pairs = [item for item in map(_as_list, sample) if isinstance(item, list) and len(item) == 2]
+    seconds = [second for _, second in pairs if isinstance(second, str)]
     distinct = set(seconds)
     if not (seconds and classes):
         return needs_labels, ()
     labels = {*map(fold, classes), *map(str, range(len(classes)))}
     if all(fold(second) in labels for second in distinct):
         return True, ()
-    if all(fold(first) in labels for first, _ in twos):
-        raise InputError(f"The first part of each item is a class, but the text must come first. {EXPLICIT}")
-    most_words = max(len(text.split()) for text in distinct)
+    if all(fold(first) in labels for first, _ in pairs):
+        raise InputError(f"The first part of each item is a class, but the text must come first. {ADVICE}")
+    max_words = max(len(text.split()) for text in distinct)
     if needs_labels and len(distinct) <= len(classes):
         return True, ()
-    if len(distinct) > min(FEW_VALUES, len(seconds) / 2) or most_words > LABEL_WORDS:
+    if len(distinct) > min(MAX_LABELS, len(seconds) / 2) or max_words > MAX_LABEL_WORDS:
         return False, ()
     found = f"The second part of each item is one of {listing(sorted(distinct), 6)}"
-    if len(distinct) > len(classes) or most_words > 1:
-        raise InputError(f"{found}, which could be labels or the second texts of pairs. {EXPLICIT}")
-    return True, (f"{found}, so it is read as a label. {EXPLICIT}",)
+    if len(distinct) > len(classes) or max_words > 1:
+        raise InputError(f"{found}, which could be labels or the second texts of pairs. {ADVICE}")
+    return True, (f"{found}, so it is read as a label. {ADVICE}",)
 
 
-def _plain(item: Any) -> Any:
-    """A tuple or an array's row as a list."""
+def _as_list(item: Any) -> Any:
+    """Return a tuple or an array as a list, and any other item unchanged."""
     if isinstance(item, np.ndarray):
         return item.tolist()
     return list(item) if isinstance(item, tuple) else item
@@ -105,7 +114,8 @@ def _holds_text(item: Any) -> bool:
 
 
 def _text_keys(records: Sequence[Mapping[Any, Any]], usual: Sequence[str]) -> list[Any]:
-    if keys := undoubted_columns(records, usual):
+    """Return the key of the text in these dicts, or the two keys of a pair."""
+    if keys := default_columns(records, usual):
         return keys
     names = [name for name in column_names(records) if name not in LABEL_KEYS]
     candidates = text_candidates(records)
@@ -118,12 +128,13 @@ def _text_keys(records: Sequence[Mapping[Any, Any]], usual: Sequence[str]) -> li
 
 
 def _parts(keys: Sequence[Any], second_is_label: bool, item: Any) -> tuple[Any, Any]:
+    """Return the item's text or pair of texts, and its label or None. `keys` find the texts in a dict."""
     if isinstance(item, Mapping):
         label = next((item[key] for key in LABEL_KEYS if key in item), None)
         # The pipeline takes a dict without the second text, too.
         texts = [(item.get(key) or "") if key == "text_pair" else item.get(key) for key in keys or ["text"]]
         return (texts[0] if len(texts) == 1 else texts), label
-    if not isinstance(item := _plain(item), list) or len(item) not in (1, 2, 3):
+    if not isinstance(item := _as_list(item), list) or len(item) not in (1, 2, 3):
         return item, None
     if len(item) == 3:
         is_text = isinstance(item[2], str) and len(item[2].split()) > LONGEST_CLASS_NAME

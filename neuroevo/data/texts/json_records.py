@@ -1,4 +1,4 @@
-"""The records of a JSON or JSON Lines file."""
+"""Reading the records of a JSON or JSON Lines file."""
 
 import json
 import re
@@ -8,36 +8,37 @@ from pathlib import Path
 from typing import Any
 
 from neuroevo.core.errors import InputError
-from neuroevo.data.texts.header import Record
-from neuroevo.data.texts.lines import raw_lines
+from neuroevo.data.tables.delimited import read_lines
 
 MAX_JSON_BYTES = 500_000_000  # of a document that is parsed whole
-MOST_FIELDS = 20  # an object with more is taken to map ids to texts
+MAX_FIELDS = 20  # an object with more fields is read as a map from ids to texts
+
+Record = dict[str, Any]  # the cells of a row, by column name
 
 
 def json_records(path: Path, encoding: str) -> Iterator[Record]:
-    """Yield the records. A bare string gets the name "text", and the cells of a list their positions."""
+    """Return the records. A bare string gets the name "text", and the items of a list get their positions."""
     return map(_record_of, _json_values(path, encoding))
 
 
 def starts_as_json(path: Path, encoding: str) -> bool:
     """Return whether the file begins with a JSON object, or a list of them, whatever its name."""
-    start = "".join(islice(raw_lines(path, encoding, MAX_JSON_BYTES), 5))
+    start = "".join(islice(read_lines(path, encoding, MAX_JSON_BYTES), 5))
     return bool(re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', start))
 
 
 def _json_values(path: Path, encoding: str) -> Iterator[Any]:
-    """One value for each record, from JSON Lines or from a single document."""
-    numbered = enumerate(raw_lines(path, encoding, MAX_JSON_BYTES), 1)
+    """Yield one JSON value for each record, from JSON Lines or from a single document."""
+    numbered = enumerate(read_lines(path, encoding, MAX_JSON_BYTES), 1)
     lines = ((number, line) for number, line in numbered if line.strip())
     head = list(islice(lines, 2))
     if len(head) == 2 and _is_json(head[0][1]):
-        yield from (_parsed(path, line, number) for number, line in chain(head, lines))
+        yield from (_parse(path, line, number) for number, line in chain(head, lines))
         return
     if path.stat().st_size > MAX_JSON_BYTES:
         raise InputError(f"{path.name} has over {MAX_JSON_BYTES:,} bytes, the limit. Save it as JSON Lines.")
     if head:
-        yield from _listed(_parsed(path, "".join(raw_lines(path, encoding, MAX_JSON_BYTES)), 1))
+        yield from _records_in(_parse(path, "".join(read_lines(path, encoding, MAX_JSON_BYTES)), 1))
 
 
 def _is_json(text: str) -> bool:
@@ -48,7 +49,7 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _parsed(path: Path, text: str, first_line: int) -> Any:
+def _parse(path: Path, text: str, first_line: int) -> Any:
     try:
         return json.loads(text.rstrip())
     except json.JSONDecodeError as error:
@@ -58,8 +59,8 @@ def _parsed(path: Path, text: str, first_line: int) -> Any:
         raise InputError(f"The JSON of {path.name} is nested too deeply to read.") from None
 
 
-def _listed(document: Any) -> Iterable[Any]:
-    """The records of a list, of an object that holds one such list, or of the layouts that pandas writes."""
+def _records_in(document: Any) -> Iterable[Any]:
+    """Return the records of a list, of an object that holds one such list, or of a layout of pandas."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
     if {"columns", "data"} <= document.keys():
@@ -73,16 +74,16 @@ def _listed(document: Any) -> Iterable[Any]:
         return (dict(zip(lists, row, strict=True)) for row in zip(*values, strict=True))
     if values and all(isinstance(value, dict) for value in values):
         if len(values) > len(values[0]) and not all(key.isdecimal() for key in values[0]):
-            return values  # by row, and then by column
+            return values  # the outer keys are the rows, and the inner keys are the columns
         return ({name: column.get(row) for name, column in document.items()} for row in values[0])
-    if len(values) > MOST_FIELDS:
+    if len(values) > MAX_FIELDS:
         return ({"id": key, "text": value} for key, value in document.items())
     return [document]
 
 
 def _record_of(value: Any) -> Record:
     if isinstance(value, list):
-        return {str(place): cell for place, cell in enumerate(value)}
+        return {str(position): cell for position, cell in enumerate(value)}
     return flattened(value) if isinstance(value, dict) else {"text": value}
 
 
