@@ -109,7 +109,8 @@ def small_models() -> None:
     mlps = {
         name: nn.Sequential(nn.Linear(16, 64), layer, nn.Linear(64, 26)) for name, layer in layers.items()
     }
-    settings = neuroevo.Settings(device="cpu", search=SearchSettings(generations=10, restarts=1))
+    search = SearchSettings(generations=10, restarts=1)
+    settings = neuroevo.Settings(device="cpu", max_class_loss=1, search=search)  # some classes hardly occur
     table = {}
     for name, model in {"the built-in MLP": None, **mlps}.items():
         cascade = neuroevo.fit_cascade(

@@ -26,11 +26,11 @@ from neuroevo.optim.selection import SELECTIONS
 
 _SAMPLE_SHARE = 0.15
 _MIN_SAMPLE_ROWS = 1000  # below this, Python's overhead and not the rows sets the cost of an evaluation
-_TUNED_SHARE = 0.05  # of each generation, the best, whose inner constants are tuned
+_TUNED_SHARE = 0.05  # this share of each generation's best trees has its inner constants tuned
 _TUNING_STEPS = 3
 _FINAL_STEPS = 20
-_FINAL_SHARE = 0.02  # of the budget, kept for tuning the winner on all rows
-_PRINTED_ERROR = 1e-9  # of the targets' deviation: what rounding the printed constants may change
+_FINAL_SHARE = 0.02  # this share of the budget is kept for tuning the winner on all rows
+_PRINTED_ERROR = 1e-9  # rounding the printed constants may change values by this many standard deviations
 _LARGEST_TARGET = 1e130  # sums of squares stay within float64
 
 
@@ -43,7 +43,7 @@ class SymbolicRegressor(RegressorMixin, BaseEstimator):
             constants; tuning and re-scoring count too. The search stops early on an exact fit.
         population_size: the starting size.
         functions: names from `neuroevo.gp.formula.FUNCTIONS`.
-        max_depth: of the evolved tree, before the terms' weights and the intercept are written in.
+        max_depth: the limit for the evolved tree, before the terms' weights and the intercept are written in.
         node_penalty: the share by which a node must cut the error to be worth having. None is the
             Bayesian information criterion's ln(rows) / (2 rows). Raise it for shorter formulas.
         unused_penalty: the same kind of cost, for each feature that the formula leaves out.
@@ -79,6 +79,7 @@ class SymbolicRegressor(RegressorMixin, BaseEstimator):
     random_state: int | np.random.RandomState | None = None
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Search for a formula that fits `[N, features]` rows to their `[N]` targets."""
         self._check_settings()
         features, targets = validate_data(self, X, y, dtype=np.float64, y_numeric=True)
         targets = targets.astype(np.float64)
@@ -86,7 +87,7 @@ class SymbolicRegressor(RegressorMixin, BaseEstimator):
             raise InputError(f"y is of size {largest:.1g}, too extreme for squared errors: rescale it.")
         variables = np.ascontiguousarray(features.T)
         offsets = np.array([offset_of(column) for column in variables])
-        run = _Fit(self, variables - offsets[:, None], targets)
+        run = _Run(self, variables - offsets[:, None], targets)
         self.history_ = []
         while run.step():
             self.history_.append(run.search.record() | {"evaluations": run.evaluations})
@@ -100,6 +101,7 @@ class SymbolicRegressor(RegressorMixin, BaseEstimator):
         return self
 
     def predict(self, X: ArrayLike) -> np.ndarray:
+        """Return the formula's value for each row."""
         check_is_fitted(self, "tree_")
         features = validate_data(self, X, dtype=np.float64, reset=False)
         return np.array(formula.evaluate(self.tree_, np.ascontiguousarray(features.T)))
@@ -108,7 +110,7 @@ class SymbolicRegressor(RegressorMixin, BaseEstimator):
         return self.formula_ if hasattr(self, "formula_") else repr(self)
 
     def _check_settings(self) -> None:
-        """Those that GPConfig and the primitives do not check themselves."""
+        """Check the settings that `GPConfig` and the primitives do not check themselves."""
         for name in ("max_evaluations", "population_size", "max_depth"):
             if not isinstance(getattr(self, name), Integral):
                 raise InputError(f"{name} must be a whole number, not {getattr(self, name)!r}.")
@@ -128,11 +130,13 @@ class SymbolicRegressor(RegressorMixin, BaseEstimator):
             )
 
 
-class _Fit:
-    """One fit: it joins the search, the scoring and the choice of rows, and keeps the budget."""
+class _Run:
+    """One call of `fit`. It connects the search, the scoring and the choice of rows, within the budget."""
 
     def __init__(self, settings: SymbolicRegressor, variables: np.ndarray, targets: np.ndarray) -> None:
-        self._settings, self._variables, self._targets = settings, variables, targets
+        self._settings = settings
+        self._variables = variables
+        self._targets = targets
         generator = _generator(settings.random_state)
         generations = settings.max_evaluations // settings.population_size
         self._selection = InstanceSelection(
@@ -150,7 +154,8 @@ class _Fit:
             generations=generations,
             seeds=[_linear_seed(variables, targets, settings)],
         )
-        self._all_rows, self._sample = self._scorer(slice(None)), self._scorer(self._selection.rows)
+        self._all_rows = self._scorer(slice(None))
+        self._sample = self._scorer(self._selection.rows)
         self._spent_on_old_samples = 0
         self._reserve = max(1, int(_FINAL_SHARE * settings.max_evaluations))
         self._champion: Fit | None = None
@@ -165,14 +170,12 @@ class _Fit:
         return self._settings.max_evaluations - self._reserve - self.evaluations
 
     def step(self) -> bool:
-        """Run one generation, unless the search is over."""
+        """Run one generation and return True, or return False if the search is over."""
         if self._exact:
             return False
         # A redraw re-scores the population, and is of use only if a generation can follow.
-        if (
-            self._selection.due(self.search.generation)
-            and self._spare >= 2 * self._settings.population_size + 3
-        ):
+        affordable = self._spare >= 2 * self._settings.population_size + 3
+        if self._selection.due(self.search.generation) and affordable:
             self._redraw()
         trees = self.search.ask()
         if len(trees) > self._spare:
@@ -188,7 +191,7 @@ class _Fit:
         return True
 
     def finish(self) -> Tree:
-        """The best formula on all rows, tuned on them with what is left of the budget."""
+        """Return the best formula on all rows, after tuning it with the rest of the budget."""
         champion = self._challenge()
         if self._settings.tune_constants:
             left = self._settings.max_evaluations - self.evaluations
@@ -196,12 +199,13 @@ class _Fit:
         return self._all_rows.formula(champion)
 
     def _challenge(self) -> Fit:
-        """Score the search's best tree on all rows, and return the best that has been scored so."""
+        """Score the search's best tree on all rows, and return the best tree so far on all rows."""
         challenger = self._all_rows.fit(self.search.best)
         self._champion = min(self._champion or challenger, challenger, key=self._all_rows.score)
         return self._champion
 
     def _redraw(self) -> None:
+        """Draw a new sample of rows, which favours those with large errors, and re-score the population."""
         champion = self._challenge().tree
         errors = np.abs(self._sample.residuals(self._sample.fit(champion)))
         self._selection.update(errors <= np.median(errors))
@@ -220,7 +224,7 @@ class _Fit:
 
 
 def _with_offsets(tree: Tree, offsets: np.ndarray) -> Tree:
-    """From a formula over the centred variables, the same over the user's own."""
+    """Rewrite a formula over the centred variables as one over the original variables."""
     parts = (
         formula.call("sub", (node,), formula.constant(offsets[node.value]))
         if node.symbol == formula.VARIABLE and offsets[node.value]
@@ -250,14 +254,13 @@ def _search_config(settings: SymbolicRegressor, n_rows: int) -> GPConfig:
 
 
 def _linear_seed(variables: np.ndarray, targets: np.ndarray, settings: SymbolicRegressor) -> Tree:
-    """A linear model for the search to beat, on as many of the best-correlated features as fit in a tree."""
+    """Return a linear model for the search to start from, on the best-correlated features that fit."""
     with np.errstate(all="ignore"):
         centred = variables - variables.mean(axis=1, keepdims=True)
         strength = np.abs(centred @ (targets - targets.mean())) / np.linalg.norm(centred, axis=1)
     room = min(2**settings.max_depth, max(1, len(targets) // 4))
-    return formula.total(
-        [formula.variable(index) for index in sorted(np.argsort(-strength, kind="stable")[:room])]
-    )
+    chosen = sorted(np.argsort(-strength, kind="stable")[:room])
+    return formula.total([formula.variable(index) for index in chosen])
 
 
 def _generator(random_state: int | np.random.RandomState | None) -> np.random.Generator:

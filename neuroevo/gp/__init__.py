@@ -1,1 +1,1 @@
-"""Genetic programming: trees, their operators and the adaptive search."""
+"""Genetic programming: expression trees, their variation operators, and an adaptive search over them."""

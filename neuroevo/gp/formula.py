@@ -1,4 +1,4 @@
-"""Trees as arithmetic: closed functions over variables and constants, on numpy arrays or torch tensors."""
+"""Trees as arithmetic formulas over variables and constants, evaluated on NumPy arrays or torch tensors."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,16 +12,17 @@ from neuroevo.gp.operators import pick
 from neuroevo.gp.tree import Node, Primitives, Tree, check_tree, fold
 
 Array = Any  # a numpy array or a torch tensor; torch is imported only when a tensor arrives
-VARIABLE, CONSTANT = "variable", "constant"
+VARIABLE = "variable"
+CONSTANT = "constant"
 
 
 class Function(NamedTuple):
     arity: int
-    apply: Callable[..., Array]  # takes the numpy or torch module, then the arguments
+    apply: Callable[..., Array]  # takes the module numpy or torch, and then the arguments
 
 
-# Finite arguments never give NaN, and `evaluate` saturates overflow, so every formula is closed.
-# Only an exact zero is guarded: a threshold would break data that is measured in small units.
+# Finite arguments never give NaN, and `evaluate` clamps overflow, so every formula has a finite value.
+# Only an exact zero is protected: a threshold would break data that is measured in small units.
 FUNCTIONS = {
     "add": Function(2, lambda _, a, b: a + b),
     "sub": Function(2, lambda _, a, b: a - b),
@@ -37,19 +38,21 @@ FUNCTIONS = {
     "max": Function(2, lambda module, a, b: module.maximum(a, b)),
 }
 DEFAULT_FUNCTIONS = ("add", "sub", "mul", "div", "sin", "cos", "log")
-_CONSTANT_CHANCE = 0.25  # that a random leaf is a constant
+_CONSTANT_CHANCE = 0.25  # the probability that a random leaf is a constant
 
 
 def variable(index: int) -> Tree:
+    """Return the formula that is just the variable with this number."""
     return (Node(VARIABLE, 0, int(index)),)
 
 
 def constant(value: float) -> Tree:
+    """Return the formula that is just this constant."""
     return (Node(CONSTANT, 0, float(value)),)
 
 
 def call(name: str, *arguments: Tree) -> Tree:
-    """The formula name(*arguments)."""
+    """Return the formula `name(*arguments)`, where `name` is a key of `FUNCTIONS`."""
     check_choice("A formula's function", name, FUNCTIONS)
     if len(arguments) != FUNCTIONS[name].arity:
         raise InputError(f"{name} takes {FUNCTIONS[name].arity} arguments, not {len(arguments)}.")
@@ -57,27 +60,24 @@ def call(name: str, *arguments: Tree) -> Tree:
 
 
 def total(terms: Sequence[Tree]) -> Tree:
-    """The sum of one or more terms, as a balanced tree so that it uses little of the depth limit."""
+    """Return the sum of one or more terms, as a balanced tree so that it uses little of the depth limit."""
     half = len(terms) // 2
     return call("add", total(terms[:half]), total(terms[half:])) if half else terms[0]
 
 
 def weighted_sum(terms: Sequence[Tree], weights: Sequence[float] | np.ndarray) -> Tree:
+    """Return the formula that multiplies each term by its weight and adds the products."""
     return total([call("mul", constant(weight), term) for term, weight in zip(terms, weights, strict=True)])
 
 
 def formula_primitives(n_variables: int, functions: Sequence[str] = DEFAULT_FUNCTIONS) -> Primitives:
-    """The primitives for formulas over variables 0 to n_variables - 1 and constants."""
+    """Return the primitives for formulas over constants and the variables 0 to `n_variables - 1`."""
     check_range("The number of variables", n_variables, 1)
     for name in functions:
         check_choice("Each of functions", name, FUNCTIONS)
-    return Primitives(
-        functions=tuple(
-            Node(name, function.arity) for name, function in FUNCTIONS.items() if name in functions
-        ),
-        draw_leaf=partial(_draw_leaf, n_variables),
-        vary_leaf=partial(_vary_leaf, n_variables),
-    )
+    nodes = tuple(Node(name, function.arity) for name, function in FUNCTIONS.items() if name in functions)
+    draw_leaf = partial(_draw_leaf, n_variables)
+    return Primitives(functions=nodes, draw_leaf=draw_leaf, vary_leaf=partial(_vary_leaf, n_variables))
 
 
 def _draw_leaf(n_variables: int, generator: np.random.Generator) -> Node:
@@ -93,7 +93,7 @@ def _vary_leaf(n_variables: int, leaf: Node, generator: np.random.Generator) -> 
 
 
 def check_formula(tree: Tree, n_variables: int) -> None:
-    """Refuse a tree, such as one read from a file, that is not a formula over `n_variables` variables."""
+    """Raise `InputError` unless the tree, which may come from a file, is a formula over these variables."""
     check_tree(tree)
     for node in tree:
         if node.symbol == VARIABLE:
@@ -107,36 +107,38 @@ def check_formula(tree: Tree, n_variables: int) -> None:
 
 
 def constants_of(tree: Tree) -> np.ndarray:
-    """[C] the constants, from left to right."""
+    """Return the formula's C constants as an array, from left to right."""
     return np.array([node.value for node in tree if node.symbol == CONSTANT], dtype=np.float64)
 
 
 def with_constants(tree: Tree, values: Sequence[float] | np.ndarray) -> Tree:
+    """Return the formula with other constants, which are given in the order of `constants_of`."""
     remaining = iter(values)
-    return tuple(
-        Node(CONSTANT, 0, float(next(remaining))) if node.symbol == CONSTANT else node for node in tree
-    )
+    return tuple(constant(next(remaining))[0] if node.symbol == CONSTANT else node for node in tree)
 
 
 def variables_of(tree: Tree) -> list[int]:
-    """The sorted numbers of the variables that the formula reads."""
+    """Return the sorted numbers of the variables that the formula reads."""
     return sorted({node.value for node in tree if node.symbol == VARIABLE})
 
 
 def count_operations(tree: Tree) -> int:
-    """The function calls for each element of the result; those on constants alone are not counted."""
+    """Count the function calls for each element of the result, except those on constants alone."""
 
     def visit(node: Node, arguments: list[int | None]) -> int | None:
         varying = [count for count in arguments if count is not None]
-        return 1 + sum(varying) if varying else 0 if node.symbol == VARIABLE else None
+        if varying:
+            return 1 + sum(varying)
+        return 0 if node.symbol == VARIABLE else None  # None marks a subtree without variables
 
     return fold(tree, visit) or 0
 
 
 def evaluate(tree: Tree, variables: Array, constants: np.ndarray | None = None) -> Array:
-    """The formula's value at every element; finite wherever the variables are.
+    """Compute the formula at every element. The result is finite wherever the variables are.
 
     Args:
+        tree: the formula.
         variables: [V, ...] floats, or a sequence of V arrays of one shape; numpy, or torch on any device.
         constants: [P, C] other values for the constants, all tried in one pass.
 
@@ -145,7 +147,7 @@ def evaluate(tree: Tree, variables: Array, constants: np.ndarray | None = None) 
     """
     like = variables[0]
     if isinstance(like, np.ndarray | np.generic):
-        # Overflow is rare and saturation doubles the cost, so it is first tried without.
+        # Overflow is rare and clamping doubles the cost, so the first try is without it.
         try:
             return evaluate_plainly(tree, variables, constants)
         except FloatingPointError:
@@ -157,7 +159,7 @@ def evaluate(tree: Tree, variables: Array, constants: np.ndarray | None = None) 
 
 
 def evaluate_plainly(tree: Tree, variables: Array, constants: np.ndarray | None = None) -> np.ndarray:
-    """`evaluate` in numpy, but with a FloatingPointError where that would saturate."""
+    """Do what `evaluate` does for NumPy arrays, but raise `FloatingPointError` on overflow."""
     with np.errstate(over="raise", under="ignore"):
         return _interpret(tree, variables, constants, np, saturate=False)
 

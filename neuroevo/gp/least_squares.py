@@ -13,16 +13,17 @@ import numpy as np
 
 from neuroevo.gp import formula
 from neuroevo.gp.formula import call, evaluate
-from neuroevo.gp.tree import Tree, children, depth, subtree, subtree_end
+from neuroevo.gp.tree import Node, Tree, children, depth, operand_spans, subtree
 
-_ERROR_FLOOR = 1e-10  # a share of the variance; well below it only size counts
+_ERROR_FLOOR = 1e-10  # a share of the variance. Far below it, only a tree's size affects its score.
 _RIDGE = 1e-13  # keeps the equations solvable when terms repeat each other
 _CACHE_BYTES = 32 * 2**20
-_DIFFERENCE_STEP = 1e-7
+_DIFFERENCE_STEP = 1e-7  # the relative step of the finite differences
+_SUMS = Node("add", 2), Node("sub", 2)
 
 
 class Fit(NamedTuple):
-    """A scored tree, without the terms that did not pay for their nodes."""
+    """A scored tree. Terms that reduce the error by less than their node penalty have been removed."""
 
     tree: Tree
     terms: list[Tree]
@@ -32,11 +33,12 @@ class Fit(NamedTuple):
 
     @property
     def exact(self) -> bool:
+        """Whether the formula matches the targets up to rounding."""
         return self.unexplained < _ERROR_FLOOR / 100
 
 
 class _Column(NamedTuple):
-    """Values [N] as mean + length * unit."""
+    """The `[N]` values of a term or the targets, stored as `mean + length * unit`."""
 
     unit: np.ndarray
     mean: float
@@ -63,12 +65,15 @@ class LeastSquares:
         self._cache_size = max(1, _CACHE_BYTES // (8 * len(targets) + 1000))
 
     def fit(self, tree: Tree) -> Fit:
-        """Score a tree, for one evaluation."""
+        """Solve for the weights of a tree's terms, and score it. This counts as one evaluation."""
         self.evaluations += 1
         given = split_terms(tree)
         units = {term: column.unit for term in given if (column := self._column(term))}
-        terms, matrix = list(units), np.array(list(units.values()))
-        weights, residuals, leverage = np.empty(0), self._targets.unit, 0.0
+        terms = list(units)
+        matrix = np.array(list(units.values()))
+        weights = np.empty(0)
+        residuals = self._targets.unit
+        leverage = 0.0
         while terms:
             gram = matrix @ matrix.T
             gram.flat[:: len(terms) + 1] += _RIDGE
@@ -98,15 +103,20 @@ class LeastSquares:
         return Fit(tree, terms, weights, float(residuals @ residuals), loss)
 
     def score(self, fit: Fit) -> float:
-        """The loss with the node penalty: what the search ranks by."""
+        """Return the loss plus the node penalty, by which the search ranks trees."""
         return fit.loss + self._node_penalty * len(fit.tree)
 
     def tune(self, fit: Fit, *, steps: int, max_evaluations: int) -> Fit:
-        """Tune the inner constants, never for the worse. A step on C of them costs C + 1 evaluations."""
-        last, damping = self.evaluations + max_evaluations, 1e-4
+        """Tune the constants inside the terms, and return a fit that is at least as good.
+
+        A step on C constants costs C + 1 evaluations.
+        """
+        last = self.evaluations + max_evaluations
+        damping = 1e-4
         for _ in range(steps):
             summed = join_terms(fit.terms) if fit.terms else ()
-            terms, values = split_terms(summed), formula.constants_of(summed)
+            terms = split_terms(summed)
+            values = formula.constants_of(summed)
             if not 0 < len(values) < last - self.evaluations:
                 break
             self.evaluations += len(values)
@@ -121,11 +131,11 @@ class LeastSquares:
         return fit
 
     def residuals(self, fit: Fit) -> np.ndarray:
-        """[N] errors, in units of the length of the centred targets."""
+        """Return the `[N]` errors, divided by the length of the centred targets."""
         return self._targets.unit - fit.weights @ self._matrix(fit.terms)
 
     def formula(self, fit: Fit) -> Tree:
-        """The fit as one formula in the targets' units, with its weights and intercept written out."""
+        """Return the fit as one formula in the targets' units, with its weights and intercept."""
         if not fit.terms or self._targets.length == 0:
             return formula.constant(self._targets.mean)
         columns = [column for term in fit.terms if (column := self._column(term))]
@@ -138,11 +148,12 @@ class LeastSquares:
         return terms if negligible else formula.call("add", terms, formula.constant(intercept))
 
     def _step(self, fit: Fit, terms: list[Tree], damping: float) -> np.ndarray | None:
-        """[C] a damped Gauss-Newton step for the constants of `terms`, taken together with the weights."""
+        """Return a damped Gauss-Newton step for the C constants of `terms`, or None if it overflows."""
         slopes = []
         with np.errstate(all="ignore"):
             for term in terms:
-                values, column = formula.constants_of(term), self._column(term)
+                values = formula.constants_of(term)
+                column = self._column(term)
                 if len(values) and column:
                     steps = _DIFFERENCE_STEP * np.maximum(np.abs(values), 1e-3)
                     moved = formula.evaluate(term, self._variables, values + np.diag(steps))
@@ -150,7 +161,7 @@ class LeastSquares:
                     slopes.append(fit.weights[fit.terms.index(term)] * change / steps[:, None])
             jacobian = np.concatenate(slopes)
             jacobian -= jacobian.mean(axis=1, keepdims=True)
-            # What the weights can absorb is taken out, so that damping holds back only the rest.
+            # Changes that the weights can make up for are projected out, so damping affects only the rest.
             matrix = self._matrix(fit.terms)
             lengths = np.linalg.norm(jacobian, axis=1) + 1e-100
             jacobian /= lengths[:, None]
@@ -163,12 +174,12 @@ class LeastSquares:
             return np.linalg.solve(normal, jacobian @ self.residuals(fit)) / lengths
 
     def _matrix(self, terms: list[Tree]) -> np.ndarray:
-        """[len(terms), N] the unit columns of usable terms."""
+        """Return `[len(terms), N]`: the unit columns of the terms, which must all be usable."""
         units = [column.unit for term in terms if (column := self._column(term))]
         return np.array(units).reshape(len(terms), len(self._targets.unit))
 
     def _column(self, term: Tree) -> _Column | None:
-        """None for a term that is constant, overflows, or would be unbounded between the rows."""
+        """Return a term's values, or None if it is constant, overflows or has a pole between the rows."""
         try:
             return self._columns[term]
         except KeyError:
@@ -177,14 +188,14 @@ class LeastSquares:
             try:
                 unbounded = has_pole(term, self._variables)
                 column = None if unbounded else _standardise(formula.evaluate_plainly(term, self._variables))
-            except FloatingPointError:  # saturation is nothing that a printed formula could repeat
+            except FloatingPointError:  # a printed formula could not reproduce the clamping of an overflow
                 column = None
             self._columns[term] = column
             return column
 
 
 def _standardise(values: np.ndarray) -> _Column | None:
-    """None if the values overflow, or vary by no more than rounding does."""
+    """Centre and scale the values. Return None if they overflow, or differ only by rounding."""
     with np.errstate(all="ignore"):
         mean = float(values.sum()) / len(values)
         centred = values - mean
@@ -195,30 +206,23 @@ def _standardise(values: np.ndarray) -> _Column | None:
 
 
 def split_terms(tree: Tree) -> list[Tree]:
-    """The operands of the additions and subtractions at the top of the tree, without their signs."""
-    terms, start = [], 0
-    while start < len(tree):
-        if tree[start].symbol in ("add", "sub"):
-            start += 1
-        else:
-            end = subtree_end(tree, start)
-            terms.append(tree[start:end])
-            start = end
-    return terms
+    """Return the operands of the additions and subtractions at the top of the tree, without signs."""
+    return [tree[start:end] for start, end in operand_spans(tree, _SUMS)]
 
 
 def join_terms(terms: Sequence[Tree]) -> Tree:
-    """The shallowest sum of one or more terms, so never deeper than a tree that they were split from."""
+    """Return the shallowest sum of the terms, which is never deeper than the tree they came from."""
     heap = [(depth(term), order, term) for order, term in enumerate(terms)]
     heapq.heapify(heap)
     while len(heap) > 1:
-        (_, order, first), (deeper, _, second) = heapq.heappop(heap), heapq.heappop(heap)
+        _, order, first = heapq.heappop(heap)
+        deeper, _, second = heapq.heappop(heap)
         heapq.heappush(heap, (deeper + 1, order, call("add", first, second)))
     return heap[0][2]
 
 
 def has_pole(term: Tree, variables: np.ndarray) -> bool:
-    """Whether a divisor changes sign over the rows of `variables` [V, N], and so passes through zero."""
+    """Return whether a divisor changes sign over `variables`, `[V, N]`, and so passes through zero."""
     for place, node in enumerate(term):
         if node.symbol == "div":
             divisor = evaluate(subtree(term, children(term, place)[1]), variables)

@@ -1,4 +1,4 @@
-"""Initialisation, crossover and mutation. Given parents within the depth limit, every child is within it."""
+"""Initialisation, crossover and mutation of trees. Children stay within their parents' depth limit."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,23 +6,36 @@ from typing import TypeVar
 
 from numpy.random import Generator
 
-from neuroevo.gp.tree import Node, Primitives, Tree, children, depth, levels, replace, subtree, subtree_end
+from neuroevo.gp.tree import (
+    Node,
+    Primitives,
+    Tree,
+    children,
+    depth,
+    levels,
+    operand_spans,
+    replace,
+    subtree,
+    subtree_end,
+)
 
 T = TypeVar("T")
 
 INITIALISATIONS = ("full", "grow", "half_and_half")
-_BRANCH_CHANCE = 0.6  # that a grown tree puts a function where it could put a leaf
-_MUTATION_DEPTH = 2  # of the branches that subtree mutation grows
+_BRANCH_CHANCE = 0.6  # the probability that a grown tree puts a function where it could put a leaf
+_MUTATION_DEPTH = 2  # the depth of the branches that subtree mutation grows
 
 
 def pick(options: Sequence[T], generator: Generator) -> T:
-    """One of the options at random; several times faster than `generator.choice`."""
+    """Choose one option at random. This is several times faster than `generator.choice`."""
     return options[int(generator.random() * len(options))]
 
 
 def _common_region(first: Tree, second: Tree) -> list[tuple[int, int]]:
-    """The pairs of positions, in prefix order, whose ancestors have equal arities in both trees."""
-    places, left, right = [], 0, 0
+    """Return the pairs of positions, in prefix order, whose ancestors have equal arities in both trees."""
+    places = []
+    left = 0
+    right = 0
     while left < len(first):
         places.append((left, right))
         if first[left].arity == second[right].arity:
@@ -34,20 +47,29 @@ def _common_region(first: Tree, second: Tree) -> list[tuple[int, int]]:
 
 @dataclass(frozen=True)
 class Variation:
-    """The operators over one set of primitives, with one depth limit and one generator."""
+    """The genetic operators for one set of primitives, one depth limit and one random generator.
+
+    A crossover takes two parents. A mutation takes a tree and `places`, the positions of the nodes to change.
+    """
 
     primitives: Primitives
     max_depth: int
     generator: Generator
 
     def initial_tree(self, method: str, room: int) -> Tree:
-        """By one of INITIALISATIONS. A full tree has every leaf at depth `room`; half and half draws it."""
+        """Draw a tree that is at most `room` deep, by one of `INITIALISATIONS`.
+
+        A full tree has every leaf at that depth, and a grown tree may end sooner. `half_and_half` draws one
+        of those two methods, and a depth.
+        """
         if method == "half_and_half":
-            method, room = pick(("full", "grow"), self.generator), pick(range(1, room + 1), self.generator)
+            method = pick(("full", "grow"), self.generator)
+            room = pick(range(1, room + 1), self.generator)
         return self._grown(room, 1.0 if method == "full" else _BRANCH_CHANCE)
 
     def _grown(self, room: int, branch_chance: float = _BRANCH_CHANCE) -> Tree:
-        nodes, pending = [], [room]
+        nodes = []
+        pending = [room]
         while pending:
             room = pending.pop()
             if room > 0 and self.generator.random() < branch_chance:
@@ -58,6 +80,7 @@ class Variation:
         return tuple(nodes)
 
     def no_crossover(self, first: Tree, second: Tree) -> Tree:
+        """Return the first parent, so that only mutation acts."""
         return first
 
     def subtree_crossover(self, first: Tree, second: Tree) -> Tree:
@@ -65,7 +88,7 @@ class Variation:
         cut = pick(range(len(first)), self.generator)
         room = self.max_depth - levels(first)[cut]
         branch = subtree(second, pick(range(len(second)), self.generator))
-        # Shortening the branch, where others reject the child, keeps crossover working at the limit.
+        # The branch is shortened and the child is never rejected, so crossover works at the depth limit.
         while len(branch) > room + 1 and depth(branch) > room:
             branch = subtree(branch, pick(children(branch), self.generator))
         return replace(first, cut, branch)
@@ -77,7 +100,7 @@ class Variation:
         return replace(first, cut, subtree(second, donated))
 
     def uniform_crossover(self, first: Tree, second: Tree) -> Tree:
-        """Draw a donor at each common place: its symbol where the arities agree, else its whole subtree."""
+        """Choose a parent at each common position. Take its node if the arities agree, else its subtree."""
         child: list[Node] = []
         for left, right in _common_region(first, second):
             donor, place = (first, left) if self.generator.random() < 0.5 else (second, right)
@@ -88,7 +111,7 @@ class Variation:
         return tuple(child)
 
     def append_crossover(self, first: Tree, second: Tree) -> Tree:
-        """Keep all of the first parent, and set a subtree of the second beside it."""
+        """Keep all of the first parent, and join a subtree of the second to it."""
         return self._append(first, subtree(second, pick(range(len(second)), self.generator)))
 
     def point_mutation(self, tree: Tree, places: Sequence[int]) -> Tree:
@@ -119,7 +142,8 @@ class Variation:
         """Make the subtrees at `places` arguments of new functions, where the depth limit leaves room."""
         level = levels(tree)
         for place in sorted(places, reverse=True):
-            kept, room = subtree(tree, place), self.max_depth - level[place] - 1
+            kept = subtree(tree, place)
+            room = self.max_depth - level[place] - 1
             if depth(kept) <= room:
                 tree = replace(tree, place, self._wrap(kept, min(_MUTATION_DEPTH, room)))
         return tree
@@ -132,7 +156,7 @@ class Variation:
         return tree
 
     def append_mutation(self, tree: Tree, places: Sequence[int]) -> Tree:
-        """Keep the tree, and set beside it new parts: random ones, or built on the subtrees at `places`."""
+        """Keep the tree, and join new parts to it: random ones, or ones built on the subtrees at `places`."""
         for source in [subtree(tree, place) for place in places]:
             if self.generator.random() < 0.5:
                 part = self._wrap(source, 1)
@@ -142,26 +166,21 @@ class Variation:
         return tree
 
     def _wrap(self, kept: Tree, room: int) -> Tree:
-        """A random function of `kept` and of new arguments that are at most `room` deep."""
+        """Return a random function of `kept` and of new arguments that are at most `room` deep."""
         function = pick(self.primitives.functions, self.generator)
         arguments = [self._grown(room) for _ in range(function.arity - 1)]
         arguments.insert(pick(range(function.arity), self.generator), kept)
         return sum(arguments, (function,))
 
     def _append(self, tree: Tree, part: Tree) -> Tree:
-        """Join `part` to the operand of the top joins that leaves the most room, if any leaves enough."""
+        """Join `part` to the top-level operand where the result is shallowest, if it fits the limit."""
         joiner = self.primitives.joiner
         if joiner is None:
             return tree
-        level, part_depth = levels(tree), depth(part)
-        options, start = [], 0
-        while start < len(tree):
-            if tree[start] == joiner:
-                start += 1
-            else:
-                end = subtree_end(tree, start)
-                options.append((1 + max(*level[start:end], level[start] + part_depth), start, end))
-                start = end
+        level = levels(tree)
+        height = depth(part)
+        spans = operand_spans(tree, (joiner,))
+        options = [(1 + max(*level[start:end], level[start] + height), start, end) for start, end in spans]
         reached, start, end = min(options)
         if reached > self.max_depth:
             return tree

@@ -1,4 +1,4 @@
-"""Formulas as text that evaluates to what the formula does."""
+"""Printing a formula as text that computes the same values as the tree."""
 
 import keyword
 from collections.abc import Sequence
@@ -9,7 +9,8 @@ from neuroevo.gp.formula import CONSTANT, VARIABLE, constants_of, evaluate, vari
 from neuroevo.gp.tree import Tree, children, subtree
 
 _SUM, _PRODUCT, _ATOM = range(3)  # how tightly an expression binds
-FLOAT32_DIGITS, FLOAT64_DIGITS = 9, 17  # significant digits that always give the same number back
+FLOAT32_DIGITS = 9  # significant digits that always give the same number back
+FLOAT64_DIGITS = 17
 _LEAST_DIGITS = 6
 
 
@@ -19,11 +20,12 @@ def format_formula(
     digits: int = FLOAT32_DIGITS,
     variables: np.ndarray | None = None,
 ) -> str:
-    """The formula in Python's notation, such as `0.5*net1*sin(net2) - 2*net3`.
+    """Write the formula in Python's notation, such as `0.5*net1*sin(net2) - 2*net3`.
 
     Variables are x0, x1, ... unless named, and constants are rounded to `digits` significant digits.
-    A name that is no identifier stands in backticks, as in `pandas.eval`. A divisor or a logarithm's argument
-    gets its guard, `+ (b == 0)`, unless it stays on one side of zero over the rows of `variables` [V, N].
+    A name that is not an identifier is put in backticks, as in `pandas.eval`. The protection against zero,
+    `+ (b == 0)`, is written for each divisor and each logarithm's argument, unless that stays on one side of
+    zero over the rows of `variables` [V, N].
     """
 
     def may_be_zero(part: Tree) -> bool:
@@ -37,7 +39,11 @@ def format_formula(
         return text if binding >= needed else f"({text})"
 
     def visit(part: Tree, in_order: bool) -> tuple[str, int]:
-        """A function can magnify rounding without limit, so its argument is computed `in_order`."""
+        """Return the text of a subtree and how tightly it binds.
+
+        With `in_order`, brackets keep the tree's order of operations. A function's argument needs that,
+        because the function can magnify a difference in rounding without limit.
+        """
         symbol, _, value = part[0]
         if symbol == VARIABLE:
             name = f"x{value}" if names is None else str(names[value])
@@ -45,7 +51,8 @@ def format_formula(
         if symbol == CONSTANT:
             return repr(_rounded(value, digits)).removesuffix(".0"), _ATOM
         arguments = [subtree(part, start) for start in children(part, 0)]
-        first, last = arguments[0], arguments[-1]
+        first = arguments[0]
+        last = arguments[-1]
         if symbol in ("add", "sub"):
             right = text_of(last, _PRODUCT if symbol == "sub" or in_order else _SUM, in_order)
             negative = right.startswith("-")
@@ -71,8 +78,12 @@ def format_formula(
 
 
 def with_short_constants(tree: Tree, variables: np.ndarray, tolerance: float) -> Tree:
-    """Each constant with the fewest digits, from six, that keep every row's value within `tolerance`."""
-    exact, constants = evaluate(tree, variables), constants_of(tree)
+    """Round each constant to as few digits as possible, but at least six.
+
+    The formula's value on each row of `variables`, `[V, N]`, stays within `tolerance`.
+    """
+    exact = evaluate(tree, variables)
+    constants = constants_of(tree)
     for index, value in enumerate(constants.tolist()):
         trials = np.tile(constants, (FLOAT64_DIGITS + 1 - _LEAST_DIGITS, 1))
         trials[:, index] = [_rounded(value, digits) for digits in range(_LEAST_DIGITS, FLOAT64_DIGITS + 1)]

@@ -1,4 +1,4 @@
-"""The adaptive search over trees, in the toolkit's ask/tell shape, and its settings."""
+"""An adaptive search over trees, with an ask-and-tell interface, and its settings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ from neuroevo.optim.adaptation import Adaptations, AdaptiveMutation, AdaptiveSiz
 from neuroevo.optim.losses import as_losses
 from neuroevo.optim.selection import SELECTIONS, select_pairs
 
-# A twin would waste an evaluation, but a small primitive set may have nothing new to offer.
+# A duplicate would waste an evaluation, but a small primitive set may have nothing new to offer.
 _TRIES_FOR_A_NEW_TREE = 5
 
 
@@ -32,7 +32,7 @@ class GPOperators:
     mutations: list[str] = field(default_factory=lambda: list(MUTATIONS))  # the mutations that they draw from
     elite_share: float = 0.2  # the share of the parents that compete with the offspring; at least one does
     node_penalty: float = 0.0  # added to the loss for each node
-    distinct_losses: bool = False  # keep one tree of each loss; for smooth losses, where a tie means a twin
+    distinct_losses: bool = False  # keep one tree per loss; for smooth losses, where ties are duplicates
     adaptations: Adaptations = field(default_factory=Adaptations)
 
     def __post_init__(self) -> None:
@@ -45,11 +45,14 @@ class GPOperators:
             check_choices(name, getattr(self, name), known)
 
     def sized(self, population_size: int) -> "GPConfig":
+        """Return these settings as a `GPConfig` with this population size."""
         return replace(GPConfig(**vars(self)), population_size=population_size)
 
 
 @dataclass(kw_only=True)
 class GPConfig(GPOperators):
+    """All settings of a `TreeSearch`: the operators, and the size of the population."""
+
     population_size: int = 100  # trees in each generation
 
     def __post_init__(self) -> None:
@@ -109,16 +112,18 @@ class TreeSearch:
 
     @property
     def best(self) -> Tree:
+        """The tree with the lowest loss plus node penalty."""
         self._require_population()
         return self.population[0]
 
     @property
     def best_loss(self) -> float:
+        """The loss of `best`, without the node penalty."""
         self._require_population()
         return float(self.losses[0])
 
     def ask(self) -> list[Tree]:
-        """The next generation's new trees. Asking again before `tell` gives the same ones."""
+        """Return the next generation's new trees. Asking again before `tell` gives the same ones."""
         if self._asked is None:
             self._asked = self._breed() if self.population else self._initialise()
         return list(self._asked.trees)
@@ -152,7 +157,7 @@ class TreeSearch:
         self._keep(trees, as_losses(losses, len(trees)))
 
     def record(self) -> dict[str, float]:
-        """One row of a run's history: the state after the last `tell`."""
+        """Return a row for a run's history, which describes the state after the last `tell`."""
         record = {
             "generation": self.generation,
             "best_loss": self.best_loss,
@@ -165,20 +170,19 @@ class TreeSearch:
         return record
 
     def state_dict(self) -> dict[str, Any]:
-        """Between `ask` and `tell`, this is the state before that `ask`."""
+        """Return the state to resume from. Between `ask` and `tell`, it is the state before `ask`."""
         return {
             "generation": self.generation,
             "population": [to_json(tree) for tree in self.population],
             "losses": self.losses.copy(),
-            "generator": self._asked.generator_before
-            if self._asked
-            else dict(self._generator.bit_generator.state),
+            "generator": self._asked.generator_before if self._asked else self._generator_state(),
             "groups": {name: group.state_dict() for name, group in self._groups.items()},
             "mutation": self._mutation.state_dict(),
             "size": self._size.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Resume from the result of `state_dict`."""
         self.generation = state["generation"]
         self.population = [from_json(nodes) for nodes in state["population"]]
         self.losses = np.array(state["losses"], dtype=np.float64)
@@ -189,8 +193,12 @@ class TreeSearch:
         self._size.load_state_dict(state["size"])
         self._asked = None
 
+    def _generator_state(self) -> dict[str, Any]:
+        return dict(self._generator.bit_generator.state)
+
     def _initialise(self) -> _Asked:
-        config, before = self.config, dict(self._generator.bit_generator.state)
+        config = self.config
+        before = self._generator_state()
         max_depth = min(config.initial_depth, config.max_depth)
         trees, known = list(self._seeds), set(self._seeds)
         while len(trees) < config.population_size:
@@ -203,11 +211,14 @@ class TreeSearch:
         return _Asked(trees, {}, None, before)
 
     def _breed(self) -> _Asked:
-        config, generator, before = self.config, self._generator, dict(self._generator.bit_generator.state)
+        config = self.config
+        generator = self._generator
+        before = self._generator_state()
         choices = {name: group.draw(self._size.size, generator) for name, group in self._groups.items()}
         scores = self._scores(self.population, self.losses)
         parents = select_pairs(config.selections, choices["selection"], scores, generator)
-        trees, known = [], set(self.population)
+        trees = []
+        known = set(self.population)
         for (first, second), crossover, mutation in zip(
             parents.tolist(), choices["crossover"].tolist(), choices["mutation"].tolist(), strict=True
         ):
@@ -235,7 +246,8 @@ class TreeSearch:
             self._size.update(scores, parent_scores)
 
     def _keep(self, trees: list[Tree], losses: np.ndarray) -> None:
-        # Of equals the smaller tree wins, and then the earlier one: offspring, so that the search can drift.
+        """Make the best of these trees the population, in order."""
+        # On a tie the smaller tree wins, and then the offspring, so that the search can drift.
         sizes = np.array([len(tree) for tree in trees])
         order = np.lexsort((sizes, self._scores(trees, losses)))
         if self.config.distinct_losses:
@@ -244,7 +256,8 @@ class TreeSearch:
                 _, firsts = np.unique(losses[order].astype(np.float32), return_index=True)
             order = order[np.sort(firsts)]
         order = order[: self._size.size]
-        self.population, self.losses = [trees[index] for index in order], losses[order]
+        self.population = [trees[index] for index in order]
+        self.losses = losses[order]
 
     def _scores(self, trees: Sequence[Tree], losses: np.ndarray) -> np.ndarray:
         return losses + self.config.node_penalty * np.array([len(tree) for tree in trees])

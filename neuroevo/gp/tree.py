@@ -3,7 +3,7 @@
 A tree is immutable and hashable, and a subtree is a slice. A lone leaf has depth 0.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -30,7 +30,7 @@ class Primitives:
     """What trees are made of. Any function must accept any subtree as an argument.
 
     Attributes:
-        functions: the inner nodes. List first the one that sets parts side by side, such as addition.
+        functions: the inner nodes. List first the one that combines independent parts, such as addition.
         draw_leaf: makes a random leaf.
         vary_leaf: makes a leaf near a given one, for point mutation; without it a new leaf is drawn.
     """
@@ -50,7 +50,7 @@ class Primitives:
 
 
 def subtree_end(tree: Tree, start: int) -> int:
-    """The position just past the subtree whose root is at `start`."""
+    """Return the position just after the subtree whose root is at `start`."""
     missing = 1
     while missing:
         missing += tree[start].arity - 1
@@ -59,16 +59,31 @@ def subtree_end(tree: Tree, start: int) -> int:
 
 
 def subtree(tree: Tree, start: int) -> Tree:
+    """Return the subtree whose root is at `start`."""
     return tree[start : subtree_end(tree, start)]
 
 
+def operand_spans(tree: Tree, joiners: Container[Node]) -> list[tuple[int, int]]:
+    """Return the (start, end) of each subtree that the `joiners` at the top of the tree combine."""
+    spans = []
+    start = 0
+    while start < len(tree):
+        if tree[start] in joiners:
+            start += 1
+        else:
+            end = subtree_end(tree, start)
+            spans.append((start, end))
+            start = end
+    return spans
+
+
 def replace(tree: Tree, start: int, branch: Tree) -> Tree:
-    """The tree with `branch` in place of the subtree at `start`."""
+    """Return the tree with `branch` in place of the subtree at `start`."""
     return tree[:start] + branch + tree[subtree_end(tree, start) :]
 
 
 def children(tree: Tree, start: int = 0) -> list[int]:
-    """The positions of the arguments of the node at `start`."""
+    """Return the positions of the arguments of the node at `start`."""
     positions = [start + 1] if tree[start].arity else []
     while len(positions) < tree[start].arity:
         positions.append(subtree_end(tree, positions[-1]))
@@ -76,17 +91,19 @@ def children(tree: Tree, start: int = 0) -> list[int]:
 
 
 def levels(tree: Tree) -> list[int]:
-    """Each node's distance from the root."""
-    found, pending = [], [0]
+    """Return each node's distance from the root."""
+    result = []
+    pending = [0]
     for node in tree:
         level = pending.pop()
-        found.append(level)
+        result.append(level)
         if node.arity:
             pending += [level + 1] * node.arity
-    return found
+    return result
 
 
 def depth(tree: Tree) -> int:
+    """Return the greatest distance from the root to a leaf."""
     return max(levels(tree))
 
 
@@ -99,7 +116,7 @@ def fold(tree: Tree, visit: Callable[[Node, list[T]], T]) -> T:
 
 
 def check_tree(tree: Tree) -> None:
-    """Refuse a sequence of nodes that is not exactly one tree."""
+    """Raise `InputError` unless the nodes form exactly one tree."""
     missing = 1
     for node in tree:
         if missing == 0 or not isinstance(node.arity, int) or node.arity < 0:
@@ -110,10 +127,12 @@ def check_tree(tree: Tree) -> None:
 
 
 def to_json(tree: Tree) -> list[list[Any]]:
+    """Convert a tree to nested lists, with `[symbol, arity, value]` for each node."""
     return [[node.symbol, node.arity, _thaw(node.value)] for node in tree]
 
 
 def from_json(nodes: Sequence[Sequence[Any]]) -> Tree:
+    """Rebuild a tree from the result of `to_json`. Anything else raises `InputError`."""
     if any(not isinstance(node, list | tuple) or len(node) != 3 for node in nodes):
         raise InputError("A saved tree must be a list of [symbol, arity, value] entries.")
     tree = tuple(Node(symbol, arity, _freeze(value)) for symbol, arity, value in nodes)

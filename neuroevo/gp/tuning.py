@@ -17,6 +17,8 @@ _SMALLEST_SCALE = 0.1  # lets a constant at zero move
 
 
 class TunedTree(NamedTuple):
+    """A formula with tuned constants, its loss, and the evaluations that tuning took."""
+
     tree: Tree
     loss: float
     evaluations: int
@@ -30,12 +32,14 @@ def tune_constants(
     *,
     max_evaluations: int,
 ) -> TunedTree:
-    """The formula with the best constants found, which are never worse than those it came with.
+    """Return the formula with the best constants found, which are never worse than its own.
 
     Args:
+        tree: the formula.
         variables: [V, ...], as for `evaluate`.
         loss: maps the outputs of P candidates, [P, ...], to [P] losses on the CPU.
-        max_evaluations: never exceeded; scoring the formula as it came takes one.
+        generator: the source of random numbers.
+        max_evaluations: never exceeded. Scoring the original formula takes one.
     """
     check_range("max_evaluations", max_evaluations, 1)
 
@@ -43,7 +47,8 @@ def tune_constants(
         return as_losses(loss(evaluate(tree, variables, candidates)), len(candidates))
 
     start = constants_of(tree)
-    start_loss, spent = float(losses_of(start[None])[0]), 1
+    start_loss = float(losses_of(start[None])[0])
+    spent = 1
     if start.size == 0:
         return TunedTree(tree, start_loss, spent)
     scale = np.maximum(np.abs(start), _SMALLEST_SCALE)

@@ -1,4 +1,4 @@
-"""One stage of a program on the CPU, for the rows that stand in the lanes of `like`."""
+"""Computing the nodes of one stage on the CPU, with one row in each SIMD lane. See `neuroevo.nets.lanes`."""
 
 from typing import Any
 
@@ -18,21 +18,26 @@ from neuroevo.nets.lanes import (
     width_of,
 )
 
-WIDTH = 4  # nodes in a group: so many sums hide the time that each addition takes
+WIDTH = 4  # the nodes in a group. Four independent sums hide the latency of each addition.
 RELU = code_of("relu")
 
 
 @inner
 def run_stage(program: Any, number: int, rows: Any, values: Any, like: Any) -> None:
-    """`rows` holds the address of each lane's features, and `values` is `[slots, lanes]`."""
-    _read(program, number, rows, values, like)
+    """Compute stage `number` into `values`, `[slots, lanes]`. `rows` points to each lane's inputs."""
+    _read_inputs(program, number, rows, values, like)
     store(values, 0, like)
-    source, weight, bias, lanes = program.source, program.weight, program.bias, width_of(like)
+    source = program.source
+    weight = program.weight
+    bias = program.bias
+    lanes = width_of(like)
     for group in range(program.first_group[number], program.first_group[number + 1]):
         node = WIDTH * group
-        a, b = spread(bias[node], like), spread(bias[node + 1], like)
+        a = spread(bias[node], like)
+        b = spread(bias[node + 1], like)
         c, d = spread(bias[node + 2], like), spread(bias[node + 3], like)
-        edge, end = np.int64(program.first_edge[group]), program.first_edge[group + 1]
+        edge = np.int64(program.first_edge[group])
+        end = program.first_edge[group + 1]
         while edge < end:
             a = multiply_add(spread(weight[edge], like), load(values, lanes * source[edge], like), a)
             b = multiply_add(spread(weight[edge + 1], like), load(values, lanes * source[edge + 1], like), b)
@@ -46,10 +51,13 @@ def run_stage(program: Any, number: int, rows: Any, values: Any, like: Any) -> N
 
 
 @inlined
-def _read(program: Any, number: int, rows: Any, values: Any, like: Any) -> None:
-    entry, end, lanes = np.int64(program.first_read[number]), program.first_read[number + 1], width_of(like)
+def _read_inputs(program: Any, number: int, rows: Any, values: Any, like: Any) -> None:
+    """Copy the inputs that this stage reads into their slots."""
+    entry = np.int64(program.first_read[number])
+    end = program.first_read[number + 1]
+    lanes = width_of(like)
     if 1 < lanes <= program.n_inputs:
-        while entry < end:  # in squares, whose unread columns go to slot 0
+        while entry < end:  # square blocks are transposed, and unread columns land in slot 0
             start = min(program.read[entry], program.n_inputs - lanes)
             transpose(rows, start, values, program.slot, like)
             while entry < end and program.read[entry] < start + lanes:
@@ -57,20 +65,23 @@ def _read(program: Any, number: int, rows: Any, values: Any, like: Any) -> None:
         return
     for lane in range(lanes):
         x = pointer(rows[lane], np.float32)
-        for one in range(entry, end):
-            values[program.slot[program.read[one]] * lanes + lane] = x[program.read[one]]
+        for i in range(entry, end):
+            values[program.slot[program.read[i]] * lanes + lane] = x[program.read[i]]
 
 
 @inlined
 def _finish(program: Any, values: Any, node: int, total: Any) -> None:
-    code, lanes = program.operation[node], width_of(total)
+    """Apply a node's operation to its sum, and store the result in its slot."""
+    code = program.operation[node]
+    lanes = width_of(total)
     if code == RELU:
         total = operate(RELU, total, total)
     elif code != IDENTITY:
-        total = _operated(code, total, load(values, lanes * program.second[node], total))
+        total = _operate_not_inlined(code, total, load(values, lanes * program.second[node], total))
     store(values, lanes * (program.first_node + node), total)
 
 
 @inner
-def _operated(code: int, a: Any, b: Any) -> Any:
+def _operate_not_inlined(code: int, a: Any, b: Any) -> Any:
+    """Apply any operation. Its code is long, so the four callers share this one function."""
     return operate(code, a, b)

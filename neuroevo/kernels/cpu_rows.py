@@ -1,4 +1,4 @@
-"""What the CPU does with one row, before and after a stage: the guard, pooling, and the stage's verdict."""
+"""The CPU's work on one row around a stage: the range check, pooling, and the decision to answer."""
 
 from typing import Any
 
@@ -11,7 +11,9 @@ from neuroevo.nets.lanes import TILE, count_outside, inlined, inner, load, point
 
 @inlined
 def columns_of(routing: Any, results: np.ndarray) -> Columns:
-    address, scores = np.int64(results.ctypes.data), 4 * max(routing.n_classes, 1)
+    """Return a pointer to each field of the results buffer."""
+    address = np.int64(results.ctypes.data)
+    scores = 4 * max(routing.n_classes, 1)
     n = len(results) // (fields.FATE + 1 + scores)
     return Columns(
         pointer(address + n * fields.LABEL, np.int64),
@@ -26,50 +28,66 @@ def columns_of(routing: Any, results: np.ndarray) -> Columns:
 
 
 @inlined
-def admit(routing: Any, found: Columns, row: int, x: Any) -> int:
-    """Begin a row's results, and give its fate. One that is not finite is settled, without an answer."""
-    found.label[row], found.stage[row], found.answered[row], found.macs[row] = -1, routing.last, 0, 0
-    found.margin[row] = found.value[row] = np.nan
+def admit(routing: Any, out: Columns, row: int, x: Any) -> int:
+    """Initialise a row's results, check the range of its values `x`, and return its fate.
+
+    A row with a value that is not finite is settled at once, without an answer.
+    """
+    out.label[row] = -1
+    out.stage[row] = routing.last
+    out.answered[row] = out.macs[row] = 0
+    out.margin[row] = out.value[row] = np.nan
     fate = fields.DEFERRED if _inside(routing, x) else fields.OUTSIDE
     if fate == fields.OUTSIDE or not routing.n_stages:
         for column in range(max(routing.n_classes, 1)):
-            found.scores[row * max(routing.n_classes, 1) + column] = np.nan
+            out.scores[row * max(routing.n_classes, 1) + column] = np.nan
     if fate == fields.OUTSIDE:
         for place in range(routing.n_values):
             fate = fate if np.isfinite(x[place]) else fields.SETTLED
-    found.fate[row] = fate
+    out.fate[row] = fate
     return fate
 
 
 @inlined
 def _inside(routing: Any, x: Any) -> bool:
-    size, like, each = routing.n_values, zeros(TILE), routing.n_bounds > 1
-    low, high, strays = spread(routing.low[0], like), spread(routing.high[0], like), like
+    """Return whether every value of the row is within the bounds."""
+    size = routing.n_values
+    like = zeros(TILE)
+    per_value = routing.n_bounds > 1
+    low = spread(routing.low[0], like)
+    high = spread(routing.high[0], like)
+    n_outside = like
     whole = size - size % TILE
     for tile in range(whole // TILE):
-        if each:
+        if per_value:
             low, high = load(routing.low, TILE * tile, like), load(routing.high, TILE * tile, like)
-        strays = count_outside(strays, load(x, TILE * tile, like), low, high)
-    inside = total_of(strays) == 0
+        n_outside = count_outside(n_outside, load(x, TILE * tile, like), low, high)
+    inside = total_of(n_outside) == 0
     for place in range(whole, size):
-        inside &= (routing.low[place * each] <= x[place]) & (x[place] <= routing.high[place * each])
+        inside &= (routing.low[place * per_value] <= x[place]) & (x[place] <= routing.high[place * per_value])
     return inside
 
 
 @inner
 def pool(routing: Any, x: Any, pooled: Any, line: Any) -> None:
-    """The windows of adaptive pooling. A window's rows are joined first, into `line`, which vectorises."""
+    """Write the adaptive pooling of the image `x` to `pooled`.
+
+    The rows of a window are first combined into the scratch array `line`, because that loop vectorises.
+    """
     height, width, rows, columns = routing.height, routing.width, routing.pooled_height, routing.pooled_width
     for cells in range(routing.n_values // (height * width) * rows):
-        above, row = cells // rows * height, cells % rows
-        top, bottom = above + row * height // rows, above - (-(row + 1) * height // rows)
+        above = cells // rows * height
+        row = cells % rows
+        top = above + row * height // rows
+        bottom = above - (-(row + 1) * height // rows)
         for place in range(width):
             line[place] = x[top * width + place]
         for start in range((top + 1) * width, bottom * width, width):
             for place in range(width):
                 line[place] = _joined(routing, line[place], x[start + place])
         for column in range(columns):
-            first, end = column * width // columns, -(-(column + 1) * width // columns)
+            first = column * width // columns
+            end = -(-(column + 1) * width // columns)
             total = line[first]
             for place in range(first + 1, end):
                 total = _joined(routing, total, line[place])
@@ -83,33 +101,42 @@ def _joined(routing: Any, a: float, b: float) -> float:
 
 
 @inlined
-def settle(routing: Any, found: Columns, number: int, row: int, unknown: Any) -> bool:
-    """Whether the model that has just written a row's scores answers it. `unknown` is its "don't know"."""
-    width, label, total = max(routing.n_classes, 1), 0, np.float32(0)
-    best = rival = np.float32(-np.inf)
+def settle(routing: Any, out: Columns, number: int, row: int, dont_know: Any) -> bool:
+    """Decide whether model `number` answers a row, from the scores that it has written, and record that.
+
+    `dont_know` is the model's "don't know" output, or minus infinity if it has none.
+    """
+    width = max(routing.n_classes, 1)
+    label = 0
+    total = np.float32(0)
+    best = runner_up = np.float32(-np.inf)
     for column in range(width):
-        score = found.scores[row * width + column]
-        total += score - score  # NaN, unless all are finite
-        lesser, label = score if score < best else best, column if score > best else label
-        rival, best = lesser if lesser > rival else rival, score if score > best else best
-    rival = rival if unknown <= rival else unknown
-    lead = best - rival if routing.n_classes else np.float32(np.nan)
+        score = out.scores[row * width + column]
+        total += score - score  # stays 0 while all scores are finite, and is NaN otherwise
+        lesser = score if score < best else best
+        label = column if score > best else label
+        runner_up = lesser if lesser > runner_up else runner_up
+        best = score if score > best else best
+    runner_up = runner_up if dont_know <= runner_up else dont_know
+    margin = best - runner_up if routing.n_classes else np.float32(np.nan)
     if total:
         for column in range(width):
-            lead = np.float32(np.nan) if np.isnan(found.scores[row * width + column]) else lead
-    found.margin[row] = lead
-    found.macs[row] += routing.macs[number]
+            margin = np.float32(np.nan) if np.isnan(out.scores[row * width + column]) else margin
+    out.margin[row] = margin
+    out.macs[row] += routing.macs[number]
     sure: Any
     if number == routing.last or not routing.n_classes:
         sure = not total
     else:
-        sure = routing.threshold[number] <= lead < np.inf
+        sure = routing.threshold[number] <= margin < np.inf
         if routing.min_margin[number]:
-            sure &= 1 / (1 + np.exp(-best)) - 1 / (1 + np.exp(-rival)) >= routing.min_margin[number]
+            sure &= 1 / (1 + np.exp(-best)) - 1 / (1 + np.exp(-runner_up)) >= routing.min_margin[number]
     if sure:
-        found.stage[row], found.answered[row], found.fate[row] = number, 1, fields.SETTLED
+        out.stage[row] = number
+        out.answered[row] = 1
+        out.fate[row] = fields.SETTLED
         if routing.n_classes:
-            found.label[row] = label
+            out.label[row] = label
         else:
-            found.value[row] = best
+            out.value[row] = best
     return sure

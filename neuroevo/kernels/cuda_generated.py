@@ -1,4 +1,4 @@
-"""The Triton functions that follow from tables: where each number and result lies."""
+"""Triton functions that are generated from the field lists of `Program`, `Routing` and the results."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from neuroevo.nets.triton_operations import jitted
 
 
 def _unpacked() -> Iterator[str]:
-    """From one table of their numbers and addresses, which is far quicker to pass than thirty arguments."""
+    """Yield the source of a function that reads the program and the routing from `Kernels.table_of`."""
     yield "def unpacked(table):"
     for place, (name, kind) in enumerate((Program.__annotations__ | Routing.__annotations__).items()):
         to = "tl.int32" if kind is int else f"tl.pointer_type(tl.{TYPES.get(name, 'int32')})"
@@ -19,6 +19,7 @@ def _unpacked() -> Iterator[str]:
 
 
 def _columns_of() -> Iterator[str]:
+    """Yield the source of a function that returns a pointer to each field of the results buffer."""
     yield "def columns_of(results, n, n_scores):"
     for name, (kind, before) in FIELDS.items():
         start = f"results + n.to(tl.int64) * ({before} + {4 * (name in AFTER_SCORES)} * n_scores)"

@@ -1,8 +1,9 @@
-"""Stages of graphs and formulas, lowered to flat tables that a short loop runs.
+"""Turning a cascade's evolved stages into flat tables, which a short compiled loop can run.
 
-Every value has a slot: slot 0 holds zero, the inputs that are read come next, and then the nodes. A node
-adds its weighted sources to its bias, one after another, and applies its operation. A formula is nodes too.
-Nodes stand in groups of `width`, none of which reads another of its group, so their sums run side by side.
+Every value has a slot, which is its position in a working array. Slot 0 holds zero, the inputs that are read
+come next, and then the nodes. A node adds its weighted sources to its bias, one after another, and applies
+its operation. A stage's formula becomes nodes too. Nodes are arranged in groups of `width`. No node reads
+another of its group, so their sums can be computed side by side.
 """
 
 from collections.abc import Sequence
@@ -21,7 +22,11 @@ NONE = -1
 
 
 class Program(NamedTuple):
-    """A table named `first_x` says where the entries of `x` begin, and has one more entry for their end."""
+    """The nodes and edges of all stages.
+
+    An array named `first_x` says where the entries of `x` begin for each stage or group. Its last entry says
+    where they end.
+    """
 
     n_inputs: int
     first_node: int  # the slot of the first node
@@ -33,27 +38,28 @@ class Program(NamedTuple):
     carried: np.ndarray  # the slots that a stage computes, and a later one reads
     output: np.ndarray  # [stages, outputs]: the slots of the scores
     first_edge: np.ndarray  # [groups + 1]; a group's edges are [most edges of a node, width]
-    source: np.ndarray  # a slot; where a node has fewer edges, slot 0
+    source: np.ndarray  # each edge's source slot. A node with fewer edges is padded with slot 0.
     weight: np.ndarray
     bias: np.ndarray  # [groups x width]
-    operation: np.ndarray  # likewise: a position in OPERATIONS
-    second: np.ndarray  # likewise: the slot of that operation's `b`
+    operation: np.ndarray  # [groups x width]: a position in OPERATIONS
+    second: np.ndarray  # [groups x width]: the slot of that operation's second argument
 
     @property
     def n_slots(self) -> int:
+        """The size of the working array for one row."""
         return self.first_node + len(self.bias)
 
 
 class Routing(NamedTuple):
-    """What stands around a program: the guard, the pooling, and the rule by which a stage answers."""
+    """Everything around a program: the range check, the pooling, and the rule by which a stage answers."""
 
-    n_stages: int  # in the program
-    last: int  # the number of the fallback; a row without an answer gets it too
+    n_stages: int  # the stages that the program holds
+    last: int  # the fallback's position, which is also the stage of a row without an answer
     n_classes: int  # 0 in regression
     n_outputs: int
-    n_values: int  # of one input
+    n_values: int  # in one row of the batch
     n_bounds: int  # 1, or one for each value
-    height: int  # of an image that is pooled; else 0, like the three below
+    height: int  # of the image if it is pooled. Otherwise this and the next three are 0.
     width: int
     pooled_height: int
     pooled_width: int
@@ -65,16 +71,18 @@ class Routing(NamedTuple):
     macs: np.ndarray  # [last + 1]: of each stage, and of the fallback
 
 
-# Any other table is int32.
+# The types of the arrays. Any that is not listed is int32.
 TYPES = dict.fromkeys(("weight", "bias", "low", "high", "min_margin"), "float32")
 TYPES |= {"threshold": "float64", "macs": "int64"}
 
 
-class _Nodes:
-    """All stages as one graph. Values are numbered inputs first, then nodes in the order of their making."""
+class _GraphBuilder:
+    """Collects all stages into one graph. Inputs are numbered first, and then nodes as they are added."""
 
     def __init__(self, n_inputs: int, n_outputs: int) -> None:
-        self.n_inputs, self.n_outputs, self.count = n_inputs, n_outputs, n_inputs
+        self.n_inputs = n_inputs
+        self.n_outputs = n_outputs
+        self.count = n_inputs
         self.edges: list[Sequence[np.ndarray]] = []  # source, target, weight
         self.nodes: list[Sequence[np.ndarray]] = []  # bias, operation, second
 
@@ -84,58 +92,75 @@ class _Nodes:
         return np.arange(self.count - len(bias), self.count)
 
     def add_graph(self, graph: Graph) -> np.ndarray:
+        """Add a graph's nodes and edges, and return the numbers of its outputs."""
         number = np.r_[np.arange(self.n_inputs), self._add(graph.bias, graph.activation, NONE)]
         self.edges.append((number[graph.source], number[graph.target], graph.weight))
         return number[self.n_inputs :][: self.n_outputs]
 
     def add_formula(self, tree: Tree, variables: Sequence[np.ndarray]) -> np.ndarray:
-        ones, largest = np.ones(self.n_outputs), np.finfo(np.float32).max.item()
+        """Add the formula once for each output, and return the numbers of its results.
+
+        `variables` holds, for each of the formula's variables, the outputs of the graph that it stands for.
+        """
+        ones = np.ones(self.n_outputs)
+        largest = np.finfo(np.float32).max.item()
 
         def visit(node: Node, arguments: list[np.ndarray]) -> np.ndarray:
             if node.symbol == VARIABLE:
                 return variables[node.value]
             if node.symbol == CONSTANT:
                 return self._add(ones * np.clip(node.value, -largest, largest), IDENTITY, NONE)
-            made = self._add(0 * ones, FUNCTION_CODES[node.symbol], arguments[-1])
-            self.edges.append((arguments[0], made, ones))
-            return made
+            added = self._add(0 * ones, FUNCTION_CODES[node.symbol], arguments[-1])
+            self.edges.append((arguments[0], added, ones))
+            return added
 
         return fold(tree, visit)
 
 
 def lower(graphs: Sequence[Graph], stages: Sequence[tuple[Sequence[int], Tree]], width: int) -> Program:
-    """A stage is the positions of the graphs that it reads, and its formula. A graph runs once."""
+    """Build the program for some stages. A graph that several stages read is computed only once.
+
+    Args:
+        graphs: the evolved nets, all with the same inputs and outputs.
+        stages: for each stage, the positions of the graphs that it reads and the formula that combines them.
+        width: the number of nodes in a group.
+    """
     n_inputs, n_outputs = (graphs[0].n_inputs, graphs[0].n_outputs) if graphs else (0, 0)
-    made, ends, scores = _Nodes(n_inputs, n_outputs), [n_inputs], []
+    builder = _GraphBuilder(n_inputs, n_outputs)
+    ends = [n_inputs]
+    scores = []
     outputs: dict[int, np.ndarray] = {}
     for reads, tree in stages:
-        outputs |= {one: made.add_graph(graphs[one].pruned()) for one in reads if one not in outputs}
-        scores.append(made.add_formula(tree, [outputs[one] for one in reads]))
-        ends.append(made.count)
+        outputs |= {
+            index: builder.add_graph(graphs[index].pruned()) for index in reads if index not in outputs
+        }
+        scores.append(builder.add_formula(tree, [outputs[index] for index in reads]))
+        ends.append(builder.count)
     empty = [np.zeros(0, np.int64)] * 3
-    source, target, weight = map(np.concatenate, zip(empty, *made.edges, strict=True))
-    bias, operation, second = map(np.concatenate, zip(empty, *made.nodes, strict=True))
+    source, target, weight = map(np.concatenate, zip(empty, *builder.edges, strict=True))
+    bias, operation, second = map(np.concatenate, zip(empty, *builder.nodes, strict=True))
     stage_of = np.repeat(np.arange(-1, len(stages)), np.diff([0, *ends]))
 
-    # What each value is needed for: an edge, a second argument, or a stage's scores.
-    binary = n_inputs + np.flatnonzero(second != NONE)
-    needed, by = np.r_[source, second[second != NONE]], np.r_[target, binary]
-    depth = depths(needed, by, made.count)[n_inputs:]
-    needed, by = (
-        np.r_[needed, np.ravel(scores).astype(np.int64)],
-        np.r_[stage_of[by], np.repeat(np.arange(len(stages)), n_outputs)],
-    )
-    reading, read = np.divmod(np.unique((by * n_inputs + needed)[needed < n_inputs]), max(n_inputs, 1))
-    carried = np.unique(needed[(needed >= n_inputs) & (stage_of[needed] < by)])
+    # A node needs the sources of its edges, and its operation's second argument.
+    needed = np.r_[source, second[second != NONE]]
+    by_node = np.r_[target, n_inputs + np.flatnonzero(second != NONE)]
+    depth = depths(needed, by_node, builder.count)[n_inputs:]
+    # A stage needs whatever its nodes need, and its scores.
+    needed = np.r_[needed, np.ravel(scores).astype(np.int64)]
+    by_stage = np.r_[stage_of[by_node], np.repeat(np.arange(len(stages)), n_outputs)]
+    reading, read = np.divmod(np.unique((by_stage * n_inputs + needed)[needed < n_inputs]), max(n_inputs, 1))
+    carried = np.unique(needed[(needed >= n_inputs) & (stage_of[needed] < by_stage)])
 
     degree = np.bincount(target - n_inputs, minlength=len(bias))
     place, first_group = _places(stage_of[n_inputs:], depth, degree, len(stages), width)
-    inputs, n_places = np.unique(read), first_group[-1] * width
-    slot = np.zeros(made.count + 1, np.int64)  # its last entry is for NONE
-    slot[inputs], slot[n_inputs:-1] = 1 + np.arange(len(inputs)), 1 + len(inputs) + place
+    inputs = np.unique(read)
+    n_places = first_group[-1] * width
+    slot = np.zeros(builder.count + 1, np.int64)  # its last entry is for NONE
+    slot[inputs] = 1 + np.arange(len(inputs))
+    slot[n_inputs:-1] = 1 + len(inputs) + place
     first_edge = starts_of(width * _scattered(degree, place, n_places).reshape(-1, width).max(1, initial=0))
 
-    order = np.lexsort((source, target))  # the order of a node's sum is thus the same at any width
+    order = np.lexsort((source, target))  # so a node adds its edges in the same order at any width
     nodes = target[order] - n_inputs
     group, lane = np.divmod(place[nodes], width)
     entry = first_edge[group] + width * (np.arange(len(order)) - starts_of(degree)[nodes]) + lane
@@ -154,19 +179,16 @@ def lower(graphs: Sequence[Graph], stages: Sequence[tuple[Sequence[int], Tree]],
         "operation": _scattered(operation, place, n_places),
         "second": _scattered(slot[second], place, n_places),
     }
-    return Program(
-        n_inputs,
-        1 + len(inputs),
-        **{name: one.astype(TYPES.get(name, "int32")) for name, one in tables.items()},
-    )
+    typed = {name: table.astype(TYPES.get(name, "int32")) for name, table in tables.items()}
+    return Program(n_inputs, 1 + len(inputs), **typed)
 
 
 def _places(
     stage: np.ndarray, depth: np.ndarray, degree: np.ndarray, n_stages: int, width: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each node's place among the groups, and each stage's first group.
+    """Return each node's position among the groups, and each stage's first group.
 
-    Nodes with equally many edges stand together: they need no padding, and the end of their loop is foreseen.
+    Nodes with equally many edges are put together. They need no padding, and their loops are easy to predict.
     """
     order = np.lexsort((-degree, depth, stage))
     n_depths = depth.max(initial=0) + 1

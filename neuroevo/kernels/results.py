@@ -1,4 +1,7 @@
-"""The one buffer into which a kernel writes a batch's results: each field for all rows, then the next."""
+"""The layout of the byte buffer into which a kernel writes a batch's results.
+
+The buffer holds the first field for all rows, then the second field for all rows, and so on.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# A field's type, and the bytes of a row before it. The last two also come after the scores.
+# Each field's type, and the bytes per row of the fields before it. The scores' bytes are not included.
 FIELDS = {
     "label": (np.int64, 0),
     "stage": (np.int64, 8),
@@ -19,12 +22,14 @@ FIELDS = {
 }
 AFTER_SCORES = ("answered", "fate")
 LABEL, STAGE, MACS, MARGIN, VALUE, SCORES, ANSWERED, FATE = (before for _, before in FIELDS.values())
-# A row's fate: it needs nothing more, it goes to the next stage, or it is outside the guard and skips them.
-SETTLED, DEFERRED, OUTSIDE = range(3)
+# A row's fate says what must still happen to it.
+SETTLED = 0  # nothing
+DEFERRED = 1  # it goes to the next stage
+OUTSIDE = 2  # it failed the range check, and goes straight to the fallback
 
 
 class Columns(NamedTuple):
-    """Pointers to the fields of the results."""
+    """A pointer to each field of the results, for compiled code."""
 
     label: Any
     stage: Any
@@ -37,21 +42,25 @@ class Columns(NamedTuple):
 
 
 def row_bytes(n_classes: int) -> int:
+    """Return the size of one row's results. `n_classes` is 0 in regression."""
     return FATE + 1 + 4 * (n_classes or 1)
 
 
 def field(results: np.ndarray, n: int, n_classes: int, name: str) -> np.ndarray:
-    """A view of it, for a batch of `n` rows."""
-    (kind, before), width = FIELDS[name], n_classes or 1
+    """Return a view of one field, for a batch of `n` rows. Scores are `[n, classes]`, and the rest `[n]`."""
+    (kind, before) = FIELDS[name]
+    width = n_classes or 1
     if name in AFTER_SCORES:
         before += 4 * width
     return np.ndarray((n, width) if name == "scores" else n, kind, results, n * before)
 
 
 def tensor_field(results: Tensor, n: int, n_classes: int, name: str) -> Tensor:
-    """Likewise, of results on a card."""
-    (kind, before), width = FIELDS[name], n_classes or 1
-    dtype, start = getattr(torch, kind.__name__), n * (before + 4 * width * (name in AFTER_SCORES))
+    """Do the same as `field` for results in a tensor, such as those on a GPU."""
+    (kind, before) = FIELDS[name]
+    width = n_classes or 1
+    dtype = getattr(torch, kind.__name__)
+    start = n * (before + 4 * width * (name in AFTER_SCORES))
     if name == "scores":
         return results[start : start + 4 * n * width].view(dtype).view(n, width)
     return results[start : start + n * dtype.itemsize].view(dtype)

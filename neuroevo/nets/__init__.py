@@ -1,1 +1,1 @@
-"""Sparse networks: the graph that every designer yields, and the modules that run it."""
+"""Sparse networks: the `Graph` that every designer produces, and the PyTorch modules that run it."""

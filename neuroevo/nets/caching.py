@@ -1,4 +1,4 @@
-"""Keeping compiled code on the disk, so that only the first process waits for it."""
+"""A disk cache for numba's compiled code, so that only the first process waits for the compiler."""
 
 import hashlib
 from collections.abc import Callable
@@ -18,7 +18,7 @@ SOURCES = b"".join(path.read_bytes() for pattern in COMPILED for path in sorted(
 
 
 class _QuickCache(FunctionCache):
-    """numba's own first loads all that compiling needs, even scipy, but running needs only the runtime."""
+    """A cache that loads only numba's runtime. numba's own loads the whole compiler first, and scipy."""
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         rtsys.initialize(target_context)
@@ -35,9 +35,10 @@ class _QuickCache(FunctionCache):
 
 
 def cached(function: Callable[..., Any]) -> Any:
-    # This names its cache file. numba alone would notice a change only in the function's own module.
+    """Compile `function` with numba on its first call, and keep the result until a kernel source changes."""
+    # The name goes into the cache file's name. numba itself only notices changes in the function's module.
     function.__qualname__ += hashlib.sha256(SOURCES).hexdigest()[:8]
     compiled: Any = numba.njit(function, **OPTIONS)
-    with suppress(RuntimeError):  # no folder can be written, so each process compiles it afresh
+    with suppress(RuntimeError):  # no folder can be written, so each process compiles it again
         compiled._cache = _QuickCache(function)
     return compiled

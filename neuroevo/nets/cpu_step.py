@@ -1,4 +1,8 @@
-"""One step of a population on the CPU. A net's bits depend on neither the other nets nor its other rows."""
+"""One step of a population on the CPU, compiled by numba.
+
+A net's results do not depend on the other nets or on its other rows, to the last bit. `recurrence.StepTables`
+describes the tables, and `lanes` explains lanes and the argument `like`.
+"""
 
 from typing import Any, NamedTuple
 
@@ -28,7 +32,7 @@ LIMIT = np.float32(STATE_LIMIT)
 
 @inner
 def _activate(code: int, values: Any, start: int, stop: int) -> None:
-    """It may spoil the slots that follow, whose turn is still to come."""
+    """Apply an activation in place. It may overwrite later slots, which have not been computed yet."""
     if stop - start == 1:
         store(values, start, operate(code, load(values, start, zeros(1)), zeros(1)))
         return
@@ -38,19 +42,25 @@ def _activate(code: int, values: Any, start: int, stop: int) -> None:
 
 @inlined
 def run_nodes(tables: Any, part: int, numbers: Any, values: Any, width: int, like: Any) -> None:
-    """`values`, `[slots, lanes]`, holds the inputs and states of the part's members, `width` for each."""
+    """Compute all nodes of one part.
+
+    `values` is `[slots, lanes]`. It must already hold each member's `width` inputs and state values.
+    """
     parts, runs, first_edge, edges, _ = tables
     lanes = width_of(like)
     store(values, lanes * ZERO, like)
     store(values, lanes * ONE, spread(np.float32(1), like))
     shift = FIRST_INPUT + (parts[part + 1, 0] - parts[part, 0]) * width - runs[parts[part, 1], 0]
-    weights, table = pointer(numbers.ctypes.data, np.float32), pointer(edges.ctypes.data, np.uint32)
+    weights = pointer(numbers.ctypes.data, np.float32)
+    table = pointer(edges.ctypes.data, np.uint32)
     starts = pointer(first_edge.ctypes.data, np.int32)
     for run in range(parts[part, 1], parts[part + 1, 1]):
-        low, high = runs[run, 0], runs[run + 1, 0]
+        low = runs[run, 0]
+        high = runs[run + 1, 0]
         edge = 2 * starts[low]
         for node in range(low, high):
-            total, end = like, 2 * starts[node + 1]
+            total = like
+            end = 2 * starts[node + 1]
             while edge < end:
                 weight = spread(weights[table[edge]], like)
                 total = multiply_add(weight, load(values, lanes * table[edge + 1], like), total)
@@ -62,30 +72,35 @@ def run_nodes(tables: Any, part: int, numbers: Any, values: Any, width: int, lik
 
 @inlined
 def saturated(value: np.float32) -> np.float32:
+    """Clamp a state value to the limit. NaN stays NaN."""
     return -LIMIT if value < -LIMIT else LIMIT if value > LIMIT else value
 
 
 @inlined
 def _run_rows(tables: Any, numbers: Any, arrays: Any, values: Any, row: int, count: int, like: Any) -> None:
-    (x, state, y, after), parts, results, lanes = arrays, tables[0], tables[4], width_of(like)
+    """Step every net on `count` rows, beginning at `row`."""
+    x, state, y, after = arrays
+    parts, _, _, _, results = tables
+    lanes = width_of(like)
     n_inputs, n_outputs, n_state = x.shape[2], y.shape[2], state.shape[2]
     for part in range(len(parts) - 1):
-        members, slot = range(np.uint64(parts[part, 0]), np.uint64(parts[part + 1, 0])), FIRST_INPUT
+        members = range(np.uint64(parts[part, 0]), np.uint64(parts[part + 1, 0]))
+        slot = FIRST_INPUT
         for member in members:
             for lane in range(count):
-                for one in range(n_inputs):
-                    values[lanes * (slot + one) + lane] = x[member, row + lane, one]
-                for one in range(n_state):
-                    values[lanes * (slot + n_inputs + one) + lane] = state[member, row + lane, one]
+                for i in range(n_inputs):
+                    values[lanes * (slot + i) + lane] = x[member, row + lane, i]
+                for i in range(n_state):
+                    values[lanes * (slot + n_inputs + i) + lane] = state[member, row + lane, i]
             slot += n_inputs + n_state
         run_nodes(tables, part, numbers, values, n_inputs + n_state, like)
         for member in members:
             for lane in range(count):
-                for one in range(n_outputs):
-                    y[member, row + lane, one] = values[lanes * results[member, one] + lane]
-                for one in range(n_state):
-                    found = values[lanes * results[member, n_outputs + one] + lane]
-                    after[member, row + lane, one] = saturated(found)
+                for i in range(n_outputs):
+                    y[member, row + lane, i] = values[lanes * results[member, i] + lane]
+                for i in range(n_state):
+                    value = values[lanes * results[member, n_outputs + i] + lane]
+                    after[member, row + lane, i] = saturated(value)
 
 
 @cached
@@ -102,8 +117,14 @@ def step(
     y: np.ndarray,
     after: np.ndarray,
 ) -> None:
-    """It writes `y` and the state `after`. Each row has a lane, and one that is left over goes alone."""
-    tables, arrays, n_rows = (parts, runs, first_edge, edges, results), (x, state, y, after), x.shape[1]
+    """Step every net on its own rows, and write the outputs to `y` and the next state to `after`.
+
+    The last four arrays are `[P, N, values]`. Rows run in tiles of `TILE` lanes, and a single last row runs
+    alone.
+    """
+    tables = (parts, runs, first_edge, edges, results)
+    arrays = (x, state, y, after)
+    n_rows = x.shape[1]
     memory = np.zeros((TILE if n_rows > 1 else 1) * n_slots + 2 * TILE, np.float32)
     values = pointer(-(-np.int64(memory.ctypes.data) // 64) * 64, np.float32)
     for row in range(0, n_rows, TILE):
@@ -111,13 +132,13 @@ def step(
             _run_rows(tables, numbers, arrays, values, row, 1, zeros(1))
         else:
             _run_rows(tables, numbers, arrays, values, row, min(n_rows - row, TILE), zeros(TILE))
-    memory[0] = 0  # numba frees an array after its last use
+    memory[0] = 0  # keeps the array alive, because numba frees it after its last use
 
 
 class CompiledNets(NamedTuple):
-    """A population as an argument for a user's numba function. Each net is a part of its own."""
+    """A population in a form that a user's numba function can take and pass to `step_one`."""
 
-    parts: np.ndarray  # the fields of `StepTables`, as `prange` takes no tuple within a tuple
+    parts: np.ndarray  # The fields of `StepTables` are repeated, because `prange` refuses nested tuples.
     runs: np.ndarray
     first_edge: np.ndarray
     edges: np.ndarray
@@ -131,7 +152,15 @@ class CompiledNets(NamedTuple):
 
 @numba.njit(forceinline=True)
 def step_one(nets: CompiledNets, member: int, x: np.ndarray, state: np.ndarray, y: np.ndarray) -> None:
-    """One step of one net, for numba's compiled code. It writes the outputs to `y`, and updates `state`."""
+    """Take one step of one net, from inside a function that numba compiles.
+
+    Args:
+        nets: the result of `PopulationNet.compiled()`.
+        member: the net's position in the population.
+        x: `[nets.n_inputs]`, the inputs.
+        state: `[nets.n_state]`, zeros at first. It is updated in place.
+        y: `[nets.n_outputs]`, which receives the outputs.
+    """
     results = nets.results
     values = pointer(np.int64(nets.values.ctypes.data) + member * nets.values.strides[0], np.float32)
     fits = len(x) == nets.n_inputs and len(state) == nets.n_state and len(y) == nets.n_outputs
@@ -139,12 +168,12 @@ def step_one(nets: CompiledNets, member: int, x: np.ndarray, state: np.ndarray, 
         raise ValueError(
             "step_one needs a net's position, and arrays of nets.n_inputs, n_state and n_outputs."
         )
-    for one in range(nets.n_inputs):
-        values[FIRST_INPUT + one] = x[one]
-    for one in range(nets.n_state):
-        values[FIRST_INPUT + nets.n_inputs + one] = state[one]
+    for i in range(nets.n_inputs):
+        values[FIRST_INPUT + i] = x[i]
+    for i in range(nets.n_state):
+        values[FIRST_INPUT + nets.n_inputs + i] = state[i]
     run_nodes(nets[:5], member, nets.numbers, values, nets.n_inputs + nets.n_state, zeros(1))
-    for one in range(nets.n_outputs):
-        y[one] = values[results[member, one]]
-    for one in range(nets.n_state):
-        state[one] = saturated(values[results[member, nets.n_outputs + one]])
+    for i in range(nets.n_outputs):
+        y[i] = values[results[member, i]]
+    for i in range(nets.n_state):
+        state[i] = saturated(values[results[member, nets.n_outputs + i]])

@@ -1,4 +1,4 @@
-"""Large sparse products on a card, where a Triton kernel is faster than embedding_bag, with the same bits."""
+"""Large sparse products on a GPU. A Triton kernel is faster than `embedding_bag`, with equal results."""
 
 from collections.abc import Callable
 from functools import cache
@@ -6,12 +6,13 @@ from functools import cache
 import torch
 from torch import Tensor
 
-# A smaller product takes no longer than its launch, and would not repay the seconds of compiling.
-MIN_SAMPLES, MIN_MACS = 512, 2**25
+# A smaller product takes no longer than its launch, and is not worth the seconds that compiling takes.
+MIN_SAMPLES = 512
+MIN_MACS = 2**25
 
 
 def cuda_product(columns: Tensor, offsets: Tensor, weights: Tensor, dense: Tensor) -> Tensor | None:
-    """A CSR matrix times `dense`, `[columns, samples]`; None where embedding_bag should do it."""
+    """Multiply a CSR matrix by `dense`, `[columns, samples]`. Return None to leave it to `embedding_bag`."""
     large = dense.shape[1] >= MIN_SAMPLES and len(columns) * dense.shape[1] >= MIN_MACS
     if not large or dense.dtype != torch.float32 or (product := _kernel(dense.device)) is None:
         return None
@@ -21,8 +22,12 @@ def cuda_product(columns: Tensor, offsets: Tensor, weights: Tensor, dense: Tenso
 
 @cache
 def _kernel(device: torch.device) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None:
-    """None if Triton is absent, lacks a C compiler or does not know the card. Only a trial shows that."""
-    index, ones = torch.arange(2, dtype=torch.int32, device=device), torch.ones(1, MIN_SAMPLES, device=device)
+    """Return the kernel, or None if Triton is missing, has no C compiler or does not support the GPU.
+
+    Only a trial run shows which is the case.
+    """
+    index = torch.arange(2, dtype=torch.int32, device=device)
+    ones = torch.ones(1, MIN_SAMPLES, device=device)
     try:
         from neuroevo.nets.triton_kernel import product
 

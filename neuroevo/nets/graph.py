@@ -1,4 +1,4 @@
-"""The one phenotype: a network as flat arrays."""
+"""A sparse network as flat NumPy arrays. Every designer produces this one representation."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -12,15 +12,12 @@ from neuroevo.core.errors import InputError
 from neuroevo.nets.activations import IDENTITY, code_of
 from neuroevo.nets.topology import depths, reaches
 
-EDGE_ARRAYS, NODE_ARRAYS = ("source", "target", "weight", "delayed"), ("bias", "activation")
-
-
-def none_delayed() -> np.ndarray:
-    return np.zeros(0, dtype=bool)
+EDGE_ARRAYS = ("source", "target", "weight", "delayed")
+NODE_ARRAYS = ("bias", "activation")
 
 
 def fill_delayed(graph: Any) -> None:
-    """Whoever builds graphs without delayed edges need not mention them."""
+    """Mark all edges of a `Graph` or `GraphBatch` as not delayed, if `delayed` was left out."""
     if len(graph.delayed) != len(graph.source):
         if graph.delayed.any():
             raise InputError(f"delayed has {len(graph.delayed)} entries for {len(graph.source)} edges.")
@@ -29,14 +26,23 @@ def fill_delayed(graph: Any) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """Nodes are numbered inputs, outputs, hidden. A node gives activation(bias + its weighted sources).
+    """The topology and weights of one network. `SparseNet` runs it as a PyTorch module.
 
-    `bias` and `activation` are `[outputs + hidden]`, and the other arrays `[edges]`.
-    A delayed edge reads its source's value from the step before, or 0 at first. The others form no cycle.
-    `from_edges` checks its arguments; the plain constructor trusts them.
+    Nodes are numbered from 0: first the inputs, then the outputs, then the hidden nodes. A node's value is
+    `activation(bias + weighted sum of its sources)`. Build a graph with `from_edges`, which checks its
+    arguments. The plain constructor does not.
+
+    Attributes:
+        source: `[edges]`, the node at which each edge starts.
+        target: `[edges]`, the node at which each edge ends.
+        weight: `[edges]`, in float32.
+        bias: `[outputs + hidden]`, in float32. Inputs have no bias.
+        activation: `[outputs + hidden]`, positions in `neuroevo.nets.activations.NAMES`.
+        delayed: `[edges]` booleans. A delayed edge reads its source's value from the step before, or 0 in the
+            first step. The other edges must not form a cycle.
     """
 
-    kind: ClassVar[str] = "graph"  # as a model in a cascade
+    kind: ClassVar[str] = "graph"  # the name under which a cascade saves this type of model
 
     n_inputs: int
     n_outputs: int
@@ -45,7 +51,7 @@ class Graph:
     weight: np.ndarray
     bias: np.ndarray
     activation: np.ndarray
-    delayed: np.ndarray = field(default_factory=none_delayed)
+    delayed: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=bool))
 
     def __post_init__(self) -> None:
         fill_delayed(self)
@@ -62,7 +68,18 @@ class Graph:
         bias: ArrayLike | None = None,
         delayed: ArrayLike | None = None,
     ) -> Self:
-        """`activation` is one name for all hidden nodes, or a name for each. Outputs are linear."""
+        """Build a graph from a list of edges, and raise `InputError` if they are not a valid network.
+
+        Args:
+            n_inputs: the number of inputs.
+            n_outputs: the number of outputs. Outputs have no activation function.
+            source: `[edges]`, the node at which each edge starts.
+            target: `[edges]`, the node at which each edge ends.
+            weight: `[edges]`.
+            activation: one name for all hidden nodes, or a name for each.
+            bias: `[outputs + hidden]`. The default is zeros.
+            delayed: `[edges]` booleans. By default no edge is delayed.
+        """
         if n_inputs < 1 or n_outputs < 1:
             raise InputError(f"A graph needs an input and an output, not {n_inputs} and {n_outputs}.")
         sources, targets = _node_numbers("source", source), _node_numbers("target", target)
@@ -72,10 +89,10 @@ class Graph:
                 "source, target and weight need one entry for each edge, but their shapes are "
                 f"{sources.shape}, {targets.shape} and {weights.shape}."
             )
-        late = np.zeros(len(sources), dtype=bool) if delayed is None else np.array(delayed)
-        if late.shape != sources.shape or not np.isin(late, (0, 1)).all():
+        is_delayed = np.zeros(len(sources), dtype=bool) if delayed is None else np.array(delayed)
+        if is_delayed.shape != sources.shape or not np.isin(is_delayed, (0, 1)).all():
             raise InputError(f"delayed needs True or False for each of the {len(sources)} edges.")
-        late = late.astype(bool)
+        is_delayed = is_delayed.astype(bool)
         if (targets < n_inputs).any():
             raise InputError(f"An edge ends at input {targets.min()}; targets start at {n_inputs}.")
 
@@ -98,70 +115,71 @@ class Graph:
             raise InputError(f"bias needs {n_nodes} entries (outputs, then hidden), not {biases.shape}.")
         if not (np.isfinite(weights).all() and np.isfinite(biases).all()):
             raise InputError("Weights and biases must be finite.")
-        if len(np.unique(2 * (sources * (n_inputs + n_nodes) + targets) + late)) < len(sources):
+        if len(np.unique(2 * (sources * (n_inputs + n_nodes) + targets) + is_delayed)) < len(sources):
             raise InputError("Two edges join the same pair of nodes; add their weights into one.")
-        depths(sources[~late], targets[~late], n_inputs + n_nodes)  # refuses cycles
-        return cls(n_inputs, n_outputs, sources, targets, weights, biases, codes, late)
+        depths(sources[~is_delayed], targets[~is_delayed], n_inputs + n_nodes)  # refuses cycles
+        return cls(n_inputs, n_outputs, sources, targets, weights, biases, codes, is_delayed)
 
     @property
     def n_hidden(self) -> int:
+        """The number of hidden nodes, including those that no output depends on."""
         return len(self.bias) - self.n_outputs
 
     @property
     def recurrent(self) -> bool:
+        """Whether any edge is delayed."""
         return bool(self.delayed.any())
 
     @cached_property
     def _live_nodes(self) -> np.ndarray:
+        """A mask over all nodes, which is true for those on a path to an output."""
         outputs = np.zeros(self.n_inputs + len(self.bias), dtype=bool)
         outputs[self.n_inputs : self.n_inputs + self.n_outputs] = True
         return reaches(self.source, self.target, outputs)
 
     @property
     def macs(self) -> int:
-        """Multiply-accumulates per sample: one for each edge on a path to an output."""
+        """The multiply-accumulates per sample: one for each edge on a path to an output."""
         return int(self._live_nodes[self.target].sum())
 
     @property
     def inputs_read(self) -> np.ndarray:
+        """The sorted numbers of the inputs that some output depends on."""
         return np.flatnonzero(self._live_nodes[: self.n_inputs])
 
     @property
     def vector(self) -> np.ndarray:
-        """Every tunable number: the weights, then the biases."""
+        """All parameters in one array: the weights, and then the biases."""
         return np.concatenate([self.weight, self.bias])
 
     def with_vector(self, vector: np.ndarray) -> Self:
+        """Return the same topology with other parameters, which are laid out as in `vector`."""
         weight, bias = np.split(vector.astype(np.float32), [len(self.weight)])
         return replace(self, weight=weight, bias=bias)
 
     def with_edges(self, kept: np.ndarray) -> Self:
-        """Only these edges, given as positions or a mask. All nodes stay."""
+        """Return a graph with all the nodes but only the `kept` edges, given as positions or a mask."""
         return replace(self, **{name: getattr(self, name)[kept] for name in EDGE_ARRAYS})
 
     def state_dict(self) -> dict[str, Any]:
-        """The constructor's arguments."""
-        return {one.name: getattr(self, one.name) for one in fields(self)}
+        """Return the constructor's arguments, so that `Graph(**state)` rebuilds the graph."""
+        return {entry.name: getattr(self, entry.name) for entry in fields(self)}
 
     def pruned(self) -> Self:
-        """The same function, without the nodes and edges that no output depends on."""
+        """Return an equivalent graph without the nodes and edges that no output depends on."""
         kept = self._live_nodes.copy()
         kept[: self.n_inputs] = True
-        number, edges, nodes = np.cumsum(kept) - 1, kept[self.target], kept[self.n_inputs :]
-        return replace(
-            self,
-            source=number[self.source[edges]],
-            target=number[self.target[edges]],
-            weight=self.weight[edges],
-            delayed=self.delayed[edges],
-            bias=self.bias[nodes],
-            activation=self.activation[nodes],
-        )
+        number = np.cumsum(kept) - 1
+        nodes = kept[self.n_inputs :]
+        graph = self.with_edges(kept[self.target])
+        renumbered = replace(graph, source=number[graph.source], target=number[graph.target])
+        return replace(renumbered, bias=self.bias[nodes], activation=self.activation[nodes])
 
     def reading_raw(self, centre: np.ndarray, scale: np.ndarray) -> Self:
-        """Fold `(x - centre) / scale` into the weights and biases, so that scaling costs nothing.
+        """Fold the input scaling `(x - centre) / scale` into the weights and biases, where it is free.
 
-        A delayed edge from an input then starts from a raw 0, and no longer from `centre`.
+        `centre` and `scale` are `[inputs]`. In the first step, a delayed edge from an input then reads a raw
+        value of 0 rather than `centre`.
         """
         reads = self.source < self.n_inputs
         weight = self.weight.astype(np.float64)
@@ -171,7 +189,10 @@ class Graph:
         return self.with_vector(np.concatenate([weight, bias]))
 
     def with_outputs(self, gain: np.ndarray, offset: np.ndarray) -> Self:
-        """Fold `outputs * gain + offset` into the weights and biases. No output may feed a node."""
+        """Fold `outputs * gain + offset` into the weights and biases.
+
+        `gain` and `offset` are `[outputs]`. No edge may start at an output.
+        """
         gains = np.concatenate([gain, np.ones(self.n_hidden)])
         bias = self.bias * gains + np.concatenate([offset, np.zeros(self.n_hidden)])
         return self.with_vector(np.concatenate([self.weight * gains[self.target - self.n_inputs], bias]))
@@ -180,5 +201,5 @@ class Graph:
 def _node_numbers(name: str, values: ArrayLike) -> np.ndarray:
     array = np.asarray(values)
     if array.ndim != 1 or (array.size and (array.dtype.kind not in "iu" or array.min() < 0)):
-        raise InputError(f"{name} must be a flat list of node numbers, whole and from 0.")
+        raise InputError(f"{name} must be a flat list of node numbers, which are integers from 0.")
     return array.astype(np.int64)

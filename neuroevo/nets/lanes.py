@@ -1,7 +1,10 @@
-"""Vectors of float32 for numba, which keeps them in registers. Each lane belongs to one row.
+"""SIMD vectors of float32 for numba. Each lane of a vector belongs to one row of a batch.
 
-numba's own vectoriser leaves a sum over indexed sources in memory. A lane's arithmetic is the same at every
-width, so a row's scores never depend on its batch.
+numba's automatic vectorisation keeps a sum over indexed sources in memory, whereas these vectors stay in
+registers. A lane's arithmetic is the same at every vector width, so a row's scores never depend on its batch.
+
+The width is part of a vector's type. A function learns it from an argument named `like`, which is a vector of
+zeros, and numba compiles that function once for each width.
 """
 
 import math
@@ -19,16 +22,20 @@ from neuroevo.nets.operations import OPERATIONS
 
 OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _INNER: dict[str, Any] = OPTIONS | {"no_cpython_wrapper": True}
+# Decorators for functions that only compiled code calls.
 inner: Any = numba.njit(**_INNER)
 inlined: Any = numba.njit(forceinline=True, **_INNER)
 
-TILE = 16  # lanes: a cache line, and the widest register
-FLOAT, INT = ir.FloatType(), ir.IntType(32)
-ROUNDER = 1.5 * 2**23  # adding it leaves a whole number in a float's lowest bits
-LOG_2_HIGH = 0.693359375  # so short that a multiple of it is exact
+TILE = 16  # this many lanes fill a cache line, and the widest register
+FLOAT = ir.FloatType()
+INT = ir.IntType(32)
+ROUNDER = 1.5 * 2**23  # adding it rounds a float to an integer, which the lowest bits then hold
+LOG_2_HIGH = 0.693359375  # the leading bits of log(2), so few that its multiples are exact
 
 
 class Lanes(types.Type):
+    """The numba type of a vector of `width` floats."""
+
     def __init__(self, width: int) -> None:
         self.width = width
         super().__init__(f"Lanes({width})")
@@ -40,8 +47,22 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, lanes, ir.VectorType(FLOAT, lanes.width))
 
 
+def call_llvm(builder: ir.IRBuilder, name: str, *vectors: ir.Value) -> ir.Value:
+    """Call one of LLVM's built-in functions, such as `fma`, on float32 vectors of one width."""
+    vector = vectors[0].type
+    signature = ir.FunctionType(vector, [vector] * len(vectors))
+    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{vector.count}f32")
+    return builder.call(function, vectors)
+
+
+def broadcast(builder: ir.IRBuilder, number: ir.Value, width: int) -> ir.Value:
+    """Build a vector that has `number` in each of its `width` lanes."""
+    first = builder.insert_element(ir.VectorType(number.type, width)(None), number, INT(0))
+    return _shuffled(builder, first, first, [0] * width)
+
+
 class _Vector:
-    """Python's operators on it write LLVM's instructions."""
+    """A wrapper whose Python operators emit LLVM instructions, so that `operations` can be run on it."""
 
     def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
         self.builder, self.value = builder, value
@@ -60,43 +81,40 @@ class _Vector:
 
     __add__ = __radd__ = partialmethod(_arithmetic, "fadd", False)
     __mul__ = __rmul__ = partialmethod(_arithmetic, "fmul", False)
-    __sub__, __rsub__ = partialmethod(_arithmetic, "fsub", False), partialmethod(_arithmetic, "fsub", True)
-    __truediv__, __or__ = partialmethod(_arithmetic, "fdiv", False), partialmethod(_arithmetic, "or_", False)
-    __rtruediv__, __neg__ = (
-        partialmethod(_arithmetic, "fdiv", True),
-        partialmethod(_arithmetic, "fmul", False, -1),
-    )
-    __lt__, __le__, __gt__ = (
-        partialmethod(_compare, "<"),
-        partialmethod(_compare, "<="),
-        partialmethod(_compare, ">"),
-    )
-    __eq__, __ne__ = partialmethod(_compare, "=="), partialmethod(_compare, "!=")  # type: ignore[assignment]
+    __sub__ = partialmethod(_arithmetic, "fsub", False)
+    __rsub__ = partialmethod(_arithmetic, "fsub", True)
+    __truediv__ = partialmethod(_arithmetic, "fdiv", False)
+    __rtruediv__ = partialmethod(_arithmetic, "fdiv", True)
+    __or__ = partialmethod(_arithmetic, "or_", False)
+    __neg__ = partialmethod(_arithmetic, "fmul", False, -1)
+    __lt__ = partialmethod(_compare, "<")
+    __le__ = partialmethod(_compare, "<=")
+    __gt__ = partialmethod(_compare, ">")
+    __eq__ = partialmethod(_compare, "==")  # type: ignore[assignment]
+    __ne__ = partialmethod(_compare, "!=")  # type: ignore[assignment]
 
     def call(self, name: str, *others: "_Vector | float") -> "_Vector":
-        arguments = [self.value, *map(self.raw, others)]
-        kind = ir.FunctionType(self.type, [self.type] * len(arguments))
-        function = cgutils.get_or_insert_function(
-            self.builder.module, kind, f"llvm.{name}.v{self.type.count}f32"
-        )
-        return _Vector(self.builder, self.builder.call(function, arguments))
+        return _Vector(self.builder, call_llvm(self.builder, name, self.value, *map(self.raw, others)))
 
     def where(self, yes: "_Vector | float", no: "_Vector | float") -> "_Vector":
         return _Vector(self.builder, self.builder.select(self.value, self.raw(yes), self.raw(no)))
 
 
 def _series(x: Any, coefficients: list[float]) -> Any:
-    return reduce(lambda total, one: x.call("fmuladd", total, one), coefficients[::-1])
+    """Evaluate a polynomial by Horner's rule. The constant coefficient comes first."""
+    return reduce(lambda total, coefficient: x.call("fmuladd", total, coefficient), coefficients[::-1])
 
 
 def _exp(x: Any) -> Any:
-    """LLVM would call the C library for each lane. This is 2^n exp(r), where r is small."""
-    builder, whole = x.builder, ir.VectorType(INT, x.type.count)
+    """Compute exp(x) as 2^n exp(r) with a small r. LLVM's own would call the C library for each lane."""
+    builder = x.builder
+    whole = ir.VectorType(INT, x.type.count)
     x = (x < -104).where(-104, (x > 89).where(89, x))
     rounded = x * (1 / math.log(2)) + ROUNDER
     r = x - (rounded - ROUNDER) * LOG_2_HIGH - (rounded - ROUNDER) * (math.log(2) - LOG_2_HIGH)
     n = builder.sub(builder.bitcast(rounded.value, whole), builder.bitcast(x.raw(ROUNDER), whole))
-    result, half = _series(r, [1 / math.factorial(k) for k in range(8)]), builder.ashr(n, whole(1))
+    result = _series(r, [1 / math.factorial(k) for k in range(8)])
+    half = builder.ashr(n, whole(1))
     for power in (half, builder.sub(n, half)):  # 2^n itself may not fit in a float
         bits = builder.shl(builder.add(power, whole(127)), whole(23))
         result = result * _Vector(builder, builder.bitcast(bits, x.type))
@@ -104,7 +122,7 @@ def _exp(x: Any) -> Any:
 
 
 def _tanh(x: Any) -> Any:
-    near_zero = x * _series(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])  # where the other form cancels
+    near_zero = x * _series(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])  # the other form loses digits
     return (x.call("fabs") < 0.25).where(near_zero, 1 - 2 / (_exp(2 * x) + 1))
 
 
@@ -131,14 +149,14 @@ def _at(builder: ir.IRBuilder, values: ir.Value, start: ir.Value, like: ir.Value
     return builder.bitcast(builder.gep(values, [start]), like.type.as_pointer())
 
 
-def _instruction(typing: Callable[..., Any]) -> Any:
-    """A function for compiled code. `typing` gives its signature, and what writes its instructions."""
-    return intrinsic(prefer_literal=True)(typing)
+# Each function below gets numba's types, and returns its signature and a function that writes its LLVM code.
+# Compiled code calls it without the first argument.
+instruction: Any = intrinsic(prefer_literal=True)
 
 
-@_instruction
+@instruction
 def pointer(_: Any, address: Any, kind: Any) -> Any:
-    """To memory that the caller keeps alive. Unlike an array, it costs nothing to hand to a function."""
+    """Make a pointer to memory that the caller keeps alive. Unlike an array, it is free to pass."""
     result = types.CPointer(kind.instance_type)
 
     def write(context: Any, builder: ir.IRBuilder, _: Any, given: Any) -> ir.Value:
@@ -147,66 +165,69 @@ def pointer(_: Any, address: Any, kind: Any) -> Any:
     return result(types.int64, kind), write
 
 
-@_instruction
+@instruction
 def zeros(_: Any, width: Any) -> Any:
+    """Make a vector of zeros. `width` must be a constant."""
     lanes = Lanes(width.literal_value)
     return lanes(width), lambda context, *_: context.get_value_type(lanes)(None)
 
 
-@_instruction
+@instruction
 def width_of(_: Any, lanes: Any) -> Any:
+    """Return a vector's number of lanes."""
     return types.intp(lanes), lambda context, *_: context.get_constant(types.intp, lanes.width)
 
 
-@_instruction
+@instruction
 def spread(_: Any, number: Any, like: Any) -> Any:
-    def write(_: Any, builder: ir.IRBuilder, __: Any, given: Any) -> ir.Value:
-        first = builder.insert_element(given[1], given[0], INT(0))
-        return _shuffled(builder, first, first, [0] * like.width)
-
-    return like(types.float32, like), write
+    """Make a vector with `number` in every lane."""
+    return like(types.float32, like), lambda _, builder, __, given: broadcast(builder, given[0], like.width)
 
 
-@_instruction
+@instruction
 def load(_: Any, values: Any, start: Any, like: Any) -> Any:
+    """Read a vector that begins at `values[start]`."""
+
     def write(_: Any, builder: ir.IRBuilder, __: Any, given: Any) -> ir.Value:
         return builder.load(_at(builder, *given), align=4)
 
     return like(values, types.int64, like), write
 
 
-@_instruction
+@instruction
 def store(_: Any, values: Any, start: Any, lanes: Any) -> Any:
+    """Write a vector that begins at `values[start]`."""
+
     def write(_: Any, builder: ir.IRBuilder, __: Any, given: Any) -> None:
         builder.store(given[2], _at(builder, *given), align=4)
 
     return types.void(values, types.int64, lanes), write
 
 
-@_instruction
+@instruction
 def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
-    def write(_: Any, builder: ir.IRBuilder, __: Any, given: Any) -> ir.Value:
-        first, *others = (_Vector(builder, one) for one in given)
-        return first.call("fmuladd", *others).value
-
-    return a(a, b, c), write
+    """Compute `a * b + c` in each lane."""
+    return a(a, b, c), lambda _, builder, __, given: call_llvm(builder, "fmuladd", *given)
 
 
-@_instruction
+@instruction
 def count_outside(_: Any, counts: Any, lanes: Any, low: Any, high: Any) -> Any:
-    """`counts`, with 1 added in each lane that is not within its bounds."""
+    """Return `counts` with 1 added in each lane that is NaN or outside its bounds."""
 
     def write(_: Any, builder: ir.IRBuilder, __: Any, given: Any) -> ir.Value:
-        counts, lanes, low, high = (_Vector(builder, one) for one in given)
+        counts, lanes, low, high = (_Vector(builder, vector) for vector in given)
         return (counts + (low <= lanes).where((lanes <= high).where(0, 1), 1)).value
 
     return counts(counts, lanes, low, high), write
 
 
-@_instruction
+@instruction
 def total_of(_: Any, lanes: Any) -> Any:
+    """Return the sum of a vector's lanes."""
+
     def write(_: Any, builder: ir.IRBuilder, __: Any, given: Any) -> ir.Value:
-        total, width = given[0], lanes.width
+        total = given[0]
+        width = lanes.width
         while width := width // 2:
             halves = (_shuffled(builder, total, total, range(at, at + width)) for at in (0, width))
             total = builder.fadd(*halves)
@@ -215,18 +236,22 @@ def total_of(_: Any, lanes: Any) -> Any:
     return types.float32(lanes), write
 
 
-@_instruction
+@instruction
 def transpose(_: Any, rows: Any, start: Any, values: Any, slots: Any, like: Any) -> Any:
-    """A square, from column `start` of the rows at the addresses `rows`. Column c goes to slots[c]."""
+    """Copy a square block of inputs, so that each row's values land in that row's lane.
+
+    `rows` holds the rows' addresses, and the block begins at column `start`. Column c is written to slot
+    `slots[c]` of `values`.
+    """
     width = like.width
     zipped = [[at + place // 2 + width * (place % 2) for place in range(width)] for at in (0, width // 2)]
 
     def write(_: Any, builder: ir.IRBuilder, __: Any, given: Any) -> None:
         rows, start, values, slots, like = given
         addresses = (builder.load(builder.gep(rows, [INT(row)])) for row in range(width))
-        starts = (_at(builder, builder.inttoptr(one, values.type), start, like) for one in addresses)
-        square = [builder.load(one, align=4) for one in starts]
-        for _ in range(width.bit_length() - 1):  # so many perfect shuffles transpose it
+        starts = (_at(builder, builder.inttoptr(row, values.type), start, like) for row in addresses)
+        square = [builder.load(address, align=4) for address in starts]
+        for _ in range(width.bit_length() - 1):  # this many perfect shuffles transpose it
             pairs = zip(square[: width // 2], square[width // 2 :], strict=True)
             square = [_shuffled(builder, *pair, order) for pair in pairs for order in zipped]
         for column, lanes in enumerate(square):
@@ -236,14 +261,15 @@ def transpose(_: Any, rows: Any, start: Any, values: Any, slots: Any, like: Any)
     return types.void(rows, types.int64, values, slots, like), write
 
 
-@_instruction
+@instruction
 def operate(_: Any, code: Any, a: Any, b: Any) -> Any:
-    """The operation with this code. A code that is known when compiling needs no switch."""
+    """Apply `OPERATIONS[code]` in each lane. A constant `code` compiles without a branch."""
 
     def write(_: Any, builder: ir.IRBuilder, __: Any, given: Any) -> ir.Value:
         if isinstance(code, types.IntegerLiteral):
             return _steps(builder, code.literal_value, *given[1:])
-        result, end = cgutils.alloca_once_value(builder, given[1]), builder.append_basic_block()
+        result = cgutils.alloca_once_value(builder, given[1])
+        end = builder.append_basic_block()
         switch = builder.switch(given[0], end)
         for number in range(len(OPERATIONS)):
             switch.add_case(number, case := builder.append_basic_block())

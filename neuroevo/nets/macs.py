@@ -1,4 +1,4 @@
-"""Counting the multiply-accumulates of a conventional module. Evolved nets are counted from their graphs."""
+"""Counting the multiply-accumulates (MACs) of a PyTorch module. A `Graph` counts its own."""
 
 import re
 import sys
@@ -19,29 +19,43 @@ _PRODUCTS = re.compile(r"linear(?!\dd)|conv(?!ert)|lstm|gru|rnn|attention|matmul
 
 
 class MacCounter(TorchDispatchMode):
-    """By PyTorch's formulas. Its FlopCounterMode also hooks into every module, and some fail on that."""
+    """A context manager that counts the work of the operators that run inside it.
+
+    It uses the formulas of PyTorch's `FlopCounterMode`, but not that class, whose hooks break some modules.
+
+    Attributes:
+        macs: the multiply-accumulates.
+        missed: the names of operators that multiply matrices but have no formula, and so were not counted.
+        calls: the calls of operators that create a tensor.
+        values: the elements of those tensors.
+        convolutions: the calls of convolutions.
+        weights: the elements of the weights of all convolutions and matrix products.
+    """
 
     def __init__(self) -> None:
         from torch.utils.flop_counter import flop_registry
 
         super().__init__()
-        self._formulas, self.macs = flop_registry, 0
-        self.missed: set[str] = set()  # the operators that multiply matrices, and have no formula
-        self.calls = self.values = 0  # of the operators that make a tensor, and the values in those tensors
-        self.convolutions = self.weights = 0  # the calls of those, and the values in all products' weights
+        self._formulas = flop_registry
+        self.missed: set[str] = set()
+        self.macs = self.calls = self.values = self.convolutions = self.weights = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operator, kwargs = func.overloadpacket, kwargs or {}
+        operator = func.overloadpacket
+        kwargs = kwargs or {}
         if operator not in self._formulas and func is not torch.ops.prim.device.default:
             with self:
                 if (outputs := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return outputs
-        outputs, name = func(*args, **kwargs), str(operator)
+        outputs = func(*args, **kwargs)
+        name = str(operator)
         made = outputs[0] if isinstance(outputs, tuple) and outputs else outputs
         if isinstance(made, Tensor) and not getattr(func, "is_view", False):
-            self.calls, self.values = self.calls + 1, self.values + made.numel()
+            self.calls += 1
+            self.values += made.numel()
         if operator is torch.ops.aten.convolution:
-            self.convolutions, self.weights = self.convolutions + 1, self.weights + args[1].numel()
+            self.convolutions += 1
+            self.weights += args[1].numel()
         elif operator in (torch.ops.aten.mm, torch.ops.aten.addmm):
             self.weights += args[-1].numel()
         if operator in self._formulas:
@@ -54,12 +68,13 @@ class MacCounter(TorchDispatchMode):
 
 
 def counted(run: Callable[[Batch], object], sample: Batch, rows: int = 2) -> MacCounter:
-    """The work of one call on so many `rows` like the first of `sample`.
+    """Count the work of one call of `run`, on a batch that repeats the first row of `sample`.
 
-    One row would turn some products into matrix-vector ones, which have no formula.
+    The default is two `rows`, because one row would turn some matrix products into matrix-vector products,
+    which have no formula.
     """
     with ExitStack() as stack:
-        # Nothing can be seen inside fused and compiled kernels.
+        # Fused and compiled kernels hide their operators, so they are switched off.
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
@@ -74,5 +89,6 @@ def counted(run: Callable[[Batch], object], sample: Batch, rows: int = 2) -> Mac
 
 
 def count_macs(module: nn.Module, sample: Tensor) -> int:
+    """Return the MACs per sample of `module` in eval mode. `sample` is a batch of its inputs."""
     with EvalMode(module):
         return counted(module, sample).macs // 2

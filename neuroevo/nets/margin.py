@@ -1,14 +1,15 @@
-"""How sure a classifier is. Many rows are compared elementwise, since `argmax` over few classes is slow."""
+"""The margin, which measures how confident a classifier is, and quick ways to read scores."""
 
 import torch
 from torch import Tensor
 
-FEW_SCORES = 8192  # up to here one call beats the elementwise ones
-MANY_CLASSES = 64  # and so it does from here on, however many rows there are
+# One call of `topk` is quicker than comparing column by column if there are few scores, or many classes.
+FEW_SCORES = 8192
+MANY_CLASSES = 64
 
 
 def top_two(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """The largest and second largest along the last axis; they are equal on a tie."""
+    """Return the largest and the second largest score along the last axis. On a tie they are equal."""
     if scores.shape[-1] > (1 if scores.numel() <= FEW_SCORES else MANY_CLASSES):
         first, second = scores.topk(2).values.unbind(-1)
         return first, second
@@ -21,7 +22,7 @@ def top_two(scores: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def score_of(outputs: Tensor, labels: Tensor) -> Tensor:
-    """`[P, N, outputs]` and `[N]` to `[P, N]`: each row's output for its own class."""
+    """Return `[P, N]`: each net's output for each row's label, from `[P, N, outputs]` and `[N]` labels."""
     places = torch.arange(len(labels), device=labels.device).add_(labels, alpha=len(labels))
     return outputs.transpose(1, 2).flatten(1).index_select(1, places)  # several times as fast as gather
 

@@ -1,8 +1,8 @@
-"""What a node does with its sum `a`, written once for every back end.
+"""The activations and formula functions as source text, from which every back end generates its code.
 
-The steps are in the syntax that Python and C share. Each gives the next `a`, and `b` is a formula's second
-argument. A back end supplies where, exp, tanh, sin, cos, log and abs. NaN must stay NaN, so comparisons
-stand in for min and max.
+An operation is a sequence of expressions in the syntax that Python and C share. `a` starts as the node's
+weighted sum, and each expression gives the next `a`. `b` is a function's second argument. A back end supplies
+where, exp, tanh, sin, cos, log and abs. Comparisons replace min and max, because NaN must stay NaN.
 """
 
 from neuroevo.nets.activations import NAMES
@@ -42,6 +42,6 @@ FUNCTIONS = {
     "max": "where((a > b) | (a != a), a, b)",
 }
 
-# By code. An activation keeps the code that it has in a graph.
+# Indexed by code: first the activations, with the codes that a graph uses, and then the formulas' functions.
 OPERATIONS = (*(ACTIVATIONS[name] for name in NAMES), *((step, SATURATE) for step in FUNCTIONS.values()))
 FUNCTION_CODES = {name: len(NAMES) + number for number, name in enumerate(FUNCTIONS)}

@@ -1,6 +1,6 @@
-"""One step of nets with delayed edges, as a net without any, whose inputs and outputs include the state.
+"""Rewriting one step of recurrent nets as a feed-forward net whose inputs and outputs include the state.
 
-A net's state is the last values of its delayed edges' sources, in the order of their numbers.
+A net's state is the previous values of the nodes at which its delayed edges start, in the order of the nodes.
 """
 
 from typing import NamedTuple
@@ -11,13 +11,20 @@ from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.topology import depths, stable_order, starts_of
 
-STATE_LIMIT = 1e18  # a state is held within this size, so that feedback that explodes gives no NaN
+STATE_LIMIT = 1e18  # states are clamped to this magnitude, so that exploding feedback gives no NaN
 NONE = -1
-ZERO, ONE, FIRST_INPUT = 0, 1, 2  # slots
+# The slots that hold the constant 0, the constant 1 and the first input.
+ZERO = 0
+ONE = 1
+FIRST_INPUT = 2
 
 
 class StepValues(NamedTuple):
-    """Values are numbered: each member's inputs and state, `width` in all, and then all members' nodes."""
+    """The edges of one step of a whole population, with all values in one numbering.
+
+    First come each member's inputs and state, which are `width` values a member. Then come all members'
+    nodes.
+    """
 
     width: int
     source: np.ndarray  # [edges]
@@ -26,9 +33,14 @@ class StepValues(NamedTuple):
 
     @classmethod
     def of(cls, graphs: GraphBatch) -> "StepValues":
-        size, n_inputs, owner, late = len(graphs), graphs.n_inputs, graphs.edge_owner, graphs.delayed
+        """Number the values of these graphs, and make each delayed edge read from the state."""
+        size = len(graphs)
+        n_inputs = graphs.n_inputs
+        owner = graphs.edge_owner
+        delayed = graphs.delayed
         span = n_inputs + len(graphs.bias)
-        kept, read = np.unique(owner[late] * span + graphs.source[late], return_inverse=True)
+        # Each distinct source of a delayed edge gets a place in the state of its member, the `keeper`.
+        kept, read = np.unique(owner[delayed] * span + graphs.source[delayed], return_inverse=True)
         keeper, node = np.divmod(kept, span)
         place = np.arange(len(kept)) - np.searchsorted(keeper, keeper)
         n_state = int(place.max(initial=-1)) + 1
@@ -39,7 +51,7 @@ class StepValues(NamedTuple):
             return node + np.where(node < n_inputs, member * width, first_node[member] - n_inputs)
 
         source = value(owner, graphs.source)
-        source[late] = (keeper * width + n_inputs + place)[read]
+        source[delayed] = (keeper * width + n_inputs + place)[read]
         results = np.full((size, graphs.n_outputs + n_state), NONE)
         results[:, : graphs.n_outputs] = first_node[:, None] + np.arange(graphs.n_outputs)
         results[keeper, graphs.n_outputs + place] = value(keeper, node)
@@ -47,13 +59,14 @@ class StepValues(NamedTuple):
 
 
 def unrolled(graphs: GraphBatch) -> Graph:
-    """All members as one graph, from each one's inputs and state to each one's outputs and next state.
+    """Return one feed-forward graph from all members' inputs and states to their outputs and next states.
 
-    Its outputs copy the members' nodes, so its edges are the members' and then some of weight 1, and its
-    nodes are those outputs and then the members'.
+    The new outputs copy the members' nodes. So the edges are the members' edges followed by edges of weight
+    1, and the nodes are the new outputs followed by the members' nodes.
     """
     step = StepValues.of(graphs)
-    n_inputs, results = len(graphs) * step.width, step.results.ravel()
+    n_inputs = len(graphs) * step.width
+    results = step.results.ravel()
     copied = np.flatnonzero(results != NONE)
     source = np.append(step.source, results[copied])
     return Graph(
@@ -68,30 +81,42 @@ def unrolled(graphs: GraphBatch) -> Graph:
 
 
 class StepTables(NamedTuple):
-    """A step for a compiled loop, in int32. It reads the module's own numbers, so it is never out of date.
+    """The int32 tables that drive a compiled step. They refer to the module's weights and hold none.
 
-    Members run in parts. A part's slots hold 0, 1, its members' inputs and states, and then its nodes. These
-    stand in runs of one depth and one activation, and within a run by their number of edges, so that a
-    processor foresees where each sum ends. A bias is an edge from the slot that holds 1.
+    Members run in groups called parts. A part has a working array, whose entries are called slots. They hold
+    0, 1, the members' inputs and states, and then the nodes. The nodes are sorted into runs of one depth and
+    one activation. Within a run they are sorted by their number of edges, which helps the processor to
+    predict where each sum ends. A bias is an edge from the slot that holds 1.
     """
 
     parts: np.ndarray  # [parts + 1, 2]: the first member and the first run
     runs: np.ndarray  # [runs + 1, 2]: the first node and the activation
     first_edge: np.ndarray  # [nodes + 1]
-    edges: np.ndarray  # [edges + nodes, 2]: the place of its weight among the numbers, and its source's slot
+    edges: np.ndarray  # [edges + nodes, 2]: the weight's position in `numbers`, and the source's slot
     results: np.ndarray  # [P, outputs + state]: slots
 
 
 def step_tables(graphs: GraphBatch, order: np.ndarray, part_slots: int) -> tuple[StepTables, int]:
-    """The tables, and the slots of the largest part. `order` is that of the module's numbers."""
-    step, size, n_nodes = StepValues.of(graphs), len(graphs), len(graphs.bias)
-    n_read, members = size * step.width, np.arange(size)
+    """Return the tables for these graphs, and the number of slots in the largest part.
+
+    Args:
+        graphs: the population.
+        order: for each entry of the module's `numbers`, its position in the graphs' weights and then biases.
+        part_slots: about how many slots a part should have. With 1, each net is a part of its own.
+    """
+    step = StepValues.of(graphs)
+    size = len(graphs)
+    n_nodes = len(graphs.bias)
+    n_read = size * step.width
+    members = np.arange(size)
     needs = members * step.width + graphs.node_starts[:-1]
     _, first_member, part_of = np.unique(needs // part_slots, return_index=True, return_inverse=True)
-    first_member, part = np.append(first_member, size), part_of[graphs.node_owner]
+    first_member = np.append(first_member, size)
+    part = part_of[graphs.node_owner]
 
     node = np.append(step.target - n_read, np.arange(n_nodes))
-    degree, depth = np.bincount(node), depths(step.source, step.target, n_read + n_nodes)[n_read:]
+    degree = np.bincount(node)
+    depth = depths(step.source, step.target, n_read + n_nodes)[n_read:]
     run = (part * (depth.max() + 1) + depth) * 256 + graphs.activation
     by_run = stable_order(run * (degree.max() + 1) + degree)
     place = np.argsort(by_run)
@@ -114,6 +139,5 @@ def step_tables(graphs: GraphBatch, order: np.ndarray, part_slots: int) -> tuple
         np.stack([np.argsort(order), sources], 1)[stable_order(place[node])],
         slot[step.results],
     )
-    return StepTables(*(one.astype(np.int32) for one in tables)), int(
-        (first_slot + np.diff(part_starts)).max()
-    )
+    most_slots = int((first_slot + np.diff(part_starts)).max())
+    return StepTables(*(table.astype(np.int32) for table in tables)), most_slots

@@ -1,4 +1,4 @@
-"""Calling a user's module, and leaving it and the random generators as they were."""
+"""Calling a user's module without changing it or PyTorch's random generators."""
 
 import threading
 import zlib
@@ -15,11 +15,14 @@ _LOCK = threading.Lock()
 
 
 class EvalMode:
-    """Within it, all of `roots` are in eval mode. It may be nested, and entered by several threads."""
+    """A context manager that puts `roots` in eval mode, and restores each submodule's mode afterwards.
+
+    It may be nested, and several threads may be inside it at once.
+    """
 
     def __init__(self, *roots: nn.Module) -> None:
         # A frozen TorchScript module has no mode.
-        self._modules = [one for root in roots for one in root.modules() if hasattr(one, "training")]
+        self._modules = [part for root in roots for part in root.modules() if hasattr(part, "training")]
         self._overriding = any(map(_overrides_train, self._modules))
         self._before: list[bool] = []
         self._entered = 0
@@ -39,7 +42,7 @@ class EvalMode:
                 self._set(self._before)
 
     def _set(self, modes: list[bool]) -> None:
-        """Writes the flags: `train()` takes many times as long, and exported programs refuse it."""
+        """Set the flags directly, because `train()` is far slower and exported programs refuse it."""
         if self._overriding:
             for module, mode in zip(self._modules, modes, strict=True):
                 if _overrides_train(module):
@@ -60,10 +63,13 @@ def _overrides_train(module: nn.Module) -> bool:
 def side_effects_undone(
     module: nn.Module, x: Batch, device: torch.device, parameters: bool = True
 ) -> Iterator[list[str]]:
-    """Puts back the buffers, the generators and, if asked, the parameters. The list that it yields then has
-    "buffers", "generator" or "parameters" for each that was written to.
+    """On exit, restore the random generators, the module's buffers and optionally its parameters.
 
-    Random draws are seeded by the rows `x`, so they repeat for one input and are independent for another.
+    Inside the context the generators are seeded from the batch `x`. Random draws therefore repeat for the
+    same input, and are independent for different inputs.
+
+    The context gives a list. After the exit, it has "buffers", "generator" or "parameters" for each one that
+    was written to.
     """
     changed: list[str] = []
     generators = [torch.default_generator]
@@ -73,7 +79,7 @@ def side_effects_undone(
     seed = zlib.crc32(first_of(x).detach().cpu().float().contiguous().numpy().data)
     seeded = [generator.manual_seed(seed).get_state() for generator in generators]
     tensors = [
-        (owner, name, tensor, tensor.detach().clone(), _writes(tensor))
+        (owner, name, tensor, tensor.detach().clone(), _write_count(tensor))
         for owner in module.modules()
         for name, tensor in chain(owner.named_buffers(recurse=False), owner.named_parameters(recurse=False))
         if type(tensor) is Tensor or (parameters and type(tensor) is nn.Parameter)
@@ -87,15 +93,20 @@ def side_effects_undone(
                 changed.append("generator")
             generator.set_state(state)
         for owner, name, tensor, values, writes in tensors:
-            # A buffer that has taken another shape is a cache, which the module will count on.
-            now = getattr(owner, name)
-            if now.shape == values.shape and (_writes(tensor) != writes or not torch.equal(now, values)):
+            # A buffer whose shape has changed is a cache. The module relies on it, so it is left alone.
+            current = getattr(owner, name)
+            if current.shape != values.shape:
+                continue
+            if _write_count(tensor) != writes or not torch.equal(current, values):
                 changed.append("parameters" if isinstance(tensor, nn.Parameter) else "buffers")
                 tensor.detach().copy_(values)
-                if now is not tensor:
+                if current is not tensor:
                     setattr(owner, name, tensor)
 
 
-def _writes(tensor: Tensor) -> int:
-    """It also counts a write that changed nothing, as an embedding's `max_norm` may on the rows tried."""
+def _write_count(tensor: Tensor) -> int:
+    """Count a tensor's in-place writes, even those that changed nothing.
+
+    An embedding with `max_norm` may change nothing on the rows that are tried, and yet change others.
+    """
     return 0 if tensor.is_inference() else tensor._version

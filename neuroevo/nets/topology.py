@@ -1,4 +1,4 @@
-"""Walks over edge lists. Each pass handles all edges, so the loops run once per depth."""
+"""Graph algorithms on edge lists. Each pass handles all edges, so Python loops only once for each depth."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from neuroevo.core.errors import InputError
 
 
 def depths(source: np.ndarray, target: np.ndarray, n_nodes: int) -> np.ndarray:
-    """`[n_nodes]`: the length of the longest path that ends at each node."""
+    """Return `[n_nodes]`: the length of the longest path to each node. A cycle raises `InputError`."""
     depth = np.zeros(n_nodes, dtype=np.int64)
     while len(source):
         waiting = np.zeros(n_nodes, dtype=bool)
@@ -20,7 +20,7 @@ def depths(source: np.ndarray, target: np.ndarray, n_nodes: int) -> np.ndarray:
 
 
 def reaches(source: np.ndarray, target: np.ndarray, goal: np.ndarray) -> np.ndarray:
-    """Which nodes have a path to one that the mask `goal` marks, those included."""
+    """Return a mask of the nodes that have a path to a node in the mask `goal`, or are in it."""
     reached = goal.copy()
     while (arriving := reached.take(target)).any():
         reached[source.compress(arriving)] = True
@@ -30,7 +30,10 @@ def reaches(source: np.ndarray, target: np.ndarray, goal: np.ndarray) -> np.ndar
 
 
 def stable_order(keys: np.ndarray) -> np.ndarray:
-    """A stable `argsort` of keys from 0. NumPy sorts values much faster, so each key carries its position."""
+    """Return the stable `argsort` of non-negative integers.
+
+    NumPy sorts values much faster than it sorts indices, so each position is packed into its key's low bits.
+    """
     bits = len(keys).bit_length()
     if int(keys.max(initial=0)).bit_length() + bits > 63:
         return np.argsort(keys, kind="stable")
@@ -42,12 +45,15 @@ def stable_order(keys: np.ndarray) -> np.ndarray:
 
 
 def starts_of(counts: np.ndarray) -> np.ndarray:
-    """`[len(counts) + 1]`: where each run of a concatenation begins, and where the last one ends."""
+    """Return `[len(counts) + 1]`: where consecutive runs of these lengths begin, and where the last ends."""
     return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
 
 
 def positions_of_runs(starts: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The positions of the `chosen` runs, end to end, and the length of each."""
+    """Return the concatenated positions of the `chosen` runs, and the length of each run.
+
+    `starts` is a result of `starts_of`.
+    """
     counts = starts[chosen + 1] - starts[chosen]
     positions = np.repeat(starts[chosen] - starts_of(counts)[:-1], counts)
     positions += np.arange(len(positions))

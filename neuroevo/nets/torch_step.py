@@ -1,4 +1,4 @@
-"""One step in plain torch operations: for gradients, for PyTorch's exporters, and where nothing compiles."""
+"""One step in plain PyTorch: for gradients, for exporters, and for machines without a compiler."""
 
 from typing import Any
 
@@ -14,30 +14,36 @@ from neuroevo.nets.topology import depths
 
 SCOPE = {name: getattr(torch, name) for name in ("where", "exp", "tanh", "sin", "abs")}
 STEPS = [[eval(f"lambda a: {step}", SCOPE) for step in steps] for steps in OPERATIONS]
-STEPS[SIGMOID] = [torch.sigmoid]  # written out, its gradient is NaN far from 0
+STEPS[SIGMOID] = [torch.sigmoid]  # the gradient of the written-out formula is NaN far from 0
 
 
 class TorchStep:
-    """Values are `[values, N]`. Each run of nodes of one depth and one activation is appended in its turn."""
+    """Computes a population's step in a matrix `[values, N]`, which starts as the inputs and states.
+
+    Nodes are grouped into runs of one depth and one activation, and each run appends its rows to the matrix.
+    """
 
     def __init__(self, graphs: GraphBatch, order: np.ndarray, device: torch.device) -> None:
-        step, places = StepValues.of(graphs), np.argsort(order)
-        n_read, self.n_outputs = len(graphs) * step.width, graphs.n_outputs
+        step = StepValues.of(graphs)
+        places = np.argsort(order)
+        n_read = len(graphs) * step.width
+        self.n_outputs = graphs.n_outputs
         depth = depths(step.source, step.target, n_read + len(graphs.bias))[n_read:]
         run = 256 * depth + graphs.activation
         by_run = np.argsort(run, kind="stable")
         row = np.append(np.arange(n_read), n_read + np.argsort(by_run))
         self.runs: list[tuple[Any, ...]] = []
         for key in np.unique(run).tolist():
-            nodes, edges = np.flatnonzero(run == key), np.flatnonzero(run[step.target - n_read] == key)
+            nodes = np.flatnonzero(run == key)
+            edges = np.flatnonzero(run[step.target - n_read] == key)
             targets = np.searchsorted(nodes, step.target[edges] - n_read)
             indices = places[len(graphs.weight) + nodes], places[edges], row[step.source[edges]], targets
-            self.runs.append((key % 256, *(torch.as_tensor(one, device=device) for one in indices)))
-        self.results = torch.as_tensor(
-            np.where(step.results == NONE, len(row), row[step.results]), device=device
-        )
+            self.runs.append((key % 256, *(torch.as_tensor(index, device=device) for index in indices)))
+        results = np.where(step.results == NONE, len(row), row[step.results])  # the last row holds zeros
+        self.results = torch.as_tensor(results, device=device)
 
     def __call__(self, numbers: Tensor, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the outputs and the next state. Like `x` and `state`, they are `[P, N, values]`."""
         values = torch.cat([x, state], 2).transpose(1, 2).flatten(0, 1)
         for code, biases, weights, sources, targets in self.runs:
             total = numbers[biases, None].expand(-1, values.shape[1])

@@ -1,10 +1,10 @@
-"""A sparse-times-dense product in Triton. Importing Triton is slow, so only `cuda_product` does, when due."""
+"""A sparse-times-dense product in Triton. Triton is slow to import, so this is imported on first use."""
 
 import triton  # type: ignore
 import triton.language as tl  # type: ignore
 from torch import Tensor
 
-BLOCK = 512  # the samples that one warp takes through one row
+BLOCK = 512  # the samples for which one warp computes one row
 
 
 @triton.jit(do_not_specialize_on_alignment=["weights"])
@@ -17,8 +17,10 @@ def _sum_row(
     width: tl.tensor,
     block: tl.constexpr,
 ) -> None:
-    row, samples = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
-    edge, end = tl.load(offsets + row), tl.load(offsets + row + 1)
+    row = tl.program_id(0).to(tl.int64)
+    samples = tl.program_id(1) * block + tl.arange(0, block)
+    edge = tl.load(offsets + row)
+    end = tl.load(offsets + row + 1)
     total = tl.zeros((block,), tl.float32)
     # One edge after another, as embedding_bag adds them, so that both round alike.
     while edge < end:
@@ -29,8 +31,9 @@ def _sum_row(
 
 
 def product(columns: Tensor, offsets: Tensor, weights: Tensor, dense: Tensor) -> Tensor:
-    """A CSR matrix times `dense`, `[columns, samples]`. All are contiguous, and the numbers float32."""
-    height, width = len(offsets) - 1, dense.shape[1]
+    """Multiply a CSR matrix by `dense`, `[columns, samples]`, in float32. Tensors must be contiguous."""
+    height = len(offsets) - 1
+    width = dense.shape[1]
     result = dense.new_empty(height, width)
     _sum_row[height, -(-width // BLOCK)](columns, offsets, weights, dense, result, width, BLOCK, num_warps=1)
     return result

@@ -1,4 +1,4 @@
-"""The nodes' operations in Triton."""
+"""The Triton function `operate(code, a, b)`, which is generated from `operations.OPERATIONS`."""
 
 import linecache
 from collections.abc import Iterator
@@ -16,8 +16,12 @@ SCOPE |= {"tl": tl, "__name__": __name__}
 
 
 def jitted(lines: Iterator[str], **names: Any) -> Any:
-    """Triton compiles a function's source, which it looks up by the name of its file."""
-    source, scope = "".join(f"{line}\n" for line in lines), SCOPE | names
+    """Turn lines of source into a Triton function, which can use `names` as globals.
+
+    Triton looks a function's source up by its file name, so the lines are registered in `linecache`.
+    """
+    source = "".join(f"{line}\n" for line in lines)
+    scope = SCOPE | names
     name = source.removeprefix("def ").partition("(")[0]
     path = f"<{__name__}.{name}>"
     linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)

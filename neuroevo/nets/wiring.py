@@ -1,4 +1,4 @@
-"""Laying out a network node by node or, if it is large, by its strongest paths and depth by depth."""
+"""Layouts for pictures of a network: node by node, and as a summary of its layers."""
 
 from collections import Counter
 from itertools import cycle, islice
@@ -10,23 +10,43 @@ from neuroevo.nets.activations import NAMES
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.topology import depths
 
-WHOLE_EDGES, WHOLE_COLUMN = 120, 30  # a network is drawn whole up to this many edges, and nodes in a column
-PATH_EDGES, PATH_COLUMN = 56, 20  # no more paths are added from here on
-WIDTH, LEFT, RIGHT, TOP, PITCH, MIN_HEIGHT = 700, 165, 140, 14, 19, 190
-SWEEPS, CLEARANCE, LOOP = 4, 13, 36
-BENDS = np.outer(np.arange(0, 60, 6), [-1, 1]).ravel()
-MAX_HIDDEN_LAYERS = 3  # deeper networks have several depths in one layer
-SIDE, THICKEST, RISE, BOX = 60, 26, 30, 24
+# A network is drawn whole if it has at most this many edges, and this many nodes in a column.
+WHOLE_EDGES = 120
+WHOLE_COLUMN = 30
+# Of a larger network, paths are drawn until they reach this many edges, or this many nodes in a column.
+PATH_EDGES = 56
+PATH_COLUMN = 20
+SWEEPS = 4  # passes that reorder the nodes within their columns
+MAX_HIDDEN_LAYERS = 3  # in the summary, a deeper network has several depths in one layer
+
+# All the rest are in pixels.
+WIDTH = 700
+MIN_HEIGHT = 190
+LEFT = 165  # margins
+RIGHT = 140
+TOP = 14
+PITCH = 19  # between the nodes of a column
+CLEARANCE = 13  # between an edge and a node that it passes
+LOOP = 36  # the size of a delayed edge's loop
+BENDS = np.outer(np.arange(0, 60, 6), [-1, 1]).ravel()  # the bends that are tried, smallest first
+SIDE = 60  # the summary's left and right margin
+THICKEST = 26  # the width of the band with the most edges
+RISE = 30  # the height of an arc for each layer that it skips
+BOX = 24  # half the height of a layer's box
 
 
 class Dot(NamedTuple):
+    """A node at its position in the picture."""
+
     role: str  # input, hidden or output
-    name: str  # a hidden node's is its activation
+    name: str  # a hidden node is named after its activation
     x: float
     y: float
 
 
 class Edge(NamedTuple):
+    """An edge as a curve between two nodes."""
+
     source: Dot
     target: Dot
     weight: float
@@ -36,14 +56,18 @@ class Edge(NamedTuple):
 
     @property
     def path(self) -> str:
-        """In SVG. Within a column, where only a delayed edge stays, it bulges to the left."""
+        """The curve as an SVG path. A delayed edge within one column bulges to the left."""
         start, end = self.source, self.target
-        x, loop = (start.x + end.x) / 2 - LOOP * (start.x == end.x), LOOP * (start == end)
-        first, second = start.y + self.bend - loop, end.y + self.bend + loop
+        x = (start.x + end.x) / 2 - LOOP * (start.x == end.x)
+        loop = LOOP * (start == end)
+        first = start.y + self.bend - loop
+        second = end.y + self.bend + loop
         return f"M{start.x} {start.y}C{x:.1f} {first:.1f} {x:.1f} {second:.1f} {end.x} {end.y}"
 
 
 class Wiring(NamedTuple):
+    """The layout of a network's nodes and edges, and the size of the picture in pixels."""
+
     nodes: list[Dot]
     edges: list[Edge]
     width: int
@@ -51,13 +75,22 @@ class Wiring(NamedTuple):
 
 
 def wiring(graph: Graph, strength: np.ndarray, names: list[str]) -> Wiring:
-    """`graph` is pruned, and `names` are of its inputs and then its outputs."""
-    edges, outputs = np.arange(len(graph.source)), graph.n_inputs + np.arange(graph.n_outputs)
+    """Lay out a network node by node. Of a large network, only the strongest paths are included.
+
+    Args:
+        graph: a pruned graph.
+        strength: `[edges]`, which sets the widths of the lines and chooses the paths.
+        names: the labels of the inputs and then the outputs.
+    """
+    edges = np.arange(len(graph.source))
+    outputs = graph.n_inputs + np.arange(graph.n_outputs)
     nodes = np.union1d(np.union1d(graph.source, graph.target), outputs)
     if len(edges) > WHOLE_EDGES or np.bincount(columns_of(graph, edges)[nodes]).max() > WHOLE_COLUMN:
         edges = strongest_paths(graph, strength)
         nodes = np.union1d(graph.source[edges], graph.target[edges]) if len(edges) else outputs[:PATH_COLUMN]
-    source, target, column = graph.source[edges], graph.target[edges], columns_of(graph, edges)
+    source = graph.source[edges]
+    target = graph.target[edges]
+    column = columns_of(graph, edges)
     height = max(MIN_HEIGHT, PITCH * int(np.bincount(column[nodes]).max()))
     place = _places(nodes, column, source, target)
 
@@ -70,7 +103,8 @@ def wiring(graph: Graph, strength: np.ndarray, names: list[str]) -> Wiring:
 
     drawn = {number: node(number) for number in nodes.tolist()}
     widths = 0.6 + 3.4 * np.sqrt(strength[edges] / (strength[edges].max(initial=0) or 1))
-    lines, centres = [], np.array([(one.x, one.y) for one in drawn.values()])
+    lines = []
+    centres = np.array([(dot.x, dot.y) for dot in drawn.values()])
     for index in np.argsort(widths):
         ends = drawn[source[index]], drawn[target[index]]
         weight, delayed = float(graph.weight[edges[index]]), bool(graph.delayed[edges[index]])
@@ -81,25 +115,29 @@ def wiring(graph: Graph, strength: np.ndarray, names: list[str]) -> Wiring:
 
 
 def columns_of(graph: Graph, edges: np.ndarray) -> np.ndarray:
-    """`[nodes]`: 0 for the inputs, a hidden node's depth along `edges`, and the last for the outputs."""
+    """Return each node's column. Inputs are first and outputs last; hidden nodes go by depth on `edges`."""
     first_hidden = graph.n_inputs + graph.n_outputs
     hidden = np.intersect1d(graph.source[edges], first_hidden + np.arange(graph.n_hidden))
     edges = edges[~graph.delayed[edges]]
-    # As if an input fed every hidden node, so that one with only a bias stands to the right of the inputs.
-    source, target = np.r_[graph.source[edges], 0 * hidden], np.r_[graph.target[edges], hidden]
+    # As if an input fed every hidden node, so that one with only a bias is drawn to the right of the inputs.
+    source = np.r_[graph.source[edges], 0 * hidden]
+    target = np.r_[graph.target[edges], hidden]
     column = depths(source, target, first_hidden + graph.n_hidden)
     column[graph.n_inputs : first_hidden] = column[hidden].max(initial=0) + 1
     return column
 
 
 def strongest_paths(graph: Graph, strength: np.ndarray) -> np.ndarray:
-    """The edges of paths back from each output in turn, each along the strongest edge not yet taken."""
+    """Return the positions of the edges on some strong paths, few enough to draw.
+
+    Paths are traced back from each output in turn. At each node they take the strongest edge not yet taken.
+    """
     order = np.lexsort((-strength, graph.target))
     starts = np.searchsorted(graph.target[order], np.arange(graph.n_inputs + len(graph.bias) + 1))
     visits: Counter[int] = Counter()
     taken: set[int] = set()
     outputs = np.intersect1d(graph.target, graph.n_inputs + np.arange(graph.n_outputs))
-    if len(outputs) > PATH_COLUMN:  # of many classes a log shows only some, whose outputs vary the most
+    if len(outputs) > PATH_COLUMN:  # not all fit, so those with the strongest edges go first
         outputs = outputs[np.argsort(-np.bincount(graph.target, strength)[outputs], kind="stable")]
     for node in islice(cycle(outputs.tolist()), 4 * PATH_EDGES):
         while fan_in := starts[node + 1] - starts[node]:
@@ -117,7 +155,10 @@ def strongest_paths(graph: Graph, strength: np.ndarray) -> np.ndarray:
 
 
 def _places(nodes: np.ndarray, column: np.ndarray, source: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """Heights in 0..1. Outputs keep their order; others move towards their neighbours, so few edges cross."""
+    """Return each node's height from 0 to 1.
+
+    Outputs keep their order. The other nodes move towards their neighbours, so that few edges cross.
+    """
     place = np.zeros(len(column))
     columns = [nodes[column[nodes] == number] for number in np.unique(column[nodes])]
     for members in columns:
@@ -130,7 +171,7 @@ def _places(nodes: np.ndarray, column: np.ndarray, source: np.ndarray, target: n
 
 
 def _bend(start: Dot, end: Dot, centres: np.ndarray, height: int) -> float:
-    """The least that keeps an edge clear of the nodes that it skips, which it would seem to join."""
+    """Return the smallest bend that keeps an edge clear of the nodes between its ends."""
     skipped = centres[(centres[:, 0] > start.x) & (centres[:, 0] < end.x)]
     if not len(skipped):
         return 0.0
@@ -144,6 +185,8 @@ def _bend(start: Dot, end: Dot, centres: np.ndarray, height: int) -> float:
 
 
 class Layer(NamedTuple):
+    """A box in the summary, which stands for all nodes of one or more depths."""
+
     name: str
     nodes: int
     inner: int  # edges between its own nodes
@@ -151,6 +194,8 @@ class Layer(NamedTuple):
 
 
 class Band(NamedTuple):
+    """All edges between two layers of the summary."""
+
     source: Layer
     target: Layer
     edges: int
@@ -159,6 +204,8 @@ class Band(NamedTuple):
 
 
 class Depths(NamedTuple):
+    """The layout of the summary, and the extent of the picture in pixels."""
+
     layers: list[Layer]
     bands: list[Band]
     width: int
@@ -167,7 +214,7 @@ class Depths(NamedTuple):
 
 
 def layers(graph: Graph) -> Depths:
-    """`graph` is pruned. Inputs count only if they are read."""
+    """Lay out a pruned graph as a few layers with bands between them. Only inputs that are read count."""
     column = columns_of(graph, np.arange(len(graph.source)))
     spans = np.array_split(np.arange(1, column.max()), min(MAX_HIDDEN_LAYERS, column.max() - 1) or 1)
     spans = [np.array([0]), *filter(len, spans), np.array([column.max()])]
@@ -186,5 +233,6 @@ def layers(graph: Graph) -> Depths:
         width = 1.5 + THICKEST * joins[start, end] / joins.max()
         bands.append(Band(boxes[start], boxes[end], int(joins[start, end]), round(width, 1), rise))
     rises = [0, *(band.rise for band in bands)]
-    top, bottom = max(max(rises), BOX) + 16, max(-min(rises), BOX) + 16
+    top = max(max(rises), BOX) + 16
+    bottom = max(-min(rises), BOX) + 16
     return Depths(boxes, bands, WIDTH, -top, top + bottom)

@@ -29,13 +29,13 @@ def interpreted(patch):
     patch.setattr(module, "compiled_for", compiled.OnCuda.of)
 
 
-@pytest.fixture(scope="module", params=["interpreter"] if INTERPRETED else ["numba", "card"])
+@pytest.fixture(scope="module", params=["interpreter"] if INTERPRETED else ["numba", "gpu"])
 def device(request):
     """Where each back end serves."""
-    if request.param == "card" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA card")
+    if request.param == "gpu" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
     pytest.importorskip("numba" if request.param == "numba" else "triton")
     with pytest.MonkeyPatch.context() as patch:
         if INTERPRETED:
             interpreted(patch)
-        yield "cuda" if request.param == "card" else "cpu"
+        yield "cuda" if request.param == "gpu" else "cpu"

@@ -132,7 +132,7 @@ def test_a_few_rows_of_a_step(device, request):
     if request.node.callspec.id == "numba":
         found = nets.step(*given[1:])
     else:
-        found = nets._stepper.on_card(import_module("neuroevo.nets.triton_step"), *given)
+        found = nets._stepper.on_gpu(import_module("neuroevo.nets.triton_step"), *given)
     torch.testing.assert_close(found, nets._stepper.through_torch(*given))
 
 

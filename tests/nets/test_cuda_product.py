@@ -1,7 +1,6 @@
-"""The Triton product against dense arithmetic: on a card if there is one, and in Triton's interpreter."""
+"""The Triton product against dense arithmetic: on a GPU if there is one, and in Triton's interpreter."""
 
 import os
-import subprocess
 import sys
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 
 from neuroevo.nets import cuda_product
 
-NO_CARD = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 def problem(height, width, samples, device):
@@ -22,22 +21,17 @@ def problem(height, width, samples, device):
     return [tensor.to(device) for tensor in operands], (matrix.double() @ dense.double()).float()
 
 
-def test_the_kernel_multiplies_in_the_interpreter(tmp_path):
-    pytest.importorskip("triton")
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="tests/kernels/test_cuda.py runs it")
+def test_the_kernel_multiplies_in_the_interpreter():
+    from neuroevo.nets.triton_kernel import product
+
     operands, expected = problem(4, 9, 515, "cpu")
-    torch.save(operands, path := tmp_path / "tensors.pt")
-    code = (
-        "import sys, torch; from neuroevo.nets.triton_kernel import product; "
-        "torch.save(product(*torch.load(sys.argv[1])), sys.argv[1])"
-    )
-    # In a process of its own, as Triton chooses its interpreter once, on import.
-    subprocess.run([sys.executable, "-c", code, path], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
-    torch.testing.assert_close(torch.load(path), expected)
+    torch.testing.assert_close(product(*operands), expected)
 
 
-@NO_CARD
+@NEEDS_GPU
 @pytest.mark.parametrize("samples", [512, 2001])
-def test_on_a_card_it_gives_the_bits_of_embedding_bag(samples):
+def test_on_a_gpu_it_gives_the_bits_of_embedding_bag(samples):
     pytest.importorskip("triton")
     (columns, offsets, weights, dense), expected = problem(1000, 300, samples, "cuda")
     result = cuda_product.cuda_product(columns, offsets, weights, dense)

@@ -31,8 +31,8 @@ FORMULAS = {
     "cube": lambda z: torch.where(z.abs() < 1, z * z * z, z.sign()),
     "exp": lambda z: torch.exp(torch.where(z < 1, z, 1)),
 }
-NO_CARD = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
-DEVICES = ["cpu", pytest.param("cuda", marks=NO_CARD)]
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
 
 
 def interpret(graph, x, weight, bias):

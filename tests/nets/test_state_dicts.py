@@ -14,7 +14,7 @@ from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import StageSpec
 from neuroevo.nets import schedule
 
-NO_CARD = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 X = torch.tensor([[1.0, 10]])
 
 
@@ -59,7 +59,7 @@ def test_a_cascade_with_other_thresholds_takes_nothing():
     assert torch.equal(model.guard.high, before)
 
 
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=NO_CARD)])
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=NEEDS_GPU)])
 def test_the_schedule_moves_at_once_and_keeps_the_order_of_the_numbers(device, monkeypatch):
     monkeypatch.setattr(schedule, "CPU_PART", 3)
     nets = PopulationNet([graph(weight=1.0), graph(1, 5.0)])
@@ -70,7 +70,7 @@ def test_the_schedule_moves_at_once_and_keeps_the_order_of_the_numbers(device, m
         assert torch.equal(nets(X.cuda()).cpu(), expected)
 
 
-@NO_CARD
+@NEEDS_GPU
 def test_a_cascade_back_from_cuda_leaves_nothing_there():
     (model := cascade(graph()).to("cuda"))(X.cuda())
     torch.save(model.cpu(), file := io.BytesIO())
