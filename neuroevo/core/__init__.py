@@ -1,1 +1,1 @@
-"""What every other package needs: errors, seeds, files, progress and ranks."""
+"""What every other package needs: errors, seeds, files, checkpoints, progress bars and ranks."""

@@ -5,7 +5,10 @@ from collections.abc import Collection
 
 
 class InputError(ValueError):
-    """Its message names the cause and the fix; the command line prints it without a traceback."""
+    """Bad input from the user. The message names the cause and the fix.
+
+    The command line prints it without a traceback.
+    """
 
 
 def check_range(name: str, value: float | None, low: float, high: float = math.inf) -> None:
@@ -16,16 +19,19 @@ def check_range(name: str, value: float | None, low: float, high: float = math.i
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Refuse the setting `name` unless its `value` is one of the `choices`."""
     if value not in choices:
         raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
 
 
 def check_choices(name: str, chosen: Collection[str], choices: Collection[str]) -> None:
+    """Refuse the setting `name` unless it lists one or more of the `choices`, each once."""
     if isinstance(chosen, str) or not chosen or len(set(chosen)) < len(chosen):
         raise InputError(f"{name} must list one or more of {', '.join(choices)}, each once.")
-    for one in chosen:
-        check_choice(f"Each of {name}", one, choices)
+    for value in chosen:
+        check_choice(f"Each of {name}", value, choices)
 
 
 def one_line(error: BaseException) -> str:
+    """Return the message of `error` as one short line with no full stop, to quote in another message."""
     return " ".join(str(error).split())[:300].rstrip(".")

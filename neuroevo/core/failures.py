@@ -1,7 +1,8 @@
 """Telling a failure of the machine, such as a full disk, from a failure of the code that was tried.
 
-A run tries many things that may not work for a user's model, and goes on without them. A failure that may be
-gone tomorrow must stop the run instead, or it would silently change the result.
+A run tries many things that may not work for a user's model, and continues without them. A *transient*
+failure, which another attempt might not have, must stop the run instead, or it would silently change the
+result.
 """
 
 import errno
@@ -12,21 +13,14 @@ from contextlib import contextmanager
 
 from neuroevo.core.errors import one_line
 
-OUT_OF_RESOURCES = (
-    errno.ENOSPC,
-    errno.EDQUOT,
-    errno.EFBIG,
-    errno.EIO,
-    errno.EMFILE,
-    errno.ENFILE,
-    errno.ENOMEM,
-)
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+OUT_OF_RESOURCES = (*DISK_FULL, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 # PyTorch and onnxruntime report these as a RuntimeError, or as a type of their own.
 OUT_OF_MEMORY = re.compile(r"(can't|cannot|failed to) allocate memory|out of memory|bad_alloc", re.IGNORECASE)
 
 
 def raise_if_transient(error: BaseException) -> None:
-    """Raise an interruption, an OSError or a MemoryError if `error` is one, or was caused by one."""
+    """Raise a KeyboardInterrupt, MemoryError or OSError if `error` is or stems from a transient failure."""
     cause: BaseException | None = error
     seen = set()
     while cause is not None and id(cause) not in seen:

@@ -1,4 +1,4 @@
-"""Writing files: whole or not at all, and with users' text kept as text."""
+"""Writing files safely: completely or not at all, and with no text that a spreadsheet would run."""
 
 import errno
 import os
@@ -12,15 +12,18 @@ from tempfile import gettempdir
 
 from filelock import FileLock
 
-PARTIAL = ".*.partial"  # what a killed writer leaves behind
+from neuroevo.core.failures import DISK_FULL
+
+PARTIAL = ".*.partial"  # the pattern of the temporary files, which a killed writer leaves behind
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write. `path` then has that content or, after any failure, stays as it was.
+    """Yield a temporary path to write to, whose content replaces that of `path` after the block.
 
-    A file that was there keeps its permissions, owner, attributes and links. Of two writers, the later wins.
+    After any failure, `path` stays as it was. An existing file keeps its permissions, owner, attributes and
+    links. If two processes write at once, the later one wins.
     """
     path = path.resolve()
     if (existed := path.exists()) and not os.access(path, os.W_OK):
@@ -28,7 +31,7 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(PARTIAL.replace("*", f"{path.name[:40]}.{secrets.token_hex(4)}"))
     partial.touch(0o600 if existed else 0o666, exist_ok=False)
     try:
-        renamable = not existed or _pass_for(partial, path)
+        renamable = not existed or _copy_identity(partial, path)
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
@@ -38,7 +41,7 @@ def replacing(path: Path) -> Iterator[Path]:
             with FileLock(Path(gettempdir(), f"neuroevo-{path.stat().st_ino}.lock")):
                 _overwrite(path, partial)
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # a failed write names no file
+        if error.errno in DISK_FULL:  # a failed write names no file
             error.filename = error.filename or str(path)
         raise
     finally:
@@ -46,7 +49,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def _overwrite(path: Path, source: Path) -> None:
-    """Copy `source` into the file at `path`, which first grows, so that a full disk leaves it as it was."""
+    """Copy `source` into the file at `path`. The file grows first, so a full disk leaves it unchanged."""
     old_size = path.stat().st_size
     with source.open("rb") as new:
         new.seek(old_size)
@@ -62,13 +65,17 @@ def _overwrite(path: Path, source: Path) -> None:
             file.truncate()
 
 
-def _pass_for(new: Path, old: Path) -> bool:
-    """Give `new` all of `old` but its content. False if it cannot have another's owner, or second name."""
-    own, wanted = new.stat(), old.stat()
+def _copy_identity(new: Path, old: Path) -> bool:
+    """Give `new` the owner and attributes of `old`, and return whether it can be renamed over `old`.
+
+    It cannot if `old` has a second hard link, or an owner that this process may not assign.
+    """
+    current = new.stat()
+    wanted = old.stat()
     if wanted.st_nlink > 1:
         return False
     try:
-        if (own.st_uid, own.st_gid) != (wanted.st_uid, wanted.st_gid):
+        if (current.st_uid, current.st_gid) != (wanted.st_uid, wanted.st_gid):
             os.chown(new, wanted.st_uid, wanted.st_gid)
         shutil.copystat(old, new)
     except PermissionError:
@@ -77,21 +84,18 @@ def _pass_for(new: Path, old: Path) -> bool:
 
 
 def with_folder(path: str | Path) -> Path:
-    """A file that a user has named, once its folder exists."""
+    """Create the folder that is to hold the file `path`, and return `path` as a Path."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     return Path(path)
 
 
 def write_whole(path: Path, content: bytes) -> None:
+    """Write `content` to `path` completely or not at all, as `replacing` does."""
     with replacing(path) as partial:
         partial.write_bytes(content)
 
 
 def as_text(cell: object) -> object:
-    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
-    runs = (
-        isinstance(cell, str)
-        and cell.lstrip(" ").startswith(tuple("=+-@\t\r"))
-        and not _NUMBER.fullmatch(cell)
-    )
-    return f"'{cell}" if runs else cell
+    """Put an apostrophe before a text that a spreadsheet would run as a formula. Other values pass."""
+    looks_like_formula = isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r"))
+    return f"'{cell}" if looks_like_formula and not _NUMBER.fullmatch(str(cell)) else cell

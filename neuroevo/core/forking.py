@@ -11,7 +11,7 @@ from weakref import WeakSet
 
 import torch
 
-OMP_PAUSE_SOFT = 1  # of OpenMP's `omp_pause_resource_t`
+OMP_PAUSE_SOFT = 1  # a value of OpenMP's `omp_pause_resource_t`
 _THREAD_OWNERS = WeakSet[Any]()
 
 
@@ -26,7 +26,7 @@ def _keep_inherited() -> None:
 
 
 def _stop_openmp_threads() -> None:
-    """The parent and the child each start new ones at their next parallel operator."""
+    """Stop OpenMP's threads. The parent and the child each start new ones when they need them."""
     openmp = ctypes.CDLL(torch._C.__file__)  # a library finds the symbols of those that it links to
     if hasattr(openmp, "omp_pause_resource_all"):  # PyTorch can be built without OpenMP
         openmp.omp_pause_resource_all(OMP_PAUSE_SOFT)

@@ -1,10 +1,10 @@
-"""Joining the other processes that torchrun started."""
+"""Connecting this process to the others that torchrun started."""
 
 import os
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import cache
 
@@ -14,29 +14,35 @@ from neuroevo.core.errors import InputError
 from neuroevo.core.ranks import LostRankError, Ranks
 from neuroevo.core.torchrun import world_size
 
-# Ranks wait while rank 0 works alone, for as long as that takes. One that dies is noticed at once.
+# Ranks wait while rank 0 works alone, for as long as that takes. A rank that dies is noticed at once.
 PATIENCE = timedelta(days=30)
 RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
 
-_open: list[Ranks] = []  # a process joins once, however many of its functions ask
+_open: list[Ranks] = []  # the ranks of the outermost `joined` block, which nested blocks share
 
 
 @contextmanager
 def joined() -> Iterator[Ranks]:
-    """The ranks of this torchrun job, or this process alone. Bad input on any is raised on all."""
+    """Yield the ranks of this torchrun job, or this process as the only rank.
+
+    An InputError or OSError inside the block on any rank is raised on all of them.
+    """
     if _open or world_size() == 1:
         yield _open[0] if _open else Ranks()
         return
-    if ours := not dist.is_initialized():
-        rank, size = int(os.environ["RANK"]), world_size()
+    starts_distributed = not dist.is_initialized()
+    if starts_distributed:
+        rank = int(os.environ["RANK"])
+        size = world_size()
         store = dist.PrefixStore(_fresh_name(rank, size), _store())
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=PATIENCE)
-    # A group of our own, beside any of the calling script's, and beside DDP's traffic.
+    # A separate group keeps these messages apart from DDP's, and from those of the calling script.
     ranks = Ranks(dist.new_group(backend="gloo", timeout=PATIENCE), int(os.environ["LOCAL_RANK"]))
     _open.append(ranks)
     try:
         yield ranks
-        with suppress(*[LostRankError] * ranks.leads):  # rank 0 has finished, whatever befell the others
+        # Rank 0 has the result by now, so it succeeds even if another rank was lost.
+        with suppress(LostRankError) if ranks.leads else nullcontext():
             ranks.gather(lambda: None)
     except LostRankError:
         raise
@@ -45,12 +51,12 @@ def joined() -> Iterator[Ranks]:
         raise
     finally:
         _open.clear()
-        dist.destroy_process_group(None if ours else ranks.group)
+        dist.destroy_process_group(None if starts_distributed else ranks.group)
         ranks.group = None  # this closes its connections, which wakes any rank that still waits
 
 
 def kept(name: str, value: str) -> str:
-    """The first value given under this name, also before torchrun restarted the job."""
+    """Return the first `value` that any rank gave under `name`, even before torchrun restarted the job."""
     return value if world_size() == 1 else _store().compare_set(f"neuroevo/{name}", "", value).decode()
 
 
@@ -60,12 +66,14 @@ def _store() -> dist.Store:
 
 
 def _fresh_name(rank: int, size: int) -> str:
-    """A name that all ranks agree on, and that no earlier attempt used.
+    """Return a name that all ranks agree on, and that no earlier attempt used.
 
-    torchrun's store outlives a restart, with the addresses of dead ranks in it. Its count of restarts may
-    differ between machines, so each rank asks with a token of its own, and rank 0 answers until all hear.
+    torchrun's store survives a restart, and still holds the addresses of dead ranks. Its count of restarts
+    may differ between machines. So each rank asks with a random token, and rank 0 keeps answering with the
+    name until all have received it.
     """
-    store, token = _store(), f"neuroevo/{secrets.token_hex(8)}"
+    store = _store()
+    token = f"neuroevo/{secrets.token_hex(8)}"
     if rank:
         store.set(f"neuroevo/asking/{rank}", token)
         name = store.get(f"{token}/answer").decode()

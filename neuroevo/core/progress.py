@@ -1,4 +1,4 @@
-"""Progress bars on a terminal, and a few plain lines in a log."""
+"""Showing progress: bars on a terminal, and a few plain lines when the output goes to a file."""
 
 import io
 import sys
@@ -9,13 +9,13 @@ from typing import Any
 from rich import progress as bars
 from rich.console import Console
 
-Advance = Callable[..., None]  # takes a status and, if it is not 1, the number of steps
-Log = Callable[[list[dict[str, Any]]], None]  # takes all the rows of history that one part has so far
+Advance = Callable[..., None]  # takes a status text, and the number of steps done if that is not 1
+LogHistory = Callable[[list[dict[str, Any]]], None]  # takes the whole history so far of one step of a run
 
 
 @contextmanager
 def escaping_output() -> Iterator[None]:
-    """Within it, a letter that the output's encoding lacks is printed as an escape, as on stderr."""
+    """Inside the block, print a character that stdout's encoding lacks as an escape, as stderr does."""
     if not isinstance(stream := sys.stdout, io.TextIOWrapper):
         yield
         return
@@ -28,21 +28,28 @@ def escaping_output() -> Iterator[None]:
 
 
 class Progress:
-    """Silent without a console."""
+    """Reports progress on a console, and passes training histories to `log`.
 
-    def __init__(self, console: Console | None = None, log: Log = lambda _: None) -> None:
-        self._console, self.log = console or Console(quiet=True), log
+    Without a console, it prints nothing.
+    """
+
+    def __init__(self, console: Console | None = None, log: LogHistory = lambda _: None) -> None:
+        self._console = console or Console(quiet=True)
+        self._shows_bars = self._console.is_terminal and not self._console.quiet
+        self.log = log
 
     def without_log(self) -> "Progress":
+        """Return a `Progress` on the same console that discards histories."""
         return Progress(self._console)
 
     def say(self, text: str) -> None:
+        """Print one line of plain text."""
         self._console.print(text, markup=False, highlight=False, soft_wrap=True)
 
     @contextmanager
     def waiting(self, title: str) -> Iterator[None]:
-        """On a terminal, a moving bar and the time so far, for work whose length is not known."""
-        if self._console.quiet or not self._console.is_terminal:
+        """Show a moving bar and the elapsed time on a terminal, during work of unknown length."""
+        if not self._shows_bars:
             yield
             return
         columns = bars.TextColumn(f"{title:<18}"), bars.BarColumn(bar_width=20), bars.TimeElapsedColumn()
@@ -52,7 +59,10 @@ class Progress:
 
     @contextmanager
     def phase(self, title: str, total: int, done: int = 0) -> Iterator[Advance]:
-        """Yields a function to call after each of `total` steps, with a word on how things stand."""
+        """Show a bar of `total` steps, of which `done` are finished, and yield the function that advances it.
+
+        Without a terminal, a line is printed after each quarter of the steps.
+        """
         display = bars.Progress(
             bars.TextColumn("{task.description:<18}", markup=False),
             bars.BarColumn(bar_width=20),
@@ -60,7 +70,7 @@ class Progress:
             bars.TimeRemainingColumn(elapsed_when_finished=True),
             bars.TextColumn("{task.fields[status]}", markup=False),
             console=self._console,
-            disable=self._console.quiet or not self._console.is_terminal or not total,
+            disable=not (self._shows_bars and total),
         )
         bar = display.add_task(title, total=total, completed=done, status="")
 

@@ -1,4 +1,4 @@
-"""PyTorch's global state: settings changed for a while and then put back, and whether it is tracing."""
+"""PyTorch's global state: changing settings temporarily, and asking whether a tensor is being traced."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,7 +10,10 @@ from torch import Tensor
 
 @contextmanager
 def overridden(backend: Any, **flags: Any) -> Iterator[None]:
-    """Only these flags change. A backend's own `flags()` also resets the others, such as the TF32 choice."""
+    """Set these flags of a `torch.backends` module inside the block, and restore them after it.
+
+    A backend's own `flags()` would also reset its other flags, such as the choice of TF32.
+    """
     with ExitStack() as stack:
         for name, value in flags.items():
             stack.callback(setattr, backend, name, getattr(backend, name))
@@ -20,17 +23,22 @@ def overridden(backend: Any, **flags: Any) -> Iterator[None]:
 
 @contextmanager
 def default_tensors(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
+    """Make `dtype` and `device` PyTorch's defaults inside the block."""
     with ExitStack() as stack:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(dtype)
-        if torch.get_default_device() != device:  # only then, as this slows every call of torch
+        if torch.get_default_device() != device:  # a device context slows every call, so avoid a needless one
             stack.enter_context(device)
         yield
 
 
 @contextmanager
 def torch_defaults() -> Iterator[None]:
-    """Gradients, float32, the CPU and no autocast, whatever surrounds the call. The generator is put back."""
+    """Use PyTorch's default settings inside the block, whatever the caller has set.
+
+    That means gradients, float32, the CPU and no autocast. The global random generator is restored
+    afterwards.
+    """
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -44,7 +52,7 @@ def torch_defaults() -> Iterator[None]:
 
 
 def is_traced(x: Any) -> bool:
-    """Whether PyTorch follows the operations on `x`, and so must see them."""
+    """Return whether PyTorch records the operations on `x`, so that they must not leave PyTorch."""
     return (
         (type(x) is not Tensor and isinstance(x, Tensor | torch.fx.Proxy))
         or torch.compiler.is_compiling()
