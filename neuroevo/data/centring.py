@@ -1,4 +1,4 @@
-"""Taking a large constant out of numbers before they lose their last digits."""
+"""Finding a large constant to subtract from float64 numbers, so that float32 keeps their differences."""
 
 import math
 
@@ -8,9 +8,10 @@ _MAX_DEVIATIONS = 10_000  # this far from zero, float32 still resolves a thousan
 
 
 def offset_of(values: np.ndarray) -> float:
-    """A round number near float64 `values` that lie far from zero for their spread; for others, 0."""
+    """Return a round number near `values` if they lie far from zero compared with their spread, or else 0."""
     with np.errstate(over="ignore"):
-        median, spread = float(np.median(values)), float(np.std(values))
+        median = float(np.median(values))
+        spread = float(np.std(values))
     if not abs(median) > _MAX_DEVIATIONS * spread > 0 or np.ptp(values) == 0:
         return 0.0
     return round(median, -math.ceil(math.log10(spread)))

@@ -1,4 +1,4 @@
-"""Rows with the same input. In two parts of a split they make a model look better than it is on new data."""
+"""Finding rows with exactly the same input, and judging whether chance explains them."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -6,68 +6,67 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
 
-from neuroevo.data.log import Log
+from neuroevo.data.log import as_log, hashes_of
 
-FEW_VALUES, FEW_INPUTS = 100, 32  # of one feature; of a whole task
-LEAST_COVERAGE, FULL_COVERAGE = 1e-6, 0.8
-_CHUNK_VALUES = 1 << 22
+MAX_DISCRETE_VALUES = 100  # a feature with more distinct values is not discrete
+FEW_INPUTS = 32  # a task with no more distinct inputs may hold every input that exists
+# Coverage is the chance that a new row has an input of the data, if each feature were drawn on its own.
+DISCRETE_COVERAGE = 1e-6  # from this coverage on, unrelated rows may be equal
+EXHAUSTIVE_COVERAGE = 0.8  # from this coverage on, the data holds nearly every possible input
 
 
 class Duplicates(NamedTuple):
+    """The duplicates among N rows."""
+
     first: np.ndarray  # [N]: the position of the first row with the same input
-    discrete: bool  # the inputs take so few values that two unrelated rows may have the same
-    exhaustive: bool  # and a new row is likely to have one that is here already
+    discrete: bool = False  # whether the inputs take so few values that two unrelated rows may be equal
+    exhaustive: bool = False  # whether they take so few that a new row is likely to equal one of these
 
     @classmethod
     def among(cls, sources: Sequence[Any]) -> "Duplicates":
-        """Of tensors, logs or frames, whose rows are numbered end to end."""
-        columns: Iterable[np.ndarray]
+        """Find the duplicates in several `Inputs` or DataFrames, whose rows are numbered end to end."""
         if isinstance(sources[0], pd.DataFrame):
             frame = pd.concat(sources, ignore_index=True)
             hashes = pd.util.hash_pandas_object(frame, index=False).to_numpy()
             columns = (column for _, column in frame.items())
-        elif isinstance(sources[0], Log):
-            hashes = np.concatenate([log.hashes for log in sources])
-            columns = [hashes]
         else:
-            flat = [x.flatten(1) for x in sources]
-            hashes = np.array([one for x in flat for one in row_hashes(x)])
-            columns = (np.concatenate([x[:, j].cpu() for x in flat]) for j in range(flat[0].shape[1]))
+            hashes = np.concatenate([hashes_of(x) for x in sources])
+            tables = [as_log(x).content().reshape(len(x), -1).T for x in sources if len(x)]
+            columns = (np.concatenate(pieces) for pieces in zip(*tables, strict=True))
         _, distinct, inverse = np.unique(hashes, return_index=True, return_inverse=True)
-        kinds = _kinds(columns, distinct) if len(distinct) < len(hashes) else (False, False)
-        return cls(distinct[inverse], *kinds)
+        if len(distinct) == len(hashes):
+            return cls(distinct[inverse])
+        return cls(distinct[inverse], *_discreteness(columns, distinct))
 
-    def copied(self, rows: np.ndarray, earlier: np.ndarray) -> np.ndarray:
-        """Which of `rows` have the input of one of `earlier`; none, if chance explains so many."""
-        own, others = self.first[rows], self.first[earlier]
-        twins = np.isin(own, others)
-        if not (self.discrete and twins.any()):
-            return twins
-        # A new row has a twin among the earlier ones as often as one of those has. Oversampling gives them
-        # twins too, so that chance is also bounded by how often the new rows collide.
-        own_counts, counts = (np.unique(inputs, return_counts=True)[1] for inputs in (own, others))
-        collision = (own_counts @ (own_counts - 1) + 2) / max(len(own) * (len(own) - 1), 2)
-        chance = min(counts[counts > 1].sum() / len(others), 1 - math.exp(-collision * len(others)))
-        doubt = 3 * math.sqrt(max(chance, 1 / len(own)) * (1 / len(own) + 2 / len(others)))
-        return twins & (twins.mean() > chance + doubt)
+    def leaked(self, rows: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+        """Return which `rows` have the input of an `earlier` row, or none if chance explains so many."""
+        new_inputs = self.first[rows]
+        old_inputs = self.first[earlier]
+        is_repeat = np.isin(new_inputs, old_inputs)
+        if not (self.discrete and is_repeat.any()):
+            return is_repeat
+        # By chance, a new row equals an earlier one about as often as the earlier ones equal each other.
+        # Oversampling inflates that rate, so it is also bounded by how often the new rows equal each other.
+        new_counts = np.unique(new_inputs, return_counts=True)[1]
+        old_counts = np.unique(old_inputs, return_counts=True)[1]
+        old_rate = old_counts[old_counts > 1].sum() / len(earlier)
+        pair_rate = (new_counts @ (new_counts - 1) + 2) / max(len(rows) * (len(rows) - 1), 2)
+        chance = min(old_rate, 1 - math.exp(-pair_rate * len(earlier)))
+        deviation = math.sqrt(max(chance, 1 / len(rows)) * (1 / len(rows) + 2 / len(earlier)))
+        return is_repeat & (is_repeat.mean() > chance + 3 * deviation)
 
 
-def _kinds(columns: Iterable[np.ndarray], distinct: np.ndarray) -> tuple[bool, bool]:
-    """By coverage: the chance of one of the `distinct` rows, were each feature drawn on its own."""
-    chance, widest = np.ones(len(distinct)), 0
+def _discreteness(columns: Iterable[np.ndarray], distinct: np.ndarray) -> tuple[bool, bool]:
+    """Return `discrete` and `exhaustive`, given each feature's `[N]` values and the distinct rows."""
+    chances = np.ones(len(distinct))
+    most_values = 0
     for column in columns:
-        counts = np.bincount(codes := pd.factorize(column, use_na_sentinel=False)[0])
-        chance, widest = chance * counts[codes[distinct]] / len(codes), max(widest, len(counts))
-        if widest > FEW_VALUES or chance.sum() < LEAST_COVERAGE:
+        codes = pd.factorize(column, use_na_sentinel=False)[0]
+        counts = np.bincount(codes)
+        chances = chances * counts[codes[distinct]] / len(codes)
+        most_values = max(most_values, len(counts))
+        if most_values > MAX_DISCRETE_VALUES or chances.sum() < DISCRETE_COVERAGE:
             return False, False
-    # One-hot columns are far from independent, so their coverage is low even where every case is there.
-    return True, bool(chance.sum() >= FULL_COVERAGE) or 2 * widest <= len(distinct) <= FEW_INPUTS
-
-
-def row_hashes(x: Tensor) -> list[int]:
-    flat = x.flatten(1)
-    # Adding zero gives -0.0 the bytes of 0.0.
-    chunks = ((chunk + 0.0).cpu().numpy() for chunk in flat.split(max(1, _CHUNK_VALUES // flat.shape[1])))
-    return [hash(row.tobytes()) for chunk in chunks for row in chunk]
+    # One-hot columns are far from independent, so their coverage is low even if the data holds every case.
+    return True, bool(chances.sum() >= EXHAUSTIVE_COVERAGE) or 2 * most_values <= len(distinct) <= FEW_INPUTS

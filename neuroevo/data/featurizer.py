@@ -1,4 +1,7 @@
-"""What the evolved nets read of signals, tokens and batches of several tensors."""
+"""The featuriser, which turns signals, tokens and batches of several tensors into inputs for evolved nets.
+
+`train/featurizers.py` chooses and fits one.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,20 +13,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from neuroevo.core.batches import Batch, first_of, tensors_of
+from neuroevo.core.batches import Batch, n_rows, tensors_of
 from neuroevo.core.jit import compiled_module
 from neuroevo.core.torch_state import is_traced
 from neuroevo.data.layout import with_tensors
 from neuroevo.data.lengths import Lengths
 
-INSIDE, OUTSIDE = 1e30, 3e38  # the guard's bound on features, and the features of a row that it must stop
-BUCKETS = 2**16  # of single tokens, and again of pairs
-MATRIX_WIDTH = 512  # up to frames this wide, onnxruntime multiplies by a matrix faster than it does an FFT
-PAIR_FACTOR = 40_503  # odd, and about BUCKETS over the golden ratio
+INSIDE = 1e30  # the cascade's range check passes features up to this size
+OUTSIDE = 3e38  # the features of a row that must fail that check, and so go to the fallback
+BUCKETS = 2**16  # the hash buckets for single tokens; pairs of tokens get as many again
+MATRIX_WIDTH = 512  # for frames up to this width, a matrix product is faster than an FFT in onnxruntime
+PAIR_FACTOR = 40_503  # hashes a pair; it is odd, and about BUCKETS divided by the golden ratio
 
 
 class Features(nn.Module):
-    """One tensor of a batch to `[N, *shape]`. Its `settings` and buffers are all that is saved of it."""
+    """Turns one tensor of a batch into `[N, *shape]` features. Its `settings` and buffers are saved."""
 
     shape: tuple[int, ...]
     macs: int
@@ -34,15 +38,21 @@ class Features(nn.Module):
 
 
 class Spectrum(Features):
-    """`[N, channels, time]` to the log energy in `[N, channels, bands, frames]`, on a widening scale.
+    """Turns `[N, channels, time]` signals into `[N, channels, bands, frames]` log energies.
 
-    Only the frames that are `kept` are made, and the others are zero.
+    Args:
+        channels: The channels of a signal.
+        time: The samples of a signal.
+        width: The samples of one frame. Frames do not overlap.
+        n_bands: The number of frequency bands. They are wider at high frequencies.
+        floor: Added to each energy before its logarithm is taken.
+        kept: If given, only these frames are computed, and the others are zero.
     """
 
     window: Tensor
     bands: Tensor
     kept: Tensor | None
-    places: Tensor
+    places: Tensor  # [kept frames, frames]: a one-hot position for each kept frame
 
     def __init__(
         self,
@@ -54,17 +64,22 @@ class Spectrum(Features):
         kept: Sequence[int] | None = None,
     ) -> None:
         super().__init__(channels=channels, time=time, width=width, n_bands=n_bands, floor=floor, kept=kept)
-        self.width, self.floor, self.frames, n_bins = width, floor, time // width, width // 2 + 1
+        self.width = width
+        self.floor = floor
+        self.frames = time // width
+        n_bins = width // 2 + 1
         self.shape = (channels, n_bands, self.frames)
-        each = width * (1 + int(math.log2(width))) + 2 * n_bins * n_bands
-        self.macs = channels * (len(kept) * (each + n_bands * self.frames) if kept else self.frames * each)
+        frame_macs = width * (1 + int(math.log2(width))) + 2 * n_bins * n_bands
+        if kept:
+            frame_macs += n_bands * self.frames  # to put the frame in its place among the zeros
+        self.macs = channels * len(kept or range(self.frames)) * frame_macs
         self.register_buffer("kept", torch.tensor(kept, device="cpu") if kept else None, persistent=False)
         self.register_buffer("places", torch.eye(self.frames, device="cpu")[kept or []], persistent=False)
-        # Triangles that are even at low frequencies and widen above, like the mel scale.
+        # Each band is a triangle. As on the mel scale, they are evenly spaced below the knee and wider above.
         knee = n_bins / 6
         edges = knee * torch.linspace(0, math.log1p((n_bins - 1) / knee), n_bands, device="cpu").expm1()
-        place = torch.stack([edges[:-1], edges[1:]])[..., None] - torch.arange(n_bins, device="cpu")
-        rising = (-place[0] / edges.diff()[:, None]).clamp(0, 1)
+        above_edge = torch.arange(n_bins, device="cpu") - edges[:-1, None]
+        rising = (above_edge / edges.diff()[:, None]).clamp(0, 1)
         ones = torch.ones(1, n_bins, device="cpu")
         bands = -torch.cat([ones, rising, 0 * ones]).diff(dim=0)
         self.register_buffer("bands", bands.repeat_interleave(2, 1), persistent=False)  # real and imaginary
@@ -84,17 +99,24 @@ class Spectrum(Features):
 
 
 class Bag(Features):
-    """Tokens to the sum, the most and the least of what each token and each pair says, and their count.
+    """Turns `[N, tokens]` ids into `[N, 3 * width + 1]` features, as a bag of tokens and of adjacent pairs.
 
-    Its `table` is fitted to the fallback's scores, on the tokens and pairs that many rows hold. Tokens are
-    hashed, so any vocabulary will do.
+    Each token and pair is hashed to a row of `table`, so any vocabulary works. The features are the sum, the
+    maximum and the minimum of those rows over the text, and the logarithm of its length.
+
+    Args:
+        width: The columns of the table, which `train/bag.py` fits to the fallback's scores.
+        padding: The token that pads the rows.
+        length: The usual number of tokens, from which the cost is estimated.
     """
 
     table: Tensor  # [2 x BUCKETS, width]
 
     def __init__(self, width: int, padding: int, length: int) -> None:
         super().__init__(width=width, padding=padding, length=length)
-        self.padding, self.shape, self.macs = padding, (3 * width + 1,), 4 * length * width
+        self.padding = padding
+        self.shape = (3 * width + 1,)
+        self.macs = 4 * length * width
         self.register_buffer("table", torch.zeros(2 * BUCKETS, width))
 
     def following(self, tokens: Tensor) -> Tensor:
@@ -102,24 +124,26 @@ class Bag(Features):
         return F.pad(tokens[:, 1:], (0, 1), value=self.padding)
 
     def buckets(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """`[N, tokens, 2]`: those of each token and of its pair with the next; and whether each counts."""
+        """Return the buckets of each token and of its pair with the next, and which tokens are real.
+
+        The shapes are `[N, tokens, 2]` and `[N, tokens]`.
+        """
         tokens = tokens.flatten(1).long()
         pairs = (tokens * PAIR_FACTOR + self.following(tokens)) % BUCKETS + BUCKETS
         return torch.stack([tokens % BUCKETS, pairs], 2), tokens != self.padding
 
     def summary(self, table: Tensor, buckets: Tensor, real: Tensor) -> Tensor:
-        counted = real.to(table.dtype)[..., None]
-        said, count = F.embedding(buckets, table).sum(2) * counted, counted.sum(1)
-        return torch.cat([said.sum(1), said.amax(1).relu(), said.amin(1).neg().relu(), count.log1p()], 1)
+        """Return the features that `table` gives for the results of `buckets`."""
+        mask = real.to(table.dtype)[..., None]
+        rows = F.embedding(buckets, table).sum(2) * mask
+        return torch.cat(
+            [rows.sum(1), rows.amax(1).relu(), rows.amin(1).neg().relu(), mask.sum(1).log1p()], 1
+        )
 
     def forward(self, tokens: Tensor) -> Tensor:
         table = self.table
-        if (
-            table.is_cpu
-            and table.dtype == torch.float32
-            and not is_traced(tokens)
-            and (kernel := _bag_kernel())
-        ):
+        suits_kernel = table.is_cpu and table.dtype == torch.float32 and not is_traced(tokens)
+        if suits_kernel and (kernel := _bag_kernel()):
             ids = tokens.long().contiguous().numpy()
             return torch.from_numpy(kernel.summarise(ids, table.numpy(), self.padding, PAIR_FACTOR))
         return self.summary(table, *self.buckets(tokens))
@@ -131,11 +155,13 @@ def _bag_kernel() -> Any:
 
 
 class Moments(Features):
-    """The mean and the root mean square along the `axes` on which rows differ. Zeros count as padding."""
+    """The mean and the root mean square of a tensor along its ragged `axes`. Zeros count as padding."""
 
     def __init__(self, axes: Sequence[int], size: int, macs: int) -> None:
         super().__init__(axes=axes, size=size, macs=macs)
-        self.axes, self.shape, self.macs = list(axes), (2 * size,), macs
+        self.axes = list(axes)
+        self.shape = (2 * size,)
+        self.macs = macs
 
     def forward(self, x: Tensor) -> Tensor:
         count = (x != 0).sum(self.axes).clamp(min=1)
@@ -144,27 +170,33 @@ class Moments(Features):
 
 
 class Values(Features):
-    """The values as they are or, of a large image, the means of `shape` windows."""
+    """The values as they are or, if `macs` is not 0, an image averaged down to `shape`."""
 
     def __init__(self, shape: Sequence[int], macs: int) -> None:
         super().__init__(shape=shape, macs=macs)
-        self.shape, self.macs = tuple(shape), macs
+        self.shape = tuple(shape)
+        self.macs = macs
 
     def forward(self, x: Tensor) -> Tensor:
         return F.adaptive_avg_pool2d(x, (self.shape[1], self.shape[2])) if self.macs else x
 
 
-# The types that mean the same to a model. Between others, such as uint8 and int64, its code may branch.
+# These dtypes mean the same to a model. Its code may treat others, such as uint8 and int64, differently.
 SAME_TYPES = {"int32": (torch.int32, torch.int64), "int64": (torch.int32, torch.int64)}
 KINDS = {kind.__name__: kind for kind in (Spectrum, Bag, Moments, Values)}
 
 
 class Featurizer(nn.Module):
-    """A batch to float32 `[N, *shape]`, by `parts` that each read the tensor of their name.
+    """Turns a batch into float32 `[N, *shape]` features, and marks the rows that stages must not answer.
 
-    It also checks that a row is like those that the stages were checked on. A row with a value outside
-    `ranges`, a length outside `lengths` or an integer type other than `dtypes` gets the features OUTSIDE, and
-    one that is not finite gets NaN. With no parts, that is all it does, and other rows get one zero.
+    A row that fails a check gets OUTSIDE in all its features, and a row that is not finite gets NaN.
+
+    Args:
+        parts: The module that reads each tensor of the batch, by the tensor's name. With no parts, only the
+            checks remain, and a row that passes them gets a single zero.
+        ranges: The lowest and the highest value that each tensor may hold.
+        lengths: The lengths and the padding that rows may have.
+        dtypes: The dtype that each integer or boolean tensor must have.
     """
 
     def __init__(
@@ -175,34 +207,38 @@ class Featurizer(nn.Module):
         dtypes: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__()
-        self.names, self.ranges = list(parts), dict(ranges)
-        self.lengths, self.dtypes = list(lengths), dict(dtypes or {})
-        self._accepted = {
-            name: SAME_TYPES.get(own, [getattr(torch, own)]) for name, own in self.dtypes.items()
-        }
+        self.names = list(parts)
         self.parts = nn.ModuleList(parts.values())
+        self.ranges = dict(ranges)
+        self.lengths = list(lengths)
+        self.dtypes = dict(dtypes or {})
+        self._accepted = {
+            name: SAME_TYPES.get(kind, [getattr(torch, kind)]) for name, kind in self.dtypes.items()
+        }
         shapes = [part.shape for part in parts.values()]
         self.shape = shapes[0] if len(shapes) == 1 else (max(sum(map(math.prod, shapes)), 1),)
         self.macs = sum(part.macs for part in parts.values())
+        self.zero: Tensor  # it follows `to`, and so shows the module's device and dtype
         self.register_buffer("zero", torch.zeros(1), persistent=False)
-        self.zero: Tensor
 
     def features(self, batch: Batch) -> Tensor:
         """Return the features of every row, without the checks."""
-        tensors, zero = tensors_of(batch), self.zero
-        if not first_of(batch).shape[0] or not self.names:
-            return zero.new_zeros(first_of(batch).shape[0], *self.shape)
-        made = [
+        tensors = tensors_of(batch)
+        zero = self.zero
+        if not n_rows(batch) or not self.names:
+            return zero.new_zeros(n_rows(batch), *self.shape)
+        blocks = [
             part(tensors[name].to(zero.device, None if isinstance(part, Bag) else zero.dtype))
             for name, part in zip(self.names, self.parts, strict=True)
         ]
         features = (
-            made[0] if len(made) == 1 else torch.cat([own.reshape(own.shape[0], -1) for own in made], 1)
+            blocks[0] if len(blocks) == 1 else torch.cat([x.reshape(x.shape[0], -1) for x in blocks], 1)
         )
         return features.reshape(-1, *self.shape).contiguous()
 
     def forward(self, batch: Batch) -> Tensor:
-        features, tensors = self.features(batch), tensors_of(batch)
+        features = self.features(batch)
+        tensors = tensors_of(batch)
         exporting = torch.compiler.is_exporting()
         if not exporting and not features.shape[0]:
             return features
@@ -211,27 +247,25 @@ class Featurizer(nn.Module):
                 features = torch.full_like(features, OUTSIDE)
         for lengths in self.lengths:
             if exporting or not lengths.admits_all(tensors):
-                features = self._stopping(
-                    features, lengths.admits(tensors), torch.full_like(self.zero, OUTSIDE)
-                )
+                marks = torch.full_like(self.zero, OUTSIDE)
+                features = self._marked(features, lengths.admits(tensors), marks)
         for name, (low, high) in self.ranges.items():
             if exporting or not _within(tensors[name], low, high):
                 x = tensors[name].reshape(features.shape[0], -1).to(features)
                 # onnxruntime is slow on booleans, and its extremes may skip NaN.
                 finite = (x - x).sum(1) == 0
                 inside = finite & (x.amin(1) >= low) & (x.amax(1) <= high)
-                features = self._stopping(
-                    features, inside, torch.where(finite, OUTSIDE, torch.nan).to(features)
-                )
+                marks = torch.where(finite, OUTSIDE, torch.nan).to(features)
+                features = self._marked(features, inside, marks)
         return features
 
-    def _stopping(self, features: Tensor, admitted: Tensor, marks: Tensor) -> Tensor:
-        """The features, with their `marks` in the rows that are not `admitted`."""
+    def _marked(self, features: Tensor, admitted: Tensor, marks: Tensor) -> Tensor:
+        """Replace the features of the rows that are not `admitted` by their `marks`."""
         by_row = (-1, *[1] * len(self.shape))
         return torch.where(admitted.to(features.device).view(by_row), features, marks.view(by_row))
 
     def for_stages(self, batch: Batch) -> Batch:
-        """Return the batch at a width that was checked. Rows that pass the checks lose only padding."""
+        """Return the batch at an allowed width. Rows that pass the checks lose only padding."""
         tensors = given = tensors_of(batch)
         for lengths in self.lengths:
             if not lengths.shortest <= lengths.width(tensors) <= lengths.longest:
@@ -240,20 +274,24 @@ class Featurizer(nn.Module):
 
     @property
     def frames(self) -> np.ndarray | None:
-        """Of a single spectrum: the frame of each feature."""
+        """If the features are a single spectrum, the frame that each belongs to. Otherwise None."""
         if [type(part) for part in self.parts] != [Spectrum]:
             return None
         return np.arange(math.prod(self.shape)) % self.shape[-1]
 
     def making(self, features: np.ndarray) -> "Featurizer":
-        """One that spends less on the other features, if it can."""
-        if (frames := self.frames) is None or not 0 < len(kept := np.unique(frames[features])) <= frames[-1]:
+        """Return a featuriser that computes the features at these indices, and skips others if it can."""
+        frames = self.frames
+        if frames is None:
             return self
+        kept = np.unique(frames[features])
         spectrum: Any = self.parts[0]
-        narrow = Spectrum(**spectrum.settings | {"kept": kept.tolist()})
-        return self._with_parts({self.names[0]: narrow})
+        if not 0 < len(kept) < spectrum.frames:
+            return self
+        return self._with_parts({self.names[0]: Spectrum(**spectrum.settings | {"kept": kept.tolist()})})
 
     def guard_alone(self) -> "Featurizer":
+        """Return a featuriser with the same checks and no features."""
         return self._with_parts({})
 
     def _with_parts(self, parts: Mapping[str, Features]) -> "Featurizer":
@@ -262,13 +300,14 @@ class Featurizer(nn.Module):
     def to_json(self) -> dict[str, Any]:
         parts: Any = zip(self.names, self.parts, strict=True)
         specs = {name: {"kind": type(part).__name__, **part.settings} for name, part in parts}
-        lengths = [own._asdict() for own in self.lengths]
+        lengths = [entry._asdict() for entry in self.lengths]
         return {"parts": specs, "ranges": self.ranges, "lengths": lengths, "dtypes": self.dtypes}
 
     @classmethod
     def restored(cls, data: dict[str, Any], tensors: dict[str, Tensor]) -> "Featurizer":
+        """Rebuild a featuriser from the results of `to_json` and `state_dict`."""
         parts = {name: _built(**spec) for name, spec in data["parts"].items()}
-        lengths = [Lengths(**own) for own in data.get("lengths", ())]
+        lengths = [Lengths(**entry) for entry in data.get("lengths", ())]
         featurizer = cls(parts, data["ranges"], lengths, data.get("dtypes"))
         featurizer.load_state_dict(tensors)
         return featurizer
@@ -279,5 +318,5 @@ def _built(kind: str, **settings: Any) -> Features:
 
 
 def _within(x: Tensor, low: float, high: float) -> bool:
-    least, most = x.aminmax()
-    return low <= least.item() and most.item() <= high
+    smallest, largest = x.aminmax()
+    return low <= smallest.item() and largest.item() <= high

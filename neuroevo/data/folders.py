@@ -1,4 +1,4 @@
-"""What the layout of an image folder says: each file's class, and the part that it belongs to."""
+"""Finding the images in a folder, with the class and the part of the split that its subfolders give each."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -17,12 +17,16 @@ _ROLES = {
 
 
 class Picture(NamedTuple):
+    """One image file."""
+
     path: Path
     name: str  # relative to the folder that the user named
     label: str | None
 
 
 class Pictures(NamedTuple):
+    """The image files of each dataset, and notes for the user on how the folder was read."""
+
     train: list[Picture]
     test: list[Picture]
     held_out: list[Picture]
@@ -30,21 +34,26 @@ class Pictures(NamedTuple):
 
 
 def find_pictures(folder: Path, held_out: Path | None, is_log: bool = False) -> Pictures:
-    """`held_out` may lie inside `folder`, and is then no part of the rest. A log needs no class folders."""
+    """List the images below `folder`, which may have `train`, `val` and `test` subfolders.
+
+    Args:
+        folder: The folder to search. Each class has a subfolder.
+        held_out: A folder of held-out images. If it lies inside `folder`, its images are not used twice.
+        is_log: Whether the images are a log of inputs, which needs no class folders.
+    """
     notes: list[str] = []
     labelled = partial(_labelled, notes=notes, is_log=is_log)
-    held, apart = [], None
+    held = []
     if held_out is not None:
         if folder.resolve().is_relative_to(held_out.resolve()):
             raise InputError("task.held_out contains the training images. Name a folder of other images.")
         held = labelled(held_out, "", _images(held_out, None, notes))
-        apart = held_out.resolve()
-    files = _images(folder, apart, notes)
-    tops = sorted({file.parts[0] for file in files if len(file.parts) > 1})
-    roles = {top: _ROLES[top.lower()] for top in tops if top.lower() in _ROLES}
+    files = _images(folder, held_out, notes)
+    subfolders = sorted({file.parts[0] for file in files if len(file.parts) > 1})
+    roles = {top: _ROLES[top.lower()] for top in subfolders if top.lower() in _ROLES}
 
-    # Beside other folders, a lone `train` may be a class of vehicles.
-    if "train" not in roles.values() or len(roles) == 1 < len(tops):
+    # A `train` folder that stands among other folders, with no `test` or `val`, may be a class of vehicles.
+    if "train" not in roles.values() or len(roles) == 1 < len(subfolders):
         notes += [f"The folder {top} is read as a class." for top in roles]
         return Pictures(labelled(folder, "", files), [], held, notes)
 
@@ -63,12 +72,17 @@ def find_pictures(folder: Path, held_out: Path | None, is_log: bool = False) -> 
     return Pictures(parts["train"], parts["test"], held, notes)
 
 
-def _images(folder: Path, apart: Path | None, notes: list[str]) -> list[Path]:
-    """Relative to `folder`, and without those below `apart`."""
+def _images(folder: Path, excluded: Path | None, notes: list[str]) -> list[Path]:
+    """Return the paths of the images relative to `folder`, without those below `excluded`."""
     files = visible_files(folder)
-    if apart is not None:
-        places = {place for place in {file.parent for file in files} if place.resolve().is_relative_to(apart)}
-        files = [file for file in files if file.parent not in places]
+    if excluded is not None:
+        real_excluded = excluded.resolve()
+        parents = {
+            parent
+            for parent in {file.parent for file in files}
+            if parent.resolve().is_relative_to(real_excluded)
+        }
+        files = [file for file in files if file.parent not in parents]
     files = [file.relative_to(folder) for file in files]
     images = [file for file in files if file.suffix.lower() in SUFFIXES]
     if not images:
@@ -78,7 +92,7 @@ def _images(folder: Path, apart: Path | None, notes: list[str]) -> list[Path]:
 
 
 def _labelled(folder: Path, top: str, files: Sequence[Path], notes: list[str], is_log: bool) -> list[Picture]:
-    """The class is the first folder below `folder / top`."""
+    """Give each file its class, which is the name of its first folder below `folder / top`."""
     depth = 1 if top else 0
     loose = [file for file in files if len(file.parts) < depth + 2]
     if loose and is_log:

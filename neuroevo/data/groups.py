@@ -18,7 +18,7 @@ def with_groups(task: Task, groups: Any) -> Task:
         return task
     parts = [(task.train, task.ids), (task.held_out, task.held_out_ids)]
     sizes = [len(cast(Sized, rows)) for rows, _ in parts if rows is not None]
-    # Of a dataset that was sampled to fit in memory, the ids are the positions of the rows that were kept.
+    # If a dataset was sampled to fit in memory, its ids are the positions of the rows that were kept.
     kept = [ids for rows, ids in parts if rows is not None and ids is not None]
     is_sampled = any(ids[-1] >= len(ids) for ids in kept)
     codes = group_codes(groups)
@@ -28,20 +28,18 @@ def with_groups(task: Task, groups: Any) -> Task:
         raise InputError("groups= with held_out= needs all rows in memory. Raise max_gigabytes.")
     if len(codes) != sum(sizes):
         rows = " and ".join(f"{size:,}" for size in sizes)
-        order = ", those of inputs first and then those of held_out" * (len(sizes) > 1)
+        order = ", those of inputs first and then those of held_out" if len(sizes) > 1 else ""
         raise InputError(f"groups has {len(codes):,} values for {rows} rows. Give one for each row{order}.")
     return replace(task, groups=codes)
 
 
 def group_codes(groups: Any) -> np.ndarray:
-    """Number the groups from 0. Any hashable values will do, and a missing one is refused."""
+    """Return `[N]` codes that number the groups from 0. Any hashable value but None names a group."""
     if isinstance(groups, str | bytes | dict | set) or not np.iterable(groups):
         raise InputError(f"groups must list the group of each row, and not be {groups!r:.40}.")
     if isinstance(groups, Tensor | np.ndarray | pd.DataFrame):
         table = np.asarray(groups.cpu() if isinstance(groups, Tensor) else groups)
-        values = (
-            table.tolist() if table.ndim == 1 else list(map(tuple, table.reshape(len(table), -1).tolist()))
-        )
+        values = table.tolist() if table.ndim == 1 else [tuple(row.ravel().tolist()) for row in table]
     else:  # tensors are compared by identity, so each would be a group of its own
         values = [value.tolist() if isinstance(value, Tensor) else value for value in groups]
     try:

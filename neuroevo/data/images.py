@@ -1,4 +1,4 @@
-"""From image files to tensors. Training and prediction share this one path, so they see the same pixels."""
+"""Reading image files as tensors. Training and prediction share this code, so they see the same pixels."""
 
 import math
 import os
@@ -17,10 +17,10 @@ from neuroevo.core.errors import InputError
 SUFFIXES = frozenset(
     f".{name}" for name in ("avif", "bmp", "gif", "jfif", "jpeg", "jpg", "png", "tif", "tiff", "webp")
 ) | {".pbm", ".pgm", ".pnm", ".ppm"}
-MAX_AUTOMATIC_SIDE = 224
-MAX_PIXELS = 80_000_000  # of a file; reading one takes up to 16 bytes for each
-MAX_SIDE = 65_535  # as in JPEG; each line of pixels, however short, has a cost of its own
-MAX_ROW_VALUES = 1_000_000
+MAX_AUTOMATIC_SIDE = 224  # unless the user sets a size, larger images are shrunk to this side
+MAX_PIXELS = 80_000_000  # the most pixels in a file, as reading it takes up to 16 bytes for each
+MAX_SIDE = 65_535  # as in JPEG; every line of pixels takes memory, however short it is
+MAX_ROW_VALUES = 1_000_000  # the most values in one input of a built-in fallback
 _TOO_LARGE = f"it has more than the limit of {MAX_PIXELS:,} pixels, or of {MAX_SIDE:,} on a side"
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
 
@@ -28,19 +28,20 @@ Shape = tuple[int, int, int]  # channels, height, width
 
 
 def is_hidden(name: str) -> bool:
+    """Return whether a file or folder of this name is hidden, or is an archiver's leftover."""
     return name.startswith(".") or name == "__MACOSX"
 
 
 def visible_files(folder: str | Path) -> list[Path]:
-    """Every file below a folder, sorted. Links are followed, except back into a folder above them."""
+    """Return every visible file below a folder, sorted. Links are followed, unless they form a loop."""
     folder = Path(folder).expanduser()
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}.")
     found: list[Path] = []
-    for place, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
-        here = Path(place)
+    for parent_name, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
+        here = Path(parent_name)
         above = {here.resolve(), *(parent.resolve() for parent in here.parents)}
-        folders[:] = [one for one in folders if not is_hidden(one) and (here / one).resolve() not in above]
+        folders[:] = [sub for sub in folders if not is_hidden(sub) and (here / sub).resolve() not in above]
         found += [here / name for name in names if not is_hidden(name)]
     return sorted(found, key=lambda path: path.parts)
 
@@ -50,25 +51,27 @@ def _raise(error: OSError) -> None:
 
 
 def read_image(path: str | Path | Image.Image, shape: Sequence[int]) -> Tensor:
-    """The picture that a viewer shows, as float32 `[channels, height, width]` in 0..1."""
+    """Return the image as a viewer shows it, stretched to float32 `[channels, height, width]` in 0..1."""
     with opened(path) as image:
         return to_tensor(image, shape)
 
 
 def read_shape(path: str | Path) -> Shape:
+    """Return the channels, height and width of an image file, from its header."""
     with opened(path) as image:
         return shape_of(image)
 
 
 @contextmanager
 def opened(path: str | Path | Image.Image) -> Iterator[Image.Image]:
+    """Open an image file, or pass a PIL image on. Any failure to read it becomes an InputError."""
     if isinstance(path, Image.Image):
         yield path
         return
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"An image is a path or a PIL image, not a {type(path).__name__}.")
     try:
-        # Given a path, Pillow maps a raw TIFF into memory, and scrambles one that is turned.
+        # Given a path, Pillow maps a raw TIFF into memory, and scrambles one that is rotated.
         with (
             warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning),
             Path(path).expanduser().open("rb") as file,
@@ -86,12 +89,13 @@ def opened(path: str | Path | Image.Image) -> Iterator[Image.Image]:
 
 
 def _check_pixels(image: Image.Image) -> None:
-    """From the header, before anything is decoded."""
+    """Refuse an image that is too large. This reads only its header."""
     if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
         raise InputError(_TOO_LARGE)
 
 
 def check_values(shape: Sequence[int], limit: int = MAX_ROW_VALUES) -> None:
+    """Refuse inputs of a `shape` that has more than `limit` values."""
     if (values := math.prod(shape)) > limit:
         raise InputError(
             f"An input of shape {list(shape)} has {values:,} values, and the limit is {limit:,}. "
@@ -100,9 +104,10 @@ def check_values(shape: Sequence[int], limit: int = MAX_ROW_VALUES) -> None:
 
 
 def shape_of(image: Image.Image) -> Shape:
+    """Return the channels, height and width of an image, as a viewer shows it."""
     _check_pixels(image)
     width, height = image.size
-    # Pillow gives a TIFF's size as already turned.
+    # Pillow gives a TIFF's size as already rotated.
     if image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS:
         width, height = height, width
     grey = image.mode != "P" and Image.getmodebase(image.mode) == "L"
@@ -110,7 +115,10 @@ def shape_of(image: Image.Image) -> Shape:
 
 
 def _upright(image: Image.Image, channels: int) -> tuple[Image.Image, float]:
-    """On white where it is transparent. And the value of white."""
+    """Rotate the image as its EXIF data says, and fill transparency with white.
+
+    Return that image, and the pixel value of white in it.
+    """
     _check_pixels(image)
     image = ImageOps.exif_transpose(image)
     if image.mode[0] in "IF":
@@ -132,7 +140,7 @@ def converted(image: Image.Image, channels: int) -> Image.Image:
 
 
 def to_tensor(image: Image.Image, shape: Sequence[int]) -> Tensor:
-    """The picture that a viewer shows, stretched to `shape`."""
+    """Return the image as a viewer shows it, stretched to a float32 tensor of `shape` in 0..1."""
     channels, height, width = shape
     image, white = _upright(image, channels)
     pixels = np.array(image.resize((width, height), Image.Resampling.BILINEAR), dtype=np.float32)
@@ -143,7 +151,11 @@ def to_tensor(image: Image.Image, shape: Sequence[int]) -> Tensor:
 def common_shape(
     shapes: Sequence[Shape], size: int | Sequence[int] | None = None, channels: int | None = None
 ) -> tuple[Shape, list[str]]:
-    """The shape in which to read images of these shapes, and a note if that changes any of them."""
+    """Return the shape in which to read images of these `shapes`, and a note if it changes any.
+
+    `size` and `channels` are the user's choices. By default, images get the median size, and colour if any
+    has it.
+    """
     if channels not in (None, 1, 3):
         raise InputError(f"task.channels must be 1 (grey) or 3 (colour), not {channels!r}.")
     if size is None:

@@ -1,4 +1,4 @@
-"""Score a population on a small sample of the rows that leans towards the hard ones."""
+"""Choosing the small sample of rows on which a population is scored, with a bias towards hard rows."""
 
 import math
 from typing import Any
@@ -11,11 +11,11 @@ class InstanceSelection:
     """A stratified sample of row numbers, drawn again every `period` generations.
 
     Each row has a counter that grows while the best model gets the row right and falls back to 1
-    when it does not. Rows are drawn with weight 1 / counter, so settled rows come up less often.
+    when it does not. Rows are drawn with weight 1 / counter, so easy rows are drawn less often.
 
     Args:
         strata: [N] class labels of any type. Give one value for all rows in regression.
-        share: the part of each stratum that is drawn; every stratum gives at least one row.
+        share: the share of each stratum that is drawn; every stratum gives at least one row.
         period: the generations between draws.
         min_rows: the share is raised until this many rows, or all of them, are drawn.
         generator: its state is saved and restored with this object's.

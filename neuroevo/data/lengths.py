@@ -1,4 +1,4 @@
-"""The lengths and the padding with which the stages were checked. Other rows go to the fallback."""
+"""The row lengths and the padding on which the stages were certified. Other rows go to the fallback."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -8,17 +8,22 @@ from torch import Tensor
 
 
 class Lengths(NamedTuple):
-    """One length that some axes of a batch share. The fields are a stored format."""
+    """The allowed lengths of some axes of a batch that are always equally long, such as ids and mask.
+
+    A row's *length* leaves out its padding, and a batch's *width* includes it. Run folders store these
+    fields.
+    """
 
     axes: Sequence[tuple[str, int]]  # each is a tensor's name and an axis of it
     shortest: int
     longest: int
-    # The tensors that show where each row ends, such as a mask, with the value that pads them.
-    # Without any, every row counts as long as its batch.
+    # The tensors that show where each row ends, such as a mask: each one's name, and the value that pads it.
+    # Without any, every row's length is the width of its batch.
     padding: Mapping[str, float]
     pads_left: bool = False
 
     def width(self, tensors: Mapping[str, Tensor]) -> int:
+        """Return the size of these axes in the batch with these `tensors`."""
         name, axis = self.axes[0]
         return tensors[name].shape[axis]
 
@@ -31,12 +36,13 @@ class Lengths(NamedTuple):
 
     def pattern(self, lengths: Tensor, width: int) -> Tensor:
         """Return what `real` gives for rows of these `[N]` lengths that are padded as in training."""
-        places = torch.arange(width, device=lengths.device)
-        return places >= width - lengths[:, None] if self.pads_left else places < lengths[:, None]
+        positions = torch.arange(width, device=lengths.device)
+        return positions >= width - lengths[:, None] if self.pads_left else positions < lengths[:, None]
 
     def admits(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        """Return `[N]` booleans: whether each row has a checked length, and is padded as in training."""
-        first, width = tensors[self.axes[0][0]], self.width(tensors)
+        """Return `[N]` booleans: whether each row has an allowed length, and is padded as in training."""
+        first = tensors[self.axes[0][0]]
+        width = self.width(tensors)
         masks = [self.real(tensors, name) for name in self.padding]
         lengths = masks[0].sum(1) if masks else torch.full(first.shape[:1], width, device=first.device)
         admitted = (lengths >= self.shortest) & (lengths <= self.longest)
@@ -45,7 +51,7 @@ class Lengths(NamedTuple):
         return admitted
 
     def admits_all(self, tensors: Mapping[str, Tensor]) -> bool:
-        """Return whether a quick look shows that `admits` holds for every row. It may miss that it does."""
+        """Return True if a quick test shows that `admits` holds for every row. False proves nothing."""
         if not self.shortest <= self.width(tensors) <= self.longest:
             return False
         masks = []
@@ -54,16 +60,16 @@ class Lengths(NamedTuple):
             if tensor.is_floating_point() or tensor.ndim != 2 or not tensor.is_cpu:
                 return False
             masks.append(tensor.numpy() != value)  # NumPy starts an operation in a third of PyTorch's time
-        marks = {mask.tobytes() for mask in masks}
-        if len(marks) != 1:
-            return not marks
-        if b"\0" not in marks.pop():
+        distinct_masks = {mask.tobytes() for mask in masks}
+        if len(distinct_masks) != 1:
+            return not distinct_masks
+        if b"\0" not in distinct_masks.pop():  # no row is padded
             return True
         real = masks[0][:, ::-1] if self.pads_left else masks[0]
         return bool(real[:, self.shortest - 1].all() and not (real[:, 1:] > real[:, :-1]).any())
 
     def resized(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Cut or pad the tensors to a checked width. The rows that `admits` lose nothing but padding."""
+        """Cut or pad the tensors to an allowed width. Rows that `admits` accepts lose only padding."""
         resized = dict(tensors)
         for name, axis in self.axes:
             tensor = resized[name]
@@ -72,6 +78,6 @@ class Lengths(NamedTuple):
                 start = width - self.longest if self.pads_left else 0
                 resized[name] = tensor.narrow(axis, start, self.longest).contiguous()
             elif width < self.shortest:
-                places = torch.arange(self.shortest, device=tensor.device).clamp(max=width - 1)
-                resized[name] = tensor.index_select(axis, places)
+                positions = torch.arange(self.shortest, device=tensor.device).clamp(max=width - 1)
+                resized[name] = tensor.index_select(axis, positions)
         return resized

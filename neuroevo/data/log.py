@@ -278,6 +278,11 @@ def without_long_rows(x: Inputs) -> Inputs:
     return x if is_short.all() else x[is_short]
 
 
+def spread_sample(x: Inputs, count: int) -> Inputs:
+    """Return up to `count` evenly spaced rows, without any that are too long to share a batch."""
+    return without_long_rows(x[:: -(-len(x) // count)])
+
+
 def in_pieces(x: Inputs) -> list[Batch]:
     """Return all the rows as one batch, followed by separate batches for any that are far longer."""
     is_short = short_rows(x)

@@ -1,4 +1,4 @@
-"""A hub model's own way from a text or an image to its input. It is saved with the cascade."""
+"""Turning a text or an image into the input of a hub model. The preprocessor is saved with the cascade."""
 
 import json
 import math
@@ -15,11 +15,12 @@ from torch import Tensor
 from neuroevo.core.batches import Batch
 from neuroevo.core.errors import InputError
 
-MAX_CHARACTERS = 1_000_000  # of one text; it is tokenised whole, and only then truncated
+MAX_CHARACTERS = 1_000_000  # the limit for one text, which is tokenised whole before it is truncated
+TOKEN_TENSORS = ("input_ids", "token_type_ids", "attention_mask")
 
 
 def extra(name: str) -> Any:
-    """A library that only hub models need."""
+    """Import a library that only hub models need, or raise an InputError that says how to install it."""
     try:
         return import_module(name)
     except ImportError:
@@ -31,13 +32,16 @@ def extra(name: str) -> Any:
 
 @dataclass(frozen=True)
 class Preprocessor:
-    reads: ClassVar[str]  # for messages
+    """Turns raw items into a model's batch, in two steps: `prepared` for each item, and `collate`."""
+
+    reads: ClassVar[str]  # "text" or "images"
 
     def prepared(self, item: Any) -> Any:
-        """The costly part, which is done once for each row."""
+        """Convert one text or image. This is the expensive step, so it is done once for each row."""
         raise NotImplementedError
 
     def collate(self, rows: Sequence[Any]) -> Batch:
+        """Join results of `prepared` into one batch."""
         raise NotImplementedError
 
     def to_json(self) -> dict[str, Any]:
@@ -48,16 +52,16 @@ class Preprocessor:
         return KINDS[data["kind"]](**{key: value for key, value in data.items() if key != "kind"})
 
     def __getstate__(self) -> dict[str, Any]:
-        return asdict(self)  # without what it built, which may not be picklable
+        return asdict(self)  # leaves out the library's cached objects, which may not be picklable
 
 
 @dataclass(frozen=True)
 class Tokenizer(Preprocessor):
-    """It needs only the tokenizers library, and spares each call the checks that transformers makes."""
+    """A saved tokenizer. It needs only the tokenizers library, which is faster than transformers."""
 
-    definition: str  # tokenizer.json, with the truncation to the model's limit
-    names: Sequence[str]  # of the tensors that the model takes
-    padding: Sequence[int]  # for the tokens, and for their types
+    definition: str  # the content of tokenizer.json, set to truncate at the model's limit
+    names: Sequence[str]  # the names of the tensors that the model takes
+    padding: Sequence[int]  # the values that pad the token ids and the token types
     pads_left: bool
     splits_special: bool = False  # whether "[SEP]" in a text is ordinary text
     # The column, or the two, that the run read its texts from. They are the default for later files.
@@ -72,24 +76,29 @@ class Tokenizer(Preprocessor):
         return tokenizer
 
     def prepared(self, item: Any) -> tuple[list[int], list[int]]:
-        """The token ids and token types of a text, or of a pair of texts."""
+        """Return the token ids and token types of a text, or of a pair of texts."""
         first, second = texts_in(item)
         if (length := len(first) + len(second)) > MAX_CHARACTERS:
             raise InputError(f"A text has {length:,} characters, and the limit is {MAX_CHARACTERS:,}.")
         try:
-            found = self._tokenizer.encode(first, second or None)  # transformers too drops an empty second
+            found = self._tokenizer.encode(first, second or None)  # as transformers, drop an empty second
         except TypeError:
             raise InputError(f"The text {item!r:.40} is not valid Unicode.") from None
         return found.ids or [self.padding[0]], found.type_ids or [self.padding[1]]
 
     def collate(self, rows: Sequence[tuple[list[int], list[int]]]) -> dict[str, Tensor]:
+        """Pad the rows to the longest, and return the `[N, tokens]` tensors that the model takes."""
         longest = max(len(ids) for ids, _ in rows)
-        planes = np.empty((3, len(rows), longest), np.int64)
-        planes[0], planes[1], planes[2] = *self.padding, 0
+        all_ids = np.full((len(rows), longest), self.padding[0], np.int64)
+        all_types = np.full_like(all_ids, self.padding[1])
+        mask = np.zeros_like(all_ids)
         for row, (ids, types) in enumerate(rows):
-            own = slice(longest - len(ids), None) if self.pads_left else slice(len(ids))
-            planes[0, row, own], planes[1, row, own], planes[2, row, own] = ids, types, 1
-        return {name: torch.from_numpy(planes[TOKEN_TENSORS.index(name)]) for name in self.names}
+            real = slice(longest - len(ids), None) if self.pads_left else slice(len(ids))
+            all_ids[row, real] = ids
+            all_types[row, real] = types
+            mask[row, real] = 1
+        arrays = dict(zip(TOKEN_TENSORS, (all_ids, all_types, mask), strict=True))
+        return {name: torch.from_numpy(arrays[name]) for name in self.names}
 
 
 def texts_in(item: Any) -> tuple[str, str]:
@@ -107,13 +116,12 @@ def texts_in(item: Any) -> tuple[str, str]:
     return parts[0], "".join(parts[1:])
 
 
-TOKEN_TENSORS = ("input_ids", "token_type_ids", "attention_mask")
-
-
 @dataclass(frozen=True)
 class ImageTransform(Preprocessor):
+    """The resizing and normalisation that an image model of timm or transformers expects."""
+
     library: str  # timm or transformers
-    config: dict[str, Any]
+    config: dict[str, Any]  # timm's data config, or the class and settings of a transformers processor
 
     reads = "images"
 

@@ -1,6 +1,9 @@
-"""The range of each tensor of the training rows, without the extremes that only a few rows reach."""
+"""The range of values in the training rows, without the extremes that only a few rows reach.
 
-from collections.abc import Callable, Iterator
+These ranges are saved with a model, so they must not reveal any single row. `rarity.py` has the rule.
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,20 +12,21 @@ from torch import Tensor
 
 from neuroevo.core.batches import ONLY, Batch, tensors_of
 from neuroevo.data.layout import with_tensors
-from neuroevo.data.log import Inputs, Log, collated, spans_of
+from neuroevo.data.log import Inputs, as_log, batches_of
 from neuroevo.data.rarity import bins_of, range_of_bins
 
-REACH = 3.0  # how many times its width a value may lie outside the training range
+REACH = 3.0  # stages may answer for values up to this many widths of the training range outside that range
 
 
 class Range(NamedTuple):
-    """Float64 bounds that broadcast over a batch's tensor."""
+    """Float64 bounds that broadcast over one tensor of a batch."""
 
     low: Tensor
     high: Tensor
 
     @property
     def varies(self) -> Tensor:
+        """True where the range holds more than one value."""
         return self.high > self.low
 
     def widened(self) -> "Range":
@@ -37,52 +41,53 @@ class Range(NamedTuple):
 def common_ranges(
     x: Inputs, cluster: np.ndarray | None = None, axes: int = 0, strict: bool = False
 ) -> dict[str, Range]:
-    """Return the range of each tensor of `x` that several clusters of rows reach, by the tensor's name.
+    """Return the range of values that several clusters of rows reach, for each tensor of `x` by its name.
 
-    The first `axes` axes of a row have a range for each position. A ragged tensor has a single range.
-    `strict` is as in `min_holders`.
+    Args:
+        x: The inputs of N rows.
+        cluster: `[N]` labels of the rows that count once. Without them, every row counts.
+        axes: How many leading axes of a row get a range for each position. A ragged tensor gets one range.
+        strict: As in `rarity.min_holders`.
     """
-    ragged = [field.name for field in x.layout.fields if None in field.shape] if isinstance(x, Log) else []
     bins, holders = bins_of(len(x), cluster, strict)
-    extremes: dict[str, list[tuple[Tensor, Tensor]]] = {}
-    for rows in bins:
-        found: dict[str, list[Tensor]] = {}
-        for batch in batches_of(x[rows]):
-            for name, tensor in tensors_of(batch).items():
-                reduced = [0, *range(1 if name in ragged else 1 + axes, tensor.ndim)]
-                found.setdefault(name, []).extend([tensor.amin(reduced, True), tensor.amax(reduced, True)])
-        for name, ends in found.items():
-            extremes.setdefault(name, []).append(torch.cat(ends).cpu().double().aminmax(dim=0))
+    fields = as_log(x).layout.fields
+    kept_axes = {field.name: 0 if field.ragged_axes else axes for field in fields}
+    by_bin = [_extremes(x[rows], kept_axes) for rows in bins]
     ranges = {}
-    for name, pairs in extremes.items():
-        lows, highs = (torch.stack(side).numpy() for side in zip(*pairs, strict=True))
+    for name in kept_axes:
+        lows = np.stack([extremes[name].low.numpy() for extremes in by_bin])
+        highs = np.stack([extremes[name].high.numpy() for extremes in by_bin])
         ranges[name] = Range(*map(torch.from_numpy, range_of_bins(lows, highs, holders)))
-    if cluster is not None and not any(own.varies.any() for own in ranges.values()):
-        # Inputs such as a single one-hot category repeat by nature, and each has a feature to itself.
+    if cluster is not None and not any(bounds.varies.any() for bounds in ranges.values()):
+        # Inputs such as a single one-hot category repeat by nature, and each cluster has a feature to itself.
         return common_ranges(x, None, axes, strict)
     return ranges
 
 
-def batches_of(x: Inputs) -> Iterator[Batch]:
-    """Yield the rows of `x` in batches that fit in memory, in any order."""
-    return (collated(x[span]) for span in spans_of(x))
+def _extremes(x: Inputs, kept_axes: dict[str, int]) -> dict[str, Range]:
+    """Return the exact range of each tensor, for each position on the given number of leading row axes."""
+    found: dict[str, list[Tensor]] = {name: [] for name in kept_axes}
+    for _, batch in batches_of(x):
+        for name, tensor in tensors_of(batch).items():
+            reduced = [0, *range(1 + kept_axes[name], tensor.ndim)]
+            found[name] += [tensor.amin(reduced, True), tensor.amax(reduced, True)]
+    return {name: Range(*torch.cat(ends).cpu().double().aminmax(dim=0)) for name, ends in found.items()}
 
 
 def without_outliers(x: Tensor, cluster: np.ndarray | None = None) -> Tensor:
     """Clamp training rows to the range within which stages answer, which leaves ordinary rows as they are.
 
-    A saved mean or spread then shows neither one row's far value nor a feature that only a few rows set.
+    A saved mean or spread then reveals neither one row's far value nor a feature that only a few rows set.
     """
     allowed = common_ranges(x, cluster, axes=1 if x.ndim == 4 else x.ndim - 1)[ONLY].widened()
-    least, most = x.aminmax(dim=0)
-    is_inside = all(torch.equal(allowed.clamp(end), end) for end in (least, most))
+    is_inside = all(torch.equal(allowed.clamp(extreme), extreme) for extreme in x.aminmax(dim=0))
     return x if is_inside else allowed.clamp(x)
 
 
 def without_rare_features(x: Tensor, train: Tensor, cluster: np.ndarray | None = None) -> Tensor:
     """Return `x` with the usual value in each feature that only a few clusters of the `train` rows set.
 
-    A model that is fitted on the result has no weight or split that shows those features.
+    A model that is fitted on the result has no weight or split that reveals those features.
     """
     common = common_ranges(train, cluster, axes=train.ndim - 1)[ONLY]
     return torch.where(common.varies.to(x.device), x, common.low.to(x))
@@ -91,7 +96,7 @@ def without_rare_features(x: Tensor, train: Tensor, cluster: np.ndarray | None =
 def without_extremes(
     x: Inputs, cluster: np.ndarray | None = None, strict: bool = False
 ) -> Callable[[Batch], Batch]:
-    """Return a function that clamps a batch's floats to what is common in `x`, by feature or channel.
+    """Return a function that clamps a batch's floats to the common range in `x` of each feature or channel.
 
     Statistics of the clamped rows, such as their extremes and their mean, are safe to save.
     """

@@ -1,14 +1,15 @@
-"""Statistics that many rows share, so that saving them gives away no single row.
+"""Statistics that several rows share, so that saving them reveals no single row.
 
-A `cluster` array names the rows that count once: duplicates, near-duplicates and the rows of one group.
+A `cluster` argument is `[N]` labels of the rows that count once: duplicates, near-duplicates and the rows of
+one group. The *holders* of a value are the clusters in which it occurs.
 """
 
 import numpy as np
 
 MIN_HOLDERS = 5  # the clusters that must hold a value before it is saved
-CLUSTERS_PER_HOLDER = 50  # a small table asks for fewer, or it would lose its ordinary values
-STRICT_CLUSTERS_PER_HOLDER = 4
-MAX_BINS = 128
+CLUSTERS_PER_HOLDER = 50  # a small table needs fewer holders, or it would lose its ordinary values
+STRICT_CLUSTERS_PER_HOLDER = 4  # the same, for `strict`
+MAX_BINS = 128  # the most bins into which clusters are divided
 GRID_STEPS = 20  # a rounded bound moves by less than the range's width divided by this
 
 
@@ -21,14 +22,14 @@ def min_holders(n_clusters: int, strict: bool = False) -> int:
 
 
 def cluster_codes(n_rows: int, cluster: np.ndarray | None) -> np.ndarray:
-    """Number the clusters from 0. Without `cluster`, each row is one."""
+    """Return `[N]` labels that number the clusters from 0. Without `cluster`, each row is its own."""
     return np.arange(n_rows) if cluster is None else np.unique(cluster, return_inverse=True)[1]
 
 
 def bins_of(n_rows: int, cluster: np.ndarray | None, strict: bool = False) -> tuple[list[np.ndarray], int]:
-    """Deal whole clusters into a few bins. Return the rows of each bin, and `min_holders`.
+    """Divide whole clusters among a few bins at random. Return the rows of each bin, and `min_holders`.
 
-    What k bins hold, at least k clusters hold. So one pass that keeps each bin's extremes is enough.
+    A value that occurs in k bins occurs in at least k clusters, so it is enough to keep each bin's extremes.
     """
     codes = cluster_codes(n_rows, cluster)
     n_clusters = int(codes.max()) + 1
@@ -38,15 +39,17 @@ def bins_of(n_rows: int, cluster: np.ndarray | None, strict: bool = False) -> tu
 
 
 def range_of_bins(lows: np.ndarray, highs: np.ndarray, holders: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the bounds that `holders` bins reach, from each bin's extremes, `[bins, ...]`.
+    """Return the lower and upper bounds that `holders` bins reach, given each bin's `[bins, ...]` extremes.
 
-    A bound is exact if that many bins have it as the extreme. Any other is rounded inwards.
+    A bound is exact if it is the extreme of that many bins. Any other bound is rounded inwards.
     """
-    lows, highs = np.sort(lows, axis=0), np.sort(highs, axis=0)
-    low, high = lows[holders - 1].astype(np.float64), highs[-holders].astype(np.float64)
+    lows = np.sort(lows, axis=0)
+    highs = np.sort(highs, axis=0)
+    low = lows[holders - 1].astype(np.float64)
+    high = highs[-holders].astype(np.float64)
     width = np.where(high > low, high - low, 1)
     step = grid_step(width)
-    slack = 1e-4  # of a step, as 0.3 in float32 is not a whole number of tenths
+    slack = 1e-4  # a share of a step, needed because 0.3 in float32 is not a whole number of tenths
     rounded_low = np.ceil(low / step - slack) * step
     rounded_high = np.floor(high / step + slack) * step
     shared = max(holders, 2) if len(lows) > 1 else 1
@@ -63,7 +66,7 @@ def grid_step(width: np.ndarray | float) -> np.ndarray:
 def rounded_median(values: np.ndarray) -> float:
     """Return the median, rounded so that it is not the exact value of the row in the middle."""
     lower, median, upper = np.quantile(values, [0.25, 0.5, 0.75]).tolist()
-    if lower == upper:  # half of the rows hold it
+    if lower == upper:  # then half of the rows have this value, so it reveals nothing
         return median
     return round(median, -round(np.log10(grid_step(upper - lower))))
 

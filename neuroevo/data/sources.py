@@ -1,4 +1,4 @@
-"""The many things that a user may pass as rows, as datasets."""
+"""Converting the many things that a user may pass as rows, such as a DataLoader or a dict, to datasets."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,18 +12,20 @@ from neuroevo.data.items import Collate
 
 
 class NamedTensors(Dataset):
-    """Tensors by name, each with the rows on its first axis."""
+    """A dataset over named tensors, each with the rows on its first axis. An item is a dict."""
 
     def __init__(self, tensors: Mapping[str, Any]) -> None:
-        if len(lengths := {len(one) for one in tensors.values()}) > 1:
+        lengths = {len(tensor) for tensor in tensors.values()}
+        if len(lengths) > 1:
             raise InputError(f"The tensors of a dict must have equally many rows, not {sorted(lengths)}.")
-        self.tensors, self.length = tensors, max(lengths, default=0)
+        self.tensors = tensors
+        self.length = max(lengths, default=0)
 
     def __len__(self) -> int:
         return self.length
 
     def __getitem__(self, row: int) -> dict[str, Any]:
-        return {name: one[row] for name, one in self.tensors.items()}
+        return {name: tensor[row] for name, tensor in self.tensors.items()}
 
 
 def as_dataset(data: Any, by_name: bool = False) -> tuple[Any, Collate | None]:
@@ -37,18 +39,16 @@ def as_dataset(data: Any, by_name: bool = False) -> tuple[Any, Collate | None]:
         if data.batch_sampler is None:
             raise InputError("This DataLoader's dataset yields whole batches. Give one that yields rows.")
         chosen = getattr(data.sampler, "indices", data.sampler)
-        part = isinstance(chosen, list | range | np.ndarray | Tensor)
-        dataset = Subset(data.dataset, list(map(int, chosen))) if part else data.dataset
+        is_subset = isinstance(chosen, list | range | np.ndarray | Tensor)
+        dataset = Subset(data.dataset, list(map(int, chosen))) if is_subset else data.dataset
         return as_dataset(dataset)[0], None if data.collate_fn is default_collate else data.collate_fn
-    if isinstance(data, Mapping) and all(
-        isinstance(one, Tensor | np.ndarray | list) for one in data.values()
-    ):
+    if isinstance(data, Mapping) and all(isinstance(x, Tensor | np.ndarray | list) for x in data.values()):
         return NamedTensors(data), None
-    return data.to_numpy() if hasattr(data, "iloc") else data, None  # pandas indexes by name
+    return data.to_numpy() if hasattr(data, "iloc") else data, None  # pandas would index by label
 
 
-def is_at_hand(dataset: Any) -> bool:
-    """Whether its rows are in memory or mapped, so that a copy would gain nothing."""
+def is_in_memory(dataset: Any) -> bool:
+    """Return whether the rows are already in memory or mapped, so that storing them gains nothing."""
     if isinstance(dataset, Subset):
-        return is_at_hand(dataset.dataset)
+        return is_in_memory(dataset.dataset)
     return isinstance(dataset, Tensor | np.ndarray) or type(dataset) in (list, TensorDataset, NamedTensors)

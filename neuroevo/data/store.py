@@ -18,19 +18,21 @@ from torch import Tensor
 from neuroevo.core.errors import InputError
 from neuroevo.core.failures import tolerating_errors
 
-REREAD_ROWS = 32
+REREAD_ROWS = 32  # the rows that are read twice, to see whether the dataset repeats them
 
 
 class Store:
-    """The first `room` bytes stay in memory. Later items are read again, if that repeats them exactly.
+    """A list of items, each of which comes back exactly as it was added.
 
-    Otherwise they go to a temporary file that has no name, and so cannot outlast the process.
+    Items are kept in memory until `free_bytes` are used up. Later items are read from the dataset again, if
+    that repeats them exactly. Otherwise they go to a temporary file, which has no name and so cannot outlast
+    the process.
     """
 
-    def __init__(self, room: float) -> None:
-        self.room = room
-        self._repeats: bool | None = None
-        self._items: list[bytes | Callable[[], Any]] = []
+    def __init__(self, free_bytes: float) -> None:
+        self.free_bytes = free_bytes
+        self._repeats: bool | None = None  # None until it has been tested
+        self._items: list[bytes | Callable[[], Any]] = []  # a pickle, or a function that gets the item
         self._checksums: list[int] = []
 
     def __len__(self) -> int:
@@ -41,12 +43,13 @@ class Store:
         return pickle.loads(item) if isinstance(item := self._items[row], bytes) else item()
 
     def add(self, item: Any, reread: Callable[[int], Any] | None = None) -> None:
+        """Append `item`. If given, `reread` returns the item of any row again from its dataset."""
         content = _pickled(item)
         self._checksums.append(zlib.crc32(content or b""))
         if content is None:
             self._items.append(lambda: item)
-        elif len(content) <= self.room:
-            self.room -= len(content)
+        elif len(content) <= self.free_bytes:
+            self.free_bytes -= len(content)
             self._items.append(content)
         elif reread and self._is_repeatable(reread):
             self._items.append(partial(self._read_again, reread, len(self)))
@@ -54,9 +57,13 @@ class Store:
             self._items.append(partial(self._read_back, self._written(content), len(content)))
 
     def _is_repeatable(self, reread: Callable[[int], Any]) -> bool:
-        """A transform that seldom acts may pass the comparison, but it has to draw a number."""
+        """Return whether reading rows again gives the same items, and draws no random number.
+
+        A random transform that seldom acts may pass the comparison, but it has to draw a number.
+        """
         if self._repeats is None:
-            before, rows = _pickled(_random_state()), np.linspace(0, len(self), REREAD_ROWS).astype(int)
+            before = _pickled(_random_state())
+            rows = np.linspace(0, len(self), REREAD_ROWS).astype(int)
             same = all(self._is_as_first_read(row, reread(row)) for row in rows.tolist())
             self._repeats = same and _pickled(_random_state()) == before
         return self._repeats
@@ -79,6 +86,7 @@ class Store:
         return file
 
     def _written(self, content: bytes) -> int:
+        """Append `content` to the temporary file, and return the offset at which it starts."""
         try:
             start = self._file.seek(0, io.SEEK_END)
             self._file.write(content)
@@ -97,7 +105,7 @@ class Store:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """PyTorch would write all the storage that a row is a view of, and its address."""
+        """Pickle only a tensor's values. PyTorch would write its whole storage, and its address."""
         if type(value) is not Tensor:
             return NotImplemented
         flat = value.detach().cpu().contiguous().reshape(-1)
@@ -111,7 +119,9 @@ def _tensor(content: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> Tenso
 
 
 def _pickled(item: Any) -> bytes | None:
-    pickler = _Pickler(buffer := io.BytesIO())
+    """Return the bytes of `item`, or None if it cannot be pickled."""
+    buffer = io.BytesIO()
+    pickler = _Pickler(buffer)
     pickler.fast = True  # with no memo, equal items give equal bytes
     with tolerating_errors():  # the user's objects may raise anything
         pickler.dump(item)
@@ -125,8 +135,11 @@ def _random_state() -> tuple[Any, ...]:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Random transforms then give the same rows in every run, and leave the caller's generators alone."""
-    _, of_numpy, of_python = _random_state()
+    """Seed the global generators of PyTorch, NumPy and Python inside the block, and restore them after it.
+
+    Random transforms in a dataset then give the same rows in every run.
+    """
+    _, numpy_state, python_state = _random_state()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         np.random.seed(seed)  # noqa: NPY002
@@ -134,5 +147,5 @@ def seeded(seed: int) -> Iterator[None]:
         try:
             yield
         finally:
-            np.random.set_state(of_numpy)  # noqa: NPY002
-            random.setstate(of_python)
+            np.random.set_state(numpy_state)  # noqa: NPY002
+            random.setstate(python_state)

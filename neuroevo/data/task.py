@@ -1,4 +1,4 @@
-"""The one shape in which data enters."""
+"""`Task`, the one form in which data enters a run, and `Purpose`, which says what it is read for."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,14 +26,14 @@ def check_kind(kind: str | None) -> None:
 
 
 class Purpose(NamedTuple):
-    """What the rows are read for."""
+    """What the rows are read for. The default is to train a built-in fallback on them."""
 
-    own_model: bool = False  # the user brings the fallback, which takes inputs of any form and number
-    is_log: bool = False  # and the budget is max_disagreement, so labels are optional
-    preprocessor: Preprocessor | None = None  # that of a hub model
+    own_model: bool = False  # whether the user brings a trained fallback, which takes inputs of any form
+    is_log: bool = False  # whether the budget is also max_disagreement, so that labels are optional
+    preprocessor: Preprocessor | None = None  # a hub model's tokenizer or image transform
     stated_kind: str | None = None  # the user's `task.kind`, if they gave one
-    classes: tuple[str, ...] = ()  # a hub model's, by which a label is told from the second text of a pair
-    # Refuses a hub model that would answer these inputs otherwise here than in its own library.
+    classes: tuple[str, ...] = ()  # a hub model's classes, which tell a label from the second text of a pair
+    # Takes some inputs, and refuses a hub model whose answers to them differ from those of its own library.
     check: Callable[[Sequence[Any]], None] | None = None
 
 
@@ -42,29 +42,32 @@ TRAINING = Purpose()
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """Datasets of `(x, y)`, where y is an index into `classes` or, for the other kinds, a number.
+    """The datasets of a run, and what is known about them.
 
-    A table's `train` is a `TableDataset`, whose columns are encoded only once the splits are known. Rows that
-    no tensor holds come as a `LogDataset`.
+    Each dataset holds pairs `(x, y)`. For a classification, y is an index into `classes`, and otherwise a
+    number. A table comes as a `TableDataset`, whose columns are encoded only once the split is known. Rows
+    that do not fit in one tensor come as a `LogDataset`.
     """
 
     name: str
     train: Dataset
     test: Dataset | None = None  # None: the test rows are split off `train`
     held_out: Dataset | None = None  # if given, validation, calibration and test rows all come from it
-    plain_images: bool = False  # x is an image file's pixels in 0..1, so a saved model can read such files
-    preprocessor: Preprocessor | None = None  # what made x of a text or an image
+    plain_images: bool = False  # whether x is an image file's pixels in 0..1, so a saved model reads files
+    preprocessor: Preprocessor | None = None  # what turned each text or image into x
     public: bool = False  # whether anyone may see the rows, so that a run folder can keep some
     kind: Kind = "classification"
     stated_kind: str | None = None  # the user's `task.kind`, which says what a fallback's outputs mean
     classes: tuple[str, ...] = ()
-    labelled: bool = True  # false: every y is 0, and there are no classes until the fallback gives them
-    positive: str | None = None  # the class that the two-class rates are about
-    features: tuple[str, ...] = ()
+    labelled: bool = True  # if False, every y is 0, and there are no classes until the fallback gives them
+    positive: str | None = None  # with two classes: the one that precision, recall and the like refer to
+    features: tuple[str, ...] = ()  # the names of a vector's inputs, if they have any
     ids: np.ndarray | None = None  # a name for each row of `train`; its position by default
     held_out_ids: np.ndarray | None = None
     test_ids: np.ndarray | None = None
-    groups: np.ndarray | None = None  # of `train`, then `held_out`: rows with one value stay in one part
+    groups: np.ndarray | None = (
+        None  # a label for each row of `train` and `held_out`; a group stays in one part
+    )
     last_value: np.ndarray | None = None  # forecasts: the newest target known at each row of `train`
     gap: int = 0  # forecasts: rows left out between parts, whose targets lie in the next part's past
     notes: tuple[str, ...] = ()  # what the reader decided or left out, for the user to see

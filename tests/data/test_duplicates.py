@@ -38,7 +38,7 @@ def discrete(rows, seed=0, features=6):
     return np.random.default_rng(seed).integers(4, size=(rows, features))
 
 
-def test_copies_are_found_across_sources_and_signs_of_zero():
+def test_duplicates_are_found_across_sources_and_signs_of_zero():
     found = Duplicates.among([torch.tensor([[0.0], [1], [1]]), torch.tensor([[-0.0], [5], [1]])])
     assert found.first.tolist() == [0, 1, 1, 0, 4, 1]
 
@@ -47,11 +47,11 @@ def test_copies_are_found_across_sources_and_signs_of_zero():
 @pytest.mark.parametrize("rows", [normal(150), discrete(150), normal(150)[:, :1], normal(25)])
 def test_an_oversampled_file_has_each_input_in_one_part(rows, calibrate):
     splits = split(np.tile(rows, (16, 1)), calibrate)
-    assert shared_inputs(splits) == 0 and "No input stands in two parts" in splits.notes[0]
+    assert shared_inputs(splits) == 0 and "No input appears in two parts" in splits.notes[0]
     assert len(splits.test.independent) == pytest.approx(0.2 * len(rows), abs=1)
 
 
-def test_a_tables_copies_stay_in_one_fold_even_with_gaps():
+def test_a_tables_duplicates_stay_in_one_fold_even_with_gaps():
     frame = pd.DataFrame(normal(60)).assign(kind=["x", None] * 30).mask(lambda f: f == f.iloc[0, 0])
     task = Task(name="t", train=TableDataset(pd.concat([frame] * 5), np.arange(300) % 2), classes=("a", "b"))
     for fold in Splitter(task, SplitSettings(folds=3)).folds():
@@ -70,11 +70,11 @@ def test_one_input_in_most_rows_does_not_fill_a_part():
 
 
 @pytest.mark.parametrize("part", ["held_out", "test"])
-def test_copies_of_training_rows_are_left_out_or_if_most_refused(part):
+def test_duplicates_of_training_rows_are_left_out_or_if_most_refused(part):
     splits = split(normal(300), **{part: np.concatenate([normal(300)[:40], normal(200, seed=1)])})
     assert shared_inputs(splits) == 0 and "Left out 40 of the 240" in splits.notes[1]
     for train in (normal(300), np.tile(normal(300), (3, 1)), discrete(300)):
-        with pytest.raises(InputError, match=r"100% of the .* rows are copies"):
+        with pytest.raises(InputError, match=r"100% of the .* rows are duplicates"):
             split(train, **{part: train[:200]})
 
 
@@ -91,7 +91,7 @@ def test_held_out_rows_that_meet_training_rows_by_chance_are_kept():
     assert len(splits.repeats) < 200 < 400 < len(splits.validation)
 
 
-def test_a_copy_under_another_groups_name_is_left_out():
+def test_a_duplicate_under_another_groups_name_is_left_out():
     rows = np.concatenate([normal(900), normal(900)[:100]])
     assert shared_inputs(split(rows, groups=np.arange(1000) // 5)) == 0
 

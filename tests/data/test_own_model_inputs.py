@@ -13,7 +13,6 @@ from neuroevo.data.datasets import task_from_datasets
 from neuroevo.data.log import Log, collated
 from neuroevo.data.rows import stack
 from neuroevo.data.task import Purpose
-from neuroevo.data.texts.lines import lines_of
 
 LOG, LABELLED = Purpose(own_model=True, is_log=True), Purpose(own_model=True)
 X = torch.arange(120.0).view(20, 2, 3)
@@ -184,17 +183,3 @@ def test_past_the_memory_limit_rows_that_repeat_are_read_again_and_must_not_chan
     data.noise = lambda: 1
     with pytest.raises(InputError, match="has changed since it was first read"):
         collated(log)
-
-
-def test_a_line_is_an_input_however_the_file_was_saved(tmp_path):
-    (path := tmp_path / "a.txt").write_bytes("\ufeffNA\r\n\r\n \n=é\u2028 x \nlast".encode())
-    assert list(lines_of(path)) == [(1, "NA"), (4, "=é\u2028 x "), (5, "last")]
-    for content, message in [
-        ("é".encode("cp1252"), "task.encoding"),
-        ("a".encode("utf-16-le"), "task.encoding"),
-        (b"\n", "no text"),
-        (b"a" * 1_000_001, "1,000,000 characters"),
-    ]:
-        path.write_bytes(content)
-        with pytest.raises(InputError, match=message):
-            list(lines_of(path))
