@@ -1,1 +1,1 @@
-"""Gradient training: the loop, distillation, pruning, and the built-in fallback under Lightning."""
+"""Gradient training: of evolved nets, of compressed models, and of the built-in fallback."""

@@ -1,4 +1,4 @@
-"""Training a conventional network: the only code that knows Lightning."""
+"""Training the built-in fallback network. This is the only module that uses Lightning."""
 
 import logging
 import math
@@ -27,7 +27,7 @@ from neuroevo.cascade.models.dense import DenseNetwork
 from neuroevo.cascade.models.settings import FallbackSettings
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.errors import InputError
-from neuroevo.core.progress import Advance, Log, Progress
+from neuroevo.core.progress import Advance, LogHistory, Progress
 from neuroevo.core.ranks import LostRankError, Ranks
 from neuroevo.core.seeds import generator
 from neuroevo.core.torch_state import overridden
@@ -38,19 +38,27 @@ from neuroevo.data.splits import Splits
 from neuroevo.runtimes.model import run_batched
 from neuroevo.train.batch_norm import shared_statistics
 
-MIN_EPOCHS, MIN_STEPS = 15, 1_500  # of the first learning-rate cycle
-MAX_CYCLES, MAX_STEPS = 5, 200_000  # an MLP gets further cycles, each twice as long, within these limits
+# The first learning-rate cycle takes at least this long.
+MIN_EPOCHS = 15
+MIN_STEPS = 1_500
+# An MLP gets further cycles, each twice as long as the last, within these limits.
+MAX_CYCLES = 5
+MAX_STEPS = 200_000
 
 
 class Epochs:
-    """Shuffled, augmented batches. Each epoch's depend only on the seed and its number.
+    """Yields shuffled, augmented batches. Those of an epoch depend only on the seed and on `epoch`.
 
-    A rank gets its part of each batch, which may be empty, and the size of the whole.
+    Each item is this rank's inputs and labels, which may be empty, and the size of the whole batch.
     """
 
     def __init__(self, rows: Rows, augment: Augment, batch_size: int, seed: int, ranks: Ranks) -> None:
-        self.rows, self.augment, self.batch_size, self.seed = rows, augment, batch_size, seed
-        self.rank, self.parts = ranks.rank, ranks.size
+        self.rows = rows
+        self.augment = augment
+        self.batch_size = batch_size
+        self.seed = seed
+        self.rank = ranks.rank
+        self.n_ranks = ranks.size
         self.epoch = 0
 
     def __len__(self) -> int:
@@ -60,34 +68,33 @@ class Epochs:
         rng = generator(self.seed, "fallback epoch", self.epoch)
         order = torch.as_tensor(rng.permutation(len(self.rows)), device=self.rows.x.device)
         for batch in order.tensor_split(len(self)):
-            if self.parts == 1:
-                yield self.augment(self.rows.x[batch], rng), self.rows.y[batch], len(batch)
-                continue
-            part = slice(self.rank, None, self.parts)
+            part = slice(self.rank, None, self.n_ranks)
             x = self.rows.x[batch[part]]
-            if self.augment.active:
+            if self.n_ranks == 1:
+                x = self.augment(x, rng)
+            elif self.augment.active:  # maps are drawn for the whole batch, so all ranks draw the same
                 x = moved(x, self.augment.maps(len(batch), x, rng)[part])
             yield x, self.rows.y[batch[part]], len(batch)
 
 
 class FallbackModule(pl.LightningModule):
-    """It saves and restores its own state, as Lightning's checkpoints are pickles."""
+    """The network with its optimiser. It saves its own state, as Lightning's checkpoints are pickles."""
 
     def __init__(
-        self,
-        network: DenseNetwork,
-        settings: FallbackSettings,
-        batches: Epochs,
-        validation: Rows,
+        self, network: DenseNetwork, settings: FallbackSettings, batches: Epochs, validation: Rows
     ) -> None:
         super().__init__()
-        self.network, self.batches, self.validation = network, batches, validation
+        self.network = network
+        self.batches = batches
+        self.validation = validation
         self.history: list[dict[str, Any]] = []
         self.settings = settings
         self.before: dict[str, Tensor] = {}  # the weights at the end of the previous cycle
 
     def begin_cycle(self, epochs: int) -> None:
-        rate, steps = self.settings.learning_rate, epochs * len(self.batches)
+        """Start a learning-rate cycle of so many epochs, with a fresh optimiser."""
+        rate = self.settings.learning_rate
+        steps = epochs * len(self.batches)
         self.optimiser = torch.optim.AdamW(
             self.parameters(), rate, weight_decay=self.settings.weight_decay, fused=True
         )
@@ -100,11 +107,11 @@ class FallbackModule(pl.LightningModule):
         return {"optimizer": self.optimiser, "lr_scheduler": {"scheduler": self.schedule, "interval": "step"}}
 
     def training_step(self, batch: tuple[Tensor, Tensor, int]) -> Tensor:
-        x, y, whole = batch
-        if self.batches.parts == 1:
+        x, y, batch_size = batch
+        if self.batches.n_ranks == 1:
             return F.cross_entropy(self(x), y)
         # DDP takes the mean over ranks, whose parts may differ in size.
-        return F.cross_entropy(self(x), y, reduction="sum") * (self.batches.parts / whole)
+        return F.cross_entropy(self(x), y, reduction="sum") * (self.batches.n_ranks / batch_size)
 
     def validation_error(self) -> float:
         scores = run_batched(self.network.eval(), self.validation.x)
@@ -118,6 +125,8 @@ class FallbackModule(pl.LightningModule):
         self.history.append({"part": "fallback", "step": self.batches.epoch, "validation_error": error})
 
     def progress(self) -> dict[str, Any]:
+        """Return the state from which `restore` continues the training, as arrays and JSON."""
+
         def arrays(tensors: dict[str, Tensor]) -> dict[str, np.ndarray]:
             return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
 
@@ -151,13 +160,14 @@ def train_fallback(
     checkpoints: Checkpoints,
     ranks: Ranks | None = None,
 ) -> tuple[DenseNetwork, list[dict[str, Any]]]:
-    """The network, trained on the training rows alone, and its history.
+    """Train the built-in fallback on the training rows. Return it, and a history entry for each epoch.
 
-    Cycles of the learning rate follow each other until one fails to lower the validation error. That one is
-    undone, unless it is the first.
+    Learning-rate cycles follow each other until one fails to lower the validation error. That cycle is
+    undone, unless it is the first. Training continues from `checkpoints` if they hold an earlier attempt.
     """
     ranks = ranks or Ranks()
-    shape, device = splits.train.x.shape[1:], splits.train.x.device
+    shape = splits.train.x.shape[1:]
+    device = splits.train.x.device
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(generator(seed, "fallback weights").integers(2**62)))
         network = DenseNetwork.built_in(settings.kind_for(len(shape)), shape, len(splits.task.classes))
@@ -166,7 +176,8 @@ def train_fallback(
     batches = Epochs(train, augment, settings.batch_size, seed, ranks)
     module = FallbackModule(network, settings, batches, splits.validation)
     if state := ranks.first(lambda: checkpoints.load("fallback")):
-        module.history, batches.epoch = state["history"], len(state["history"])
+        module.history = state["history"]
+        batches.epoch = len(module.history)
         progress.log(module.history)
 
     for start, end in _cycles(settings, network.kind, len(batches)):
@@ -181,7 +192,8 @@ def train_fallback(
                 _train(module, end - batches.epoch, advance, progress.log, checkpoints, ranks)
         errors = [row["validation_error"] for row in module.history]
         # The first cycle has no earlier one to beat, so it must beat its own first half.
-        if errors[-1] >= (errors[start - 1] if start else min(errors[: end // 2], default=0)):
+        error_to_beat = errors[start - 1] if start else min(errors[: end // 2], default=0)
+        if errors[-1] >= error_to_beat:
             if start:
                 network.load_state_dict(module.before)
                 del module.history[start:]
@@ -193,15 +205,22 @@ def train_fallback(
 
 
 def _cycles(settings: FallbackSettings, kind: str, steps_per_epoch: int) -> list[tuple[int, int]]:
-    """The first and last epoch of each. A CNN fits its training rows in one."""
+    """Return the epochs at which each cycle starts and ends. A CNN needs only one cycle."""
     first = settings.epochs or max(MIN_EPOCHS, math.ceil(MIN_STEPS / steps_per_epoch))
     more = [] if settings.epochs or kind == "cnn" else [first * (2**n - 1) for n in range(2, MAX_CYCLES + 1)]
     return list(pairwise([0, first, *(end for end in more if end * steps_per_epoch <= MAX_STEPS)]))
 
 
 def _train(
-    module: FallbackModule, epochs: int, advance: Advance, log: Log, checkpoints: Checkpoints, ranks: Ranks
+    module: FallbackModule,
+    epochs: int,
+    advance: Advance,
+    log: LogHistory,
+    checkpoints: Checkpoints,
+    ranks: Ranks,
 ) -> None:
+    """Run Lightning for so many `epochs`, and validate and save a checkpoint after each."""
+
     def after_epoch(*_: object) -> None:
         module.end_epoch(ranks.first(module.validation_error))
         ranks.first(lambda: checkpoints.save("fallback", module.progress()))
@@ -209,9 +228,9 @@ def _train(
         advance(f"validation error {module.history[-1]['validation_error']:.2%}")
 
     device = module.validation.x.device
-    with _contained(), _placement(module.network, device, ranks) as placement:
+    with _lightning_contained(), _placement(module.network, device, ranks) as placement:
         pl.Trainer(
-            accelerator=_Card() if device.type == "cuda" else device.type,
+            accelerator=_GPUAccelerator() if device.type == "cuda" else device.type,
             devices=[device.index or 0] if device.type == "cuda" else 1,
             max_epochs=epochs,
             callbacks=[LambdaCallback(on_train_epoch_end=after_epoch)],
@@ -220,14 +239,14 @@ def _train(
         ).fit(module, module.batches)
 
 
-class _Card(CUDAAccelerator):
+class _GPUAccelerator(CUDAAccelerator):
     def setup_device(self, device: torch.device) -> None:
-        """Without Lightning's advice on TF32, which raises once the user has set `fp32_precision`."""
+        """Skip Lightning's advice on TF32, which raises an error if the user has set `fp32_precision`."""
         torch.cuda.set_device(device)
 
 
 class _OneDeviceEach(TorchElasticEnvironment):
-    """Each process is given only its own device, so machines may differ in how many they run."""
+    """Shows each process only its own device, so that machines may run different numbers of processes."""
 
     def local_rank(self) -> int:
         return 0
@@ -238,7 +257,7 @@ class _OneDeviceEach(TorchElasticEnvironment):
 
 @contextmanager
 def _placement(network: DenseNetwork, device: torch.device, ranks: Ranks) -> Iterator[dict[str, Any]]:
-    """The `Trainer`'s arguments that say which processes train."""
+    """Yield the arguments of Lightning's `Trainer` that say which processes train."""
     if ranks.size == 1:
         yield {"plugins": [LightningEnvironment()]}  # or Lightning would join any job that it finds
         return
@@ -255,22 +274,23 @@ def _placement(network: DenseNetwork, device: torch.device, ranks: Ranks) -> Ite
 
 
 @contextmanager
-def _contained() -> Iterator[None]:
-    """Keep Lightning's notices, its hold on Ctrl-C and its cuDNN choices from outliving the training."""
+def _lightning_contained() -> Iterator[None]:
+    """Silence Lightning inside the block, and undo its signal handlers and cuDNN flags after it."""
     loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
-    levels, on_interrupt = [logger.level for logger in loggers], signal.getsignal(signal.SIGINT)
+    levels = [logger.level for logger in loggers]
+    on_interrupt = signal.getsignal(signal.SIGINT)
     for logger in loggers:
         logger.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(), overridden(torch.backends.cudnn, deterministic=True, benchmark=False):
             warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
-            warnings.filterwarnings("ignore", "Grad strides do not match")  # DDP, on an axis of length 1
+            warnings.filterwarnings("ignore", "Grad strides do not match")  # DDP's, about an axis of length 1
             yield
     except SystemExit as stop:
         if isinstance(stop.__context__, KeyboardInterrupt):
             signal.signal(signal.SIGINT, on_interrupt)
             raise KeyboardInterrupt from None
-        # Lightning's own exit on SIGTERM has status 0, which would pass for success.
+        # Lightning's own exit on SIGTERM has status 0, which would look like success.
         raise SystemExit(stop.code or 128 + signal.SIGTERM) from None
     finally:
         for logger, level in zip(loggers, levels, strict=True):

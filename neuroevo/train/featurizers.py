@@ -1,4 +1,4 @@
-"""Choosing a featuriser for the training rows, and fitting it."""
+"""Choosing a featuriser for the training rows, and fitting it. `data/featurizer.py` defines its parts."""
 
 import math
 from collections import Counter
@@ -11,21 +11,23 @@ from neuroevo.core.batches import tensors_of
 from neuroevo.data.featurizer import Bag, Features, Featurizer, Moments, Spectrum, Values
 from neuroevo.data.inputs import subsample
 from neuroevo.data.layout import Field, Layout, holds_tokens
-from neuroevo.data.log import Inputs, collated, layout_of, without_long_rows
+from neuroevo.data.log import Inputs, as_log, collated, map_batches, shortest_and_longest, without_long_rows
 from neuroevo.data.pooling import PoolingSettings
 from neuroevo.data.ranges import Range, common_ranges
-from neuroevo.runtimes.model import run_batched
 from neuroevo.train.bag import fit_bag
 from neuroevo.train.lengths import fit_lengths
 
-SAMPLE_ROWS = 256
+SAMPLE_ROWS = 256  # the rows from which the kind of each tensor is judged
 SIGNAL_STEPS = 256  # from this length on, `[channels, time]` is a signal, and is read as spectra
-FRAMES, BANDS, FLOOR = 24, 24, 1e-3  # the floor is a share of the median band's energy
-BAG_WIDTH = 16
-MAX_VALUES = 4096  # of a tensor that is read as it is
+FRAMES = 24  # a signal is cut into at least this many frames, unless they would be very short
+BANDS = 24  # the most frequency bands
+FLOOR = 1e-3  # the floor of a band's energy, as a share of the median energy
+BAG_WIDTH = 16  # the most columns of a token table
+MAX_VALUES = 4096  # a tensor with more values in a row is not read as it is
 
 
 def is_signal(shape: tuple[int | None, ...]) -> bool:
+    """Return whether rows of this shape look like `[channels, time]` signals, such as sound."""
     return len(shape) == 2 and None not in shape and (shape[1] or 0) >= max(SIGNAL_STEPS, 4 * (shape[0] or 0))
 
 
@@ -33,43 +35,53 @@ def is_signal(shape: tuple[int | None, ...]) -> bool:
 def fit_featurizer(
     x: Inputs, scores: Tensor, pooling: PoolingSettings, cluster: np.ndarray | None = None
 ) -> tuple[Featurizer, Tensor]:
-    """Return the featuriser, and the features of `x`, on which the nets train.
+    """Return a featuriser for the training rows `x`, and their features, on which the nets train.
 
-    `scores` are the fallback's, and `cluster` names the rows that count once.
+    Args:
+        x: The N training rows.
+        scores: The fallback's `[N, classes]` logits for them.
+        pooling: How to shrink large images.
+        cluster: `[N]` labels of the rows that count once.
     """
-    sample = collated(without_long_rows(x[subsample(len(x), SAMPLE_ROWS)]))
-    layout, tensors = layout_of(x) or Layout.of(sample), tensors_of(sample)
+    layout = as_log(x).layout
+    sample = _sample(x, SAMPLE_ROWS)
     parts: dict[str, Features] = {}
     for field in layout.fields:
-        if part := _features_for(field, tensors[field.name], x, scores.shape[1], pooling):
+        if part := _features_for(field, sample[field.name], x, scores.shape[1], pooling):
             parts[field.name] = part
     dtypes = {field.name: field.dtype for field in layout.fields if not field.is_float}
     featurizer = Featurizer(parts, _ranges(x, layout, cluster), fit_lengths(x, cluster), dtypes).to(x.device)
     bags = {name: part for name, part in parts.items() if isinstance(part, Bag)}
-    unseen = {name: fit_bag(bag, name, x, scores, cluster) for name, bag in bags.items()}
-    features, start = run_batched(featurizer.features, x), 0
+    held_out_features = {name: fit_bag(bag, name, x, scores, cluster) for name, bag in bags.items()}
+    features = map_batches(featurizer.features, x)
+    start = 0
     for name, part in parts.items():
-        if name in unseen:
-            features[:, start : start + part.shape[0]] = unseen[name]
+        if name in held_out_features:
+            features[:, start : start + part.shape[0]] = held_out_features[name]
         start += math.prod(part.shape)
     return featurizer, features
 
 
+def _sample(x: Inputs, count: int) -> dict[str, Tensor]:
+    return tensors_of(collated(without_long_rows(x[subsample(len(x), count)])))
+
+
 def _ranges(x: Inputs, layout: Layout, cluster: np.ndarray | None) -> dict[str, tuple[float, float]]:
-    """The values that each tensor may hold. Booleans and bytes have a range by their type."""
-    common, ranges = common_ranges(x, cluster), {}
+    """Return the values that each tensor may hold. Booleans and bytes are limited by their dtype alone."""
+    common = common_ranges(x, cluster)
+    ranges = {}
     for field in layout.fields:
         if field.dtype in ("bool", "uint8"):
             continue
-        # Padding is as a rule zero.
-        own = Range(common[field.name].low.clamp(max=0), common[field.name].high.clamp(min=0))
-        low, high = (bound.item() for bound in own.widened())
+        # Zero is always included, as it usually is the padding.
+        seen = Range(common[field.name].low.clamp(max=0), common[field.name].high.clamp(min=0))
+        low, high = (bound.item() for bound in seen.widened())
         if not field.is_float:
-            # A negative id means something else than a large one, and a mask has no third value.
-            low = low if own.low < 0 else 0
-            high = high if own.high > 1 else own.high.item()
-        if holds_tokens(field) and None in field.shape:
-            padding = _padding(field.name, x)
+            # A negative id does not mean the same as a large one, and a mask has no third value.
+            low = low if seen.low < 0 else 0
+            high = high if seen.high > 1 else seen.high.item()
+        if holds_tokens(field) and field.ragged_axes:
+            padding = _padding_token(field.name, x)
             low, high = min(low, padding), max(high, padding)
         ranges[field.name] = (low, high)
     return ranges
@@ -78,16 +90,16 @@ def _ranges(x: Inputs, layout: Layout, cluster: np.ndarray | None) -> dict[str, 
 def _features_for(
     field: Field, sample: Tensor, x: Inputs, n_classes: int, pooling: PoolingSettings
 ) -> Features | None:
-    """None for a mask, and for a tensor too large to be of use."""
-    shape, size = tuple(sample.shape[1:]), sample[0].numel()
-    if field.shape and len(sample.unique()) <= 2 and (None in field.shape or not field.is_float):
+    """Return the module that reads one tensor, or None for a mask or a tensor too large to be of use."""
+    shape = tuple(sample.shape[1:])
+    size = math.prod(shape)
+    if field.shape and len(sample.unique()) <= 2 and (field.ragged_axes or not field.is_float):
         return None
     if holds_tokens(field):
-        return Bag(min(BAG_WIDTH, n_classes - 1), _padding(field.name, x), size)
-    if None in field.shape:
-        fixed = math.prod(one for one in field.shape if one)
-        axes = [axis for axis, one in enumerate(field.shape, 1) if one is None]
-        return Moments(axes, fixed, 2 * size) if 2 * fixed <= MAX_VALUES else None
+        return Bag(min(BAG_WIDTH, n_classes - 1), _padding_token(field.name, x), size)
+    if field.ragged_axes:
+        fixed_size = math.prod(filter(None, field.shape))
+        return Moments(field.ragged_axes, fixed_size, 2 * size) if 2 * fixed_size <= MAX_VALUES else None
     if is_signal(shape):
         return _spectrum(sample.float())
     if pooled := pooling.for_shape(shape):
@@ -104,16 +116,17 @@ def _spectrum(sample: Tensor) -> Spectrum:
 
 
 def padding_of(x: Inputs) -> tuple[str, int] | None:
-    """The name of the tensor that holds ragged tokens, and the token that pads it."""
-    layout, sample = layout_of(x), tensors_of(collated(without_long_rows(x[subsample(len(x), 16)])))
-    ragged = [one.name for one in layout.fields if holds_tokens(one) and None in one.shape] if layout else []
-    return next(((name, _padding(name, x)) for name in ragged if len(sample[name].unique()) > 2), None)
+    """Return the name of the tensor that holds ragged tokens and the token that pads it, if there is one."""
+    sample = _sample(x, 16)
+    for field in as_log(x).layout.fields:
+        if holds_tokens(field) and field.ragged_axes and len(sample[field.name].unique()) > 2:  # not a mask
+            return field.name, _padding_token(field.name, x)
+    return None
 
 
-def _padding(name: str, x: Inputs) -> int:
-    """The token that the shortest row gains beside the longest; -1 if there is none."""
-    if isinstance(x, Tensor):
-        return -1
-    ends = [int(x.sizes.argmin()), int(x.sizes.argmax())]
-    alone, padded = (tensors_of(collated(x[rows]))[name][0].tolist() for rows in (ends[:1], ends))
+def _padding_token(name: str, x: Inputs) -> int:
+    """Return the token that the shortest row gains in a batch with the longest, or -1 if it gains none."""
+    pair = shortest_and_longest(x)
+    alone = tensors_of(collated(x[pair[:1]]))[name][0].tolist()
+    padded = tensors_of(collated(x[pair]))[name][0].tolist()
     return next(iter(Counter(padded) - Counter(alone)), -1)

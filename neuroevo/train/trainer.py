@@ -1,4 +1,4 @@
-"""The one gradient loop of the evolved nets and their rivals."""
+"""The gradient training loop that the evolved nets and their rivals share."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -13,31 +13,34 @@ from neuroevo.nets.graph import Graph
 from neuroevo.nets.modules import PopulationNet
 from neuroevo.train.sampler import Sampler
 
-Net = Callable[[Tensor], Tensor]  # scaled inputs [N, inputs] to outputs [P, N, outputs]
-BETAS, PROBE_ROWS = (0.9, 0.99), 1024
+Net = Callable[[Tensor], Tensor]  # maps scaled inputs [N, inputs] to the outputs of P nets, [P, N, outputs]
+BETAS = (0.9, 0.99)  # Adam's decay rates
+PROBE_ROWS = 1024  # the rows from which `NodeStatistics` are estimated
+WARM_UP_STEPS = 20
 
 
 class NodeStatistics(NamedTuple):
-    """Over some training rows, for each input and then each node."""
+    """Statistics over some training rows, with an entry for each input and then each node."""
 
-    felt: np.ndarray  # the mean squared gradient at a node's sum
-    mean: np.ndarray  # of the value
-    variance: np.ndarray
+    felt: np.ndarray  # the mean squared gradient of the loss at the node's sum; 0 for an input
+    mean: np.ndarray  # the mean of the node's value
+    variance: np.ndarray  # the variance of the node's value
 
 
 @dataclass
 class EvaluationCounter:
-    """Counts the pairs of a net and a row that were run."""
+    """Counts how many times a net was run on a row."""
 
     count: int = 0
 
     def run(self, net: Net, x: Tensor) -> Tensor:
+        """Return the `[P, N, outputs]` of `net` on the rows `x`, and count P times N evaluations."""
         outputs = net(x)
         self.count += len(outputs) * len(x)
         return outputs
 
     def collect(self, ranks: Ranks) -> int:
-        """Each rank counts its own. This moves all counts to rank 0, and gives their sum."""
+        """Move the counts of all ranks to rank 0, and return their sum on every rank."""
         total = sum(ranks.gather(lambda: self.count))
         self.count = total if ranks.leads else 0
         return total
@@ -45,8 +48,10 @@ class EvaluationCounter:
 
 @dataclass(frozen=True)
 class Trainer:
+    """Takes gradient steps on batches from a sampler, for one net or for a whole population at once."""
+
     sampler: Sampler
-    loss: Callable[[Tensor, Tensor], Tensor]  # outputs and targets to a loss for each net and row, [P, N]
+    loss: Callable[[Tensor, Tensor], Tensor]  # maps outputs and targets to [P, N] losses
     counter: EvaluationCounter = field(default_factory=EvaluationCounter)
 
     @torch.enable_grad()
@@ -58,7 +63,11 @@ class Trainer:
         batch_size: int,
         rng: np.random.Generator,
     ) -> None:
-        """One step at each rate. Adam treats each number alone, so the summed loss trains each net apart."""
+        """Take one optimiser step at each of the learning `rates`.
+
+        The losses of the P nets are summed. Adam treats each parameter separately, so each net still trains
+        as it would alone.
+        """
         for rate in rates:
             optimiser.param_groups[0]["lr"] = rate
             x, y = self.sampler.draw(batch_size, rng)
@@ -67,8 +76,9 @@ class Trainer:
             optimiser.step()
 
     def backpropagated(self, net: PopulationNet, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """The values of `Schedule.trace`, and the loss's gradient at each node's sum, `[nodes, N]`."""
-        schedule, numbers = net.schedule, net.numbers.detach()
+        """Return the values of `Schedule.trace`, and the `[nodes, N]` gradients at the nodes' sums."""
+        schedule = net.schedule
+        numbers = net.numbers.detach()
         values, sums = schedule.trace(numbers, x)
         with torch.enable_grad():
             outputs = values[schedule.outputs].requires_grad_()
@@ -78,23 +88,27 @@ class Trainer:
 
     @torch.no_grad()
     def statistics(self, graph: Graph, rng: np.random.Generator) -> NodeStatistics:
-        net, (x, y) = PopulationNet([graph], self.sampler.device), self.sampler.draw(PROBE_ROWS, rng)
-        schedule, (values, delta) = net.schedule, self.backpropagated(net, x, y)
+        """Measure the values and gradients of the nodes of `graph` on a random batch."""
+        net = PopulationNet([graph], self.sampler.device)
+        x, y = self.sampler.draw(PROBE_ROWS, rng)
+        values, gradients = self.backpropagated(net, x, y)
         self.counter.count += len(x)
-        felt = np.r_[np.zeros(schedule.first_node, np.float32), delta.square_().mean(1).cpu().numpy()]
-        variance, mean = (one.cpu().numpy() for one in torch.var_mean(values, dim=1, correction=0))
-        return NodeStatistics(*(one[schedule.row_of] for one in (felt, mean, variance)))
+        at_inputs = np.zeros(net.schedule.first_node, np.float32)
+        felt = np.r_[at_inputs, gradients.square_().mean(1).cpu().numpy()]
+        variance, mean = torch.var_mean(values, dim=1, correction=0)
+        order = net.schedule.row_of
+        return NodeStatistics(felt[order], mean.cpu().numpy()[order], variance.cpu().numpy()[order])
 
 
 def rates_of(rate: float, steps: int, steady: float) -> np.ndarray:
-    """A warm-up, the full rate until the share `steady` of the steps, and then a decline to 0."""
+    """Return `[steps]` learning rates: a warm-up, `rate` until the share `steady`, then a decline to 0."""
     step = np.arange(steps)
-    return rate * np.minimum(np.minimum((step + 1) / 20, 1), (1 - step / steps) / (1 - steady))
+    return rate * np.minimum(np.minimum((step + 1) / WARM_UP_STEPS, 1), (1 - step / steps) / (1 - steady))
 
 
 @dataclass(frozen=True)
 class AdamW:
-    """Training from scratch, or after a cut."""
+    """Trains one net with AdamW, either from scratch or after it was pruned."""
 
     trainer: Trainer
     learning_rate: float
@@ -102,6 +116,7 @@ class AdamW:
     batch_size: int
 
     def fit(self, net: nn.Module, steps: int, rng: np.random.Generator, steady: float = 0) -> None:
+        """Train `net` in place. The learning rate starts to decline after the share `steady` of steps."""
         optimiser = torch.optim.AdamW(
             net.parameters(), betas=BETAS, weight_decay=self.weight_decay, fused=True
         )
@@ -109,12 +124,14 @@ class AdamW:
         self.trainer.descend(net, optimiser, rates, self.batch_size, rng)
 
     def trained(self, graph: Graph, steps: int, rng: np.random.Generator, steady: float = 0) -> Graph:
-        self.fit(net := PopulationNet([graph], self.trainer.sampler.device), steps, rng, steady)
+        """Return `graph` with the weights that `fit` gives it."""
+        net = PopulationNet([graph], self.trainer.sampler.device)
+        self.fit(net, steps, rng, steady)
         return net.graphs[0]
 
     def statistics(self, graph: Graph, rng: np.random.Generator) -> NodeStatistics:
         return self.trainer.statistics(graph, rng)
 
     def focused(self, share: float) -> Self:
-        """This share of each batch is then drawn from the views of which the teacher is least sure."""
+        """Return a trainer that draws this `share` of each batch from the teacher's least sure samples."""
         return replace(self, trainer=replace(self.trainer, sampler=self.trainer.sampler.focused(share)))
