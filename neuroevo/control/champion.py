@@ -11,55 +11,75 @@ from neuroevo.control.probe import episode_seeds
 from neuroevo.control.rollouts import Played
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
+from neuroevo.optim.race import Race
 
+# Lets each graph play the episode of each seed.
 Player = Callable[[GraphBatch, Sequence[int]], Played]
 
-HEATS = 0.1, 1 / 3  # shares of the validation episodes, after which a worse net drops out
-CONFIRMING = 3  # times as many episodes as validation has
-SURE = 2.5  # standard errors of a validation's mean by which the target must be passed
+ROUND_ENDS = (0.1, 1 / 3)  # after these shares of the validation episodes, nets that are behind drop out
+CONFIRMING = 3  # confirmation plays this many times as many episodes as validation
+SURE = 2.5  # the mean return must pass the target by this many standard errors of a validation
 
 
 class PolicyChampion:
-    """The net with the best mean return on the validation episodes, which steer no breeding."""
+    """The net with the best mean return on the validation episodes, which evolution itself never sees.
 
-    def __init__(self, player: Player, seed: int, episodes: int, target: float, in_heats: bool) -> None:
-        self._player, self._seed, self.target = player, seed, target
+    Args:
+        player: Plays the episodes.
+        seed: The seed of the run, from which the seeds of the episodes follow.
+        episodes: The number of validation episodes.
+        target: The mean return at which the task counts as solved.
+        in_rounds: Whether poor nets drop out early. That saves no time in a vector environment.
+
+    Attributes:
+        returns: The champion's `[episodes]` validation returns.
+        generation: The generation in which it was found.
+        steps: The environment steps that validation and confirmation have taken.
+    """
+
+    def __init__(self, player: Player, seed: int, episodes: int, target: float, in_rounds: bool) -> None:
+        self._player = player
+        self._seed = seed
+        self.target = target
         self._seeds = episode_seeds(seed, "validation", episodes)
-        self._heats = sorted({max(math.ceil(share * episodes), 2) for share in (*HEATS * in_heats, 1)})
+        shares = (*ROUND_ENDS, 1) if in_rounds else (1,)
+        self._round_ends = sorted({max(math.ceil(share * episodes), 2) for share in shares})
         self.graph: Graph | None = None
         self.returns = np.full(episodes, -np.inf)
-        self.generation, self.steps, self.solved = 0, 0, False
+        self.generation = 0
+        self.steps = 0
+        self.solved = False
 
     def challenge(self, graphs: GraphBatch, generation: int, allowance: float = math.inf) -> None:
-        """They play together. One drops out once it is behind the champion by more than a standard error.
+        """Race the graphs against the champion. One drops out once it is behind by over a standard error.
 
-        A new champion is confirmed only if that keeps this call within an `allowance` of steps.
+        A new champion is confirmed only if this call then stays within `allowance` environment steps.
         """
         step_limit = self.steps + allowance
-        returns, steps = np.empty((len(graphs), 0)), np.zeros(len(graphs))
-        for end in self._heats:
-            played = self._play(graphs, self._seeds[returns.shape[1] : end])
-            returns = np.hstack([returns, played.returns])
-            steps += played.lengths.sum(1)
-            left = np.flatnonzero([self._keeps_up(own) for own in returns])
-            if not len(left):
+        steps = np.zeros(len(graphs))
+        race = Race.of(len(graphs))
+        for end in self._round_ends:
+            episodes = slice(race.trials, end)
+            played = self._play(graphs.take(race.running), self._seeds[episodes])
+            steps[race.running] += played.lengths.sum(1)
+            losses = np.where(np.isfinite(played.returns), -played.returns, np.nan)
+            race.tell(losses, incumbent=-self.returns[episodes])
+            race.drop_behind(standard_errors=1)
+            if not len(race.running):
                 return
-            graphs, returns, steps = graphs.take(left), returns[left], steps[left]
-        best = int(returns.mean(1).argmax())
-        # Where many nets reach the highest return there is, a later one may be the first to be confirmed.
-        if returns[best].mean() >= self.returns.mean():
-            self.graph, self.returns, self.generation = graphs[best], returns[best], generation
-            # It is the luckiest of many, and may fail rarely, so more and other episodes must agree.
-            more = episode_seeds(self._seed, "confirmation", CONFIRMING * len(self._seeds), generation)
-            affordable = self.steps + HEADROOM * CONFIRMING * steps[best] <= step_limit
-            if affordable and self._passes(self.returns):
-                self.solved = self._passes(self._play(GraphBatch.of([self.graph]), more).returns[0])
-
-    def _keeps_up(self, returns: np.ndarray) -> bool:
-        if not (sound := bool(np.isfinite(returns).all())) or self.graph is None:
-            return sound
-        lead = returns - self.returns[: len(returns)]
-        return bool(lead.mean() + standard_error(lead) >= 0)
+        best = int(race.losses.mean(1).argmin())
+        winner = int(race.running[best])
+        returns = -race.losses[best]
+        # A tie also wins. If many nets reach the highest possible return, a later one may be confirmed first.
+        if returns.mean() >= self.returns.mean():
+            self.graph = graphs[winner]
+            self.returns = returns
+            self.generation = generation
+            # It is the luckiest of many nets, and may fail now and then, so new episodes must agree.
+            affordable = self.steps + HEADROOM * CONFIRMING * steps[winner] <= step_limit
+            if affordable and self._passes(returns):
+                seeds = episode_seeds(self._seed, "confirmation", CONFIRMING * len(self._seeds), generation)
+                self.solved = self._passes(self._play(GraphBatch.of([self.graph]), seeds).returns[0])
 
     def _play(self, graphs: GraphBatch, seeds: list[int]) -> Played:
         played = self._player(graphs, seeds)
@@ -74,9 +94,6 @@ class PolicyChampion:
         return {"graph": graph, "returns": self.returns, "own": [self.generation, self.steps, self.solved]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.graph, self.returns = state["graph"] and Graph(**state["graph"]), state["returns"]
+        self.graph = state["graph"] and Graph(**state["graph"])
+        self.returns = state["returns"]
         self.generation, self.steps, self.solved = state["own"]
-
-
-def standard_error(values: np.ndarray) -> float:
-    return float(values.std(ddof=1)) / math.sqrt(len(values))

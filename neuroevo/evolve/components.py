@@ -13,7 +13,7 @@ from neuroevo.evolve.hyperneat.designer import HyperNeatDesigner
 from neuroevo.evolve.neat.designer import NeatDesigner
 from neuroevo.evolve.neurons.esp import EspDesigner
 from neuroevo.evolve.neurons.sane import SaneDesigner
-from neuroevo.evolve.search import Designer, Problem, Search
+from neuroevo.evolve.search import Designer, Problem, RowSearch
 from neuroevo.evolve.tuners.base import SearchSize, Tuner
 from neuroevo.evolve.tuners.black_box import AutoTuner, CMATuner, GATuner
 from neuroevo.evolve.tuners.hybrid import HybridTuner
@@ -26,8 +26,9 @@ CONV_SIDE = 12  # pixels; designer=auto leaves smaller images to NEAT
 class AutoDesigner(NeatDesigner):
     """`conv` for images in a certified cascade with distillation, unless a setting asks for NEAT."""
 
-    def searches(self, problem: Problem) -> list[Search]:
-        shape, search = problem.train.x.shape[1:], problem.settings
+    def searches(self, problem: Problem) -> list[RowSearch]:
+        shape = problem.train.x.shape[1:]
+        search = problem.settings
         images = len(shape) == 3 and min(shape[1:]) >= CONV_SIDE
         for_neat = self != AutoDesigner() or search.input_cost or search.instance_selection.enabled
         if images and problem.certified and problem.teacher is not None and not for_neat:
@@ -43,11 +44,11 @@ class BothDesigners(Designer):
     gp: BlocksDesigner = field(default_factory=BlocksDesigner)
     selects_inputs = True
 
-    def searches(self, problem: Problem) -> list[Search]:
+    def searches(self, problem: Problem) -> list[RowSearch]:
         size = problem.settings.size(self.search_size(problem))
         return [self.search(problem, size, index) for index in range(2 * size.restarts)]
 
-    def search(self, problem: Problem, size: SearchSize, index: int) -> Search:
+    def search(self, problem: Problem, size: SearchSize, index: int) -> RowSearch:
         return (self.ga, self.gp)[index % 2].search(problem, size, index)
 
 

@@ -1,13 +1,14 @@
-"""Which net is the best, when a loss may be luck.
+"""Keeping track of the best net of an `Evolution`, when a low loss may be luck.
 
-The best net and one challenger are scored again with every generation. While the best net's loss repeats
-itself, the lowest loss wins. Once it varies, a net must beat the best one over several later generations, so
-the loss that made it a challenger counts for nothing.
+The best net and one challenger are scored again in every generation. As long as the best net's loss repeats
+exactly, the net with the lowest loss simply wins. Once that loss varies, a challenger has to win a race
+against the best net over several later generations. The lucky loss that made it the challenger does not
+count.
 """
 
 import math
-from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -15,84 +16,98 @@ from neuroevo.evolve.estimate import LossEstimate
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.optim.losses import is_better, is_same
+from neuroevo.optim.race import Race
+from neuroevo.optim.state import Stateful
 
-ENTRIES = 2
-REPEATS = 3  # a loss that came out the same so often in a row counts as free of noise again
-MEMORY = 10  # the best net's loss is a mean over about so many generations, as a fitness may drift
-MAX_TRIALS = 6
+ENTRIES = 2  # the best net and the challenger
+REPEATS = 3  # a loss counts as free of noise again once it has repeated this many times in a row
+MEMORY = 10  # the best net's loss is averaged over about this many generations, because a fitness may drift
+MAX_TRIALS = 6  # the most generations that a challenger has to stay ahead
 
 
 @dataclass
-class Contest:
+class Contest(Stateful):
+    """The best net so far, and the net that currently challenges it."""
+
     best: Graph | None = None
-    loss: float = math.nan
+    loss: float = math.nan  # the best net's loss, or under noise its running mean
     last_loss: float = math.nan
-    rescored: int = 0  # generations since it became the best
-    doubt: int = 0  # the repeats that are still missing
+    rescored: int = 0  # how often the best net has been scored again
+    doubt: int = 0  # how many more times its loss must repeat to count as free of noise
     challenger: Graph | None = None
-    lead: float = 0.0  # how much lower than the best net's its losses are, in all
-    total: float = 0.0  # of its losses
-    trials: int = 0
+    race: Race | None = None  # the challenger's results, once it has any
     challenges: int = 0
     estimate: LossEstimate = field(default_factory=LossEstimate)
 
+    saved = ("best", "loss", "last_loss", "rescored", "doubt", "challenger", "race", "challenges", "estimate")
+    rebuilt: ClassVar = {"best": Graph, "challenger": Graph, "race": Race, "estimate": LossEstimate}
+
     def entries(self, members: GraphBatch, favourite: Graph | None) -> GraphBatch:
-        """The best net and the challenger. Under noise the favourite takes turns with the last winner."""
-        if favourite and not self.trials and (not self.doubt or self.challenges % 2 == 0):
+        """Return the best net and the challenger, to be scored after the population's `members`.
+
+        Under noise, the population's `favourite` and the winner of the last generation challenge in turns.
+        """
+        if favourite and not self.race and (not self.doubt or self.challenges % 2 == 0):
             self.challenger = favourite
         self.challenger = self.challenger or members[-1]
         return GraphBatch.of([self.best or members[0], self.challenger])
 
     def update(self, graphs: GraphBatch, losses: np.ndarray) -> None:
-        """`graphs` end with the entries."""
-        if self.best:
-            self.estimate.observe(self.last_loss, float(losses[-ENTRIES]), losses[:-ENTRIES])
-        self._choose(graphs, losses)
+        """Take the `[P]` losses of a generation, whose last two graphs are the `entries`."""
+        best_loss = float(losses[-ENTRIES])
+        winner = int(losses.argsort(kind="stable")[0])
+        untried = not (self.doubt or self.rescored)
+        if self.best and not math.isnan(best_loss):
+            self.estimate.observe(self.last_loss, best_loss, losses[:-ENTRIES])
+            self._rescore(best_loss)
+        if self.doubt and not untried:
+            self._race(graphs[-1], float(losses[-1]), best_loss)
+        else:
+            self.race = None
+            if self.best is None or is_better(losses[winner], self.loss):
+                self._replace_best(graphs[winner], float(losses[winner]), rescored=0)
+        if not self.race:
+            self.challenger = graphs[winner]
+            self.challenges += 1
         self.estimate.update(self.loss, self.doubt > 0)
 
-    def _choose(self, graphs: GraphBatch, losses: np.ndarray) -> None:
-        winner, (own, rival) = int(losses.argsort(kind="stable")[0]), losses[-ENTRIES:].tolist()
-        untried = not (self.doubt or self.rescored)
-        if self.best and not math.isnan(own):
-            self._rescore(own)
-        if untried or not self.doubt:
-            if self.best is None or is_better(losses[winner], self.loss):
-                self._crown(graphs[winner], float(losses[winner]), 0)
-        elif rival == own or math.isfinite(rival):
-            self.lead += 0.0 if rival == own else own - rival if math.isfinite(own) else math.inf
-            self.total, self.trials = self.total + rival, self.trials + 1
-            if self.lead >= 0:
-                # The longer a net has held out, the more it takes to replace it.
-                if self.trials < min(2 + self.rescored // 4, MAX_TRIALS):
-                    return
-                self._crown(graphs[-1], self.total / self.trials, self.trials)
-                self.last_loss = rival
-        self.challenger, self.challenges = graphs[winner], self.challenges + 1
-        self.lead, self.total, self.trials = 0.0, 0.0, 0
+    def _race(self, challenger: Graph, loss: float, best_loss: float) -> None:
+        """Add a trial to the challenger's race, and end the race if it is decided."""
+        race = self.race or Race.of(1)
+        race.tell(np.array([[loss]]), best_loss)
+        self.race = None
+        if not race.is_ahead():
+            return
+        # The longer the best net has held its place, the more trials it takes to replace it.
+        if race.trials < min(2 + self.rescored // 4, MAX_TRIALS):
+            self.race = race
+        else:
+            self._replace_best(challenger, float(race.losses.mean()), race.trials)
+            self.last_loss = loss
 
     def _rescore(self, loss: float) -> None:
         same = math.isnan(self.last_loss) or is_same(loss, self.last_loss)
         self.doubt = max(self.doubt - 1, 0) if same else REPEATS
-        self.rescored, self.last_loss = self.rescored + 1, loss
+        self.rescored += 1
+        self.last_loss = loss
         averages = self.doubt and self.rescored > 1 and math.isfinite(self.loss)
         self.loss = self.loss + (loss - self.loss) / min(self.rescored, MEMORY) if averages else loss
 
-    def _crown(self, graph: Graph, loss: float, rescored: int) -> None:
-        self.best, self.loss, self.last_loss, self.rescored = graph, loss, loss, rescored
+    def _replace_best(self, graph: Graph, loss: float, rescored: int) -> None:
+        self.best = graph
+        self.loss = self.last_loss = loss
+        self.rescored = rescored
         self.estimate.losses = [loss] * rescored
 
-    def state_dict(self) -> dict[str, Any]:
-        state = {one.name: getattr(self, one.name) for one in fields(self)}
-        state["estimate"] = asdict(self.estimate)
-        return state | {name: state[name] and state[name].state_dict() for name in ("best", "challenger")}
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Contest":
-        graphs: Any = {name: state[name] and Graph(**state[name]) for name in ("best", "challenger")}
-        if "estimate" in state:
-            estimate = LossEstimate(**state["estimate"])
-        else:  # neuroevo 0.3.0 saved none
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # The files of earlier releases hold only the sums of a race, and those of 0.3.0 hold no estimate.
+        if "race" not in state:
+            trials = state["trials"]
+            losses, leads = (np.full((1, trials), state[key] / max(trials, 1)) for key in ("total", "lead"))
+            state = state | {"race": vars(Race(np.arange(1), losses, leads)) if trials else None}
+        if "estimate" not in state:
             noise_free = state["challenges"] > 1 and not state["doubt"]
             estimate = LossEstimate(coincidence=0.0 if noise_free else 1.0)
             estimate.update(state["loss"], state["doubt"] > 0)
-        return cls(**state | graphs | {"estimate": estimate})
+            state = state | {"estimate": vars(estimate)}
+        super().load_state_dict(state)

@@ -1,4 +1,4 @@
-"""Evolution for any fitness, with the loop in the user's hands."""
+"""Evolving nets for any fitness, in a loop that the user writes."""
 
 import math
 from dataclasses import is_dataclass
@@ -13,33 +13,48 @@ from numpy.typing import ArrayLike
 from neuroevo.core.checkpoints import copied, read_state, write_state
 from neuroevo.core.errors import InputError, check_range
 from neuroevo.core.files import with_folder
-from neuroevo.core.seeds import generator
 from neuroevo.data.inputs import InputProfile
 from neuroevo.evolve.components import component, name_of
 from neuroevo.evolve.contest import ENTRIES, Contest
+from neuroevo.evolve.core import SearchCore
 from neuroevo.evolve.loop import GraphDesigner
 from neuroevo.evolve.population import Population, SearchSpace
-from neuroevo.evolve.tuners.asking import Tuning
-from neuroevo.evolve.tuners.base import Generation, Tuner
+from neuroevo.evolve.tuners.base import Tuner
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.modules import PopulationNet, SparseNet
 from neuroevo.optim.losses import as_losses
 
-HORIZON = 100  # a search has no set end, so designers and tuners plan for this many generations
+HORIZON = 100  # a search has no fixed end, so designers and tuners plan for this many rounds
 FORMAT = "neuroevo.Evolution 1"
 
 
 class Evolution:
-    """Evolves the topologies and weights of nets for losses that you compute; lower is better.
+    """Evolves the topologies and weights of nets for losses that you compute. Lower is better.
 
+    Example:
+        ```python
         search = Evolution(n_inputs=2, n_outputs=1)
         while search.best_loss > 0.01:
             nets = search.ask()
             search.tell(loss_of_each(nets))
+        ```
 
-    `population` is the number of nets in each `ask`, or with a tuner that tries many weights for each net,
-    the number of topologies. `start` is an earlier winner to go on from. The nets run on `device`.
+    Args:
+        n_inputs: The number of inputs of each net.
+        n_outputs: The number of outputs of each net.
+        designer: The method that proposes the nets, by name or as an object.
+        recurrent: Whether nets may have delayed edges, which give them memory.
+        seed: The random seed. The same seed and losses give the same nets.
+        population: The number of nets in each `ask`. With a tuner that tries many weights for each topology,
+            it is the number of topologies.
+        tuner: A gradient-free method that changes the weights in place of the designer.
+        start: An earlier winner to search around.
+        device: Where the nets run.
+
+    Attributes:
+        generation: The number of calls of `tell` so far.
+        evaluations: The number of nets that have been scored.
     """
 
     def __init__(
@@ -55,16 +70,18 @@ class Evolution:
         start: SparseNet | Graph | None = None,
         device: torch.device | str = "cpu",
     ) -> None:
-        n_inputs, n_outputs = _whole("n_inputs", n_inputs, 1), _whole("n_outputs", n_outputs, 1)
-        self.seed, self.device = _whole("seed", seed, 0), torch.device(device)
+        n_inputs = _whole_number("n_inputs", n_inputs, 1)
+        n_outputs = _whole_number("n_outputs", n_outputs, 1)
+        self.seed = _whole_number("seed", seed, 0)
+        self.device = torch.device(device)
         if recurrent not in (True, False):
             raise InputError(f"recurrent must be True or False, not {recurrent!r}.")
         self.designer, self.tuner = _components(designer, tuner)
         fitted = bool(self.tuner and self.tuner.fits_weights)
         if population is None:
-            sized = self.tuner and self.tuner.search_size(False, False).population
-            population = sized or self.designer.untuned_population
-        population = _whole("population", population, 2 if fitted else 2 + ENTRIES, 1_000_000)
+            tuners_default = self.tuner and self.tuner.search_size(False, False).population
+            population = tuners_default or self.designer.untuned_population
+        population = _whole_number("population", population, 2 if fitted else 2 + ENTRIES, 1_000_000)
         self.space = SearchSpace(
             profile=InputProfile.unknown(n_inputs),
             n_outputs=n_outputs,
@@ -83,24 +100,20 @@ class Evolution:
             "population": population,
             "tuner": self.tuner and _described(self.tuner),
         }
-        self.generation = self.evaluations = 0  # calls of tell, and the nets that they scored
-        self._rng, self._rounds = generator(self.seed, "designer"), 0  # the designer's own generations
-        self._population, self._contest = self.designer.population(self.space, self._rng), Contest()
+        self.generation = self.evaluations = 0
+        self._core = SearchCore(self.designer, self.space, self.tuner, self.seed)
+        self._contest = Contest()
         if start is not None:
             self._contest.best = graph = self._checked_start(start)
-            self._population.start_from(graph)
+            self.population.start_from(graph)
         self._nets: PopulationNet | None = None
         self._asked: GraphBatch | None = None
         self._best: tuple[Graph, SparseNet] | None = None
         self._last: tuple[GraphBatch, np.ndarray] | None = None
-        # A round is saved as the designer's state before it, and the losses that its tuner has been told.
-        self._members: GraphBatch | None = None
-        self._tuning: Tuning | None = None
-        self._before: dict[str, Any] = {}
-        self._told: list[np.ndarray] = []
 
     def _checked_start(self, start: Any) -> Graph:
-        graph, space = start.graph if isinstance(start, SparseNet) else start, self.space
+        graph = start.graph if isinstance(start, SparseNet) else start
+        space = self.space
         if not isinstance(graph, Graph):
             raise InputError(f"start must be a SparseNet, such as search.best, not {type(start).__name__}.")
         if (graph.n_inputs, graph.n_outputs) != (space.n_inputs, space.n_outputs):
@@ -115,46 +128,31 @@ class Evolution:
         return graph.pruned()
 
     def ask(self) -> PopulationNet:
-        """The nets to score. Asking again before `tell` gives the same ones."""
+        """Return the nets to score, as one module. Asking again before `tell` returns the same nets."""
         if self._asked is None or self._nets is None:
-            members = self._open_round() if self._members is None else self._members
-            graphs = members.followed_by(self._contest.entries(members, self._population.favourite()))
-            nets = self._nets
-            self._nets = PopulationNet(graphs, self.device) if nets is None else nets.with_graphs(graphs)
-            self._asked, self._nets.numbers.requires_grad = graphs, False
+            members = self._core.ask()
+            graphs = members.followed_by(self._contest.entries(members, self.population.favourite()))
+            nets = (
+                PopulationNet(graphs, self.device) if self._nets is None else self._nets.with_graphs(graphs)
+            )
+            nets.numbers.requires_grad = False
+            self._asked = graphs
+            self._nets = nets
         return self._nets
 
-    def _open_round(self) -> GraphBatch:
-        self._before = self._designer_state()
-        graphs = self.space.checked(self._population.ask(), self.designer.name)
-        if self.tuner:
-            settled = self._population.settled
-            settled = np.zeros(len(graphs), bool) if settled is None else settled
-            generation = Generation(graphs, settled, min(self._rounds / HORIZON, 1))
-            self._tuning = Tuning(self.tuner, generation, generator(self.seed, "tuner", self._rounds))
-            for losses in self._told:
-                self._tuning.tell(losses)
-            graphs = self._tuning.graphs
-        self._members = graphs
-        return graphs
-
     def tell(self, losses: ArrayLike) -> None:
-        """One loss for each net of the last `ask`. NaN ranks last."""
-        if self._asked is None or self._members is None:
+        """Take one loss for each net of the last `ask`. NaN ranks last."""
+        if self._asked is None:
             raise InputError("Call ask() before each tell().")
-        graphs, values = self._asked, as_losses(losses, len(self._asked))
+        graphs = self._asked
+        values = as_losses(losses, len(self._asked))
         self._contest.update(graphs, values)
-        self._asked, self._last = None, (graphs, values)
-        self.generation, self.evaluations = self.generation + 1, self.evaluations + len(values)
-        own = np.fmin(values[:-ENTRIES], np.inf)  # designers and tuners need not know of NaN
-        if self._tuning and not self._tuning.done:
-            self._told.append(own)
-            self._tuning.tell(own)
-            self._members = self._tuning.graphs
-        else:
-            self._population.noisy = self._contest.doubt > 0
-            self._population.tell(self._members, own)
-            self._members, self._tuning, self._told, self._rounds = None, None, [], self._rounds + 1
+        self._asked = None
+        self._last = (graphs, values)
+        self.generation += 1
+        self.evaluations += len(values)
+        self.population.noisy = self._contest.doubt > 0
+        self._core.tell(np.fmin(values[:-ENTRIES], np.inf))  # NaN becomes infinity
 
     @property
     def best(self) -> SparseNet:
@@ -162,28 +160,29 @@ class Evolution:
         if (graph := self._contest.best) is None:
             raise InputError("There is no best net yet. Call ask() and tell() first.")
         if self._best is None or self._best[0] is not graph:
-            with torch.inference_mode(False):  # or it could never be trained
+            with torch.inference_mode(False):  # a module that is built in inference mode cannot be trained
                 self._best = graph, SparseNet(graph.pruned(), self.device)
         return self._best[1]
 
     @property
     def best_loss(self) -> float:
-        """The best net's loss or, if losses are noisy, an upper confidence bound on its mean loss.
+        """The loss of the best net or, if losses are noisy, an upper confidence bound on its mean loss.
 
-        It is infinity until a net has been scored again, as one generation cannot show whether it was luck.
+        It is infinity until a net has been scored twice, because a single loss may be luck.
         """
         return self._contest.estimate.value
 
     @property
     def population(self) -> Population:
-        """The designer's, for what only it knows, such as HyperNEAT's CPPN."""
-        return self._population
+        """The designer's population, for results that only it has, such as the CPPN of HyperNEAT."""
+        return self._core.population
 
     def record(self) -> dict[str, Any]:
-        """A flat row for a history, about the last `tell`."""
+        """Return a row for a history that describes the last generation."""
         row: dict[str, Any] = {"generation": self.generation, "evaluations": self.evaluations}
         if self._last and self._contest.best:
-            graphs, ordered = self._last[0], np.sort(self._last[1])
+            graphs = self._last[0]
+            ordered = np.sort(self._last[1])
             row |= {
                 "population_size": len(graphs),
                 "best_loss": self.best_loss,
@@ -192,40 +191,36 @@ class Evolution:
                 "best_macs": self._contest.best.macs,
                 "mean_macs": float(graphs.macs.mean()),
             }
-        return self._population.record() | row
-
-    def _designer_state(self) -> dict[str, Any]:
-        return {"population": copied(self._population.state_dict()), "rng": self._rng.bit_generator.state}
+        return self.population.record() | row
 
     def state_dict(self) -> dict[str, Any]:
-        """NumPy arrays and JSON values, from which the search goes on exactly."""
+        """Return NumPy arrays and JSON values from which the search continues exactly."""
         return copied(
             {
                 "format": FORMAT,
                 "settings": self._settings,
-                "counts": [self.generation, self.evaluations, self._rounds],
-                "designer": self._designer_state() if self._members is None else self._before,
-                "told": self._told,
+                "counts": [self.generation, self.evaluations, self._core.rounds],
+                **self._core.state_dict(),
                 "asked": self._asked is not None,
                 "contest": self._contest.state_dict(),
             }
         )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from the `state_dict` of a search that was created with the same arguments."""
         for name, saved in _saved_settings(state).items():
             if saved != (own := self._settings[name]):
                 raise InputError(f"The saved search has {name}={saved}, but this one has {name}={own}.")
         state = copied(state)
-        self._population.load_state_dict(state["designer"]["population"])
-        self._rng.bit_generator.state = state["designer"]["rng"]
-        self.generation, self.evaluations, self._rounds = state["counts"]
-        self._told, self._contest = state["told"], Contest.from_state(state["contest"])
-        self._members = self._tuning = self._asked = self._last = None
+        self.generation, self.evaluations, rounds = state["counts"]
+        self._core.restore(state, rounds)
+        self._contest.load_state_dict(state["contest"])
+        self._asked = self._last = None
         if state["asked"]:
             self.ask()
 
     def __getstate__(self) -> dict[str, Any]:
-        """For `copy` and `pickle`, which could not take a tuner's thread."""
+        """Support `copy` and `pickle`, which cannot handle the generator of a round in progress."""
         parts = {"designer": self.designer, "tuner": self.tuner, "device": self.device}
         return {"arguments": self._settings | parts, "state": self.state_dict()}
 
@@ -234,7 +229,7 @@ class Evolution:
         self.load_state_dict(saved["state"])
 
     def save(self, path: str | Path) -> None:
-        """To one safetensors file, which is replaced whole or not at all."""
+        """Save the search to one safetensors file. An existing file is replaced completely or not at all."""
         write_state(with_folder(path), self.state_dict())
 
     @classmethod
@@ -246,7 +241,7 @@ class Evolution:
         tuner: Tuner | None = None,
         device: torch.device | str = "cpu",
     ) -> Self:
-        """A saved search. A designer or tuner that is your own, or has other settings, is passed again."""
+        """Load a saved search. Pass the designer or tuner again if it is your own or has custom settings."""
         try:
             state = read_state(Path(path))
         except (OSError, ValueError) as error:
@@ -261,7 +256,7 @@ class Evolution:
         return search
 
 
-def _whole(name: str, value: Any, low: int, high: float = math.inf) -> int:
+def _whole_number(name: str, value: Any, low: int, high: float = math.inf) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool):
         raise InputError(f"{name} must be a whole number, not {value!r}.")
     check_range(name, int(value), low, high)
@@ -269,6 +264,7 @@ def _whole(name: str, value: Any, low: int, high: float = math.inf) -> int:
 
 
 def _components(designer: Any, tuner: Any) -> tuple[GraphDesigner, Tuner | None]:
+    """Build the designer and the tuner, and refuse those that need rows of data."""
     designer = component("designer", "neat" if designer == "auto" else designer)
     if not isinstance(designer, GraphDesigner):
         raise InputError(f"designer={name_of(type(designer))} works only on rows. Use neat, for instance.")
@@ -284,7 +280,7 @@ def _components(designer: Any, tuner: Any) -> tuple[GraphDesigner, Tuner | None]
 
 
 def _described(part: Any) -> str:
-    """Its name, if that is enough to make it again."""
+    """Return the name of a designer or tuner if that is enough to build it again, or else its repr."""
     name = name_of(type(part))
     if name.isidentifier() and part == type(part)():
         return name

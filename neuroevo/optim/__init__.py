@@ -1,7 +1,8 @@
-"""Ask/tell optimisers, and the adaptation rules that the GA and GP share."""
+"""Ask-and-tell optimisers of vectors, and the parts that the GA shares with genetic programming."""
 
 from neuroevo.optim.cmaes import CMAES
 from neuroevo.optim.coding import BinaryCoding, BitStrings, RealCoding
 from neuroevo.optim.ga import GA, GAConfig
+from neuroevo.optim.optimizer import Optimizer
 
-__all__ = ["CMAES", "GA", "BinaryCoding", "BitStrings", "GAConfig", "RealCoding"]
+__all__ = ["CMAES", "GA", "BinaryCoding", "BitStrings", "GAConfig", "Optimizer", "RealCoding"]

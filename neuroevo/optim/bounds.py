@@ -1,4 +1,4 @@
-"""Box bounds on real variables."""
+"""Lower and upper bounds on real variables."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -7,7 +7,7 @@ from neuroevo.core.errors import InputError
 
 
 def as_bounds(bounds: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    """Split one (low, high) pair for each variable, [D, 2], into two [D] vectors."""
+    """Check `[D, 2]` pairs of (low, high), and return the `[D]` lower and the `[D]` upper bounds."""
     wanted = "bounds must hold one (low, high) pair of numbers for each variable, such as [(-5, 5), (0, 1)]"
     try:
         pairs = np.array(bounds, dtype=np.float64)
@@ -27,7 +27,7 @@ def as_bounds(bounds: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
 
 
 def reflect(points: np.ndarray, low: np.ndarray | float, high: np.ndarray | float) -> np.ndarray:
-    """Fold points into the box as between two mirrors. Clipping would pile them up on its faces."""
+    """Mirror points that lie outside the bounds back inside. Clipping would pile them up at the bounds."""
     outside = (points < low) | (points > high)
     if not outside.any():
         return points

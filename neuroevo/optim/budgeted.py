@@ -1,4 +1,4 @@
-"""The function that `minimize` is given: its budget of evaluations, and its best point despite noise."""
+"""Calling the function that `minimize` is given: within a budget, and with care for noisy values."""
 
 import math
 from collections import deque
@@ -9,12 +9,15 @@ from numpy.typing import ArrayLike
 
 from neuroevo.core.errors import InputError
 from neuroevo.optim.losses import SURE, as_losses, is_better, is_same
+from neuroevo.optim.race import Race
 
 Objective = Callable[[np.ndarray], ArrayLike]
 
-FINAL_SHARE = 0.1  # of the budget, which under noise is kept for choosing and scoring the result
-FINALISTS = 8  # of each kind: the points that set a new lowest value, and the last generations' winners
-REPEATS = 8, 30  # the fewest and the most evaluations that decide whether a point has reached the target
+FINAL_SHARE = 0.1  # under noise, this share of the budget is kept for choosing and scoring the result
+FINALISTS = 8  # this many points that set a record compete at the end, with as many winners of a generation
+# Under noise, the fewest and the most evaluations that decide whether a point has reached the target.
+MIN_REPEATS = 8
+MAX_REPEATS = 30
 
 
 class BudgetedObjective:
@@ -34,10 +37,10 @@ class BudgetedObjective:
         self._winners: deque[np.ndarray] = deque(maxlen=FINALISTS)
 
     def evaluate(self, points: np.ndarray) -> np.ndarray:
-        """Return a generation's [P] losses, with NaN for the points beyond the budget."""
+        """Return the `[P]` losses of a generation's `[P, D]` points, with NaN for those beyond the budget."""
         count = min(len(points), self.budget - self._reserved - self.spent)
         losses = np.full(len(points), np.nan)
-        # On a square batch, a function that reads rows as variables would give the right shape by accident.
+        # A square first batch is split. It would hide the mistake of reading each row as one variable.
         if self.spent == 0 and count == points.shape[1] > 1:
             losses[: count - 1] = self._call(points[: count - 1])
             losses[count - 1 : count] = self._call(points[count - 1 : count])
@@ -56,6 +59,7 @@ class BudgetedObjective:
         return losses
 
     def _check_for_noise(self, points: np.ndarray, losses: np.ndarray) -> None:
+        """Evaluate the points again. If their values change, reserve a part of the budget for the end."""
         left = self.budget - self.spent - len(points)
         if left < 0 or not np.isfinite(losses).all():
             return
@@ -74,46 +78,42 @@ class BudgetedObjective:
         return True
 
     def _confirm(self, target: float) -> bool:
-        """Whether the last generation's winner reaches the target by more than luck."""
+        """Return whether the winner of the last generation reaches the target by more than luck."""
         if not self._noisy:
             return True
         winner = self._winners[-1]
-        values: list[float] = []
-        # Each value has a call of its own, since the points of one call may share their noise.
-        for _ in range(min(REPEATS[1], self.budget - self._reserved - self.spent)):
-            values.append(float(self._call(winner[None])[0]))
-            mean = sum(values) / len(values)
-            if not mean <= target:
+        race = Race.of(1)
+        for _ in range(min(MAX_REPEATS, self.budget - self._reserved - self.spent)):
+            race.tell(self._repeated(winner[None], 1), incumbent=target)
+            if not race.is_ahead():
                 return False
-            if (
-                len(values) >= REPEATS[0]
-                and mean + SURE * np.std(values, ddof=1) / len(values) ** 0.5 <= target
-            ):
-                self.best, self.best_loss = winner, mean
+            if race.trials >= MIN_REPEATS and race.is_ahead(SURE):
+                self.best = winner
+                self.best_loss = float(race.losses.mean())
                 return True
         return False
 
     def _choose_finalist(self) -> None:
         """Halve the finalists until one is left, and score it on evaluations that did not choose it."""
         points = np.unique([*self._records, *self._winners], axis=0)
-        share = self._reserved // (1 + math.ceil(math.log2(len(points))))
-        if share < len(points):
+        round_budget = self._reserved // (1 + math.ceil(math.log2(len(points))))
+        if round_budget < len(points):
             points = self._records[-1][None]
-        while len(points) > 1:
-            means = self._mean_losses(points, share // len(points))
-            points = points[means.argsort(kind="stable")[: -(-len(points) // 2)]]
-        self.best = points[0]
-        self.best_loss = float(self._mean_losses(points, self.budget - self.spent)[0])
+        race = Race.of(len(points))
+        while (count := len(race.running)) > 1:
+            race.tell(self._repeated(points[race.running], round_budget // count))
+            race.keep_best(math.ceil(count / 2))
+        race.tell(self._repeated(points[race.running], self.budget - self.spent))
+        self.best = points[race.running[0]]
+        self.best_loss = float(race.round_means()[0])
 
-    def _mean_losses(self, points: np.ndarray, repeats: int) -> np.ndarray:
-        """The mean of each point's valid values, or NaN if it had none."""
-        values = np.array([self._call(points) for _ in range(repeats)])
-        with np.errstate(invalid="ignore"):
-            return np.nansum(values, axis=0) / (~np.isnan(values)).sum(axis=0)
+    def _repeated(self, points: np.ndarray, repeats: int) -> np.ndarray:
+        """Return `[P, repeats]` values. Each repeat is a separate call, as one call may share its noise."""
+        return np.column_stack([self._call(points) for _ in range(repeats)])
 
     def _call(self, points: np.ndarray) -> np.ndarray:
         self.spent += len(points)
-        values = self._objective(points.copy())  # a copy, because an objective may work in place
+        values = self._objective(points.copy())  # the objective may change its argument in place
         try:
             return as_losses(values, len(points))
         except InputError as error:

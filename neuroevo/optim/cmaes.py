@@ -1,28 +1,39 @@
-"""CMA-ES from the `cma` package, in the toolkit's ask/tell shape."""
+"""CMA-ES from the `cma` package, behind the `Optimizer` interface."""
 
 import math
 import warnings
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from neuroevo.core.checkpoints import copied
 from neuroevo.core.errors import InputError, check_range
 from neuroevo.optim.bounds import as_bounds, reflect
-from neuroevo.optim.losses import as_losses, is_better
+from neuroevo.optim.optimizer import Asked, Optimizer
 
-# A full covariance costs D^2 memory, and needs about D^2 evaluations to be learnt at all.
+# A full covariance matrix takes D^2 memory, and about D^2 evaluations to learn.
 MAX_FULL_DIMENSION = 200
-# cma warns of missing plotting packages and of conditions that `done` already reports.
+# The objects inside cma's strategy that change during a run, and its tables of samples that await losses.
+_PARTS = ("sm", "adapt_sigma", "sigma_vec", "fit", "_stoptolxstagnation")
+_PENDING = ("sent_solutions", "_injected_solutions_archive")
+# cma warns about missing plotting packages, and about conditions that `done` already reports.
 _quiet = partial(warnings.catch_warnings, action="ignore")
 
 
-class CMAES:
-    """One CMA-ES run from `mean` [D], with step size `sigma`.
+class CMAES(Optimizer):
+    """One run of CMA-ES.
 
-    `bounds` is one (low, high) pair for each variable. `diagonal=None` learns a diagonal covariance above
-    `MAX_FULL_DIMENSION` variables and a full one otherwise. `best` is the best candidate told so far:
-    until a loss that is a number arrives it is the start, and `best_loss` is NaN.
+    Args:
+        mean: The `[D]` starting point.
+        sigma: The first step size.
+        rng: The source of all random numbers.
+        population_size: The number of candidates in each `ask`. The default grows with the logarithm of D.
+        bounds: A (low, high) pair for each variable, or None for no bounds.
+        diagonal: Whether to learn only the diagonal of the covariance. None means only above
+            `MAX_FULL_DIMENSION` variables.
     """
 
     def __init__(
@@ -50,78 +61,129 @@ class CMAES:
 
         self.population_size = population_size or default_population_size(start.size)
         self.diagonal = start.size > MAX_FULL_DIMENSION if diagonal is None else diagonal
-        self.best = start
-        self.best_loss = math.nan
-        self._asked: tuple[list[np.ndarray], np.ndarray] | None = None
+        super().__init__(start, rng)
         options = {
             "popsize": self.population_size,
             "CMA_diagonal": self.diagonal and start.size > 1,
-            # A NaN seed leaves numpy's global generator alone.
+            # With a NaN seed, cma does not touch NumPy's global generator.
             "seed": np.nan,
-            "randn": lambda *shape: rng.standard_normal(shape),
+            "randn": partial(_standard_normal, rng),
             "verbose": -9,
             "signals_filename": "",
-            # The caller owns the budget, and losses that count errors stay flat for a while.
+            # The caller decides when to stop. A loss that counts errors can stay flat for several steps.
             "maxiter": math.inf,
             "tolflatfitness": 10,
         }
         if self._bounds is not None and start.size > 1:
-            # Steps wider than the box would only fold back into it at random. cma fails on this at D = 1.
+            # Steps wider than the box would be reflected to random places. cma fails on this option if D = 1.
             options["maxstd"] = (high - low) / 3
         with _quiet():
             import cma
 
             self._strategy = cma.CMAEvolutionStrategy(start.copy(), sigma, options)
-        # At high dimension this self-check, which only warns, draws from numpy's global generator.
-        self._strategy.adapt_sigma.check_consistency = lambda strategy: None
+        # This check only warns, and in high dimensions it draws from NumPy's global generator.
+        self._strategy.adapt_sigma.check_consistency = _skip_check
 
     @property
     def mean(self) -> np.ndarray:
-        """[D] centre of the search distribution; under a noisy loss, a better answer than `best`."""
-        return self._inside(np.array(self._strategy.to_phenotype(self._strategy.mean)))
+        """The `[D]` centre of the search distribution. If losses are noisy, it is better than `best`."""
+        return self._decode(np.array(self._strategy.to_phenotype(self._strategy.mean)))
 
     @property
     def done(self) -> bool:
-        """Whether the run has converged or stalled. Asking on is allowed, but rarely gains."""
+        """Whether the run has converged or stalled. It may continue, but will rarely improve."""
         with _quiet():
             return bool(self._strategy.stop())
 
-    def ask(self) -> np.ndarray:
-        """[P, D] candidates. Asking again before `tell` gives the same ones."""
-        if self._asked is None:
-            with _quiet():
-                samples = self._strategy.ask()
-            self._asked = samples, self._inside(np.array(samples))
-        return self._asked[1].copy()
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state. cma can save itself only by pickle, so this collects the numbers inside it."""
+        strategy = self._strategy
+        parts = {name: _numbers_in(vars(part)) for name, part in self._parts().items()}
+        pending = {name: _entries_of(getattr(strategy, name)) for name in _PENDING}
+        return super().state_dict() | {"parts": parts, "pending": pending}
 
-    def tell(self, losses: ArrayLike) -> None:
-        """Take the [P] losses of the candidates last asked for."""
-        if self._asked is None:
-            raise RuntimeError("Call ask() before tell().")
-        samples, candidates = self._asked
-        values = as_losses(losses, len(candidates))
-        self._asked = None
-        winner = values.argsort(kind="stable")[0]
-        if is_better(values[winner], self.best_loss):
-            self.best, self.best_loss = candidates[winner].copy(), float(values[winner])
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["parts"]["strategy"]["countiter"]:
+            # cma creates some of its objects in the first generation. Their numbers are overwritten below.
+            self.tell(np.arange(len(self.ask())))
+        elif state["asked"]:
+            self.ask()
+        super().load_state_dict(state)
+        for name, part in self._parts().items():
+            vars(part).update(copied(state["parts"][name]))
+        if (
+            not self.diagonal
+        ):  # cma keeps its eigenvectors in this layout, and another would round differently
+            self._strategy.sm.B = np.asfortranarray(self._strategy.sm.B)
+        for name, entries in copied(state["pending"]).items():
+            table = getattr(self._strategy, name)
+            table.clear()
+            table.update(entries)
+
+    def _parts(self) -> dict[str, Any]:
+        inner = {name: part for name, part in vars(self._strategy).items() if name in _PARTS}
+        return {"strategy": self._strategy, **inner}
+
+    def _sample(self) -> Asked:
         with _quiet():
-            self._strategy.tell(samples, _made_finite(values).tolist())
+            return {"genomes": np.array(self._strategy.ask())}
 
-    def _inside(self, points: np.ndarray) -> np.ndarray:
-        # cma's own bound handling works one candidate at a time, and costs more than the rest of it.
-        return points if self._bounds is None else reflect(points, *self._bounds)
+    def _update(self, asked: Asked, losses: np.ndarray) -> None:
+        with _quiet():
+            self._strategy.tell(list(asked["genomes"]), _made_finite(losses).tolist())
+
+    def _decode(self, genomes: np.ndarray) -> np.ndarray:
+        # cma's own bound handling works on one candidate at a time, and takes longer than the rest of cma.
+        return genomes.copy() if self._bounds is None else reflect(genomes.copy(), *self._bounds)
 
 
 def default_population_size(dimension: int) -> int:
+    """Return the population size that Hansen (2016) recommends for this many variables."""
     return 4 + int(3 * math.log(dimension))
 
 
 def _made_finite(losses: np.ndarray) -> np.ndarray:
-    """Finite losses in the same order, NaN last: cma would give NaN a middle rank."""
+    """Return finite losses in the same order, with NaN last. cma would give NaN a middle rank."""
     finite = losses[np.isfinite(losses)]
     if len(finite) == len(losses):
         return losses
-    low, high = finite.min(initial=0.0), finite.max(initial=0.0)
+    low = finite.min(initial=0.0)
+    high = finite.max(initial=0.0)
     with np.errstate(over="ignore"):
         gap = 1 + high - low
         return np.nan_to_num(losses, nan=high + 2 * gap, posinf=high + gap, neginf=low - gap)
+
+
+def _numbers_in(values: dict[str, Any]) -> dict[str, Any]:
+    """Copy the entries that are numbers, arrays or lists of them, and leave out all other objects."""
+    kept = {}
+    for name, value in values.items():
+        with suppress(TypeError):
+            kept[name] = _plain(value)
+    return kept
+
+
+def _plain(value: Any) -> Any:
+    if type(value) in (list, range):
+        return [_plain(item) for item in value]
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return np.array(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, int | float):
+        return value
+    raise TypeError
+
+
+def _entries_of(table: Any) -> list[list[Any]]:
+    """List a table as pairs of a sample and its entry. Its own keys are hashes, which differ by process."""
+    return [[np.array(table._unhashed_keys[key]), _numbers_in(entry)] for key, entry in table.data.items()]
+
+
+# These two are functions of the module, and not lambdas, so that a search can be pickled for another rank.
+def _standard_normal(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    return rng.standard_normal(shape)
+
+
+def _skip_check(strategy: Any) -> None:
+    pass

@@ -1,4 +1,4 @@
-"""Ways of writing candidates as genes for the GA: bit strings, plain or Gray code, and reals."""
+"""Codings write candidates as genomes for the GA: bit strings, plain or Gray code, and real numbers."""
 
 import math
 from typing import Protocol
@@ -9,49 +9,51 @@ from numpy.typing import ArrayLike
 from neuroevo.core.errors import InputError
 from neuroevo.optim.bounds import as_bounds, reflect
 
-# Each gene of the child comes from one parent or the other.
+# With these, each gene of the child comes from one of the parents.
 MIXING_CROSSOVERS = ("none", "one_point", "two_point", "uniform")
-# The child is computed from the parents' values.
+# With these, the child is computed from the values of the parents.
 NUMERIC_CROSSOVERS = ("arithmetic", "extending", "differential")
 _STRENGTHS = {"weak": 1 / 3, "average": 1.0, "strong": 3.0}
 _DEFAULT_BITS = 32
-_MAX_BITS = 52  # float64 tells no finer grid apart
-# Each child draws its step size between these powers of ten of the coding's scale. Like the flips of a bit
-# string, the steps then come in many sizes, and none has to be set or learnt.
+_MAX_BITS = 52  # float64 cannot resolve a finer grid
+# Each child draws its step size between these powers of ten, times the coding's scale. Like bit flips, the
+# steps then come in many sizes, so no step size has to be set or learnt.
 _STEP_POWERS = (-0.75, 0.5)
-_RELATIVE_SCALE = 0.3  # of multiplicative mutation, as a share of the gene's value
+_RELATIVE_SCALE = 0.3  # the scale of multiplicative mutation, as a share of the gene's value
 
 
 class Coding(Protocol):
-    """Genomes are the rows of one array, whose columns only the coding understands."""
+    """Creates, crosses and mutates genomes. Genomes are the rows of an array, in the coding's own format."""
 
     length: int  # the L of the base mutation rate 1/L: as a rule, the number of genes
     crossovers: tuple[str, ...]
     mutations: tuple[str, ...]
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """The first population."""
+        """Return the `count` genomes of the first population."""
 
     def decode(self, genomes: np.ndarray) -> np.ndarray:
-        """The [n, D] candidates, in a new array."""
+        """Return the `[n, D]` candidates that the genomes stand for, in a new array."""
 
     def distance(self, genomes: np.ndarray, others: np.ndarray) -> np.ndarray:
-        """How far apart the candidates lie, 0 for equal ones. The leading axes broadcast."""
+        """Return the distances between candidates, which are 0 for equal ones. The leading axes broadcast."""
 
     def cross(
         self, method: str, population: np.ndarray, parents: np.ndarray, rng: np.random.Generator
     ) -> np.ndarray:
-        """A child for each of the [n, 2] pairs of rows of `population`, the better parent first."""
+        """Return a child for each of the `[n, 2]` pairs of rows of `population`, better parent first."""
 
     def mutate(self, method: str, genomes: np.ndarray, rate: float, rng: np.random.Generator) -> np.ndarray:
-        """Copies in which each gene has changed with probability `rate`, or the method's multiple of it."""
+        """Return new genomes in which each gene changed with probability `rate`, or a multiple of it."""
 
     def change_one(self, genomes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Copies with one gene changed in each."""
+        """Return new genomes with one gene changed in each."""
 
 
 def segments(method: str, count: int, length: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Two [count] vectors: genes from `start` up to `stop` come from the second parent."""
+    """Return `[count]` starts and `[count]` stops: a child takes the genes between them from its second
+    parent.
+    """
     cuts = 1 + (rng.random((2, count)) * (length - 1)).astype(np.int64)
     if method == "two_point":
         return cuts.min(axis=0), cuts.max(axis=0)
@@ -60,11 +62,14 @@ def segments(method: str, count: int, length: int, rng: np.random.Generator) -> 
 
 
 def combine(method: str, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """One of `NUMERIC_CROSSOVERS` on [k, n, D] values: better parents, worse parents, then bystanders.
+    """Apply one of `NUMERIC_CROSSOVERS` to `[k, n, D]` values: better parents, worse parents, then
+    bystanders.
 
-    One random number scales a child's whole step, so these crossovers follow valleys in any direction.
+    One random number scales the whole step of a child, so these crossovers can follow a valley in any
+    direction.
     """
-    better, worse = values[0], values[1]
+    better = values[0]
+    worse = values[1]
     share = rng.random((len(better), 1))
     if method == "arithmetic":
         return better + share * (worse - better)
@@ -74,7 +79,7 @@ def combine(method: str, values: np.ndarray, rng: np.random.Generator) -> np.nda
 
 
 def donors(method: str, parents: np.ndarray, population_size: int, rng: np.random.Generator) -> np.ndarray:
-    """[k, n] rows of the population whose values `combine` needs."""
+    """Return the `[k, n]` rows of the population whose values `combine` needs."""
     if method != "differential":
         return parents.T
     bystanders = (rng.random((2, len(parents))) * population_size).astype(np.intp)
@@ -82,16 +87,17 @@ def donors(method: str, parents: np.ndarray, population_size: int, rng: np.rando
 
 
 def lengths(vectors: np.ndarray) -> np.ndarray:
-    """Euclidean lengths along the last axis."""
+    """Return the Euclidean lengths along the last axis."""
     return np.sqrt(np.einsum("...i,...i->...", vectors, vectors))
 
 
 def mutation_sites(
     count: int, length: int, rate: float, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Rows and positions that cover each gene independently with probability `rate`; some may repeat.
+    """Return the rows and positions of genes, each chosen independently with probability `rate`. Some may
+    repeat.
 
-    A Poisson number of uniform hits gives exactly that, at a cost that follows the hits, not the genes.
+    A Poisson number of uniform draws gives exactly that distribution, without a random number for every gene.
     """
     genes = count * length
     hits = rng.poisson(-genes * np.log1p(-rate))
@@ -99,9 +105,9 @@ def mutation_sites(
 
 
 class _Words:
-    """A bit string cut into int64 words of the given widths, most significant bit first.
+    """A bit string that is stored in int64 words of the given widths, with the most significant bit first.
 
-    Crossover and mutation then cost one operation for each word instead of one for each bit.
+    Crossover and mutation then take one operation per word instead of one per bit.
     """
 
     mutations: tuple[str, ...] = tuple(_STRENGTHS)
@@ -147,7 +153,7 @@ class _Words:
 
 
 class BitStrings(_Words):
-    """Candidates are [L] booleans. In the first population bit i is on with `probabilities[i]`."""
+    """Candidates are `[L]` booleans. In the first population, bit i is set with `probabilities[i]`."""
 
     crossovers: tuple[str, ...] = MIXING_CROSSOVERS
 
@@ -169,10 +175,13 @@ class BitStrings(_Words):
 
 
 class BinaryCoding(_Words):
-    """Candidates are [D] reals within `bounds`, each written as the number of a point on a grid.
+    """Candidates are `[D]` real numbers within `bounds`. Each is written as the index of a point on a grid.
 
-    The grid spans the range and is finer than `step`, one number or one for each variable. With no step,
-    each variable has 32 bits. In Gray code, neighbouring points differ in one bit.
+    Args:
+        bounds: A (low, high) pair for each variable.
+        step: The grid is finer than this: one number, or one for each variable. None gives each variable 32
+            bits.
+        gray: Whether to use Gray code, in which neighbouring points differ in one bit.
     """
 
     crossovers: tuple[str, ...] = MIXING_CROSSOVERS + NUMERIC_CROSSOVERS
@@ -221,9 +230,10 @@ def _bits_for(span: np.ndarray, step: ArrayLike) -> np.ndarray:
 
 
 class RealCoding:
-    """Unbounded [D] reals, such as a network's weights, searched from `start` at a scale of `sigma`.
+    """Candidates are `[D]` unbounded real numbers, such as weights, searched around `start` at a scale of
+    `sigma`.
 
-    The first population holds the start itself, so the best candidate is never worse than it.
+    The first population includes the start itself, so the best candidate is never worse than it.
     """
 
     crossovers: tuple[str, ...] = MIXING_CROSSOVERS + NUMERIC_CROSSOVERS
@@ -235,8 +245,9 @@ class RealCoding:
             raise InputError(f"start must be a vector of finite numbers; its shape is {self._start.shape}.")
         if not 0 < sigma < math.inf:
             raise InputError(f"sigma must be a positive number, not {sigma}.")
-        self._genes, self._scale = len(self._start), sigma
-        # One gene in thousands would barely move a network, so a quarter of them mutate at the base rate.
+        self._genes = len(self._start)
+        self._scale = sigma
+        # Changing one weight in thousands would barely change a network, so the base rate is a quarter.
         self.length = min(self._genes, 4)
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Loss vectors: lower is better, and NaN ranks last."""
+"""Checking and comparing losses. Lower is better, and NaN ranks last."""
 
 import math
 import sys
@@ -10,11 +10,13 @@ from numpy.typing import ArrayLike
 
 from neuroevo.core.errors import InputError
 
-SURE = 2  # the standard errors by which a noisy loss must pass a goal
+SURE = 2  # a noisy loss has reached a goal once it passes it by this many standard errors
 
 
 def as_losses(values: ArrayLike, count: int) -> np.ndarray:
-    """A float64 copy of `count` losses, with NaN for those that are masked, None, NA or not real."""
+    """Convert `count` losses to a new float64 array, with NaN for those that are masked, None, NA or not
+    real.
+    """
     wanted = f"Expected one loss for each of the {count} candidates, shape ({count},)"
     try:
         losses = _numbers(values)
@@ -26,16 +28,19 @@ def as_losses(values: ArrayLike, count: int) -> np.ndarray:
 
 
 def _numbers(values: Any) -> np.ndarray:
-    # A value cannot come from a package that was never imported, and both are slow to import.
-    torch, pandas = sys.modules.get("torch"), sys.modules.get("pandas")
+    if type(values) is np.ndarray and values.dtype.kind == "f":  # the usual case, in every generation
+        return values.astype(np.float64)
+    # Both packages are slow to import, and a value cannot come from one that was never imported.
+    torch = sys.modules.get("torch")
+    pandas = sys.modules.get("pandas")
     if values is None or (pandas and values is pandas.NA):
         return np.array(np.nan)
     if isinstance(values, Number):
         values = complex(values)  # type: ignore[call-overload]
     elif torch and isinstance(values, torch.Tensor):
         values = values.detach().cpu().to(torch.complex128).resolve_conj().numpy()
-    elif isinstance(values, list | tuple):  # one by one, as numpy would read what lies under their masks
-        return np.array([one if type(one) is float else _numbers(one) for one in values])
+    elif isinstance(values, list | tuple):  # item by item, because NumPy would ignore their masks
+        return np.array([item if type(item) is float else _numbers(item) for item in values])
     array = np.asarray(values)
     if array.dtype.kind == "O" and (array.ndim or isinstance(values, np.ndarray)):
         array = _numbers(array.tolist())
@@ -46,16 +51,18 @@ def _numbers(values: Any) -> np.ndarray:
 
 
 def ranks(losses: np.ndarray) -> np.ndarray:
-    """[P] places from 0, the best. Equal losses share their mean place; NaN comes after infinity."""
+    """Return the `[P]` ranks, where 0 is the best. Equal losses share their mean rank, and NaN follows
+    infinity.
+    """
     ordered = np.sort(losses)
     return (ordered.searchsorted(losses, "left") + ordered.searchsorted(losses, "right") - 1) / 2
 
 
 def is_same(loss: float, other: float) -> bool:
-    """Whether two losses of one candidate differ by no more than rounding."""
+    """Return whether two losses of one candidate differ only by rounding."""
     return math.isclose(loss, other, rel_tol=1e-5, abs_tol=1e-9)
 
 
 def is_better(losses: np.ndarray | float, rivals: np.ndarray | float) -> np.ndarray:
-    """Elementwise `<`, except that any number beats NaN."""
+    """Compare elementwise with `<`, except that any number beats NaN."""
     return ~(np.greater_equal(losses, rivals) | np.isnan(losses))

@@ -23,10 +23,12 @@ _PATIENCE = 15  # generations over which the GA's progress is judged
 
 @dataclass(frozen=True)
 class Minimum:
+    """The result of `minimize`."""
+
     x: np.ndarray  # [D], the best point evaluated
-    fun: float  # its value, or under noise the mean of fresh values; NaN only if every value was
-    nfev: int  # points evaluated
-    # A row for each generation, with "evaluations" and "best_loss"; too long to print with the rest.
+    fun: float  # its value, or under noise a mean of new values; NaN only if every value was NaN
+    nfev: int  # the number of points that were evaluated
+    # A row for each generation, with "evaluations" and "best_loss". It is too long to print.
     history: list[dict[str, float]] = field(repr=False)
 
 
@@ -40,15 +42,24 @@ def minimize(
     target: float | None = None,
     config: GAConfig | None = None,
 ) -> Minimum:
-    """Minimise `f`, which maps [P, D] points to [P] values, within one (low, high) pair for each variable.
+    """Minimise a function of bounded variables. The search restarts whenever it stalls.
 
-    `method` is "ga", the adaptive GA on Gray code (`config` replaces its settings), or "cma", CMA-ES. Both
-    restart when they stall. The search ends after exactly `max_evaluations` points, 10,000 for each variable
-    by default, or with the first generation that reaches a value of `target` or less. An invalid
-    value (NaN, masked, None, NA or not real) ranks last.
+    The two best points of the first generation are evaluated twice. If their values change, the function is
+    noisy: a tenth of the budget then goes to choosing the result by repeated evaluations, and a mean of new
+    values must confirm the `target`.
 
-    The first generation's two best points are evaluated twice. If that shows noise, a tenth of the budget
-    goes to choosing the result by repeated evaluations, and a mean of fresh values must confirm the `target`.
+    Args:
+        f: Maps `[P, D]` points to `[P]` values. An invalid value (NaN, masked, None, NA or not real) ranks
+            last.
+        bounds: A (low, high) pair for each variable.
+        method: "ga" for the adaptive GA on Gray code, or "cma" for CMA-ES.
+        max_evaluations: The number of points after which the search ends. The default is 10,000 per variable.
+        seed: The random seed. None gives a different run each time.
+        target: The search ends with the first generation that reaches this value or a lower one.
+        config: Settings for the GA, in place of those that are chosen from the budget.
+
+    Returns:
+        The best point, its value, the number of evaluations and the history.
     """
     if not callable(f):
         raise InputError(f"f must be a function, not a {type(f).__name__}: call minimize(f, bounds).")
@@ -83,8 +94,8 @@ def minimize(
 
 
 def default_config(max_evaluations: int) -> GAConfig:
-    """The GA's settings for a budget."""
-    # 400 generations where the budget allows, but never so few individuals that crossover starves.
+    """Return the settings of the GA for a budget of evaluations."""
+    # Aim at 400 generations, but keep enough individuals for crossover to work.
     size = min(max(max_evaluations // 400, 30), 250)
     return GAConfig(population_size=size)
 
@@ -92,6 +103,7 @@ def default_config(max_evaluations: int) -> GAConfig:
 def _ga(
     budgeted: BudgetedObjective, bounds: ArrayLike, config: GAConfig | None, rng: np.random.Generator
 ) -> Iterator[dict[str, float]]:
+    """Run the GA with restarts, and yield a row of the history after each generation."""
     config = config or default_config(budgeted.budget)
     coding = BinaryCoding(bounds)
     for restart in itertools.count():
@@ -100,23 +112,27 @@ def _ga(
         while not _stalled(medians, ga.best_loss - budgeted.lowest):
             ga.tell(budgeted.evaluate(ga.ask()))
             row = ga.record()
-            # The lowest so far, since without elitism the median goes up and down.
+            # Keep the lowest median so far, because without elitism the median goes up and down.
             medians.append(float(np.fmin(row["median_loss"], medians[-1] if medians else np.nan)))
             yield row | {"restart": restart}
 
 
 def _stalled(medians: list[float], lag: float) -> bool:
-    """Whether a population has stopped, or gains too slowly to make up its `lag` behind the best."""
+    """Return whether a population has stopped, or improves too slowly to close its `lag` to the best loss."""
     if len(medians) <= _PATIENCE:
         return False
-    before, now = medians[-1 - _PATIENCE], medians[-1]
+    before = medians[-1 - _PATIENCE]
+    now = medians[-1]
     return not is_better(now, before) or before - now <= max(0.01 * lag, 1e-12 * abs(now))
 
 
 def _cma(
     budgeted: BudgetedObjective, low: np.ndarray, high: np.ndarray, rng: np.random.Generator
 ) -> Iterator[dict[str, float]]:
-    """Each restart doubles the population (IPOP). Searching the unit cube lets one sigma fit every range."""
+    """Run CMA-ES, doubling the population at each restart (IPOP), and yield a row after each generation.
+
+    It searches the unit cube, so that one step size suits variables of any range.
+    """
     cube = [(0.0, 1.0)] * len(low)
     for restart in itertools.count():
         size = default_population_size(len(low)) * 2**restart

@@ -1,4 +1,4 @@
-"""Parent selection: from a loss vector to indices into it."""
+"""Selecting parents by their losses."""
 
 from collections.abc import Sequence
 
@@ -14,25 +14,30 @@ SELECTIONS = ("proportional", "stochastic_universal", "rank", *_TOURNAMENTS)
 def select_pairs(
     methods: Sequence[str], choices: np.ndarray, losses: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """[n, 2] parents for n offspring, of which the i-th selects by `methods[choices[i]]`."""
+    """Return the `[n, 2]` indices of the parents of n offspring. Offspring i selects by
+    `methods[choices[i]]`.
+    """
     losses = np.asarray(losses, dtype=np.float64)
-    places = ranks(losses)
+    loss_ranks = ranks(losses)
     counts = np.bincount(choices, minlength=len(methods)).tolist()
-    drawn = [_select(method, losses, places, 2 * n, rng) for method, n in zip(methods, counts, strict=True)]
+    drawn = [
+        _select(method, losses, loss_ranks, 2 * count, rng)
+        for method, count in zip(methods, counts, strict=True)
+    ]
     pairs = np.empty((len(choices), 2), dtype=np.intp)
     pairs[np.argsort(choices, kind="stable")] = np.concatenate(drawn).reshape(-1, 2)
     return pairs
 
 
 def _select(
-    method: str, losses: np.ndarray, places: np.ndarray, count: int, rng: np.random.Generator
+    method: str, losses: np.ndarray, loss_ranks: np.ndarray, count: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """`count` parents, with replacement and in random order. `places` are the ranks of `losses`."""
+    """Return the indices of `count` parents, drawn with replacement and in random order."""
     check_choice("selection", method, SELECTIONS)
     if method in _TOURNAMENTS:
         entrants = (rng.random((count, _TOURNAMENTS[method])) * len(losses)).astype(np.intp)
-        return entrants[np.arange(count), places[entrants].argmin(axis=1)]
-    wheel = (len(losses) - places if method == "rank" else _fitness(losses, places)).cumsum()
+        return entrants[np.arange(count), loss_ranks[entrants].argmin(axis=1)]
+    wheel = (len(losses) - loss_ranks if method == "rank" else _fitness(losses, loss_ranks)).cumsum()
     if method == "stochastic_universal":
         # Shuffled, or neighbouring pointers would mate an individual with itself.
         pointers = (rng.permutation(count) + rng.random()) / max(count, 1)
@@ -41,8 +46,8 @@ def _select(
     return wheel[:-1].searchsorted(pointers * wheel[-1], side="right")
 
 
-def _fitness(losses: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """The distance below the worst finite loss, so that shifting or scaling a loss changes nothing."""
+def _fitness(losses: np.ndarray, loss_ranks: np.ndarray) -> np.ndarray:
+    """Return each distance below the worst finite loss. Shifting or scaling the losses has no effect."""
     finite = np.isfinite(losses)
     usable = losses[finite] / 2  # halved, so that the difference of two losses cannot overflow
     if usable.size and not (losses == -np.inf).any():
@@ -51,4 +56,4 @@ def _fitness(losses: np.ndarray, places: np.ndarray) -> np.ndarray:
             fitness = np.zeros(len(losses))
             fitness[finite] = distance / widest
             return fitness
-    return (places == places.min()).astype(np.float64)
+    return (loss_ranks == loss_ranks.min()).astype(np.float64)

@@ -31,13 +31,13 @@ from neuroevo.report.result import ControlResult
 from neuroevo.runs.history import check_logger
 from neuroevo.runs.unfinished import pin
 
-PERCENT = 100  # the progress bar counts hundredths of the budget
-SAVE_SECONDS = 1.0  # between checkpoints, as a generation may take less time than saving it
+PERCENT = 100  # the progress bar counts percent of the budget
+SAVE_SECONDS = 1.0  # the least time between checkpoints, because a generation may be quicker than saving
 
 
 @dataclass(kw_only=True)
 class ControlSettings:
-    """Those of a run's settings that a search for a policy has."""
+    """The settings of a run that apply to the search for a policy."""
 
     task: GymTask
     designer: Any
@@ -52,20 +52,15 @@ class ControlSettings:
         check_logger(self.logger)
 
     def target(self, environment: Environment) -> float:
+        """Return the mean return at which the search stops: the user's, the environment's, or infinity."""
         given = (self.task.target_return, environment.spec.reward_threshold, math.inf)
-        return next(one for one in given if one is not None)
+        return next(value for value in given if value is not None)
 
     def evolution(self, environment: Environment, seed: int) -> Evolution:
-        """It refuses a designer or a tuner that needs rows."""
+        """Create an `Evolution` that fits the environment. It refuses a designer or tuner that needs rows."""
         sizes = codec_of(environment.observations).size, codec_of(environment.actions).size
-        return Evolution(
-            *sizes,
-            self.designer,
-            self.task.recurrent,
-            seed,
-            population=self.population,
-            tuner=self.tuner,
-        )
+        options = {"population": self.population, "tuner": self.tuner}
+        return Evolution(*sizes, self.designer, self.task.recurrent, seed, **options)
 
 
 def run(
@@ -75,29 +70,37 @@ def run(
     checkpoints: Checkpoints,
     ranks: Ranks,
 ) -> ControlResult | None:
-    """All ranks call it. Rank 0 searches, and gets the result; the others only play their share."""
-    results, workers = [], settings.task.workers or min(torch.get_num_threads(), MAX_WORKERS)
+    """Search for a policy and test it.
+
+    All ranks must call it. Rank 0 runs the search and gets the result. The others play their share of the
+    episodes, and get None.
+    """
+    results = []
+    workers = settings.task.workers or min(torch.get_num_threads(), MAX_WORKERS)
     with closing(Rollouts(environment, ranks, workers)) as rollouts:
 
-        def lead(on_copies: Callable[..., Played]) -> None:
-            results.append(_lead(rollouts, on_copies, settings, progress, checkpoints, ranks.size))
+        def lead(on_instances: Callable[..., Played]) -> None:
+            results.append(
+                _search_and_test(rollouts, on_instances, settings, progress, checkpoints, ranks.size)
+            )
 
         ranks.lead(lead, rollouts.on_copies)
     return results[0] if results else None
 
 
-def _lead(
+def _search_and_test(
     rollouts: Rollouts,
-    on_copies: Callable[..., Played],
+    on_instances: Callable[..., Played],
     settings: ControlSettings,
     progress: Progress,
     checkpoints: Checkpoints,
     n_ranks: int,
 ) -> ControlResult:
-    environment, task = rollouts.environment, settings.task
+    environment = rollouts.environment
+    task = settings.task
     stopwatch = Stopwatch(checkpoints, n_ranks)
     found = _probed(rollouts, settings.seed, progress, checkpoints)
-    player = partial(play_nets, rollouts.vector) if found.vectorised else on_copies
+    player = partial(play_nets, rollouts.vector) if found.vectorised else on_instances
     search = PolicySearch(
         partial(settings.evolution, environment),
         lambda graphs, seeds: player(found.scaling, graphs, seeds, found.time_limit),
@@ -108,13 +111,14 @@ def _lead(
         target=settings.target(environment),
     )
     history = _evolve(search, progress, stopwatch.checkpoints)
-    seconds, graph = stopwatch.stop(), search.champion.graph
-    if graph is None:
+    seconds = stopwatch.stop()
+    if not search.champions():
         raise not_finite(environment)
+    (graph,) = search.champions()
 
     seeds = episode_seeds(settings.seed, "test", task.test_episodes)
     with progress.waiting("Testing"):
-        tested = final_test(environment, on_copies, found, graph, seeds)
+        tested = final_test(environment, on_instances, found, graph, seeds)
     policy = Policy(graph, found.scaling, environment.observations, environment.actions)
     policy.report = control_report(environment, found, search, graph, tested, seconds, stopwatch.processes)
     returns, lengths = tested.played
@@ -123,7 +127,7 @@ def _lead(
 
 
 def _probed(rollouts: Rollouts, seed: int, progress: Progress, checkpoints: Checkpoints) -> Probe:
-    """It is saved, since the nets of a continued run must see their inputs scaled as before."""
+    """Probe the environment, or load the saved probe, so that a continued run scales its inputs as before."""
     environment = rollouts.environment
     state = checkpoints.load("probe")
     outdated = state is not None and set(state) != set(Probe._fields)
@@ -136,9 +140,7 @@ def _probed(rollouts: Rollouts, seed: int, progress: Progress, checkpoints: Chec
     message = pin(checkpoints, digest, False, "The environment")
     if outdated:
         checkpoints.discard(keep=["digest"])
-        message = (
-            "An earlier neuroevo began this run, and planned its episodes otherwise, so it begins again."
-        )
+        message = "An earlier neuroevo began this run and planned other episodes, so it begins again."
     if message:
         progress.say(message)
     checkpoints.save("probe", found._asdict())
@@ -148,18 +150,24 @@ def _probed(rollouts: Rollouts, seed: int, progress: Progress, checkpoints: Chec
 
 
 def _evolve(search: PolicySearch, progress: Progress, checkpoints: Checkpoints) -> list[dict[str, Any]]:
-    history, name = [], search.evolution.designer.name
+    """Run the search to its end, starting from its checkpoint if there is one, and return the history."""
+    history = []
     if state := checkpoints.load("search"):
         search.load_state_dict(state["search"])
-        progress.log(history := state["history"])
-    done, saved = int(PERCENT * search.progress), time.monotonic()
-    with progress.phase(f"Evolution ({name})", PERCENT, done) as advance:
+        history = state["history"]
+        progress.log(history)
+    done = int(PERCENT * search.progress)
+    saved = time.monotonic()
+    with progress.phase(f"Evolution ({search.name})", PERCENT, done) as advance:
         while search.progress < 1:
-            history.append(row := {"part": name, **search.step()})
+            row = {"part": search.name, **(search.step() or {})}
+            history.append(row)
             if search.progress == 1 or time.monotonic() - saved >= SAVE_SECONDS:
                 checkpoints.save("search", {"search": search.state_dict(), "history": history})
                 saved = time.monotonic()
             progress.log(history)
-            before, done = done, int(PERCENT * search.progress)
-            advance(f"return {number(row['champion_return'])}, {count(search.steps)} steps", done - before)
+            status = f"return {number(row['champion_return'])}, {count(search.environment_steps)} steps"
+            gained = int(PERCENT * search.progress) - done
+            advance(status, gained)
+            done += gained
     return history

@@ -1,16 +1,16 @@
-"""The figures of a run of `task=gym`, and the words for them that the summary and the page share."""
+"""The report of a run of `task=gym`, and the sentences about it that the summary and the page share."""
 
 import math
 from typing import Any
 
 from scipy import stats
 
-from neuroevo.control.champion import standard_error
 from neuroevo.control.environments import Environment
 from neuroevo.control.final_test import Tested
 from neuroevo.control.probe import Probe
 from neuroevo.control.search import PolicySearch
 from neuroevo.nets.graph import Graph
+from neuroevo.optim.race import standard_error
 from neuroevo.report.formats import count, counted, duration, number
 from neuroevo.report.reading import Figures
 
@@ -26,8 +26,11 @@ def control_report(
     seconds: float,
     processes: int,
 ) -> dict[str, Any]:
-    returns, champion = tested.played.returns[0], search.champion
-    mean, reach = float(returns.mean()), float(stats.t.ppf(0.975, len(returns) - 1)) * standard_error(returns)
+    """Build the content of report.json. `graph` is the champion, and `seconds` is the time of the search."""
+    returns = tested.played.returns[0]
+    champion = search.champion
+    mean = float(returns.mean())
+    half_width = float(stats.t.ppf(0.975, len(returns) - 1) * standard_error(returns))
     target = champion.target if math.isfinite(champion.target) else environment.spec.reward_threshold
     return {
         "task": {
@@ -42,7 +45,7 @@ def control_report(
         "test": {
             "episodes": len(returns),
             "mean_return": mean,
-            "return_interval": [mean - reach, mean + reach],
+            "return_interval": [mean - half_width, mean + half_width],
             "lowest_return": float(returns.min()),
             "highest_return": float(returns.max()),
             "mean_steps": float(tested.played.lengths.mean()),
@@ -59,12 +62,12 @@ def control_report(
             "generation": champion.generation,
         },
         "search": {
-            "designers": [search.evolution.designer.name],
+            "designers": [search.name],
             "stopped_by": search.stopped_by,
             "restarts": search.restarts,
-            "generations": search.generation,
+            "generations": search.steps,
             "evaluations": search.evaluations,
-            "environment_steps": search.steps,
+            "environment_steps": search.environment_steps,
             "validation_steps": champion.steps,
             "vectorised": probe.vectorised,
             "seconds": seconds,
@@ -74,10 +77,12 @@ def control_report(
 
 
 def is_control(report: Figures) -> bool:
+    """Return whether a report comes from a run of `task=gym`."""
     return report["task"].get("kind") == KIND
 
 
 def sentence(report: Figures) -> str:
+    """Return one sentence that gives the test result."""
     test = report["test"]
     scored = (
         f"The policy has a mean return of {number(test['mean_return'])} on {count(test['episodes'])} fresh "
@@ -90,10 +95,12 @@ def sentence(report: Figures) -> str:
 
 
 def interval(report: Figures) -> str:
+    """Describe the confidence interval of the mean test return."""
     return "95% interval of " + " to ".join(map(number, report["test"]["return_interval"]))
 
 
 def lines(report: Figures) -> list[str]:
+    """Return the details of the summary: the returns, the net, the search, and the notes."""
     test, net, search, validation = (report[part] for part in ("test", "net", "search", "validation"))
     delayed = f" ({count(net['delayed_edges'])} delayed)" * bool(net["delayed_edges"])
     random = report["task"]["random_return"]

@@ -97,7 +97,7 @@ def challenged(levels, target, returns_of):
             returns := np.array([returns_of(level, seeds) for level in graphs.bias]), np.ones_like(returns)
         )
 
-    champion = PolicyChampion(player, 0, 100, target, in_heats=True)
+    champion = PolicyChampion(player, 0, 100, target, in_rounds=True)
     for generation, biases in enumerate(levels):
         graphs = GraphBatch.of(Graph.from_edges(1, 1, [], [], [], bias=[bias]) for bias in biases)
         champion.challenge(graphs, generation)
@@ -116,7 +116,7 @@ def test_a_champion_is_confirmed_only_within_the_allowance(allowance, steps):
     def player(graphs, seeds):
         return Played(np.ones((1, len(seeds))), np.ones((1, len(seeds))))
 
-    champion = PolicyChampion(player, 0, 100, 1, in_heats=False)
+    champion = PolicyChampion(player, 0, 100, 1, in_rounds=False)
     champion.challenge(PUSHERS.take(np.array([0])), 1, allowance)
     assert (champion.steps, champion.solved) == (steps, steps == 400)
 

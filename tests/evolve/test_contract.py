@@ -21,7 +21,7 @@ SETTINGS = {
     "HybridTuner": {"steps": 10, "learning_rate": 0.1, "polish": 2, "cma_evaluations": 32},
     "CMATuner": SMALL,
     "GATuner": {**SMALL, "sigma": 0.5},
-    "AutoTuner": {**SMALL, "crossover_point": 40},
+    "AutoTuner": SMALL,
 }
 
 
@@ -50,17 +50,20 @@ def through_json(state):
 
 def test_no_designer_of_graphs_is_left_out():
     kinds = {kind for kind in components.DESIGNERS.values() if issubclass(kind, GraphDesigner)}
-    assert {kind.population for kind in kinds} <= {type(one).population for one in DESIGNERS.values()}
+    assert {kind.population for kind in kinds} <= {
+        type(designer).population for designer in DESIGNERS.values()
+    }
 
 
-@pytest.mark.parametrize("tuner", TUNERS)
+@pytest.mark.parametrize("tuner", [name for name in TUNERS if name != "auto"])  # auto is cma
 @pytest.mark.parametrize("designer", DESIGNERS)
 def test_every_designer_learns_with_every_tuner(new_search, designer, tuner):
     population, generations = (40, 25) if tuner == "mutation" else (5, 8)
     search = new_search(DESIGNERS[designer], TUNERS[tuner], population, generations)
     for _ in range(generations):
         search.step()
-    champions, (x, y) = search.champions(), search.evaluator.validation
+    champions = search.champions()
+    (x, y) = search.evaluator.validation
     accuracy = max((SparseNet(graph)(x).argmax(1) == y).float().mean() for graph in champions)
     assert accuracy > 0.75  # chance is 0.33
 
@@ -118,7 +121,8 @@ def test_a_recurrent_search_learns_what_needs_memory(designer):
 
     def losses_of(nets):
         """Each answer should be the input before, so no net without memory gets far below 1."""
-        state, errors = None, []
+        state = None
+        errors = []
         for now, before in zip(x, [0 * x[0], *x], strict=False):
             y, state = nets.step(np.tile(now, (len(nets), 1, 1)), state)
             errors.append(4 * (y - before) ** 2)

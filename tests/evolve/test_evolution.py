@@ -9,10 +9,11 @@ import torch
 from own_designer import OneLayer
 from own_tuner import HillClimber
 
-from neuroevo import Evolution, Graph, InputError, NeatDesigner
+from neuroevo import Evolution, Graph, InputError, NeatDesigner, Tuner
 from neuroevo.evolve.tuners.black_box import CMATuner, GATuner
 
-X, Y = torch.tensor([[0.0, 0], [0, 1], [1, 0], [1, 1]]), torch.tensor([0.0, 1, 1, 0])
+X = torch.tensor([[0.0, 0], [0, 1], [1, 0], [1, 1]])
+Y = torch.tensor([0.0, 1, 1, 0])
 SMALL = {"evaluations": 24, "population_size": 8}
 SETUPS = {
     "default": {},
@@ -45,7 +46,8 @@ def test_it_solves_xor(designer):
 
 @pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
 def test_every_net_is_counted_and_the_best_is_the_best_of_them(setup):
-    search, told = Evolution(2, 1, **setup), []
+    search = Evolution(2, 1, **setup)
+    told = []
     for _ in range(25):
         told += xor(search.ask()).tolist()
         search.tell(told[search.evaluations :])
@@ -56,7 +58,8 @@ def test_every_net_is_counted_and_the_best_is_the_best_of_them(setup):
 
 @pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
 def test_a_saved_search_goes_on_exactly(setup, tmp_path):
-    whole, search = run(Evolution(2, 1, seed=3, **setup), 14), Evolution(2, 1, seed=3, **setup)
+    whole = run(Evolution(2, 1, seed=3, **setup), 14)
+    search = Evolution(2, 1, seed=3, **setup)
     own = {role: one for role, one in setup.items() if not isinstance(one, str | int)}
     for generations in (0, 2, 10):
         run(search, generations).save(tmp_path / "search")
@@ -76,11 +79,13 @@ def test_species_that_end_are_saved_exactly_and_keep_to_the_limits():
     def floored(nets):
         return xor(nets).clamp(min=1.5)
 
-    whole, search = run(new(), 60, floored), new()
+    whole = run(new(), 60, floored)
+    search = new()
     for _ in range(60):
         nets = search.ask().graphs
         assert len(nets) == 32 and max(one.n_hidden for one in nets) <= 4 and max(nets.macs) <= 24
-        state, search = run(search, 1, floored).state_dict(), new()
+        state = run(search, 1, floored).state_dict()
+        search = new()
         search.load_state_dict(state)
     assert whole.record()["ended_species"] > 3
     np.testing.assert_equal(search.state_dict(), whole.state_dict())
@@ -91,7 +96,9 @@ def test_recurrent_nets_learn_to_recall_an_earlier_input(tuner, cap):
     inputs = np.random.default_rng(0).choice([-1, 1], (5, 8, 1)).astype(np.float32)
     search = Evolution(1, 1, recurrent=True, tuner=tuner)
     while search.best_loss > 0.5 and search.evaluations < cap:
-        nets, state, losses = search.ask(), None, 0
+        nets = search.ask()
+        state = None
+        losses = 0
         for time, x in enumerate(inputs):
             y, state = nets.step(np.broadcast_to(x, (len(nets), 8, 1)), state)
             losses += np.square(y - inputs[time - 2], dtype=float).mean((1, 2)) * (time >= 2)
@@ -115,7 +122,8 @@ def test_a_search_goes_on_from_an_earlier_winner(tuner):
 
 def test_the_winner_trains_further_and_the_search_keeps_its_own():
     search = run(Evolution(2, 1), 3)
-    best, before = search.best, search.state_dict()
+    best = search.best
+    before = search.state_dict()
     optimiser = torch.optim.Adam(best.parameters(), 0.05)
     for _ in range(30):
         optimiser.zero_grad()
@@ -132,13 +140,33 @@ def test_steps_grow_towards_a_far_target_with_a_full_or_a_diagonal_covariance(n_
     assert search.best_loss < 50
 
 
-def test_a_search_that_is_dropped_leaves_no_thread():
-    before = set(threading.enumerate())
-    search = run(Evolution(2, 1, tuner="cma"), 1)
-    (thread,) = set(threading.enumerate()) - before
-    del search
-    thread.join(10)
-    assert not thread.is_alive()
+@pytest.mark.parametrize("tuner", [CMATuner(**SMALL), GATuner(**SMALL)])
+def test_a_tuner_tries_the_same_weights_as_a_generator_and_by_replay_with_no_thread(tuner):
+    class Replayed(type(tuner)):
+        trials = Tuner.trials
+
+    threads = threading.active_count()
+    direct, replayed = (Evolution(2, 1, tuner=own, population=2) for own in (tuner, Replayed(**SMALL)))
+    for _ in range(20):
+        np.testing.assert_array_equal(direct.ask().graphs.weight, replayed.ask().graphs.weight)
+        run(direct, 1), run(replayed, 1)
+    assert threading.active_count() <= threads
+
+
+def test_a_tuner_with_random_numbers_of_its_own_is_refused():
+    class Unrepeatable(Tuner):
+        own_rng = np.random.default_rng(0)
+
+        def tune(self, generation, evaluator, rng):
+            return HillClimber().tune(generation, evaluator, self.own_rng)
+
+    with pytest.raises(InputError, match="only from the rng"):
+        run(Evolution(2, 1, tuner=Unrepeatable()), 3)
+
+
+def test_least_squares_is_refused_without_rows():
+    with pytest.raises(InputError, match="needs rows"):
+        Evolution(2, 1, tuner=CMATuner(least_squares=True)).ask()
 
 
 def test_nan_ranks_last():
@@ -150,7 +178,8 @@ def test_nan_ranks_last():
 
 
 def test_a_lucky_net_does_not_stay_the_best():
-    rng, search = np.random.default_rng(0), Evolution(2, 1)
+    rng = np.random.default_rng(0)
+    search = Evolution(2, 1)
     losses = xor(search.ask())
     losses[losses.argmax()] = -1000
     search.tell(losses)
@@ -170,7 +199,8 @@ def test_a_lucky_net_does_not_stay_the_best():
 )
 def test_a_loop_on_best_loss_does_not_stop_on_luck(noisy):
     for seed in range(3):
-        rng, search = np.random.default_rng(seed), Evolution(2, 1, seed=seed)
+        rng = np.random.default_rng(seed)
+        search = Evolution(2, 1, seed=seed)
         while search.best_loss > 0.05 and search.generation < 400:
             search.tell(noisy(xor(search.ask()).numpy(), rng))
         assert search.best_loss <= 0.05 and xor(search.best) < 0.15
@@ -179,14 +209,16 @@ def test_a_loop_on_best_loss_does_not_stop_on_luck(noisy):
 @pytest.mark.parametrize("chance", [0.01, 0.4])
 def test_a_success_by_chance_is_not_reported_as_the_best_loss(chance):
     for seed in range(4):
-        rng, search = np.random.default_rng(seed), Evolution(2, 1, seed=seed)
+        rng = np.random.default_rng(seed)
+        search = Evolution(2, 1, seed=seed)
         for _ in range(40):
             search.tell(rng.random(len(search.ask())) > chance)
             assert search.best_loss > 0.05
 
 
 def test_without_noise_best_loss_is_the_lowest_loss_from_the_second_generation():
-    search, lowest = Evolution(2, 1), np.inf
+    search = Evolution(2, 1)
+    lowest = np.inf
     for generation in range(10):
         losses = xor(search.ask())
         search.tell(losses)
@@ -195,7 +227,8 @@ def test_without_noise_best_loss_is_the_lowest_loss_from_the_second_generation()
 
 
 def test_a_search_saved_without_an_estimate_of_its_loss_goes_on():
-    whole, search = run(Evolution(2, 1), 4), Evolution(2, 1)
+    whole = run(Evolution(2, 1), 4)
+    search = Evolution(2, 1)
     state = whole.state_dict()
     del state["contest"]["estimate"]
     search.load_state_dict(state)
@@ -208,7 +241,8 @@ def test_a_noisy_search_widens_its_nets_and_is_saved_exactly():
         losses = xor(search.ask()).numpy()
         search.tell(losses + np.random.default_rng(search.generation).normal(0, 0.1, len(losses)))
 
-    whole, search = Evolution(2, 1), Evolution(2, 1)
+    whole = Evolution(2, 1)
+    search = Evolution(2, 1)
     for _ in range(12):
         noisy(whole), noisy(search := copy.deepcopy(search))
     assert whole.record()["mean_hidden"] == 4
@@ -245,7 +279,8 @@ def test_misuse_is_named(tmp_path):
 
 
 def test_a_saved_search_or_net_with_one_changed_weight_is_refused(tmp_path):
-    search, path = run(Evolution(2, 1), 3), tmp_path / "saved"
+    search = run(Evolution(2, 1), 3)
+    path = tmp_path / "saved"
     weights = search.best.graph.weight
     for saved in (search, search.best):
         saved.save(path)

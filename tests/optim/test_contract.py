@@ -6,11 +6,13 @@ import random
 import numpy as np
 import pytest
 
+from neuroevo.core.checkpoints import read_state, write_state
 from neuroevo.core.errors import InputError
 from neuroevo.optim.adaptation import Adaptations
 from neuroevo.optim.cmaes import CMAES
 from neuroevo.optim.coding import BinaryCoding, BitStrings, RealCoding
 from neuroevo.optim.ga import GA, GAConfig
+from neuroevo.optim.strategy import Strategy
 
 BOX = [(-2.0, 3.0)] * 4
 OPTIMUM = np.array([1.0, 0.0, 1.0, 1.0])
@@ -29,6 +31,7 @@ OPTIMISERS = {
     "cma": lambda rng: CMAES(np.zeros(4), 1.0, rng),
     "cma bounded": lambda rng: CMAES(np.zeros(4), 1.0, rng, bounds=BOX),
     "cma diagonal": lambda rng: CMAES(np.zeros(4), 1.0, rng, diagonal=True),
+    "matrix adaptation": lambda rng: Strategy(np.zeros(4), np.ones(4), rng),
     "gray": ga(BinaryCoding(BOX)),
     "plain": ga(BinaryCoding(BOX, step=1e-3, gray=False)),
     "real": ga(RealCoding(np.zeros(4), 0.3)),
@@ -72,6 +75,37 @@ def test_seed_zero_twice_is_identical_and_leaves_no_trace(build, tmp_path, monke
     assert global_generators() == before
     assert not list(tmp_path.iterdir())
     assert capsys.readouterr() == ("", "")
+
+
+# With few candidates cma mirrors the worst ones, and with many variables it adapts its steps by another rule.
+SPECIAL_CMA = {
+    "cma with mirrors": lambda rng: CMAES(np.zeros(4), 1.0, rng, population_size=4),
+    "cma with two-point adaptation": lambda rng: CMAES(np.zeros(400), 1.0, rng),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMISERS | SPECIAL_CMA)
+def test_a_saved_optimiser_continues_exactly_from_before_or_after_an_ask(name, tmp_path):
+    new = (OPTIMISERS | SPECIAL_CMA)[name]
+
+    def reloaded(optimiser):
+        write_state(tmp_path / "state", optimiser.state_dict())
+        other = new(np.random.default_rng(1))
+        other.load_state_dict(read_state(tmp_path / "state"))
+        return other
+
+    unbroken = new(np.random.default_rng(0))
+    resumed = reloaded(unbroken)
+    for generation in range(20):
+        x = unbroken.ask()
+        np.testing.assert_array_equal(resumed.ask(), x)
+        if generation % 7 == 2:
+            resumed = reloaded(resumed)
+        unbroken.tell(sphere(x[:, :4]))
+        resumed.tell(sphere(x[:, :4]))
+        if generation % 7 == 5:
+            resumed = reloaded(resumed)
+    np.testing.assert_equal([resumed.best, resumed.best_loss], [unbroken.best, unbroken.best_loss])
 
 
 def test_misshapen_losses_are_named_and_can_be_told_again(build):

@@ -21,7 +21,7 @@ from neuroevo.evolve.conv.cascades import CascadeEvolution
 from neuroevo.evolve.conv.ladder import FOCUS, Recipe, Rung
 from neuroevo.evolve.conv.network import ConvNet
 from neuroevo.evolve.objectives import TEMPERATURE
-from neuroevo.evolve.search import Designer, Problem, Search, SearchSettings
+from neuroevo.evolve.search import Designer, Problem, RowSearch, SearchSettings
 from neuroevo.evolve.tuners.base import SearchSize, Tuner
 from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.nets.batch import GraphBatch
@@ -29,15 +29,21 @@ from neuroevo.nets.graph import Graph
 from neuroevo.train.compiled import CompiledAdamW, Tiles
 from neuroevo.train.trainer import AdamW
 
-EDGES_PER_PIXEL, FIRST_EDGES = 500, 400_000
-LAST_EDGES_PER_OUTPUT, LAST_SHARE = 100, 0.02  # pruning stops at the lesser; the share is of the fallback
-MIN_STEPS, MAX_STEPS = (
-    120,
-    540,
-)  # the default of `tuner.steps` is a pass and a half over the rows, within these
-LEARNING_RATE, DECAY = 0.01, 0.04
+EDGES_PER_PIXEL = 500
+FIRST_EDGES = 400_000
+# pruning stops at the lesser; the share is of the fallback
+LAST_EDGES_PER_OUTPUT = 100
+LAST_SHARE = 0.02
+# the default of `tuner.steps` is a pass and a half over the rows, within these
+MIN_STEPS = 120
+MAX_STEPS = 540
+LEARNING_RATE = 0.01
+DECAY = 0.04
 # Shares of `tuner.steps` x `tuner.polish`: the network's training, a rung's, and a quick rung's or a trial's.
-TRAINING, PRUNING, QUICK, TRIAL = 0.2, 0.33, 0.04, 0.008
+TRAINING = 0.2
+PRUNING = 0.33
+QUICK = 0.04
+TRIAL = 0.008
 FULL_STEPS_EDGES = 25_000  # a net of another size gets other steps, by the square root of the ratio
 MOST_STEPS = 3  # so many times those; through PyTorch, where a small net's step is no faster, never more
 SIZE = SearchSize(population=12, generations=8)
@@ -68,23 +74,27 @@ class ConvDesigner(Designer):
         asked = problem.settings.population or problem.settings.selection == "random"
         return SIZE if asked else SIZE._replace(generations=0)
 
-    def search(self, problem: Problem, size: SearchSize, index: int) -> Search:
+    def search(self, problem: Problem, size: SearchSize, index: int) -> RowSearch:
         return ConvSearch(self, problem, size, index)
 
 
-class ConvSearch(Search):
+class ConvSearch(RowSearch):
     """Its first generation is the training."""
 
     tuner: HybridTuner
 
     def __init__(self, designer: ConvDesigner, problem: Problem, size: SearchSize, index: int) -> None:
         super().__init__(designer.name, problem, index)
-        self._problem, self._size, tuner = problem, size, self.tuner
-        shape, n_outputs = tuple(problem.train.x.shape[1:]), problem.fitness.objective.n_outputs
+        self._problem = problem
+        self._size = size
+        tuner = self.tuner
+        shape = tuple(problem.train.x.shape[1:])
+        n_outputs = problem.fitness.objective.n_outputs
         self._max_edges = designer.max_edges or min(EDGES_PER_PIXEL * shape[1] * shape[2], FIRST_EDGES)
         self.architecture = widest(shape, n_outputs, self._max_edges)
         last = min(LAST_EDGES_PER_OUTPUT * max(n_outputs, 2), LAST_SHARE * problem.fallback_edges or math.inf)
-        rounds, last = self.settings.halvings, max(last, problem.least_edges)
+        rounds = self.settings.halvings
+        last = max(last, problem.least_edges)
         self.pruning_rounds = max(0, int(math.log2(self._max_edges / last))) if rounds is None else rounds
         # A cascade's cost is known only in front of a fallback, and only nets that learnt it share its scale.
         evolves = problem.certified and problem.teacher is not None and self.pruning_rounds > 0
@@ -97,7 +107,9 @@ class ConvSearch(Search):
             )
         steps = math.ceil(1.5 * len(problem.train) / tuner.batch_size)
         self._unit = tuner.steps or min(max(steps, MIN_STEPS), MAX_STEPS)
-        rate, batch_size = tuner.learning_rate or LEARNING_RATE, max(tuner.batch_size, 2)  # for BatchNorm
+        # for BatchNorm
+        rate = tuner.learning_rate or LEARNING_RATE
+        batch_size = max(tuner.batch_size, 2)
         self._adamw = AdamW(self.evaluator.trainer, rate, DECAY * tuner.weight_decay, batch_size)
         self.graphs: list[Graph] = []  # largest first
         self._quick: list[Graph] = []  # the ladder whose weights the trials inherit
@@ -112,14 +124,16 @@ class ConvSearch(Search):
 
     @property
     def _compiles(self) -> bool:
-        teacher, n_outputs = self._problem.teacher, self._problem.fitness.objective.n_outputs
+        teacher = self._problem.teacher
+        n_outputs = self._problem.fitness.objective.n_outputs
         return bool(
             self._problem.certified and teacher and teacher.scores.shape[2] == n_outputs and cpu_kernels()
         )
 
     @cached_property
     def evolution(self) -> CascadeEvolution:
-        serving, (population, generations, _) = self._problem.serving, self._size
+        serving = self._problem.serving
+        (population, generations, _) = self._size
         assert serving is not None
         return CascadeEvolution(
             self._quick,
@@ -143,11 +157,15 @@ class ConvSearch(Search):
         return row
 
     def unrolled(self, rng: np.random.Generator) -> Graph:
-        sampler, problem = self.evaluator.sampler, self._problem
-        shape, n_outputs = tuple(problem.train.x.shape[1:]), problem.fitness.objective.n_outputs
+        sampler = self.evaluator.sampler
+        problem = self._problem
+        shape = tuple(problem.train.x.shape[1:])
+        n_outputs = problem.fitness.objective.n_outputs
         net = ConvNet(self.architecture, shape, n_outputs, sampler.profile.usable, rng).to(sampler.device)
         self._adamw.focused(FOCUS).fit(net, max(self._steps(TRAINING), self._unit), rng)
-        graph, limit = net.eval().unrolled(), self._max_edges  # which even a single filter can exceed
+        # which even a single filter can exceed
+        graph = net.eval().unrolled()
+        limit = self._max_edges
         return graph if graph.macs <= limit else self._cut(Recipe(), graph, Rung(limit), PRUNING, rng)
 
     def _quick_ladder(self, rng: np.random.Generator) -> list[Graph]:
@@ -169,7 +187,8 @@ class ConvSearch(Search):
         return math.ceil(share * factor * self.tuner.polish * self._unit)
 
     def _add(self, phase: str, make: Callable[[], Graph]) -> dict[str, Any]:
-        graph, before = self.ranks.first(make), self.graphs[-1:]
+        graph = self.ranks.first(make)
+        before = self.graphs[-1:]
         loss = self.ranks.first(lambda: self._validation_loss(graph))
         if not math.isfinite(loss):
             raise InputError("The search's training diverged. Lower tuner.learning_rate, in another run_dir.")
@@ -193,7 +212,8 @@ class ConvSearch(Search):
         graphs = list({graph.macs: graph for graph in self.graphs[bool(narrowed) :]}.values())[::-1]
         if not self.tuner.cma_evaluations:
             return graphs
-        tuner, rng = replace(self.tuner, polish=0), generator(self.seed, "finish")
+        tuner = replace(self.tuner, polish=0)
+        rng = generator(self.seed, "finish")
         return list(tuner.finish(GraphBatch.of(graphs), self.evaluator, rng))
 
     def state_dict(self) -> dict[str, Any]:

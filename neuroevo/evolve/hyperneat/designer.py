@@ -12,7 +12,7 @@ from neuroevo.evolve.loop import GraphSearch
 from neuroevo.evolve.neat.designer import NeatPopulation
 from neuroevo.evolve.neat.settings import NeatSettings
 from neuroevo.evolve.population import Population, SearchSpace
-from neuroevo.evolve.search import Problem, Search, SearchSettings
+from neuroevo.evolve.search import Problem, RowSearch, SearchSettings
 from neuroevo.evolve.templates import TemplateDesigner
 from neuroevo.evolve.tuners.base import EdgeGradients, Generation, SearchSize, Tuner
 from neuroevo.evolve.tuners.mutation import MutationTuner
@@ -62,7 +62,7 @@ class HyperNeatDesigner(TemplateDesigner):
         if shape is not None and len(shape) == 1:  # an image may yet be pooled
             self._layer("inputs", shape[0])
 
-    def search(self, problem: Problem, size: SearchSize, index: int) -> Search:
+    def search(self, problem: Problem, size: SearchSize, index: int) -> RowSearch:
         channels, *sides = shape = list(problem.train.x.shape[1:])
         own = sides if channels == 1 and sides else shape
         return GraphSearch(self if self.inputs else replace(self, inputs=own), problem, size, index)
@@ -89,7 +89,10 @@ class HyperNeatPopulation(Population):
     """Tuned weights cannot be written back into a CPPN, so a tuner only helps to judge it."""
 
     def __init__(self, settings: HyperNeatDesigner, space: SearchSpace, rng: np.random.Generator) -> None:
-        self.settings, self.space, self.rng, self.layers = settings, space, rng, settings.layers(space)
+        self.settings = settings
+        self.space = space
+        self.rng = rng
+        self.layers = settings.layers(space)
         self.substrate = self._substrate(self.layers, space.profile.usable, space.population)
         cppns = SearchSpace(
             profile=InputProfile.unknown(self.substrate.queries.shape[1]),
@@ -99,7 +102,8 @@ class HyperNeatPopulation(Population):
             fitted=False,
         )
         neat = NeatSettings(activations=settings.cppn_activations, **CPPN_SEARCH)
-        self.neat, self._mutation = NeatPopulation(neat, cppns, rng), MutationTuner(power=settings.power)
+        self.neat = NeatPopulation(neat, cppns, rng)
+        self._mutation = MutationTuner(power=settings.power)
         self.settled = np.ones(space.population, dtype=bool)
         self.cppn: Graph | None = None  # the fittest of the last generation
 

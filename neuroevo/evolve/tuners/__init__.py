@@ -1,1 +1,1 @@
-"""Tuners: they change a graph's numbers, never its structure."""
+"""Tuners change the weights and biases of a graph, and never its structure."""

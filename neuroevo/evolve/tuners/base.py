@@ -1,64 +1,85 @@
-"""What every tuner is."""
+"""The interface of a tuner, which fits the weights and biases of the graphs that a designer proposes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from neuroevo.evolve.tuners.replay import replayed
 from neuroevo.nets.batch import GraphBatch
 
-# Given member, source and target, each [edges]: how steeply the loss would change along each new edge.
-# A tuner's are called by all ranks together.
+# Takes the member, the source and the target of possible new edges, each [edges], and returns how steeply the
+# loss would change along each of them. All ranks must call it together.
 EdgeGradients = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 
 class Generation(NamedTuple):
-    """What a tuner is given."""
+    """The graphs that a tuner is to fit."""
 
     graphs: GraphBatch
-    settled: np.ndarray  # [P]: the members that blind weight mutation should leave alone
-    progress: float  # from 0 in the first generation towards 1
+    settled: np.ndarray  # [P]: the members whose weights random mutation should not change
+    progress: float  # it rises from 0 in the first generation towards 1
 
 
 class Tuned(NamedTuple):
+    """The graphs with their new weights and biases, and what else the tuner found out."""
+
     graphs: GraphBatch
     gradients: EdgeGradients | None = None
-    record: dict[str, float] | None = None  # for the run's history
+    record: dict[str, float] | None = None  # values for the history of the run
+
+
+# A generator that yields graphs to be scored, receives their [P] losses, and at last returns its result.
+Trials = Generator[GraphBatch, np.ndarray, Tuned]
 
 
 class SearchSize(NamedTuple):
+    """How many searches run, for how long, and with how many nets."""
+
     population: int
     generations: int
     restarts: int = 1
 
 
 class Tuner(ABC):
-    """It changes only weights and biases, and keeps no state from one generation to the next.
+    """Changes only weights and biases, and keeps no state from one generation to the next.
 
-    Under torchrun all ranks call it alike. It may share its work through `evaluator.ranks`, and must leave
-    `rng` the same on each.
+    Under torchrun, all ranks call it with the same arguments. It may share its work through
+    `evaluator.ranks`, and must leave `rng` in the same state on every rank.
     """
 
-    fits_weights: ClassVar[bool] = True  # so well that a designer may add many new ones at once
+    fits_weights: ClassVar[bool] = True  # whether it is good enough for a designer to add many edges at once
     uses_gradients: ClassVar[bool] = False
 
     @property
     def distils(self) -> bool:
-        """Whether it learns a fallback's logits in place of the labels."""
+        """Whether it learns the logits of a fallback instead of the labels."""
         return False
 
     @abstractmethod
     def tune(self, generation: Generation, evaluator: Any, rng: np.random.Generator) -> Tuned:
-        """`evaluator` is an `Evaluator` and, for a tuner that uses gradients, a `RowEvaluator`."""
+        """Return the graphs of `generation` with new weights and biases, and leave the originals unchanged.
+
+        `evaluator` is an `Evaluator`. For a tuner that uses gradients, it is a `RowEvaluator`.
+        """
+
+    def trials(self, generation: Generation, rng: np.random.Generator) -> Trials:
+        """Tune as a generator, for `Evolution`, where the losses arrive later: `losses = yield graphs`.
+
+        By default, this calls `tune` again from the start whenever new losses arrive. A tuner that scores
+        many batches in one generation is faster if it overrides this method.
+        """
+        return replayed(lambda evaluator: self.tune(generation, evaluator, rng), rng)
 
     def finish(self, champions: GraphBatch, evaluator: Any, rng: np.random.Generator) -> GraphBatch:
-        """A last, longer effort on the champions."""
+        """Tune the champions once more at the end of the search, with a larger effort."""
         return champions
 
     def search_size(self, large: bool, distilled: bool) -> SearchSize:
-        """The defaults of the search settings, for `large` data or not."""
+        """Return the default size of a search, for large or small data, with or without distillation."""
         return SearchSize(8, 60) if large else SearchSize(12, 20)
 
     def for_restart(self, index: int) -> Self:
+        """Return the tuner for the search with this index, which may have other settings."""
         return self

@@ -1,4 +1,4 @@
-"""NEAT's own weight mutation: blind changes, which selection then judges."""
+"""The weight mutation of classic NEAT."""
 
 from dataclasses import dataclass, replace
 
@@ -11,9 +11,11 @@ from neuroevo.evolve.tuners.base import Generation, SearchSize, Tuned, Tuner
 
 @dataclass(kw_only=True)
 class MutationTuner(Tuner):
+    """Changes weights at random without scoring them, and leaves it to selection to judge the changes."""
+
     probability: float = 0.8  # the chance that a genome's weights are mutated at all
-    power: float = 0.5  # the largest standard deviation of a change; each genome draws its own below it
-    replace_share: float = 0.02  # the share of a mutated genome's numbers that are drawn afresh
+    power: float = 0.5  # the largest standard deviation of a change; each genome draws a smaller one
+    replace_share: float = 0.02  # the share of a mutated genome's weights that get new random values
     fits_weights = False
 
     def __post_init__(self) -> None:
@@ -28,12 +30,12 @@ class MutationTuner(Tuner):
 
         def mutated(numbers: np.ndarray, owner: np.ndarray) -> np.ndarray:
             noise = rng.standard_normal(len(numbers))
-            changed = np.where(
-                rng.random(len(numbers)) < self.replace_share, noise, numbers + power[owner] * noise
-            )
+            replaced = rng.random(len(numbers)) < self.replace_share
+            changed = np.where(replaced, noise, numbers + power[owner] * noise)
             return np.where(chosen[owner], changed, numbers).astype(np.float32)
 
-        weight, bias = mutated(graphs.weight, graphs.edge_owner), mutated(graphs.bias, graphs.node_owner)
+        weight = mutated(graphs.weight, graphs.edge_owner)
+        bias = mutated(graphs.bias, graphs.node_owner)
         return Tuned(replace(graphs, weight=weight, bias=bias))
 
     def search_size(self, large: bool, distilled: bool) -> SearchSize:
