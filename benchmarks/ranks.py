@@ -27,7 +27,7 @@ from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.process_group import joined
 from neuroevo.core.ranks import Ranks
 from neuroevo.evolve.search import Designer, Problem
-from neuroevo.optim import minimize
+from neuroevo.optim.minimize import minimize
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
 from neuroevo.pipeline.searches import start_searches
