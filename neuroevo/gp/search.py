@@ -13,6 +13,7 @@ from neuroevo.gp.tree import Primitives, Tree, check_tree, depth, from_json, to_
 from neuroevo.optim.adaptation import Adaptations, AdaptiveMutation, AdaptiveSize, SelfConfiguration
 from neuroevo.optim.losses import as_losses
 from neuroevo.optim.selection import SELECTIONS, select_pairs
+from neuroevo.optim.state import Stateful, state_of
 
 # A duplicate would waste an evaluation, but a small primitive set may have nothing new to offer.
 _TRIES_FOR_A_NEW_TREE = 5
@@ -69,7 +70,7 @@ class _Asked(NamedTuple):
     generator_before: dict[str, Any]
 
 
-class TreeSearch:
+class TreeSearch(Stateful):
     """Genetic programming over any primitives. Lower losses are better, and NaN ranks last.
 
     Args:
@@ -80,6 +81,8 @@ class TreeSearch:
         population: the kept trees, best first by loss plus node penalty.
         losses: [len(population)] their losses as told, without that penalty.
     """
+
+    saved = ("generation", "losses", "_generator", "_mutation", "_size")
 
     def __init__(
         self,
@@ -171,34 +174,22 @@ class TreeSearch:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state to resume from. Between `ask` and `tell`, it is the state before `ask`."""
-        return {
-            "generation": self.generation,
-            "population": [to_json(tree) for tree in self.population],
-            "losses": self.losses.copy(),
-            "generator": self._asked.generator_before if self._asked else self._generator_state(),
-            "groups": {name: group.state_dict() for name, group in self._groups.items()},
-            "mutation": self._mutation.state_dict(),
-            "size": self._size.state_dict(),
-        }
+        state = super().state_dict()
+        if self._asked:
+            state["generator"] = self._asked.generator_before
+        return state | {"population": list(map(to_json, self.population)), "groups": state_of(self._groups)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Resume from the result of `state_dict`."""
-        self.generation = state["generation"]
+        super().load_state_dict(state)
         self.population = [from_json(nodes) for nodes in state["population"]]
-        self.losses = np.array(state["losses"], dtype=np.float64)
-        self._generator.bit_generator.state = state["generator"]
         for name, group in self._groups.items():
             group.load_state_dict(state["groups"][name])
-        self._mutation.load_state_dict(state["mutation"])
-        self._size.load_state_dict(state["size"])
         self._asked = None
-
-    def _generator_state(self) -> dict[str, Any]:
-        return dict(self._generator.bit_generator.state)
 
     def _initialise(self) -> _Asked:
         config = self.config
-        before = self._generator_state()
+        before = state_of(self._generator)
         max_depth = min(config.initial_depth, config.max_depth)
         trees, known = list(self._seeds), set(self._seeds)
         while len(trees) < config.population_size:
@@ -213,7 +204,7 @@ class TreeSearch:
     def _breed(self) -> _Asked:
         config = self.config
         generator = self._generator
-        before = self._generator_state()
+        before = state_of(self._generator)
         choices = {name: group.draw(self._size.size, generator) for name, group in self._groups.items()}
         scores = self._scores(self.population, self.losses)
         parents = select_pairs(config.selections, choices["selection"], scores, generator)
