@@ -180,11 +180,11 @@ class TreeSearch(Stateful):
         return state | {"population": list(map(to_json, self.population)), "groups": state_of(self._groups)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Resume from the result of `state_dict`."""
-        super().load_state_dict(state)
+        """Resume from the result of `state_dict`. Its arrays may have become lists, as in JSON."""
+        super().load_state_dict(state | {"losses": np.array(state["losses"], dtype=np.float64)})
         self.population = [from_json(nodes) for nodes in state["population"]]
         for name, group in self._groups.items():
-            group.load_state_dict(state["groups"][name])
+            group.load_state_dict({key: np.array(value) for key, value in state["groups"][name].items()})
         self._asked = None
 
     def _initialise(self) -> _Asked:
