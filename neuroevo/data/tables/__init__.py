@@ -1,1 +1,1 @@
-"""Tables as users save them: reading, encoding and lagging."""
+"""Reading tables as users save them, encoding their columns as floats, and building lags for forecasts."""

@@ -1,4 +1,7 @@
-"""When the rows of a series were observed, and how many steps lie between them."""
+"""Finding when the rows of a series were observed, and how many steps lie between them.
+
+A *slot* is one step of the calendar. A slot is *closed* if the series never has a row there, as on weekends.
+"""
 
 import re
 from collections.abc import Sequence
@@ -9,8 +12,10 @@ import pandas as pd
 
 from neuroevo.data.tables.columns import type_of
 
-HOUR, DAY, WEEK = 3600, 86_400, 604_800
-# The values that a column of numbers can have if it is the part of a date that its name says.
+HOUR = 3600  # in seconds
+DAY = 24 * HOUR
+WEEK = 7 * DAY
+# The parts of a date that a column of numbers may hold, with the range of each.
 CALENDAR = {
     "year": (1000, 2999),
     "quarter": (1, 4),
@@ -26,13 +31,14 @@ CALENDAR = {
 _SYNONYMS = {"yr": "year", "mnth": "month", "weekofyear": "week", "doy": "dayofyear", "dayofmonth": "day"}
 _SYNONYMS |= {"dayofweek": "weekday", "hr": "hour", "date": "time", "timestamp": "time", "epoch": "time"}
 _SERIAL_DAYS = (20_000, 80_000)  # a spreadsheet's numbers for the dates from 1954 to 2119
-_SLACK = 0.25  # of a step: loggers jitter, months differ in length, and a day may have 23 hours
-_MIN_PERIODS = 3
-_OPEN_SHARE = 0.2  # a time of the week with a row in fewer weeks than this is not part of the series
+# The share by which a step may vary. Loggers are not exact, months differ, and a day may have 23 hours.
+_SLACK = 0.25
+_MIN_PERIODS = 3  # the weeks or days that a series must span to show when it is closed
+_OPEN_SHARE = 0.2  # a time of the week is closed if it has a row in a smaller share of the weeks
 
 
 def calendar_part(name: str, values: pd.Series) -> str | None:
-    """The key in `CALENDAR`, if a column of numbers such as `year` or `order_month` tells the time."""
+    """Return the key in `CALENDAR` that a column of numbers such as `order_month` holds, or None."""
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
     if type_of(values) != "number" or "per" in map(str.lower, words):
         return None
@@ -57,7 +63,11 @@ def serial_dates(days: pd.Series) -> pd.Series:
 
 
 def find_time_parts(frame: pd.DataFrame) -> dict[str, str]:
-    """The columns of numbers, by their part, that together give each row a time of its own; or none."""
+    """Find columns of numbers that together give each row its own time.
+
+    Returns:
+        The name of the column for each part, such as "year". It is empty if there are no such columns.
+    """
     found = {calendar_part(str(name), frame[name]): str(name) for name in reversed(frame.columns)}
     if serial := [name for name in frame.columns if holds_serial_dates(name, frame[name])]:
         found["serial"] = serial[0]
@@ -70,7 +80,7 @@ def find_time_parts(frame: pd.DataFrame) -> dict[str, str]:
 
 
 def dates_from(frame: pd.DataFrame, parts: dict[str, str]) -> pd.Series:
-    """NaT where the parts make no date."""
+    """Build the dates from the columns that `find_time_parts` chose. An invalid date is NaT."""
     if "serial" in parts:
         return serial_dates(frame[parts["serial"]])
     if "time" not in parts:
@@ -85,44 +95,48 @@ def dates_from(frame: pd.DataFrame, parts: dict[str, str]) -> pd.Series:
 
 
 def seconds_of(dates: pd.Series) -> pd.Series:
-    """Time as it passed. Local time repeats an hour when daylight saving ends, early on a Sunday."""
+    """Return the seconds since 1970, corrected for the hour that repeats when daylight saving time ends.
+
+    In local time, that hour occurs twice, early on a Sunday.
+    """
     seconds = (dates - pd.Timestamp(0).as_unit("s")).dt.total_seconds()
-    possible = (dates.dt.day_of_week == 6) & dates.dt.hour.isin([1, 2, 3])
-    possible &= dates.dt.month.isin([3, 4, 10, 11])
+    may_repeat = (dates.dt.day_of_week == 6) & dates.dt.hour.isin([1, 2, 3])
+    may_repeat &= dates.dt.month.isin([3, 4, 10, 11])
     newest_first = seconds.diff().median() < 0
-    repeated = (possible & dates.duplicated(keep="last" if newest_first else "first")).to_numpy()
+    repeated = (may_repeat & dates.duplicated(keep="last" if newest_first else "first")).to_numpy()
     changes = np.unique(seconds[repeated] // HOUR + 1) * HOUR
     return seconds + HOUR * (np.searchsorted(changes, seconds, side="right") + repeated)
 
 
 def fit_steps(dates: pd.Series) -> dict[str, Any]:
-    """The fields of `Lags` that describe the steps of these ordered dates."""
+    """Find the step length and the closed slots of these ordered dates. Return them as fields of `Lags`."""
     elapsed = np.diff(seconds_of(dates))
     usual = np.quantile(elapsed, 0.5, method="lower")
     step = float(elapsed[np.abs(elapsed / usual - 1) <= _SLACK].mean())
-    span = elapsed.sum()
-    period = next((one for one in (WEEK, DAY) if span >= _MIN_PERIODS * one), 0)
+    period = next((length for length in (WEEK, DAY) if elapsed.sum() >= _MIN_PERIODS * length), 0)
     slots = round(period / step)
     if slots < 2 or abs(slots * step / period - 1) > 0.01:
         return {"step": step}
-    step, origin = period / slots, dates.iloc[0].isoformat()
-    rows = np.bincount(slots_of(dates, origin, step) % slots, minlength=slots)
-    closed = rows < _OPEN_SHARE * np.quantile(rows[rows > 0], 0.9)
+    step = period / slots
+    origin = dates.iloc[0].isoformat()
+    n_rows = np.bincount(slots_of(dates, origin, step) % slots, minlength=slots)
+    closed = n_rows < _OPEN_SHARE * np.quantile(n_rows[n_rows > 0], 0.9)
     edges = np.flatnonzero(np.diff(closed, prepend=False, append=False))
     return {"step": step, "origin": origin, "period": slots, "closed": edges.reshape(-1, 2).tolist()}
 
 
 def off_step(steps: np.ndarray) -> np.ndarray:
-    """Whether a distance between rows is neither one step nor a gap of several."""
+    """Return whether each distance between rows, in steps, is neither one step nor a gap of several."""
     return (np.abs(steps - 1) > _SLACK) & (steps < 2 - _SLACK)
 
 
 def slots_of(dates: pd.Series, origin: str, step: float) -> np.ndarray:
+    """Return the slot of each date, counted from `origin` in steps of `step` seconds."""
     return np.rint((dates - pd.Timestamp(origin)).dt.total_seconds().to_numpy() / step).astype(np.int64)
 
 
 def closed_before(slots: np.ndarray, period: int, closed: Sequence[Sequence[int]]) -> np.ndarray:
-    """How many closed slots, such as weekends and nights, lie between the origin and each slot."""
+    """Return the number of closed slots between the origin and each slot. See `Lags` for the arguments."""
     flags = np.zeros(period + 1, dtype=np.int64)
     for start, end in closed:
         flags[start + 1 : end + 1] = 1

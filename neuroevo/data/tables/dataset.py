@@ -1,4 +1,4 @@
-"""A table's rows, before they are encoded."""
+"""The dataset that holds a table's rows before they are encoded."""
 
 import numpy as np
 import pandas as pd
@@ -6,9 +6,12 @@ from torch.utils.data import Dataset
 
 
 class TableDataset(Dataset):
-    """Typed feature columns and their targets: int64 class indices, or floats.
+    """Parsed feature columns and their targets. They are encoded later, after the training rows are chosen.
 
-    The columns stay as read because their encoding may be fitted only on the training rows.
+    Args:
+        frame: the feature columns, with N rows.
+        y: `[N]` int64 class indices, or float values.
+        numbers: `[N]` the number of each row in its file, from 0.
     """
 
     def __init__(self, frame: pd.DataFrame, y: np.ndarray, numbers: np.ndarray | None = None) -> None:
@@ -16,7 +19,7 @@ class TableDataset(Dataset):
             raise ValueError(f"{len(frame)} rows of features do not match {len(y)} targets.")
         self.frame = frame
         self.y = y
-        self.numbers = np.arange(len(y)) if numbers is None else numbers  # of the rows in their file, from 0
+        self.numbers = np.arange(len(y)) if numbers is None else numbers
 
     def __len__(self) -> int:
         return len(self.y)

@@ -1,4 +1,8 @@
-"""Dates and times as people and loggers write them: 01.03.2024, 3/1/24 2:00 PM, 20240301_140000."""
+"""Parsing dates and times as people and loggers write them: 01.03.2024, 3/1/24 2:00 PM, 20240301_140000.
+
+pandas' parser is not used. It chooses the order of day and month cell by cell, and it fills the missing parts
+of a date from the current time.
+"""
 
 import re
 from collections.abc import Sequence
@@ -24,9 +28,12 @@ _FORMS = [
         rf"(?=\d\d?:){_TIME},? (?P<date>.+)",
     )
 ]
+# The offset of each known time zone from UTC, in hours.
 _ZONES = {"wet": 0, "west": 1, "bst": 1, "cet": 1, "cest": 2, "eet": 2, "eest": 3, "jst": 9, "aest": 10}
 _ZONES |= {"aedt": 11, "est": -5, "edt": -4, "cst": -6, "cdt": -5, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7}
-# By the shape of a date: n is a number of one or two digits, Y one of four, and b a month's name.
+_ZONES |= {"z": 0, "utc": 0, "gmt": 0}
+# From the shape of a date to its `strptime` codes. In a shape, n is a number of one or two digits, Y is a
+# number of four digits, and b is the name of a month.
 _ORDERS = {"Ynn": "Ymd", "Yn": "Ym", "nY": "mY", "nbY": "dbY", "nbn": "dby", "bnY": "bdY", "bnn": "bdy"}
 _ORDERS |= {"bY": "bY", "Yb": "Yb", "Ybn": "Ybd", "nnY": "dmY", "nnn": "dmy"}
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"
@@ -41,24 +48,28 @@ _EPOCH = datetime(1970, 1, 1)
 
 @lru_cache(maxsize=4096)
 def _days(date: str) -> tuple[float, float] | None:
-    """Days since 1970, with the day first and with the month first. None if it has no date's shape."""
+    """Return the days since 1970, read with the day first and with the month first.
+
+    A reading that is not a valid date is NaN. The result is None if the text does not look like a date.
+    """
     date = re.sub(r"^([12][09]\d\d)([01]\d)([0-3]\d)$", r"\1-\2-\3", date)
     found = _PART.findall(date)
     parts = [number or month for number, month in found]
     shape = "".join("b" if month else "nY"[len(number) == 4] for number, month in found)
-    tidy = not _PART.sub("", date).strip("-/., ") if "b" in shape else _NUMERIC.fullmatch(date)
-    if shape not in _ORDERS or not tidy:
+    is_tidy = not _PART.sub("", date).strip("-/., ") if "b" in shape else _NUMERIC.fullmatch(date)
+    if shape not in _ORDERS or not is_tidy:
         return None
-    order, days = _ORDERS[shape], [np.nan, np.nan]
-    # No country writes month.day.year.
-    for place, one in enumerate((order, order if "." in date else order.replace("dm", "md"))):
+    day_first = _ORDERS[shape]
+    month_first = day_first if "." in date else day_first.replace("dm", "md")  # nobody writes month.day.year
+    days = [np.nan, np.nan]
+    for position, codes in enumerate((day_first, month_first)):
         with suppress(ValueError):
-            days[place] = (datetime.strptime(" ".join(parts), "%" + " %".join(one)) - _EPOCH).days
+            days[position] = (datetime.strptime(" ".join(parts), "%" + " %".join(codes)) - _EPOCH).days
     return days[0], days[1]
 
 
 def _microseconds(time: dict[str, str | None]) -> int:
-    """Since midnight, in UTC."""
+    """Return the microseconds since midnight in UTC. A time in an unknown zone is not shifted."""
     hour = int(time.get("hour") or 0)
     if half := time.get("half"):
         hour = hour % 12 + 12 * (half in "pP")
@@ -69,25 +80,41 @@ def _microseconds(time: dict[str, str | None]) -> int:
     return seconds * 10**6 + int((time.get("fraction") or "").ljust(6, "0")[:6])
 
 
-def _parse(text: str) -> tuple[float, float, int] | None:
+def _zone(time: dict[str, str | None]) -> str:
+    """Return the time zone as an offset such as "+5:30", or else as its name. It is "" if there is none."""
+    if sign := time.get("sign"):
+        return f"{sign}{time['east']}:{time['east_minutes'] or '00'}"
+    return (time.get("zone") or "").upper()
+
+
+def is_unknown_zone(zone: str) -> bool:
+    """Return whether a time zone from `parse_dates` is a name whose offset from UTC is not known."""
+    return zone.isalpha() and zone.lower() not in _ZONES
+
+
+def _parse(text: str) -> tuple[float, float, int, str] | None:
+    """Return the two results of `_days`, the time in microseconds and the zone, or None if it is no date."""
     for form in _FORMS if len(text) < 80 else ():
         if match := form.fullmatch(text):
             fields = match.groupdict()
             if days := _days(f"{fields['date']} {fields.get('year', '')}".strip()):
-                return *days, _microseconds(fields)
+                return *days, _microseconds(fields), _zone(fields)
     return None
 
 
 def is_date(text: str) -> bool:
-    """Also true of 2024-02-30, so that it is reported; but 18.00.00 is a time."""
+    """Return whether the text looks like a date. 2024-02-30 does, so it is reported. 18.00.00 is a time."""
     return (parsed := _parse(text)) is not None and not (np.isnan(parsed[0]) and re.fullmatch(_TIME, text))
 
 
-def parse_dates(texts: Sequence[str]) -> dict[bool, np.ndarray]:
-    """The dates with the day first (True) and with the month first; NaT where a text is no date.
+def parse_dates(texts: Sequence[str]) -> tuple[dict[bool, np.ndarray], list[str]]:
+    """Parse the texts as dates in UTC.
 
-    pandas' own parser would pick the order cell by cell, and complete partial dates from the clock.
+    Returns:
+        The dates `[len(texts)]` with the day first (key True) and with the month first (key False), with NaT
+        for a text that is no date. Also the time zone of each text, or "" if it has none.
     """
-    *days, times = np.array([_parse(text) or (np.nan, np.nan, 0) for text in texts]).reshape(-1, 3).T
-    first, second = (one.astype("datetime64[D]") + times.astype("timedelta64[us]") for one in days)
-    return {True: first, False: second}
+    parsed = [_parse(text) or (np.nan, np.nan, 0, "") for text in texts]
+    numbers = np.array([fields[:3] for fields in parsed]).reshape(-1, 3)
+    dates = numbers[:, :2].astype("datetime64[D]") + numbers[:, 2:].astype("timedelta64[us]")
+    return {True: dates[:, 0], False: dates[:, 1]}, [fields[3] for fields in parsed]

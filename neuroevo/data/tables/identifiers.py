@@ -1,4 +1,7 @@
-"""Columns that name rows or their subjects. As features they leak; where they repeat, they group the rows."""
+"""Finding the columns that identify rows or their subjects, such as `id` and `patient`.
+
+As features they would leak the target. Where they repeat, their rows must stay in one part of the split.
+"""
 
 import re
 from collections.abc import Callable
@@ -11,8 +14,9 @@ from neuroevo.data.tables.encoders import MAX_CATEGORIES
 from neuroevo.data.tables.names import fold
 from neuroevo.data.tables.options import VALUE_MARKERS
 
-_SAMPLE_ROWS, _SAMPLE_FEATURES = 4000, 32  # of a larger table, a sample
-_MIN_PAIRS = 20
+_SAMPLE_ROWS = 4000  # the likeness of rows is measured on a sample
+_SAMPLE_FEATURES = 32
+_MIN_PAIRS = 20  # of rows that share a value
 _COUNTABLE = "person|user|customer|cust|client|member|student|employee|passenger|player|household|animal"
 _SUBJECTS = f"patient|subject|subj|participant|respondent|speaker|writer|{_COUNTABLE}"
 _COUNT_NAME = re.compile(rf"({_COUNTABLE})[\W_]*(no|nr|number)?[.#]?", re.IGNORECASE)
@@ -28,57 +32,62 @@ _COUNTER_NAME = re.compile(r"(^|[\W_])(idx|nr|code|key|row|serial)\.?$|^#$", re.
 # These also name measurements, such as "price index" and "NO".
 _WEAK_NAME = re.compile(r"(^|[\W_])(index|no|num|number)\.?$", re.IGNORECASE)
 _HINT = re.compile(r"(id|idx|index|no|nr|nbr|num|number|code|key)\.?$", re.IGNORECASE)
-ALIKE = "the rows that share a value of it are much alike"
-_EDGE = 30  # of a wide table, so many columns at each end may be identifiers without a telling name
-_MIN_ROWS = 20  # below this, distinct values prove little
-_MIN_GROUPS, _MIN_SUBJECTS = 10, 5  # fewer are the levels of a category
+ALIKE = "the rows that share a value of it are very similar"
+_EDGE = 30  # in a wide table, only this many columns at each end are tested for likeness
+_MIN_ROWS = 20  # with fewer rows, distinct values are weak evidence
+_MIN_GROUPS = 10  # a column with fewer values is a category
+_MIN_SUBJECTS = 5  # the same, for a column that names people
 
 
 class Likeness:
-    """Whether the rows that share a column's value are alike in their features, as one patient's are."""
+    """Tests whether the rows that share a column's value have similar features, as a patient's rows do."""
 
     def __init__(self, features: pd.DataFrame) -> None:
         rng = np.random.default_rng(0)
-        rows, columns = (
-            rng.permutation(len(features))[:_SAMPLE_ROWS],
-            rng.permutation(features.shape[1])[:_SAMPLE_FEATURES],
-        )
+        rows = rng.permutation(len(features))[:_SAMPLE_ROWS]
+        columns = rng.permutation(features.shape[1])[:_SAMPLE_FEATURES]
         sample = features.iloc[rows, columns]
-        codes = (
-            np.array([pd.factorize(one, sort=True)[0] for _, one in sample.items()]).reshape(-1, len(rows)).T
-        )
-        distinct = np.sort(np.unique(codes, axis=0, return_index=True)[1])  # copies are alike in any column
-        self._rows, self._codes, self._names = rows[distinct], codes[distinct], sample.columns
-        self._farthest = np.array(
-            [1 if type_of(one) == "category" else _SAMPLE_ROWS for _, one in sample.items()]
-        )
+        by_column = [pd.factorize(column, sort=True)[0] for _, column in sample.items()]
+        ranks = np.array(by_column).reshape(-1, len(rows)).T  # [rows, features]
+        # Duplicate rows are left out, because they would look similar for any column.
+        distinct = np.sort(np.unique(ranks, axis=0, return_index=True)[1])
+        self._rows = rows[distinct]
+        self._ranks = ranks[distinct]
+        self._names = sample.columns
+        # Categories have no order, so two different ones are always at distance 1.
+        self._max_distance = [1 if type_of(sample[name]) == "category" else _SAMPLE_ROWS for name in sample]
 
-    def groups_rows(self, column: pd.Series, fewest: int) -> bool:
-        """Whether it has `fewest` values, and half of the other features follow them in no order.
+    def groups_rows(self, column: pd.Series, min_groups: int) -> bool:
+        """Return whether the column has `min_groups` values, and behaves like an identifier.
 
-        Features also follow a measurement, but then they differ little between one value and the next.
+        In half of the other features, rows with the same value must be close, and rows with neighbouring
+        values must not be. For a measurement, rows with neighbouring values are close too.
         """
         values = pd.factorize(column.iloc[self._rows], sort=True)[0]
         order = np.argsort(values, kind="stable")[np.count_nonzero(values < 0) :]
         same = np.diff(values[order]) == 0
-        if same.sum() < _MIN_PAIRS or (~same).sum() < fewest - 1:
+        if same.sum() < _MIN_PAIRS or (~same).sum() < min_groups - 1:
             return False
-        steps, at_random = (
-            np.minimum(abs(np.diff(codes, axis=0)), self._farthest)
-            for codes in (self._codes[order], self._codes)
-        )
-        within, to_next, at_random = (one.mean(axis=0) for one in (steps[same], steps[~same], at_random))
+        # The mean distance in each feature: within a value, from one value to the next, and between any rows.
+        distances = np.minimum(abs(np.diff(self._ranks[order], axis=0)), self._max_distance)
+        within = distances[same].mean(axis=0)
+        to_next = distances[~same].mean(axis=0)
+        at_random = np.minimum(abs(np.diff(self._ranks, axis=0)), self._max_distance).mean(axis=0)
         others = (self._names != column.name) & (at_random > 0)
         alike = others & (within < np.minimum(to_next, at_random) / 2) & (to_next > at_random / 2)
         return alike.sum() >= max(2, others.sum() / 2)
 
 
 def names_subjects(name: str) -> bool:
+    """Return whether the name is that of a column of people or animals, such as `patient_id`."""
     return bool(_SUBJECT_NAME.fullmatch(name))
 
 
-def is_label(cells: pd.Series) -> bool:
-    """Whether its name marks an identifier. "subject" may also hold "maths", and "household" a count."""
+def is_named_as_id(cells: pd.Series) -> bool:
+    """Return whether the name of an unparsed column marks it as an identifier.
+
+    The cells are checked too, because "subject" may hold "maths", and "household" may hold a count.
+    """
     name = str(cells.name)
     if _ID_NAME.search(name) or not names_subjects(name):
         return bool(_ID_NAME.search(name))
@@ -91,59 +100,67 @@ def is_label(cells: pd.Series) -> bool:
 
 
 def find_identifiers(
-    frame: pd.DataFrame, labels: set[str], ignored: pd.DataFrame, grouping: bool
+    frame: pd.DataFrame, id_names: set[str], ignored: pd.DataFrame, grouping: bool
 ) -> dict[str, str]:
-    """The reason for each identifier among typed columns and `ignored` cells. `labels` pass `is_label`."""
-    reasons = {name: _why_identifier(one, name in labels) for name, one in frame.items()}
+    """Return the identifier columns, each with a reason for the user.
+
+    Args:
+        frame: the parsed columns.
+        id_names: the columns that pass `is_named_as_id`.
+        ignored: the unparsed columns of `task.ignore`, which may still group the rows.
+        grouping: whether the identifiers will group the rows. Only then is their likeness tested.
+    """
+    reasons = {name: _why_identifier(column, name in id_names) for name, column in frame.items()}
     found = {name: reason for name, reason in reasons.items() if reason}
     if not grouping:
         return found
-    likeness = Likeness(frame.drop(columns=[*found, *labels]))
-    for name in labels & set(found):
+    likeness = Likeness(frame.drop(columns=[*found, *id_names]))
+    for name in id_names & set(found):
         count = frame[name].nunique()
         few = count <= max(min(MAX_CATEGORIES, len(frame) / 20), len(frame) / 100)
         if few and not names_subjects(name) and not likeness.groups_rows(frame[name], _MIN_GROUPS):
             del found[name]  # such as a dozen stores, whose rows are independent
-    grouped = any(frame[name].duplicated().any() for name in labels & set(found))
-    columns = [one for part in (frame, ignored) for name, one in part.items() if name not in labels]
+    grouped = any(frame[name].duplicated().any() for name in id_names & set(found))
+    columns = [column for part in (frame, ignored) for name, column in part.items() if name not in id_names]
     ranked = []
     for column in columns[:_EDGE] + columns[_EDGE:][-_EDGE:]:
-        name, text = str(column.name), type_of(column) == "category"
+        name = str(column.name)
+        is_text = type_of(column) == "category"
         hinted = bool(_HINT.search(name)) or names_subjects(name)
-        possible = name not in found and (hinted or not grouped) and (text or is_whole(column))
-        if possible and likeness.groups_rows(column, _fewest(name) if hinted else _MIN_ROWS):
-            ranked.append((hinted, text, column.nunique(), name))
-    # Only one, as a patient's height is the same in all their rows too.
+        possible = name not in found and (hinted or not grouped) and (is_text or is_whole(column))
+        if possible and likeness.groups_rows(column, _min_groups(name) if hinted else _MIN_ROWS):
+            ranked.append((hinted, is_text, column.nunique(), name))
+    # Only the best column is taken, because a patient's height is also the same in all their rows.
     return found | {name: ALIKE for *_, name in sorted(ranked)[-1:]}
 
 
 def could_be_measured(column: pd.Series) -> bool:
-    """Whether neither its name nor a count without gaps shows that its numbers are labels."""
+    """Return whether the column could hold measurements: it has no identifier's name, and skips numbers."""
     name = str(column.name)
     if type_of(column) != "number" or _HINT.search(name) or names_subjects(name):
         return False
     return column.nunique() <= column.max() - column.min()
 
 
-def _why_identifier(column: pd.Series, label: bool) -> str | None:
-    name, values = str(column.name), column.dropna()
-    if label:
-        few = values.nunique() < min(_fewest(name), len(values) / 2)
+def _why_identifier(column: pd.Series, has_id_name: bool) -> str | None:
+    """Return why this column alone looks like an identifier, or None if it does not."""
+    name = str(column.name)
+    values = column.dropna()
+    if has_id_name:
+        few = values.nunique() < min(_min_groups(name), len(values) / 2)
         return None if few else "its name marks an identifier"
     if type_of(column) == "category":
-        own = _nearly_unique(values) or (values.is_unique and len(values) >= _MIN_ROWS // 2)
-        return "nearly every row has its own text" if own else None
+        is_distinct = _nearly_unique(values) or (values.is_unique and len(values) >= _MIN_ROWS // 2)
+        return "nearly every row has its own text" if is_distinct else None
     if not is_whole(values) or values.min() < 0 or fold(name) in ("year", "age"):
         return None
     if len(values) >= 5 and values.is_unique:
         counts_up = (np.abs(np.diff(values)) == 1).all() and values.min() in (0, 1)
         if counts_up or (len(values) >= _MIN_ROWS and np.ptp(values) == len(values) - 1):
             return "it numbers the rows"
-    one_length = values.min() >= 10_000 and len(f"{values.min():.0f}") == len(f"{values.max():.0f}")
-    named = _COUNTER_NAME.search(name) or (
-        _WEAK_NAME.search(name) and (one_length or values.is_monotonic_increasing)
-    )
-    if named and _nearly_unique(values):
+    same_length = values.min() >= 10_000 and len(f"{values.min():.0f}") == len(f"{values.max():.0f}")
+    has_weak_name = _WEAK_NAME.search(name) and (same_length or values.is_monotonic_increasing)
+    if (_COUNTER_NAME.search(name) or has_weak_name) and _nearly_unique(values):
         return "its name and its distinct values mark an identifier"
     if name == "0" and _nearly_unique(values) and values.median() >= 10_000:
         return "it comes first, and nearly every row has its own long number"
@@ -151,14 +168,17 @@ def _why_identifier(column: pd.Series, label: bool) -> str | None:
 
 
 def grouping_columns(identifiers: pd.DataFrame, notes: list[str]) -> list[str]:
-    """Those that repeat, people first, as long as together they leave groups to divide."""
-    counts = {name: one.nunique() for name, one in identifiers.items() if not one.dropna().is_unique}
+    """Choose the identifiers that group the rows, and explain the choice in `notes`.
+
+    Columns of people come first. A column is passed over if it would leave too few groups to split.
+    """
+    counts = {name: ids.nunique() for name, ids in identifiers.items() if not ids.dropna().is_unique}
     chosen: list[str] = []
     for name in sorted(counts, key=lambda name: (not names_subjects(name), -counts[name])):
-        sizes = np.bincount(linked(identifiers[[*chosen, name]]))
+        sizes = np.bincount(linked_groups(identifiers[[*chosen, name]]))
         if sizes.max() == 1:
             continue
-        if len(sizes) >= _fewest(name) and not (chosen and sizes.max() > len(identifiers) / 2):
+        if len(sizes) >= _min_groups(name) and not (chosen and sizes.max() > len(identifiers) / 2):
             chosen.append(name)
             notes.append(
                 f"Column {name!r} repeats, so rows that share its value stay in one part of the split "
@@ -169,13 +189,16 @@ def grouping_columns(identifiers: pd.DataFrame, notes: list[str]) -> list[str]:
     return chosen
 
 
-def linked(identifiers: pd.DataFrame, spelling: Callable[[object], str] = fold) -> np.ndarray:
-    """Each row's group, from 0. Rows that share a value in any column are in one; a gap links nothing."""
+def linked_groups(identifiers: pd.DataFrame, normalise: Callable[[object], str] = fold) -> np.ndarray:
+    """Return `[rows]` the group of each row, from 0.
+
+    Rows that share a value in any column, after `normalise`, are in one group. Missing values link no rows.
+    """
     rows = len(identifiers)
     groups = np.arange(rows)
     for _, column in identifiers.items():
         codes, values = pd.factorize(column)
-        names = [None if name.casefold() in VALUE_MARKERS else name for name in map(spelling, values)]
+        names = [None if name.casefold() in VALUE_MARKERS else name for name in map(normalise, values)]
         keys = np.append(pd.factorize(np.array(names, object))[0], -1)[codes]
         keys = np.where(keys < 0, np.arange(rows) + len(names), keys)
         if groups.max(initial=-1) + 1 < rows:
@@ -188,7 +211,7 @@ def linked(identifiers: pd.DataFrame, spelling: Callable[[object], str] = fold) 
     return groups
 
 
-def _fewest(name: str) -> int:
+def _min_groups(name: str) -> int:
     return _MIN_SUBJECTS if names_subjects(name) else _MIN_GROUPS
 
 

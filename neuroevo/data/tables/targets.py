@@ -1,4 +1,4 @@
-"""What a target column asks for: classes or numbers."""
+"""Deciding whether a target column holds classes or numbers, and numbering its classes."""
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ _OPPOSITES = {"0": "1", "-1": "1", "no": "yes", "n": "y", "false": "true", "nega
 
 
 def holds_classes(target: pd.Series) -> bool:
-    """Whether an observed target is classes; refuses one that could as well be a quantity."""
+    """Return whether a target without missing values holds classes. Refuse one that could be either."""
     values = np.sort(target.unique())
     if type_of(target) == "category" or len(values) <= 2:
         return True
@@ -28,7 +28,7 @@ def holds_classes(target: pd.Series) -> bool:
 
 
 def number_classes(target: pd.Series) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Each row's class index, and the class names in sorted order."""
+    """Return `[rows]` the class index of each row, and the class names in sorted order."""
     codes, values = pd.factorize(target, sort=True)
     if too_many_classes(len(values), len(target)):
         raise InputError(
@@ -39,6 +39,7 @@ def number_classes(target: pd.Series) -> tuple[np.ndarray, tuple[str, ...]]:
 
 
 def find_positive(positive: object, classes: tuple[str, ...]) -> str:
+    """Return the class that the setting `task.positive` names."""
     name = as_text(positive)
     found = match_names([name], classes).get(name)
     if found is None:
@@ -49,7 +50,7 @@ def find_positive(positive: object, classes: tuple[str, ...]) -> str:
 
 
 def usual_positive(y: np.ndarray, classes: tuple[str, ...]) -> str:
-    """Of two classes, the one that means "yes", or else the rarer."""
+    """Return the default positive class of two: the one that means "yes", or else the rarer one."""
     for no, yes in (classes, classes[::-1]):
         if _OPPOSITES.get(fold(no)) == fold(yes):
             return yes

@@ -16,10 +16,10 @@ _DISTINCT_SHARE = 0.9
 
 
 def find_clock(frame: pd.DataFrame, taken: Collection[str], is_series: bool) -> tuple[str, ...]:
-    """Return the names of the dates and of their times among the columns not `taken`, or nothing.
+    """Return the names of a date column and of its time column, or (). Columns in `taken` are passed over.
 
-    Whatever its name, a column holds the times if the dates repeat and it tells their rows apart. That is not
-    true of a daily sunrise, or of the shift in which each of a day's many orders came.
+    Whatever its name, a column holds the times if the dates repeat and it makes their rows distinct. That is
+    not true of a daily sunrise, or of the shift in which each of a day's many orders came.
     """
     names = list(frame.columns)
     sample = frame.head(_SAMPLE_ROWS).map(str)
@@ -33,8 +33,8 @@ def find_clock(frame: pd.DataFrame, taken: Collection[str], is_series: bool) -> 
         if is_named and distances[date, time] == 1:
             return date, time
     for date, time in found:
-        days, moments = (len(frame[columns].drop_duplicates()) for columns in ([date], [date, time]))
-        if days < _DISTINCT_SHARE * len(frame) <= moments:
+        n_days = frame[date].nunique(dropna=False)
+        if n_days < _DISTINCT_SHARE * len(frame) <= len(frame[[date, time]].drop_duplicates()):
             return date, time
     return ()
 
@@ -57,7 +57,7 @@ def _is_day(text: str) -> bool:
 
 
 def _joins(sample: pd.DataFrame, date: str, time: str, is_series: bool) -> bool:
-    """Whether the two columns make dates. Numbers need the name of an hour, as they may be stores."""
+    """Return whether the two columns make dates. Numbers must be named like hours; they may be ids."""
     if sample[time].map(is_number).any():
         hours = pd.to_numeric(sample[time], errors="coerce")
         is_hour = calendar_part(time, hours) == "hour" or (_TIME_NAME.fullmatch(time) and hours.max() <= 24)
@@ -69,6 +69,6 @@ def _joins(sample: pd.DataFrame, date: str, time: str, is_series: bool) -> bool:
 def join_clock(frame: pd.DataFrame, date: str, time: str) -> pd.DataFrame:
     """Return the frame with the times of day written after the dates, and without their own column."""
     days = _as_days(frame[date])
-    times = _as_texts(frame[time]).str.replace(r"^(\d\d?)\.0$", r"\1", regex=True)  # pandas' whole hours
+    times = _as_texts(frame[time]).str.replace(r"^(\d\d?)\.0$", r"\1", regex=True)  # pandas writes 14 as 14.0
     joined = (days.str.removesuffix(" 00:00:00") + " " + times).where(days.str.contains(r"\d"), days)
     return frame.drop(columns=time).assign(**{date: joined.where(times.str.contains(r"\d"), "")})

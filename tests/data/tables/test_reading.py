@@ -172,6 +172,22 @@ def test_an_ambiguous_file_names_the_setting_that_settles_it(write, text, settin
     assert read_table(write(text), **{setting: value})["a"][0] == expected
 
 
+@pytest.mark.parametrize("other", ["UTC", "CET", "+01:00", "NZDT"])
+def test_an_unknown_time_zone_beside_another_zone_is_refused(write, other):
+    path = write(f"when,y\n2024-03-01 12:00 {other},1\n2024-03-01 12:00 IST,2\n")
+    with pytest.raises(InputError, match=r"Column 'when', line \d.*unknown time zone (IST|NZDT).*offset"):
+        read_table(path)
+
+
+@pytest.mark.parametrize(
+    ("zones", "hours"),
+    [(("IST", "ist", ""), [12, 12, 12]), (("GMT", "Z", "CET"), [12, 12, 11]), (("IST+0500", "UTC"), [7, 12])],
+)
+def test_one_unknown_zone_keeps_its_local_times_and_known_zones_mix(write, zones, hours):
+    path = write("when,y\n" + "".join(f"2024-03-01 12:00 {zone},1\n" for zone in zones))
+    assert read_table(path)["when"].dt.hour.tolist() == hours
+
+
 def test_one_column_may_have_decimal_commas(write):
     assert read_table(write("sea level\n1,5\n2,25\n")).to_dict("list") == {"sea level": [1.5, 2.25]}
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pandas as pd
 import pytest
-from neuroevo.tasks import table, wbc, wdbc
 
 from neuroevo.core.errors import InputError
 from neuroevo.data.tables.encoding import TableEncoding
+from neuroevo.tasks import table, wbc, wdbc
 
 SHOP = "id,size,shop,sold\n007,1.5,a,Yes\n008,2,b,no\n009,3,a,\n010,4,b,yes\n011,8,b,Yes\n"
 
@@ -196,3 +196,13 @@ def test_wdbc():
 )
 def test_headerless_tables_lose_their_identifier_and_nothing_else(real_tables, name, target, shape):
     assert table.load(real_tables / name, target).train.frame.shape == shape
+
+
+def test_an_unknown_time_zone_gets_a_note_and_is_refused_beside_a_zone_in_a_later_chunk(write, monkeypatch):
+    text = "when,y\n" + "".join(f"2024-03-01 {row % 24}:00 IST,{'ab'[row % 2]}\n" for row in range(600))
+    task = table.load(write(text), "y")
+    assert any("unknown time zone IST" in note for note in task.notes)
+    monkeypatch.setattr("neuroevo.data.tables.files.CHUNK_SIZE", 1000)
+    later = write(text + "2024-03-02 10:00 UTC,a\n" * 600, "later.csv")
+    with pytest.raises(InputError, match=r"line 2: .* IST, and the column also has times in UTC"):
+        TableEncoding.fit(task.train.frame).read(later)
