@@ -92,7 +92,7 @@ def test_the_command_line_takes_a_collate_fn(tmp_path, monkeypatch, capsys):
         "task.collate_fn._target_=ragged_rows.pad",
     ]
     task += ["task.collate_fn.value=-1", *OWN]
-    assert collated(task_of(composed(task)).train.x[:2]).tolist() == [[1, 2, -1], [2, 3, 4]]
+    assert collated(task_of(composed(task)).train.tensors[0][:2]).tolist() == [[1, 2, -1], [2, 3, 4]]
     assert main(["inspect", *task]) == 0
     printed = capsys.readouterr().out
     assert "Inputs: a tensor of int64 [N, length]" in printed and "Labels: none" in printed

@@ -1,4 +1,4 @@
-"""Reading the tensors in a user's checkpoint, without running, importing or building anything it names."""
+"""Reading the tensors in a user's checkpoint, without running or importing anything that it names."""
 
 import pickle
 import warnings
@@ -19,7 +19,7 @@ _TENSOR_BUILDERS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3
 
 
 def read_checkpoint(path: Path, role: Role) -> dict[str, Any]:
-    """Every entry, however deeply nested, under its dotted name."""
+    """Return every entry of the checkpoint, however deeply it is nested, under its dotted name."""
     if not path.is_file():
         raise InputError(f"There is no file {role.key}.weights={path}.")
     try:
@@ -42,6 +42,7 @@ def _is_torchscript(path: Path) -> bool:
 
 
 def not_weights(path: Path) -> InputError:
+    """Return the error for a file that holds no weights."""
     return InputError(f"{path} is not a state dict. Save one with torch.save(model.state_dict(), ...).")
 
 
@@ -49,9 +50,9 @@ def _unpickled(file: IO[bytes]) -> Any:
     try:
         return torch.load(file, "cpu", weights_only=True)
     except pickle.UnpicklingError:
-        # PyTorch's own list of safe globals cannot take stand-ins for subclasses of dict, such as Lightning's
-        # hyperparameters. TorchScript and tar archives, which `pickle_module` would not govern, do not get
-        # here: they raise RuntimeError above.
+        # The file names other classes, so it is read again with placeholders for them. PyTorch's own list of
+        # safe globals cannot do that for subclasses of dict, such as Lightning's hyperparameters. TorchScript
+        # and tar archives would bypass `pickle_module`, but they never get here: they raise RuntimeError.
         file.seek(0)
         reader = SimpleNamespace(
             __name__=__name__, Unpickler=_TensorsOnly, load=lambda f, **kw: _TensorsOnly(f, **kw).load()
@@ -60,7 +61,7 @@ def _unpickled(file: IO[bytes]) -> Any:
 
 
 class _StandIn(dict):
-    """Takes the place of any other class, function or object. It only keeps its items and attributes."""
+    """A harmless placeholder for any other class, function or object. It keeps items and attributes."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
 
@@ -80,15 +81,18 @@ class _StandIn(dict):
             return
         # A whole pickled module becomes its state dict.
         unsaved = state.get("_non_persistent_buffers_set", ())
-        own = {**state["_parameters"], **state["_buffers"]}
-        self.update({name: one for name, one in own.items() if one is not None and name not in unsaved})
+        tensors = {**state["_parameters"], **state["_buffers"]}
+        self.update({name: x for name, x in tensors.items() if x is not None and name not in unsaved})
         for prefix, child in state["_modules"].items():
-            self.update({f"{prefix}.{name}": one for name, one in (child or {}).items()})
+            self.update({f"{prefix}.{name}": value for name, value in (child or {}).items()})
 
 
 class _TensorsOnly(pickle.Unpickler):
-    """A pickle reaches code only through `find_class`. A file may set attributes on what that returns, so it
-    returns nothing that is both shared and mutable."""
+    """An unpickler that builds only tensors and plain containers.
+
+    A pickle can reach code only through `find_class`. A file may also set attributes on whatever that
+    returns, so it never returns an object that is both shared and mutable.
+    """
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
@@ -113,11 +117,13 @@ class _TensorsOnly(pickle.Unpickler):
 
 
 def _entries(node: Any, prefix: str, seen: set[int]) -> dict[str, Any]:
+    """Flatten nested dicts, lists and tuples into one dict with dotted names. `seen` stops cycles."""
     if not isinstance(node, dict | list | tuple) or id(node) in seen:
         return {}
     seen.add(id(node))
     entries = {}
     for key, value in dict.items(node) if isinstance(node, dict) else enumerate(node):
-        entries[name := f"{prefix}{key}"] = value
+        name = f"{prefix}{key}"
+        entries[name] = value
         entries.update(_entries(value, f"{name}.", seen))
     return entries

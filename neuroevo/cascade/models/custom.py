@@ -1,4 +1,4 @@
-"""A user's own trained network, as the fallback or as a candidate for a stage: building and restoring it."""
+"""Building and restoring a user's own trained network, as the fallback or as a candidate for a stage."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -15,18 +15,18 @@ from neuroevo.cascade.models.output_kinds import are_probabilities, check_one_cl
 from neuroevo.cascade.models.probe import check_probe, keep_certified_feed, make_probe
 from neuroevo.cascade.models.reading import Reading
 from neuroevo.cascade.models.settings import FALLBACK, ModelSettings, Role, model_settings
-from neuroevo.cascade.models.vetting import check_repeatable, check_rows_apart, spread_sample
+from neuroevo.cascade.models.vetting import check_repeatable, check_rows_independent
 from neuroevo.cascade.models.weights import fit_weights, load_weights
 from neuroevo.core.batches import Batch
 from neuroevo.core.errors import InputError, one_line
 from neuroevo.core.failures import raise_if_transient
 from neuroevo.core.targets import build
-from neuroevo.data.log import Inputs, batch_size_for, collated, layout_of, typical
+from neuroevo.data.log import Inputs, batch_size_for, collated, layout_of, spread_sample, typical
 from neuroevo.data.tables.names import listing, match_names
 from neuroevo.nets.macs import counted
 from neuroevo.runtimes.model import Saved, under
 
-TRIED_ROWS, LEAST_TRIED_ROWS = 64, 2
+TRIED_ROWS = 64  # the most rows on which a model is tried, to see how to call it and read its outputs
 
 
 class OwnModelError(InputError):
@@ -40,8 +40,12 @@ class OwnModelError(InputError):
 def built(
     settings: ModelSettings, role: Role = FALLBACK, say: Callable[[str], None] = lambda note: None
 ) -> tuple[nn.Module, Callable[[Tensor], Tensor] | None]:
-    """The model with its weights, and the transform, whose `_target_` takes a batch or makes what does."""
-    if not isinstance(model := build(settings.model, f"{role.key}.model"), nn.Module):
+    """Return the model of these `settings` with its weights loaded, and its transform or None.
+
+    `role` says what messages call the model, and `say` prints a note for the user.
+    """
+    model = build(settings.model, f"{role.key}.model")
+    if not isinstance(model, nn.Module):
         raise InputError(f"{role.key}.model must be a torch.nn.Module, not {_described(model)}.")
     transform = build(settings.transform, f"{role.key}.transform", takes_batch=True)
     if transform is not None and not callable(transform):
@@ -65,91 +69,104 @@ def prepare(
     role: Role = FALLBACK,
     cluster: np.ndarray | None = None,
 ) -> Frozen:
-    """Build the model, and find from its outputs on the rows `x` how to read them, and what it costs.
+    """Build a user's model, check it, and find out how to call it, how to read it and what it costs.
 
-    The model need not have an output for the `empty` classes, of which the task has no rows. Without
-    `classes`, its outputs are taken as they come. `cluster` names the rows of `x` that count once.
+    Args:
+        settings: The model, or the name of a hub model.
+        classes: The task's classes. Without any, each output is taken as a class.
+        x: The inputs on which the model is tried.
+        empty: The classes of which the task has no rows. The model needs no output for them.
+        say: Prints a note for the user.
+        role: What messages call the model.
+        cluster: `[N]` labels of the rows of `x` that count once.
     """
     pretrained = hub.pretrained(name) if (name := getattr(settings, "name", None)) else None
     if pretrained:
-        names = settings.classes or _in_terms_of(classes, empty, pretrained.classes)
         settings = ModelSettings(
             model=pretrained.model,
-            classes=names,
+            classes=settings.classes or _in_terms_of(classes, empty, pretrained.classes),
             threshold=settings.threshold,
             probabilities=False,
             macs=settings.macs,
         )
     model, transform = built(settings, role, say)
-    specs = [spec if isinstance(spec, dict) else None for spec in (settings.model, settings.transform)]
-    if not all(isinstance(one, Tensor) and not one.is_quantized for one in model.state_dict().values()):
-        specs[0] = None  # safetensors cannot hold its weights, so it can only come back as an object
+    # A run can rebuild a model only from a `_target_`, and only if safetensors can hold its weights.
+    has_plain_weights = all(isinstance(w, Tensor) and not w.is_quantized for w in model.state_dict().values())
+    layout = layout_of(x)
     reading = Reading(
         columns=[],
         probabilities=False,
         threshold=settings.threshold or 0.5,
         output=None if settings.output is None else str(settings.output),
         transformed=transform is not None,
-        model=specs[0],
-        transform=specs[1],
-        layout=layout.to_json() if (layout := layout_of(x)) else None,
+        model=settings.model if isinstance(settings.model, dict) and has_plain_weights else None,
+        transform=settings.transform if isinstance(settings.transform, dict) else None,
+        layout=layout.to_json() if layout else None,
         hub=pretrained.recipe if pretrained else None,
     )
     frozen = Frozen(model, transform, reading, role)
     frozen.names = pretrained.classes if pretrained else ()
-    rows = collated(tried_rows(x))
-    if not (specs[0] or pretrained) or x.is_cpu:
-        outputs = frozen.adapt(rows)
-    else:  # a model that was built here goes to the run's device, if it can run there
-        try:
-            outputs = frozen.to(x.device).adapt(rows)
-        except InputError:
-            outputs = frozen.cpu().adapt(rows)
+    outputs = _first_outputs(frozen, tried_rows(x))
+    n_outputs = outputs.shape[1]
     check_one_class_each(frozen, x)
-    if settings.threshold is not None and outputs.shape[1] > 1:
-        raise InputError(
-            f"{role.key}.threshold is for a model with one output; this one has {outputs.shape[1]}."
-        )
+    if settings.threshold is not None and n_outputs > 1:
+        raise InputError(f"{role.key}.threshold is for a model with one output; this one has {n_outputs}.")
+    probabilities = are_probabilities(outputs) if settings.probabilities is None else settings.probabilities
     frozen.reading = replace(
         reading,
-        columns=_columns(settings.classes, classes, empty, outputs.shape[1], role),
-        probabilities=are_probabilities(outputs)
-        if settings.probabilities is None
-        else settings.probabilities,
+        columns=_columns(settings.classes, classes, empty, n_outputs, role),
+        probabilities=probabilities,
         feed=list(frozen.feed),
         side_effects=frozen.has_side_effects,
     )
     check_repeatable(frozen, x)
-    check_rows_apart(frozen, x)
+    check_rows_independent(frozen, x)
     frozen.probe = make_probe(frozen, x, cluster)
-    frozen.macs, doubt = (settings.macs, None) if settings.macs else cost_of(frozen, typical(x))
-    if doubt:
-        say(f"Note: {doubt}")
+    frozen.macs, note = (settings.macs, None) if settings.macs else cost_of(frozen, typical(x))
+    if note:
+        say(f"Note: {note}")
     return frozen
 
 
+def _first_outputs(frozen: Frozen, x: Inputs) -> Tensor:
+    """Adapt `frozen` to the rows `x`. A model that was built here moves to their device, if it runs there."""
+    batch = collated(x)
+    if x.is_cpu or not (frozen.reading.model or frozen.reading.hub):
+        return frozen.adapt(batch)
+    try:
+        return frozen.to(x.device).adapt(batch)
+    except InputError:
+        return frozen.cpu().adapt(batch)
+
+
 def tried_rows(x: Inputs) -> Inputs:
-    """Return the rows from whose outputs it is judged how to read a model."""
-    return spread_sample(x, min(TRIED_ROWS, max(batch_size_for(x), LEAST_TRIED_ROWS)))
+    """Return the sample of `x` on whose outputs the way to read a model is decided."""
+    return spread_sample(x, min(TRIED_ROWS, max(batch_size_for(x), 2)))
 
 
 def _in_terms_of(classes: Sequence[str], empty: Collection[str], names: Sequence[str]) -> list[str] | None:
-    """A model's own `names`, spelt as the task spells them, or numbered if it numbers them."""
+    """Return the model's class `names` as the task spells or numbers them, or None if any is missing."""
     needed = [name for name in classes if name not in empty]
-    for own in (names, [str(number) for number in range(len(names))]):
-        spelling = {theirs: ours for ours, theirs in match_names(classes, own).items()}
+    for model_names in (names, [str(number) for number in range(len(names))]):
+        spelling = {theirs: ours for ours, theirs in match_names(classes, model_names).items()}
         if set(needed) <= set(spelling.values()):
-            return [spelling.get(name, name) for name in own]
+            return [spelling.get(name, name) for name in model_names]
     return None
 
 
 def _columns(
     given: Sequence[object] | None, classes: Sequence[str], empty: Collection[str], n_outputs: int, role: Role
 ) -> list[int]:
-    needed, width = [name for name in classes if name not in empty], max(n_outputs, 2)
+    """Return the index of the model's output for each of the task's `classes`, or -1 if it has none.
+
+    `given` is the class of each output, if the user listed them.
+    """
+    needed = [name for name in classes if name not in empty]
+    width = max(n_outputs, 2)  # a single output stands for two classes
     if not classes:
         return list(range(width))
-    names = list(map(str, given if given is not None else needed if len(needed) == width else classes))
+    default = needed if len(needed) == width else classes
+    names = list(map(str, default if given is None else given))
     if len(names) != width:
         raise InputError(
             f"The {role.noun} has {n_outputs} outputs for {len(names)} classes. "
@@ -167,8 +184,17 @@ def _columns(
 def restore(
     saved: Saved, given: Any, trust_code: bool, shape: tuple[int, ...], role: Role = FALLBACK
 ) -> Frozen:
-    """The module or settings that the caller has `given` or, if that is trusted, what the run names."""
-    reading, macs = Reading(**saved.data["reading"]), int(saved.data["macs"])
+    """Restore a user's model from a saved run, and check that it is the one that was certified.
+
+    Args:
+        saved: What `Frozen.saved` returned.
+        given: The module or its settings, if the caller passed them.
+        trust_code: Whether to import and call the `_target_` that the run names, if nothing is given.
+        shape: The shape of one input.
+        role: What messages call the model.
+    """
+    reading = Reading(**saved.data["reading"])
+    macs = int(saved.data["macs"])
     if given is None and not (reading.hub or (reading.model and trust_code)):
         targets = " and ".join(re.findall(r"'_target_': '([^']*)'", str([reading.model, reading.transform])))
         trust = f", or set trust_code=true to import and call {targets}" if reading.model else ""
@@ -176,7 +202,8 @@ def restore(
         raise OwnModelError(
             f"This run has a custom {role.noun}. Pass the model to neuroevo.load in {argument}={trust}.", role
         )
-    weights, probe = under("weights", saved.tensors), under("probe", saved.tensors)
+    weights = under("weights", saved.tensors)
+    probe = under("probe", saved.tensors)
     try:
         if given is None and reading.hub:
             model, transform = hub.restored(reading.hub, weights), None
@@ -187,10 +214,10 @@ def restore(
             model, transform = built(model_settings(given, role), role)
             model = hub.as_in_run(reading.hub, model) if reading.hub else model
         if reading.transformed and transform is None and type(model) is nn.Sequential and len(model) == 2:
-            transform, model = model  # apart, as each may have its own device and dtype
+            transform, model = model  # they are separated, as each may have its own device and dtype
         frozen = Frozen(model, transform, reading, role)
         if given is None and reading.hub and "scores" not in probe:
-            # The run's checksums cover these weights, which another transformers may name or order otherwise.
+            # The run's checksums cover these weights. Another transformers release may reorder them.
             frozen.probe = probe
             keep_certified_feed(frozen)
         else:
@@ -202,16 +229,19 @@ def restore(
 
 
 def cost_of(frozen: Frozen, x: Batch) -> tuple[int, str | None]:
-    """MACs per sample, and a note if they are in doubt."""
+    """Count the model's MACs per sample on the batch `x`. Return them, and a note if they are incomplete."""
+    subject = f"The MACs of the {frozen.role.noun}"
+    fix = f"State them, per sample, in {frozen.role.key}.macs."
+    n_samples = max(frozen.feed.least, 2)
     try:
-        counter = counted(frozen, x, rows := max(frozen.feed.least, 2))
-        macs, missed = counter.macs // rows, sorted(counter.missed)
-        cause = f"there is no formula for {listing(missed, 4)}" if missed else "it multiplies no matrices"
+        counter = counted(frozen, x, n_samples)
     except Exception as error:  # the user's code may raise anything
         raise_if_transient(error)
-        macs, missed, cause = 0, [], one_line(error)
-    whose, fix = f"The MACs of the {frozen.role.noun}", f"State them, per sample, in {frozen.role.key}.macs."
-    if not macs:
-        macs = max(sum(one.numel() for one in frozen.weights()), 1)
-        return macs, f"{whose} could not be counted ({cause}), so one per weight is assumed. {fix}"
-    return macs, f"{whose} leave out the work of {listing(missed, 4)}. {fix}" if missed else None
+        cause = one_line(error)
+    else:
+        missed = listing(sorted(counter.missed), 4) if counter.missed else None
+        if macs := counter.macs // n_samples:
+            return macs, f"{subject} leave out the work of {missed}. {fix}" if missed else None
+        cause = f"there is no formula for {missed}" if missed else "it multiplies no matrices"
+    n_weights = max(sum(weight.numel() for weight in frozen.weights()), 1)
+    return n_weights, f"{subject} could not be counted ({cause}), so one per weight is assumed. {fix}"

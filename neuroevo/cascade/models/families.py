@@ -1,4 +1,4 @@
-"""Nearest neighbours and decision trees, held as plain tensors."""
+"""Nearest neighbours and decision trees, held as plain tensors so that they run like any model."""
 
 import torch
 import torch.nn.functional as F
@@ -6,11 +6,11 @@ from torch import Tensor
 
 from neuroevo.runtimes.model import TorchModel
 
-NEIGHBOURS = 16
+NEIGHBOURS = 16  # the stored rows that vote on each input
 
 
 class TensorModel(TorchModel):
-    """`[N, ...]` to `[N, outputs]`. Its buffers are its constructor's arguments, and its whole state."""
+    """Maps `[N, ...]` inputs to `[N, outputs]`. Its constructor's tensors are its whole state."""
 
     def __init__(self, **tensors: Tensor) -> None:
         super().__init__()
@@ -27,12 +27,12 @@ class TensorModel(TorchModel):
 
 
 class Neighbours(TensorModel):
-    """The nearest remembered rows vote, by inverse squared distance."""
+    """A k-nearest-neighbours model, in which each vote is weighted by the inverse squared distance."""
 
     kind = "neighbours"
     centre: Tensor
     scale: Tensor
-    rows: Tensor
+    rows: Tensor  # [rows, inputs]: the stored training rows, already scaled
     votes: Tensor  # [rows, outputs]: one-hot classes, or the target
 
     def __init__(self, **tensors: Tensor) -> None:
@@ -42,17 +42,19 @@ class Neighbours(TensorModel):
     def _scores(self, x: Tensor) -> Tensor:
         x = (x - self.centre) / self.scale
         if torch.compiler.is_exporting():  # ONNX has no cdist, and in float32 these sums would cancel
-            x, rows = x.double(), self.rows.double()
-            gaps = (x.square().sum(1, True) - 2 * x @ rows.T + rows.square().sum(1)).float().relu().sqrt()
+            x = x.double()
+            rows = self.rows.double()
+            squares = x.square().sum(1, True) - 2 * x @ rows.T + rows.square().sum(1)
+            distances = squares.float().relu().sqrt()
         else:
-            gaps = torch.cdist(x, self.rows, compute_mode="donot_use_mm_for_euclid_dist")
-        gap, nearest = gaps.topk(min(NEIGHBOURS, len(self.rows)), largest=False)
-        weight = F.normalize(1 / (gap.square() + 1e-6), p=1, dim=1, eps=0)
+            distances = torch.cdist(x, self.rows, compute_mode="donot_use_mm_for_euclid_dist")
+        distance, nearest = distances.topk(min(NEIGHBOURS, len(self.rows)), largest=False)
+        weight = F.normalize(1 / (distance.square() + 1e-6), p=1, dim=1, eps=0)
         return _from_votes((weight[..., None] * self.votes[nearest]).sum(1))
 
 
 def _from_votes(mean: Tensor) -> Tensor:
-    """A mean target as it is; classes' shares as centred logarithms."""
+    """Turn the `[N, classes]` shares of the votes into centred logits. A mean target stays as it is."""
     if mean.shape[1] == 1:
         return mean
     logits = (mean + 0.03).log()
@@ -60,13 +62,16 @@ def _from_votes(mean: Tensor) -> Tensor:
 
 
 class Trees(TensorModel):
-    """Decision trees in one table of nodes, where a leaf is its own child. A comparison counts as a MAC."""
+    """Decision trees in one table of nodes, in which a leaf is its own child.
 
-    roots: Tensor  # [trees]
-    feature: Tensor  # [nodes]
-    threshold: Tensor
+    Each comparison is counted as one MAC.
+    """
+
+    roots: Tensor  # [trees]: the first node of each
+    feature: Tensor  # [nodes]: the input that each node tests
+    threshold: Tensor  # [nodes]: above this value, a row goes to the second child
     children_of: Tensor  # [nodes, 2]
-    value: Tensor
+    value: Tensor  # [nodes, ...]: the output of each leaf
     depth: Tensor  # [trees]
 
     def __init__(self, **tensors: Tensor) -> None:
@@ -75,7 +80,7 @@ class Trees(TensorModel):
         self._steps = int(self.depth.max())
 
     def _leaves(self, x: Tensor) -> Tensor:
-        """`[N, trees, ...]`: the value of the leaf that each row reaches."""
+        """Return `[N, trees, ...]`: the value of the leaf that each row reaches in each tree."""
         node = self.roots.expand(x.shape[0], -1)
         for _ in range(self._steps):
             node = self.children_of[node, (x.gather(1, self.feature[node]) > self.threshold[node]).long()]
@@ -83,6 +88,8 @@ class Trees(TensorModel):
 
 
 class Boosting(Trees):
+    """Gradient-boosted trees. `value` is `[nodes]`, and `mix` adds each tree's leaf to the outputs."""
+
     kind = "boosting"
     mix: Tensor  # [trees, outputs]
     offset: Tensor  # [outputs]

@@ -1,4 +1,4 @@
-"""A user's model behind the call that a cascade makes: rows in, a logit for each class out."""
+"""`Frozen`, which wraps a user's model so that a cascade can call it: a batch in, logits out."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,33 +24,47 @@ from neuroevo.nets.side_effects import EvalMode, side_effects_undone
 from neuroevo.runtimes.model import Bare, Saved, TorchModel
 
 CPU = torch.device("cpu")
-COMPARED_ROWS, BFLOAT16_TOLERANCE = 32, 0.05  # the latter is a share of the scores' spread
+COMPARED_ROWS = 32  # the made-up rows on which a bfloat16 model is compared with its float32 version
+BFLOAT16_TOLERANCE = 0.05  # their mean difference may be this share of the scores' spread
+
+
+WeightPlace = tuple[nn.Module, str]  # the module that owns a weight, and the weight's name in it
 
 
 class Feed(NamedTuple):
-    """How the rows must be handed to the model. The default is as they come."""
+    """How batches must be passed to a model. The default passes them unchanged. Run folders store it."""
 
-    on_cpu: bool = False  # whether a model or transform without tensors of its own needs its rows there
-    # "weights": the dtype of those; "default": also as PyTorch's default, with their device; "long": integers
+    on_cpu: bool = False  # whether a model or transform without visible weights needs its inputs on the CPU
+    # "rows" keeps the batch's dtype, "weights" converts it to that of the weights, and "long" to integers.
+    # "default" is like "weights", and also makes the weights' dtype and device PyTorch's defaults.
     dtype: str = "rows"
-    least: int = 1  # rows in one call
-    most: int | None = None
-    writes_weights: bool = False  # whether a call changes its parameters, which must then be put back
-    unpacked: bool = False  # whether a dict's or a tuple's tensors are the model's arguments
+    least: int = 1  # the fewest rows that one call takes; smaller batches are padded
+    most: int | None = None  # the most rows that one call takes; larger batches are split
+    writes_weights: bool = False  # whether a call changes its parameters, which must then be restored
+    unpacked: bool = False  # whether a dict's or a tuple's tensors are passed as separate arguments
 
     @property
     def is_plain(self) -> bool:
-        """Whether the rows need no more than moving."""
+        """Whether a batch only has to be moved to the model's device."""
         return self.dtype == "rows" and self.least == 1 and self.most is None
 
 
 class Frozen(TorchModel):
-    """The user's transform and model, called in eval mode and without gradients, wherever they are.
+    """A user's transform and model, called in eval mode and without gradients, on their own device.
 
-    Only an explicit `to()` changes them. `probe` is how a model passed in later is known to be the same.
+    Only an explicit `to()` changes them. Call `adapt` once to find out how the model takes its batches.
+
+    Attributes:
+        reading: How the outputs become logits.
+        role: What messages call the model.
+        feed: How batches are passed to the model.
+        has_side_effects: Whether a call changes the model or draws random numbers, which is then undone.
+        probe: The tensors by which `probe.check_probe` recognises this model when a run is loaded.
+        names: The class name of each output, if the model came with any.
     """
 
-    kind, external = "custom", True
+    kind = "custom"
+    external = True
 
     def __init__(
         self,
@@ -60,36 +74,46 @@ class Frozen(TorchModel):
         role: Role = FALLBACK,
     ) -> None:
         super().__init__()
-        self.model, self.transform, self.reading, self.role = model, transform, reading, role
+        self.model = model
+        self.transform = transform
+        self.reading = reading
+        self.role = role
         self.probe: dict[str, Tensor] = {}
-        self.names: Sequence[str] = ()  # of its outputs, if it came with any
-        self.feed, self.has_side_effects, self.training = Feed(), False, False
+        self.names: Sequence[str] = ()
+        self.feed = Feed()
+        self.has_side_effects = False
+        self.training = False
         self.eval_mode = EvalMode(*self.children())
-        self._first_weights = _first_weight(transform), _first_weight(model)
+        self._transform_weight = _first_weight(transform)
+        self._model_weight = _first_weight(model)
 
     def train(self, mode: bool = True) -> Self:
+        """Do nothing, so that the mode of the user's model never changes."""
         return self
 
     @property
     def device(self) -> torch.device | None:
-        """Of the model; None if it has no tensors."""
-        return getattr(*place).device if (place := self._first_weights[1]) else None
+        """The device of the model's weights, or None if it has no floating-point tensors."""
+        return getattr(*self._model_weight).device if self._model_weight else None
 
     def weights(self) -> Iterator[Tensor]:
-        """As plain dense tensors. A quantised layer keeps its own in a tuple, beside a dtype."""
+        """Yield the weights as real, dense tensors. A quantised layer keeps its own in a tuple."""
         for entry in self.state_dict().values():
-            for one in entry if isinstance(entry, tuple) else [entry]:
-                if isinstance(one, Tensor) and not is_lazy(one) and not one.is_meta:
-                    one = one.dequantize() if one.is_quantized else one.to_dense()
-                    yield torch.view_as_real(one) if one.is_complex() else one
+            for value in entry if isinstance(entry, tuple) else [entry]:
+                if isinstance(value, Tensor) and not is_lazy(value) and not value.is_meta:
+                    dense = value.dequantize() if value.is_quantized else value.to_dense()
+                    yield torch.view_as_real(dense) if dense.is_complex() else dense
 
     def adapt(self, x: Batch) -> Tensor:
-        """Find the first feed on which the model takes the rows `x`, and one alone. Returns its outputs."""
+        """Find the first `Feed` with which the model takes the batch `x` and a single row.
+
+        Return the model's `[N, outputs]` for `x`. If no feed works, raise an InputError.
+        """
         errors = []
         for feed in self._feeds(x):
             self.feed = feed
             try:
-                with torch.no_grad(), side_effects_undone(self, x, self._home(x)) as changed:
+                with torch.no_grad(), side_effects_undone(self, x, self._working_device(x)) as changed:
                     outputs = self.raw(x)
                     self.raw(take(x, slice(1)))
             except Exception as error:  # the user's code may raise anything
@@ -99,81 +123,93 @@ class Frozen(TorchModel):
             self.feed = feed._replace(writes_weights="parameters" in changed)
             self.has_side_effects = bool(changed)
             return outputs
-        if ours := [error for error in errors if isinstance(error, InputError)]:
-            raise ours[0]
+        if explained := [error for error in errors if isinstance(error, InputError)]:
+            raise explained[0]
         given = f"inputs of shape {list(x.shape)}" if isinstance(x, Tensor) else Layout.of(x)
         raise InputError(
             f"The {self.role.noun} fails on {given}: {one_line(errors[0])}. "
             "Give it a transform from those to what it expects."
         ) from errors[0]
 
-    def _home(self, x: Batch) -> torch.device:
+    def _working_device(self, x: Batch) -> torch.device:
         return self.device or first_of(x).device
 
     def _feeds(self, x: Batch) -> Iterator[Feed]:
-        # Quantised layers hide their weights, and run on the CPU alone.
-        places = [True, False] if self.device is None else [False, True] if self.device != CPU else [False]
-        dtypes = ["rows", "weights", "default"] + ["long"] * (_is_float(x) and bool((x == x.round()).all()))
+        """Yield the feeds to try for the batch `x`, the most likely first."""
+        # Quantised layers hide their weights, and run only on the CPU.
+        on_cpu_choices = (
+            [True, False] if self.device is None else [False] if self.device == CPU else [False, True]
+        )
+        dtypes = ["rows", "weights", "default"]
+        if _is_float(x) and (x == x.round()).all():
+            dtypes.append("long")
         limits = _exported_batch_sizes(self.model) or [(1, None), (2, None), (1, 1)]
-        ways = [False] if isinstance(x, Tensor) else [True, False]
-        for on_cpu, (least, most), dtype, unpacked in product(places, limits, dtypes, ways):
+        unpacking = [False] if isinstance(x, Tensor) else [True, False]
+        for on_cpu, (least, most), dtype, unpacked in product(on_cpu_choices, limits, dtypes, unpacking):
             yield Feed(on_cpu, dtype, least, most, unpacked=unpacked)
 
     def call(self, x: Batch) -> Tensor:
-        """One call of the transform and the model, on a copy, as they may work in place."""
+        """Call the transform and the model once. They get a copy of `x`, as they may work in place."""
         if self.transform is None:
-            x = self._fed(x, 1, copy=True)
+            x = self._fed(x, self._model_weight, copy=True)
         else:
-            x = self._fed(self.transform(self._fed(x, 0, copy=True)), 1)
+            x = self.transform(self._fed(x, self._transform_weight, copy=True))
+            x = self._fed(x, self._model_weight)
         if self.feed.unpacked and not isinstance(x, Tensor):
             outputs = self.model(**x) if isinstance(x, Mapping) else self.model(*x)
         else:
             outputs = self.model(x.long() if self.feed.dtype == "long" else x)
         return picked(outputs, self.reading.output, self.role)
 
-    def _fed(self, x: Any, part: int, copy: bool = False) -> Any:
-        """`x` for the transform (part 0) or the model (1)."""
-        if not isinstance(x, Tensor):
-            several = isinstance(x, Mapping | tuple | list)
-            return mapped(x, lambda one: self._fed(one, part, copy)) if several else x
-        if not (place := self._first_weights[part]):
-            return x.to(CPU if self.feed.on_cpu else self.device or x.device, copy=copy)
-        weight = getattr(*place)
-        cast = self.feed.dtype in ("weights", "default") and x.is_floating_point()
-        return x.to(weight.device, weight.dtype if cast else x.dtype, copy=copy)
+    def _fed(self, x: Any, first_weight: WeightPlace | None, copy: bool = False) -> Any:
+        """Move and convert `x` to suit the transform or the model, whichever has this `first_weight`."""
+        if isinstance(x, Tensor):
+            if not first_weight:
+                return x.to(CPU if self.feed.on_cpu else self.device or x.device, copy=copy)
+            weight = getattr(*first_weight)
+            converts = self.feed.dtype in ("weights", "default") and x.is_floating_point()
+            return x.to(weight.device, weight.dtype if converts else x.dtype, copy=copy)
+        is_container = isinstance(x, Mapping | tuple | list)
+        return mapped(x, lambda part: self._fed(part, first_weight, copy)) if is_container else x
 
     @torch.no_grad()
     def raw(self, x: Batch) -> Tensor:
-        """The model's own outputs, `[N, outputs]`, on the device of `x`."""
+        """Return the model's own `[N, outputs]`, on the device of `x`."""
         with self._untouched(x) if self.has_side_effects else self.eval_mode:
             return self._checked(x) if self.feed.is_plain else self._in_parts(x)
 
     @torch.no_grad()
     def with_draws_of(self, seed_rows: Batch, x: Batch) -> Tensor:
-        """The logits for `x`, with the random draws that `seed_rows` would get."""
+        """Return the logits for `x`, with the random numbers that the batch `seed_rows` would get."""
         with self._untouched(seed_rows):
             return self.reading.logits(self._in_parts(x))
 
     @contextmanager
     def _untouched(self, x: Batch) -> Iterator[None]:
-        undone = side_effects_undone(self, x, self._home(x), self.feed.writes_weights)
+        """Put the model in eval mode inside the block, and undo any side effects of its calls after it."""
+        undone = side_effects_undone(self, x, self._working_device(x), self.feed.writes_weights)
         with self.eval_mode, undone if self.has_side_effects else nullcontext():
             yield
 
     def _default_tensors(self) -> AbstractContextManager:
-        place = self.feed.dtype == "default" and self._first_weights[1]
-        return default_tensors(getattr(*place).dtype, getattr(*place).device) if place else nullcontext()
+        if self.feed.dtype != "default" or not self._model_weight:
+            return nullcontext()
+        weight = getattr(*self._model_weight)
+        return default_tensors(weight.dtype, weight.device)
 
     def _in_parts(self, x: Batch) -> Tensor:
+        """Run `x` in batches of the sizes that the feed allows. A short batch repeats its first row."""
         with self._default_tensors():
-            rows = torch.arange(n_rows(x), device="cpu").split(self.feed.most or n_rows(x))
-            padded = (torch.cat([one, one[:1].expand(max(self.feed.least - len(one), 0))]) for one in rows)
-            parts = zip(rows, padded, strict=True)
-            return torch.cat([self._checked(take(x, fed))[: len(own)] for own, fed in parts])
+            outputs = []
+            for rows in torch.arange(n_rows(x), device="cpu").split(self.feed.most or n_rows(x)):
+                padded = torch.cat([rows, rows[:1].expand(max(self.feed.least - len(rows), 0))])
+                outputs.append(self._checked(take(x, padded))[: len(rows)])
+            return torch.cat(outputs)
 
     def _checked(self, x: Batch) -> Tensor:
-        outputs, n = self.call(x), n_rows(x)
-        # A closing squeeze() drops the batch of a single row.
+        outputs = self.call(x)
+        n = n_rows(x)
+        # A single row is not checked, as a final squeeze() in the model would drop its batch axis.
         if n > 1 and (outputs.shape[:1] != (n,) or outputs.shape[2:].numel() != 1):
             raise InputError(
                 f"The {self.role.noun} must give scores of shape [N, classes], not {list(outputs.shape)}."
@@ -192,15 +228,17 @@ class Frozen(TorchModel):
         return self.reading.logits(self.raw(x))
 
     def saved(self) -> Saved:
-        # A model that came as an object can only come back as one, so its weights would be of no use here.
+        # A model that was passed as an object must be passed again on loading, so its weights are not saved.
         weights = self.model.state_dict() if self.reading.model or self.reading.hub else {}
-        tensors = {f"probe.{name}": one for name, one in self.probe.items()}
-        tensors |= {f"weights.{name}": one for name, one in weights.items()}
+        tensors = {f"probe.{name}": tensor for name, tensor in self.probe.items()}
+        tensors |= {f"weights.{name}": tensor for name, tensor in weights.items()}
         return Saved({"reading": asdict(self.reading)}, tensors)
 
     def bare(self, x: Batch) -> Bare:
         devices = {tensor.device for tensor in (*tensors_of(x).values(), *self.parameters(), *self.buffers())}
-        model, transform, mode = self.model, self.transform, partial(self._untouched, x)
+        model = self.model
+        transform = self.transform
+        mode = partial(self._untouched, x)
         if len(devices) > 1 or (self.feed.on_cpu and not first_of(x).is_cpu) or not self.feed.is_plain:
             return Bare(self._in_parts, mode)
         if self.feed.unpacked:
@@ -208,30 +246,34 @@ class Frozen(TorchModel):
         return Bare(model if transform is None else lambda x: model(transform(x)), mode)
 
     def traceable(self, example: Batch) -> nn.Module:
+        """Return a module with the same scores that can be traced for export, or raise a ValueError."""
         if self.feed.least == self.feed.most:
             raise ValueError("its code fixes its batch size, which routing must vary")
-        parts: Any = self.model, self.transform
-        rounded = any(tensor.dtype == torch.bfloat16 for tensor in chain(self.parameters(), self.buffers()))
-        if rounded:  # onnxruntime has hardly an operator for that type
-            try:
-                parts = copy.deepcopy(parts)
-            except Exception as error:  # the user's objects may raise anything
-                raise_if_transient(error)
-                raise ValueError(f"it is in bfloat16, and cannot be copied: {one_line(error)}") from error
-        twin = _Traced(parts[0], parts[1], self.reading, self.role)
-        twin.feed = self.feed
-        if rounded:
-            x = example
-            if "centre" in self.probe:
-                x = made_up(self.probe, (COMPARED_ROWS, *example.shape[1:])).to(example.device)
-            ours, theirs = self(x), Frozen.raw(twin.float(), x)
-            if not (self.reading.logits(theirs) - ours).abs().mean() <= BFLOAT16_TOLERANCE * ours.std():
-                raise ValueError("it is in bfloat16, and gives other scores in float32")
-        return twin
+        if not any(tensor.dtype == torch.bfloat16 for tensor in chain(self.parameters(), self.buffers())):
+            return self._traced(self.model, self.transform)
+        # onnxruntime has hardly any operators for bfloat16, so a float32 version is traced.
+        try:
+            traced = self._traced(*copy.deepcopy((self.model, self.transform)))
+        except Exception as error:  # the user's objects may raise anything
+            raise_if_transient(error)
+            raise ValueError(f"it is in bfloat16, and cannot be copied: {one_line(error)}") from error
+        x = example
+        if "centre" in self.probe:
+            x = made_up(self.probe, (COMPARED_ROWS, *example.shape[1:])).to(example.device)
+        expected = self(x)
+        in_float32 = self.reading.logits(Frozen.raw(traced.float(), x))
+        if not (in_float32 - expected).abs().mean() <= BFLOAT16_TOLERANCE * expected.std():
+            raise ValueError("it is in bfloat16, and gives other scores in float32")
+        return traced
+
+    def _traced(self, model: nn.Module, transform: Callable[[Tensor], Tensor] | None) -> "_Traced":
+        traced = _Traced(model, transform, self.reading, self.role)
+        traced.feed = self.feed
+        return traced
 
 
 class _Traced(Frozen):
-    """Loading has checked the shape of the scores, and a check while tracing would fix the batch size."""
+    """A `Frozen` that does not check the shape of the scores, as that would fix the traced batch size."""
 
     def raw(self, x: Batch) -> Tensor:
         return _like(self.call(x).reshape(n_rows(x), -1), x)
@@ -242,11 +284,12 @@ def _is_float(x: Batch) -> bool:
 
 
 def _like(scores: Tensor, x: Batch) -> Tensor:
+    """Return `scores` on the device of the batch `x`, in float64 if `x` is, and otherwise in float32."""
     return scores.to(x.device, x.dtype) if _is_float(x) else scores.to(first_of(x).device, torch.float32)
 
 
-def _first_weight(part: Any) -> tuple[nn.Module, str] | None:
-    """Its owner and name, by which it is found quickly even after the user has moved or replaced it."""
+def _first_weight(part: Any) -> WeightPlace | None:
+    """Locate the first floating-point tensor of a module, in a way that survives moving or replacing it."""
     if not isinstance(part, nn.Module):
         return None
     for name, tensor in chain(part.named_parameters(), part.named_buffers()):
@@ -257,7 +300,7 @@ def _first_weight(part: Any) -> tuple[nn.Module, str] | None:
 
 
 def _exported_batch_sizes(model: nn.Module) -> list[tuple[int, int | None]]:
-    """The least and the most rows that an exported program within `model` takes."""
+    """Return the `(least, most)` batch sizes to try if `model` holds an exported program, or `[]`."""
     for module in model.modules():
         if isinstance(module, torch.fx.GraphModule):
             inputs = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]

@@ -1,4 +1,7 @@
-"""Classifiers of transformers and timm, from the Hugging Face hub or a folder. No code comes with them."""
+"""Loading classifiers of transformers and timm, from the Hugging Face hub or from a folder.
+
+Code that comes with a model is never run.
+"""
 
 import copy
 import json
@@ -28,11 +31,15 @@ CODE_KEYS = ("auto_map", "custom_pipelines", "_implementation", "_implementation
 
 
 class Pretrained(NamedTuple):
+    """A hub classifier, with all that is needed to run it."""
+
     model: nn.Module
     preprocessor: Preprocessor
     classes: tuple[str, ...]
-    recipe: dict[str, Any]  # for `restored`
-    single_output_kind: str | None = None  # what its config shows a model with one output to be
+    recipe: dict[str, Any]  # JSON from which `restored` builds the model again
+    single_output_kind: str | None = (
+        None  # if it has one output: what its config says it is, such as a reranker
+    )
 
 
 def source_of(name: str) -> str:
@@ -61,8 +68,8 @@ def pretrained(name: str) -> Pretrained:
     return Pretrained(model.eval(), preprocessor, ("0", "1"), recipe, hub_kinds.single_output_kind(config))
 
 
-def untouched(source: str) -> Any:
-    """Load a transformers classifier with no change to how it runs."""
+def unmodified(source: str) -> Any:
+    """Load a transformers classifier exactly as its library runs it, without `for_batches`."""
     return _classifier(source, _config(source))[0]
 
 
@@ -79,14 +86,14 @@ def restored(recipe: dict[str, Any], weights: Mapping[str, Tensor]) -> nn.Module
 
 
 def _restored_transformers(recipe: dict[str, Any], weights: Mapping[str, Tensor]) -> nn.Module:
-    """Only `from_pretrained` translates the names that earlier releases gave the weights."""
+    """Build the model through `from_pretrained`, which translates the weight names of earlier releases."""
     config = _transformers_config(json.loads(recipe["config"]))
-    auto = getattr(extra("transformers"), f"AutoModelFor{HEADS[recipe['reads']]}")
+    auto_class = _auto_class(recipe["reads"])
     try:
         with quiet("transformers"):
             with torch.device("meta"):  # only to learn its class
-                kind = type(auto.from_config(copy.deepcopy(config), trust_remote_code=False))
-            model, loading = kind.from_pretrained(
+                model_class = type(auto_class.from_config(copy.deepcopy(config), trust_remote_code=False))
+            model, loading = model_class.from_pretrained(
                 None, config=config, state_dict=dict(weights), dtype=torch.float32, output_loading_info=True
             )
     except RuntimeError as error:
@@ -100,23 +107,18 @@ def _restored_transformers(recipe: dict[str, Any], weights: Mapping[str, Tensor]
     return as_in_run(recipe, model.eval())
 
 
+def _auto_class(reads: str) -> Any:
+    return getattr(extra("transformers"), f"AutoModelFor{HEADS[reads]}")
+
+
 def as_in_run(recipe: dict[str, Any], model: nn.Module) -> nn.Module:
-    """Return a transformers model so that it takes the padded batches of the run with this `recipe`."""
+    """Adapt a transformers model to the padded batches of the run with this `recipe`.
+
+    Any other model is returned as it is.
+    """
     if recipe.get("reads") != "text" or not isinstance(model, extra("transformers").PreTrainedModel):
         return model
     return for_batches(model, **recipe.get("batching", {}))
-
-
-def untrained(recipe: dict[str, Any]) -> nn.Module:
-    """The network, from its config alone. The run's folder has its weights."""
-    with torch.random.fork_rng(devices=[]):
-        if recipe["library"] == "transformers":
-            auto = getattr(extra("transformers"), f"AutoModelFor{HEADS[recipe['reads']]}")
-            config = _transformers_config(json.loads(recipe["config"]))
-            return auto.from_config(config, trust_remote_code=False, dtype=torch.float32).eval()
-        with tempfile.TemporaryDirectory() as folder:  # timm reads a config only from a file
-            Path(folder, CONFIG).write_text(recipe["config"], encoding="utf-8")
-            return extra("timm").create_model(f"local-dir:{folder}").eval()
 
 
 def _has_file(source: str, name: str) -> bool:
@@ -129,26 +131,27 @@ def _has_file(source: str, name: str) -> bool:
 
 
 def _config(source: str) -> dict[str, Any]:
-    has_file = partial(_has_file, source)
-    if not Path(source).is_dir():
-        if Path(source).exists() or source.startswith((".", "/", "~")):
-            raise InputError(f"fallback.name={source} is not a folder. Name the one with the {CONFIG}.")
+    """Return the entries of the model's config.json, from its folder or from the hub."""
+    if Path(source).is_dir():
+        hub_kinds.check_not_adapter(source, partial(_has_file, source))
+        file = Path(source, CONFIG)
+        if not file.is_file():
+            raise InputError(
+                f"{source} has no {CONFIG}. Name a folder from save_pretrained or timm's save_for_hf."
+            )
+    elif Path(source).exists() or source.startswith((".", "/", "~")):
+        raise InputError(f"fallback.name={source} is not a folder. Name the one with the {CONFIG}.")
+    else:
         download = extra("huggingface_hub").hf_hub_download
         try:
             file = Path(download(source, CONFIG))
-        except Exception as error:  # of the hub's client, or of the network
+        except Exception as error:  # the hub's client and the network raise many kinds
             if isinstance(error, extra("huggingface_hub.errors").RemoteEntryNotFoundError):
-                hub_kinds.check_not_adapter(source, has_file)
+                hub_kinds.check_not_adapter(source, partial(_has_file, source))
             raise InputError(
                 f"fallback.name={source} is not a folder, and could not be fetched from the Hugging Face hub "
                 f"({type(error).__name__}). Check the network, and the name, as in timm/resnet18.a1_in1k."
             ) from error
-    else:
-        hub_kinds.check_not_adapter(source, has_file)
-        if not (file := Path(source, CONFIG)).is_file():
-            raise InputError(
-                f"{source} has no {CONFIG}. Name a folder from save_pretrained or timm's save_for_hf."
-            )
     try:
         return dict(json.loads(file.read_bytes()))
     except (ValueError, TypeError) as error:
@@ -156,10 +159,10 @@ def _config(source: str) -> dict[str, Any]:
 
 
 def _timm(source: str, config: dict[str, Any]) -> tuple[Any, ...]:
-    timm, data = extra("timm"), extra("timm.data")
-    model = timm.create_model(
-        f"{'local-dir' if Path(source).is_dir() else 'hf-hub'}:{source}", pretrained=True
-    )
+    """Load a timm model. Return it, its preprocessor, its class names and its recipe."""
+    data = extra("timm.data")
+    scheme = "local-dir" if Path(source).is_dir() else "hf-hub"
+    model = extra("timm").create_model(f"{scheme}:{source}", pretrained=True)
     if not model.num_classes:
         raise no_head(source, "it has no classes, and gives embeddings")
     names = model.pretrained_cfg.get("label_names")
@@ -174,10 +177,11 @@ def _timm(source: str, config: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def _timm_transform(data_config: dict[str, Any]) -> ImageTransform:
-    return ImageTransform("timm", json.loads(json.dumps(data_config)))
+    return ImageTransform("timm", json.loads(json.dumps(data_config)))  # as it will be after saving
 
 
 def _transformers_config(config: dict[str, Any]) -> Any:
+    """Build a transformers config from the entries of config.json, without any that could name code."""
     transformers = extra("transformers")
     if config["model_type"] not in transformers.CONFIG_MAPPING:
         raise InputError(
@@ -188,16 +192,16 @@ def _transformers_config(config: dict[str, Any]) -> Any:
     def without_code(entries: Any) -> Any:
         if not isinstance(entries, dict):
             return entries
-        return {key: without_code(one) for key, one in entries.items() if not key.endswith(CODE_KEYS)}
+        return {key: without_code(value) for key, value in entries.items() if not key.endswith(CODE_KEYS)}
 
     return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(without_code(config))
 
 
 def _classifier(source: str, entries: dict[str, Any]) -> tuple[Any, str]:
-    """The model, and whether it reads text or images."""
+    """Load a transformers classifier. Return it, and whether it reads "text" or "images"."""
     config = _transformers_config(entries)
     reads = hub_kinds.what_it_reads(source, config, partial(_has_file, source))
-    model, loading = getattr(extra("transformers"), f"AutoModelFor{HEADS[reads]}").from_pretrained(
+    model, loading = _auto_class(reads).from_pretrained(
         source, config=config, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
     )
     if missing := sorted(loading["missing_keys"]):
@@ -206,6 +210,7 @@ def _classifier(source: str, entries: dict[str, Any]) -> tuple[Any, str]:
 
 
 def _transformers(source: str, entries: dict[str, Any]) -> tuple[Any, ...]:
+    """Load a transformers model. Return it, its preprocessor, its class names and its recipe."""
     preprocessor: Preprocessor
     with quiet("transformers"):
         model, reads = _classifier(source, entries)
@@ -223,33 +228,41 @@ def _transformers(source: str, entries: dict[str, Any]) -> tuple[Any, ...]:
 
 @contextmanager
 def quiet(library: str) -> Iterator[None]:
-    """Silence transformers, if that is the `library`. What it would warn of is refused here."""
+    """Silence transformers inside the block, if that is the `library`.
+
+    The problems that it would warn about are refused here with clearer messages.
+    """
     if library != "transformers":
         yield
         return
     logging = extra("transformers").logging
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level = logging.get_verbosity()
+    had_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
         yield
     finally:
         logging.set_verbosity(level)
-        if bars:
+        if had_bars:
             logging.enable_progress_bar()
 
 
 def _image_processor(source: str, model: Any) -> ImageTransform:
-    own = extra("transformers").AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+    processor = extra("transformers").AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
     if model.config.model_type == "timm_wrapper":
-        return _timm_transform(own.data_config)
+        return _timm_transform(processor.data_config)
     channels = getattr(model.config, "num_channels", 3)
-    config = {"class": type(own).__name__, "settings": own.to_json_string(), "input_size": [channels]}
+    config = {
+        "class": type(processor).__name__,
+        "settings": processor.to_json_string(),
+        "input_size": [channels],
+    }
     return ImageTransform("transformers", config)
 
 
 def _unique(names: Sequence[Any]) -> tuple[str, ...]:
-    """ImageNet has a crane that flies and a crane that lifts."""
+    """Add its number to each class name that occurs twice, such as ImageNet's "crane"."""
     counts = Counter(map(str, names))
     return tuple(
         f"{name} ({number})" if counts[name] > 1 else name for number, name in enumerate(map(str, names))

@@ -1,8 +1,9 @@
 """Making a transformers text classifier answer each row of a padded batch as it answers that row alone.
 
-Many classifiers find the position that they pool by comparing `input_ids` with a token in their config.
-A decoder takes the last token that is not its `pad_token_id`. BART and T5 take the last EOS, and need equally
-many in every row. So the classifier gets ids in which that search works, and its body gets the real ones.
+Many classifiers choose the position to pool by comparing `input_ids` with a token in their config. A decoder
+takes the last token that is not its `pad_token_id`. BART and T5 take the last EOS token, and need equally
+many of those in every row. So the classifier gets altered ids, in which that search finds the right position,
+and a hook gives its base model the real ids.
 """
 
 import copy
@@ -14,22 +15,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-HIDDEN = -1  # stands for a token that the classifier must overlook; no vocabulary has it
+HIDDEN = -1  # replaces a token that the classifier must not find; no vocabulary has this id
 
 
 def for_batches(model: Any, *, refill: bool = False, one_by_one: bool = False) -> Any:
-    """Return `model` if it needs no change, or else a copy with another forward pass and the same weights.
+    """Return `model` if it needs no change, or else a new module that shares its weights.
 
     Args:
-        model: a transformers sequence classifier.
-        refill: whether the tokenizer pads with another token than the one in the config, which may have none.
-        one_by_one: whether padding changes its scores even so, and each row must run alone.
+        model: A transformers sequence classifier.
+        refill: Whether the tokenizer pads with a different token from the one in the config, which may have
+            none.
+        one_by_one: Whether padding changes the scores in any case, so that each row must run alone.
     """
-    is_changed = getattr(vars(model).get("forward"), "func", None) in (
-        _row_by_row,
-        _with_one_eos,
-        _with_own_padding,
-    )
+    forward = getattr(vars(model).get("forward"), "func", None)
+    is_changed = forward in (_row_by_row, _with_one_eos, _with_own_padding)
     if is_changed or not (refill or one_by_one or _pools_last_eos(model)):
         return model
     weights = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
@@ -53,6 +52,7 @@ def _pools_last_eos(model: Any) -> bool:
 
 
 def _own_padding(model: Any, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+    """Return `input_ids` padded with the token that the model's config names."""
     return input_ids.masked_fill(attention_mask == 0, model.config.get_text_config().pad_token_id)
 
 
@@ -62,6 +62,7 @@ def _with_own_padding(model: Any, input_ids: Tensor, attention_mask: Tensor, **o
 
 
 def _with_one_eos(model: Any, refill: bool, input_ids: Tensor, attention_mask: Tensor, **others: Any) -> Any:
+    """Run the model with every EOS token hidden, except the last real one of each row."""
     if refill:
         input_ids = _own_padding(model, input_ids, attention_mask)
     is_eos = input_ids == model.config.eos_token_id
@@ -72,6 +73,7 @@ def _with_one_eos(model: Any, refill: bool, input_ids: Tensor, attention_mask: T
 
 
 def _reveal_to_body(model: Any, token: int) -> None:
+    """Make the base model get `token` wherever the classifier gets HIDDEN."""
     model.base_model.register_forward_pre_hook(partial(_revealed, token), with_kwargs=True)
 
 
@@ -84,6 +86,7 @@ def _revealed(token: int, body: Any, args: tuple, kwargs: dict[str, Any]) -> tup
 
 
 def _row_by_row(model: Any, **batch: Tensor) -> dict[str, Tensor]:
+    """Run the model on each row alone, without its padding."""
     if torch.compiler.is_exporting():
         raise ValueError("padding changes this model's scores, so it runs on one text at a time")
     forward = type(model).forward

@@ -1,4 +1,4 @@
-"""Refusing, by name, the hub models that do not give a text or an image one class."""
+"""Refusing the hub models that do not give a text or an image one class, with a message for each kind."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +11,7 @@ MAIN_INPUTS = {"text": "input_ids", "images": "pixel_values"}
 ONE_CLASS = "A cascade gives each text or image one class."
 FINE_TUNED = "Name a model that was fine-tuned as a classifier."
 OWN_MODULE = "Load it yourself, and pass the module to fit_cascade with its inputs as tensors."
-# A part of an architecture's name, what such a model is, and what to do.
+# Each entry is a part of an architecture's name, what such a model is, and advice for the user.
 OTHER_HEADS = (
     ("TokenClassification", "a tagger, which gives each token a class", ONE_CLASS),
     ("QuestionAnswering", "a question answering model", ONE_CLASS),
@@ -23,7 +23,7 @@ OTHER_HEADS = (
     ("VideoClassification", "a video classifier, and fallback=hub reads only text and images", OWN_MODULE),
 )
 
-HasFile = Callable[[str], bool]
+HasFile = Callable[[str], bool]  # says whether the model's folder or repository has a file of this name
 
 
 def no_head(source: str, cause: str) -> InputError:
@@ -71,7 +71,7 @@ def _not_a_classifier(source: str, architecture: str, has_file: HasFile) -> Inpu
 
 
 def _check_main_input(source: str, architecture: str, reads: str) -> None:
-    """Wav2Vec2's classifier, for one, is also called a sequence classifier."""
+    """Refuse a model that reads something else. Wav2Vec2's is called a sequence classifier too."""
     model_class = getattr(extra("transformers"), architecture, None)
     name = getattr(model_class, "main_input_name", MAIN_INPUTS[reads])
     if name != MAIN_INPUTS[reads]:
@@ -83,7 +83,7 @@ def _check_main_input(source: str, architecture: str, reads: str) -> None:
 
 
 def single_output_kind(config: Mapping[str, Any]) -> str | None:
-    """Return what the entries of a config show a model with one output to be, if they show it."""
+    """Return what kind of model with one output the `config` describes, or None if it does not say."""
     if any(key.startswith(("sbert_ce_", "sentence_transformers")) for key in config):
         return "a reranker (a cross-encoder with one score)"
     if config.get("problem_type") == "regression":

@@ -6,10 +6,10 @@ from torch import Tensor
 from neuroevo.cascade.models.frozen import Frozen
 from neuroevo.cascade.models.settings import ModelSettings
 from neuroevo.core.errors import InputError
-from neuroevo.data.log import Inputs, collated, layout_of, typical
+from neuroevo.data.log import Inputs, as_log, collated, shortest_and_longest, typical
 
-SUM_TOLERANCE = 0.02  # of probabilities that were rounded to bfloat16 or int8
-LEAST_ROWS = 8  # fewer rows could look like anything by chance
+SUM_TOLERANCE = 0.02  # probabilities that were rounded to bfloat16 or int8 sum to 1 within this
+MIN_ROWS = 8  # fewer rows could look like anything by chance
 CONFIGURED_KINDS = {"regression": "a regressor", "multi_label_classification": "a multi-label model"}
 
 
@@ -23,8 +23,8 @@ def check_one_class_each(frozen: Frozen, x: Inputs) -> None:
     """Refuse a model that scores each token or pixel of an input, as a tagger does."""
     noun = frozen.role.noun
     rows = [typical(x)]
-    if (layout := layout_of(x)) and layout.is_ragged:
-        rows.append(collated(x[[int(x.sizes.argmin())]]))  # type: ignore[union-attr]
+    if as_log(x).layout.is_ragged:  # a tagger's outputs change their shape with the length of the row
+        rows.append(collated(x[shortest_and_longest(x)[:1]]))
     shapes = [frozen.output_shape(row) for row in rows]
     if sum(size > 1 for size in shapes[0]) > 1 or len(set(shapes)) > 1:
         raise InputError(
@@ -63,12 +63,12 @@ def check_kind_of_outputs(
 
 
 def _other_kind(frozen: Frozen, outputs: Tensor, settings: ModelSettings) -> str | None:
-    """What the model's config or its outputs show it to be, if that is not a classifier."""
+    """Return what the model's config or its outputs show it to be, if that is not a classifier."""
     for module in frozen.model.modules():  # a transformers model says what it was trained for
         problem = getattr(getattr(module, "config", None), "problem_type", None)
         if isinstance(problem, str) and problem in CONFIGURED_KINDS:
             return f"{CONFIGURED_KINDS[problem]}, as its config has problem_type={problem}"
-    if len(outputs) < LEAST_ROWS or settings.probabilities is not None or are_probabilities(outputs):
+    if len(outputs) < MIN_ROWS or settings.probabilities is not None or are_probabilities(outputs):
         return None
     if ((outputs.norm(dim=1) - 1).abs() < SUM_TOLERANCE).all():
         return "an embedding model, as each row of its outputs has length 1"

@@ -1,7 +1,7 @@
 """Recognising the model that was certified, when a saved run is loaded with a model that the user passes in.
 
-The run keeps the model's scores on made-up inputs, so that no real row is saved. A model that fails on such
-inputs, or cannot tell them apart, is recognised by a digest of its weights.
+The run keeps a *probe*: the model's scores on made-up inputs, so that no real row is saved. A model that
+fails on such inputs, or gives them all the same scores, is recognised by a digest of its weights.
 """
 
 import numpy as np
@@ -15,12 +15,12 @@ from neuroevo.core.batches import Batch, mapped, tensors_of
 from neuroevo.core.errors import InputError
 from neuroevo.core.failures import tolerating_errors
 from neuroevo.data.layout import Layout
-from neuroevo.data.log import Inputs, Log, batch_size_for, collated, layout_of, typical
+from neuroevo.data.log import Inputs, as_log, batch_size_for, collated, layout_of, typical
 from neuroevo.data.ranges import common_ranges, without_extremes
 from neuroevo.runtimes.model import under
 
 PROBE_ROWS = 32
-MAX_SAVED_VALUES = 2**18  # of made-up inputs that are saved whole
+MAX_SAVED_VALUES = 2**18  # the most values of made-up inputs that are saved as tensors
 
 
 def make_probe(frozen: Frozen, x: Inputs, cluster: np.ndarray | None = None) -> dict[str, Tensor]:
@@ -32,7 +32,7 @@ def make_probe(frozen: Frozen, x: Inputs, cluster: np.ndarray | None = None) -> 
         probe = _feature_ranges(x, cluster)
     elif frozen.reading.hub:  # the run holds its weights and builds it, so a digest is enough
         return {"weights": _weights_digest(frozen)}
-    else:  # a few made-up rows of tokens leave most of an embedding untried
+    else:  # a few made-up rows of tokens leave most of an embedding table untested
         probe = _made_up_batch(x, cluster) | {"weights": _weights_digest(frozen)}
     with tolerating_errors():  # the user's code may check its inputs
         scores = frozen(_inputs(frozen, probe, PROBE_ROWS, tuple(x.shape[1:]))).cpu()
@@ -43,7 +43,8 @@ def make_probe(frozen: Frozen, x: Inputs, cluster: np.ndarray | None = None) -> 
 
 def check_probe(frozen: Frozen, probe: dict[str, Tensor], shape: tuple[int, ...]) -> None:
     """Refuse a model that is not the one of the `probe`, and adapt `frozen` to its model."""
-    frozen.probe, expected = probe, probe.get("scores")
+    frozen.probe = probe
+    expected = probe.get("scores")
     same = "weights" not in probe or torch.equal(_weights_digest(frozen), probe["weights"])
     if expected is None:
         keep_certified_feed(frozen)
@@ -66,33 +67,39 @@ def keep_certified_feed(frozen: Frozen) -> None:
 
 
 def _feature_ranges(inputs: Inputs, cluster: np.ndarray | None) -> dict[str, Tensor]:
-    """The range of each feature, or of each channel of an image, as `made_up` takes it."""
-    x = collated(inputs[: batch_size_for(inputs)] if isinstance(inputs, Log) else inputs)
+    """Return the range of each feature, or of each channel of an image, as `made_up` takes it."""
+    x = collated(inputs if as_log(inputs).in_memory else inputs[: batch_size_for(inputs)])
     x = without_extremes(inputs, cluster, strict=True)(x).cpu()
     axes = (0, 2, 3) if x.ndim == 4 else (0,)
-    whole, low, high = (x == x.round()).all(axes, True), x.amin(axes, True), x.amax(axes, True)
+    whole = (x == x.round()).all(axes, True)
+    low, high = x.amin(axes, True), x.amax(axes, True)
     spread, mean = torch.std_mean(x, axes, correction=0, keepdim=True)
-    # Far outliers would leave all the other features without effect.
+    # One feature with far outliers would drown out all the others, so ranges end at three deviations.
     low = torch.where(whole, low, low.maximum(mean - 3 * spread))
     high = torch.where(whole, high, high.minimum(mean + 3 * spread))
+    return _as_spec(low, high, whole)
+
+
+def _as_spec(low: Tensor, high: Tensor, whole: Tensor) -> dict[str, Tensor]:
+    """Describe a range for `made_up`. Where `whole` is true, the values are integers."""
     return {"centre": (low + high) / 2, "reach": (high - low) / 2, "whole": whole}
 
 
 def _made_up_batch(x: Inputs, cluster: np.ndarray | None) -> dict[str, Tensor]:
-    """Random tensors with the names, dtypes and ranges of a batch of `x`."""
-    example, ranges = tensors_of(typical(x)), common_ranges(x, cluster, strict=True)
+    """Return random tensors with the names, dtypes and ranges of a batch of `x`."""
+    example = tensors_of(typical(x))
+    ranges = common_ranges(x, cluster, strict=True)
     row_values = sum(tensor.numel() for tensor in example.values())
     n_rows = int(np.clip(MAX_SAVED_VALUES // row_values, 2, PROBE_ROWS))
     batch = {}
     for name, tensor in example.items():
-        low, high = ranges[name]
-        whole = torch.tensor(not tensor.is_floating_point())
-        spec = {"centre": (low + high) / 2, "reach": (high - low) / 2, "whole": whole}
+        spec = _as_spec(*ranges[name], whole=torch.tensor(not tensor.is_floating_point()))
         batch[f"input.{name}"] = made_up(spec, (n_rows, *tensor.shape[1:])).to(tensor.dtype)
     return batch
 
 
 def _inputs(frozen: Frozen, probe: dict[str, Tensor], n_rows: int, shape: tuple[int, ...]) -> Batch:
+    """Return the probe's made-up batch, on the model's device."""
     if layout := frozen.reading.layout:
         batch = Layout.from_json(layout).packed(under("input", probe))
     else:
@@ -101,7 +108,7 @@ def _inputs(frozen: Frozen, probe: dict[str, Tensor], n_rows: int, shape: tuple[
 
 
 def _alike(scores: Tensor, expected: Tensor) -> bool:
-    """Whether the scores agree within what another device or precision may change."""
+    """Return whether the scores agree, up to what another device or precision may change."""
     spread = float(expected[expected.isfinite()].std())
     return torch.allclose(scores.to(expected), expected, atol=0.01 * spread, rtol=0.01, equal_nan=True)
 

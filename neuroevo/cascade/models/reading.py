@@ -1,4 +1,4 @@
-"""From whatever a user's model returns to a logit for each class."""
+"""Turning whatever a user's model returns into a logit for each class."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,34 +17,35 @@ LEAST_PROBABILITY = 1e-30
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """How the model's outputs become a logit for each of the task's classes."""
+    """How a user's model is built and called, and how its outputs become logits. Run folders store it."""
 
-    columns: list[int]  # the model's output for each class; -1 for a class that it lacks
-    probabilities: bool
+    columns: list[int]  # the index of the model's output for each of the task's classes, or -1 if it has none
+    probabilities: bool  # whether its outputs are probabilities, and not logits
     threshold: float  # for a model with one output: the probability from which the second class is chosen
     output: str | None = None  # where the scores are in a tuple, dict or object that the model returns
     transformed: bool = False  # whether it was certified with a transform
-    feed: Sequence[Any] = ()  # the `Feed` that it was certified with
+    feed: Sequence[Any] = ()  # the fields of the `Feed` that it was certified with
     side_effects: bool = True  # whether a call changed its buffers, or drew random numbers
-    layout: dict[str, Any] | None = None  # of its batches, as JSON, unless they are one float32 tensor
+    layout: dict[str, Any] | None = None  # the `Layout` of its batches as JSON, unless it is plain
     hub: dict[str, Any] | None = None  # how to build a hub model, which needs none of the user's code
     # How to build the model and its transform, as {_target_, arguments}; None if they came as objects.
     model: dict[str, Any] | None = None
     transform: dict[str, Any] | None = None
 
     def logits(self, scores: Tensor) -> Tensor:
+        """Convert the model's `[N, outputs]` to `[N, classes]` logits, in the order of the task's classes."""
         if scores.shape[1] == 1:
             if self.probabilities:
                 scores = _log(scores) - _log(1 - scores)
-            lead = (scores - math.log(self.threshold / (1 - self.threshold))) / 2
-            scores = torch.cat([-lead, lead], dim=1)
+            half_margin = (scores - math.log(self.threshold / (1 - self.threshold))) / 2
+            scores = torch.cat([-half_margin, half_margin], dim=1)
         elif self.probabilities:
             scores = _log(scores)
         # A class that is masked out, or that the model lacks, gets the finite logit of a negligible chance.
-        never = scores.amax(1, keepdim=True) + math.log(LEAST_PROBABILITY)
-        scores = torch.where(scores == -math.inf, never, scores)
+        impossible = scores.amax(1, keepdim=True) + math.log(LEAST_PROBABILITY)
+        scores = torch.where(scores == -math.inf, impossible, scores)
         if -1 in self.columns:
-            scores = torch.cat([scores, never], dim=1)
+            scores = torch.cat([scores, impossible], dim=1)
         width = scores.shape[1]
         if self.columns == list(range(width)):
             return scores
@@ -56,17 +57,23 @@ def _log(probabilities: Tensor) -> Tensor:
 
 
 def picked(outputs: Any, where: str | None, role: Role) -> Tensor:
-    """The scores among what a model returns."""
+    """Return the tensor of scores among the `outputs` of a model.
+
+    `where` is a dotted path of positions, keys or attributes. At its end, or without one, the scores are the
+    tensor itself, its `logits`, or its only part.
+    """
     if where is None and isinstance(outputs, Tensor):
         return outputs
     for step in [] if where is None else where.split("."):
-        if step not in (parts := _parts(outputs)):
+        parts = _parts(outputs)
+        if step not in parts:
             held = f"holds {listing(list(parts), 8)}" if parts else f"is a {type(outputs).__name__}"
             raise InputError(
                 f"{role.key}.output={where} is not in what the {role.noun} returns, which {held}."
             )
         outputs = parts[step]
-    if isinstance(outputs := getattr(outputs, "logits", outputs), Tensor):
+    outputs = getattr(outputs, "logits", outputs)
+    if isinstance(outputs, Tensor):
         return outputs
     parts = _parts(outputs)
     if "logits" in parts or len({id(part) for part in parts.values()}) == 1:
@@ -81,6 +88,7 @@ def picked(outputs: Any, where: str | None, role: Role) -> Tensor:
 
 
 def _parts(outputs: Any) -> dict[str, Any]:
+    """Return the parts of a tuple, dict or object by name. A named tuple's also come by position."""
     if isinstance(outputs, tuple | list):
         named = [*zip(getattr(outputs, "_fields", ()), outputs, strict=False), *enumerate(outputs)]
     else:

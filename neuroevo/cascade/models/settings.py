@@ -1,4 +1,4 @@
-"""Settings of the fallback and of a user's candidates. Reading them imports nothing that trains."""
+"""The settings of the fallback and of a user's candidates. This module imports nothing that trains."""
 
 import re
 from collections.abc import Mapping
@@ -7,17 +7,21 @@ from typing import Any, NamedTuple
 
 from neuroevo.core.errors import InputError, check_choice, check_range
 
-MAX_CANDIDATES = 8  # the sequences of stages to weigh grow as a power of this
+MAX_CANDIDATES = 8  # the number of stage sequences to compare grows as a power of this
+
+# A candidate's name appears in formulas beside the built-in names, and in settings between dots.
+CANDIDATE_NAME = re.compile(r"(?!(net\d+|ensemble|fallback)$)[^\W\d][\w-]{0,39}")
 
 
 class Role(NamedTuple):
-    """How messages speak of a user's model."""
+    """What messages call a user's model."""
 
-    key: str = "fallback"  # under which its settings stand
-    noun: str = "fallback"
+    key: str = "fallback"  # the prefix of its settings
+    noun: str = "fallback"  # follows "the" in a sentence
 
     @classmethod
     def candidate(cls, name: str) -> "Role":
+        """Return the role of the user's candidate with this `name`."""
         return cls(f"candidates.{name}", f"candidate {name!r}")
 
 
@@ -26,29 +30,33 @@ FALLBACK = Role()
 
 @dataclass(kw_only=True)
 class ModelSettings:
-    """A user's trained network, used frozen."""
+    """A user's trained network. Its weights are never changed."""
 
-    # {_target_, arguments}, with positional ones in `_args_`; or, from Python, the module itself.
+    # How to build the model, as {_target_, arguments} with any positional arguments in `_args_`. From Python,
+    # it can also be the module itself.
     model: Any = None
-    # A checkpoint, as safetensors or from torch.save; None: the model as it is built.
+    # A checkpoint file, in safetensors format or from torch.save. None: the weights that it is built with.
     weights: str | None = None
-    weights_key: str | None = None  # which copy of the weights in it, such as ema or state_dict.teacher
-    # From a float32 batch of the task's inputs to the model's: a function of the batch, or a class or
-    # function that makes one, named like `model`.
+    # Which set of weights to take if the checkpoint has several, such as ema or state_dict.teacher.
+    weights_key: str | None = None
+    # Converts a float32 batch of the task's inputs to the model's inputs. It is given like `model`, and is a
+    # function of the batch, or a class or function that makes such a function.
     transform: Any = None
-    # The position, key or attribute of the scores, if the model returns several things; 1.main reaches into
-    # nested ones. None: logits, or the only one.
+    # The position, key or attribute of the scores, if the model returns several things. A dotted path such as
+    # 1.main reaches into nested ones. None: the one called logits, or the only one.
     output: Any = None
     # The class of each output. Outputs of classes that the task lacks are ignored, and classes without rows
     # may be left out. None: the task's order.
     classes: list[Any] | None = None
-    # With one output: the probability from which the second class is chosen. None: 0.5.
+    # For a model with one output, the probability from which the second class is chosen. None: 0.5.
     threshold: float | None = None
-    # Whether the outputs are probabilities rather than logits. None: judged from them.
+    # Whether the outputs are probabilities rather than logits. None: judged from their values.
     probabilities: bool | None = None
-    macs: int | None = None  # MACs per sample; None: counted, with a note if some work cannot be
+    # The model's MACs per sample. None: they are counted, with a note if some operations cannot be.
+    macs: int | None = None
 
     def check(self, role: Role) -> None:
+        """Refuse values that are out of range."""
         check_range(f"{role.key}.macs", self.macs, 1)
         check_range(f"{role.key}.threshold", self.threshold, 1e-9, 1 - 1e-9)
 
@@ -59,17 +67,21 @@ HUB_FIELDS = ("name", "classes", "threshold", "macs")
 
 @dataclass(kw_only=True)
 class FallbackSettings(ModelSettings):
-    """The fields from `model` to `macs` are for kind=custom, and those after `name` for a built-in one."""
+    """The model that answers the inputs that no stage is sure of.
+
+    The fields from `model` to `macs` are for kind=custom, and those after `name` are for a built-in network.
+    """
 
     kind: str = "auto"  # auto (a CNN for images, an MLP for vectors), cnn, mlp, custom, hub or none
     # For kind=hub: a transformers or timm classifier, by its name on the Hugging Face hub or its folder.
     name: str | None = None
-    # A built-in network's epochs. None: 15 or 1,500 steps, and for an MLP more while it improves.
+    # The epochs for which a built-in network trains. None: at least 15 epochs and 1,500 steps, and for an MLP
+    # more for as long as it improves.
     epochs: int | None = None
-    batch_size: int = 128  # rows in each step of a built-in network's training
-    learning_rate: float = 0.003  # the peak of a one-cycle schedule
-    weight_decay: float = 0.05  # AdamW's decay, for a built-in network
-    reuse: str | None = None  # the folder of a run on the same training rows, whose fallback is taken
+    batch_size: int = 128  # the rows in each step of a built-in network's training
+    learning_rate: float = 0.003  # the highest learning rate of a built-in network's one-cycle schedule
+    weight_decay: float = 0.05  # AdamW's weight decay, for a built-in network
+    reuse: str | None = None  # the folder of an earlier run on the same training rows, to reuse its fallback
 
     def __post_init__(self) -> None:
         check_choice("fallback.kind", self.kind, ("auto", "cnn", "mlp", "custom", "hub", "none"))
@@ -89,22 +101,23 @@ class FallbackSettings(ModelSettings):
             raise InputError("fallback.name needs fallback=hub.")
         elif self.kind != "custom" and (stray := [name for name in changed if name in CUSTOM_ONLY]):
             raise InputError(f"fallback.{stray[0]} needs fallback=custom.")
-        if self.kind == "custom" and (stray := [one for one in changed if one not in ("kind", *CUSTOM_ONLY)]):
+        if self.kind == "custom" and (stray := [key for key in changed if key not in ("kind", *CUSTOM_ONLY)]):
             raise InputError(
                 f"fallback.{stray[0]} is for the built-in fallbacks; a custom one is used frozen."
             )
 
     @property
     def is_own(self) -> bool:
-        """Whether the user brings it trained."""
+        """Whether the user brings a trained model, so that none is trained here."""
         return self.kind in ("custom", "hub")
 
     def kind_for(self, n_dimensions: int) -> str:
+        """Return `kind`, with "auto" resolved for inputs of so many dimensions."""
         return self.kind if self.kind != "auto" else "cnn" if n_dimensions == 3 else "mlp"
 
 
 def model_settings(given: Any, role: Role) -> ModelSettings:
-    """From a bare module, a dict of the settings, or the settings."""
+    """Return checked settings, given a module, a dict of the settings, or the settings themselves."""
     if not isinstance(given, ModelSettings):
         values = given if isinstance(given, Mapping) else {"model": given}
         if stray := [key for key in values if key not in CUSTOM_ONLY]:
@@ -125,15 +138,13 @@ def model_settings(given: Any, role: Role) -> ModelSettings:
 
 
 def candidate_settings(candidates: Any) -> dict[str, ModelSettings]:
+    """Check the user's `candidates` argument, and return the settings of each by its name."""
     if not isinstance(candidates, Mapping) or len(candidates) > MAX_CANDIDATES:
         raise InputError(f'candidates must name at most {MAX_CANDIDATES} models, as in {{"mine": module}}.')
     for name in candidates:
-        # A name stands in formulas beside ours, and in settings between dots.
-        if not (
-            isinstance(name, str) and re.fullmatch(r"(?!(net\d+|ensemble|fallback)$)[^\W\d][\w-]{0,39}", name)
-        ):
+        if not (isinstance(name, str) and CANDIDATE_NAME.fullmatch(name)):
             raise InputError(
-                f"A candidate cannot be named {name!r}. Use up to 40 letters, digits, _ and -, from a letter "
-                "on, and not ensemble, fallback, net1, net2 and so on."
+                f"A candidate cannot be named {name!r}. Use up to 40 letters, digits, _ and -, starting with "
+                "a letter. The names ensemble, fallback, net1, net2 and so on are taken."
             )
     return {name: model_settings(given, Role.candidate(name)) for name, given in candidates.items()}

@@ -1,4 +1,4 @@
-"""Checks that the answers of a user's model can be trusted."""
+"""Checks that a user's model gives answers on which a certificate can rely."""
 
 import hashlib
 import math
@@ -11,18 +11,14 @@ from torch import Tensor
 from neuroevo.cascade.models.frozen import Frozen
 from neuroevo.cascade.models.settings import FALLBACK, Role
 from neuroevo.core.errors import InputError
-from neuroevo.data.log import Inputs, Log, batch_size_for, collated, layout_of, without_long_rows
+from neuroevo.data.log import Inputs, as_log, batch_size_for, collated, spread_sample
 from neuroevo.data.tables.names import listing
 
-FIRST_ROWS, MORE_ROWS = 16, 512  # tried one by one; the more only if the first show a difference
-# As shares of the scores' spread: what another kernel may change, and what no rounding to 8 bits does.
-KERNEL_CHANGE, LARGE_CHANGE = 0.01, 0.25
-REPEATS = 16  # calls in which a model that draws random numbers must give the same scores
-
-
-def spread_sample(x: Inputs, count: int) -> Inputs:
-    """Return up to `count` evenly spaced rows, without any that are so long as to blow up the padding."""
-    return without_long_rows(x[:: -(-len(x) // count)])
+FIRST_ROWS = 16  # the rows that are run both alone and in a batch
+MORE_ROWS = 512  # the rows that are run in that way if the first ones show a difference
+KERNEL_CHANGE = 0.01  # another kernel may change a score by this share of the scores' spread
+LARGE_CHANGE = 0.25  # not even rounding to 8 bits changes a score by this share of the spread
+REPEATS = 16  # the calls in which a model that draws random numbers must give the same scores
 
 
 def check_repeatable(frozen: Frozen, x: Inputs) -> None:
@@ -30,7 +26,7 @@ def check_repeatable(frozen: Frozen, x: Inputs) -> None:
     batch = collated(spread_sample(x, min(FIRST_ROWS, max(batch_size_for(x), 2))))
     first = frozen(batch)
     allowed = KERNEL_CHANGE * _spread(first)
-    # PyTorch's draws are seeded by the rows, and a layer that is dropped at random may take a few tries.
+    # `Frozen` seeds random draws by the input, so other seeds are tried. A rare effect may need several.
     for seed in range(REPEATS if frozen.has_side_effects else 1):
         if (frozen.with_draws_of(torch.tensor([seed]), batch) - first).abs().max() > allowed:
             raise InputError(
@@ -40,13 +36,12 @@ def check_repeatable(frozen: Frozen, x: Inputs) -> None:
             )
 
 
-def check_rows_apart(frozen: Frozen, x: Inputs) -> None:
-    """Refuse a model whose label for a row depends on the rest of the batch, which routing changes."""
+def check_rows_independent(frozen: Frozen, x: Inputs) -> None:
+    """Refuse a model whose label for a row depends on the rest of the batch, as routing changes that."""
     for count in (FIRST_ROWS, MORE_ROWS):
         rows = spread_sample(x, count)
-        size = batch_size_for(rows)
-        together = torch.cat([frozen(collated(rows[at : at + size])) for at in range(0, len(rows), size)])
-        alone = torch.cat([frozen(collated(rows[[row]])) for row in range(len(rows))])
+        together = torch.cat([frozen(batch) for batch in rows.split(batch_size_for(rows))])
+        alone = torch.cat([frozen(row) for row in rows.split(1)])
         spread = _spread(together)
         if not spread.isfinite() or (alone - together).abs().max() <= KERNEL_CHANGE * spread:
             return
@@ -56,7 +51,7 @@ def check_rows_apart(frozen: Frozen, x: Inputs) -> None:
     if relabelled > 1:
         fix = (
             "Make it ignore the padding, by a mask or by the lengths, or pad all inputs to one length."
-            if (layout := layout_of(x)) and layout.is_ragged
+            if as_log(x).layout.is_ragged
             else "Call .eval() before exporting or tracing it, give its batch normalisation running "
             "statistics, and let neither it nor its transform mix the rows."
         )
@@ -67,10 +62,12 @@ def check_rows_apart(frozen: Frozen, x: Inputs) -> None:
 
 
 def _spread(scores: Tensor) -> Tensor:
+    """Return the standard deviation of `[N, classes]` logits, after centring each row."""
     return (scores - scores.mean(1, keepdim=True)).std(correction=0)
 
 
 def check_scores(scores: Tensor, labels: Tensor | None, role: Role = FALLBACK) -> None:
+    """Refuse a model whose validation `scores` are not finite or, given `labels`, no better than chance."""
     if broken := int((~scores.isfinite().all(1)).sum()):
         raise InputError(
             f"The {role.noun} gives NaN or infinite scores on {broken:,} validation rows. "
@@ -83,12 +80,17 @@ def check_scores(scores: Tensor, labels: Tensor | None, role: Role = FALLBACK) -
 
 
 def chance_verdict(scores: Tensor, labels: Tensor, role: Role = FALLBACK) -> str | None:
-    """By mean recall, on which any guess scores 1 / classes, however uneven they are."""
-    truth, counts = labels.cpu().numpy(), labels.bincount().cpu().numpy()
+    """Return a sentence that says so if `[N, classes]` scores are no better than chance, or else None.
+
+    The measure is the mean recall of the classes. Any guess scores 1 / classes on it, however uneven they
+    are.
+    """
+    truth = labels.cpu().numpy()
+    counts = np.bincount(truth)
     recalls = np.bincount(truth, scores.argmax(1).cpu().numpy() == truth)[counts > 0] / counts[counts > 0]
     chance = 1 / len(recalls)
-    doubt = math.sqrt(chance * (1 - chance) * np.sum(1 / counts[counts > 0])) / len(recalls)
-    if len(recalls) == 1 or recalls.mean() > chance + 2 * doubt:
+    deviation = math.sqrt(chance * (1 - chance) * np.sum(1 / counts[counts > 0])) / len(recalls)
+    if len(recalls) == 1 or recalls.mean() > chance + 2 * deviation:
         return None
     return (
         f"The {role.noun} is no better than chance on the validation rows "
@@ -97,15 +99,20 @@ def chance_verdict(scores: Tensor, labels: Tensor, role: Role = FALLBACK) -> str
 
 
 def order_note(scores: Tensor, labels: Tensor, classes: Sequence[str], role: Role = FALLBACK) -> str | None:
-    """Two swapped classes out of ten leave a model far above chance, so the best order is looked for."""
+    """Return a note if the model would be clearly more accurate with its outputs in another order.
+
+    A model with two of ten classes swapped is still far above chance, so `chance_verdict` would miss it.
+    """
     from scipy.optimize import linear_sum_assignment  # slow to import, and loading a model needs none of it
 
-    predicted, truth = scores.argmax(1).cpu().numpy(), labels.cpu().numpy()
+    predicted = scores.argmax(1).cpu().numpy()
+    truth = labels.cpu().numpy()
     confusion = np.zeros((len(classes), len(classes)))
     np.add.at(confusion, (predicted, truth), 1)
     _, meant = linear_sum_assignment(confusion + np.eye(len(classes)) / 2, maximize=True)
-    before, after = predicted == truth, meant[predicted] == truth
-    # A sign test at three standard deviations, as the order was picked on these same rows.
+    before = predicted == truth
+    after = meant[predicted] == truth
+    # This sign test asks for three standard deviations, as the order was picked on these same rows.
     if after.sum() - before.sum() <= 3 * math.sqrt((after != before).sum()):
         return None
     moves = [f"{classes[now]!r} as {classes[then]!r}" for now, then in enumerate(meant) if now != then]
@@ -116,8 +123,8 @@ def order_note(scores: Tensor, labels: Tensor, classes: Sequence[str], role: Rol
 
 
 def digest_of(*tensors: Inputs) -> str:
+    """Return the SHA-256 of some tensors or logs. Run folders store it, so it must not change."""
     digest = hashlib.sha256()
-    for one in tensors:
-        array = one.hashes if isinstance(one, Log) else one.detach().cpu().float().numpy()
-        digest.update(np.ascontiguousarray(array).data)
+    for x in tensors:
+        digest.update(np.ascontiguousarray(as_log(x).content()).data)
     return digest.hexdigest()
