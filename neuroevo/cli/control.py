@@ -21,14 +21,14 @@ from neuroevo.report.formats import count, number
 from neuroevo.runs.folder import flattened
 
 OTHER_KEYS = ("experiment", "device", "hydra")
-IDLE = "{} is for runs on rows of data, and does nothing with task=gym. Drop it."
+NO_EFFECT = "{} is for runs on rows of data, and does nothing with task=gym. Drop it."
 
 
 def prepared(config: DictConfig, overrides: Sequence[str]) -> tuple[Environment, ControlSettings]:
-    """It refuses all that a run would refuse before its first episode."""
+    """Return the environment and the settings of a run, after all checks that need no episodes."""
     with plain_errors():
         refuse_strays(config, "")
-        _refuse_idle(config, overrides)
+        _refuse_unused(config, overrides)
         OmegaConf.to_container(config.task, resolve=True, throw_on_missing=True)
         parts: Any = {key: OmegaConf.to_object(config[key]) for key in ("task", "designer", "search")}
         tuner = None if OmegaConf.is_missing(config, "tuner") else OmegaConf.to_object(config.tuner)
@@ -43,18 +43,19 @@ def prepared(config: DictConfig, overrides: Sequence[str]) -> tuple[Environment,
             run_dir=config.run_dir,
         )
     if isinstance(settings.tuner, BlackBoxTuner) and settings.tuner.rows != BlackBoxTuner.rows:
-        raise InputError(IDLE.format("tuner.rows"))
-    settings.evolution(environment := Environment.of(settings.task), settings.seed)
+        raise InputError(NO_EFFECT.format("tuner.rows"))
+    environment = Environment.of(settings.task)
+    settings.evolution(environment, settings.seed)  # this checks the designer and the tuner
     return environment, settings
 
 
-def _refuse_idle(config: DictConfig, overrides: Sequence[str]) -> None:
-    """Those that were typed, and those that a file has changed."""
-    usual, given = (flattened(_plain(one)) for one in (OmegaConf.structured(RunConfig), config))
+def _refuse_unused(config: DictConfig, overrides: Sequence[str]) -> None:
+    """Refuse settings that do nothing with `task=gym`, whether they were typed or changed by a file."""
+    usual, given = (flattened(_plain(tree)) for tree in (OmegaConf.structured(RunConfig), config))
     typed = [override.partition("=")[0].lstrip("+~") for override in overrides]
     for key in (*typed, *(key for key, value in given.items() if value != usual.get(key))):
         if key != "search" and not {key, re.split("[./]", key)[0]} & {*CONTROL_KEYS, *OTHER_KEYS}:
-            raise InputError(IDLE.format(key))
+            raise InputError(NO_EFFECT.format(key))
     if config.device not in ("auto", "cpu"):
         raise InputError(f"With task=gym, episodes are played on the CPU. Drop device={config.device}.")
 
@@ -64,11 +65,13 @@ def _plain(config: DictConfig) -> Any:
 
 
 def overview(environment: Environment, settings: ControlSettings) -> Iterator[str]:
+    """Probe the environment, and yield the lines that `neuroevo inspect` prints."""
     with closing(Rollouts(environment, Ranks(), 1)) as rollouts:
         found = probe(rollouts, settings.seed)
     yield from (f"Note: {note}" for note in found.notes)
-    target, inputs = settings.target(environment), codec_of(environment.observations)
-    stepped = "as one vector environment" if found.vectorised else "as separate copies"
+    target = settings.target(environment)
+    inputs = codec_of(environment.observations)
+    stepped = "as one vector environment" if found.vectorised else "on separate instances"
     yield f"{environment.spec.id}: episodes of up to {count(found.time_limit)} steps, played {stepped}"
     yield f"Inputs: {count(inputs.size)}, of which {count(inputs.continuous.sum())} are scaled"
     for name, scaled, centre, scale in zip(

@@ -1,1 +1,1 @@
-"""Policies for Gymnasium environments: their spaces, their episodes, and the search for them."""
+"""Policies for Gymnasium environments: their spaces, playing their episodes, and the search for them."""

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-VALIDATION_SHARE = 0.2  # of the budget
-MIN_VALIDATIONS = 5  # a small budget gets fewer validation episodes, so that so many nets can play them
-HEADROOM = 2  # episodes are planned to last up to so many times as long as those seen so far
+VALIDATION_SHARE = 0.2  # the share of the budget that validation may use
+MIN_VALIDATIONS = 5  # a small budget gets fewer validation episodes, so that this many nets can play them
+HEADROOM = 2  # episodes are planned to last up to this many times as long as those seen so far
 
 
 @dataclass
 class StepBudget:
-    """It plans with the most steps that an episode is expected to take, so that the total is not exceeded."""
+    """The environment steps of a search. It plans for long episodes, so that the total is not exceeded."""
 
     total: int
     time_limit: int
@@ -21,7 +21,7 @@ class StepBudget:
         return min(HEADROOM * self.longest_episode, self.time_limit)
 
     def validation_episodes(self, wanted: int, limit_is_known: bool) -> int:
-        """Return the number of validation episodes. A good net's may be far longer than any so far."""
+        """Return the number of validation episodes. Those of a good net may be far longer than any so far."""
         steps = self.time_limit if limit_is_known else self.episode_steps
         return max(min(wanted, int(VALIDATION_SHARE * self.total / MIN_VALIDATIONS / steps)), 2)
 

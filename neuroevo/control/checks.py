@@ -1,4 +1,4 @@
-"""Mistakes in a user's environment that are named before a search, or as soon as they show."""
+"""Finding mistakes in a user's environment, before the search or as soon as they show."""
 
 import reprlib
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ def check_environment(env: Any, name: str) -> None:
     running = [type(layer).__name__ for layer in layers if getattr(layer, "update_running_mean", False)]
     if running:
         raise InputError(
-            f"{name} is wrapped in {' and '.join(running)}, whose running statistics start afresh in every "
+            f"{name} is wrapped in {' and '.join(running)}, whose running statistics start again in every "
             "new environment, so a saved policy would not get the reported return. Register it without "
             "them: a policy scales its own observations, and the search needs no scaled rewards."
         )
@@ -48,6 +48,7 @@ def _works(env: Any) -> bool:
 
 
 def _api_fault(env: Any) -> str | None:
+    """Describe what is wrong with the form of `reset` or `step`, or return None."""
     try:
         start = env.reset(seed=0, options=None)
     except TypeError as error:

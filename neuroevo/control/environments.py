@@ -1,6 +1,7 @@
-"""A registered environment, and two ways to step many of its episodes together.
+"""A registered Gymnasium environment, and two ways to step many of its episodes together.
 
-Both lay the episodes out member by member, and give every member the same ones.
+In both, every member of a population plays the same episodes. Arrays hold all episodes of the first member,
+then all those of the second, and so on.
 """
 
 import zlib
@@ -24,17 +25,19 @@ SHARED_DRAWS = {"random": 0, "standard_normal": 0, "uniform": 2, "normal": 2, "i
 
 @dataclass(frozen=True)
 class Environment:
-    """All that another process needs to make it."""
+    """A description of an environment, from which any process can create instances of it."""
 
-    spec: Any  # Gymnasium's, with the task's arguments
+    spec: Any  # Gymnasium's EnvSpec, with the arguments of the task
     observations: dict[str, Any]  # the spaces, for `codec_of`
     actions: dict[str, Any]
     own_limit: int | None  # the lowest limit of its TimeLimit wrappers, at any depth
-    wrappers: tuple[str, ...]  # the names of those that the user added
+    wrappers: tuple[str, ...]  # the names of the wrappers that the user added
 
     @classmethod
     def of(cls, task: GymTask) -> "Environment":
-        """Refuses one that cannot be made, or whose spaces are not supported."""
+        """Create the environment once to describe it. Raises an InputError if that fails or it is not
+        supported.
+        """
         try:
             import gymnasium
         except ImportError:
@@ -53,15 +56,16 @@ class Environment:
         with made:
             spec = gymnasium.spec(made.unwrapped.spec.id)
             limit = task.max_episode_steps or spec.max_episode_steps
-            wrappers, builtin = layers_of(made)[:-1], gymnasium.wrappers
-            usual = builtin.TimeLimit | builtin.OrderEnforcing | builtin.PassiveEnvChecker
+            wrappers = layers_of(made)[:-1]
+            builtin = gymnasium.wrappers
+            standard = builtin.TimeLimit | builtin.OrderEnforcing | builtin.PassiveEnvChecker
             limits = [layer._max_episode_steps for layer in wrappers if isinstance(layer, builtin.TimeLimit)]
             environment = cls(
                 replace(spec, kwargs=spec.kwargs | task.kwargs, max_episode_steps=limit),
                 describe(made.observation_space, f"The observation space of {spec.id}"),
                 describe(made.action_space, f"The action space of {spec.id}"),
                 min(limits, default=None),
-                tuple(type(layer).__name__ for layer in wrappers if not isinstance(layer, usual)),
+                tuple(type(layer).__name__ for layer in wrappers if not isinstance(layer, standard)),
             )
             check_environment(made, spec.id)
         return environment
@@ -77,7 +81,8 @@ class Environment:
         return self.own_limit or LONGEST_EPISODE
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def reporting_errors(self) -> Iterator[None]:
+        """Turn any error from the user's environment into an InputError that names the environment."""
         try:
             yield
         except InputError as error:
@@ -87,53 +92,68 @@ class Environment:
 
 
 class Episodes(Protocol):
+    """Many episodes that are stepped together. With E seeds, there are `members * E` of them."""
+
     environment: Environment
 
     def reset(self, members: int, seeds: Sequence[int]) -> np.ndarray:
-        """The first inputs, `[members * len(seeds), inputs]`, before they are scaled."""
+        """Start the episodes, and return their first `[members * E, inputs]` inputs, not yet scaled."""
 
     def step(self, outputs: np.ndarray, live: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The next inputs, the rewards, and which episodes have ended. Only those that were `live` count."""
+        """Act on the nets' `[members * E, outputs]` outputs in the episodes that are `live`.
 
-    def close(self) -> None: ...
+        Returns:
+            The next inputs, the rewards, and a mask of the episodes that have ended. Only the entries of live
+                episodes are meaningful.
+        """
+
+    def close(self) -> None:
+        """Close the environments. The next `reset` creates new ones."""
 
 
-class EnvironmentCopies:
-    """A copy for each episode. Unlike Gymnasium's SyncVectorEnv, it does not step those that have ended."""
+class EnvironmentInstances:
+    """`Episodes` with one environment instance each. Unlike SyncVectorEnv, it does not step episodes that
+    have ended.
+    """
 
     def __init__(self, environment: Environment) -> None:
         self.environment = environment
-        self._observations, self._actions = codec_of(environment.observations), codec_of(environment.actions)
-        self._copies: list[Any] = []
+        self._observations = codec_of(environment.observations)
+        self._actions = codec_of(environment.actions)
+        self._instances: list[Any] = []
 
     def reset(self, members: int, seeds: Sequence[int]) -> np.ndarray:
         import gymnasium
 
-        with self.environment.blamed():
-            while len(self._copies) < members * len(seeds):
-                self._copies.append(gymnasium.make(self.environment.spec, disable_env_checker=True))
-            starts = zip(self._copies, list(seeds) * members, strict=False)
-            observations, _ = zip(*(copy.reset(seed=seed) for copy, seed in starts), strict=True)
+        with self.environment.reporting_errors():
+            while len(self._instances) < members * len(seeds):
+                self._instances.append(gymnasium.make(self.environment.spec, disable_env_checker=True))
+            starts = zip(self._instances, list(seeds) * members, strict=False)
+            observations, _ = zip(*(instance.reset(seed=seed) for instance, seed in starts), strict=True)
             self._inputs = self._encoded(observations, "reset").astype(np.float32)
         return self._inputs
 
     def step(self, outputs: np.ndarray, live: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        places, copies = live.nonzero()[0], self._copies
-        actions = self._actions.unstack(self._actions.decode(outputs[places]))
-        rewards, ended = np.zeros(len(live)), ~live
-        with self.environment.blamed():
-            results = [copies[at].step(action) for at, action in zip(places.tolist(), actions, strict=True)]
-            observations, gains, terminated, truncated, _ = zip(*results, strict=True)
-            self._inputs[places] = self._encoded(observations, "step")
-            rewards[places] = single_numbers(gains, "the reward")
-            ended[places] = _ended(terminated, truncated)
+        playing = live.nonzero()[0]
+        instances = self._instances
+        actions = self._actions.unstack(self._actions.decode(outputs[playing]))
+        rewards = np.zeros(len(live))
+        ended = ~live
+        with self.environment.reporting_errors():
+            results = [
+                instances[index].step(action) for index, action in zip(playing.tolist(), actions, strict=True)
+            ]
+            observations, step_rewards, terminated, truncated, _ = zip(*results, strict=True)
+            self._inputs[playing] = self._encoded(observations, "step")
+            rewards[playing] = single_numbers(step_rewards, "the reward")
+            ended[playing] = _ended(terminated, truncated)
         return self._inputs, rewards, ended
 
     def _encoded(self, observations: Sequence[Any], method: str) -> np.ndarray:
         try:
             return self._observations.encode(self._observations.stack(observations))
         except (ValueError, TypeError, LookupError) as error:
-            if len(observations) > 1:  # find the one at fault
+            if len(observations) > 1:  # find the observation that is at fault
                 return np.concatenate([self._encoded([observation], method) for observation in observations])
             raise InputError(
                 f"{method} returned the observation {shown(observations[0])}, which does not fit the "
@@ -141,22 +161,23 @@ class EnvironmentCopies:
             ) from None
 
     def close(self) -> None:
-        while self._copies:
-            self._copies.pop().close()
+        while self._instances:
+            self._instances.pop().close()
 
 
 class VectorEnvironment:
-    """The environment's own vectorised form, which steps all episodes as arrays."""
+    """`Episodes` in the environment's own vectorised implementation, which steps all of them as arrays."""
 
     def __init__(self, environment: Environment) -> None:
         self.environment = environment
-        self._observations, self._actions = codec_of(environment.observations), codec_of(environment.actions)
+        self._observations = codec_of(environment.observations)
+        self._actions = codec_of(environment.actions)
         self._vector: Any = None
 
     def reset(self, members: int, seeds: Sequence[int]) -> np.ndarray:
         import gymnasium
 
-        with self.environment.blamed():
+        with self.environment.reporting_errors():
             if self._vector is None or self._vector.num_envs != members * len(seeds):
                 self.close()
                 self._vector = gymnasium.make_vec(self.environment.spec, members * len(seeds))
@@ -165,7 +186,7 @@ class VectorEnvironment:
 
     def step(self, outputs: np.ndarray, live: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         actions = self._actions.decode(outputs)
-        with self.environment.blamed():
+        with self.environment.reporting_errors():
             observations, rewards, terminated, truncated, _ = self._vector.step(actions)
             rewards = single_numbers(rewards, "the reward")
             return self._observations.encode(observations), rewards, _ended(terminated, truncated)
@@ -184,11 +205,12 @@ def _ended(terminated: Any, truncated: Any) -> np.ndarray:
 
 
 class _SharedGenerator:
-    """A vector environment has one generator for all its episodes, so no seed makes two of them alike.
+    """Replaces the random generator of a vector environment, so that all members get the same episodes.
 
-    This one takes its place. A draw with a value for each episode is made for one member, and repeated for
-    the others. Each kind of draw has a stream of its own, so the episodes depend on the seeds alone: neither
-    on the number of members, nor on the draws that restart the episodes which have ended.
+    A vector environment has one generator for all its episodes, so no seed makes two of them equal. Here, a
+    draw with a value for each episode is made for one member and repeated for the others. Each kind of draw
+    has its own stream. So the episodes depend only on the seeds, and not on the number of members or on the
+    draws that restart finished episodes.
     """
 
     def __init__(self, members: int, seeds: Sequence[int]) -> None:
@@ -202,8 +224,10 @@ class _SharedGenerator:
         return partial(self._draw, name) if name in SHARED_DRAWS else getattr(self._unshared, name)
 
     def _draw(self, name: str, *arguments: Any, size: Any = None, **named: Any) -> Any:
-        position, count = SHARED_DRAWS[name], len(self._places)
-        before, after = arguments[:position], arguments[position + 1 :]
+        position = SHARED_DRAWS[name]
+        count = len(self._places)
+        before = arguments[:position]
+        after = arguments[position + 1 :]
         size = arguments[position] if len(arguments) > position else size
 
         def draw(rng: np.random.Generator, shape: Any) -> Any:
@@ -214,7 +238,7 @@ class _SharedGenerator:
         shape = [] if size is None else list(size) if np.iterable(size) else [size]
         if shape and count not in shape:
             return draw(self._unshared, size)
-        # A mean or a bound of each episode's own may depend on what its member did.
+        # If each episode has its own mean or bound, that may depend on the actions of its member.
         if any(count in getattr(value, "shape", ()) for value in (*before, *named.values())):
             return draw(self._unshared, size)
         if not shape:

@@ -1,4 +1,4 @@
-"""The champion's test episodes, checked against what a user's loop gets in a new environment."""
+"""Testing the champion, with returns that a user's own loop would get in a new environment."""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neuroevo.control.environments import Environment, EnvironmentCopies
+from neuroevo.control.environments import Environment, EnvironmentInstances
 from neuroevo.control.probe import Probe, cut_off_note, full_length, unrepeatable_note
 from neuroevo.control.rollouts import Played, play_nets
 from neuroevo.core.errors import InputError
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 
-REPLAYED = 2  # test episodes that are played again, to see whether a new environment agrees
+REPLAYED = 2  # this many test episodes are played again, to check that a new environment agrees
 
 
 class Tested(NamedTuple):
@@ -25,25 +25,31 @@ class Tested(NamedTuple):
 
 
 def final_test(
-    environment: Environment, on_copies: Callable[..., Played], probe: Probe, graph: Graph, seeds: list[int]
+    environment: Environment,
+    on_instances: Callable[..., Played],
+    probe: Probe,
+    graph: Graph,
+    seeds: list[int],
 ) -> Tested:
     """Play the test episodes so that one new environment, reset with each seed in turn, gives their returns.
 
-    They are played side by side on `on_copies`, which is quicker, unless that would give other returns.
+    They are played side by side with `on_instances`, which is faster, unless that would give other returns.
     """
-    net, limit, notes = GraphBatch.of([graph]), probe.time_limit, list(probe.notes)
+    net = GraphBatch.of([graph])
+    limit = probe.time_limit
+    notes = list(probe.notes)
 
     side_by_side = probe.repeatable and len(seeds) > REPLAYED
 
     def in_new_environment(own_seeds: list[int], own_limit: int) -> Played:
-        with closing(EnvironmentCopies(environment)) as copy:
-            episodes = [play_nets(copy, probe.scaling, net, [seed], own_limit) for seed in own_seeds]
+        with closing(EnvironmentInstances(environment)) as instance:
+            episodes = [play_nets(instance, probe.scaling, net, [seed], own_limit) for seed in own_seeds]
         return Played(*map(np.hstack, zip(*episodes, strict=True)))
 
     def play_all() -> Played:
-        return (
-            on_copies(probe.scaling, net, seeds, limit) if side_by_side else in_new_environment(seeds, limit)
-        )
+        if side_by_side:
+            return on_instances(probe.scaling, net, seeds, limit)
+        return in_new_environment(seeds, limit)
 
     played = play_all()
     if played.lengths.max() == limit < environment.longest_limit:
@@ -66,7 +72,7 @@ def final_test(
 
 
 def not_finite(environment: Environment) -> InputError:
-    """The error for a search whose best net has no finite return."""
+    """Return the error for a search whose best net has no finite return."""
     return InputError(
         f"{environment.spec.id} gave the best net an observation or a reward that is not finite."
     )

@@ -11,6 +11,8 @@ from neuroevo.nets.modules import SparseNet
 
 
 class InputScaling(NamedTuple):
+    """Centres and scales encoded observations for a net."""
+
     centre: np.ndarray  # [inputs], in float32
     scale: np.ndarray
 
@@ -19,19 +21,37 @@ class InputScaling(NamedTuple):
 
 
 class Policy:
-    """What `neuroevo.load` gives for a run of `task=gym`. It keeps no state, so episodes may overlap."""
+    """An evolved controller, which `neuroevo.load` returns for a run of `task=gym`.
+
+    It keeps no state of its own, so it can play several episodes at once.
+
+    Args:
+        graph: The net, which reads scaled inputs.
+        scaling: The scaling of those inputs.
+        observations: The observation space, as `spaces.describe` gives it.
+        actions: The action space, in the same form.
+    """
 
     def __init__(
         self, graph: Graph, scaling: InputScaling, observations: dict[str, Any], actions: dict[str, Any]
     ) -> None:
-        """`observations` and `actions` describe the spaces, as `codec_of` reads them."""
-        self.net, self.scaling = SparseNet(graph), scaling
+        self.net = SparseNet(graph)
+        self.scaling = scaling
         self.spaces = {"observations": observations, "actions": actions}
-        self.observations, self.actions = codec_of(observations), codec_of(actions)
+        self.observations = codec_of(observations)
+        self.actions = codec_of(actions)
         self.report: dict[str, Any] | None = None
 
     def act(self, observation: Any, state: np.ndarray | None = None) -> tuple[Any, np.ndarray]:
-        """An action that `env.step` takes, and the state for the next call. An episode starts with None."""
+        """Choose an action.
+
+        Args:
+            observation: One observation, as the environment gives it.
+            state: The state from the previous call, or None at the start of an episode.
+
+        Returns:
+            An action for `env.step`, and the state for the next call.
+        """
         try:
             inputs = self.observations.encode(self.observations.stack([observation]))
         except (ValueError, TypeError, LookupError) as error:

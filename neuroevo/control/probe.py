@@ -1,5 +1,8 @@
-"""What random actions show of an environment before a search: its scales, and how it can be stepped."""
+"""Playing random actions before a search, to learn the scale of the observations and how to step the
+environment.
+"""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,27 +15,31 @@ from neuroevo.control.spaces import codec_of
 from neuroevo.core.errors import InputError
 from neuroevo.core.seeds import generator
 
-EPISODES, TWINS, SAMPLE_ROWS = 16, 2, 256
-HOLD = 0.8  # the chance that an action is repeated; actions that change with each step cancel out
-NEAR_ZERO = 0.1  # a range counts as holding 0 if it misses it by less than this share of its width
-REACH = 5  # no value that was seen lies further from the centre, once scaled
-DIFFERENT = 6  # standard errors between two means that chance does not explain
+EPISODES = 16
+TWINS = 2  # this many members take the same actions, to show whether they get the same episodes
+SAMPLE_ROWS = 256  # the observations that are kept as examples
+HOLD = 0.8  # the chance that an action is repeated; actions that change at every step cancel out
+NEAR_ZERO = 0.1  # a range counts as including 0 if it misses 0 by less than this share of its width
+REACH = 5  # after scaling, no value that was seen is further than this from the centre
+DIFFERENT = 6  # two means differ by more than chance if they are this many standard errors apart
 
 
 class Probe(NamedTuple):
+    """What random actions showed about an environment."""
+
     scaling: InputScaling
     vectorised: bool  # whether a vector environment can give all members the same episodes
     mean_return: float
     sample: np.ndarray  # [rows, inputs], scaled
     notes: list[str]
     time_limit: int
-    has_own_limit: bool  # whether a TimeLimit sets it
+    has_own_limit: bool  # whether a TimeLimit wrapper sets `time_limit`
     longest_episode: int
     repeatable: bool  # whether the seed alone fixes an episode
 
 
 class RandomPlay(NamedTuple):
-    """The first member's episodes of random actions."""
+    """The episodes of random actions that the first member played."""
 
     returns: np.ndarray  # [episodes]
     lengths: np.ndarray
@@ -41,16 +48,17 @@ class RandomPlay(NamedTuple):
     alike: bool  # whether all other members had the very same episodes
 
     def same_as(self, other: "RandomPlay") -> bool:
+        """Return whether both saw exactly the same inputs and returns."""
         return np.array_equal(self.inputs, other.inputs) and np.array_equal(self.returns, other.returns)
 
     def summaries(self) -> np.ndarray:
-        """A row for each episode: its return, its mean reward, its length and each input's mean size."""
+        """Return a row for each episode: its return, mean reward and length, and each input's mean size."""
         sizes = [np.abs(self.inputs[self.owners == episode]).mean(0) for episode in range(len(self.lengths))]
         return np.column_stack([self.returns, self.returns / self.lengths, self.lengths, sizes])
 
 
 def episode_seeds(seed: int, purpose: str, count: int, *index: int) -> list[int]:
-    """No two purposes share a seed, so a test episode has never been played before."""
+    """Return `count` seeds for one purpose. No two purposes share a seed, so test episodes are always new."""
     purposes = ("probe", "training", "validation", "confirmation", "test")
     drawn = generator(seed, f"{purpose} episodes", *index).choice(2**28, count, replace=False)
     return (drawn * len(purposes) + purposes.index(purpose)).tolist()
@@ -58,28 +66,31 @@ def episode_seeds(seed: int, purpose: str, count: int, *index: int) -> list[int]
 
 def probe(rollouts: Rollouts, seed: int) -> Probe:
     """Play episodes of random actions, and refuse an environment whose values are not finite."""
-    environment, copies, notes = rollouts.environment, rollouts.copies, []
-    name, seeds = environment.spec.id, episode_seeds(seed, "probe", EPISODES)
+    environment = rollouts.environment
+    instances = rollouts.instances
+    notes = []
+    name = environment.spec.id
+    seeds = episode_seeds(seed, "probe", EPISODES)
     limit = environment.time_limit
-    played = play_randomly(copies, TWINS, seeds, limit)
+    played = play_randomly(instances, TWINS, seeds, limit)
     if played.lengths.max() == limit < environment.longest_limit:
         # Without a TimeLimit, it may still count its own steps or run out of data.
         longest = seeds[played.lengths.argmax()]
-        length = full_length(environment, lambda steps: play_randomly(copies, 1, [longest], steps))
+        length = full_length(environment, lambda steps: play_randomly(instances, 1, [longest], steps))
         if length is None:
             notes.append(cut_off_note(environment, limit))
         elif length > limit:
             limit = length
-            copies.close()
-            played = play_randomly(copies, TWINS, seeds, limit)
+            instances.close()
+            played = play_randomly(instances, TWINS, seeds, limit)
     if not (np.isfinite(played.inputs).all() and np.isfinite(played.returns).all()):
         raise InputError(f"Under random actions {name} gave an observation or a reward that is not finite.")
     if (environment.spec.max_episode_steps or 0) > limit:
         notes.append(
             f"A TimeLimit inside {name} ends its episodes after {limit:,} steps, and cannot be raised."
         )
-    # The copies were new, and are now used, so a second turn shows any state that outlasts an episode.
-    repeatable = played.alike and played.same_as(play_randomly(copies, 1, seeds, limit))
+    # The instances have been used once, so playing again shows any state that outlasts an episode.
+    repeatable = played.alike and played.same_as(play_randomly(instances, 1, seeds, limit))
     if not repeatable:
         notes.insert(0, unrepeatable_note(environment, keeps_state=played.alike))
     vectorised = False
@@ -90,7 +101,7 @@ def probe(rollouts: Rollouts, seed: int) -> Probe:
             notes.append(f"The vector environment is not used. {fault}")
     seen = played.inputs
     scaling = _scaling(seen, codec_of(environment.observations).continuous)
-    sample = scaling(seen[:: -(-len(seen) // SAMPLE_ROWS)])
+    sample = scaling(seen[:: math.ceil(len(seen) / SAMPLE_ROWS)])
     return Probe(
         scaling=scaling,
         vectorised=vectorised,
@@ -115,7 +126,7 @@ def full_length(environment: Environment, play_for: Callable[[int], Played | Ran
 
 
 def cut_off_note(environment: Environment, limit: int) -> str:
-    """The note for an environment whose episodes do not end."""
+    """Return the note for an environment whose episodes do not end."""
     return (
         f"{environment.spec.id} has no time limit, so episodes are cut off after {limit:,} steps. "
         "task.max_episode_steps sets another limit."
@@ -123,7 +134,7 @@ def cut_off_note(environment: Environment, limit: int) -> str:
 
 
 def unrepeatable_note(environment: Environment, keeps_state: bool) -> str:
-    """The note for an environment in which the seed alone does not fix an episode."""
+    """Return the note for an environment in which the seed alone does not fix an episode."""
     if keeps_state:
         cause = "keeps state from one episode to the next"
         advice = "Make reset clear all state"
@@ -138,8 +149,8 @@ def unrepeatable_note(environment: Environment, keeps_state: bool) -> str:
     )
 
 
-def _vector_fault(vector: Episodes, on_copies: RandomPlay, seeds: list[int], limit: int) -> str | None:
-    """Why the vector environment cannot stand in for copies, or None if it can."""
+def _vector_fault(vector: Episodes, on_instances: RandomPlay, seeds: list[int], limit: int) -> str | None:
+    """Return why the vector environment cannot replace single instances, or None if it can."""
     try:
         together = play_randomly(vector, TWINS, seeds, limit)
         alone = play_randomly(vector, 1, seeds, limit)
@@ -147,8 +158,9 @@ def _vector_fault(vector: Episodes, on_copies: RandomPlay, seeds: list[int], lim
         return str(error)
     if not (together.alike and together.same_as(alone)):
         return "It cannot give all nets the same episodes."
-    # It draws other episodes than the copies do, so only the two distributions can be compared.
-    first, second = together.summaries(), on_copies.summaries()
+    # It draws other episodes than single instances do, so only the distributions can be compared.
+    first = together.summaries()
+    second = on_instances.summaries()
     standard_error = np.sqrt((first.var(0, ddof=1) + second.var(0, ddof=1)) / len(seeds))
     if not np.allclose(first.mean(0), second.mean(0), rtol=0.01, atol=DIFFERENT * standard_error + 1e-8):
         return "Its rewards or observations differ from those of the single environment."
@@ -156,8 +168,9 @@ def _vector_fault(vector: Episodes, on_copies: RandomPlay, seeds: list[int], lim
 
 
 def play_randomly(episodes: Episodes, members: int, seeds: list[int], limit: int) -> RandomPlay:
-    """All members take the same random actions."""
-    rng, shape = np.random.default_rng(seeds), (len(seeds), codec_of(episodes.environment.actions).size)
+    """Play the episode of each seed with random actions. All members take the same actions."""
+    rng = np.random.default_rng(seeds)
+    shape = (len(seeds), codec_of(episodes.environment.actions).size)
     seen = []
 
     def actor(inputs: np.ndarray, held: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -174,11 +187,13 @@ def play_randomly(episodes: Episodes, members: int, seeds: list[int], limit: int
 
 
 def _scaling(seen: np.ndarray, continuous: np.ndarray) -> InputScaling:
-    """A value whose range holds 0 is not centred, as 0 tends to mean upright, at rest or on target.
+    """Choose a centre and a scale for each input, from the `[steps, inputs]` values that were seen.
 
-    One that never varied keeps its scale, and one-hot inputs stay as they are.
+    An input whose range includes 0 is not centred, because 0 usually means upright, at rest or on target.
+    Inputs that never varied, and one-hot inputs, are not scaled.
     """
-    low, high = seen.min(0), seen.max(0)
+    low = seen.min(0)
+    high = seen.max(0)
     near = NEAR_ZERO * (high - low)
     centre = np.where(continuous & ((low > near) | (high < -near)), seen.mean(0, np.float64), 0)
     distance = np.abs(seen - centre)

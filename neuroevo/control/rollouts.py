@@ -1,5 +1,6 @@
 """Playing episodes with a whole population, in this process or shared among workers and ranks."""
 
+import math
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -8,37 +9,44 @@ from typing import Any, NamedTuple
 import numpy as np
 from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor
 
-from neuroevo.control.environments import Environment, EnvironmentCopies, Episodes, VectorEnvironment
+from neuroevo.control.environments import Environment, EnvironmentInstances, Episodes, VectorEnvironment
 from neuroevo.control.policy import InputScaling
 from neuroevo.core.errors import InputError
 from neuroevo.core.ranks import Ranks
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.modules import PopulationNet
 
-MAX_COPIES = 64  # of an environment in one process; more would only take memory
-SECONDS_BEFORE_WORKERS = 3  # they take as long to start, which a shorter search would not repay
-IDLE_SECONDS = 60  # after which a worker ends, so that none outlives a run that was killed
+MAX_INSTANCES = 64  # the most environment instances in one process; more would only take memory
+SECONDS_BEFORE_WORKERS = 3  # workers take this long to start, so a shorter search does not use them
+IDLE_SECONDS = 60  # an idle worker ends after this time, so that none outlives a run that was killed
 
-# From unscaled inputs `[members, episodes, inputs]` and a state to outputs and the next state.
+# Maps unscaled [members, episodes, inputs] inputs and a state to the outputs and the next state.
 Actor = Callable[[np.ndarray, Any], tuple[np.ndarray, Any]]
 Job = tuple[InputScaling, GraphBatch, Sequence[int], int | None]
 
 
 class Played(NamedTuple):
+    """The results of the episodes of a population."""
+
     returns: np.ndarray  # [members, episodes]
-    lengths: np.ndarray
+    lengths: np.ndarray  # [members, episodes]
 
     @property
     def steps(self) -> int:
+        """The total number of environment steps."""
         return int(self.lengths.sum())
 
 
 def play(
     episodes: Episodes, actor: Actor, members: int, seeds: Sequence[int], limit: int | None = None
 ) -> Played:
-    """Each member plays each seed's episode, for `limit` steps at most. Only those up to its end count."""
-    inputs, state, size = episodes.reset(members, seeds), None, members * len(seeds)
-    live, returns, lengths = np.ones(size, bool), np.zeros(size), np.zeros(size, np.int64)
+    """Let each member play the episode of each seed, for at most `limit` steps."""
+    inputs = episodes.reset(members, seeds)
+    state = None
+    size = members * len(seeds)
+    live = np.ones(size, bool)
+    returns = np.zeros(size)
+    lengths = np.zeros(size, np.int64)
     for _ in range(limit or episodes.environment.time_limit):
         outputs, state = actor(inputs.reshape(members, len(seeds), -1), state)
         inputs, rewards, ended = episodes.step(outputs.reshape(size, -1), live)
@@ -61,39 +69,52 @@ def play_nets(
     seeds: Sequence[int],
     limit: int | None = None,
 ) -> Played:
-    """Each of the `graphs` plays each seed's episode."""
+    """Let each graph play the episode of each seed, for at most `limit` steps."""
     nets = PopulationNet(graphs)
     return play(episodes, lambda inputs, state: nets.step(scaling(inputs), state), len(graphs), seeds, limit)
 
 
 class Rollouts:
-    """Nets in, returns out. A return depends on its net and its seed alone, whichever process plays it."""
+    """Plays the episodes of nets, in worker processes if that is faster.
+
+    A return depends only on its net and its seed, and not on the process that plays it.
+    """
 
     def __init__(self, environment: Environment, ranks: Ranks, workers: int) -> None:
-        self.environment, self._ranks, self._workers = environment, ranks, workers
-        self.copies, self.vector = EnvironmentCopies(environment), VectorEnvironment(environment)
-        self._seconds, self._pool = 0.0, None
+        self.environment = environment
+        self._ranks = ranks
+        self._workers = workers
+        self.instances = EnvironmentInstances(environment)
+        self.vector = VectorEnvironment(environment)
+        self._seconds = 0.0
+        self._pool = None
 
-    def on_copies(
+    def on_instances(
         self, scaling: InputScaling, graphs: GraphBatch, seeds: Sequence[int], limit: int | None = None
     ) -> Played:
-        """All ranks call it together. Each job is some members' turn at some of the episodes."""
-        start, shares = time.perf_counter(), self._ranks.size * self._ranks.first(self._busy_workers)
-        count = shares * -(-len(graphs) * len(seeds) // (shares * MAX_COPIES))
+        """Let each graph play the episode of each seed, on separate environment instances.
+
+        All ranks must call it together. The work is split into jobs, each with some of the graphs and some of
+        the seeds.
+        """
+        start = time.perf_counter()
+        shares = self._ranks.size * self._ranks.first(self._busy_workers)
+        count = shares * math.ceil(len(graphs) * len(seeds) / (shares * MAX_INSTANCES))
         rows = np.array_split(np.arange(len(graphs)), min(count, len(graphs)))
-        columns = np.array_split(np.array(seeds), min(-(-count // len(rows)), len(seeds)))
+        columns = np.array_split(np.array(seeds), min(math.ceil(count / len(rows)), len(seeds)))
         jobs = [(scaling, graphs.take(row), column.tolist(), limit) for row in rows for column in columns]
-        parts = self._ranks.map_shares(lambda share: self._run([jobs[at] for at in share]), [1] * len(jobs))
-        grid = [parts[start : start + len(columns)] for start in range(0, len(parts), len(columns))]
+        parts = self._ranks.map_shares(lambda share: self._run([jobs[i] for i in share]), [1] * len(jobs))
+        grid = [parts[first : first + len(columns)] for first in range(0, len(parts), len(columns))]
         self._seconds += time.perf_counter() - start
-        return Played(*(np.block([[part[at] for part in row] for row in grid]) for at in range(2)))
+        returns = np.block([[part.returns for part in row] for row in grid])
+        return Played(returns, np.block([[part.lengths for part in row] for row in grid]))
 
     def _busy_workers(self) -> int:
         return self._workers if self._seconds >= SECONDS_BEFORE_WORKERS else 1
 
     def _run(self, jobs: list[Job]) -> list[Played]:
         if self._busy_workers() == 1:
-            return [play_nets(self.copies, *job) for job in jobs]
+            return [play_nets(self.instances, *job) for job in jobs]
         pool = self._pool = self._pool or ProcessPoolExecutor(
             self._workers,
             timeout=IDLE_SECONDS,
@@ -109,19 +130,20 @@ class Rollouts:
             ) from error
 
     def close(self) -> None:
+        """End the workers and close the environments."""
         if self._pool:
             self._pool.shutdown()
-        self.copies.close()
+        self.instances.close()
         self.vector.close()
 
 
-_copies: list[EnvironmentCopies] = []  # a worker's
+_instances: list[EnvironmentInstances] = []  # a worker process keeps its environments here
 
 
 def _start_worker(environment: Environment) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the run, which then ends its workers
-    _copies.append(EnvironmentCopies(environment))
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C goes to the run, which then ends its workers
+    _instances.append(EnvironmentInstances(environment))
 
 
 def _play_in_worker(job: Job) -> Played:
-    return play_nets(_copies[0], *job)
+    return play_nets(_instances[0], *job)

@@ -1,6 +1,7 @@
-"""From observations to a net's inputs, and from its outputs to actions. A saved policy needs no Gymnasium.
+"""Converting observations to the inputs of a net, and its outputs to actions. A saved policy needs no
+Gymnasium.
 
-A batch is laid out as in a vector environment: an array with a leading axis, or a tuple or a dict of batches.
+A batch has the layout of a vector environment: an array with a leading axis, or a tuple or a dict of batches.
 """
 
 import math
@@ -18,47 +19,53 @@ SUPPORTED = "Box, Discrete, MultiDiscrete, MultiBinary, and a Tuple or Dict of t
 
 
 class Codec(ABC):
-    """One space, as `size` numbers."""
+    """Converts between the values of one Gymnasium space and vectors of `size` numbers."""
 
     size: int
 
     @abstractmethod
     def encode(self, batch: Any) -> np.ndarray:
-        """`[N, size]`."""
+        """Convert a batch of N values to `[N, size]` numbers."""
 
     @abstractmethod
     def decode(self, outputs: np.ndarray) -> Any:
-        """From `[N, size]` to a batch that lies within the space."""
+        """Convert `[N, size]` outputs of a net to a batch of values that lie within the space."""
 
     @abstractmethod
     def stack(self, items: Sequence[Any]) -> Any:
-        """As a batch."""
+        """Combine single values into a batch."""
 
     @abstractmethod
     def unstack(self, batch: Any) -> Sequence[Any]:
-        """Each item as a single environment takes it."""
+        """Split a batch into values that a single environment accepts."""
 
     @abstractmethod
-    def names(self, stem: str) -> list[str]: ...
+    def names(self, stem: str) -> list[str]:
+        """Return a name for each of the `size` numbers, built from `stem`."""
 
     @property
     @abstractmethod
     def continuous(self) -> np.ndarray:
-        """`[size]`: false for the numbers that only mark a category."""
+        """A `[size]` mask that is false for the numbers that only mark a category."""
 
 
 class BoxCodec(Codec):
-    """An output is squashed between two finite bounds by tanh, and clipped to a single one."""
+    """An array of numbers. An output is squashed between two finite bounds by tanh, or clipped at a single
+    bound.
+    """
 
     def __init__(self, shape: Sequence[int], dtype: str, low: Sequence[str], high: Sequence[str]) -> None:
-        self._shape, self._dtype, self.size = tuple(shape), np.dtype(dtype), math.prod(shape)
-        self._low, self._high = np.array(low, float), np.array(high, float)
-        self._bounded = (
-            np.maximum(-self._low, self._high) < 1e30
-        )  # the largest float often stands for no bound
+        self._shape = tuple(shape)
+        self._dtype = np.dtype(dtype)
+        self.size = math.prod(shape)
+        self._low = np.array(low, float)
+        self._high = np.array(high, float)
+        # Environments often use the largest float to mean that there is no bound.
+        self._bounded = np.maximum(-self._low, self._high) < 1e30
         low_end, high_end = (np.where(self._bounded, end, 0) / 2 for end in (self._low, self._high))
         # Whole numbers get equal shares of the range.
-        self.middle, self.reach = low_end + high_end, high_end - low_end + 0.5 * (self._dtype.kind != "f")
+        self.middle = low_end + high_end
+        self.reach = high_end - low_end + 0.5 * (self._dtype.kind != "f")
         self.only_squashes = self._dtype.kind == "f" and bool(self._bounded.all())
 
     def encode(self, batch: np.ndarray) -> np.ndarray:
@@ -88,24 +95,24 @@ class BoxCodec(Codec):
 
 
 class DiscreteCodec(Codec):
-    """A number for each category: one-hot on the way in, and the largest decides on the way out."""
+    """Categories. They are encoded as one-hot inputs, and decoded by taking the largest output."""
 
     def __init__(self, shape: Sequence[int], dtype: str, start: Sequence[int], count: Sequence[int]) -> None:
-        self._shape, self._dtype, self.size = tuple(shape), np.dtype(dtype), sum(count)
-        self._start, self._count = np.array(start), np.array(count)
+        self._shape = tuple(shape)
+        self._dtype = np.dtype(dtype)
+        self.size = sum(count)
+        self._start = np.array(start)
+        self._count = np.array(count)
         self._first = np.cumsum(count) - self._count
         columns = map(slice, self._first.tolist(), np.cumsum(count).tolist())
-        self._choices = list(
-            zip(columns, start, strict=True)
-        )  # in plain numbers, which are quicker to loop over
+        self._choices = list(zip(columns, start, strict=True))  # plain numbers are faster to loop over
 
     def encode(self, batch: np.ndarray) -> np.ndarray:
         if batch.shape[1:] != self._shape:
             raise ValueError(f"its shape is {batch.shape[1:]}, and not {self._shape}")
         given = batch.reshape(len(batch), -1) - self._start
-        if ((chosen := given.astype(np.intp, copy=False)) != given).any() or (
-            (chosen < 0) | (chosen >= self._count)
-        ).any():
+        chosen = given.astype(np.intp, copy=False)
+        if ((chosen != given) | (chosen < 0) | (chosen >= self._count)).any():
             raise ValueError("it is none of the space's categories")
         inputs = np.zeros((len(batch), self.size), np.float32)
         inputs[np.arange(len(batch))[:, None], self._first + chosen] = 1
@@ -137,7 +144,9 @@ class DiscreteCodec(Codec):
 
 
 def _stacked(items: Sequence[Any], shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """`[N, *shape]`. An item may lack or add axes of length 1, as a scalar does in a space of shape (1,)."""
+    """Stack items to `[N, *shape]`. An item may have more or fewer axes of length 1, such as a scalar for
+    (1,).
+    """
     with suppress(ValueError):  # the items differ in shape
         if (batch := np.array(items, dtype)).shape[1:] == shape:
             return batch
@@ -149,7 +158,7 @@ def _stacked(items: Sequence[Any], shape: tuple[int, ...], dtype: Any) -> np.nda
 
 
 class NestedCodec(Codec):
-    """A dict with these `keys` or, without any, a tuple."""
+    """A dict of spaces with these `keys`, or a tuple of spaces if `keys` is None."""
 
     def __init__(self, keys: Sequence[Any] | None, parts: Sequence[dict[str, Any]]) -> None:
         self._is_dict = keys is not None
@@ -192,11 +201,12 @@ CODECS: dict[str, Any] = {"box": BoxCodec, "discrete": DiscreteCodec, "nested": 
 
 
 def codec_of(described: dict[str, Any]) -> Codec:
+    """Build the codec for a result of `describe`."""
     return CODECS[described["kind"]](**{key: value for key, value in described.items() if key != "kind"})
 
 
 def describe(space: Any, role: str) -> dict[str, Any]:
-    """A Gymnasium space as JSON, for `codec_of`. `role` names it in a refusal."""
+    """Describe a Gymnasium space as JSON values, for `codec_of`. `role` names the space in error messages."""
     from gymnasium import spaces
 
     def described(part: Any) -> dict[str, Any]:
@@ -217,8 +227,8 @@ def describe(space: Any, role: str) -> dict[str, Any]:
             ranges = {"start": np.ravel(part.start).tolist(), "count": np.ravel(count).tolist()}
             return {"kind": "discrete", **array, **ranges}
         ends = (part.low, part.high) if isinstance(part, spaces.Box) else (0, 1)
-        # As text, since JSON has no infinity.
-        low, high = ([str(float(one)) for one in np.broadcast_to(end, part.shape).flat] for end in ends)
+        # The bounds are stored as text, because JSON has no infinity.
+        low, high = ([str(float(value)) for value in np.broadcast_to(end, part.shape).flat] for end in ends)
         return {"kind": "box", **array, "low": low, "high": high}
 
     whole = described(space)

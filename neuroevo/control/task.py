@@ -6,10 +6,12 @@ from typing import Any
 
 from neuroevo.core.errors import InputError, check_range
 
-STEPS, VECTOR_STEPS = 10_000_000, 100_000_000
+# The default budgets of environment steps, on separate instances and in a vector environment.
+STEPS = 10_000_000
+VECTOR_STEPS = 100_000_000
 MAX_EPISODES = 256  # for each net in a generation
 TIME_LIMIT = 1000  # for episodes that do not end by themselves
-LONGEST_EPISODE = 20_000  # one that lasts so long counts as endless
+LONGEST_EPISODE = 20_000  # an episode that lasts this long counts as endless
 MAX_WORKERS = 8
 
 
@@ -33,7 +35,7 @@ class GymTask:
     episodes: int | None = None
     # The episodes on which the champion is chosen; fewer if task.steps has no room to validate five nets.
     validation_episodes: int = 100
-    test_episodes: int = 100  # the fresh episodes on which it is scored at the end
+    test_episodes: int = 100  # the new episodes on which the champion is scored at the end
     # Processes that play episodes; their number changes no result. None: as many as PyTorch has threads, up
     # to 8.
     workers: int | None = None
@@ -51,9 +53,10 @@ class GymTask:
             raise InputError("Write task.max_episode_steps in place of task.kwargs.max_episode_steps.")
 
     def budget(self, vectorised: bool) -> int:
+        """Return the number of environment steps that the search may take."""
         return math.ceil(self.steps or (VECTOR_STEPS if vectorised else STEPS))
 
     @property
     def name(self) -> str:
-        """Without the module and the namespace, so that it can name a folder."""
+        """The id of the environment without its module and namespace, so that it can name a folder."""
         return self.env.rpartition(":")[2].rpartition("/")[2]

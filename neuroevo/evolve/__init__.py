@@ -1,1 +1,4 @@
-"""Designers, tuners and objectives, and the one loop that joins them."""
+"""Evolving networks: designers propose graphs, tuners fit their weights, and objectives score them.
+
+Start with `core.py`, which joins these parts.
+"""

@@ -1,4 +1,6 @@
-"""Cartesian genetic programming (Miller) with weighted nodes: one parent, and its mutated copies."""
+"""Cartesian genetic programming (Miller) with weighted nodes. A generation is one parent and its mutated
+offspring.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,24 +18,26 @@ from neuroevo.nets.topology import reaches
 from neuroevo.optim.losses import as_losses, ranks
 
 FEEDBACK = 0.25  # in a recurrent net, the share of sources that are delayed
-BIAS_SCALE = 0.1  # a bias changes this much less than a weight
-SWITCHED_ON = 0.8  # the share of switches that start so
+BIAS_SCALE = 0.1  # a mutation of a bias is this share of that of a weight
+SWITCHED_ON = 0.8  # the share of sources that are switched on at the start
 
 
 @dataclass(kw_only=True)
 class CgpDesigner(TemplateDesigner):
+    """Evolves a grid of nodes, each of which reads inputs or nodes of earlier columns."""
+
     # Nodes in each column. None: 4, or 16 to 64 with a tuner that fits the weights; at least two for each
     # output.
     rows: int | None = None
     columns: int = 3  # columns of the grid, and so the most hidden nodes on one path
     levels_back: int | None = None  # how many columns back a node may read; None: all of them
     arity: int | None = None  # sources of each node; None: twice the inputs, within 6 to 64
-    # The nodes' functions. All start with the first, and a mutation picks any.
+    # The activations of the nodes. All start with the first, and a mutation may pick any.
     activations: list[str] = field(default_factory=lambda: ["tanh", "relu", "identity"])
-    # Sources, switches and functions of active nodes that change in an offspring, on average. Those of
+    # How many sources, switches and activations of active nodes change in an offspring, on average. Those of
     # inactive nodes change at the same rate.
     changes: float = 4.0
-    power: float = 2.0  # the largest scale of noise on weights that no tuner fits, relative to the first ones
+    power: float = 2.0  # without a fitting tuner, the largest weight noise, relative to the first weights
     name = "cgp"
 
     def __post_init__(self) -> None:
@@ -48,7 +52,9 @@ class CgpDesigner(TemplateDesigner):
 
 
 class Grids(NamedTuple):
-    """Genomes. The outputs come first, each with a single source, and then the nodes column by column."""
+    """The genomes of a population. The outputs come first, with one source each, then the nodes column by
+    column.
+    """
 
     source: np.ndarray  # [P, nodes, arity], numbered as in `Graph`
     delayed: np.ndarray  # [P, nodes, arity]
@@ -58,10 +64,11 @@ class Grids(NamedTuple):
     activation: np.ndarray  # [P, nodes]
 
     def take(self, members: np.ndarray) -> "Grids":
+        """Return the genomes with these indices."""
         return Grids(*(genes[members] for genes in self))
 
     def expressed(self, n_inputs: int, n_outputs: int) -> tuple[np.ndarray, np.ndarray]:
-        """Masks of the sources and the nodes that an output depends on. A repeated source counts once."""
+        """Return masks of the edges and nodes that an output depends on. A repeated source counts once."""
         size, nodes, arity = self.source.shape
         keys = np.where(self.on, 2 * self.source + self.delayed, -1)
         order = keys.argsort(kind="stable")
@@ -78,10 +85,14 @@ class CgpPopulation(Population):
     """Member 0 of each generation is the parent."""
 
     def __init__(self, settings: CgpDesigner, space: SearchSpace, rng: np.random.Generator) -> None:
-        self.settings, self.space, self.rng = settings, space, rng
-        inputs, n_outputs = len(space.profile.usable), space.n_outputs
+        self.settings = settings
+        self.space = space
+        self.rng = rng
+        inputs = len(space.profile.usable)
+        n_outputs = space.n_outputs
         self.rows = settings.rows or usual_width(space, 4)
-        arity, nodes = settings.arity or min(max(2 * inputs, 6), 64), n_outputs + self.rows * settings.columns
+        arity = settings.arity or min(max(2 * inputs, 6), 64)
+        nodes = n_outputs + self.rows * settings.columns
         check_edges("cgp", space.population, nodes * arity, "a smaller population or grid")
         self.codes = [code_of(name) for name in settings.activations]
         self.column = np.append([settings.columns] * n_outputs, np.arange(nodes - n_outputs) // self.rows)
@@ -92,7 +103,7 @@ class CgpPopulation(Population):
 
         shape = space.population, nodes, arity
         source, delayed = self._sources(np.broadcast_to(np.arange(nodes)[:, None], shape))
-        # The outputs start on nodes of their own in the last column, so that the whole grid is in reach.
+        # Each output starts on its own node of the last column, so that it can reach the whole grid.
         source[:, :n_outputs, 0] = space.n_inputs + nodes - 1 - np.arange(n_outputs) % self.rows
         weight = (self.scale * rng.standard_normal(shape)).astype(np.float32)
         weight[:, :n_outputs] = 1
@@ -102,8 +113,13 @@ class CgpPopulation(Population):
         self.parent = Grids(source, delayed, weight, on, np.zeros(shape[:2], np.float32), activation)
 
     def _sources(self, reader: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each of these nodes, an input or an earlier node, or else any node's last value."""
-        rng, space, column = self.rng, self.space, self.column[reader]
+        """Draw a source for each of these nodes, and whether its edge is delayed.
+
+        A source is an input or an earlier node. A delayed edge may read any node.
+        """
+        rng = self.rng
+        space = self.space
+        column = self.column[reader]
         earliest = np.maximum(column - (self.settings.levels_back or self.settings.columns), 0)
         node = rng.integers(self.rows * earliest, self.rows * np.maximum(column, 1))
         raw = self.in_grid[reader] & ((column == 0) | (rng.random(reader.shape) < 0.5))
@@ -114,22 +130,24 @@ class CgpPopulation(Population):
         return np.where(delayed, remembered, source), delayed
 
     def _offspring(self) -> Grids:
-        """Where no tuner fits the weights, half of them get noise on those in place of other changes."""
-        rng, space = self.rng, self.space
+        """Mutate the parent. If no tuner fits the weights, half of the offspring get only weight noise."""
+        rng = self.rng
+        space = self.space
         grids = self.parent.take(np.arange(space.population) % len(self.parent.bias))
         _, active = self.parent.expressed(space.n_inputs, space.n_outputs)
         genes = space.n_outputs + (active[0].sum() - space.n_outputs) * (2 * self.slots.shape[1] + 1)
         altered = space.population - 1 if space.fitted else space.population // 2
 
-        def chosen(open_: np.ndarray) -> tuple[np.ndarray, ...]:
-            """Some of the offspring's genes, of those that the mask marks."""
-            places = open_.nonzero()
+        def chosen(mask: np.ndarray) -> tuple[np.ndarray, ...]:
+            """Draw the genes to mutate among those in the mask, as indices of offspring and genes."""
+            places = mask.nonzero()
             total = altered * len(places[0])
             count = rng.binomial(total, min(self.settings.changes / genes, 1))
             child, gene = np.divmod(rng.choice(total, count, replace=False), len(places[0]))
             return 1 + child, *(axis[gene] for axis in places)
 
-        weight, bias = grids.weight[1 + altered :], grids.bias[1 + altered :]
+        weight = grids.weight[1 + altered :]
+        bias = grids.bias[1 + altered :]
         power = self.settings.power * 100 ** -rng.random((len(bias), 1))
         weight += power[..., None] * self.scale * rng.standard_normal(weight.shape)
         bias += power * BIAS_SCALE * rng.standard_normal(bias.shape)
@@ -142,26 +160,29 @@ class CgpPopulation(Population):
 
     def ask(self) -> GraphBatch:
         self._asked = grids = self._offspring()
-        n_inputs, n_outputs = self.space.n_inputs, self.space.n_outputs
+        n_inputs = self.space.n_inputs
+        n_outputs = self.space.n_outputs
         self._edges, self._active = grids.expressed(n_inputs, n_outputs)
-        source, delayed, weight, edges = (
-            genes.reshape(len(genes), -1) for genes in (*grids[:3], self._edges)
-        )
+        columns = (grids.source, grids.delayed, grids.weight, self._edges)
+        source, delayed, weight, edges = (genes.reshape(len(genes), -1) for genes in columns)
         target = n_inputs + np.arange(self.slots.size) // self.slots.shape[1]
         template = Template(n_inputs, n_outputs, source, target, delayed, grids.activation)
         return template.filled(weight, grids.bias, edges, self._active)
 
     def tell(self, graphs: GraphBatch, losses: np.ndarray, gradients: EdgeGradients | None = None) -> None:
-        """An offspring that is only as good as the parent replaces it too, so inactive genes drift."""
+        """Choose the next parent. An offspring wins a tie with the parent, so inactive genes drift."""
         places = ranks(as_losses(losses, self.space.population))
         winner = (np.roll(places, -1).argmin(0, keepdims=True) + 1) % len(places)  # the parent comes last
-        self.parent, tuned = self._asked.take(winner), graphs[winner.item()]
+        self.parent = self._asked.take(winner)
+        tuned = graphs[winner.item()]
         self.parent.weight[self._edges[winner]] = tuned.weight
         self.parent.bias[self._active[winner]] = tuned.bias
 
     def start_from(self, graph: Graph) -> None:
-        """Each node, in its order, takes the first free place that lies in a column after its sources'."""
-        first, grid, arity = graph.n_inputs, self.parent.take(np.array([0])), self.slots.shape[1]
+        """Put each node of the graph, in order, in the first free place in a column after its sources."""
+        first = graph.n_inputs
+        grid = self.parent.take(np.array([0]))
+        arity = self.slots.shape[1]
         refusal = InputError(
             f"designer=cgp can start only from a net that fits its grid of {self.rows} x "
             f"{self.settings.columns} nodes with {arity} sources each, such as its own winner. "
@@ -183,9 +204,12 @@ class CgpPopulation(Population):
             if len(edges) > arity if self.in_grid[own] else len(edges) != 1:
                 raise refusal
             slots = 0, own, slice(len(edges))
-            grid.source[slots], grid.delayed[slots] = number[graph.source[edges]], graph.delayed[edges]
-            grid.weight[slots], grid.on[0, own] = graph.weight[edges], np.arange(arity) < len(edges)
-        grid.bias[0, place], grid.activation[0, place] = graph.bias, graph.activation
+            grid.source[slots] = number[graph.source[edges]]
+            grid.delayed[slots] = graph.delayed[edges]
+            grid.weight[slots] = graph.weight[edges]
+            grid.on[0, own] = np.arange(arity) < len(edges)
+        grid.bias[0, place] = graph.bias
+        grid.activation[0, place] = graph.activation
         self.parent = grid
 
     def record(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The designers and tuners by name, for Python and the command line alike, and a user's own by `_target_`."""
+"""The names of the built-in designers and tuners, which Python and the command line share."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,12 +19,14 @@ from neuroevo.evolve.tuners.black_box import AutoTuner, CMATuner, GATuner
 from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.evolve.tuners.mutation import MutationTuner
 
-CONV_SIDE = 12  # pixels; designer=auto leaves smaller images to NEAT
+CONV_SIDE = 12  # designer=auto leaves images with a side of fewer pixels to NEAT
 
 
 @dataclass(kw_only=True)
 class AutoDesigner(NeatDesigner):
-    """`conv` for images in a certified cascade with distillation, unless a setting asks for NEAT."""
+    """Uses `conv` for images in a certified cascade with distillation, and NEAT otherwise or if one of its
+    settings is changed.
+    """
 
     def searches(self, problem: Problem) -> list[RowSearch]:
         shape = problem.train.x.shape[1:]
@@ -38,7 +40,7 @@ class AutoDesigner(NeatDesigner):
 
 @dataclass(kw_only=True)
 class BothDesigners(Designer):
-    """The GA and GP designers in turn, on an even budget."""
+    """Runs the GA designer and the GP designer, with the same budget for each."""
 
     ga: LayersDesigner = field(default_factory=LayersDesigner)
     gp: BlocksDesigner = field(default_factory=BlocksDesigner)
@@ -75,7 +77,13 @@ ROLES: dict[str, tuple[type, dict[str, Any]]] = {"designer": (Designer, DESIGNER
 
 
 def component(role: str, given: Any) -> Any:
-    """From a name, which stands for its default settings, from a `_target_`, or the object itself."""
+    """Return a designer or a tuner.
+
+    Args:
+        role: "designer" or "tuner".
+        given: A built-in name, which stands for its default settings, a dict with a `_target_`, or the object
+            itself.
+    """
     base, options = ROLES[role]
     if isinstance(given, str):
         check_choice(role, given, options)
@@ -90,6 +98,6 @@ def component(role: str, given: Any) -> Any:
 
 
 def name_of(kind: type) -> str:
-    """As the settings would name a component of this class."""
+    """Return the name of a built-in designer or tuner class, or else the import path of the class."""
     names = {option: name for _, options in ROLES.values() for name, option in options.items()}
     return names.get(kind, f"{kind.__module__}.{kind.__qualname__}")

@@ -1,5 +1,8 @@
-"""Evaluators: graphs in, a loss for each out. Designers and gradient-free tuners need know no more."""
+"""Evaluators turn graphs into losses, so that designers and gradient-free tuners need not know about the
+data.
+"""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -18,16 +21,19 @@ from neuroevo.nets.modules import PopulationNet
 from neuroevo.train.sampler import Minibatch, Sampler
 from neuroevo.train.trainer import EvaluationCounter, Net, Trainer
 
-MAX_OUTPUT_VALUES = 2**21  # a larger population is scored in chunks
-# So is one with much work, for ranks to share. A chunk copies the inputs, so it needs edges to repay that.
-CHUNK_MACS, CHUNK_EDGES_PER_INPUT = 2**26, 16
-CARD_OUTPUT_VALUES = 2**27  # a card takes far larger chunks, as each costs an upload
-MAX_DRAWN_VALUES = 2**26
+MAX_OUTPUT_VALUES = 2**21  # on a CPU, a population with more output values than this is scored in chunks
+GPU_OUTPUT_VALUES = 2**27  # a GPU takes much larger chunks, because each chunk needs an upload
+CHUNK_MACS = 2**26  # a population with more work than this is split too, so that ranks can share it
+CHUNK_EDGES_PER_INPUT = 16  # each chunk duplicates the inputs, so it needs enough edges to be worth that
+MAX_DRAWN_VALUES = 2**26  # the most input values in all the samples of one call
 
-Sample = Callable[[Net], np.ndarray]  # a compiled population's `[P]` losses, always on the same cases
+# Maps a compiled population to its [P] losses, always on the same cases.
+Sample = Callable[[Net], np.ndarray]
 
 
 class Evaluator(Protocol):
+    """What a gradient-free tuner may ask for. Losses are `[P]` arrays, and lower is better."""
+
     device: torch.device
     ranks: Ranks
 
@@ -39,17 +45,28 @@ class Evaluator(Protocol):
         graphs: GraphBatch | None = None,
         final: bool = False,
     ) -> Sequence[Sample]:
-        """About `count` samples of `size` training cases, good until the next call; one, if all are alike.
+        """Draw samples of training cases. Each is a function from a `PopulationNet` to its losses.
 
-        They are cheaper if meant only for the topologies of `graphs`. `final` ones score as validation does.
+        Args:
+            count: The number of samples wanted. There may be fewer, and there is only one if all would be
+                equal.
+            size: The most cases in a sample.
+            rng: The source of the random draws.
+            graphs: If given, the samples are cheaper to draw, but are valid only for these topologies.
+            final: Whether to score with the objective of validation.
+
+        Returns:
+            The samples, which stay valid until the next call.
         """
 
     def validation_losses(self, graphs: GraphBatch) -> np.ndarray:
-        """`[P]`, on cases that nothing was fitted to."""
+        """Return the `[P]` losses on cases that no net was fitted to."""
 
 
 @dataclass(frozen=True)
 class RowSample:
+    """A `Sample` of training rows."""
+
     rows: Minibatch
     objective: Objective
     counter: EvaluationCounter
@@ -60,13 +77,17 @@ class RowSample:
 
 
 class RowEvaluator:
-    """Rows with an objective. A population is shared among `ranks`, and scores the same on any number."""
+    """An `Evaluator` on rows of data. It shares a population among `ranks`, with the same result on any
+    number.
+    """
 
     def __init__(
         self, sampler: Sampler, validation: Rows, fitness: Fitness, ranks: Ranks | None = None
     ) -> None:
-        self.sampler, self.fitness = sampler, fitness
-        self.ranks, self.device = ranks or Ranks(), sampler.device
+        self.sampler = sampler
+        self.fitness = fitness
+        self.ranks = ranks or Ranks()
+        self.device = sampler.device
         self.validation = Minibatch(sampler.scaled(validation.x), validation.y)
         self.counter = EvaluationCounter()
         self.trainer = Trainer(sampler, fitness.objective.surrogate, self.counter)
@@ -82,29 +103,29 @@ class RowEvaluator:
         room = MAX_DRAWN_VALUES // (size * self.sampler.train.x[0].numel())
         count = max(2, min(count, room)) if self.sampler.draws_vary(size) else 1
         objective = self.fitness.judge if final else self.fitness.objective
-        return [
-            RowSample(rows, objective, self.counter) for rows in self.sampler.draws(count, size, rng, graphs)
-        ]
+        batches = self.sampler.draws(count, size, rng, graphs)
+        return [RowSample(rows, objective, self.counter) for rows in batches]
 
     def validation_losses(self, graphs: GraphBatch) -> np.ndarray:
         return self.losses(graphs, self.validation, self.fitness.judge)
 
     def priced_losses(self, graphs: GraphBatch, rows: Minibatch) -> np.ndarray:
-        """What selection minimises."""
+        """Return what selection minimises: the `[P]` losses plus the penalties for edges and inputs."""
         fitness = self.fitness
         losses = self.losses(graphs, rows, fitness.objective) + fitness.mac_price * graphs.macs
         return losses + fitness.input_price * graphs.n_inputs_read if fitness.input_price else losses
 
     @torch.no_grad()
     def losses(self, graphs: GraphBatch, rows: Minibatch, objective: Objective) -> np.ndarray:
+        """Return the `[P]` losses of the graphs on these rows. A large population is scored in chunks."""
         chunks = _chunks(graphs, len(rows.x), self.device, self.ranks.size)
 
         def on_device(chunk: np.ndarray) -> Tensor:
             net = PopulationNet(graphs.take(chunk) if len(chunks) > 1 else graphs, self.device)
-            return _sound_losses(objective, self.counter.run(net, rows.x), rows.y)
+            return _checked_losses(objective, self.counter.run(net, rows.x), rows.y)
 
         def scored(share: list[int]) -> list[np.ndarray]:
-            """The host waits once, for the whole share."""
+            """Score the chunks of this rank, and wait for the device only once."""
             losses = [on_device(chunks[index]) for index in share]
             return np.split(torch.cat(losses).cpu().numpy(), np.cumsum(list(map(len, losses)))[:-1])
 
@@ -112,16 +133,21 @@ class RowEvaluator:
 
 
 def _chunks(graphs: GraphBatch, rows: int, device: torch.device, n_ranks: int) -> list[np.ndarray]:
-    """On the CPU they never depend on the number of ranks, and so neither does any rounding."""
+    """Split the indices of the graphs into chunks.
+
+    On a CPU the chunks do not depend on the number of ranks, so neither does any rounding.
+    """
     on_cpu = device.type == "cpu"
-    members = max(1, (MAX_OUTPUT_VALUES if on_cpu else CARD_OUTPUT_VALUES) // (rows * graphs.n_outputs))
+    members = max(1, (MAX_OUTPUT_VALUES if on_cpu else GPU_OUTPUT_VALUES) // (rows * graphs.n_outputs))
     edges = max(CHUNK_MACS // rows, CHUNK_EDGES_PER_INPUT * graphs.n_inputs)
-    count = max(-(-len(graphs) // members), len(graphs.weight) // edges if on_cpu else n_ranks)
+    count = max(math.ceil(len(graphs) / members), len(graphs.weight) // edges if on_cpu else n_ranks)
     even = count + count % 2 if count > 1 and on_cpu else count
     return np.array_split(np.arange(len(graphs)), min(even, len(graphs)))
 
 
-def _sound_losses(objective: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, targets: Tensor) -> Tensor:
+def _checked_losses(
+    objective: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, targets: Tensor
+) -> Tensor:
     losses = objective(outputs, targets).double()
     if losses.shape != outputs.shape[:1]:
         raise InputError(
@@ -131,5 +157,7 @@ def _sound_losses(objective: Callable[[Tensor, Tensor], Tensor], outputs: Tensor
 
 
 def score(objective: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, targets: Tensor) -> np.ndarray:
-    """`[P]` losses, in which a net with a NaN loss or a non-finite output ranks last."""
-    return _sound_losses(objective, outputs, targets).cpu().numpy()
+    """Return the `[P]` losses of `[P, N, outputs]`. A net with a NaN loss or a non-finite output gets
+    infinity.
+    """
+    return _checked_losses(objective, outputs, targets).cpu().numpy()

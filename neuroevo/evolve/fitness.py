@@ -17,19 +17,26 @@ MADE_FOR_DONT_KNOW = ("competitive", "soft_competitive", "arithmetic")
 
 @dataclass(frozen=True)
 class Fitness:
-    """`objective` on training rows, plus a price on size."""
+    """The objective on training rows, plus penalties for the size of a net."""
 
     objective: Objective
-    judge: Objective  # chooses champions, on validation rows
-    mac_price: float = 0.0
-    input_price: float = 0.0
+    judge: Objective  # the objective that chooses the champions, on validation rows
+    mac_price: float = 0.0  # the penalty for each multiply-accumulate, that is, each edge
+    input_price: float = 0.0  # the penalty for each input that a net reads
 
 
 def objectives_for(
     classes: tuple[str, ...], settings: ObjectiveSettings, allowed_wrong: float | None = None
 ) -> tuple[Objective, Objective]:
-    """The objective and the judge. A certified cascade's stage may get the share `allowed_wrong` wrong."""
-    scoring, cost = settings.scoring, None
+    """Return the objective for training rows and the one that chooses champions on validation rows.
+
+    Args:
+        classes: The names of the classes, or none for regression.
+        settings: The user's choice of scoring.
+        allowed_wrong: In a certified cascade, the share of rows that a stage may answer wrongly.
+    """
+    scoring = settings.scoring
+    cost = None
     objective: Objective
     if not classes:
         if settings != ObjectiveSettings(scoring=scoring if callable(scoring) else "auto"):

@@ -1,4 +1,4 @@
-"""The size-against-error front: the best net on validation rows at each size."""
+"""The trade-off between size and loss that a search has found."""
 
 from typing import Any
 
@@ -12,35 +12,38 @@ MAX_CHAMPIONS = 5
 
 
 class Front:
-    """Sizes are classed by powers of two."""
+    """Keeps the net with the lowest validation loss in each size class. The classes are powers of two of
+    edges.
+    """
 
     def __init__(self) -> None:
         self._best: dict[int, tuple[float, Graph]] = {}
 
     @property
     def best_loss(self) -> float:
+        """The lowest validation loss of any net."""
         return min(loss for loss, _ in self._best.values())
 
     def offer(self, graphs: GraphBatch, fitness: np.ndarray, evaluator: Evaluator) -> None:
-        """Only the fittest of each size is shown the validation rows."""
+        """Validate the fittest graph of each size class, and keep it if it beats the net that is held."""
         order = np.argsort(fitness, kind="stable")
         sizes, first = np.unique(np.frexp(graphs.macs[order])[1], return_index=True)
         leaders = graphs.take(order[first])
-        for size, loss, graph in zip(
-            sizes.tolist(), evaluator.validation_losses(leaders).tolist(), leaders, strict=True
-        ):
+        losses = evaluator.validation_losses(leaders).tolist()
+        for size, loss, graph in zip(sizes.tolist(), losses, leaders, strict=True):
             if size not in self._best or loss < self._best[size][0]:
                 self._best[size] = loss, graph.pruned()
 
     def adopt(self, graph: Graph, evaluator: Evaluator) -> None:
-        """Take a net in the place of the one of its size, unless that is both smaller and better."""
-        size, loss = graph.macs.bit_length(), float(evaluator.validation_losses(GraphBatch.of([graph]))[0])
+        """Replace the net of this graph's size class, unless that net is at least as small and as good."""
+        size = graph.macs.bit_length()
+        loss = float(evaluator.validation_losses(GraphBatch.of([graph]))[0])
         held = self._best.get(size)
         if held is None or loss < held[0] or graph.macs < held[1].macs:
             self._best[size] = loss, graph
 
     def champions(self) -> list[Graph]:
-        """Smallest first, each better than all smaller ones."""
+        """Return the nets that beat all smaller ones, smallest first, and at most `MAX_CHAMPIONS`."""
         front: list[tuple[float, Graph]] = []
         for _, (loss, graph) in sorted(self._best.items()):
             if not front or loss < front[-1][0]:

@@ -1,6 +1,7 @@
 """Objectives map outputs `[P, N, outputs]` and targets `[N]` to losses `[P]`. Lower is better.
 
-They alone know about classes, regression and "don't know", which is the output after the last class.
+They are the only part of a search that knows about classes, regression and "don't know". If a net can say
+"don't know", that is the output after the last class.
 """
 
 from collections.abc import Callable
@@ -19,14 +20,16 @@ from neuroevo.nets.margin import margin, score_of, top_two
 from neuroevo.optim.losses import as_losses
 
 SCORINGS = ("auto", "cascade_cost", "cross_entropy", "competitive", "soft_competitive", "arithmetic")
-TEMPERATURE = 2.0  # softens a teacher's scores, so that its second choices count
-CPU_BLOCK = 2**17  # output values that are scored at once
+TEMPERATURE = 2.0  # softens the logits of a teacher, so that its second choices count too
+CPU_BLOCK = 2**17  # a CPU scores this many output values at once
 
-RowLosses = Callable[[Tensor, Tensor], Tensor]  # outputs and targets to [P, N]
+RowLosses = Callable[[Tensor, Tensor], Tensor]  # maps outputs and targets to [P, N] losses
 
 
 @dataclass(kw_only=True)
 class ObjectiveSettings:
+    """How the answers of a net are scored."""
+
     # cascade_cost, cross_entropy, competitive, soft_competitive, arithmetic, or a function of your own. auto:
     # cascade_cost in a certified cascade; else competitive with "don't know", cross_entropy without.
     scoring: Any = "auto"
@@ -34,10 +37,10 @@ class ObjectiveSettings:
     dont_know: bool | None = None
     unknown_cost: float = 0.25  # the cost of "don't know", as a share of a full error
     runner_up_cost: float = 0.9  # the cost of a wrong answer whose second choice is right
-    max_unknown: float = 1.0  # the quota: the share of rows on which "don't know" is charged unknown_cost
-    min_correct: float = 0.0  # the share of rows that a net must get right to unlock "don't know"
-    min_margin: float = 0.0  # two largest outputs closer than this, after a sigmoid, mean "don't know"
-    # Without a fallback: the weight of each class's errors, by name; 1 where not named.
+    max_unknown: float = 1.0  # "don't know" costs only unknown_cost on up to this share of the rows
+    min_correct: float = 0.0  # a net must get this share of rows right before "don't know" costs less
+    min_margin: float = 0.0  # if the top two outputs are closer, after a sigmoid, it means "don't know"
+    # Without a fallback, the weight of the errors of each class, by name. Other classes have the weight 1.
     class_weights: dict[Any, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -52,22 +55,26 @@ class ObjectiveSettings:
 
 
 class Objective(Protocol):
+    """Scores the outputs of P nets on N rows."""
+
     n_outputs: int
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The loss that selection uses; it need not be differentiable."""
+        """Return the `[P]` losses that selection uses. They need not be differentiable."""
 
     def surrogate(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """`[P, N]`: a differentiable loss for each row. For classes, `targets` may be a teacher's scores."""
+        """Return a differentiable `[P, N]` loss. For classes, `targets` may be a teacher's logits."""
 
     def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """`[P, N]`: 0 for the right class and 1 otherwise, or the residual."""
+        """Return `[P, N]` errors: 0 for the right class and 1 otherwise, or the residual in regression."""
 
     def right(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """`[P, N]`: the rows that instance selection may draw less often."""
+        """Return a `[P, N]` mask of the easy rows, which instance selection may draw less often."""
 
 
 class SquaredError:
+    """The mean squared error, for regression."""
+
     n_outputs = 1
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -85,14 +92,16 @@ class SquaredError:
 
 
 class CrossEntropy:
-    """The smooth loss for classes, and the base of the other scorings, which share it as their surrogate."""
+    """The cross-entropy. The other objectives for classes inherit it as their differentiable surrogate."""
 
     def __init__(self, classes: tuple[str, ...], dont_know: bool, settings: ObjectiveSettings) -> None:
         if unknown := sorted(set(settings.class_weights) - set(classes)):
             raise InputError(
                 f"objective.class_weights names {unknown[0]!r}; the classes are {list(classes)}."
             )
-        self.settings, self.n_classes, self.n_outputs = settings, len(classes), len(classes) + dont_know
+        self.settings = settings
+        self.n_classes = len(classes)
+        self.n_outputs = len(classes) + dont_know
         weights = torch.tensor([settings.class_weights.get(name, 1.0) for name in classes])
         self._weights = weights / weights.mean() if settings.class_weights else None
 
@@ -111,17 +120,19 @@ class CrossEntropy:
     def surrogate(self, outputs: Tensor, targets: Tensor) -> Tensor:
         classes = outputs[..., : self.n_classes].transpose(1, 2)
         if targets.ndim == 2:
-            taught, targets = (targets.T / TEMPERATURE).softmax(0), targets.argmax(1)
-            losses = -((classes / TEMPERATURE).log_softmax(1) * (TEMPERATURE * taught)).sum(1)
+            teacher = (targets.T / TEMPERATURE).softmax(0)
+            targets = targets.argmax(1)
+            losses = -((classes / TEMPERATURE).log_softmax(1) * (TEMPERATURE * teacher)).sum(1)
         else:
             losses = -score_of(classes.log_softmax(1).transpose(1, 2), targets)
         if self.n_outputs > self.n_classes:
-            # Least when "don't know" wins on just the rows whose chance of error exceeds its cost.
-            best, cost = classes.detach().amax(1), self.settings.unknown_cost
-            lead, wrong = outputs[..., -1] - best, score_of(outputs.detach(), targets) < best
-            losses = losses - torch.where(wrong, 1 - cost, cost) * F.logsigmoid(
-                torch.where(wrong, lead, -lead)
-            )
+            # This is lowest if "don't know" wins exactly where the chance of error exceeds its cost.
+            best = classes.detach().amax(1)
+            cost = self.settings.unknown_cost
+            lead = outputs[..., -1] - best
+            wrong = score_of(outputs.detach(), targets) < best
+            signed_lead = torch.where(wrong, lead, -lead)
+            losses = losses - torch.where(wrong, 1 - cost, cost) * F.logsigmoid(signed_lead)
         return self._weighted(losses, targets)
 
     def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -132,20 +143,22 @@ class CrossEntropy:
 
 
 class Arithmetic(CrossEntropy):
-    """The summed absolute distance of the outputs, through a sigmoid, from the one-hot target."""
+    """The summed absolute distance between the sigmoids of the outputs and the one-hot target."""
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self._weighted_means(_distance, outputs, targets)
 
 
 class Competitive(CrossEntropy):
-    """The largest output is the answer, and each row costs a share of a full error."""
+    """The largest output is the answer. Each row costs between 0, if it is right, and 1, for a full error."""
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self._weighted_means(self.shares, outputs, targets)
 
     def shares(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        settings, own = self.settings, score_of(outputs, targets)
+        """Return the `[P, N]` cost of each answer, as a share of a full error."""
+        settings = self.settings
+        own = score_of(outputs, targets)
         first, second = top_two(outputs)
         clear = first > second
         close = torch.zeros_like(clear)
@@ -155,7 +168,7 @@ class Competitive(CrossEntropy):
         correct = decided & (own == first)
         shares = 1 - (decided & (own == second)) * (1 - settings.runner_up_cost)
         if self.n_outputs > self.n_classes:
-            # Past the quota every "don't know" is excused in part, so that the order of rows is no matter.
+            # Beyond the quota, every "don't know" is excused in part, so the order of rows does not matter.
             unsure = decided & (outputs[..., -1] == first)
             quota = settings.max_unknown * len(targets)
             excused = (quota / unsure.sum(1, keepdim=True).clamp(min=1)).clamp(max=1)
@@ -165,14 +178,14 @@ class Competitive(CrossEntropy):
 
 
 class SoftCompetitive(Competitive):
-    """Competitive, where a full error is the arithmetic distance."""
+    """Like `Competitive`, but a full error costs the distance of `Arithmetic`."""
 
     def shares(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return super().shares(outputs, targets) * _distance(outputs, targets)
 
 
 class CascadeCost(CrossEntropy):
-    """The share of rows that must go to the fallback if at most `allowed` may be answered wrongly."""
+    """The share of rows that must go to the fallback if at most the share `allowed` may be wrong."""
 
     def __init__(
         self, classes: tuple[str, ...], dont_know: bool, settings: ObjectiveSettings, allowed: float
@@ -186,15 +199,18 @@ class CascadeCost(CrossEntropy):
 
 
 class OwnObjective:
-    """A user's function from outputs and targets to `[P]` losses. The rest is as in the `usual` objective.
+    """Wraps a user's function from outputs and targets to `[P]` losses.
 
-    If the function has a `surrogate`, gradient steps descend that.
+    Gradient steps use the function's `surrogate` method if it has one. Everything else comes from the `usual`
+    objective.
     """
 
     def __init__(self, function: Callable[[Tensor, Tensor], Any], usual: Objective) -> None:
-        self.function, self.n_outputs = function, usual.n_outputs
+        self.function = function
+        self.n_outputs = usual.n_outputs
         self.surrogate = getattr(function, "surrogate", usual.surrogate)
-        self.errors, self.right = usual.errors, usual.right
+        self.errors = usual.errors
+        self.right = usual.right
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
         if isinstance(losses := self.function(outputs, targets), Tensor):
@@ -202,13 +218,15 @@ class OwnObjective:
         return torch.as_tensor(as_losses(losses, len(outputs)), device=outputs.device)
 
     def unscaling(self, centre: float, scale: float, y: Tensor) -> "OwnObjective":
-        """For shifted and scaled targets, such as `y`. The user's function still sees the task's units.
+        """Return this objective for scaled targets such as `y`. The user's function still sees the task's
+        units.
 
-        Guessing the mean then loses 1, as it does in squared error, so prices and decay weigh the same.
+        The losses are divided so that always predicting the mean loses 1, as with squared error. The size
+        penalties and the weight decay then have their usual strength.
         """
 
         def unscaled(losses: RowLosses, unit: float) -> Any:
-            return lambda *pair: losses(*(one.double() * scale + centre for one in pair)) / unit
+            return lambda *pair: losses(*(values.double() * scale + centre for values in pair)) / unit
 
         guess = abs(unscaled(self, 1)(y.mean().expand(1, len(y), 1), y).item())
         unit = guess if 0 < guess < torch.inf else 1
@@ -219,7 +237,9 @@ class OwnObjective:
 
 
 def _means(losses: RowLosses, outputs: Tensor, targets: Tensor) -> Tensor:
-    """`[P]`. A CPU takes a few members at a time, so that the steps between stay in its cache."""
+    """Return the `[P]` means over the rows. A CPU takes a few nets at a time, so that their values stay in
+    its cache.
+    """
     if not outputs.is_cpu or outputs.numel() <= CPU_BLOCK:
         return losses(outputs, targets).mean(1)
     blocks = outputs.split(max(1, CPU_BLOCK // outputs[0].numel()))

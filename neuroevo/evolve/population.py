@@ -1,4 +1,4 @@
-"""The ask-and-tell side of a designer."""
+"""The interface between a designer and the search that runs it."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -15,22 +15,24 @@ from neuroevo.nets.graph import Graph
 
 @dataclass(frozen=True, kw_only=True)
 class SearchSpace:
-    """What a designer is asked for."""
+    """The kind and the number of graphs that a designer should propose."""
 
     profile: InputProfile
     n_outputs: int
     population: int
     generations: int
-    fitted: bool  # whether a tuner fits the weights, so that many new ones can be added at once
-    large: bool = False  # whether gradients and many rows can train a large net from the start
+    fitted: bool  # whether a tuner fits the weights, so that many edges can be added at once
+    large: bool = False  # whether there are gradients and enough rows to train a large net from the start
     recurrent: bool = False  # whether edges may be delayed
-    tuned: bool = True  # false: there is no tuner at all, so the designer must vary the weights itself
+    tuned: bool = True  # whether there is any tuner; without one, the designer must change the weights
 
     @property
     def n_inputs(self) -> int:
+        """The number of inputs of each graph."""
         return len(self.profile.centre)
 
     def checked(self, asked: GraphBatch, designer: str) -> GraphBatch:
+        """Return the graphs of a designer as a batch, or raise an InputError if they do not fit."""
         graphs = GraphBatch.of(asked)
         if (graphs.n_inputs, graphs.n_outputs) != (self.n_inputs, self.n_outputs):
             raise InputError(
@@ -43,37 +45,46 @@ class SearchSpace:
 
 
 class Population(ABC):
-    """It proposes graphs, and learns from their losses."""
+    """The state of a designer during one search. It proposes graphs, and learns from their losses."""
 
-    settled: np.ndarray | None = None  # [P]: members of the last ask() that blind mutation should leave alone
-    noisy = False  # `Evolution` sets it before each tell(): whether one net's loss varies
+    # [P]: the members of the last ask() whose weights random mutation should not change.
+    settled: np.ndarray | None = None
+    noisy = False  # whether the loss of one net varies; `Evolution` sets this before each tell()
 
     @abstractmethod
     def ask(self) -> GraphBatch:
-        """A list of graphs will do too."""
+        """Return the graphs of the next generation, as a batch or a list."""
 
     @abstractmethod
     def tell(self, graphs: GraphBatch, losses: np.ndarray, gradients: EdgeGradients | None = None) -> None:
-        """Take the graphs back, tuned, with their `[P]` losses."""
+        """Take back the graphs of the last `ask`, with tuned weights, and their `[P]` losses.
+
+        `gradients` is given only by a tuner that can tell which new edges would help.
+        """
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
-        """NumPy arrays and JSON values, from which an interrupted search goes on."""
+        """Return NumPy arrays and JSON values from which an interrupted search can continue."""
 
     @abstractmethod
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore a result of `state_dict`."""
 
     def refresh(self, keep_best: bool) -> None:  # noqa: B027
-        """The rows have changed. Keep the best of the last tell(), or reinsert the one kept before."""
+        """React to a change of the training rows, after which earlier losses are out of date.
+
+        If `keep_best` is true, the best member of the last `tell` is the best so far and should be
+        remembered. Otherwise, the member that was remembered before should return to the population.
+        """
 
     def start_from(self, graph: Graph) -> None:
-        """Before the first ask(): search around this net."""
+        """Make the search start around this net. It is called before the first `ask`."""
         raise InputError("This designer cannot start from a given net. Use designer='neat'.")
 
     def favourite(self) -> Graph | None:
-        """A net that should beat the members on average, such as the mean that they were drawn around."""
+        """Return a net that should beat the average member, such as the mean of the distribution."""
         return None
 
     def record(self) -> dict[str, Any]:
-        """A flat row for the run's history."""
+        """Return values for this generation's row of the history."""
         return {}

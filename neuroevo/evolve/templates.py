@@ -1,5 +1,6 @@
-"""What HyperNEAT, CGP, SANE and ESP share. Their nets all fill in one template of possible nodes and edges,
-so a population is a few rectangular arrays.
+"""What the designers HyperNEAT, CGP, SANE and ESP share.
+
+All their nets fill in one template of possible nodes and edges, so a population is a few rectangular arrays.
 """
 
 from typing import NamedTuple
@@ -15,10 +16,12 @@ from neuroevo.evolve.tuners.mutation import MutationTuner
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.topology import starts_of
 
-MAX_TEMPLATE_EDGES = 50_000_000  # over a population; each takes about 100 bytes while it runs
+MAX_TEMPLATE_EDGES = 50_000_000  # in a whole population; each edge takes about 100 bytes while it runs
 
 
 class TemplateDesigner(GraphDesigner):
+    """A designer that fills in a template, and that mutates the weights itself."""
+
     evolves_weights = True
 
     def check(self, tuner: Tuner, search: SearchSettings, shape: tuple[int, ...] | None = None) -> None:
@@ -30,6 +33,7 @@ class TemplateDesigner(GraphDesigner):
 
 
 def check_edges(designer: str, nets: int, edges: int, fix: str) -> None:
+    """Refuse a population that would not fit in memory. `fix` tells the user what to change."""
     if nets * edges > MAX_TEMPLATE_EDGES:
         raise InputError(
             f"designer={designer} would build {nets:,} x {edges:,} edges, and the limit is "
@@ -38,13 +42,15 @@ def check_edges(designer: str, nets: int, edges: int, fix: str) -> None:
 
 
 def usual_width(space: SearchSpace, unfitted: int) -> int:
-    """Of a hidden layer. A tuner can fit far more weights than mutation can find."""
+    """Return the default width of a hidden layer: `unfitted`, or more if a tuner fits the weights."""
     fitted = min(max(len(space.profile.usable) // 10, 16), 64)
     return max(fitted if space.fitted else unfitted, 2 * space.n_outputs)
 
 
 class Template(NamedTuple):
-    """Nodes are numbered as in `Graph`. An array that is the same for all members needs no `P` axis."""
+    """The possible nodes and edges, numbered as in `Graph`. An array that all members share needs no `P`
+    axis.
+    """
 
     n_inputs: int
     n_outputs: int
@@ -60,7 +66,14 @@ class Template(NamedTuple):
         edges: np.ndarray | bool = True,
         nodes: np.ndarray | None = None,
     ) -> GraphBatch:
-        """Each member with those `edges` and `nodes` that its masks mark, in the template's order."""
+        """Build the graphs of a population. Edges and nodes keep the order of the template.
+
+        Args:
+            weight: `[P, edges]`.
+            bias: `[P, outputs + hidden]`.
+            edges: A mask of the edges that each member has.
+            nodes: A mask of the nodes that each member has, or None for all of them.
+        """
         edges = np.broadcast_to(edges, weight.shape)
         source, target, delayed = (
             np.broadcast_to(array, weight.shape)[edges] for array in (self.source, self.target, self.delayed)
@@ -70,7 +83,8 @@ class Template(NamedTuple):
         else:
             number = np.pad(nodes, ((0, 0), (self.n_inputs, 0)), constant_values=True).cumsum(1) - 1
             member = edges.nonzero()[0]
-            source, target = number[member, source], number[member, target]
+            source = number[member, source]
+            target = number[member, target]
         return GraphBatch(
             self.n_inputs,
             self.n_outputs,

@@ -35,18 +35,20 @@ class Stateful:
                 current.bit_generator.state = value
             elif current is not None and hasattr(current, "load_state_dict"):
                 current.load_state_dict(value)
+            elif isinstance(current, np.ndarray) and isinstance(value, list):  # it was stored as plain JSON
+                setattr(self, name, np.array(value, current.dtype))
             else:
                 setattr(self, name, value)
 
 
 def state_of(value: Any) -> Any:
-    """Convert a value to arrays and JSON values. Later changes to the value do not affect the result."""
+    """Convert a value to NumPy arrays and JSON values."""
     if isinstance(value, np.ndarray):
         return value.copy()
     if isinstance(value, np.random.Generator):
         return value.bit_generator.state
     if hasattr(value, "state_dict"):
-        return copied(value.state_dict())
+        return value.state_dict()
     if hasattr(value, "_asdict"):
         return state_of(value._asdict())
     if isinstance(value, dict):

@@ -84,7 +84,7 @@ def run(
                 _search_and_test(rollouts, on_instances, settings, progress, checkpoints, ranks.size)
             )
 
-        ranks.lead(lead, rollouts.on_copies)
+        ranks.lead(lead, rollouts.on_instances)
     return results[0] if results else None
 
 

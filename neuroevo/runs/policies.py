@@ -1,4 +1,4 @@
-"""A policy as the structure and the numbers of a saved model."""
+"""Converting a policy to and from the structure and the tensors of a saved model."""
 
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,12 @@ from neuroevo.nets.activations import NAMES
 from neuroevo.runs.kinds import restore_graph, save_graph
 from neuroevo.runtimes.model import Saved, under
 
-POLICY = "policy"  # the key of model.json that marks one
+POLICY = "policy"  # model.json has this key if the run holds a policy
 
 
 class PolicyError(InputError):
+    """Raised when a command that needs a model of rows is given the folder of a policy."""
+
     def __init__(self, folder: str | Path) -> None:
         super().__init__(
             f"{folder} holds a policy from task=gym, not a model of rows; use it in Python with "
@@ -25,12 +27,14 @@ class PolicyError(InputError):
 
 
 def saved(policy: Policy) -> Saved:
+    """Return the JSON structure and the tensors that store a policy."""
     tensors = {f"net.{name}": tensor for name, tensor in save_graph(policy.net.graph).tensors.items()}
     tensors |= {name: torch.tensor(array) for name, array in policy.scaling._asdict().items()}
     return Saved({POLICY: policy.spaces, "activations": NAMES}, tensors)
 
 
 def restored(structure: dict[str, Any], tensors: dict[str, Tensor], report: dict[str, Any]) -> Policy:
+    """Rebuild a policy from what `saved` returned, and attach the report of its run."""
     observations, actions = (structure[POLICY][role] for role in ("observations", "actions"))
     sizes = codec_of(observations).size, codec_of(actions).size
     graph = restore_graph(Saved({}, under("net", tensors)), *sizes, structure["activations"])

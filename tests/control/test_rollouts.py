@@ -39,10 +39,10 @@ def plain_return(gains, seed, start=None):
 
 @pytest.mark.parametrize("copies, workers", [(64, 1), (2, 1), (5, 2)])
 def test_copies_give_the_returns_of_a_plain_loop_however_they_are_shared(copies, workers, monkeypatch):
-    monkeypatch.setattr(rollouts, "MAX_COPIES", copies)
+    monkeypatch.setattr(rollouts, "MAX_INSTANCES", copies)
     monkeypatch.setattr(rollouts, "SECONDS_BEFORE_WORKERS", 0)
     with opened(workers=workers, max_episode_steps=60) as player:
-        played = player.on_copies(UNSCALED, PUSHERS, [7, 8, 9])
+        played = player.on_instances(UNSCALED, PUSHERS, [7, 8, 9])
     expected = [[plain_return(gains, seed) for seed in (7, 8, 9)] for gains in GAINS]
     assert played.returns.tolist() == played.lengths.tolist() == expected
 

@@ -1,1 +1,1 @@
-"""Designers whose genome is a code for the structure alone: a bit string for the GA, a tree for GP."""
+"""Designers whose genome encodes only the structure: a bit string for the GA, or a tree for GP."""

@@ -1,7 +1,7 @@
-"""What the coded designers share: turning structures into graphs that inherit the champion's weights."""
+"""What the GA and GP designers share: turning structures into graphs that inherit the champion's weights."""
 
 from abc import abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -13,52 +13,66 @@ from neuroevo.nets.activations import ACTIVATIONS, IDENTITY
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.optim.losses import as_losses
+from neuroevo.optim.state import Stateful
 
 
 class Blueprint(NamedTuple):
-    """A structure without numbers. Nodes are numbered as in `Graph`."""
+    """The structure of a net, without weights. Nodes are numbered as in `Graph`."""
 
     source: np.ndarray
     target: np.ndarray
     activation: np.ndarray  # [hidden]
-    tag: np.ndarray  # [hidden]: the same for the same neuron in related genomes
+    tag: np.ndarray  # [hidden]: a number that identifies the same neuron in related genomes
 
 
-class Champion(NamedTuple):
+class Member(NamedTuple):
+    """A graph, with what is needed to pass its weights on to other structures."""
+
     graph: Graph
-    names: np.ndarray  # [nodes]
-    dropped: np.ndarray  # inputs that this line did better without
+    names: np.ndarray  # [nodes]: numbers that identify the same nodes in other graphs
+    dropped: np.ndarray  # the inputs that it or its ancestors did better without
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Member":
+        return cls(Graph(**state["graph"]), state["names"], state["dropped"])
 
 
 def fully_connected(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """`[2, edges]`: every source to every target."""
+    """Return the `[2, edges]` sources and targets of the edges from every source to every target."""
     return np.stack([np.tile(sources, len(targets)), np.repeat(targets, len(sources))]).astype(np.int64)
 
 
-class CodedPopulation(Population):
-    """The code holds no weights. So that tuning adds up over the generations, each structure starts from
-    the champion's weights where it has the same edges, and the champion itself is asked for again, last.
+class CodedPopulation(Stateful, Population):
+    """A population whose genomes hold no weights.
 
-    With it come copies that lack some of its weakest inputs, as blind mutation rarely hits the right ones.
+    So that tuning adds up over the generations, each new structure takes the weights of the champion wherever
+    it has the same edges. The champion itself is the last member of each generation. Before it come variants
+    of it that lack some of its weakest inputs, because random mutation rarely removes the right ones.
     """
 
     settled: np.ndarray
-    search: Any  # over the codes: a `GA` or a `TreeSearch`
+    search: Any  # the `GA` or the `TreeSearch` that evolves the codes
+
+    saved: ClassVar[tuple[str, ...]] = ("_champion", "_kept", "search")
+    rebuilt: ClassVar = {"_champion": Member, "_kept": Member}
 
     def __init__(self, space: SearchSpace, rng: np.random.Generator) -> None:
         if space.recurrent:
             raise InputError("The designers ga and gp make no recurrent nets. Use neat, for instance.")
-        self.space, self.rng = space, rng
+        self.space = space
+        self.rng = rng
         self.settled = np.zeros(0, dtype=bool)
-        self._champion: Champion | None = None
-        self._kept: Champion | None = None
-        self._asked: list[Champion] = []
+        self._champion: Member | None = None
+        self._kept: Member | None = None
+        self._asked: list[Member] = []
 
     @abstractmethod
-    def _propose(self) -> list[Blueprint]: ...
+    def _propose(self) -> list[Blueprint]:
+        """Return the structures of the next generation."""
 
     @abstractmethod
-    def _learn(self, losses: np.ndarray) -> None: ...
+    def _learn(self, losses: np.ndarray) -> None:
+        """Take the losses of the structures from `_propose`."""
 
     def ask(self) -> GraphBatch:
         self._asked = [self._build(blueprint) for blueprint in self._propose()]
@@ -78,64 +92,53 @@ class CodedPopulation(Population):
             self._kept = self._champion
         self._champion = self._kept
 
-    def _with_fewer_inputs(self, champion: Champion) -> list[Champion]:
-        """Without its weakest input, without another of the weaker half, and without several."""
-        graph, read = champion.graph, champion.graph.inputs_read
+    def _with_fewer_inputs(self, champion: Member) -> list[Member]:
+        """Return variants without the weakest input, without another weak one, and without several."""
+        graph = champion.graph
+        read = champion.graph.inputs_read
         if len(read) < 3:
             return []
         weakest = read[np.bincount(graph.source, graph.weight**2)[read].argsort(kind="stable")]
-        place, copies = self.rng.integers(1, len(read) // 2 + 1), []
+        place = self.rng.integers(1, len(read) // 2 + 1)
+        variants = []
         for columns in (weakest[:1], weakest[place : place + 1], weakest[: place + 1]):
             without = graph.with_edges(~np.isin(graph.source, columns))
-            copies.append(Champion(without, champion.names, np.append(champion.dropped, columns)))
-        return copies
+            variants.append(Member(without, champion.names, np.append(champion.dropped, columns)))
+        return variants
 
-    def _build(self, blueprint: Blueprint) -> Champion:
-        n_inputs, n_outputs = self.space.n_inputs, self.space.n_outputs
+    def _build(self, blueprint: Blueprint) -> Member:
+        """Give a structure the champion's weights where possible, and random weights elsewhere."""
+        n_inputs = self.space.n_inputs
+        n_outputs = self.space.n_outputs
         dropped = self._champion.dropped if self._champion else np.zeros(0, dtype=np.int64)
-        kept, fixed = ~np.isin(blueprint.source, dropped), n_inputs + n_outputs
-        source, target = blueprint.source[kept], blueprint.target[kept]
-        names = np.concatenate(
-            [np.arange(fixed), fixed + blueprint.tag * len(ACTIVATIONS) + blueprint.activation]
-        )
+        kept = ~np.isin(blueprint.source, dropped)
+        fixed = n_inputs + n_outputs
+        source = blueprint.source[kept]
+        target = blueprint.target[kept]
+        hidden_names = fixed + blueprint.tag * len(ACTIVATIONS) + blueprint.activation
+        names = np.concatenate([np.arange(fixed), hidden_names])
         weight = self.rng.standard_normal(len(source)) / np.sqrt(np.bincount(target)[target])
         bias = np.zeros(len(names) - n_inputs)
         if self._champion:
             old, old_names, _ = self._champion
             same_node, old_node = _match(old_names[n_inputs:], names[n_inputs:])
             bias[same_node] = old.bias[old_node]
-            # A new edge into a tuned node starts weak, so that it spoils little.
+            # A new edge into a tuned node starts with a small weight, so that it does little harm.
             weight[same_node[target - n_inputs]] *= 0.1
-            same_edge, old_edge = _match(
-                old_names[old.source] << 31 | old_names[old.target], names[source] << 31 | names[target]
-            )
+            old_edges = old_names[old.source] << 31 | old_names[old.target]
+            same_edge, old_edge = _match(old_edges, names[source] << 31 | names[target])
             weight[same_edge] = old.weight[old_edge]
         codes = np.concatenate([np.full(n_outputs, IDENTITY), blueprint.activation]).astype(np.uint8)
-        graph = Graph(
-            n_inputs, n_outputs, source, target, weight.astype(np.float32), bias.astype(np.float32), codes
-        )
-        return Champion(graph, names, dropped)
+        numbers = (weight.astype(np.float32), bias.astype(np.float32))
+        graph = Graph(n_inputs, n_outputs, source, target, *numbers, codes)
+        return Member(graph, names, dropped)
 
     def record(self) -> dict[str, Any]:
         return self.search.record()
 
-    def state_dict(self) -> dict[str, Any]:
-        members = {"champion": self._champion, "kept": self._kept}
-        return {
-            name: member and member._asdict() | {"graph": member.graph.state_dict()}
-            for name, member in members.items()
-        } | {"search": self.search.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.search.load_state_dict(state["search"])
-        self._champion, self._kept = (
-            state[name] and Champion(**state[name] | {"graph": Graph(**state[name]["graph"])})
-            for name in ("champion", "kept")
-        )
-
 
 def _match(old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Which of `new` are in `old`, and where."""
+    """Return a mask of the values of `new` that are in `old`, and their indices in `old`."""
     order = np.argsort(old)
     place, found = find(old[order], new)
     return found, order[place[found]]

@@ -1,12 +1,11 @@
-"""Networks from trees of blocks, searched by GP.
+"""Networks that are written as trees of blocks, and searched by genetic programming (GP).
 
-A leaf is a block of inputs or of neurons. `A + B` sets two parts side by side. `A > B` joins the nodes of A
-that feed nothing to the neurons of B that no neuron feeds.
+A leaf is a block of inputs or of neurons. `A + B` puts two parts side by side. `A > B` connects the nodes of
+A that feed nothing to the neurons of B that no neuron feeds.
 """
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -18,17 +17,22 @@ from neuroevo.gp.search import GPOperators, TreeSearch
 from neuroevo.gp.tree import Node, Primitives, Tree, fold
 from neuroevo.nets.activations import ACTIVATIONS
 
-BESIDE, INTO = Node("+", 2), Node(">", 2)
-# The leaves. Their values: the inputs; (count, activation, a label for inheritance).
-INPUTS, NEURONS = "inputs", "neurons"
-LABELS, MAX_BLOCK = 2**12, 64
+BESIDE = Node("+", 2)
+INTO = Node(">", 2)
+INPUTS = "inputs"  # a leaf whose value is a tuple of inputs
+NEURONS = "neurons"  # a leaf whose value is (count, activation, label)
+LABELS = 2**12  # a block has one of this many labels, by which its neurons inherit weights
+MAX_BLOCK = 64
 
 
 @dataclass(kw_only=True)
 class BlocksDesigner(GraphDesigner):
+    """Evolves trees that combine blocks of inputs and neurons, by genetic programming."""
+
     max_neurons: int = 8  # the most neurons in one block
     gp: GPOperators = field(default_factory=lambda: GPOperators(max_depth=4))
-    name, selects_inputs = "gp", True
+    name = "gp"
+    selects_inputs = True
 
     def __post_init__(self) -> None:
         check_range("designer.max_neurons", self.max_neurons, 1, MAX_BLOCK)
@@ -39,20 +43,23 @@ class BlocksDesigner(GraphDesigner):
 
 
 def decode(tree: Tree, n_inputs: int, n_outputs: int) -> Blueprint:
-    """Unfed neurons read all the tree's inputs; nodes that feed nothing then feed the outputs."""
+    """Convert a tree to the structure of a net.
+
+    Neurons that nothing feeds read all the inputs in the tree. Nodes that feed nothing then feed the outputs.
+    """
     first = n_inputs + n_outputs
     activation: list[int] = []
     tag: list[int] = []
     seen: Counter[int] = Counter()
 
     def visit(node: Node, parts: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
-        """A part is its nodes, and its edges as `[2, edges]`."""
+        """Return the nodes and the `[2, edges]` edges of a subtree, given those of its `parts`."""
         none = np.zeros((2, 0), dtype=np.int64)
         if node.symbol == INPUTS:
             return np.array(node.value, dtype=np.int64), none
         if node.symbol == NEURONS:
             count, code, label = node.value
-            # Crossover may copy a block; each copy needs neurons of its own.
+            # Crossover may duplicate a block, and each duplicate needs its own neurons.
             tag.extend((seen[label] * LABELS + label) * MAX_BLOCK + np.arange(count))
             seen[label] += 1
             activation.extend([code] * count)
@@ -61,23 +68,24 @@ def decode(tree: Tree, n_inputs: int, n_outputs: int) -> Blueprint:
         edges = [left_edges, right_edges]
         if node == INTO:
             fed = right_edges[1, right_edges[0] >= first]
-            edges.append(
-                fully_connected(np.setdiff1d(left, left_edges[0]), np.setdiff1d(right[right >= first], fed))
-            )
+            unfed = np.setdiff1d(right[right >= first], fed)
+            edges.append(fully_connected(np.setdiff1d(left, left_edges[0]), unfed))
         return np.union1d(left, right), np.concatenate(edges, axis=1)
 
     nodes, edges = fold(tree, visit)
-    edges = np.hstack(
-        [edges, fully_connected(nodes[nodes < first], np.setdiff1d(nodes[nodes >= first], edges[1]))]
-    )
-    edges = np.hstack(
-        [edges, fully_connected(np.setdiff1d(nodes, edges[0]), n_inputs + np.arange(n_outputs))]
-    )
+    unfed = np.setdiff1d(nodes[nodes >= first], edges[1])
+    edges = np.hstack([edges, fully_connected(nodes[nodes < first], unfed)])
+    unread = np.setdiff1d(nodes, edges[0])
+    edges = np.hstack([edges, fully_connected(unread, n_inputs + np.arange(n_outputs))])
     source, target = np.unique(edges, axis=1)
     return Blueprint(source, target, np.array(activation, dtype=np.int64), np.array(tag, dtype=np.int64))
 
 
 class BlocksPopulation(CodedPopulation):
+    """The trees of a `BlocksDesigner`."""
+
+    saved = (*CodedPopulation.saved, "_stale")
+
     def __init__(self, settings: BlocksDesigner, space: SearchSpace, rng: np.random.Generator) -> None:
         super().__init__(space, rng)
         self.max_neurons = settings.max_neurons
@@ -87,7 +95,7 @@ class BlocksPopulation(CodedPopulation):
             rng,
             generations=space.generations,
         )
-        self._stale = False  # whether the kept trees' losses are from rows no longer in play
+        self._stale = False  # whether the rows have changed since the kept trees were scored
 
     def _draw_leaf(self, rng: np.random.Generator) -> Node:
         if rng.random() < 0.6:
@@ -98,12 +106,14 @@ class BlocksPopulation(CodedPopulation):
 
     def _vary_leaf(self, leaf: Node, rng: np.random.Generator) -> Node:
         if leaf.symbol == NEURONS:
-            value, place = list(leaf.value), int(rng.integers(2))
-            value[place] = int(
-                rng.integers(1, self.max_neurons + 1) if place == 0 else rng.integers(len(ACTIVATIONS))
-            )
-            return leaf._replace(value=tuple(value))
-        inputs, step = rng.permutation(leaf.value), max(1, len(leaf.value) // 8)
+            count, activation, label = leaf.value
+            if rng.integers(2) == 0:
+                count = int(rng.integers(1, self.max_neurons + 1))
+            else:
+                activation = int(rng.integers(len(ACTIVATIONS)))
+            return leaf._replace(value=(count, activation, label))
+        inputs = rng.permutation(leaf.value)
+        step = max(1, len(leaf.value) // 8)
         if len(inputs) > 1 and rng.random() < 0.5:
             return leaf._replace(value=tuple(np.sort(inputs[step:]).tolist()))
         return leaf._replace(value=tuple(np.union1d(inputs, self.space.profile.draw(step, rng)).tolist()))
@@ -119,10 +129,3 @@ class BlocksPopulation(CodedPopulation):
     def refresh(self, keep_best: bool) -> None:
         super().refresh(keep_best)
         self._stale = True
-
-    def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "stale": self._stale}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._stale = state["stale"]

@@ -1,4 +1,4 @@
-"""Layered networks from bit strings, searched by the GA."""
+"""Layered networks that are written as bit strings, and searched by the genetic algorithm."""
 
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -12,16 +12,19 @@ from neuroevo.evolve.population import Population, SearchSpace
 from neuroevo.optim.coding import BitStrings
 from neuroevo.optim.ga import GA, GAOperators
 
-PLACE_VALUES = np.array([8, 4, 2, 1])  # of a neuron's bits: 0 is no neuron, 1 to 15 an activation
+PLACE_VALUES = np.array([8, 4, 2, 1])  # a neuron has 4 bits: 0 means no neuron, and 1 to 15 an activation
 
 
 @dataclass(kw_only=True)
 class LayersDesigner(GraphDesigner):
+    """Evolves the inputs, layers and activations of a fully connected net with the genetic algorithm."""
+
     layers: int = 5  # the most hidden layers
     neurons: int | None = None  # neurons in each layer; None: 5, or two for each output
-    feature_share: float = 1 / 3  # the chance that a feature is on at the start
+    feature_share: float = 1 / 3  # the chance that a genome of the first generation reads an input
     ga: GAOperators = field(default_factory=GAOperators)
-    name, selects_inputs = "ga", True
+    name = "ga"
+    selects_inputs = True
 
     def __post_init__(self) -> None:
         check_range("designer.layers", self.layers, 1)
@@ -33,7 +36,11 @@ class LayersDesigner(GraphDesigner):
 
 
 def decode(bits: np.ndarray, layers: int, space: SearchSpace) -> Blueprint:
-    """A bit for each usable input, then the neurons layer by layer. Empty layers are skipped."""
+    """Convert a bit string to the structure of a net.
+
+    There is one bit for each usable input, followed by the bits of the neurons, layer by layer. Empty layers
+    are skipped.
+    """
     usable = space.profile.usable
     codes = bits[len(usable) :].reshape(layers, -1, len(PLACE_VALUES)) @ PLACE_VALUES
     layer, _ = np.nonzero(codes)
@@ -48,11 +55,13 @@ def decode(bits: np.ndarray, layers: int, space: SearchSpace) -> Blueprint:
 
 
 class LayersPopulation(CodedPopulation):
+    """The bit strings of a `LayersDesigner`."""
+
     def __init__(self, settings: LayersDesigner, space: SearchSpace, rng: np.random.Generator) -> None:
         super().__init__(space, rng)
         self.layers = settings.layers
         width = len(PLACE_VALUES) * (settings.neurons or max(5, 2 * space.n_outputs))
-        # Most first genomes have one layer. Even chances would fill them all, which is slow to tune.
+        # Most first genomes get one layer. Even chances would fill every layer, which is slow to tune.
         chances = np.repeat(
             [settings.feature_share, 0.5, 0.2 / width],
             [len(space.profile.usable), width, (self.layers - 1) * width],

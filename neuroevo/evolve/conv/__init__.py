@@ -1,1 +1,1 @@
-"""The designer for images: train a small convolutional network, unroll it, and cut a cascade from it."""
+"""The designer for images. It trains a small CNN, unrolls it into a graph, and prunes that into stages."""

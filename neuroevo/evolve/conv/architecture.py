@@ -1,52 +1,65 @@
-"""The shape of the convolutional network from which all stages are cut.
+"""The architecture of the CNN from which all stages are pruned.
 
-It is fixed, but for its width. Other shapes of the same size give cascades of the same cost.
+Only its width varies, because other architectures of the same size gave cascades of the same cost.
 """
 
 from typing import NamedTuple
 
-LAYERS = ((1, 2, 1), (2, 2, 1), (8 / 3, 1, 0))  # filters, over those of the first layer; stride; padding
-KERNEL, UNITS_PER_FILTER, MAX_FILTERS = 3, 8, 256
+# For each convolution: its filters as a multiple of the first layer's, its stride, and its padding.
+LAYERS = ((1, 2, 1), (2, 2, 1), (8 / 3, 1, 0))
+KERNEL = 3
+UNITS_PER_FILTER = 8
+MAX_FILTERS = 256
 
 
 class Convolution(NamedTuple):
+    """One convolutional layer with a square kernel."""
+
     filters: int
     kernel: int
     stride: int
     padding: int
 
     def side(self, before: int) -> int:
+        """Return the length of a side of the output, given that of the input."""
         return (before + 2 * self.padding - self.kernel) // self.stride + 1
 
 
 class Architecture(NamedTuple):
+    """Convolutions followed by one hidden dense layer."""
+
     convolutions: tuple[Convolution, ...]
-    units: int  # of the dense layer
-    edges: int  # once unrolled; an upper bound, as padding needs none
+    units: int  # the width of the dense layer
+    edges: int  # an upper bound on the edges after unrolling; padding needs none
 
     def __str__(self) -> str:
         parts = [
-            f"{one.filters} of {one.kernel}x{one.kernel} by {one.stride}{' padded' * one.padding}"
-            for one in self.convolutions
+            f"{layer.filters} of {layer.kernel}x{layer.kernel} by {layer.stride}{' padded' * layer.padding}"
+            for layer in self.convolutions
         ]
         return "; ".join([*parts, f"dense {self.units}"])
 
 
 def widest(shape: tuple[int, ...], n_outputs: int, max_edges: int) -> Architecture:
-    """For images of `shape`, channels first. It has one first filter at least, whatever `max_edges` is."""
-    layouts = [_with(filters, shape, n_outputs) for filters in range(1, MAX_FILTERS + 1)]
-    return next((one for one in layouts[::-1] if one.edges <= max_edges), layouts[0])
+    """Return the widest architecture within `max_edges`, or the narrowest if none fits.
+
+    `shape` is that of an image: channels, height and width.
+    """
+    layouts = [_with_filters(filters, shape, n_outputs) for filters in range(1, MAX_FILTERS + 1)]
+    return next((layout for layout in layouts[::-1] if layout.edges <= max_edges), layouts[0])
 
 
-def _with(filters: int, shape: tuple[int, ...], n_outputs: int) -> Architecture:
-    (channels, height, width), convolutions, edges = shape, [], 0
+def _with_filters(filters: int, shape: tuple[int, ...], n_outputs: int) -> Architecture:
+    (channels, height, width) = shape
+    convolutions = []
+    edges = 0
     for widening, stride, padding in LAYERS:
-        one = Convolution(
-            round(filters * widening), min(KERNEL, min(height, width) + 2 * padding), stride, padding
-        )
-        height, width = one.side(height), one.side(width)
-        edges += height * width * one.filters * channels * one.kernel**2
-        channels = one.filters
-        convolutions.append(one)
+        kernel = min(KERNEL, min(height, width) + 2 * padding)
+        layer = Convolution(round(filters * widening), kernel, stride, padding)
+        height = layer.side(height)
+        width = layer.side(width)
+        edges += height * width * layer.filters * channels * layer.kernel**2
+        channels = layer.filters
+        convolutions.append(layer)
     units = UNITS_PER_FILTER * filters
     return Architecture(tuple(convolutions), units, edges + (channels * height * width + n_outputs) * units)

@@ -1,7 +1,8 @@
-"""Evolving whole cascades. A genome is a `Recipe`, and its fitness the expected cost of a row at the budget.
+"""Evolving whole cascades. A genome is a `Recipe`, and its fitness is the expected cost of a row within the
+budget.
 
-A trial cuts each stage from the next larger rung of a quick ladder, and so inherits its weights. Trials race:
-all get a few steps, and the best quarter several times as many.
+A trial prunes each stage from the next larger rung of a quickly trained ladder, and so inherits its weights.
+Every recipe gets a short trial, and the best quarter get a longer one.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,35 +20,45 @@ from neuroevo.nets.graph import Graph
 from neuroevo.nets.modules import PopulationNet
 from neuroevo.optim.coding import BinaryCoding
 from neuroevo.optim.ga import GA, GAConfig
+from neuroevo.optim.race import Race
+from neuroevo.optim.state import Stateful
 from neuroevo.train.trainer import AdamW
 
-LEVELS = (1, 0.25, 0.5, 2, 4)  # the front's shares of disagreement, in budgets; the first is the fitness
-SURVIVORS, LONGER, TRIAL_CUTS = 0.25, 3, 2
-LARGEST_STAGE = 64_000  # edges; a trial of a larger one would cost as much as many others
-# Each gene's least and greatest value, and its bits.
-SHAPING = [(-1.5, 1.5, 3)] * LAYERS + [(0.0, 2.0, 2)]  # each layer's favour, and the thrift
-FOCUS, KEPT_FRAMES, FRAME_FAVOUR = (
-    (0.2, 0.9, 3),
-    (-3.0, 0.0, 5),
-    (-1.0, 1.0, 2),
-)  # the last two are logarithms
+# Costs are recorded at these multiples of the allowed disagreement. The cost at the first is the fitness.
+LEVELS = (1, 0.25, 0.5, 2, 4)
+SURVIVORS = 0.25  # the share of the recipes that get a second trial
+LONGER = 3  # the second trial trains this many times as long
+TRIAL_CUTS = 2  # a trial prunes in this many parts
+LARGEST_STAGE = 64_000  # in edges; the trial of a larger stage would take as long as many others
+# The genes, each as its lowest value, its highest value and its number of bits.
+SHAPING = [(-1.5, 1.5, 3)] * LAYERS + [(0.0, 2.0, 2)]  # `Recipe.favour` for each layer, then `Recipe.thrift`
+FOCUS = (0.2, 0.9, 3)  # `Rung.focus`
+KEPT_FRAMES = (-3.0, 0.0, 5)  # the logarithm of the share of the frames that are read
+FRAME_FAVOUR = (-1.0, 1.0, 2)  # the logarithm of a factor on the importance of a frame
 
 
 class Genes:
-    """The count of stages; a size and a focus for each; the shaping; and which frames are read."""
+    """The coding of a `Recipe` for the GA.
+
+    The genes are the number of stages, a size and a focus for each stage, the shaping of the layers, and, for
+    inputs that are made of frames such as a spectrogram, which frames are read.
+    """
 
     def __init__(self, ladder: Sequence[Graph], serving: Serving, importance: np.ndarray | None) -> None:
-        """`importance` is that of each frame to the trained net."""
-        self.n_stages, self._frames, self._importance = serving.max_stages, serving.frames, importance
+        """`importance` says how much the trained net relies on each frame, or is None without frames."""
+        self.n_stages = serving.max_stages
+        self._frames = serving.frames
+        self._importance = importance
         least = max(ladder[-1].macs, 1)
         size = np.log2(least), np.log2(max(min(LARGEST_STAGE, ladder[0].macs), 2 * least)), 4
         genes = [(0.51, self.n_stages + 0.49, 3), *[size, FOCUS] * self.n_stages, *SHAPING]
-        table = np.array(
-            genes if importance is None else [*genes, KEPT_FRAMES, *[FRAME_FAVOUR] * len(importance)]
-        )
+        if importance is not None:
+            genes += [KEPT_FRAMES, *[FRAME_FAVOUR] * len(importance)]
+        table = np.array(genes)
         self.coding = BinaryCoding(table[:, :2], (table[:, 1] - table[:, 0]) / (2 ** table[:, 2] - 1.5))
 
     def recipe(self, values: np.ndarray) -> Recipe:
+        """Convert the decoded values of one genome to a recipe."""
         count, stages, shaping, frames = np.split(values, np.cumsum([1, 2 * self.n_stages, len(SHAPING)]))
         used = stages.reshape(-1, 2)[: round(count[0])].tolist()
         rungs = sorted({round(2**size): Rung(round(2**size), focus) for size, focus in used}.values())
@@ -58,8 +69,23 @@ class Genes:
         return Recipe(tuple(rungs), inputs, tuple(shaping[:-1].tolist()), float(shaping[-1]))
 
 
-class CascadeEvolution:
-    """`steps_for` gives the training steps of a short trial, for a stage of so many edges."""
+class CascadeEvolution(Stateful):
+    """Searches for the recipe that gives the cheapest cascade.
+
+    Args:
+        ladder: The nets that trials are pruned from, largest first.
+        training: Retrains a net while it is pruned.
+        steps_for: Gives the training steps of a short trial, for a stage of this many edges.
+        evaluator: Holds the validation rows.
+        serving: Gives the cost of a cascade.
+        population: The number of recipes in a generation.
+        generations: The length of the search.
+        selects: Whether to evolve. If false, all recipes are random, as a baseline.
+        seed: The random seed.
+        most_rows: The most validation rows on which a trial is scored.
+    """
+
+    saved = ("_ga", "best", "front")
 
     def __init__(
         self,
@@ -74,34 +100,41 @@ class CascadeEvolution:
         seed: int,
         most_rows: int,
     ) -> None:
-        self.ladder, self._training, self._steps_for = ladder, training, steps_for
-        self._evaluator, self._serving, self._seed = evaluator, serving, seed
+        self.ladder = ladder
+        self._training = training
+        self._steps_for = steps_for
+        self._evaluator = evaluator
+        self._serving = serving
+        self._seed = seed
         self.genes = Genes(ladder, serving, evaluator.ranks.first(self._importance_of_frames))
-        self._population, self._most_rows = population, most_rows
+        self._population = population
+        self._most_rows = most_rows
         config = GAConfig(population_size=population)
         self._ga = GA(self.genes.coding, config, generations, generator(seed, "ga")) if selects else None
-        self.best, self.front = np.zeros(0), np.full(len(LEVELS), np.inf)
+        self.best = np.zeros(0)
+        self.front = np.full(len(LEVELS), np.inf)
 
     def _importance_of_frames(self) -> np.ndarray | None:
         if (frames := self._serving.frames) is None:
             return None
         graph = self.ladder[len(self.ladder) // 2]
-        felt, _, variance = self._training.statistics(graph, generator(self._seed, "frames"))
+        sensitivity, _, variance = self._training.statistics(graph, generator(self._seed, "frames"))
         reads = graph.source < graph.n_inputs
-        importance = graph.weight**2 * variance[graph.source] * felt[graph.target]
+        importance = graph.weight**2 * variance[graph.source] * sensitivity[graph.target]
         return np.bincount(frames[graph.source[reads]], importance[reads], frames.max() + 1)
 
     @property
     def winner(self) -> Recipe:
+        """The recipe with the lowest cost so far."""
         return self.genes.recipe(self.best)
 
     def ask(self, rng: np.random.Generator) -> np.ndarray:
-        """Without selection, every genome is drawn afresh."""
+        """Return the genomes of the next generation. Without selection, they are all random."""
         coding = self.genes.coding
         return self._ga.ask() if self._ga else coding.decode(coding.sample(self._population, rng))
 
     def step(self, rng: np.random.Generator) -> dict[str, Any]:
-        """A generation, and its row of the history."""
+        """Run one generation, and return its row of the history."""
         genomes = self.ask(rng)
         recipes = [self.genes.recipe(genome) for genome in genomes]
         costs = self.race(recipes)
@@ -111,50 +144,48 @@ class CascadeEvolution:
             self.best = genomes[costs[:, 0].argmin()]
         self.front = np.minimum(self.front, costs.min(0))
         shares = [level * self._serving.disagreement for level in LEVELS]
+        ga_record = self._ga.record() if self._ga else {}
+        front = sorted(zip(shares, self.front, strict=True))
         return {
-            **{key: value for key, value in (self._ga.record() if self._ga else {}).items() if "/" in key},
-            **{
-                f"front {share:.3g}": float(cost)
-                for share, cost in sorted(zip(shares, self.front, strict=True))
-            },
+            **{key: value for key, value in ga_record.items() if "/" in key},  # the operators' probabilities
+            **{f"front {share:.3g}": float(cost) for share, cost in front},
             "population_size": len(recipes),
             "fitness": float(self.front[0]),
             "stages": ", ".join(str(stage.edges) for stage in self.winner.stages),
             "best_macs": self.winner.stages[-1].edges,
-            "mean_macs": float(np.mean([stage.edges for one in recipes for stage in one.stages])),
+            "mean_macs": float(np.mean([stage.edges for recipe in recipes for stage in recipe.stages])),
         }
 
     def race(self, recipes: Sequence[Recipe]) -> np.ndarray:
-        """`[recipes, LEVELS]` costs. One that was left behind ranks after all that went on."""
-        ranks, sizes = self._evaluator.ranks, [sum(stage.edges for stage in one.stages) for one in recipes]
-        costs = np.array(ranks.map(lambda one: self.trial(one, 1), recipes, sizes))
-        leaders = np.argsort(costs[:, 0], kind="stable")[: max(round(SURVIVORS * len(recipes)), 1)].tolist()
-        longer = ranks.map(
-            lambda one: self.trial(recipes[one], LONGER), leaders, [sizes[one] for one in leaders]
-        )
-        costs = np.maximum(costs, np.nextafter(np.max(longer, 0), np.inf))
-        costs[leaders] = longer
+        """Return the `[recipes, LEVELS]` costs. A recipe that dropped out ranks after all that did not."""
+        race = Race.of(len(recipes))
+        costs = self._trials(recipes, length=1)
+        race.tell(costs[:, :1])
+        race.keep_best(max(round(SURVIVORS * len(recipes)), 1))
+        final_costs = self._trials([recipes[index] for index in race.running], LONGER)
+        costs = np.maximum(costs, np.nextafter(final_costs.max(0), np.inf))
+        costs[race.running] = final_costs
         return costs
+
+    def _trials(self, recipes: Sequence[Recipe], length: int) -> np.ndarray:
+        sizes = [sum(stage.edges for stage in recipe.stages) for recipe in recipes]
+        return np.array(self._evaluator.ranks.map(lambda recipe: self.trial(recipe, length), recipes, sizes))
 
     @torch.no_grad()
     def trial(self, recipe: Recipe, length: int) -> list[float]:
-        """Every trial learns from the same batches, so that chance tells no two apart."""
-        evaluator, graphs = self._evaluator, []
+        """Build the stages of a recipe, and return the cost of their cascade at each of `LEVELS`.
+
+        All trials train on the same batches, so that their differences are not due to chance.
+        """
+        evaluator = self._evaluator
+        graphs = []
         for stage in recipe.stages:
-            larger = (one for one in map(recipe.narrowed, self.ladder[::-1]) if one.macs >= stage.edges)
-            steps, rng = length * self._steps_for(stage.edges), generator(self._seed, "trial")
-            graphs.append(
-                recipe.cut(next(larger, self.ladder[0]), stage, self._training, steps, rng, TRIAL_CUTS)
-            )
+            larger = (rung for rung in map(recipe.narrowed, self.ladder[::-1]) if rung.macs >= stage.edges)
+            steps = length * self._steps_for(stage.edges)
+            rng = generator(self._seed, "trial")
+            source = next(larger, self.ladder[0])
+            graphs.append(recipe.cut(source, stage, self._training, steps, rng, TRIAL_CUTS))
         rows = subsample(len(evaluator.validation.x), self._most_rows)
         outputs = evaluator.counter.run(PopulationNet(graphs, evaluator.device), evaluator.validation.x[rows])
         shares = [level * self._serving.disagreement for level in LEVELS]
         return self._serving.costs(graphs, list(outputs), shares, rows)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"ga": self._ga and self._ga.state_dict(), "best": self.best, "front": self.front}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best, self.front = state["best"], state["front"]
-        if self._ga:
-            self._ga.load_state_dict(state["ga"])

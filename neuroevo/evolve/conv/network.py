@@ -1,4 +1,6 @@
-"""A convolutional network that trains with shared weights, and then becomes a `Graph` without them."""
+"""A CNN that trains with shared weights, and is then unrolled into a `Graph` in which each edge has its own
+weight.
+"""
 
 import math
 
@@ -15,7 +17,9 @@ NO_NODE = -1
 
 
 class ConvNet(nn.Module):
-    """`[N, inputs]` to `[1, N, outputs]`, like a population of one. It reads only the `usable` inputs."""
+    """Maps `[N, inputs]` to `[1, N, outputs]`, like a population of one net. It reads only the `usable`
+    inputs.
+    """
 
     mask: Tensor
 
@@ -28,15 +32,18 @@ class ConvNet(nn.Module):
         rng: np.random.Generator,
     ) -> None:
         super().__init__()
-        self.shape, (channels, height, width) = shape, shape
+        self.shape = shape
+        (channels, height, width) = shape
         self.register_buffer("mask", torch.as_tensor(np.isin(np.arange(math.prod(shape)), usable)).float())
         self.convolutions: list[tuple[nn.Conv2d, nn.BatchNorm2d]] = []
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(rng.integers(2**62)))
-            for one in layout.convolutions:
-                convolution = nn.Conv2d(channels, *one, bias=False)
-                self.convolutions.append((convolution, nn.BatchNorm2d(one.filters)))
-                channels, height, width = one.filters, one.side(height), one.side(width)
+            for layer in layout.convolutions:
+                convolution = nn.Conv2d(channels, *layer, bias=False)
+                self.convolutions.append((convolution, nn.BatchNorm2d(layer.filters)))
+                channels = layer.filters
+                height = layer.side(height)
+                width = layer.side(width)
             self.dense = (
                 nn.Linear(channels * height * width, layout.units),
                 nn.Linear(layout.units, n_outputs),
@@ -53,13 +60,20 @@ class ConvNet(nn.Module):
 
     @torch.no_grad()
     def unrolled(self) -> Graph:
-        """The function of eval mode. Each place of each filter is a node with weights of its own."""
-        n_inputs, n_outputs = len(self.mask), self.dense[-1].out_features
+        """Return a graph that computes what this net does in eval mode, with a node for each filter and
+        position.
+        """
+        n_inputs = len(self.mask)
+        n_outputs = self.dense[-1].out_features
         nodes = np.where(_array(self.mask), np.arange(n_inputs), NO_NODE).reshape(self.shape)
-        edges, biases = [], []
+        edges = []
+        biases = []
 
         def add(windows: np.ndarray, weight: Tensor, bias: Tensor, first: int) -> np.ndarray:
-            """A node for each of `[filters]` at each of `[places, sources]`, numbered from `first`."""
+            """Add a node for each filter and window, numbered from `first`, and return those numbers.
+
+            `windows` is `[positions, sources]`, and the result is `[filters, positions]`.
+            """
             new = first + np.arange(len(weight) * len(windows)).reshape(len(weight), len(windows))
             ends = np.broadcast_arrays(windows, new[:, :, None], _array(weight.flatten(1))[:, None])
             edges.append([column[ends[0] != NO_NODE] for column in ends])
@@ -70,7 +84,8 @@ class ConvNet(nn.Module):
         for convolution, norm in self.convolutions:
             fused = nn.utils.fuse_conv_bn_eval(convolution, norm)
             assert fused.bias is not None
-            padding, stride = int(convolution.padding[0]), convolution.stride[0]
+            padding = int(convolution.padding[0])
+            stride = convolution.stride[0]
             padded = np.pad(nodes, ((0,), (padding,), (padding,)), constant_values=NO_NODE)
             windows = sliding_window_view(padded, convolution.kernel_size, (1, 2))[:, ::stride, ::stride]
             height, width = windows.shape[1:3]

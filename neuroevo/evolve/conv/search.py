@@ -1,7 +1,9 @@
-"""The search of `designer=conv`.
+"""The search of `designer=conv`, in three phases.
 
-Train: one convolutional network learns, and is unrolled. Evolve, if there are generations: whole cascades are
-cut from it, and the cheapest gives the recipe. Prune: it is halved again and again, into the champions.
+- Train: one CNN learns the task, and is unrolled into a graph.
+- Evolve, if there are generations: whole cascades are pruned from it on trial, and the cheapest gives the
+  recipe.
+- Prune: the graph is halved again and again. The results are the champions.
 """
 
 import math
@@ -29,29 +31,34 @@ from neuroevo.nets.graph import Graph
 from neuroevo.train.compiled import CompiledAdamW, Tiles
 from neuroevo.train.trainer import AdamW
 
+# The unrolled net has this many edges for each pixel, up to FIRST_EDGES in all.
 EDGES_PER_PIXEL = 500
 FIRST_EDGES = 400_000
-# pruning stops at the lesser; the share is of the fallback
+# Pruning stops at this many edges for each output, or at this share of the fallback's cost if that is less.
 LAST_EDGES_PER_OUTPUT = 100
 LAST_SHARE = 0.02
-# the default of `tuner.steps` is a pass and a half over the rows, within these
+# By default, `tuner.steps` is one and a half passes over the rows, within this range.
 MIN_STEPS = 120
 MAX_STEPS = 540
 LEARNING_RATE = 0.01
 DECAY = 0.04
-# Shares of `tuner.steps` x `tuner.polish`: the network's training, a rung's, and a quick rung's or a trial's.
-TRAINING = 0.2
-PRUNING = 0.33
-QUICK = 0.04
-TRIAL = 0.008
-FULL_STEPS_EDGES = 25_000  # a net of another size gets other steps, by the square root of the ratio
-MOST_STEPS = 3  # so many times those; through PyTorch, where a small net's step is no faster, never more
+# The training steps of each kind of work, as shares of `tuner.steps * tuner.polish`.
+TRAINING = 0.2  # the CNN
+PRUNING = 0.33  # a rung of the final ladder
+QUICK = 0.04  # a rung of the ladder that trials start from
+TRIAL = 0.008  # a stage in a short trial
+FULL_STEPS_EDGES = 25_000  # a net of this size gets those steps; other sizes scale them by 1 / sqrt(size)
+# A small net gets at most this many times those steps. Without the compiled kernel it gets no extra steps,
+# because its steps in PyTorch are no faster than those of a large net.
+MOST_STEPS = 3
 SIZE = SearchSize(population=12, generations=8)
 
 
 @dataclass(kw_only=True)
 class ConvDesigner(Designer):
-    max_edges: int | None = None  # edges before pruning; None: 500 for each pixel, up to 400,000
+    """For images. Trains a small CNN, unrolls it, and prunes it to nets of many sizes."""
+
+    max_edges: int | None = None  # the edges before pruning. None: 500 for each pixel, up to 400,000
     name = "conv"
 
     def __post_init__(self) -> None:
@@ -60,8 +67,8 @@ class ConvDesigner(Designer):
     def check(self, tuner: Tuner, search: SearchSettings, shape: tuple[int, ...] | None = None) -> None:
         if not isinstance(tuner, HybridTuner):  # it reads that tuner's settings
             raise InputError("designer=conv trains by gradients. Use tuner=hybrid, or another designer.")
-        priced = search.input_cost or search.edge_cost != SearchSettings.edge_cost
-        if search.instance_selection.enabled or priced:
+        has_penalties = search.input_cost or search.edge_cost != SearchSettings.edge_cost
+        if search.instance_selection.enabled or has_penalties:
             raise InputError(
                 "designer=conv has no use for search.instance_selection, input_cost or edge_cost. "
                 "Drop them, or use another designer."
@@ -70,7 +77,7 @@ class ConvDesigner(Designer):
             raise InputError("designer=conv is for images, and these inputs are vectors. Use designer=neat.")
 
     def search_size(self, problem: Problem) -> SearchSize:
-        """Evolution has not beaten the fixed recipe, so it waits for a setting that asks for it."""
+        """Return no generations unless a setting asks for them. Evolution has not beaten the fixed recipe."""
         asked = problem.settings.population or problem.settings.selection == "random"
         return SIZE if asked else SIZE._replace(generations=0)
 
@@ -79,7 +86,7 @@ class ConvDesigner(Designer):
 
 
 class ConvSearch(RowSearch):
-    """Its first generation is the training."""
+    """The search of a `ConvDesigner`. Its first generation is the training of the CNN."""
 
     tuner: HybridTuner
 
@@ -96,7 +103,7 @@ class ConvSearch(RowSearch):
         rounds = self.settings.halvings
         last = max(last, problem.least_edges)
         self.pruning_rounds = max(0, int(math.log2(self._max_edges / last))) if rounds is None else rounds
-        # A cascade's cost is known only in front of a fallback, and only nets that learnt it share its scale.
+        # The cost of a cascade can be estimated only for nets that were distilled from its fallback.
         evolves = problem.certified and problem.teacher is not None and self.pruning_rounds > 0
         self.generations = 1 + size.generations * evolves
         self.only_trains = self.generations == 1
@@ -107,16 +114,20 @@ class ConvSearch(RowSearch):
             )
         steps = math.ceil(1.5 * len(problem.train) / tuner.batch_size)
         self._unit = tuner.steps or min(max(steps, MIN_STEPS), MAX_STEPS)
-        # for BatchNorm
+        # BatchNorm needs two rows
         rate = tuner.learning_rate or LEARNING_RATE
         batch_size = max(tuner.batch_size, 2)
         self._adamw = AdamW(self.evaluator.trainer, rate, DECAY * tuner.weight_decay, batch_size)
         self.graphs: list[Graph] = []  # largest first
-        self._quick: list[Graph] = []  # the ladder whose weights the trials inherit
+        self._quick: list[Graph] = []  # the quickly trained ladder that the trials start from
 
     @cached_property
     def _training(self) -> AdamW:
-        """Of the unrolled nets. The kernel serves beside a card too, whose calls outlast its steps."""
+        """The trainer of the unrolled nets.
+
+        It uses the compiled CPU kernel even beside a GPU, where launching these small steps would take longer
+        than running them.
+        """
         if not self._compiles:
             return self._adamw
         tiles = Tiles.drawn(self.evaluator.sampler, TEMPERATURE, generator(self.seed, "tiles"))
@@ -126,12 +137,12 @@ class ConvSearch(RowSearch):
     def _compiles(self) -> bool:
         teacher = self._problem.teacher
         n_outputs = self._problem.fitness.objective.n_outputs
-        return bool(
-            self._problem.certified and teacher and teacher.scores.shape[2] == n_outputs and cpu_kernels()
-        )
+        distils = teacher is not None and teacher.scores.shape[2] == n_outputs
+        return bool(self._problem.certified and distils and cpu_kernels())
 
     @cached_property
     def evolution(self) -> CascadeEvolution:
+        """The search for the recipe. It exists only once the quick ladder has been built."""
         serving = self._problem.serving
         (population, generations, _) = self._size
         assert serving is not None
@@ -157,13 +168,14 @@ class ConvSearch(RowSearch):
         return row
 
     def unrolled(self, rng: np.random.Generator) -> Graph:
+        """Train the CNN, and return it as a graph within the limit on edges."""
         sampler = self.evaluator.sampler
         problem = self._problem
         shape = tuple(problem.train.x.shape[1:])
         n_outputs = problem.fitness.objective.n_outputs
         net = ConvNet(self.architecture, shape, n_outputs, sampler.profile.usable, rng).to(sampler.device)
         self._adamw.focused(FOCUS).fit(net, max(self._steps(TRAINING), self._unit), rng)
-        # which even a single filter can exceed
+        # Even a single filter can exceed the limit.
         graph = net.eval().unrolled()
         limit = self._max_edges
         return graph if graph.macs <= limit else self._cut(Recipe(), graph, Rung(limit), PRUNING, rng)
@@ -187,13 +199,14 @@ class ConvSearch(RowSearch):
         return math.ceil(share * factor * self.tuner.polish * self._unit)
 
     def _add(self, phase: str, make: Callable[[], Graph]) -> dict[str, Any]:
+        """Let rank 0 make the next graph, keep it as a champion, and return its row of the history."""
         graph = self.ranks.first(make)
         before = self.graphs[-1:]
         loss = self.ranks.first(lambda: self._validation_loss(graph))
         if not math.isfinite(loss):
             raise InputError("The search's training diverged. Lower tuner.learning_rate, in another run_dir.")
         self.graphs.append(graph)
-        mean = np.mean([one.macs for one in (*before, graph)]).item()
+        mean = np.mean([net.macs for net in (*before, graph)]).item()
         return {
             "phase": phase,
             "population_size": 1,
@@ -207,7 +220,10 @@ class ConvSearch(RowSearch):
         return self.evaluator.validation_losses(GraphBatch.of([graph])).item()
 
     def champions(self) -> list[Graph]:
-        """Of two of one size, the later. The first reads every frame, and so would have all of them made."""
+        """Return the rungs of the ladder. Of two rungs of the same size, the later one is kept.
+
+        If the recipe reads only some frames, the unpruned net is left out, because it would need all of them.
+        """
         narrowed = self.generations > 1 and self.evolution.winner.inputs is not None
         graphs = list({graph.macs: graph for graph in self.graphs[bool(narrowed) :]}.values())[::-1]
         if not self.tuner.cma_evaluations:
@@ -222,9 +238,8 @@ class ConvSearch(RowSearch):
         return super().state_dict() | {"champions": graphs, "quick": quick, "cascades": cascades}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.graphs, self._quick = (
-            [Graph(**graph) for graph in state[key]] for key in ("champions", "quick")
-        )
+        self.graphs = [Graph(**graph) for graph in state["champions"]]
+        self._quick = [Graph(**graph) for graph in state["quick"]]
         if state["cascades"]:
             self.evolution.load_state_dict(state["cascades"])
         super().load_state_dict(state)

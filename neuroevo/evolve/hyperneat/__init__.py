@@ -1,1 +1,1 @@
-"""HyperNEAT: NEAT evolves a small net, which draws the weights of a large one."""
+"""HyperNEAT: NEAT evolves a small net, the CPPN, which computes the weights of a large net."""

@@ -1,7 +1,7 @@
-"""HyperNEAT (Stanley, D'Ambrosio and Gauci) as a designer."""
+"""The HyperNEAT designer (Stanley, D'Ambrosio and Gauci)."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from neuroevo.nets.activations import NAMES, code_of
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.modules import SparseNet
+from neuroevo.optim.state import Stateful
 
 # A pattern needs several nodes with different activations, so CPPNs start larger and grow faster than nets.
 CPPN_SEARCH: dict[str, Any] = {
@@ -33,6 +34,8 @@ CPPN_SEARCH: dict[str, Any] = {
 
 @dataclass(kw_only=True)
 class HyperNeatDesigner(TemplateDesigner):
+    """Evolves a small net, the CPPN, that computes each weight from the positions of its two nodes."""
+
     # Where the inputs lie: a shape such as [28, 28], or coordinates from -1 to 1 for each. None: an image's
     # own shape, or else a line.
     inputs: Any = None
@@ -43,7 +46,7 @@ class HyperNeatDesigner(TemplateDesigner):
     activation: str = "tanh"  # the hidden nodes' activation
     # The activations of the CPPN, which is the small net that gives the weights.
     cppn_activations: list[str] = field(default_factory=lambda: ["sine", "gaussian", "abs", "sigmoid"])
-    threshold: float = 0.2  # where the CPPN's output is nearer to 0, there is no edge
+    threshold: float = 0.2  # there is no edge where the output of the CPPN is closer to 0 than this
     power: float = 0.5  # the largest standard deviation of a change to the CPPN's weights
     name = "hyperneat"
 
@@ -51,7 +54,7 @@ class HyperNeatDesigner(TemplateDesigner):
         for name in Layers._fields:
             if (layout := getattr(self, name)) is not None:
                 coordinates(f"designer.{name}", layout)
-                setattr(self, name, np.asarray(layout).tolist())  # so that settings compare and print whole
+                setattr(self, name, np.asarray(layout).tolist())  # a list can be compared and printed in full
         code_of(self.activation)
         check_choices("designer.cppn_activations", self.cppn_activations, NAMES)
         check_range("designer.threshold", self.threshold, 0, 1)
@@ -59,11 +62,12 @@ class HyperNeatDesigner(TemplateDesigner):
 
     def check(self, tuner: Tuner, search: SearchSettings, shape: tuple[int, ...] | None = None) -> None:
         super().check(tuner, search, shape)
-        if shape is not None and len(shape) == 1:  # an image may yet be pooled
+        if shape is not None and len(shape) == 1:  # an image may still be pooled to another size
             self._layer("inputs", shape[0])
 
     def search(self, problem: Problem, size: SearchSize, index: int) -> RowSearch:
-        channels, *sides = shape = list(problem.train.x.shape[1:])
+        shape = list(problem.train.x.shape[1:])
+        channels, *sides = shape
         own = sides if channels == 1 and sides else shape
         return GraphSearch(self if self.inputs else replace(self, inputs=own), problem, size, index)
 
@@ -71,6 +75,7 @@ class HyperNeatDesigner(TemplateDesigner):
         return HyperNeatPopulation(self, space, rng)
 
     def layers(self, space: SearchSpace) -> Layers:
+        """Return the coordinates of all nodes."""
         inputs = self._layer("inputs", space.n_inputs)
         usual = [6, 6] if inputs.shape[1] > 1 else 16 if space.fitted else 5
         hidden = coordinates("designer.hidden", usual if self.hidden is None else self.hidden)
@@ -85,8 +90,14 @@ class HyperNeatDesigner(TemplateDesigner):
         return layer
 
 
-class HyperNeatPopulation(Population):
-    """Tuned weights cannot be written back into a CPPN, so a tuner only helps to judge it."""
+class HyperNeatPopulation(Stateful, Population):
+    """A NEAT population of CPPNs, each of which is scored by the net that it draws.
+
+    Tuned weights cannot be written back into a CPPN, so a tuner only helps to judge it.
+    """
+
+    saved = ("neat", "cppn")
+    rebuilt: ClassVar = {"cppn": Graph}
 
     def __init__(self, settings: HyperNeatDesigner, space: SearchSpace, rng: np.random.Generator) -> None:
         self.settings = settings
@@ -105,7 +116,7 @@ class HyperNeatPopulation(Population):
         self.neat = NeatPopulation(neat, cppns, rng)
         self._mutation = MutationTuner(power=settings.power)
         self.settled = np.ones(space.population, dtype=bool)
-        self.cppn: Graph | None = None  # the fittest of the last generation
+        self.cppn: Graph | None = None  # the best CPPN of the last generation
 
     def _substrate(self, layers: Layers, usable: np.ndarray, nets: int) -> Substrate:
         activation = code_of(self.settings.activation)
@@ -121,11 +132,14 @@ class HyperNeatPopulation(Population):
         self.cppn = self._cppns[int(np.argsort(losses, kind="stable")[0])]
 
     def redrawn(self, inputs: Any = None, outputs: Any = None, hidden: Any = None) -> SparseNet:
-        """The net that the fittest CPPN draws on another substrate. A layer that is None stays as it is."""
+        """Return the net that the best CPPN draws for other node positions, such as a finer resolution.
+
+        Each argument has the form of the designer's setting of that name. None leaves that layer as it is.
+        """
         if self.cppn is None:
             raise InputError("There is no fittest CPPN yet. Call ask() and tell() first.")
         given = {"inputs": inputs, "outputs": outputs, "hidden": hidden}
-        changed = {name: coordinates(name, one) for name, one in given.items() if one is not None}
+        changed = {name: coordinates(name, layout) for name, layout in given.items() if layout is not None}
         for name, layer in changed.items():
             before = getattr(self.layers, name)
             if layer.shape[1] != before.shape[1] or not (len(layer) and len(before)):
@@ -142,10 +156,3 @@ class HyperNeatPopulation(Population):
 
     def record(self) -> dict[str, Any]:
         return {"species": self.neat.record()["species"], "cppn_edges": self.cppn.macs if self.cppn else 0}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"neat": self.neat.state_dict(), "cppn": self.cppn and self.cppn.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.neat.load_state_dict(state["neat"])
-        self.cppn = state["cppn"] and Graph(**state["cppn"])

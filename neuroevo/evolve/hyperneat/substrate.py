@@ -1,4 +1,4 @@
-"""Where a net's nodes lie, and the net that a CPPN draws between them."""
+"""The substrate of HyperNEAT: where the nodes of a net lie, and the net that a CPPN draws between them."""
 
 import math
 from typing import Any, NamedTuple
@@ -13,17 +13,19 @@ from neuroevo.nets.activations import IDENTITY
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.modules import PopulationNet
 
-MAX_NODES, MAX_AXES = 1_000_000, 8
-QUERIED_VALUES = 2**24  # CPPN outputs in one call
-STRETCH = 4  # of the coordinates that a CPPN reads, so that even the first ones tell neighbours apart
-BIAS_GAIN = 0.03  # or the biases would drown small inputs
+MAX_NODES = 1_000_000
+MAX_AXES = 8
+QUERIED_VALUES = 2**24  # the most CPPN outputs that are computed in one call
+STRETCH = 4  # coordinates are multiplied by this, so that even the first CPPNs tell neighbours apart
+BIAS_GAIN = 0.03  # larger biases would drown out small inputs
 
 
 def coordinates(name: str, layout: Any) -> np.ndarray:
-    """`[nodes, axes]`, from a count, a shape or such an array.
+    """Convert a number of nodes, a shape or an array of coordinates to `[nodes, axes]` coordinates.
 
-    The cells of a shape tile the square from -1 to 1, so any resolution covers the same ground. Its last
-    axis comes first, so that a line, a grid and a stack of grids agree on what they share.
+    The cells of a shape tile the range from -1 to 1, so every resolution covers the same area. The last axis
+    of the shape becomes the first coordinate, so that a line, a grid and a stack of grids agree on the axes
+    that they share. `name` is used in error messages.
     """
     try:
         given = np.atleast_1d(layout)
@@ -45,7 +47,7 @@ def coordinates(name: str, layout: Any) -> np.ndarray:
 
 
 class Layers(NamedTuple):
-    """Coordinates, in the order in which `Graph` numbers its nodes."""
+    """The `[nodes, axes]` coordinates of each layer, in the order in which `Graph` numbers its nodes."""
 
     inputs: np.ndarray
     outputs: np.ndarray
@@ -53,36 +55,49 @@ class Layers(NamedTuple):
 
     @property
     def axes(self) -> int:
+        """The most axes that any layer has."""
         return max(layer.shape[1] for layer in self)
 
 
 class Substrate:
-    """A CPPN reads two nodes' coordinates and their distance. It has an output for each pair of layers that
-    are joined, and one for each layer's biases, which it is asked for with a source at the origin.
+    """All possible edges between the layers, with the inputs that a CPPN gets for each.
+
+    A CPPN reads the coordinates of two nodes and their distance. It has one output for each pair of connected
+    layers, and one for the biases of each layer. For a bias, the first node is the origin.
+
+    Args:
+        layers: Where the nodes lie.
+        usable: The inputs that may be read.
+        activation: The activation of the hidden nodes.
+        recurrent: Whether there are delayed edges.
+        nets: How many nets will be drawn at once.
+        evolved: The layers on which the CPPNs were evolved.
     """
 
     def __init__(
         self, layers: Layers, usable: np.ndarray, activation: int, recurrent: bool, nets: int, evolved: Layers
     ) -> None:
-        """`evolved` are the layers that the CPPNs were evolved on, and `nets` is how many will be drawn."""
         ends = np.cumsum([len(layer) for layer in layers])
         nodes = [usable, np.arange(*ends[:2]), np.arange(*ends[1:])]
-        has_hidden, memory = len(evolved.hidden) > 0, 2 if len(evolved.hidden) else 1
+        has_hidden = len(evolved.hidden) > 0
+        memory = 2 if len(evolved.hidden) else 1
+        # The pairs of connected layers, where 0 is the inputs, 1 the outputs and 2 the hidden nodes.
         links = [(0, 1)] + [(0, 2), (2, 1)] * has_hidden + [(memory, memory)] * recurrent
         counts = [len(nodes[source]) * len(nodes[target]) for source, target in links]
         check_edges("hyperneat", nets, sum(counts), "a smaller population or substrate")
-        source, target = np.hstack([fully_connected(nodes[one], nodes[other]) for one, other in links])
-        delayed = np.repeat([one == other for one, other in links], counts)
+        source, target = np.hstack([fully_connected(nodes[start], nodes[end]) for start, end in links])
+        delayed = np.repeat([start == end for start, end in links], counts)
         codes = np.repeat([IDENTITY, activation], [len(layers.outputs), len(layers.hidden)])
         self.template = Template(len(layers.inputs), len(layers.outputs), source, target, delayed, codes)
 
-        # A finer layer's nodes each give a smaller share, so that the sums stay what they were.
-        gains = [len(evolved[one]) ** 0.5 / max(len(layers[one]), 1) for one, _ in links]
+        # In a finer layer each node contributes less, so that the sums stay as they were evolved.
+        gains = [len(evolved[start]) ** 0.5 / max(len(layers[start]), 1) for start, _ in links]
         gains += [BIAS_GAIN] * (1 + has_hidden)
         counts += [len(layer) for layer in layers[1 : 2 + has_hidden]]
-        self.n_outputs, self._output = len(counts), np.repeat(np.arange(len(counts)), counts)
+        self.n_outputs = len(counts)
+        self._output = np.repeat(np.arange(len(counts)), counts)
         self._gain = np.repeat(np.array(gains, dtype=np.float32), counts)
-        places = np.vstack([np.pad(one, ((0, 0), (0, evolved.axes - one.shape[1]))) for one in layers])
+        places = np.vstack([np.pad(layer, ((0, 0), (0, evolved.axes - layer.shape[1]))) for layer in layers])
         places = places.astype(np.float32)
         start = np.pad(places[source], ((0, len(codes)), (0, 0)))
         end = np.vstack([places[target], places[ends[0] :]])
@@ -91,8 +106,12 @@ class Substrate:
 
     @torch.no_grad()
     def drawn_by(self, cppns: GraphBatch, threshold: float) -> GraphBatch:
-        """A value within `threshold` of 0 is no edge, and the others grow from 0 beyond it."""
-        net, values = PopulationNet(cppns), np.empty((len(cppns), len(self.queries)), dtype=np.float32)
+        """Return the net that each CPPN draws.
+
+        An output within `threshold` of 0 gives no edge. Beyond that, the weight grows from 0.
+        """
+        net = PopulationNet(cppns)
+        values = np.empty((len(cppns), len(self.queries)), dtype=np.float32)
         rows = max(QUERIED_VALUES // (len(cppns) * self.n_outputs), 1)
         for begin in range(0, len(self.queries), rows):
             span = slice(begin, begin + rows)

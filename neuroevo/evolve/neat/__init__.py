@@ -1,1 +1,1 @@
-"""NEAT, with the whole population held as flat arrays."""
+"""NEAT (Stanley and Miikkulainen), with the whole population stored in flat arrays."""

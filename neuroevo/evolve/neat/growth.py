@@ -1,8 +1,10 @@
-"""The first genomes, and the mutations that add genes. `counts[g]` is how many genome g should get."""
+"""Creating the first genomes, and the mutations that add genes.
+
+In each mutation, `counts[g]` is the number of genes that genome g should gain.
+"""
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -25,21 +27,28 @@ from neuroevo.evolve.tuners.base import EdgeGradients
 from neuroevo.nets.activations import IDENTITY
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.topology import depths
+from neuroevo.optim.state import Stateful
 
-ONE_LAYER = 64  # of more first nodes than this, a quarter form a second layer
-WIDE = 64  # with a fitting tuner, more usable inputs than this start sparse
-FAN_IN, FAN_OUT = 24, 12  # draws for a sprouted node's edges; repeats make them fewer
-BROAD_FAN_IN, SECOND_FAN_IN = 72, 160  # the same for the first genome's nodes, where it has two layers
-LOOPS = 2  # the other hidden nodes that a recurrent net's wired node reads with a delay
-CANDIDATES = 8  # proposed for each edge that is added
+ONE_LAYER = 64  # if the first genome has more hidden nodes than this, a quarter of them form a second layer
+WIDE = 64  # with a tuner that fits the weights, nets with more usable inputs than this start sparse
+# How many sources and targets are drawn for a new node. Repeated draws give it fewer edges.
+FAN_IN = 24
+FAN_OUT = 12
+# The sources that are drawn for a node of the first and of the second layer, if the first genome has both.
+BROAD_FAN_IN = 72
+SECOND_FAN_IN = 160
+LOOPS = 2  # in a recurrent net, a node from `wire_node` reads this many other hidden nodes with a delay
+CANDIDATES = 8  # this many candidates are drawn for each edge or node that is added
 
 
-class Registry:
-    """The numbers and layers of all the nodes that a run has made.
+class Registry(Stateful):
+    """The numbers and the layers of all nodes that a search has created.
 
-    A node keeps the layer that it was born in, and edges only lead to later layers, unless they are delayed.
-    So no mutation or crossover can close a cycle, and the depth of every graph is bounded.
+    A node stays in the layer in which it was created, and edges lead only to later layers unless they are
+    delayed. So no mutation or crossover can create a cycle, and the depth of every graph is bounded.
     """
+
+    saved = ("layer", "_origin")
 
     def __init__(self, n_inputs: int, n_outputs: int, initial_hidden: int, max_depth: int) -> None:
         second = initial_hidden // 4 if initial_hidden > ONE_LAYER and max_depth > 1 else 0
@@ -48,44 +57,46 @@ class Registry:
         self._origin = np.full(len(self.layer), -1)  # the innovation number of the edge that a node split
 
     def between(self, source: np.ndarray, target: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """The node that splits each edge: the same one whenever, and in whichever genome, it is split."""
+        """Return the node that splits each edge. It is the same in every genome and generation."""
         edges, first, edge = np.unique(innovation(source, target), return_index=True, return_inverse=True)
         by_origin = np.argsort(self._origin, kind="stable")
         place, known = find(self._origin[by_origin], edges)
-        numbers, new = by_origin[place], first[~known]
+        numbers = by_origin[place]
+        new = first[~known]
         numbers[~known] = len(self.layer) + np.arange(len(new))
-        low, high = self.layer[source[new]] + 1, self.layer[target[new]]
-        # Early layers are likelier, as that is where a network needs most of its nodes.
+        low = self.layer[source[new]] + 1
+        high = self.layer[target[new]]
+        # Early layers are more likely, because that is where a network needs most of its nodes.
         layers = np.minimum(rng.integers(low, high), rng.integers(low, high))
         self.layer = np.concatenate([self.layer, layers])
         self._origin = np.concatenate([self._origin, edges[~known]])
         return numbers[edge]
 
     def new(self, layers: np.ndarray) -> np.ndarray:
-        """The numbers of nodes that split no edge."""
-        self.layer, self._origin = np.append(self.layer, layers), np.append(self._origin, 0 * layers - 1)
+        """Register new nodes in these layers that split no edge, and return their numbers."""
+        self.layer = np.append(self.layer, layers)
+        self._origin = np.append(self._origin, 0 * layers - 1)
         return np.arange(len(self.layer) - len(layers), len(self.layer))
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"layer": self.layer, "origin": self._origin}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.layer, self._origin = state["layer"], state["origin"]
 
 
 @dataclass(frozen=True)
 class Growth:
+    """Creates and grows genomes. New hidden nodes get `activation`, unless a method takes another."""
+
     space: SearchSpace
     registry: Registry
     activation: int
     rng: np.random.Generator
 
     def first_genomes(self, n_hidden: int) -> Genomes:
-        """All alike: one or two layers of hidden nodes between the inputs and the outputs."""
-        space, rng, usable = self.space, self.rng, self.space.profile.usable
+        """Create a population of one topology, with one or two hidden layers between inputs and outputs."""
+        space = self.space
+        rng = self.rng
+        usable = self.space.profile.usable
         outputs = space.n_inputs + np.arange(space.n_outputs)
         hidden = space.n_inputs + space.n_outputs + np.arange(n_hidden)
-        first, second = (hidden[self.registry.layer[hidden] == 1], hidden[self.registry.layer[hidden] > 1])
+        first = hidden[self.registry.layer[hidden] == 1]
+        second = hidden[self.registry.layer[hidden] > 1]
         readers = np.concatenate([first, outputs]) if space.fitted or not n_hidden else first
         if space.fitted and len(usable) > WIDE:
             draws, patches = (BROAD_FAN_IN, 2) if len(second) else (FAN_IN, 1)
@@ -95,7 +106,8 @@ class Growth:
             source = np.concatenate([source, space.profile.draw(len(outputs) * FAN_IN, rng)])
             target = np.concatenate([np.repeat(first, draws), np.repeat(outputs, FAN_IN)])
         else:
-            source, target = np.tile(usable, len(readers)), np.repeat(readers, len(usable))
+            source = np.tile(usable, len(readers))
+            target = np.repeat(readers, len(usable))
         feeding = rng.permuted(np.tile(first, (len(second), 1)), axis=1)[:, :SECOND_FAN_IN]
         last = second if len(second) else first
         source = np.concatenate([source, feeding.ravel(), np.tile(last, len(outputs))])
@@ -104,49 +116,57 @@ class Growth:
         edges = merge(edges_of(np.zeros_like(source), source, target, np.zeros(len(source))))
         nodes = np.concatenate([outputs, hidden])
         codes = np.repeat([IDENTITY, self.activation], [len(outputs), n_hidden])
-        one = Genomes(space.n_inputs, space.n_outputs, 1, edges, nodes_of(np.zeros_like(nodes), nodes, codes))
-        # Fitted genomes share their first weights too, so that a node means the same in both parents.
+        single = Genomes(
+            space.n_inputs, space.n_outputs, 1, edges, nodes_of(np.zeros_like(nodes), nodes, codes)
+        )
+        # With a fitting tuner all genomes start with the same weights, so a node means the same in each.
         weight = rng.standard_normal((1 if space.fitted else space.population, len(edges.key)))
         weight /= np.sqrt(np.bincount(edges.target)[edges.target])
-        genomes = one.take(np.zeros(space.population, dtype=np.int64))
+        genomes = single.take(np.zeros(space.population, dtype=np.int64))
         weight = np.broadcast_to(weight, (space.population, len(edges.key))).ravel().astype(np.float32)
         return replace(genomes, edges=genomes.edges._replace(weight=weight))
 
     def direct_genome(self, max_edges: int) -> Genomes:
-        """A genome in which each input feeds each output, with weight 0; if recurrent, with a delay too."""
+        """Create one genome whose inputs feed its outputs with weight 0. If recurrent, it has delayed edges
+        too.
+        """
         space = self.space
         shape = (space.n_inputs, space.n_outputs, 1 + space.recurrent)
         chosen = self.rng.choice(math.prod(shape), min(math.prod(shape), max_edges), replace=False)
         source, output, delayed = np.unravel_index(chosen, shape)
-        edges = merge(
-            edges_of(0 * source, source, space.n_inputs + output, np.zeros(len(source)), delayed > 0)
-        )
+        target = space.n_inputs + output
+        edges = merge(edges_of(0 * source, source, target, np.zeros(len(source)), delayed > 0))
         outputs = space.n_inputs + np.arange(space.n_outputs)
         return Genomes(space.n_inputs, space.n_outputs, 1, edges, nodes_of(0 * outputs, outputs, IDENTITY))
 
     def adopted(self, graph: Graph) -> Genomes:
-        """One genome for a graph from elsewhere, whose depths become its nodes' layers."""
-        first, ends, now = graph.n_inputs, graph.n_inputs + graph.n_outputs, ~graph.delayed
+        """Convert a graph from outside this search to a genome. Each node's depth becomes its layer."""
+        first = graph.n_inputs
+        ends = graph.n_inputs + graph.n_outputs
+        now = ~graph.delayed
         layer = np.maximum(depths(graph.source[now], graph.target[now], first + len(graph.bias)), 1)
         last = max(self.registry.layer.max(), layer.max())
         feeds = np.isin(np.arange(first, ends), graph.source[now])
         self.registry.layer[first:ends] = np.where(feeds, layer[first:ends], last)
         number = np.append(np.arange(ends), self.registry.new(layer[ends:]))
-        source, target = number[graph.source], number[graph.target]
+        source = number[graph.source]
+        target = number[graph.target]
         edges = merge(edges_of(0 * source, source, target, graph.weight, graph.delayed))
         nodes = nodes_of(0 * number[first:], number[first:], graph.activation)._replace(bias=graph.bias)
         return Genomes(graph.n_inputs, graph.n_outputs, 1, edges, nodes)
 
     def wire_node(self, genome: Genomes, activation: int, spread: float, bias_share: float) -> Genomes:
-        """One genome with one more node, which reads many earlier ones and feeds later ones with weight 0.
+        """Add a node to a single genome. It reads many earlier nodes, and feeds later ones with weight 0.
 
-        For sources of size 1 its sum has the standard deviation `spread`, and its bias a share of that.
+        For sources of size 1, its sum has the standard deviation `spread`. Its bias is on the scale of the
+        share `bias_share` of that.
         """
-        rng, layer = self.rng, self.registry.layer
+        rng = self.rng
+        layer = self.registry.layer
         others = np.append(np.arange(genome.n_inputs), genome.nodes.key)
         hidden = layer[genome.nodes.key[genome.hidden]]
         deepest = min(hidden.max(initial=0) + 1, layer[others].max() - 1)
-        own = 1 + rng.integers(max(deepest, 1), size=2).min(keepdims=True)  # early layers are likelier
+        own = 1 + rng.integers(max(deepest, 1), size=2).min(keepdims=True)  # early layers are more likely
         node = self.registry.new(own)
         sources = rng.permutation(others[layer[others] < own])[:FAN_IN]
         targets = rng.permutation(others[layer[others] > own])[:FAN_OUT]
@@ -164,17 +184,18 @@ class Growth:
         return replace(genome, edges=merge(genome.edges, *edges), nodes=merge(genome.nodes, new))
 
     def add_edges(self, genomes: Genomes, counts: np.ndarray, gradients: EdgeGradients | None) -> Genomes:
-        """Of the candidates, those with the steepest gradient; without gradients, any."""
-        rng, layer = self.rng, self.registry.layer
+        """Draw candidate edges, and add those with the steepest gradients, or else random ones."""
+        rng = self.rng
+        layer = self.registry.layer
         owner = np.repeat(np.arange(genomes.size), counts * CANDIDATES)
         if not len(owner):
             return genomes
-        # Most candidates resemble an edge that the genome has: the same target, and a like source.
-        like_source, like_target = self._some_edge(genomes, owner)
+        # Most candidates resemble an edge that the genome has: the same target and a similar source.
+        known_source, known_target = self._some_edge(genomes, owner)
         free = rng.random(len(owner)) < 0.3
-        target = np.where(free, self._some_node(genomes, owner, 0), like_target)
-        source = np.where(free, self.space.profile.draw(len(owner), rng), self._near(like_source))
-        inner = np.where(free, rng.random(len(owner)) < 0.5, like_source >= genomes.n_inputs)
+        target = np.where(free, self._some_node(genomes, owner, 0), known_target)
+        source = np.where(free, self.space.profile.draw(len(owner), rng), self._near(known_source))
+        inner = np.where(free, rng.random(len(owner)) < 0.5, known_source >= genomes.n_inputs)
         source = np.where(inner, self._some_node(genomes, owner, genomes.n_outputs), source)
 
         weight = np.zeros(len(owner)) if self.space.fitted else rng.standard_normal(len(owner))
@@ -192,15 +213,18 @@ class Growth:
         return replace(genomes, edges=merge(genomes.edges, pick(new, lowest(owner, priority, counts))))
 
     def split_edges(self, genomes: Genomes, counts: np.ndarray) -> Genomes:
-        """Disable an edge, and lead it through a new node: weight 1 in, the old weight out."""
-        edges, layer = genomes.edges, self.registry.layer
+        """Replace edges by a new node each, with weight 1 into the node and the old weight out of it."""
+        edges = genomes.edges
+        layer = self.registry.layer
         apart = layer.take(edges.target) - layer.take(edges.source) > 1
         room = np.flatnonzero(edges.enabled & ~edges.delayed & apart)
         split = room[lowest(genomes.edge_owner[room], self.rng.random(len(room)), counts)]
         node = self.registry.between(edges.source[split], edges.target[split], self.rng)
         fresh = ~find(genomes.nodes.key, key_of(genomes.edge_owner[split], node))[1]
-        split, node = split[fresh], node[fresh]
-        owner, enabled = genomes.edge_owner[split], edges.enabled.copy()
+        split = split[fresh]
+        node = node[fresh]
+        owner = genomes.edge_owner[split]
+        enabled = edges.enabled.copy()
         enabled[split] = False
         return self._with(
             replace(genomes, edges=edges._replace(enabled=enabled)),
@@ -211,57 +235,66 @@ class Growth:
         )
 
     def sprout_nodes(self, genomes: Genomes, counts: np.ndarray) -> Genomes:
-        """New nodes with a patch of sources, whose outgoing weights start at 0 for a tuner to fit."""
+        """Add nodes that read a patch of nearby inputs. Their outgoing weights start at 0."""
         if not counts.any():
             return genomes
-        rng, registry = self.rng, self.registry
+        rng = self.rng
+        registry = self.registry
         owner = np.repeat(np.arange(genomes.size), counts * CANDIDATES)
-        source, target = self._some_edge(genomes, owner)[0], self._some_edge(genomes, owner)[1]
+        source = self._some_edge(genomes, owner)[0]
+        target = self._some_edge(genomes, owner)[1]
         room = np.flatnonzero(registry.layer[target] - registry.layer[source] > 1)
         chosen = room[lowest(owner[room], rng.random(len(room)), counts)]
         node = registry.between(source[chosen], target[chosen], rng)
         fresh = ~find(genomes.nodes.key, key_of(owner[chosen], node))[1]
-        node, owner, source, target = node[fresh], *(part[chosen[fresh]] for part in (owner, source, target))
+        node = node[fresh]
+        owner, source, target = (column[chosen[fresh]] for column in (owner, source, target))
 
-        owners, nodes = np.repeat(owner, FAN_IN), np.repeat(node, FAN_IN)
-        anchor, inner = np.repeat(source, FAN_IN), self._some_node(genomes, owners, genomes.n_outputs)
-        patch = self._patch(
-            np.where(anchor < genomes.n_inputs, anchor, self.space.profile.draw(len(anchor), rng))
-        )
+        owners = np.repeat(owner, FAN_IN)
+        nodes = np.repeat(node, FAN_IN)
+        anchor = np.repeat(source, FAN_IN)
+        inner = self._some_node(genomes, owners, genomes.n_outputs)
+        drawn = self.space.profile.draw(len(anchor), rng)
+        patch = self._patch(np.where(anchor < genomes.n_inputs, anchor, drawn))
         sources = np.where(registry.layer[inner] < registry.layer[nodes], inner, patch)
         incoming = edges_of(owners, sources, nodes, rng.normal(0, FAN_IN**-0.5, len(nodes)))
 
-        owners, nodes = np.repeat(owner, FAN_OUT), np.repeat(node, FAN_OUT)
+        owners = np.repeat(owner, FAN_OUT)
+        nodes = np.repeat(node, FAN_OUT)
         targets = self._some_edge(genomes, owners)[1]
-        targets = np.where(
-            registry.layer[targets] > registry.layer[nodes], targets, np.repeat(target, FAN_OUT)
-        )
-        return self._with(
-            genomes, owner, node, incoming, edges_of(owners, nodes, targets, np.zeros(len(nodes)))
-        )
+        is_later = registry.layer[targets] > registry.layer[nodes]
+        targets = np.where(is_later, targets, np.repeat(target, FAN_OUT))
+        outgoing = edges_of(owners, nodes, targets, np.zeros(len(nodes)))
+        return self._with(genomes, owner, node, incoming, outgoing)
 
     def _with(self, genomes: Genomes, owner: np.ndarray, node: np.ndarray, *edges: Edges) -> Genomes:
+        """Add the nodes with these owners and numbers, and the edges."""
         if not len(node):
             return genomes
         nodes = merge(genomes.nodes, nodes_of(owner, node, self.activation))
         return replace(genomes, edges=merge(genomes.edges, *edges), nodes=nodes)
 
     def _near(self, node: np.ndarray) -> np.ndarray:
-        """An input near each node; callers discard the result for nodes that are not inputs."""
+        """Return an input near each node. Callers discard the result for nodes that are not inputs."""
         return self.space.profile.near(np.minimum(node, self.space.n_inputs - 1), self.rng)
 
     def _patch(self, anchor: np.ndarray) -> np.ndarray:
         return self._near(self._near(anchor))
 
     def _some_node(self, genomes: Genomes, owner: np.ndarray, skip: int) -> np.ndarray:
-        """A random node of each owner, past its first `skip`; its last output if it has no more."""
-        low, high = genomes.node_starts[owner] + skip, genomes.node_starts[owner + 1]
+        """Draw a node of each owner, leaving out its first `skip` nodes, or take its last if it has no
+        others.
+        """
+        low = genomes.node_starts[owner] + skip
+        high = genomes.node_starts[owner + 1]
         return number_of(genomes.nodes.key[self.rng.integers(np.minimum(low, high - 1), high)])
 
     def _some_edge(self, genomes: Genomes, owner: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The ends of a random edge of each owner; an input and an output if it has none."""
-        source, target = self.space.profile.draw(len(owner), self.rng), np.full(len(owner), genomes.n_inputs)
+        """Draw an edge of each owner, and return its ends. Without edges, they are an input and an output."""
+        source = self.space.profile.draw(len(owner), self.rng)
+        target = np.full(len(owner), genomes.n_inputs)
         has = np.flatnonzero(genomes.n_edges[owner])
         edge = self.rng.integers(genomes.edge_starts[owner[has]], genomes.edge_starts[owner[has] + 1])
-        source[has], target[has] = genomes.edges.source[edge], genomes.edges.target[edge]
+        source[has] = genomes.edges.source[edge]
+        target[has] = genomes.edges.target[edge]
         return source, target

@@ -1,1 +1,1 @@
-"""SANE and ESP, whose populations are of hidden neurons."""
+"""The designers SANE and ESP, which evolve single hidden neurons and combine them into nets."""

@@ -1,7 +1,10 @@
-"""Neurons that are drawn into nets of one hidden layer, credited with those nets' losses, and bred."""
+"""Evolving neurons: they are drawn into nets of one hidden layer, rated by the losses of those nets, and
+bred.
+"""
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 
@@ -14,19 +17,22 @@ from neuroevo.nets.activations import IDENTITY, code_of
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.optim.losses import as_losses, ranks
+from neuroevo.optim.state import Stateful
 
-FEWEST = 4  # neurons for each place, as a quarter of them breed
-BIAS_SCALES = 0.3, 0.1  # of the first hidden and output biases
-LONGEST_JUMP = 30  # of Cauchy noise, in units of its scale; among many weights, one would always be huge
+MIN_NEURONS = 4  # the fewest neurons for each place in a net, because a quarter of them breed
+BIAS_SCALES = (0.3, 0.1)  # the scales of the first hidden biases and output biases
+LONGEST_JUMP = 30  # Cauchy noise is clipped at this many scales, or one of many weights would always be huge
 
 
 @dataclass(kw_only=True)
 class NeuronsDesigner(TemplateDesigner):
+    """The settings that SANE and ESP share."""
+
     # Hidden neurons in a net. None: 5, or 16 to 64 with a tuner that fits the weights; at least two for each
     # output.
     hidden: int | None = None
     activation: str = "tanh"  # the hidden neurons' activation
-    trials: int = 10  # nets that a neuron joins in each generation; fewer where the population is small
+    trials: int = 10  # the nets that a neuron joins in each generation, or fewer in a small population
     mutation: float = 0.3  # the chance that each of an offspring's weights gets Cauchy noise
     power: float = 0.3  # the scale of that noise, relative to the first weights
 
@@ -38,18 +44,30 @@ class NeuronsDesigner(TemplateDesigner):
         code_of(self.activation)
 
 
-class NeuronPopulation(Population):
-    """`neurons` is `[subpopulations, neurons, genes]`. Member 0 is always the last generation's best net.
+class NeuronPopulation(Stateful, Population):
+    """Subpopulations of neurons. Member 0 of a generation is always the best net of the previous one.
 
-    A neuron's genes are its weights from the inputs, from the hidden places if they are recurrent, and to the
-    outputs; then its bias, and its vote on each output's bias.
+    The genes of a neuron are, in this order: its weights from the inputs, from the hidden neurons if the net
+    is recurrent, and to the outputs; its bias; and its vote on the bias of each output.
+
+    Args:
+        by_place: Whether each place in the hidden layer has its own subpopulation, as in ESP.
+
+    Attributes:
+        neurons: `[subpopulations, neurons, genes]`.
+        champion: The `[hidden, genes]` neurons of the best net.
     """
+
+    saved: ClassVar[tuple[str, ...]] = ("neurons", "champion")
 
     def __init__(
         self, settings: NeuronsDesigner, space: SearchSpace, rng: np.random.Generator, by_place: bool
     ) -> None:
-        self.settings, self.space, self.rng = settings, space, rng
-        inputs, n_outputs = space.profile.usable, space.n_outputs
+        self.settings = settings
+        self.space = space
+        self.rng = rng
+        inputs = space.profile.usable
+        n_outputs = space.n_outputs
         self.hidden = hidden = settings.hidden or usual_width(space, 5)
         fans = [len(inputs), hidden * space.recurrent, n_outputs]
         check_edges(settings.name, space.population, hidden * sum(fans), "a smaller population or layer")
@@ -58,16 +76,17 @@ class NeuronPopulation(Population):
         self.scale = np.repeat(
             [len(inputs) ** -0.5, hidden**-0.5, hidden**-0.5, *BIAS_SCALES], [*fans, 1, n_outputs]
         )
-        self._for_each_place = max((space.population - 1) // settings.trials, FEWEST)
+        self._for_each_place = max((space.population - 1) // settings.trials, MIN_NEURONS)
         drawn = self.scale * rng.standard_normal((hidden, self._for_each_place, len(self.scale)))
         self.neurons = drawn.reshape(hidden if by_place else 1, -1, len(self.scale)).astype(np.float32)
         self.champion = drawn[:, 0].astype(np.float32)
         self.settled = np.ones(space.population, dtype=bool)
 
     def ask(self) -> GraphBatch:
-        """Shuffling the subpopulations over and over gives all neurons equally many trials."""
-        wanted, (groups, size, n_genes) = self.space.population - 1, self.neurons.shape
-        shuffles = -(-wanted // self._for_each_place)
+        """Form nets by repeatedly shuffling the subpopulations, so all neurons get equally many trials."""
+        wanted = self.space.population - 1
+        groups, size, n_genes = self.neurons.shape
+        shuffles = math.ceil(wanted / self._for_each_place)
         numbers = np.tile(np.arange(groups * size).reshape(groups, size), (shuffles, 1, 1))
         by_place = self.rng.permuted(numbers, axis=2).reshape(shuffles, self.hidden, -1)
         self._teams = by_place.swapaxes(1, 2).reshape(-1, self.hidden)[:wanted]
@@ -76,29 +95,32 @@ class NeuronPopulation(Population):
         return self.template.filled(weight.reshape(len(genes), -1), np.hstack([votes.mean(1), bias[..., 0]]))
 
     def _genes_of(self, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
-        """`[P, hidden, genes]`, from the numbers of P nets."""
+        """Convert the weights and biases of P nets to `[P, hidden, genes]`."""
         weight = weight.reshape(-1, self.hidden, self._weights)
         votes, own = np.split(bias.reshape(len(weight), -1), [self.space.n_outputs], axis=1)
         return np.concatenate([weight, own[..., None], votes[:, None].repeat(self.hidden, 1)], axis=2)
 
     def tell(self, graphs: GraphBatch, losses: np.ndarray, gradients: EdgeGradients | None = None) -> None:
-        places = ranks(as_losses(losses, self.space.population))
-        genes, (groups, size, n_genes) = self._genes_of(graphs.weight, graphs.bias), self.neurons.shape
-        self.champion = genes[places.argmin()]
+        net_ranks = ranks(as_losses(losses, self.space.population))
+        genes = self._genes_of(graphs.weight, graphs.bias)
+        (groups, size, n_genes) = self.neurons.shape
+        self.champion = genes[net_ranks.argmin()]
         if self.space.fitted:  # each neuron keeps the weights that it was tuned to in its best net
-            order = places[1:].argsort(kind="stable")
+            order = net_ranks[1:].argsort(kind="stable")
             tried, first = np.unique(self._teams[order], return_index=True)
             self.neurons[np.divmod(tried, size)] = genes[1:][order].reshape(-1, n_genes)[first]
-        # Ranks ignore the scale of the losses, and their logarithm lets the best nets count most.
-        credit = np.log(len(places) / (places[1:] + 0.5))
+        # Ranks do not depend on the scale of the losses, and the logarithm makes the best nets count most.
+        credit = np.log(len(net_ranks) / (net_ranks[1:] + 0.5))
         total = np.bincount(self._teams.ravel(), credit.repeat(self.hidden), groups * size)
         trials = np.bincount(self._teams.ravel(), minlength=groups * size)
         self._breed((total / np.maximum(trials, 1)).reshape(groups, size))
 
     def _breed(self, fitness: np.ndarray) -> None:
-        """Each of the top quarter is crossed with a better one, and the offspring replace the lower half."""
-        rng, (groups, size, n_genes) = self.rng, self.neurons.shape
-        group, quarter = np.arange(groups)[:, None], size // 4
+        """Cross each neuron of the best quarter with a better one. The offspring replace the worse half."""
+        rng = self.rng
+        (groups, size, n_genes) = self.neurons.shape
+        group = np.arange(groups)[:, None]
+        quarter = size // 4
         ranked = self.neurons[group, np.argsort(-fitness, kind="stable")]
         own = ranked[:, :quarter]
         mate = ranked[group, rng.integers(np.maximum(np.arange(quarter), 1), size=(groups, quarter))]
@@ -113,13 +135,15 @@ class NeuronPopulation(Population):
         return self.settings.power * self.scale * jumps
 
     def refill(self) -> None:
-        """For each place, the best net's neuron and noisy copies of it."""
+        """Replace the neurons for each place by the champion's neuron and noisy variants of it."""
         noise = self._noise((self.hidden, self._for_each_place, len(self.scale)))
         noise[:, 0] = 0
         self.neurons = (self.champion[:, None] + noise).reshape(self.neurons.shape).astype(np.float32)
 
     def start_from(self, graph: Graph) -> None:
-        template, first, nodes = self.template, self.space.n_inputs, len(self.template.activation)
+        template = self.template
+        first = self.space.n_inputs
+        nodes = len(self.template.activation)
         numbers = np.zeros((2, first + nodes, nodes), dtype=np.float32)
         if fits := np.array_equal(graph.activation, template.activation):
             numbers[graph.delayed * 1, graph.source, graph.target - first] = graph.weight
@@ -132,19 +156,14 @@ class NeuronPopulation(Population):
         self.champion = self._genes_of(weight, graph.bias)[0]
         self.refill()
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"neurons": self.neurons.copy(), "champion": self.champion.copy()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.neurons, self.champion = state["neurons"].copy(), state["champion"].copy()
-
 
 def _one_layer(space: SearchSpace, hidden: int, activation: int) -> Template:
-    """Its edges stand neuron by neuron, in the order of the genes."""
+    """Return the template of a net with one hidden layer. Its edges are in the order of the genes."""
     outputs = space.n_inputs + np.arange(space.n_outputs)
     neurons = outputs[-1] + 1 + np.arange(hidden)
     read = np.concatenate([space.profile.usable, neurons[: hidden * space.recurrent]])
-    incoming, outgoing = fully_connected(read, neurons), fully_connected(outputs, neurons)[::-1]
+    incoming = fully_connected(read, neurons)
+    outgoing = fully_connected(outputs, neurons)[::-1]
     source, target = np.dstack([part.reshape(2, hidden, -1) for part in (incoming, outgoing)]).reshape(2, -1)
     delayed = np.minimum(source, target) >= neurons[0]
     codes = np.repeat([IDENTITY, activation], [space.n_outputs, hidden])

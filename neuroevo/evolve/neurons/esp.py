@@ -1,4 +1,4 @@
-"""ESP (Gomez and Miikkulainen): a subpopulation of neurons for each place in a net, and burst mutation."""
+"""Enforced subpopulations, or ESP (Gomez and Miikkulainen)."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +14,8 @@ from neuroevo.nets.batch import GraphBatch
 
 @dataclass(kw_only=True)
 class EspDesigner(NeuronsDesigner):
+    """Evolves a separate subpopulation of neurons for each place in one hidden layer."""
+
     # Generations without a better net, after which the subpopulations are refilled around the best one.
     stagnation: int = 5
     name = "esp"
@@ -27,7 +29,10 @@ class EspDesigner(NeuronsDesigner):
 
 
 class EspPopulation(NeuronPopulation):
+    """Adds burst mutation: when progress stops, the subpopulations are refilled around the best net."""
+
     settings: EspDesigner
+    saved = (*NeuronPopulation.saved, "idle", "bursts")
 
     def __init__(self, settings: EspDesigner, space: SearchSpace, rng: np.random.Generator) -> None:
         super().__init__(settings, space, rng, by_place=True)
@@ -35,18 +40,12 @@ class EspPopulation(NeuronPopulation):
 
     def tell(self, graphs: GraphBatch, losses: np.ndarray, gradients: EdgeGradients | None = None) -> None:
         super().tell(graphs, losses, gradients)
-        # The best net is scored again with the others, so a lucky loss cannot pass for stagnation.
+        # The best net is scored again with the others, so one lucky loss does not look like stagnation.
         self.idle = 0 if np.argsort(losses, kind="stable")[0] else self.idle + 1
         if self.idle >= self.settings.stagnation:
             self.refill()
-            self.idle, self.bursts = 0, self.bursts + 1
+            self.idle = 0
+            self.bursts = self.bursts + 1
 
     def record(self) -> dict[str, Any]:
         return {"bursts": self.bursts}
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"idle": self.idle, "bursts": self.bursts}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.idle, self.bursts = state["idle"], state["bursts"]

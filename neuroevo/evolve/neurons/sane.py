@@ -1,4 +1,4 @@
-"""SANE (Moriarty and Miikkulainen): one population of neurons, any of which may take any place in a net."""
+"""Symbiotic adaptive neuroevolution, or SANE (Moriarty and Miikkulainen)."""
 
 from dataclasses import dataclass
 
@@ -11,6 +11,8 @@ from neuroevo.evolve.population import Population, SearchSpace
 
 @dataclass(kw_only=True)
 class SaneDesigner(NeuronsDesigner):
+    """Evolves one population of neurons, any of which may take any place in one hidden layer."""
+
     name = "sane"
 
     def population(self, space: SearchSpace, rng: np.random.Generator) -> Population:
