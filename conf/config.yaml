@@ -1,4 +1,4 @@
-# The keys and their defaults stand in the dataclasses behind `schema`, `designer` and `tuner`;
+# The keys and their defaults are defined by the dataclasses behind `schema`, `designer` and `tuner`.
 # `neuroevo run --cfg job` prints them.
 defaults:
   - schema
@@ -11,7 +11,7 @@ defaults:
   - override hydra/hydra_logging: none
   - _self_
 
-# The run makes its own folder, so that it can refuse one before anything is written there.
+# The run creates its folder itself, not through Hydra, so that it can refuse a folder before writing to it.
 hydra:
   output_subdir: null
   job:

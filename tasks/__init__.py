@@ -1,1 +1,1 @@
-"""Built-in data sets, one module each, reached through `_target_` in conf/task."""
+"""The built-in tasks. Each module has a function `load`, which its file in conf/task names as `_target_`."""

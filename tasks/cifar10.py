@@ -8,4 +8,5 @@ from .vision import vision_task
 
 
 def load(data_dir: str, download: bool) -> Task:
+    """Read CIFAR-10 from `data_dir`. With `download`, missing files are fetched first."""
     return vision_task("cifar10", CIFAR10, data_dir, download)

@@ -8,6 +8,7 @@ from neuroevo.data.task import Task
 
 
 def load() -> Task:
+    """Return the digits as images `[1, 8, 8]` with values from 0 to 1."""
     digits = load_digits()
     x = torch.tensor(digits.images[:, None] / 16, dtype=torch.float32)
     classes = tuple(str(name) for name in digits.target_names)

@@ -1,4 +1,4 @@
-"""A user's own PyTorch dataset, or one of torchvision's."""
+"""`task=torch`: a user's own PyTorch dataset, or one of torchvision's."""
 
 from collections.abc import Sequence
 
@@ -22,6 +22,7 @@ def load(
     collate_fn: Collate | None = None,
     purpose: Purpose = TRAINING,
 ) -> Task:
+    """Build a task from datasets. conf/task/torch.yaml describes the arguments."""
     for key, given in {"dataset": dataset, "test": test, "held_out": held_out}.items():
         if isinstance(given, str):
             raise InputError(

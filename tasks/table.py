@@ -1,4 +1,4 @@
-"""A user's own table, for classification, regression or forecasting."""
+"""`task=table`: a user's own table, for classification, regression or forecasting."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,7 +20,7 @@ from neuroevo.data.tables.roles import ColumnKey, Table, group_labels, read_role
 from neuroevo.data.task import TRAINING, UNSUPPORTED_KINDS, Kind, Purpose, Task, check_kind
 
 _FORECAST_DEFAULTS = {"lags": 24, "outside_lags": 1, "horizon": 1}
-_USUALLY_PRESENT = 0.95
+_USUALLY_PRESENT = 0.95  # a forecast requires the columns that have a recent value in this share of the rows
 
 
 def load(
@@ -41,7 +41,10 @@ def load(
     purpose: Purpose = TRAINING,
     **reading: Any,
 ) -> Task:
-    """docs/tables.md explains the settings. `reading` holds the fields of `ReadOptions`, such as `header`."""
+    """Build a task from a table file. conf/task/table.yaml describes the arguments.
+
+    `reading` holds fields of `ReadOptions`, such as `header`.
+    """
     if kind in UNSUPPORTED_KINDS:
         check_kind(kind)
     if kind is not None:
@@ -86,11 +89,11 @@ def load(
         is_series=kind == "forecast",
     )
     if is_log:
-        return _with_stated_kind(_log(Path(path).stem, table, positive), stated_kind)
+        return _with_stated_kind(_log_task(Path(path).stem, table, positive), stated_kind)
     _check_target(table.target, kind)
     if kind == "forecast":
-        return _forecast(Path(path).stem, table, lags, outside_lags, horizon)
-    task = _with_stated_kind(_independent_rows(Path(path).stem, table, kind, positive), stated_kind)
+        return _forecast_task(Path(path).stem, table, lags, outside_lags, horizon)
+    task = _with_stated_kind(_plain_task(Path(path).stem, table, kind, positive), stated_kind)
     if stated_kind == "binary" and len(task.classes) != 2:
         raise InputError(
             f"task.kind=binary needs two classes, but the target {table.target.name!r} has "
@@ -113,6 +116,7 @@ def _with_stated_kind(task: Task, stated_kind: str | None) -> Task:
 
 
 def _check_target(target: pd.Series, kind: Kind | None) -> None:
+    """Refuse a target that is constant, or whose type does not suit the kind of task."""
     values = target.dropna().unique()
     if len(values) < 2:
         fault = f"is always {as_text(values[0])!r}" if len(values) else "is empty"
@@ -134,26 +138,32 @@ def _unobserved_note(target: pd.Series) -> list[str]:
     return [f"Left out {count:,} of {len(target):,} rows, which have no target."] if count else []
 
 
-def _log(name: str, table: Table, positive: object) -> Task:
-    """Every row counts. The target gives the error figures, if it holds a class for each."""
-    target, notes = table.target, table.notes
+def _log_task(name: str, table: Table, positive: object) -> Task:
+    """Build the task for a log of inputs, which keeps every row.
+
+    The target is used as labels only if it holds a class for each row.
+    """
+    target = table.target
+    notes = table.notes
     numbers = type_of(target) == "number" and not (target % 1).any()
     fits = target.notna().all() and not too_many_classes(target.nunique(), len(target))
     if fits and (numbers or type_of(target) == "category"):
-        return _independent_rows(name, table, "classification", positive)
+        return _plain_task(name, table, "classification", positive)
     if target.name is not None:
-        notes += (f"The labels are not used, as {target.name!r} does not hold a class for every row.",)
+        notes += (f"The labels are not used, because {target.name!r} does not hold a class for every row.",)
     blank = replace(table, target=pd.Series(0, target.index), notes=notes)
-    return replace(_independent_rows(name, blank, "classification", None), classes=(), labelled=False)
+    return replace(_plain_task(name, blank, "classification", None), classes=(), labelled=False)
 
 
-def _independent_rows(name: str, table: Table, kind: Kind | None, positive: object) -> Task:
+def _plain_task(name: str, table: Table, kind: Kind | None, positive: object) -> Task:
+    """Build a classification or regression task from the rows that have a target."""
     if table.features.columns.empty:
-        raise InputError(
-            " ".join(
-                ["The table has no feature column.", *table.notes, "For a series, set task.kind=forecast."]
-            )
-        )
+        sentences = [
+            "The table has no feature column.",
+            *table.notes,
+            "For a series, set task.kind=forecast.",
+        ]
+        raise InputError(" ".join(sentences))
     notes = [*table.notes, *_unobserved_note(table.target)]
     observed = table.target.notna().to_numpy()
     target = table.target[observed]
@@ -185,12 +195,12 @@ def _independent_rows(name: str, table: Table, kind: Kind | None, positive: obje
     )
 
 
-def _forecast(name: str, table: Table, target_lags: int, outside_lags: int, horizon: int) -> Task:
+def _forecast_task(name: str, table: Table, target_lags: int, outside_lags: int, horizon: int) -> Task:
+    """Build a forecasting task, with a row of lagged values for each time that can be forecast and scored."""
     target = str(table.target.name)
     dates = [column for column in table.features if type_of(table.features[column]) == "date"]
-    counts = {target: target_lags} | {
-        column: 1 if column in dates else outside_lags for column in table.features
-    }
+    counts = {target: target_lags}
+    counts |= {column: 1 if column in dates else outside_lags for column in table.features}
     lags = Lags(
         target=target,
         counts=counts,
@@ -213,43 +223,39 @@ def _forecast(name: str, table: Table, target_lags: int, outside_lags: int, hori
     future = lags.future(series)[-len(frame) :]
     causes = frame.pop(NO_FORECAST)[~np.isnan(future)]
     scored = frame.index.isin(causes.index[causes == ""])
-    numbers = pd.Series(table.numbers, index=table.target.index)[frame.index].to_numpy()
-    if lags.time is None:
-        ids = pd.Series(table.ids, index=table.target.index)[frame.index].to_numpy()
-    else:
-        ids = series[lags.time].astype(str).to_numpy()[-len(frame) :]
+    rows = table.target.index.get_indexer(frame.index)  # the positions of the lagged rows in the file
+    ids = table.ids[rows] if lags.time is None else series[lags.time].astype(str).to_numpy()[-len(frame) :]
 
-    left_out = [
-        f"Left out {count:,} rows: {cause}." for cause, count in causes[causes != ""].value_counts().items()
-    ]
+    cause_counts = causes[causes != ""].value_counts()
+    left_out = [f"Left out {count:,} rows: {cause}." for cause, count in cause_counts.items()]
     if scored.sum() < 2:
-        raise InputError(
-            " ".join(["The series has too many gaps.", *left_out, "Lower task.lags, or fill the gaps."])
-        )
+        sentences = ["The series has too many gaps.", *left_out, "Lower task.lags, or fill the gaps."]
+        raise InputError(" ".join(sentences))
     unobserved = _unobserved_note(pd.Series(future[:-horizon]))
     notes = [*table.notes, *_order_notes(series, lags), *unobserved, *left_out]
     frame = replace(table.source, lags=lags).attach(frame[scored].reset_index(drop=True))
     return Task(
         name=name,
-        train=TableDataset(frame, future[scored], numbers[scored]),
+        train=TableDataset(frame, future[scored], table.numbers[rows][scored]),
         kind="forecast",
         features=tuple(frame.columns),
         ids=ids[scored],
         last_value=frame[lag_name(target, 0)].to_numpy(copy=True),
-        # A target h rows ahead is known only then, so the last h - 1 would be later than the next origin.
+        # The last horizon - 1 targets of a part of the split are not yet known when the next part begins.
         gap=horizon - 1,
         notes=tuple(notes),
     )
 
 
 def _usually_present(outside: pd.DataFrame, count: int) -> list[str]:
-    """The numbers without many long gaps. With the others, a model learns to do without a fresh value."""
-    early = outside.head(len(outside) // 2).select_dtypes("number")  # the later rows test the model
+    """Return the columns of numbers that rarely have long gaps. A model learns to do without the others."""
+    early = outside.head(len(outside) // 2).select_dtypes("number")  # later rows are for testing
     present = early.ffill(limit=longest_fill(count)).notna().mean()
     return list(present.index[present >= _USUALLY_PRESENT])
 
 
 def _order_notes(series: pd.DataFrame, lags: Lags) -> list[str]:
+    """Return the notes on how the rows were put in order."""
     if lags.step is None:
         notes = ["There is no date column: rows are taken to be evenly spaced, oldest first."]
         if np.ptp(series.index) >= len(series):
@@ -257,6 +263,6 @@ def _order_notes(series: pd.DataFrame, lags: Lags) -> list[str]:
         return notes
     columns = ", ".join(map(repr, lags.time_parts.values() or [lags.time]))
     notes = [] if lags.even else [f"The times in {columns} are not evenly spaced, so each row is one step."]
-    return notes + [f"Sorted the rows by {columns}, oldest first."] * (
-        not series.index.is_monotonic_increasing
-    )
+    if not series.index.is_monotonic_increasing:
+        notes.append(f"Sorted the rows by {columns}, oldest first.")
+    return notes

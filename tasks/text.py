@@ -1,4 +1,4 @@
-"""A file of texts, as lines or in the columns of a table, in front of a trained model."""
+"""`task=text`: a file of texts for a trained model, as lines or in the columns of a table."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +26,10 @@ def load(
     group: str | int | None = None,
     **reading: Any,
 ) -> Task:
-    """Read the file as docs/text.md explains. `reading` holds settings of `TextFile`, such as `header`."""
+    """Build a task from a file of texts. conf/task/text.yaml describes the arguments.
+
+    `reading` holds the settings of `TextFile`, such as `header` and `encoding`.
+    """
     if not purpose.own_model or not (collate_fn or purpose.preprocessor):
         raise InputError(
             "task=text needs a trained model and its tokenizer. Add fallback=hub fallback.name=NAME, "
@@ -41,7 +44,8 @@ def load(
             "task.kind=regression is not supported for text: a cascade keeps only the top class."
         )
     file = TextFile(path, column, group=group, **reading)
-    ids, groups = zip(*((row.id, row.group) for row in file), strict=True)  # so a bad file is refused at once
+    # This first pass over the file also finds any error in it before the slow tokenising starts.
+    ids, groups = zip(*((row.id, row.group) for row in file), strict=True)
     items: Any = (row.text for row in file)
     if len(file.columns) == 2 and not collate_fn:  # so that the second text is never taken for a label
         items = (dict(zip(PAIR_KEYS, row.text, strict=True)) for row in file)

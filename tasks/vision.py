@@ -1,4 +1,4 @@
-"""What the torchvision data sets share."""
+"""Loading one of torchvision's image datasets as a task."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from neuroevo.data.task import Task
 
 
 def vision_task(name: str, source: Any, data_dir: str, download: bool) -> Task:
-    """Images come as float `[channels, height, width]` in 0..1."""
+    """Load the dataset class `source`. Images are floats `[channels, height, width]` from 0 to 1."""
     root = Path(data_dir).expanduser()
     try:
         train, test = (source(root, train=part, download=download) for part in (True, False))
@@ -22,7 +22,7 @@ def vision_task(name: str, source: Any, data_dir: str, download: bool) -> Task:
             f"Could not read {name} from {root} ({cause.rstrip('.:')}). "
             f"{fix}, or set data_dir to a folder that holds it in torchvision's layout."
         ) from None
-    classes = tuple(label.split(" - ")[0] for label in train.classes)  # MNIST's read "0 - zero"
+    classes = tuple(label.split(" - ")[0] for label in train.classes)  # MNIST has names such as "0 - zero"
     return Task(
         name=name, train=_tensors(train), test=_tensors(test), classes=classes, plain_images=True, public=True
     )

@@ -24,10 +24,13 @@ FEATURES = (
     "normal_nucleoli",
     "mitoses",
 )
-_BENIGN, _MALIGNANT = 2, 4
+# The codes of the classes in the file.
+_BENIGN = 2
+_MALIGNANT = 4
 
 
 def load(data_dir: str | Path) -> Task:
+    """Read the table from `data_dir`, with "malignant" as the positive class."""
     path = Path(data_dir).expanduser() / FILE_NAME
     if not path.is_file():
         raise InputError(f"There is no {path}. Download it from {URL}, and set data_dir to its folder.")

@@ -10,6 +10,7 @@ from .wbc import CLASSES
 
 
 def load() -> Task:
+    """Return the table from scikit-learn's own files, with "malignant" as the positive class."""
     data = load_breast_cancer(as_frame=True)
     frame = data.data.rename(columns=str)
     # scikit-learn numbers malignant 0 and benign 1.

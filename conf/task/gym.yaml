@@ -1,5 +1,5 @@
 # @package _global_
-# The keys under `task` and their defaults stand in the dataclass behind `gym_schema`.
+# The keys under `task` and their defaults are defined by the dataclass behind `gym_schema`.
 defaults:
   - /gym_schema@task
   - override /designer: neat

@@ -4,17 +4,18 @@ task:
   _target_: neuroevo.tasks.image_folder.load
   # The folder of images.
   path: ???
-  # A folder of class folders. It supplies the validation and calibration rows and, without a test folder, the
-  # test rows.
+  # A second folder, with a subfolder for each class. It supplies the validation and calibration rows. If there
+  # is no test folder, it also supplies the test rows.
   held_out: null
-  # binary for a model whose one output is a yes or no; classification to confirm that the outputs are class scores.
+  # Set binary for a model whose single output means yes or no. Set classification to confirm that the outputs
+  # are class scores.
   kind: null
-  # A side, or [height,width]. Images are stretched to it, not cropped. With null, it is the median height and
-  # width, scaled to at most 224.
+  # The image size in pixels: one number for a square, or [height,width]. Images are stretched to it, not
+  # cropped. With null, it is the median height and width, scaled down to at most 224.
   size: null
-  # 1 for grey or 3 for colour. With null, it is 3 if any image of a sample is in colour.
+  # The number of channels: 1 for grey or 3 for colour. With null, it is 3 if any sampled image is in colour.
   channels: null
-  # The memory that the rows may take as float32. With null it is 2, which holds about 3,300 colour images of
-  # 224 x 224. A built-in fallback trains on a sample of larger data, and a model of yours gets every row.
+  # The memory in GB that the images may take as float32. With null it is 2, which holds about 3,300 colour
+  # images of 224 x 224. If there are more, a built-in fallback trains on a sample, but your own model gets all.
   max_gigabytes: null
   seed: ${split.seed}

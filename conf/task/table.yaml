@@ -9,14 +9,16 @@ task:
   target: null
   # A second file with the same columns, from which the validation, calibration and test rows come.
   held_out: null
-  # classification, regression, forecast, or binary for a model of yours with one output. With null, text or
-  # two values are classes, many different numbers are a quantity, and a target that could be either is refused.
+  # The kind of task: classification, regression, forecast, or binary for your own model with a single output.
+  # With null, a target of text or of two values means classification, and one of many different numbers means
+  # regression. A target that could be either is refused.
   kind: null
-  # Of two classes, the one that rates such as TPR refer to. With null it is 1, yes or true, or else the rarer one.
+  # The positive class of two, for figures such as the true positive rate. With null it is 1, yes or true, or
+  # else the rarer class.
   positive: null
-  # Columns that are not features.
+  # Columns to leave out of the features.
   ignore: []
-  # Columns that are ordinary features, although they look like identifiers or hold a number such as -999.
+  # Columns to keep as features, even if they look like identifiers or hold a number such as -999.
   keep: []
   # Columns whose numbers are categories, such as postcodes.
   categorical: []
@@ -30,7 +32,7 @@ task:
   # How many steps ahead a forecast predicts.
   horizon: 1
 
-  # ReadOptions describes these keys. With null, the file decides.
+  # ReadOptions describes these keys. A value of null is detected from the file.
   header: null
   skip_rows: null
   separator: null

@@ -5,23 +5,24 @@ task:
   # The class or function that makes your dataset. The keys beside _target_ are its arguments.
   dataset:
     _target_: ???
-  # A test set, which is otherwise split off. Without a _target_, it is task.dataset with the arguments given here.
+  # The test set. By default it is split off from task.dataset. If you give arguments but no _target_, it is
+  # built like task.dataset, with those arguments changed.
   test:
     _target_: null
-  # The source of the validation and calibration rows and, without task.test, of the test rows. It is named as
-  # task.test is.
+  # A dataset that supplies the validation and calibration rows, and the test rows if there is no task.test.
+  # It is given in the same way as task.test.
   held_out:
     _target_: null
   # A function that turns a list of items into a batch, as in a DataLoader.
   collate_fn:
     _target_: null
-  # classification, regression, or binary for a model of yours with one output. With null, float labels mean
-  # regression.
+  # The kind of task: classification, regression, or binary for your own model with a single output. With null,
+  # float labels mean regression.
   kind: null
-  # The size in which PIL images are read, as for task=image_folder.
+  # The size to which PIL images are stretched, as for task=image_folder.
   size: null
-  # The channels in which PIL images are read, as for task=image_folder.
+  # The number of channels of PIL images, as for task=image_folder.
   channels: null
-  # The memory that the rows may take, as for task=image_folder.
+  # The memory in GB that the rows may take, as for task=image_folder.
   max_gigabytes: null
   seed: ${split.seed}

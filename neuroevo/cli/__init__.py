@@ -1,1 +1,1 @@
-"""The command line: the only code that knows Hydra."""
+"""The `neuroevo` command line. It is the only package that uses Hydra."""

@@ -1,18 +1,13 @@
-"""Hydra's view of the settings: schemas for the groups in conf/, and its errors in plain words."""
+"""Composing a run's config with Hydra, turning it into settings and a task, and explaining Hydra's errors."""
 
-import difflib
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from importlib.resources import files
-from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 from hydra import compose, initialize_config_module
 from hydra.core.config_store import ConfigStore
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import (
@@ -22,56 +17,26 @@ from omegaconf.errors import (
     OmegaConfBaseException,
 )
 
-from neuroevo.cli.arguments import texts
+from neuroevo.cli.arguments import suggestion
+from neuroevo.cli.overrides import CONFIG_MODULE, quoted
 from neuroevo.control.task import GymTask
 from neuroevo.core.errors import InputError
 from neuroevo.core.targets import build
 from neuroevo.data.task import Task
 from neuroevo.evolve.components import ROLES, name_of
-from neuroevo.evolve.objectives import ObjectiveSettings
 from neuroevo.pipeline.purpose import purpose_of
 from neuroevo.pipeline.settings import Settings
 
-CONFIG_MODULE, CONFIG_NAME = "neuroevo.conf", "config"
+CONFIG_NAME = "config"
 SCHEMAS = {role: options for role, (_, options) in ROLES.items()}
-OWN_CONFIGS, CONFIG_DIR_FLAGS = Path("conf"), ("--config-dir", "-cd")
-OPEN_KEYS = (
-    "task.dataset",
-    "task.test",
-    "task.held_out",
-    "task.collate_fn",
-    "task.kwargs",
-    "fallback.model",
-    "fallback.transform",
-    "objective.class_weights",
-)
-GROUPS = ("task", "designer", "tuner", "fallback", "experiment")
+# The tasks that read the user's own inputs, and so must know what the run is for.
 OWN_INPUT_TASKS = [f"neuroevo.tasks.{name}.load" for name in ("own_dataset", "image_folder", "text", "table")]
 LAUNCHER_PACKAGES = {
     "joblib": "hydra-joblib-launcher<1.3",
     "submitit_local": "hydra-submitit-launcher<1.3",
     "submitit_slurm": "hydra-submitit-launcher<1.3",
 }
-UNSWEPT_KEYS = ("data_dir", "run_dir", "task.separator")
-PATH_ARGUMENT = re.compile(r"[._](root|path|dir|directory|folder|file|filename)$")
-PATH_KEYS = (
-    "data_dir",
-    "run_dir",
-    "task.path",
-    "task.held_out",
-    "fallback.weights",
-    "fallback.reuse",
-    "fallback.name",
-)
-TEXT_KEYS = ("task.target", "task.positive", "task.sheet", "task.separator", "split.group")
-NAME_LIST_KEYS = (
-    "task.column",
-    "task.ignore",
-    "task.keep",
-    "task.categorical",
-    "task.missing",
-    "fallback.classes",
-)
+# The only settings that a run of task=gym has.
 CONTROL_KEYS = (
     "task",
     "designer",
@@ -86,11 +51,13 @@ CONTROL_KEYS = (
 
 @dataclass(kw_only=True)
 class RunConfig(Settings):
+    """All settings of `neuroevo run`: those of `Settings`, the config groups, and the folders."""
+
     task: Any = MISSING
     designer: Any = MISSING
     tuner: Any = MISSING
-    data_dir: str = "data"  # where the built-in tasks' files lie
-    run_dir: str | None = None  # the run's folder; None: a new one under outputs/
+    data_dir: str = "data"  # the folder that holds the files of the built-in tasks
+    run_dir: str | None = None  # the folder in which the run is saved. None: a new folder under outputs/
 
 
 _store = ConfigStore.instance()
@@ -102,138 +69,20 @@ for _group, _options in SCHEMAS.items():
     _store.store(group=_group, name="custom", node={"_target_": MISSING})
 
 
-def quoted(arguments: Sequence[str], sweep: bool = False) -> list[str]:
-    """The arguments as Hydra must get them, to mean what the user typed."""
-    folders = [OWN_CONFIGS, *(Path(value) for flag, value in pairwise(arguments) if flag in CONFIG_DIR_FLAGS)]
-    result = []
-    for argument in _with_own_components(arguments):
-        key, _, value = argument.partition("=")
-        name = key.lstrip("+")
-        if argument in ("experiment=none", "experiment=null"):
-            continue
-        if name in ("hydra.launcher", "hydra.sweeper"):
-            raise InputError(f"Write {name.replace('.', '/')}={value}, with a slash.")
-        if name in GROUPS and value == "null":
-            raise InputError(
-                f"{name}=null names no {name}.{' Did you mean fallback=none?' * (name == 'fallback')}"
-            )
-        if name.split(".")[0] == "candidates":  # which take the settings of a custom fallback
-            key, name = f"++{name}", re.sub(r"^candidates\.[^.]+\.", "fallback.", name)
-        values = value.split(",") if sweep and name not in UNSWEPT_KEYS else [value]
-        if ".".join(name.split(".")[:2]) in OPEN_KEYS and (name not in OPEN_KEYS or value[:1] == "{"):
-            key = f"++{key.lstrip('+')}"  # no schema lists a user's classes, or the arguments of their code
-        if key == "task":
-            value = ",".join(_task_option(one, folders) for one in values)
-        elif name in NAME_LIST_KEYS and ("${" in value or _is_unreadable_list(value)):
-            value = f"[{','.join(map(_name_or_position, texts(value)))}]"
-        elif name in PATH_KEYS + TEXT_KEYS and value[:1] in ("'", '"'):
-            value = re.sub(r"(?<!\\)\$\{", r"\\${", value)  # Hydra's quotes do not stop an interpolation
-        elif _needs_quotes(name, value, sweep):
-            value = ",".join(
-                literal(f"{Path.home()}{one[1:]}" if one.startswith("~/") else one) for one in values
-            )
-        if (
-            name == "max_disagreement"
-            and value != "null"
-            and not any("max_added_error=" in one for one in arguments)
-        ):
-            result.append(f"max_added_error={Settings.max_added_error}")  # it replaces a task's own budget
-        result.append(f"{key}={value}" if "=" in argument else argument)
-    return result
-
-
-def _with_own_components(arguments: Sequence[str]) -> Iterator[str]:
-    """`ROLE._target_=` names a user's designer, tuner or objective. The keys beside it are its arguments."""
-    keys = [argument.lstrip("+").partition("=")[0] for argument in arguments]
-    own = [role for role in (*ROLES, "objective") if f"{role}._target_" in keys]
-    usual = [f"objective.{field.name}" for field in fields(ObjectiveSettings)]
-    for key, argument in zip(keys, arguments, strict=True):
-        role, dot, rest = argument.lstrip("+").partition(".")
-        if role not in own or not dot or ".".join(key.split(".")[:2]) in usual:
-            yield argument
-        else:
-            yield f"++{'objective.scoring' if role == 'objective' else role}.{rest}"
-    yield from (f"{role}=custom" for role in own if role in ROLES and role not in keys)
-
-
-def _is_readable(value: str) -> bool:
-    try:
-        OverridesParser.create().parse_override(f"key={value}")
-    except HydraException:
-        return False
-    return True
-
-
-def _is_unreadable_list(value: str) -> bool:
-    return bool(re.fullmatch(r"\[[^][\"]+\]", value)) and not _is_readable(value)
-
-
-def _name_or_position(text: str) -> str:
-    return text if re.fullmatch(r"-?\d+", text) else literal(text)
-
-
-def _needs_quotes(key: str, value: str, sweep: bool) -> bool:
-    """Hydra's grammar would trip on `é`, `=`, `(`, `~` or `,` in a path or a name."""
-    if value == "null" or value[:1] in "'\"" or re.fullmatch(r"\{.*:.*\}", value):
-        return False
-    if key in PATH_KEYS or key in TEXT_KEYS:
-        return key in PATH_KEYS or not re.fullmatch(r"-?\d+", value)
-    if (
-        not key.startswith(("task.", "fallback.model.", "fallback.transform."))
-        or value[0] + value[-1] == "[]"
-    ):
-        return False
-    if not _is_readable(value):
-        return True
-    parsed = OverridesParser.create().parse_override(f"key={value}")
-    is_path = PATH_ARGUMENT.search(key) and not isinstance(parsed.value(), bool)
-    return bool(is_path) or (parsed.is_sweep_override() and not sweep and Path(value).exists())
-
-
-def _task_option(name: str, folders: Sequence[Path]) -> str:
-    """Register the user's own YAML file, if `name` means one. Hydra alone would prefer a built-in's name."""
-    found = [folder / "task" / f"{name}.yaml" for folder in folders]
-    named = name.endswith((".yaml", ".yml"))
-    path = Path(name).expanduser() if named else next(filter(Path.is_file, found), None)
-    if path is None:
-        return name
-    if not named and (built_in := files(CONFIG_MODULE) / "task" / path.name).is_file():
-        if built_in.read_bytes() == path.read_bytes():
-            return name
-        raise InputError(f"{path} has the name of a built-in task. Rename it, or write task={path}.")
-    try:
-        node = OmegaConf.load(path)
-    except Exception as error:  # the file system's, the decoder's or the YAML parser's
-        raise InputError(f"Cannot read the task in {path}: {' '.join(str(error).split())}") from None
-    if not isinstance(node, DictConfig) or not {"task", "defaults", "_target_"} & set(node.keys()):
-        raise InputError(f"{path} must start from a built-in task, as `defaults: [table, _self_]` does.")
-    option = "own_" + re.sub(r"\W", "_", str(path.with_suffix("")), flags=re.ASCII)
-    whole = "task" in node or "@package _global_" in path.read_text(encoding="utf-8")
-    # Not `_store`: a launcher that runs a job in this process puts a copy in its place.
-    ConfigStore.instance().store(
-        group="task", name=option, node=node, package="_global_" if whole else "task"
-    )
-    return option
-
-
-def literal(text: str) -> str:
-    """`text` as the value of an override."""
-    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
-    return "'" + re.sub(r"(\\*)('|$)", lambda found: found[1] * 2 + "\\'" * bool(found[2]), text) + "'"
-
-
 def composed(overrides: Sequence[str]) -> DictConfig:
-    """The config that these overrides give, for use outside the command line."""
+    """Return the config that these KEY=VALUE arguments give, without running Hydra's entry point."""
     prepared = quoted(overrides)
     with plain_errors(), initialize_config_module(CONFIG_MODULE, version_base="1.3"):
         return compose(CONFIG_NAME, prepared)
 
 
 def is_gym(config: DictConfig) -> bool:
+    """Return whether the config is that of `task=gym`."""
     return OmegaConf.get_type(config, "task") is GymTask if "task" in config else False
 
 
 def record_of(config: DictConfig) -> Any:
+    """Return the config as plain data, as it is saved in a run folder, with the name of each component."""
     record: Any = OmegaConf.to_container(config, resolve=True)
     if is_gym(config):  # only the settings that such a run has
         search = {key: value for key, value in record["search"].items() if f"search.{key}" in CONTROL_KEYS}
@@ -245,7 +94,10 @@ def record_of(config: DictConfig) -> Any:
 
 
 def settings_of(config: DictConfig) -> RunConfig:
-    """Checked, and typed. Hydra lets `+typo=1` through, so the keys are held against the schemas again."""
+    """Check the config, and return it as dataclasses.
+
+    Hydra accepts `+typo=1`, so the keys are compared with the schemas again.
+    """
     with plain_errors():
         refuse_strays(config, "")
         OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
@@ -255,6 +107,7 @@ def settings_of(config: DictConfig) -> RunConfig:
 
 
 def task_of(config: DictConfig) -> Task:
+    """Load the task that the config describes."""
     with plain_errors():
         spec: Any = OmegaConf.to_container(config.task, resolve=True, throw_on_missing=True)
     for part in ("test", "held_out"):
@@ -274,6 +127,7 @@ def task_of(config: DictConfig) -> Task:
 
 
 def refuse_strays(node: DictConfig, prefix: str) -> None:
+    """Refuse any key in `node` that its schema does not have. `prefix` is its path, such as "search."."""
     schema: Any = OmegaConf.get_type(node)
     if schema is dict:
         return
@@ -286,6 +140,7 @@ def refuse_strays(node: DictConfig, prefix: str) -> None:
 
 
 def _keys(tree: Any, prefix: str = "") -> Iterator[str]:
+    """Yield the dotted key of every section and value in nested dicts."""
     for key, value in tree.items():
         yield f"{prefix}{key}"
         if isinstance(value, dict):
@@ -293,10 +148,9 @@ def _keys(tree: Any, prefix: str = "") -> Iterator[str]:
 
 
 def _no_such(key: str) -> str:
+    """Return the message for an unknown key, with the option that has it or with a similar key."""
     if key.startswith("hydra."):
-        return (
-            f"There is no setting {key}. `neuroevo run --cfg hydra hydra/launcher=NAME` lists a launcher's."
-        )
+        return f"There is no setting {key}. For a list, use `neuroevo run --cfg hydra hydra/launcher=NAME`."
     homes = {"": OmegaConf.structured(RunConfig)} | {
         f"{group}={name}": OmegaConf.create({group: schema})
         for group, options in SCHEMAS.items()
@@ -307,15 +161,13 @@ def _no_such(key: str) -> str:
     if owners := [home for home, keys in known.items() if home and key in keys]:
         return f"The setting {key} belongs to {' or '.join(owners)}."
     everything = sorted({"experiment"}.union(*known.values()))
-    near = [name for name in everything if name.endswith(f".{key}")] or difflib.get_close_matches(
-        key, everything, 1, 0.75
-    )
-    hint = f"Did you mean {' or '.join(near[:3])}?" if near else "`neuroevo run --cfg job` lists them all."
+    hint = suggestion(key, everything, cutoff=0.75) or "`neuroevo run --cfg job` lists them all."
     return f"There is no setting {key}. {hint}"
 
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
+    """Turn the errors of Hydra and OmegaConf into an `InputError` of one line."""
     try:
         yield
     except (HydraException, OmegaConfBaseException) as error:
@@ -323,10 +175,11 @@ def plain_errors() -> Iterator[None]:
 
 
 def _explained(error: Exception) -> str:
+    """Return one line that names the cause of Hydra's error, and the fix."""
     cause: Any = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
     first_line = str(cause).splitlines()[0]
     if preset := re.match(r"In 'experiment/(\w+)': ConfigKeyError", str(error)):
-        return f"experiment={preset[1]} sets up its own designer and tuner. Drop it, or leave those alone."
+        return f"experiment={preset[1]} sets up its own designer and tuner. Remove it, or do not set those."
     if isinstance(cause, MissingConfigException) and cause.options:
         group, _, name = str(cause.missing_cfg_file).rpartition("/")
         if group == "hydra/launcher" and (package := LAUNCHER_PACKAGES.get(name)):

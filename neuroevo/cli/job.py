@@ -1,4 +1,4 @@
-"""One run, from its config to its folder and summary."""
+"""Running one job: from its config to its run folder and printed summary."""
 
 import shlex
 from collections.abc import Iterator
@@ -25,7 +25,12 @@ CERTIFYING_KEYS = ("max_added_error", "max_class_loss", "confidence", "max_stage
 
 
 def run(config: DictConfig, overrides: list[str], arguments: list[str]) -> None:
-    """`overrides` are this job's, and `arguments` the whole command's."""
+    """Run the job that `config` describes. Under torchrun, every rank calls this.
+
+    Args:
+        overrides: the overrides of this job.
+        arguments: the arguments of the whole command, for the message that says how to continue.
+    """
     with joined() as ranks:
         if is_gym(config):
             return _control(config, overrides, arguments, ranks)
@@ -38,6 +43,7 @@ def run(config: DictConfig, overrides: list[str], arguments: list[str]) -> None:
 
 
 def _control(config: DictConfig, overrides: list[str], arguments: list[str], ranks: Ranks) -> None:
+    """Evolve a policy for `task=gym`."""
     environment, settings = prepared(config, overrides)
     work = partial(control.run, environment, settings, ranks=ranks)
     if not ranks.leads:
@@ -48,7 +54,7 @@ def _control(config: DictConfig, overrides: list[str], arguments: list[str], ran
 
 
 def _task(config: DictConfig, ranks: Ranks) -> Task:
-    """Ranks that downloaded into one folder at once would read each other's halves."""
+    """Load the task. If it downloads files, the ranks take turns, so that none reads a partial file."""
     keys = ("task.download", "task.dataset.download")
     downloads = any(ranks.gather(lambda: any(OmegaConf.select(config, key) for key in keys)))
     return ranks.in_turn(lambda: task_of(config)) if downloads else task_of(config)
@@ -57,10 +63,11 @@ def _task(config: DictConfig, ranks: Ranks) -> Task:
 def _lead(
     config: DictConfig, settings: RunConfig, overrides: list[str], arguments: list[str], ranks: Ranks
 ) -> None:
+    """Do the part of rank 0, which alone writes the run folder and prints."""
     progress = Progress(Console(stderr=True))
     if not settings.certified:
         for key in sorted({override.partition("=")[0] for override in overrides} & set(CERTIFYING_KEYS)):
-            progress.say(f"Note: {key} has no effect, as this run certifies nothing.")
+            progress.say(f"Note: {key} has no effect, because this run certifies nothing.")
 
     with progress.waiting("Reading"):
         task = _task(config, ranks)
@@ -70,12 +77,12 @@ def _lead(
 
 @contextmanager
 def _folder(run_dir: str | None, name: str, arguments: list[str]) -> Iterator[Path]:
-    """The run's folder. Afterwards it says where the run is saved, or how to continue it."""
+    """Yield the run's folder. Afterwards, print where the run is saved, or how to continue it."""
     folder = Path(run_dir or kept("run_dir", str(new_folder(name)))).expanduser()
     try:
         yield folder
     except (KeyboardInterrupt, SystemExit, OSError, MemoryError):
-        again = [*arguments, *([] if run_dir else [f"run_dir={folder}"])]
+        again = arguments if run_dir else [*arguments, f"run_dir={folder}"]
         if not (folder / REPORT).exists():
             Progress(Console(stderr=True)).say(f"To continue: neuroevo run {shlex.join(again)}")
         raise

@@ -1,4 +1,4 @@
-"""`neuroevo recalibrate`."""
+"""`neuroevo recalibrate`: certify a run's stages again, on new inputs or for a new fallback."""
 
 from pathlib import Path
 from typing import Any
@@ -32,9 +32,12 @@ OTHERS: dict[str, Reader] = {
 
 
 def main(arguments: list[str]) -> None:
+    """Run the command with these KEY=VALUE arguments."""
     paths = dict.fromkeys(("run_dir", "input", "output"), path)
     settings = parse(arguments, paths, {**SETTINGS, **FALLBACK, **GROUPING, **OTHERS, **READING}, USAGE)
-    source, output, reading = settings["input"], settings["output"], given(settings, READING)
+    source = settings["input"]
+    output = settings["output"]
+    reading = given(settings, READING)
 
     # Imported here, so that a mistyped command does not wait for torch.
     import numpy as np
@@ -61,14 +64,13 @@ def main(arguments: list[str]) -> None:
     )
     signature = job.cascade.to(device).signature
 
-    labels: Any = (
-        new_rows.read_labels(settings["labels"], signature.classes) if "labels" in settings else None
-    )
+    labels = new_rows.read_labels(settings["labels"], signature.classes) if "labels" in settings else None
     ids, x = inputs_of(source, signature, reading)
     has_target = False
     if labels is None:
         try:
-            labels, has_target = new_rows.labels_of(source, ids, signature, reading), True
+            labels = new_rows.labels_of(source, ids, signature, reading)
+            has_target = True
         except new_rows.NoLabels:
             pass
         except InputError as reason:
@@ -76,34 +78,36 @@ def main(arguments: list[str]) -> None:
     if labels is not None:
         new_rows.check_count(labels, len(x))
         if missing := int((labels < 0).sum()):
-            job.note(f"The labels are not used, as {missing:,} of the rows have none.")
+            job.note(f"The labels are not used, because {missing:,} of the rows have none.")
             labels = None
-    groups, grouping = None, dict[str, Any]()
+    groups = None
+    grouping: dict[str, Any] = {}
     is_text = signature.preprocessor is not None and signature.preprocessor.reads == "text"
     if signature.encoding and source.suffix.lower() not in SUFFIXES:
         grouping = _grouping(settings)
         groups = _groups(source, signature.encoding, reading, grouping, has_target, len(x))
     elif is_text and "task.keep" not in settings:
         if group := _grouping(settings).get("split.group"):
-            grouping, groups = {"split.group": group}, text_groups(source, signature, reading, group)
+            grouping = {"split.group": group}
+            groups = text_groups(source, signature, reading, group)
     elif given(settings, GROUPING):
         raise InputError(f"{next(key for key in GROUPING if key in settings)} is for tables only. Remove it.")
     try:
         job.on(x, np.array(ids, dtype=object), labels, groups, stated, grouping)
-    except InputError as error:  # here, run_dir is the old folder
+    except InputError as error:  # in this command, run_dir is the old folder and output is the new one
         raise InputError(str(error).replace("Set another run_dir", "Name another output")) from None
     print(f"Saved in {output}")
 
 
 def _grouping(settings: dict[str, Any]) -> dict[str, Any]:
-    """As stated now, or else in the run."""
+    """Return the `GROUPING` settings of this command, or else those of the original run."""
     import yaml
 
     from neuroevo.runs.folder import CONFIG, flattened
 
     try:
         before = flattened(yaml.safe_load((settings["run_dir"] / CONFIG).read_bytes()))
-    except FileNotFoundError:  # serving needs none, so a copy of the run may lack it
+    except FileNotFoundError:  # serving does not need this file, so a deployed run may lack it
         before = {}
     except (yaml.YAMLError, AttributeError):
         raise InputError(f"{settings['run_dir'] / CONFIG} is damaged. Restore it, or delete it.") from None
@@ -118,22 +122,23 @@ def _groups(
     has_target: bool,
     rows: int,
 ) -> Any:
-    """As in a run, a table's rows of one patient or part stay together, and count once."""
+    """Return the group of each row of a table, or None. As in a run, the rows of one group count once."""
     from neuroevo.data.tables.options import ReadOptions
     from neuroevo.data.tables.roles import group_labels, read_roles
 
-    # The target is only kept from being taken for an identifier, so a feature can stand in for it.
-    target = (
-        encoding.source.target if has_target else next(one.name for one in encoding.columns if one.encoder)
-    )
-    group, keep = (grouping.get(key) for key in GROUPING)
-    groups = read_roles(source, ReadOptions(**reading), target=target, group=group, keep=keep or ()).groups
+    # Naming the target only stops it from being taken for an identifier, so a feature can stand in for it.
+    feature = next(column.name for column in encoding.columns if column.encoder)
+    target = encoding.source.target if has_target else feature
+    group = grouping.get("split.group")
+    keep = grouping.get("task.keep", ())
+    groups = read_roles(source, ReadOptions(**reading), target=target, group=group, keep=keep).groups
     if groups is not None and len(groups) != rows:
         raise InputError(f"{source.name} has empty rows. Remove them.")
     return None if groups is None else group_labels(groups)
 
 
 def _check_new(output: Path) -> None:
+    """Refuse an output folder that holds anything but an unfinished run."""
     from neuroevo.runs.folder import UNFINISHED
     from neuroevo.runs.storage import REPORT
 

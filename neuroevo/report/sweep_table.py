@@ -1,4 +1,4 @@
-"""The one table of all a sweep's jobs, for the terminal and as a CSV file."""
+"""The table of all jobs of a sweep, for the terminal and as a CSV file."""
 
 import csv
 import io
@@ -38,36 +38,41 @@ CAVEAT = (
     "A guarantee holds for each run alone, and does not cover picking the best of them. "
     "Choosing by test figures also makes those figures optimistic."
 )
+CONTROL_CAVEAT = "Picking the job with the best mean return makes that figure optimistic."
 
 
 def save_and_show(root: Path, jobs: Sequence[SweepJob], console: Console) -> int:
-    """The number of jobs that the table does not show as finished."""
+    """Print the table, and save it in the sweep's folder `root`. Return the number of jobs not finished."""
     rows = [_row(job) for job in jobs]
     console.print("", _table(jobs, rows), "")
     for note in _notes(jobs, rows):
         console.print(Text(printable(note)))
     write_whole(root / TABLE, _csv(rows))
-    for line in _places(root, jobs, rows):
+    for line in _closing_lines(root, jobs, rows):
         console.print(Text(printable(line)), soft_wrap=True)
     return sum(row["status"] != "finished" for row in rows)
 
 
 def _row(job: SweepJob) -> Row:
+    """Return the job's row of the CSV file."""
     row = {"job": job.number, **job.swept, "status": job.status, "cause": job.cause} | dict.fromkeys(FIGURES)
     if row["status"] == "finished":
         try:
             row |= _figures(json.loads((job.folder / REPORT).read_bytes()))
         except (OSError, ValueError, KeyError, TypeError):
-            row |= {"status": "failed", "cause": f"Its {REPORT} is damaged. Delete its folder to redo it."}
+            row |= {"status": "failed", "cause": f"Its {REPORT} is damaged. Delete its folder to rerun it."}
     return row | {"shared_machine": job.shared, "folder": str(job.folder)}
 
 
 def _figures(report: dict[str, Any]) -> Row:
+    """Return the figures of one run's report, by their names in the CSV file."""
     if is_control(report):
         figures = report["test"] | report["search"] | report["net"]
         return {name: figures[name] for name in CONTROL_FIGURES}
-    test, guarantee = report["test"], report["guarantee"] or {}
-    own, timing = test["cascade"], served(report) if has_copies(report) else None
+    test = report["test"]
+    guarantee = report["guarantee"] or {}
+    own = test["cascade"]
+    timing = served(report) if has_copies(report) else None
     return {
         "certified": guarantee.get("certified"),
         "added_error": test["added_error"],
@@ -81,14 +86,16 @@ def _figures(report: dict[str, Any]) -> Row:
 
 
 def _csv(rows: list[Row]) -> bytes:
-    writer, columns = csv.writer(file := io.StringIO()), {name: None for row in rows for name in row}
+    columns = dict.fromkeys(name for row in rows for name in row)
+    file = io.StringIO()
+    writer = csv.writer(file)
     writer.writerow(map(as_text, columns))
     writer.writerows((as_text(row.get(name)) for name in columns) for row in rows)
     return file.getvalue().encode(errors="backslashreplace")
 
 
 def _cells(row: Row) -> dict[str, str]:
-    """A job's figures on the terminal, by their columns' titles. A cascade shows no error of its own."""
+    """Return a job's figures for the terminal, by column title. A cascade shows only its added error."""
 
     def cell(name: str, write: Callable[[Any], str]) -> str:
         return "" if row.get(name) is None else write(row[name])
@@ -111,7 +118,7 @@ def _cells(row: Row) -> dict[str, str]:
 
 
 def _table(jobs: Sequence[SweepJob], rows: list[Row]) -> Table:
-    """Empty columns are left out. Only the settings wrap, so that no figure is ever cut."""
+    """Build the terminal's table without its empty columns. Only the settings wrap, so no figure is cut."""
     shown = list(map(_cells, rows))
     figures = {title: cells for title in shown[0] if any(cells := [row[title] for row in shown])}
     gap = 1 if len(figures) <= 4 else 0
@@ -129,13 +136,10 @@ def _table(jobs: Sequence[SweepJob], rows: list[Row]) -> Table:
 def _notes(jobs: Sequence[SweepJob], rows: list[Row]) -> list[str]:
     notes = [f"Job {row['job']} failed: {row['cause']}" for row in rows if row["cause"]]
     if any("(" in _cells(row)["Error"] for row in rows):
-        notes.append("In brackets: the share of test rows that got no answer, and count as no error.")
-    policies = any("mean_return" in row for row in rows)
-    notes.append(
-        "Picking the job with the best mean return makes that figure optimistic." if policies else CAVEAT
-    )
+        notes.append("In brackets is the share of test rows that got no answer. They do not count as errors.")
+    notes.append(CONTROL_CAVEAT if any("mean_return" in row for row in rows) else CAVEAT)
     if any(_cells(row)["Valid.\nMACs"] for row in rows):
-        notes.append("Valid. MACs, the cost per sample expected before calibration, uses no test row.")
+        notes.append("Valid. MACs is the expected cost per sample on the validation rows, not the test rows.")
     if _to_measure(jobs, rows):
         notes.append(
             "Jobs may have shared a machine, so do not trust the times and energy in their reports. "
@@ -145,11 +149,13 @@ def _notes(jobs: Sequence[SweepJob], rows: list[Row]) -> list[str]:
 
 
 def _to_measure(jobs: Sequence[SweepJob], rows: list[Row]) -> list[Path]:
+    """Return the folders of the finished jobs whose timings may have been disturbed by other jobs."""
     both = zip(jobs, rows, strict=True)
     return [job.folder for job, row in both if job.shared and job.finished and "mean_return" not in row]
 
 
-def _places(root: Path, jobs: Sequence[SweepJob], rows: list[Row]) -> list[str]:
+def _closing_lines(root: Path, jobs: Sequence[SweepJob], rows: list[Row]) -> list[str]:
+    """Return the lines that say how to measure again, and where the results are."""
     shared = _to_measure(jobs, rows)
     lines = [f"  neuroevo measure {shlex.quote(f'run_dir={folder}')}" for folder in shared[:1]]
     if all(job.folder == root / str(job.number) for job in jobs):

@@ -1,1 +1,1 @@
-"""A saved model on a user's files."""
+"""Running a saved model on a user's files."""

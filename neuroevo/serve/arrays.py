@@ -1,4 +1,4 @@
-"""The rows of a .npy or .npz file, as a model's input."""
+"""Reading the rows of a .npy or .npz file as a model's input."""
 
 import zipfile
 import zlib
@@ -19,15 +19,16 @@ SUFFIXES = (".npy", ".npz")
 
 
 def layout_for(signature: Signature) -> Layout:
+    """Return the layout of the model's input. Without a saved layout, it is one float32 tensor."""
     return signature.layout or Layout("tensor", (Field(ONLY, "float32", signature.shape),))
 
 
 def read_arrays(path: Path, signature: Signature) -> tuple[int, Callable[[np.ndarray], Batch]]:
-    """The number of rows, and what fetches those at some positions."""
+    """Return the number of rows, and a function that loads the rows at some positions as a batch."""
     layout = layout_for(signature)
-    found = _archive(path, layout) if path.suffix.lower() == ".npz" else [_mapped(path, layout)]
-    names = [path.name if len(found) == 1 else f"{one.name} in {path.name}" for one in layout.fields]
-    arrays = [_fitted(*parts) for parts in zip(found, layout.fields, names, strict=True)]
+    found = _read_npz(path, layout) if path.suffix.lower() == ".npz" else [_read_npy(path, layout)]
+    names = [path.name if len(found) == 1 else f"{field.name} in {path.name}" for field in layout.fields]
+    arrays = [_as_rows(*parts) for parts in zip(found, layout.fields, names, strict=True)]
     if len(counts := sorted({len(array) for array in arrays})) > 1:
         raise InputError(f"The arrays in {path.name} must have equally many rows, not {counts}.")
     if not counts[0]:
@@ -40,11 +41,12 @@ def read_arrays(path: Path, signature: Signature) -> tuple[int, Callable[[np.nda
     return counts[0], fetch
 
 
-def _mapped(path: Path, layout: Layout) -> np.ndarray:
+def _read_npy(path: Path, layout: Layout) -> np.ndarray:
+    """Map the array from disk, without loading it."""
     if len(layout.fields) > 1:
         raise InputError(f"This model takes {layout}. Save them under those names, with numpy.savez.")
     try:
-        return np.lib.format.open_memmap(path, mode="r")  # which cannot unpickle
+        return np.lib.format.open_memmap(path, mode="r")  # it never unpickles, so a file cannot run code
     except ValueError as error:
         raise InputError(
             f"{path.name} is not a whole .npy file of numbers ({str(error).rstrip('.'):.100}). "
@@ -52,15 +54,15 @@ def _mapped(path: Path, layout: Layout) -> np.ndarray:
         ) from None
 
 
-def _archive(path: Path, layout: Layout) -> list[np.ndarray]:
-    """Other arrays in it, such as labels, are passed over."""
+def _read_npz(path: Path, layout: Layout) -> list[np.ndarray]:
+    """Load the array of each field. Other arrays in the file, such as labels, are ignored."""
     names = [field.name for field in layout.fields]
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            held = archive.files
-            if layout.container != "dict" and held == [f"arr_{place}" for place in range(len(names))]:
-                names = held
-            if set(names) <= set(held):
+            stored = archive.files
+            if layout.container != "dict" and stored == [f"arr_{index}" for index in range(len(names))]:
+                names = stored
+            if set(names) <= set(stored):
                 return [np.asarray(archive[name]) for name in names]
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
@@ -68,12 +70,13 @@ def _archive(path: Path, layout: Layout) -> list[np.ndarray]:
             "Write it with numpy.savez, and pad rows of different lengths."
         ) from None
     raise InputError(
-        f"{path.name} holds {', '.join(held[:8]) or 'nothing'}, and the model takes {', '.join(names)}. "
+        f"{path.name} holds {', '.join(stored[:8]) or 'nothing'}, and the model takes {', '.join(names)}. "
         "Save the arrays under those names."
     )
 
 
-def _fitted(array: np.ndarray, field: Field, name: str) -> np.ndarray:
+def _as_rows(array: np.ndarray, field: Field, name: str) -> np.ndarray:
+    """Check the array against the field, and return it as `[N, *field.shape]`. `name` is for messages."""
     shape: Any = field.shape
     if array.dtype.kind not in "fiub":
         raise InputError(f"{name} holds {array.dtype}, not numbers. Save a {field.dtype} array.")
@@ -82,14 +85,12 @@ def _fitted(array: np.ndarray, field: Field, name: str) -> np.ndarray:
             f"{name} holds {array.dtype}, whose scale is unknown. "
             "Save the images as floats, scaled as in training (usually 0 to 1)."
         )
-    if None in shape:
+    if None in shape:  # an axis of any length
         rows = array[None] if array.ndim == len(shape) else array
         sizes = zip(rows.shape[1:], shape, strict=False)
-        if rows.ndim == len(shape) + 1 and all(size == (own or size) > 0 for size, own in sizes):
+        if rows.ndim == len(shape) + 1 and all(0 < size == (wanted or size) for size, wanted in sizes):
             return rows
-    elif _squeezed(array.shape) == _squeezed(shape) or (
-        array.ndim and _squeezed(array.shape[1:]) == _squeezed(shape)
-    ):
+    elif _squeezed(shape) in (_squeezed(array.shape), _squeezed(array.shape[1:])):
         return array.reshape(-1, *shape)
     raise InputError(
         f"{name} has shape {list(array.shape)}, and the model takes {field.dimensions}. "
@@ -98,11 +99,12 @@ def _fitted(array: np.ndarray, field: Field, name: str) -> np.ndarray:
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
-    """Axes of length 1, such as a grey image's channel, say nothing about the order of the values."""
+    """Drop the axes of length 1, such as a grey image's channel. They do not affect the order of values."""
     return [length for length in shape if length != 1]
 
 
 def _tensor(rows: np.ndarray, field: Field, name: str) -> Tensor:
+    """Convert the rows to the field's dtype. Refuse integers that this would change."""
     # A float that overflows becomes infinite, and its row gets no answer.
     with np.errstate(over="ignore", invalid="ignore"):
         values = np.array(rows, dtype=field.dtype.replace("bfloat16", "float32"), order="C")

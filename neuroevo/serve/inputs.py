@@ -1,4 +1,4 @@
-"""A table, images, text or arrays as a saved model's input."""
+"""Reading a table, images, texts or arrays from disk as a saved model's input."""
 
 import math
 import mimetypes
@@ -15,23 +15,29 @@ from neuroevo.cascade.signature import Signature
 from neuroevo.core.batches import Batch
 from neuroevo.core.errors import InputError
 from neuroevo.data.log import BATCH_ROWS, BATCH_VALUES, TOKEN_VALUES, Inputs, Log, batch_size_for
+from neuroevo.data.tables.options import ReadOptions
+from neuroevo.data.tables.structure import Notes
 from neuroevo.data.texts.file import READING, TextFile
 from neuroevo.serve import arrays
 
-ENCODED_VALUES = 4_000_000  # of a table at once; encoding has a fixed cost for each column
-TENSOR_VALUES = 2**27  # more are not held in memory
+ENCODED_VALUES = 4_000_000  # the values of a table that are encoded at once; each column has a fixed cost
+TENSOR_VALUES = 2**27  # inputs with more values are read on demand, and not held in memory
 
 Warn = Callable[[str], object]
 
 
 class InputBatch(NamedTuple):
+    """A batch of a model's input, with the id of each row."""
+
     ids: Sequence[Any]
     x: Batch
 
 
 class _Indexed(NamedTuple):
+    """Inputs that can be loaded in any order."""
+
     ids: Sequence[Any]
-    fetch: Callable[[np.ndarray], Batch]
+    fetch: Callable[[np.ndarray], Batch]  # loads the rows at these positions
 
 
 def _print_warning(message: str) -> None:
@@ -41,12 +47,18 @@ def _print_warning(message: str) -> None:
 def batches_of(
     path: Path, signature: Signature, reading: Mapping[str, Any], warn: Warn = _print_warning
 ) -> Iterator[InputBatch]:
-    """`reading` holds fields of `ReadOptions`, and `warn` hears what was skipped or is new."""
-    size = batch_size_for(torch.empty(0, *signature.shape))  # as in a run's own test
+    """Return the inputs of a file or folder in batches, in order. They are read as they are needed.
+
+    Args:
+        signature: describes the input that the model takes.
+        reading: the user's settings for reading: fields of `ReadOptions`, and `column` for texts.
+        warn: is called with a message about anything that was skipped or is new to the model.
+    """
+    size = batch_size_for(torch.empty(0, *signature.shape))  # the batch size of a run's own test
     if (kind := _kind_of(path, signature, reading)) == "table":
-        return _table(path, signature, reading, size, warn)
+        return _table_batches(path, signature, reading, size, warn)
     if kind == "text":
-        return _text(path, signature, reading, warn)
+        return _text_batches(path, signature, reading, warn)
     ids, fetch = _indexed(kind, path, signature, reading, warn)
     rows = np.arange(len(ids))
     return (InputBatch(ids[at : at + size], fetch(rows[at : at + size])) for at in range(0, len(ids), size))
@@ -55,13 +67,16 @@ def batches_of(
 def inputs_of(
     path: Path, signature: Signature, reading: Mapping[str, Any], warn: Warn = _print_warning
 ) -> tuple[list[Any], Inputs]:
-    """The id of each row, and all the rows: one tensor if that can hold them, or else a `Log`."""
+    """Return the id of each row, and all rows: as one tensor if possible, or else as a `Log`.
+
+    The arguments are those of `batches_of`.
+    """
     size = batch_size_for(torch.empty(0, *signature.shape))
     if (kind := _kind_of(path, signature, reading)) == "table":
-        batches = list(_table(path, signature, reading, size, warn))
+        batches = list(_table_batches(path, signature, reading, size, warn))
         if not batches:
             raise InputError(f"{path.name} has no rows.")
-        return [one for batch in batches for one in batch.ids], torch.cat([batch.x for batch in batches])
+        return [name for batch in batches for name in batch.ids], torch.cat([batch.x for batch in batches])
     ids, fetch = _indexed(kind, path, signature, reading, warn)
     if signature.layout or len(ids) * math.prod(signature.shape) > TENSOR_VALUES:
         return list(ids), replace(Log.read(fetch, len(ids)), layout=arrays.layout_for(signature))
@@ -72,6 +87,7 @@ def inputs_of(
 
 
 def _kind_of(path: Path, signature: Signature, reading: Mapping[str, Any]) -> str:
+    """Return "arrays", "table", "text" or "images". Refuse settings that do not apply to that kind."""
     if not path.exists():
         raise InputError(f"There is no file or folder input={path}.")
     if path.suffix.lower() in arrays.SUFFIXES and path.is_file():
@@ -115,7 +131,7 @@ def text_groups(path: Path, signature: Signature, reading: Mapping[str, Any], gr
 def _tokenised(
     path: Path, signature: Signature, reading: Mapping[str, Any], warn: Warn
 ) -> Iterator[tuple[Any, Any]]:
-    """Each row's id and its tokens."""
+    """Yield the id and the tokens of each text."""
     tokenizer: Any = signature.preprocessor
     file = TextFile(path, usual=tokenizer.columns, **reading)
     for row in file:
@@ -126,38 +142,44 @@ def _tokenised(
         warn(file.left_out_note())
 
 
-def _text(path: Path, signature: Signature, reading: Mapping[str, Any], warn: Warn) -> Iterator[InputBatch]:
-    """A long text gets a small batch, as the others are padded to it."""
+def _text_batches(
+    path: Path, signature: Signature, reading: Mapping[str, Any], warn: Warn
+) -> Iterator[InputBatch]:
+    """Yield batches of texts. A long text gets a small batch, because the others are padded to its length."""
     tokenizer: Any = signature.preprocessor
-    ids, rows, longest = list[Any](), list[Any](), 0
+    ids: list[Any] = []
+    rows: list[Any] = []
+    longest = 0
     for name, row in _tokenised(path, signature, reading, warn):
-        length = len(row[0])
-        most = min(BATCH_VALUES // (TOKEN_VALUES * max(longest, length)), BATCH_ROWS)
-        if rows and len(rows) >= most:
+        longest = max(longest, len(row[0]))
+        if rows and len(rows) >= min(BATCH_VALUES // (TOKEN_VALUES * longest), BATCH_ROWS):
             yield InputBatch(ids, tokenizer.collate(rows))
-            ids, rows, longest = [], [], 0
-        ids, rows, longest = [*ids, name], [*rows, row], max(longest, length)
+            ids, rows = [], []
+            longest = len(row[0])
+        ids.append(name)
+        rows.append(row)
     yield InputBatch(ids, tokenizer.collate(rows))
 
 
-def _table(
+def _table_batches(
     path: Path, signature: Signature, reading: Mapping[str, Any], size: int, warn: Warn
 ) -> Iterator[InputBatch]:
-    from neuroevo.data.tables.options import ReadOptions  # only tables need their readers
-    from neuroevo.data.tables.structure import Notes
-    from neuroevo.serve.novelty import Novelty
+    """Yield a table's encoded rows in batches of `size`. The warnings come after the last batch."""
+    from neuroevo.serve.novelty import Novelty  # it imports pandas, which only tables need
 
     if path.is_dir() or mimetypes.types_map.get(path.suffix.lower(), "").startswith("image/"):
         raise InputError(f"This model reads tables. Pass a CSV, xlsx, Parquet or .npy file, not {path}.")
     encoding = signature.encoding
     assert encoding is not None
-    notes, novelty = Notes(), Novelty(encoding)
+    notes = Notes()
+    novelty = Novelty(encoding)
     step = size * max(1, ENCODED_VALUES // (size * math.prod(signature.shape)))
     for rows in encoding.chunks(path, ReadOptions(**reading), notes):
-        novelty.look_at(rows)
+        novelty.update(rows)
         for start in range(0, len(rows), step):
             part = rows.iloc[start : start + step]
-            ids, x = part.index.to_series().astype(object).fillna("").tolist(), encoding.encode(part)
+            ids = part.index.to_series().astype(object).fillna("").tolist()
+            x = encoding.encode(part)
             for first in range(0, len(part), size):
                 yield InputBatch(ids[first : first + size], x[first : first + size])
     for message in (*novelty.warnings(), *notes.texts()):
@@ -165,6 +187,7 @@ def _table(
 
 
 def _images(path: Path, signature: Signature, warn: Warn) -> _Indexed:
+    """Find the images in a folder, or one image file. Their ids are their relative paths."""
     from neuroevo.data.images import SUFFIXES, visible_files  # only images need Pillow
 
     if path.is_file() and path.suffix.lower() not in SUFFIXES:
@@ -172,14 +195,15 @@ def _images(path: Path, signature: Signature, warn: Warn) -> _Indexed:
     root, found = (path, visible_files(path)) if path.is_dir() else (path.parent, [path])
     files = [file for file in found if file.suffix.lower() in SUFFIXES]
     others = [file.relative_to(root).as_posix() for file in found if file.suffix.lower() not in SUFFIXES]
-    skipped = [
-        f"Skipped {len(others):,} of {len(found):,} files, such as {name}, whose format is not read. "
-        "Save any images among them as PNG or JPEG."
-        for name in others[:1]
-    ]
+    note = ""
+    if others:
+        note = (
+            f"Skipped {len(others):,} of {len(found):,} files, such as {others[0]}, whose format is not "
+            "read. Save any images among them as PNG or JPEG."
+        )
     if not files:
-        raise InputError(" ".join([f"There are no images in {path}.", *skipped]))
-    for note in skipped:
+        raise InputError(f"There are no images in {path}. {note}".strip())
+    if note:
         warn(note)
     ids = [file.relative_to(root).as_posix() for file in files]
     return _Indexed(ids, lambda rows: signature.encode([files[row] for row in rows]))

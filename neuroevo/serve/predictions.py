@@ -1,4 +1,4 @@
-"""A model's answers as a CSV file, and what is worth saying about them."""
+"""Writing a model's answers to a CSV file, and summarising them for the user."""
 
 import csv
 import warnings
@@ -18,28 +18,35 @@ from neuroevo.core.files import as_text, replacing
 from neuroevo.serve.inputs import InputBatch
 
 COLUMNS = ("id", "prediction", "stage", "margin")
-FALSE_ALARMS = 0.001  # at most this share of inputs drawn like the calibration rows get the warning
+FALSE_ALARMS = 0.001  # the highest chance of a drift warning for inputs that are like the calibration rows
 
 
 @dataclass
 class Tally:
+    """Counts of what happened to the rows of a prediction."""
+
     by_stage: np.ndarray  # [stages + 1]: the rows that each stage answered, and then the fallback
     unanswered: int = 0
-    outside: int = 0  # rows that the guard kept from the stages
-    broken_at: int | None = None  # the first row of the batch in which an audit showed the budget broken
+    outside: int = 0  # the rows that failed the range check, and so skipped the stages
+    broken_at: int | None = None  # the first row of the batch in which the audit found the budget exceeded
 
     @property
     def rows(self) -> int:
+        """The number of all rows, with or without an answer."""
         return int(self.by_stage.sum()) + self.unanswered
 
 
 def write_predictions(cascade: Cascade, batches: Iterable[InputBatch], path: Path) -> Tally:
-    """Rows are written as they come, beside `path`, which changes only once all are done."""
-    names, last = [*map(as_text, cascade.classes), ""], len(cascade.stages)
+    """Write the cascade's answer for each row to a CSV file, and return the counts.
+
+    The rows go to a temporary file, which replaces `path` only after the last one.
+    """
+    names = [*map(as_text, cascade.classes), ""]  # the label -1, for no answer, gets the last name
+    last = len(cascade.stages)
     tally = Tally(np.zeros(last + 1, dtype=np.int64))
-    # A file's name need not be valid UTF-8.
+    # An id may be a file name that is not valid UTF-8, so such characters are escaped.
     with (
-        warnings.catch_warnings(action="ignore", category=BudgetWarning),  # the tally tells of it
+        warnings.catch_warnings(action="ignore", category=BudgetWarning),  # the tally records it
         replacing(path) as partial,
         partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
@@ -50,33 +57,35 @@ def write_predictions(cascade: Cascade, batches: Iterable[InputBatch], path: Pat
             if cascade.auditor and cascade.auditor.broken and tally.broken_at is None:
                 tally.broken_at = tally.rows
             answers = [names[label] for label in out.label.tolist()] if cascade.classes else _cells(out.value)
-            writer.writerows(
-                zip(map(as_text, ids), answers, out.stage.tolist(), _cells(out.margin), strict=True)
-            )
+            columns = (map(as_text, ids), answers, out.stage.tolist(), _cells(out.margin))
+            writer.writerows(zip(*columns, strict=True))
             tally.by_stage += np.bincount(out.stage[out.answered].numpy(), minlength=last + 1)
             tally.unanswered += int((~out.answered).sum())
-            left = take(x, (out.stage == last).nonzero()[:, 0])
+            deferred = take(x, (out.stage == last).nonzero()[:, 0])
             if (encoding := cascade.signature.encoding) and encoding.source.lags:
-                left = left[~left.isnan().all(1)]  # the series' own gaps, for which the reader names a cause
-            tally.outside += int((~cascade.admits(left)).sum())
+                # These rows are gaps in the series, which get a warning of their own.
+                deferred = deferred[~deferred.isnan().all(1)]
+            tally.outside += int((~cascade.admits(deferred)).sum())
     return tally
 
 
 def _cells(values: Tensor) -> list[str]:
-    """The shortest digits that give the same number, and an empty cell for NaN."""
+    """Return each value with the fewest digits that give the same number. NaN gives an empty cell."""
     return np.where(values.isnan().numpy(), "", values.numpy().astype(str)).tolist()
 
 
 def audit_line(counters: Mapping[str, Any]) -> str:
+    """Return a sentence that reports an auditor's counters."""
     return (
         f"The fallback checked {counters['audited']:,} of the stages' answers in "
         f"{counters['audit_seconds']:.2f} s, and disagreed with {counters['disagreements']:,}."
     )
 
 
-def departure(tally: Tally, guarantee: Mapping[str, Any] | None) -> str | None:
-    """A warning if the share deferred differs from calibration's by more than sampling explains."""
-    deferred, rows = int(tally.by_stage[-1]), int(tally.by_stage.sum())
+def drift_warning(tally: Tally, guarantee: Mapping[str, Any] | None) -> str | None:
+    """Return a warning if the share of deferred rows differs from calibration by more than chance."""
+    deferred = int(tally.by_stage[-1])
+    rows = int(tally.by_stage.sum())
     if not rows or not guarantee or (share := guarantee["deferred_share"]) is None:
         return None
     samples = guarantee["calibration_samples"]
@@ -89,13 +98,13 @@ def departure(tally: Tally, guarantee: Mapping[str, Any] | None) -> str | None:
 
 
 def smaller_tail(count: int, rows: int, other_count: int, other_rows: int) -> float:
-    """Fisher's exact test of two shares, in the direction observed.
+    """Return the one-sided p-value of Fisher's exact test, for `count / rows` against the other share.
 
-    Both shares are estimates, and a normal approximation would raise false alarms on a few rows.
-    It is written out because scipy.stats takes longer to import than most predictions take to run.
+    A normal approximation would raise false alarms on a few rows. scipy.stats is not used, because it takes
+    longer to import than most predictions take to run.
     """
     total = count + other_count
-    here = torch.arange(max(0, total - other_rows), min(total, rows) + 1, dtype=torch.float64)
-    cells = torch.stack([here, rows - here, total - here, other_rows - total + here])
+    possible = torch.arange(max(0, total - other_rows), min(total, rows) + 1, dtype=torch.float64)
+    cells = torch.stack([possible, rows - possible, total - possible, other_rows - total + possible])
     chance = (-(cells + 1).lgamma().sum(0)).softmax(0)
-    return float(min(chance[here <= count].sum(), chance[here >= count].sum()))
+    return float(min(chance[possible <= count].sum(), chance[possible >= count].sum()))

@@ -8,8 +8,9 @@ import pytest
 from PIL import Image
 
 import neuroevo
-from neuroevo.cli.config import composed, quoted, task_of
+from neuroevo.cli.config import composed, task_of
 from neuroevo.cli.main import main
+from neuroevo.cli.overrides import quoted
 
 MODULE = """
 from pathlib import Path

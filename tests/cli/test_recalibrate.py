@@ -107,16 +107,16 @@ def test_noise_that_leaves_the_deferred_share_alone_is_caught_and_mended(run, ca
     assert "The budget of 2% is broken" in capsys.readouterr().out
     assert measured(run, "input=noisy.npy", "max_disagreement=0.3")["verdict"] == "holds"
 
-    for name, state in (("clean", ""), ("noisy", "disagreement broken")):
+    for name, state in (("clean", ""), ("noisy", "more disagreement than the budget")):
         assert command("predict", run, f"input={name}.npy", "output=a.csv", "audit=0.3") == 0
         assert state in (warned := capsys.readouterr().err) and warned.count("Warning") == bool(state)
     assert (pd.read_csv("a.csv")["stage"][-1000:] == len(cascade.stages)).all()
 
     assert command("recalibrate", run, "input=more.npy", "output=new") == 0
-    mended = neuroevo.load("new", trust_code=True, audit=0.3)
-    assert mended.stages and mended.report["guarantee"]["max_disagreement"] == BUDGET
-    assert disagreement(mended, noisy) < BUDGET and mended.auditor.counters()["state"] == "watching"
-    assert mended.report["rows"] == {
+    fixed = neuroevo.load("new", trust_code=True, audit=0.3)
+    assert fixed.stages and fixed.report["guarantee"]["max_disagreement"] == BUDGET
+    assert disagreement(fixed, noisy) < BUDGET and fixed.auditor.counters()["state"] == "watching"
+    assert fixed.report["rows"] == {
         "train": 0,
         "validation": pytest.approx(1190, abs=10),
         "calibration": pytest.approx(1990, abs=10),

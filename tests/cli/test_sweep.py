@@ -45,7 +45,7 @@ class Rows:
         if fate == "broken" and Path("outputs").exists():
             raise ValueError("only once the sweep has begun")
         if "SUBMITIT_EXECUTOR" in os.environ:
-            Path("data/cards").write_text(os.environ.get("CUDA_VISIBLE_DEVICES", "unset"))
+            Path("data/gpus").write_text(os.environ.get("CUDA_VISIBLE_DEVICES", "unset"))
             if fate == "killed":
                 os.kill(os.getpid(), signal.SIGKILL)
             if fate == "requeued":
@@ -171,10 +171,10 @@ def test_submitit_continues_a_requeued_job_and_outlives_a_killed_one(own_files, 
     assert table_in(root)["status"].tolist() == ["failed", "finished"]
     assert "ended without a result" in table_in(root)["cause"][0]
     assert (root / "logs" / "1.log").read_text().count("Job 1 task.dataset.fate=requeued") == 2
-    assert Path("data/cards").read_text() == "3"
+    assert Path("data/gpus").read_text() == "3"
 
 
-def test_slurm_gets_a_request_for_a_card_that_the_login_node_lacks(slurm):
+def test_slurm_gets_a_request_for_a_gpu_that_the_login_node_lacks(slurm):
     assert sweep("hydra/launcher=submitit_slurm", "task=wdbc", "seed=0,1", "device=cuda:99", "run_dir=s") == 2
     script = Path("submitted.sh").read_text()
     for request in ("array=0-1%2", "time=120", "cpus-per-task=4", "mem=16GB", "gpus-per-node=1"):
@@ -254,7 +254,7 @@ def test_jobs_are_numbered_as_hydra_numbers_them_and_named_as_typed(own_files):
         ("-m max_added_error=0.02,0.001", "Job 1 max_added_error=0.001: Too few rows"),
         ("-m hydra.launcher=joblib", "with a slash"),
         ("-m hydra.launcher.n_jobs=2", "--cfg hydra"),
-        ("-m +hydra.callbacks.mine._target_=mine.Callback", "Drop hydra/sweeper and hydra.callbacks"),
+        ("-m +hydra.callbacks.mine._target_=mine.Callback", "Remove hydra/sweeper and hydra.callbacks"),
         ("-m --cfg job", "does not go with -m"),
         ("hydra/launcher=submitit_slurm", "Add -m"),
     ],
@@ -279,7 +279,7 @@ def test_a_missing_launcher_names_its_extra(launcher, extra, monkeypatch, capsys
 def test_torchrun_is_refused(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
-    with pytest.raises(InputError, match="Drop -m"):
+    with pytest.raises(InputError, match="Remove -m"):
         run_command(["-m", "seed=0,1"])  # below the entry point, which would wait for the other rank
 
 

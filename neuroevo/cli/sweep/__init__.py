@@ -1,4 +1,4 @@
-"""`neuroevo run -m`: plan the jobs, check them, hand them to a launcher, and end with their table."""
+"""`neuroevo run -m`: plan the jobs of a sweep, check them, launch them, and write a table of the results."""
 
 import shlex
 import signal
@@ -17,22 +17,23 @@ from neuroevo.runs.sweep_folder import LOGS, SWEEP_RECORD
 
 
 def main(arguments: list[str]) -> None:
+    """Run a sweep, or continue one whose folder exists."""
     if torchrun.world_size() > 1:
-        raise InputError("torchrun shares out one run, not a sweep. Drop -m, or use a hydra/launcher.")
+        raise InputError("torchrun distributes one run, not a sweep. Remove -m, or use a hydra/launcher.")
     plan = planned(arguments)
     resources = resources_for(plan)
     check(plan, here=not resources.remote)
     plan.root.mkdir(parents=True, exist_ok=True)
     write_whole(plan.root / SWEEP_RECORD, OmegaConf.to_yaml(plan.config).encode())
     (plan.root / LOGS).mkdir(exist_ok=True)
-    # Python's default would leave joblib's workers running, and no table.
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # By default, SIGTERM would leave joblib's workers running, and the table would not be written.
+    old_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         launch(plan, resources)
     finally:
-        signal.signal(signal.SIGTERM, before)
-        left = sweep_table.save_and_show(plan.root, plan.jobs, Console())
+        signal.signal(signal.SIGTERM, old_handler)
+        n_unfinished = sweep_table.save_and_show(plan.root, plan.jobs, Console())
         if plan.pending:
             print(f"To continue: neuroevo run {shlex.join(plan.arguments)}", file=sys.stderr)
-    if left:
-        raise InputError(f"{left} of {len(plan.jobs)} jobs did not finish.")
+    if n_unfinished:
+        raise InputError(f"{n_unfinished} of {len(plan.jobs)} jobs did not finish.")

@@ -1,4 +1,4 @@
-"""What runs each job of a sweep, in this process or in another."""
+"""Running one job of a sweep, in this process or in another."""
 
 import sys
 import traceback
@@ -16,18 +16,19 @@ from neuroevo.runs.sweep_folder import printable
 
 @dataclass(frozen=True)
 class Worker:
-    """It is pickled, and brings along what a plain run takes from the command's process."""
+    """Runs jobs. It is pickled for other processes, so it carries the command's folder and environment."""
 
-    arguments: list[str]
-    to_log: bool
-    variables: dict[str, str | None] = field(default_factory=dict)
+    arguments: list[str]  # of the whole command
+    to_log: bool  # whether the output goes to the job's log file
+    variables: dict[str, str | None] = field(default_factory=dict)  # environment variables for the job
     working_folder: Path = field(default_factory=Path.cwd)
 
     def __call__(self, job: ConfiguredJob) -> ConfiguredJob:
-        """A failure is recorded in the sweep's folder, and does not stop the other jobs."""
+        """Run the job, and return it. A failure is recorded in the sweep's folder, and is not raised."""
         if "" not in sys.path:
             sys.path.append("")  # for the user's modules
-        hydra, stack = job.composed.hydra, ExitStack()
+        hydra = job.composed.hydra
+        stack = ExitStack()
         with chdir(self.working_folder), environment({**self.variables, **hydra.job.env_set}), stack:
             if job.finished:  # it was requeued at its very end, or submitted twice
                 return job
@@ -39,14 +40,16 @@ class Worker:
             try:
                 run(job.config(), list(hydra.overrides.task), self.arguments)
             except Exception as error:
-                if not (expected := isinstance(error, InputError | OSError)):
+                cause = str(error)
+                if not isinstance(error, InputError | OSError):
                     traceback.print_exc()
-                job.fail(cause := str(error) if expected else f"{type(error).__name__}: {error}")
+                    cause = f"{type(error).__name__}: {cause}"
+                job.fail(cause)
                 print(f"Job {job.number} failed: {printable(cause)}", file=sys.stderr)
         return job
 
     def checkpoint(self, job: ConfiguredJob) -> Any:
-        """submitit requeues what this returns at the time limit. The run continues from its folder."""
+        """Tell submitit to queue the job again at its time limit. The run continues from its folder."""
         from submitit.helpers import DelayedSubmission
 
         return DelayedSubmission(self, job)
