@@ -237,6 +237,7 @@ class Featurizer(nn.Module):
         return features.reshape(-1, *self.shape).contiguous()
 
     def forward(self, batch: Batch) -> Tensor:
+        """Return the features, in which the rows that fail a check are marked."""
         features = self.features(batch)
         tensors = tensors_of(batch)
         exporting = torch.compiler.is_exporting()
@@ -298,6 +299,7 @@ class Featurizer(nn.Module):
         return Featurizer(parts, self.ranges, self.lengths, self.dtypes).to(self.zero.device)
 
     def to_json(self) -> dict[str, Any]:
+        """Return the settings from which `restored` rebuilds this module, as data that JSON can hold."""
         parts: Any = zip(self.names, self.parts, strict=True)
         specs = {name: {"kind": type(part).__name__, **part.settings} for name, part in parts}
         lengths = [entry._asdict() for entry in self.lengths]

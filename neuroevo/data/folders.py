@@ -52,7 +52,7 @@ def find_pictures(folder: Path, held_out: Path | None, is_log: bool = False) -> 
     subfolders = sorted({file.parts[0] for file in files if len(file.parts) > 1})
     roles = {top: _ROLES[top.lower()] for top in subfolders if top.lower() in _ROLES}
 
-    # A `train` folder that stands among other folders, with no `test` or `val`, may be a class of vehicles.
+    # A `train` folder among other folders, with no `test` or `val`, may be a class of vehicles.
     if "train" not in roles.values() or len(roles) == 1 < len(subfolders):
         notes += [f"The folder {top} is read as a class." for top in roles]
         return Pictures(labelled(folder, "", files), [], held, notes)

@@ -121,6 +121,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Layout":
+        """Rebuild the layout that `to_json` described."""
         fields = (Field(field["name"], field["dtype"], tuple(field["shape"])) for field in data["fields"])
         return cls(data["container"], tuple(fields))
 

@@ -107,6 +107,7 @@ class Loader:
             raise InputError(f"Reading row {row} of {self.part} failed with {cause}") from error
 
     def item(self, row: int) -> Any:
+        """Return the item of this row, as the dataset yields it."""
         with self.naming(row):
             return self.items[row]
 

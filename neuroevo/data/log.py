@@ -1,6 +1,6 @@
 """The inputs of many rows, held either in one tensor or in a `Log` that fetches them a batch at a time.
 
-Most tasks fit in one float32 tensor. A `Log` stands in for that tensor when the rows differ in length, are
+Most tasks fit in one float32 tensor. A `Log` replaces that tensor when the rows differ in length, are
 made of several tensors, have another dtype, or are too many for memory. `Inputs` means either of the two.
 
 Code that takes `Inputs` does not need to know which it has:

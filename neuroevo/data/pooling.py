@@ -38,6 +38,8 @@ class Pooling(NamedTuple):
 
 @dataclass(kw_only=True)
 class PoolingSettings:
+    """How large images are shrunk before the evolved nets read them. The fallback gets them whole."""
+
     size: int = 32  # images with a longer side are pooled down to this, keeping their proportions
     kind: str = "mean"  # how each window is reduced to one value: mean or max
 

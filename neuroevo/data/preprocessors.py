@@ -49,6 +49,7 @@ class Preprocessor:
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Preprocessor":
+        """Rebuild the tokenizer or image transform that `to_json` described."""
         return KINDS[data["kind"]](**{key: value for key, value in data.items() if key != "kind"})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -138,6 +139,7 @@ class ImageTransform(Preprocessor):
         return lambda image: processor(image, return_tensors="pt")["pixel_values"][0]
 
     def prepared(self, item: Any) -> Tensor:
+        """Return the `[channels, height, width]` input for a PIL image or the path of an image file."""
         from neuroevo.data.images import SUFFIXES, converted, opened  # only images need Pillow
 
         channels = self.config["input_size"][0]

@@ -130,6 +130,7 @@ class AdamW:
         return net.graphs[0]
 
     def statistics(self, graph: Graph, rng: np.random.Generator) -> NodeStatistics:
+        """Return `Trainer.statistics` for `graph`."""
         return self.trainer.statistics(graph, rng)
 
     def focused(self, share: float) -> Self:

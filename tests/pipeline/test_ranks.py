@@ -1,6 +1,7 @@
 """Runs shared by real processes, on loopback. The tests stand in for torchrun, and host its store."""
 
 import errno
+import gc
 import json
 import multiprocessing
 import os
@@ -42,9 +43,10 @@ from neuroevo.pipeline.settings import Settings
 from neuroevo.train.distillation import teacher_logits
 from neuroevo.train.sampler import Sampler
 
+# The ranks are forked from one process that has imported these already.
 SLOW_IMPORTS = [
-    *("neuroevo.cli.run", "neuroevo.train.fallback"),
-    *("cma", "pytest", "sklearn.datasets", "torch._dynamo"),
+    *("neuroevo.cli.run", "neuroevo.train.fallback", "neuroevo.report.page.document"),
+    *("cma", "numba", "pytest", "sklearn.datasets", "sklearn.linear_model", "torch._dynamo"),
 ]
 SMALL = {"evaluations": 24, "population_size": 6}
 TUNER_SETTINGS = {
@@ -81,6 +83,7 @@ def as_rank(work, arguments, rank, size, port, home):
         RANK=str(rank),
         LOCAL_RANK=str(rank),
     )
+    gc.freeze()  # a collection would otherwise walk, and so copy, all that the parent imported
     torch.set_num_threads(1)
     os.chdir(home)
     with home.with_suffix(".log").open("w") as log:
@@ -361,7 +364,7 @@ def test_fit_cascade_gives_every_rank_the_cascade_and_refuses_other_data(launch)
     passes(launch(scripted))
 
 
-def test_only_torchrun_joins_and_each_process_takes_the_next_card(monkeypatch):
+def test_only_torchrun_joins_and_each_process_takes_the_next_gpu(monkeypatch):
     for name, value in {"WORLD_SIZE": "2", "RANK": "1", "SLURM_NTASKS": "2", "SLURM_PROCID": "1"}.items():
         monkeypatch.setenv(name, value)
     with joined() as ranks:

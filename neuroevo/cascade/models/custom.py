@@ -206,7 +206,8 @@ def restore(
     probe = under("probe", saved.tensors)
     try:
         if given is None and reading.hub:
-            model, transform = hub.restored(reading.hub, weights), None
+            model = hub.restored(reading.hub, weights)
+            transform = None
         elif given is None:
             model, transform = built(ModelSettings(model=reading.model, transform=reading.transform), role)
             fit_weights(model, weights, "the run")

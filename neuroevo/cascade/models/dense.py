@@ -63,7 +63,8 @@ class DenseNetwork(TorchModel):
 
     def bare(self, x: Tensor) -> Bare:
         # Arithmetic may change the strides of a one-channel image, but the weights' layout then decides.
-        layers, centre, scale = self.layers, self.centre, self.scale
+        layers = self.layers  # looked up once, outside the timed call
+        centre, scale = self.centre, self.scale
         return Bare(lambda x: layers((x - centre) / scale))
 
     def saved(self) -> Saved:

@@ -63,7 +63,8 @@ def check_probe(frozen: Frozen, probe: dict[str, Tensor], shape: tuple[int, ...]
 
 def keep_certified_feed(frozen: Frozen) -> None:
     """Call the model as it was called in the run, without trying it first."""
-    frozen.feed, frozen.has_side_effects = Feed(*frozen.reading.feed), frozen.reading.side_effects
+    frozen.feed = Feed(*frozen.reading.feed)
+    frozen.has_side_effects = frozen.reading.side_effects
 
 
 def _feature_ranges(inputs: Inputs, cluster: np.ndarray | None) -> dict[str, Tensor]:
