@@ -258,6 +258,8 @@ def _order_notes(series: pd.DataFrame, lags: Lags) -> list[str]:
     """Return the notes on how the rows were put in order."""
     if lags.step is None:
         notes = ["There is no date column: rows are taken to be evenly spaced, oldest first."]
+        if any(clock.holds_serial_dates("date", column) for _, column in series.iloc[:, 1:].items()):
+            notes.append("If a column holds a spreadsheet's day numbers, name it date to read it as dates.")
         if np.ptp(series.index) >= len(series):
             notes.append("Empty lines are not steps of the series. Write NA for a missing value.")
         return notes

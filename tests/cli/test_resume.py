@@ -26,7 +26,7 @@ def outcome(folder):
 def unbroken(command, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
     assert main([*command, f"run_dir={folder}"]) == 0
-    return outcome(folder)
+    return folder
 
 
 def fail_on(monkeypatch, name, count, error):
@@ -56,12 +56,9 @@ def test_ctrl_c_and_a_full_disk_lose_at_most_one_step(command, unbroken, tmp_pat
         assert not status or so_far == rows.pop(0)
         assert (tmp_path / "report.json").exists() != bool(status)
         assert (f"To continue: neuroevo {' '.join(command)}" in capsys.readouterr().err) == bool(status)
-    assert outcome(tmp_path) == unbroken
-    assert [steps.count(name) for name in ("fallback", "search1", "search2")] == [
-        6,
-        8,
-        8,
-    ]  # 3 generations, 4 cuts, the end
+    assert outcome(tmp_path) == outcome(unbroken)
+    # A search saves after 3 generations, after 4 pruning steps, and at its end.
+    assert [steps.count(name) for name in ("fallback", "search1", "search2")] == [6, 8, 8]
     assert not (tmp_path / "unfinished").exists()
 
 
@@ -75,7 +72,7 @@ def test_a_killed_process_leaves_a_run_that_continues(command, unbroken, tmp_pat
         process.send_signal(stop)
     assert process.returncode != 0
     assert main(command) == 0
-    assert outcome(tmp_path) == unbroken
+    assert outcome(tmp_path) == outcome(unbroken)
 
 
 def test_other_settings_or_data_are_refused_and_the_progress_stays(quick, tmp_path, monkeypatch, capsys):
@@ -95,11 +92,10 @@ def test_other_settings_or_data_are_refused_and_the_progress_stays(quick, tmp_pa
 
 
 def test_a_fallback_is_reused_on_the_same_training_rows_only(command, unbroken, tmp_path, capsys):
-    assert main([*command, f"run_dir={tmp_path / 'first'}"]) == 0
-    again = [*command, f"fallback.reuse={tmp_path / 'first'}"]
+    again = [*command, f"fallback.reuse={unbroken}"]
     assert main([*again, f"run_dir={tmp_path / 'second'}"]) == 0
     model, history, _ = outcome(tmp_path / "second")
-    assert model == unbroken[0] and b"fallback," not in history
+    assert model == outcome(unbroken)[0] and b"fallback," not in history
     assert main([*again, "split.seed=1", f"run_dir={tmp_path / 'third'}"]) == 2
     assert "trained on other rows" in capsys.readouterr().err
     assert not (tmp_path / "third").exists()

@@ -36,8 +36,7 @@ def delimited_rows(path: Path, options: ReadOptions, known: Collection[str]) -> 
     fitting += [mark for mark, rows in wide.items() if _has_text_columns(rows, mark, is_table)]
     if fitting:
         separator = fitting[0]
-        # A space belongs to the separator only if every row has it.
-        is_spaced = all(row[1].startswith(" ") for row in samples[separator] if len(row) > 1 and row[1])
+        is_spaced = _is_spaced(samples[separator])
         return file.rows(Dialect(separator, is_spaced, _quoting(file.lines(), separator), strict=True))
 
     top = next((line.strip().strip('"') for line in file.head if line.strip()), "")
@@ -76,6 +75,14 @@ def _has_text_columns(rows: list[list[str]], separator: str, is_table: bool) -> 
         return True
     has_numbers = any(all(re.fullmatch(r"\s*-?[\d.]+", row[at]) for row in full[1:]) for at in range(width))
     return len(full) > 2 and (has_numbers or (not is_spaced and all(map(is_name, filter(None, full[0])))))
+
+
+def _is_spaced(rows: list[list[str]]) -> bool:
+    """Return whether a space belongs to the separator: it does if the header has it, or else every row."""
+    width = usual_width(rows)
+    rows = [row for row in rows if len(row) == width and row[1]]
+    has_header = bool(rows) and all(map(is_name, rows[0]))
+    return all(row[1].startswith(" ") for row in (rows[:1] if has_header else rows))
 
 
 def _quoting(lines: Iterable[str], separator: str, whole: bool = True) -> int:

@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
-from neuroevo.tasks import table
 
 from neuroevo import InputError
 from neuroevo.data.tables.encoding import TableEncoding
 from neuroevo.data.task import Purpose
+from neuroevo.tasks import table
 
 TIMES = pd.date_range("2024-03-01", periods=120, freq="h")
 LOAD = np.sin(np.arange(120)).round(3)
@@ -43,6 +43,11 @@ def test_a_spreadsheets_day_numbers_put_the_series_in_order(tmp_path):
     moments = (45352 + np.arange(120) / 24).round(6)
     task = series(tmp_path, date=moments[::-1], load=LOAD[::-1])
     assert task.train.y.tolist() == LOAD[3:].tolist()
+
+
+def test_day_numbers_under_another_name_get_a_note(tmp_path):
+    task = series(tmp_path, when=45352 + np.arange(120) / 24, load=LOAD)
+    assert any("name it date" in note for note in task.notes)
 
 
 def test_a_daily_sunrise_is_not_the_time_of_the_rows(tmp_path):

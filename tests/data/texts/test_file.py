@@ -88,6 +88,7 @@ def test_a_workbook_is_read_and_rows_without_a_text_keep_the_numbering(tmp_path)
             "#1 so far.,1\n#2 at best.,0\nTotal: a mess.,0\n",
             ["#1 so far.", "#2 at best.", "Total: a mess."],
         ),
+        ("a.csv", 'id, text\n1,"One, two"\n2, a b\n3, c d\n', ["One, two", "a b", "c d"]),
         ("a.json", '["one", "two"]', ["one", "two"]),
         ("a.jsonl", '{"id": 1, "a": {"b": "in here"}}\n{"id": 2}\n', ["in here"]),
         ("a.jsonl", '{"text": "a b", "text_pair": "c d"}', [["a b", "c d"]]),
