@@ -8,7 +8,7 @@ import numpy as np
 
 from neuroevo.core.errors import InputError
 from neuroevo.core.seeds import generator
-from neuroevo.data.input_shape import IMAGES_MEASURED, input_shape  # noqa: F401
+from neuroevo.data.input_shape import input_shape
 from neuroevo.data.items import Collate
 from neuroevo.data.labels import optional_targets, targets_of
 from neuroevo.data.loading import LoadedTask, Loader

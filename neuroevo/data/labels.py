@@ -143,7 +143,7 @@ def _classes(parts: Mapping[str, Labels]) -> Targets:
         if unknown := sorted(set(named[part]) - known):
             raise InputError(
                 f"The class {unknown[0]!r} is in {part} but not in {train}, which has "
-                f"{', '.join(sorted(known)[:12])}. Spell the classes alike, or add training rows of it."
+                f"{', '.join(sorted(known)[:12])}. Spell them the same way, or add training rows of it."
             )
     return _numbered(named, declared)
 

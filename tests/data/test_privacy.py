@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from neuroevo.tasks import table
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
@@ -33,6 +32,7 @@ from neuroevo.evolve.search import SearchSettings
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.flow import fit
 from neuroevo.pipeline.splitting import contexts
+from neuroevo.tasks import table
 from neuroevo.train.distillation import distil
 from neuroevo.train.featurizers import fit_featurizer
 
@@ -80,7 +80,7 @@ def test_a_log_with_no_common_token_gets_an_empty_table_and_can_still_be_searche
 
 
 def planted(extreme):
-    """Column 0 has one far value in 20 copies, and only those rows set column 2."""
+    """Column 0 has one far value in 20 duplicates, and only those rows set column 2."""
     x = torch.randn(420, 3, generator=torch.Generator().manual_seed(0))
     x[:, 2] = 0
     x[400:] = torch.tensor([extreme, 0.5, extreme / 7])

@@ -16,7 +16,7 @@ from neuroevo.nets.macs import count_macs
 from neuroevo.train import fallback as training
 from neuroevo.train.fallback import train_fallback
 
-NO_CARD = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_the_mlp_trains_until_it_matches_scikit_learns_and_resumes_in_any_cycle(
         assert same == history and torch.equal(resumed(test.x), network(test.x))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NO_CARD)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NO_GPU)])
 def test_a_cycle_that_does_not_help_is_undone(letters, monkeypatch, device):
     letters = letters.to(torch.device(device))
     errors = iter([0.5] * 14 + [0.2] + [0.3] * 30)

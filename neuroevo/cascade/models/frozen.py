@@ -263,7 +263,7 @@ class Frozen(TorchModel):
         expected = self(x)
         in_float32 = self.reading.logits(Frozen.raw(traced.float(), x))
         if not (in_float32 - expected).abs().mean() <= BFLOAT16_TOLERANCE * expected.std():
-            raise ValueError("it is in bfloat16, and gives other scores in float32")
+            raise ValueError("it is in bfloat16, and gives different scores in float32")
         return traced
 
     def _traced(self, model: nn.Module, transform: Callable[[Tensor], Tensor] | None) -> "_Traced":

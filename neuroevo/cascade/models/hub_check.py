@@ -74,7 +74,7 @@ def _compare(name: str, loaded: hub.Pretrained, expected: list[tuple[Any, Tensor
         else:
             cause = "its tokenizer or image processor has a step that cannot be saved"
         raise InputError(
-            f"{name} would answer {expected[index][0]!r:.60} otherwise than it does in "
+            f"{name} would answer {expected[index][0]!r:.60} differently here than in "
             f"{loaded.recipe['library']}, as {cause}. {OWN_COLLATE}"
         )
 

@@ -30,8 +30,8 @@ def check_repeatable(frozen: Frozen, x: Inputs) -> None:
     for seed in range(REPEATS if frozen.has_side_effects else 1):
         if (frozen.with_draws_of(torch.tensor([seed]), batch) - first).abs().max() > allowed:
             raise InputError(
-                f"The {frozen.role.noun} gives the same input other scores on each call, even in eval mode, "
-                "so it has no one answer to keep. Remove the randomness: give F.dropout "
+                f"The {frozen.role.noun} gives the same input different scores on each call, even in eval "
+                "mode, so it has no single answer to keep. Remove the randomness: give F.dropout "
                 "training=self.training, call .eval() before exporting, and drop random transforms."
             )
 

@@ -27,7 +27,7 @@ from neuroevo.measure.forms import forms_of
 from neuroevo.runtimes.model import Saved
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # PyTorch deprecates several of these kinds of module
-NO_CARD = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 X = torch.randn(21, 3, generator=torch.Generator().manual_seed(0))
 MACS = 2 * 3 * 400
 
@@ -152,7 +152,7 @@ def state_of(model):
     return modes, [(one.device, one.dtype, one.requires_grad, one.tolist()) for one in tensors]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NO_CARD)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NO_GPU)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_runs_is_counted_timed_and_known_again_and_stays_as_it_was(kind, device):
     model, x = KINDS[kind](), X.to(device)
@@ -203,7 +203,7 @@ def test_rounding_is_no_dependence_on_the_batch():
     ids=["F.dropout", "NumPy's noise", "a branch at random", "exported in train mode"],
 )
 def test_a_model_that_answers_at_random_is_refused(model):
-    with pytest.raises(InputError, match=r"other scores on each call.*randomness"):
+    with pytest.raises(InputError, match=r"different scores on each call.*randomness"):
         frozen_of(model(), HELD_OUT.tensors[0])
 
 
@@ -361,7 +361,7 @@ def test_the_callers_torch_settings_hold_and_change_no_answer(fitted):
     assert torch.equal(torch.get_rng_state(), generator)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NO_CARD)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NO_GPU)])
 def test_the_built_in_fallback_trains_under_the_callers_torch_settings(device):
     with unusual_settings():
         cascade = fit(None, device)
@@ -390,7 +390,7 @@ def test_a_listed_class_without_rows_that_the_model_lacks():
     assert torch.equal(cascade.predict(100 * X).label, X.argmax(1) + 1)
 
 
-@NO_CARD
+@NO_GPU
 @pytest.mark.parametrize("home", ["cpu", "cuda"])
 def test_with_cuda_the_model_stays_where_it_is_until_the_cascade_is_moved(home, tmp_path):
     before, shift = state_of(model := network().to(home)), torch.zeros(3)
@@ -405,7 +405,7 @@ def test_with_cuda_the_model_stays_where_it_is_until_the_cascade_is_moved(home, 
         assert model[0].weight.device.type == device
 
 
-@NO_CARD
+@NO_GPU
 def test_a_cuda_model_behind_a_transform_that_needs_the_cpu():
     frozen = frozen_of(network().cuda(), X.cuda(), transform=lambda x: x - torch.zeros(3))
     torch.testing.assert_close(frozen(X.cuda()), 4 * X.cuda(), atol=0.05, rtol=0)
