@@ -47,7 +47,7 @@ To use your own code, name it in a _target_. The keys beside it are its argument
 
   fallback=custom fallback.model._target_=MODULE.CLASS fallback.weights=FILE
   candidates.NAME.model._target_=...            a small model that competes as a stage
-  designer._target_=..., tuner._target_=..., objective._target_=...
+  designer._target_=..., tuner._target_=..., objective._target_=..., compression._target_=...
 """
 
 

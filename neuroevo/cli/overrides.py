@@ -88,12 +88,12 @@ def _parsed(override: str) -> Override | None:
 
 
 def _with_own_components(arguments: Sequence[str]) -> Iterator[str]:
-    """Rewrite the keys of a user's own designer, tuner or objective.
+    """Rewrite the keys of a user's own designer, tuner, objective or compression transform.
 
     `ROLE._target_=` names such a component, and the other keys under `ROLE` are its arguments.
     """
     keys = [argument.lstrip("+").partition("=")[0] for argument in arguments]
-    own = [role for role in (*ROLES, "objective") if f"{role}._target_" in keys]
+    own = [role for role in (*ROLES, "objective", "compression") if f"{role}._target_" in keys]
     usual = [f"objective.{field.name}" for field in fields(ObjectiveSettings)]
     for key, argument in zip(keys, arguments, strict=True):
         role, dot, rest = argument.lstrip("+").partition(".")

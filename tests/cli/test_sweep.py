@@ -22,10 +22,8 @@ from neuroevo.pipeline import flow
 from neuroevo.report import sweep_table
 from neuroevo.runs.sweep_folder import SweepJob
 
-TINY = [
-    *("device=cpu", "search.generations=2", "search.population=4", "search.restarts=1"),
-    *("tuner.polish=3", "tuner.cma_evaluations=0"),
-]
+# A tuner without gradients spares each job's process the slow import of PyTorch's optimisers.
+TINY = ["device=cpu", "search.generations=2", "search.population=4", "search.restarts=1", "tuner=mutation"]
 MODULE = """
 import os, signal
 from pathlib import Path

@@ -207,7 +207,7 @@ class _Readings:
         return f"{locate(self.column, int((self.codes == code).argmax()))}: {self.texts[code][:40]!r}"
 
 
-def _convention_of(options: ReadOptions, kind: ColumnType) -> str | bool | None:
+def _convention_of(options: ReadOptions, kind: ColumnType) -> Any:
     return options.decimal if kind == "number" else options.day_first
 
 

@@ -1,7 +1,7 @@
 """Encoders, which turn one column into floats.
 
-Each has `fit` to learn from a training column, `encode` to give `[rows, features]`, `features` to name those,
-and `describe` for `neuroevo inspect`. Their fields are saved in run folders: add fields, but change none.
+Each has `fit`, `features`, `encode` and `describe`. The last gives a few words for `neuroevo inspect`. Their
+fields are saved in run folders: add fields, but change none.
 """
 
 from dataclasses import dataclass, replace
@@ -50,9 +50,11 @@ class NumberEncoder:
         )
 
     def features(self, name: str) -> list[str]:
+        """Return the name of the one feature, which shows any offset."""
         return [f"{name} {'-' if self.offset > 0 else '+'} {abs(self.offset)!r}" if self.offset else name]
 
     def encode(self, column: pd.Series) -> np.ndarray:
+        """Return float64 `[rows, 1]`."""
         check_numbers(column)
         values = column.to_numpy()
         values = np.where(np.isnan(values), self.fill, values)
@@ -77,14 +79,17 @@ class CategoryEncoder:
 
     @classmethod
     def fit(cls, column: pd.Series, statistics: SharedStatistics) -> "CategoryEncoder":
+        """Choose the most frequent categories of a training column."""
         # A rare value, such as a name, may be private, so it must not be saved with the model.
         counts = statistics.common_values(column).sort_values(ascending=False, kind="stable")
         return cls(categories=sorted(counts.index[:MAX_CATEGORIES]))
 
     def features(self, name: str) -> list[str]:
+        """Return a name such as `colour=red` for each category."""
         return [f"{name}={category}" for category in self.categories]
 
     def encode(self, column: pd.Series) -> np.ndarray:
+        """Return booleans `[rows, categories]`."""
         codes, values = pd.factorize(column.to_numpy())
         # One value at a time, so that a row's encoding does not depend on the rows beside it.
         matches = [match_names([value], self.categories).get(value) for value in values]
@@ -111,6 +116,7 @@ class DateEncoder:
 
     @classmethod
     def fit(cls, column: pd.Series, statistics: SharedStatistics, trend: bool) -> "DateEncoder":
+        """Choose the origin, and the cycles that the training dates cover."""
         dates = column.dropna().sort_values()
         days = (dates.iloc[-1] - dates.iloc[0]) / _DAY
         cycles = [
@@ -126,10 +132,12 @@ class DateEncoder:
         return replace(encoder, seen=[bound.tolist() for bound in seen])
 
     def features(self, name: str) -> list[str]:
+        """Return the names of the features: the days, if `trend` is set, and then two for each cycle."""
         waves = [f"{name} {cycle} {wave}" for cycle in self.cycles for wave in ("sin", "cos")]
         return [f"{name} days", *waves] if self.trend else waves
 
     def encode(self, column: pd.Series) -> np.ndarray:
+        """Return float64 `[rows, features]`. A missing date is encoded as `origin`."""
         origin = pd.Timestamp(self.origin)
         dates = column.fillna(origin)
         parts = [(dates - origin) / _DAY] if self.trend else []
