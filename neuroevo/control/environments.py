@@ -5,11 +5,12 @@ then all those of the second, and so on.
 """
 
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -91,14 +92,20 @@ class Environment:
             raise InputError(f"The environment {self.spec.id} failed with {said(error)}.") from error
 
 
-class Episodes(Protocol):
+class Episodes(ABC):
     """Many episodes that are stepped together. With E seeds, there are `members * E` of them."""
 
-    environment: Environment
+    def __init__(self, environment: Environment) -> None:
+        self.environment = environment
+        self._observations = codec_of(environment.observations)
+        self._actions = codec_of(environment.actions)
+        self._instances: list[Any] = []
 
+    @abstractmethod
     def reset(self, members: int, seeds: Sequence[int]) -> np.ndarray:
         """Start the episodes, and return their first `[members * E, inputs]` inputs, not yet scaled."""
 
+    @abstractmethod
     def step(self, outputs: np.ndarray, live: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Act on the nets' `[members * E, outputs]` outputs in the episodes that are `live`.
 
@@ -109,18 +116,14 @@ class Episodes(Protocol):
 
     def close(self) -> None:
         """Close the environments. The next `reset` creates new ones."""
+        while self._instances:
+            self._instances.pop().close()
 
 
-class EnvironmentInstances:
+class EnvironmentInstances(Episodes):
     """`Episodes` with one environment instance each. Unlike SyncVectorEnv, it does not step episodes that
     have ended.
     """
-
-    def __init__(self, environment: Environment) -> None:
-        self.environment = environment
-        self._observations = codec_of(environment.observations)
-        self._actions = codec_of(environment.actions)
-        self._instances: list[Any] = []
 
     def reset(self, members: int, seeds: Sequence[int]) -> np.ndarray:
         import gymnasium
@@ -160,41 +163,27 @@ class EnvironmentInstances:
                 f"observation space: {one_line(error)}"
             ) from None
 
-    def close(self) -> None:
-        while self._instances:
-            self._instances.pop().close()
 
-
-class VectorEnvironment:
+class VectorEnvironment(Episodes):
     """`Episodes` in the environment's own vectorised implementation, which steps all of them as arrays."""
-
-    def __init__(self, environment: Environment) -> None:
-        self.environment = environment
-        self._observations = codec_of(environment.observations)
-        self._actions = codec_of(environment.actions)
-        self._vector: Any = None
 
     def reset(self, members: int, seeds: Sequence[int]) -> np.ndarray:
         import gymnasium
 
         with self.environment.reporting_errors():
-            if self._vector is None or self._vector.num_envs != members * len(seeds):
+            if not self._instances or self._instances[0].num_envs != members * len(seeds):
                 self.close()
-                self._vector = gymnasium.make_vec(self.environment.spec, members * len(seeds))
-            self._vector.np_random = _SharedGenerator(members, seeds)
-            return self._observations.encode(self._vector.reset()[0])
+                self._instances.append(gymnasium.make_vec(self.environment.spec, members * len(seeds)))
+            (vector,) = self._instances
+            vector.np_random = _SharedGenerator(members, seeds)
+            return self._observations.encode(vector.reset()[0])
 
     def step(self, outputs: np.ndarray, live: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         actions = self._actions.decode(outputs)
         with self.environment.reporting_errors():
-            observations, rewards, terminated, truncated, _ = self._vector.step(actions)
+            observations, rewards, terminated, truncated, _ = self._instances[0].step(actions)
             rewards = single_numbers(rewards, "the reward")
             return self._observations.encode(observations), rewards, _ended(terminated, truncated)
-
-    def close(self) -> None:
-        if self._vector is not None:
-            self._vector.close()
-            self._vector = None
 
 
 def _ended(terminated: Any, truncated: Any) -> np.ndarray:

@@ -4,6 +4,7 @@ Searches on rows, `Evolution` and the search for a policy all use it. They diffe
 come from.
 """
 
+import operator
 from collections.abc import Generator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -57,6 +58,7 @@ class SearchCore:
         self._seed = seed
         self._evaluator = evaluator
         self._ranks = evaluator.ranks if evaluator else Ranks()
+        self._on_rank_0 = self._ranks.first if evaluator else operator.call
         # The round in progress, and the graphs whose losses it waits for.
         self._waiting: tuple[Generator[GraphBatch, np.ndarray, None], GraphBatch] | None = None
         # A round in progress is saved as the state before it and the losses since, and replayed from those.
@@ -91,7 +93,7 @@ class SearchCore:
     def _round(self, rng: np.random.Generator | None) -> Generator[GraphBatch, np.ndarray, None]:
         if self._evaluator is None:  # the caller may then save the search in the middle of the round
             self._state_before = self._designer_state()
-        generation = self._ranks.first(self._propose)
+        generation = self._on_rank_0(self._propose)
         tuned = Tuned(generation.graphs)
         if self._tuner:
             rng = rng or generator(self._seed, "tuner", self.rounds)
@@ -105,7 +107,7 @@ class SearchCore:
         if gradients:  # all ranks help to compute those that the population asks for
             self._ranks.lead(lambda shared: self.population.tell(graphs, losses, shared), gradients)
         else:
-            self._ranks.first(lambda: self.population.tell(graphs, losses, None))
+            self._on_rank_0(lambda: self.population.tell(graphs, losses, None))
         self.rounds += 1
 
     def _propose(self) -> Generation:
@@ -116,7 +118,10 @@ class SearchCore:
         return Generation(graphs, settled, progress=min(self.rounds / self._space.generations, 1))
 
     def _designer_state(self) -> dict[str, Any]:
-        return {"population": copied(self.population.state_dict()), "rng": self.rng.bit_generator.state}
+        state = self.population.state_dict()
+        if self.population.changes_state_in_place:
+            state = copied(state)
+        return {"population": state, "rng": self.rng.bit_generator.state}
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state as arrays and JSON values. With an evaluator, call it only between rounds."""

@@ -132,12 +132,11 @@ class Evolution:
         if self._asked is None or self._nets is None:
             members = self._core.ask()
             graphs = members.followed_by(self._contest.entries(members, self.population.favourite()))
-            nets = (
-                PopulationNet(graphs, self.device) if self._nets is None else self._nets.with_graphs(graphs)
-            )
-            nets.numbers.requires_grad = False
+            if self._nets is None:
+                self._nets = PopulationNet(graphs, self.device).requires_grad_(False)
+            else:
+                self._nets = self._nets.with_graphs(graphs)
             self._asked = graphs
-            self._nets = nets
         return self._nets
 
     def tell(self, losses: ArrayLike) -> None:

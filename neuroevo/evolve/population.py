@@ -49,6 +49,8 @@ class Population(ABC):
 
     # [P]: the members of the last ask() whose weights random mutation should not change.
     settled: np.ndarray | None = None
+    # False promises that a result of state_dict() never changes later, which spares the search a copy of it.
+    changes_state_in_place = True
     noisy = False  # whether the loss of one net varies; `Evolution` sets this before each tell()
 
     @abstractmethod

@@ -63,6 +63,8 @@ def is_same(loss: float, other: float) -> bool:
     return math.isclose(loss, other, rel_tol=1e-5, abs_tol=1e-9)
 
 
-def is_better(losses: np.ndarray | float, rivals: np.ndarray | float) -> np.ndarray:
+def is_better(losses: np.ndarray | float, rivals: np.ndarray | float) -> Any:
     """Compare elementwise with `<`, except that any number beats NaN."""
+    if isinstance(losses, float) and isinstance(rivals, float):  # NumPy is slow on single numbers
+        return not (losses >= rivals or math.isnan(losses))
     return ~(np.greater_equal(losses, rivals) | np.isnan(losses))

@@ -38,9 +38,11 @@ class Race:
         can only tie with the incumbent.
         """
         with np.errstate(invalid="ignore"):
-            leads = np.where(np.isfinite(incumbent), incumbent - losses, np.inf)
-        leads[~np.isfinite(losses)] = np.nan
-        leads[losses == incumbent] = 0
+            leads = incumbent - losses
+        if not np.isfinite(leads).all():
+            leads = np.where(np.isfinite(incumbent), leads, np.inf)
+            leads[~np.isfinite(losses)] = np.nan
+            leads[losses == incumbent] = 0
         self.losses = np.concatenate([self.losses, losses], axis=1)
         self.leads = np.concatenate([self.leads, leads], axis=1)
         self.last_round = losses.shape[1]

@@ -164,4 +164,4 @@ class Strategy(Optimizer):
         self._scale(factor)
 
     def _scale(self, factor: float) -> None:
-        self.shape = self.shape * min(factor, self.limit / np.linalg.norm(self.shape))
+        self.shape = self.shape * min(factor, self.limit / math.sqrt(np.vdot(self.shape, self.shape)))

@@ -1,4 +1,4 @@
-"""Setting up the searches: what they learn from and minimise. And adding up what they cost."""
+"""Setting up the searches of a fit, with what they learn from and minimise, and adding up their cost."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,15 +26,20 @@ from neuroevo.runtimes.cost import Cost
 from neuroevo.runtimes.onnx.model import OnnxModel
 from neuroevo.train.distillation import TeacherLogits, teacher_logits
 
-SELECTING_COST = 2.0  # the coded designers' price of an input; a column of noise gains about 0.5 by chance
-LAST_STAGE_SHARE = 0.05  # about this share of rows pays for the largest net, as smaller ones stand before it
-NEGLIGIBLE = 0.005  # of a copy's time; no net is pruned below this
-GRADIENT_PASSES = 3  # a backward pass costs two forward ones; rows that were only scored are charged it too
+SELECTING_COST = 2.0  # the GA and GP designers' penalty for an input; a column of noise gains about 0.5
+LAST_STAGE_SHARE = 0.05  # about this share of the rows reaches the largest net, behind the smaller ones
+NEGLIGIBLE = 0.005  # no net is pruned below this share of the cost of a compressed model
+GRADIENT_PASSES = 3  # a backward pass costs two forward passes; rows that were only scored count the same
 
 
 def get_teacher(context: Context, fallback: Fallback) -> TeacherLogits | None:
-    """The fallback's logits, if gradient steps are to distil them. A user's surrogate wants the labels."""
-    settings, x = context.settings, context.splits.train.x
+    """Return the fallback's logits for distillation, or None if the nets learn from the labels.
+
+    They learn from the labels without a fallback, with a tuner that does not distil, and with a user's own
+    surrogate loss.
+    """
+    settings = context.settings
+    x = context.splits.train.x
     if (
         fallback.module is None
         or not settings.tuner.distils
@@ -44,24 +49,30 @@ def get_teacher(context: Context, fallback: Fallback) -> TeacherLogits | None:
     scores = (context.features or context.splits.train).scores
     if scores is not None and not _augment(context).active:
         return TeacherLogits(scores[None], None)
-    rng = generator(settings.seed, "lessons")  # a stream's name is part of what a seed gives
+    rng = generator(settings.seed, "lessons")  # another name would change seeded results
     return teacher_logits(
         fallback.module, fallback.macs, x, _augment(context), rng, context.progress, context.ranks
     )
 
 
 def start_searches(
-    context: Context, fallback: Fallback, teacher: TeacherLogits | None, copies: Sequence[Member] = ()
+    context: Context, fallback: Fallback, teacher: TeacherLogits | None, compressed: Sequence[Member] = ()
 ) -> Searches:
-    """Where onnxruntime has `copies`, a deferred row costs no more than the cheapest whole one."""
-    settings, augment, targets = context.settings, _augment(context), context.target_scale
+    """Create the searches of a fit, ready for their first step.
+
+    If there are `compressed` models of the fallback, a row that the nets pass on is expected to cost no more
+    than the cheapest of those that answers on its own.
+    """
+    settings = context.settings
+    augment = _augment(context)
+    targets = context.target_scale
     train, validation = (
         targets.scaled(rows) if targets else rows
         for rows in map(context.pooled, (context.splits.train, context.splits.validation))
     )
-    whole = [one for _, one in copies if isinstance(one, OnnxModel) and len(one.outputs) == 1]
+    whole = [model for _, model in compressed if isinstance(model, OnnxModel) and len(model.outputs) == 1]
     chains = [(*last.before, last) for last in whole]
-    edges = min((sum(context.cost.in_edges(one, 0) for one in chain) for chain in chains), default=0)
+    edges = min((sum(context.cost.in_edges(part, 0) for part in chain) for chain in chains), default=0)
     problem = Problem(
         train=train,
         validation=validation,
@@ -77,11 +88,12 @@ def start_searches(
         seed=settings.seed,
         ranks=context.ranks,
     )
-    has_thin_classes = settings.certified and context.budget.thin_classes  # which has been said already
+    has_thin_classes = settings.certified and context.budget.thin_classes  # the user has already been told
     if has_thin_classes or (whole and not context.has_rows_to_learn):
         if not has_thin_classes:
             context.note(
-                "The log has too few rows for each class to evolve nets from, so only copies are tried."
+                "The log has too few rows for each class to evolve nets from, so only compressed models "
+                "are tried."
             )
         return Searches([], problem, context.progress, context.checkpoints)
     searches = settings.designer.searches(problem)
@@ -91,12 +103,15 @@ def start_searches(
 
 
 def _serving(context: Context, fallback: Fallback, chains: Sequence[Sequence[OnnxModel]]) -> Serving:
-    """Each of the `chains` is a whole copy of the fallback, in its parts."""
-    cost, featurizer, pooling = context.cost, context.featurizer, context.pooling
-    prices = [Cost(*np.sum([cost.of_model(one, one.macs) for one in chain], 0)) for chain in chains]
-    prices.append(cost.of_model(fallback.module, fallback.macs))
+    """Describe what serving a cascade costs. Each of the `chains` holds the parts of one compressed model."""
+    cost = context.cost
+    featurizer = context.featurizer
+    pooling = context.pooling
+    costs = [Cost(*np.sum([cost.of_model(part, part.macs) for part in chain], 0)) for chain in chains]
+    costs.append(cost.of_model(fallback.module, fallback.macs))
 
-    n, settings = len(context.splits.calibration), context.settings
+    n = len(context.splits.calibration)
+    settings = context.settings
     harms = (harms_allowed(n, settings.budget, 1 - settings.confidence) + 1) / n
 
     def features(inputs: np.ndarray) -> Cost:
@@ -105,9 +120,9 @@ def _serving(context: Context, fallback: Fallback, chains: Sequence[Sequence[Onn
 
     return Serving(
         cost=cost,
-        last_resort=min(prices, key=lambda one: one.mean(1, cost.batch_size)),
-        disagreement=harms
-        + fallback.validation_error / 4,  # where the fallback errs, a change may do no harm
+        last_resort=min(costs, key=lambda option: option.mean(1, cost.batch_size)),
+        # Where the fallback is wrong, a changed answer may do no harm.
+        disagreement=harms + fallback.validation_error / 4,
         max_stages=settings.max_stages,
         teacher=cache(lambda: ScoredRows.by(fallback.module, context.splits.validation).scores),
         features=features,
@@ -116,27 +131,27 @@ def _serving(context: Context, fallback: Fallback, chains: Sequence[Sequence[Onn
 
 
 def fitness_for(context: Context, fallback: Fallback, scale: TargetScale | None = None) -> Fitness:
-    """For targets that have been through `scale`."""
-    settings, n = context.settings, len(context.splits.train)
+    """Return what the searches minimise. `scale` is the scaling that regression targets have been given."""
+    settings = context.settings
+    n = len(context.splits.train)
     if (input_cost := settings.search.input_cost) is None:
         input_cost = SELECTING_COST * (settings.designer.selects_inputs and not settings.has_fallback)
     mac_price = 1 / _in_edges(context, fallback) if settings.has_fallback else settings.search.edge_cost / n
     if settings.certified and settings.max_stages > 1:
         mac_price *= LAST_STAGE_SHARE
-    # A stage's mistakes do no harm where the fallback errs too, as it does on about half of those rows.
+    # A stage's mistake does no harm if the fallback is wrong too, which holds for about half of its errors.
     allowed = settings.budget + fallback.validation_error / 2 if settings.certified else None
     objective, judge = objectives_for(context.classes, settings.objective, allowed)
     if isinstance(objective, OwnObjective) and not context.classes:
         scale = scale or TargetScale(0.0, 1.0, None)
-        y, centre = (
-            scale.scaled(context.pooled(context.splits.train)).y,
-            scale.centre + context.splits.target_offset,
-        )
+        y = scale.scaled(context.pooled(context.splits.train)).y
+        centre = scale.centre + context.splits.target_offset
         objective = judge = objective.unscaling(centre, scale.scale, y)
     return Fitness(objective, judge, mac_price, input_cost / n)
 
 
 def _in_edges(context: Context, fallback: Fallback) -> int:
+    """Return the cost of the fallback, as the number of edges of an evolved net that would cost as much."""
     if fallback.module is None or not context.settings.certified:
         return fallback.macs
     return context.cost.in_edges(fallback.module, fallback.macs)
@@ -149,12 +164,21 @@ def _augment(context: Context) -> Augment:
 def search_cost(
     context: Context, fallback_macs: int, searches: Searches, champions: list[Graph], stopwatch: Stopwatch
 ) -> SearchCost:
-    """A generation's row evaluations count at its mean size, and those after the last at the champions'."""
-    problem, splits, macs, done = searches.problem, context.splits, 0.0, dict[str, int]()
+    """Estimate what the searches have cost, in seconds and multiply-accumulates.
+
+    The rows that a generation evaluated count at the mean size of its nets. Those after the last generation
+    count at the mean size of the champions.
+    """
+    problem = searches.problem
+    splits = context.splits
+    macs = 0.0
+    done = dict[str, int]()
     for row in searches.history:
         macs += (row["row_evaluations"] - done.get(row["part"], 0)) * row["mean_macs"]
         done[row["part"]] = row["row_evaluations"]
-    macs += (searches.row_evaluations - sum(done.values())) * fmean([one.macs for one in champions] or [0])
+    macs += (searches.row_evaluations - sum(done.values())) * fmean(
+        [graph.macs for graph in champions] or [0]
+    )
     macs *= GRADIENT_PASSES if problem.tuner.uses_gradients else 1
     scored = problem.teacher.scores.shape[:2].numel() if problem.teacher else 0
     scored += (len(splits.validation) + len(splits.calibration)) * problem.certified

@@ -238,7 +238,7 @@ def test_the_exported_net_acts_as_the_policy_does(docking, cartpole):
         policy, env = neuroevo.load(folder), gymnasium.make(name)
         session = onnxruntime.InferenceSession("policy.onnx")
         (observation, _), state = env.reset(seed=0), None
-        kept = [np.zeros((1, one.shape[1]), np.float32) for one in session.get_inputs()[1:]]
+        kept = [np.zeros((1, entry.shape[1]), np.float32) for entry in session.get_inputs()[1:]]
         assert len(kept) == (folder == docking)
         for _ in range(20):
             x = spaces.flatten(env.observation_space, observation)[None]

@@ -116,7 +116,7 @@ def test_state_that_outlasts_an_episode_is_named_and_the_return_still_replays(re
     assert "keeps state" in summary(result) and "Bonus" in summary(result)
 
 
-def test_copies_that_share_a_generator_are_tested_one_after_another(register):
+def test_instances_that_share_a_generator_are_tested_one_after_another(register):
     shared = {}
 
     class Global(Guess):

@@ -37,9 +37,9 @@ def plain_return(gains, seed, start=None):
     return total
 
 
-@pytest.mark.parametrize("copies, workers", [(64, 1), (2, 1), (5, 2)])
-def test_copies_give_the_returns_of_a_plain_loop_however_they_are_shared(copies, workers, monkeypatch):
-    monkeypatch.setattr(rollouts, "MAX_INSTANCES", copies)
+@pytest.mark.parametrize("instances, workers", [(64, 1), (2, 1), (5, 2)])
+def test_instances_give_the_returns_of_a_plain_loop_however_they_are_shared(instances, workers, monkeypatch):
+    monkeypatch.setattr(rollouts, "MAX_INSTANCES", instances)
     monkeypatch.setattr(rollouts, "SECONDS_BEFORE_WORKERS", 0)
     with opened(workers=workers, max_episode_steps=60) as player:
         played = player.on_instances(UNSCALED, PUSHERS, [7, 8, 9])
@@ -52,10 +52,10 @@ def test_a_vector_environment_gives_all_members_the_same_episodes_and_counts_non
         starts = player.vector.reset(len(GAINS), [1, 2, 3])[:3]
         played = play_nets(player.vector, UNSCALED, PUSHERS, [1, 2, 3])
     assert len(np.unique(starts)) == starts.size
-    assert played.returns.tolist() == [[plain_return(gains, 0, one) for one in starts] for gains in GAINS]
+    assert played.returns.tolist() == [[plain_return(gains, 0, start) for start in starts] for gains in GAINS]
 
 
-def test_a_vector_environment_whose_episodes_cannot_be_shared_gives_way_to_copies(register):
+def test_a_vector_environment_whose_episodes_cannot_be_shared_gives_way_to_instances(register):
     class Unseeded(CartPoleVectorEnv):
         def reset(self, **_):
             return super().reset(seed=5)

@@ -81,9 +81,11 @@ def test_the_shaping_genes_decide_which_edges_go():
 def test_genomes_span_every_count_of_stages_and_keep_the_most_important_frames():
     genes = Genes(LADDER, serving(frames=np.arange(12) % 4), np.array([1, 1000, 10, 100.0]))
     recipes = list(map(genes.recipe, genes.coding.decode(genes.coding.sample(200, np.random.default_rng(0)))))
-    assert {len(one.stages) for one in recipes} == {1, 2, 3}
-    assert {(one.stages[0].edges >= 500, one.stages[-1].edges <= 64_000) for one in recipes} == {(True, True)}
-    kept = {tuple(np.unique(np.flatnonzero(one.inputs) % 4)) for one in recipes}
+    assert {len(recipe.stages) for recipe in recipes} == {1, 2, 3}
+    assert {(recipe.stages[0].edges >= 500, recipe.stages[-1].edges <= 64_000) for recipe in recipes} == {
+        (True, True)
+    }
+    kept = {tuple(np.unique(np.flatnonzero(recipe.inputs) % 4)) for recipe in recipes}
     assert kept == {(1,), (1, 3), (1, 2, 3), (0, 1, 2, 3)}
 
 
@@ -117,7 +119,9 @@ def test_only_the_best_quarter_race_on_and_none_left_behind_outranks_them():
         lengths.append(length)
         return recipe.thrift if length == 1 else 10 - recipe.thrift
 
-    costs = evolution(cost).race([Recipe((Rung(1),), thrift=one) for one in (5, 2, 8, 1, 7, 6, 4, 3)])[:, 0]
+    costs = evolution(cost).race([Recipe((Rung(1),), thrift=thrift) for thrift in (5, 2, 8, 1, 7, 6, 4, 3)])[
+        :, 0
+    ]
     assert lengths == [1] * 8 + [LONGER] * 2 and costs == pytest.approx([9, 8, 9, 9, 9, 9, 9, 9])
     assert costs.argsort()[:2].tolist() == [1, 3]
 

@@ -7,7 +7,7 @@ from neuroevo.evolve.contest import Contest
 
 
 def play(contest, qualities, luck=lambda count: 0):
-    members = GraphBatch.of([Graph.from_edges(1, 1, [0], [1], [one]) for one in qualities])
+    members = GraphBatch.of([Graph.from_edges(1, 1, [0], [1], [quality]) for quality in qualities])
     graphs = members.followed_by(contest.entries(members, None))
     contest.update(graphs, graphs.weight.astype(float) + luck(len(graphs)))
     return contest.best.weight[0]
@@ -15,7 +15,7 @@ def play(contest, qualities, luck=lambda count: 0):
 
 def test_without_noise_the_lowest_loss_wins_at_once():
     contest = Contest()
-    assert [play(contest, one) for one in ([5, 4], [6, 7], [9, 3], [3.5, 8])] == [4, 4, 3, 3]
+    assert [play(contest, quality) for quality in ([5, 4], [6, 7], [9, 3], [3.5, 8])] == [4, 4, 3, 3]
 
 
 def test_one_stroke_of_luck_does_not_unseat_a_proven_net_but_a_better_net_does():

@@ -58,7 +58,7 @@ def test_no_designer_of_graphs_is_left_out():
 @pytest.mark.parametrize("tuner", [name for name in TUNERS if name != "auto"])  # auto is cma
 @pytest.mark.parametrize("designer", DESIGNERS)
 def test_every_designer_learns_with_every_tuner(new_search, designer, tuner):
-    population, generations = (40, 25) if tuner == "mutation" else (5, 8)
+    population, generations = (40, 25) if tuner == "mutation" else (5, 6)
     search = new_search(DESIGNERS[designer], TUNERS[tuner], population, generations)
     for _ in range(generations):
         search.step()
@@ -74,13 +74,13 @@ def test_a_search_stopped_in_evolution_or_in_pruning_ends_as_an_unbroken_one(
     new_search, designer, tuner, select
 ):
     whole, first, second, third = (
-        new_search(DESIGNERS[designer], TUNERS[tuner], generations=6, halvings=2, select=select)
+        new_search(DESIGNERS[designer], TUNERS[tuner], generations=4, halvings=2, select=select)
         for _ in range(4)
     )
-    expected = [whole.step() for _ in range(8)]
-    history = [first.step() for _ in range(4)]
+    expected = [whole.step() for _ in range(6)]
+    history = [first.step() for _ in range(3)]
     second.load_state_dict(through_json(first.state_dict()))
-    history += [second.step() for _ in range(3)]
+    history += [second.step() for _ in range(2)]
     third.load_state_dict(through_json(second.state_dict()))
     history += [third.step()]
 

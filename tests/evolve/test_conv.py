@@ -174,8 +174,8 @@ def test_a_search_stopped_in_any_phase_ends_as_an_unbroken_one(bars, result, tmp
     assert torch.equal(again.cascade(x), result.cascade(x)) and again.history == result.history
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
-def test_one_seed_gives_one_search_on_a_card(bars):
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_one_seed_gives_one_search_on_a_gpu(bars):
     first, second = (flow.run(bars, quick(device="cuda")) for _ in range(2))
     x = first.splits.test.x
     assert torch.equal(first.cascade(x), second.cascade(x)) and first.history == second.history

@@ -60,7 +60,7 @@ def test_every_net_is_counted_and_the_best_is_the_best_of_them(setup):
 def test_a_saved_search_goes_on_exactly(setup, tmp_path):
     whole = run(Evolution(2, 1, seed=3, **setup), 14)
     search = Evolution(2, 1, seed=3, **setup)
-    own = {role: one for role, one in setup.items() if not isinstance(one, str | int)}
+    own = {role: value for role, value in setup.items() if not isinstance(value, str | int)}
     for generations in (0, 2, 10):
         run(search, generations).save(tmp_path / "search")
         search = Evolution.load(tmp_path / "search", **own)
@@ -83,7 +83,7 @@ def test_species_that_end_are_saved_exactly_and_keep_to_the_limits():
     search = new()
     for _ in range(60):
         nets = search.ask().graphs
-        assert len(nets) == 32 and max(one.n_hidden for one in nets) <= 4 and max(nets.macs) <= 24
+        assert len(nets) == 32 and max(graph.n_hidden for graph in nets) <= 4 and max(nets.macs) <= 24
         state = run(search, 1, floored).state_dict()
         search = new()
         search.load_state_dict(state)

@@ -105,16 +105,18 @@ def test_crossover_takes_unmatched_genes_from_the_fitter_parent_or_on_a_tie_from
 
 
 def test_deletions_take_the_weakest_and_leave_no_loose_ends():
-    start, one = genome({(0, 4): 3, (1, 6): 2, (6, 5): -0.1, (2, 7): 1, (7, 4): 1}), np.array([1])
+    start, counts = genome({(0, 4): 3, (1, 6): 2, (6, 5): -0.1, (2, 7): 1, (7, 4): 1}), np.array([1])
     expected = {(0, 4), (2, 7), (7, 4)}
-    assert set(genes_of(variation.drop_dead_ends(variation.delete_edges(start, one, True, None)))) == expected
-    assert set(genes_of(variation.delete_nodes(start, one, True, None))) == expected
+    assert (
+        set(genes_of(variation.drop_dead_ends(variation.delete_edges(start, counts, True, None)))) == expected
+    )
+    assert set(genes_of(variation.delete_nodes(start, counts, True, None))) == expected
 
 
 def test_toggle_and_activation_change_touch_one_gene():
-    start, one, rng = genome({(0, 6): 1, (6, 4): 1}), np.array([1]), np.random.default_rng(0)
-    assert variation.toggle_edges(start, one, rng).edges.enabled.sum() == 1
-    assert variation.change_activations(start, one, [4], rng).nodes.activation.tolist() == [0, 0, 4]
+    start, counts, rng = genome({(0, 6): 1, (6, 4): 1}), np.array([1]), np.random.default_rng(0)
+    assert variation.toggle_edges(start, counts, rng).edges.enabled.sum() == 1
+    assert variation.change_activations(start, counts, [4], rng).nodes.activation.tolist() == [0, 0, 4]
 
 
 def test_distance_by_hand():
@@ -126,8 +128,8 @@ def test_distance_by_hand():
 
 @pytest.mark.parametrize(("first", "expected"), [({(0, 4): 1}, 2), ({}, 1)])
 def test_genomes_that_share_no_gene_are_a_finite_distance_apart(first, expected):
-    one, other = genome(first), genome({(1, 5): 1})
-    assert distances(one, other, NeatSettings()) == distances(other, one, NeatSettings()) == expected
+    own, other = genome(first), genome({(1, 5): 1})
+    assert distances(own, other, NeatSettings()) == distances(other, own, NeatSettings()) == expected
 
 
 def test_each_genome_joins_the_first_species_whose_founder_is_near():
@@ -136,10 +138,10 @@ def test_each_genome_joins_the_first_species_whose_founder_is_near():
         designer.tell(designer.ask(), rng.random(60))
     genomes, settings = designer.genomes, NeatSettings(compatibility=0.5, species=0)
 
-    def distance(one, other):
-        shared = one.keys() & other.keys()
-        gap = sum(abs(one[edge] - other[edge]) for edge in shared) / max(len(shared), 1)
-        return len(one.keys() ^ other.keys()) / max(len(one), len(other), 1) + 0.4 * gap
+    def distance(own, other):
+        shared = own.keys() & other.keys()
+        gap = sum(abs(own[edge] - other[edge]) for edge in shared) / max(len(shared), 1)
+        return len(own.keys() ^ other.keys()) / max(len(own), len(other), 1) + 0.4 * gap
 
     founders, expected = [], []
     for genes in (genes_of(genomes.take(np.array([member]))) for member in range(60)):

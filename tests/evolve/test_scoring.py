@@ -23,7 +23,7 @@ from neuroevo.train.sampler import Sampler
 
 INPUTS, CLASSES = 6, tuple("abcde")
 SCORINGS = [*CLASS_OBJECTIVES, "cascade_cost", "squared_error"]
-NO_CARD = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 HOST_READS = {"item", "tolist", "cpu", "numpy", "nonzero", "__array__", "__bool__", "__float__", "__int__"}
 
 
@@ -90,8 +90,8 @@ class HostReads(TorchFunctionMode):
 
 @pytest.mark.parametrize("scoring", SCORINGS)
 @torch.no_grad()
-def test_a_card_is_given_the_same_operations_for_any_population_and_is_never_read(scoring):
-    """A fake card holds no values, so reading one raises, and so does mixing it with the CPU."""
+def test_a_gpu_is_given_the_same_operations_for_any_population_and_is_never_read(scoring):
+    """A fake GPU holds no values, so reading one raises, and so does mixing it with the CPU."""
     seen = []
     for copies in (100, 400):
         objective = objective_for(scoring)
@@ -109,7 +109,7 @@ def test_a_card_is_given_the_same_operations_for_any_population_and_is_never_rea
 
 
 @torch.no_grad()
-def test_the_backward_pass_stays_on_a_card():
+def test_the_backward_pass_stays_on_a_gpu():
     with FakeTensorMode(allow_non_fake_inputs=True):
         net = PopulationNet(population(3, 2), "cuda")
         schedule, numbers = net.schedule, net.numbers.detach()
@@ -124,7 +124,7 @@ def evaluator_for(objective, device):
     return RowEvaluator(Sampler(rows.to(device), profile_inputs(rows.x), Augment()), rows.to(device), fitness)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NO_CARD)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
 @pytest.mark.parametrize("scoring", SCORINGS)
 def test_fitness_reads_from_the_device_no_more_often_for_more_genomes(scoring, device):
     evaluator, counts = evaluator_for(objective_for(scoring), device), []
@@ -136,9 +136,9 @@ def test_fitness_reads_from_the_device_no_more_often_for_more_genomes(scoring, d
     assert counts[0] == counts[1] > 0
 
 
-@NO_CARD
+@NEEDS_GPU
 @pytest.mark.parametrize("scoring", SCORINGS)
-def test_a_real_card_gives_the_same_losses_without_synchronising(scoring):
+def test_a_real_gpu_gives_the_same_losses_without_synchronising(scoring):
     objective = objective_for(scoring)
     graphs, (x, y) = population(75, objective.n_outputs), rows_for(objective, 531)
     with torch.no_grad():

@@ -103,7 +103,7 @@ def test_the_last_tuning_is_undone_where_the_validation_rows_disagree(evaluator)
     evaluator.validation = evaluator.validation._replace(x=-evaluator.validation.x)
     tuner, champion = HybridTuner(polish=2, cma_evaluations=64), GraphBatch.of([net(-1)])
     finished = tuner.finish(champion, evaluator, np.random.default_rng(0))
-    assert torch.equal(*(SparseNet(one[0])(evaluator.validation.x) for one in (finished, champion)))
+    assert torch.equal(*(SparseNet(batch[0])(evaluator.validation.x) for batch in (finished, champion)))
 
 
 def test_a_search_ends_with_its_tuners_last_tuning(new_search):

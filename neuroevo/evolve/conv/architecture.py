@@ -50,7 +50,7 @@ def widest(shape: tuple[int, ...], n_outputs: int, max_edges: int) -> Architectu
 
 
 def _with_filters(filters: int, shape: tuple[int, ...], n_outputs: int) -> Architecture:
-    (channels, height, width) = shape
+    channels, height, width = shape
     convolutions = []
     edges = 0
     for widening, stride, padding in LAYERS:

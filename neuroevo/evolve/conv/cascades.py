@@ -6,6 +6,7 @@ Every recipe gets a short trial, and the best quarter get a longer one.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -69,56 +70,36 @@ class Genes:
         return Recipe(tuple(rungs), inputs, tuple(shaping[:-1].tolist()), float(shaping[-1]))
 
 
+@dataclass
 class CascadeEvolution(Stateful):
-    """Searches for the recipe that gives the cheapest cascade.
+    """Searches for the recipe that gives the cheapest cascade."""
 
-    Args:
-        ladder: The nets that trials are pruned from, largest first.
-        training: Retrains a net while it is pruned.
-        steps_for: Gives the training steps of a short trial, for a stage of this many edges.
-        evaluator: Holds the validation rows.
-        serving: Gives the cost of a cascade.
-        population: The number of recipes in a generation.
-        generations: The length of the search.
-        selects: Whether to evolve. If false, all recipes are random, as a baseline.
-        seed: The random seed.
-        most_rows: The most validation rows on which a trial is scored.
-    """
+    ladder: list[Graph]  # the nets that trials are pruned from, largest first
+    training: AdamW  # retrains a net while it is pruned
+    steps_for: Callable[[int], int]  # the training steps of a short trial, for a stage of this many edges
+    evaluator: RowEvaluator
+    serving: Serving  # gives the cost of a cascade
+    population: int
+    generations: int
+    selects: bool  # if false, all recipes are random, as a baseline
+    seed: int
+    most_rows: int  # the most validation rows on which a trial is scored
 
     saved = ("_ga", "best", "front")
 
-    def __init__(
-        self,
-        ladder: list[Graph],
-        training: AdamW,
-        steps_for: Callable[[int], int],
-        evaluator: RowEvaluator,
-        serving: Serving,
-        population: int,
-        generations: int,
-        selects: bool,
-        seed: int,
-        most_rows: int,
-    ) -> None:
-        self.ladder = ladder
-        self._training = training
-        self._steps_for = steps_for
-        self._evaluator = evaluator
-        self._serving = serving
-        self._seed = seed
-        self.genes = Genes(ladder, serving, evaluator.ranks.first(self._importance_of_frames))
-        self._population = population
-        self._most_rows = most_rows
-        config = GAConfig(population_size=population)
-        self._ga = GA(self.genes.coding, config, generations, generator(seed, "ga")) if selects else None
-        self.best = np.zeros(0)
-        self.front = np.full(len(LEVELS), np.inf)
+    def __post_init__(self) -> None:
+        self.genes = Genes(self.ladder, self.serving, self.evaluator.ranks.first(self._importance_of_frames))
+        config = GAConfig(population_size=self.population)
+        rng = generator(self.seed, "ga")
+        self._ga = GA(self.genes.coding, config, self.generations, rng) if self.selects else None
+        self.best = np.zeros(0)  # the genome of the winner
+        self.front = np.full(len(LEVELS), np.inf)  # the lowest cost so far at each of LEVELS
 
     def _importance_of_frames(self) -> np.ndarray | None:
-        if (frames := self._serving.frames) is None:
+        if (frames := self.serving.frames) is None:
             return None
         graph = self.ladder[len(self.ladder) // 2]
-        sensitivity, _, variance = self._training.statistics(graph, generator(self._seed, "frames"))
+        sensitivity, _, variance = self.training.statistics(graph, generator(self.seed, "frames"))
         reads = graph.source < graph.n_inputs
         importance = graph.weight**2 * variance[graph.source] * sensitivity[graph.target]
         return np.bincount(frames[graph.source[reads]], importance[reads], frames.max() + 1)
@@ -131,7 +112,7 @@ class CascadeEvolution(Stateful):
     def ask(self, rng: np.random.Generator) -> np.ndarray:
         """Return the genomes of the next generation. Without selection, they are all random."""
         coding = self.genes.coding
-        return self._ga.ask() if self._ga else coding.decode(coding.sample(self._population, rng))
+        return self._ga.ask() if self._ga else coding.decode(coding.sample(self.population, rng))
 
     def step(self, rng: np.random.Generator) -> dict[str, Any]:
         """Run one generation, and return its row of the history."""
@@ -143,7 +124,7 @@ class CascadeEvolution(Stateful):
         if not len(self.best) or costs[:, 0].min() < self.front[0]:
             self.best = genomes[costs[:, 0].argmin()]
         self.front = np.minimum(self.front, costs.min(0))
-        shares = [level * self._serving.disagreement for level in LEVELS]
+        shares = [level * self.serving.disagreement for level in LEVELS]
         ga_record = self._ga.record() if self._ga else {}
         front = sorted(zip(shares, self.front, strict=True))
         return {
@@ -169,7 +150,7 @@ class CascadeEvolution(Stateful):
 
     def _trials(self, recipes: Sequence[Recipe], length: int) -> np.ndarray:
         sizes = [sum(stage.edges for stage in recipe.stages) for recipe in recipes]
-        return np.array(self._evaluator.ranks.map(lambda recipe: self.trial(recipe, length), recipes, sizes))
+        return np.array(self.evaluator.ranks.map(lambda recipe: self.trial(recipe, length), recipes, sizes))
 
     @torch.no_grad()
     def trial(self, recipe: Recipe, length: int) -> list[float]:
@@ -177,15 +158,15 @@ class CascadeEvolution(Stateful):
 
         All trials train on the same batches, so that their differences are not due to chance.
         """
-        evaluator = self._evaluator
+        evaluator = self.evaluator
         graphs = []
         for stage in recipe.stages:
             larger = (rung for rung in map(recipe.narrowed, self.ladder[::-1]) if rung.macs >= stage.edges)
-            steps = length * self._steps_for(stage.edges)
-            rng = generator(self._seed, "trial")
+            steps = length * self.steps_for(stage.edges)
+            rng = generator(self.seed, "trial")
             source = next(larger, self.ladder[0])
-            graphs.append(recipe.cut(source, stage, self._training, steps, rng, TRIAL_CUTS))
-        rows = subsample(len(evaluator.validation.x), self._most_rows)
+            graphs.append(recipe.cut(source, stage, self.training, steps, rng, TRIAL_CUTS))
+        rows = subsample(len(evaluator.validation.x), self.most_rows)
         outputs = evaluator.counter.run(PopulationNet(graphs, evaluator.device), evaluator.validation.x[rows])
-        shares = [level * self._serving.disagreement for level in LEVELS]
-        return self._serving.costs(graphs, list(outputs), shares, rows)
+        shares = [level * self.serving.disagreement for level in LEVELS]
+        return self.serving.costs(graphs, list(outputs), shares, rows)

@@ -33,7 +33,7 @@ class ConvNet(nn.Module):
     ) -> None:
         super().__init__()
         self.shape = shape
-        (channels, height, width) = shape
+        channels, height, width = shape
         self.register_buffer("mask", torch.as_tensor(np.isin(np.arange(math.prod(shape)), usable)).float())
         self.convolutions: list[tuple[nn.Conv2d, nn.BatchNorm2d]] = []
         with torch.random.fork_rng(devices=[]):

@@ -100,8 +100,8 @@ class ConvSearch(RowSearch):
         self._max_edges = designer.max_edges or min(EDGES_PER_PIXEL * shape[1] * shape[2], FIRST_EDGES)
         self.architecture = widest(shape, n_outputs, self._max_edges)
         last = min(LAST_EDGES_PER_OUTPUT * max(n_outputs, 2), LAST_SHARE * problem.fallback_edges or math.inf)
-        rounds = self.settings.halvings
         last = max(last, problem.least_edges)
+        rounds = self.settings.halvings
         self.pruning_rounds = max(0, int(math.log2(self._max_edges / last))) if rounds is None else rounds
         # The cost of a cascade can be estimated only for nets that were distilled from its fallback.
         evolves = problem.certified and problem.teacher is not None and self.pruning_rounds > 0
@@ -114,9 +114,8 @@ class ConvSearch(RowSearch):
             )
         steps = math.ceil(1.5 * len(problem.train) / tuner.batch_size)
         self._unit = tuner.steps or min(max(steps, MIN_STEPS), MAX_STEPS)
-        # BatchNorm needs two rows
         rate = tuner.learning_rate or LEARNING_RATE
-        batch_size = max(tuner.batch_size, 2)
+        batch_size = max(tuner.batch_size, 2)  # BatchNorm needs two rows
         self._adamw = AdamW(self.evaluator.trainer, rate, DECAY * tuner.weight_decay, batch_size)
         self.graphs: list[Graph] = []  # largest first
         self._quick: list[Graph] = []  # the quickly trained ladder that the trials start from
@@ -144,7 +143,6 @@ class ConvSearch(RowSearch):
     def evolution(self) -> CascadeEvolution:
         """The search for the recipe. It exists only once the quick ladder has been built."""
         serving = self._problem.serving
-        (population, generations, _) = self._size
         assert serving is not None
         return CascadeEvolution(
             self._quick,
@@ -152,8 +150,8 @@ class ConvSearch(RowSearch):
             lambda edges: self._steps(TRIAL, edges),
             self.evaluator,
             serving,
-            population,
-            generations,
+            self._size.population,
+            self._size.generations,
             self.settings.selection == "fitness",
             self.seed,
             self.settings.fitness_rows,
@@ -175,9 +173,8 @@ class ConvSearch(RowSearch):
         n_outputs = problem.fitness.objective.n_outputs
         net = ConvNet(self.architecture, shape, n_outputs, sampler.profile.usable, rng).to(sampler.device)
         self._adamw.focused(FOCUS).fit(net, max(self._steps(TRAINING), self._unit), rng)
-        # Even a single filter can exceed the limit.
         graph = net.eval().unrolled()
-        limit = self._max_edges
+        limit = self._max_edges  # even a single filter can exceed it
         return graph if graph.macs <= limit else self._cut(Recipe(), graph, Rung(limit), PRUNING, rng)
 
     def _quick_ladder(self, rng: np.random.Generator) -> list[Graph]:
@@ -233,7 +230,8 @@ class ConvSearch(RowSearch):
         return list(tuner.finish(GraphBatch.of(graphs), self.evaluator, rng))
 
     def state_dict(self) -> dict[str, Any]:
-        graphs, quick = ([graph.state_dict() for graph in own] for own in (self.graphs, self._quick))
+        graphs = [graph.state_dict() for graph in self.graphs]
+        quick = [graph.state_dict() for graph in self._quick]
         cascades = self.evolution.state_dict() if min(self.steps, self.generations) > 1 else None
         return super().state_dict() | {"champions": graphs, "quick": quick, "cascades": cascades}
 

@@ -99,9 +99,9 @@ class Growth:
         second = hidden[self.registry.layer[hidden] > 1]
         readers = np.concatenate([first, outputs]) if space.fitted or not n_hidden else first
         if space.fitted and len(usable) > WIDE:
-            draws, patches = (BROAD_FAN_IN, 2) if len(second) else (FAN_IN, 1)
+            draws = BROAD_FAN_IN if len(second) else FAN_IN
             source = np.repeat(space.profile.draw(len(first), rng), draws)
-            for _ in range(patches):
+            for _ in range(2 if len(second) else 1):
                 source = self._patch(source)
             source = np.concatenate([source, space.profile.draw(len(outputs) * FAN_IN, rng)])
             target = np.concatenate([np.repeat(first, draws), np.repeat(outputs, FAN_IN)])

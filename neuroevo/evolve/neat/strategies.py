@@ -38,6 +38,8 @@ NOISE_PATIENCE = 2  # noise hides progress, so a species may then stall for this
 class StrategyPopulation(Population):
     """A few species, each with a fixed share of the population."""
 
+    changes_state_in_place = False
+
     def __init__(self, settings: NeatSettings, space: SearchSpace, rng: np.random.Generator) -> None:
         settings.check_untuned()
         self.settings = resolved = settings.resolved(space)
@@ -185,7 +187,7 @@ class StrategyPopulation(Population):
 
     def favourite(self) -> Graph:
         line = min(self.lines, key=lambda line: line.progress.median)
-        return line.graph.with_vector(line.strategy.mean)
+        return line.graph if self.noisy else line.graph.with_vector(line.strategy.mean)
 
     def record(self) -> dict[str, Any]:
         hidden = np.average([line.graph.n_hidden for line in self.lines], weights=self.shares)

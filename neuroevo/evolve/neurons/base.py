@@ -103,7 +103,7 @@ class NeuronPopulation(Stateful, Population):
     def tell(self, graphs: GraphBatch, losses: np.ndarray, gradients: EdgeGradients | None = None) -> None:
         net_ranks = ranks(as_losses(losses, self.space.population))
         genes = self._genes_of(graphs.weight, graphs.bias)
-        (groups, size, n_genes) = self.neurons.shape
+        groups, size, n_genes = self.neurons.shape
         self.champion = genes[net_ranks.argmin()]
         if self.space.fitted:  # each neuron keeps the weights that it was tuned to in its best net
             order = net_ranks[1:].argsort(kind="stable")
@@ -118,7 +118,7 @@ class NeuronPopulation(Stateful, Population):
     def _breed(self, fitness: np.ndarray) -> None:
         """Cross each neuron of the best quarter with a better one. The offspring replace the worse half."""
         rng = self.rng
-        (groups, size, n_genes) = self.neurons.shape
+        groups, size, n_genes = self.neurons.shape
         group = np.arange(groups)[:, None]
         quarter = size // 4
         ranked = self.neurons[group, np.argsort(-fitness, kind="stable")]

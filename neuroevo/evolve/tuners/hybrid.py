@@ -192,7 +192,7 @@ def _slopes(net: PopulationNet, trainer: Trainer, rows: Minibatch, *edges: np.nd
         return np.zeros(0, dtype=np.float32)
     graphs = net.graphs
     schedule = net.schedule
-    (values, delta) = trainer.backpropagated(net, *rows)
+    values, delta = trainer.backpropagated(net, *rows)
     readers = schedule.row_of[graphs.joint(member, target)] - schedule.first_node
     pairs, pair = np.unique(
         readers * schedule.n_rows + schedule.row_of[graphs.joint(member, source)], return_inverse=True

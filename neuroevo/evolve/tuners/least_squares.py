@@ -19,7 +19,7 @@ def with_fitted_outputs(graph: Graph, rows: Minibatch) -> Graph:
     """Fit the weights and the bias of each output by ridge regression on the values of its sources."""
     net = PopulationNet([graph], rows.x.device)
     first = graph.n_inputs
-    (x, y) = rows
+    x, y = rows
     into_output = (graph.target >= first) & (graph.target < first + graph.n_outputs)
     sources, column = np.unique(graph.source[into_output], return_inverse=True)
     schedule = net.schedule
