@@ -1,12 +1,13 @@
-"""Evolve tiny sparse networks that answer the easy inputs and defer the rest."""
+"""Certified cascades of cheap stages in front of your model, and evolution of networks for any fitness."""
 
 from importlib import import_module
 from typing import Any
 
-# Imported on first use, so that `neuroevo --help` does not wait for torch.
+# The module of each public name. It is imported on first use, so `neuroevo --help` does not wait for torch.
 _HOMES = {
     "Cascade": "cascade.module",
     "CgpDesigner": "evolve.cgp",
+    "CompressionJob": "compress.job",
     "EspDesigner": "evolve.neurons.esp",
     "Evolution": "evolve.evolution",
     "EvolvedClassifier": "estimators.evolved",
@@ -18,6 +19,8 @@ _HOMES = {
     "HyperNeatDesigner": "evolve.hyperneat.designer",
     "InputError": "core.errors",
     "NeatDesigner": "evolve.neat.designer",
+    "NotApplicable": "runtimes.runtime",
+    "Plan": "compress.plan",
     "Policy": "control.policy",
     "Population": "evolve.population",
     "PopulationNet": "nets.modules",
@@ -25,6 +28,7 @@ _HOMES = {
     "Settings": "pipeline.settings",
     "SparseNet": "nets.modules",
     "SymbolicRegressor": "estimators.symbolic",
+    "Transform": "compress.plan",
     "Tuned": "evolve.tuners.base",
     "Tuner": "evolve.tuners.base",
     "export": "backends.single_net",

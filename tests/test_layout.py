@@ -66,6 +66,13 @@ def test_a_package_imports_only_those_before_it_and_only_the_cli_knows_hydra():
             assert top != "neuroevo" or LAYERS.index(inner[0]) <= LAYERS.index(own), (name, imported)
 
 
+def test_the_cascade_imports_no_particular_runtime():
+    for name, tree in MODULES.items():
+        if name.startswith("neuroevo.cascade"):
+            own = [one for one in imports_of(tree) if one.startswith("neuroevo.runtimes.")]
+            assert {one.split(".")[2] for one in own} <= {"model", "registry", "cost", "chains"}, name
+
+
 def test_no_modules_import_each_other_in_a_circle():
     TopologicalSorter({name: set(imports_of(tree)) for name, tree in MODULES.items()}).prepare()
 

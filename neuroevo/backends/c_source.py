@@ -7,6 +7,7 @@ from neuroevo.backends import c_text
 from neuroevo.backends.c_networks import WIDTH, run_stage
 from neuroevo.cascade.compiled import lowered
 from neuroevo.cascade.module import Cascade
+from neuroevo.cascade.stage import Origin
 from neuroevo.core.errors import InputError
 
 OPENING = "/* Written by neuroevo export"
@@ -131,7 +132,7 @@ def held_stages(cascade: Cascade) -> int:
         one for one in cascade.members if one.name in cascade.stages[0].model_names and not one.is_graph
     ]
     names = ", ".join(f"{one.name!r} ({one.model.kind})" for one in others)
-    fix = ", or run again with cost=macs" * any(one.model.kind == "onnx" for one in others)
+    fix = ", or run again with cost=macs" * (cascade.stages[0].plan.origin != Origin.INDEPENDENT)
     raise InputError(
         f"The C file holds only evolved networks, and this model's first stage uses {names}. "
         f"Export it to .onnx{fix}."

@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-OPSET, IR_VERSION = 18, 10
+from neuroevo.runtimes.onnx import tracing
+
+OPSET = tracing.OPSET  # traced modules become part of the graph, so both need the same operators
+IR_VERSION = 10
 Operand = str | float | Sequence[int] | np.ndarray  # a value's name, or a constant
 
 

@@ -9,7 +9,7 @@ import torch
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.progress import Advance, Progress
 from neuroevo.core.torch_state import overridden
-from neuroevo.evolve.search import Problem, Search
+from neuroevo.evolve.search import Problem, RowSearch
 from neuroevo.nets.graph import Graph
 
 
@@ -17,14 +17,14 @@ class Searches:
     """Call `evolve`, `prune` and `champions`, in that order."""
 
     def __init__(
-        self, searches: list[Search], problem: Problem, progress: Progress, checkpoints: Checkpoints
+        self, searches: list[RowSearch], problem: Problem, progress: Progress, checkpoints: Checkpoints
     ) -> None:
         self.problem, self._progress, self._checkpoints = problem, progress, checkpoints
         self.searches = searches
         self.names = tuple(dict.fromkeys(search.name for search in self.searches))
         self._states = [self._restored(index, search) for index, search in enumerate(self.searches)]
 
-    def _restored(self, index: int, search: Search) -> dict[str, Any]:
+    def _restored(self, index: int, search: RowSearch) -> dict[str, Any]:
         """Its `history`, with its `evolution` or, once it has ended, its `champions`."""
         state = self.problem.ranks.first(lambda: self._checkpoints.load(f"search{index + 1}"))
         if state and state["history"][0]["part"] != f"{search.name} {index + 1}":
@@ -48,7 +48,7 @@ class Searches:
         if any(search.pruning_rounds for search in self.searches):
             self._advance("Pruning", lambda one: range(one.generations, one.generations + one.pruning_rounds))
 
-    def _advance(self, title: str, steps_of: Callable[[Search], range]) -> None:
+    def _advance(self, title: str, steps_of: Callable[[RowSearch], range]) -> None:
         with self._phase(title, sum(len(steps_of(search)) for search in self.searches)) as advance:
             for index, search in enumerate(self.searches):
                 history = self._states[index]["history"]

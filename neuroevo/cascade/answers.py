@@ -1,4 +1,4 @@
-"""What each stage of a cascade would say about some rows, through the very code that will serve."""
+"""Running each stage of a cascade on some rows, through the same code that will serve it."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -8,22 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from neuroevo.cascade.harm import lead_error
 from neuroevo.cascade.module import Cascade, predict_batched
+from neuroevo.cascade.outputs import Classification, OutputSpec
 from neuroevo.cascade.routing import Answers
-from neuroevo.cascade.stage import Stage
+from neuroevo.cascade.stage import Origin, Stage
 from neuroevo.core.batches import Batch, n_rows
 from neuroevo.data.log import Inputs
 from neuroevo.data.rows import Rows
-from neuroevo.nets.margin import margin
-from neuroevo.runtimes.model import run_batched
-from neuroevo.runtimes.onnx.model import OnnxModel, Relay
+from neuroevo.runtimes.chains import Relay
+from neuroevo.runtimes.model import StageModel, run_batched
 
-CLOSE, EXACT = 0.2, 1e-3  # noise over the median margin, up to which an ONNX model, or any, is a close copy
+# A stage counts as close to the fallback while the error of its margin is below this share of the median.
+MAX_COMPRESSED_NOISE = 0.2
+MAX_INDEPENDENT_NOISE = 1e-3  # the mistakes of an independent model do not look like noise on the fallback
 
 
 class ScoredRows(NamedTuple):
-    """Rows on which the fallback has been run, so that it need not run again for each candidate."""
+    """Rows on which the fallback has been run, so that it need not run again for each candidate stage."""
 
     rows: Rows
     fallback_right: np.ndarray  # [N]
@@ -31,84 +32,122 @@ class ScoredRows(NamedTuple):
 
     @classmethod
     def by(cls, fallback: nn.Module | None, rows: Rows) -> "ScoredRows":
+        """Run the fallback on the rows, unless they already have its scores."""
         assert fallback is not None
         scores = run_batched(fallback, rows.x) if rows.scores is None else rows.scores
-        return cls(rows, (scores.argmax(1) == rows.y).cpu().numpy(), scores)
+        return cls(rows, _is_right(Classification(scores.shape[1]), scores, rows.y), scores)
+
+
+class _StageResult(NamedTuple):
+    scores: Tensor  # [N, classes]
+    margin: Tensor  # [N]; -inf where the stage may not answer
 
 
 def answers_of(
     cascade: Cascade,
     scored: ScoredRows,
     strictest: Sequence[float] | None = None,
-    exact: Collection[str] = (),
+    exact: Collection[int] = (),
 ) -> Answers:
-    """Whatever the thresholds, or for any that are no higher than the `strictest`.
+    """Return what each stage would answer for each row. The cascade's own thresholds are ignored.
 
-    Then a stage need not see the rows that an earlier one must answer. The `exact` stages are not run at all,
-    but taken to give the fallback's scores.
+    Args:
+        cascade: the stages to run.
+        scored: the rows.
+        strictest: the highest thresholds that will be tried, if they are known. A stage then skips the rows
+            that an earlier stage is sure to answer.
+        exact: the positions of stages that are known to give the fallback's scores. They are not run.
     """
-    rows, stages, y = scored.rows, list(cascade.stages), scored.rows.y.cpu()
-    margins, right = (
-        np.full((len(stages), len(y)), -np.inf, np.float32),
-        np.zeros((len(stages), len(y)), bool),
-    )
+    rows = scored.rows
+    stages = list(cascade.stages)
+    output = cascade.signature.output
+    labels = rows.y.cpu()
+    fallback_scores = None if scored.scores is None else scored.scores.cpu()
+    margins = np.full((len(stages), len(labels)), -np.inf, np.float32)
+    right = np.zeros(margins.shape, bool)
     noise: list[float | None] = [None] * len(stages)
-    open_, ahead = np.arange(len(y)), list[tuple[Tensor, Tensor]]()
+    unanswered = np.arange(len(labels))
+    pending: list[_StageResult] = []  # one pass through a chain gives the results of several stages
     for number, stage in enumerate(stages):
-        if not ahead:
-            if not len(seen := open_):
+        if not pending:
+            seen = unanswered
+            if not len(seen):
                 break
-            x = rows.x if len(seen) == len(y) else rows.x[seen]
-            if stage.name in exact and scored.scores is not None:
-                ahead = _judged(cascade, x, [scored.scores.cpu()[seen]])
-            elif stage.onnx_model:
-                ahead = _judged(cascade, x, _through_chain(cascade, stages[number:], x))
+            x = rows.x if len(seen) == len(labels) else rows.x[seen]
+            if number in exact and fallback_scores is not None:
+                pending = _with_margins(cascade, stages[number:], x, [fallback_scores[seen]])
+            elif stage.model is not None:
+                pending = _with_margins(
+                    cascade, stages[number:], x, _chain_scores(cascade, stages[number:], x)
+                )
             else:
-                ahead = [_alone(cascade, stage, x)]
-        scores, margins[number, seen] = ahead.pop(0)
-        right[number, seen] = scores.argmax(1) == y[seen]
-        if scored.scores is not None:
-            noise[number] = _noise(stage, scores, scored.scores.cpu()[seen], margins[number, seen])
+                pending = [_run_alone(cascade, stage, x)]
+        scores, margins[number, seen] = pending.pop(0)
+        right[number, seen] = _is_right(output, scores, labels[seen])
+        if fallback_scores is not None:
+            noise[number] = _noise(stage, output, scores, fallback_scores[seen], margins[number, seen])
         if strictest is not None:
-            open_ = open_[margins[number, open_].astype(np.float64) < strictest[number]]
-    return Answers(margins, right, scored.fallback_right, y.numpy(), rows.independent, noise, rows.evidence)
+            unanswered = unanswered[margins[number, unanswered].astype(np.float64) < strictest[number]]
+    return Answers(
+        margins, right, scored.fallback_right, labels.numpy(), rows.independent, noise, rows.evidence
+    )
 
 
-def _alone(cascade: Cascade, stage: Stage, x: Inputs) -> tuple[Tensor, Tensor]:
-    plans = [stage.plan._replace(threshold=-math.inf)]
-    found = predict_batched(Cascade(cascade.signature, cascade.guard, cascade.members, plans), x)
-    return found.scores, torch.where(found.answered, found.margin, -torch.inf)
+def _is_right(output: OutputSpec, scores: Tensor, labels: Tensor) -> np.ndarray:
+    return ~output.differ(labels, output.decode(scores)).cpu().numpy()
 
 
-def _through_chain(cascade: Cascade, stages: Sequence[Stage], x: Inputs) -> list[Tensor]:
-    """The scores of the first stage, and of those that go on from its hidden state, in one pass."""
-    first, *later = (stage.onnx_model for stage in stages)
+def _run_alone(cascade: Cascade, stage: Stage, x: Inputs) -> _StageResult:
+    """Run a stage as the only one of a cascade, with a threshold that lets it answer everything."""
+    specs = [stage.plan._replace(threshold=-math.inf)]
+    found = predict_batched(Cascade(cascade.signature, cascade.guard, cascade.members, specs), x)
+    return _StageResult(found.scores, torch.where(found.answered, found.margin, -torch.inf))
+
+
+def _chain_scores(cascade: Cascade, stages: Sequence[Stage], x: Inputs) -> list[Tensor]:
+    """Return the scores of the first stage, and of the next ones that continue from its hidden state."""
+    first, *later = (stage.model for stage in stages)
     assert first is not None
-    chain: list[OnnxModel] = [*first.before, first]
+    chain: list[StageModel] = [*first.before, first]
     for model in later:
         if model is None or model.before != tuple(chain):
             break
         chain.append(model)
 
     def run(batch: Batch) -> Tensor:
-        relay, rows = Relay(cascade.for_stages(batch)), np.arange(n_rows(batch))
-        return torch.from_numpy(np.stack([relay.scores(model, rows) for model in chain], 1))
+        relay = Relay(cascade.for_stages(batch))
+        rows = np.arange(n_rows(batch))
+        return torch.stack([torch.as_tensor(relay.scores(model, rows)).cpu() for model in chain], 1)
 
     return list(run_batched(run, x).unbind(1)[len(first.before) :])
 
 
-def _judged(cascade: Cascade, x: Inputs, outputs: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+def _with_margins(
+    cascade: Cascade, stages: Sequence[Stage], x: Inputs, all_scores: list[Tensor]
+) -> list[_StageResult]:
+    """Add the margins to the scores of the first few `stages`."""
+    output = cascade.signature.output
     inside = run_batched(cascade.admits, x).cpu()
-    margins = (margin(scores, scores.shape[1]) for scores in outputs)
-    allowed = (torch.where(inside & one.isfinite(), one, -torch.inf) for one in margins)
-    return list(zip(outputs, allowed, strict=True))
+    results = []
+    for stage, scores in zip(stages, all_scores, strict=False):
+        accepted = output.accepts(scores, -math.inf, stage.plan.min_margin)
+        may_answer = inside if accepted is None else inside & accepted
+        results.append(_StageResult(scores, torch.where(may_answer, output.confidence(scores), -torch.inf)))
+    return results
 
 
-def _noise(stage: Stage, scores: Tensor, teacher: Tensor, margins: np.ndarray) -> float | None:
-    """Among the closer half of the rows, where it may change an answer; None unless it is small."""
-    if not (answerable := margins > 0).any():
+def _noise(
+    stage: Stage, output: OutputSpec, scores: Tensor, teacher: Tensor, margins: np.ndarray
+) -> float | None:
+    """Return the mean error of the stage's margin, or None if the stage is not close to the fallback.
+
+    It is measured on the less confident half of the rows, because only there can it change an answer.
+    """
+    answerable = margins > 0
+    if not answerable.any():
         return None
     median = np.median(margins[answerable])
     close = answerable & (margins <= median)
-    noise = lead_error(scores[close], teacher[close]).abs().mean().item()
-    return noise if noise <= (CLOSE if stage.onnx_model else EXACT) * median else None
+    noise = output.confidence_error(scores[close], teacher[close]).abs().mean().item()
+    limit = MAX_INDEPENDENT_NOISE if stage.plan.origin == Origin.INDEPENDENT else MAX_COMPRESSED_NOISE
+    return noise if noise <= limit * median else None

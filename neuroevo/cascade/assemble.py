@@ -18,36 +18,40 @@ from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.routing import Answers, mean_macs
 from neuroevo.cascade.signature import Signature
-from neuroevo.cascade.stage import ANSWERS_ALL, StageSpec
-from neuroevo.data.log import Inputs
+from neuroevo.cascade.stage import ANSWERS_ALL, Origin, StageSpec
+from neuroevo.data.log import Inputs, as_log
 from neuroevo.runtimes.chains import without_gaps
-from neuroevo.runtimes.model import run_batched
 
-# Where a class is thin, a stage answers only from this many times the mean error of its margin.
+# If a rare class has too few rows for a test, a stage answers only where its margin is at least so many
+# times the mean error of that margin.
 SAFE_MARGIN = 8
 
 
 @dataclass(frozen=True, kw_only=True)
 class Guarantee:
+    """The certificate of a cascade, or the reason why it has none. `report.json` holds it as `guarantee`."""
+
     max_added_error: float
-    max_disagreement: float | None = None  # if the budget is one of those, which bounds the added error too
+    max_disagreement: float | None = None  # if that was the budget; it bounds the added error too
     confidence: float
-    calibration_samples: int  # with copies counted once
+    calibration_samples: int  # with duplicates counted once
     certified: bool
-    reason: str | None = None  # why not, if not certified
+    reason: str | None = None  # why the cascade is not certified
     test: str | None = None  # "harm" or "net"
-    harms: int | None = None  # on the calibration rows, at the thresholds kept
+    harms: int | None = None  # on the calibration rows, with the certified thresholds
     rescues: int | None = None
-    deferred_share: float | None = None  # of the calibration rows, to the fallback
-    max_class_loss: float | None = None  # None where it had no effect
+    deferred_share: float | None = None  # of the calibration rows, the share that reached the fallback
+    runtimes: dict[str, str] | None = None  # by model, the runtime and version that scored those rows
+    max_class_loss: float | None = None  # None if it had no effect
     rare_classes: tuple[str, ...] = ()
-    uncovered_classes: int = 0  # with max_disagreement: those with too few rows for a bound of their own
-    thin_classes: tuple[str, ...] = ()  # the rare ones among those, for whose sake no learned stage serves
-    dropped: tuple[str, ...] = ()  # candidate stages that did not pay on the validation rows
-    validation_macs: float | None = None  # per sample, expected before calibration
+    uncovered_classes: int = 0  # as in `Budget`
+    thin_classes: tuple[str, ...] = ()  # as in `Budget`
+    dropped: tuple[str, ...] = ()  # the candidate stages that saved nothing on the validation rows
+    validation_macs: float | None = None  # per row, as expected before calibration
 
     @classmethod
     def none(cls, budget: Budget, calibration_samples: int, reason: str) -> "Guarantee":
+        """Return the record of a cascade that is not certified, for this reason."""
         return cls(
             max_added_error=budget.max_added_error,
             max_disagreement=budget.max_added_error if budget.disagreement else None,
@@ -60,7 +64,7 @@ class Guarantee:
 
 
 class Components(NamedTuple):
-    """Everything that a cascade is made of, but its stages."""
+    """Everything that a cascade is made of, except the choice of stages. See `Cascade` for the fields."""
 
     signature: Signature
     guard: Guard
@@ -68,34 +72,39 @@ class Components(NamedTuple):
     fallback: nn.Module | None
     fallback_macs: int
 
-    def cascade(self, plans: Sequence[StageSpec]) -> Cascade:
-        used = {number for plan in plans for number in plan.combination.reads}
+    def cascade(self, specs: Sequence[StageSpec]) -> Cascade:
+        """Return the cascade with these stages, whose combinations number the models of the pool."""
+        used = {number for spec in specs for number in spec.combination.reads}
         models = without_gaps([model for _, model in self.pool], used)
         pool = [member._replace(model=model) for member, model in zip(self.pool, models, strict=True)]
-        return Cascade(self.signature, self.guard, pool, plans, self.fallback, self.fallback_macs)
+        return Cascade(self.signature, self.guard, pool, specs, self.fallback, self.fallback_macs)
 
     @torch.no_grad()
     def outputs(self, x: Inputs) -> Tensor:
-        """The whole pool's, `[models, N, outputs]`."""
-        group, pooled = ModelGroup(self.pool, self.signature.n_outputs, x.device), self.signature.pooled
-        if isinstance(x, Tensor):
-            return group(pooled(x), x)
-        return run_batched(lambda batch: group(pooled(batch), batch).transpose(0, 1), x).transpose(0, 1)
+        """Return the `[models, N, outputs]` outputs of every model in the pool."""
+        group = ModelGroup(self.pool, self.signature.n_outputs, x.device)
+        pooled = self.signature.pooled
+        return as_log(x).apply(lambda batch: group(pooled(batch), batch).transpose(0, 1)).transpose(0, 1)
 
 
 class Assembly(NamedTuple):
+    """A finished cascade, with its guarantee if it has a fallback."""
+
     cascade: Cascade
     guarantee: Guarantee | None
-    # If certified: the list of thresholds that was walked, [settings, stages].
-    settings: np.ndarray | None = None
+    threshold_sets: np.ndarray | None = None  # if it is certified, the `[sets, stages]` list that was tested
 
 
-Certified = tuple[Cascade, Guarantee, np.ndarray | None]  # an `Assembly` that has a guarantee
+Certified = tuple[Cascade, Guarantee, np.ndarray | None]  # the fields of an `Assembly` that has a guarantee
 
 
 @dataclass(frozen=True)
 class Certifier:
-    """Stages, test and thresholds to try are all fixed on validation rows; calibration rows are used once."""
+    """Chooses the stages of a cascade and certifies their thresholds.
+
+    The stages, the test and the list of thresholds are all fixed on the validation rows. The calibration rows
+    are then used once. The guarantee depends on that separation.
+    """
 
     parts: Components
     validation: ScoredRows
@@ -103,96 +112,104 @@ class Certifier:
     budget: Budget
     max_stages: int
     cost: MacCost
-    exact: Collection[str] = ()  # candidates that are known to give the fallback's scores
-    repeats: ScoredRows | None = None  # those of `Splits.repeats`
-    unlearned: Collection[str] = ()  # candidates that are the whole fallback, at most with other rounding
-    _seen: dict[Combination, Answers] = field(default_factory=dict, init=False)
+    exact: Collection[Combination] = ()  # the candidates that are known to give the fallback's scores
+    repeats: ScoredRows | None = None  # the rows of `Splits.repeats`
+    _validation_answers: dict[Combination, Answers] = field(default_factory=dict, init=False)
 
-    @property
-    def _sizes(self) -> set[int]:
-        """All that the choice of a test may know about the calibration rows."""
+    def choose(self, candidates: Sequence[StageSpec]) -> tuple[Choice, str]:
+        """Return the chosen stages with their threshold sets, and the name of the test to certify with."""
+        parts = self.parts
+        models = [model for _, model in parts.pool]
+        seen = self._on_validation(candidates)
+        lowest = self._lowest_margins(candidates, seen)
+        seen = seen._replace(margin=np.where(seen.margin >= lowest[:, None], seen.margin, -np.inf))
+        costs = [self.cost.of_stage(spec.combination, models, parts.signature) for spec in candidates]
+        harmed = seen.fallback_right & ~seen.right
+        options = list(map(Option, costs, seen.margin, harmed, seen.noise))
+        test, harm_rate = choose_test(self._calibration_sizes(), self.budget, seen)
+        fallback = self.cost.of_model(parts.fallback, parts.fallback_macs)
+        cost_to_beat = self.cost.to_beat(parts.fallback, parts.fallback_macs)
+        choice = choose_stages(options, fallback, cost_to_beat, self.cost, harm_rate, self.max_stages)
+        return choice._replace(thresholds=np.maximum(choice.thresholds, lowest[list(choice.stages)])), test
+
+    def certify(self, candidates: Sequence[StageSpec], alone: bool = False) -> Certified:
+        """Choose among the candidates, and certify the loosest thresholds that keep within the budget.
+
+        Args:
+            candidates: the possible stages. Their thresholds are ignored.
+            alone: test only whether the first candidate may answer every row that passes the range check.
+
+        Returns:
+            The cascade, its guarantee, and the threshold sets that were tested. If nothing can be certified,
+            the cascade has no stages, and the guarantee says why.
+        """
+        choice, test = self.choose(candidates)
+        if alone:
+            choice = Choice((0,), np.full((1, 1), ANSWERS_ALL), np.ones(1, bool), np.zeros(1, int))
+        cascade = self.parts.cascade([candidates[index] for index in choice.stages])
+        refusal = self._refusal(candidates, choice, cascade)
+        if not choice.stages:
+            return cascade, refusal, None
+
+        strictest = choice.thresholds[0].tolist()
+        answers = answers_of(cascade, self.calibration, strictest)
+        repeats = self.repeats and answers_of(cascade, self.repeats, strictest)
+        passed, harms, rescues, losing_class = certify(answers, choice.thresholds, test, self.budget, repeats)
+        if passed is None or not choice.saves[passed]:
+            limit = "the budget"
+            if losing_class is not None:
+                limit = f"max_class_loss for the rare class {cascade.classes[losing_class]!r}"
+            reason = f"no threshold that saves {self.cost.unit} kept within {limit} on the calibration rows"
+            return self.parts.cascade([]), replace(refusal, reason=reason, test=test), None
+
+        thresholds = choice.thresholds[passed]
+        for stage, threshold in zip(cascade.stages, thresholds, strict=True):
+            stage.plan = stage.plan._replace(threshold=float(threshold))
+        guarantee = replace(refusal, certified=True, reason=None, test=test, harms=harms, rescues=rescues)
+        guarantee = replace(guarantee, deferred_share=answers.deferred_share(thresholds))
+        return cascade, replace(guarantee, runtimes=cascade.runtimes()), choice.thresholds
+
+    def _refusal(self, candidates: Sequence[StageSpec], choice: Choice, cascade: Cascade) -> Guarantee:
+        """Return what is known before the calibration rows are read, as a guarantee that is not certified."""
+        budget = self.budget
+        reason = f"no stage saved {self.cost.unit} on the validation rows"
+        return replace(
+            Guarantee.none(budget, len(self.calibration.rows.independent), reason),
+            max_class_loss=budget.max_class_loss if budget.protects_classes else None,
+            rare_classes=tuple(cascade.classes[label] for label in budget.rare_classes),
+            thin_classes=tuple(cascade.classes[label] for label in budget.thin_classes),
+            dropped=tuple(spec.name for index, spec in enumerate(candidates) if index not in choice.stages),
+            validation_macs=mean_macs(choice.answering_stage, cascade.macs_by_stage),
+        )
+
+    def _calibration_sizes(self) -> set[int]:
+        """Return each count of the calibration rows. Nothing else about them may decide the test."""
         rows = self.calibration.rows
         n_distinct = len(rows.independent)
         n_repeats = len(self.repeats.rows) if self.repeats else 0
         return {effective_rows(n_distinct, rows.evidence, self.budget), n_distinct, n_distinct + n_repeats}
 
-    def _least_margins(self, candidates: Sequence[StageSpec], seen: Answers) -> np.ndarray:
-        """For each candidate, the margin below which it may never answer."""
+    def _lowest_margins(self, candidates: Sequence[StageSpec], seen: Answers) -> np.ndarray:
+        """Return for each candidate the margin below which it may never answer. See `Budget.thin_classes`."""
         if not self.budget.thin_classes:
             return np.full(len(candidates), -np.inf)
-        return np.array(
-            [
-                SAFE_MARGIN * noise if plan.name in self.unlearned and noise is not None else np.inf
-                for plan, noise in zip(candidates, seen.noise, strict=True)
-            ]
-        )
+        lowest = np.full(len(candidates), np.inf)
+        for index, (spec, noise) in enumerate(zip(candidates, seen.noise, strict=True)):
+            if spec.origin == Origin.ROUNDED and noise is not None:
+                lowest[index] = SAFE_MARGIN * noise
+        return lowest
 
     def _on_validation(self, candidates: Sequence[StageSpec]) -> Answers:
-        """Each candidate is run on those rows once, however often it is weighed."""
-        if new := [plan for plan in candidates if plan.combination not in self._seen]:
-            found = answers_of(self.parts.cascade(new), self.validation, exact=self.exact)
-            for plan, margin, right, noise in zip(new, found.margin, found.right, found.noise, strict=True):
-                self._seen[plan.combination] = found._replace(margin=margin, right=right, noise=[noise])
-        own = [self._seen[plan.combination] for plan in candidates]
-        margins, rights = np.stack([one.margin for one in own]), np.stack([one.right for one in own])
-        return own[0]._replace(margin=margins, right=rights, noise=[one.noise[0] for one in own])
-
-    def choose(self, candidates: Sequence[StageSpec]) -> tuple[Choice, str]:
-        """The stages, their list of thresholds, and the test that those will face."""
-        parts, models = self.parts, [model for _, model in self.parts.pool]
-        seen = self._on_validation(candidates)
-        least = self._least_margins(candidates, seen)
-        seen = seen._replace(margin=np.where(seen.margin >= least[:, None], seen.margin, -np.inf))
-        options = [
-            Option(
-                self.cost.of_stage(plan.combination, models, parts.signature),
-                margins,
-                seen.fallback_right & ~right,
-                noise,
-            )
-            for plan, margins, right, noise in zip(
-                candidates, seen.margin, seen.right, seen.noise, strict=True
-            )
-        ]
-        test, harm_rate = choose_test(self._sizes, self.budget, seen)
-        fallback = self.cost.of_model(parts.fallback, parts.fallback_macs)
-        alone = self.cost.to_beat(parts.fallback, parts.fallback_macs)
-        choice = choose_stages(options, fallback, alone, self.cost, harm_rate, self.max_stages)
-        return choice._replace(settings=np.maximum(choice.settings, least[list(choice.stages)])), test
-
-    def certify(self, candidates: Sequence[StageSpec], alone: bool = False) -> Certified:
-        """`alone` tries only the first candidate, answering every row inside the guard."""
-        parts, budget, classes = self.parts, self.budget, self.parts.signature.classes
-        choice, test = self.choose(candidates)
-        if alone:
-            choice = Choice((0,), np.full((1, 1), ANSWERS_ALL), np.ones(1, bool), np.zeros(1, int))
-        plans = [candidates[index] for index in choice.stages]
-        chosen = parts.cascade(plans)
-        refusal = replace(
-            Guarantee.none(
-                budget,
-                len(self.calibration.rows.independent),
-                f"no stage saved {self.cost.unit} on the validation rows",
-            ),
-            max_class_loss=budget.max_class_loss if budget.protects_classes else None,
-            rare_classes=tuple(classes[label] for label in budget.rare_classes),
-            thin_classes=tuple(classes[label] for label in budget.thin_classes),
-            dropped=tuple(plan.name for index, plan in enumerate(candidates) if index not in choice.stages),
-            validation_macs=mean_macs(choice.expected, chosen.macs_by_stage),
+        """Return the candidates' answers on the validation rows. Each candidate is run only once."""
+        known = self._validation_answers
+        if new := [spec for spec in candidates if spec.combination not in known]:
+            exact = [index for index, spec in enumerate(new) if spec.combination in self.exact]
+            found = answers_of(self.parts.cascade(new), self.validation, exact=exact)
+            for spec, margin, right, noise in zip(new, found.margin, found.right, found.noise, strict=True):
+                known[spec.combination] = found._replace(margin=margin, right=right, noise=[noise])
+        by_candidate = [known[spec.combination] for spec in candidates]
+        return by_candidate[0]._replace(
+            margin=np.stack([answers.margin for answers in by_candidate]),
+            right=np.stack([answers.right for answers in by_candidate]),
+            noise=[answers.noise[0] for answers in by_candidate],
         )
-        if not choice.stages:
-            return parts.cascade([]), refusal, None
-
-        answers = answers_of(chosen, self.calibration, choice.settings[0].tolist())
-        repeats = self.repeats and answers_of(chosen, self.repeats, choice.settings[0].tolist())
-        setting, harms, rescues, rare = certify(answers, choice.settings, test, budget, repeats)
-        if setting is None or not choice.saves[setting]:
-            limit = "the budget" if rare is None else f"max_class_loss for the rare class {classes[rare]!r}"
-            reason = f"no threshold that saves {self.cost.unit} kept within {limit} on the calibration rows"
-            return parts.cascade([]), replace(refusal, reason=reason, test=test), None
-        thresholds = choice.settings[setting]
-        guarantee = replace(refusal, certified=True, reason=None, test=test, harms=harms, rescues=rescues)
-        guarantee = replace(guarantee, deferred_share=answers.deferred_share(thresholds))
-        for stage, threshold in zip(chosen.stages, thresholds, strict=True):
-            stage.plan = stage.plan._replace(threshold=float(threshold))
-        return chosen, guarantee, choice.settings

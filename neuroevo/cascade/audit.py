@@ -1,4 +1,4 @@
-"""Checking a random share of a served cascade's answers against its fallback."""
+"""The audit: while a cascade serves, a random share of its answers is checked against the fallback."""
 
 import copy
 import math
@@ -12,13 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from neuroevo.cascade.outputs import OutputSpec
 from neuroevo.cascade.prediction import Prediction
 from neuroevo.core.batches import Batch, first_of, take
 from neuroevo.core.errors import InputError, check_range
 from neuroevo.core.seeds import generator
 from neuroevo.data.log import hash_of
 
-EXCESS = np.array([0.25, 0.5, 1, 2, 4, 16])  # the alternatives: rates this many budgets above the budget
+# The alternative hypotheses: the rate exceeds the budget by so many times the budget.
+EXCESS = np.array([0.25, 0.5, 1, 2, 4, 16])
 
 
 class BudgetWarning(RuntimeWarning):
@@ -26,13 +28,18 @@ class BudgetWarning(RuntimeWarning):
 
 
 class DisagreementBudget(NamedTuple):
+    """The highest acceptable share of the rows on which a cascade's answer differs from the fallback's."""
+
     rate: float
     confidence: float
-    basis: str  # certified, stated or tested
+    basis: str  # where the rate comes from: "certified", "stated" or "tested"
 
     @classmethod
     def of(cls, report: Mapping[str, Any] | None, stated: float | None = None) -> "DisagreementBudget | None":
-        """`max_added_error` bounds no disagreement, so such a run is held to what its test rows showed."""
+        """Return the budget that the user has `stated`, or else the one in a run's report, if it has any.
+
+        `max_added_error` does not bound disagreement. Such a run gets the upper bound from its test rows.
+        """
         guarantee, test = ((report or {}).get(key) or {} for key in ("guarantee", "test"))
         confidence = guarantee.get("confidence", 0.95)
         if stated is not None:
@@ -48,7 +55,7 @@ class DisagreementBudget(NamedTuple):
 
 
 def rate_bounds(count: int, rows: int, delta: float) -> tuple[float, float]:
-    """Exact (Clopper-Pearson), and each one-sided at level `delta`."""
+    """Return Clopper-Pearson bounds on the rate `count / rows`. Each is one-sided, at the level `delta`."""
     from scipy import special  # slow to import, and serving needs none of it
 
     low = special.betaincinv(count, rows - count + 1, delta) if count else 0
@@ -57,25 +64,33 @@ def rate_bounds(count: int, rows: int, delta: float) -> tuple[float, float]:
 
 
 class Evidence:
-    """A mixture of likelihood ratios against "disagreements come no more often than the budget allows".
+    """The evidence that disagreements are more frequent than the budget allows. It may be read at any time.
 
-    While that is true it is at most a supermartingale that starts from 1, so by Ville's inequality the chance
-    that it ever reaches 1 / delta is at most delta. It mixes over three things:
+    It is a mixture of likelihood ratios. While the budget holds, it is at most a supermartingale that starts
+    from 1. By Ville's inequality, it then reaches 1 / delta with a probability of at most delta. The mixture
+    is over three things:
 
     - How far the rate exceeds the budget.
-    - Since when. Otherwise a good year would hide a bad week.
-    - Two ways to count a call. One takes its distinct inputs as independent. The other counts copies too, and
-      is linear in the count, so that it holds however the rows of a call depend on each other.
+    - When the excess began. Otherwise a good year would hide a bad week.
+    - Two ways to count a call. One takes its distinct inputs as independent. The other counts duplicates too,
+      and is linear in the count, so that it holds however the rows of a call depend on each other.
     """
 
     def __init__(self) -> None:
-        self._logs = np.full((2, len(EXCESS)), -np.inf)  # of each ratio times its weight
-        self._reserve, self._expected = 1.0, 0.0  # the weight of later starts; the count allowed so far
-        self._quiet = 0.0  # the count allowed in the calls since the last disagreement
+        self._logs = np.full((2, len(EXCESS)), -np.inf)  # the logarithm of each ratio times its weight
+        self._reserve = 1.0  # the weight that is kept for an excess that begins later
+        self._expected = 0.0  # the disagreements that the budget has allowed so far
+        self._quiet = 0.0  # those that it has allowed since the last real one
 
     def add(self, expected: float, count: int, distinct: int) -> float:
-        """A call in which the budget would give `expected` disagreements. If it had any, the log evidence."""
-        if not count:  # the ratios only fall, which can wait
+        """Record one call, and return the logarithm of the evidence, or -inf if it had no disagreement.
+
+        Args:
+            expected: the mean number of disagreements in this call, if their rate were at the budget.
+            count: the disagreements that were found.
+            distinct: the different inputs among them.
+        """
+        if not count:  # the ratios can only fall, so the update can wait
             self._quiet += expected
             return -math.inf
         self._begin(self._quiet)
@@ -87,7 +102,7 @@ class Evidence:
         return float(np.logaddexp.reduce(self._logs, axis=None))
 
     def _begin(self, expected: float) -> None:
-        """Half the weight is on the first row. The rest is given out so slowly that it lasts for ever."""
+        """Give weight to an excess that begins here. The first row gets half, and the rest never runs out."""
         self._expected += expected
         reserve = 0.5 / math.log(math.e + self._expected)
         if reserve < self._reserve:
@@ -96,31 +111,47 @@ class Evidence:
 
 
 class Auditor:
-    """What `Cascade.audit` starts. Threads may share it.
+    """The running audit that `Cascade.audit` starts. Threads may share it.
 
-    A row is sampled with the chance `share` whoever answers it, and one that the fallback answered needs no
-    second look. So, with the rate over all rows at the budget, each row gives a sampled disagreement with the
-    chance `share` x budget, however many the stages answer.
+    Each row is sampled with the probability `share`, whichever model answers it. A row that the fallback
+    answered needs no check. So if the rate over all rows is at the budget, each row gives a sampled
+    disagreement with the probability `share * budget`, however many rows the stages answer.
+
+    Attributes:
+        broken: whether the audit has shown that the budget is broken. The fallback then answers every row.
     """
 
     def __init__(
-        self, share: float, seed: int, budget: DisagreementBudget, n_stages: int, fallback_macs: int
+        self,
+        share: float,
+        seed: int,
+        budget: DisagreementBudget,
+        output: OutputSpec,
+        n_stages: int,
+        fallback_macs: int,
     ) -> None:
         check_range("The audited share", share, 0, 1)
         check_range("seed", seed, 0)
-        self.share, self.budget, self._last, self._fallback_macs = share, budget, n_stages, fallback_macs
-        self._rng, self._lock = generator(seed, "audit"), threading.Lock()
+        self.share = share
+        self.budget = budget
+        self._output = output
+        self._n_stages = n_stages
+        self._fallback_macs = fallback_macs
+        self._rng = generator(seed, "audit")
+        self._lock = threading.Lock()
         self.reset()
 
     def reset(self) -> None:
         """Forget all that was counted, and let the stages answer again."""
         with self._lock:
-            self._evidence, self._by_stage = Evidence(), np.zeros(self._last + 1, np.int64)
+            self._evidence = Evidence()
+            self._by_stage = np.zeros(self._n_stages + 1, np.int64)
             self._tested = self._audited = self._disagreements = 0
-            self._seconds, self.broken = 0.0, False
+            self._seconds = 0.0
+            self.broken = False
 
     def counters(self) -> dict[str, Any]:
-        """Plain data, as of one moment."""
+        """Return a consistent snapshot of the audit, as plain data."""
         with self._lock:
             estimate = min(self._disagreements / (self.share * self._tested), 1.0) if self._audited else None
             return {
@@ -141,27 +172,35 @@ class Auditor:
     def served(
         self, predict: Callable[[], Prediction], bypass: Callable[[], Prediction], fallback: Any, x: Batch
     ) -> Prediction:
-        """The stages' answers by `predict` or, from the call that breaks the budget on, those of `bypass`."""
+        """Answer the batch `x` with `predict`, and audit the result.
+
+        From the call that breaks the budget on, `bypass` answers instead. It must use only the fallback.
+        """
         if not self.broken:
             found = predict()
-            self._check(found, stage := found.stage.numpy(force=True), fallback, x)
+            stage = found.stage.numpy(force=True)
+            self._check(found, stage, fallback, x)
         if self.broken:
             found = bypass()
             stage = found.stage.numpy(force=True)
-        counts = np.bincount(stage, minlength=self._last + 1)
+        counts = np.bincount(stage, minlength=self._n_stages + 1)
         with self._lock:
             self._by_stage += counts
         return found
 
     def _check(self, found: Prediction, stage: np.ndarray, fallback: nn.Module, x: Batch) -> None:
-        expected, differing, seconds = len(stage) * self.share * self.budget.rate, list[int](), 0.0
+        expected = len(stage) * self.share * self.budget.rate
+        differing: list[int] = []  # the hashes of the inputs
+        seconds = 0.0
         with self._lock:
             drawn = self._rng.binomial(len(stage), self.share)
             rows = self._rng.choice(len(stage), drawn, replace=False) if drawn else stage[:0]
-        if drawn and len(rows := np.sort(rows[stage[rows] < self._last])):
-            start, sample = time.perf_counter(), take(x, torch.from_numpy(rows))
-            theirs, ours = fallback_labels(fallback, sample).numpy(), found.label.numpy(force=True)[rows]
-            differing = [hash_of(take(sample, [row])) for row in np.flatnonzero(disagree(ours, theirs))]
+        if drawn and len(rows := np.sort(rows[stage[rows] < self._n_stages])):
+            start = time.perf_counter()
+            sample = take(x, torch.from_numpy(rows))
+            served = getattr(found, self._output.field).numpy(force=True)[rows]
+            differs = self._output.differ(served, fallback_answers(fallback, sample, self._output).numpy())
+            differing = [hash_of(take(sample, [row])) for row in np.flatnonzero(differs)]
             seconds = time.perf_counter() - start
         with self._lock:
             self._tested += len(stage)
@@ -171,7 +210,8 @@ class Auditor:
             evidence = self._evidence.add(expected, len(differing), len(set(differing)))
             if self.broken or evidence < -math.log1p(-self.budget.confidence):
                 return
-            self.broken, counted = True, f"{self._disagreements:,} of {self._audited:,}"
+            self.broken = True
+            counted = f"{self._disagreements:,} of {self._audited:,}"
         warnings.warn(
             f"The audit shows the budget of {100 * self.budget.rate:.3g}% disagreement broken ({counted} "
             "audited answers differed), so the fallback now answers every row. Certify the stages on recent "
@@ -189,13 +229,8 @@ class Auditor:
 
 
 @torch.no_grad()
-def fallback_labels(fallback: nn.Module, x: Batch) -> Tensor:
-    """`[N]`, on the CPU; -1 where its scores are not finite."""
+def fallback_answers(fallback: nn.Module, x: Batch, output: OutputSpec) -> Tensor:
+    """Return the fallback's `[N]` answers, on the CPU. It has none where its scores are not finite."""
     with torch.autocast("cuda" if first_of(x).is_cuda else "cpu", enabled=False):
         scores = fallback(x)
-    return torch.where(scores.isfinite().all(1), scores.argmax(1), -1).cpu()
-
-
-def disagree(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    """Where the fallback has no answer, there is none to differ from."""
-    return (ours != theirs) & (theirs >= 0)
+    return output.decode(scores, scores.isfinite().all(1)).cpu()

@@ -1,4 +1,17 @@
-"""Choosing the stages, and the list of thresholds to certify, on validation rows."""
+"""Choosing the stages of a cascade, and the thresholds to certify, on the validation rows.
+
+The aim is the lowest expected cost per row at a given rate of harms. The steps are:
+
+1. For each candidate stage, estimate the probability that its answer to each row does harm (`harm.py`).
+2. Replace the limit on harms by a *penalty*: the cost that one harm counts as. For a fixed sequence of stages
+   and a fixed penalty, the best thresholds follow from one pass from the last stage to the first. A higher
+   penalty gives stricter thresholds, so bisection finds the penalty that meets the rate of harms.
+3. Do that for every sequence of candidates, ordered from cheap to expensive, and keep the cheapest.
+4. For that sequence, lower the penalty step by step to get a list of threshold sets from strict to loose.
+   `certify.py` tests them in that order on the calibration rows.
+
+Shapes: `N` is the number of validation rows.
+"""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -12,167 +25,252 @@ from neuroevo.cascade.harm import flip_chance, harm_chance
 from neuroevo.cascade.routing import route
 from neuroevo.runtimes.cost import Cost
 
-SETTINGS, RETREATS = 600, 12
-ROUNDING = 1e-5  # of the largest margin: closer ones may change places in another batch or runtime
-NEAR_TIE = 1e-4  # of the largest margin: all that an exact copy of the fallback must defer
-GAP_SHARE = (3 - 5**0.5) / 2  # half-way between two margins of evenly spaced inputs there is often a third
+N_PENALTIES = 600  # in the list of threshold sets, before duplicates are removed
+N_CAUTIOUS_SETS = 12  # the even stricter sets at the start of that list
+BISECTION_STEPS = 14
+ROUGH_BISECTION_STEPS = 6
+LOG_PENALTY_RANGE = np.array([-1.0, 16.0])  # that bisection searches, relative to the fallback's cost
+# The next two are shares of a stage's largest margin.
+ROUNDING = 1e-5  # margins that are closer than this may swap places in another batch or runtime
+NEAR_TIE = 1e-4  # a stage that equals the fallback needs to defer only margins below this
+# Where a threshold lies in the gap between two margins. The share is irrational, because for inputs with
+# evenly spaced values, a margin that was not seen often lies exactly half-way.
+GAP_SHARE = (3 - 5**0.5) / 2
+
+Stages = tuple[int, ...]  # a sequence of stages, as positions in the list of options
 
 
 class Option(NamedTuple):
-    """A possible stage, as it does on the validation rows."""
+    """A candidate stage, and how it does on the validation rows.
 
-    price: StageCost
-    margin: np.ndarray  # [N]
-    harmed: np.ndarray  # [N]: wrong where the fallback is right, or the chance of that
-    noise: float | None = None  # of a close copy of the fallback, as `flip_chance` takes it
+    Attributes:
+        cost: its cost per row and per call.
+        margin: its `[N]` margins. It can answer only where they are positive.
+        harmed: the `[N]` mask of the rows where its answer does harm, or the probability of that.
+        noise: the mean error of its margin, if it is close to the fallback. See `flip_chance`.
+    """
+
+    cost: StageCost
+    margin: np.ndarray
+    harmed: np.ndarray
+    noise: float | None = None
 
     @property
     def is_exact(self) -> bool:
-        """Whether it is the fallback but for rounding."""
+        """Whether it equals the fallback, apart from floating-point rounding."""
         return self.noise is not None and self.noise <= ROUNDING * self.margin.max()
 
-
-class Outcome(NamedTuple):
-    thresholds: np.ndarray
-    harm: float  # expected rate
+    def harm_chance(self) -> np.ndarray:
+        """Return the `[N]` probability that its answer does harm."""
+        margin = self.margin.astype(np.float64)
+        if self.noise is not None:
+            return flip_chance(margin, self.noise)
+        return harm_chance(torch.from_numpy(margin[None]), torch.from_numpy(self.harmed[None]))[0].numpy()
 
 
 class Choice(NamedTuple):
-    stages: tuple[int, ...]  # positions in the options; empty if none pays
-    settings: np.ndarray  # [settings, stages], from strict to loose
-    saves: np.ndarray  # [settings]: whether each costs less than the fallback alone, on the validation rows
-    expected: np.ndarray  # [N]: the stage that answers each of those, at the harm rate aimed for
+    """The chosen stages, and the thresholds to certify.
+
+    Attributes:
+        stages: positions in the list of options. It is empty if no stage saves anything.
+        thresholds: the `[sets, stages]` threshold sets, from strict to loose.
+        saves: the `[sets]` mask of those that are cheaper than the fallback alone, on the validation rows.
+        answering_stage: the `[N]` stage that answers each validation row, at the intended rate of harms.
+    """
+
+    stages: Stages
+    thresholds: np.ndarray
+    saves: np.ndarray
+    answering_stage: np.ndarray
 
 
-def _chance(option: Option, margin: np.ndarray) -> np.ndarray:
-    if option.noise is not None:
-        return flip_chance(margin, option.noise)
-    return harm_chance(torch.from_numpy(margin[None]), torch.from_numpy(option.harmed[None]))[0].numpy()
+class _Solution(NamedTuple):
+    thresholds: np.ndarray  # [stages]
+    harm_rate: float  # expected with those thresholds
 
 
-class _Planner:
-    """A sequence of stages is weighed at `costs`: those of one row more, at each stage and the fallback."""
+class _ThresholdSolver:
+    """Finds the thresholds for any sequence of the options.
+
+    Several methods take `marginal_costs`: the cost of one more row at each stage, and then at the fallback.
+    """
 
     def __init__(self, options: Sequence[Option], fallback: Cost, batch_size: int) -> None:
-        self.options, self.fallback, self.batch_size = options, fallback, batch_size
-        self.margin = np.stack([option.margin for option in options]).astype(np.float64)
-        self.chance = np.stack(list(map(_chance, options, self.margin)))
-        self.surest = [np.argsort(-row, kind="stable")[: (row > 0).sum()] for row in self.margin]
+        self.options = options
+        self.fallback = fallback
+        self.batch_size = batch_size
+        self.margin = np.stack([option.margin for option in options]).astype(np.float64)  # [options, N]
+        self.harm_chance = np.stack([option.harm_chance() for option in options])  # [options, N]
+        # For each option, the rows that it can answer, from the highest margin to the lowest.
+        self.ranked_rows = [np.argsort(-row, kind="stable")[: (row > 0).sum()] for row in self.margin]
 
-    def prices(self, stages: tuple[int, ...]) -> list[Cost]:
-        return [*costs_in_turn([self.options[stage].price for stage in stages]), self.fallback]
+    def costs(self, stages: Stages) -> list[Cost]:
+        """Return the cost of each stage in this sequence, and then of the fallback."""
+        return [*costs_in_turn([self.options[stage].cost for stage in stages]), self.fallback]
 
-    def routed(self, stages: tuple[int, ...], thresholds: np.ndarray) -> np.ndarray:
+    def answering_stage(self, stages: Stages, thresholds: np.ndarray) -> np.ndarray:
+        """Return the `[N]` position in `stages` that answers each row; `len(stages)` is the fallback."""
         return route(self.margin[list(stages)], thresholds)
 
-    def cost(self, stages: tuple[int, ...], thresholds: np.ndarray) -> float:
-        return mean_cost(self.prices(stages), self.routed(stages, thresholds), self.batch_size)
+    def mean_cost(self, stages: Stages, thresholds: np.ndarray) -> float:
+        """Return the expected cost per row of the whole cascade."""
+        return mean_cost(self.costs(stages), self.answering_stage(stages, thresholds), self.batch_size)
 
-    def costs(self, stages: tuple[int, ...], harm: float) -> list[float]:
-        """A call's cost falls on fewer rows the later it comes, so a rough plan must first say how few."""
-        costs = [one.row + one.call / self.batch_size for one in self.prices(stages)]
+    def marginal_costs(self, stages: Stages, harm_rate: float) -> list[float]:
+        """Return the cost of sending one more row to each stage, and then to the fallback.
+
+        A row adds the cost of a call only if no other row of its batch gets as far. How likely that is
+        depends on the thresholds, so those are first found roughly, with the calls spread over whole batches.
+        """
+        costs = self.costs(stages)
+        spread = [cost.row + cost.call / self.batch_size for cost in costs]
         if not self.fallback.call:
-            return costs
-        rough = self.at_price(stages, costs, self.price_for(stages, costs, harm, 6)).thresholds
-        shares = reaching(self.routed(stages, rough), len(costs))
-        return [
-            one.marginal(share, self.batch_size)
-            for one, share in zip(self.prices(stages), shares, strict=True)
-        ]
+            return spread
+        penalty = self.penalty_for(stages, spread, harm_rate, ROUGH_BISECTION_STEPS)
+        rough = self.solve(stages, spread, penalty).thresholds
+        shares = reaching(self.answering_stage(stages, rough), len(costs))
+        return [cost.marginal(share, self.batch_size) for cost, share in zip(costs, shares, strict=True)]
 
-    def at_price(self, stages: tuple[int, ...], costs: list[float], price: float) -> Outcome:
-        """The thresholds that minimise cost + `price` x expected harms, set from the last stage back."""
-        cost, harm = np.full(self.margin.shape[1], float(costs[-1])), np.zeros(self.margin.shape[1])
+    def solve(self, stages: Stages, marginal_costs: list[float], penalty: float) -> _Solution:
+        """Return the thresholds that minimise `cost + penalty * harms`, going from the last stage back."""
+        # What each row costs, and its probability of harm, if the current stage defers it.
+        later_cost = np.full(self.margin.shape[1], float(marginal_costs[-1]))
+        later_harm = np.zeros(self.margin.shape[1])
         thresholds = []
-        for stage, own in zip(stages[::-1], costs[-2::-1], strict=True):
-            rows = self.surest[stage]
-            gain = np.cumsum(cost[rows] + price * (harm[rows] - self.chance[stage, rows]))
+        for stage, stage_cost in zip(stages[::-1], marginal_costs[-2::-1], strict=True):
+            rows = self.ranked_rows[stage]
+            # gain[k] is what the stage gains by answering its k + 1 most confident rows.
+            gain = np.cumsum(later_cost[rows] + penalty * (later_harm[rows] - self.harm_chance[stage, rows]))
             threshold = self.margin[stage, rows[gain.argmax()]] if gain.max(initial=0) > 0 else np.inf
-            answers = self.margin[stage] >= threshold
-            cost, harm = own + cost * ~answers, np.where(answers, self.chance[stage], harm)
+            answered = self.margin[stage] >= threshold
+            later_cost = stage_cost + later_cost * ~answered
+            later_harm = np.where(answered, self.harm_chance[stage], later_harm)
             thresholds.append(threshold)
-        return Outcome(np.array(thresholds[::-1]), float(harm.mean()))
+        return _Solution(np.array(thresholds[::-1]), float(later_harm.mean()))
 
-    def price_for(self, stages: tuple[int, ...], costs: list[float], harm: float, steps: int = 14) -> float:
-        low, high = np.log(costs[-1]) + np.array([-1.0, 16.0])
+    def penalty_for(
+        self, stages: Stages, marginal_costs: list[float], harm_rate: float, steps: int = BISECTION_STEPS
+    ) -> float:
+        """Return the lowest penalty whose thresholds keep the expected harms within `harm_rate`."""
+        low, high = np.log(marginal_costs[-1]) + LOG_PENALTY_RANGE
         for _ in range(steps):
             middle = (low + high) / 2
-            harmful = self.at_price(stages, costs, np.exp(middle)).harm > harm
-            low, high = (middle, high) if harmful else (low, middle)
+            if self.solve(stages, marginal_costs, np.exp(middle)).harm_rate > harm_rate:
+                low = middle
+            else:
+                high = middle
         return float(np.exp(high))
 
-    def aimed(self, stages: tuple[int, ...], harm: float) -> np.ndarray:
-        """The cheapest thresholds with this expected rate of harm."""
-        costs = self.costs(stages, harm)
-        return self.at_price(stages, costs, self.price_for(stages, costs, harm)).thresholds
+    def thresholds_for(self, stages: Stages, harm_rate: float) -> np.ndarray:
+        """Return the cheapest thresholds with this expected rate of harms."""
+        marginal_costs = self.marginal_costs(stages, harm_rate)
+        penalty = self.penalty_for(stages, marginal_costs, harm_rate)
+        return self.solve(stages, marginal_costs, penalty).thresholds
 
-    def retreats(self, stage: int, threshold: float) -> np.ndarray:
-        """Still stricter thresholds, at which it answers ever more of those rows, beginning with none.
+    def threshold_sets(self, stages: Stages, harm_rate: float) -> np.ndarray:
+        """Return `[sets, stages]` thresholds, from far stricter than `harm_rate` needs to far looser."""
+        marginal_costs = self.marginal_costs(stages, harm_rate)
+        strictest = self.penalty_for(stages, marginal_costs, harm_rate / 100)
+        penalties = np.geomspace(strictest, marginal_costs[-1] / 2, N_PENALTIES)
+        sets = np.array([self.solve(stages, marginal_costs, penalty).thresholds for penalty in penalties])
+        sets = np.minimum.accumulate(sets)  # no threshold may rise along the list
+        cautious = np.column_stack(list(map(self._cautious_thresholds, stages, sets[0])))
+        sets = np.concatenate([cautious, sets])
+        sets = np.column_stack(list(map(self._moved_into_gaps, stages, sets.T)))
+        is_new = np.append(True, (sets[1:] != sets[:-1]).any(axis=1))
+        return sets[is_new]
 
-        The validation rows may have hidden a stage's confident mistakes. Then only that stage should suffer,
-        and not the whole cascade. A close copy's noise is known well enough to need no retreat.
+    def _cautious_thresholds(self, stage: int, threshold: float) -> np.ndarray:
+        """Return thresholds that lead from answering no row to answering almost as many as `threshold`.
+
+        The validation rows may not show a stage's confident mistakes. If the list began at `threshold`, its
+        first set would then fail, and the whole cascade would be lost. With these, only that stage answers
+        less. A stage that is close to the fallback needs none, because its noise is well known.
         """
-        margins = self.margin[stage, self.surest[stage]]
         if self.options[stage].noise is not None:
-            return np.full(RETREATS, threshold)
-        return np.append(np.inf, margins)[np.arange(RETREATS) * (margins >= threshold).sum() // RETREATS]
+            return np.full(N_CAUTIOUS_SETS, threshold)
+        margins = self.margin[stage, self.ranked_rows[stage]]
+        n_answered = np.arange(N_CAUTIOUS_SETS) * (margins >= threshold).sum() // N_CAUTIOUS_SETS
+        return np.append(np.inf, margins)[n_answered]
 
-    def in_gap(self, stage: int, thresholds: np.ndarray) -> np.ndarray:
-        """Each moved down into the next gap between margins, so that no input's route hangs on rounding."""
-        margins = np.append(self.margin[stage, self.surest[stage]], 0)
+    def _moved_into_gaps(self, stage: int, thresholds: np.ndarray) -> np.ndarray:
+        """Lower each threshold into the next wide gap between margins, so that rounding changes no route."""
+        margins = np.append(self.margin[stage, self.ranked_rows[stage]], 0)
         gaps = -np.diff(margins)
         wide = np.flatnonzero((gaps > ROUNDING * margins[0]) | (margins[1:] == 0))
-        places = np.append(margins[wide] - GAP_SHARE * gaps[wide], np.inf)
+        in_gap = np.append(margins[wide] - GAP_SHARE * gaps[wide], np.inf)
         if self.options[stage].is_exact and len(wide):  # it may answer below every margin that was seen
-            places[-2] = min(places[-2], NEAR_TIE * margins[0])
-        return np.where(thresholds < np.inf, places[np.searchsorted(-margins[wide], -thresholds)], np.inf)
+            in_gap[-2] = min(in_gap[-2], NEAR_TIE * margins[0])
+        return np.where(thresholds < np.inf, in_gap[np.searchsorted(-margins[wide], -thresholds)], np.inf)
 
 
 def expected_costs(
-    options: Sequence[Option], fallback: Cost, model: MacCost, harm_rates: Sequence[float]
+    options: Sequence[Option], fallback: Cost, cost_model: MacCost, harm_rates: Sequence[float]
 ) -> list[float]:
-    """Of a row, through all the options in their order."""
-    planner, stages = _Planner(options, fallback, model.batch_size), tuple(range(len(options)))
-    return [planner.cost(stages, planner.aimed(stages, rate)) for rate in harm_rates]
+    """Return the cost per row of a cascade of all the options, in their order, at each rate of harms."""
+    solver = _ThresholdSolver(options, fallback, cost_model.batch_size)
+    stages = tuple(range(len(options)))
+    return [solver.mean_cost(stages, solver.thresholds_for(stages, rate)) for rate in harm_rates]
 
 
 def choose_stages(
     options: Sequence[Option],
     fallback: Cost,
-    alone: float,
-    model: MacCost,
+    cost_to_beat: float,
+    cost_model: MacCost,
     harm_rate: float,
     max_stages: int,
 ) -> Choice:
-    """The sequence, cheap to dear, with the least expected cost at `harm_rate`. It must beat `alone`."""
-    planner = _Planner(options, fallback, model.batch_size)
-    order = sorted(
-        range(len(options)), key=lambda one: (options[one].price.eager, sum(planner.prices((one,))[0]))
-    )
-    best, aimed, least = tuple[int, ...](), np.zeros(0), alone
+    """Choose the sequence of stages with the lowest expected cost.
+
+    Args:
+        options: the candidate stages.
+        fallback: the cost of the fallback inside a cascade.
+        cost_to_beat: the cost per row from which the cascade is no better than the fallback on its own.
+        cost_model: gives the batch size, and the share that each further stage must save.
+        harm_rate: the share of the rows that the stages may be expected to harm.
+        max_stages: the most stages to choose.
+    """
+    solver = _ThresholdSolver(options, fallback, cost_model.batch_size)
+    # Stages in the compiled program must come first. Within each kind, cheap comes before expensive.
+    order = sorted(range(len(options)), key=lambda n: (options[n].cost.eager, sum(solver.costs((n,))[0])))
+    best: Stages = ()
+    best_thresholds = np.zeros(0)
+    best_score = cost_to_beat
     for length in range(1, max_stages + 1):
         for stages in combinations(order, length):
-            thresholds = planner.aimed(stages, harm_rate)
-            if (score := planner.cost(stages, thresholds) * (1 + model.stage_gain) ** length) < least:
-                best, aimed, least = stages, thresholds, score
-    # If few validation rows get that far, a compiled copy seems to save nothing, but it never costs either.
-    # And where no stage beats the bare fallback, any exact copy may still beat handing the rows on to it.
-    for one in order if len(best) < max_stages else ():
-        if options[one].is_exact and not (
-            best and (options[one].price.eager or options[best[-1]].noise is not None)
-        ):
-            wrapped = fallback.mean(1, model.batch_size)
-            if planner.prices((one,))[0].mean(1, model.batch_size) < wrapped:
-                best, aimed, alone = (*best, one), np.append(aimed, 0), alone if best else wrapped
-                break
-    if not best:
-        return Choice((), np.zeros((0, 0)), np.zeros(0, bool), np.zeros(planner.margin.shape[1], int))
+            thresholds = solver.thresholds_for(stages, harm_rate)
+            score = solver.mean_cost(stages, thresholds) * (1 + cost_model.stage_gain) ** length
+            if score < best_score:
+                best = stages
+                best_thresholds = thresholds
+                best_score = score
 
-    costs = planner.costs(best, harm_rate)
-    prices = np.geomspace(planner.price_for(best, costs, harm_rate / 100), costs[-1] / 2, SETTINGS)
-    settings = np.minimum.accumulate([planner.at_price(best, costs, price).thresholds for price in prices])
-    settings = np.r_[np.column_stack(list(map(planner.retreats, best, settings[0]))), settings]
-    settings = np.column_stack([planner.in_gap(*pair) for pair in zip(best, settings.T, strict=True)])
-    settings = settings[np.append(True, (settings[1:] != settings[:-1]).any(axis=1))]
-    saves = np.array([planner.cost(best, row) < alone for row in settings])
-    return Choice(best, settings, saves, planner.routed(best, aimed))
+    if len(best) < max_stages and (stand_in := _exact_stand_in(solver, order, best)) is not None:
+        if not best:
+            cost_to_beat = fallback.mean(1, cost_model.batch_size)
+        best = (*best, stand_in)
+        best_thresholds = np.append(best_thresholds, 0)
+    if not best:
+        return Choice((), np.zeros((0, 0)), np.zeros(0, bool), np.zeros(solver.margin.shape[1], int))
+
+    sets = solver.threshold_sets(best, harm_rate)
+    saves = np.array([solver.mean_cost(best, thresholds) < cost_to_beat for thresholds in sets])
+    return Choice(best, sets, saves, solver.answering_stage(best, best_thresholds))
+
+
+def _exact_stand_in(solver: _ThresholdSolver, order: Sequence[int], chosen: Stages) -> int | None:
+    """Return an option that equals the fallback and is cheaper, to add as the last stage, or None.
+
+    The search misses two cases. If few validation rows get past the chosen stages, such a stage seems to save
+    too little, but inside the compiled program it never costs anything. And if no stage beats the fallback on
+    its own, such a stage may still beat a cascade that passes every row to the fallback.
+    """
+    fallback_cost = solver.fallback.mean(1, solver.batch_size)
+    for number in order:
+        option = solver.options[number]
+        if chosen and (option.cost.eager or solver.options[chosen[-1]].noise is not None):
+            continue
+        if option.is_exact and solver.costs((number,))[0].mean(1, solver.batch_size) < fallback_cost:
+            return number
+    return None

@@ -1,4 +1,8 @@
-"""Serving a cascade through compiled code. `Cascade` routes in plain PyTorch wherever this cannot."""
+"""Routing a batch in compiled code. Where that is not possible, `Cascade` routes it in plain PyTorch.
+
+The leading stages that hold only graphs are lowered to one program, which a kernel runs together with the
+range check. Rows that they defer go to the later stages and the fallback, which are called from Python.
+"""
 
 import logging
 import math
@@ -20,20 +24,20 @@ from neuroevo.cascade.prediction import PackedPrediction, Prediction
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import Stage
 from neuroevo.cascade.watch import Stamp
-from neuroevo.core.batches import Batch, first_of, take
+from neuroevo.core.batches import Batch
 from neuroevo.core.errors import InputError
 from neuroevo.core.jit import compiled_module
 from neuroevo.kernels.program import Program, Routing, lower
 from neuroevo.kernels.results import DEFERRED, field, row_bytes
-from neuroevo.runtimes.model import is_external
-from neuroevo.runtimes.onnx.model import Relay
+from neuroevo.runtimes.chains import Relay
+from neuroevo.runtimes.model import Scores, is_external, run_on_rows
 
 WANTS_GRADIENT = attrgetter("requires_grad")
-THREAD_WORK = 2**23  # about the edges that repay the start of a thread; reading a value counts as four
+THREAD_WORK = 2**23  # the edges that make a thread worth starting; reading an input counts as four edges
 
 
 class Servable(Protocol):
-    """What is read of a `Cascade`."""
+    """The part of `Cascade` that this module needs."""
 
     signature: Signature
     guard: Guard
@@ -45,14 +49,17 @@ class Servable(Protocol):
 
 
 def lowered(cascade: Servable, width: int) -> tuple[Program, Routing]:
-    """The program holds the stages before the first that runs anything but graphs."""
-    signature, guard, stages = cascade.signature, cascade.guard, list(cascade.stages)
+    """Lower the leading stages that hold only graphs to a program, for a kernel with `width` lanes.
+
+    Returns:
+        The program, and the thresholds, bounds and sizes that routing needs for all the stages.
+    """
+    signature = cascade.signature
+    guard = cascade.guard
+    stages = list(cascade.stages)
     held = list(takewhile(lambda stage: not (stage.group and stage.group.others), stages))
     graphs = [member.model for stage in held if stage.group for member in stage.group.members]
     pooling = signature.pooling
-    height, across, pooled_height, pooled_width = (
-        (*signature.shape[1:], *pooling[1:]) if pooling else (0,) * 4
-    )
     routing = Routing(
         n_stages=len(held),
         last=len(stages),
@@ -60,10 +67,10 @@ def lowered(cascade: Servable, width: int) -> tuple[Program, Routing]:
         n_outputs=signature.n_outputs,
         n_values=math.prod(signature.guarded_shape),
         n_bounds=len(guard.low),
-        height=height,
-        width=across,
-        pooled_height=pooled_height,
-        pooled_width=pooled_width,
+        height=signature.shape[1] if pooling else 0,
+        width=signature.shape[2] if pooling else 0,
+        pooled_height=pooling.height if pooling else 0,
+        pooled_width=pooling.width if pooling else 0,
         pools_by_max=int(pooling is not None and pooling.kind == "max"),
         low=np.array(guard.low.tolist(), np.float32),
         high=np.array(guard.high.tolist(), np.float32),
@@ -75,22 +82,25 @@ def lowered(cascade: Servable, width: int) -> tuple[Program, Routing]:
 
 
 class Compiled(ABC):
-    """A cascade as it stood when this was made. A call keeps no state, so threads may share it."""
+    """A compiled snapshot of a cascade. A call keeps no state, so threads may share it."""
 
     def __init__(self, cascade: Servable, width: int) -> None:
-        self.signature, self.fallback = cascade.signature, cascade.fallback
+        self.signature = cascade.signature
+        self.fallback = cascade.fallback
         self._stages = list(cascade.stages)
         self.program, self.routing = lowered(cascade, width)
         later = list(enumerate(self._stages))[self.routing.n_stages :]
-        self._later = [(number, stage.onnx_model, stage) for number, stage in later]
+        self._later = [(number, stage.model, stage) for number, stage in later]
+        self._n_scores = self.signature.output.n_scores
         self._device = cascade.guard.low.device
         self._shape = None if self.signature.featurizer else self.signature.shape
-        owners = [stage.group.nets for stage in self._stages if stage.group and stage.group.nets]
-        nets = [one.numbers for one in owners]
+        populations = [stage.group.nets for stage in self._stages if stage.group and stage.group.nets]
         others = [model for stage in self._stages if stage.group for model in stage.group.others]
-        own = [model for model in (*others, cascade.fallback) if model is not None and not is_external(model)]
-        self._parameters = [*nets, *(one for model in own for one in model.parameters())]
-        tables = [*(one._parameters for one in owners), cascade.guard._buffers]
+        self._parameters = [nets.numbers for nets in populations]
+        for model in (*others, cascade.fallback):
+            if model is not None and not is_external(model):
+                self._parameters += model.parameters()
+        tables = [*(nets._parameters for nets in populations), cascade.guard._buffers]
         self._stamp = Stamp(cascade.certified_models(), tables)
         self._plans = [(vars(stage), stage.plan) for stage in self._stages]
 
@@ -102,92 +112,95 @@ class Compiled(ABC):
         return self._stamp.holds()
 
     def takes(self, x: Batch) -> bool:
-        """As it is, with no conversion and no featuriser."""
+        """Return whether the kernel can read `x` as it is, with no conversion and no featuriser."""
         same = type(x) is Tensor and x.dtype is torch.float32 and x.device == self._device
         return same and x.is_contiguous() and not x.is_neg() and x.shape[1:] == self._shape
 
     def wants_gradient(self, x: Tensor) -> bool:
+        """Return whether a call on `x` must record gradients, which the kernels cannot do."""
         return torch.is_grad_enabled() and (x.requires_grad or any(map(WANTS_GRADIENT, self._parameters)))
 
     @abstractmethod
     def predict(self, x: Tensor, raw: Batch) -> Prediction:
-        """`x` is what the guard reads of the `raw` rows, contiguous and in float32."""
+        """Route the `raw` batch. `x` is `Signature.guarded` of it, contiguous and in float32."""
 
     def _hand_on(self, raw: Batch, results: Any, n: int) -> None:
-        """To the stages that are not in the program, and then to the fallback."""
-        relay, featurizer = None, self.signature.featurizer
-        staged = featurizer.for_stages(raw) if featurizer and self._later else raw
-        for number, onnx_model, stage in self._later:
-            if not len(left := (self._fates(results, n) == DEFERRED).nonzero()[0]):
+        """Pass the deferred rows to the stages that are not in the program, and then to the fallback."""
+        if self._later:
+            featurizer = self.signature.featurizer
+            relay = Relay(featurizer.for_stages(raw) if featurizer else raw)
+        for number, model, stage in self._later:
+            rows = (self._fates(results, n) == DEFERRED).nonzero()[0]
+            if not len(rows):
                 break
-            if onnx_model:
-                relay = relay or Relay(staged)
-                self._record(number, relay.scores(onnx_model, left), left, results, n)
-            else:
-                self._record(number, self._through_torch(stage, staged, left, n), left, results, n)
-        if self.fallback is not None and len(left := self._fates(results, n).nonzero()[0]):
-            self._record(
-                self.routing.last, self._through_torch(self.fallback, raw, left, n), left, results, n
-            )
+            scores = run_on_rows(stage, relay.batch, rows) if model is None else relay.scores(model, rows)
+            self._record(number, self._checked(scores, rows), rows, results, n)
+        if self.fallback is not None and len(rows := self._fates(results, n).nonzero()[0]):
+            scores = run_on_rows(self.fallback, raw, rows)
+            self._record(self.routing.last, self._checked(scores, rows), rows, results, n)
 
-    def _through_torch(self, model: nn.Module, raw: Batch, rows: np.ndarray, n: int) -> Tensor:
-        if torch.is_autocast_enabled(kind := "cuda" if first_of(raw).is_cuda else "cpu"):
-            with torch.autocast(kind, enabled=False):  # it would change the answers that were certified
-                return self._through_torch(model, raw, rows, n)
-        with torch.set_grad_enabled(False):
-            outputs = model(raw if len(rows) == n else take(raw, torch.from_numpy(rows)))
-        width = self.routing.n_classes or 1
-        if outputs.ndim != 2 or outputs.shape[0] != len(rows) or outputs.shape[1] < width:
-            raise InputError(f"Expected scores of shape [{len(rows)}, {width}], not {list(outputs.shape)}.")
-        return outputs.float()
+    def _checked(self, scores: Scores, rows: np.ndarray) -> Scores:
+        """Check the shape of the scores, because the kernel that records them checks no bounds."""
+        shape = scores.shape
+        if len(shape) != 2 or shape[0] != len(rows) or shape[1] < self._n_scores:
+            raise InputError(f"Expected scores of shape [{len(rows)}, {self._n_scores}], not {list(shape)}.")
+        return scores
 
     @abstractmethod
-    def _fates(self, results: Any, n: int) -> np.ndarray: ...
+    def _fates(self, results: Any, n: int) -> np.ndarray:
+        """Return the `[N]` routing state: 0 if a row is finished, and DEFERRED if a stage may see it."""
 
     @abstractmethod
     def _record(self, number: int, outputs: Any, rows: np.ndarray, results: Any, n: int) -> None:
-        """Take the `outputs` for `rows`, a tensor or an array, of a model that is not in the program."""
+        """Write into `results` what stage `number`, or the fallback, decides for these `rows`."""
 
 
 def compiled_for(cascade: Servable) -> Compiled | None:
-    """None in another precision, and where the device's compiler is absent."""
-    if (own := cascade.guard.low).dtype is not torch.float32:
+    """Compile a cascade for its device. Return None if it is not in float32, or if there is no compiler."""
+    low = cascade.guard.low
+    if low.dtype is not torch.float32:
         return None
-    if own.is_cuda:
+    if low.is_cuda:
         return OnCuda.of(cascade)
-    return OnCpu(cascade) if own.is_cpu and cpu_kernels() else None
+    return OnCpu(cascade) if low.is_cpu and cpu_kernels() else None
 
 
 @cache
 def cpu_kernels() -> Any:
+    """Return the module of the CPU kernels, or None if it cannot be compiled on this machine."""
     return compiled_module("neuroevo.kernels.cpu")
 
 
 class OnCpu(Compiled):
+    """A cascade that is compiled for the CPU. A large batch is shared among threads."""
+
     def __init__(self, cascade: Servable) -> None:
-        kernels, signature = cpu_kernels(), cascade.signature
+        kernels = cpu_kernels()
         super().__init__(cascade, kernels.WIDTH)
-        self._table, self._run = kernels.table_of(self.program, self.routing), kernels.run
-        self._row_bytes = row_bytes(len(signature.classes))
+        self._table = kernels.table_of(self.program, self.routing)
+        self._run = kernels.run
+        self._row_bytes = row_bytes(self.routing.n_classes)
         first_edges = int(self.program.first_edge[self.program.first_group[:2][-1]])
         self._thread_rows = max(THREAD_WORK // (4 * self.routing.n_values + first_edges), 1)
 
     def predict(self, x: Tensor, raw: Batch) -> Prediction:
-        results = np.empty((n := x.shape[0]) * self._row_bytes, np.uint8)
-        if (
-            n >= 2 * self._thread_rows
-            and (threads := min(torch.get_num_threads(), n // self._thread_rows)) > 1
-        ):
-            spans = pairwise(n * share // threads for share in range(threads + 1))
-            with ThreadPoolExecutor(threads) as pool:  # one that lasted would be dead in a forked process
-                left = any(
-                    list(pool.map(lambda span: self._run(self._table, x.data_ptr(), results, *span), spans))
-                )
+        n = x.shape[0]
+        results = np.empty(n * self._row_bytes, np.uint8)
+        if n >= 2 * self._thread_rows and torch.get_num_threads() > 1:
+            any_deferred = self._run_in_threads(x, results, n)
         else:
-            left = self._run(self._table, x.data_ptr(), results, 0, n)
-        if left:
+            any_deferred = self._run(self._table, x.data_ptr(), results, 0, n)
+        if any_deferred:
             self._hand_on(raw, results, n)
         return PackedPrediction(results, n, self.signature)
+
+    def _run_in_threads(self, x: Tensor, results: np.ndarray, n: int) -> bool:
+        threads = min(torch.get_num_threads(), n // self._thread_rows)
+        spans = pairwise(n * share // threads for share in range(threads + 1))
+        with ThreadPoolExecutor(threads) as pool:  # a pool that was kept would be dead in a forked process
+            return any(
+                list(pool.map(lambda span: self._run(self._table, x.data_ptr(), results, *span), spans))
+            )
 
     def _fates(self, results: np.ndarray, n: int) -> np.ndarray:
         return field(results, n, self.routing.n_classes, "fate")
@@ -200,7 +213,7 @@ class OnCpu(Compiled):
 
 @cache
 def cuda_kernels(device: torch.device, *variant: Any) -> Any:
-    """None if Triton is absent, lacks a C compiler or does not know the card. Only a trial shows that."""
+    """Return the GPU kernels, or None if Triton is absent, has no C compiler or does not support the GPU."""
     try:
         cuda = import_module("neuroevo.kernels.cuda")
         with torch.cuda.device(device if device.type == "cuda" else -1):
@@ -211,21 +224,27 @@ def cuda_kernels(device: torch.device, *variant: Any) -> Any:
 
 
 class OnCuda(Compiled):
+    """A cascade that is compiled for a GPU."""
+
     def __init__(self, cascade: Servable, kernels: Any) -> None:
         super().__init__(cascade, kernels.width)
-        self._kernels, self._n_slots = kernels, self.program.n_slots
+        self._kernels = kernels
+        self._n_slots = self.program.n_slots
         self._table, self._arrays = kernels.table_of(self.program, self.routing)
         self._row_bytes = row_bytes(self.routing.n_classes)
 
     @classmethod
     def of(cls, cascade: Servable) -> "OnCuda | None":
-        signature, low = cascade.signature, cascade.guard.low
+        """Compile the cascade, or return None if there are no kernels for its GPU."""
+        signature = cascade.signature
+        low = cascade.guard.low
         sizes = len(signature.classes), math.prod(signature.guarded_shape), len(low)
         kernels = cuda_kernels(low.device, *sizes, signature.pooling is not None)
         return cls(cascade, kernels) if kernels else None
 
     def predict(self, x: Tensor, raw: Batch) -> Prediction:
-        results = x.new_empty((n := x.shape[0]) * self._row_bytes, dtype=torch.uint8)
+        n = x.shape[0]
+        results = x.new_empty(n * self._row_bytes, dtype=torch.uint8)
         if n:
             with torch.cuda.device_of(x):
                 self._kernels.run(self._table, self._n_slots, x, results)
@@ -233,8 +252,9 @@ class OnCuda(Compiled):
         return PackedPrediction(results, n, self.signature)
 
     def _fates(self, results: Tensor, n: int) -> np.ndarray:
-        return results[-n:].cpu().numpy()  # the last field. Only here does the host wait for the card.
+        return results[-n:].cpu().numpy()  # the last field. Only here does the host wait for the GPU.
 
     def _record(self, number: int, outputs: Any, rows: np.ndarray, results: Tensor, n: int) -> None:
-        scores, places = (torch.as_tensor(one, device=self._device) for one in (outputs, rows))
+        scores = torch.as_tensor(outputs, device=self._device)
+        places = torch.as_tensor(rows, device=self._device)
         self._kernels.record(self._table, number, scores.contiguous(), places, results, n)

@@ -1,8 +1,7 @@
-"""What stages are chosen to save: seconds, by a model of the clock, or MACs.
+"""The two cost models by which stages are chosen: expected latency in seconds, or MACs.
 
-No clock is read here, so one seed gives one cascade. The seconds are those of one core with 512-bit vectors,
-and only their ratios steer a choice. A model that has `seconds` of its own is priced by those.
-benchmarks/serving.py and cost_model.py hold the prices against the clock.
+No clock is read here, so that one seed gives one cascade. The runtimes estimate the latency of each model,
+and this module adds that of routing. `benchmarks/serving.py` compares the result with measured times.
 """
 
 import math
@@ -18,31 +17,34 @@ from neuroevo.cascade.routing import POOLING, Work, stage_macs
 from neuroevo.cascade.signature import Signature
 from neuroevo.core.batches import Batch, tensors_of
 from neuroevo.core.errors import check_range
-from neuroevo.core.failures import tolerating_errors
 from neuroevo.data.featurizer import Featurizer
-from neuroevo.nets.activations import NAMES
-from neuroevo.nets.graph import Graph
-from neuroevo.nets.macs import MacCounter, counted
-from neuroevo.runtimes.cost import NS, Cost
-from neuroevo.runtimes.model import Bare, TorchModel, is_external
+from neuroevo.runtimes.cost import (
+    EDGE,
+    EXPONENTIAL,
+    HAND_ON,
+    NODE,
+    NS,
+    TILE_ROWS,
+    UNUSED_TILE_SHARE,
+    Cost,
+    module_cost,
+)
+from neuroevo.runtimes.model import StageModel, bare, is_external
+from neuroevo.runtimes.registry import runtime_of
 
 KINDS = ("time", "macs")
-# Compiled code. A tile of 16 rows, for each edge, each node, and more for a node that needs exp or sin.
-TILE_ROWS, EDGE, NODE = 16, 0.36 * NS, 1.0 * NS
-SMOOTH = dict.fromkeys(
-    ("sigmoid", "bipolar_sigmoid", "tanh", "gaussian", "gaussian_complement", "exp"), 4 * NS
-)
-CURVE = np.array([{**SMOOTH, "sine": 70 * NS}.get(name, 0) for name in NAMES])
-PART_TILE = 0.6  # of a tile, for a stage that is reached at all: its last tile is seldom full
-READ, SCORE, POOLED_PIXEL = 0.12 * NS, 3 * NS, 0.2 * NS  # for each row
-CALL, ROW, GUARDED_VALUE = 4000 * NS, 10 * NS, 0.09 * NS  # whatever the stages
-# PyTorch, for each call: handing rows on, an operator, more for a convolution, a weight, and a MAC of a row.
-HAND_ON, OPERATOR, CONVOLUTION, WEIGHT, FIRST_MAC = 9000 * NS, 2700 * NS, 6200 * NS, 0.038 * NS, 0.017 * NS
-MAC, VALUE = 0.0125 * NS, 0.47 * NS  # for each row; the latter for each value that an operator makes
+CALL = 4000 * NS  # one call of `predict`, whatever the stages are
+# Per row.
+ROW = 10 * NS
+CHECKED_VALUE = 0.09 * NS  # one value in the range check
+POOLED_PIXEL = 0.2 * NS
+SCORE = 3 * NS  # one output of a stage, for finding the margin
 
 
 @dataclass(kw_only=True)
 class ServeSettings:
+    """How the cascade will be used."""
+
     batch_size: int = 32  # the rows that you will pass in one call; cost=time chooses the stages for it
 
     def __post_init__(self) -> None:
@@ -50,149 +52,150 @@ class ServeSettings:
 
 
 class StageCost(NamedTuple):
-    rows: Work
-    calls: Work = Work({})
-    eager: bool = False  # whether PyTorch runs it, and so every stage after it
+    """The cost of a stage, split by model, so that a model which two stages share is counted once."""
+
+    rows: Work  # per row
+    calls: Work = Work({})  # per call
+    eager: bool = False  # whether it is called from Python, outside the compiled program, like all after it
 
 
 def costs_in_turn(stages: Sequence[StageCost]) -> list[Cost]:
-    """What an earlier stage has run is not paid for again."""
-    return list(map(Cost, stage_macs(one.rows for one in stages), stage_macs(one.calls for one in stages)))
+    """Return the cost of each stage in this order. A model that has already run costs nothing more."""
+    per_row = stage_macs(stage.rows for stage in stages)
+    per_call = stage_macs(stage.calls for stage in stages)
+    return list(map(Cost, per_row, per_call))
 
 
 def reaching(stage: np.ndarray, count: int) -> list[float]:
-    """From the `[N]` stages that answer, the share of the rows that reach each."""
+    """From the `[N]` stage that answers each row, return the share that reaches each of `count` stages."""
     return (np.bincount(stage, minlength=count)[::-1].cumsum()[::-1] / len(stage)).tolist()
 
 
-def mean_cost(prices: Sequence[Cost], stage: np.ndarray, batch_size: int) -> float:
-    return sum(map(Cost.mean, prices, reaching(stage, len(prices)), [batch_size] * len(prices)))
+def mean_cost(costs: Sequence[Cost], stage: np.ndarray, batch_size: int) -> float:
+    """Return the mean cost per row. `stage` is the `[N]` position in `costs` that answers each row."""
+    shares = reaching(stage, len(costs))
+    return sum(cost.mean(share, batch_size) for cost, share in zip(costs, shares, strict=False))
 
 
 class MacCost:
+    """The cost model that counts MACs.
+
+    Attributes:
+        batch_size: the rows in one call.
+        stage_gain: the share of the cost that one more stage must save to be chosen.
+        unit: what is saved, as a word for messages.
+    """
+
     batch_size = 1
-    stage_gain = 0.1  # the share that a further stage must save, as routing is not counted
+    stage_gain = 0.1  # high, because routing is not counted
     unit = "compute"
 
     def of_model(self, model: Any, macs: int) -> Cost:
+        """Return the cost of a model that takes `macs` for one row."""
         return Cost(macs)
 
     def of_stage(self, combination: Combination, models: Sequence[Any], signature: Signature) -> StageCost:
+        """Return the cost of a stage whose combination numbers the pool of `models`."""
         return StageCost(Work.of(combination, models, signature))
 
     def of_features(self, featurizer: Featurizer | None, macs: int) -> Cost:
-        """Of making what the evolved nets read, with a featuriser or else by pooling."""
+        """Return the cost of the evolved nets' features, from a featuriser or else from pooling."""
         return Cost(macs)
 
     def per_row(self) -> float:
-        """What a row costs whatever the stages."""
+        """Return the overhead that every row has, whatever the stages are."""
         return 0
 
     def in_edges(self, fallback: Any, macs: int) -> int:
-        """The size of a net that would cost as much."""
+        """Return the number of edges of a sparse net that costs as much as this model."""
         return macs
 
     def to_beat(self, fallback: Any, macs: int) -> float:
-        """What the stages and the fallback may cost for each row, if the cascade is to be of use."""
+        """Return the cost per row below which the stages and the fallback beat the fallback on its own."""
         return macs
 
 
 class TimeCost(MacCost):
-    """`example` is a batch of one row of the task."""
+    """The cost model that estimates seconds. `example` is a batch with one typical row of the task."""
 
-    stage_gain, unit = 0.03, "time"
+    stage_gain = 0.03
+    unit = "time"
 
     def __init__(self, batch_size: int, example: Batch) -> None:
-        self.batch_size, self._example = batch_size, example
-        self._prices: dict[int, tuple[Any, Cost]] = {}
+        self.batch_size = batch_size
+        self._example = example
+        # An estimate may run the model. Each entry also holds its model, so that the id is not reused.
+        self._estimates: dict[int, tuple[Any, Cost]] = {}
 
     def of_model(self, model: Any, macs: int, example: Batch = None) -> Cost:
-        if isinstance(model, Graph):
-            return _of_graph(model)
-        if own := _own_price(model):
-            return own
-        if id(model) not in self._prices:
-            self._prices[id(model)] = (
-                model,
-                _of_module(model, macs, self._example if example is None else example),
-            )
-        return self._prices[id(model)][1]
+        runtime = runtime_of(model)
+        example = self._example if example is None else example
+        if runtime.fuses_stages or _has_known_seconds(model):  # a search asks about thousands of graphs
+            return runtime.cost(model, macs, example)
+        if id(model) not in self._estimates:
+            self._estimates[id(model)] = (model, runtime.cost(model, macs, example))
+        return self._estimates[id(model)][1]
 
     def of_stage(self, combination: Combination, models: Sequence[Any], signature: Signature) -> StageCost:
-        work, pooled = Work.of(combination, models, signature), signature.pooled(self._example)
-        prices = {
-            number: self.of_features(signature.featurizer, macs)
-            if number == POOLING
-            else self.of_model(models[number], macs, None if is_external(models[number]) else pooled)
-            for number, macs in work.models.items()
-        }
-        joining = (EDGE + NODE + SMOOTH["exp"] / 2) * work.combiner
+        work = Work.of(combination, models, signature)
+        pooled = signature.pooled(self._example)
+        costs = {}
+        for number, macs in work.models.items():
+            if number == POOLING:
+                costs[number] = self.of_features(signature.featurizer, macs)
+            else:
+                costs[number] = self.of_model(
+                    models[number], macs, None if is_external(models[number]) else pooled
+                )
+        formula_tile = (EDGE + NODE + EXPONENTIAL / 2) * work.combiner
+        formula_row = formula_tile / TILE_ROWS + SCORE * signature.n_outputs
         return StageCost(
-            Work(
-                {number: one.row for number, one in prices.items()},
-                joining / TILE_ROWS + SCORE * signature.n_outputs,
+            rows=Work({number: cost.row for number, cost in costs.items()}, formula_row),
+            calls=Work(
+                {number: cost.call for number, cost in costs.items()}, formula_tile * UNUSED_TILE_SHARE
             ),
-            Work({number: one.call for number, one in prices.items()}, joining * PART_TILE),
-            not all(isinstance(models[number], Graph) for number in combination.reads),
+            eager=not all(runtime_of(models[number]).fuses_stages for number in combination.reads),
         )
 
     def of_features(self, featurizer: Featurizer | None, macs: int) -> Cost:
         return self.of_model(featurizer, 0) if featurizer else Cost(POOLED_PIXEL * macs)
 
     def in_edges(self, fallback: Any, macs: int) -> int:
-        edge = Cost(EDGE / TILE_ROWS, EDGE * PART_TILE)
-        return math.ceil(
-            self.of_model(fallback, macs).mean(1, self.batch_size) / edge.mean(1, self.batch_size)
-        )
+        edge = Cost(EDGE / TILE_ROWS, EDGE * UNUSED_TILE_SHARE).mean(1, self.batch_size)
+        return math.ceil(self.of_model(fallback, macs).mean(1, self.batch_size) / edge)
 
     def seconds(self, cascade: Cascade, stage: np.ndarray) -> tuple[float, float]:
-        """Of a batch, for the cascade and for its fallback alone. `stage` says who answers each row."""
-        return self.through(cascade, stage), self._bare(cascade.fallback, cascade.fallback_macs)
+        """Return the expected latency of one batch in the cascade, and in its fallback alone."""
+        return self.through(cascade, stage), self._without_cascade(cascade.fallback, cascade.fallback_macs)
 
     def through(self, cascade: Cascade, stage: np.ndarray) -> float:
-        models, size = [model for _, model in cascade.members], self.batch_size
-        prices = costs_in_turn(
-            [self.of_stage(one.plan.combination, models, cascade.signature) for one in cascade.stages]
-        )
-        fallback = self.of_model(cascade.fallback, cascade.fallback_macs)
-        return self._always() + size * mean_cost([*prices, fallback], stage, size)
+        """Return the expected latency of one batch, given the `[N]` stage that answers each of some rows."""
+        models = [model for _, model in cascade.members]
+        combinations = (own.plan.combination for own in cascade.stages)
+        costs = costs_in_turn([self.of_stage(reads, models, cascade.signature) for reads in combinations])
+        costs.append(self.of_model(cascade.fallback, cascade.fallback_macs))
+        return self._overhead() + self.batch_size * mean_cost(costs, stage, self.batch_size)
 
     def to_beat(self, fallback: Any, macs: int) -> float:
-        return (self._bare(fallback, macs) - self._always()) / self.batch_size
+        return (self._without_cascade(fallback, macs) - self._overhead()) / self.batch_size
 
     def per_row(self) -> float:
-        return self._always() / self.batch_size
+        return self._overhead() / self.batch_size
 
-    def _always(self) -> float:
-        values = sum(one.numel() for one in tensors_of(self._example).values())
-        return CALL + self.batch_size * (ROW + GUARDED_VALUE * values)
+    def _overhead(self) -> float:
+        """Return the latency of one batch before any model runs."""
+        values = sum(tensor.numel() for tensor in tensors_of(self._example).values())
+        return CALL + self.batch_size * (ROW + CHECKED_VALUE * values)
 
-    def _bare(self, fallback: Any, macs: int) -> float:
-        """A batch, as the user would run it without a cascade."""
-        if own := _own_price(fallback):
-            return own.mean(1, self.batch_size) * self.batch_size
-        run, mode = fallback.bare(self._example) if isinstance(fallback, TorchModel) else Bare(fallback)
+    def _without_cascade(self, fallback: Any, macs: int) -> float:
+        """Return the latency of one batch if the user calls the fallback directly."""
+        if _has_known_seconds(fallback):
+            return self.of_model(fallback, macs).mean(1, self.batch_size) * self.batch_size
+        run, mode = bare(fallback, self._example)
         with mode():
-            row, call = _of_module(run, macs, self._example)
-        return self.batch_size * row + call - HAND_ON
+            cost = module_cost(run, macs, self._example)
+        return self.batch_size * cost.row + cost.call - HAND_ON
 
 
-def _own_price(model: Any) -> Cost | None:
-    """That of an ONNX model, which is summed over its operators, or one that was measured."""
-    seconds = getattr(model, "seconds", None) if isinstance(model, TorchModel) else None
-    return Cost(*seconds) if seconds else None
-
-
-def _of_graph(graph: Graph) -> Cost:
-    graph = graph.pruned()
-    tile = EDGE * graph.macs + NODE * len(graph.bias) + CURVE[graph.activation].sum()
-    return Cost(tile / TILE_ROWS + READ * len(graph.inputs_read), tile * PART_TILE)
-
-
-def _of_module(module: Any, macs: int, x: Batch) -> Cost:
-    """`macs` may be what the user stated, and so is not counted again."""
-    work = MacCounter()
-    with tolerating_errors():  # if the user's code raises, its MACs alone decide
-        work = counted(module, x, 2)
-    call = OPERATOR * work.calls + CONVOLUTION * work.convolutions + WEIGHT * work.weights + FIRST_MAC * macs
-    return Cost(MAC * macs + VALUE * work.values / 2, HAND_ON + call)
+def _has_known_seconds(model: Any) -> bool:
+    return isinstance(model, StageModel) and bool(model.seconds)

@@ -1,4 +1,4 @@
-"""Models that run together."""
+"""The named models of a cascade, and groups of them that run together."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,27 +7,35 @@ import torch
 from torch import Tensor, nn
 
 from neuroevo.core.batches import Batch
-from neuroevo.data.log import batch_size_for
 from neuroevo.nets.modules import PopulationNet
-from neuroevo.runtimes.model import is_external, run_batched
+from neuroevo.runtimes.model import is_external, run_in_pieces
 
 
 class Member(NamedTuple):
+    """A model that can be in a stage, with the name that reports show."""
+
     name: str
-    model: Any  # a `Model`, whose kind says what more it has
+    model: Any  # a `Graph` or a `StageModel`
 
     @property
     def is_graph(self) -> bool:
-        """Graphs are run, and exported, several at once."""
+        """Whether the model is a sparse graph. Those are run, and exported, several at once."""
         return self.model.kind == "graph"
 
 
 class ModelGroup(nn.Module):
-    """`[N, ...]` to `[members, N, n_outputs]`. All the graphs among them run in one batched pass."""
+    """Runs several models on one batch.
+
+    Attributes:
+        names: the names of the members, in order.
+        nets: all the graphs among them, which run in one batched pass; None if there are none.
+        others: the stage models among them.
+    """
 
     def __init__(self, members: Sequence[Member], n_outputs: int, device: torch.device | str = "cpu") -> None:
         super().__init__()
-        self.names, self.n_outputs = tuple(member.name for member in members), n_outputs
+        self.names = tuple(member.name for member in members)
+        self.n_outputs = n_outputs
         self._is_graph = [member.is_graph for member in members]
         graphs = [member.model for member in members if member.is_graph]
         others = [member.model for member in members if not member.is_graph]
@@ -37,21 +45,23 @@ class ModelGroup(nn.Module):
 
     @property
     def members(self) -> list[Member]:
+        """The models in their original order, with their current weights."""
         models = self._in_order(self.nets.graphs if self.nets else [], list(self.others))
         return list(map(Member, self.names, models))
 
     def forward(self, features: Tensor, raw: Batch = None) -> Tensor:
-        """A user's model reads the `raw` rows, and all the others their pooled `features`."""
+        """Return `[members, N, n_outputs]`. External models read the `raw` rows, others the `features`."""
         if (nets := self.nets) and self._only_nets:
             return nets.forward(features)
         others = [self._scores(model, raw if is_external(model) else features) for model in self.others]
         return torch.stack(self._in_order(nets(features) if nets else [], others))
 
     def _scores(self, model: nn.Module, x: Any) -> Tensor:
-        """A model without a "don't know" gets its lowest score there, which changes no margin."""
-        scores = run_batched(model, x) if isinstance(x, Tensor) and len(x) > batch_size_for(x) else model(x)
+        """Run a model. If it has no "don't know" output, add its lowest score, which changes no margin."""
+        scores = run_in_pieces(model, x)
         return scores if scores.shape[1] == self.n_outputs else torch.cat([scores, scores.amin(1, True)], 1)
 
     def _in_order(self, of_graphs: Any, of_others: Any) -> list[Any]:
-        graphs, others = iter(of_graphs), iter(of_others)
+        graphs = iter(of_graphs)
+        others = iter(of_others)
         return [next(graphs if is_graph else others) for is_graph in self._is_graph]

@@ -1,4 +1,4 @@
-"""The range of inputs on which the stages may answer."""
+"""The range check: the stages may answer only inputs that lie near the range of the training rows."""
 
 import numpy as np
 import torch
@@ -6,12 +6,15 @@ from torch import Tensor, nn
 
 from neuroevo.core.batches import ONLY
 from neuroevo.data.featurizer import INSIDE
-from neuroevo.data.log import Inputs
+from neuroevo.data.log import Inputs, typical
 from neuroevo.data.ranges import REACH, common_ranges
 
 
 class Guard(nn.Module):
-    """`[N, ...]` to `[N]`: whether a row is finite and not far outside the training range."""
+    """Maps `[N, ...]` rows to a `[N]` mask: whether all the values of a row lie between `low` and `high`.
+
+    The bounds have one element for each value of a row, or a single element for all. NaN is never inside.
+    """
 
     low: Tensor
     high: Tensor
@@ -25,10 +28,11 @@ class Guard(nn.Module):
     def around(cls, x: Inputs, cluster: np.ndarray | None = None) -> "Guard":
         """Fit one range for all the pixels of an image, or one for each feature of a vector.
 
-        It leaves out the extremes that only a few clusters of rows reach, so that it gives none away.
+        The bounds are saved with the run. So they ignore extreme values that only a few clusters of related
+        rows reach, and reveal nothing about those rows. `cluster` is the `[N]` cluster of each row.
         """
         common = common_ranges(x, cluster, axes=0 if x.ndim == 4 else x.ndim - 1)[ONLY]
-        dtype = x.dtype if isinstance(x, Tensor) else torch.float32
+        dtype = typical(x).dtype
         largest = torch.finfo(dtype).max
         # No net reads a feature that does not vary, so any finite value will do there.
         low, high = common.widened()
@@ -38,20 +42,23 @@ class Guard(nn.Module):
 
     @classmethod
     def behind_featurizer(cls, device: torch.device) -> "Guard":
-        """That has looked at the raw values already, and has marked the rows to stop."""
+        """Return the check for a featuriser's output, which marks the rows that fail its own checks."""
         return cls(*(torch.tensor([bound], device=device) for bound in (-INSIDE, INSIDE)))
 
     def ranges(self) -> dict[str, Tensor]:
-        """The training range, as `made_up` takes it."""
-        low, high = self.low.cpu(), self.high.cpu()
+        """Return the training range, in the form that `made_up` takes."""
+        low = self.low.cpu()
+        high = self.high.cpu()
         reach = ((high - low) / (2 + 4 * REACH)).nan_to_num(posinf=0)
         return {"centre": (low + high) / 2, "reach": reach, "whole": torch.tensor(False)}
 
     def admits_all(self, x: Tensor) -> bool:
-        if (low := self.low).numel() > 1 or not x.numel():
+        """Return whether every row is inside. For a single range, this is faster than calling the module."""
+        low = self.low
+        if low.numel() > 1 or not x.numel():
             return bool(self(x).all())
-        least, most = x.aminmax()
-        return low.item() <= least.item() and most.item() <= self.high.item()
+        lowest, highest = x.aminmax()
+        return low.item() <= lowest.item() and highest.item() <= self.high.item()
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.flatten(1)
@@ -61,10 +68,13 @@ class Guard(nn.Module):
 
 
 def made_up(ranges: dict[str, Tensor], shape: tuple[int, ...]) -> Tensor:
-    """Inputs within `reach` of `centre`, and rounded where `whole`."""
+    """Return synthetic inputs of this shape, which are the same on every call.
+
+    They lie within `ranges["reach"]` of `ranges["centre"]`, and are integers where `ranges["whole"]` is true.
+    """
     rng = np.random.RandomState(0)  # unlike a Generator, it gives the same stream in every NumPy version
     draws = rng.uniform(-1, 1, shape)
-    # Rows of different level and contrast, as plain noise looks all alike to a network that pools.
+    # The rows differ in level and contrast, because all plain noise looks the same to a network that pools.
     level, contrast = (rng.uniform(low, 1, (shape[0], *[1] * len(shape[1:]))) for low in (-1, 0.2))
     places = torch.from_numpy(contrast * draws + (1 - contrast) * level).float()
     x = ranges["centre"] + ranges["reach"] * places

@@ -1,7 +1,9 @@
-"""A smooth estimate of how many rows a net must defer.
+"""Estimates of the probability that a stage's answer does harm, as a smooth function of its margin.
 
-A few thousand rows hold very few confident mistakes, so counting them is mostly noise. A logistic curve of
-mistakes against the margin is fitted to all of them, and its tail stands in for the count.
+A few thousand rows hold very few confident mistakes, so their count is mostly noise. Each function here fits
+a curve to all the rows, and uses the tail of that curve in place of the count.
+
+Shapes: `P` is the number of nets, and `N` is the number of rows.
 """
 
 import numpy as np
@@ -9,93 +11,114 @@ import torch
 from scipy import special
 from torch import Tensor
 
+from neuroevo.cascade.outputs import Classification
 from neuroevo.nets.activations import sigmoid
-from neuroevo.nets.margin import margin
 
-BINS, SPAN = 96, 3.0  # margins are binned from 0 to SPAN times their mean
-CLOSE_SHARE, CLOSE_ROWS = 0.2, 100
+BINS = 96
+BINNED_RANGE = 3.0  # the bins cover margins from 0 to so many times their mean
+NEWTON_STEPS = 14
+CLOSE_SHARE = 0.2  # of the rows, those with the smallest margins show how a net scatters around its teacher
+MIN_CLOSE_ROWS = 100
 
 
-def fit_logistic(at: Tensor, hits: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Intercepts and slopes, `[P, 1]`, of hits / rows against `at`, a margin over its mean; all `[P, K]`.
+def fit_logistic(margins: Tensor, hits: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Fit a logistic curve of `hits / rows` against the relative margin, for each net.
 
-    The slope is never positive. A weak prior keeps both finite where there are no hits.
+    The three arguments are `[P, K]`. A weak prior keeps the fit finite where there are no hits.
+
+    Returns:
+        The `[P, 1]` intercepts, and the `[P, 1]` slopes, which are never positive.
     """
-    at, hits, rows = at.double(), hits.double(), rows.double()
+    margins, hits, rows = (values.double() for values in (margins, hits, rows))
     n_hits = hits.sum(1, keepdim=True)
     intercept = ((n_hits + 0.5) / (rows.sum(1, keepdim=True) - n_hits + 0.5)).log()
     slope = torch.zeros_like(intercept)
-    for _ in range(14):
-        chance = sigmoid(intercept + slope * at)
-        miss, weight = hits - rows * chance, rows * chance * (1 - chance)
-        g0 = miss.sum(1, keepdim=True) - 0.5 * (intercept + 1)
-        g1 = (miss * at).sum(1, keepdim=True) - 0.01 * (slope + 5)
-        h00, h01 = weight.sum(1, keepdim=True) + 0.5, (weight * at).sum(1, keepdim=True)
-        h11 = (weight * at * at).sum(1, keepdim=True) + 0.01
+    for _ in range(NEWTON_STEPS):
+        chance = sigmoid(intercept + slope * margins)
+        residual = hits - rows * chance
+        weight = rows * chance * (1 - chance)
+        # The gradient g and the Hessian h. The prior is normal, around an intercept of -1 and a slope of -5.
+        g0 = residual.sum(1, keepdim=True) - 0.5 * (intercept + 1)
+        g1 = (residual * margins).sum(1, keepdim=True) - 0.01 * (slope + 5)
+        h00 = weight.sum(1, keepdim=True) + 0.5
+        h01 = (weight * margins).sum(1, keepdim=True)
+        h11 = (weight * margins * margins).sum(1, keepdim=True) + 0.01
         determinant = h00 * h11 - h01 * h01
-        step0, step1 = (h11 * g0 - h01 * g1) / determinant, (h00 * g1 - h01 * g0) / determinant
-        damping = (2 / torch.maximum(step0.abs(), step1.abs())).clamp(max=1)  # Newton overshoots from afar
-        intercept, slope = intercept + damping * step0, slope + damping * step1
+        step0 = (h11 * g0 - h01 * g1) / determinant
+        step1 = (h00 * g1 - h01 * g0) / determinant
+        # Far from the optimum, a full Newton step overshoots.
+        damping = (2 / torch.maximum(step0.abs(), step1.abs())).clamp(max=1)
+        intercept = intercept + damping * step0
+        slope = slope + damping * step1
     return intercept, slope.clamp(max=0)
 
 
 def relative(margins: Tensor) -> Tensor:
-    """Margins `[P, N]` over their mean, so that scaling a net's outputs changes nothing."""
+    """Divide `[P, N]` margins by each net's mean, so that the scale of its outputs does not matter."""
     positive = margins.nan_to_num(0, 0, 0).clamp(min=0)
     return positive / positive.mean(1, keepdim=True).clamp(min=1e-30)
 
 
 def harm_chance(margins: Tensor, harmed: Tensor) -> Tensor:
-    """`[P, N]`: the fitted chance that answering each row does harm."""
-    at, answerable = relative(margins), margins > 0
-    intercept, slope = fit_logistic(at, harmed * answerable, answerable)
-    return sigmoid(intercept + slope * at)
-
-
-def lead_error(scores: Tensor, teacher: Tensor) -> Tensor:
-    """`[N]`: by how much more than the teacher `scores` put their best class above their second."""
-    own = scores.topk(2)
-    return (teacher.gather(1, own.indices) - own.values).diff()[:, 0]
+    """Return the `[P, N]` probability of harm, from a logistic fit of the `harmed` mask to the margins."""
+    scaled = relative(margins)
+    answerable = margins > 0
+    intercept, slope = fit_logistic(scaled, harmed * answerable, answerable)
+    return sigmoid(intercept + slope * scaled)
 
 
 def disagreement_chance(scores: Tensor, teacher: Tensor) -> np.ndarray:
-    """`[N]`, for a net that learnt the teacher's scores.
+    """Return the `[N]` probability that a distilled net disagrees with its teacher. Both are `[N, classes]`.
 
-    Few rows show a disagreement, but each close one shows how the teacher's lead for the net's answer
-    scatters about a line in the net's margin. The tail of that scatter stands in for the count.
+    The teacher's *lead* is its score for the net's answer minus its best other score, so they disagree where
+    the lead is negative. The leads scatter around a line in the net's margin. Every row with a small margin
+    shows the size of that scatter, while only a few rows show a disagreement.
     """
-    answer, margins = scores.argmax(1, keepdim=True), margin(scores, scores.shape[1]).numpy()
+    output = Classification(scores.shape[1])
+    answer = output.decode(scores)[:, None]
+    margins = output.confidence(scores).numpy()
     leads = (teacher.gather(1, answer)[:, 0] - teacher.scatter(1, answer, -torch.inf).amax(1)).numpy()
-    close = margins.argsort(kind="stable")[: max(round(CLOSE_SHARE * len(margins)), CLOSE_ROWS)]
+    close = margins.argsort(kind="stable")[: max(round(CLOSE_SHARE * len(margins)), MIN_CLOSE_ROWS)]
     terms = np.column_stack([margins, np.ones(len(margins))])
     line = terms @ np.linalg.lstsq(terms[close], leads[close])[0]
-    scale = np.abs(leads - line)[close].mean() / np.log(4)  # of a logistic distribution
+    scale = np.abs(leads - line)[close].mean() / np.log(4)  # that of a logistic distribution
     return special.expit(-line / max(scale, 1e-30))
 
 
 def flip_chance(margins: np.ndarray, noise: float) -> np.ndarray:
-    """For a close copy of the fallback, whose `lead_error` has this mean size and Laplace's tails.
+    """Return the `[N]` probability that a model which is close to the fallback gives another answer.
 
-    Every row shows that noise, so it is known far better than from the few rows whose answer it changed.
+    `noise` is the mean absolute `OutputSpec.confidence_error`, which is taken to have a Laplace distribution.
+    Every row shows that error, so it is known far better than the rate of changed answers.
     """
     return np.exp(-margins.clip(min=0) / max(noise, 1e-30)) / 2
 
 
 def deferred_share(margins: Tensor, wrong: Tensor, allowed: float) -> Tensor:
-    """`[P]`: the share of rows to defer so that the expected share answered wrongly is `allowed`."""
-    place = (relative(margins) * ((BINS - 1) / SPAN)).clamp(max=BINS - 1.001)
-    # A card adds into a bin in any order. In float64 these sums are exact, so one seed gives one result.
-    low, above = place.long(), place.frac().to(torch.float64 if place.is_cuda else place.dtype)
+    """Return the `[P]` share of the rows that each net must defer.
+
+    Args:
+        margins: the `[P, N]` margins.
+        wrong: the `[P, N]` mask of the wrong answers.
+        allowed: the share of all the rows that a net may be expected to answer wrongly.
+    """
+    place = (relative(margins) * ((BINS - 1) / BINNED_RANGE)).clamp(max=BINS - 1.001)
+    lower_bin = place.long()
+    # A GPU adds into a bin in any order. In float64 these sums are exact, so one seed gives one result.
+    upper_share = place.frac().to(torch.float64 if place.is_cuda else place.dtype)
 
     def histogram(counted: Tensor) -> Tensor:
-        """Each row is shared between two bins, so that the result moves smoothly with the weights."""
-        bins = above.new_zeros(len(place), BINS)
-        return bins.scatter_add_(1, low, counted * (1 - above)).scatter_add_(1, low + 1, counted * above)
+        """Share each row between two bins, so that the result changes smoothly with the weights."""
+        bins = upper_share.new_zeros(len(place), BINS)
+        bins.scatter_add_(1, lower_bin, counted * (1 - upper_share))
+        return bins.scatter_add_(1, lower_bin + 1, counted * upper_share)
 
     answerable = margins > 0
-    rows, at = histogram(answerable), torch.linspace(0, SPAN, BINS, device=margins.device)
-    intercept, slope = fit_logistic(at, histogram(wrong & answerable), rows)
-    mistakes = rows * sigmoid(intercept + slope * at)
-    spent_above = mistakes.sum(1, keepdim=True) - mistakes.cumsum(1)
-    answered = ((allowed * margins.shape[1] - spent_above) / mistakes.clamp(min=1e-30)).clamp(0, 1)
+    rows = histogram(answerable)
+    centres = torch.linspace(0, BINNED_RANGE, BINS, device=margins.device)
+    intercept, slope = fit_logistic(centres, histogram(wrong & answerable), rows)
+    mistakes = rows * sigmoid(intercept + slope * centres)
+    # Answer the bins from the highest margin down, until the allowed mistakes are used up.
+    mistakes_above = mistakes.sum(1, keepdim=True) - mistakes.cumsum(1)
+    answered = ((allowed * margins.shape[1] - mistakes_above) / mistakes.clamp(min=1e-30)).clamp(0, 1)
     return (1 - (rows * answered).sum(1) / margins.shape[1]).clamp(min=0)

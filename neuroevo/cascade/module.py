@@ -1,4 +1,4 @@
-"""The cascade: each stage sees only the rows that the one before deferred."""
+"""The cascade as a PyTorch module. Each stage sees only the rows that the stage before it deferred."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -23,22 +23,37 @@ from neuroevo.core.batches import Batch, first_of, mapped, take
 from neuroevo.core.errors import InputError
 from neuroevo.core.torch_state import is_traced
 from neuroevo.data.log import Inputs, collated, in_order, spans_of
-from neuroevo.nets.margin import margin
 from neuroevo.nets.structured import Structured
 from neuroevo.runtimes.model import is_external
+from neuroevo.runtimes.registry import runtime_of
 
 
 class Visit(NamedTuple):
-    number: int  # of a stage, or of the fallback
-    rows: Tensor | None  # None for all
+    """The outputs of one stage, or of the fallback, for the rows that reached it."""
+
+    number: int  # of the stage; `len(stages)` for the fallback
+    rows: Tensor | None  # their positions in the batch; None for all the rows
     outputs: Tensor
 
 
 class Cascade(Structured):
-    """Of `pool`, it keeps the models that its `plans` read, each once.
+    """Cheap stages in front of a fallback. `fit_cascade` and `load` return one.
 
-    Where no gradient is wanted it runs compiled code, unless `compiled` is set to False. While the weights of
-    the fallback, or of a user's model in a stage, are not those that it was made with, no stage answers.
+    Calling it gives scores, and `predict` gives the answers. If the weights of the fallback, or of a user's
+    model in a stage, change after certification, the fallback answers every row.
+
+    Args:
+        signature: the inputs and outputs.
+        guard: the range check. A row that fails it skips the stages.
+        pool: the models that the stages can choose from. Only those that they read are kept.
+        plans: the description of each stage, in order. Its combination numbers the models of `pool`.
+        fallback: the model that gets the rows which every stage defers. Without one they get no answer.
+        fallback_macs: its cost for one row.
+
+    Attributes:
+        compiled: set it to False to route in plain PyTorch even where no gradient is needed.
+        auditor: the running audit, after a call of `audit`.
+        report: the guarantee and the test figures of the run that made the cascade.
     """
 
     compiled = True
@@ -59,23 +74,14 @@ class Cascade(Structured):
         read = [pool[model].model for plan in plans for model in plan.combination.reads]
         if signature.featurizer and all(map(is_external, read)):
             signature = replace(signature, featurizer=signature.featurizer.guard_alone())
-        self.signature, self.featurizer, self.guard = signature, signature.featurizer, guard
-        self._stages: list[Stage] = []
-        groups, owned, models = list[ModelGroup](), list[int](), [model for _, model in pool]
-        costs = stage_macs(Work.of(plan.combination, models, signature) for plan in plans)
-        for plan, macs in zip(plans, costs, strict=True):
-            if new := [model for model in plan.combination.reads if model not in owned]:
-                groups.append(
-                    ModelGroup([pool[model] for model in new], signature.n_outputs, guard.low.device)
-                )
-                owned += new
-            combination = plan.combination._replace(reads=tuple(map(owned.index, plan.combination.reads)))
-            self._stages.append(
-                Stage(plan._replace(combination=combination), groups, bool(new), signature, macs)
-            )
+        self.signature = signature
+        self.featurizer = signature.featurizer  # as a submodule, it moves with the cascade
+        self.guard = guard
+        self._stages = _built_stages(pool, plans, signature, guard.low.device)  # faster than a ModuleList
         self.stages = cast(Sequence[Stage], nn.ModuleList(self._stages))
-        self.fallback, self.fallback_macs = fallback, fallback_macs
-        self.report: dict[str, Any] | None = None  # the guarantee and test figures of the run that made it
+        self.fallback = fallback
+        self.fallback_macs = fallback_macs
+        self.report: dict[str, Any] | None = None
         self._watch = WeightWatch(self) if self.certified_models() else None
         self.eval()
 
@@ -85,29 +91,36 @@ class Cascade(Structured):
             return []
         own: list[nn.Module] = [model for _, model in self.members if isinstance(model, Frozen)]
         if isinstance(self.fallback, DenseNetwork):
-            return [*own, self.fallback.layers[-1]]  # which any training reaches, and is quick to check
+            return [*own, self.fallback.layers[-1]]  # any training changes it, and it is quick to check
         return [*own, self.fallback]
 
     def is_outdated(self) -> bool:
         """Return whether the fallback, or a user's model in a stage, has changed since it was certified."""
         return self._watch is not None and self.fallback is not None and self._watch.has_changed(self)
 
+    def runtimes(self) -> dict[str, str]:
+        """Return the name and version of the runtime of each member, and of the fallback."""
+        compiled = self.compiled and compiled_for(self) is not None
+        models = [*self.members, Member("fallback", self.fallback)]
+        return {name: runtime_of(model, compiled).label() for name, model in models if model is not None}
+
     @property
     def classes(self) -> tuple[str, ...]:
+        """The names of the classes, in the order of the scores. There are none in regression."""
         return self.signature.classes
 
     @property
     def members(self) -> list[Member]:
-        """The models that the stages' combinations number."""
+        """The models of all the stages. The combination of a stage refers to them by position."""
         return [member for stage in self.stages if stage.group for member in stage.group.members]
 
     @property
     def macs_by_stage(self) -> list[int]:
-        """Per sample that reaches each stage, and then the fallback."""
+        """The cost of one row that reaches each stage, and then of one that reaches the fallback."""
         return [*(stage.macs for stage in self._stages), self.fallback_macs]
 
     def train(self, mode: bool = True) -> Self:
-        """Its models stay in eval mode, or batch normalisation would change what was certified."""
+        """Set the flag, but keep all models in eval mode. Batch norm would otherwise change the answers."""
         self.training = mode
         for child in self.children():
             child.eval()
@@ -131,31 +144,36 @@ class Cascade(Structured):
         return super().__getstate__() | {"_compiled": None}  # it holds addresses
 
     def structure(self) -> list[Any]:
-        """The thresholds are part of it, as they were certified for one set of weights."""
+        """Return what a state dict must match. That includes the thresholds, which fit only these weights."""
         nets = [stage.group.nets.structure() for stage in self._stages if stage.group and stage.group.nets]
-        stages = [
-            [one.plan.combination, float(one.threshold), float(one.plan.min_margin)] for one in self._stages
-        ]
-        ends = self.signature
-        return [ends.classes, ends.shape, ends.pooling, ends.target_offset, stages, nets]
+        specs = (stage.plan for stage in self._stages)
+        stages = [[spec.combination, float(spec.threshold), float(spec.min_margin)] for spec in specs]
+        signature = self.signature
+        return [signature.classes, signature.shape, signature.pooling, signature.target_offset, stages, nets]
 
     def encode(self, inputs: Any) -> Batch:
-        """A table's rows, or a list of texts or of images (paths or PIL images), as this model's input."""
-        batch, device = self.signature.encode(inputs), self.guard.low.device
-        return mapped(batch, lambda tensor: tensor.to(device))
+        """Turn the rows of a table, or a list of texts or images (paths or PIL images), into a batch."""
+        return mapped(self.signature.encode(inputs), lambda tensor: tensor.to(self.guard.low.device))
 
     def audit(self, share: float = 0.02, seed: int = 0, max_disagreement: float | None = None) -> Self:
-        """From now on, have the fallback check this `share` of the stages' answers; 0 turns that off.
+        """Start checking a random share of the stages' answers against the fallback, and return the cascade.
 
-        `auditor.counters()` says how things stand. Once the budget is shown broken, there is one warning, and
-        the fallback answers every row until `auditor.reset()`. The budget is by default the run's.
+        `auditor.counters()` gives the results so far. Once they show that the budget is broken, there is one
+        warning, and the fallback answers every row until `auditor.reset()`.
+
+        Args:
+            share: the share of the rows to check. 0 stops the audit.
+            seed: the seed for choosing those rows.
+            max_disagreement: the budget. The default is that of the run.
         """
         if not share:
             self.auditor = None
         elif self.fallback is None:
             raise InputError("An audit compares the stages with the fallback, and this model has none.")
         elif budget := DisagreementBudget.of(self.report, max_disagreement):
-            self.auditor = Auditor(share, seed, budget, len(self._stages), self.fallback_macs)
+            self.auditor = Auditor(
+                share, seed, budget, self.signature.output, len(self._stages), self.fallback_macs
+            )
         else:
             raise InputError(
                 "This run neither bounds nor records its disagreement with the fallback. Give the audit a "
@@ -164,7 +182,7 @@ class Cascade(Structured):
         return self
 
     def forward(self, x: Batch) -> Tensor:
-        """Return the scores of the model that answers each row or, failing that, saw it last; else NaN.
+        """Return `[N, classes]` scores, each from the last model that saw the row, or NaN if none did.
 
         Only the top class is certified. The scores of a stage are on its own scale, and not the fallback's.
         """
@@ -196,21 +214,22 @@ class Cascade(Structured):
             found = compiled.predict(rows, raw) if compiled else self._predict_eagerly(rows, raw)
         if rows is x or (device := first_of(x).device) == rows.device:
             return found
-        return Prediction(*(one.to(device) for one in found))
+        return Prediction(*(column.to(device) for column in found))
 
     def admits(self, x: Batch) -> Tensor:
-        """`[N]`: whether the guard lets the stages see each row."""
+        """Return the `[N]` mask of the rows that pass the range check, and so may be answered by a stage."""
         return self.guard(self.signature.guarded(self._checked(x)))
 
     def for_stages(self, x: Batch) -> Batch:
-        """Return the batch as the stages get it, which is without any padding beyond the checked lengths."""
+        """Return the batch as the stages get it: cut or padded to a length on which they were checked."""
         return featurizer.for_stages(x) if (featurizer := self.signature.featurizer) else x
 
     def _prepared(self, x: Batch) -> tuple[Tensor, Batch, Compiled | None]:
-        """The rows as the guard and as the models take them, and the compiled form if it can serve."""
+        """Return the input of the range check, the input of the models, and the compiled form if usable."""
         compiled = None
         if self.compiled and not is_traced(x):
-            if (compiled := self._compiled) is None or not compiled.is_current():
+            compiled = self._compiled
+            if compiled is None or not compiled.is_current():
                 self._compiled = compiled = None if self.is_outdated() else compiled_for(self)
             if compiled and compiled.takes(x):
                 return x, x, compiled
@@ -232,34 +251,40 @@ class Cascade(Structured):
 
     def _predicted(self, x: Tensor, raw: Batch, bypass: bool = False) -> Prediction:
         visits, unanswered = self._route(x, raw, bypass)
-        scores, n_classes = self._scores(visits, x), len(self.classes)
+        scores = self._scores(visits, x)
+        output = self.signature.output
         margins = x.new_full((len(x),), torch.nan)
         stage = torch.full((len(x),), len(self._stages), device=x.device)
-        macs, answered = torch.zeros_like(stage), torch.zeros_like(stage, dtype=torch.bool)
+        macs = torch.zeros_like(stage)
+        answered = torch.zeros_like(stage, dtype=torch.bool)
         costs = self.macs_by_stage
         for number, rows, outputs in visits:
             where = slice(None) if rows is None else rows
-            stage[where], answered[where] = number, True
+            stage[where] = number
+            answered[where] = number < len(self._stages) or outputs.isfinite().all(1)
             macs[where] += costs[number]
-            if n_classes:
-                margins[where] = margin(outputs, n_classes).to(margins.dtype)
-            if number == len(self._stages):
-                answered[where] = outputs.isfinite().all(1)
+            margins[where] = output.confidence(outputs).to(margins.dtype)
         if unanswered is not None:
-            stage[unanswered], answered[unanswered] = len(self._stages), False
+            stage[unanswered] = len(self._stages)
+            answered[unanswered] = False
 
-        label = torch.where(answered & bool(n_classes), scores.argmax(1), -1)
-        value = torch.where(answered & (not n_classes), scores[:, 0], torch.nan)
-        return Prediction(label, stage, margins, answered, value, scores, macs)
+        answers = {"label": torch.full_like(stage, -1), "value": scores.new_full((len(x),), torch.nan)}
+        answers[output.field] = output.decode(scores, answered)
+        return Prediction(stage=stage, margin=margins, answered=answered, scores=scores, macs=macs, **answers)
 
     def _route(self, x: Tensor, raw: Batch, bypass: bool = False) -> tuple[list[Visit], Tensor | None]:
-        """The models that ran, in order, and the rows, if any, that the last stage deferred to no fallback.
+        """Route a batch in PyTorch. With `bypass`, every row goes straight to the fallback.
 
-        A small net costs less than a dozen tensor calls, so a batch that needs no sorting gets none.
-        With `bypass`, no stage sees a row.
+        A small net costs less than a dozen tensor operations, so rows are indexed only where they must be.
+
+        Returns:
+            The models that ran, in order, and any rows that were deferred although there is no fallback.
         """
-        if torch.is_autocast_enabled(kind := "cuda" if x.is_cuda else "cpu"):
-            with torch.autocast(kind, enabled=False):  # it would change the answers that were certified
+        device_type = "cuda" if x.is_cuda else "cpu"
+        if torch.is_autocast_enabled(device_type):
+            with torch.autocast(
+                device_type, enabled=False
+            ):  # it would change the answers that were certified
                 return self._route(x, raw, bypass)
         if not bypass and self.guard.admits_all(x):
             visits, left = self._through_stages(raw, x)
@@ -267,7 +292,7 @@ class Cascade(Structured):
             inside = self.guard(x) & (not bypass)
             rows = inside.nonzero()[:, 0]
             visits, left = self._through_stages(take(raw, rows), rows)
-            visits = [one._replace(rows=rows if one.rows is None else rows[one.rows]) for one in visits]
+            visits = [ran._replace(rows=rows if ran.rows is None else rows[ran.rows]) for ran in visits]
             onward = ~inside & x.flatten(1).isfinite().all(1)
             if left is not None:
                 onward[rows[left]] = True
@@ -277,26 +302,37 @@ class Cascade(Structured):
         return [*visits, Visit(len(self._stages), left, self.fallback(take(raw, left)).to(x.device))], None
 
     def _through_stages(self, x: Batch, like: Tensor) -> tuple[list[Visit], Tensor | None]:
-        """The stages that ran, and the rows, if any, that they all deferred. `like` has as many rows."""
-        if not (n := like.shape[0]):
+        """Return the stages that ran, and any rows that they all deferred.
+
+        `like` is a tensor with as many rows as `x`, on the device where the results are wanted.
+        """
+        n = like.shape[0]
+        if not n:
             return [], None
         x = self.for_stages(x)
-        visits, rows, computed = [], None, Computed()
-        differentiated = torch.is_grad_enabled() and first_of(x).requires_grad
+        visits = []
+        rows = None
+        computed = Computed()
+        needs_gradient = torch.is_grad_enabled() and first_of(x).requires_grad
         for number, stage in enumerate(self._stages):
-            if differentiated and stage.onnx_model:  # it gives no gradient, and the fallback may
+            if needs_gradient and not stage.differentiable:  # the fallback may be able to give one
                 break
             raw = x if rows is None else take(x, rows) if stage.reads_raw else None
             outputs, computed = stage.resume(raw, computed)
-            visits.append(Visit(number, rows, outputs := outputs.to(like.device)))
-            if (left := stage.deferred(outputs)) is None:
+            outputs = outputs.to(like.device)
+            visits.append(Visit(number, rows, outputs))
+            left = stage.deferred(outputs)
+            if left is None:
                 return visits, None
             if left.shape[0] < outputs.shape[0]:
-                rows, computed = left if rows is None else rows.index_select(0, left), computed.of(left)
+                rows = left if rows is None else rows.index_select(0, left)
+                computed = computed.of(left)
         return visits, torch.arange(n, device=like.device) if rows is None else rows
 
     def _scores(self, visits: list[Visit], x: Tensor) -> Tensor:
-        width, scores = len(self.signature.classes) or 1, None
+        """Merge the outputs of the visits into `[N, scores]`. A later model overwrites an earlier one."""
+        width = self.signature.output.n_scores
+        scores = None
         for _, rows, outputs in visits:
             own = outputs if outputs.shape[1] == width else outputs[:, :width]
             if rows is None:
@@ -308,6 +344,7 @@ class Cascade(Structured):
         return scores.double() + offset if (offset := self.signature.target_offset) else scores
 
     def _checked(self, x: Batch) -> Batch:
+        """Refuse a batch of the wrong form, and convert a plain tensor to the cascade's dtype and device."""
         shape = self.signature.shape
         if layout := self.signature.layout:
             layout.check(x)
@@ -320,11 +357,31 @@ class Cascade(Structured):
             )
         if len(shape) == 3 and not x.is_floating_point():
             raise InputError(f"Expected float images, scaled as in training, not {x.dtype}.")
-        own = self.guard.low
-        return x if x.dtype == own.dtype and x.device == own.device else x.to(own.device, own.dtype)
+        low = self.guard.low
+        return x if x.dtype == low.dtype and x.device == low.device else x.to(low.device, low.dtype)
+
+
+def _built_stages(
+    pool: Sequence[Member], specs: Sequence[StageSpec], signature: Signature, device: torch.device
+) -> list[Stage]:
+    """Build the stages. Each model belongs to the first stage that reads it, and is renumbered."""
+    models = [model for _, model in pool]
+    costs = stage_macs(Work.of(spec.combination, models, signature) for spec in specs)
+    stages = []
+    groups: list[ModelGroup] = []
+    owned: list[int] = []
+    for spec, macs in zip(specs, costs, strict=True):
+        new = [number for number in spec.combination.reads if number not in owned]
+        if new:
+            groups.append(ModelGroup([pool[number] for number in new], signature.n_outputs, device))
+            owned += new
+        combination = spec.combination._replace(reads=tuple(map(owned.index, spec.combination.reads)))
+        stages.append(Stage(spec._replace(combination=combination), groups, bool(new), signature, macs))
+    return stages
 
 
 def predict_batched(cascade: Cascade, x: Inputs) -> Prediction:
+    """Predict any number of rows, one batch at a time. The result is on the CPU, in the order of `x`."""
     spans = spans_of(x)
     parts = [cascade.predict(collated(x[span])) for span in spans]
     return Prediction(*(in_order(list(column), spans).cpu() for column in zip(*parts, strict=True)))

@@ -1,4 +1,4 @@
-"""What `Cascade.predict` gives."""
+"""The result of `Cascade.predict`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
@@ -14,31 +14,38 @@ from neuroevo.kernels.results import field, tensor_field
 
 @dataclass(eq=False)
 class Prediction:
-    """Each is `[N]`, but `scores`, which is `[N, classes]`, or `[N, 1]` in regression."""
+    """A cascade's answers for a batch.
+
+    Every field has the shape `[N]`, except `scores`, which is `[N, classes]`, or `[N, 1]` in regression.
+    """
 
     label: Tensor  # an index into `classes`; -1 if unanswered, and in regression
-    stage: Tensor  # the model that answered; `len(stages)` for the fallback, and if none did
-    margin: Tensor  # of the last model to see the row; NaN in regression, or if none did
-    answered: Tensor
-    value: Tensor  # regression's answer; NaN if unanswered, and for classes
-    scores: Tensor
-    macs: Tensor  # what the row cost
+    stage: Tensor  # the stage that answered; `len(stages)` for the fallback, and also if nothing answered
+    margin: Tensor  # of the last model that saw the row; NaN in regression, or if none did
+    answered: Tensor  # False for a row with NaN or infinity, or one that was deferred to no fallback
+    value: Tensor  # the answer in regression; NaN if unanswered, and in classification
+    scores: Tensor  # of the last model that saw the row; NaN if none did
+    macs: Tensor  # the total cost of the models that ran on the row
 
     def __iter__(self) -> Iterator[Tensor]:
-        return (getattr(self, one.name) for one in fields(self))
+        return (getattr(self, column.name) for column in fields(self))
 
 
 class _Unpacked:
+    """A field of a `PackedPrediction`. It becomes a tensor when it is first read."""
+
     def __set_name__(self, _: type, name: str) -> None:
         self.name = name
 
     def __get__(self, packed: Any, _: type) -> Any:
         if packed is None:
             return self
-        signature, name = packed._signature, self.name
-        if isinstance(results := packed._results, np.ndarray):
+        signature = packed._signature
+        results = packed._results
+        name = self.name
+        if isinstance(results, np.ndarray):
             tensor = torch.from_numpy(field(results, packed._n, len(signature.classes), name))
-        else:  # a copy, as torch.save refuses views of one buffer that differ in type
+        else:  # cloned, because torch.save refuses views of one buffer that differ in type
             tensor = tensor_field(results, packed._n, len(signature.classes), name).clone()
         if signature.target_offset and name in ("value", "scores"):
             tensor = tensor.double() + signature.target_offset
@@ -47,12 +54,17 @@ class _Unpacked:
 
 
 class PackedPrediction(Prediction):
-    """Seven tensors take longer to make than a small net takes to run, so each is made when it is read."""
+    """A prediction that is stored in the byte buffer which the kernels wrote.
+
+    Creating seven tensors takes longer than running a small net, so each is created only when it is read.
+    """
 
     label, stage, margin, answered, value, scores, macs = (_Unpacked() for _ in range(7))
 
     def __init__(self, results: np.ndarray | Tensor, n: int, signature: Signature) -> None:
-        self._results, self._n, self._signature = results, n, signature
+        self._results = results
+        self._n = n
+        self._signature = signature
 
     def __reduce__(self) -> tuple[type, tuple[Tensor, ...]]:
         return Prediction, tuple(self)

@@ -1,13 +1,15 @@
-"""The shape of a model's inputs and outputs."""
+"""The description of a cascade's inputs and outputs."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from neuroevo.cascade.outputs import Classification, OutputSpec, Regression
 from neuroevo.core.batches import Batch
 from neuroevo.core.errors import InputError
 from neuroevo.data.featurizer import Featurizer
@@ -22,19 +24,26 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Signature:
-    shape: tuple[int, ...]  # of one input; with a `layout`, a vector of its mean size
+    """What a cascade takes and gives, and how its input `x` becomes the features that evolved nets read."""
+
+    shape: tuple[int, ...]  # of one row of x; with a `layout`, that of a vector with the mean size of a row
     classes: tuple[str, ...]  # empty for regression
-    n_outputs: int  # of the evolved models: one more than the classes with "don't know"
-    encoding: "TableEncoding | None" = None
+    n_outputs: int  # of the evolved nets; one more than the classes if they may answer "don't know"
+    encoding: "TableEncoding | None" = None  # turns the rows of a table into x
     plain_images: bool = False  # whether x is an image file's pixels in 0..1
-    preprocessor: Preprocessor | None = None  # a hub model's, from a text or an image to x
-    pooling: Pooling | None = None  # between x and the evolved models
-    layout: Layout | None = None  # of a batch, unless that is float32 `[N, *shape]`
-    featurizer: Featurizer | None = None  # in place of pooling; a `layout` always has one
-    target_offset: float = 0.0  # added to a regression's outputs, in float64, where float32 would blur them
+    preprocessor: Preprocessor | None = None  # turns a text or an image into x, for a hub model
+    pooling: Pooling | None = None  # shrinks an image for the evolved nets
+    layout: Layout | None = None  # the tensors of a batch, unless it is one float32 `[N, *shape]`
+    featurizer: Featurizer | None = None  # takes the place of pooling; there is always one with a `layout`
+    target_offset: float = 0.0  # added to a regression's outputs in float64, as float32 would lose digits
+
+    @cached_property
+    def output(self) -> OutputSpec:
+        """The meaning of the outputs."""
+        return Classification(len(self.classes)) if self.classes else Regression()
 
     def encode(self, inputs: Any) -> Batch:
-        """A table's rows, or a list of texts, of pairs of texts or of images, as a batch."""
+        """Turn the rows of a table, or a list of texts, of pairs of texts or of images, into a batch."""
         if self.encoding:
             return self.encoding.encode(inputs)
         if not (self.preprocessor or self.plain_images):
@@ -44,8 +53,9 @@ class Signature:
             )
         if isinstance(self.preprocessor, Tokenizer):
             inputs = texts_of(inputs, self.preprocessor.columns)
-        single = isinstance(inputs, str) or not isinstance(inputs, Iterable)
-        if not (items := [inputs] if single else list(inputs)):
+        is_single = isinstance(inputs, str) or not isinstance(inputs, Iterable)
+        items = [inputs] if is_single else list(inputs)
+        if not items:
             raise InputError("There is nothing to encode: the list is empty.")
         if self.preprocessor:
             return self.preprocessor.collate([self.preprocessor.prepared(item) for item in items])
@@ -54,32 +64,35 @@ class Signature:
         return torch.stack([read_image(item, self.shape) for item in items])
 
     def pooled(self, x: Batch) -> Tensor:
-        """What the evolved models read."""
+        """Return the `[N, *pooled_shape]` features that the evolved nets read."""
         if self.featurizer:
             return self.featurizer.features(x)
         return self.pooling(x) if self.pooling else x
 
     def guarded(self, x: Batch) -> Tensor:
-        """What the guard reads, and compiled code."""
+        """Return the `[N, *guarded_shape]` values that the range check and the compiled kernels read."""
         return self.featurizer(x) if self.featurizer else x
 
     @property
     def guarded_shape(self) -> tuple[int, ...]:
+        """The shape of one row of `guarded`."""
         return self.featurizer.shape if self.featurizer else self.shape
 
     @property
     def pooled_shape(self) -> tuple[int, ...]:
-        return (
-            (self.shape[0], self.pooling.height, self.pooling.width) if self.pooling else self.guarded_shape
-        )
+        """The shape of one row of `pooled`."""
+        if self.pooling:
+            return self.shape[0], self.pooling.height, self.pooling.width
+        return self.guarded_shape
 
     @property
     def n_inputs(self) -> int:
-        """Of the evolved models."""
+        """The number of inputs of an evolved net."""
         return math.prod(self.pooled_shape)
 
     @property
     def pooling_macs(self) -> int:
+        """The cost of computing the features of one row."""
         if self.featurizer:
             return self.featurizer.macs
         return self.pooling.macs(self.shape) if self.pooling else 0

@@ -1,4 +1,4 @@
-"""Noticing that a model has changed since a cascade was certified against it, as by a step of training."""
+"""Noticing that a model has changed since the cascade was certified, for example by further training."""
 
 import warnings
 import zlib
@@ -14,16 +14,19 @@ from torch.nn.parameter import is_lazy
 
 from neuroevo.cascade.audit import BudgetWarning
 
-ADDRESS, VERSION = Tensor.data_ptr, attrgetter("_version")
-SAMPLED_VALUES = 8  # of each tensor, which are compared on every call
+ADDRESS = Tensor.data_ptr
+VERSION = attrgetter("_version")  # PyTorch's count of the in-place writes to a tensor
+SAMPLED_VALUES = 8  # so many values of each tensor are compared on every call
 
 
 class Owner(Protocol):
+    """The part of `Cascade` that the watch needs."""
+
     def certified_models(self) -> Sequence[nn.Module]: ...
 
 
 class WeightWatch:
-    """It remembers a checksum of each weight of some models, and says whether they still have those values.
+    """Stores a checksum of each weight of some models, and says whether the weights are still the same.
 
     Checksums are too slow for every call. So a call first compares a stamp, which takes about 0.1 µs for each
     tensor: the tensors' identities, addresses and write counters, and a few values of each. PyTorch does not
@@ -39,7 +42,8 @@ class WeightWatch:
     def has_changed(self, owner: Owner) -> bool:
         """Compare the owner's models with the certified ones, and warn when they come to differ."""
         if self._stamp is None or not self._stamp.holds():
-            current, warned = owner.certified_models(), self._changed
+            current = owner.certified_models()
+            warned = self._changed
             stamp = Stamp(current)
             self._changed = _checksums(current) != self._certified
             self._stamp = stamp
@@ -54,7 +58,7 @@ class WeightWatch:
         return self._changed
 
     def forget_stamp(self) -> None:
-        """Have the next call compare the checksums, as is needed after a model was replaced."""
+        """Make the next call compare the checksums. That is needed after a model was replaced."""
         self._stamp = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -62,7 +66,7 @@ class WeightWatch:
 
 
 class Stamp:
-    """A quick check that some `models` are as they were when it was made.
+    """A quick check that some `models` have not changed since the stamp was created.
 
     `own_tables` are dicts of further tensors, of which only the identities and write counters are compared.
     """
@@ -82,6 +86,7 @@ class Stamp:
         self._values = b"".join(self._samples)
 
     def holds(self) -> bool:
+        """Return True if nothing has changed, and False if something may have."""
         try:
             return (
                 self._tables == self._tables_then
@@ -93,7 +98,7 @@ class Stamp:
 
 
 def _weights(model: nn.Module) -> Iterator[Tensor]:
-    """The parameters and saved buffers, or only the parameters of a model that writes to its buffers."""
+    """Yield the parameters and saved buffers, or only the parameters if the model writes to its buffers."""
     if getattr(model, "has_side_effects", False):
         tensors: Any = model.parameters()
     else:
@@ -105,14 +110,11 @@ def _weights(model: nn.Module) -> Iterator[Tensor]:
 
 
 def _sample(tensor: Tensor) -> memoryview:
-    """A live view of a few values from the middle, as the first row of an embedding may never be trained."""
-    flat = (
-        tensor.detach().as_strided((tensor.numel(),), (1,))
-        if _is_dense(tensor)
-        else tensor.detach().flatten()
-    )
+    """Return a live view of a few values from the middle. An embedding's first row may never be trained."""
+    tensor = tensor.detach()
+    flat = tensor.as_strided((tensor.numel(),), (1,)) if _is_dense(tensor) else tensor.flatten()
     middle = flat[len(flat) // 2 :][:SAMPLED_VALUES]
-    # Tensor.numpy would forbid the owner to resize it.
+    # Tensor.numpy would prevent the user from resizing the tensor.
     return np.from_dlpack(middle.contiguous().view(torch.uint8)).data
 
 
@@ -121,7 +123,7 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def _checksums(models: Sequence[nn.Module]) -> list[Any]:
-    """Of the layers' types, and of the weights in float32, so that moving a model changes nothing."""
+    """Return the layers' types and checksums of the weights in float32, which no change of device affects."""
     checksums: list[Any] = [type(module).__name__ for model in models for module in model.modules()]
     for tensor in chain.from_iterable(map(_weights, models)):
         values = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()

@@ -9,7 +9,7 @@ from neuroevo.cascade.risk import least_budget
 from neuroevo.cli import control
 from neuroevo.cli.config import composed, is_gym, settings_of, task_of
 from neuroevo.core.errors import InputError
-from neuroevo.data.log import Log
+from neuroevo.data.log import as_log
 from neuroevo.data.splits import Parts, Splits
 from neuroevo.data.tables.columns import type_of
 from neuroevo.data.tables.dataset import TableDataset
@@ -48,8 +48,8 @@ def main(arguments: list[str]) -> None:
 def _overview(splits: Splits) -> Iterator[str]:
     task, x = splits.task, splits.train.x
     yield f"{task.name}: {task.kind}, {sum(len(getattr(splits, name)) for name in Parts._fields):,} rows"
-    if isinstance(x, Log):
-        yield f"Inputs: {x.layout}"
+    if not as_log(x).in_memory:
+        yield f"Inputs: {as_log(x).layout}"
     elif splits.encoding is None:
         yield f"Inputs: shape {list(x.shape[1:])}, from {x.min():.4g} to {x.max():.4g} in training"
     else:

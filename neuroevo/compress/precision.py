@@ -1,37 +1,33 @@
-"""Copies are made from float32, as onnxruntime has few operators for any other precision."""
+"""Bringing a model into the form that is compressed: float32, on the CPU.
+
+onnxruntime has few operators for any other floating-point type.
+"""
 
 from copy import deepcopy
-from dataclasses import replace
 from itertools import chain
-from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
-
-from neuroevo.core.batches import mapped
-from neuroevo.data.log import Inputs
-
-Module = TypeVar("Module", bound=nn.Module)
+from torch import nn
 
 
-def _precisions(model: nn.Module) -> set[torch.dtype]:
-    return {one.dtype for one in chain(model.parameters(), model.buffers()) if one.is_floating_point()}
+def _float_dtypes(model: nn.Module) -> set[torch.dtype]:
+    return {
+        tensor.dtype for tensor in chain(model.parameters(), model.buffers()) if tensor.is_floating_point()
+    }
 
 
-def is_coarse(model: nn.Module) -> bool:
-    """Whether it rounds so much that a float32 copy changes some of its answers."""
-    return any(dtype.itemsize < 4 for dtype in _precisions(model))
+def is_half_precision(model: nn.Module) -> bool:
+    """Return whether the model rounds so much that running it in float32 changes some of its answers."""
+    return any(dtype.itemsize < 4 for dtype in _float_dtypes(model))
 
 
-def in_float32(model: Module, x: Inputs) -> tuple[Module, Inputs]:
-    """A model in another precision is copied, and so left as it is."""
-    if _precisions(model) - {torch.float32}:
-        model = deepcopy(model).float()
-    if isinstance(x, Tensor):
-        return model, x
-    fields = tuple(one._replace(dtype="float32") if one.is_float else one for one in x.layout.fields)
-    return model, replace(
-        x,
-        fetch=lambda rows: mapped(x.fetch(rows), lambda one: one.float() if one.is_floating_point() else one),
-        layout=x.layout._replace(fields=fields),
-    )
+def is_on_gpu(model: nn.Module) -> bool:
+    """Return whether any of the model's parameters is on a GPU."""
+    return any(weight.is_cuda for weight in model.parameters())
+
+
+def in_float32_on_cpu(model: nn.Module) -> nn.Module:
+    """Return the model itself if it already has that form, and otherwise a converted duplicate."""
+    if _float_dtypes(model) - {torch.float32} or is_on_gpu(model):
+        return deepcopy(model).float().cpu()
+    return model

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from neuroevo.cascade.audit import DisagreementBudget, disagree, rate_bounds
+from neuroevo.cascade.audit import DisagreementBudget, rate_bounds
+from neuroevo.cascade.outputs import Classification
 from neuroevo.measure.new_rows import Seen
 from neuroevo.measure.scores import classes_over_budget, judged
 
@@ -33,7 +34,7 @@ def check_disagreement(
     budget, guarantee = DisagreementBudget.of(report, stated), (report or {}).get("guarantee") or {}
     confidence = guarantee.get("confidence", 0.95)
     theirs = seen.fallback_label
-    differs = disagree(seen.label, theirs)
+    differs = Classification(len(classes)).differ(seen.label, theirs)
     answered = np.flatnonzero(seen.label >= 0)
     once = np.intersect1d(answered, seen.independent)
 

@@ -14,7 +14,7 @@ from neuroevo.core.batches import Batch, mapped
 from neuroevo.core.failures import tolerating_errors
 from neuroevo.core.torch_state import overridden
 from neuroevo.data.log import Inputs, in_pieces
-from neuroevo.runtimes.model import Bare, TorchModel, is_external
+from neuroevo.runtimes.model import bare, is_external
 
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
 
@@ -31,8 +31,6 @@ class Form(NamedTuple):
         A row far longer than the others of its batch gets a batch of its own.
         """
         copy = partial(torch.clone, memory_format=self.layout)
-        if isinstance(x, Tensor):
-            return copy(x).split(size)
         starts = range(0, len(x), size)
         return tuple(mapped(piece, copy) for start in starts for piece in in_pieces(x[start : start + size]))
 
@@ -73,7 +71,7 @@ def forms_of(fallback: nn.Module, x: Batch) -> dict[str, Form]:
 
 
 def _bare(fallback: nn.Module, x: Batch) -> Form:
-    run, mode = fallback.bare(x) if isinstance(fallback, TorchModel) else Bare(fallback)
+    run, mode = bare(fallback, x)
     return Form(run, mode=mode)
 
 

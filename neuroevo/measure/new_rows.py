@@ -9,14 +9,14 @@ import numpy as np
 import pandas as pd
 import torch
 
-from neuroevo.cascade.audit import fallback_labels
+from neuroevo.cascade.audit import fallback_answers
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.signature import Signature
 from neuroevo.core.batches import take
 from neuroevo.core.errors import InputError
 from neuroevo.core.seeds import generator
 from neuroevo.data.fingerprint import possibly_fitted
-from neuroevo.data.log import Inputs, collated, hashes_of, in_order, spans_of
+from neuroevo.data.log import Inputs, as_log, collated, hashes_of, in_order, spans_of
 from neuroevo.data.near_duplicates import first_members, merged, near_duplicates
 from neuroevo.data.tables.columns import as_text
 from neuroevo.data.tables.names import listing, match_names
@@ -64,7 +64,7 @@ def run_on(
                 (found.stage < len(cascade.stages)).nonzero()[:, 0].cpu(),
             )
             if fallback is not None and len(early):
-                alone[early] = fallback_labels(fallback, take(x, early))
+                alone[early] = fallback_answers(fallback, take(x, early), cascade.signature.output)
             by_span.append(
                 torch.stack([one.cpu() for one in (found.label, alone, found.stage, found.macs)], 1)
             )
@@ -94,7 +94,7 @@ def _related(hashes: np.ndarray, sample: Inputs, places: np.ndarray) -> tuple[np
     the other rows cannot be taken as independent.
     """
     exact = first_members(hashes[places])
-    is_finite = not isinstance(sample, torch.Tensor) or bool(sample.isfinite().all())
+    is_finite = bool(np.isfinite(as_log(sample).content()).all())
     near = near_duplicates([sample], exact) if is_finite else exact
     in_sample = np.arange(len(hashes))
     in_sample[places] = places[near]

@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from neuroevo.cascade.module import Cascade, predict_batched
-from neuroevo.core.batches import take
-from neuroevo.data.log import TOKEN_VALUES, Inputs, Log, collated
+from neuroevo.data.log import TOKEN_VALUES, Inputs, as_log
 
 LONG_VALUES, LONG_FACTOR, RARE = 512 * TOKEN_VALUES, 16, 0.01  # the factor is over the median row
 
@@ -48,18 +46,12 @@ class Workload(NamedTuple):
 
     def in_memory(self, most_values: int) -> "Workload":
         """A log's rows are drawn thousands of times over, so if they fit they are fetched only once."""
-        if not isinstance(x := self.x, Log) or x.layout.is_ragged or x.shape.numel() > most_values:
-            return self
-        held = collated(x)
-        return self._replace(
-            x=replace(x, fetch=lambda rows: take(held, torch.tensor(rows)), positions=np.arange(len(x)))
-        )
+        return self._replace(x=as_log(self.x).prefetched(most_values))
 
     def without_rare_long_rows(self) -> "Workload":
         """Leave out rows that are both very long and rare, as the arm that drew one would seem slowest."""
-        if not isinstance(self.x, Log):
-            return self
-        long = self.x.sizes > max(LONG_VALUES, LONG_FACTOR * np.median(self.x.sizes))
+        sizes = as_log(self.x).sizes
+        long = sizes > max(LONG_VALUES, LONG_FACTOR * np.median(sizes))
         return self._take(np.flatnonzero(~long)) if 0 < long.mean() <= RARE else self
 
     def deferred_share(self, cascade: Cascade) -> float:

@@ -1,1 +1,1 @@
-"""From a task to a tested model. `flow.py` shows the whole of it, and each other module is one step."""
+"""The steps of a run, and its settings. `flow.py` shows the order of the steps."""

@@ -1,4 +1,4 @@
-"""Refusing ranks that were not given the same run."""
+"""Checking that all the ranks of a distributed run were given the same settings and data."""
 
 import re
 from dataclasses import fields
@@ -12,17 +12,18 @@ from neuroevo.data.splits import Splits
 from neuroevo.pipeline.settings import Settings, recorded
 from neuroevo.runs.folder import flattened
 
-# Each machine may have its own paths and cards. What they lead to is compared.
-LOCAL = re.compile(r"device|fallback\.(weights|reuse|name)|candidates\.[^.]+\.weights")
+# Paths and devices may differ between machines. What is loaded from the paths is compared instead.
+LOCAL_KEYS = re.compile(r"device|fallback\.(weights|reuse|name)|candidates\.[^.]+\.weights")
 
 
 def check_agreement(splits: Splits, settings: Settings, ranks: Ranks) -> None:
+    """Raise an InputError that names the first difference between the ranks, if there is one."""
     if ranks.size == 1:
         return
     named = flattened({field.name: recorded(getattr(settings, field.name)) for field in fields(Settings)})
     own = {
         "the version of neuroevo": version("neuroevo"),
-        **{key: value for key, value in named.items() if not LOCAL.fullmatch(key)},
+        **{key: value for key, value in named.items() if not LOCAL_KEYS.fullmatch(key)},
         "the kind of device": splits.train.x.device.type,
         "whether the fallback is reused": bool(settings.fallback.reuse),
     }
@@ -40,6 +41,7 @@ def check_agreement(splits: Splits, settings: Settings, ranks: Ranks) -> None:
 
 
 def check_same(name: str, value: Any, ranks: Ranks) -> None:
+    """Raise an InputError unless every rank has the same `value`. `name` says what that value stands for."""
     values = ranks.gather(lambda: value)
     for rank, other in enumerate(values):
         if other != values[0]:

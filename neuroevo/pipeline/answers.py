@@ -1,5 +1,6 @@
-"""The fallback's scores for every row, computed once. Under `max_disagreement` its answers are the labels."""
+"""Scoring every row with the fallback, once. Under `max_disagreement` its answers become the labels."""
 
+import math
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -18,28 +19,37 @@ from neuroevo.data.task import Task
 from neuroevo.pipeline.context import Context
 from neuroevo.runtimes.model import run_batched
 
-SAVED_MACS, SAVED_ROWS = 10**12, 16_384  # the most work that an interruption loses
+# The scores are saved in chunks, whose size limits the work that an interruption loses.
+MAX_CHUNK_MACS = 10**12
+MAX_CHUNK_ROWS = 16_384
+MIN_CHUNK_ROWS = 64
 
 
 def with_classes_of(model: Frozen, context: Context) -> Context:
-    """The classes become the model's outputs. Labels are kept apart, for the error figures alone."""
-    splits, given = context.splits, context.settings.fallback.classes
-    task, width = splits.task, len(model.reading.columns)
+    """Return the context with the model's outputs as its classes.
+
+    Any labels move to `Rows.truth`, where they are used only for the error figures.
+    """
+    splits = context.splits
+    task = splits.task
+    width = len(model.reading.columns)
     if width > MAX_CLASSES:
         raise InputError(f"The fallback has {width:,} outputs, and the limit is {MAX_CLASSES:,} classes.")
-    classes = tuple(map(str, given or model.names)) or _names(task, width)
+    classes = tuple(map(str, context.settings.fallback.classes or model.names)) or _default_names(task, width)
     if len(classes) != width or len(set(classes)) < width:
         raise InputError(f"The fallback has {width} classes. Name each once, in order, in fallback.classes.")
-    matched, notes = match_names(task.classes, classes), list[str]()
+    matched = match_names(task.classes, classes)
     places = [
-        classes.index(matched[name]) if name in matched else _place(name, width) for name in task.classes
+        classes.index(matched[name]) if name in matched else _as_number(name, width) for name in task.classes
     ]
-    if labelled := task.labelled and None not in places:
+    notes = []
+    labelled = task.labelled and None not in places
+    if labelled:
         index = torch.tensor(places, device=splits.train.y.device)
     elif task.labelled:
-        strays = [name for name, place in zip(task.classes, places, strict=True) if place is None]
+        unknown = [name for name, place in zip(task.classes, places, strict=True) if place is None]
         notes.append(
-            f"The labels are not used, as the fallback has no class {listing(strays, 3)}. "
+            f"The labels are not used, as the fallback has no class {listing(unknown, 3)}. "
             "To get the error figures, name its outputs in fallback.classes."
         )
         context.progress.say(f"Note: {notes[0]}")
@@ -52,28 +62,34 @@ def with_classes_of(model: Frozen, context: Context) -> Context:
     return replace(context, splits=replace(splits, task=task, **parts), own=model)
 
 
-def _names(task: Task, width: int) -> tuple[str, ...]:
-    numbered = all(_place(name, width) is not None for name in task.classes)
+def _default_names(task: Task, width: int) -> tuple[str, ...]:
+    """Return the names of the task's labels if they fit the outputs, and otherwise number the outputs."""
+    numbered = all(_as_number(name, width) is not None for name in task.classes)
     return task.classes if len(task.classes) == width and not numbered else tuple(map(str, range(width)))
 
 
-def _place(name: str, width: int) -> int | None:
+def _as_number(name: str, width: int) -> int | None:
+    """Return the output that a label such as "3" stands for, or None."""
     return int(name) if name.isdecimal() and int(name) < width else None
 
 
 def with_scores(context: Context, fallback: nn.Module, macs: int) -> Context:
-    """Of a model that is not trained here, and of any whose answers are to be the labels."""
-    splits, step = context.splits, int(np.clip(SAVED_MACS // max(macs, 1), 64, SAVED_ROWS))
+    """Return the context with the fallback's scores on all its rows. The ranks share the work."""
+    splits = context.splits
+    step = int(np.clip(MAX_CHUNK_MACS // max(macs, 1), MIN_CHUNK_ROWS, MAX_CHUNK_ROWS))
     parts: dict[str, Any] = {name: rows for name, rows in splits.named().items() if len(rows)}
-    numbers, total = count(1), sum(-(-len(rows) // step) for rows in parts.values())
+    numbers = count(1)
+    total = sum(math.ceil(len(rows) / step) for rows in parts.values())
     with context.progress.phase("Scoring", total) as advance:
 
         def scores_of(x: Inputs) -> Tensor:
             name = f"scores{next(numbers)}"
-            if not (saved := context.ranks.first(lambda: context.checkpoints.load(name))):
+            saved = context.ranks.first(lambda: context.checkpoints.load(name))
+            if not saved:
                 shares = [x[rows] for rows in _shares(len(x), context.ranks.size)]
                 found = context.ranks.map(lambda share: run_batched(fallback, share).cpu(), shares)
-                context.checkpoints.save(name, saved := {"scores": torch.cat(found).numpy()})
+                saved = {"scores": torch.cat(found).numpy()}
+                context.checkpoints.save(name, saved)
             advance("the fallback scores each row once")
             return torch.from_numpy(saved["scores"])
 
@@ -84,13 +100,15 @@ def with_scores(context: Context, fallback: nn.Module, macs: int) -> Context:
 
 
 def _shares(n: int, ranks: int) -> list[slice]:
-    return [slice(start, start + -(-n // ranks)) for start in range(0, n, -(-n // ranks))]
+    size = math.ceil(n / ranks)
+    return [slice(start, start + size) for start in range(0, n, size)]
 
 
 def _scored(rows: Rows, scores: Tensor, context: Context) -> Rows:
     if context.settings.max_disagreement is None:
         return replace(rows, scores=scores)
-    if (broken := ~scores.isfinite().all(1)).any():
+    broken = ~scores.isfinite().all(1)
+    if broken.any():
         raise InputError(
             f"The fallback gives NaN or infinite scores on {int(broken.sum()):,} rows, such as "
             f"{rows.ids[int(broken.int().argmax())]}. Check fallback.weights and fallback.transform."

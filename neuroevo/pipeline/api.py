@@ -1,4 +1,4 @@
-"""The pipeline from Python, without Hydra."""
+"""`fit_cascade`: a whole run from Python, without Hydra."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -59,29 +59,34 @@ def fit_cascade(
     verbose: bool = True,
     distributed: bool = True,
 ) -> Cascade:
-    """Evolve stages in front of `fallback` or, without one, in front of a built-in network trained here.
+    """Build a cascade of cheap stages in front of a model, and certify how rarely it changes an answer.
 
-    `fallback` is a module, or the name or folder of a transformers or timm classifier. A module is only
-    called: it keeps its mode, device, dtype and buffers. The cascade keeps its top class, not its scores.
+    The guarantee is about the model's top class. The cascade does not reproduce its scores.
 
     Args:
         inputs: a Dataset, DataLoader, list, tensor or array, whose items are x, (x,) or (x, y).
-        held_out: rows that none of your models trained on; validation, calibration and test come from them.
-        max_added_error: 0.005 unless `settings` has another. It needs labels.
-        max_disagreement: in its place, the share of answers that may differ from those of `fallback`. With
-            your own `fallback` it needs no labels and no `held_out`.
+        held_out: rows that none of your models trained on. They become the validation, calibration and test
+            rows.
+        fallback: a module, or the name or folder of a transformers or timm classifier. A module is only
+            called, and keeps its mode, device, dtype and buffers. By default a built-in network is trained.
+        max_added_error: how far the cascade's error rate may exceed the fallback's. It needs labels. The
+            default is 0.005, unless `settings` has another.
+        max_disagreement: the share of the answers that may differ from those of `fallback`. It replaces
+            `max_added_error`, and with your own `fallback` it needs no labels and no `held_out`.
         groups: for each row of `inputs` and then of `held_out`, what it belongs to, such as a clip or a
             patient. A group stays in one part of the split, and counts once in the guarantee.
         kind: "binary" if the one output of `fallback` is the logit or probability of a yes or no;
             "classification" if its top output is the answer, although the outputs look like something else.
-        collate_fn: from a list of items to a batch for `fallback`, as in a DataLoader.
+        collate_fn: turns a list of items into a batch for `fallback`, as in a DataLoader.
         train_set: another name for `inputs`.
-        candidates: by name, small models that compete as stages: a module, or a dict of `ModelSettings`.
-        test_set: rows for the test figures alone, in place of a part of the others.
+        candidates: small models of yours that compete as stages, by name. Each is a module, or a dict of
+            the fields of `ModelSettings`.
+        test_set: rows that are used only for the test figures. By default those are split from the others.
         transform, classes, threshold, output: how to feed and read `fallback`, as in `FallbackSettings`.
         size, max_gigabytes: the size in which PIL images are read, and the memory that the rows may take.
         settings: everything else that `neuroevo run` can set.
-        run_dir: where to save the run, which the same call continues if it is interrupted.
+        run_dir: the folder to save the run in. If the run is interrupted, the same call continues it.
+        verbose: whether to show the progress and a summary.
         distributed: under torchrun, whether all ranks make this call together. Each then gets the cascade.
 
     Returns:
@@ -130,22 +135,25 @@ def fit_cascade(
 
 
 def _for_other_ranks(cascade: Cascade) -> Cascade:
-    """Without the fallback and the user's candidates, which each rank has, and pickle may not take."""
-    held = [cascade.fallback, *(one for one in cascade.modules() if isinstance(one, Frozen))]
+    """Return the cascade without the fallback and the user's candidates, which may not be picklable."""
+    held = [cascade.fallback, *(module for module in cascade.modules() if isinstance(module, Frozen))]
     return copy.deepcopy(cascade, dict.fromkeys(map(id, held))).cpu()
 
 
 def _assist(task: Task, settings: Settings, ranks: Ranks) -> Cascade:
+    """Help rank 0, and then rebuild the cascade that it sends with this rank's own models."""
     own, fallback = flow.assist(task, settings, ranks)
     sent: Any = ranks.first(lambda: None)
     pool = [Member(name, dict(own).get(name, model)) for name, model in sent.members]
-    guard, specs = sent.guard.to(settings.torch_device(ranks.local_rank)), [one.plan for one in sent.stages]
+    guard = sent.guard.to(settings.torch_device(ranks.local_rank))
+    specs = [stage.plan for stage in sent.stages]
     cascade = Cascade(sent.signature, guard, pool, specs, fallback.module, fallback.macs)
     cascade.report = sent.report
     return cascade
 
 
 def _with_fallback(settings: Settings, model: nn.Module | str | Path | None, **reading: Any) -> Settings:
+    """Return the settings with this fallback, and with the arguments that say how to feed and read it."""
     given = {name: value for name, value in reading.items() if value is not None}
     if model is not None and settings.fallback.kind == "hub":
         raise InputError("Pass a fallback, or name one from the hub in the settings, but not both.")
@@ -164,6 +172,8 @@ def _with_fallback(settings: Settings, model: nn.Module | str | Path | None, **r
 def lead(
     task: Task, settings: Settings, ranks: Ranks, folder: Path | None, record: Any, verbose: bool = True
 ) -> Cascade:
+    """Fit a cascade as rank 0, and return it. The last three arguments are those of `lead_run`."""
+
     def work(progress: Progress, checkpoints: Checkpoints | None) -> Result:
         for note in task.notes:
             progress.say(f"Note: {note}")
@@ -175,7 +185,15 @@ def lead(
 def lead_run(
     work: Callable[[Progress, Any], Any], logger: str, folder: Path | None, record: Any, verbose: bool = True
 ) -> Any:
-    """Rank 0's part of any run, from Python or the command line. `folder` keeps `record` as its settings."""
+    """Do rank 0's part of any run: claim its folder, do the work, save the result and print a summary.
+
+    Args:
+        work: takes the progress display and the checkpoints, and returns the result.
+        logger: the format of the history, as in `Settings`.
+        folder: the run folder, or None to save nothing.
+        record: the settings as plain data, which the folder stores and a resumed run must match.
+        verbose: whether to print anything.
+    """
     console = Console(stderr=True, quiet=not verbose)
     progress = Progress(console, HistoryLog(folder, logger)) if folder else Progress(console)
     with claimed(folder, record) if folder else nullcontext() as checkpoints, sharing_cores():

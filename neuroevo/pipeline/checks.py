@@ -1,4 +1,4 @@
-"""Refusing now, before any training, what could only fail later."""
+"""Checks that stop a run before any training, if its settings and rows could only fail later."""
 
 import math
 from collections.abc import Collection
@@ -8,18 +8,20 @@ import numpy as np
 from neuroevo.cascade.certify import check_feasible
 from neuroevo.cascade.models.dense import check_fits
 from neuroevo.cascade.risk import least_budget, rows_needed
+from neuroevo.cascade.stage import Origin
 from neuroevo.core.errors import InputError
-from neuroevo.data.log import Log
-from neuroevo.pipeline.compression import WHOLE_COPIES
+from neuroevo.data.log import as_log
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
 from neuroevo.pipeline.searches import fitness_for
 
-MAX_INPUTS = 20_000  # of the evolved nets; finding each input's neighbours takes the square of this
+MAX_INPUTS = 20_000  # of the evolved nets; finding each input's neighbours takes quadratic time
 
 
 def check(context: Context) -> None:
-    settings, task = context.settings, context.splits.task
+    """Raise an InputError if the settings do not suit the rows."""
+    settings = context.settings
+    task = context.splits.task
     _check_fallback(context)
     settings.augment.check(context.shape)
     settings.designer.check(settings.tuner, settings.search, None if context.featurized else context.shape)
@@ -37,27 +39,31 @@ def check(context: Context) -> None:
         raise InputError("ensemble.families needs objective.dont_know=false.")
     if context.featurized:
         return
-    shape, pooling = context.shape, context.pooling
+    shape = context.shape
+    pooling = context.pooling
     n_inputs = shape[0] * pooling.height * pooling.width if pooling else np.prod(shape)
     if n_inputs > MAX_INPUTS:
         fix = "Lower pooling.size" if len(context.shape) == 3 else "Use fewer features"
         raise InputError(
             f"The evolved nets would have {n_inputs:,} inputs; the limit is {MAX_INPUTS:,}. {fix}."
         )
-    if not isinstance(context.splits.train.x, Log):
-        context.profile  # noqa: B018  # it refuses inputs that never vary
+    if as_log(context.splits.train.x).in_memory:
+        context.profile  # noqa: B018  # computing it refuses inputs that never vary
 
 
-def check_thin_classes(context: Context, stage_names: Collection[str]) -> None:
-    """Once the fallback has answered, say which of its rare classes are too thin for a learned stage.
+def check_thin_classes(context: Context, origins: Collection[Origin]) -> None:
+    """Say so if a rare answer of the fallback has too few calibration rows for a learned stage to serve.
 
-    The run stops if none of the candidates with these names is a whole copy of the fallback.
+    `origins` are those of the candidate stages. The run stops if every one of them has learnt from the rows.
     """
-    if not (context.settings.certified and (thin := (budget := context.budget).thin_classes)):
+    if not (context.settings.certified and context.budget.thin_classes):
         return
+    budget = context.budget
+    thin = budget.thin_classes
     held = context.class_counts(context.splits.calibration)
     thinnest = min(thin, key=lambda label: held[label])
-    have, need = int(held[thinnest]), rows_needed(budget.max_class_loss, budget.delta)
+    have = int(held[thinnest])
+    need = rows_needed(budget.max_class_loss, budget.delta)
     others = f" ({len(thin) - 1:,} more classes are short too)" * (len(thin) > 1)
     cause = (
         f"The fallback answers {context.classes[thinnest]!r} on {have} calibration rows, and "
@@ -67,9 +73,9 @@ def check_thin_classes(context: Context, stage_names: Collection[str]) -> None:
     more = f"about {math.ceil(1.2 * need / have)} times as many rows" if have else "a log with that answer"
     loss = least_budget(have, budget.delta) if have > 1 else 1
     fix = f"Bring {more}, or accept a larger loss of rare answers with max_class_loss={loss:g}."
-    if not set(stage_names) & set(WHOLE_COPIES):
+    if Origin.ROUNDED not in origins:
         raise InputError(f"Too few rows to certify. {cause} {fix}")
-    context.note(f"{cause} So only whole copies of the fallback are tried. {fix}")
+    context.note(f"{cause} So only stages that keep the whole fallback are tried. {fix}")
 
 
 def _check_fallback(context: Context) -> None:
@@ -78,11 +84,12 @@ def _check_fallback(context: Context) -> None:
         raise InputError("fallback.reuse takes an earlier run's fallback. Add fallback=auto.")
     if not settings.is_own and not context.splits.task.labelled:
         raise InputError("These inputs have no labels, so they need a trained fallback and max_disagreement.")
-    if not settings.is_own and isinstance(context.splits.train.x, Log):
-        raise InputError("A built-in fallback reads tensors of one shape. Give your own, trained.")
-    if context.settings.rivals and (isinstance(context.splits.train.x, Log) or context.featurized):
+    in_memory = as_log(context.splits.train.x).in_memory
+    if not settings.is_own and not in_memory:
+        raise InputError("A built-in fallback reads tensors of one shape. Give a trained one of yours.")
+    if context.settings.rivals and (not in_memory or context.featurized):
         raise InputError("rivals=true is for vectors and images that fit in memory. Remove it.")
-    if context.settings.max_disagreement:  # which holds whatever the fallback trained on
+    if context.settings.max_disagreement:  # that guarantee holds whatever rows the fallback trained on
         return
     if not context.splits.task.labelled:
         raise InputError("These inputs have no labels. Set a budget that needs none: max_disagreement=0.01.")
@@ -96,9 +103,13 @@ def _check_fallback(context: Context) -> None:
 
 
 def _check_calibration(context: Context) -> None:
-    splits, task, budget = context.splits, context.splits.task, context.budget
-    # A larger calibration part would come out of the spare rows.
-    calibration, spare = splits.calibration, splits.train if task.held_out is None else splits.validation
+    splits = context.splits
+    task = splits.task
+    budget = context.budget
+    calibration = splits.calibration
+    spare = (
+        splits.train if task.held_out is None else splits.validation
+    )  # more calibration rows come from here
     held, others, trained = map(context.class_counts, (calibration, spare, splits.train))
     for label in np.flatnonzero((trained > 0) & (held == 0)):
         if label not in budget.rare_classes and not budget.disagreement:
@@ -111,7 +122,7 @@ def _check_calibration(context: Context) -> None:
         "duplicates and near-duplicates count once; if your rows are known to be independent, "
         "set split.near_duplicates=false"
         if splits.has_near_duplicates
-        else "only distinct rows count, and these have copies"
+        else "only distinct rows count, and these have duplicates"
     )
     if task.groups is not None:
         remark = "one row counts for each group"

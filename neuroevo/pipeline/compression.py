@@ -1,200 +1,203 @@
-"""Getting the copies of the fallback that will compete as stages, and the views that a copy can label."""
+"""Deciding which compressed models a run gets, and building them. They compete as stages later."""
 
-import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 import torch
+from torch import nn
 
-from neuroevo.cascade.group import Member
-from neuroevo.cascade.models.frozen import Frozen
-from neuroevo.compress.precision import in_float32
+from neuroevo.cascade.stage import Origin
+from neuroevo.compress.build import Builder, Compressed, named_parts
+from neuroevo.compress.fixed_plans import COMPILED, FLOAT, INT8, INT8_WITH_EXITS, SLIM, plan_for
+from neuroevo.compress.job import CompressionJob
+from neuroevo.compress.plan import Plan
+from neuroevo.compress.precision import in_float32_on_cpu, is_on_gpu
 from neuroevo.core.errors import one_line
 from neuroevo.core.failures import raise_if_transient
+from neuroevo.core.ranks import Ranks
 from neuroevo.core.seeds import generator
-from neuroevo.data.inputs import subsample
-from neuroevo.data.log import Log, batch_size_for, collated, layout_of, short_rows, without_long_rows
+from neuroevo.data.layout import holds_tokens
+from neuroevo.data.log import as_log, layout_of
 from neuroevo.data.rows import Rows
 from neuroevo.pipeline.clock import check_costs
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
 from neuroevo.pipeline.searches import fitness_for
-from neuroevo.report.reading import COMPILED_COPY
-from neuroevo.runtimes.chains import joined, link
-from neuroevo.runtimes.model import run_batched
-from neuroevo.runtimes.onnx.model import OnnxModel
-from neuroevo.runtimes.unrolling import MAX_MACS, unrolled
-from neuroevo.train.distillation import distil
-from neuroevo.train.featurizers import holds_tokens, is_signal
-from neuroevo.train.views import views_of
+from neuroevo.runs.kinds import from_checkpoint, to_checkpoint
+from neuroevo.runtimes.chains import link
+from neuroevo.runtimes.model import Model, StageModel, is_external
+from neuroevo.runtimes.runtime import NotApplicable
+from neuroevo.runtimes.sparse import MAX_MACS
+from neuroevo.train.augmented import scored, with_default_augmentation
+from neuroevo.train.featurizers import is_signal
 
-COMPILED, FLOAT, INT8, SLIM = COMPILED_COPY, "float copy", "int8 copy", "slim copy"
-WHOLE_COPIES = (COMPILED, FLOAT, INT8)  # the stages that learn nothing from the rows
-HEAVY_MACS = 10**6  # a lighter model gains little from anything but a whole copy
-VIEW_SECONDS, VIEWS_PER_ROW, MOST_VIEWS = 30, 64, 100_000  # the seconds are modelled
-SLIM_MACS, SLIM_EPOCHS, SLIM_BATCH, SLIM_RATE = 8e12, 12, 64, 0.008  # the MACs are all of its training
-REPORTS = 20  # steps of a progress bar
+HEAVY_MACS = 10**6  # a lighter fallback gains little from exits, a slim model or augmented samples
+# Limits on the augmented samples.
+SCORING_SECONDS = 30  # as estimated by the cost model
+MAX_SAMPLES_PER_ROW = 64
+MAX_SAMPLES = 100_000
+MIN_SAMPLES_PER_ROW = 1.5  # fewer are not worth making
+SCORING_PARTS = 20
 
 
-def whole_copies(context: Context, fallback: Fallback) -> list[Member]:
-    """A small network is compiled. Any other of the user's, or a heavy one, gets copies in ONNX."""
-    module, x = fallback.module, context.splits.train.x
-    if module is None or not context.wants_copies:
+def whole_models(context: Context, fallback: Fallback) -> list[Compressed]:
+    """Build the models that keep all of the fallback's layers.
+
+    A small network is compiled to a graph. Any other model of the user's, and a heavy built-in one, is traced
+    for onnxruntime in float32 and in int8, the latter with early exits if they can be trained.
+    """
+    module = fallback.module
+    train = context.splits.train
+    if module is None or not context.wants_compression:
         return []
-    if fallback.macs <= MAX_MACS and not (context.pooling or context.featurized or isinstance(x, Log)):
-        n_outputs = fitness_for(context, fallback).objective.n_outputs
-        if graph := context.ranks.first(lambda: unrolled(module, x[subsample(len(x), 256)], n_outputs)):
-            return [Member(COMPILED, graph)]
-    if not isinstance(module, Frozen) and fallback.macs < HEAVY_MACS:
+    reads_same_inputs = as_log(train.x).in_memory and not (context.pooling or context.featurized)
+    if fallback.macs <= MAX_MACS and reads_same_inputs:
+        job = CompressionJob(module, train.x, n_outputs=fitness_for(context, fallback).objective.n_outputs)
+        if compiled := PlanRunner(context, [COMPILED], lambda: job).run(COMPILED):
+            return compiled
+    if (not is_external(module) and fallback.macs < HEAVY_MACS) or _refuses_gpu(context, module):
         return []
-    if any(weight.is_cuda for weight in module.parameters()):
-        context.note("Copies of the fallback run on a CPU, so it gets none on a card. device=cpu makes them.")
+    int8_plan = INT8_WITH_EXITS if _is_worth_training(context, fallback) else INT8
+    runner = PlanRunner(context, [FLOAT, int8_plan], lambda: job_for(context, module, train))
+    in_float = runner.run(FLOAT, "compressed model in onnxruntime, as it cannot be traced")
+    return in_float + runner.run(int8_plan) if in_float else []
+
+
+def trained_models(
+    context: Context, fallback: Fallback, whole: list[Compressed], samples: Rows | None
+) -> list[Compressed]:
+    """Build the slim model, and those of the setting `compression`, from the samples or the training rows."""
+    module = fallback.module
+    train = context.splits.train
+    plans = [plan_for(item) for item in context.settings.compression or ()]
+    if module is None or (plans and _refuses_gpu(context, module)):
         return []
-    return _kept(context, "copies", lambda: _onnx_copies(context, module))
+    # A token model gets no slim model. Exits share its work, and do better than a brief distillation.
+    reads_tokens = any(map(holds_tokens, as_log(train.x).layout.fields))
+    if "int8" in baselines(whole) and _is_worth_training(context, fallback) and not reads_tokens:
+        plans.append(SLIM)
+    runner = PlanRunner(context, plans, lambda: job_for(context, module, samples or train))
+    models = [part for plan in plans for part in runner.run(plan)]
+    if models:
+        check_costs(context, module, [part.member for part in models], "slim_clock")
+    return models
 
 
-def _kept(context: Context, name: str, make: Callable[[], list[Member]]) -> list[Member]:
-    """Made by rank 0, or read from where an interrupted run left them."""
-
-    def own() -> list[Member]:
-        if (state := context.checkpoints.load(name)) is None:
-            notes_before = len(context.notes)
-            members = make()
-            if len(context.notes) > notes_before:  # something failed, and a resumed run tries it again
-                return members
-            entries = [
-                [name, np.frombuffer(one.content, np.uint8), one.macs, one.seconds, one.padding]
-                for name, one in members
-            ]
-            context.checkpoints.save(name, {"models": entries})
-            return members
-        models = state["models"]
-        members = [Member(one[0], OnnxModel(one[1].tobytes(), one[2], True, *one[3:])) for one in models]
-        link(model for _, model in members)
-        return members
-
-    return context.ranks.first(own)
+def baselines(compressed: Sequence[Compressed]) -> dict[str, Compressed]:
+    """Return the whole fallback in each precision, as a user could run it without a cascade."""
+    whole = (part for part in compressed if part.origin == Origin.ROUNDED)
+    return {part.plan.precision: part for part in whole if isinstance(part.model, StageModel)}
 
 
-@contextmanager
-def _or_note(context: Context, what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the user's code, the exporter and onnxruntime may raise anything
-        raise_if_transient(error)
-        context.note(
-            f"The fallback gets no {what} ({one_line(error):.200}). The other stages are still tried."
-        )
+def standalone(compressed: Sequence[Compressed]) -> dict[str, nn.Module]:
+    """Return the models of `baselines`, each joined into one if it was cut at early exits."""
+    models = {precision: part.model for precision, part in baselines(compressed).items()}
+    return {key: model.joined_with(model.before) if model.before else model for key, model in models.items()}
 
 
-def _onnx_copies(context: Context, fallback: Any) -> list[Member]:
-    from neuroevo.compress.whole import Copier  # onnx is slow to import
-
-    train, settings, members = context.splits.train, context.settings, list[Member]()
-    scores = run_batched(fallback, train.x) if train.scores is None else train.scores
-    with context.progress.phase("Copies", 3) as advance:
-        with _or_note(context, "copies in onnxruntime, as it cannot be traced"):
-            model, x = in_float32(fallback, train.x.to("cpu"))
-            copier = Copier(model, x, scores, settings.serve.batch_size, train.cluster)
-            copier.check(model)
-            members.append(Member(FLOAT, copier.float_copy))
-        if not members:
-            return []
-        advance("in float32")
-        with _or_note(context, "8-bit copy"):
-            graph = copier.int8_graph(settings.budget)
-            advance("in 8 bits")
-            if graph:
-                rng = generator(settings.seed, "exits") if _learns(context, fallback.macs) else None
-                *exits, rest = copier.stages(graph, rng)
-                members += [*(Member(f"exit {n}", one) for n, one in enumerate(exits, 1)), Member(INT8, rest)]
-                advance(f"with {len(exits)} early exits")
-    return members
+def job_for(context: Context, module: nn.Module, rows: Rows) -> CompressionJob:
+    """Return the job of compressing `module` for onnxruntime, with these rows as its samples."""
+    settings = context.settings
+    return CompressionJob(
+        model=in_float32_on_cpu(module),
+        x=as_log(rows.x.to("cpu")).in_float32(),
+        known_scores=rows.scores,
+        cluster=rows.cluster,
+        batch_size=settings.serve.batch_size,
+        budget=settings.budget,
+        seed=settings.seed,
+        progress=context.progress,
+    )
 
 
-def _learns(context: Context, macs: int) -> bool:
-    """Whether it is worth training exits, a slim copy, and the nets on views."""
-    return context.settings.fallback.is_own and macs >= HEAVY_MACS and context.has_rows_to_learn
+class PlanRunner:
+    """Builds plans within a run: on rank 0 only, with checkpoints, and with a note for any that fails.
+
+    Args:
+        context: the run.
+        plans: all the plans that may be run, so that they can share their work.
+        make_job: called at most once, and only if a plan has no checkpoint.
+        folder: the prefix of the checkpoints.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        plans: Sequence[Plan],
+        make_job: Callable[[], CompressionJob],
+        folder: str = "compressed",
+    ) -> None:
+        self._context = context
+        self._checkpoints = context.checkpoints.within(folder)
+        self._builder = cache(lambda: Builder(make_job(), plans))
+
+    def run(self, plan: Plan, description: str | None = None) -> list[Compressed]:
+        """Return the plan's parts, or none. `description` replaces its name in the note about a failure."""
+        return named_parts(plan, self._context.ranks.first(lambda: self._models(plan, description)))
+
+    def _models(self, plan: Plan, description: str | None) -> list[Model]:
+        if (state := self._checkpoints.load(plan.name)) is not None:
+            models = list(map(from_checkpoint, state["models"]))
+            link(models)
+            return models
+        try:
+            models = self._builder().build(plan)
+        except NotApplicable:
+            models = []
+        except Exception as error:  # the user's code, the exporter and the runtime may raise anything
+            raise_if_transient(error)
+            self._context.note(
+                f"The fallback gets no {description or plan.name} ({one_line(error):.200}). "
+                "The other stages are still tried."
+            )
+            return []  # with no checkpoint, a resumed run tries again
+        self._checkpoints.save(plan.name, {"models": list(map(to_checkpoint, models))})
+        return models
 
 
-def standalone(copies: list[Member]) -> dict[str, OnnxModel]:
-    """The float and the 8-bit copy, each as one model."""
-    named = {key: dict(copies).get(name) for key, name in (("float", FLOAT), ("int8", INT8))}
-    return {key: joined([*one.before, one]) if one.before else one for key, one in named.items() if one}
+def augmented_rows(context: Context, fallback: Fallback, whole: list[Compressed]) -> Rows | None:
+    """Return the training rows and then augmented samples of them, which the fastest whole model scores.
 
-
-def get_views(context: Context, fallback: Fallback, copies: list[Member]) -> Rows | None:
-    """Of images and signals, scored by the cheapest copy. `augment` takes their place where it is set."""
-    train, settings, shape = context.splits.train, context.settings, context.shape
-    suits = not layout_of(train.x) and (len(shape) == 3 or is_signal(shape)) and not settings.augment.active
-    if not (suits and train.scores is not None and context.wants_copies and _learns(context, fallback.macs)):
+    This is for a user's heavy model on images or signals. The setting `augment` takes its place if it is set.
+    """
+    train = context.splits.train
+    settings = context.settings
+    is_image_or_signal = not layout_of(train.x) and (len(context.shape) == 3 or is_signal(context.shape))
+    if not is_image_or_signal or settings.augment.active or train.scores is None:
         return None
-    models = [fallback.module, *standalone(copies).values()]
-    row_seconds = [context.cost.of_model(model, fallback.macs).row for model in models]
-    teacher: Any = models[int(np.argmin(row_seconds))]
-    extra = int(VIEW_SECONDS / min(row_seconds))
-    count = min(len(train) + extra, VIEWS_PER_ROW * len(train), MOST_VIEWS)
-    if count < 1.5 * len(train):
+    if not (context.wants_compression and _is_worth_training(context, fallback)):
         return None
-    views = views_of(train.x, count, generator(settings.seed, "views"))
+    assert fallback.module is not None
+    teachers = [fallback.module, *standalone(whole).values()]
+    row_seconds = [context.cost.of_model(teacher, fallback.macs).row for teacher in teachers]
+    affordable = len(train) + int(SCORING_SECONDS / min(row_seconds))
+    count = min(affordable, MAX_SAMPLES_PER_ROW * len(train), MAX_SAMPLES)
+    if count < MIN_SAMPLES_PER_ROW * len(train):
+        return None
+    samples = with_default_augmentation(train.x, count, generator(settings.seed, "views"))
 
-    def scored() -> np.ndarray:
+    def new_scores() -> np.ndarray:
         if (state := context.checkpoints.load("views")) is None:
-            parts = []
-            with context.progress.phase("Views", REPORTS) as advance:
-                for rows in np.array_split(np.arange(len(train), count), REPORTS):
-                    parts += [run_batched(teacher, views[rows]).cpu()] if len(rows) else []
-                    advance("altered copies of the training rows are scored")
-            context.checkpoints.save("views", state := {"scores": torch.cat(parts).numpy()})
+            positions = np.array_split(np.arange(len(train), count), SCORING_PARTS)
+            parts = [samples[part] for part in positions if len(part)]
+            state = {
+                "scores": scored(teachers[np.argmin(row_seconds)], parts, context.progress, Ranks()).numpy()
+            }
+            context.checkpoints.save("views", state)
         return state["scores"]
 
-    scores = torch.cat([train.scores, train.scores.new_tensor(context.ranks.first(scored))])
-    return Rows(views, scores.argmax(1), np.arange(count), scores=scores)
+    scores = torch.cat([train.scores, train.scores.new_tensor(context.ranks.first(new_scores))])
+    return Rows(samples, scores.argmax(1), np.arange(count), scores=scores)
 
 
-def slim_copy(context: Context, fallback: Fallback, copies: list[Member], views: Rows | None) -> list[Member]:
-    """A model on tokens gets none: exits share its work, and have done better than a brief distillation."""
-    module, layout = fallback.module, layout_of(context.splits.train.x)
-    if layout and any(map(holds_tokens, layout.fields)):
-        return []
-    if not (isinstance(module, Frozen) and INT8 in dict(copies) and _learns(context, fallback.macs)):
-        return []
-    slim = _kept(context, "slim", lambda: _slim(context, module, views or context.splits.train))
-    if slim:
-        check_costs(context, module, slim, "slim_clock")
-    return slim
+def _is_worth_training(context: Context, fallback: Fallback) -> bool:
+    """Return whether to train exits and a slim model, and to train the evolved nets on augmented samples."""
+    return context.settings.fallback.is_own and fallback.macs >= HEAVY_MACS and context.has_rows_to_learn
 
 
-def _slim(context: Context, fallback: Frozen, rows: Rows) -> list[Member]:
-    from neuroevo.compress.slim import slimmed
-    from neuroevo.compress.whole import Copier
-
-    assert rows.scores is not None
-    scores, settings = rows.scores.cpu(), context.settings
-    with _or_note(context, "slim copy"):
-        fallback, x = in_float32(fallback, rows.x.to("cpu"))
-        size = min(SLIM_BATCH, max(batch_size_for(x), 16))
-        if not (found := slimmed(fallback, collated(without_long_rows(x[subsample(len(x), size)])))):
-            return []
-        (model, macs), rng = found, generator(settings.seed, "slim copy")
-        seen = min(SLIM_MACS / (3 * macs), SLIM_EPOCHS * len(x))
-        steps = REPORTS * math.ceil(seen / size / REPORTS)
-
-        def batches(advance: Callable[[str], None]) -> Iterator[Any]:
-            for step, drawn in enumerate(rng.integers(len(x), size=(steps, size)), 1):
-                drawn = drawn[short_rows(x[drawn])] if isinstance(x, Log) else drawn
-                yield collated(x[drawn]), scores[drawn]
-                if not step % (steps // REPORTS):
-                    advance(f"distilling {macs:,} MACs")
-
-        with context.progress.phase("Slim copy", REPORTS) as advance, torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(settings.seed)
-            normalised = any(module.training for module in model.modules())
-            distil(model, batches(advance), steps, SLIM_RATE if normalised else SLIM_RATE / 25)
-        for module in model.modules():
-            module.training = False
-        copier = Copier(model, x, scores, settings.serve.batch_size, rows.cluster)
-        return [Member(SLIM, copier.stages(copier.int8_graph() or copier.source)[0])]
-    return []
+def _refuses_gpu(context: Context, module: nn.Module) -> bool:
+    note = "Compressed models run on a CPU, so a fallback on a GPU gets none. Use device=cpu to get them."
+    if is_on_gpu(module) and note not in context.notes:
+        context.note(note)
+    return is_on_gpu(module)

@@ -1,4 +1,4 @@
-"""What every step of one fit is given."""
+"""The context that every step of a fit is given."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,7 +14,7 @@ from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
 from neuroevo.data.featurizer import Featurizer
 from neuroevo.data.inputs import InputProfile, profile_inputs
-from neuroevo.data.log import Log, layout_of, typical
+from neuroevo.data.log import as_log, layout_of, typical
 from neuroevo.data.pooling import Pooling
 from neuroevo.data.ranges import without_outliers
 from neuroevo.data.rows import Rows
@@ -24,21 +24,23 @@ from neuroevo.pipeline.settings import Settings
 from neuroevo.runtimes.model import run_batched
 from neuroevo.train.featurizers import is_signal
 
-ROWS_PER_CLASS = 10
+ROWS_PER_CLASS = 10  # with fewer training rows on average, no model is trained to imitate the fallback
 History = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Context:
+    """The rows and settings of one fit, and what follows from them. A step returns a changed context."""
+
     splits: Splits
     settings: Settings
     progress: Progress = field(default_factory=Progress)
     checkpoints: Checkpoints = field(default_factory=Checkpoints)  # only rank 0 has a folder
     ranks: Ranks = field(default_factory=Ranks)
-    notes: list[str] = field(default_factory=list)
-    own: Frozen | None = None  # the user's fallback, where it was needed early, for its classes
+    notes: list[str] = field(default_factory=list)  # for the report; all versions of a context share them
+    own: Frozen | None = None  # the user's fallback, if it was loaded early because it defines the classes
     featurizer: Featurizer | None = None
-    features: Rows | None = None  # what the evolved nets train on, if not the pooled training rows
+    features: Rows | None = None  # what the evolved nets train on, unless that is the pooled training rows
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -46,24 +48,28 @@ class Context:
 
     @property
     def class_weights(self) -> np.ndarray | None:
+        """The `[classes]` weights of the objective, or None if they are all equal."""
         named = self.settings.objective.class_weights
         return np.array([named.get(name, 1.0) for name in self.classes]) if named else None
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of one input row."""
         return tuple(self.splits.train.x.shape[1:])
 
     @property
     def pooling(self) -> Pooling | None:
+        """How images are shrunk for the evolved nets, if they are."""
         return self.settings.pooling.for_shape(self.shape)
 
     def note(self, text: str) -> None:
-        """Said now, and kept for the report."""
+        """Show a note to the user, and keep it for the report."""
         self.progress.say(f"Note: {text}")
         self.notes.append(text)
 
     @property
-    def wants_copies(self) -> bool:
+    def wants_compression(self) -> bool:
+        """Whether the built-in compressed models compete as stages."""
         return self.settings.copies and self.settings.certified and self.settings.cost == "time"
 
     @property
@@ -75,34 +81,34 @@ class Context:
 
     @property
     def featurized(self) -> bool:
-        """Whether the inputs need a featuriser. Spectra are for a processor, not for the C export."""
+        """Whether the inputs need a featuriser. With cost=macs a signal gets none, as C cannot export it."""
         timed = self.settings.fallback.is_own and self.settings.certified and self.settings.cost == "time"
         return layout_of(self.splits.train.x) is not None or (timed and is_signal(self.shape))
 
     @property
     def reader(self) -> Any:
-        """From a batch to what the evolved nets read of it."""
+        """The function from a batch to the features that the evolved nets read."""
         return self.featurizer.features if self.featurizer else self.pooling or (lambda x: x)
 
     def pooled(self, rows: Rows) -> Rows:
-        """The rows as the evolved nets see them."""
+        """Return the rows with their inputs replaced by the features that the evolved nets read."""
         if rows is self.splits.train and self.features:
             return self.features
-        if self.featurizer or isinstance(rows.x, Log):
+        if self.featurizer or not as_log(rows.x).in_memory:
             return replace(rows, x=run_batched(self.reader, rows.x))
         if rows is self.splits.train and self.settings.certified and rows.x.ndim != 4:
-            # The saved weights and scaling must not show what only a few rows hold.
+            # The saved weights and scaling must not reveal values that only a few rows have.
             return replace(rows, x=without_outliers(rows.x, rows.cluster))
         return replace(rows, x=self.pooling(rows.x)) if self.pooling else rows
 
     @property
     def level(self) -> int | None:
-        """The input that holds a trending series' level, whose change the nets forecast."""
+        """For a time series with a trend, the input that holds its level. The nets forecast the change."""
         return self.splits.encoding.level if self.splits.encoding else None
 
     @cached_property
     def readable(self) -> Rows:
-        """The training rows without that level. What never varies is neither read by the nets nor guarded."""
+        """The training rows with `level` set to zero, so that no net or range check reads it."""
         train = self.splits.train
         if self.level is None:
             return train
@@ -110,24 +116,29 @@ class Context:
 
     @cached_property
     def profile(self) -> InputProfile:
-        rows, least = self.pooled(self.readable), self.settings.search.min_significance
+        """The scale and the significance of each input of the evolved nets."""
+        rows = self.pooled(self.readable)
+        least = self.settings.search.min_significance
         return profile_inputs(rows.x, least, rows.cluster, derived=self.featurizer is not None)
 
     @cached_property
     def target_scale(self) -> TargetScale | None:
+        """How the targets of a regression are standardised; None in classification."""
         return None if self.classes else TargetScale.fit(self.pooled(self.splits.train), self.level)
 
     @cached_property
     def cost(self) -> MacCost:
+        """The cost model by which stages are chosen."""
         if self.settings.cost == "macs":
             return MacCost()
         return TimeCost(self.settings.serve.batch_size, typical(self.splits.train.x))
 
     @property
     def budget(self) -> Budget:
+        """What the certificate must guarantee, including the protection of rare classes."""
         # Held-out rows may have other class shares than the training rows.
         parts = [self.splits.train, *[self.splits.validation] * (self.splits.task.held_out is not None)]
-        # Copies hide how rare a class is.
+        # Duplicates can hide how rare a class is, so the distinct rows are counted too.
         labels = [rows.y.cpu().numpy()[kept] for rows in parts for kept in (slice(None), rows.independent)]
         rare = {label for y in labels for label in rare_classes(y, len(self.classes))}
         settings = self.settings
@@ -137,7 +148,7 @@ class Context:
             confidence=settings.confidence,
             disagreement=bool(settings.max_disagreement),
         )
-        if settings.max_class_loss == 1:  # a class may lose all, so none needs protecting
+        if settings.max_class_loss == 1:  # a class may lose all its rows, so none needs protecting
             return budget
         budget = replace(budget, rare_classes=tuple(sorted(rare)))
         if not budget.disagreement:  # then a run is refused if a rare class has too few rows

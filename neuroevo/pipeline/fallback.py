@@ -1,4 +1,4 @@
-"""Getting the fallback: the user's own, an earlier run's, or one trained now. And the user's candidates."""
+"""Getting the fallback (the user's own, an earlier run's, or a new one) and the user's candidate stages."""
 
 from typing import Any, NamedTuple
 
@@ -21,14 +21,16 @@ from neuroevo.runtimes.model import Model, run_batched
 
 
 class Fallback(NamedTuple):
+    """The model behind the stages. The default stands for a run that has none."""
+
     module: nn.Module | None = None
-    macs: int = 0
-    validation_error: float = 0.0
-    history: tuple[dict[str, Any], ...] = ()
+    macs: int = 0  # per row
+    validation_error: float = 0.0  # 0 if its own answers are the labels
+    history: tuple[dict[str, Any], ...] = ()  # of its training, if this run trained it
 
 
 def with_own_classes(context: Context) -> Context:
-    """Under `max_disagreement`, the classes are those of the user's fallback."""
+    """Under `max_disagreement`, load the user's fallback and make its outputs the classes of the context."""
     settings = context.settings
     if not (settings.max_disagreement and settings.fallback.is_own):
         return context
@@ -42,31 +44,38 @@ def with_own_classes(context: Context) -> Context:
 
 
 def _check_kind(context: Context, model: Frozen) -> None:
-    task, rows = context.splits.task, custom.tried_rows(context.splits.validation.x)
+    """Refuse a model whose outputs do not look like the scores of classes."""
+    task = context.splits.task
+    rows = custom.tried_rows(context.splits.validation.x)
     # Where labels set the budget, the model is checked against them, so its top class is the answer.
     stated = task.stated_kind or (None if context.settings.max_disagreement else "classification")
     check_kind_of_outputs(model, rows, context.settings.fallback, stated, len(task.classes))
 
 
 def get_fallback(context: Context) -> Fallback:
-    settings, train, validation = context.settings.fallback, context.splits.train, context.splits.validation
+    """Load, reuse or train the fallback, check it, and tie the run's checkpoints to it."""
+    settings = context.settings.fallback
+    train = context.splits.train
+    validation = context.splits.validation
     trained_on = digest_of(train.x, train.y)
     history: list[dict[str, Any]] = []
     module: Any = None
-    if own := context.own:  # its answers will be the labels, so there is nothing to hold it against
+    if own := context.own:  # its answers will be the labels, so there is nothing to check it against
         _pin(context, trained_on + digest_of(*own.weights()))
         return Fallback(own, context.ranks.first(lambda: own.macs))
     if settings.is_own:
         module = _prepared(context, settings, FALLBACK)
         _check_kind(context, module)
     elif settings.reuse:
-        run_dir, kind = settings.reuse, settings.kind_for(len(context.shape))
+        run_dir = settings.reuse
+        kind = settings.kind_for(len(context.shape))
         module = context.ranks.first(lambda: _reused(run_dir, kind, trained_on)).to(train.x.device)
     elif context.settings.has_fallback:
         from neuroevo.train.fallback import train_fallback  # Lightning takes seconds to import
 
         _pin(context, trained_on)
-        augment, seed = context.settings.augment, context.settings.seed
+        augment = context.settings.augment
+        seed = context.settings.seed
         module, history = train_fallback(
             context.splits, settings, augment, seed, context.progress, context.checkpoints, context.ranks
         )
@@ -82,15 +91,17 @@ def get_fallback(context: Context) -> Fallback:
         _pin(context, trained_on + digest_of(*module.weights()))
     elif verdict := vetting.chance_verdict(scores, validation.y):
         context.progress.say(f"Note: {verdict} Check the labels, or bring more rows.")
-    error *= not context.settings.max_disagreement
+    if context.settings.max_disagreement:
+        error = 0.0
     return Fallback(module, *context.ranks.first(lambda: (module.macs, error)), tuple(history))
 
 
 def get_candidates(context: Context) -> list[Member]:
-    """The user's own, prepared and checked like a custom fallback."""
+    """Return the user's candidate stages, prepared and checked like a custom fallback."""
     members = []
     for name, settings in context.settings.candidates.items():
-        model = _prepared(context, settings, role := Role.candidate(name))
+        role = Role.candidate(name)
+        model = _prepared(context, settings, role)
         _vet(context, model, run_batched(model, context.splits.validation.x), role, settings.classes is None)
         check_same(f"weights of the {role.noun}", digest_of(*model.weights()), context.ranks)
         members.append(Member(name, model))
@@ -98,8 +109,8 @@ def get_candidates(context: Context) -> list[Member]:
 
 
 def _prepared(context: Context, settings: ModelSettings, role: Role) -> Frozen:
-    train, validation = context.splits.train, context.splits.validation
-    present = {*train.y.unique().tolist(), *validation.y.unique().tolist()}
+    validation = context.splits.validation
+    present = {*context.splits.train.y.unique().tolist(), *validation.y.unique().tolist()}
     present |= set(range(len(context.classes)) if context.own else ())
     empty = [name for number, name in enumerate(context.classes) if number not in present]
     return custom.prepare(
@@ -108,8 +119,10 @@ def _prepared(context: Context, settings: ModelSettings, role: Role) -> Frozen:
 
 
 def _vet(context: Context, model: Model, scores: Tensor, role: Role, guessed_order: bool) -> None:
-    labels, say = context.splits.validation.y, context.progress.say
-    if context.own:  # the labels, if there are any, steer nothing
+    """Check a model's validation scores. If we guessed the order of its classes, a wrong one is an error."""
+    labels = context.splits.validation.y
+    say = context.progress.say
+    if context.own:  # the labels, if there are any, must not influence the run
         return vetting.check_scores(scores, None, role)
     right = (scores.argmax(1) == labels).double().mean()
     say(f"The {role.noun}: {right:.2%} right on the validation rows, {model.macs:,} MACs per sample.")
@@ -121,7 +134,8 @@ def _vet(context: Context, model: Model, scores: Tensor, role: Role, guessed_ord
 
 
 def _reused(run_dir: str, kind: str, trained_on: str) -> DenseNetwork:
-    if (module := built_in_fallback(run_dir)) is None or module.kind != kind:
+    module = built_in_fallback(run_dir)
+    if module is None or module.kind != kind:
         raise InputError(f"fallback.reuse={run_dir} holds no built-in fallback of kind {kind}.")
     if module.trained_on != trained_on:
         raise InputError(
@@ -132,7 +146,7 @@ def _reused(run_dir: str, kind: str, trained_on: str) -> DenseNetwork:
 
 
 def _pin(context: Context, digest: str) -> None:
-    """From here on there is progress to keep, and it is good for these rows and this fallback alone."""
+    """Tie the checkpoints to these rows and this fallback, so that a run cannot resume with others."""
     for rows in (context.splits.validation, context.splits.calibration):
         digest += digest_of(rows.x, rows.y)
     check_same("rows or fallback weights", digest, context.ranks)

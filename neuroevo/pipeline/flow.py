@@ -1,4 +1,4 @@
-"""The whole product, from a task to a tested model."""
+"""A whole run, from a task to a tested model. Each other module of this package is one of its steps."""
 
 from dataclasses import replace
 from itertools import chain
@@ -11,6 +11,7 @@ from neuroevo.candidates.evolved import Searches
 from neuroevo.cascade.assemble import Assembly, Guarantee
 from neuroevo.cascade.group import Member
 from neuroevo.cascade.module import Cascade
+from neuroevo.compress.build import Compressed
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.errors import InputError
 from neuroevo.core.progress import Progress
@@ -23,7 +24,7 @@ from neuroevo.nets.graph import Graph
 from neuroevo.pipeline.answers import with_scores
 from neuroevo.pipeline.checks import check, check_thin_classes
 from neuroevo.pipeline.clock import check_costs
-from neuroevo.pipeline.compression import get_views, slim_copy, standalone, whole_copies
+from neuroevo.pipeline.compression import augmented_rows, standalone, trained_models, whole_models
 from neuroevo.pipeline.context import Context, History
 from neuroevo.pipeline.fallback import Fallback, get_candidates, get_fallback, with_own_classes
 from neuroevo.pipeline.features import with_features
@@ -40,10 +41,12 @@ from neuroevo.runtimes.model import is_external
 
 
 class Fitted(NamedTuple):
+    """The result of `fit`: the model, and what the report needs to know about how it was made."""
+
     context: Context  # its rows have the fallback's scores, and perhaps its answers as labels
     assembly: Assembly
     fallback: Fallback
-    copies: list[Member]
+    compressed: list[Compressed]
     pool: Pool
     ensembles: Ensembles | None
     history: History
@@ -58,55 +61,63 @@ class Fitted(NamedTuple):
         return self.assembly.guarantee
 
     def tested(self) -> pd.DataFrame:
-        splits, weights = self.context.splits, self.context.class_weights
-        return outcomes_on_test(self.cascade, splits, self.pool.parts, self.ensembles, weights)
+        """Run the model on the test rows, and return a table with the outcome for each."""
+        context = self.context
+        return outcomes_on_test(
+            self.cascade, context.splits, self.pool.parts, self.ensembles, context.class_weights
+        )
 
 
 class Searched(NamedTuple):
+    """The state of a fit after its searches, which is where the ranks other than 0 stop."""
+
     context: Context
-    own: list[Member]
+    own: list[Member]  # the user's candidate stages
     fallback: Fallback
-    copies: list[Member]
-    views: Rows | None
+    whole: list[Compressed]  # the compressed models that keep all of the fallback's layers
+    samples: Rows | None  # the training rows and augmented samples of them, if those were made
     stopwatch: Stopwatch
     searches: Searches
     champions: list[Graph]
 
 
 def fit(context: Context) -> Fitted:
-    """Everything that learns or chooses. No test row steers it."""
-    context, own, fallback, copies, views, stopwatch, searches, champions = _search(context)
-    context = replace(context, ranks=Ranks())  # the rest is rank 0's alone
-    copies = [*slim_copy(context, fallback, copies, views), *copies]
+    """Do everything that learns or chooses. No test row has any influence on it."""
+    context, own, fallback, whole, samples, stopwatch, searches, champions = _search(context)
+    context = replace(context, ranks=Ranks())  # rank 0 does the rest alone
+    compressed = [*trained_models(context, fallback, whole, samples), *whole]
     pool = fill_pool(context, fallback, searches.problem, champions)
     ensembles = combine(context, pool)
     pool = refit_families(context, pool)
     with context.progress.waiting("Certifying"):
-        assembly = assemble(context, pool, ensembles, own, copies)  # which chooses the stages first
+        assembly = assemble(context, pool, ensembles, own, compressed)
     history = [*fallback.history, *searches.history, *(ensembles.history if ensembles else [])]
     cost = search_cost(context, fallback.macs, searches, champions, stopwatch)
-    return Fitted(context, assembly, fallback, copies, pool, ensembles, history, cost)
+    return Fitted(context, assembly, fallback, compressed, pool, ensembles, history, cost)
 
 
 def _search(context: Context) -> Searched:
-    """The part of `fit` that all ranks share."""
+    """Do the part of `fit` that all ranks share."""
     context = with_own_classes(context)
     check(context)
-    own = get_candidates(context)  # the user's small models, which will compete for the stages
-    fallback = get_fallback(context)  # the user's own, an earlier run's, or one trained now
+    own = get_candidates(context)
+    fallback = get_fallback(context)
     stopwatch = Stopwatch(context.checkpoints, context.ranks.size)
     if fallback.module is not None and (context.settings.max_disagreement or is_external(fallback.module)):
         context = with_scores(context, fallback.module, fallback.macs)
-    copies = whole_copies(context, fallback)  # cheaper forms of the fallback, which will compete too
-    check_thin_classes(context, dict(copies))
-    check_costs(context, fallback.module, [*own, *copies])
-    views = get_views(context, fallback, copies)
-    context = with_features(context, views)
-    teacher = get_teacher(context, fallback)  # its logits, for distillation
-    searches = start_searches(replace(context, checkpoints=stopwatch.checkpoints), fallback, teacher, copies)
+
+    whole = whole_models(context, fallback)
+    members = [part.member for part in whole]
+    check_thin_classes(context, [part.origin for part in whole])
+    check_costs(context, fallback.module, [*own, *members])
+
+    samples = augmented_rows(context, fallback, whole)
+    context = with_features(context, samples)
+    teacher = get_teacher(context, fallback)
+    searches = start_searches(replace(context, checkpoints=stopwatch.checkpoints), fallback, teacher, members)
     searches.evolve()
     searches.prune()
-    return Searched(context, own, fallback, copies, views, stopwatch, searches, searches.champions())
+    return Searched(context, own, fallback, whole, samples, stopwatch, searches, searches.champions())
 
 
 def run(
@@ -116,7 +127,10 @@ def run(
     checkpoints: Checkpoints | None = None,
     ranks: Ranks | None = None,
 ) -> Result:
-    """With `split.folds`, each fold is fitted and tested apart, and the model kept is fitted on all rows."""
+    """Fit a model for the task, test and time it, and return it with its report. Nothing is saved here.
+
+    With `split.folds`, each fold is fitted and tested separately, and the result is fitted on all the rows.
+    """
     if checkpoints is None and settings.logger != "csv":
         raise InputError(f"logger={settings.logger} writes into the run folder. Set run_dir.")
     context, folds = contexts(
@@ -124,25 +138,35 @@ def run(
     )
     by_fold = [fit(fold).tested().assign(fold=number) for number, fold in enumerate(folds, 1)]
     fitted = fit(context)
-    context, task = fitted.context, fitted.context.splits.task
+    context = fitted.context
+    rivals = None
+    if settings.rivals:
+        rivals = get_rivals(context, fitted.fallback, fitted.pool.teacher)
+    task = context.splits.task
     splits = replace(context.splits, task=replace(task, notes=(*task.notes, *context.notes)))
-    rivals = get_rivals(context, fitted.fallback, fitted.pool.teacher) if settings.rivals else None
+
     with context.progress.waiting("Testing and timing"):
         outcomes = pd.concat(by_fold, ignore_index=True) if by_fold else fitted.tested()
-        batch_size, copies = settings.serve.batch_size, standalone(fitted.copies)
-        report = build_report(fitted.assembly, splits, outcomes, fitted.cost, rivals, batch_size, copies)
+        baselines = standalone(fitted.compressed)
+        batch_size = settings.serve.batch_size
+        report = build_report(fitted.assembly, splits, outcomes, fitted.cost, rivals, batch_size, baselines)
     report["cost"] = cost_figures(context, fitted.cascade, outcomes)
     if settings.certified:
         report["fitted_on"] = fingerprint_of(*(rows.x for rows in splits.named().values()))
-    if splits.as_in_format:  # for a later run that reuses this one's fallback
+    if splits.as_in_format:  # a later run that reuses this fallback must split in the same way
         report["split_as_in_format"] = splits.as_in_format
     fitted.cascade.report = report
     keeps_rows = task.public if settings.keep_rows is None else settings.keep_rows
-    certified = {one.name: one.cascade for one in rivals or () if one.guarantee.certified}
+    certified = {rival.name: rival.cascade for rival in rivals or () if rival.guarantee.certified}
     return Result(fitted.cascade, report, fitted.history, outcomes, splits, keeps_rows, certified)
 
 
 def assist(task: Task, settings: Settings, ranks: Ranks) -> tuple[list[Member], Fallback]:
-    """What the other ranks call while rank 0 calls `run`. It writes and prints nothing."""
+    """Do another rank's share while rank 0 calls `run`, and return that rank's candidates and fallback.
+
+    It writes and prints nothing.
+    """
     whole, folds = contexts(task, settings, Progress(), Checkpoints(), ranks)
-    return [_search(context)[1:3] for context in chain(folds, [whole])][-1]
+    for context in chain(folds, [whole]):
+        searched = _search(context)
+    return searched.own, searched.fallback

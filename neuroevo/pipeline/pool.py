@@ -1,4 +1,4 @@
-"""Filling the pool of models, and choosing an ensemble from it."""
+"""The pool: the evolved nets and any other families of models, and the ensembles that are built from them."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -23,18 +23,21 @@ from neuroevo.pipeline.fallback import Fallback
 from neuroevo.pipeline.searches import fitness_for
 from neuroevo.train.distillation import TeacherLogits
 
-FAMILIES_WITH_ROWS = ("neighbours", "forest")  # one stores the rows, and the other has leaves of one row
+FAMILIES_WITH_ROWS = ("neighbours", "forest")  # these store rows, or have leaves with a single row
 
 
 class Pool(NamedTuple):
+    """The models that stages and ensembles are chosen from, with what they were trained on and for."""
+
     parts: Components
     fitness: Fitness
     teacher: TeacherLogits | None
 
 
 def fill_pool(context: Context, fallback: Fallback, problem: Problem, graphs: list[Graph]) -> Pool:
-    """The champions of every search, smallest first, and then any other families."""
-    splits, targets = context.splits, context.target_scale
+    """Return the pool of the searches' best `graphs`, smallest first, followed by any other families."""
+    splits = context.splits
+    targets = context.target_scale
     graphs = [targets.restored(graph) if targets else graph for graph in graphs]
     pool = [Member(f"net{rank}", graph) for rank, graph in enumerate(sorted(graphs, key=lambda g: g.macs), 1)]
     pool += _other_families(context, splits.train.x, splits.train.y)
@@ -43,12 +46,14 @@ def fill_pool(context: Context, fallback: Fallback, problem: Problem, graphs: li
             f"A saved {' or '.join(revealing)} model holds values of single training rows. If the rows are "
             "private, keep the run and its exports private too, or change ensemble.families."
         )
-    fitness = fitness_for(context, fallback)  # of targets in the task's units, as these nets now give them
+    fitness = fitness_for(context, fallback)  # the restored nets give targets in the task's units
     return Pool(components(context, fallback, pool, fitness.objective.n_outputs), fitness, problem.teacher)
 
 
 def components(context: Context, fallback: Fallback, pool: list[Member], n_outputs: int) -> Components:
-    splits, featurizer = context.splits, context.featurizer
+    """Return all that a cascade needs but its stages. A featuriser computes only what the pool reads."""
+    splits = context.splits
+    featurizer = context.featurizer
     if featurizer and pool:
         featurizer = featurizer.making(np.concatenate([model.inputs_read for _, model in pool]))
     signature = Signature(
@@ -64,14 +69,14 @@ def components(context: Context, fallback: Fallback, pool: list[Member], n_outpu
         target_offset=splits.target_offset,
     )
     rows = context.readable
-    guard = (
-        Guard.behind_featurizer(rows.x.device) if context.featurizer else Guard.around(rows.x, rows.cluster)
-    )
+    guard = Guard.behind_featurizer(rows.x.device) if featurizer else Guard.around(rows.x, rows.cluster)
     return Components(signature, guard, pool, fallback.module, fallback.macs)
 
 
 def combine(context: Context, pool: Pool) -> Ensembles | None:
-    settings, validation = context.settings.ensemble, context.splits.validation
+    """Build ensembles of the pool's models on the validation rows, unless the settings ask for none."""
+    settings = context.settings.ensemble
+    validation = context.splits.validation
     if not pool.parts.pool or (settings.members == 1 and not settings.families):
         return None
     rng = generator(context.settings.seed, "ensemble")
@@ -85,7 +90,7 @@ def combine(context: Context, pool: Pool) -> Ensembles | None:
 
 
 def refit_families(context: Context, pool: Pool) -> Pool:
-    """Once the formula is fixed, the other families may learn from the validation rows too."""
+    """Fit the other families again with the validation rows added. The formula must be fixed first."""
     if not context.settings.ensemble.families:
         return pool
     refitted = _other_families(context, *context.splits.fitting_rows())
@@ -93,7 +98,8 @@ def refit_families(context: Context, pool: Pool) -> Pool:
 
 
 def _other_families(context: Context, x: Tensor, y: Tensor) -> list[Member]:
-    if not (names := context.settings.ensemble.families):
+    names = context.settings.ensemble.families
+    if not names:
         return []
     weights = None if context.class_weights is None else context.class_weights[y.cpu().numpy()]
     x = context.pooling(x) if context.pooling else x

@@ -1,4 +1,4 @@
-"""What the settings mean for reading the rows."""
+"""Telling the readers of the data what the rows will be used for."""
 
 from functools import partial
 

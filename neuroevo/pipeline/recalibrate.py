@@ -13,7 +13,6 @@ import pandas as pd
 import torch
 from rich.console import Console
 from torch import Tensor
-from torch.utils.data import TensorDataset
 
 from neuroevo.cascade.assemble import Assembly, Components
 from neuroevo.cascade.certify import check_feasible
@@ -28,7 +27,7 @@ from neuroevo.core.torch_state import torch_defaults
 from neuroevo.data.datasets import task_from_datasets
 from neuroevo.data.fingerprint import possibly_fitted
 from neuroevo.data.groups import with_groups
-from neuroevo.data.log import Inputs, Log, hashes_of, layout_of, typical
+from neuroevo.data.log import Inputs, hashes_of, layout_of, typical
 from neuroevo.data.rows import LogDataset, stack
 from neuroevo.data.splits import Parts, Splits, SplitSettings
 from neuroevo.data.splitter import Splitter
@@ -50,11 +49,14 @@ from neuroevo.report.result import Result
 from neuroevo.runs.folder import claimed
 from neuroevo.runs.storage import load_cascade, saved_fallback
 from neuroevo.runs.unfinished import pin
-from neuroevo.runtimes.model import Saved, is_external, run_batched
+from neuroevo.runtimes.model import is_external, run_batched
 from neuroevo.train.lengths import fit_lengths
 
-CALIBRATION, TEST = 0.5, 0.2  # shares of the new rows; nothing is trained, so the rest are for validation
-LEAST_ROWS, LEAST_NEW_SHARE = 20, 0.02
+# Nothing is trained, so the rest of the new rows are for validation.
+CALIBRATION_SHARE = 0.5
+TEST_SHARE = 0.2
+MIN_ROWS = 20
+MIN_NEW_SHARE = 0.02  # of the rows, at least this share must be unknown to the run
 
 
 def recalibrate(
@@ -75,19 +77,21 @@ def recalibrate(
     run_dir: str | Path | None = None,
     verbose: bool = True,
 ) -> Cascade:
-    """Choose among the stages of `run`, a cascade or its folder, and certify new thresholds on `inputs`.
+    """Choose among the stages of a finished run, and certify new thresholds for them on new inputs.
 
     Args:
+        run: a cascade, or the folder of its run.
         inputs, groups, collate_fn, size: as `fit_cascade` takes them. Rows that the run was fitted on are
             left out. Only `max_added_error` needs labels.
         near_duplicates: False if the rows are known to be independent, however alike some are.
-        fallback: the run's own or a retrained one: a module, or a dict of `FallbackSettings`, such as
-            `weights`, or a hub model's name.
-        max_disagreement, max_added_error, max_class_loss: by default the run's. The second needs rows that
-            the fallback never trained on.
-        transform: the fallback's, if the run does not have it.
+        fallback: the run's own or a retrained one. It is a module, a hub model's name, or a dict of
+            the fields of `FallbackSettings`, such as `weights`.
+        max_disagreement, max_added_error, max_class_loss: by default those of the run. `max_added_error`
+            needs rows that the fallback never trained on.
+        transform: the fallback's input transform, if the run does not have it.
         candidates, trust_code: as in `load`.
-        run_dir: a new folder, which becomes a whole run.
+        run_dir: a new folder, in which the result is saved as a whole run.
+        verbose: whether to show the progress and a summary.
 
     Returns:
         A new cascade. `run` is left as it was.
@@ -116,7 +120,7 @@ def recalibrate(
         task = with_groups(task, groups)
         x, y = stack(task.train)
         if layout_of(x) and not signature.layout:
-            job.cascade.admits(typical(x))  # which refuses all but another dtype
+            job.cascade.admits(typical(x))  # this refuses every difference except the dtype
             x = run_batched(Tensor.float, x)
         for note in task.notes:
             job.note(note)
@@ -126,13 +130,18 @@ def recalibrate(
                 labels = class_indices(task.classes, job.cascade.classes)[y.numpy()]
             except InputError as reason:
                 job.note(f"The labels are not used. {reason}")
-        return job.on(
-            x, task.ids, labels, task.groups, {key: one for key, one in budgets.items() if one is not None}
-        )
+        stated = {key: value for key, value in budgets.items() if value is not None}
+        return job.on(x, task.ids, labels, task.groups, stated)
 
 
 class Recalibration:
-    """Making one opens the run, so that what is wrong with it is told before any input is read."""
+    """One recalibration. The arguments are as in `recalibrate`, and `on` does the work.
+
+    The constructor opens the run, so that a problem with it is reported before any input is read.
+
+    Attributes:
+        cascade: a duplicate of the run's cascade, which shares the user's own models with it.
+    """
 
     def __init__(
         self,
@@ -145,15 +154,19 @@ class Recalibration:
         near_duplicates: bool = True,
     ) -> None:
         self._near_duplicates = near_duplicates
-        self._given, self._folder, self._verbose, self._notes = fallback, folder, verbose, list[str]()
-        self._trust_code, self._progress = trust_code, Progress(Console(stderr=True, quiet=not verbose))
+        self._given = fallback
+        self._folder = folder
+        self._trust_code = trust_code
+        self._verbose = verbose
+        self._progress = Progress(Console(stderr=True, quiet=not verbose))
+        self._notes: list[str] = []
         if isinstance(run, Cascade):
-            shared = {id(one): one for one in run.modules() if is_external(one)}
-            self.cascade, self._source = copy.deepcopy(run, shared), "a cascade"
+            shared = {id(module): module for module in run.modules() if is_external(module)}
+            self.cascade = copy.deepcopy(run, shared)
+            self._source = "a cascade"
             own: Any = run.fallback
-            self._saved = own and Saved(
-                (saved := own.saved()).data | {"macs": run.fallback_macs}, saved.tensors
-            )
+            saved = own and own.saved()
+            self._saved = saved and saved._replace(data=saved.data | {"macs": run.fallback_macs})
         else:
             if folder and folder.resolve().is_relative_to(Path(run).expanduser().resolve()):
                 raise InputError(f"The run in {run} is left as it is. Name a new folder outside it.")
@@ -161,7 +174,8 @@ class Recalibration:
             self.cascade = load_cascade(
                 run, trust_code=trust_code, candidates=candidates, stages_only=replaced
             )
-            self._saved, self._source = saved_fallback(run), str(run)
+            self._source = str(run)
+            self._saved = saved_fallback(run)
         if not self._saved or not self.cascade.report:
             raise InputError("Only a cascade with a fallback is certified, and this model has none.")
         if not self.cascade.stages:
@@ -169,6 +183,7 @@ class Recalibration:
         self._report = self.cascade.report
 
     def note(self, text: str) -> None:
+        """Show a note to the user, and keep it for the report."""
         self._notes.append(text)
         self._progress.say(f"Note: {text}")
 
@@ -181,13 +196,20 @@ class Recalibration:
         stated: Mapping[str, Any],
         grouping: Mapping[str, Any] | None = None,
     ) -> Cascade:
-        """`labels` are the run's classes, and `stated` the fields of `Settings` that the user has set.
+        """Certify the stages on the rows `x`, and return the new cascade.
 
-        `grouping` holds the settings that gave the `groups`, for the record.
+        Args:
+            x: the new rows, in the form that the cascade takes.
+            ids: a name for each row, for the report.
+            labels: the `[N]` positions of their labels among the run's classes, if they have any.
+            groups: the `[N]` groups of rows that belong together.
+            stated: the fields of `Settings` that the user has set.
+            grouping: the settings that gave the `groups`, which the run folder records.
         """
-        old, say = self.cascade, self._progress.say
-        old.admits(typical(x))  # which refuses rows of another form
-        if len(x) < LEAST_ROWS:
+        old = self.cascade
+        say = self._progress.say
+        old.admits(typical(x))  # this refuses rows of another form
+        if len(x) < MIN_ROWS:
             raise InputError(
                 f"{len(x)} rows are too few to certify anything. Bring some hundreds or thousands."
             )
@@ -217,9 +239,9 @@ class Recalibration:
         return result.cascade
 
     def _left_out(self, x: Inputs) -> np.ndarray:
-        """The positions of the rows that the run may have been fitted on."""
+        """Return the positions of the rows that the run may have been fitted on."""
         rows = np.flatnonzero(possibly_fitted(hashes_of(x), self._report.get("fitted_on")))
-        if len(x) - len(rows) < max(LEAST_ROWS, LEAST_NEW_SHARE * len(x)):
+        if len(x) - len(rows) < max(MIN_ROWS, MIN_NEW_SHARE * len(x)):
             raise InputError(
                 "The inputs are, all or nearly all, rows that the run was fitted on. Its stages have learnt "
                 "those, so a certificate on them would promise too much. Bring other rows, or fit again."
@@ -242,7 +264,7 @@ class Recalibration:
         y = torch.zeros(len(x), dtype=torch.long) if labels is None else torch.from_numpy(labels)
         task = Task(
             name=self._report["task"]["name"],
-            train=LogDataset(x, y) if isinstance(x, Log) else TensorDataset(x, y),
+            train=LogDataset(x, y),
             plain_images=self.cascade.signature.plain_images,
             classes=self.cascade.classes,
             labelled=labels is not None,
@@ -251,7 +273,10 @@ class Recalibration:
             groups=groups,
         )
         sizes = SplitSettings(
-            validation=1, calibration=CALIBRATION, test=TEST, near_duplicates=self._near_duplicates
+            validation=1,
+            calibration=CALIBRATION_SHARE,
+            test=TEST_SHARE,
+            near_duplicates=self._near_duplicates,
         )
         splitter = Splitter(task, sizes, log=True)
         train, validation, calibration, test = (
@@ -263,7 +288,9 @@ class Recalibration:
         return replace(splits, encoding=self.cascade.signature.encoding)
 
     def _settings(self, stated: Mapping[str, Any], labelled: bool, changed: bool) -> Settings:
-        guarantee, cost = self._report["guarantee"], self._report.get("cost") or {"kind": "macs"}
+        """Return the run's settings with the `stated` changes, and a budget that these rows can certify."""
+        guarantee = self._report["guarantee"]
+        cost = self._report.get("cost") or {"kind": "macs"}
         own = {
             "max_class_loss": guarantee["max_class_loss"] or Settings.max_class_loss,
             "confidence": guarantee["confidence"],
@@ -277,7 +304,8 @@ class Recalibration:
             if not labelled:
                 raise InputError("max_added_error needs a label for every row. Set max_disagreement instead.")
         elif "max_disagreement" not in stated:
-            budget, by_labels = guarantee["max_added_error"], not guarantee.get("max_disagreement")
+            budget = guarantee["max_added_error"]
+            by_labels = not guarantee.get("max_disagreement")
             if by_labels and (changed or not labelled):
                 cause = "the fallback may have trained on these rows" if labelled else "there are no labels"
                 self.note(
@@ -287,21 +315,24 @@ class Recalibration:
         return Settings(**{**own, **stated})
 
     def _certified(self, context: Context, fallback: Any) -> Result:
-        old, settings = self.cascade, context.settings
-        if (featurizer := old.signature.featurizer) and not featurizer.lengths:  # format 2 checked none
+        old = self.cascade
+        settings = context.settings
+        featurizer = old.signature.featurizer
+        if featurizer and not featurizer.lengths:  # a run of format 2 has no checked lengths
             featurizer.lengths = fit_lengths(context.splits.validation.x, context.splits.validation.cluster)
-        parts = Components(old.signature, old.guard, old.members, fallback, macs := int(fallback.macs))
+        macs = int(fallback.macs)
+        parts = Components(old.signature, old.guard, old.members, fallback, macs)
         splits = with_scores(context, fallback, macs).splits
         context = _choosing(replace(context, splits=splits))
-        check_thin_classes(context, [stage.name for stage in old.stages])
+        check_thin_classes(context, [stage.plan.origin for stage in old.stages])
         splits = replace(splits, task=replace(splits.task, notes=(*self._notes, *context.notes)))
         check_costs(context, fallback, old.members)
-        plans = [stage.plan._replace(threshold=-math.inf) for stage in old.stages]
-        assembly = Assembly(*certifier_of(context, parts).certify(plans))
+        specs = [stage.plan._replace(threshold=-math.inf) for stage in old.stages]
+        assembly = Assembly(*certifier_of(context, parts).certify(specs))
         cascade = assembly.cascade
         outcomes = outcomes_on_test(cascade, splits, parts, None)
         search = SearchCost(
-            **{key: one for key, one in self._report["search"].items() if key in SearchCost._fields}
+            **{key: value for key, value in self._report["search"].items() if key in SearchCost._fields}
         )
         cascade.report = build_report(assembly, splits, outcomes, search, None, settings.serve.batch_size)
         cascade.report["cost"] = cost_figures(context, cascade, outcomes)
@@ -310,7 +341,7 @@ class Recalibration:
 
 
 def _labelled(splits: Splits, settings: Settings) -> Splits:
-    """Under `max_disagreement` the fallback's answers will become the labels, so any true ones step aside."""
+    """Under `max_disagreement`, move any labels to `Rows.truth`, as the fallback's answers replace them."""
     if not (settings.max_disagreement and splits.task.labelled):
         return splits
     moved: dict[str, Any] = {
@@ -320,14 +351,16 @@ def _labelled(splits: Splits, settings: Settings) -> Splits:
 
 
 def _choosing(context: Context) -> Context:
-    """The validation rows also do what training rows would: show the rare classes, and a typical input."""
+    """Use the validation rows as the training rows, which define the rare classes and a typical input."""
     return replace(context, splits=replace(context.splits, train=context.splits.validation))
 
 
 def _check_enough(context: Context, total: int) -> None:
-    held, classes = context.class_counts(context.splits.calibration), context.classes
+    held = context.class_counts(context.splits.calibration)
     try:
-        check_feasible(held, np.zeros_like(held), classes, _choosing(context).budget)
+        check_feasible(held, np.zeros_like(held), context.classes, _choosing(context).budget)
     except InputError as error:
-        share = f"Half of the {total:,} rows calibrate, and duplicates and near-duplicates count once"
+        share = (
+            f"Half of the {total:,} rows are for calibration, and duplicates and near-duplicates count once"
+        )
         raise InputError(f"{error} {share}, so more rows would do too.") from None

@@ -1,4 +1,4 @@
-"""The fallback that a finished run's stages are certified against anew: the same, or one in its place."""
+"""Getting the fallback for a recalibration: the run's own, or a retrained one that replaces it."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -22,13 +22,22 @@ from neuroevo.data.log import Inputs
 from neuroevo.runtimes.model import Saved
 
 Say = Callable[[str], None]
-WEIGHTS = {"weights", "weights_key"}
+WEIGHTS = {"weights", "weights_key"}  # the settings that load new weights into the same model
 
 
 def fallback_for(
     cascade: Cascade, saved: Saved, given: Mapping[str, Any], trust_code: bool, x: Inputs, say: Say
 ) -> tuple[Any, bool]:
-    """The model, and whether it differs from the `saved` one. `given` are fields of `FallbackSettings`."""
+    """Return the fallback to certify against, and whether it differs from the run's.
+
+    Args:
+        cascade: the run's cascade, perhaps without its fallback.
+        saved: what the run stored of its fallback.
+        given: the fields of `FallbackSettings` that the user has set.
+        trust_code: whether the code that the run folder names may be imported and called.
+        x: some rows on which to try the model.
+        say: shows a note to the user.
+    """
     if "name" in given:
         settings = FallbackSettings(kind="hub", **given)
         if hub.pretrained(str(given["name"])).preprocessor != cascade.signature.preprocessor:
@@ -50,8 +59,9 @@ def _built_in(network: DenseNetwork, given: Mapping[str, Any], say: Say) -> Dens
             f"fallback.{stray[0]} describes your own model, and this run's fallback is built in."
         )
     if "weights" in given:
-        network, path = copy.deepcopy(network), Path(given["weights"]).expanduser()
-        network.trained_on = ""  # on unknown rows, so no later run may reuse it
+        network = copy.deepcopy(network)
+        path = Path(given["weights"]).expanduser()
+        network.trained_on = ""  # its training rows are unknown, so no later run may reuse it
         if note := load_weights(network, path, given.get("weights_key")):
             say(f"Note: {note}")
     return network
@@ -60,15 +70,18 @@ def _built_in(network: DenseNetwork, given: Mapping[str, Any], say: Say) -> Dens
 def _own(
     cascade: Cascade, saved: Saved, given: Mapping[str, Any], trust_code: bool, x: Inputs, say: Say
 ) -> tuple[Frozen, bool]:
-    """Even with nothing `given` it is probed, as the user may have gone on training it in place."""
-    old, reading, parts = cascade.fallback, Reading(**saved.data["reading"]), dict(given)
+    """Return a user's fallback. It may have been trained since, so it is compared with the saved one."""
+    old = cascade.fallback
+    reading = Reading(**saved.data["reading"])
+    parts = dict(given)
     if isinstance(old, Frozen) and "model" not in given:
         parts["model"] = copy.deepcopy(old.model) if "weights" in given else old.model
     model, transform = custom.built(model_settings(parts, FALLBACK), FALLBACK, say)
     specs = {name: given.get(name, getattr(reading, name)) for name in ("model", "transform")}
     if reading.transformed and transform is None:
         if "model" in given and type(model) is nn.Sequential and len(model) == 2:  # as `load` takes them
-            (transform, model), specs = model, dict.fromkeys(specs)
+            transform, model = model
+            specs = dict.fromkeys(specs)
         elif isinstance(old, Frozen):
             transform = old.transform
         elif trust_code and reading.transform:
@@ -95,7 +108,7 @@ def _own(
 
 
 def _read_as(reading: Reading, classes: tuple[str, ...]) -> dict[str, Any]:
-    """The settings by which a model's outputs mean what the old one's did."""
+    """Return the settings under which a new model's outputs mean what the old model's did."""
     names = dict(zip(reading.columns, classes, strict=True))
     return {
         "classes": [names.get(column, f"unused output {column}") for column in range(max(names) + 1)],

@@ -5,133 +5,139 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from torch import nn
 
-from neuroevo.backends.onnx_copies import float_copy, int8_copy
-from neuroevo.candidates.rivals import BATCH_SIZE, Rival, RivalTraining
 from neuroevo.cascade.assemble import Certifier
 from neuroevo.cascade.combination import Combination
-from neuroevo.cascade.cost import MAC, MacCost, StageCost, TimeCost, mean_cost
-from neuroevo.cascade.group import Member
-from neuroevo.cascade.models.dense import DenseNetwork
+from neuroevo.cascade.cost import MacCost, StageCost, TimeCost, mean_cost
 from neuroevo.cascade.routing import Work
 from neuroevo.cascade.signature import Signature
-from neuroevo.cascade.stage import ANSWERS_ALL, StageSpec
+from neuroevo.cascade.stage import ANSWERS_ALL, Origin, StageSpec
+from neuroevo.compress.build import Compressed
+from neuroevo.compress.job import CompressionJob
+from neuroevo.compress.rivals import BATCH_SIZE, INT8_RIVAL, RivalPlans
 from neuroevo.core.seeds import generator
 from neuroevo.data.augment import Augment
-from neuroevo.evolve.evaluator import score
 from neuroevo.evolve.objectives import CrossEntropy
+from neuroevo.pipeline.compression import PlanRunner, job_for
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
 from neuroevo.pipeline.pool import components
-from neuroevo.pipeline.searches import fitness_for
 from neuroevo.pipeline.stages import certifier_of
 from neuroevo.report.figures import RivalCascade
-from neuroevo.runtimes.cost import Cost
-from neuroevo.runtimes.model import run_batched
 from neuroevo.train.distillation import TeacherLogits, teacher_logits
 from neuroevo.train.sampler import Sampler
 from neuroevo.train.trainer import Trainer
 
-EPOCHS, MIN_STEPS, MAX_STEPS = 20, 1_500, 8_000
+# The default length of a rival's training.
+EPOCHS = 20
+MIN_STEPS = 1_500
+MAX_STEPS = 8_000
 
 
-class _Free(MacCost):
-    """Under it any stage pays. A single stage's threshold needs no cost, and the clock will judge it."""
+class _FreeStages(MacCost):
+    """A cost model in which stages cost nothing, so that even a slow rival is certified and then timed."""
 
     def of_stage(self, combination: Combination, models: Sequence[Any], signature: Signature) -> StageCost:
         return StageCost(Work({}))
 
 
-def get_rivals(
-    context: Context, fallback: Fallback, teacher: TeacherLogits | None, only_onnx: bool = False
-) -> list[RivalCascade]:
-    """Trained and certified. Like `flow.fit`, it never reads the test rows."""
-    training = _training(context, fallback, teacher)
-    joint = certifier_of(context, components(context, fallback, [], len(context.classes)))
-    trained = [] if only_onnx else list(map(_fastest, training.rivals()))
-    trained += _pruned_cnn(context, list(training.pruned_cnns()), joint) + _int8_copy(context, fallback)
-    joint, specs = _offered(joint, [Member(rival.name, rival.model) for rival in trained])
-    single = replace(joint, cost=_Free())
+def get_rivals(context: Context, fallback: Fallback, teacher: TeacherLogits | None) -> list[RivalCascade]:
+    """Train the rivals, and certify each in front of the fallback. The test rows are never read."""
+    certifier = certifier_of(context, components(context, fallback, [], len(context.classes)))
+    families, models = zip(*_built_rivals(context, fallback, teacher, certifier), strict=True)
+    joint, specs = _offering(certifier, models)
+    single = replace(joint, cost=_FreeStages())
 
-    def certified(name: str, family: str, specs: list[StageSpec], alone: bool = False) -> RivalCascade:
-        cascade, guarantee, _ = (joint if family == "sequence" else single).certify(specs, alone)
+    def certified(name: str, family: str, offered: list[StageSpec], alone: bool = False) -> RivalCascade:
+        cascade, guarantee, _ = (joint if family == "sequence" else single).certify(offered, alone)
         if not guarantee.certified:
-            cascade = joint.parts.cascade([specs[0]._replace(threshold=ANSWERS_ALL)])
+            cascade = joint.parts.cascade([offered[0]._replace(threshold=ANSWERS_ALL)])
         return RivalCascade(name, family, cascade, guarantee, alone)
 
-    pairs = list(zip(trained, specs, strict=True))
-    found = [certified(rival.name, rival.family, [spec]) for rival, spec in pairs]
-    # The evolved cascade may have several stages, so its rivals may join forces too.
-    several = [certified("rivals in sequence", "sequence", specs)] if specs and not only_onnx else []
-    found += [one for one in several if len(one.cascade.stages) > 1]
-    cnns = [(rival.family, spec) for rival, spec in pairs if rival.family in ("cnn", "pruned_cnn")]
-    return found + [
-        certified(f"{spec.name} alone", family, [spec], True) for family, spec in cnns if not only_onnx
+    rivals = [certified(spec.name, family, [spec]) for family, spec in zip(families, specs, strict=True)]
+    # The evolved cascade may have several stages, so the rivals may be combined too.
+    sequence = certified("rivals in sequence", "sequence", specs)
+    if len(sequence.cascade.stages) > 1:
+        rivals.append(sequence)
+    for family, spec in zip(families, specs, strict=True):
+        if family in ("cnn", "pruned_cnn"):
+            rivals.append(certified(f"{spec.name} alone", family, [spec], alone=True))
+    return rivals
+
+
+def _built_rivals(
+    context: Context, fallback: Fallback, teacher: TeacherLogits | None, certifier: Certifier
+) -> list[tuple[str, Compressed]]:
+    """Return each rival's family and model. Of the pruned CNNs, only the size with the fastest cascade."""
+    module = fallback.module
+    assert module is not None
+    job = _student_job(context, fallback, teacher)
+    default_steps = int(
+        np.clip(EPOCHS * len(context.pooled(context.splits.train)) / BATCH_SIZE, MIN_STEPS, MAX_STEPS)
+    )
+    students = list(
+        RivalPlans(
+            shape=job.x.shape[1:],
+            n_classes=len(context.classes),
+            max_macs=fallback.macs,
+            steps=context.settings.rival_steps or default_steps,
+            on_cpu=job.x.is_cpu,
+        )
+    )
+    runner = PlanRunner(context, [plan for _, plan in students], lambda: job, "rival")
+    built = [
+        (family, part._replace(origin=Origin.INDEPENDENT))
+        for family, plan in students
+        for part in runner.run(plan, f"rival {plan.name}")
     ]
+    if sizes := [part for family, part in built if family == "pruned_cnn"]:
+        fastest = min(sizes, key=lambda part: _cascade_seconds(context, certifier, part))
+        built = [(family, part) for family, part in built if family != "pruned_cnn"]
+        built.append(("pruned_cnn", fastest._replace(name="pruned CNN")))
+    family, plan = INT8_RIVAL
+    runner = PlanRunner(context, [plan], lambda: job_for(context, module, context.splits.train), "rival")
+    return built + [(family, part) for part in runner.run(plan, f"rival {plan.name}")]
 
 
-def _offered(certifier: Certifier, pool: list[Member]) -> tuple[Certifier, list[StageSpec]]:
-    specs = [StageSpec(name, Combination((index,))) for index, (name, _) in enumerate(pool)]
-    return replace(certifier, parts=certifier.parts._replace(pool=pool)), specs
-
-
-def _fastest(rival: Rival) -> Rival:
-    """On a CPU, PyTorch's calls would take several times as long as a small dense net's arithmetic."""
-    net = rival.model
-    return (
-        rival._replace(model=float_copy(net)) if isinstance(net, DenseNetwork) and net.scale.is_cpu else rival
-    )
-
-
-def _pruned_cnn(context: Context, sizes: list[DenseNetwork], certifier: Certifier) -> list[Rival]:
-    """The size whose cascade has the least modelled time on the validation rows."""
-    if not sizes:
-        return []
-    x, parts, batch_size = context.splits.train.x[:2], certifier.parts, context.settings.serve.batch_size
-    fallback = TimeCost(batch_size, x[:1]).of_model(parts.fallback, parts.fallback_macs)
-
-    def seconds(net: DenseNetwork) -> float:
-        alone, specs = _offered(replace(certifier, cost=_Free()), [Member("", net)])
-        choice = alone.choose(specs)[0]
-        return mean_cost([Cost(MAC * net.macs), fallback], choice.expected + (not choice.stages), batch_size)
-
-    best = min(sizes, key=seconds)
-    return [Rival("pruned CNN", "pruned_cnn", float_copy(best))]
-
-
-def _int8_copy(context: Context, fallback: Fallback) -> list[Rival]:
+def _student_job(context: Context, fallback: Fallback, teacher: TeacherLogits | None) -> CompressionJob:
+    """Return the job whose samples are those that the evolved nets train on."""
+    settings = context.settings
+    train = context.pooled(context.splits.train)
     assert fallback.module is not None
-    try:
-        return [Rival("int8 copy", "int8", int8_copy(fallback.module, fallback.macs, context.splits.train.x))]
-    except ValueError as error:
-        context.progress.say(f"Note: no int8 copy of the fallback is among the rivals ({error}).")
-        return []
-
-
-def _training(context: Context, fallback: Fallback, teacher: TeacherLogits | None) -> RivalTraining:
-    settings, splits = context.settings, context.splits
-    train, validation = context.pooled(splits.train), context.pooled(splits.validation)
-    assert fallback.module is not None
-    if teacher is None:
-        x, rng = splits.train.x, generator(settings.seed, "lessons")
-        teacher = teacher_logits(fallback.module, fallback.macs, x, settings.augment, rng, context.progress)
-    plain = Sampler(train, context.profile, Augment())
+    if teacher is None and context.features and train.scores is not None:
+        teacher = TeacherLogits(train.scores[None], None)
+    elif teacher is None:
+        raw = context.splits.train.x
+        rng = generator(settings.seed, "lessons")
+        teacher = teacher_logits(fallback.module, fallback.macs, raw, settings.augment, rng, context.progress)
     loss = CrossEntropy(context.classes, False, settings.objective).surrogate
-    judge = fitness_for(context, fallback).judge
-
-    def validation_loss(nets: nn.Module) -> np.ndarray:
-        by_row = run_batched(lambda x: nets(plain.scaled(x)).transpose(0, 1), validation.x)
-        return score(judge, by_row.transpose(0, 1), validation.y)
-
-    return RivalTraining(
-        distilling=Trainer(Sampler(train, context.profile, Augment(), teacher), loss),
-        plain=Trainer(plain, loss),
-        validation_loss=validation_loss,
-        n_classes=len(context.classes),
-        max_macs=fallback.macs,
-        steps=settings.rival_steps or int(np.clip(EPOCHS * len(train) / BATCH_SIZE, MIN_STEPS, MAX_STEPS)),
+    return CompressionJob(
+        model=fallback.module,
+        x=teacher.samples(train.x),
+        known_scores=teacher.scores.flatten(0, 1),
         seed=settings.seed,
+        external=False,
+        trainer=Trainer(Sampler(train, context.profile, Augment(), teacher), loss),
         progress=context.progress,
-        checkpoints=context.checkpoints.within("rival"),
     )
+
+
+def _offering(certifier: Certifier, models: Sequence[Compressed]) -> tuple[Certifier, list[StageSpec]]:
+    """Return a certifier whose pool holds these models, and a candidate stage for each."""
+    specs = [StageSpec(part.name, Combination((n,)), origin=part.origin) for n, part in enumerate(models)]
+    return replace(certifier, parts=certifier.parts._replace(pool=[part.member for part in models])), specs
+
+
+def _cascade_seconds(context: Context, certifier: Certifier, rival: Compressed) -> float:
+    """Return the expected latency per validation row with this rival as the only stage."""
+    parts = certifier.parts
+    time = TimeCost(context.settings.serve.batch_size, context.splits.train.x[:1])
+    alone, specs = _offering(replace(certifier, cost=_FreeStages()), [rival])
+    choice, _ = alone.choose(specs)
+    stage_cost = time.of_model(
+        rival.model, rival.model.macs, parts.signature.pooled(context.splits.train.x[:1])
+    )
+    costs = [stage_cost, time.of_model(parts.fallback, parts.fallback_macs)]
+    # If the rival is not chosen, it runs and every row goes on to the fallback.
+    answering_stage = choice.answering_stage if choice.stages else np.ones_like(choice.answering_stage)
+    return mean_cost(costs, answering_stage, time.batch_size)

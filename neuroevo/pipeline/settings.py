@@ -1,4 +1,4 @@
-"""All the settings of a run. Each component owns its part, and each default stands there alone."""
+"""All the settings of a run. Each component defines its own group of settings, with their defaults."""
 
 import re
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -9,6 +9,7 @@ import torch
 from neuroevo.candidates.ensemble.combiner import EnsembleSettings
 from neuroevo.cascade.cost import KINDS, ServeSettings
 from neuroevo.cascade.models.settings import FallbackSettings, candidate_settings
+from neuroevo.compress.plan import Transform, own_compression
 from neuroevo.core.errors import InputError, check_choice, check_range
 from neuroevo.data.augment import Augment
 from neuroevo.data.pooling import PoolingSettings
@@ -22,26 +23,31 @@ from neuroevo.runs.history import check_logger
 
 @dataclass(kw_only=True)
 class Settings:
+    """Everything that `neuroevo run` can set, apart from the task and the folders."""
+
     seed: int = 0  # the seed of all training; split.seed divides the rows
     device: str = "auto"  # auto, cpu, cuda or cuda:N
 
     # The budget: how far the cascade's error may exceed the fallback's, as a fraction.
     max_added_error: float = 0.005
-    # In its place, and with no need of labels: the share of inputs on which the answer may differ from the
-    # fallback's.
+    # A budget that replaces max_added_error and needs no labels: the share of the inputs on which the answer
+    # may differ from the fallback's.
     max_disagreement: float | None = None
-    max_class_loss: float = 0.05  # the most that a rare class may lose of its recall; 1: any share
+    max_class_loss: float = 0.05  # the most recall that a rare class may lose; 1 turns this limit off
     confidence: float = 0.95  # the confidence with which the guarantee holds
     certify: bool = True  # false: one stage, whose largest output decides, and no guarantee
     max_stages: int = 4  # the most stages in front of the fallback, from 1 to 6
     cost: str = "time"  # what the stages are chosen to save: time, or macs, as on a microcontroller
     serve: ServeSettings = field(default_factory=ServeSettings)
 
-    # With cost=time, cheaper copies of the fallback compete as stages too: compiled, in 8 bits, or slimmed.
+    # With cost=time, compressed versions of the fallback compete as stages: compiled, in int8, with early
+    # exits, or slimmed.
     copies: bool = True
+    # Your own ways to compress the fallback: a Transform, a Plan, {_target_, arguments}, or a list of those.
+    compression: Any = None
 
     rivals: bool = False  # also train and certify simpler first stages, and show them beside the evolved ones
-    rival_steps: int | None = None  # the length of their training; None: 20 epochs, in 1,500 to 8,000 steps
+    rival_steps: int | None = None  # their training steps; None: 20 epochs, within 1,500 to 8,000 steps
     logger: str = "csv"  # csv, or tensorboard to save the history as event files too
     # Keep some test inputs in the run folder and its page. None: only those of a built-in task.
     keep_rows: bool | None = None
@@ -59,12 +65,14 @@ class Settings:
     augment: Augment = field(default_factory=Augment)
 
     def __post_init__(self) -> None:
-        self.designer, self.tuner = component("designer", self.designer), component("tuner", self.tuner)
+        self.designer = component("designer", self.designer)
+        self.tuner = component("tuner", self.tuner)
         if callable(self.objective) or isinstance(self.objective, dict | str):
             self.objective = ObjectiveSettings(scoring=self.objective)
         for part in fields(Settings):
-            if is_dataclass(kind := part.type) and not isinstance(getattr(self, part.name), cast(type, kind)):
-                raise InputError(f"{part.name} must be a {kind.__module__}.{cast(type, kind).__name__}.")
+            kind = cast(type, part.type)
+            if is_dataclass(kind) and not isinstance(getattr(self, part.name), kind):
+                raise InputError(f"{part.name} must be a {kind.__module__}.{kind.__name__}.")
         check_range("seed", self.seed, 0)
         self.designer.check(self.tuner, self.search)
         if self.certified and self.objective.class_weights:
@@ -73,10 +81,9 @@ class Settings:
                 "In a certified cascade, max_class_loss protects rare classes."
             )
         for name in ("max_added_error", "max_disagreement", "max_class_loss"):
-            may_be_one = name == "max_class_loss"
-            if (value := getattr(self, name)) is not None and not (
-                0 < value < 1 or (may_be_one and value == 1)
-            ):
+            value = getattr(self, name)
+            is_off = value is None or (name == "max_class_loss" and value == 1)
+            if not (is_off or 0 < value < 1):
                 raise InputError(
                     f"{name} is a fraction above 0 and below 1 (0.005 is half a point), not {value}."
                 )
@@ -96,6 +103,10 @@ class Settings:
         self.candidates = candidate_settings(self.candidates)
         if self.candidates and not self.certified:
             raise InputError(f"candidates compete as stages of a certified cascade. Add {fix}.")
+        if self.compression is not None:
+            self.compression = own_compression(self.compression, self.candidates)
+            if not self.certified:
+                raise InputError(f"compression makes stages for a certified cascade. Add {fix}.")
         check_logger(self.logger)
         if self.has_fallback and self.split.folds:
             raise InputError("split.folds cross-validates a model on its own. Add fallback=none.")
@@ -108,33 +119,36 @@ class Settings:
 
     @property
     def budget(self) -> float:
+        """The budget that applies: `max_disagreement` if it is set, and otherwise `max_added_error`."""
         return self.max_disagreement or self.max_added_error
 
     @property
     def certified(self) -> bool:
+        """Whether the run is to make a cascade with a guarantee."""
         return self.has_fallback and self.certify
 
     def torch_device(self, local_rank: int = 0) -> torch.device:
-        """Under torchrun each process on a machine takes the next card."""
-        cards = torch.cuda.device_count() if self.device != "cpu" and torch.cuda.is_available() else 0
-        device = torch.device(("cuda" if cards else "cpu") if self.device == "auto" else self.device)
-        if device.type == "cuda" and (device.index or 0) >= cards:
+        """Return the device to use. Under torchrun, each process on a machine takes the next GPU."""
+        gpus = torch.cuda.device_count() if self.device != "cpu" and torch.cuda.is_available() else 0
+        device = torch.device(("cuda" if gpus else "cpu") if self.device == "auto" else self.device)
+        if device.type == "cuda" and (device.index or 0) >= gpus:
             raise InputError(
-                f"device={self.device}, but PyTorch finds {cards or 'no'} CUDA card(s). Use device=cpu."
+                f"device={self.device}, but PyTorch finds {gpus or 'no'} GPU(s). Use device=cpu."
             )
         if device.type == "cpu" or not local_rank:
             return device
-        if (index := (device.index or 0) + local_rank) >= cards:
+        index = (device.index or 0) + local_rank
+        if index >= gpus:
             raise InputError(
-                f"Each process needs its own CUDA card, and there is no cuda:{index}. "
+                f"Each process needs its own GPU, and there is no cuda:{index}. "
                 "Start fewer processes, or use device=cpu."
             )
         return torch.device("cuda", index)
 
 
 def recorded(value: Any) -> Any:
-    """Settings as plain data, in which any other object is known by its type."""
-    if isinstance(value, Designer | Tuner):
+    """Return settings as plain data. Any object that is not a setting is recorded by the name of its type."""
+    if isinstance(value, Designer | Tuner | Transform):
         return {"name": name_of(type(value))} | recorded(vars(value))
     if is_dataclass(value):
         return {field.name: recorded(getattr(value, field.name)) for field in fields(value)}

@@ -1,4 +1,4 @@
-"""From a task to the rows of each fit, with notes on the settings that have no effect on them."""
+"""Splitting a task into the rows of each fit, and noting the settings that will have no effect."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,14 +17,15 @@ from neuroevo.pipeline.settings import Settings
 from neuroevo.runs.storage import split_format
 from neuroevo.runs.unfinished import format_of_fallback
 
-EXPECTED_DISAGREEMENTS, MAX_CALIBRATION = 12, 0.35  # among the calibration rows; their largest share
+WANTED_DISAGREEMENTS = 12  # the budget should allow so many among the calibration rows
+MAX_CALIBRATION_SHARE = 0.35
 TRAINING_KEYS = "fallback.epochs fallback.batch_size fallback.learning_rate fallback.weight_decay"
 
 
 def contexts(
     task: Task, settings: Settings, progress: Progress, checkpoints: Checkpoints, ranks: Ranks
 ) -> tuple[Context, Iterator[Context]]:
-    """The context of the fit on all rows, and one for each fold."""
+    """Return the context of the fit on all the rows, and one for each fold of a cross-validation."""
     device = settings.torch_device(ranks.local_rank)
     splitter = splitter_for(task, settings, ranks.first(lambda: _format_of_fallback(settings, checkpoints)))
     folds = list(splitter.folds()) if settings.split.folds else []
@@ -43,23 +44,28 @@ def contexts(
 
 
 def _format_of_fallback(settings: Settings, checkpoints: Checkpoints) -> int | None:
-    """The older run format under which the built-in fallback was trained, if it is taken over from one."""
+    """Return the older run format whose split trained the built-in fallback, if it comes from such a run."""
     reused = settings.fallback.reuse
     return split_format(reused) if reused else format_of_fallback(checkpoints)
 
 
 def splitter_for(task: Task, settings: Settings, as_in_format: int | None = None) -> Splitter:
-    """Of a short log more goes to calibration, as each disagreement that is allowed there saves time."""
-    split, log = settings.split, bool(settings.max_disagreement) and settings.fallback.is_own
-    splitter = Splitter(task, split, as_in_format, log)
-    if log and task.held_out is None and split.calibration == SplitSettings.calibration:
-        wanted = EXPECTED_DISAGREEMENTS / settings.budget / splitter.n_distinct()
-        splitter.settings = replace(split, calibration=min(max(wanted, split.calibration), MAX_CALIBRATION))
+    """Return the splitter for a run. `as_in_format` asks for the split of an older run format.
+
+    A short log gives a larger share to calibration, because more rows there allow looser thresholds.
+    """
+    split = settings.split
+    is_log = bool(settings.max_disagreement) and settings.fallback.is_own
+    splitter = Splitter(task, split, as_in_format, is_log)
+    if is_log and task.held_out is None and split.calibration == SplitSettings.calibration:
+        wanted = WANTED_DISAGREEMENTS / settings.budget / splitter.n_distinct()
+        share = min(max(wanted, split.calibration), MAX_CALIBRATION_SHARE)
+        splitter.settings = replace(split, calibration=share)
     return splitter
 
 
 def with_notes(splits: Splits, settings: Settings, progress: Progress) -> Splits:
-    """Say the notes now, and add them to the task's, which the report keeps."""
+    """Show the notes on the split and the settings, and add them to the task's notes for the report."""
     notes = [*splits.notes, *idle_settings(settings, splits)]
     if settings.split.folds and splits.task.test is not None:
         notes.append("split.folds tests on the training data in turn; the task's own test set is not used.")
@@ -69,13 +75,14 @@ def with_notes(splits: Splits, settings: Settings, progress: Progress) -> Splits
 
 
 def idle_settings(settings: Settings, splits: Splits) -> Iterator[str]:
-    """A sentence for each setting that the user changed, and that the others leave without effect."""
+    """Yield a sentence for each setting that the user has changed, but that has no effect in this run."""
     objective = settings.objective
     alone = objective.scoring == "auto" and not settings.certified and objective.dont_know
     competitive = alone or objective.scoring in ("competitive", "soft_competitive")
     dont_know = (
         objective.scoring in MADE_FOR_DONT_KNOW if objective.dont_know is None else objective.dont_know
     )
+    # Each rule has a condition under which the settings are used, their keys, and the words for the note.
     rules: list[tuple[Any, str, str]] = [
         (competitive, "objective.runner_up_cost", "without competitive scoring"),
         (
@@ -88,7 +95,7 @@ def idle_settings(settings: Settings, splits: Splits) -> Iterator[str]:
             "objective.unknown_cost",
             'without a "don\'t know" output',
         ),
-        (not settings.has_fallback, "search.edge_cost", "where the fallback's cost sets that price"),
+        (not settings.has_fallback, "search.edge_cost", "where the fallback's cost sets the cost of an edge"),
         (settings.certified, "cost serve.batch_size split.near_duplicates", "without a certified cascade"),
         (settings.has_fallback, TRAINING_KEYS, "without a fallback"),
         (not settings.fallback.reuse, TRAINING_KEYS, "as the fallback is reused"),

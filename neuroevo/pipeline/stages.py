@@ -1,4 +1,4 @@
-"""From the pool to the model that is saved."""
+"""From the pool of models to the cascade that is saved: choosing its stages, and certifying them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,16 +15,18 @@ from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.cost import TimeCost
 from neuroevo.cascade.group import Member
 from neuroevo.cascade.module import Cascade
-from neuroevo.cascade.stage import LARGEST_DECIDES, StageSpec
-from neuroevo.compress.precision import is_coarse
+from neuroevo.cascade.stage import LARGEST_DECIDES, Origin, StageSpec
+from neuroevo.compress.build import Compressed
+from neuroevo.compress.precision import is_half_precision
 from neuroevo.core.seeds import generator
 from neuroevo.data.log import typical
 from neuroevo.evolve.evaluator import score
-from neuroevo.pipeline.compression import FLOAT, WHOLE_COPIES
+from neuroevo.pipeline.compression import baselines
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.pool import Pool
 
-MAX_CANDIDATES = 10  # single nets offered as stages; the sequences to weigh grow as a power of this
+MAX_CANDIDATES = 10  # evolved and compressed models together; the sequences to try grow as a power of this
+MIN_EVOLVED_CANDIDATES = 2
 
 
 def assemble(
@@ -32,102 +34,130 @@ def assemble(
     pool: Pool,
     ensembles: Ensembles | None,
     own: Sequence[Member] = (),
-    copies: Sequence[Member] = (),
+    compressed: Sequence[Compressed] = (),
 ) -> Assembly:
-    """Choose the stages on validation rows and, in front of a fallback, certify their thresholds.
+    """Choose the stages on the validation rows and, in front of a fallback, certify their thresholds.
 
-    The user's `own` candidates and the `copies` compete as single stages, and join no ensemble.
+    Args:
+        context: the run.
+        pool: the evolved nets and any other families of models.
+        ensembles: the combinations of those, if any were built.
+        own: the user's candidates. They compete as single stages, and join no ensemble.
+        compressed: the compressed models, which compete in the same way.
     """
-    settings, validation, parts = context.settings, context.splits.validation, pool.parts
-    losses = (
-        score(pool.fitness.judge, parts.outputs(validation.x), validation.y) if parts.pool else np.zeros(1)
-    )
+    settings = context.settings
+    validation = context.splits.validation
+    parts = pool.parts
+    losses = np.zeros(1)
+    if parts.pool:
+        losses = score(pool.fitness.judge, parts.outputs(validation.x), validation.y)
     best = Combination((int(losses.argmin()),))
-    combination = ensembles.combinations[settings.ensemble.combiner] if ensembles else best
+    if ensembles:
+        best = ensembles.combinations[settings.ensemble.combiner]
+    members = [*parts.pool, *own, *(part.member for part in compressed)]
 
-    def plan(combination: Combination) -> StageSpec:
-        name = "ensemble" if len(combination.reads) > 1 else parts.pool[combination.reads[0]].name
-        return StageSpec(name, combination, min_margin=settings.objective.min_margin)
+    def spec_of(combination: Combination, origin: Origin = Origin.INDEPENDENT) -> StageSpec:
+        name = "ensemble" if len(combination.reads) > 1 else members[combination.reads[0]].name
+        return StageSpec(name, combination, min_margin=settings.objective.min_margin, origin=origin)
 
-    if settings.certified:
-        sizes, most = np.array([model.macs for _, model in parts.pool]), MAX_CANDIDATES - len(copies[1:])
-        nets = spread_front(sizes, losses, max(most, 2)) if parts.pool else []
-        nets += range(len(parts.pool), len(parts.pool) + len(own) + len(copies))
-        parts = parts._replace(pool=[*parts.pool, *own, *copies])
-        candidates = [plan(Combination((index,))) for index in nets]
-        candidates += [plan(combination)] if len(combination.reads) > 1 else []
-        return _certified(context, pool._replace(parts=parts), candidates, len(sizes) + len(own))
+    if not settings.certified:
+        return _uncertified(context, parts, spec_of(best))
 
-    may_defer = settings.has_fallback or parts.signature.n_outputs > len(context.classes) > 0
-    cascade = parts.cascade(
-        [plan(combination)._replace(threshold=LARGEST_DECIDES) if may_defer else plan(combination)]
-    )
-    reason = "certify=false, so the largest output decides"
-    return Assembly(cascade, Guarantee.none(context.budget, 0, reason) if settings.has_fallback else None)
+    room = max(MAX_CANDIDATES - len(compressed[1:]), MIN_EVOLVED_CANDIDATES)
+    nets = spread_front(np.array([model.macs for _, model in parts.pool]), losses, room) if parts.pool else []
+    first_compressed = len(parts.pool) + len(own)
+    candidates = [
+        spec_of(Combination((index,))) for index in (*nets, *range(len(parts.pool), first_compressed))
+    ]
+    exact = []
+    for index, part in enumerate(compressed, first_compressed):
+        candidates.append(spec_of(Combination((index,)), part.origin))
+        if part is baselines(compressed).get("float") and not is_half_precision(parts.fallback):
+            exact.append(Combination((index,)))
+    if len(best.reads) > 1:
+        candidates.append(spec_of(best))
+    certifier = replace(certifier_of(context, parts._replace(pool=members)), exact=exact)
+    return _certified(context, pool, certifier, candidates, first_compressed)
 
 
 def cost_figures(context: Context, cascade: Cascade, outcomes: pd.DataFrame) -> dict[str, Any] | None:
-    """What the stages were chosen to save, and the modelled seconds of a batch of the test rows."""
-    if not (settings := context.settings).certified:
+    """Return the report's `cost`: what the stages were chosen to save, and a batch's expected latency."""
+    settings = context.settings
+    if not settings.certified:
         return None
-    model = TimeCost(settings.serve.batch_size, typical(context.splits.train.x))
-    seconds, alone = model.seconds(cascade, outcomes["stage"].to_numpy())
+    cost_model = TimeCost(settings.serve.batch_size, typical(context.splits.train.x))
+    cascade_seconds, fallback_seconds = cost_model.seconds(cascade, outcomes["stage"].to_numpy())
     return {
         "kind": settings.cost,
-        "batch_size": model.batch_size,
-        "modelled_seconds": seconds,
-        "modelled_fallback_seconds": alone,
+        "batch_size": cost_model.batch_size,
+        "modelled_seconds": cascade_seconds,
+        "modelled_fallback_seconds": fallback_seconds,
     }
 
 
 def spread_front(sizes: np.ndarray, losses: np.ndarray, most: int = MAX_CANDIDATES) -> list[int]:
-    """Of nets in order of size, those that beat all smaller ones; if too many, fewer over the same range."""
+    """Of nets in order of size, return the positions of at most `most` that beat all the smaller ones."""
     front = np.flatnonzero(losses <= np.minimum.accumulate(losses)).tolist()
-    while len(front) > most:  # of the two closest in size, the smaller is the worse
+    while len(front) > most:  # of the two that are closest in size, drop the smaller, which is the worse
         del front[int(np.diff(np.log(sizes[front] + 1)).argmin())]
     return front
 
 
 def certifier_of(context: Context, parts: Components) -> Certifier:
+    """Return the certifier for these components, with the run's rows, budget and cost model."""
     splits = context.splits
-    seen, unseen = (ScoredRows.by(parts.fallback, rows) for rows in (splits.validation, splits.calibration))
     return Certifier(
-        parts,
-        seen,
-        unseen,
-        context.budget,
-        context.settings.max_stages,
-        context.cost,
+        parts=parts,
+        validation=ScoredRows.by(parts.fallback, splits.validation),
+        calibration=ScoredRows.by(parts.fallback, splits.calibration),
+        budget=context.budget,
+        max_stages=context.settings.max_stages,
+        cost=context.cost,
         repeats=ScoredRows.by(parts.fallback, splits.repeats) if splits.repeats else None,
-        unlearned=WHOLE_COPIES,
     )
 
 
-def _certified(context: Context, pool: Pool, candidates: list[StageSpec], first_copy: int) -> Assembly:
-    exact = [] if pool.parts.fallback is None or is_coarse(pool.parts.fallback) else [FLOAT]
-    certifier, dropped = replace(certifier_of(context, pool.parts), exact=exact), list[str]()
-    # Only nets that learnt the fallback's scores share a scale, on which a formula can be held to them.
+def _uncertified(context: Context, parts: Components, spec: StageSpec) -> Assembly:
+    """Return a model with one stage, whose largest output decides."""
+    has_fallback = context.settings.has_fallback
+    has_dont_know = parts.signature.n_outputs > len(context.classes) > 0
+    if has_fallback or has_dont_know:
+        spec = spec._replace(threshold=LARGEST_DECIDES)
+    reason = "certify=false, so the largest output decides"
+    return Assembly(
+        parts.cascade([spec]), Guarantee.none(context.budget, 0, reason) if has_fallback else None
+    )
+
+
+def _certified(
+    context: Context, pool: Pool, certifier: Certifier, candidates: list[StageSpec], first_compressed: int
+) -> Assembly:
+    """Choose the stages, let each leading one use the nets before it, and then choose and certify again."""
+    dropped = []
+    # Only nets that learnt the fallback's scores share one scale, on which a formula can be fitted to them.
     if pool.teacher is not None and len(stages := certifier.choose(candidates)[0].stages) > 1:
-        dropped = [plan.name for index, plan in enumerate(candidates) if index not in stages]
-        chosen, nets = [candidates[index] for index in stages], pool.parts.pool[:first_copy]
-        leading = list(takewhile(lambda plan: max(plan.combination.reads) < first_copy, chosen))
-        own = pool._replace(parts=pool.parts._replace(pool=nets))
-        candidates = [*_blended(context, own, leading, certifier.validation), *chosen[len(leading) :]]
-    cascade, guarantee, settings = certifier.certify(candidates)
-    return Assembly(cascade, replace(guarantee, dropped=(*dropped, *guarantee.dropped)), settings)
+        dropped = [spec.name for index, spec in enumerate(candidates) if index not in stages]
+        chosen = [candidates[index] for index in stages]
+        leading = list(takewhile(lambda spec: max(spec.combination.reads) < first_compressed, chosen))
+        nets = pool._replace(parts=pool.parts._replace(pool=certifier.parts.pool[:first_compressed]))
+        candidates = [*_blended(context, nets, leading, certifier.validation), *chosen[len(leading) :]]
+    cascade, guarantee, threshold_sets = certifier.certify(candidates)
+    return Assembly(cascade, replace(guarantee, dropped=(*dropped, *guarantee.dropped)), threshold_sets)
 
 
-def _blended(context: Context, pool: Pool, plans: list[StageSpec], seen: ScoredRows) -> list[StageSpec]:
-    """These stages, each of a single net joined with the nets that have run before it where that helps."""
-    if len(plans) < 2:
-        return plans
-    settings, outputs = context.settings, pool.parts.outputs(seen.rows.x)
-    blended, rng = list[StageSpec](), generator(settings.seed, "blends")
-    for number, plan in enumerate(plans, 1):
-        members = list(dict.fromkeys(model for one in plans[:number] for model in one.combination.reads))
-        if plan.combination.reads == (members[-1],) and seen.scores is not None:
-            combination = blend(members, outputs, seen.scores, pool.fitness.objective, settings.ensemble, rng)
+def _blended(context: Context, pool: Pool, specs: list[StageSpec], seen: ScoredRows) -> list[StageSpec]:
+    """Return these stages, with each single net combined with the nets before it where that helps."""
+    if len(specs) < 2:
+        return specs
+    settings = context.settings
+    outputs = pool.parts.outputs(seen.rows.x)
+    rng = generator(settings.seed, "blends")
+    blended = []
+    for number, spec in enumerate(specs, 1):
+        so_far = list(dict.fromkeys(model for stage in specs[:number] for model in stage.combination.reads))
+        if spec.combination.reads == (so_far[-1],) and seen.scores is not None:
+            combination = blend(so_far, outputs, seen.scores, pool.fitness.objective, settings.ensemble, rng)
             if len(combination.reads) > 1:
-                plan = plan._replace(name=f"{plan.name}+", combination=combination, blend=True)
-        blended.append(plan)
+                spec = spec._replace(name=f"{spec.name}+", combination=combination, blend=True)
+        blended.append(spec)
     return blended

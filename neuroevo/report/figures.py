@@ -55,6 +55,7 @@ def build_report(
     test = _test_figures(cascade, task, outcomes)
     latency = measure_latency(cascade, rows, SHORT._replace(served=batch_size), to_time(rivals or ()), copies)
     served = next(row for row in latency if row["batch_size"] == batch_size)
+    is_certified = assembly.threshold_sets is not None
     saved_macs = cascade.fallback_macs - test["cascade"]["macs_per_sample"]
     return {
         "format": FORMAT,
@@ -70,14 +71,14 @@ def build_report(
         "guarantee": asdict(assembly.guarantee) if assembly.guarantee else None,
         "test": test,
         "operations": count_operations(cascade, rows) if test["fallback"] else None,
-        "curve": None
-        if assembly.settings is None
-        else curve(assembly, scored_test(splits, outcomes), batch_size),
+        "curve": curve(assembly, scored_test(splits, outcomes), batch_size) if is_certified else None,
         "rivals": rivals and [rival_figures(rival, scored_test(splits, outcomes)) for rival in rivals],
         "copies": _copy_figures(cascade, copies, splits, outcomes) if copies else None,
         "models": [
-            {"name": name, "kind": model.kind, "macs": model.macs, **KINDS[model.kind].figures(model)}
-            for name, model in cascade.members
+            {"name": name, "kind": model.kind, "origin": str(stage.plan.origin), "macs": model.macs}
+            | KINDS[model.kind].figures(model)
+            for stage in cascade.stages
+            for name, model in (stage.group.members if stage.group else ())
         ],
         "search": {**search._asdict(), "payback": payback(search, saved_macs, served)},
         "latency": latency,
@@ -92,7 +93,7 @@ def _copy_figures(
     figures: dict[str, Any] = {name: {"disagreement": None} for name in copies}
     if "int8" in copies:
         scores = run_batched(lambda batch: copies["int8"](cascade.for_stages(batch)), splits.test.x)
-        answers = scores.argmax(1).cpu().numpy()
+        answers = cascade.signature.output.decode(scores).cpu().numpy()
         figures["int8"]["disagreement"] = float((answers != outcomes["fallback"]).mean())
     return figures
 

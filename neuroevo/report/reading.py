@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from neuroevo.cascade.stage import Origin
 from neuroevo.report.formats import against, formula, percent, points
+from neuroevo.runs.formats import origin_by_name
 
 Figures = Mapping[str, Any]  # report.json, or a part of it
 
-COMPILED_COPY = "compiled copy"  # the one graph that was not evolved
 SIMPLER = {"linear": "a linear model", "last_value": "repeating the last value"}
 LABELS = {
     "linear": "linear model",
@@ -47,8 +48,8 @@ def budget_of(report: Figures) -> BudgetTerms:
 
 
 def is_copy(model: Figures) -> bool:
-    """Of the fallback; `model` is an entry of `models`."""
-    return model["kind"] == "onnx" or (model["kind"], model["name"]) == ("graph", COMPILED_COPY)
+    """Return whether this entry of the report's `models` is a compressed version of the fallback."""
+    return (model.get("origin") or origin_by_name(model["name"])) != Origin.INDEPENDENT
 
 
 def has_copies(report: Figures) -> bool:
@@ -57,8 +58,8 @@ def has_copies(report: Figures) -> bool:
 
 
 def counted_operations(report: Figures) -> Figures | None:
-    """None if a stage runs in onnxruntime, of whose operations only the MACs are known."""
-    hidden = any(model["kind"] == "onnx" for model in report.get("models", ()))
+    """Return the counts of operations, or None if only the MACs of a compressed stage are known."""
+    hidden = any(is_copy(model) and model["kind"] != "graph" for model in report.get("models", ()))
     return None if hidden else report.get("operations")
 
 

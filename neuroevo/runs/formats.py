@@ -11,6 +11,7 @@ from torch import Tensor
 
 from neuroevo.cascade.models.dense import built_in_layers
 from neuroevo.cascade.module import Cascade
+from neuroevo.cascade.stage import Origin
 from neuroevo.nets.activations import NAMES
 
 FORMAT = 3
@@ -79,6 +80,16 @@ def spell_out_layers(structure: dict[str, Any]) -> None:
     if (entry := structure.get("fallback")) and entry["kind"] != "custom" and "layers" not in entry:
         entry["shape"] = structure["input_shape"]
         entry["layers"] = built_in_layers(entry["kind"], entry["shape"], len(structure["classes"]))
+
+
+def origin_by_name(name: str) -> Origin:
+    """Return the origin of a stage or model in a stored run that does not record it.
+
+    Those runs had only the built-in compressed models, and a name of the user's cannot contain a space.
+    """
+    if name in ("compiled copy", "float copy", "int8 copy"):
+        return Origin.ROUNDED
+    return Origin.DISTILLED if re.fullmatch(r"slim copy|exit \d+", name) else Origin.INDEPENDENT
 
 
 def check_format_1_report(cascade: Cascade, structure: dict[str, Any], report: dict[str, Any]) -> None:

@@ -65,3 +65,21 @@ KINDS = {
         lambda saved, at: custom.restore(saved, at.given, at.trust_code, at.signature.shape, at.role)
     ),
 }
+
+
+def to_checkpoint(model: Any) -> dict[str, Any]:
+    """Return a compressed model as arrays and JSON values, which is what a checkpoint can hold."""
+    if isinstance(model, Graph):
+        return {"graph": model.state_dict()}
+    data, tensors = model.saved()
+    arrays = {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
+    return {"data": {"kind": model.kind, "macs": model.macs, **data}, "arrays": arrays}
+
+
+def from_checkpoint(state: dict[str, Any]) -> Model:
+    """Rebuild a model from the result of `to_checkpoint`."""
+    if "graph" in state:
+        return Graph(**state["graph"])
+    tensors = {name: torch.tensor(array) for name, array in state["arrays"].items()}
+    no_context: Any = None  # only graphs and the user's own models need one
+    return KINDS[state["data"]["kind"]].load(Saved(state["data"], tensors), no_context)

@@ -20,7 +20,6 @@ from neuroevo.core.seeds import generator
 from neuroevo.data.layout import Layout
 from neuroevo.data.log import Inputs, Log, collated, layout_of
 from neuroevo.measure.workload import Workload, sample_size
-from neuroevo.nets.margin import margin
 from neuroevo.runtimes.model import run_batched
 
 SAMPLE = "sample.safetensors"
@@ -67,7 +66,7 @@ def stand_in(cascade: Cascade, test: Mapping[str, Any]) -> tuple[Cascade, Worklo
     for stage, figures in zip(cascade.stages, test["stages"], strict=True):
         threshold = -math.inf
         if cascade.classes and (deferred := min(round(n * figures["deferred"] / test["samples"]), len(left))):
-            margins, order = margin(run_batched(stage, left), len(cascade.classes)).sort()
+            margins, order = signature.output.confidence(run_batched(stage, left)).sort()
             threshold = (
                 float(margins[deferred - 1 : deferred + 1].mean()) if deferred < len(left) else math.inf
             )

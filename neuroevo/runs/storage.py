@@ -21,7 +21,7 @@ from neuroevo.cascade.models.dense import DenseNetwork
 from neuroevo.cascade.models.settings import FALLBACK, Role
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.signature import Signature
-from neuroevo.cascade.stage import StageSpec
+from neuroevo.cascade.stage import Origin, StageSpec
 from neuroevo.control.policy import Policy
 from neuroevo.core.errors import InputError
 from neuroevo.core.failures import raise_if_transient
@@ -275,6 +275,7 @@ def _stage_to_json(spec: StageSpec) -> dict[str, Any]:
         "threshold": threshold,
         "min_margin": spec.min_margin,
         "blend": spec.blend,
+        "origin": spec.origin,
     }
 
 
@@ -282,4 +283,5 @@ def _stage_from_json(stage: dict[str, Any]) -> StageSpec:
     combination = Combination(tuple(stage["reads"]), tree.from_json(stage["formula"]))
     check_formula(combination.formula, len(combination.reads))
     threshold, min_margin = float(stage["threshold"]), float(stage["min_margin"])
-    return StageSpec(stage["name"], combination, threshold, min_margin, stage.get("blend", False))
+    origin = Origin(stage.get("origin") or formats.origin_by_name(stage["name"]))
+    return StageSpec(stage["name"], combination, threshold, min_margin, stage.get("blend", False), origin)

@@ -1,47 +1,73 @@
-"""ONNX models that go on from each other's hidden state."""
+"""Chains: models that were cut at early exits, so that each part continues from a hidden state."""
 
 from collections.abc import Collection, Iterable, Sequence
 from copy import copy
 from typing import Any
 
-from neuroevo.runtimes.onnx.model import OnnxModel
+import numpy as np
+
+from neuroevo.core.batches import Batch
+from neuroevo.runtimes.model import Model, Scores, StageModel, State
 
 
-def link(models: Iterable[Any]) -> None:
-    """Among models in the order in which they run, tell each that resumes which come before it."""
-    chain: tuple[OnnxModel, ...] = ()
+class Relay:
+    """One batch on its way through the stages. It carries the hidden state along a chain.
+
+    A model that reads the state may only get rows that the model which wrote it got too.
+    """
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self._state: State = {}
+        self._state_rows: Any = None
+
+    def scores(self, model: StageModel, rows: np.ndarray) -> Scores:
+        """Return the model's `[len(rows), outputs]` scores for the rows at these sorted positions."""
+        scores, state = model.run(self.batch, rows, self._state_of(rows) if model.reads_state else None)
+        if state is not None:
+            self._state = state
+            self._state_rows = rows
+        return scores
+
+    def _state_of(self, rows: np.ndarray) -> State:
+        if not self._state or len(rows) == len(self._state_rows):
+            return self._state
+        places = self._state_rows.searchsorted(rows)
+        return {name: values[places] for name, values in self._state.items()}
+
+
+def earlier_parts(model: Model) -> tuple[StageModel, ...]:
+    """Return the parts of a chain that must run before `model`. Most models have none."""
+    return model.before if isinstance(model, StageModel) else ()
+
+
+def whole_chains(models: Iterable[Model]) -> list[tuple[StageModel, ...]]:
+    """Return all the parts of each stage model that runs to its end. Graphs and exits begin no chain here."""
+    ends = (model for model in models if isinstance(model, StageModel) and not model.writes_state)
+    return [(*model.before, model) for model in ends]
+
+
+def link(models: Iterable[Model]) -> None:
+    """Set `before` on every part of a chain. The `models` must be in the order in which they run."""
+    chain: tuple[StageModel, ...] = ()
     for model in models:
-        if isinstance(model, OnnxModel) and (model.resumes or len(model.outputs) > 1):
-            model.before = chain if model.resumes else ()
+        if isinstance(model, StageModel) and (model.reads_state or model.writes_state):
+            model.before = chain if model.reads_state else ()
             chain = (*model.before, model)
 
 
 def without_gaps(models: Sequence[Any], used: Collection[int]) -> list[Any]:
-    """Each of the `used` models takes in those before it in its chain that are not used."""
-    models, kept = list(models), {id(models[number]) for number in used}
+    """Return the models, changed so that those at the `used` positions can run without the others.
+
+    When an exit is not chosen as a stage, its layers must still run. The next used part absorbs them.
+    """
+    models = list(models)
+    kept = {id(models[number]) for number in used}
     for number in used:
-        if isinstance(model := models[number], OnnxModel) and model.before:
-            last = max((place for place, one in enumerate(model.before) if id(one) in kept), default=-1)
-            skipped = model.before[last + 1 :]
-            models[number] = joined([*skipped, model]) if skipped else copy(model)
+        model = models[number]
+        if before := earlier_parts(model):
+            last_kept = max((place for place, part in enumerate(before) if id(part) in kept), default=-1)
+            skipped = before[last_kept + 1 :]
+            models[number] = model.joined_with(skipped) if skipped else copy(model)
     link(models[number] for number in sorted(used))
     return models
-
-
-def joined(chain: Sequence[OnnxModel]) -> OnnxModel:
-    """One model with the outputs of the last. A name means the same in all of them."""
-    from onnx import load_from_string
-
-    from neuroevo.runtimes.onnx.graph import OnnxGraph
-
-    whole, *later = (OnnxGraph(load_from_string(model.content)) for model in chain)
-    for earlier, part in zip(chain, later, strict=False):
-        whole.nodes = whole.needed_for(earlier.outputs[1:])  # without its head
-        made = {node.output[0] for node in whole.nodes}
-        whole.nodes += [node for node in part.nodes if node.output[0] not in made]
-        whole.constants |= part.constants
-        whole.inputs |= {name: info for name, info in part.inputs.items() if name not in made}
-    seconds = [sum(column) for column in zip(*(model.seconds or (0, 0) for model in chain), strict=True)]
-    return OnnxModel(
-        whole.model(chain[-1].outputs), sum(model.macs for model in chain), True, seconds, chain[-1].padding
-    )

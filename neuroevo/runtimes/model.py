@@ -1,76 +1,186 @@
-"""What a stage, or the fallback, must be."""
+"""The interface of the models that a cascade runs, in its stages and as its fallback."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from neuroevo.core.batches import Batch
-from neuroevo.data.log import Inputs, collated, spans_of
+from neuroevo.core.batches import Batch, first_of, n_rows, take
+from neuroevo.data.layout import Layout
+from neuroevo.data.log import Inputs, batch_size_for, map_batches
+from neuroevo.runtimes.cost import Cost, module_cost
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+Scores = Tensor | np.ndarray  # [rows, outputs], in the form that the runtime produces
+State = dict[str, Any]  # hidden values by name: tensors or arrays whose first axis is the row
 
 
 class Model(Protocol):
-    """Anything that gives `[N, outputs]` scores: a `Graph`, which runs beside others, or a `TorchModel`."""
+    """Anything that can be in a stage: a `StageModel`, or an evolved `Graph`.
+
+    A graph is plain data with no methods to run it, because many graphs run together in one kernel.
+    """
 
     @property
     def kind(self) -> str:
-        """Its entry in `kinds.KINDS`, by which it is saved and loaded."""
+        """The key in `runs.kinds.KINDS` under which the model is saved and loaded."""
 
     @property
     def macs(self) -> int:
-        """Per sample."""
+        """The multiply-accumulate operations for one row."""
 
 
 class Saved(NamedTuple):
-    data: dict[str, Any]  # for JSON
+    """A model in the form in which a run folder stores it: JSON values and named tensors."""
+
+    data: dict[str, Any]
     tensors: dict[str, Tensor]
 
 
 class Bare(NamedTuple):
+    """A model as its owner would call it without a cascade, and the context manager to call it in."""
+
     run: Callable[[Batch], object]
-    mode: Callable[[], AbstractContextManager] = nullcontext  # in which to call it
+    mode: Callable[[], AbstractContextManager] = nullcontext
 
 
-class TorchModel(nn.Module):
-    """A `Model` that is a module. The defaults suit one that is traced and timed as it stands."""
+class StageModel(nn.Module):
+    """A model that can run on a batch, give its cost, and save and export itself.
+
+    Calling it maps a batch to `[N, outputs]` scores. A model that was cut at early exits is a *chain* of
+    stage models. Each part passes a hidden state to the next one, so that no layer runs twice.
+
+    Attributes:
+        kind: the key in `runs.kinds.KINDS` under which the model is saved and loaded.
+        macs: the multiply-accumulate operations for one row, without those of earlier parts.
+        runtime: the key in `registry.RUNTIMES` of the runtime that runs the model.
+        seconds: the latency per row and per call, if it was measured or is known from compilation.
+        external: whether the model reads the task's raw input and stays on its own device. Other models
+            read the pooled features, like the evolved nets, and move with the cascade.
+        before: the earlier parts of its chain, in the order in which they run.
+        reads_state: whether it continues from the hidden state of the part before it.
+        writes_state: whether it produces a hidden state for a later part.
+    """
 
     kind: str
     macs: int
-    seconds: Sequence[float] | None = None  # for each row and each call, where those were measured
-    external = False  # a user's: it gets the task's raw input, and stays on its own device
+    runtime: str
+    seconds: Sequence[float] | None = None
+    external = False
+    before: "tuple[StageModel, ...]" = ()
+    reads_state = False
+    writes_state = False
 
-    def weights(self) -> Iterable[Tensor]:
-        return self.state_dict().values()
+    def run(self, batch: Batch, rows: np.ndarray, state: State | None = None) -> tuple[Scores, State | None]:
+        """Score some rows of a batch, without gradients.
+
+        Args:
+            batch: the whole batch. The model selects the rows, so that it copies only the inputs it reads.
+            rows: the sorted positions of the rows to score.
+            state: the hidden state of exactly these rows, if the model `reads_state`.
+
+        Returns:
+            The `[len(rows), outputs]` scores, and the hidden state of these rows if it `writes_state`.
+        """
+        raise NotImplementedError
+
+    def cost(self, macs: int, example: Batch) -> Cost:
+        """Return the expected latency on rows like `example`. `macs` may be the count that a user stated."""
+        return Cost(*self.seconds) if self.seconds else module_cost(self, macs, example)
 
     def saved(self) -> Saved:
+        """Return what a run folder stores of this model."""
         return Saved({}, self.state_dict())
 
+    def exported(self, example: Batch, layout: Layout | None = None) -> "ModelProto":
+        """Return the model in ONNX, or raise a ValueError that says why that is not possible.
+
+        `example` is a batch of at least two rows. `layout` describes inputs that are not one float tensor.
+        """
+        raise NotImplementedError
+
+    def joined_with(self, earlier: "Sequence[StageModel]") -> "StageModel":
+        """Return one model that runs these `earlier` parts of its chain and then itself."""
+        raise NotImplementedError
+
+    def serve_in_stage(self, n_scores: int) -> None:
+        """Tell the model that a stage holds it, so that a row whose `n_scores` scores are NaN is deferred."""
+
+    def weights(self) -> Iterable[Tensor]:
+        """Return the tensors that decide the model's scores."""
+        return self.state_dict().values()
+
     def bare(self, x: Batch) -> Bare:
-        """What to time on rows like `x`: the model without the work that only a cascade needs."""
+        """Return what to time on rows like `x`: the model without the work that only a cascade needs."""
         return Bare(self)
 
+
+class TorchModel(StageModel):
+    """A stage model that PyTorch runs. A subclass sets `kind` and `macs`, and defines `forward`."""
+
+    runtime = "torch"
+
+    def run(self, batch: Batch, rows: np.ndarray, state: State | None = None) -> tuple[Scores, State | None]:
+        return run_on_rows(lambda x: run_in_pieces(self, x), batch, rows), None
+
+    def exported(self, example: Batch, layout: Layout | None = None) -> "ModelProto":
+        from neuroevo.runtimes.onnx.tracing import traced  # onnx is slow to import
+
+        return traced(self.traceable(example), example, layout)
+
     def traceable(self, example: Batch) -> nn.Module:
-        """What PyTorch's exporter should follow. A ValueError says why there is none."""
+        """Return the module that PyTorch's exporter should trace. A ValueError says why there is none."""
         return self
 
 
-def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name[len(prefix) + 1 :]: one for name, one in tensors.items() if name.startswith(f"{prefix}.")}
+def exported(module: nn.Module, example: Batch, layout: Layout | None = None) -> "ModelProto":
+    """Return any module in ONNX. The arguments are those of `StageModel.exported`."""
+    from neuroevo.runtimes.onnx.tracing import traced
+
+    if isinstance(module, StageModel):
+        return module.exported(example, layout)
+    return traced(module, example, layout)
+
+
+def bare(module: Callable[[Batch], object], x: Batch) -> Bare:
+    """Return any module as its owner would call it without a cascade."""
+    return module.bare(x) if isinstance(module, StageModel) else Bare(module)
 
 
 def is_external(model: object) -> bool:
+    """Return whether `model` reads the task's raw input. See `StageModel.external`."""
     return getattr(model, "external", False)
+
+
+def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the tensors whose names begin with `prefix` and a dot, with that part of the name removed."""
+    start = f"{prefix}."
+    return {name.removeprefix(start): tensor for name, tensor in tensors.items() if name.startswith(start)}
+
+
+def run_on_rows(module: Callable[[Batch], Tensor], batch: Batch, rows: np.ndarray) -> Tensor:
+    """Return the float32 outputs of `module` for the rows at these sorted positions, without gradients."""
+    device_type = "cuda" if first_of(batch).is_cuda else "cpu"
+    if torch.is_autocast_enabled(device_type):
+        with torch.autocast(device_type, enabled=False):  # it would change the answers that were certified
+            return run_on_rows(module, batch, rows)
+    with torch.set_grad_enabled(False):
+        return module(batch if len(rows) == n_rows(batch) else take(batch, torch.from_numpy(rows))).float()
+
+
+def run_in_pieces(module: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
+    """Call `module` on a batch. A very large tensor is split first, to limit the memory that is needed."""
+    if isinstance(batch, Tensor) and len(batch) > batch_size_for(batch):
+        return run_batched(module, batch)
+    return module(batch)
 
 
 @torch.no_grad()
 def run_batched(module: Callable[[Batch], Tensor], x: Inputs) -> Tensor:
-    # One tensor for all: kept apart, each batch's few scores would pin the megabytes freed around them.
-    whole = None
-    for span in spans_of(x):
-        part = module(collated(x[span]))
-        whole = part.new_empty(len(x), *part.shape[1:]) if whole is None else whole
-        whole[span] = part
-    assert whole is not None
-    return whole
+    """Return the `[len(x), ...]` outputs of `module`, computed a batch at a time and without gradients."""
+    return map_batches(module, x)

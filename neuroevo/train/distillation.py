@@ -1,11 +1,11 @@
-"""The fallback's scores on views of the training rows, for gradient steps to imitate.
+"""Distillation: training a small model to imitate the fallback's scores.
 
-A cascade is harmed only where a stage and the fallback disagree, so a stage does best to learn the
-fallback's opinion, doubts included. The views are scored once, as the fallback costs far more than a step.
+A cascade is harmed only where a stage and the fallback disagree. So a stage does best if it learns the
+fallback's scores, including its doubts. The samples are scored once, before training, because the fallback
+costs far more than a training step.
 """
 
 from collections.abc import Callable, Iterable
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -17,29 +17,42 @@ from neuroevo.core.batches import Batch
 from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
 from neuroevo.data.augment import Augment, moved
-from neuroevo.data.log import batch_size_for
+from neuroevo.data.log import Inputs
+from neuroevo.train.augmented import augmented, scored
 
-MAX_SCORED_ROWS, MAX_VIEWS, MAX_MACS = 360_000, 64, 10**12
-TEMPERATURE, DECAY = 3.0, 0.02  # for a dense model
-BATCHES_PER_ROUND = 16  # for each rank, between exchanges
+# Limits on the augmented samples that the fallback scores.
+MAX_SAMPLES = 360_000
+MAX_SAMPLES_PER_ROW = 64
+MAX_SCORING_MACS = 10**12
+# For training a dense model.
+TEMPERATURE = 3.0
+WEIGHT_DECAY = 0.02
+WARM_UP_STEPS = 20
+DECAYING_SHARE = 0.7  # the learning rate falls to zero over this last share of the steps
 
 
 class TeacherLogits(NamedTuple):
-    scores: Tensor  # [views, rows, classes]
-    maps: Tensor | None  # [views, rows, 2, 3]; None without augmentation
+    """The fallback's scores for several augmented variants of each training row.
 
-    def of(self, x: Tensor, rows: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        """A random view of each of these rows of `x`, and the fallback's scores for it."""
-        return self.at(
-            x, rows, torch.as_tensor(rng.integers(len(self.scores), size=len(rows)), device=x.device)
-        )
+    Attributes:
+        scores: `[variants, rows, classes]`.
+        maps: the `[variants, rows, 2, 3]` affine maps that make the variants. Without augmentation this is
+            None, and the only variant is the row itself. The maps also fit a pooled image.
+    """
 
-    def at(self, x: Tensor, rows: Tensor, view: Tensor) -> tuple[Tensor, Tensor]:
+    scores: Tensor
+    maps: Tensor | None
+
+    def samples(self, x: Tensor) -> Inputs:
+        """Return all the variants of the training rows `x`, in the order of `scores.flatten(0, 1)`."""
+        return x if self.maps is None else augmented(x, self.maps.flatten(0, 1))
+
+    def at(self, x: Tensor, rows: Tensor, variants: Tensor) -> tuple[Tensor, Tensor]:
+        """Return these `[N]` variants of these `[N]` rows of `x`, and their `[N, classes]` scores."""
         x = x.index_select(0, rows)
-        return x if self.maps is None else moved(x, self.maps[view, rows]), self.scores[view, rows]
+        return x if self.maps is None else moved(x, self.maps[variants, rows]), self.scores[variants, rows]
 
 
-@torch.no_grad()
 def teacher_logits(
     fallback: Callable[[Tensor], Tensor],
     macs: int,
@@ -49,47 +62,44 @@ def teacher_logits(
     progress: Progress,
     ranks: Ranks | None = None,
 ) -> TeacherLogits:
-    views = (
-        int(np.clip(min(MAX_SCORED_ROWS, MAX_MACS // macs) // len(x), 1, MAX_VIEWS)) if augment.active else 1
-    )
-    maps = augment.maps(views * len(x), x, rng).view(views, len(x), 2, 3) if augment.active else None
-    ranks, size = ranks or Ranks(), batch_size_for(x)
-    batches, per_round = list(product(range(views), range(0, len(x), size))), BATCHES_PER_ROUND * ranks.size
-
-    def scored(place: tuple[int, int]) -> Tensor:
-        view, rows = place[0], slice(place[1], place[1] + size)
-        return fallback(x[rows] if maps is None else moved(x[rows], maps[view, rows])).cpu()
-
-    # One tensor for all: kept apart, each batch's few scores would pin the megabytes freed around them.
-    scores, done = x.new_empty(0), 0
-    with progress.phase("Teacher logits", len(batches)) as advance:
-        for start in range(0, len(batches), per_round):
-            for part in ranks.map(scored, batches[start : start + per_round]):
-                scores = scores if done else part.new_empty(views * len(x), part.shape[1])
-                scores[done : done + len(part)] = part
-                done += len(part)
-                advance("the fallback scores the training rows")
-    return TeacherLogits(scores.view(views, len(x), -1).to(x.device), maps)
+    """Score as many variants of the rows `x` as a fallback with these `macs` per row can afford."""
+    parts: list[Inputs] = [x]
+    maps = None
+    if augment.active:
+        affordable = min(MAX_SAMPLES, MAX_SCORING_MACS // macs) // len(x)
+        n_variants = int(np.clip(affordable, 1, MAX_SAMPLES_PER_ROW))
+        maps = augment.maps(n_variants * len(x), x, rng).view(n_variants, len(x), 2, 3)
+        parts = [augmented(x, variant_maps) for variant_maps in maps]
+    scores = scored(fallback, parts, progress, ranks or Ranks())
+    return TeacherLogits(scores.view(len(parts), len(x), -1).to(x.device), maps)
 
 
 def divergence(scores: Tensor, teacher: Tensor) -> Tensor:
-    own, wanted = (one.div(TEMPERATURE).log_softmax(1) for one in (scores, teacher))
-    return TEMPERATURE**2 * F.kl_div(own, wanted, reduction="batchmean", log_target=True)
+    """Return the distillation loss of `[N, classes]` scores: the mean KL divergence at a high temperature."""
+    student_log, teacher_log = (logits.div(TEMPERATURE).log_softmax(1) for logits in (scores, teacher))
+    return TEMPERATURE**2 * F.kl_div(student_log, teacher_log, reduction="batchmean", log_target=True)
 
 
 @torch.enable_grad()
-def distil(model: nn.Module, batches: Iterable[tuple[Batch, Tensor]], steps: int, rate: float) -> None:
-    """Train a dense model on `steps` batches, each with its teacher's scores.
+def distil(
+    model: nn.Module,
+    batches: Iterable[tuple[Batch, Tensor]],
+    steps: int,
+    rate: float,
+    weight_decay: float = WEIGHT_DECAY,
+) -> None:
+    """Train a dense model with AdamW on `steps` batches, each of which comes with its teacher's scores.
 
-    Embeddings stay as they are. Beside the teacher's, their changed rows would show which ids the log held.
+    Embeddings are not trained. By comparing them with the teacher's, anyone could see which ids the log held.
     """
     for module in model.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             module.requires_grad_(False)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    optimiser = torch.optim.AdamW(weights, betas=(0.9, 0.99), weight_decay=DECAY, fused=True)
+    optimiser = torch.optim.AdamW(weights, betas=(0.9, 0.99), weight_decay=weight_decay, fused=True)
     for step, (x, teacher) in enumerate(batches):
-        optimiser.param_groups[0]["lr"] = rate * min((step + 1) / 20, 1, (1 - step / steps) / 0.7)
+        schedule = min((step + 1) / WARM_UP_STEPS, 1, (1 - step / steps) / DECAYING_SHARE)
+        optimiser.param_groups[0]["lr"] = rate * schedule
         optimiser.zero_grad()
         divergence(model(x), teacher).backward()
         optimiser.step()

@@ -16,7 +16,7 @@ from neuroevo.cascade.group import Member
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.models.frozen import Frozen, Reading
 from neuroevo.cascade.signature import Signature
-from neuroevo.cascade.stage import StageSpec
+from neuroevo.cascade.stage import Origin, StageSpec
 from neuroevo.cli.main import main
 from neuroevo.core.batches import take, tensors_of
 from neuroevo.data.featurizer import Bag, Featurizer, Moments, Spectrum
@@ -49,7 +49,8 @@ def cascade_of(models, signature, x, fallback):
     link(models)
     pool = [Member(f"model {number}", model) for number, model in enumerate(models)]
     guard = Guard.behind_featurizer(CPU) if signature.featurizer else Guard.around(x)
-    plans = [StageSpec(one.name, Combination((number,))) for number, one in enumerate(pool)]
+    origins = [Origin.INDEPENDENT if member.is_graph else Origin.DISTILLED for member in pool]
+    plans = [StageSpec(pool[n].name, Combination((n,)), origin=origin) for n, origin in enumerate(origins)]
     for number, stage in enumerate(Cascade(signature, guard, pool, plans).stages):
         margins = stage(x).diff().abs().flatten().unique()
         plans[number] = plans[number]._replace(threshold=float(margins[2 * len(margins) // 3 :][:2].mean()))

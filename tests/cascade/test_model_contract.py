@@ -11,7 +11,6 @@ from torch import nn
 import neuroevo
 from neuroevo import Cascade, Graph, InputError
 from neuroevo.backends.c_source import to_c
-from neuroevo.backends.onnx_copies import float_copy
 from neuroevo.candidates.families import FOREST, fit_family
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.group import Member, ModelGroup
@@ -28,6 +27,9 @@ from neuroevo.nets.margin import margin
 from neuroevo.runs.export.onnx_model import to_onnx
 from neuroevo.runs.kinds import KINDS
 from neuroevo.runs.storage import model_files
+from neuroevo.runtimes.model import is_external
+from neuroevo.runtimes.onnx.model import OnnxModel
+from neuroevo.runtimes.registry import runtime_of
 
 X = torch.rand(60, 1, 4, 4, generator=torch.Generator().manual_seed(0))
 POOLING = Pooling(kind="mean", height=2, width=2)
@@ -53,7 +55,7 @@ MAKERS = {
     "neighbours": lambda: family("neighbours"),
     "boosting": lambda: family("boosting"),
     "forest": lambda: family("forest"),
-    "onnx": lambda: float_copy(dense(*perceptron(4, 5, 3))),
+    "onnx": lambda: OnnxModel(dense(*perceptron(4, 5, 3)).exported(POOLED[:2]).SerializeToString(), 35),
     "custom": lambda: prepare(ModelSettings(model=nn.Sequential(nn.Flatten(), nn.Linear(16, 3))), "abc", X),
 }
 
@@ -97,6 +99,16 @@ def test_it_answers_where_it_is_sure_and_each_row_pays_for_what_ran(case):
     assert (out.macs[sure] == model.macs + pooling * (model.kind != "custom")).all()
     assert (out.macs[~sure] == model.macs + pooling + 2).all()
     assert torch.equal(torch.cat([cascade.predict(row).label for row in X.split(1)]), out.label)
+
+
+def test_it_scores_chosen_rows_and_gives_its_cost(case):
+    model, scores, _ = case
+    x, rows = X if is_external(model) else POOLED, np.array([1, 4, 5])
+    assert min(runtime_of(model).cost(model, model.macs, x[:1])) > 0
+    if model.kind != "graph":
+        found, state = model.run(x, rows)
+        torch.testing.assert_close(torch.as_tensor(found), scores[rows])
+        assert state is None
 
 
 def test_it_is_saved_and_loaded(case, tmp_path):

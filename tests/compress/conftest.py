@@ -1,14 +1,50 @@
 """Tiny random models of the kinds that users bring, each traced once."""
 
+from functools import cached_property
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from neuroevo.compress.whole import Copier
+from neuroevo.compress.build import Builder
+from neuroevo.compress.fixed_plans import FLOAT
+from neuroevo.compress.job import CompressionJob
+from neuroevo.compress.plan import Plan
+from neuroevo.compress.transforms.exits import EarlyExits
+from neuroevo.compress.transforms.quantise import Quantise
 from neuroevo.data.log import Log
-from neuroevo.runtimes.model import run_batched
+
+
+class Built:
+    """The compressed models of one module. They share one trace, and each is built when it is first read."""
+
+    def __init__(self, model, x, batch_size=32):
+        self.job = CompressionJob(model, x, batch_size=batch_size, budget=0.01)
+        self.scores, self._quantise = self.job.scores, Quantise()
+        self._builder = Builder(self.job, [FLOAT, Plan("", [self._quantise]), Plan("", [self._quantise])])
+        (self.float,) = self.build()
+
+    def build(self, *transforms):
+        return self._builder.build(Plan("", transforms))
+
+    @cached_property
+    def int8(self):
+        return self.build(self._quantise)[0]
+
+    @cached_property
+    def chain(self):
+        return self.build(self._quantise, EarlyExits())
+
+    def time_ratio(self):
+        """The estimated time of the int8 model, relative to the float model's."""
+        return self.job.row_seconds(self.int8) / self.job.row_seconds(self.float)
+
+
+@pytest.fixture(scope="session")
+def build():
+    return Built
 
 
 class Block(nn.Module):
@@ -54,7 +90,7 @@ def pictures():
         x = F.interpolate(torch.rand(600, 3, 2, 2), 24, mode="bilinear")
         model = residual_network().eval()
         model[-2].train()(model[:-2](x))
-    return model.eval(), x, Copier(model, x, run_batched(model, x), 32)
+    return model.eval(), x, Built(model, x)
 
 
 @pytest.fixture(scope="session")
@@ -69,4 +105,4 @@ def sentences():
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model, x = Reader().eval(), Log.read(fetch, len(rows))
-    return model, x, Copier(model, x, run_batched(model, x), 1)
+    return model, x, Built(model, x, 1)

@@ -1,4 +1,4 @@
-"""Copies of the user's model in a whole run, which has no labels."""
+"""Compressed versions of the user's model in a whole run, which has no labels."""
 
 import pickle
 from functools import partial
@@ -11,11 +11,11 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 import neuroevo
+from neuroevo.compress.transforms import distil
 from neuroevo.evolve.search import SearchSettings
 from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.measure import latency
-from neuroevo.pipeline import api, flow
-from neuroevo.pipeline import compression as copies
+from neuroevo.pipeline import api, compression, flow
 
 BUDGET = 0.1
 
@@ -33,24 +33,26 @@ def offered(cascade):
     return {*cascade.report["guarantee"]["dropped"], *(stage.name for stage in cascade.stages)}
 
 
-def test_a_run_makes_each_copy_once_and_serves_what_it_certified(pictures, tmp_path, monkeypatch):
+def test_a_run_builds_each_plan_once_and_serves_what_it_certified(pictures, tmp_path, monkeypatch):
     model, x, _ = pictures
-    monkeypatch.setattr(copies, "SLIM_MACS", 2e9)
-    monkeypatch.setattr(copies, "VIEWS_PER_ROW", 2)
+    monkeypatch.setattr(distil, "MAX_TRAINING_MACS", 2e9)
+    monkeypatch.setattr(compression, "MAX_SAMPLES_PER_ROW", 2)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(flow, "assemble", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         fit(x, model, tmp_path / "run")
-    for maker in ("_onnx_copies", "_slim"):
-        monkeypatch.setattr(copies, maker, None)
+    monkeypatch.setattr(compression, "Builder", None)
     cascade = fit(x, model, tmp_path / "run")
 
     assert {"slim copy", "exit 1", "int8 copy", "float copy", "net1"} <= offered(cascade)
-    assert cascade.report["guarantee"]["certified"] and any(stage.onnx_model for stage in cascade.stages)
+    assert cascade.report["guarantee"]["certified"] and any(stage.model for stage in cascade.stages)
     assert cascade.report["copies"]["int8"]["disagreement"] < BUDGET
     assert set(cascade.report["latency"][0]["copy_seconds"]) == {"float", "int8"}
     new = x.flip(3)
     found = neuroevo.load(tmp_path / "run", model).predict(new)
     assert torch.equal(found.scores, cascade.predict(new).scores)
+    assert [stage.plan for stage in neuroevo.load(tmp_path / "run", model).stages] == [
+        stage.plan for stage in cascade.stages
+    ]
     assert (found.stage < len(cascade.stages)).float().mean() > 0.9
     assert (found.label != model(new).argmax(1)).float().mean() < BUDGET
 
@@ -59,7 +61,7 @@ def test_a_run_makes_each_copy_once_and_serves_what_it_certified(pictures, tmp_p
     assert sent.fallback is None and torch.equal(sent.predict(new).label[answered], found.label[answered])
 
     assert (cascade.predict(100 * new[:5]).stage == len(cascade.stages)).all()  # outside the guard
-    first = next(number for number, stage in enumerate(cascade.stages) if stage.onnx_model)
+    first = next(number for number, stage in enumerate(cascade.stages) if not stage.differentiable)
     reached = new[found.stage >= first][:5]
     torch.testing.assert_close(cascade(reached.clone().requires_grad_()), cascade.fallback(reached))
 

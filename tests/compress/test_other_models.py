@@ -1,8 +1,7 @@
-"""Copies of models that are recurrent, in another precision, or on ragged signals."""
+"""Compressing models that are recurrent, in another precision, or on ragged signals."""
 
 from itertools import pairwise
 
-import numpy as np
 import onnx
 import pytest
 import torch
@@ -10,11 +9,10 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 
 from neuroevo.cascade.cost import TimeCost
-from neuroevo.compress.precision import in_float32, is_coarse
-from neuroevo.compress.whole import Copier
+from neuroevo.compress.precision import in_float32_on_cpu, is_half_precision
+from neuroevo.compress.transforms.exits import EarlyExits
 from neuroevo.core.batches import take
 from neuroevo.data.log import Log, collated
-from neuroevo.runtimes.model import run_batched
 
 
 def signals(lengths):
@@ -38,10 +36,10 @@ class Recurrent(nn.Module):
         return x.amax(0) + cell[-1] / lengths[:, None]
 
 
-def test_packed_sequences_are_copied_for_any_rows_and_lengths():
+def test_packed_sequences_are_traced_for_any_rows_and_lengths(build):
     torch.manual_seed(0)
     model, x, new = Recurrent().eval(), signals([3, 7, 5]), collated(signals([2, 20, 1, 9]))
-    expected, twin = model(new), Copier(model, x, run_batched(model, x), 1).float_copy
+    expected, twin = model(new), build(model, x).float
     torch.testing.assert_close(twin(new), expected)
     torch.testing.assert_close(twin(take(new, [2])), expected[2:3])
     assert torch.equal(model(new), expected)
@@ -58,21 +56,20 @@ class Convolved(nn.Module):
         return (self.end(second) + first).sum(2)[:, :3]
 
 
-def test_split_channels_are_copied_and_no_exit_fixes_the_length_that_most_rows_have():
+def test_split_channels_are_traced_and_no_exit_fixes_the_length_that_most_rows_have(build):
     torch.manual_seed(0)
     model, x = Convolved().eval(), signals([200] * 30 + [5])
-    copier = Copier(model, x, run_batched(model, x), 32)
-    *_, rest = copier.stages(copier.source, np.random.default_rng(0))
+    *_, rest = build(model, x).build(EarlyExits())
     new = collated(signals([7, 9]))
     torch.testing.assert_close(rest(new), model(new))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
-def test_another_precision_is_copied_from_float32_and_left_as_it_is(dtype):
+def test_another_precision_is_compressed_from_float32_and_left_as_it_is(dtype):
     model, rows = nn.Linear(4, 3).to(dtype), torch.randn(5, 4).to(dtype)
-    twin, x = in_float32(model, Log.read(lambda positions: rows[positions], 5))
-    assert model.weight.dtype == dtype and is_coarse(model) == (dtype != torch.float64)
-    assert x.layout.is_plain and not is_coarse(twin)
+    twin, x = in_float32_on_cpu(model), Log.read(lambda positions: rows[positions], 5).in_float32()
+    assert model.weight.dtype == dtype and is_half_precision(model) == (dtype != torch.float64)
+    assert x.layout.is_plain and not is_half_precision(twin)
     torch.testing.assert_close(twin(collated(x)), model(rows).float(), atol=0.02, rtol=0)
 
 
@@ -86,17 +83,17 @@ class Bags(nn.Module):
         return torch.cat([self.mean(tokens), self.sum(tokens, per_sample_weights=tokens / 2)], 1)
 
 
-def test_bags_of_embeddings_are_copied_without_a_loop():
+def test_bags_of_embeddings_are_traced_without_a_loop(build):
     tokens, model = {"cat": torch.tensor([[1, 2, 0], [0, 0, 0], [8, 8, 3]])}, Bags().eval()
-    twin = Copier(model, Log.read(lambda rows: take(tokens, rows), 3), model(tokens), 1).float_copy
+    twin = build(model, Log.read(lambda rows: take(tokens, rows), 3)).float
     torch.testing.assert_close(twin(tokens), model(tokens))
     assert "Loop" not in {node.op_type for node in onnx.load_from_string(twin.content).graph.node}
 
 
-def test_a_3d_convolution_is_not_expected_to_gain_from_onnxruntime():
+def test_a_3d_convolution_is_not_expected_to_gain_from_onnxruntime(build):
     model, x = nn.Sequential(nn.Conv3d(4, 16, 3), nn.Flatten()).eval(), torch.randn(3, 4, 12, 12, 12)
-    copier = Copier(model, x, run_batched(model, x), 32)
-    assert copier.seconds(copier.float_copy) > TimeCost(32, x[:1]).to_beat(model, copier.float_copy.macs)
+    built = build(model, x)
+    assert built.job.row_seconds(built.float) > TimeCost(32, x[:1]).to_beat(model, built.float.macs)
 
 
 class LastWord(nn.Module):
@@ -109,14 +106,14 @@ class LastWord(nn.Module):
         return self.words(tokens.gather(1, lengths[:, None] - 1)[:, 0])
 
 
-def test_a_real_token_that_looks_like_padding_is_kept():
+def test_a_real_token_that_looks_like_padding_is_kept(build):
     rows = [torch.arange(1, length + 1) for length in (2, 5, 3)]
 
     def fetch(places):
         return pad_sequence([rows[one] for one in places], True), torch.tensor([2, 5, 3])[places]
 
     model, x = LastWord().eval(), Log.read(fetch, 3)
-    twin = Copier(model, x, run_batched(model, x), 1).float_copy
+    twin = build(model, x).float
     new = torch.tensor([[4, 5, 0, 0]]), torch.tensor([3])
     assert twin.padding
     torch.testing.assert_close(twin(new), model(new))

@@ -1,4 +1,4 @@
-"""The float and 8-bit copies and their exits, against the PyTorch model that they were made from."""
+"""The float and int8 models and their exits, against the PyTorch model that they were made from."""
 
 import os
 import signal
@@ -15,12 +15,13 @@ from neuroevo.cascade.assemble import Components
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.group import Member
 from neuroevo.cascade.guard import Guard
-from neuroevo.cascade.harm import flip_chance, lead_error
+from neuroevo.cascade.harm import flip_chance
+from neuroevo.cascade.outputs import Classification
 from neuroevo.cascade.routing import route
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import StageSpec
+from neuroevo.compress.transforms.quantise import Quantise
 from neuroevo.compress.weights import rounded_weights
-from neuroevo.compress.whole import Copier
 from neuroevo.core.batches import take
 from neuroevo.data.featurizer import Featurizer
 from neuroevo.data.log import collated, layout_of, typical
@@ -28,20 +29,14 @@ from neuroevo.data.rows import Rows
 from neuroevo.nets.macs import counted
 from neuroevo.nets.margin import margin
 from neuroevo.runtimes.model import run_batched
+from neuroevo.runtimes.onnx.graph import OnnxGraph
 from neuroevo.runtimes.onnx.model import OnnxModel
 
 
 @pytest.fixture(scope="module", params=["pictures", "sentences"])
 def made(request):
-    model, x, copier = request.getfixturevalue(request.param)
-    graph = copier.int8_graph()
-    return (
-        model,
-        x,
-        copier,
-        copier.stages(graph)[0],
-        copier.stages(graph, np.random.default_rng(0)),
-    )
+    model, x, built = request.getfixturevalue(request.param)
+    return model, x, built, built.int8, built.chain
 
 
 def parts_of(models, fallback, x, classes):
@@ -61,13 +56,26 @@ def operators(model):
     return [node.op_type for node in onnx.load_from_string(model.content).graph.node]
 
 
-def test_the_copies_give_the_models_scores_for_its_macs(made):
-    model, x, copier, int8, _ = made
-    torch.testing.assert_close(run_batched(copier.float_copy, x), copier.scores, atol=1e-3, rtol=0)
-    assert 1e-4 < (run_batched(int8, x) - copier.scores).std() < 0.1 * copier.scores.std()
-    assert len(int8.content) < 0.6 * len(copier.float_copy.content)
-    assert copier.float_copy.macs == int8.macs == pytest.approx(counted(model, typical(x)).macs / 2, rel=0.01)
-    assert copier.seconds(int8) < copier.seconds(copier.float_copy) or "MatMulInteger" in operators(int8)
+def test_both_precisions_give_the_models_scores_for_its_macs(made):
+    model, x, built, int8, _ = made
+    torch.testing.assert_close(run_batched(built.float, x), built.scores, atol=1e-3, rtol=0)
+    assert 1e-4 < (run_batched(int8, x) - built.scores).std() < 0.1 * built.scores.std()
+    assert len(int8.content) < 0.6 * len(built.float.content)
+    assert built.float.macs == int8.macs == pytest.approx(counted(model, typical(x)).macs / 2, rel=0.01)
+
+
+def test_every_layer_but_the_last_has_int8_weights(made):
+    model, _, _, int8, _ = made
+    graph = OnnxGraph(onnx.load_from_string(int8.content))
+    sizes = [array.size for array in graph.constants.values() if array.dtype == np.int8 and array.ndim > 1]
+    weights = [weight for name, weight in model.named_parameters() if weight.ndim > 1 and "words" not in name]
+    last = min(weights, key=torch.numel)
+    assert sum(sizes) == sum(map(torch.numel, weights)) - last.numel()
+
+
+def test_int8_is_expected_to_be_faster_for_convolutions_and_for_wide_dense_layers(pictures, build):
+    wide = nn.Sequential(nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 2))
+    assert pictures[2].time_ratio() < 0.6 and build(wide, torch.randn(8, 512)).time_ratio() < 0.6
 
 
 def test_a_row_has_the_same_scores_in_any_batch(made):
@@ -81,11 +89,11 @@ def test_a_row_has_the_same_scores_in_any_batch(made):
 
 
 def test_exits_learn_the_answers_and_the_rest_goes_on_from_them(made):
-    _, x, copier, int8, (*exits, rest) = made
+    _, x, built, int8, (*exits, rest) = made
     assert len(exits) >= 2 and rest.before == tuple(exits)
     torch.testing.assert_close(run_batched(rest, x), run_batched(int8, x), atol=1e-5, rtol=0)
     assert int8.macs < sum(one.macs for one in (*exits, rest)) < 1.3 * int8.macs  # nothing is run twice
-    answers = copier.scores.argmax(1)
+    answers = built.scores.argmax(1)
     for one in exits:
         assert (
             run_batched(one, x).argmax(1) == answers
@@ -96,8 +104,8 @@ def test_exits_learn_the_answers_and_the_rest_goes_on_from_them(made):
 
 @pytest.mark.parametrize("kept", [(0, 1, -1), (1, -1), (-1,), (0,)])
 def test_any_of_the_exits_make_a_cascade_that_runs_each_part_once(made, kept, monkeypatch):
-    model, x, copier, _, chain = made
-    x, classes = x[:60], "abcd"[: copier.scores.shape[1]]
+    model, x, built, _, chain = made
+    x, classes = x[:60], "abcd"[: built.scores.shape[1]]
     parts = parts_of(chain, model, x, classes)
     scores = [run_batched(chain[number], x) for number in kept]
     margins = np.stack([margin(one, len(classes)) for one in scores])
@@ -117,19 +125,19 @@ def test_any_of_the_exits_make_a_cascade_that_runs_each_part_once(made, kept, mo
     found, stage = cascade.predict(collated(x)), route(margins, thresholds)
     assert found.stage.tolist() == stage.tolist()
     assert sum(seen) == sum((stage >= number).sum() for number in range(len(kept)))
-    expected = torch.stack([*scores, copier.scores[:60]])[stage, np.arange(60)]
+    expected = torch.stack([*scores, built.scores[:60]])[stage, np.arange(60)]
     torch.testing.assert_close(found.scores, expected, atol=0.02, rtol=0)
     assert sum(cascade.macs_by_stage[:-1]) == sum(
         one.macs for one in (*chain[kept[-1]].before, chain[kept[-1]])
     )
     cascade.compiled = False
     assert cascade.predict(collated(x)).stage.tolist() == stage.tolist()
-    rows = ScoredRows.by(model, Rows(x, copier.scores[:60].argmax(1), np.arange(60)))
+    rows = ScoredRows.by(model, Rows(x, built.scores[:60].argmax(1), np.arange(60)))
     for strictest in (None, thresholds.tolist()):
         assert route(answers_of(cascade, rows, strictest).margin, thresholds).tolist() == stage.tolist()
 
 
-def test_a_layer_that_rounding_ruins_stays_in_float():
+def test_a_layer_that_rounding_ruins_stays_in_float(build):
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         layers = [one for _ in range(4) for one in (nn.Conv1d(32, 32, 9, padding=4), nn.Tanh())]
@@ -141,9 +149,10 @@ def test_a_layer_that_rounding_ruins_stays_in_float():
             layer.weight *= 2
         x[:, 0] *= 300  # a channel that sets the range, and that the model ignores
         model[0].weight[:, 0] = 0
-    copier = Copier(model, x, run_batched(model, x), 32)
-    whole, mixed = (copier.stages(copier.int8_graph(budget))[0] for budget in (None, 0.01))
-    errors = [(run_batched(one, x) - copier.scores).std() for one in (whole, mixed)]
+    built = build(model, x)
+    whole, mixed, by_hand = (built.build(Quantise(layers))[0] for layers in ((), None, (0,)))
+    assert mixed.content == by_hand.content
+    errors = [(run_batched(one, x) - built.scores).std() for one in (whole, mixed)]
     assert errors[1] < errors[0] / 10
     assert [operators(one).count("QuantizeLinear") for one in (whole, mixed)] == [8, 6]
 
@@ -155,34 +164,34 @@ def test_the_rounding_errors_of_a_kernel_cancel():
     assert np.abs(error).max() < 1 and np.abs(error.sum((2, 3))).max() <= 0.501
 
 
-def test_the_noise_of_a_copy_foretells_how_many_answers_it_changes():
+def test_the_noise_of_a_model_foretells_how_many_answers_it_changes():
     rng = np.random.default_rng(0)
     teacher = torch.tensor(rng.normal(size=(40_000, 2)))
     scores = teacher + torch.tensor(rng.laplace(0, 0.05, (40_000, 1)) * [1, 0])
-    expected = flip_chance(margin(scores, 2).numpy(), lead_error(scores, teacher).abs().mean().item()).sum()
+    noise = Classification(2).confidence_error(scores, teacher).abs().mean().item()
+    expected = flip_chance(margin(scores, 2).numpy(), noise).sum()
     assert expected == pytest.approx((scores.argmax(1) != teacher.argmax(1)).sum().item(), rel=0.1)
-    assert lead_error(torch.tensor([[3.0, 1, 0]]), torch.tensor([[2.0, 2.5, 0]])).item() == 2.5
 
 
-def test_another_copy_may_stand_between_an_exit_and_the_rest(made):
-    model, x, copier, int8, chain = made
-    x, classes, models = x[:20], "abcd"[: copier.scores.shape[1]], [*chain, int8]
+def test_another_model_may_stand_between_an_exit_and_the_rest(made):
+    model, x, built, int8, chain = made
+    x, classes, models = x[:20], "abcd"[: built.scores.shape[1]], [*chain, int8]
     order = [0, len(chain), len(chain) - 1]
     plans = [StageSpec(str(n), Combination((n,)), t) for n, t in zip(order, [1e9, 1e9, 0], strict=True)]
     cascade = parts_of(models, model, x, classes).cascade(plans)
-    found = answers_of(cascade, ScoredRows.by(model, Rows(x, copier.scores[:20].argmax(1), np.arange(20))))
+    found = answers_of(cascade, ScoredRows.by(model, Rows(x, built.scores[:20].argmax(1), np.arange(20))))
     expected = [margin(run_batched(models[n], x), len(classes)) for n in order]
     np.testing.assert_allclose(found.margin, expected, atol=1e-4)
     np.testing.assert_allclose(cascade.predict(collated(x)).margin, expected[-1], atol=0.02)
 
 
 def test_padding_is_not_computed(sentences, monkeypatch):
-    _, x, copier = sentences
+    _, x, built = sentences
     seen, on_arrays, batch = [], OnnxModel.on_arrays, collated(x[:200])
     monkeypatch.setattr(
         OnnxModel, "on_arrays", lambda one, feeds: seen.append(feeds["tokens"].size) or on_arrays(one, feeds)
     )
-    torch.testing.assert_close(copier.float_copy(batch), copier.scores[:200], atol=1e-3, rtol=0)
+    torch.testing.assert_close(built.float(batch), built.scores[:200], atol=1e-3, rtol=0)
     assert (
         batch["mask"].sum() <= sum(seen) < 1.2 * batch["mask"].sum() < batch["mask"].numel()
         and len(seen) < 10
@@ -191,10 +200,10 @@ def test_padding_is_not_computed(sentences, monkeypatch):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_worker_can_run_and_free_a_copy(pictures, monkeypatch):
-    _, x, copier = pictures
+def test_a_forked_worker_can_run_and_free_a_model(pictures, monkeypatch):
+    _, x, built = pictures
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    model, feeds = OnnxModel(copier.float_copy.content, 1), {"x": x[:2].numpy()}
+    model, feeds = OnnxModel(built.float.content, 1), {"x": x[:2].numpy()}
     (expected,) = model.on_arrays(feeds)
     if not (child := os.fork()):
         same = False
@@ -207,14 +216,13 @@ def test_a_forked_worker_can_run_and_free_a_copy(pictures, monkeypatch):
     assert os.waitpid(child, 0)[1] == 0
 
 
-def test_float_operators_between_convolutions_make_an_8_bit_copy_dearer():
+def test_float_operators_between_convolutions_make_int8_more_expensive(build):
     def seconds(between):
         layers = [one for _ in range(3) for one in (nn.Conv1d(16, 16, 3), between())]
         model, x = (
             nn.Sequential(*layers, nn.Flatten(), nn.Linear(16 * 994, 2)).eval(),
             torch.rand(4, 16, 1000),
         )
-        copier = Copier(model, x, run_batched(model, x), 32)
-        return copier.seconds(copier.stages(copier.int8_graph())[0]) / copier.seconds(copier.float_copy)
+        return build(model, x).time_ratio()
 
     assert seconds(nn.ReLU) < 0.6 and seconds(nn.Hardswish) > 1

@@ -79,7 +79,7 @@ def test_a_frozen_model_gets_a_cheaper_drop_in_whose_pooling_is_counted(tmp_path
 def test_what_would_make_the_guarantee_worthless_stops_the_run():
     with pytest.raises(InputError, match="never saw"):
         neuroevo.fit_cascade(images(2000, 0), fallback=network(), settings=QUICK)
-    with pytest.raises(InputError, match="100% of the held-out rows are copies"):
+    with pytest.raises(InputError, match="100% of the held-out rows are duplicates"):
         neuroevo.fit_cascade(images(900, 0), images(900, 0), network(), settings=QUICK)
     with pytest.raises(InputError, match="no better than chance"):
         fit(network(flipped=True))

@@ -16,7 +16,7 @@ from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 from torch import nn
 
 from neuroevo.backends.onnx_builder import IR_VERSION, OPSET, Builder
-from neuroevo.backends.onnx_modules import MAX_BYTES, exported_module, run_module
+from neuroevo.backends.onnx_modules import exported_module, run_module
 from neuroevo.backends.onnx_networks import pooled, run_graphs
 from neuroevo.backends.onnx_operations import run_formula
 from neuroevo.cascade.group import ModelGroup
@@ -29,7 +29,8 @@ from neuroevo.runs.export.onnx_inputs import ROWS, declared, example_for, layout
 from neuroevo.runs.export.onnx_lengths import for_stages
 from neuroevo.runs.export.onnx_traces import check_trace
 from neuroevo.runtimes.model import is_external
-from neuroevo.runtimes.onnx.model import STATE, OnnxModel
+from neuroevo.runtimes.onnx.model import STATE
+from neuroevo.runtimes.onnx.tracing import MAX_BYTES
 
 PRODUCER = "neuroevo"
 FLOAT, DOUBLE, INTEGER = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT64
@@ -162,7 +163,7 @@ class _Router:
             needed = {model for stage in stages[number + 1 :] for model in stage.plan.combination.reads}
             kept = {model: take(value) for model, value in known.items() if model in needed}
             later = [model for stage in stages[number + 1 :] if stage.group for model in stage.group.others]
-            resumed = any(isinstance(model, OnnxModel) and model.resumes for model in later)
+            resumed = any(model.reads_state for model in later)
             handed = {name: take(value) for name, value in state.items() if resumed}
             return self._from_stage(
                 op, number + 1, Arriving(raw, take(rows.features), take(rows.veto), kept, handed)

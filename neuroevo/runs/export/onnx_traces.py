@@ -10,13 +10,14 @@ import torch
 from onnx import ModelProto
 from torch import Tensor, nn
 
-from neuroevo.backends.onnx_modules import SEPARATOR, size_bounds
-from neuroevo.compress.fidelity import differing_shape, longest_axis
+from neuroevo.backends.onnx_modules import SEPARATOR
 from neuroevo.core.batches import Batch, tensors_of
 from neuroevo.core.errors import InputError
 from neuroevo.core.failures import tolerating_errors
 from neuroevo.data.layout import Field, Layout
+from neuroevo.runtimes.onnx.fidelity import differing_shape, longest_axis
 from neuroevo.runtimes.onnx.graph import OnnxGraph
+from neuroevo.runtimes.onnx.tracing import size_bounds
 
 LONGEST = 4096  # of a bound that is tried
 TOKENS = 8  # made-up tokens are below it

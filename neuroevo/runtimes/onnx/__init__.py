@@ -1,1 +1,1 @@
-"""Running models in onnxruntime."""
+"""The onnxruntime runtime: tracing a module to ONNX, editing the graph, and running it on a CPU."""

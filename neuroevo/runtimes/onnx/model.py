@@ -1,9 +1,9 @@
-"""A model that onnxruntime runs on the CPU."""
+"""A stage model that onnxruntime runs on the CPU."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -11,26 +11,35 @@ from torch import Tensor
 
 from neuroevo.core.batches import ONLY, Batch, first_of, n_rows, tensors_of
 from neuroevo.core.failures import raise_if_transient
-from neuroevo.runtimes.model import Saved, TorchModel
+from neuroevo.data.layout import Layout
+from neuroevo.runtimes.chains import Relay
+from neuroevo.runtimes.model import Saved, Scores, StageModel, State
 from neuroevo.runtimes.onnx.sessions import run_and_release, session_of
 from neuroevo.runtimes.onnx.unpadding import Padding, in_groups
 
-STATE = "state/"  # begins the name of a value that one model hands to the next
-CALL_BYTES = 2**19  # of the inputs of one call, so that what is made of them stays in the cache
-CALL_PAIRS = 2**21  # of tokens in one call, as onnxruntime holds the attention of each to each
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+STATE = "state/"  # the prefix of the values that one part of a chain passes to the next
+MAX_CALL_BYTES = 2**19  # of input in one call, so that the intermediate values stay in the cache
+MAX_CALL_PAIRS = 2**21  # pairs of tokens in one call, as onnxruntime stores the whole attention matrix
 
 
-class OnnxModel(TorchModel):
-    """A batch to `[N, classes]` scores, by a serialised ONNX graph. It gives no gradient.
+class OnnxModel(StageModel):
+    """Maps a batch to `[N, classes]` scores with an ONNX graph. It gives no gradients.
 
-    An `external` one reads the task's raw input, like the fallback. The graph's first output is the scores.
-    Any others are a hidden state, which a later model that has this one `before` it goes on from.
-    `seconds` is its modelled time for each row and for each call. It skips any `padding`.
+    Args:
+        content: the serialised graph. Its first output is the scores, and any others are a hidden state.
+        macs, external, seconds: as in `StageModel`.
+        padding: the fields of a `Padding`, if the model may skip padded tokens.
+
+    Raises:
+        ValueError: if onnxruntime cannot run the graph, or if the graph refers to other files or libraries.
     """
 
     kind = "onnx"
-    # Set by the stage that serves it. Rows on which onnxruntime fails then get so many NaN, and are deferred.
-    n_scores: int | None = None
+    runtime = "onnxruntime"
+    _n_scores: int | None = None  # known once a stage holds the model
 
     def __init__(
         self,
@@ -41,171 +50,179 @@ class OnnxModel(TorchModel):
         padding: Sequence[Any] | None = None,
     ) -> None:
         super().__init__()
-        self.macs, self.external, self.seconds = macs, external, seconds and tuple(seconds)
+        self.macs = macs
+        self.external = external
+        self.seconds = seconds and tuple(seconds)
         self.padding = Padding(*padding) if padding else None
-        self.before: tuple[OnnxModel, ...] = ()  # the first is the first to run
-        self._hold(content)
+        self._open(content)
 
-    def _hold(self, content: bytes) -> None:
-        import onnx
-
-        from neuroevo.runtimes.onnx.saturation import add_zero_points
-
-        model = onnx.ModelProto()
+    def _open(self, content: bytes) -> None:
         try:
-            model.ParseFromString(content)
-            _check_plain(model)
-            if add_zero_points(model.graph):
-                content = model.SerializeToString()
-            self.content, self._sessions = content, dict[int, Any]()
-            types = {one.name: one.type.tensor_type.elem_type for one in model.graph.input}
-            self.inputs = {name: onnx.helper.tensor_dtype_to_np_dtype(kind) for name, kind in types.items()}
-            axes = {one.name: one.type.tensor_type.shape.dim[1:2] for one in model.graph.input}
-            self.ragged = [name for name, second in axes.items() if second and not second[0].dim_value]
-            self.outputs = [one.name for one in model.graph.output]
-            self._convolves = any(node.op_type == "Conv" for node in model.graph.node)
-            self._attends = bool(self.ragged) and _has_attention(model.graph)
+            self._read_graph(content)
+            self._sessions: dict[int, Any] = {}  # by the number of threads
             self._session()
         except ImportError:
             raise
-        except Exception as error:  # those of protobuf and of onnxruntime share no other base
+        except Exception as error:  # the errors of protobuf and onnxruntime share no other base class
             raise_if_transient(error)
             raise ValueError(f"onnxruntime cannot run it: {error}") from error
 
+    def _read_graph(self, content: bytes) -> None:
+        import onnx  # it is slow to import, and many cascades do not need it
+
+        from neuroevo.runtimes.onnx.saturation import add_zero_points
+
+        model = onnx.load_from_string(content)
+        _check_self_contained(model)
+        self.content = model.SerializeToString() if add_zero_points(model.graph) else content
+        types = {value.name: value.type.tensor_type for value in model.graph.input}
+        self.inputs = {name: onnx.helper.tensor_dtype_to_np_dtype(types[name].elem_type) for name in types}
+        second_axes = {name: tensor_type.shape.dim[1:2] for name, tensor_type in types.items()}
+        self.ragged = [name for name, axis in second_axes.items() if axis and not axis[0].dim_value]
+        self.outputs = [value.name for value in model.graph.output]
+        self.reads_state = any(name.startswith(STATE) for name in self.inputs)
+        self.writes_state = len(self.outputs) > 1
+        self._has_convolution = any(node.op_type == "Conv" for node in model.graph.node)
+        self._has_attention = bool(self.ragged) and _has_attention(model.graph)
+
     def _session(self) -> Any:
-        if (threads := torch.get_num_threads()) not in self._sessions:
-            self._sessions[threads] = (self._convolves and _trunk_of(self.content)) or session_of(
-                self.content
-            )
+        threads = torch.get_num_threads()
+        if threads not in self._sessions:
+            faster = _vnni_session(self.content) if self._has_convolution else None
+            self._sessions[threads] = faster or session_of(self.content)
         return self._sessions[threads]
 
-    @property
-    def resumes(self) -> bool:
-        return any(name.startswith(STATE) for name in self.inputs)
+    def forward(self, x: Batch) -> Tensor:
+        """Return the `[N, classes]` scores. The earlier parts of its chain are run first."""
+        count = n_rows(x)
+        if not count:  # some operators refuse an empty batch
+            one_row = {name: tensor.new_zeros(1, *tensor.shape[1:]) for name, tensor in tensors_of(x).items()}
+            return self(one_row)[:0]
+        relay = Relay(x)
+        rows = np.arange(count)
+        for part in (*self.before, self):
+            scores = relay.scores(part, rows)
+        like = first_of(x)
+        return torch.from_numpy(scores).to(like.device, like.dtype if like.dtype is torch.float64 else None)
+
+    def run(self, batch: Batch, rows: np.ndarray, state: State | None = None) -> tuple[Scores, State | None]:
+        try:
+            scores, *hidden = self._outputs_for(batch, rows, state or {})
+        except Exception as error:  # onnxruntime's errors share no other base class
+            raise_if_transient(error)
+            if self._n_scores is None:
+                raise
+            # In a stage, NaN defers the rows. The empty state makes the later parts of the chain fail too.
+            return np.full((len(rows), self._n_scores), np.nan, np.float32), {} if self.writes_state else None
+        return scores, dict(zip(self.outputs[1:], hidden, strict=True)) if hidden else None
+
+    def _outputs_for(self, batch: Batch, rows: np.ndarray, state: State) -> list[np.ndarray]:
+        arrays = {name: _array(tensor) for name, tensor in tensors_of(batch).items()}
+        feeds = {}
+        for name, dtype in self.inputs.items():
+            array = state[name] if name.startswith(STATE) else arrays[name if name in arrays else ONLY]
+            feeds[name] = np.ascontiguousarray(array if len(array) == len(rows) else array[rows], dtype)
+        if self.padding:
+            lengths = self.padding.lengths(arrays)[rows]
+            return in_groups(self.on_arrays, feeds, self.ragged, lengths, self.padding)
+        return self.on_arrays(feeds)
 
     def on_arrays(self, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
-        """All its outputs, with none of the time that tensors take."""
-        session, largest = self._session(), max(feeds.values(), key=lambda array: array.nbytes)
-        pairs = feeds[self.ragged[0]].shape[1] ** 2 if self._attends else 0
-        if largest.nbytes <= CALL_BYTES and pairs * len(largest) <= CALL_PAIRS:
+        """Return all the outputs of the graph for these inputs. A large batch runs in several calls."""
+        session = self._session()
+        largest = max(feeds.values(), key=lambda array: array.nbytes)
+        pairs = feeds[self.ragged[0]].shape[1] ** 2 if self._has_attention else 0
+        if largest.nbytes <= MAX_CALL_BYTES and pairs * len(largest) <= MAX_CALL_PAIRS:
             return session.run(self.outputs, feeds)
-        size = max(min(CALL_BYTES * len(largest) // largest.nbytes, CALL_PAIRS // max(pairs, 1)), 1)
-        run = partial(run_and_release, session) if pairs > CALL_PAIRS else session.run
+        size = max(min(MAX_CALL_BYTES * len(largest) // largest.nbytes, MAX_CALL_PAIRS // max(pairs, 1)), 1)
+        run = partial(run_and_release, session) if pairs > MAX_CALL_PAIRS else session.run
         parts = (
             run(self.outputs, {name: array[start : start + size] for name, array in feeds.items()})
             for start in range(0, len(largest), size)
         )
         return list(map(np.concatenate, zip(*parts, strict=True)))
 
-    def forward(self, x: Batch) -> Tensor:
-        """Alone, it runs the models before it too."""
-        first = first_of(x)
-        if not (n := n_rows(x)):  # some operators refuse an empty batch
-            return self({name: one.new_zeros(1, *one.shape[1:]) for name, one in tensors_of(x).items()})[:0]
-        relay, rows = Relay(x), np.arange(n)
-        scores = [relay.scores(model, rows) for model in (*self.before, self)][-1]
-        return torch.from_numpy(scores).to(
-            first.device, first.dtype if first.dtype is torch.float64 else None
+    def serve_in_stage(self, n_scores: int) -> None:
+        self._n_scores = n_scores
+
+    def joined_with(self, earlier: Sequence[Any]) -> "OnnxModel":
+        from neuroevo.runtimes.onnx.graph import OnnxGraph
+
+        chain = [*earlier, self]
+        whole, *later = (OnnxGraph(part.exported(None)) for part in chain)
+        # All the parts were cut from one graph, so a name means the same value in each.
+        for previous, graph in zip(earlier, later, strict=True):
+            whole.nodes = whole.needed_for(previous.outputs[1:])  # this drops the head of its exit
+            computed = {node.output[0] for node in whole.nodes}
+            whole.nodes += [node for node in graph.nodes if node.output[0] not in computed]
+            whole.constants |= graph.constants
+            whole.inputs |= {name: info for name, info in graph.inputs.items() if name not in computed}
+        seconds = [sum(column) for column in zip(*(part.seconds or (0, 0) for part in chain), strict=True)]
+        macs = sum(part.macs for part in chain)
+        return OnnxModel(whole.model(self.outputs), macs, self.external, seconds, self.padding)
+
+    def exported(self, example: Batch, layout: Layout | None = None) -> "ModelProto":
+        import onnx
+
+        return onnx.load_from_string(self.content)
+
+    def saved(self) -> Saved:
+        data = {"external": self.external, "seconds": self.seconds, "padding": self.padding}
+        return Saved(data, {"onnx": self.get_extra_state()})
+
+    @classmethod
+    def restored(cls, saved: Saved) -> "OnnxModel":
+        """Rebuild a model from the result of `saved`, to which the run folder has added its MACs."""
+        data, tensors = saved
+        content = tensors["onnx"].numpy().tobytes()
+        return cls(
+            content, int(data["macs"]), bool(data["external"]), data.get("seconds"), data.get("padding")
         )
 
     def get_extra_state(self) -> Tensor:
         return torch.frombuffer(bytearray(self.content), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
-        self._hold(state.cpu().numpy().tobytes())
+        self._open(state.cpu().numpy().tobytes())
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_sessions": {}}
-
-    def saved(self) -> Saved:
-        return Saved(
-            {"external": self.external, "seconds": self.seconds, "padding": self.padding},
-            {"onnx": self.get_extra_state()},
-        )
-
-    @classmethod
-    def restored(cls, saved: Saved) -> "OnnxModel":
-        data, tensors = saved
-        return cls(
-            tensors["onnx"].numpy().tobytes(),
-            int(data["macs"]),
-            bool(data["external"]),
-            data.get("seconds"),
-            data.get("padding"),
-        )
-
-
-def _has_attention(graph: Any) -> bool:
-    """Whether it multiplies two matrices of which neither holds weights."""
-    weights = {tensor.name for tensor in graph.initializer}
-    return any(node.op_type == "MatMul" and weights.isdisjoint(node.input) for node in graph.node)
-
-
-def _trunk_of(content: bytes) -> Any:
-    """None where onnxruntime alone must run the model, or does so as fast."""
-    import onnx
-
-    from neuroevo.runtimes.onnx.vnni import Trunk, Unsuited
-
-    with suppress(Unsuited):
-        return Trunk(onnx.load_from_string(content))
-    return None
-
-
-class Relay:
-    """A batch on its way through ONNX models, each of which gets some of the rows of the one before."""
-
-    def __init__(self, batch: Batch) -> None:
-        self._raw = {name: _array(tensor) for name, tensor in tensors_of(batch).items()}
-        self._state: dict[str, np.ndarray] = {}
-        self._rows = np.arange(0)  # of the state
-
-    def scores(self, model: OnnxModel, rows: np.ndarray) -> np.ndarray:
-        """The model's scores for the rows at these sorted positions."""
-        try:
-            return self._run(model, rows)
-        except Exception as error:  # onnxruntime's errors share no other base
-            raise_if_transient(error)
-            if model.n_scores is None:
-                raise
-            if len(model.outputs) > 1:
-                self._state = {}  # so the models that would go on from it fail too
-            return np.full((len(rows), model.n_scores), np.nan, np.float32)
-
-    def _run(self, model: OnnxModel, rows: np.ndarray) -> np.ndarray:
-        feeds = {}
-        for name, dtype in model.inputs.items():
-            if name.startswith(STATE):
-                array, places = self._state[name], self._rows.searchsorted(rows)
-            else:
-                array, places = self._raw[name if name in self._raw else ONLY], rows
-            feeds[name] = np.ascontiguousarray(array if len(places) == len(array) else array[places], dtype)
-        if model.padding:
-            lengths = model.padding.lengths(self._raw)[rows]
-            scores, *state = in_groups(model.on_arrays, feeds, model.ragged, lengths, model.padding)
-        else:
-            scores, *state = model.on_arrays(feeds)
-        if state:
-            self._state, self._rows = dict(zip(model.outputs[1:], state, strict=True)), rows
-        return scores
 
 
 def _array(tensor: Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
 
 
-def _check_plain(model: Any) -> None:
-    """A graph may name files for its weights, and operators that load libraries. Ours do neither."""
-    for part in _parts(model):
-        if part.DESCRIPTOR.name == "NodeProto" and part.domain not in ("", "ai.onnx"):
-            raise ValueError(f"{part.domain}.{part.op_type} is not a standard operator")
-        if part.DESCRIPTOR.name == "TensorProto" and (part.data_location or part.external_data):
+def _has_attention(graph: Any) -> bool:
+    """Return whether the graph multiplies two matrices of which neither is a weight."""
+    weights = {tensor.name for tensor in graph.initializer}
+    return any(node.op_type == "MatMul" and weights.isdisjoint(node.input) for node in graph.node)
+
+
+def _vnni_session(content: bytes) -> Any:
+    """Return a session that uses the VNNI kernel, or None if that is impossible or would be no faster."""
+    import onnx
+
+    from neuroevo.runtimes.onnx.vnni import Unsuited, VnniSession
+
+    with suppress(Unsuited):
+        return VnniSession(onnx.load_from_string(content))
+    return None
+
+
+def _check_self_contained(model: Any) -> None:
+    """Refuse a graph that could read files or load libraries. Loading a run must do neither."""
+    for message in _all_messages(model):
+        if message.DESCRIPTOR.name == "NodeProto" and message.domain not in ("", "ai.onnx"):
+            raise ValueError(f"{message.domain}.{message.op_type} is not a standard operator")
+        if message.DESCRIPTOR.name == "TensorProto" and (message.data_location or message.external_data):
             raise ValueError("it keeps weights in another file")
 
 
-def _parts(message: Any) -> Iterator[Any]:
+def _all_messages(message: Any) -> Iterator[Any]:
+    """Yield a protobuf message, and all the messages that are nested in it."""
     yield message
     for field, value in message.ListFields():
         if field.message_type:
-            for part in [value] if hasattr(value, "ListFields") else value:
-                yield from _parts(part)
+            for child in [value] if hasattr(value, "ListFields") else value:
+                yield from _all_messages(child)

@@ -208,7 +208,7 @@ def _kernel() -> Any:
     raise Unsuited
 
 
-class Trunk:
+class VnniSession:
     """It is run like a session of onnxruntime. Making it raises `Unsuited`, unless it would be faster."""
 
     def __init__(self, model: ModelProto) -> None:

@@ -1,4 +1,4 @@
-"""The compiled copy, the slim copy, and the views that they learn from."""
+"""The compiled model, the slim model, and the augmented samples that it learns from."""
 
 import copy
 
@@ -10,15 +10,26 @@ from torch import nn
 from neuroevo import SparseNet
 from neuroevo.cascade.models.custom import prepare
 from neuroevo.cascade.models.settings import ModelSettings
-from neuroevo.compress.slim import Shrunk, Skipped, slimmed
+from neuroevo.compress.job import CompressionJob
+from neuroevo.compress.transforms.blocks import DropBlocks, Skipped
+from neuroevo.compress.transforms.distil import Distil
+from neuroevo.compress.transforms.resolution import Downsampled, LowerResolution
 from neuroevo.data.log import collated
-from neuroevo.runtimes.unrolling import unrolled
-from neuroevo.train.distillation import distil, divergence
-from neuroevo.train.views import views_of
+from neuroevo.runtimes.runtime import NotApplicable
+from neuroevo.runtimes.sparse import unrolled
+from neuroevo.train.augmented import with_default_augmentation
+from neuroevo.train.distillation import divergence
 
 
 def frozen(model, x, **settings):
     return prepare(ModelSettings(model=model, **settings), (), x)
+
+
+def transformed(job, *transforms):
+    model = job.editable_model()
+    for transform in transforms:
+        model = transform.apply(model, job, np.random.default_rng(0))
+    return model
 
 
 SMALL = {
@@ -63,29 +74,40 @@ def test_any_other_network_gets_no_graph(middle):
 
 
 @pytest.mark.parametrize("cheap", [0, 0.03])
-def test_a_slim_copy_is_small_learns_and_leaves_the_model_alone(pictures, cheap, monkeypatch):
-    monkeypatch.setattr("neuroevo.compress.slim.CHEAP", cheap)
-    model, x, copier = pictures
+def test_a_slim_model_is_small_learns_and_leaves_the_model_alone(pictures, cheap):
+    model, x, built = pictures
     before, fallback = copy.deepcopy(model.state_dict()), frozen(model, x)
-    twin, macs = slimmed(fallback, x[:32])
-    assert macs < fallback.macs / 7 and isinstance(twin.model, Shrunk) == (not cheap)
+    job = CompressionJob(fallback, x, built.scores)
+    twin = transformed(job, LowerResolution(cheap), DropBlocks())
+    assert job.count_macs(twin) < fallback.macs / 7 and isinstance(twin.model, Downsampled) == (not cheap)
     assert 1 <= sum(isinstance(one, Skipped) for one in twin.modules()) <= 3
-    start = divergence(twin(x), copier.scores).item()
-    distil(twin, ((x[n % 10 :: 10], copier.scores[n % 10 :: 10]) for n in range(40)), 40, 0.01)
-    assert divergence(twin(x), copier.scores) < start / 2
+    start = divergence(twin(x), built.scores).item()
+    Distil(steps=40).apply(twin, job, np.random.default_rng(0))
+    assert divergence(twin(x), built.scores) < start / 2
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not model.training and all(one.grad is None for one in model.parameters())
 
 
-def test_a_model_that_cannot_shrink_gets_no_slim_copy():
+def test_a_model_that_cannot_shrink_gets_no_slim_model():
     x = torch.rand(20, 1, 24, 24)
-    assert slimmed(frozen(nn.Sequential(nn.Flatten(), nn.Linear(576, 3)), x), x) is None
+    job = CompressionJob(frozen(nn.Sequential(nn.Flatten(), nn.Linear(576, 3)), x), x)
+    with pytest.raises(NotApplicable):
+        transformed(job, LowerResolution(), DropBlocks())
+
+
+def test_a_plan_can_name_the_blocks_to_drop(pictures):
+    model, x, _ = pictures
+    blocks = model[2]
+    expected = nn.Sequential(*model[:2], blocks[0], blocks[2], *model[3:])(x[:4])
+    torch.testing.assert_close(
+        transformed(CompressionJob(model, x), DropBlocks(blocks=(1, 2)))(x[:4]), expected
+    )
 
 
 @pytest.mark.parametrize("shape", [(2, 300), (3, 24, 24)])
-def test_views_begin_with_the_rows_and_are_the_same_whenever_they_are_fetched(shape):
+def test_augmented_samples_begin_with_the_rows_and_are_the_same_whenever_they_are_fetched(shape):
     x = torch.rand(10, *shape)
-    views = views_of(x, 50, np.random.default_rng(0))
-    whole = collated(views)
+    samples = with_default_augmentation(x, 50, np.random.default_rng(0))
+    whole = collated(samples)
     assert torch.equal(whole[:10], x) and len(whole.flatten(1).unique(dim=0)) > 40
-    torch.testing.assert_close(collated(views[[33, 2]]), whole[[33, 2]])
+    torch.testing.assert_close(collated(samples[[33, 2]]), whole[[33, 2]])

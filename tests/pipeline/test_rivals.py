@@ -6,9 +6,6 @@ import torch
 from rich.console import Console
 
 import neuroevo
-from neuroevo import SparseNet
-from neuroevo.candidates import rivals
-from neuroevo.cascade.models.dense import DenseNetwork, perceptron
 from neuroevo.cli.config import composed, settings_of
 from neuroevo.cli.main import main
 from neuroevo.core import checkpoints
@@ -91,7 +88,7 @@ def test_training_resumes_exactly_and_reads_neither_calibration_nor_test_rows(
     with pytest.raises(KeyboardInterrupt):
         get_rivals(job, fallback, None)
     assert weights_of(get_rivals(job, fallback, None)) == unbroken
-    assert written.count("rival.MLPs") == 1 and torch.equal(torch.get_rng_state(), state)
+    assert written.count("rival.MLP 16") == 1 and torch.equal(torch.get_rng_state(), state)
 
 
 def test_on_images_each_certified_rival_is_saved_and_does_what_its_figures_say(quick, tmp_path, capsys):
@@ -133,20 +130,6 @@ def test_on_images_each_certified_rival_is_saved_and_does_what_its_figures_say(q
 def test_the_main_cascade_is_unchanged_by_rivals(result, blobs, quick):
     alone = flow.run(blobs(), settings_of(composed([*quick, *BRIEF])))
     assert model_files(alone.cascade) == model_files(result.cascade)
-
-
-def test_an_mlp_and_its_graph_are_one_function():
-    mlp, x = DenseNetwork(perceptron(5, 4, 3, 2), (5,), torch.zeros(5), torch.ones(5)), torch.randn(9, 5)
-    torch.testing.assert_close(SparseNet(graph := rivals.as_graph(mlp))(x), mlp(x))
-    assert graph.macs == mlp.macs == 5 * 4 + 4 * 3 + 3 * 2
-
-
-@pytest.mark.parametrize("shape", [(1, 28, 28), (3, 32, 21), (1, 8, 8), (2, 3, 40), (1, 1, 1)])
-def test_the_small_cnns_fit_any_image(shape):
-    x, cnns = torch.rand(4, *shape), rivals.small_cnns(shape, 10)
-    nets = [DenseNetwork(layers, shape, x.mean(), x.std()) for layers in cnns.values()]
-    assert [net(x).shape for net in nets] == [(4, 10)] * 3
-    assert shape != (1, 28, 28) or nets[-1].macs == 117_632
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Our 8-bit convolutions against onnxruntime's, which must give the same bits."""
+"""The VNNI kernel's int8 convolutions against onnxruntime's, which must give the same bits."""
 
 import numpy as np
 import onnx
@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
-from neuroevo.compress.int8 import Quantiser
+from neuroevo.compress.quantiser import Quantiser
 from neuroevo.kernels import vnni
 from neuroevo.runtimes.onnx import vnni as trunk
 from neuroevo.runtimes.onnx.graph import OnnxGraph
@@ -54,15 +54,15 @@ def quantised(shape, layers, rng, **options):
 @given(st.sampled_from([(1, 37), (3, 9, 14), (20, 5, 3)]), st.lists(LAYER, min_size=1, max_size=3))
 def test_any_layers_give_onnxruntimes_scores(shape, layers):
     model, x = quantised(shape, layers, np.random.default_rng(0))
-    assert isinstance(model._session(), trunk.Trunk)
+    assert isinstance(model._session(), trunk.VnniSession)
     expected = session_of(model.content).run(None, {"x": x.numpy()})[0]
     np.testing.assert_array_equal(model(x), expected)
 
 
 def test_a_residual_network_in_threads(pictures, monkeypatch):
-    _, x, copier = pictures
-    (model,) = copier.stages(copier.int8_graph())
-    assert isinstance(model._session(), trunk.Trunk)
+    _, x, built = pictures
+    model = built.int8
+    assert isinstance(model._session(), trunk.VnniSession)
     expected = session_of(model.content).run(None, {"x": x[:50].numpy()})[0]
     monkeypatch.setattr(trunk, "THREAD_MACS", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
@@ -74,9 +74,9 @@ def test_a_residual_network_in_threads(pictures, monkeypatch):
 def test_what_the_kernel_lacks_is_left_to_onnxruntime(monkeypatch):
     rng, layers = np.random.default_rng(0), [(16, 3, 1, True)]
     model, x = quantised((3, 9, 9), layers, rng, dilations=[2, 2])
-    assert not isinstance(model._session(), trunk.Trunk) and model(x).isfinite().all()
+    assert not isinstance(model._session(), trunk.VnniSession) and model(x).isfinite().all()
     monkeypatch.setattr(vnni, "is_supported", lambda: False)
-    assert not isinstance(quantised((3, 9, 9), layers, rng)[0]._session(), trunk.Trunk)
+    assert not isinstance(quantised((3, 9, 9), layers, rng)[0]._session(), trunk.VnniSession)
 
 
 @pytest.mark.parametrize("strides", [[0, 0], [-1, -1]])
@@ -86,4 +86,4 @@ def test_strides_that_would_lead_outside_the_arena_are_refused(strides):
     for one in next(node for node in graph.graph.node if node.op_type == "Conv").attribute:
         one.ints[:] = strides if one.name == "strides" else [0] * 4
     with pytest.raises(trunk.Unsuited):
-        trunk.Trunk(graph)
+        trunk.VnniSession(graph)

@@ -1,0 +1,106 @@
+"""Carrying out plans."""
+
+from collections import Counter
+from collections.abc import Iterable
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import torch
+
+from neuroevo.cascade.group import Member
+from neuroevo.cascade.stage import Origin
+from neuroevo.compress.job import CompressionJob
+from neuroevo.compress.plan import GraphTransform, Plan, Transform
+from neuroevo.core.seeds import generator
+from neuroevo.runtimes.model import Model
+from neuroevo.runtimes.registry import RUNTIMES
+from neuroevo.runtimes.runtime import Runtime
+
+Steps = tuple[Transform | Runtime, ...]
+
+
+class Compressed(NamedTuple):
+    """A model that a plan has produced: the whole result, or one part of a chain with early exits."""
+
+    name: str
+    model: Any
+    origin: Origin
+    plan: Plan
+
+    @property
+    def member(self) -> Member:
+        """The model as a member of a cascade's pool."""
+        return Member(self.name, self.model)
+
+
+def named_parts(plan: Plan, models: list[Model]) -> list[Compressed]:
+    """Give names and origins to the models that a plan has produced. All but the last are early exits."""
+    parts = [
+        Compressed(plan.exit_name.format(name=plan.name, number=number), model, Origin.DISTILLED, plan)
+        for number, model in enumerate(models[:-1], 1)
+    ]
+    origin = Origin.ROUNDED if plan.only_rounds else Origin.DISTILLED
+    return parts + [Compressed(plan.name, model, origin, plan) for model in models[-1:]]
+
+
+class Builder:
+    """Builds the given plans for one job.
+
+    Where several plans begin with the same transform objects, that beginning is computed once. So the float
+    and the int8 model share one trace, and a narrow network continues from the training of a wider one.
+    """
+
+    def __init__(self, job: CompressionJob, plans: Iterable[Plan]) -> None:
+        self.job = job
+        all_steps = list(map(_steps_of, plans))
+        self._uses = Counter(_key(steps[: end + 1]) for steps in all_steps for end in range(len(steps)))
+        self._shared: dict[tuple[int, ...], Any] = {}
+
+    def build(self, plan: Plan) -> list[Model]:
+        """Return the plan's model or, if it has early exits, its parts in the order in which they run.
+
+        Raises:
+            NotApplicable: if the plan does not suit the job's model. The user's code and the exporter may
+                raise any other error.
+        """
+        return self._result(_steps_of(plan)).models
+
+    def _result(self, steps: Steps) -> Any:
+        key = _key(steps)
+        if key in self._shared:
+            return self._shared[key]
+        result = self._last_step(steps)
+        if result is None:
+            raise TypeError(f"{type(steps[-1]).__name__}.apply returned None, and must return the model")
+        if self._uses[key] > 1:
+            self._shared[key] = result
+        return result
+
+    def _last_step(self, steps: Steps) -> Any:
+        job = self.job
+        earlier, step = steps[:-1], steps[-1]
+        model = self._result(earlier) if earlier else job.model
+        if isinstance(step, Runtime):
+            with job.progress.waiting("Compiling"):
+                return step.compile(model, job)
+        if step.edits_model and not isinstance(step, GraphTransform):
+            if not earlier:
+                model = job.editable_model()
+            elif _key(earlier) in self._shared:
+                model = deepcopy(model)
+        # A transform that occurs twice in a plan must not draw the same numbers again.
+        repeats = sum(type(other) is type(step) for other in earlier)
+        stream = (step.stream or type(step).__name__) + (f" {repeats}" if repeats else "")
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(job.seed)
+            return step.apply(model, job, generator(job.seed, stream))
+
+
+def _steps_of(plan: Plan) -> Steps:
+    """Return the plan's transforms, with its runtime between those of the module and those of the graph."""
+    on_module = [transform for transform in plan.transforms if not isinstance(transform, GraphTransform)]
+    return *on_module, RUNTIMES[plan.runtime], *plan.transforms[len(on_module) :]
+
+
+def _key(steps: Steps) -> tuple[int, ...]:
+    return tuple(map(id, steps))  # a user's transform may not be hashable

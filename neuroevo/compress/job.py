@@ -1,0 +1,119 @@
+"""What transforms work with: the model to compress, and the samples that it should keep its answers on."""
+
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from neuroevo.cascade.outputs import Classification, OutputSpec
+from neuroevo.core.batches import Batch
+from neuroevo.core.failures import tolerating_errors
+from neuroevo.core.progress import Progress
+from neuroevo.data.inputs import subsample
+from neuroevo.data.log import Inputs, batch_size_for, collated, without_long_rows
+from neuroevo.nets.macs import counted
+from neuroevo.runtimes.cost import Cost
+from neuroevo.runtimes.model import TorchModel, run_batched
+from neuroevo.train.featurizers import padding_of
+from neuroevo.train.trainer import Trainer
+
+MIN_SAMPLE_ROWS = 16
+MAX_SAMPLE_ROWS = 64
+
+
+@dataclass(frozen=True)
+class CompressionJob:
+    """One model to compress, with its training samples. Many plans can be built from one job.
+
+    Attributes:
+        model: the fallback. It is never changed.
+        x: the training rows, perhaps followed by augmented samples. This is a tensor, or a `Log` from which
+            `neuroevo.data.log.collated(x[positions])` makes a batch.
+        known_scores: the fallback's scores for them, if they have been computed. Read `scores` instead.
+        cluster: for each row, the number of its cluster of related rows.
+        batch_size: the batch size at which the cascade will serve.
+        budget: the share of the answers that the cascade may change.
+        seed: the seed of the run.
+        n_outputs: the outputs of an evolved net. Only the sparse runtime needs it.
+        external: whether `x` is the task's raw input, and not its pooled features.
+        trainer: the trainer of the sparse nets, on the same samples. Only the rivals' transforms need it.
+        progress: where a slow transform shows how far it is.
+    """
+
+    model: nn.Module
+    x: Inputs
+    known_scores: Tensor | None = None
+    cluster: np.ndarray | None = None
+    batch_size: int = 1
+    budget: float = 0.0
+    seed: int = 0
+    n_outputs: int = 0
+    external: bool = True
+    trainer: Trainer | None = None
+    progress: Progress = field(default_factory=Progress)
+
+    @cached_property
+    def scores(self) -> Tensor:
+        """The fallback's `[N, classes]` scores for `x`, on the device of `x`."""
+        scores = run_batched(self.model, self.x) if self.known_scores is None else self.known_scores
+        return scores.to(self.x.device)
+
+    @property
+    def output(self) -> OutputSpec:
+        """The meaning of the scores."""
+        return Classification(self.scores.shape[1])
+
+    @cached_property
+    def tokens(self) -> tuple[str, int] | None:
+        """For padded token sequences, the name of the input that holds them and the id of the padding."""
+        return padding_of(self.x)
+
+    @property
+    def sample_size(self) -> int:
+        """The number of rows in a batch that is small enough for training."""
+        return min(MAX_SAMPLE_ROWS, max(batch_size_for(self.x), MIN_SAMPLE_ROWS))
+
+    @cached_property
+    def sample(self) -> Batch:
+        """One such batch, on which a transform can try out its changes."""
+        return collated(without_long_rows(self.x[subsample(len(self.x), self.sample_size)]))
+
+    @cached_property
+    def macs(self) -> float:
+        """The fallback's MACs per row, as `count_macs` counts them."""
+        return self.count_macs(self.model)
+
+    def count_macs(self, model: nn.Module) -> float:
+        """Return the MACs per row of `model` on the sample, or infinity if it fails on the sample."""
+        with tolerating_errors():
+            return counted(model, self.sample, 2).macs // 2
+        return float("inf")
+
+    def row_seconds(self, model: Any) -> float:
+        """Return the expected latency per row of a compiled model, at the batch size of serving."""
+        return Cost(*model.seconds).mean(1, self.batch_size)
+
+    def affordable_rows(self, model: Any, limit: "SampleBudget") -> np.ndarray:
+        """Return the positions of as many rows of `x` as a compiled model can run within the limit."""
+        count = np.clip(limit.seconds / Cost(*model.seconds).row, limit.min_rows, limit.max_rows)
+        return subsample(len(self.x), int(count))
+
+    def editable_model(self) -> nn.Module:
+        """Return a duplicate of the fallback, in eval mode, that can be changed, trained and traced."""
+        model = self.model.traceable(self.sample) if isinstance(self.model, TorchModel) else self.model
+        duplicate = deepcopy(model).eval()
+        for child in duplicate.children():  # the wrapper around a user's model ignores eval()
+            child.eval()
+        return duplicate
+
+
+@dataclass(frozen=True)
+class SampleBudget:
+    """How many rows one pass may use: those that fit into the estimated seconds, within the two limits."""
+
+    seconds: float
+    min_rows: int
+    max_rows: int

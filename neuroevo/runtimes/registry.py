@@ -1,0 +1,21 @@
+"""The runtimes by name."""
+
+from typing import Any
+
+from neuroevo.nets.graph import Graph
+from neuroevo.runtimes.model import StageModel
+from neuroevo.runtimes.onnx.runtime import OnnxRuntime
+from neuroevo.runtimes.runtime import Runtime, TorchRuntime
+from neuroevo.runtimes.sparse import SparseRuntime
+
+RUNTIMES = {runtime.name: runtime for runtime in (TorchRuntime(), SparseRuntime(), OnnxRuntime())}
+
+
+def runtime_of(model: Any, compiled: bool = True) -> Runtime:
+    """Return the runtime that runs a stage model, a graph or any other module.
+
+    `compiled` says whether the sparse kernels are in use. Without them, PyTorch runs the graphs too.
+    """
+    if isinstance(model, StageModel):
+        return RUNTIMES[model.runtime]
+    return RUNTIMES[SparseRuntime.name if compiled and isinstance(model, Graph) else TorchRuntime.name]
