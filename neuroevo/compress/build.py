@@ -43,7 +43,7 @@ def named_parts(plan: Plan, models: list[Model]) -> list[Compressed]:
     return parts + [Compressed(plan.name, model, origin, plan) for model in models[-1:]]
 
 
-class Builder:
+class PlanBuilder:
     """Builds the given plans for one job.
 
     Where several plans begin with the same transform objects, that beginning is computed once. So the float

@@ -61,7 +61,7 @@ class GraphTransform(Transform):
 
 @dataclass(frozen=True)
 class Plan:
-    """The description of one compressed model. `build.Builder` carries it out.
+    """The description of one compressed model. `build.PlanBuilder` carries it out.
 
     Attributes:
         name: the name of the model in reports.

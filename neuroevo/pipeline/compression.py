@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from neuroevo.cascade.stage import Origin
-from neuroevo.compress.build import Builder, Compressed, named_parts
+from neuroevo.compress.build import Compressed, PlanBuilder, named_parts
 from neuroevo.compress.fixed_plans import COMPILED, FLOAT, INT8, INT8_WITH_EXITS, SLIM, plan_for
 from neuroevo.compress.job import CompressionJob
 from neuroevo.compress.plan import Plan
@@ -130,7 +130,7 @@ class PlanRunner:
     ) -> None:
         self._context = context
         self._checkpoints = context.checkpoints.within(folder)
-        self._builder = cache(lambda: Builder(make_job(), plans))
+        self._builder = cache(lambda: PlanBuilder(make_job(), plans))
 
     def run(self, plan: Plan, description: str | None = None) -> list[Compressed]:
         """Return the plan's parts, or none. `description` replaces its name in the note about a failure."""

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from neuroevo.compress.build import Builder
+from neuroevo.compress.build import PlanBuilder
 from neuroevo.compress.fixed_plans import FLOAT
 from neuroevo.compress.job import CompressionJob
 from neuroevo.compress.plan import Plan
@@ -23,7 +23,7 @@ class Built:
     def __init__(self, model, x, batch_size=32):
         self.job = CompressionJob(model, x, batch_size=batch_size, budget=0.01)
         self.scores, self._quantise = self.job.scores, Quantise()
-        self._builder = Builder(self.job, [FLOAT, Plan("", [self._quantise]), Plan("", [self._quantise])])
+        self._builder = PlanBuilder(self.job, [FLOAT, Plan("", [self._quantise]), Plan("", [self._quantise])])
         (self.float,) = self.build()
 
     def build(self, *transforms):

@@ -40,7 +40,7 @@ def test_a_run_builds_each_plan_once_and_serves_what_it_certified(pictures, tmp_
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(flow, "assemble", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         fit(x, model, tmp_path / "run")
-    monkeypatch.setattr(compression, "Builder", None)
+    monkeypatch.setattr(compression, "PlanBuilder", None)
     cascade = fit(x, model, tmp_path / "run")
 
     assert {"slim copy", "exit 1", "int8 copy", "float copy", "net1"} <= offered(cascade)

@@ -12,7 +12,7 @@ import neuroevo
 from neuroevo import CompressionJob, InputError, Plan, Settings, Transform
 from neuroevo.cascade.stage import Origin
 from neuroevo.cli.main import main
-from neuroevo.compress.build import Builder, named_parts
+from neuroevo.compress.build import PlanBuilder, named_parts
 from neuroevo.compress.fixed_plans import INT8_WITH_EXITS, SLIM
 from neuroevo.compress.transforms.quantise import Quantise
 from neuroevo.evolve.search import SearchSettings
@@ -39,10 +39,10 @@ def test_plans_share_their_common_beginning_and_change_neither_each_other_nor_th
     model, shared = nn.Linear(3, 2), AddNoise()
     plans = [Plan("twice", (shared, AddNoise()), "torch"), Plan("once", (shared,), "torch")]
     job, before, state = CompressionJob(model, torch.randn(9, 3)), model.bias.clone(), torch.get_rng_state()
-    builder = Builder(job, plans)
+    builder = PlanBuilder(job, plans)
     (twice,), (once,) = map(builder.build, plans)
     assert shared.calls == 1 and torch.equal(model.bias, before) and torch.equal(torch.get_rng_state(), state)
-    assert torch.equal(once.bias, Builder(job, []).build(plans[1])[0].bias)
+    assert torch.equal(once.bias, PlanBuilder(job, []).build(plans[1])[0].bias)
     assert not torch.allclose(twice.bias - once.bias, once.bias - before)  # each use has its own stream
 
 
