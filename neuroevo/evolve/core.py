@@ -7,7 +7,7 @@ come from.
 import operator
 from collections.abc import Generator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -15,12 +15,17 @@ from neuroevo.core.checkpoints import copied
 from neuroevo.core.ranks import Ranks
 from neuroevo.core.seeds import generator
 from neuroevo.evolve.evaluator import Evaluator
-from neuroevo.evolve.population import SearchSpace
+from neuroevo.evolve.population import Population, SearchSpace
 from neuroevo.evolve.tuners.base import Generation, Tuned, Tuner
 from neuroevo.nets.batch import GraphBatch
 
-if TYPE_CHECKING:
-    from neuroevo.evolve.loop import GraphDesigner
+
+class PopulationFactory(Protocol):
+    """The part of a `GraphDesigner` that the core needs."""
+
+    name: ClassVar[str]
+
+    def population(self, space: SearchSpace, rng: np.random.Generator) -> Population: ...
 
 
 class SearchCore:
@@ -42,7 +47,7 @@ class SearchCore:
 
     def __init__(
         self,
-        designer: "GraphDesigner",
+        designer: PopulationFactory,
         space: SearchSpace,
         tuner: Tuner | None,
         seed: int,

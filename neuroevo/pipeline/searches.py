@@ -22,8 +22,9 @@ from neuroevo.measure.search_cost import SearchCost, Stopwatch
 from neuroevo.nets.graph import Graph
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
+from neuroevo.runtimes.chains import whole_chains
 from neuroevo.runtimes.cost import Cost
-from neuroevo.runtimes.onnx.model import OnnxModel
+from neuroevo.runtimes.model import StageModel
 from neuroevo.train.distillation import TeacherLogits, teacher_logits
 
 SELECTING_COST = 2.0  # the GA and GP designers' penalty for an input; a column of noise gains about 0.5
@@ -70,8 +71,7 @@ def start_searches(
         targets.scaled(rows) if targets else rows
         for rows in map(context.pooled, (context.splits.train, context.splits.validation))
     )
-    whole = [model for _, model in compressed if isinstance(model, OnnxModel) and len(model.outputs) == 1]
-    chains = [(*last.before, last) for last in whole]
+    chains = whole_chains(model for _, model in compressed)
     edges = min((sum(context.cost.in_edges(part, 0) for part in chain) for chain in chains), default=0)
     problem = Problem(
         train=train,
@@ -89,7 +89,7 @@ def start_searches(
         ranks=context.ranks,
     )
     has_thin_classes = settings.certified and context.budget.thin_classes  # the user has already been told
-    if has_thin_classes or (whole and not context.has_rows_to_learn):
+    if has_thin_classes or (chains and not context.has_rows_to_learn):
         if not has_thin_classes:
             context.note(
                 "The log has too few rows for each class to evolve nets from, so only compressed models "
@@ -102,7 +102,7 @@ def start_searches(
     return Searches(searches, problem, context.progress, context.checkpoints)
 
 
-def _serving(context: Context, fallback: Fallback, chains: Sequence[Sequence[OnnxModel]]) -> Serving:
+def _serving(context: Context, fallback: Fallback, chains: Sequence[Sequence[StageModel]]) -> Serving:
     """Describe what serving a cascade costs. Each of the `chains` holds the parts of one compressed model."""
     cost = context.cost
     featurizer = context.featurizer

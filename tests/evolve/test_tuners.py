@@ -10,7 +10,7 @@ from neuroevo.evolve.neat.designer import NeatDesigner
 from neuroevo.evolve.tuners.black_box import CMATuner, GATuner
 from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.evolve.tuners.mutation import MutationTuner
-from neuroevo.evolve.tuners.weight_search import CMASearch, Effort, Tunable
+from neuroevo.evolve.tuners.weight_search import CMASearch, Tunable, TuningEffort
 
 
 @pytest.fixture
@@ -43,13 +43,15 @@ def test_a_misshapen_objective_is_named_and_nan_ranks_last():
 
 def test_cma_tunes_a_lone_bias():
     tunable = Tunable(np.array([3.0]), lambda x, _: (x[:, 0] - 1) ** 2, graph_with=lambda vector: vector)
-    search = CMASearch(tunable.start, Effort(1, 640, 16), np.random.default_rng(0))
+    search = CMASearch(tunable.start, TuningEffort(1, 640, 16), np.random.default_rng(0))
     assert tunable.tuned_by(search.run(), [None]) == pytest.approx(1, abs=0.05)
 
 
 def test_a_paused_weight_search_continues_exactly_after_pickling():
     tunable = Tunable(np.ones(3), lambda x, _: (x**2).sum(1), graph_with=lambda vector: vector)
-    whole, paused = (CMASearch(np.ones(3), Effort(1, 160, 8), np.random.default_rng(0)) for _ in range(2))
+    whole, paused = (
+        CMASearch(np.ones(3), TuningEffort(1, 160, 8), np.random.default_rng(0)) for _ in range(2)
+    )
     assert tunable.tuned_by(paused.run(0.4), [None]) is None
     resumed = pickle.loads(pickle.dumps(paused))
     np.testing.assert_array_equal(*(tunable.tuned_by(search.run(), [None]) for search in (whole, resumed)))

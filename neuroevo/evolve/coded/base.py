@@ -25,7 +25,7 @@ class Blueprint(NamedTuple):
     tag: np.ndarray  # [hidden]: a number that identifies the same neuron in related genomes
 
 
-class Member(NamedTuple):
+class Individual(NamedTuple):
     """A graph, with what is needed to pass its weights on to other structures."""
 
     graph: Graph
@@ -33,7 +33,7 @@ class Member(NamedTuple):
     dropped: np.ndarray  # the inputs that it or its ancestors did better without
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Member":
+    def from_state(cls, state: dict[str, Any]) -> "Individual":
         return cls(Graph(**state["graph"]), state["names"], state["dropped"])
 
 
@@ -54,7 +54,7 @@ class CodedPopulation(Stateful, Population):
     search: Any  # the `GA` or the `TreeSearch` that evolves the codes
 
     saved: ClassVar[tuple[str, ...]] = ("_champion", "_kept", "search")
-    rebuilt: ClassVar = {"_champion": Member, "_kept": Member}
+    rebuilt: ClassVar = {"_champion": Individual, "_kept": Individual}
 
     def __init__(self, space: SearchSpace, rng: np.random.Generator) -> None:
         if space.recurrent:
@@ -62,9 +62,9 @@ class CodedPopulation(Stateful, Population):
         self.space = space
         self.rng = rng
         self.settled = np.zeros(0, dtype=bool)
-        self._champion: Member | None = None
-        self._kept: Member | None = None
-        self._asked: list[Member] = []
+        self._champion: Individual | None = None
+        self._kept: Individual | None = None
+        self._asked: list[Individual] = []
 
     @abstractmethod
     def _propose(self) -> list[Blueprint]:
@@ -92,7 +92,7 @@ class CodedPopulation(Stateful, Population):
             self._kept = self._champion
         self._champion = self._kept
 
-    def _with_fewer_inputs(self, champion: Member) -> list[Member]:
+    def _with_fewer_inputs(self, champion: Individual) -> list[Individual]:
         """Return variants without the weakest input, without another weak one, and without several."""
         graph = champion.graph
         read = champion.graph.inputs_read
@@ -103,10 +103,10 @@ class CodedPopulation(Stateful, Population):
         variants = []
         for columns in (weakest[:1], weakest[place : place + 1], weakest[: place + 1]):
             without = graph.with_edges(~np.isin(graph.source, columns))
-            variants.append(Member(without, champion.names, np.append(champion.dropped, columns)))
+            variants.append(Individual(without, champion.names, np.append(champion.dropped, columns)))
         return variants
 
-    def _build(self, blueprint: Blueprint) -> Member:
+    def _build(self, blueprint: Blueprint) -> Individual:
         """Give a structure the champion's weights where possible, and random weights elsewhere."""
         n_inputs = self.space.n_inputs
         n_outputs = self.space.n_outputs
@@ -131,7 +131,7 @@ class CodedPopulation(Stateful, Population):
         codes = np.concatenate([np.full(n_outputs, IDENTITY), blueprint.activation]).astype(np.uint8)
         numbers = (weight.astype(np.float32), bias.astype(np.float32))
         graph = Graph(n_inputs, n_outputs, source, target, *numbers, codes)
-        return Member(graph, names, dropped)
+        return Individual(graph, names, dropped)
 
     def record(self) -> dict[str, Any]:
         return self.search.record()

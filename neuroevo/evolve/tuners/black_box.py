@@ -14,9 +14,9 @@ from neuroevo.evolve.tuners.base import Generation, Trials, Tuned, Tuner
 from neuroevo.evolve.tuners.least_squares import with_fitted_outputs
 from neuroevo.evolve.tuners.weight_search import (
     CMASearch,
-    Effort,
     GASearch,
     Tunable,
+    TuningEffort,
     WeightSearch,
     weights_and_biases,
 )
@@ -75,11 +75,11 @@ class BlackBoxTuner(Tuner):
         check_range("tuner.sigma", self.sigma, 1e-9)
 
     @abstractmethod
-    def _begin(self, start: np.ndarray, effort: Effort, rng: np.random.Generator) -> WeightSearch:
+    def _begin(self, start: np.ndarray, effort: TuningEffort, rng: np.random.Generator) -> WeightSearch:
         """Start the search for the weights of one net."""
 
-    def _effort(self, generation: Generation) -> Effort:
-        return Effort(self.sigma * 0.25**generation.progress, self.evaluations, self.population_size)
+    def _effort(self, generation: Generation) -> TuningEffort:
+        return TuningEffort(self.sigma * 0.25**generation.progress, self.evaluations, self.population_size)
 
     def tune(self, generation: Generation, evaluator: Evaluator, rng: np.random.Generator) -> Tuned:
         graphs = self._solved(generation.graphs, evaluator, rng) if self.least_squares else generation.graphs
@@ -106,7 +106,7 @@ class BlackBoxTuner(Tuner):
 
     def finish(self, champions: GraphBatch, evaluator: Evaluator, rng: np.random.Generator) -> GraphBatch:
         # In a cascade the final loss depends on a few confident mistakes, so it needs more rows.
-        effort = Effort(self.sigma / 4, FINISH_EVALUATIONS * self.evaluations, self.population_size)
+        effort = TuningEffort(self.sigma / 4, FINISH_EVALUATIONS * self.evaluations, self.population_size)
         iterations = effort.evaluations // effort.population_size
         samples = evaluator.samples(iterations, FINISH_ROWS * self.rows, rng, champions, final=True)
         tuned = self._tune_each(champions, effort, samples, evaluator, rng)
@@ -115,7 +115,7 @@ class BlackBoxTuner(Tuner):
     def _tune_each(
         self,
         graphs: GraphBatch,
-        effort: Effort,
+        effort: TuningEffort,
         samples: Sequence[Sample],
         evaluator: Evaluator,
         rng: np.random.Generator,
@@ -156,7 +156,7 @@ class BlackBoxTuner(Tuner):
 class CMATuner(BlackBoxTuner):
     """Tunes the weights of each net with CMA-ES."""
 
-    def _begin(self, start: np.ndarray, effort: Effort, rng: np.random.Generator) -> WeightSearch:
+    def _begin(self, start: np.ndarray, effort: TuningEffort, rng: np.random.Generator) -> WeightSearch:
         return CMASearch(start, effort, rng)
 
 
@@ -166,7 +166,7 @@ class GATuner(BlackBoxTuner):
 
     ga: GAOperators = field(default_factory=GAOperators)
 
-    def _begin(self, start: np.ndarray, effort: Effort, rng: np.random.Generator) -> WeightSearch:
+    def _begin(self, start: np.ndarray, effort: TuningEffort, rng: np.random.Generator) -> WeightSearch:
         generations = math.ceil(effort.evaluations / effort.population_size)
         config = self.ga.sized(effort.population_size)
         return GASearch(GA(RealCoding(start, effort.sigma), config, generations, rng), effort)

@@ -12,7 +12,7 @@ from neuroevo.core.errors import check_range
 from neuroevo.evolve.evaluator import RowEvaluator, Sample
 from neuroevo.evolve.tuners.base import EdgeGradients, Generation, SearchSize, Tuned, Tuner
 from neuroevo.evolve.tuners.black_box import better_of, streams
-from neuroevo.evolve.tuners.weight_search import CMASearch, Effort, Tunable
+from neuroevo.evolve.tuners.weight_search import CMASearch, Tunable, TuningEffort
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.modules import PopulationNet
@@ -77,7 +77,7 @@ class HybridTuner(Tuner):
         if not evaluations:
             return champions
         samples = evaluator.samples(evaluations // CMA_POPULATION, PROBE_ROWS, rng)
-        effort = Effort(0.1, evaluations, CMA_POPULATION, len(samples))
+        effort = TuningEffort(0.1, evaluations, CMA_POPULATION, len(samples))
         jobs = list(zip(champions, streams(rng, len(champions)), strict=True))
         costs = champions.sizes.tolist()
         tuned = evaluator.ranks.map(lambda job: _cma(*job, effort, samples, evaluator.device), jobs, costs)
@@ -140,7 +140,11 @@ class HybridTuner(Tuner):
 
 @torch.no_grad()
 def _cma(
-    graph: Graph, rng: np.random.Generator, effort: Effort, samples: Sequence[Sample], device: torch.device
+    graph: Graph,
+    rng: np.random.Generator,
+    effort: TuningEffort,
+    samples: Sequence[Sample],
+    device: torch.device,
 ) -> Graph:
     """Tune all the weights of a small net with CMA-ES, or the gain and bias of each output of a large one."""
     if len(graph.vector) <= SMALL_NET:

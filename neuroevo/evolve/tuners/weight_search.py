@@ -17,7 +17,7 @@ from neuroevo.optim.ga import GA
 Requests = Generator[tuple[np.ndarray, int], np.ndarray, np.ndarray | None]
 
 
-class Effort(NamedTuple):
+class TuningEffort(NamedTuple):
     """The settings of the search for one net's weights."""
 
     sigma: float  # the first step size
@@ -40,7 +40,7 @@ class GASearch(NamedTuple):
     """A `WeightSearch` by the GA. Survivors keep their losses, so all generations use the same sample."""
 
     ga: GA
-    effort: Effort
+    effort: TuningEffort
 
     def run(self, share: float = 1) -> Requests:
         while self.ga.evaluations + len(vectors := self.ga.ask()) <= share * self.effort.evaluations:
@@ -54,7 +54,7 @@ class GASearch(NamedTuple):
 class CMASearch:
     """A `WeightSearch` by CMA-ES. Its iterations use the samples in turn."""
 
-    def __init__(self, start: np.ndarray, effort: Effort, rng: np.random.Generator) -> None:
+    def __init__(self, start: np.ndarray, effort: TuningEffort, rng: np.random.Generator) -> None:
         self._start = start
         self._effort = effort
         self._iteration = 0
