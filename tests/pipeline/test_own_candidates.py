@@ -53,7 +53,9 @@ def test_the_one_that_pays_is_certified_saved_loaded_and_exported(dont_know, tmp
         "cost=macs",
         run_dir=tmp_path,
     )
-    assert cascade.report["models"] == [{"name": "network", "kind": "custom", "macs": 21}]
+    assert cascade.report["models"] == [
+        {"name": "network", "kind": "custom", "origin": "independent", "macs": 21}
+    ]
     assert cascade.report["guarantee"]["certified"] and "dear" in cascade.report["guarantee"]["dropped"]
     assert (out := cascade.predict(X)).macs.min() == 21 and torch.equal(out.label, Y)
     assert "network" in (tmp_path / "report.html").read_text()

@@ -133,9 +133,9 @@ def test_validation_rows_fix_the_list_of_thresholds_and_calibration_rows_choose_
         )
 
     usual, other = assembled(splits, max_stages=1), with_noise("calibration")
-    assert np.array_equal(other.settings, usual.settings)
+    assert np.array_equal(other.threshold_sets, usual.threshold_sets)
     assert other.cascade.stages[0].threshold != usual.cascade.stages[0].threshold
-    assert not np.array_equal(with_noise("validation").settings, usual.settings)
+    assert not np.array_equal(with_noise("validation").threshold_sets, usual.threshold_sets)
 
 
 def test_rows_far_outside_the_training_range_are_certified_as_deferred_as_they_are_served(splits):
