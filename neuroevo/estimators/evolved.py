@@ -53,7 +53,7 @@ class _Evolved(BaseEstimator):
         model_: the fitted torch module. Its input is `X - feature_offsets_`.
         feature_offsets_: `[features]`, which is 0 except for columns that would lose precision in float32.
         formula_: how the members' outputs are combined.
-        history_: a table with a row for each generation.
+        history_: a list with a dict for each generation.
     """
 
     designer: Any = "neat"

@@ -154,8 +154,8 @@ class Graph:
 
     def with_vector(self, vector: np.ndarray) -> Self:
         """Return the same topology with other parameters, which are laid out as in `vector`."""
-        weight, bias = np.split(vector.astype(np.float32), [len(self.weight)])
-        return replace(self, weight=weight, bias=bias)
+        vector = vector.astype(np.float32)
+        return replace(self, weight=vector[: len(self.weight)], bias=vector[len(self.weight) :])
 
     def with_edges(self, kept: np.ndarray) -> Self:
         """Return a graph with all the nodes but only the `kept` edges, given as positions or a mask."""
