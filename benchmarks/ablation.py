@@ -58,10 +58,11 @@ class Arms:
         context = flow.with_own_classes(Context(*splits_of(overrides), checkpoints=Checkpoints(folder)))
         self.fallback = fallback = flow.get_fallback(context)
         context = flow.with_scores(context, fallback.module, fallback.macs)
-        self.copies = flow.whole_copies(context, fallback)
-        views = flow.get_views(context, fallback, self.copies)
-        self.slim = flow.slim_copy(context, fallback, self.copies, views)
-        self.context = replace(flow.with_features(context, views), checkpoints=Checkpoints())
+        whole = flow.whole_models(context, fallback)
+        samples = flow.augmented_rows(context, fallback, whole)
+        self.members = [part.member for part in whole]
+        self.compressed = [*flow.trained_models(context, fallback, whole, samples), *whole]
+        self.context = replace(flow.with_features(context, samples), checkpoints=Checkpoints())
         self.teacher = flow.get_teacher(self.context, fallback)
 
     def searched(self, arm: str, seed: int, *changes: str) -> Searched:
@@ -73,7 +74,7 @@ class Arms:
         if not (seconds := kept.load("seconds")):
             kept.discard(keep=[])
         context = replace(self.context_for(seed, *changes), checkpoints=kept)
-        searches = flow.start_searches(context, self.fallback, self.teacher, self.copies)
+        searches = flow.start_searches(context, self.fallback, self.teacher, self.members)
         train = ConvSearch.unrolled
         start = time.process_time()
 
@@ -112,7 +113,7 @@ class Arms:
             return cascade, stages.Guarantee.none(context.budget, 0, "calibration is simulated"), None
 
         with mock.patch.object(stages.Certifier, "certify", estimate):
-            flow.assemble(context, pool, flow.combine(context, pool), (), [*self.slim, *self.copies])
+            flow.assemble(context, pool, flow.combine(context, pool), (), self.compressed)
         return figures
 
     def searches_of(self, seed: int, arms: Sequence[str]) -> dict[str, Searched]:

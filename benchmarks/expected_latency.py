@@ -27,9 +27,9 @@ from neuroevo.cascade.answers import ScoredRows, answers_of
 from neuroevo.cascade.assemble import Components
 from neuroevo.cascade.routing import route
 from neuroevo.cascade.stage import StageSpec
+from neuroevo.compress.fixed_plans import FLOAT
 from neuroevo.data.rows import Rows
 from neuroevo.pipeline.answers import with_classes_of, with_scores
-from neuroevo.pipeline.compression import FLOAT
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.stages import certifier_of
 from neuroevo.runtimes.model import run_batched
@@ -67,11 +67,12 @@ def expected(
     cascade = parts.cascade([plans[index] for index in choice.stages])
     budget = certifier.budget
     scored = [ScoredRows.by(parts.fallback, rows) for rows in unseen]
-    by_part = [answers_of(cascade, part, exact=[FLOAT])[:4] for part in scored]
+    exact = [number for number, stage in enumerate(cascade.stages) if stage.name == FLOAT.name]
+    by_part = [answers_of(cascade, part, exact=exact)[:4] for part in scored]
     margins, right, _, labels = (np.concatenate(field, -1) for field in zip(*by_part, strict=True))
 
     # The first setting is the fallback alone, for a calibration set on which no other passes.
-    settings = np.full(len(margins), np.inf), *choice.settings
+    settings = np.full(len(margins), np.inf), *choice.thresholds
     routes = np.array([route(margins, thresholds) for thresholds in settings])
     costs = np.array([unit * context.cost.through(cascade, stages) for stages in routes])
     costs = np.where([False, *choice.saves], costs, alone)

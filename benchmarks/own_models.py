@@ -25,11 +25,11 @@ import torch
 from common import Overrides, Seeds, main, run_command, seconds_per_batch, show
 
 import neuroevo
-from neuroevo.backends.onnx_modules import exported, quiet
 from neuroevo.core.batches import Batch, take, tensors_of
 from neuroevo.data.images import read_image
 from neuroevo.measure.forms import forms_of
 from neuroevo.nets.margin import margin
+from neuroevo.runtimes.model import exported
 from neuroevo.runtimes.onnx.sessions import imported, session_of
 
 ROUNDS = 3
@@ -95,7 +95,7 @@ def plain_int8(model: onnx.ModelProto, batches: list[Batch]) -> onnx.ModelProto:
     """Quantise convolutions statically and a transformer dynamically, as onnxruntime's manual advises."""
     quantisation = imported("onnxruntime.quantization")
     del model.graph.value_info[:]
-    with tempfile.TemporaryDirectory() as folder, quiet():
+    with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "int8.onnx")
         if any(node.op_type == "Conv" for node in model.graph.node):
             feeds = ({"x": part.numpy()} for part in torch.cat(batches)[:RANGE_ROWS].split(8))
