@@ -18,11 +18,12 @@ from torchvision import models
 
 import neuroevo
 from neuroevo.backends.onnx_modules import exported_module
-from neuroevo.cascade.cost import HAND_ON, TimeCost
+from neuroevo.cascade.cost import TimeCost
 from neuroevo.cascade.models.dense import DenseNetwork
 from neuroevo.evolve.search import SearchSettings
 from neuroevo.measure.forms import Form, forms_of, serving
 from neuroevo.nets.macs import count_macs
+from neuroevo.runtimes.cost import HAND_ON
 from neuroevo.runtimes.onnx.sessions import session_of
 
 BATCH_SIZES = (1, 32, 256)

@@ -87,7 +87,7 @@ class SymbolicRegressor(RegressorMixin, BaseEstimator):
             raise InputError(f"y is of size {largest:.1g}, too extreme for squared errors: rescale it.")
         variables = np.ascontiguousarray(features.T)
         offsets = np.array([offset_of(column) for column in variables])
-        run = _Run(self, variables - offsets[:, None], targets)
+        run = _FormulaSearch(self, variables - offsets[:, None], targets)
         self.history_ = []
         while run.step():
             self.history_.append(run.search.record() | {"evaluations": run.evaluations})
@@ -130,7 +130,7 @@ class SymbolicRegressor(RegressorMixin, BaseEstimator):
             )
 
 
-class _Run:
+class _FormulaSearch:
     """One call of `fit`. It connects the search, the scoring and the choice of rows, within the budget."""
 
     def __init__(self, settings: SymbolicRegressor, variables: np.ndarray, targets: np.ndarray) -> None:
