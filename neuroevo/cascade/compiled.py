@@ -100,7 +100,7 @@ class Compiled(ABC):
         for model in (*others, cascade.fallback):
             if model is not None and not is_external(model):
                 self._parameters += model.parameters()
-        tables = [*(nets._parameters for nets in populations), cascade.guard._buffers]
+        tables: list[Any] = [*(nets._parameters for nets in populations), cascade.guard._buffers]
         self._stamp = Stamp(cascade.certified_models(), tables)
         self._plans = [(vars(stage), stage.plan) for stage in self._stages]
 

@@ -10,6 +10,7 @@ from neuroevo.compress.plan import Plan, Transform
 from neuroevo.compress.transforms.channels import PruneChannels
 from neuroevo.compress.transforms.distil import Distil
 from neuroevo.compress.transforms.edges import PruneEdges
+from neuroevo.compress.transforms.fine_tune import FineTune
 from neuroevo.compress.transforms.quantise import Quantise
 from neuroevo.compress.transforms.student import FoldScaling, Student
 from neuroevo.runtimes.runtime import TorchRuntime
@@ -31,6 +32,7 @@ SMALL_CNN_RATE = 0.01
 PRUNED_CNN_RATE = 0.005
 PRUNING_STEP_FACTOR = 1.5  # the steps to each sparser MLP, relative to those of training from scratch
 NARROWING_STEP_FACTOR = 0.6  # the same for each narrower CNN
+FINE_TUNING_STEP_FACTOR = 0.15  # the same for the end on the plain rows, which has half the learning rate
 
 
 class Rival(NamedTuple):
@@ -52,6 +54,7 @@ class RivalPlans:
         n_classes: the number of classes.
         max_macs: the fallback's MACs per row. A network that needs as many is left out.
         steps: the training steps of each network.
+        augmented: whether the samples are augmented. Each network then ends its training on the plain rows.
         on_cpu: whether the run is on a CPU. There, PyTorch's overhead would be several times a small dense
             network's arithmetic, so those run in onnxruntime.
     """
@@ -60,6 +63,7 @@ class RivalPlans:
     n_classes: int
     max_macs: int
     steps: int
+    augmented: bool
     on_cpu: bool
 
     def __iter__(self) -> Iterator[Rival]:
@@ -74,7 +78,9 @@ class RivalPlans:
             yield from self._pruned_cnns()
 
     def _dense(self, family: str, name: str, layers: list[LayerSpec], rate: float) -> Rival:
-        return Rival(family, self._dense_plan(name, (Student(layers, self.max_macs), self._distil(rate))))
+        return Rival(
+            family, self._dense_plan(name, (Student(layers, self.max_macs), self._distil(rate)), rate)
+        )
 
     def _pruned_mlps(self, n_inputs: int) -> Iterator[Rival]:
         """Each is pruned from the one before it, and so benefits from all its training."""
@@ -85,7 +91,11 @@ class RivalPlans:
             edges = edges_per_input * max(n_inputs, 2 * self.n_classes)
             if edges < self.max_macs:
                 transforms.append(PruneEdges(edges, steps, BATCH_SIZE, PRUNING_RATE, WEIGHT_DECAY))
-                plan = Plan(f"pruned MLP {edges:,}", (*transforms, FoldScaling()), SparseRuntime.name)
+                plan = Plan(
+                    f"pruned MLP {edges:,}",
+                    (*transforms, *self._fine_tuning(MLP_RATE), FoldScaling()),
+                    SparseRuntime.name,
+                )
                 yield Rival("pruned_mlp", plan)
 
     def _pruned_cnns(self) -> Iterator[Rival]:
@@ -97,17 +107,21 @@ class RivalPlans:
                 transforms += [PruneChannels(layers), self._distil(PRUNED_CNN_RATE, NARROWING_STEP_FACTOR)]
             else:
                 transforms += [Student(layers), self._distil(PRUNED_CNN_RATE)]
-            yield Rival(
-                "pruned_cnn", self._dense_plan(f"pruned CNN {'-'.join(map(str, widths))}", transforms)
-            )
+            name = f"pruned CNN {'-'.join(map(str, widths))}"
+            yield Rival("pruned_cnn", self._dense_plan(name, transforms, PRUNED_CNN_RATE))
 
     def _distil(self, rate: float, step_factor: float = 1) -> Distil:
         return Distil(math.ceil(step_factor * self.steps), BATCH_SIZE, rate, WEIGHT_DECAY)
 
-    def _dense_plan(self, name: str, transforms: Sequence[Transform]) -> Plan:
+    def _fine_tuning(self, rate: float) -> list[Transform]:
+        steps = math.ceil(FINE_TUNING_STEP_FACTOR * self.steps)
+        return [FineTune(steps, BATCH_SIZE, rate / 2, WEIGHT_DECAY)] if self.augmented else []
+
+    def _dense_plan(self, name: str, transforms: Sequence[Transform], rate: float) -> Plan:
+        transforms = (*transforms, *self._fine_tuning(rate))
         if self.on_cpu:
             return Plan(name, (*transforms, FoldScaling()))
-        return Plan(name, tuple(transforms), TorchRuntime.name)
+        return Plan(name, transforms, TorchRuntime.name)
 
 
 def small_cnns(shape: Sequence[int], n_classes: int) -> dict[str, list[LayerSpec]]:

@@ -72,15 +72,15 @@ def _built_rivals(
     module = fallback.module
     assert module is not None
     job = _student_job(context, fallback, teacher)
-    default_steps = int(
-        np.clip(EPOCHS * len(context.pooled(context.splits.train)) / BATCH_SIZE, MIN_STEPS, MAX_STEPS)
-    )
+    n_rows = len(context.features or context.splits.train)
+    default_steps = int(np.clip(EPOCHS * n_rows / BATCH_SIZE, MIN_STEPS, MAX_STEPS))
     students = list(
         RivalPlans(
             shape=job.x.shape[1:],
             n_classes=len(context.classes),
             max_macs=fallback.macs,
             steps=context.settings.rival_steps or default_steps,
+            augmented=context.settings.augment.active or context.features is not None,
             on_cpu=job.x.is_cpu,
         )
     )

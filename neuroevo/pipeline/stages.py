@@ -69,6 +69,7 @@ def assemble(
     candidates = [
         spec_of(Combination((index,))) for index in (*nets, *range(len(parts.pool), first_compressed))
     ]
+    assert parts.fallback is not None
     exact = []
     for index, part in enumerate(compressed, first_compressed):
         candidates.append(spec_of(Combination((index,)), part.origin))

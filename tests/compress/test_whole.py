@@ -20,17 +20,20 @@ from neuroevo.cascade.outputs import Classification
 from neuroevo.cascade.routing import route
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import StageSpec
+from neuroevo.compress.calibration import rounded_weights
 from neuroevo.compress.transforms.quantise import Quantise
-from neuroevo.compress.weights import rounded_weights
 from neuroevo.core.batches import take
 from neuroevo.data.featurizer import Featurizer
 from neuroevo.data.log import collated, layout_of, typical
 from neuroevo.data.rows import Rows
+from neuroevo.kernels import vnni
 from neuroevo.nets.macs import counted
 from neuroevo.nets.margin import margin
 from neuroevo.runtimes.model import run_batched
+from neuroevo.runtimes.onnx import vnni as trunk
 from neuroevo.runtimes.onnx.graph import OnnxGraph
 from neuroevo.runtimes.onnx.model import OnnxModel
+from neuroevo.runtimes.onnx.sessions import session_of
 
 
 @pytest.fixture(scope="module", params=["pictures", "sentences"])
@@ -226,3 +229,16 @@ def test_float_operators_between_convolutions_make_int8_more_expensive(build):
         return build(model, x).time_ratio()
 
     assert seconds(nn.ReLU) < 0.6 and seconds(nn.Hardswish) > 1
+
+
+@pytest.mark.skipif(not vnni.is_supported(), reason="needs a processor with AVX-512 VNNI")
+def test_a_residual_network_runs_in_the_vnni_kernel_in_threads(pictures, monkeypatch):
+    _, x, built = pictures
+    model = built.int8
+    assert isinstance(model._session(), trunk.VnniSession)
+    expected = session_of(model.content).run(None, {"x": x[:50].numpy()})[0]
+    monkeypatch.setattr(trunk, "THREAD_MACS", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    np.testing.assert_allclose(model(x[:50]), expected, atol=1e-6)
+    with pytest.raises(ValueError, match="shape"):
+        model(x[:2, :, :20])

@@ -8,6 +8,7 @@ from rich.console import Console
 import neuroevo
 from neuroevo.cli.config import composed, settings_of
 from neuroevo.cli.main import main
+from neuroevo.compress import rivals
 from neuroevo.core import checkpoints
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.errors import InputError
@@ -68,6 +69,8 @@ def test_the_curve_runs_from_strict_to_loose_through_the_tested_point(result):
 def test_training_resumes_exactly_and_reads_neither_calibration_nor_test_rows(
     result, fallback, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr(rivals, "MLP_WIDTHS", ())
+    monkeypatch.setattr(rivals, "EDGES_PER_INPUT", (40, 20))
     splits, settings = (
         replace(result.splits, test=None),
         settings_of(composed([*BRIEF, "device=cpu", "rivals=true", "rival_steps=8", "max_stages=1"])),
@@ -88,14 +91,21 @@ def test_training_resumes_exactly_and_reads_neither_calibration_nor_test_rows(
     with pytest.raises(KeyboardInterrupt):
         get_rivals(job, fallback, None)
     assert weights_of(get_rivals(job, fallback, None)) == unbroken
-    assert written.count("rival.MLP 16") == 1 and torch.equal(torch.get_rng_state(), state)
+    assert written.count("rival.linear") == 1 and torch.equal(torch.get_rng_state(), state)
 
 
-def test_on_images_each_certified_rival_is_saved_and_does_what_its_figures_say(quick, tmp_path, capsys):
+def test_on_images_each_certified_rival_is_saved_and_does_what_its_figures_say(
+    quick, tmp_path, capsys, monkeypatch
+):
     from neuroevo.tasks import digits
 
+    monkeypatch.setattr(rivals, "MLP_WIDTHS", (64,))
+    monkeypatch.setattr(rivals, "EDGES_PER_INPUT", (40,))
+    monkeypatch.setattr(rivals, "SMALL_CNNS", rivals.SMALL_CNNS[1:2])
+    monkeypatch.setattr(rivals, "PRUNED_CNN_WIDTHS", rivals.PRUNED_CNN_WIDTHS[-2:])
+
     brief = ["tuner.polish=1", "tuner.steps=3", "tuner.cma_evaluations=0", "pooling.size=6", "max_stages=2"]
-    settings = settings_of(composed([*quick, *brief, "rivals=true", "rival_steps=25", "max_added_error=0.1"]))
+    settings = settings_of(composed([*quick, *brief, "rivals=true", "rival_steps=40", "max_added_error=0.1"]))
     write_run(tmp_path, result := flow.run(digits.load(), settings), "csv")
     test, wrong, rows = (
         result.splits.test,
@@ -103,7 +113,7 @@ def test_on_images_each_certified_rival_is_saved_and_does_what_its_figures_say(q
         result.report["rivals"],
     )
     certified = [row for row in rows if row["certified"]]
-    assert sum(row["alone"] for row in rows) == 4 and {"mlp", "pruned_mlp", "cnn", "pruned_cnn", "int8"} <= {
+    assert sum(row["alone"] for row in rows) == 2 and {"mlp", "pruned_mlp", "cnn", "pruned_cnn", "int8"} <= {
         row["family"] for row in certified
     }
     for row in certified:

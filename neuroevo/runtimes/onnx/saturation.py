@@ -1,4 +1,4 @@
-"""8-bit products on x86 processors without VNNI.
+"""Keeping int8 products exact on x86 processors without VNNI.
 
 There onnxruntime adds pairs of uint8 x int8 products in 16 bits, which can saturate and change the answers.
 With uint8 weights it is exact but slower, so they are used only where a small trial product comes out wrong.
@@ -10,7 +10,10 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 TRIAL_SIZE = 64
-SIGNED_INPUTS = {"MatMulInteger": (1, 3), "DequantizeLinear": (0, 2)}  # the weights, and their zero point
+SIGNED_INPUTS = {
+    "MatMulInteger": (1, 3),
+    "DequantizeLinear": (0, 2),
+}  # the positions of weights and zero point
 
 
 def _constant(name: str, value: np.ndarray | np.generic) -> NodeProto:
@@ -18,7 +21,7 @@ def _constant(name: str, value: np.ndarray | np.generic) -> NodeProto:
 
 
 def trial_nodes(result: str) -> list[NodeProto]:
-    """Nodes without inputs, whose boolean `result` is true where the products are exact."""
+    """Return nodes without inputs whose boolean `result` is true if this processor's products are exact."""
     x, weights, product, least, expected = (
         f"{result}/{name}" for name in ("x", "weights", "product", "least", "expected")
     )
@@ -38,11 +41,12 @@ def trial_nodes(result: str) -> list[NodeProto]:
 def add_zero_points(graph: GraphProto) -> bool:
     """Give each MatMulInteger the zero point of its weights, and return whether any lacked it.
 
-    Version 0.3.0 left it out. onnxruntime 1.22 to 1.28 abort the process when they convert such weights.
+    Runs of version 0.3.0 lack it. onnxruntime 1.22 to 1.28 abort the process when they convert such weights.
     """
     lacking = [node for node in graph.node if node.op_type == "MatMulInteger" and len(node.input) == 3]
     for node in lacking:
-        node.input.append(name := f"{node.output[0]}/weight_zero")
+        name = f"{node.output[0]}/weight_zero"
+        node.input.append(name)
         graph.initializer.append(numpy_helper.from_array(np.zeros((), np.int8), name))
     return bool(lacking)
 
@@ -51,9 +55,10 @@ def exact_everywhere(model: ModelProto) -> None:
     """Change `model` so that it needs no session option to be exact.
 
     Each use of int8 weights goes into an `If` on the trial product, whose other branch has them in uint8.
-    All that is constant, so onnxruntime keeps one branch as it loads the model, and no call pays for it.
+    The condition is constant, so onnxruntime keeps one branch as it loads the model, and no call pays for it.
     """
-    graph, nodes = model.graph, []
+    graph = model.graph
+    nodes = []
     is_exact = f"{graph.output[0].name}/products_are_exact"
     signed = {tensor.name for tensor in graph.initializer if tensor.data_type == TensorProto.INT8}
     for node in graph.node:
@@ -69,8 +74,9 @@ def exact_everywhere(model: ModelProto) -> None:
 
 
 def _branch(node: NodeProto, unsigned: tuple[int, ...], name: str) -> GraphProto:
-    """A graph that runs `node`, with its inputs at the `unsigned` places shifted from int8 to uint8."""
-    inputs, nodes = list(node.input), list[NodeProto]()
+    """Return a graph that runs `node` with the inputs at the `unsigned` positions shifted to uint8."""
+    inputs = list(node.input)
+    nodes: list[NodeProto] = []
     for place in unsigned:
         inputs[place] = f"{name}/{place}"
         nodes += _shifted(node.input[place], inputs[place])

@@ -1,4 +1,4 @@
-"""onnxruntime's sessions, set up as a stage needs them."""
+"""Creating onnxruntime sessions with the options that a stage needs."""
 
 import os
 from functools import cache
@@ -9,20 +9,23 @@ import torch
 
 from neuroevo.core.forking import keep_in_children
 
+FATAL_ONLY = 4  # a logging level of onnxruntime
+
 
 def imported(name: str) -> Any:
-    """A module of onnxruntime, whose official builds report to Microsoft unless told not to beforehand."""
+    """Import a module of onnxruntime. Its official builds send telemetry unless that is turned off first."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     return import_module(name)
 
 
 def session_of(content: bytes) -> Any:
-    """With as many threads as PyTorch now has."""
+    """Return a CPU session for a serialised model, with as many threads as PyTorch currently uses."""
     onnxruntime = imported("onnxruntime")
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = FATAL_ONLY
     options.add_session_config_entry("session.load_model_format", "ONNX")
-    # Threads that spin on after a call would take the cores from the fallback.
+    # Threads that keep spinning after a call would take the cores from the fallback.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.x64quantprecision", str(int(_products_saturate())))
     session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
@@ -31,7 +34,7 @@ def session_of(content: bytes) -> Any:
 
 
 def run_and_release(session: Any, outputs: list[str], feeds: dict[str, Any]) -> list[Any]:
-    """Run `session` on an unusually large input. Otherwise it would keep that much memory for good."""
+    """Run `session` on an unusually large input. Then release the memory, which it would otherwise keep."""
     options = imported("onnxruntime").RunOptions()
     options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
     return session.run(outputs, feeds, options)
@@ -39,14 +42,15 @@ def run_and_release(session: Any, outputs: list[str], feeds: dict[str, Any]) -> 
 
 @cache
 def _products_saturate() -> bool:
-    """As 8-bit ones do on processors that lack VNNI. The cure doubles the time, so others are spared it."""
+    """Return whether int8 products saturate, as they do without VNNI. Avoiding that doubles their time."""
     from onnx import ValueInfoProto, helper
 
     from neuroevo.runtimes.onnx.saturation import trial_nodes
 
     graph = helper.make_graph(trial_nodes("exact"), "saturation", [], [ValueInfoProto(name="exact")])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
-    options = (runtime := imported("onnxruntime")).SessionOptions()
+    runtime = imported("onnxruntime")
+    options = runtime.SessionOptions()
     options.intra_op_num_threads = 1
     session = runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     return not session.run(None, {})[0]

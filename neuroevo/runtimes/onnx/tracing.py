@@ -17,6 +17,7 @@ from neuroevo.core.batches import Batch, first_of, tensors_of
 from neuroevo.core.torch_state import overridden
 from neuroevo.data.layout import Layout
 from neuroevo.nets.side_effects import EvalMode, side_effects_undone
+from neuroevo.runtimes.onnx.graph import subgraphs_of
 from neuroevo.runtimes.onnx.packed_sequences import traceable_packing
 
 OPSET = 18
@@ -131,14 +132,10 @@ def _from_python(module: nn.Module, inputs: tuple[Tensor, ...], free: FreeAxes) 
     return model
 
 
-def _subgraphs(node: NodeProto) -> list[GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-
-
 def _all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
     for node in graph.node:
         yield node
-        for subgraph in _subgraphs(node):
+        for subgraph in subgraphs_of(node):
             yield from _all_nodes(subgraph)
 
 
@@ -148,7 +145,7 @@ def _rename(graph: GraphProto, names: Mapping[str, str]) -> None:
     for node in graph.node:
         for listed in (node.input, node.output):
             listed[:] = [names.get(name, name) for name in listed]
-        for subgraph in _subgraphs(node):
+        for subgraph in subgraphs_of(node):
             _rename(subgraph, names)
 
 

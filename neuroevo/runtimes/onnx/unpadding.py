@@ -1,4 +1,4 @@
-"""Running a padded batch as groups of rows of like length, each without the padding that it does not need."""
+"""Skipping padding: a batch runs as groups of rows of similar length, each cut to its own longest row."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -9,27 +9,34 @@ Arrays = dict[str, np.ndarray]
 
 
 def marked(mask: np.ndarray, width: int) -> np.ndarray:
-    """`[N, width]`: the tokens that a mask, or each row's length, calls real."""
+    """Return the `[N, width]` mask of the real tokens, from a `[N, width]` mask or from `[N]` lengths."""
     return mask != 0 if mask.ndim > 1 else np.arange(width) < mask[:, None]
 
 
 class Padding(NamedTuple):
-    """Of a ragged input of tokens."""
+    """How a model's token sequences are padded.
+
+    Attributes:
+        name: the input that holds the tokens.
+        token: the id of the padding.
+        masks: the inputs that hold masks or lengths. They matter because a real token may have that id too.
+        call_tokens: the number of tokens that take as long as one more call of the model.
+    """
 
     name: str
     token: int
-    masks: tuple[str, ...] = ()  # masks or lengths, as a real token may be the same as the padding
-    call_tokens: float = 0  # the tokens that take as long as one more call
+    masks: tuple[str, ...] = ()
+    call_tokens: float = 0
 
     def lengths(self, raw: Arrays) -> np.ndarray:
-        """`[N]`: up to the last real token, as only padding on the right can be cut without moving any."""
+        """Return the `[N]` lengths up to the last real token. Cutting on the left would shift positions."""
         real = raw[self.name] != self.token
         for mask in self.masks:
             real |= marked(raw[mask], real.shape[1])
         return real.shape[1] - real[:, ::-1].argmax(1)
 
     def groups(self, lengths: np.ndarray) -> Iterator[np.ndarray]:
-        """A group ends when its padding has come to cost as much as another call."""
+        """Yield the rows of each group, longest first. A group ends when its padding costs one more call."""
         order = np.argsort(-lengths, kind="stable")
         while len(order):
             waste = (lengths[order[0]] - lengths[order]).cumsum()
@@ -44,12 +51,20 @@ def in_groups(
     lengths: np.ndarray,
     padding: Padding,
 ) -> list[np.ndarray]:
-    """The outputs of `run`. The second axis of the `ragged` feeds, and of any handed state, is the token."""
+    """Call `run` on each group of rows, and return its outputs for the whole batch.
+
+    Args:
+        run: maps the inputs to the outputs. A hidden state among those may be `[N, tokens, features]`.
+        feeds: the inputs by name.
+        ragged: the names of the inputs whose second axis is the token.
+        lengths: the `[N]` length of each row.
+        padding: decides the groups.
+    """
     outputs: list[np.ndarray] = []
     for rows in padding.groups(lengths):
         length = lengths[rows[0]]
-        own = {name: array[rows, :length] if name in ragged else array[rows] for name, array in feeds.items()}
-        for number, part in enumerate(run(own)):
+        cut = {name: array[rows, :length] if name in ragged else array[rows] for name, array in feeds.items()}
+        for number, part in enumerate(run(cut)):
             by_token = part.ndim == 3 and part.shape[1] == length
             if number == len(outputs):  # the first group is the longest
                 outputs.append(np.zeros((len(lengths), *part.shape[1:]), part.dtype))

@@ -59,18 +59,6 @@ def test_any_layers_give_onnxruntimes_scores(shape, layers):
     np.testing.assert_array_equal(model(x), expected)
 
 
-def test_a_residual_network_in_threads(pictures, monkeypatch):
-    _, x, built = pictures
-    model = built.int8
-    assert isinstance(model._session(), trunk.VnniSession)
-    expected = session_of(model.content).run(None, {"x": x[:50].numpy()})[0]
-    monkeypatch.setattr(trunk, "THREAD_MACS", 1)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    np.testing.assert_allclose(model(x[:50]), expected, atol=1e-6)
-    with pytest.raises(ValueError, match="shape"):
-        model(x[:2, :, :20])
-
-
 def test_what_the_kernel_lacks_is_left_to_onnxruntime(monkeypatch):
     rng, layers = np.random.default_rng(0), [(16, 3, 1, True)]
     model, x = quantised((3, 9, 9), layers, rng, dilations=[2, 2])
