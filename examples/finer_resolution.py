@@ -13,11 +13,12 @@ import torch
 
 import neuroevo
 
-SIDE, GENERATIONS = 9, 60
+SIDE = 9
+GENERATIONS = 60
 
 
 def boxes(count, side, rng):
-    """`[count, side, side]` images, and the `[count, 2]` centres of their large boxes."""
+    """Return `[count, side, side]` images, and the `[count, 2]` centres of their large boxes."""
     small = side // SIDE
     corners = [rng.integers(side - width + 1, size=(4 * count, 2)) for width in (3 * small, small)]
     centres = corners[0] + (3 * small - 1) / 2, corners[1] + (small - 1) / 2
@@ -29,8 +30,9 @@ def boxes(count, side, rng):
 
 
 def misses(nets, images, centres):
-    """For each image, how far the answer is from the centre along either axis, in widths of the large box."""
-    side, answer = images.shape[-1], nets(images).argmax(-1)
+    """Return how far each answer is from the centre along either axis, in widths of the large box."""
+    side = images.shape[-1]
+    answer = nets(images).argmax(-1)
     return (torch.stack([answer // side, answer % side], -1) - centres).abs().amax(-1) / (side / 3)
 
 
@@ -45,7 +47,7 @@ def evolve(seed, generations=GENERATIONS):
 
 @torch.no_grad()
 def hits(search, side):
-    """The share of fresh images in which the answer lies inside the large box, and the net's edges."""
+    """Return the share of new images on which the answer lies inside the large box, and the net's edges."""
     net = search.population.redrawn(inputs=[side, side], outputs=[side, side])
     fresh = boxes(500, side, np.random.default_rng([1, side]))
     return (misses(net, *fresh) < 0.5).float().mean().item(), net.macs

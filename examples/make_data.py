@@ -1,4 +1,4 @@
-"""Stands for your own files: writes a table, or image folders with a trained network, under data/.
+"""Writes stand-ins for your own files under data/: a table, or image folders with a trained network.
 
 python make_data.py table|images
 """
@@ -19,7 +19,8 @@ def table() -> None:
             rows = csv.writer(file, delimiter=";")
             rows.writerow(["customer_id", "joined", "plan", "spend", "calls", "comment", "churn"])
             for number in numbers:
-                plan, calls = rng.choice(["monthly", "yearly"]), rng.randrange(8)
+                plan = rng.choice(["monthly", "yearly"])
+                calls = rng.randrange(8)
                 leaves = calls + 3 * (plan == "monthly") + rng.gauss(0, 1) > 7
                 joined = date(2023, 1, 1) + timedelta(days=rng.randrange(700))
                 spend = f"{rng.uniform(5, 90):.2f}".replace(".", ",") if rng.random() < 0.95 else "?"

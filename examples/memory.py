@@ -11,7 +11,9 @@ import neuroevo
 def losses_of(nets, starts):
     """Every net drives one cart from each start, so all arrays are `[nets, carts, 1]`."""
     position = np.tile(starts[:, None], (len(nets), 1, 1))
-    speed, losses, state = np.zeros_like(position), 0, None
+    speed = np.zeros_like(position)
+    losses = 0
+    state = None
     for _ in range(50):
         force, state = nets.step(position, state)
         speed += 0.1 * force.clip(-1, 1)

@@ -13,7 +13,8 @@ short = neuroevo.Settings(
     search=SearchSettings(generations=1, population=3), tuner=HybridTuner(steps=5, polish=1)
 )
 
-train_set, unseen = shapes.Shapes(600), shapes.Shapes(900, seed=1)
+train_set = shapes.Shapes(600)
+unseen = shapes.Shapes(900, seed=1)
 normalise = Normalize(shapes.MEAN, shapes.SPREAD)
 large, small = (nn.Sequential(normalise, shapes.trained(train_set, width)) for width in (32, 4))
 # A bare module will do if its outputs are in the order of the task's classes.

@@ -1,4 +1,4 @@
-"""A designer of your own: one hidden layer, whose neurons and edges are drawn afresh around the best net.
+"""A designer of your own: one hidden layer, whose input edges are moved at random in the best net.
 
 python own_designer.py
 neuroevo run task=wdbc designer._target_=own_designer.OneLayer designer.neurons=4
@@ -23,18 +23,18 @@ class OneLayer(neuroevo.GraphDesigner):
 
 class Rewired(neuroevo.Population):
     def __init__(self, neurons, space, rng):
-        self.space, self.rng = space, rng
+        self.space = space
+        self.rng = rng
         # Nodes are numbered inputs first, then outputs, then hidden ones.
-        inputs, outputs = (
-            rng.choice(space.n_inputs, (neurons, 4)),
-            space.n_inputs + np.arange(space.n_outputs),
-        )
+        inputs = rng.choice(space.n_inputs, (neurons, 4))
+        outputs = space.n_inputs + np.arange(space.n_outputs)
         hidden = outputs[-1] + 1 + np.arange(neurons)
         source = np.r_[inputs.ravel(), np.repeat(hidden, len(outputs))]
         target = np.r_[np.repeat(hidden, 4), np.tile(outputs, neurons)]
         self.best = self.graph(source, target, rng.normal(0, 0.3, len(source)))
 
     def graph(self, source, target, weight, bias=None):
+        """Build a graph from these edges, keeping one of any that join the same two nodes."""
         _, once = np.unique(np.stack([source, target]), axis=1, return_index=True)
         space = self.space
         return Graph.from_edges(
@@ -42,7 +42,8 @@ class Rewired(neuroevo.Population):
         )
 
     def ask(self):
-        best, graphs = self.best, [self.best]
+        best = self.best
+        graphs = [best]
         for _ in range(self.space.population - 1):
             moved = (best.source < best.n_inputs) & (self.rng.random(len(best.source)) < 0.2)
             source = np.where(moved, self.rng.choice(best.n_inputs, len(moved)), best.source)

@@ -1,4 +1,4 @@
-"""A cheaper drop-in for a trained network, from Python. Run it in a copy of this folder."""
+"""A faster replacement for a trained network, from Python. Run it in a copy of this folder."""
 
 import shapes
 from torch import nn
@@ -14,8 +14,10 @@ short = neuroevo.Settings(
     search=SearchSettings(generations=1, population=3), tuner=HybridTuner(steps=40, polish=15)
 )
 
-train_set, unseen = shapes.Shapes(600), shapes.Shapes(900, seed=1)
-model, transform = shapes.trained(train_set), Normalize(shapes.MEAN, shapes.SPREAD)
+train_set = shapes.Shapes(600)
+unseen = shapes.Shapes(900, seed=1)
+model = shapes.trained(train_set)
+transform = Normalize(shapes.MEAN, shapes.SPREAD)
 cascade = neuroevo.fit_cascade(
     train_set,
     held_out=unseen,

@@ -17,7 +17,8 @@ class HillClimber(neuroevo.Tuner):
     step: float = 0.2
 
     def tune(self, generation, evaluator, rng):
-        graphs, device = generation.graphs, evaluator.device
+        graphs = generation.graphs
+        device = evaluator.device
         losses_of = evaluator.samples(1, 1024, rng)[0]  # the loss of each net, always on the same rows
         losses = losses_of(neuroevo.PopulationNet(graphs, device))
         for _ in range(self.tries):
@@ -26,11 +27,11 @@ class HillClimber(neuroevo.Tuner):
                 for old in (graphs.weight, graphs.bias)
             )
             tried = losses_of(neuroevo.PopulationNet(replace(graphs, weight=weight, bias=bias), device))
-            better, losses = tried < losses, np.minimum(tried, losses)
+            better = tried < losses
+            losses = np.minimum(tried, losses)
             weight = np.where(better[graphs.edge_owner], weight, graphs.weight)
-            graphs = replace(
-                graphs, weight=weight, bias=np.where(better[graphs.node_owner], bias, graphs.bias)
-            )
+            bias = np.where(better[graphs.node_owner], bias, graphs.bias)
+            graphs = replace(graphs, weight=weight, bias=bias)
         return neuroevo.Tuned(graphs)
 
 

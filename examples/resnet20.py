@@ -10,11 +10,12 @@ The layers are named as in Yerlan Idelbayev's published checkpoint, which loads 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+MEAN = (0.485, 0.456, 0.406)
+DEVIATION = (0.229, 0.224, 0.225)
 
 
 def normalise(x: Tensor) -> Tensor:
-    """From a batch of RGB images in 0..1 to what the network was trained on."""
+    """Scale a batch of RGB images in 0..1 as they were scaled in training."""
     return (x - x.new_tensor(MEAN).view(3, 1, 1)) / x.new_tensor(DEVIATION).view(3, 1, 1)
 
 

@@ -1,4 +1,4 @@
-"""Stands for your own code: a Dataset of drawings, a network for them, and its training."""
+"""A stand-in for your own code: a Dataset of drawings, a network for them, and its training."""
 
 import numpy as np
 import torch
@@ -7,14 +7,17 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 CLASSES = ["ring", "cross", "bar"]  # in the order of the network's outputs
-SIDE, MEAN, SPREAD = 16, 0.25, 0.2
+SIDE = 16
+MEAN = 0.25
+SPREAD = 0.2
 
 
 class Shapes(Dataset):
     """Yields a PIL image and the name of its class."""
 
     def __init__(self, rows: int, seed: int = 0) -> None:
-        self.rows, self.seed = rows, seed
+        self.rows = rows
+        self.seed = seed
 
     def __len__(self) -> int:
         return self.rows
@@ -23,7 +26,8 @@ class Shapes(Dataset):
         rng = np.random.default_rng([self.seed, row])
         name = CLASSES[rng.integers(len(CLASSES))]
         image = Image.fromarray(rng.integers(100, size=(SIDE, SIDE), dtype=np.uint8))
-        pen, ink = ImageDraw.Draw(image), int(rng.integers(90, 256))
+        pen = ImageDraw.Draw(image)
+        ink = int(rng.integers(90, 256))
         x, y = rng.integers(7, 10, size=2).tolist()
         if name == "ring":
             pen.ellipse([x - 5, y - 5, x + 5, y + 5], outline=ink, width=2)
@@ -44,7 +48,7 @@ class Net(nn.Sequential):
 
 
 def normalise(x: Tensor) -> Tensor:
-    """From a batch of images in 0..1 to what `Net` expects."""
+    """Scale a batch of images in 0..1 as `Net` expects them."""
     return (x - MEAN) / SPREAD
 
 

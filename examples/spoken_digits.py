@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 
 def clips(path: str) -> Tensor:
-    """`[N, 1, 8000]`, from 8-bit samples. No labels are needed."""
+    """Read `[N, 1, 8000]` clips that are stored as 8-bit samples. No labels are needed."""
     return torch.from_numpy(np.load(path)["x"]) / 127
 
 

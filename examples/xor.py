@@ -7,7 +7,8 @@ import torch
 
 import neuroevo
 
-x, y = torch.tensor([[0.0, 0], [0, 1], [1, 0], [1, 1]]), torch.tensor([[0.0], [1], [1], [0]])
+x = torch.tensor([[0.0, 0], [0, 1], [1, 0], [1, 1]])
+y = torch.tensor([[0.0], [1], [1], [0]])
 search = neuroevo.Evolution(n_inputs=2, n_outputs=1)
 while search.best_loss > 0.01:
     nets = search.ask()

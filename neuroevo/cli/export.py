@@ -1,4 +1,7 @@
-"""`neuroevo export`. Each format imports its own libraries, after the command has been checked."""
+"""`neuroevo export`: writes a run's model as an ONNX file or as C source.
+
+The slow libraries are imported only after the arguments have been checked.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -11,16 +14,19 @@ USAGE = "neuroevo export run_dir=DIR output=FILE.onnx|FILE.c"
 
 
 def main(arguments: list[str]) -> None:
+    """Export a cascade or a policy, in the format that the output's suffix names."""
     settings = parse(arguments, {"run_dir": path, "output": path}, LOADING, USAGE)
-    run_dir, output = settings["run_dir"], settings["output"]
-    if not (write := {".onnx": _export_onnx, ".c": _export_c}.get(output.suffix.lower())):
+    run_dir = settings["run_dir"]
+    output = settings["output"]
+    write = {".onnx": _export_onnx, ".c": _export_c}.get(output.suffix.lower())
+    if not write:
         raise InputError(f"output must end in .onnx (the whole cascade) or .c (its stages), unlike {output}.")
 
     from neuroevo.runs.policies import PolicyError
 
     try:
         print(write(run_dir, output, given(settings, LOADING)))
-    except PolicyError:  # by then `output` is known to be free
+    except PolicyError:  # `write` has already checked that `output` may be written
         print(_export_policy(run_dir, output, given(settings, LOADING)))
 
 
@@ -42,12 +48,12 @@ def _export_onnx(run_dir: Path, output: Path, loading: dict[str, Any]) -> str:
     from neuroevo.runs.export.onnx_model import PRODUCER, to_onnx
     from neuroevo.runs.storage import load_cascade
 
-    target = destination(output, PRODUCER.encode())  # the second field of an ONNX file
+    target = destination(output, PRODUCER.encode())  # our own ONNX files begin with the producer's name
     cascade = load_cascade(run_dir, **loading)
     model = to_onnx(cascade)
     _write(target, model.SerializeToString())
     inputs = ", ".join(f"{field.name} ({field})" for field in layout_for(cascade.signature).fields)
-    return f"Wrote {output}: from {inputs} to {', '.join(one.name for one in model.graph.output)}."
+    return f"Wrote {output}: from {inputs} to {', '.join(value.name for value in model.graph.output)}."
 
 
 def _export_c(run_dir: Path, output: Path, loading: dict[str, Any]) -> str:

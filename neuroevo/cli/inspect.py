@@ -1,9 +1,9 @@
-"""`neuroevo inspect`: the data as a run would read and split it, without any training."""
+"""`neuroevo inspect`: shows the data as a run would read and split it, without any training."""
 
 from collections.abc import Iterator, Sequence
 
 import pandas as pd
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 
 from neuroevo.cascade.risk import least_budget
 from neuroevo.cli import control
@@ -22,17 +22,20 @@ from neuroevo.pipeline.splitting import splitter_for
 
 
 def main(arguments: list[str]) -> None:
+    """Print the inputs, the columns and the split of a task, and whether its budget can be certified."""
     if flags := [argument for argument in arguments if argument.startswith("-")]:
         raise InputError(f"inspect takes only KEY=VALUE settings, for one task; {flags[0]} belongs to run.")
     config = composed(arguments)
     if is_gym(config):
         print(*control.overview(*control.prepared(config, arguments)), sep="\n")
         return
-    settings, task = settings_of(config), task_of(config)
+    settings = settings_of(config)
+    task = task_of(config)
     # The notes come first, as they often explain a refusal below.
     for note in task.notes:
         print(f"Note: {note}")
-    splitter, folds = splitter_for(task, settings), settings.split.folds
+    splitter = splitter_for(task, settings)
+    folds = settings.split.folds
     splits = splitter.whole(settings.certified)
     print(*_overview(splits), sep="\n")
     if isinstance(task.train, TableDataset) and splits.encoding:
@@ -46,7 +49,8 @@ def main(arguments: list[str]) -> None:
 
 
 def _overview(splits: Splits) -> Iterator[str]:
-    task, x = splits.task, splits.train.x
+    task = splits.task
+    x = splits.train.x
     yield f"{task.name}: {task.kind}, {sum(len(getattr(splits, name)) for name in Parts._fields):,} rows"
     if not as_log(x).in_memory:
         yield f"Inputs: {as_log(x).layout}"
@@ -69,11 +73,12 @@ def _columns(frame: pd.DataFrame, encoding: TableEncoding) -> list[list[str]]:
     for column in encoding.columns:
         values = frame[column.name].dropna()
         missing = f"{len(frame) - len(values):,}"
-        rows.append([column.name, column.type, missing, _span(values), encoding.describe(column)])
+        rows.append([column.name, column.type, missing, _range_of(values), encoding.describe(column)])
     return rows
 
 
-def _span(values: pd.Series) -> str:
+def _range_of(values: pd.Series) -> str:
+    """Describe a column by its most frequent categories, or by its lowest and highest value."""
     if values.empty or type_of(values) == "category":
         return listing(values.value_counts().index, 3)
     if type_of(values) == "date":
@@ -82,6 +87,7 @@ def _span(values: pd.Series) -> str:
 
 
 def _parts(splits: Splits) -> list[list[str]]:
+    """Return a table with a column for each part of the split: its size, and its classes or targets."""
     targets = {name: y for name in Parts._fields if len(y := getattr(splits, name).y)}
     rows = [["", *targets], ["Rows", *(f"{len(y):,}" for y in targets.values())]]
     if classes := splits.task.classes:
@@ -94,9 +100,12 @@ def _parts(splits: Splits) -> list[list[str]]:
 
 
 def _verdict(context: Context) -> str:
-    settings, rows = context.settings, len(context.splits.calibration.independent)
+    """Run the checks that a run begins with, and describe their result."""
+    settings = context.settings
+    rows = len(context.splits.calibration.independent)
     try:
-        check(context := with_own_classes(context))
+        context = with_own_classes(context)
+        check(context)
     except InputError as error:
         return f"A run would stop. {error}"
     if not settings.certified:
@@ -109,11 +118,6 @@ def _verdict(context: Context) -> str:
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Plain lines, which unlike a drawn table never cut a name short to fit the terminal."""
+    """Return a table as aligned lines. Unlike a table of rich, they never shorten a name to fit."""
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)
-        ).rstrip()
-        for row in rows
-    ]
+    return ["  ".join(map(set_cell_size, row, widths)).rstrip() for row in rows]

@@ -1,4 +1,7 @@
-"""`neuroevo measure`."""
+"""`neuroevo measure`: times a finished run on this machine, and checks its guarantee on new rows.
+
+The slow libraries are imported only after the arguments have been checked.
+"""
 
 import json
 import math
@@ -14,8 +17,8 @@ if TYPE_CHECKING:
     from neuroevo.measure.workload import Workload
 
 USAGE = "neuroevo measure run_dir=DIR [input=PATH] [output=FILE.json] [device=...]"
-MARK = b'{\n "measured_run"'  # how its output starts
-UNASKED_TURN = 4.0  # seconds: a slow fallback is not timed on large batches unless they are asked for
+MARK = b'{\n "measured_run"'  # a file that begins like this is our own output, and may be overwritten
+MAX_BATCH_SECONDS = 4.0  # a batch size that would take longer is timed only if the user names it
 
 
 def _count(text: str) -> int:
@@ -53,13 +56,13 @@ FOR_NEW_ROWS = ("labels", "max_disagreement", *READING)
 
 
 def main(arguments: list[str]) -> None:
+    """Print the measurements, and save them as JSON if an output is named."""
     settings = parse(arguments, {"run_dir": path}, OPTIONS, USAGE)
     if "input" not in settings and (stray := [key for key in settings if key in FOR_NEW_ROWS]):
         raise InputError(f"{stray[0]} is for new rows. Name them in input=PATH.")
     if "output" in settings and settings["output"].suffix.lower() != ".json":
         raise InputError(f"output must end in .json, unlike {settings['output']}.")
 
-    # Imported here, so that a mistyped command does not wait for torch.
     import torch
 
     from neuroevo.core.files import write_whole
@@ -80,6 +83,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _measured(settings: dict[str, Any]) -> dict[str, Any]:
+    """Measure on the new rows, or else on the run's saved sample, or else on synthetic rows."""
     import torch
 
     from neuroevo.measure.energy import measure_energy
@@ -92,17 +96,20 @@ def _measured(settings: dict[str, Any]) -> dict[str, Any]:
     device = Settings(device=settings.get("device", Settings.device)).torch_device()
     cascade = load_cascade(settings["run_dir"], **given(settings, LOADING)).to(device)
     scoring: dict[str, Any] = dict.fromkeys(("verdict", "disagreement", "scores", "not_scored"))
-    if made_up := "input" not in settings and not (settings["run_dir"] / SAMPLE).exists():
+    made_up = "input" not in settings and not (settings["run_dir"] / SAMPLE).exists()
+    if made_up:
         cascade, rows = stand_in(cascade, (cascade.report or {})["test"])
     elif "input" not in settings:
         rows = Workload.of(cascade, read_sample(settings["run_dir"], cascade.signature).to(device))
     else:
         rows = _new_rows(cascade, settings, scoring)
-    scale, sizes = settings.get("effort", 1.0), settings.get("batch_sizes", THOROUGH.batch_sizes)
+    scale = settings.get("effort", 1.0)
+    sizes = settings.get("batch_sizes", THOROUGH.batch_sizes)
     effort = THOROUGH._replace(
         rounds=max(3, math.ceil(THOROUGH.rounds * math.sqrt(scale))),
         turn=THOROUGH.turn * math.sqrt(scale),
-        longest_turn=(THOROUGH.longest_turn if "batch_sizes" in settings else UNASKED_TURN) * max(scale, 1),
+        longest_turn=(THOROUGH.longest_turn if "batch_sizes" in settings else MAX_BATCH_SECONDS)
+        * max(scale, 1),
         window=THOROUGH.window * scale,
         batch_sizes=sizes,
     )
@@ -126,7 +133,7 @@ def _measured(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _new_rows(cascade: "Cascade", settings: dict[str, Any], scoring: dict[str, Any]) -> "Workload":
-    """The rows to time. `scoring` gets the verdict, and their scores or the reason for having none."""
+    """Answer the new rows, and return those to time. The verdict and the scores are put into `scoring`."""
     from rich.console import Console
 
     from neuroevo.cascade.audit import DisagreementBudget
@@ -134,10 +141,15 @@ def _new_rows(cascade: "Cascade", settings: dict[str, Any], scoring: dict[str, A
     from neuroevo.measure.disagreement import check_disagreement
     from neuroevo.serve.inputs import batches_of, inputs_of
 
-    source, signature, reading = settings["input"], cascade.signature, given(settings, READING)
-    budget = DisagreementBudget.of(cascade.report, stated := settings.get("max_disagreement"))
+    source = settings["input"]
+    signature = cascade.signature
+    reading = given(settings, READING)
+    stated = settings.get("max_disagreement")
+    budget = DisagreementBudget.of(cascade.report, stated)
     if stated and cascade.fallback is None:
-        raise InputError("max_disagreement is held against the fallback, and this run has none. Remove it.")
+        raise InputError(
+            "max_disagreement needs a fallback to compare with, and this run has none. Remove it."
+        )
     labels = new_rows.read_labels(settings["labels"], cascade.classes) if "labels" in settings else None
     # Batches that are not plain tensors cannot be joined, so such rows are fetched again to be timed.
     parts = (
@@ -172,7 +184,9 @@ def _show(figures: dict[str, Any]) -> None:
     from neuroevo.measure.disagreement import disagreement_lines
     from neuroevo.report import formats, summary, verdict
 
-    console, macs, threads = Console(), figures["macs_per_sample"], figures["threads"]
+    console = Console()
+    macs = figures["macs_per_sample"]
+    threads = figures["threads"]
     rows = "made-up rows, routed like the test rows" if figures["made_up_rows"] else "rows"
     console.print(
         f"Time per batch on {figures['device']} with {threads} thread{'s' * (threads > 1)}, "
@@ -192,9 +206,10 @@ def _show(figures: dict[str, Any]) -> None:
     lines.append(verdict.energy_line(figures["energy"]))
     if figures["not_scored"]:
         lines.append(f"The error is not scored: {figures['not_scored']}.")
-    scores, found = figures["scores"], figures["disagreement"]
+    scores = figures["scores"]
+    found = figures["disagreement"]
     by_labels = bool(scores and scores["budget"]) and found["basis"] in (None, "tested")
-    # Of the error's lines, the first two are figures, and the rest its verdict.
+    # The first two lines about the error are figures. The rest are its verdict, which may not apply.
     lines += verdict.score_lines(scores)[: None if by_labels else 2] if scores else []
     lines += disagreement_lines(found, not by_labels) if found else []
     for line in lines:

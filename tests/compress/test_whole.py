@@ -234,7 +234,7 @@ def test_float_operators_between_convolutions_make_int8_more_expensive(build):
 @pytest.mark.skipif(not vnni.is_supported(), reason="needs a processor with AVX-512 VNNI")
 def test_a_residual_network_runs_in_the_vnni_kernel_in_threads(pictures, monkeypatch):
     _, x, built = pictures
-    model = built.int8
+    model = OnnxModel(built.int8.content, 1)  # a model that is in no stage raises its errors
     assert isinstance(model._session(), trunk.VnniSession)
     expected = session_of(model.content).run(None, {"x": x[:50].numpy()})[0]
     monkeypatch.setattr(trunk, "THREAD_MACS", 1)
