@@ -39,7 +39,8 @@ class LowRank(neuroevo.Transform):
 if __name__ == "__main__":
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 512), nn.GELU(), nn.Linear(512, 512), nn.GELU(), nn.Linear(512, 2))
-    settings = neuroevo.Settings(compression=LowRank(rank=8))
+    # Without copies=False, the built-in compressed models compete too.
+    settings = neuroevo.Settings(compression=LowRank(rank=32), copies=False)
     cascade = neuroevo.fit_cascade(
         torch.randn(3000, 16), fallback=model, max_disagreement=0.02, settings=settings
     )

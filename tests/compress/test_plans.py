@@ -87,7 +87,7 @@ def test_a_users_transform_becomes_a_stage_that_loads_without_it_and_a_faulty_on
 
 
 def test_a_transform_runs_by_target_on_a_built_in_fallback(quick, tmp_path):
-    own = ["+compression._target_=own_transform.LowRank", "+compression.rank=8"]
+    own = ["compression._target_=own_transform.LowRank", "compression.rank=8"]
     brief = ["fallback=mlp", "cost=macs", "search.generations=1", "tuner.polish=1", "tuner.cma_evaluations=0"]
     assert main(["run", *quick, *brief, *own, "tuner.steps=1", "designer=neat", f"run_dir={tmp_path}"]) == 0
     report = json.loads((tmp_path / "report.json").read_text())
