@@ -37,12 +37,16 @@ class LowRank(neuroevo.Transform):
 
 
 if __name__ == "__main__":
+    # A stand-in for your trained model. Like many real ones, it has a layer of nearly low rank.
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(16, 512), nn.GELU(), nn.Linear(512, 512), nn.GELU(), nn.Linear(512, 2))
-    # Without copies=False, the built-in compressed models compete too.
-    settings = neuroevo.Settings(compression=LowRank(rank=32), copies=False)
-    cascade = neuroevo.fit_cascade(
-        torch.randn(3000, 16), fallback=model, max_disagreement=0.02, settings=settings
+    model = nn.Sequential(
+        nn.Linear(16, 2048), nn.GELU(), nn.Linear(2048, 2048), nn.GELU(), nn.Linear(2048, 4)
     )
+    model[2].weight.data += torch.randn(2048, 8) @ torch.randn(8, 2048) / 8
+
+    # Without copies=False, the built-in compressed models compete too.
+    settings = neuroevo.Settings(compression=LowRank(rank=16), copies=False, max_class_loss=1)
+    inputs = torch.randn(5000, 16)
+    cascade = neuroevo.fit_cascade(inputs, fallback=model, max_disagreement=0.01, settings=settings)
     print("Stages:", [stage.name for stage in cascade.stages])
     print("Not chosen:", cascade.report["guarantee"]["dropped"])
