@@ -21,7 +21,7 @@ SETTINGS = {
     "HybridTuner": {"steps": 10, "learning_rate": 0.1, "polish": 2, "cma_evaluations": 32},
     "CMATuner": SMALL,
     "GATuner": {**SMALL, "sigma": 0.5},
-    "AutoTuner": SMALL,
+    "AutoTuner": {**SMALL, "crossover_point": 40},
 }
 
 
@@ -55,7 +55,7 @@ def test_no_designer_of_graphs_is_left_out():
     }
 
 
-@pytest.mark.parametrize("tuner", [name for name in TUNERS if name != "auto"])  # auto is cma
+@pytest.mark.parametrize("tuner", [name for name in TUNERS if name != "auto"])  # auto is cma or ga
 @pytest.mark.parametrize("designer", DESIGNERS)
 def test_every_designer_learns_with_every_tuner(new_search, designer, tuner):
     population, generations = (40, 25) if tuner == "mutation" else (5, 6)

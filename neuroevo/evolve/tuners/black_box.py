@@ -173,15 +173,21 @@ class GATuner(BlackBoxTuner):
 
 
 @dataclass(kw_only=True)
-class AutoTuner(CMATuner):
-    """The recommended gradient-free tuner. It is CMA-ES, which beat the GA at every size that was measured.
+class AutoTuner(GATuner):
+    """Tunes each net with CMA-ES or, if the net is very large, with the genetic algorithm.
 
-    `tuner.ga` and `tuner.crossover_point` have no effect here. Use `tuner=ga` for the GA.
+    The `ga` settings apply only to the nets that the GA tunes.
     """
 
-    ga: GAOperators = field(default_factory=GAOperators)
-    crossover_point: int = 90_634  # it has no effect, and is accepted because stored runs name it
+    # The GA tunes nets with more weights and biases than this. The default is the largest size that was
+    # measured, and CMA-ES won at every size up to it.
+    crossover_point: int = 90_634
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range("tuner.crossover_point", self.crossover_point, 0)
+
+    def _begin(self, start: np.ndarray, effort: TuningEffort, rng: np.random.Generator) -> WeightSearch:
+        if len(start) > self.crossover_point:
+            return super()._begin(start, effort, rng)
+        return CMASearch(start, effort, rng)
