@@ -1,6 +1,7 @@
 """`Evolution`, as a user's loop meets it."""
 
 import copy
+import gc
 import threading
 
 import numpy as np
@@ -10,7 +11,8 @@ from own_designer import OneLayer
 from own_tuner import HillClimber
 
 from neuroevo import Evolution, Graph, InputError, NeatDesigner, Tuner
-from neuroevo.evolve.tuners.black_box import CMATuner, GATuner
+from neuroevo.evolve.tuners.black_box import AutoTuner, CMATuner, GATuner
+from neuroevo.optim.ga import GAOperators
 
 X = torch.tensor([[0.0, 0], [0, 1], [1, 0], [1, 1]])
 Y = torch.tensor([0.0, 1, 1, 0])
@@ -140,28 +142,70 @@ def test_steps_grow_towards_a_far_target_with_a_full_or_a_diagonal_covariance(n_
     assert search.best_loss < 50
 
 
-@pytest.mark.parametrize("tuner", [CMATuner(**SMALL), GATuner(**SMALL)])
-def test_a_tuner_tries_the_same_weights_as_a_generator_and_by_replay_with_no_thread(tuner):
-    class Replayed(type(tuner)):
+def assert_same_nets(first, second):
+    searches = [Evolution(2, 1, tuner=tuner, population=2) for tuner in (first, second)]
+    for _ in range(20):
+        np.testing.assert_array_equal(*(search.ask().graphs.weight for search in searches))
+        for search in searches:
+            run(search, 1)
+
+
+@pytest.mark.parametrize("kind", [CMATuner, GATuner])
+def test_a_tuner_tries_the_same_weights_as_a_generator_and_in_a_thread(kind):
+    class Threaded(kind):
         trials = Tuner.trials
 
-    threads = threading.active_count()
-    direct, replayed = (Evolution(2, 1, tuner=own, population=2) for own in (tuner, Replayed(**SMALL)))
-    for _ in range(20):
-        np.testing.assert_array_equal(direct.ask().graphs.weight, replayed.ask().graphs.weight)
-        run(direct, 1), run(replayed, 1)
-    assert threading.active_count() <= threads
+    assert_same_nets(kind(**SMALL), Threaded(**SMALL))
 
 
-def test_a_tuner_with_random_numbers_of_its_own_is_refused():
-    class Unrepeatable(Tuner):
-        own_rng = np.random.default_rng(0)
+@pytest.mark.parametrize(("crossover_point", "kind"), [(0, GATuner), (1000, CMATuner)])
+def test_auto_uses_the_ga_and_its_settings_above_the_crossover_point(crossover_point, kind):
+    ga = GAOperators(elitism=0.25)
+    expected = GATuner(ga=ga, **SMALL) if kind is GATuner else CMATuner(**SMALL)
+    assert_same_nets(AutoTuner(crossover_point=crossover_point, ga=ga, **SMALL), expected)
 
+
+@pytest.mark.parametrize("tuner", ["cma", "ga", "auto", "mutation"])
+def test_the_built_in_tuners_start_no_thread(tuner, monkeypatch):
+    monkeypatch.delattr(threading.Thread, "start")
+    run(Evolution(2, 1, tuner=tuner), 2)
+
+
+class Watched(Tuner):
+    """Has side effects, random numbers of its own, and a PyTorch mode that is on while it waits."""
+
+    def __init__(self):
+        self.threads = []
+
+    @torch.no_grad()
+    def tune(self, generation, evaluator, rng):
+        self.threads.append(threading.current_thread())
+        return HillClimber(tries=3).tune(generation, evaluator, np.random.default_rng())
+
+
+def test_an_own_tuner_runs_once_a_round_and_ends_with_its_search():
+    tuner = Watched()
+    search = run(Evolution(2, 1, tuner=tuner), 12)  # a round takes five calls of tell
+    assert len(tuner.threads) == 3
+    assert torch.is_grad_enabled()
+    del search
+    gc.collect()
+    for thread in tuner.threads:
+        thread.join(10)
+        assert not thread.is_alive()
+
+
+@pytest.mark.parametrize("error", [ValueError, SystemExit])
+def test_an_error_in_an_own_tuner_reaches_the_caller(error):
+    class Failing(Tuner):
         def tune(self, generation, evaluator, rng):
-            return HillClimber().tune(generation, evaluator, self.own_rng)
+            evaluator.validation_losses(generation.graphs)
+            raise error("from the tuner")
 
-    with pytest.raises(InputError, match="only from the rng"):
-        run(Evolution(2, 1, tuner=Unrepeatable()), 3)
+    search = Evolution(2, 1, tuner=Failing())
+    for _ in range(2):
+        with pytest.raises(error, match="from the tuner"):
+            run(search, 1)
 
 
 def test_least_squares_is_refused_without_rows():

@@ -124,7 +124,7 @@ class HyperNeatPopulation(Stateful, Population):
 
     def ask(self) -> GraphBatch:
         generation = Generation(self.neat.ask(), self.neat.settled, 0)
-        self._cppns = self._mutation.tune(generation, None, self.rng).graphs  # type: ignore[arg-type]
+        self._cppns = self._mutation.tune(generation, None, self.rng).graphs
         return self.substrate.drawn_by(self._cppns, self.settings.threshold)
 
     def tell(self, graphs: GraphBatch, losses: np.ndarray, gradients: EdgeGradients | None = None) -> None:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from neuroevo.evolve.tuners.replay import replayed
+from neuroevo.evolve.tuners.threaded import as_generator
 from neuroevo.nets.batch import GraphBatch
 
 # Takes the member, the source and the target of possible new edges, each [edges], and returns how steeply the
@@ -67,10 +67,10 @@ class Tuner(ABC):
     def trials(self, generation: Generation, rng: np.random.Generator) -> Trials:
         """Tune as a generator, for `Evolution`, where the losses arrive later: `losses = yield graphs`.
 
-        By default, this calls `tune` again from the start whenever new losses arrive. A tuner that scores
-        many batches in one generation is faster if it overrides this method.
+        By default, `tune` runs in a thread that waits for each batch of losses. The built-in tuners override
+        this method, and need no thread.
         """
-        return replayed(lambda evaluator: self.tune(generation, evaluator, rng), rng)
+        return as_generator(lambda evaluator: self.tune(generation, evaluator, rng))
 
     def finish(self, champions: GraphBatch, evaluator: Any, rng: np.random.Generator) -> GraphBatch:
         """Tune the champions once more at the end of the search, with a larger effort."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from neuroevo.core.errors import check_range
 from neuroevo.evolve.evaluator import Evaluator
-from neuroevo.evolve.tuners.base import Generation, SearchSize, Tuned, Tuner
+from neuroevo.evolve.tuners.base import Generation, SearchSize, Trials, Tuned, Tuner
 
 
 @dataclass(kw_only=True)
@@ -23,7 +23,7 @@ class MutationTuner(Tuner):
         check_range("tuner.power", self.power, 0)
         check_range("tuner.replace_share", self.replace_share, 0, 1)
 
-    def tune(self, generation: Generation, evaluator: Evaluator, rng: np.random.Generator) -> Tuned:
+    def tune(self, generation: Generation, evaluator: Evaluator | None, rng: np.random.Generator) -> Tuned:
         graphs, settled, _ = generation
         chosen = ~settled & (rng.random(len(graphs)) < self.probability)
         power = self.power * 10 ** -rng.random(len(graphs))
@@ -37,6 +37,10 @@ class MutationTuner(Tuner):
         weight = mutated(graphs.weight, graphs.edge_owner)
         bias = mutated(graphs.bias, graphs.node_owner)
         return Tuned(replace(graphs, weight=weight, bias=bias))
+
+    def trials(self, generation: Generation, rng: np.random.Generator) -> Trials:
+        yield from ()  # it asks for no losses
+        return self.tune(generation, None, rng)
 
     def search_size(self, large: bool, distilled: bool) -> SearchSize:
         return SearchSize(150, 300)
