@@ -20,6 +20,7 @@ from neuroevo.data.tables import files
 from neuroevo.data.tables.files import SAMPLE_ROWS, Row
 from neuroevo.data.tables.numbers import is_number
 from neuroevo.data.tables.options import ReadOptions
+from neuroevo.data.tables.quotes import swallowed_lines
 
 SEPARATORS = ("\t", ";", "|", ",")  # commas also occur inside values, so the rarer marks are tried first
 
@@ -91,13 +92,14 @@ class DelimitedFile:
         return islice(self._read_lines(), self.n_skipped, None)
 
     def rows(self, dialect: Dialect) -> Iterator[Row]:
-        """Yield the rows. Refuse an unmatched quote, and a row that is over a limit."""
+        """Yield the rows. Refuse an unmatched or a stray quote, and a row that is over a limit."""
         lines = self.lines()
         if dialect.delimiter == " " and not dialect.strict:  # columns that are aligned with spaces or tabs
             lines = (line.replace("\t", " ").strip() for line in lines)
         # No real line has a NUL character. After an unmatched quote, this last line becomes part of a cell.
         reader = csv.reader(chain(lines, ["\0"]), **dialect._asdict())
         first_line = line = self.n_skipped + 1
+        are_quotes_checked = False
         with suppress(csv.Error):
             for cells in reader:
                 text = "".join(cells)
@@ -109,12 +111,25 @@ class DelimitedFile:
                     break
                 if len(cells) > files.MAX_COLUMNS:
                     files.check_limit(self.path, len(cells), files.MAX_COLUMNS, "columns")
+                next_line = first_line + reader.line_num
+                if next_line > line + 1 and not are_quotes_checked:
+                    self._refuse_stray_quotes(dialect)
+                    are_quotes_checked = True
                 yield Row(line, cells)
-                line = first_line + reader.line_num
+                line = next_line
         raise InputError(
             f"{self.path.name} has an unmatched quote near line {line}, or a cell of over {self._max_cell:,} "
             "characters. Correct the file. Inside a quoted cell, a quote is written twice."
         )
+
+    def _refuse_stray_quotes(self, dialect: Dialect) -> None:
+        if span := swallowed_lines(self.lines(), **dialect._asdict()):
+            first, last = (self.n_skipped + line for line in span)
+            raise InputError(
+                f"A quote on line {first} of {self.path.name} opens a cell that ends on line {last}, but "
+                "these lines look like separate rows. Remove the two quotes, or put each of their cells in "
+                "quotes and write the quote inside twice. If it is one cell, save the file as Parquet."
+            )
 
 
 def table_rows(path: Path, options: ReadOptions, whole: bool) -> tuple[Iterator[Row], str]:

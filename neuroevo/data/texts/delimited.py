@@ -6,7 +6,7 @@ Sentences hold commas and quotes too. So a separator needs more evidence here th
 import csv
 import re
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from neuroevo.data.preprocessors import MAX_CHARACTERS
@@ -21,6 +21,7 @@ from neuroevo.data.tables.delimited import (
 from neuroevo.data.tables.files import Row
 from neuroevo.data.tables.names import fold, is_name
 from neuroevo.data.tables.options import ReadOptions
+from neuroevo.data.tables.quotes import swallowed_lines
 from neuroevo.data.tables.structure import has_known_name
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
@@ -37,7 +38,7 @@ def delimited_rows(path: Path, options: ReadOptions, known: Collection[str]) -> 
     if fitting:
         separator = fitting[0]
         is_spaced = _is_spaced(samples[separator])
-        return file.rows(Dialect(separator, is_spaced, _quoting(file.lines(), separator), strict=True))
+        return file.rows(Dialect(separator, is_spaced, _quoting(file.lines, separator), strict=True))
 
     top = next((line.strip().strip('"') for line in file.head if line.strip()), "")
     if not file.head or not (is_table or fold(top) in known):
@@ -54,7 +55,9 @@ def delimited_rows(path: Path, options: ReadOptions, known: Collection[str]) -> 
 
 def _sample(head: list[str], separator: str) -> list[list[str]]:
     """Return the first rows that are not empty."""
-    dialect = Dialect(separator, skipinitialspace=False, quoting=_quoting(head, separator, whole=False))
+    dialect = Dialect(
+        separator, skipinitialspace=False, quoting=_quoting(lambda: head, separator, whole=False)
+    )
     return [row for row in sample_rows(head, dialect) if "".join(row).strip()]
 
 
@@ -85,9 +88,11 @@ def _is_spaced(rows: list[list[str]]) -> bool:
     return all(row[1].startswith(" ") for row in (rows[:1] if has_header else rows))
 
 
-def _quoting(lines: Iterable[str], separator: str, whole: bool = True) -> int:
+def _quoting(read: Callable[[], Iterable[str]], separator: str, whole: bool = True) -> int:
     """Return the quoting rule. Many TSV files, such as GLUE's, have none: their quotes belong to the text."""
-    is_raw = separator == "\t" and not _is_well_quoted(lines, separator, whole)
+    if separator != "\t":
+        return csv.QUOTE_MINIMAL
+    is_raw = not _is_well_quoted(read(), separator, whole) or swallowed_lines(read(), delimiter=separator)
     return csv.QUOTE_NONE if is_raw else csv.QUOTE_MINIMAL
 
 
