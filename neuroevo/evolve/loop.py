@@ -131,7 +131,7 @@ class GraphSearch(RowSearch):
     def _redraw(self, selection: InstanceSelection, best: GraphBatch) -> None:
         """Select new rows, preferring those that `best` gets wrong, and keep the best net on all rows."""
         evaluator = self.evaluator
-        sampler = self.evaluator.sampler
+        sampler = evaluator.sampler
         x, y = sampler.plain(selection.rows)
         outputs = evaluator.counter.run(PopulationNet(best, evaluator.device), x)
         selection.update(evaluator.fitness.objective.right(outputs, y)[0].cpu().numpy())

@@ -111,9 +111,8 @@ class CMAES(Optimizer):
         super().load_state_dict(state)
         for name, part in self._parts().items():
             vars(part).update(copied(state["parts"][name]))
-        if (
-            not self.diagonal
-        ):  # cma keeps its eigenvectors in this layout, and another would round differently
+        # cma keeps its eigenvectors in this layout, and another would round differently.
+        if not self.diagonal:
             self._strategy.sm.B = np.asfortranarray(self._strategy.sm.B)
         for name, entries in copied(state["pending"]).items():
             table = getattr(self._strategy, name)

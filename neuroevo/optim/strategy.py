@@ -28,7 +28,7 @@ DISTRIBUTION = ("mean", "shape", "path", "limit")  # the attributes that hold wh
 class _Rates(NamedTuple):
     """Learning rates from Hansen's tutorial (2016), or from Ros and Hansen (2008) for a diagonal."""
 
-    recombination: np.ndarray  # [samples]: the positive weights, by rank
+    positive: np.ndarray  # [samples]: the weights of the better half, by rank
     negative: np.ndarray  # [samples]: the weights of the worse half
     path: float
     path_gain: float

@@ -92,6 +92,7 @@ class CascadeEvolution(Stateful):
         config = GAConfig(population_size=self.population)
         rng = generator(self.seed, "ga")
         self._ga = GA(self.genes.coding, config, self.generations, rng) if self.selects else None
+        self._shares = [level * self.serving.disagreement for level in LEVELS]
         self.best = np.zeros(0)  # the genome of the winner
         self.front = np.full(len(LEVELS), np.inf)  # the lowest cost so far at each of LEVELS
 
@@ -124,9 +125,8 @@ class CascadeEvolution(Stateful):
         if not len(self.best) or costs[:, 0].min() < self.front[0]:
             self.best = genomes[costs[:, 0].argmin()]
         self.front = np.minimum(self.front, costs.min(0))
-        shares = [level * self.serving.disagreement for level in LEVELS]
         ga_record = self._ga.record() if self._ga else {}
-        front = sorted(zip(shares, self.front, strict=True))
+        front = sorted(zip(self._shares, self.front, strict=True))
         return {
             **{key: value for key, value in ga_record.items() if "/" in key},  # the operators' probabilities
             **{f"front {share:.3g}": float(cost) for share, cost in front},
@@ -168,5 +168,4 @@ class CascadeEvolution(Stateful):
             graphs.append(recipe.cut(source, stage, self.training, steps, rng, TRIAL_CUTS))
         rows = subsample(len(evaluator.validation.x), self.most_rows)
         outputs = evaluator.counter.run(PopulationNet(graphs, evaluator.device), evaluator.validation.x[rows])
-        shares = [level * self.serving.disagreement for level in LEVELS]
-        return self.serving.costs(graphs, list(outputs), shares, rows)
+        return self.serving.costs(graphs, list(outputs), self._shares, rows)

@@ -13,7 +13,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 
 from neuroevo.cascade.compiled import cpu_kernels
 from neuroevo.core.errors import InputError, check_range
@@ -95,8 +94,8 @@ class ConvSearch(RowSearch):
         self._problem = problem
         self._size = size
         tuner = self.tuner
-        shape = tuple(problem.train.x.shape[1:])
-        n_outputs = problem.fitness.objective.n_outputs
+        self._shape = shape = tuple(problem.train.x.shape[1:])
+        self._n_outputs = n_outputs = problem.fitness.objective.n_outputs
         self._max_edges = designer.max_edges or min(EDGES_PER_PIXEL * shape[1] * shape[2], FIRST_EDGES)
         self.architecture = widest(shape, n_outputs, self._max_edges)
         last = min(LAST_EDGES_PER_OUTPUT * max(n_outputs, 2), LAST_SHARE * problem.fallback_edges or math.inf)
@@ -135,8 +134,7 @@ class ConvSearch(RowSearch):
     @property
     def _compiles(self) -> bool:
         teacher = self._problem.teacher
-        n_outputs = self._problem.fitness.objective.n_outputs
-        distils = teacher is not None and teacher.scores.shape[2] == n_outputs
+        distils = teacher is not None and teacher.scores.shape[2] == self._n_outputs
         return bool(self._problem.certified and distils and cpu_kernels())
 
     @cached_property
@@ -168,11 +166,8 @@ class ConvSearch(RowSearch):
     def unrolled(self, rng: np.random.Generator) -> Graph:
         """Train the CNN, and return it as a graph within the limit on edges."""
         sampler = self.evaluator.sampler
-        problem = self._problem
-        shape = tuple(problem.train.x.shape[1:])
-        n_outputs = problem.fitness.objective.n_outputs
-        net = ConvNet(self.architecture, shape, n_outputs, sampler.profile.usable, rng).to(sampler.device)
-        self._adamw.focused(FOCUS).fit(net, max(self._steps(TRAINING), self._unit), rng)
+        net = ConvNet(self.architecture, self._shape, self._n_outputs, sampler.profile.usable, rng)
+        self._adamw.focused(FOCUS).fit(net.to(sampler.device), max(self._steps(TRAINING), self._unit), rng)
         graph = net.eval().unrolled()
         limit = self._max_edges  # even a single filter can exceed it
         return graph if graph.macs <= limit else self._cut(Recipe(), graph, Rung(limit), PRUNING, rng)
@@ -199,7 +194,7 @@ class ConvSearch(RowSearch):
         """Let rank 0 make the next graph, keep it as a champion, and return its row of the history."""
         graph = self.ranks.first(make)
         before = self.graphs[-1:]
-        loss = self.ranks.first(lambda: self._validation_loss(graph))
+        loss = self.ranks.first(lambda: self.evaluator.validation_losses(GraphBatch.of([graph])).item())
         if not math.isfinite(loss):
             raise InputError("The search's training diverged. Lower tuner.learning_rate, in another run_dir.")
         self.graphs.append(graph)
@@ -211,10 +206,6 @@ class ConvSearch(RowSearch):
             "best_macs": graph.macs,
             "mean_macs": mean,
         }
-
-    @torch.no_grad()
-    def _validation_loss(self, graph: Graph) -> float:
-        return self.evaluator.validation_losses(GraphBatch.of([graph])).item()
 
     def champions(self) -> list[Graph]:
         """Return the rungs of the ladder. Of two rungs of the same size, the later one is kept.

@@ -80,7 +80,7 @@ class Substrate:
         ends = np.cumsum([len(layer) for layer in layers])
         nodes = [usable, np.arange(*ends[:2]), np.arange(*ends[1:])]
         has_hidden = len(evolved.hidden) > 0
-        memory = 2 if len(evolved.hidden) else 1
+        memory = 2 if has_hidden else 1
         # The pairs of connected layers, where 0 is the inputs, 1 the outputs and 2 the hidden nodes.
         links = [(0, 1)] + [(0, 2), (2, 1)] * has_hidden + [(memory, memory)] * recurrent
         counts = [len(nodes[source]) * len(nodes[target]) for source, target in links]

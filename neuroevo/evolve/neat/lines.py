@@ -45,7 +45,7 @@ class LossRecord:
     def update(self, lowest: float, median: float, noisy: bool) -> bool:
         """Take a generation's lowest and median loss, and return whether the species has converged."""
         self.lowest = min(self.lowest, lowest)
-        self.idle = self.idle + 1
+        self.idle += 1
         if self.first == math.inf:
             self.first = self.median = median
         elif math.isfinite(median):

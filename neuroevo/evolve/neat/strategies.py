@@ -125,8 +125,8 @@ class StrategyPopulation(Population):
         """Return the species that replaces one which has converged or stalled."""
         self.ended += 1
         self.failures += 1
-        loss = line.progress.loss(self.noisy)
         noisy = self.noisy
+        loss = line.progress.loss(noisy)
         if self.parent is None or loss < self.parent.progress.loss(noisy) - line.progress.least_gain(noisy):
             self.parent = line
             self.failures = 0

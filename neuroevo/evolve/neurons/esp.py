@@ -45,7 +45,7 @@ class EspPopulation(NeuronPopulation):
         if self.idle >= self.settings.stagnation:
             self.refill()
             self.idle = 0
-            self.bursts = self.bursts + 1
+            self.bursts += 1
 
     def record(self) -> dict[str, Any]:
         return {"bursts": self.bursts}
