@@ -23,7 +23,7 @@ from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.prediction import PackedPrediction, Prediction
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import Stage
-from neuroevo.cascade.watch import Stamp
+from neuroevo.cascade.stamp import Stamp
 from neuroevo.core.batches import Batch
 from neuroevo.core.errors import InputError
 from neuroevo.core.jit import compiled_module
@@ -45,7 +45,7 @@ class Servable(Protocol):
     fallback: nn.Module | None
     fallback_macs: int
 
-    def certified_models(self) -> list[nn.Module]: ...
+    def new_stamp(self, own_tables: Sequence[dict[str, Any]]) -> Stamp: ...
 
 
 def lowered(cascade: Servable, width: int) -> tuple[Program, Routing]:
@@ -101,7 +101,7 @@ class Compiled(ABC):
             if model is not None and not is_external(model):
                 self._parameters += model.parameters()
         tables: list[Any] = [*(nets._parameters for nets in populations), cascade.guard._buffers]
-        self._stamp = Stamp(cascade.certified_models(), tables)
+        self._stamp = cascade.new_stamp(tables)
         self._plans = [(vars(stage), stage.plan) for stage in self._stages]
 
     def is_current(self) -> bool:

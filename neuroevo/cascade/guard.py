@@ -25,7 +25,7 @@ class Guard(nn.Module):
         self.register_buffer("high", high)
 
     @classmethod
-    def around(cls, x: Inputs, cluster: np.ndarray | None = None) -> "Guard":
+    def around(cls, x: Inputs, cluster: np.ndarray | None = None, has_fallback: bool = False) -> "Guard":
         """Fit one range for all the pixels of an image, or one for each feature of a vector.
 
         The bounds are saved with the run. So they ignore extreme values that only a few clusters of related
@@ -34,10 +34,11 @@ class Guard(nn.Module):
         common = common_ranges(x, cluster, axes=0 if x.ndim == 4 else x.ndim - 1)[ONLY]
         dtype = typical(x).dtype
         largest = torch.finfo(dtype).max
-        # No net reads a feature that does not vary, so any finite value will do there.
         low, high = common.widened()
-        low = torch.where(common.varies, low, -largest).clamp(min=-largest)
-        high = torch.where(common.varies, high, largest).clamp(max=largest)
+        # No net reads a feature that seldom or never varies, so any finite value will do there. A fallback
+        # may read it, and gets the rows in which it is outside the range of all the features.
+        low = torch.where(common.varies, low, low.min() if has_fallback else -largest).clamp(min=-largest)
+        high = torch.where(common.varies, high, high.max() if has_fallback else largest).clamp(max=largest)
         return cls(low.flatten().to(x.device, dtype), high.flatten().to(x.device, dtype))
 
     @classmethod

@@ -18,6 +18,7 @@ from neuroevo.cascade.prediction import Prediction
 from neuroevo.cascade.routing import Work, stage_macs
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import Computed, Stage, StageSpec
+from neuroevo.cascade.stamp import Stamp
 from neuroevo.cascade.watch import WeightWatch
 from neuroevo.core.batches import Batch, first_of, mapped, take
 from neuroevo.core.errors import InputError
@@ -93,6 +94,10 @@ class Cascade(Structured):
         if isinstance(self.fallback, DenseNetwork):
             return [*own, self.fallback.layers[-1]]  # any training changes it, and it is quick to check
         return [*own, self.fallback]
+
+    def new_stamp(self, own_tables: Sequence[dict[str, Any]]) -> Stamp:
+        """Return a stamp that holds until a certified model, or a tensor in `own_tables`, is touched."""
+        return self._watch.new_stamp(self, own_tables) if self._watch else Stamp([], own_tables)
 
     def is_outdated(self) -> bool:
         """Return whether the fallback, or a user's model in a stage, has changed since it was certified."""

@@ -12,17 +12,37 @@ from typing import Any
 
 import numpy as np
 
-from neuroevo.data.log import Inputs, hashes_of
+from neuroevo.data.log import Inputs, as_log, batches_of, hashes_of, layout_of
 
 DEVIATIONS = 3.5  # by chance, the matches of 1 in 4,000 sets of new rows exceed half by so many deviations
+MIN_DISTINCT = 0.999
 
 
 def fingerprint_of(*parts: Inputs) -> dict[str, Any]:
     """Return the filter of all the rows of the `parts`, as data that JSON can hold."""
-    hashes = np.unique(np.concatenate([hashes_of(x) for x in parts]))
+    hashes = np.unique(np.concatenate([*map(hashes_of, parts), *map(_coarse_hashes, parts)]))
     bits = np.zeros(8 * math.ceil(len(hashes) / math.log(2) / 8), bool)
     bits[hashes % len(bits)] = True
     return {"rows": sum(map(len, parts)), "filter": base64.b64encode(np.packbits(bits).tobytes()).decode()}
+
+
+def fitted_rows(x: Inputs, fingerprint: Mapping[str, Any] | None) -> np.ndarray:
+    """Like `possibly_fitted`, but it also recognises rows that were rounded, as by a text file."""
+    exact = hashes_of(x)
+    coarse = _coarse_hashes(x)
+    # Where rounding makes different rows equal, it would also make new rows match.
+    if len(np.unique(coarse)) >= MIN_DISTINCT * len(np.unique(exact)):
+        marked = possibly_fitted(coarse, fingerprint)
+        if marked.any():
+            return marked
+    return possibly_fitted(exact, fingerprint)
+
+
+def _coarse_hashes(x: Inputs) -> np.ndarray:
+    """Return `[N]` hashes of the rows in bfloat16, or their exact hashes unless they are a float tensor."""
+    if layout_of(x) or not as_log(x).in_memory:
+        return hashes_of(x)
+    return np.concatenate([hashes_of(batch.bfloat16().float()) for _, batch in batches_of(x)])
 
 
 def possibly_fitted(hashes: np.ndarray, fingerprint: Mapping[str, Any] | None) -> np.ndarray:

@@ -37,6 +37,8 @@ CATEGORY_DIMENSION = 4
 SURPRISE = np.log(1000)  # an island must be at least this unlikely (-log p) among evenly spread rows
 SMALL_SHARE = 0.01  # an island with a larger share of the rows needs a wider gap around it
 GAP_PER_SHARE = 150  # so an island of 5% of the rows needs a gap of six times its width
+MODE_ROWS = 30  # so many noisy rows around one point are a mode of the distribution, such as a topic,
+MODE_GAP = 2  # unless the gap around them is this many times their width
 
 NEARBY_ROWS = 5  # rows are nearby if their positions in the log differ by at most this
 DRIFT_SHARE = 0.15  # a log drifts if this share of the tree's edges, beyond chance, join nearby rows
@@ -61,7 +63,8 @@ def near_duplicates(sources: Sequence[Inputs], first: np.ndarray) -> np.ndarray:
         limit = MEASURED_DIMENSION if measured.any() else CATEGORY_DIMENSION
         dimension = min(_dimension(points, measured), HASHED_DIMENSION if sketch.is_hashed else limit)
         tree = _spanning_tree(points)
-        for labels in (_islands(points, tree, dimension, measured), _drift(points, tree, dimension)):
+        islands = _islands(points, tree, dimension, measured, sketch.is_hashed)
+        for labels in (islands, _drift(points, tree, dimension)):
             labeling = np.arange(len(first))
             labeling[distinct] = distinct[first_members(labels)]
             labelings.append(labeling)
@@ -142,7 +145,9 @@ def _leaf_edges(points: torch.Tensor, leaves: torch.Tensor) -> torch.Tensor:
     return torch.stack([leaves, leaves.gather(1, torch.from_numpy(parent))], 2)[:, 1:].flatten(0, 1)
 
 
-def _islands(points: np.ndarray, tree: coo_matrix, dimension: float, measured: np.ndarray) -> np.ndarray:
+def _islands(
+    points: np.ndarray, tree: coo_matrix, dimension: float, measured: np.ndarray, is_hashed: bool
+) -> np.ndarray:
     """Return `[N]` labels that are equal within each island."""
     labels = np.arange(len(points))
     variance = points.var(0)
@@ -152,6 +157,7 @@ def _islands(points: np.ndarray, tree: coo_matrix, dimension: float, measured: n
         # A large cluster is more likely a mode of the distribution, such as a class, unless it is very tight.
         width = np.sqrt(2 * within.sum())
         is_tight = gap >= GAP_PER_SHARE * (len(members) / len(points) - SMALL_SHARE) * width
+        is_tight &= is_hashed or len(members) < MODE_ROWS or gap >= MODE_GAP * width
         # Rows that agree only in their categories are not versions of one input.
         is_alike = not has_both_kinds or np.mean((within > variance / 2)[measured]) < 0.25
         if is_tight and is_alike:

@@ -21,10 +21,13 @@ IMAGE_SIDE = 16  # a large image is first averaged down to this side
 FEW_VALUES = 32  # a feature with no more values is a category, on which unrelated rows often agree
 
 # A run is a few neighbouring values that are hashed together.
-RUN_OF_TOKENS = 2
+RUNS_OF_TOKENS = (2, 4, 8, 16)  # the shortest is taken at which the vocabulary gives enough different runs
+RUNS_PER_TOKEN = 100  # so many possible runs for each token of a row are enough
+WORDS_PER_TOKEN = 10  # from so large a vocabulary on, rows are also compared by their sets of tokens
 RUN_OF_VALUES = 8
 MIN_RUNS = 32  # with fewer runs in a signal or an image, unrelated rows would often get the same sketch
 HASHES_PER_TOKEN = 8  # for the same reason, as a text may be a single word
+MIN_SIGNAL = 128  # a vector of so many values, most of them different, may be a signal
 MAX_RUNS = 2**14  # of an image with more runs, only the middle lines are read
 MIXER = 0x2545F4914F6CDD1D  # any large odd number
 
@@ -38,10 +41,11 @@ class Sketch(NamedTuple):
 
 
 def sketches_of(sources: Sequence[Inputs]) -> Iterator[Sketch]:
-    """Yield one or two sketches of the rows of all the `sources`, end to end.
+    """Yield one or more sketches of the rows of all the `sources`, end to end.
 
     A sketch of the *values* keeps distances, and reveals noisy or slowly changing versions of an input. A
-    sketch of the *runs* of neighbouring values reveals edited texts, and shifted or overlapping signals.
+    sketch of the *runs* of neighbouring values reveals edited texts, and shifted or overlapping signals. A
+    sketch of the *set* of tokens reveals texts whose words were reordered, or had others put between them.
     """
     first = sources[0]
     n_sampled = int(np.clip(SCALING_ROWS * MAX_VALUES // first.shape[1:].numel(), 16, SCALING_ROWS))
@@ -54,9 +58,16 @@ def sketches_of(sources: Sequence[Inputs]) -> Iterator[Sketch]:
         _ValueSketcher(field, sample[field.name]) for field in fields if not holds_tokens(field)
     ]
     by_run: list[Sketcher] = [
-        _RunSketcher(field) for field in fields if holds_tokens(field) or _has_runs(field)
+        _RunSketcher(field, _run_length(field, sample[field.name]))
+        for field in fields
+        if holds_tokens(field) or _has_runs(field, sample[field.name])
     ]
-    sketchers = [*by_value, *by_run]
+    by_set: list[Sketcher] = [
+        _RunSketcher(field, 1)
+        for field in fields
+        if holds_tokens(field) and _has_many_words(sample[field.name])
+    ]
+    sketchers = [*by_value, *by_run, *by_set]
 
     def sketched(batch: Batch) -> Tensor:
         tensors = tensors_of(batch)
@@ -66,7 +77,9 @@ def sketches_of(sources: Sequence[Inputs]) -> Iterator[Sketch]:
     widths = [len(sketcher.is_category) for sketcher in sketchers]
     blocks = dict(zip(sketchers, map(_with_unit_spread, columns.split(widths, 1)), strict=True))
     # Values that come with tokens, such as their count, show little by themselves, so both form one sketch.
-    for group in [sketchers] if any(map(holds_tokens, fields)) else filter(None, (by_value, by_run)):
+    has_tokens = any(map(holds_tokens, fields))
+    groups = [by_value + by_run, by_set and by_value + by_set] if has_tokens else [by_value, by_run]
+    for group in filter(None, groups):
         points = torch.cat([blocks[sketcher] for sketcher in group], 1)
         is_category = np.concatenate([sketcher.is_category for sketcher in group])
         yield Sketch(points.numpy(), is_category, is_hashed=group is not by_value)
@@ -77,8 +90,25 @@ def _with_unit_spread(block: Tensor) -> Tensor:
     return block.div_(block.contiguous().var(0, correction=0).sum().sqrt().clamp(min=1e-30))
 
 
-def _has_runs(field: Field) -> bool:
-    return len(field.shape) > 1 and math.prod(size or MIN_RUNS for size in field.shape) >= MIN_RUNS
+def _has_runs(field: Field, sample: Tensor) -> bool:
+    """Return whether the tensor is an image or a signal, in which neighbouring values belong together."""
+    size = math.prod(size or MIN_RUNS for size in field.shape)
+    if len(field.shape) != 1:
+        return size >= MIN_RUNS
+    return size >= MIN_SIGNAL and bool((sample.sort(1).values.diff(dim=1) != 0).float().mean() > 0.5)
+
+
+def _run_length(field: Field, sample: Tensor) -> int:
+    """Return how many values are hashed together. Any two long strands of DNA have all the same pairs."""
+    if not holds_tokens(field):
+        return RUN_OF_VALUES
+    n_words = len(sample.unique())
+    enough = [length for length in RUNS_OF_TOKENS if n_words**length >= RUNS_PER_TOKEN * sample[0].numel()]
+    return min(enough, default=RUNS_OF_TOKENS[-1])
+
+
+def _has_many_words(sample: Tensor) -> bool:
+    return len(sample.unique()) >= WORDS_PER_TOKEN * sample[0].numel()
 
 
 class _ValueSketcher:
@@ -124,10 +154,10 @@ def _projection(marked: Tensor) -> Tensor:
 class _RunSketcher:
     """Sketches a tensor by the MinHash of its set of runs. Rows are close if they share most runs."""
 
-    def __init__(self, field: Field) -> None:
+    def __init__(self, field: Field, run_length: int) -> None:
         self.name = field.name
         self.is_category = np.zeros(WIDTH, bool)
-        self._run_length = RUN_OF_TOKENS if holds_tokens(field) else RUN_OF_VALUES
+        self._run_length = run_length
         self._n_hashes = HASHES_PER_TOKEN if holds_tokens(field) else 1
 
     def __call__(self, x: Tensor) -> Tensor:

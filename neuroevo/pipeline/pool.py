@@ -69,7 +69,10 @@ def components(context: Context, fallback: Fallback, pool: list[Member], n_outpu
         target_offset=splits.target_offset,
     )
     rows = context.readable
-    guard = Guard.behind_featurizer(rows.x.device) if featurizer else Guard.around(rows.x, rows.cluster)
+    if featurizer:
+        guard = Guard.behind_featurizer(rows.x.device)
+    else:
+        guard = Guard.around(rows.x, rows.cluster, context.settings.has_fallback)
     return Components(signature, guard, pool, fallback.module, fallback.macs)
 
 

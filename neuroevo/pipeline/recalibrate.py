@@ -25,9 +25,9 @@ from neuroevo.core.progress import Progress
 from neuroevo.core.threads import sharing_cores
 from neuroevo.core.torch_state import torch_defaults
 from neuroevo.data.datasets import task_from_datasets
-from neuroevo.data.fingerprint import possibly_fitted
+from neuroevo.data.fingerprint import fitted_rows
 from neuroevo.data.groups import with_groups
-from neuroevo.data.log import Inputs, hashes_of, layout_of, typical
+from neuroevo.data.log import Inputs, layout_of, typical
 from neuroevo.data.rows import LogDataset, stack
 from neuroevo.data.splits import Parts, Splits, SplitSettings
 from neuroevo.data.splitter import Splitter
@@ -56,7 +56,7 @@ from neuroevo.train.lengths import fit_lengths
 CALIBRATION_SHARE = 0.5
 TEST_SHARE = 0.2
 MIN_ROWS = 20
-MIN_NEW_SHARE = 0.02  # of the rows, at least this share must be unknown to the run
+MIN_NEW_SHARE = 0.05  # of the rows, at least this share must be unknown to the run
 
 
 def recalibrate(
@@ -240,7 +240,7 @@ class Recalibration:
 
     def _left_out(self, x: Inputs) -> np.ndarray:
         """Return the positions of the rows that the run may have been fitted on."""
-        rows = np.flatnonzero(possibly_fitted(hashes_of(x), self._report.get("fitted_on")))
+        rows = np.flatnonzero(fitted_rows(x, self._report.get("fitted_on")))
         if len(x) - len(rows) < max(MIN_ROWS, MIN_NEW_SHARE * len(x)):
             raise InputError(
                 "The inputs are, all or nearly all, rows that the run was fitted on. Its stages have learnt "

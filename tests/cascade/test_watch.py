@@ -13,6 +13,8 @@ from neuroevo.cascade.audit import BudgetWarning
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.group import Member
 from neuroevo.cascade.guard import Guard
+from neuroevo.cascade.models.custom import prepare
+from neuroevo.cascade.models.settings import ModelSettings
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import StageSpec
 from neuroevo.runs.export.onnx_model import to_onnx
@@ -89,6 +91,56 @@ def test_duplicates_and_conversions_are_no_change_and_are_watched_themselves(cas
         with pytest.warns(BudgetWarning):
             assert other.predict(X).stage.all()
     assert not cascade.predict(X).stage.any()
+
+
+class Own(nn.Module):
+    """Nothing that decides its answers is among its parameters."""
+
+    def __init__(self):
+        super().__init__()
+        self.offset = 0.0
+        self.calls = 0
+        self.prior = torch.zeros(2)
+        self.register_buffer("shift", torch.zeros(2), persistent=False)
+        self.hidden = [nn.Linear(2, 2)]
+        self.packed = quantised()
+
+    def forward(self, x):
+        self.calls += 1
+        return self.packed(self.hidden[0](x)) + self.prior + self.shift + torch.tensor([0, self.offset])
+
+
+def quantised():
+    with warnings.catch_warnings(action="ignore"):
+        return torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(2, 2)))
+
+
+OTHER_CHANGES = {
+    "number": lambda m: setattr(m, "offset", 4.0),
+    "tensor": lambda m: m.prior[1].add_(4),
+    "unsaved buffer": lambda m: m.shift[1].add_(4),
+    "layer in a list": lambda m: m.hidden[0].reset_parameters(),
+    "quantised weights": lambda m: m.packed.load_state_dict(quantised().state_dict()),
+    "hook": lambda m: m.packed.register_forward_hook(lambda *arguments: -arguments[2]),
+}
+
+
+@pytest.mark.parametrize("change", OTHER_CHANGES)
+def test_what_changes_the_scores_is_noticed_and_what_does_not_is_not(cascade, change):
+    model = Own()
+    frozen = prepare(ModelSettings(model=model, macs=9), ("a", "b"), torch.randn(100, 2))
+    watched = Cascade(cascade.signature, cascade.guard, cascade.members, [cascade.stages[0].plan], frozen, 9)
+    watched.compiled = cascade.compiled
+    model.register_forward_hook(lambda *_: None)
+    for _ in range(5):
+        model(X)
+        assert not watched.predict(X).stage.any()
+    calls = model.calls
+    model(X)
+    assert not watched.predict(X).stage.any() and model.calls == calls + 1  # its counter no longer alarms
+    OTHER_CHANGES[change](model)
+    with pytest.warns(BudgetWarning):
+        assert watched.predict(X).stage.all()
 
 
 def test_another_model_in_the_fallbacks_place_is_a_change(cascade):

@@ -68,6 +68,55 @@ def test_near_duplicates_are_found_in_any_order_and_unrelated_rows_are_left_alon
     assert len(np.unique(near_duplicates([vectors(3000)], np.arange(3000)))) > 2970
 
 
+def messages(rng):
+    return rng.integers(50, 3000, (100, 8)).repeat(40, 0)
+
+
+def windows(rng):
+    recordings = rng.normal(size=(100, 600)).astype(np.float32)
+    return np.stack([recordings[row // 40, row % 40 :][:512] for row in range(4000)])
+
+
+VERSIONS = {
+    "reordered words": lambda rng: rng.permuted(messages(rng), axis=1),
+    "filler words": lambda rng: np.stack(
+        [np.insert(row, rng.integers(9, size=4), rng.integers(5, 50, 4)) for row in messages(rng)]
+    ),
+    "overlapping windows": windows,
+}
+UNRELATED = {
+    "DNA": lambda rng: rng.integers(4, size=(4000, 100)),
+    "long texts of few words": lambda rng: rng.integers(30, size=(4000, 300)),
+    "topics": lambda rng: np.float32(
+        rng.normal(size=(77, 64))[rng.integers(77, size=4000)] + rng.normal(0, 0.5, (4000, 64))
+    ),
+    "wide sparse vectors": lambda rng: np.float32(rng.random((4000, 300)) < 0.05),
+}
+
+
+@pytest.mark.parametrize("kind", [*VERSIONS, *UNRELATED])
+def test_versions_of_a_hundred_inputs_count_once_and_rows_that_are_merely_alike_do_not(kind):
+    rng = np.random.default_rng(0)
+    x = torch.tensor(rng.permutation((VERSIONS | UNRELATED)[kind](rng)))
+    n_clusters = len(np.unique(near_duplicates([x], np.arange(4000))))
+    assert 95 <= n_clusters < 150 if kind in VERSIONS else n_clusters > 3800
+
+
+def test_a_far_value_in_a_feature_that_few_rows_set_goes_to_the_fallback():
+    x = vectors(3000)
+    x[:, 15] = (torch.arange(3000) < 4).float()
+    cascade = fit(x, Alarm(), 0.05)
+    assert cascade.admits(x[:4]).all() and not cascade.admits(x.index_fill(1, torch.tensor(15), 1000)).any()
+
+
+def test_the_fitted_log_is_recognised_after_it_was_saved_as_text():
+    x = vectors(3000)
+    cascade = fit(x, Alarm(), 0.05)
+    with pytest.raises(InputError, match="fitted on"):
+        neuroevo.recalibrate(cascade, x.round(decimals=6), verbose=False)
+    assert neuroevo.recalibrate(cascade, vectors(3000, 1), verbose=False).report["rows"]["calibration"] > 1490
+
+
 def test_no_clip_stands_in_two_parts_and_each_counts_once():
     splits = split(clips(1000, 4))
     parts = [

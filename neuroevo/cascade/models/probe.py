@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from neuroevo.cascade.guard import made_up
-from neuroevo.cascade.models.frozen import Feed, Frozen
+from neuroevo.cascade.models.frozen import CPU, Feed, Frozen
 from neuroevo.cascade.models.vetting import digest_of
 from neuroevo.core.batches import Batch, mapped, tensors_of
 from neuroevo.core.errors import InputError
@@ -59,6 +59,16 @@ def check_probe(frozen: Frozen, probe: dict[str, Tensor], shape: tuple[int, ...]
             f"This {frozen.role.noun} does not give the scores of the one that was certified. Pass the "
             "same model with the same weights and, if it had a transform, as nn.Sequential(transform, model)."
         )
+
+
+def repeats_probe(frozen: Frozen, shape: tuple[int, ...]) -> bool:
+    """Return whether the model still gives its probe's scores. If the probe has none, it is taken to."""
+    expected = frozen.probe.get("scores")
+    if expected is None:
+        return True
+    with tolerating_errors(), torch.autocast((frozen.device or CPU).type, enabled=False):
+        return _alike(frozen(_inputs(frozen, frozen.probe, len(expected), shape)).cpu(), expected)
+    return False
 
 
 def keep_certified_feed(frozen: Frozen) -> None:
