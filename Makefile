@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint docs
+.PHONY: demo test lint docs site
 
 demo: $(READY)
 	$(BIN)/neuroevo run
@@ -17,6 +17,11 @@ lint: $(READY)
 
 docs: $(READY)
 	$(BIN)/python docs/generate_settings.py
+
+site: $(READY)
+	$(BIN)/mkdocs build --strict
+	@# The site must work offline, so no page may load a script, style or image from another host.
+	! grep -rE --include='*.html' '<(script|link|img)[^>]+(src|href)="(https?:)?//' site
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

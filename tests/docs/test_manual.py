@@ -10,21 +10,15 @@ from pathlib import Path
 import pytest
 import yaml
 
-from neuroevo import Evolution
+import neuroevo
 from neuroevo.cli.main import main
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCED = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
 GROUPS = "task|designer|tuner|fallback|objective|search|ensemble|split|pooling|augment"
-# These look like settings or modules, and are fields of report.json, a logger, or a user's own arguments.
-OTHERS = {
-    "search.row_evaluations",
-    "neuroevo.runs.page",
-    "designer.neurons",
-    "tuner.tries",
-    "objective.quantile",
-}
+# This looks like a setting, and is an argument of a user's own class.
+OTHERS = {"designer.neurons"}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -33,9 +27,14 @@ def text_of(page):
     return page.read_text(encoding="utf-8")
 
 
+def python_blocks(page):
+    return [code for language, code in FENCED.findall(text_of(page)) if language == "python"]
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", FENCED.sub("", text_of(page)), re.MULTILINE)
-    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    documented = re.findall(r"^::: (.*)", text_of(page), re.MULTILINE)
+    return {*documented, *(re.sub(r"[^\w\- ]", "", text.lower()).replace(" ", "-") for text in headings)}
 
 
 @each_page
@@ -66,19 +65,24 @@ def test_settings_exist(page):
     for task in ROOT.glob("conf/task/*.yaml"):
         known |= {f"task.{key}" for key in yaml.safe_load(text_of(task))["task"]}
     known = {".".join(key.split(".")[:2]) for key in known}
-    known |= {f"search.{name}" for name in dir(Evolution(1, 1))}
+    known |= {f"search.{name}" for name in dir(neuroevo.Evolution(1, 1))}
     named = set(re.findall(rf"(?<![\w./])(?:{GROUPS})\.(?!md\b|_target_)\w+", text_of(page)))
     assert named - OTHERS <= known
 
 
-@pytest.mark.parametrize("page", ["fitness.md", "from-neat-python.md"])
-def test_the_pages_on_evolution_run(page, tmp_path, monkeypatch):
+def test_the_api_reference_has_every_public_name():
+    documented = re.findall(r"^::: .*\.(\w+)$", text_of(ROOT / "docs/api.md"), re.MULTILINE)
+    assert set(neuroevo.__all__) <= set(documented)
+
+
+def test_the_code_on_evolution_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    first, *others = [
-        code for kind, code in FENCED.findall(text_of(ROOT / "docs" / page)) if kind == "python"
-    ]
-    exec(first, names := {})
-    assert names["search"].best(names["x"]).flatten().argsort()[2:].sort().values.tolist() == [1, 2]
+    xor, *others = python_blocks(ROOT / "docs/fitness.md")
+    xor_in_readme = python_blocks(ROOT / "README.md")[-1]
+    names = {}
+    for code in (xor, xor_in_readme):
+        exec(code, names)
+        assert names["search"].best(names["x"]).flatten().round().tolist() == [0, 1, 1, 0]
     for code in others:
         exec(code, names)
 
@@ -93,6 +97,7 @@ def test_the_tutorial_runs(tmp_path, monkeypatch):
     for language, code in blocks:
         if language == "python":
             exec(code, names)
+        if language != "sh":
             continue
         for program, *arguments in map(shlex.split, code.replace("\\\n", "").splitlines()):
             if program == "python":
@@ -103,6 +108,7 @@ def test_the_tutorial_runs(tmp_path, monkeypatch):
 
     cascade, labels = names["cascade"], names["out"].label.tolist()
     assert cascade.report["guarantee"]["certified"] and cascade.stages
+    assert cascade.report["test"]["added_error"] is None, "The log must have no labels."
     assert f"{cascade.report['test']['fallback']['macs_per_sample']:,.0f} MACs" in text_of(
         ROOT / "docs/tutorial.md"
     )
