@@ -10,19 +10,23 @@ from neuroevo.core.checkpoints import Checkpoints
 
 
 class SearchCost(NamedTuple):
-    """From the teacher's logits to the certificate. The fallback's training is needed anyway."""
+    """What it cost to build the stages, from scoring the rows with the fallback to certification.
+
+    Training the fallback is left out, as the user needs that model anyway.
+    """
 
     seconds: float  # measured
     row_evaluations: int  # counted: pairs of a net and a row
     macs: int  # modelled
-    processes: int = 1  # that shared those seconds; the most of any sitting
-    designers: tuple[str, ...] = ()  # those that ran, which the settings do not say of designer=auto
+    processes: int = 1  # the most processes that worked at once during those seconds
+    designers: tuple[str, ...] = ()  # the designers that ran; with designer=auto, the settings do not say
 
 
 class Stopwatch:
-    """Wall time that adds up over the sittings of an interrupted run.
+    """Wall time that keeps adding up when an interrupted run is continued.
 
-    Whatever is saved through `checkpoints` saves the time too, so a kill loses only that of the lost step.
+    Each save through `self.checkpoints` also saves the time, so a killed run loses only that of its last
+    step.
     """
 
     def __init__(self, checkpoints: Checkpoints, processes: int = 1) -> None:
@@ -33,7 +37,7 @@ class Stopwatch:
         self.checkpoints = replace(checkpoints, after_save=self._note)
 
     def stop(self) -> float:
-        """The first stop stands: a run that is interrupted later only retraces a finished search."""
+        """Stop for good, and return the seconds. A run that is continued after this adds no more time."""
         self._note(stopped=True)
         return self._state["seconds"]
 
@@ -45,10 +49,15 @@ class Stopwatch:
 
 
 def payback(cost: SearchCost, saved_macs: float, timing: Mapping[str, Any]) -> dict[str, int | None]:
-    """In predictions; None if nothing is saved. `timing` is a row of `measure_latency`."""
+    """Return the number of predictions after which the saved MACs, and the saved time, repay the search.
+
+    A figure is None if nothing is saved. `saved_macs` is per row, and `timing` is a row of the result of
+    `measure_latency`.
+    """
     size, alone = timing["batch_size"], timing["fallback_seconds"]
-    # With no MAC saved the model is the fallback itself, and a gap in time would be noise.
-    saved_seconds = (alone - timing["cascade_seconds"]) / size if alone and saved_macs else 0
+    # If the fallback answers every row, a difference in time is only noise.
+    stages_answer = timing["deferred_share"] < 1
+    saved_seconds = (alone - timing["cascade_seconds"]) / size if alone and stages_answer else 0
     return {
         "by_macs": math.ceil(cost.macs / saved_macs) if saved_macs > 0 else None,
         "by_time": math.ceil(cost.seconds / saved_seconds) if saved_seconds > 0 else None,

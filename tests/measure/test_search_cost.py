@@ -59,15 +59,17 @@ def test_the_modelled_macs_are_near_a_count_of_the_nets_run(context, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("saved_macs", "cascade", "fallback", "by_macs", "by_time"),
+    ("saved_macs", "deferred", "cascade", "fallback", "by_macs", "by_time"),
     [
-        (300, 1.0, 3.0, 4, 120),
-        (300, 3.0, 1.0, 4, None),
-        (0, 1.0, 1.1, None, None),
-        (-5, 1.0, None, None, None),
+        (300, 0.1, 1.0, 3.0, 4, 120),
+        (300, 0.1, 3.0, 1.0, 4, None),
+        pytest.param(0, 0.0, 1.0, 3.0, None, 120, id="a compressed stage saves time but no MACs"),
+        pytest.param(0, 1.0, 1.0, 1.1, None, None, id="the fallback alone differs from itself by noise"),
+        (-5, 0.0, 1.0, None, None, None),
     ],
 )
-def test_payback(saved_macs, cascade, fallback, by_macs, by_time):
+def test_payback(saved_macs, deferred, cascade, fallback, by_macs, by_time):
     timing = {"batch_size": 4, "cascade_seconds": cascade, "fallback_seconds": fallback}
+    timing["deferred_share"] = deferred
     repaid = payback(SearchCost(60.0, 1, 1000), saved_macs, timing)
     assert (repaid["by_macs"], repaid["by_time"]) == (by_macs, by_time)
