@@ -2,7 +2,7 @@
 
 import csv
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from neuroevo.cascade.audit import BudgetWarning
 from neuroevo.cascade.module import Cascade
-from neuroevo.core.batches import take
+from neuroevo.core.batches import Batch, n_rows, take, tensors_of
 from neuroevo.core.files import as_text, replacing
 from neuroevo.serve.inputs import InputBatch
 
@@ -27,7 +27,8 @@ class Tally:
 
     by_stage: np.ndarray  # [stages + 1]: the rows that each stage answered, and then the fallback
     unanswered: int = 0
-    outside: int = 0  # the rows that failed the range check, and so skipped the stages
+    odd_length: int = 0  # the rows that skipped the stages because of their length or padding
+    outside: int = 0  # the other rows that failed the range check, and so skipped the stages
     broken_at: int | None = None  # the first row of the batch in which the audit found the budget exceeded
 
     @property
@@ -65,8 +66,20 @@ def write_predictions(cascade: Cascade, batches: Iterable[InputBatch], path: Pat
             if (encoding := cascade.signature.encoding) and encoding.source.lags:
                 # These rows are gaps in the series, which get a warning of their own.
                 deferred = deferred[~deferred.isnan().all(1)]
-            tally.outside += int((~cascade.admits(deferred)).sum())
+            rejected = take(deferred, (~cascade.admits(deferred)).nonzero()[:, 0])
+            odd_length = _has_odd_length(cascade, rejected)
+            tally.odd_length += int(odd_length.sum())
+            tally.outside += int((~odd_length).sum())
     return tally
+
+
+def _has_odd_length(cascade: Cascade, x: Batch) -> Tensor:
+    """Return the `[N]` mask of the rows with a length or padding on which the stages were not certified."""
+    odd = torch.zeros(n_rows(x), dtype=torch.bool)
+    featurizer = cascade.signature.featurizer
+    for lengths in featurizer.lengths if featurizer else ():
+        odd |= ~lengths.admits(tensors_of(x)).cpu()
+    return odd
 
 
 def _cells(values: Tensor) -> list[str]:
@@ -80,6 +93,20 @@ def audit_line(counters: Mapping[str, Any]) -> str:
         f"The fallback checked {counters['audited']:,} of the stages' answers in "
         f"{counters['audit_seconds']:.2f} s, and disagreed with {counters['disagreements']:,}."
     )
+
+
+def range_warnings(tally: Tally) -> Iterator[str]:
+    """Yield a warning for each reason why rows failed the range check."""
+    if tally.odd_length:
+        yield (
+            f"{tally.odd_length:,} of the rows were shorter or longer than those on which the stages were "
+            "certified, or padded differently, so no stage answered them."
+        )
+    if tally.outside:
+        yield (
+            f"{tally.outside:,} of the rows held values far outside the training range, "
+            "or not finite, so no stage answered them. Check their units and scaling."
+        )
 
 
 def drift_warning(tally: Tally, guarantee: Mapping[str, Any] | None) -> str | None:

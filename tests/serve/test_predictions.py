@@ -2,9 +2,20 @@
 
 import numpy as np
 import pytest
+import torch
 from scipy.stats import fisher_exact
 
-from neuroevo.serve.predictions import smaller_tail
+from neuroevo import Cascade, Graph
+from neuroevo.cascade.combination import Combination
+from neuroevo.cascade.group import Member
+from neuroevo.cascade.guard import Guard
+from neuroevo.cascade.signature import Signature
+from neuroevo.cascade.stage import StageSpec
+from neuroevo.data.featurizer import Featurizer
+from neuroevo.data.layout import Field, Layout
+from neuroevo.data.lengths import Lengths
+from neuroevo.serve.inputs import InputBatch
+from neuroevo.serve.predictions import range_warnings, smaller_tail, write_predictions
 
 
 def test_an_array_gets_names_stages_and_margins_and_nan_no_answer(save_run, predict, written, capsys):
@@ -14,6 +25,29 @@ def test_an_array_gets_names_stages_and_margins_and_nan_no_answer(save_run, pred
     out, err = capsys.readouterr()
     assert out == "Wrote 5 rows to out.csv: 2 by stage 0, 2 by the fallback, 1 unanswered.\n"
     assert "2 of the rows held values far outside" in err
+
+
+def test_texts_of_an_unusual_length_are_not_blamed_on_their_units(tmp_path):
+    featurizer = Featurizer({}, {"x": (0, 100)}, [Lengths([("x", 1)], 2, 3, {"x": 0})])
+    layout = Layout("tensor", (Field("x", "int64", (None,)),))
+    cascade = Cascade(
+        Signature(shape=(3,), classes=("a", "b"), n_outputs=2, layout=layout, featurizer=featurizer),
+        Guard.behind_featurizer(torch.device("cpu")),
+        [Member("net", Graph.from_edges(1, 2, [0], [1], [1.0], bias=[1.0, 0.0]))],
+        [StageSpec("net", Combination((0,)), 0.5)],
+        None,
+    )
+
+    def warnings_for(*rows):
+        batch = InputBatch(range(len(rows)), torch.tensor(rows))
+        return list(range_warnings(write_predictions(cascade, [batch], tmp_path / "out.csv")))
+
+    usual, short, long, huge = [5, 6, 0, 0], [5, 0, 0, 0], [5, 6, 7, 8], [5, 999, 0, 0]
+    assert warnings_for(usual) == []
+    (warning,) = warnings_for(usual, short, long)
+    assert warning.startswith("2 of the rows were shorter or longer") and "units" not in warning
+    lengths, values = warnings_for(usual, short, huge)
+    assert lengths.startswith("1 of the rows were shorter") and values.startswith("1 of the rows held values")
 
 
 def test_regression_writes_values(save_run, predict, written):
