@@ -1,1 +1,1 @@
-"""A cascade's networks lowered to layers, and rendered in ONNX and C."""
+"""Writing evolved networks as ONNX operators and as C source."""

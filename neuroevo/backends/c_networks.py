@@ -1,4 +1,4 @@
-"""The evolved networks in C: their edges as tables, and the loop that runs them."""
+"""The evolved networks in C: tables of their edges, and the loop that runs them."""
 
 import re
 
@@ -10,10 +10,10 @@ from neuroevo.kernels.program import Program
 from neuroevo.nets.activations import NAMES
 from neuroevo.nets.operations import OPERATIONS
 
-WIDTH = 4
+WIDTH = 4  # the nodes that are computed together, as one vector
 
 RUN = """\
-/* A stage finds in value what the stages before it left there. Slot 0 holds zero. */
+/* The array value keeps the results of earlier stages for later ones. Slot 0 holds zero. */
 static void run_stage(int number, const float *x, float *value, float *score)
 {
     long i;
@@ -29,7 +29,7 @@ static void run_stage(int number, const float *x, float *value, float *score)
         for (edge = first_edge[i]; edge < end; edge += WIDTH)
             for (lane = 0; lane < WIDTH; lane++)
                 sum[lane] += weight[edge + lane] * value[source[edge + lane]];
-        if (all_relu[i]) /* without a branch for each node, which no processor could foresee */
+        if (all_relu[i]) /* avoids a branch for each node, which a processor cannot predict */
             for (lane = 0; lane < WIDTH; lane++)
                 result[lane] = where(sum[lane] < 0, 0, sum[lane]);
         else
@@ -78,7 +78,10 @@ POOLINGS = {
 
 
 def run_stage(program: Program, signature: Signature | None) -> str:
-    """The tables, and the function of that name."""
+    """Return the C source of the function `run_stage`, with the tables and helpers that it needs.
+
+    If the `signature` has pooling, the function pools the image as it reads it.
+    """
     indices = ("first_read", "first_group", "first_edge", "source", "operation", "second", "output")
     parts = [
         f"enum {{ FIRST_NODE = {program.first_node}, WIDTH = {WIDTH} }};\n",
@@ -100,6 +103,8 @@ def _feature(signature: Signature | None) -> str:
 
 
 def _operate(codes: np.ndarray) -> str:
+    """Return the C function that applies a node's operation, with a case for each of `codes`."""
+
     def in_c(step: str) -> str:
         step = re.sub(r"\b(exp|tanh|sin|cos|log)\(", r"\1f(", step).replace("abs(", "fabsf(")
         step = re.sub(r"\bb\b", "value[second[node]]", step).replace("a != a", "isnan(a) != 0")

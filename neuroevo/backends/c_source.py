@@ -1,4 +1,4 @@
-"""The evolved stages as one C99 file. Users' text appears in it only inside escaped string literals."""
+"""Exporting the evolved stages as one C99 file. A user's text appears only in escaped string literals."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.stage import Origin
 from neuroevo.core.errors import InputError
 
-OPENING = "/* Written by neuroevo export"
+OPENING = "/* Written by neuroevo export"  # a file that begins like this may be overwritten
 
 HEAD = """\
 {opening}: the evolved stages of a cascade, in C99. Link with -lm.
@@ -51,7 +51,7 @@ static int inside(const float *x)
 }}
 """
 
-# A sigmoid keeps the order of scores, so the lead after it needs only the best score and its rival.
+# A sigmoid keeps the order of scores, so the margin after it needs only the two best scores.
 SURE = """\
 /* The best class if it leads every other output by enough, or else -1. */
 static int sure(const float *score, float threshold, float min_margin, float *margin)
@@ -117,7 +117,10 @@ LOOK_UP = """\
 
 
 def held_stages(cascade: Cascade) -> int:
-    """How many stages the file holds: those before the first that runs anything but graphs."""
+    """Return how many stages the C file can hold: the first ones, while they use only graphs.
+
+    Raises an InputError if it can hold none.
+    """
     signature = cascade.signature
     if signature.featurizer:
         fix = "" if signature.layout else ", or run again with cost=macs, whose nets read the signal itself"
@@ -128,11 +131,10 @@ def held_stages(cascade: Cascade) -> int:
         )
     if held := lowered(cascade, WIDTH)[1].n_stages:
         return held
-    others = [
-        one for one in cascade.members if one.name in cascade.stages[0].model_names and not one.is_graph
-    ]
-    names = ", ".join(f"{one.name!r} ({one.model.kind})" for one in others)
-    fix = ", or run again with cost=macs" * (cascade.stages[0].plan.origin != Origin.INDEPENDENT)
+    first = cascade.stages[0]
+    others = [entry for entry in cascade.members if entry.name in first.model_names and not entry.is_graph]
+    names = ", ".join(f"{name!r} ({model.kind})" for name, model in others)
+    fix = "" if first.plan.origin == Origin.INDEPENDENT else ", or run again with cost=macs"
     raise InputError(
         f"The C file holds only evolved networks, and this model's first stage uses {names}. "
         f"Export it to .onnx{fix}."
@@ -140,30 +142,31 @@ def held_stages(cascade: Cascade) -> int:
 
 
 def left_out_note(cascade: Cascade, held: int) -> str | None:
-    """Say that the rows of the later stages go to the fallback, or refuse if that voids the guarantee."""
+    """Return a note if the file holds only the first `held` stages, and None if it holds them all.
+
+    Raises an InputError if leaving the later stages out would break the guarantee.
+    """
     if held == len(cascade.stages):
         return None
     note = f"The file holds the first {held} of the {len(cascade.stages)} stages, and defers all other rows."
     if not (guarantee := (cascade.report or {}).get("guarantee") or {}).get("certified"):
         return note
-    # The harm test counts only harms, of which the fallback does none. The net test also counts rescues.
+    # Giving more rows to the fallback adds no harm. But the net test also relies on the stages' rescues.
     if guarantee["test"] == "harm":
         return f"{note}\nGive those rows to the fallback, and the guarantee still holds."
     raise InputError(
         f"The C file would hold only the first {held} of the {len(cascade.stages)} stages, and this run's "
-        "guarantee counts on mistakes that the later stages put right. Export it to .onnx, or first certify "
+        "guarantee relies on fallback errors that the later stages fix. Export it to .onnx, or certify "
         "it with `neuroevo recalibrate max_disagreement=...`, whose guarantee holds for any leading stages."
     )
 
 
 def to_c(cascade: Cascade, name: str = "model") -> str:
-    """Source that defines `NAME_predict`, which says "don't know" in place of the models that it lacks."""
+    """Return C source that defines `NAME_predict`. It answers "don't know" where its stages defer."""
     held = held_stages(cascade)
-    name, signature, plans = (
-        c_text.identifier(name),
-        cascade.signature,
-        [s.plan for s in cascade.stages[:held]],
-    )
+    name = c_text.identifier(name)
+    signature = cascade.signature
+    plans = [stage.plan for stage in cascade.stages[:held]]
     program = lowered(cascade, WIDTH)[0]
     names = {"class": cascade.classes, "feature": signature.encoding.features if signature.encoding else ()}
     look_ups = {f"const char *{name}_{kind}_name(int index)": texts for kind, texts in names.items() if texts}
@@ -190,6 +193,7 @@ def to_c(cascade: Cascade, name: str = "model") -> str:
 
 
 def prototype_of(cascade: Cascade, name: str) -> str:
+    """Return the C declaration of `NAME_predict`, without a semicolon."""
     start = f"{c_text.identifier(name)}_predict(const float *x, int *stage"
     if cascade.classes:
         return f"int {start}, float *margin)"

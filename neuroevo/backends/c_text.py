@@ -1,4 +1,4 @@
-"""Numbers, arrays and text as C source."""
+"""Writing numbers, arrays and text as C source."""
 
 import math
 import re
@@ -11,14 +11,14 @@ LARGEST = float(np.finfo(np.float32).max)
 
 
 def number(value: float) -> str:
-    """The shortest literal that reads back as the same float32."""
+    """Return the shortest literal that reads back as the same float32."""
     if abs(value) > LARGEST:
         return "INFINITY" if value > 0 else "-INFINITY"
     return "NAN" if math.isnan(value) else f"{np.float32(value)!s}f"
 
 
 def string(text: str) -> str:
-    """Octal escapes for all but plain characters, so no quote, trigraph or comment mark can take effect."""
+    """Return a string literal. Special characters are escaped, so no quote, trigraph or comment acts."""
     escaped = re.sub(
         rb"[^A-Za-z0-9 _.,:=+()\[\]-]", lambda found: b"\\%03o" % found[0][0], text.encode(errors="replace")
     )
@@ -26,16 +26,18 @@ def string(text: str) -> str:
 
 
 def identifier(text: str) -> str:
+    """Turn any text, such as a file's name, into a valid C identifier."""
     name = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")
     return name if name[:1].isalpha() else f"model_{name}".rstrip("_")
 
 
 def floats(name: str, values: Iterable[float]) -> str:
+    """Return the definition of a constant array of floats."""
     return _array("float", name, map(number, values))
 
 
 def indices(name: str, values: np.ndarray) -> str:
-    """In the narrowest type that holds them."""
+    """Return the definition of a constant array, in the smallest unsigned type that holds the values."""
     bits = 8 * np.min_scalar_type(int(values.max(initial=0))).itemsize
     return _array(f"uint{bits}_t", name, map(str, values))
 

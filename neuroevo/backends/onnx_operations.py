@@ -1,18 +1,21 @@
-"""Activations and formulas in ONNX operators, from the steps that all back ends share."""
+"""Translating activations and formulas into ONNX operators.
+
+Each operation is a list of steps in `nets/operations.py`: Python expressions in `a` and `b`, from which all
+back ends are generated.
+"""
 
 import ast
 from collections.abc import Sequence
 
-import numpy as np
-
+from neuroevo.backends.c_text import LARGEST
 from neuroevo.backends.onnx_builder import Builder
 from neuroevo.gp.formula import CONSTANT, VARIABLE, variables_of
 from neuroevo.gp.tree import Node, Tree, fold
 from neuroevo.nets.operations import ACTIVATIONS, FUNCTION_CODES, FUNCTIONS, OPERATIONS, SATURATE, UNIT
 
-LARGEST = float(np.finfo(np.float32).max)
+# Python's operators whose names differ in ONNX.
 RENAMED = {"Mult": "Mul", "Lt": "Less", "LtE": "LessOrEqual", "Gt": "Greater", "Eq": "Equal"}
-# The steps for which ONNX has one operator, and its further operands.
+# The steps that are a single ONNX operator, each with that operator's operands after `a`.
 SINGLE: dict[str, tuple[str, *tuple[float | str, ...]]] = {
     ACTIVATIONS["relu"][0]: ("Relu",),
     ACTIVATIONS["sigmoid"][0]: ("Sigmoid",),
@@ -25,7 +28,7 @@ SINGLE: dict[str, tuple[str, *tuple[float | str, ...]]] = {
 
 
 def operated(op: Builder, code: int, a: str, b: str = "") -> str:
-    """`code` is a position in `OPERATIONS`."""
+    """Apply the operation `OPERATIONS[code]` to the values `a` and `b`, and return the result."""
 
     def value(node: ast.AST) -> str:
         match node:
@@ -43,13 +46,15 @@ def operated(op: Builder, code: int, a: str, b: str = "") -> str:
 
     for step in OPERATIONS[code]:
         if step in SINGLE:
-            a = op(SINGLE[step][0], a, *(b if one == "b" else one for one in SINGLE[step][1:]))
+            a = op(SINGLE[step][0], a, *(b if operand == "b" else operand for operand in SINGLE[step][1:]))
         else:
             a = value(ast.parse(step, mode="eval").body)
     return a
 
 
 def run_formula(op: Builder, formula: Tree, variables: Sequence[str]) -> str:
+    """Evaluate `formula` on the values in `variables`. The result has the shape of a variable."""
+
     def visit(node: Node, arguments: list[str]) -> str:
         if node.symbol == VARIABLE:
             return variables[node.value]

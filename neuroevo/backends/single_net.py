@@ -1,4 +1,4 @@
-"""One net, recurrent or not, as an ONNX model or a C99 file."""
+"""Exporting a single network, which may be recurrent, as an ONNX model or a C99 file."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from onnx import TensorProto, helper
 
 from neuroevo.backends import c_text
 from neuroevo.backends.c_networks import WIDTH, run_stage
-from neuroevo.backends.onnx_builder import IR_VERSION, OPSET, Builder
+from neuroevo.backends.onnx_builder import Builder, model_of
 from neuroevo.backends.onnx_networks import run_graphs
 from neuroevo.core.errors import InputError
 from neuroevo.core.files import with_folder, write_whole
@@ -58,50 +58,47 @@ STEP = """\
 
 
 def export(net: SparseNet, path: str | Path) -> None:
-    """Write a net to a file that ends in `.onnx` or `.c`. A recurrent one also takes and gives its state."""
+    """Write a network to a file whose name ends in `.onnx` or `.c`.
+
+    The exported function maps inputs `x` to outputs `y`. That of a recurrent network makes one step: it also
+    takes the state, which is zero at the start, and gives the next one.
+    """
     if not isinstance(net, SparseNet):
         raise InputError(
             f"export takes a SparseNet, such as search.best, not {type(net).__name__}. "
             "For a run's model, use the command `neuroevo export`."
         )
-    path, graph = Path(path), net.graph
+    path = Path(path)
     if path.suffix.lower() not in (".onnx", ".c"):
         raise InputError(f"The file's name must end in .onnx or .c, unlike {path}.")
-    if not np.isfinite(graph.vector).all():
+    if not np.isfinite(net.graph.vector).all():
         raise InputError("The net has weights that are not finite.")
-    write_whole(
-        with_folder(path), in_c(graph, path.stem).encode() if path.suffix.lower() == ".c" else in_onnx(graph)
-    )
+    content = in_c(net.graph, path.stem).encode() if path.suffix.lower() == ".c" else in_onnx(net.graph)
+    write_whole(with_folder(path), content)
 
 
 def _one_step(graph: Graph) -> tuple[Graph, int]:
-    """Without delayed edges, and the size of the state."""
+    """Return a graph whose state is extra inputs and outputs instead of delayed edges, and its size."""
     flat = unrolled(GraphBatch.of([graph])) if graph.recurrent else graph
     return flat, flat.n_inputs - graph.n_inputs
 
 
 def in_onnx(graph: Graph) -> bytes:
-    op, (flat, n_state) = Builder(), _one_step(graph)
+    """Return an ONNX file from `x` to `y` and, for a recurrent graph, from `state` to `next_state`."""
+    op = Builder()
+    flat, n_state = _one_step(graph)
     inputs, outputs = {"x": graph.n_inputs}, {"y": graph.n_outputs}
     if n_state:
         inputs["state"] = outputs["next_state"] = n_state
     found = op.split(run_graphs(op, [flat], op("Concat", *inputs, axis=1)), list(outputs.values()))
     found[1:] = [op("Clip", state, -STATE_LIMIT, STATE_LIMIT) for state in found[1:]]
-    op.nodes += [
-        helper.make_node("Identity", [one], [name]) for one, name in zip(found, outputs, strict=True)
-    ]
-    ends = (
-        [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", width]) for name, width in end.items()]
-        for end in (inputs, outputs)
-    )
-    opsets = [helper.make_opsetid("", OPSET)]
-    model = helper.make_model(
-        op.graph("net", *ends), ir_version=IR_VERSION, opset_imports=opsets, producer_name="neuroevo"
-    )
-    return model.SerializeToString()
+    taken = [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", inputs[name]]) for name in inputs]
+    given = [op.output(name, value, [outputs[name]]) for name, value in zip(outputs, found, strict=True)]
+    return model_of(op.graph("net", taken, given), producer_name="neuroevo").SerializeToString()
 
 
 def in_c(graph: Graph, name: str) -> str:
+    """Return C source that defines `NAME_predict` or, for a recurrent graph, `NAME_step`."""
     flat, n_state = _one_step(graph)
     program = lower([flat], [((0,), variable(0))], WIDTH)
     function = (

@@ -1,1 +1,1 @@
-"""Whatever can become a stage: evolved nets, their ensembles, other families, rivals and the user's own."""
+"""Making the models that may become stages: evolved networks, scikit-learn models, and their ensembles."""

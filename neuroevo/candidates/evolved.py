@@ -1,4 +1,4 @@
-"""Running the searches of a fit, each from wherever an interrupted run left it."""
+"""Running the searches of a fit, with checkpoints from which an interrupted run continues."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,23 +14,28 @@ from neuroevo.nets.graph import Graph
 
 
 class Searches:
-    """Call `evolve`, `prune` and `champions`, in that order."""
+    """All the searches of one fit. Call `evolve`, `prune` and `champions`, in that order."""
 
     def __init__(
         self, searches: list[RowSearch], problem: Problem, progress: Progress, checkpoints: Checkpoints
     ) -> None:
-        self.problem, self._progress, self._checkpoints = problem, progress, checkpoints
+        self.problem = problem
+        self._progress = progress
+        self._checkpoints = checkpoints
         self.searches = searches
         self.names = tuple(dict.fromkeys(search.name for search in self.searches))
         self._states = [self._restored(index, search) for index, search in enumerate(self.searches)]
 
     def _restored(self, index: int, search: RowSearch) -> dict[str, Any]:
-        """Its `history`, with its `evolution` or, once it has ended, its `champions`."""
+        """Restore a search from its checkpoint, if there is one, and return the saved state.
+
+        The state has the `history`, and either the `evolution` or, once the search has ended, the
+        `champions`.
+        """
         state = self.problem.ranks.first(lambda: self._checkpoints.load(f"search{index + 1}"))
         if state and state["history"][0]["part"] != f"{search.name} {index + 1}":
-            self._progress.say(
-                f"Another designer began this run, so its search begins again with {search.name}."
-            )
+            message = f"Another designer began this run, so its search begins again with {search.name}."
+            self._progress.say(message)
             state = None
         if state and "evolution" in state:
             search.load_state_dict(state["evolution"])
@@ -41,14 +46,17 @@ class Searches:
         self._checkpoints.save(f"search{index + 1}", self._states[index])
 
     def evolve(self) -> None:
+        """Run the generations of every search."""
         title = "Training" if all(search.only_trains for search in self.searches) else "Evolution"
         self._advance(f"{title} ({', '.join(self.names)})", lambda search: range(search.generations))
 
     def prune(self) -> None:
+        """Run the pruning rounds of the searches that have any."""
         if any(search.pruning_rounds for search in self.searches):
-            self._advance("Pruning", lambda one: range(one.generations, one.generations + one.pruning_rounds))
+            self._advance("Pruning", _pruning_steps)
 
     def _advance(self, title: str, steps_of: Callable[[RowSearch], range]) -> None:
+        """Run these steps of each search, and save after each. Steps already done are only shown."""
         with self._phase(title, sum(len(steps_of(search)) for search in self.searches)) as advance:
             for index, search in enumerate(self.searches):
                 history = self._states[index]["history"]
@@ -61,14 +69,13 @@ class Searches:
                     advance(_status(history[step]) if step < len(history) else "retrained after each cut")
 
     def champions(self) -> list[Graph]:
-        """Of all searches. They read the task's inputs as they come."""
+        """Finish the searches, and return their best networks, with the input scaling folded in."""
         with self._phase("Last tuning", len(self.searches)) as advance:
             for index, search in enumerate(self.searches):
                 if "champions" not in self._states[index]:
                     graphs = [graph.state_dict() for graph in search.champions()]
-                    self._save(
-                        index, champions=graphs, evaluations=search.evaluator.counter.collect(search.ranks)
-                    )
+                    evaluations = search.evaluator.counter.collect(search.ranks)
+                    self._save(index, champions=graphs, evaluations=evaluations)
                 advance(f"champions: {len(self._states[index]['champions'])}")
         profile = self.problem.profile
         graphs = [graph for state in self._states for graph in state["champions"]]
@@ -76,21 +83,27 @@ class Searches:
 
     @property
     def history(self) -> list[dict[str, Any]]:
+        """The records of every step, for one search after another."""
         return [row for state in self._states for row in state["history"]]
 
     @property
     def row_evaluations(self) -> int:
+        """How many times a network was run on a row. It is known only after `champions`."""
         return sum(state["evaluations"] for state in self._states)
 
     @contextmanager
     def _phase(self, title: str, total: int) -> Iterator[Advance]:
         with (
             self._progress.phase(title, total) as advance,
-            # On a card, handing each small backward pass to another thread costs more than running it.
+            # On a GPU, handing each small backward pass to another thread costs more than running it.
             torch.autograd.set_multithreading_enabled(False),
             overridden(torch.backends.cudnn, deterministic=True, benchmark=False),  # one seed, one result
         ):
             yield advance
+
+
+def _pruning_steps(search: RowSearch) -> range:
+    return range(search.generations, search.generations + search.pruning_rounds)
 
 
 def _status(row: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Models of other families that may join the pool: fitted by scikit-learn, then held as plain tensors."""
+"""Conventional models as candidates. scikit-learn fits them, and they are then converted to plain tensors."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,18 +12,24 @@ from neuroevo.data.inputs import subsample
 from neuroevo.nets.graph import Graph
 from neuroevo.runtimes.model import Model
 
-MAX_REMEMBERED = 20_000
+MAX_REMEMBERED = 20_000  # the most rows that the nearest-neighbour model stores
 FOREST = {"n_estimators": 100, "max_leaf_nodes": 2048, "random_state": 0}
 
 
 def fit_family(name: str, x: Tensor, y: Tensor, n_classes: int, weights: np.ndarray | None = None) -> Model:
-    """`n_classes` is 0 for regression, and `weights` has one for each row."""
+    """Fit a model of one of the `FAMILIES` to `[N, ...]` inputs and `[N]` targets.
+
+    `n_classes` is 0 for a regression. `weights` has a weight for each row.
+    """
     inputs, targets = x.flatten(1).cpu().numpy(), y.cpu().numpy()
     return FAMILIES[name](inputs, targets, n_classes, weights)
 
 
 def _to_outputs(model: Any, n_classes: int) -> tuple[np.ndarray, np.ndarray]:
-    """The matrix and offset from scikit-learn's scores (one, for two classes) to one for each class."""
+    """Return the matrix and the offset that turn scikit-learn's scores into a score for each class.
+
+    scikit-learn gives only one score for two classes, and none for a class that was absent in training.
+    """
     if not n_classes:
         return np.ones((1, 1)), np.zeros(1)
     mix = np.eye(n_classes)[model.classes_]
@@ -45,9 +51,8 @@ def _linear(x: np.ndarray, y: np.ndarray, n_classes: int, weights: np.ndarray | 
     source, output = np.nonzero(weight)
     bias = np.atleast_1d(model.intercept_) @ mix + offset
     n_inputs, n_outputs = weight.shape
-    graph = Graph.from_edges(
-        n_inputs, n_outputs, source, output + n_inputs, weight[source, output], bias=bias
-    )
+    target = output + n_inputs
+    graph = Graph.from_edges(n_inputs, n_outputs, source, target, weight[source, output], bias=bias)
     return graph.reading_raw(centre, scale)
 
 
@@ -56,9 +61,8 @@ def _neighbours(x: np.ndarray, y: np.ndarray, n_classes: int, weights: np.ndarra
     votes = np.eye(n_classes)[y] if n_classes else y[:, None]
     votes = votes if weights is None else votes * weights[:, None]
     kept = subsample(len(x), MAX_REMEMBERED)
-    return Neighbours(
-        **_tensors(centre=centre, scale=scale, rows=(x[kept] - centre) / scale, votes=votes[kept])
-    )
+    rows = (x[kept] - centre) / scale
+    return Neighbours(**_tensors(centre=centre, scale=scale, rows=rows, votes=votes[kept]))
 
 
 def _boosting(x: np.ndarray, y: np.ndarray, n_classes: int, weights: np.ndarray | None) -> Boosting:
@@ -67,7 +71,7 @@ def _boosting(x: np.ndarray, y: np.ndarray, n_classes: int, weights: np.ndarray 
     family = HistGradientBoostingClassifier if n_classes else HistGradientBoostingRegressor
     model = family(random_state=0, early_stopping=False).fit(x, y, weights)
     mix, offset = _to_outputs(model, n_classes)
-    # scikit-learn has no public view of these trees; a test holds this to its predictions.
+    # scikit-learn has no public API for these trees, so a test compares the result with its predictions.
     trees = [tree.nodes for round_ in model._predictors for tree in round_]
     nodes = np.concatenate(trees)
     children = np.where(nodes["is_leaf"], -1, np.array([nodes["left"], nodes["right"]], dtype=np.int64))
@@ -103,8 +107,14 @@ def _forest(x: np.ndarray, y: np.ndarray, n_classes: int, weights: np.ndarray | 
 def _tree_table(
     sizes: list[int], feature: np.ndarray, threshold: np.ndarray, children: np.ndarray
 ) -> dict[str, Any]:
-    """From the trees' nodes end to end. `children`, `[2, nodes]`, count within a tree; a leaf's are -1."""
-    roots, leaf, single = np.cumsum([0, *sizes[:-1]]), children[0] < 0, threshold.astype(np.float32)
+    """Return the tensors that describe the splits of all trees, whose nodes are given end to end.
+
+    `sizes` has the number of nodes in each tree. `children` is `[2, nodes]`, with indices within a tree, and
+    -1 for a leaf.
+    """
+    roots = np.cumsum([0, *sizes[:-1]])
+    leaf = children[0] < 0
+    single = threshold.astype(np.float32)
     return _tensors(
         roots=roots,
         feature=np.where(leaf, 0, feature),

@@ -1,4 +1,4 @@
-"""The time of a model's call on one core, read so that other programs hardly change it."""
+"""Timing one call of a model on one CPU core, in a way that other running programs hardly affect."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,13 +6,14 @@ from time import perf_counter, process_time
 
 import torch
 
-ROUNDS, TIME_LIMIT = 7, 1.0  # the most calls after the first, and the seconds after which no more are made
-WAITING = 20  # a call whose wall time is so many times its CPU time waits for something, such as a server
+ROUNDS = 7  # the most calls after the first
+TIME_LIMIT = 1.0  # the seconds after which no further call is made
+WAITING = 20  # if wall time is this many times CPU time, the call waits for something, such as a server
 
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """On a busy machine, threads spend their CPU time waiting for each other."""
+    """Limit PyTorch to one thread. On a busy machine, threads spend CPU time waiting for each other."""
     threads = torch.get_num_threads()
     if threads == 1:
         yield
@@ -25,7 +26,10 @@ def one_thread() -> Iterator[None]:
 
 
 def seconds_of(call: Callable[[], object], enough: float = 0.0) -> float:
-    """Return the least time that `call` takes. It stops as soon as that is under `enough` seconds."""
+    """Return the shortest time of several calls, and stop early once it is under `enough` seconds.
+
+    This is CPU time, unless the call mostly waits. Then it is wall time.
+    """
     least_wall = least_cpu = float("inf")
     deadline = perf_counter() + TIME_LIMIT
     for number in range(ROUNDS + 1):

@@ -1,4 +1,4 @@
-"""Energy per sample: from a hardware counter (RAPL, NVML) where one can be read, else from the time."""
+"""Energy per sample: read from a hardware counter (RAPL or NVML), or else estimated from the time."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,25 +19,28 @@ from neuroevo.measure.workload import Effort, Workload
 
 POWERCAP = Path("/sys/class/powercap")
 # Without a counter, energy is the measured time at an assumed power, so it cannot contradict the clock.
-THREAD_WATTS, CARD_WATTS = 10.0, 150.0
+THREAD_WATTS = 10.0
+GPU_WATTS = 150.0
 
-ROWS = 4096
+ROWS = 4096  # the most rows that are run over and over while the counter is read
 PATIENCE = 1.0  # seconds to wait for a counter to move; NVML's does so every 20 to 100 ms
 
 
 class NoReading(Exception):
-    """Its message says why the counter cannot be used."""
+    """The energy counter cannot be used. The message says why."""
 
 
 class Counter(NamedTuple):
-    source: str
-    covers: str
-    joules: Callable[[], float]  # a running total
+    """A hardware energy counter."""
+
+    source: str  # "rapl" or "nvml"
+    covers: str  # the hardware whose energy it counts
+    joules: Callable[[], float]  # returns the running total
 
 
 @contextmanager
 def counter_for(device: torch.device) -> Iterator[Counter]:
-    """Raises `NoReading`, on entry or at any later read."""
+    """Open the energy counter of a device. Opening it, or any later read, may raise `NoReading`."""
     if device.type == "cuda":
         with _nvml(device) as counter:
             yield counter
@@ -51,6 +54,7 @@ def counter_for(device: torch.device) -> Iterator[Counter]:
 
 
 def _rapl() -> Counter:
+    """Return a counter over the CPU packages and their memory, from Linux's powercap files."""
     # intel-rapl-mmio repeats the packages, and AMD's zones go by Intel's name.
     names = {zone: (zone / "name").read_text().strip() for zone in sorted(POWERCAP.glob("intel-rapl:*"))}
     # A package holds its core and uncore zones but not its memory, and psys holds them all.
@@ -68,7 +72,9 @@ def _rapl() -> Counter:
         except ValueError:
             raise NoReading(f"RAPL's {file} does not hold a number") from None
 
-    ranges, last, total = read("max_energy_range_uj"), read("energy_uj"), 0
+    ranges = read("max_energy_range_uj")  # a zone's counter wraps around at this value
+    last = read("energy_uj")
+    total = 0
 
     def joules() -> float:
         nonlocal last, total
@@ -90,24 +96,28 @@ def _nvml(device: torch.device) -> Iterator[Counter]:
         pynvml.nvmlInit()
         try:
             # By UUID, as NVML's numbers ignore CUDA_VISIBLE_DEVICES.
-            card = torch.cuda.get_device_properties(device)
-            handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{card.uuid}")
-            yield Counter("nvml", card.name, lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1e3)
+            gpu = torch.cuda.get_device_properties(device)
+            handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{gpu.uuid}")
+            yield Counter("nvml", gpu.name, lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1e3)
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
-        raise NoReading(f"NVML cannot read this card's energy ({error})") from None
+        raise NoReading(f"NVML cannot read this GPU's energy ({error})") from None
 
 
 def measure_energy(
     cascade: Cascade, rows: Workload, timing: Mapping[str, Any], effort: Effort
 ) -> dict[str, Any]:
-    """At the batch size, and against the form of the fallback, of `timing`: a row of `measure_latency`."""
+    """Return the joules per sample of the cascade and of its fallback, and how they were found.
+
+    `timing` is a row of the result of `measure_latency`. It gives the batch size and the form of the
+    fallback.
+    """
     try:
         with counter_for(rows.x.device) as counter, without_gradients(cascade):
             return _counted(counter, cascade, rows, timing, effort)
     except NoReading as reason:
-        watts = THREAD_WATTS * torch.get_num_threads() if rows.x.is_cpu else CARD_WATTS
+        watts = THREAD_WATTS * torch.get_num_threads() if rows.x.is_cpu else GPU_WATTS
         size, alone = timing["batch_size"], timing["fallback_seconds"]
         return {
             "source": "model",
@@ -122,12 +132,14 @@ def measure_energy(
 def _counted(
     counter: Counter, cascade: Cascade, rows: Workload, timing: Mapping[str, Any], effort: Effort
 ) -> dict[str, Any]:
-    size, device = timing["batch_size"], rows.x.device
+    """Measure with a counter: the cascade and the fallback in turns, and then the idle machine."""
+    size = timing["batch_size"]
     rows = rows.without_rare_long_rows()
     count = max(1, min(ROWS, MAX_VALUES // rows.x.shape[1:].numel()) // size)
-    x, arms = rows.draw(count * size, generator(0, "energy")).x, {"cascade": serving(cascade)}
+    x = rows.draw(count * size, generator(0, "energy")).x
+    forms = {"cascade": serving(cascade)}
     if cascade.fallback is not None:
-        arms["fallback"] = forms_of(cascade.fallback, collated(x[:2]))[timing["fallback_form"]]
+        forms["fallback"] = forms_of(cascade.fallback, collated(x[:2]))[timing["fallback_form"]]
 
     def runner(form: Form) -> Callable[[], None]:
         batches = cycle([form.batches(x[start : start + size], size) for start in range(0, len(x), size)])
@@ -135,29 +147,32 @@ def _counted(
         def run() -> None:
             for piece in next(batches):
                 form.run(piece)
-            synchronise(device)
+            synchronise(x.device)
 
         return run
 
-    runners = {arm: runner(form) for arm, form in arms.items()}
+    runners = {name: runner(form) for name, form in forms.items()}
     samples: dict[str, list[float]] = {"cascade": [], "fallback": []}
     for number in range(effort.energy_rounds):
-        for arm in list(arms)[:: -1 if number % 2 else 1]:
-            with arms[arm].in_force():
-                joules, calls, _ = _window(counter, runners[arm], effort.window)
-            samples[arm].append(joules / (calls * size))
+        for name in list(forms)[:: -1 if number % 2 else 1]:
+            with forms[name].in_force():
+                joules, calls, _ = _window(counter, runners[name], effort.window)
+            samples[name].append(joules / (calls * size))
     sleep(effort.window)  # clocks and fans take a while to come down
     joules, _, seconds = _window(counter, lambda: sleep(0.005), effort.window)
 
     result = {"source": counter.source, "covers": counter.covers, "batch_size": size}
-    for arm, taken in samples.items():
-        result[f"{arm}_joules"] = float(np.median(taken)) if taken else None
-        result[f"{arm}_spread"] = [min(taken), max(taken)] if taken else None
+    for name, taken in samples.items():
+        result[f"{name}_joules"] = float(np.median(taken)) if taken else None
+        result[f"{name}_spread"] = [min(taken), max(taken)] if taken else None
     return result | {"idle_watts": joules / seconds}
 
 
 def _window(counter: Counter, work: Callable[[], None], seconds: float) -> tuple[float, int, float]:
-    """Joules, calls of `work` and seconds. Both ends fall on an update of the counter, which lags between."""
+    """Repeat `work` for about `seconds`, and return the joules, the number of calls and the exact time.
+
+    The window starts and ends at an update of the counter, because its value is stale between updates.
+    """
     before, _ = _next_update(counter, work)
     start, calls = perf_counter(), 0
     while perf_counter() - start < seconds:
@@ -170,7 +185,9 @@ def _window(counter: Counter, work: Callable[[], None], seconds: float) -> tuple
 
 
 def _next_update(counter: Counter, work: Callable[[], None]) -> tuple[float, int]:
-    stale, start, calls = counter.joules(), perf_counter(), 0
+    """Repeat `work` until the counter changes, and return its reading and the number of calls."""
+    stale = counter.joules()
+    start, calls = perf_counter(), 0
     while perf_counter() - start < PATIENCE:
         work()
         calls += 1

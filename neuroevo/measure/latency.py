@@ -1,4 +1,8 @@
-"""Time per batch of the real cascade, routing included, beside the fallback alone."""
+"""Measuring the time per batch of a cascade, routing included, and of the fallback alone.
+
+The models that are compared take turns, so that a busy moment of the machine affects them alike. A *turn*
+times several batches of one model, and in a *round* each model has one turn.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,13 +20,15 @@ from neuroevo.data.log import Inputs, collated
 from neuroevo.measure.forms import Form, forms_of, serving, without_gradients
 from neuroevo.measure.workload import Effort, Workload
 
-DEFERRED_ROWS, MAX_NEEDED_ROWS = 8, 1024  # a turn should hold this many deferred rows, within that many rows
-MAX_VALUES = 2**25  # of the inputs drawn for one turn
-MIN_ROUNDS, ROUNDS_AT_LONGEST = 3, 4  # slow rounds are cut to what this many of the longest turns would take
+DEFERRED_ROWS = 8  # a turn should include this many deferred rows
+MAX_NEEDED_ROWS = 1024  # but it is not made longer than this many rows for their sake
+MAX_VALUES = 2**25  # the most input values that are drawn for one turn
+MIN_ROUNDS = 3
+ROUNDS_AT_LONGEST = 4  # all rounds together should take no longer than this many of the longest turns
 
 
 class Arm(NamedTuple):
-    """A cascade to time, with the rows as it routes them, and the share that it defers."""
+    """One model in a comparison, with the rows to run it on and the share of them that it defers."""
 
     form: Form
     rows: Workload
@@ -30,13 +36,14 @@ class Arm(NamedTuple):
 
     @classmethod
     def of(cls, cascade: Cascade, rows: Workload) -> "Arm":
+        """Return the arm for a cascade. `rows` must record how this cascade routes them."""
         return cls(serving(cascade), rows, rows.deferred_share(cascade))
 
     def typical(self, size: int, rng: np.random.Generator) -> Inputs:
-        rows, share = self.rows, self.share
-        return (
-            rows.draw_deferring(size, int(share * size), rng) if 0 < share < 1 else rows.draw(size, rng)
-        ).x
+        """Draw a batch of `size` rows with the usual number of deferred ones, rounded down."""
+        if 0 < self.share < 1:
+            return self.rows.draw_deferring(size, int(self.share * size), rng).x
+        return self.rows.draw(size, rng).x
 
 
 def measure_latency(
@@ -46,14 +53,23 @@ def measure_latency(
     rivals: Mapping[str, Cascade] | None = None,
     copies: Mapping[str, nn.Module] | None = None,
 ) -> list[dict[str, Any]]:
-    """A row for each batch size, but for those at which one batch would take too long."""
+    """Time the cascade and its fallback, and return the figures for each batch size.
+
+    A batch size is left out if one batch would take too long.
+
+    Args:
+        cascade: The model to time.
+        rows: The inputs, with the stage that answers each.
+        effort: The batch sizes, and how long to measure.
+        rivals: Other cascades to time, by name. Their times go under `rival_seconds`.
+        copies: Conversions of the whole fallback to time, by name. Their times go under `copy_seconds`.
+    """
     rows = rows.without_rare_long_rows().in_memory(MAX_VALUES)
     with without_gradients(cascade):
         forms = {} if cascade.fallback is None else forms_of(cascade.fallback, collated(rows.x[:2]))
-        others = {name: Arm.of(one, Workload.of(one, rows.x)) for name, one in (rivals or {}).items()}
+        others = {name: Arm.of(rival, Workload.of(rival, rows.x)) for name, rival in (rivals or {}).items()}
         others |= {name: Arm(Form(model), rows, 0) for name, model in (copies or {}).items()}
-        own = Arm.of(cascade, rows)
-        latency = compare(own.form, forms, rows, own.share, effort, others)
+        latency = compare(serving(cascade), forms, rows, rows.deferred_share(cascade), effort, others)
     for row in latency if copies else ():
         row["copy_seconds"] = {name: row["rival_seconds"].pop(name) for name in copies or ()}
     return latency
@@ -67,9 +83,10 @@ def compare(
     effort: Effort,
     rivals: Mapping[str, Arm] | None = None,
 ) -> list[dict[str, Any]]:
-    """`cascade` against the `rivals` and the fastest of `forms`, which is chosen afresh at each size."""
-    own, results = Arm(cascade, rows, deferred_share), list[dict[str, Any]]()
-    for arm in (own, *(rivals or {}).values()):  # the row that goes furthest has all the code compiled
+    """Time `cascade`, the `rivals`, and whichever of the fallback's `forms` is fastest at each size."""
+    own = Arm(cascade, rows, deferred_share)
+    results: list[dict[str, Any]] = []
+    for arm in (own, *(rivals or {}).values()):  # running the row that goes furthest compiles all the code
         _seconds(arm.form, arm.form.batches(arm.rows.x[[int(arm.rows.stage.argmax())]], 1))
     for size in sorted({*effort.batch_sizes, effort.served or effort.batch_sizes[0]}):
         if results and size != effort.served:
@@ -84,20 +101,24 @@ def compare(
 def _at_size(
     own: Arm, forms: Mapping[str, Form], rivals: Mapping[str, Arm], size: int, effort: Effort
 ) -> dict[str, Any]:
+    """Return the figures for one batch size. A model's `pace` is a first estimate of its batch time."""
     rng = generator(0, "latency", size)
-    paces = _paces({"cascade": own.form, **forms}, one := own.typical(size, rng), effort)
-    fastest = min(forms, key=paces.__getitem__, default=None)
-    arms, pace = {"cascade": own}, {"cascade": paces["cascade"]}
-    if fastest:
-        arms["fallback"], pace["fallback"] = Arm(forms[fastest], own.rows, 0), paces[fastest]
+    batch = own.typical(size, rng)
+    max_batches = MAX_VALUES // batch.shape.numel()
+    pace = _paces({"cascade": own.form, **forms}, batch, effort)
+    arms = {"cascade": own}
+    if fastest := min(forms, key=pace.__getitem__, default=None):
+        arms["fallback"] = Arm(forms[fastest], own.rows, 0)
+        pace["fallback"] = pace[fastest]
 
     def batches(name: str) -> int:
+        """Return the number of batches in one turn of this model."""
         # Only a cascade's time depends on the rows, so only it needs many.
         share = arms[name].share
         needed = min(DEFERRED_ROWS / share, MAX_NEEDED_ROWS) / size if share else 1
         pace[name] = max(pace[name], share * pace.get("fallback", 0))  # a typical batch may defer nothing
         wanted = math.ceil(max(effort.turn / pace[name], needed))
-        return max(1, min(wanted, int(effort.longest_turn / pace[name]), MAX_VALUES // one.shape.numel()))
+        return max(1, min(wanted, int(effort.longest_turn / pace[name]), max_batches))
 
     affordable = ROUNDS_AT_LONGEST * effort.longest_turn / sum(batches(arm) * pace[arm] for arm in arms)
     for name, rival in rivals.items():
@@ -109,7 +130,8 @@ def _at_size(
     for number in range(rounds + 1):
         for name, arm in list(arms.items())[:: -1 if number % 2 else 1]:
             seconds = _turn(arm.form, arm.rows, batches(name) * size, size, arm.share, rng)
-            times[name] += [seconds] * bool(number)  # the first round warms up
+            if number:  # the first round only warms up
+                times[name].append(seconds)
 
     result: dict[str, Any] = {"batch_size": size}
     for name in ("cascade", "fallback"):
@@ -127,29 +149,30 @@ def _at_size(
 
 
 def _turn(form: Form, rows: Workload, count: int, size: int, share: float, rng: np.random.Generator) -> float:
-    """Seconds per batch. Where few rows are deferred, one more or less would decide the result.
+    """Run `count` rows in batches of `size`, and return the seconds per batch.
 
-    So the whole numbers on each side of their expected count are both timed, and weighted to give it.
+    If few rows are deferred, one more or less would decide the result. So the whole numbers just below and
+    above their expected count are both timed, and the result is interpolated between them.
     """
+
+    def per_batch(drawn: Workload) -> float:
+        return _seconds(form, form.batches(drawn.x, size)) * size / count
+
     if not 0 < share * count < min(DEFERRED_ROWS, count):
-        return _seconds(form, form.batches(rows.draw(count, rng).x, size)) * size / count
-    fewer, part = divmod(share * count, 1)
-    low, high = (
-        _seconds(form, form.batches(rows.draw_deferring(count, int(fewer) + more, rng).x, size))
-        * size
-        / count
-        for more in (0, 1)
-    )
-    return low + part * (high - low)
+        return per_batch(rows.draw(count, rng))
+    fewer, fraction = divmod(share * count, 1)
+    low, high = (per_batch(rows.draw_deferring(count, int(fewer) + more, rng)) for more in (0, 1))
+    return low + fraction * (high - low)
 
 
 def _paces(forms: Mapping[str, Form], x: Inputs, effort: Effort) -> dict[str, float]:
-    """Each form's best time for the batch `x`. They take turns, so that a busy moment misleads about none."""
+    """Return each form's shortest time for the batch `x`, over a few rounds."""
     batches = {name: form.batches(x, len(x)) for name, form in forms.items()}
-    paces, start = {name: _seconds(form, batches[name]) for name, form in forms.items()}, perf_counter()
+    paces = {name: _seconds(form, batches[name]) for name, form in forms.items()}
+    start = perf_counter()
     for _ in range(effort.rounds):
         for name, form in forms.items():
-            # A quick form runs several times over, as it will when it is timed in earnest.
+            # A quick form runs several times in a row, as it will in a real turn.
             repeats = int(np.clip(effort.turn / 4 / paces[name], 1, 100))
             paces[name] = min(paces[name], _seconds(form, batches[name] * repeats) / repeats)
         if perf_counter() - start > effort.longest_turn / 2:
@@ -158,8 +181,9 @@ def _paces(forms: Mapping[str, Form], x: Inputs, effort: Effort) -> dict[str, fl
 
 
 def _seconds(form: Form, batches: Sequence[Batch]) -> float:
-    """For all the `batches` together."""
-    run, device = form.run, first_of(batches[0]).device
+    """Return the wall time for all the `batches` together."""
+    run = form.run
+    device = first_of(batches[0]).device
     with form.in_force():
         synchronise(device)
         start = perf_counter()
@@ -170,5 +194,6 @@ def _seconds(form: Form, batches: Sequence[Batch]) -> float:
 
 
 def synchronise(device: torch.device) -> None:
+    """Wait until a GPU has finished its queued work. On a CPU, do nothing."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)

@@ -1,4 +1,4 @@
-"""A saved model on new rows: where they are answered and, if they have labels, how well."""
+"""Running a saved model on new rows, reading their labels, and scoring its answers."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,11 +12,11 @@ import torch
 from neuroevo.cascade.audit import fallback_answers
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.signature import Signature
-from neuroevo.core.batches import take
+from neuroevo.core.batches import Batch, mapped, take
 from neuroevo.core.errors import InputError
 from neuroevo.core.seeds import generator
 from neuroevo.data.fingerprint import possibly_fitted
-from neuroevo.data.log import Inputs, as_log, collated, hashes_of, in_order, spans_of
+from neuroevo.data.log import Inputs, as_log, hashes_of, map_batches
 from neuroevo.data.near_duplicates import first_members, merged, near_duplicates
 from neuroevo.data.tables.columns import as_text
 from neuroevo.data.tables.names import listing, match_names
@@ -26,21 +26,23 @@ from neuroevo.measure.latency import MAX_VALUES
 from neuroevo.measure.scores import check_budget, class_scores
 from neuroevo.measure.workload import Workload
 
-KEPT_ROWS = 16_384
+KEPT_ROWS = 16_384  # the most rows that are kept in memory, to be timed and searched for near-duplicates
 
 
 class NoLabels(Exception):
-    """Its message says why the rows cannot be scored."""
+    """The rows cannot be scored. The message says why."""
 
 
 class Seen(NamedTuple):
+    """What a cascade and its fallback answered on N new rows, and how those rows are related."""
+
     ids: list[Any]
     label: np.ndarray  # [N]: the model's answers; -1 for none
-    fallback_label: np.ndarray | None
+    fallback_label: np.ndarray | None  # [N]; None without a fallback
     cluster: np.ndarray  # [N]: the same for duplicates and near-duplicates
     independent: np.ndarray  # the positions of rows that are unrelated to each other
     fitted: np.ndarray  # [N]: whether the run may have been fitted on the row
-    rows: Workload  # all of them or, of many, a random sample
+    rows: Workload  # all the rows, or a random sample if there are many
 
 
 def run_on(
@@ -48,43 +50,48 @@ def run_on(
     parts: Iterable[tuple[Sequence[Any], Inputs]],
     advance: Callable[[int], object] = lambda rows: None,
 ) -> Seen:
-    """`parts` are ids with their rows: any number of tensors, or one log. The fallback sees each row once.
+    """Get the cascade's and the fallback's answer for every row. The fallback runs once on each.
 
-    `advance` hears how many rows are done.
+    Args:
+        cascade: The model to check.
+        parts: Pairs of ids and their rows. The rows are any number of tensors, or a single log.
+        advance: Called after each batch with the number of rows that are done.
     """
-    device, rng, fallback = cascade.guard.low.device, generator(0, "rows to time"), cascade.fallback
+    device = cascade.guard.low.device
+    n_done = 0
+
+    def answers(x: Batch) -> torch.Tensor:
+        """Return `[N, 4]`: the cascade's label, the fallback's label, the stage and the MACs."""
+        nonlocal n_done
+        found = cascade.predict(x)
+        fallback_label = found.label.cpu().clone()
+        by_stages = (found.stage < len(cascade.stages)).nonzero()[:, 0].cpu()
+        if (fallback := cascade.fallback) is not None and len(by_stages):
+            output = cascade.signature.output
+            fallback_label[by_stages] = fallback_answers(fallback, take(x, by_stages), output)
+        advance(n_done := n_done + len(fallback_label))
+        return torch.stack([found.label.cpu(), fallback_label, found.stage.cpu(), found.macs.cpu()], 1)
+
+    rng = generator(0, "rows to time")
     room = max(1, min(KEPT_ROWS, MAX_VALUES // math.prod(cascade.signature.shape)))
-    ids, hashes, columns, kept, keys, places = list[Any](), list[int](), [], [], np.zeros(0), np.arange(0)
+    ids, hashes, results = list[Any](), list[int](), []
+    kept, keys, places = [], np.zeros(0), np.arange(0)  # the sample: its rows, random keys and positions
     for names, rows in parts:
-        by_span, spans = [], spans_of(rows)
-        for span in spans:
-            found = cascade.predict(x := collated(rows[span].to(device)))
-            alone, early = (
-                found.label.cpu().clone(),
-                (found.stage < len(cascade.stages)).nonzero()[:, 0].cpu(),
-            )
-            if fallback is not None and len(early):
-                alone[early] = fallback_answers(fallback, take(x, early), cascade.signature.output)
-            by_span.append(
-                torch.stack([one.cpu() for one in (found.label, alone, found.stage, found.macs)], 1)
-            )
-            advance(len(ids) + sum(map(len, by_span)))
-        columns.append(in_order(by_span, spans))
+        results.append(map_batches(lambda x: answers(mapped(x, lambda tensor: tensor.to(device))), rows))
         hashes += hashes_of(rows).tolist()
         kept.append(rows)
-        keys, places = (
-            np.append(keys, rng.random(len(rows))),
-            np.append(places, len(ids) + np.arange(len(rows))),
-        )
+        keys = np.append(keys, rng.random(len(rows)))
+        places = np.append(places, len(ids) + np.arange(len(rows)))
         ids += list(names)
         if len(keys) > 2 * room:
             kept, keys, places = _sampled(kept, keys, places, room)
     (sample,), _, places = _sampled(kept, keys, places, room)
-    label, theirs, stage, macs = torch.cat(columns).numpy().T
+    label, fallback_label, stage, macs = torch.cat(results).numpy().T
     timed = Workload(sample.to(device), stage[places], macs[places])
     cluster, independent = _related(np.array(hashes), sample, places)
     fitted = possibly_fitted(np.array(hashes), (cascade.report or {}).get("fitted_on"))
-    return Seen(ids, label, None if fallback is None else theirs, cluster, independent, fitted, timed)
+    fallback_label = None if cascade.fallback is None else fallback_label
+    return Seen(ids, label, fallback_label, cluster, independent, fitted, timed)
 
 
 def _related(hashes: np.ndarray, sample: Inputs, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -105,13 +112,17 @@ def _related(hashes: np.ndarray, sample: Inputs, places: np.ndarray) -> tuple[np
 def _sampled(
     parts: list[Any], keys: np.ndarray, places: np.ndarray, room: int
 ) -> tuple[list[Inputs], np.ndarray, np.ndarray]:
-    """The rows with the smallest random keys are a fair sample, however often this is done."""
-    lucky = np.sort(np.argsort(keys)[:room])
-    return [(torch.cat(parts) if len(parts) > 1 else parts[0])[lucky]], keys[lucky], places[lucky]
+    """Keep the `room` rows with the smallest random keys. Repeating this still gives a uniform sample."""
+    chosen = np.sort(np.argsort(keys)[:room])
+    return [(torch.cat(parts) if len(parts) > 1 else parts[0])[chosen]], keys[chosen], places[chosen]
 
 
 def labels_of(path: Path, ids: Sequence[Any], signature: Signature, reading: Mapping[str, Any]) -> np.ndarray:
-    """From a table's target column, or from the names of the images' folders. -1 where a row has none."""
+    """Read the `[N]` class indices from a table's target column, or from the names of image folders.
+
+    A row without a label gets -1. `reading` holds the options for reading a table. Raises `NoLabels` if the
+    input at `path` has no labels.
+    """
     if not signature.classes:
         raise NoLabels("only a classifier is scored")
     if path.suffix.lower() == ".npy":
@@ -140,11 +151,11 @@ def labels_of(path: Path, ids: Sequence[Any], signature: Signature, reading: Map
 
 
 def read_labels(path: Path, classes: Sequence[str]) -> np.ndarray:
-    """A .npy file of class names or, where those are not numbers, of their positions."""
+    """Read the `[N]` class indices from a .npy file, whose values are as in `class_indices`."""
     if not classes:
         raise InputError("Only a classifier is scored. Remove labels=.")
     try:
-        array = np.lib.format.open_memmap(path, mode="r")  # which cannot unpickle
+        array = np.lib.format.open_memmap(path, mode="r")  # unlike np.load, it can never unpickle
     except ValueError:
         raise InputError(
             f"labels={path} is not a .npy file of numbers or text. Write one with numpy.save."
@@ -155,7 +166,10 @@ def read_labels(path: Path, classes: Sequence[str]) -> np.ndarray:
 
 
 def class_indices(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
-    """Of labels that are the classes' names or, where those are not numbers, their positions."""
+    """Return the class index of each label.
+
+    A label is the name of a class. If no class has a number as its name, the labels may also be the indices.
+    """
     if any(map(_is_number, classes)) or not all(name.removeprefix("-").isdecimal() for name in names):
         return _indices(names, classes)
     if (places := np.array(names, dtype=np.int64)).min() < 0 or places.max() >= len(classes):
@@ -164,13 +178,16 @@ def class_indices(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
 
 
 def check_count(labels: np.ndarray, rows: int) -> None:
+    """Raise an InputError unless there is one label for each row."""
     if len(labels) != rows:
         raise InputError(f"There are {len(labels):,} labels for {rows:,} rows. Give one for each.")
 
 
 def scored(cascade: Cascade, seen: Seen, labels: np.ndarray) -> dict[str, Any]:
+    """Score the cascade and its fallback on the rows that have a label, and check the added error."""
     check_count(labels, len(seen.label))
-    known, guarantee = labels >= 0, (cascade.report or {}).get("guarantee")
+    known = labels >= 0
+    guarantee = (cascade.report or {}).get("guarantee")
     labels, own, cluster = labels[known], seen.label[known], seen.cluster[known]
     scores = {"samples": len(labels), "cascade": class_scores(own, labels, cascade.classes, None, cluster)}
     if seen.fallback_label is None or not guarantee:
@@ -189,7 +206,7 @@ def _indices(names: Sequence[str | None], classes: Sequence[str]) -> np.ndarray:
         if not (found := match_names([name], classes)):
             raise InputError(
                 f"The label {name!r} is not one of the model's classes: {listing(classes)}. "
-                "Spell it alike, or leave those rows out."
+                "Spell it as the model does, or leave those rows out."
             )
         index[name] = classes.index(found[name])
     return np.array([index[name] for name in names], dtype=np.int64)

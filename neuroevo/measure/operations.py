@@ -1,9 +1,7 @@
-"""Everything that a row pays for, and not only its MACs."""
+"""Counting all the arithmetic for a row: MACs, and also biases, activations, margins and the range check."""
 
 import math
 from typing import Any
-
-import numpy as np
 
 from neuroevo.cascade.module import Cascade
 from neuroevo.core.batches import Batch
@@ -15,24 +13,20 @@ from neuroevo.runtimes.model import is_external
 
 
 def count_operations(cascade: Cascade, rows: Workload) -> dict[str, Any]:
-    """For a row that reaches the guard, each stage and the fallback; and the mean over `rows`."""
-    signature, x, last = cascade.signature, typical(rows.x), len(cascade.stages)
+    """Return the operations per row of the range check, of each stage and of the fallback.
+
+    `per_sample` is the cascade's mean over `rows`, and `ratio` is the fallback's count divided by that mean.
+    """
+    signature = cascade.signature
+    x = typical(rows.x)
     guard = 2 * math.prod(signature.guarded_shape)  # each value against both ends of its range
     margin = 2 * signature.n_outputs + 2  # each score against the best two; their gap against the threshold
-    stages = [
-        stage.macs
-        + margin
-        + sum(
-            _beside_macs(model, x if is_external(model) else signature.pooled(x))
-            for _, model in (stage.group.members if stage.group else ())
-        )
-        for stage in cascade.stages
-    ]
+    stages = [stage.macs + margin for stage in cascade.stages]
+    for number, stage in enumerate(cascade.stages):
+        for _, model in stage.group.members if stage.group else ():
+            stages[number] += _beside_macs(model, x if is_external(model) else signature.pooled(x))
     fallback = cascade.fallback_macs + _beside_macs(cascade.fallback, x)
-    fell_back = rows.stage == last
-    inside = rows.macs > cascade.fallback_macs * fell_back  # the others skip the stages
-    paid = sum(cost * np.mean(inside & (rows.stage >= number)) for number, cost in enumerate(stages))
-    mean = float(guard + paid + (fallback + margin) * fell_back.mean())
+    mean = float(guard + rows.reaching(cascade) @ [*stages, fallback + margin])
     return {
         "guard": guard,
         "stages": stages,
@@ -43,9 +37,13 @@ def count_operations(cascade: Cascade, rows: Workload) -> dict[str, Any]:
 
 
 def _beside_macs(model: Any, x: Batch) -> int:
-    """A graph's biases and activations. For a module, one for each value that any of its operators makes."""
+    """Count a model's operations other than MACs, for one row.
+
+    For a graph, these are its biases and activations. For a module, each value that an operator makes counts
+    once.
+    """
     if getattr(model, "kind", None) == "graph":
         return len(model.bias) + model.n_hidden
-    with tolerating_errors():  # the user's code may raise anything; its MACs then stand alone
+    with tolerating_errors():  # the user's code may raise anything; then only its MACs count
         return (counted(model, x, 2).values - counted(lambda x: x, x, 2).values) // 2
     return 0

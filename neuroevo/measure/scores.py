@@ -1,4 +1,7 @@
-"""Scores of predictions, with intervals, and whether the certified budget holds on new labelled rows."""
+"""Scoring predictions, with confidence intervals, and checking a budget on new labelled rows.
+
+Rows with the same number in `cluster` are related, as duplicates are, and so give less evidence.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,23 +12,29 @@ from scipy import special
 
 from neuroevo.cascade.risk import net_test
 
-Z = 1.959964
-RESAMPLES = 1000
+Z = 1.959964  # the normal quantile for a two-sided 95% interval
+RESAMPLES = 1000  # for the bootstrap
 
 
 def wilson(hits: float, n: float) -> list[float]:
+    """Return the 95% Wilson score interval for the share `hits / n`."""
     centre, reach = hits + Z * Z / 2, Z * math.sqrt(hits * (n - hits) / n + Z * Z / 4)
     return [max(0.0, (centre - reach) / (n + Z * Z)), min(1.0, (centre + reach) / (n + Z * Z))]
 
 
-def effective_rows(hit: np.ndarray, cluster: np.ndarray | None) -> float:
-    """How many independent rows would estimate the share of hits as well as these clusters of rows do."""
-    if cluster is None:
-        return len(hit)
-    cluster, share = np.unique(cluster, return_inverse=True)[1], hit.mean()
-    fewest = len(hit) ** 2 / np.square(np.bincount(cluster)).sum()  # if a cluster's rows are all alike
-    variance = np.square(np.bincount(cluster, hit - share)).sum() / len(hit) ** 2
-    return float(np.clip(share * (1 - share) / variance if variance else 0, fewest, len(hit)))
+def share_interval(hit: np.ndarray, cluster: np.ndarray | None) -> list[float]:
+    """Return a 95% interval for the share of true values in the `[N]` mask `hit`.
+
+    It is that of as many independent rows as would estimate the share equally well.
+    """
+    share = float(hit.mean())
+    n_effective = float(len(hit))
+    if cluster is not None:
+        cluster = np.unique(cluster, return_inverse=True)[1]
+        fewest = len(hit) ** 2 / np.square(np.bincount(cluster)).sum()  # if a cluster's rows are all alike
+        variance = np.square(np.bincount(cluster, hit - share)).sum() / len(hit) ** 2
+        n_effective = float(np.clip(share * (1 - share) / variance if variance else 0, fewest, len(hit)))
+    return wilson(share * n_effective, n_effective)
 
 
 def class_scores(
@@ -35,13 +44,17 @@ def class_scores(
     positive: str | None = None,
     cluster: np.ndarray | None = None,
 ) -> dict[str, Any]:
-    """A row with label -1 is deferred: neither correct nor wrong."""
-    n, correct, deferred = len(target), int((predicted == target).sum()), int((predicted < 0).sum())
+    """Score `[N]` predicted class indices. A prediction of -1 is deferred: not correct, nor wrong.
+
+    With two classes, the result also has `rates` for the `positive` class, which is the second by default.
+    """
+    n = len(target)
+    right, answered = predicted == target, predicted >= 0
+    correct, deferred = int(right.sum()), int((~answered).sum())
     wrong = n - correct - deferred
-    evidence = effective_rows((predicted != target) & (predicted >= 0), cluster)
     scores = {
         "error": wrong / n,
-        "error_interval": wilson(wrong / n * evidence, evidence),
+        "error_interval": share_interval(answered & ~right, cluster),
         "correct": correct,
         "wrong": wrong,
         "deferred": deferred,
@@ -52,7 +65,6 @@ def class_scores(
     if len(classes) != 2:
         return scores
     label = classes.index(positive) if positive else 1
-    right, answered = predicted == target, predicted >= 0
     rates = {
         "positive": classes[label],
         "tpr": _share(right, answered & (target == label)),
@@ -66,7 +78,11 @@ def class_scores(
 def value_scores(
     predicted: np.ndarray, target: np.ndarray, ordered: bool, cluster: np.ndarray | None = None
 ) -> dict[str, Any]:
-    """Over the rows answered. The interval resamples clusters or, in a series, runs of neighbouring rows."""
+    """Return the RMSE and the MAE of a regression, over the rows whose prediction is finite.
+
+    The interval comes from a bootstrap over clusters or, if the rows are `ordered` in time, over blocks of
+    neighbouring rows.
+    """
     errors = (predicted.astype(np.float64) - target)[np.isfinite(predicted)]
     scores = {"deferred": len(target) - len(errors), "error": None, "error_interval": None, "mae": None}
     if not len(errors):
@@ -74,7 +90,8 @@ def value_scores(
     block = np.arange(len(errors))
     if cluster is not None:
         block = np.unique(cluster[np.isfinite(predicted)], return_inverse=True)[1]
-    n_blocks = min(math.ceil((n_clusters := block.max() + 1) ** (2 / 3 if ordered else 1)), 2000)
+    n_clusters = block.max() + 1
+    n_blocks = min(math.ceil(n_clusters ** (2 / 3 if ordered else 1)), 2000)
     block = block * n_blocks // n_clusters
     draws = np.random.default_rng(0).integers(n_blocks, size=(RESAMPLES, n_blocks))
     resampled = np.sqrt(np.bincount(block, errors**2)[draws].sum(1) / np.bincount(block)[draws].sum(1))
@@ -90,7 +107,11 @@ def _share(hit: np.ndarray, among: np.ndarray) -> float | None:
 
 
 def added_error_bounds(harms: int, rescues: int, n: int, delta: float) -> list[float]:
-    """A lower and an upper bound, each one-sided at level `delta`, by inverting the net test."""
+    """Return a lower and an upper bound on the added error, each one-sided at level `delta`.
+
+    Of `n` rows, `harms` are those that only the fallback gets right, and `rescues` those that only the
+    cascade gets right. Each bound is found by bisection on `net_test`.
+    """
 
     def upper(gains: int, losses: int) -> float:
         low, high = (gains - losses) / n, 1.0
@@ -111,8 +132,13 @@ def check_budget(
     guarantee: Mapping[str, Any],
     cluster: np.ndarray | None = None,
 ) -> dict[str, Any]:
-    """The bounds cover both ways to count copies, which share a `cluster`: as they come, and once."""
-    harmed, rescued, delta = fallback_right & ~right, right & ~fallback_right, 1 - guarantee["confidence"]
+    """Return confidence bounds on the added error, and a verdict on whether the guarantee holds.
+
+    `right` and `fallback_right` are `[N]` masks of correct answers. The bounds must hold both when all rows
+    count and when each cluster counts once.
+    """
+    harmed, rescued = fallback_right & ~right, right & ~fallback_right
+    delta = 1 - guarantee["confidence"]
     harms, rescues, n = int(harmed.sum()), int(rescued.sum()), len(right)
     budget = guarantee["max_added_error"]
     once = np.arange(n) if cluster is None else np.unique(cluster, return_index=True)[1]
@@ -123,9 +149,8 @@ def check_budget(
     low, high = min(bounds), max(bounds)
 
     losing = []
-    if not guarantee.get(
-        "max_disagreement"
-    ):  # otherwise its rare classes are those of the fallback's answers
+    # Under a budget of disagreement, the rare classes are among the fallback's answers, not the labels.
+    if not guarantee.get("max_disagreement"):
         losing = classes_over_budget(harmed[once], labels[once], classes, guarantee)
     return {
         "verdict": judged(low, high, budget, losing),
@@ -140,15 +165,38 @@ def check_budget(
 
 
 def judged(low: float, high: float, budget: float, losing: Sequence[str]) -> str:
-    """It is "holds" or "broken" only where the bounds, or the classes that are `losing`, show it."""
+    """Return "holds", "broken" or "undecided", from a figure's bounds and the rare classes over budget."""
     return "broken" if low > budget or losing else "holds" if high <= budget else "undecided"
+
+
+def verdict_lines(found: Mapping[str, Any], key: str, subject: str, fix: str, class_harm: str) -> list[str]:
+    """Put the verdict of `check_budget` or `check_disagreement` into sentences.
+
+    Args:
+        found: The result of the check.
+        key: The figure that it bounds: "added_error" or "disagreement".
+        subject: The words that name the budget.
+        fix: What the user can do if the budget is broken.
+        class_harm: What has happened to a rare class that is over its budget.
+    """
+    endings = {
+        "holds": "holds on these rows.",
+        "broken": f"is broken on these rows. {fix}",
+        "undecided": "lies between those bounds: more rows are needed to tell.",
+    }
+    losing = found["rare_classes_over_budget"]
+    lines = [f"The guarantee is broken for the rare class {name!r}: {class_harm}." for name in losing]
+    if losing and found[f"{key}_bounds"][0] <= found[f"max_{key}"]:
+        return lines  # only the rare classes broke the guarantee
+    return [f"{subject} {endings[found['verdict']]}", *lines]
 
 
 def classes_over_budget(
     harmed: np.ndarray, labels: np.ndarray, classes: Sequence[str], guarantee: Mapping[str, Any]
 ) -> list[str]:
-    """The rare ones that are harmed significantly more often than `max_class_loss` allows."""
-    rare, losing = guarantee["rare_classes"], []
+    """Return the rare classes that are `harmed` significantly more often than is allowed."""
+    rare = guarantee["rare_classes"]
+    losing = []
     for name in rare:
         lost = harmed[labels == classes.index(name)]
         chance = special.bdtrc(lost.sum() - 1, len(lost), guarantee["max_class_loss"])

@@ -1,4 +1,4 @@
-"""The rows to measure on, and how long to go on."""
+"""The rows on which a cascade is timed, and how long the timing goes on."""
 
 import math
 from collections.abc import Sequence
@@ -10,11 +10,15 @@ import torch
 from neuroevo.cascade.module import Cascade, predict_batched
 from neuroevo.data.log import TOKEN_VALUES, Inputs, as_log
 
-LONG_VALUES, LONG_FACTOR, RARE = 512 * TOKEN_VALUES, 16, 0.01  # the factor is over the median row
+LONG_VALUES = 512 * TOKEN_VALUES  # a very long row has more values than this
+LONG_FACTOR = 16  # and it is this many times longer than the median row
+RARE = 0.01  # such rows are not timed if they are at most this share of all rows
 
 
 class Effort(NamedTuple):
-    rounds: int  # at each batch size; in a round each arm has a turn
+    """How long to measure, and at which batch sizes. See `latency.py` for rounds and turns."""
+
+    rounds: int  # the most rounds at each batch size
     turn: float  # the seconds that a turn should last
     longest_turn: float  # a batch size is left out if one batch would take longer
     energy_rounds: int
@@ -28,12 +32,12 @@ THOROUGH = Effort(rounds=21, turn=0.2, longest_turn=20.0, energy_rounds=5, windo
 
 
 def sample_size(shape: Sequence[int]) -> int:
-    """Rows enough to time a model on."""
+    """Return how many rows of this shape are enough to time a model on."""
     return int(np.clip(4_000_000 // math.prod(shape), 1, 2048))
 
 
 class Workload(NamedTuple):
-    """A cascade's time depends on where its rows are answered, so each row comes with that."""
+    """Rows to time, with the stage that answers each and its MACs, as a cascade's time depends on them."""
 
     x: Any  # `Inputs`
     stage: np.ndarray  # [N]
@@ -41,33 +45,43 @@ class Workload(NamedTuple):
 
     @classmethod
     def of(cls, cascade: Cascade, x: Inputs) -> "Workload":
+        """Run `cascade` on `x` to find where each row is answered."""
         predicted = predict_batched(cascade, x)
         return cls(x, predicted.stage.numpy(), predicted.macs.numpy())
 
     def in_memory(self, most_values: int) -> "Workload":
-        """A log's rows are drawn thousands of times over, so if they fit they are fetched only once."""
+        """Fetch a log's rows once, if they fit in `most_values`, as they are drawn many times."""
         return self._replace(x=as_log(self.x).prefetched(most_values))
 
     def without_rare_long_rows(self) -> "Workload":
-        """Leave out rows that are both very long and rare, as the arm that drew one would seem slowest."""
+        """Leave out rare, very long rows. The model that drew one would seem the slowest."""
         sizes = as_log(self.x).sizes
         long = sizes > max(LONG_VALUES, LONG_FACTOR * np.median(sizes))
         return self._take(np.flatnonzero(~long)) if 0 < long.mean() <= RARE else self
 
     def deferred_share(self, cascade: Cascade) -> float:
+        """Return the share of the rows that no stage of `cascade` answers."""
         return float(np.mean(self.stage == len(cascade.stages)))
 
-    def draw(self, count: int, rng: np.random.Generator) -> "Workload":
-        """Rows in random order, of which each stage answers its share to within one row.
+    def reaching(self, cascade: Cascade) -> np.ndarray:
+        """Return the `[stages + 1]` shares of the rows on which each stage, and then the fallback, runs."""
+        deferred = self.stage == len(cascade.stages)
+        # A row that fails the range check skips the stages, and so costs only the fallback's MACs.
+        entered = self.macs > cascade.fallback_macs * deferred
+        masks = [entered & (self.stage >= number) for number in range(len(cascade.stages))]
+        return np.mean([*masks, deferred], axis=1)
 
-        No row comes twice unless there are too few.
+    def draw(self, count: int, rng: np.random.Generator) -> "Workload":
+        """Draw `count` rows in random order, so that each stage answers its usual share to within a row.
+
+        No row is drawn twice unless there are too few.
         """
         by_stage = np.lexsort((rng.random(len(self.stage)), self.stage))
         places = (np.arange(count) + rng.random()) * len(by_stage) / count
         return self._take(rng.permutation(by_stage[places.astype(int).clip(max=len(by_stage) - 1)]))
 
     def draw_deferring(self, count: int, deferred: int, rng: np.random.Generator) -> "Workload":
-        """Like `draw`, with exactly `deferred` of the rows that go furthest."""
+        """Draw `count` rows, of which exactly `deferred` go furthest through the cascade."""
         furthest = self.stage == self.stage.max()
         positions = self._replace(x=torch.arange(len(self.stage)))
         drawn = [
@@ -78,6 +92,5 @@ class Workload(NamedTuple):
         return self._take(rng.permutation(np.concatenate(drawn)))
 
     def _take(self, rows: np.ndarray) -> "Workload":
-        return Workload(
-            self.x[torch.as_tensor(rows, device=self.x.device)], self.stage[rows], self.macs[rows]
-        )
+        x = self.x[torch.as_tensor(rows, device=self.x.device)]
+        return Workload(x, self.stage[rows], self.macs[rows])

@@ -1,1 +1,1 @@
-"""What a run tells its user: the figures, one verdict, the summary and the page."""
+"""What a run tells its user: the figures of report.json, the summary in the terminal, and report.html."""

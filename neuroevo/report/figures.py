@@ -1,4 +1,4 @@
-"""report.json: the figures of a run, of its rivals, and of the thresholds that calibration walked."""
+"""Computing report.json: the figures of a run, of its rivals, and of the thresholds that were tried."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
@@ -21,7 +21,7 @@ from neuroevo.data.task import Task
 from neuroevo.measure.energy import measure_energy
 from neuroevo.measure.latency import measure_latency
 from neuroevo.measure.operations import count_operations
-from neuroevo.measure.scores import class_scores, effective_rows, value_scores, wilson
+from neuroevo.measure.scores import class_scores, share_interval, value_scores
 from neuroevo.measure.search_cost import SearchCost, payback
 from neuroevo.measure.workload import SHORT
 from neuroevo.report.outcomes import differing, scored_test, workload_of
@@ -29,17 +29,20 @@ from neuroevo.runs.formats import FORMAT
 from neuroevo.runs.kinds import KINDS
 from neuroevo.runtimes.model import run_batched
 
+# The columns of the outcomes that hold the answers of simpler models.
 COMPARED = ("linear", "last_value", "combiner_best", "combiner_mean", "combiner_vote", "combiner_gp")
-POINTS = 60
+CURVE_POINTS = 60
 NEED_LABELS = ("error", "error_interval", "correct", "wrong", "accuracy", "recall")
 
 
 class RivalCascade(NamedTuple):
+    """A conventional small model in front of the run's fallback, for comparison with the cascade."""
+
     name: str
-    family: str  # that of a `Rival`, or sequence for several of them in a row
+    family: str  # the kind of model, or "sequence" for several models in a row
     cascade: Cascade  # if it is not certified, the stages that were tried
     guarantee: Guarantee
-    alone: bool = False  # whether it answers every row
+    alone: bool = False  # whether the model answers every row, with no fallback
 
 
 def build_report(
@@ -51,9 +54,24 @@ def build_report(
     batch_size: int,
     copies: Mapping[str, nn.Module] | None = None,
 ) -> dict[str, Any]:
-    cascade, task, rows = assembly.cascade, splits.task, workload_of(assembly.cascade, splits, outcomes)
+    """Time the cascade, and return the contents of report.json.
+
+    Args:
+        assembly: The cascade, with its guarantee and the thresholds that calibration tried.
+        splits: The rows of the run.
+        outcomes: The result of `outcomes_on_test`.
+        search: What the search cost.
+        rivals: The rivals to compare with, or None if the user asked for none.
+        batch_size: The batch size at which the cascade will be served.
+        copies: The whole fallback in onnxruntime, under the names "float" and "int8".
+    """
+    cascade = assembly.cascade
+    task = splits.task
+    rows = workload_of(cascade, splits, outcomes)
     test = _test_figures(cascade, task, outcomes)
-    latency = measure_latency(cascade, rows, SHORT._replace(served=batch_size), to_time(rivals or ()), copies)
+    # Any other rival would be served as the fallback alone, so it is not worth timing.
+    timed = {rival.name: rival.cascade for rival in rivals or () if rival.guarantee.certified or rival.alone}
+    latency = measure_latency(cascade, rows, SHORT._replace(served=batch_size), timed, copies)
     served = next(row for row in latency if row["batch_size"] == batch_size)
     is_certified = assembly.threshold_sets is not None
     saved_macs = cascade.fallback_macs - test["cascade"]["macs_per_sample"]
@@ -73,7 +91,7 @@ def build_report(
         "operations": count_operations(cascade, rows) if test["fallback"] else None,
         "curve": curve(assembly, scored_test(splits, outcomes), batch_size) if is_certified else None,
         "rivals": rivals and [rival_figures(rival, scored_test(splits, outcomes)) for rival in rivals],
-        "copies": _copy_figures(cascade, copies, splits, outcomes) if copies else None,
+        "copies": _conversion_figures(cascade, copies, splits, outcomes) if copies else None,
         "models": [
             {"name": name, "kind": model.kind, "origin": str(stage.plan.origin), "macs": model.macs}
             | KINDS[model.kind].figures(model)
@@ -86,10 +104,13 @@ def build_report(
     }
 
 
-def _copy_figures(
+def _conversion_figures(
     cascade: Cascade, copies: Mapping[str, nn.Module], splits: Splits, outcomes: pd.DataFrame
 ) -> dict[str, Any]:
-    """The float copy differs only by rounding, which is not worth a pass over the rows."""
+    """Return how often the int8 fallback changes an answer. The float one is not tested.
+
+    It differs only by rounding, which is not worth a pass over the rows.
+    """
     figures: dict[str, Any] = {name: {"disagreement": None} for name in copies}
     if "int8" in copies:
         scores = run_batched(lambda batch: copies["int8"](cascade.for_stages(batch)), splits.test.x)
@@ -98,44 +119,37 @@ def _copy_figures(
     return figures
 
 
-def to_time(rivals: Sequence[RivalCascade]) -> dict[str, Cascade]:
-    """Any other would be served as the fallback alone."""
-    return {rival.name: rival.cascade for rival in rivals if rival.guarantee.certified or rival.alone}
-
-
 def _test_figures(cascade: Cascade, task: Task, outcomes: pd.DataFrame) -> dict[str, Any]:
+    """Return the `test` part of the report."""
     folds = int(outcomes["fold"].max()) if "fold" in outcomes else None
 
     def scores(column: str) -> dict[str, Any]:
-        predicted, cluster = outcomes[column].to_numpy(), outcomes["cluster"].to_numpy()
+        predicted = outcomes[column].to_numpy()
         if not task.labelled:
             deferred = int((predicted < 0).sum())
-            return dict.fromkeys(NEED_LABELS) | {
-                "deferred": deferred,
-                "completeness": 1 - deferred / len(predicted),
-            }
-        target = outcomes["target"].to_numpy()
+            completeness = 1 - deferred / len(predicted)
+            return dict.fromkeys(NEED_LABELS) | {"deferred": deferred, "completeness": completeness}
+        target, cluster = outcomes["target"].to_numpy(), outcomes["cluster"].to_numpy()
         if task.classes:
             scores = class_scores(predicted, target, task.classes, task.positive, cluster)
             if "weight" in outcomes:
                 wrong = (predicted >= 0) & (predicted != target)
                 scores["weighted_error"] = float(np.average(wrong, weights=outcomes["weight"]))
             return scores
-        # Every arm is scored on the rows that this model answers, so that they can be compared.
+        # All models are scored on the rows that this model answers, so that they can be compared.
         predicted = np.where(np.isfinite(outcomes["prediction"]), predicted, np.nan)
         return value_scores(predicted, target, task.ordered, cluster)
 
     macs = float(outcomes["macs"].mean())
     own = scores("prediction") | {"macs_per_sample": macs}
-    fallback = (
-        scores("fallback") | {"macs_per_sample": cascade.fallback_macs} if "fallback" in outcomes else None
-    )
+    fallback = added_error = None
+    if "fallback" in outcomes:
+        fallback = scores("fallback") | {"macs_per_sample": cascade.fallback_macs}
+        added_error = (own["wrong"] - fallback["wrong"]) / len(outcomes) if task.labelled else None
     return {
         "samples": len(outcomes),
         "folds": folds,
-        "added_error": (own["wrong"] - fallback["wrong"]) / len(outcomes)
-        if fallback and task.labelled
-        else None,
+        "added_error": added_error,
         **_disagreement(cascade, outcomes),
         "mac_ratio": cascade.fallback_macs / max(macs, 1) if fallback else None,
         "cascade": own,
@@ -146,23 +160,21 @@ def _test_figures(cascade: Cascade, task: Task, outcomes: pd.DataFrame) -> dict[
 
 
 def _disagreement(cascade: Cascade, outcomes: pd.DataFrame) -> dict[str, Any]:
-    """The classes are the fallback's answers, and only those that it gave."""
+    """Return how often the cascade differs from the fallback: overall, and by the fallback's answer."""
     if "fallback" not in outcomes:
         return dict.fromkeys(("disagreement", "disagreement_interval", "disagreement_by_class"))
     differs = differing(outcomes, len(cascade.stages))
-    share, evidence = (
-        float(differs.mean()),
-        effective_rows(differs.to_numpy(), outcomes["cluster"].to_numpy()),
-    )
     by_class = differs.groupby(outcomes["fallback"]).mean().to_dict()
     return {
-        "disagreement": share,
-        "disagreement_interval": wilson(share * evidence, evidence),
-        "disagreement_by_class": {cascade.classes[label]: own for label, own in by_class.items()},
+        "disagreement": float(differs.mean()),
+        "disagreement_interval": share_interval(differs.to_numpy(), outcomes["cluster"].to_numpy()),
+        "disagreement_by_class": {cascade.classes[label]: share for label, share in by_class.items()},
     }
 
 
 def _stages(cascade: Cascade, outcomes: pd.DataFrame) -> list[dict[str, Any]]:
+    """Describe each stage, and count what it did with the test rows."""
+
     def tally(rows: pd.DataFrame, column: str, same: str, other: str) -> dict[str, int | None]:
         if not cascade.classes or column not in rows:
             return {same: None, other: None}
@@ -189,31 +201,39 @@ def _stages(cascade: Cascade, outcomes: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def curve(assembly: Assembly, test: ScoredRows, batch_size: int) -> list[dict[str, Any]]:
-    """Saving against the bounded figure, from strict to loose. Only the `chosen` point has a guarantee."""
-    cascade, guarantee, settings = assembly
-    assert guarantee is not None and settings is not None
-    answers = answers_of(cascade, test, settings[0].tolist())
+    """Return the saving and the error on the test rows for each set of thresholds, from strict to loose.
+
+    Only the point that is marked `chosen` has a guarantee.
+    """
+    cascade, guarantee, threshold_sets = assembly
+    assert guarantee is not None and threshold_sets is not None
+    answers = answers_of(cascade, test, threshold_sets[0].tolist())
     inside = run_batched(cascade.admits, test.rows.x).cpu().numpy()
-    chosen = int((settings == [stage.threshold for stage in cascade.stages]).all(axis=1).argmax())
-    shown = np.union1d(np.linspace(0, len(settings) - 1, POINTS).round().astype(int), [chosen]).tolist()
+    chosen = int((threshold_sets == [stage.threshold for stage in cascade.stages]).all(axis=1).argmax())
+    shown = np.union1d(
+        np.linspace(0, len(threshold_sets) - 1, CURVE_POINTS).round().astype(int), [chosen]
+    ).tolist()
     cost = TimeCost(batch_size, typical(test.rows.x))
     return [
-        _named(point(cascade, answers, inside, settings[index]), guarantee)
-        | {"modelled_seconds": cost.through(cascade, route(answers.margin, settings[index]))}
+        _in_budget_terms(point(cascade, answers, inside, threshold_sets[index]), guarantee)
+        | {"modelled_seconds": cost.through(cascade, route(answers.margin, threshold_sets[index]))}
         | {"chosen": index == chosen}
         for index in shown
     ]
 
 
-def _named(figures: dict[str, float], guarantee: Guarantee) -> dict[str, Any]:
-    """Where the labels are the fallback's answers, the error that is added against them is disagreement."""
+def _in_budget_terms(figures: dict[str, float], guarantee: Guarantee) -> dict[str, Any]:
+    """Rename the added error to disagreement if the labels are the fallback's answers."""
     if guarantee.max_disagreement is None:
         return figures
     return {**figures, "added_error": None, "disagreement": figures["added_error"]}
 
 
 def point(cascade: Cascade, answers: Answers, inside: np.ndarray, thresholds: ArrayLike) -> dict[str, float]:
-    """What `cascade` would do with these thresholds, on rows of which some are `inside` its guard."""
+    """Return the added error, the MAC ratio and the deferred share that these thresholds would give.
+
+    `inside` is the `[N]` mask of the rows that pass the range check.
+    """
     harmed, rescued = answers.changes(thresholds)
     macs = mean_macs(route(answers.margin, thresholds), cascade.macs_by_stage, inside)
     return {
@@ -224,11 +244,12 @@ def point(cascade: Cascade, answers: Answers, inside: np.ndarray, thresholds: Ar
 
 
 def rival_figures(rival: RivalCascade, test: ScoredRows) -> dict[str, Any]:
-    """Its row in the run's report. The cascade gets a report of its own, with what serving reads in one.
+    """Return a rival's entry in the run's report, and give its cascade a short report for serving.
 
-    `accuracy` and `agreement` are those of the net, or the last of several, when it answers every row.
+    `accuracy` and `agreement` are those of the rival's last model when it answers every row.
     """
-    cascade, guarantee, stages = rival.cascade, rival.guarantee, rival.cascade.stages
+    cascade, guarantee = rival.cascade, rival.guarantee
+    stages = cascade.stages
     thresholds = [stage.threshold for stage in stages]
     inside = run_batched(cascade.admits, test.rows.x).cpu().numpy()
 
@@ -238,19 +259,16 @@ def rival_figures(rival: RivalCascade, test: ScoredRows) -> dict[str, Any]:
         return {"added_error": 0.0, "mac_ratio": 1.0, "deferred_share": 1.0}  # the fallback alone
 
     answers = answers_of(cascade, test)
-    figures, right = _named(served(answers), guarantee), float(answers.right[-1].mean())
-    own = (
-        {"accuracy": right} if guarantee.max_disagreement is None else {"accuracy": None, "agreement": right}
-    )
+    figures = _in_budget_terms(served(answers), guarantee)
+    measure = "accuracy" if guarantee.max_disagreement is None else "agreement"
+    own = {"accuracy": None, measure: float(answers.right[-1].mean())}
     if (truth := test.rows.truth) is not None:
         fallback_right = (test.rows.y.cpu() == truth.cpu()).numpy()
         labelled = answers_of(cascade, ScoredRows(replace(test.rows, y=truth), fallback_right))
-        figures["added_error"], own["accuracy"] = (
-            served(labelled)["added_error"],
-            float(labelled.right[-1].mean()),
-        )
+        figures["added_error"] = served(labelled)["added_error"]
+        own["accuracy"] = float(labelled.right[-1].mean())
     reached = route(answers.margin, thresholds)
-    by_stage = [{"name": one.name, "deferred": int((reached > n).sum())} for n, one in enumerate(stages)]
+    by_stage = [{"name": stage.name, "deferred": int((reached > n).sum())} for n, stage in enumerate(stages)]
     cascade.report = {
         "task": {"classes": list(cascade.classes)},
         "guarantee": asdict(guarantee),

@@ -1,4 +1,4 @@
-"""The files of a finished run. report.json comes last, and marks the run as finished."""
+"""Writing the files of a finished run. report.json is written last, and marks the run as finished."""
 
 import html
 import json
@@ -14,11 +14,15 @@ from neuroevo.runs.history import history_files
 from neuroevo.runs.sample import SAMPLE, sample_file
 from neuroevo.runs.storage import REPORT, model_files, policy_files
 
-LOGGER = logging.getLogger("neuroevo.runs.page")  # the name that the manual gives
+LOGGER = logging.getLogger("neuroevo.runs.page")  # users configure it by this name
 TEST_RESULTS = "test_results.csv"
 
 
 def write_run(folder: Path, result: Result | ControlResult, logger: str) -> None:
+    """Write the model, the test results, the history, the page and the report into `folder`.
+
+    `logger` is the setting of that name: "csv" or "tensorboard".
+    """
     files = _cascade_files(result) if isinstance(result, Result) else _policy_files(result)
     files |= {
         **history_files(result.history, logger),
@@ -32,22 +36,25 @@ def write_run(folder: Path, result: Result | ControlResult, logger: str) -> None
 
 def _cascade_files(result: Result) -> dict[str, bytes]:
     files = model_files(result.cascade, result.rivals)
-    if result.keeps_rows and (
-        kept := sample_file(workload_of(result.cascade, result.splits, result.outcomes))
-    ):
-        files[SAMPLE] = kept
-    outcomes = result.outcomes if result.keeps_rows else anonymous(result.outcomes, result.splits)
+    outcomes = result.outcomes
+    if not result.keeps_rows:
+        outcomes = anonymous(outcomes, result.splits)
+    elif sample := sample_file(workload_of(result.cascade, result.splits, outcomes)):
+        files[SAMPLE] = sample
     return files | {TEST_RESULTS: outcomes_csv(outcomes, result.cascade.classes)}
 
 
 def _policy_files(result: ControlResult) -> dict[str, bytes]:
-    return policy_files(result.policy) | {
-        TEST_RESULTS: pd.DataFrame(result.episodes).to_csv(index=False).encode()
-    }
+    episodes = pd.DataFrame(result.episodes).to_csv(index=False)
+    return policy_files(result.policy) | {TEST_RESULTS: episodes.encode()}
 
 
 def render(result: Result | ControlResult) -> str:
-    """A fault in drawing is logged and shown on the page, never raised, as it would lose a trained run."""
+    """Return the text of report.html.
+
+    An error in drawing is logged and shown on the page. Raising it would lose a run that has finished
+    training.
+    """
     try:
         from neuroevo.report.page.document import document  # matplotlib is slow to import
 

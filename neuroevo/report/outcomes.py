@@ -1,4 +1,4 @@
-"""What happens to each test row. Every test figure is computed from this table."""
+"""The outcomes: a table of what happened to each test row. All test figures are computed from it."""
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from neuroevo.data.tables.dataset import TableDataset
 from neuroevo.measure.workload import Workload
 from neuroevo.runtimes.model import run_batched
 
-NOT_ANSWERS = ("id", "row", "weight", "stage", "margin", "macs", "fold")
+NOT_ANSWERS = ("id", "row", "weight", "stage", "margin", "macs", "fold")  # the other columns hold answers
 MAX_LINEAR_VALUES = 50_000_000  # the linear model is fitted on a sample of the rows with this many values
 
 
@@ -30,11 +30,21 @@ def outcomes_on_test(
     ensembles: Ensembles | None,
     weights: np.ndarray | None = None,
 ) -> pd.DataFrame:
-    """Classes are indices, and -1 is no answer. Columns after `macs` are what other models would say.
+    """Run the cascade on the test rows, and return a table with a line for each.
 
-    `target` is the truth, and is missing without labels. `weights` has one for each class.
+    The columns up to `macs` describe the cascade's answer. `target` is the true label, and is missing in a
+    run without labels. The later columns hold the answers of the fallback or, without one, of simpler models.
+    A class is given by its index, and -1 means no answer.
+
+    Args:
+        cascade: The finished model.
+        splits: The rows of the run.
+        parts: The models from which the stages were chosen.
+        ensembles: The ways to combine those models, if an ensemble was built.
+        weights: A weight for each class, if the classes are weighted.
     """
-    test, n_classes = splits.test, len(cascade.classes)
+    test = splits.test
+    n_classes = len(cascade.classes)
     predicted = predict_batched(cascade, test.x)
     truth = test.y if test.truth is None else test.truth
 
@@ -65,32 +75,32 @@ def outcomes_on_test(
     kept = subsample(len(x), MAX_LINEAR_VALUES // x[0].numel())
     by_row = None if weights is None else weights[y[kept].cpu().numpy()]
     linear = Member("linear", fit_family("linear", x[kept], y[kept], n_classes, by_row))
-    columns["linear"] = answer(
-        ModelGroup([linear], n_classes or 1, x.device)(cascade.signature.pooled(test.x))[0]
-    )
+    group = ModelGroup([linear], n_classes or 1, x.device)
+    columns["linear"] = answer(group(cascade.signature.pooled(test.x))[0])
     if test.last_value is not None:
         columns["last_value"] = test.last_value
     if ensembles:
         outputs = parts.outputs(test.x)
-        columns |= {
-            f"combiner_{name}": answer(combination(outputs))
-            for name, combination in ensembles.combinations.items()
-        }
+        for name, combination in ensembles.combinations.items():
+            columns[f"combiner_{name}"] = answer(combination(outputs))
     return pd.DataFrame(columns)
 
 
 def scored_test(splits: Splits, outcomes: pd.DataFrame) -> ScoredRows:
-    """With the labels that the budget is about, which may be the fallback's answers."""
+    """Return the test rows, with whether the fallback is right on each.
+
+    Under a budget of disagreement, the labels are the fallback's own answers.
+    """
     return ScoredRows(splits.test, outcomes["fallback"].to_numpy() == splits.test.y.cpu().numpy())
 
 
 def differing(outcomes: pd.DataFrame, n_stages: int) -> pd.Series:
-    """Whether a stage answered each row with another class than the fallback's."""
+    """Return, for each row, whether a stage answered it with another class than the fallback's."""
     return (outcomes["stage"] < n_stages) & (outcomes["prediction"] != outcomes["fallback"])
 
 
 def workload_of(cascade: Cascade, splits: Splits, outcomes: pd.DataFrame) -> Workload:
-    """The rows to time: the test rows or, after cross-validation, which leaves none, the validation rows."""
+    """Return the rows to time: the test rows, or the validation rows after cross-validation."""
     if "fold" in outcomes:
         return Workload.of(cascade, splits.validation.x)
     return Workload(splits.test.x, outcomes["stage"].to_numpy(), outcomes["macs"].to_numpy())
@@ -122,7 +132,7 @@ def anonymous(outcomes: pd.DataFrame, splits: Splits) -> pd.DataFrame:
 
 
 def outcomes_csv(outcomes: pd.DataFrame, classes: tuple[str, ...]) -> bytes:
-    """Classes by name, and an empty cell for no answer."""
+    """Return test_results.csv, with the names of the classes, and an empty cell for no answer."""
     table = outcomes.drop(columns="cluster")
     if "id" in table:
         table = table.assign(id=table["id"].map(as_text))

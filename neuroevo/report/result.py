@@ -1,4 +1,4 @@
-"""Everything that a finished run has to show."""
+"""The result of a finished run, from which all its files are written."""
 
 from typing import Any, NamedTuple
 
@@ -11,18 +11,22 @@ from neuroevo.data.splits import Splits
 
 
 class Result(NamedTuple):
+    """A finished run on rows: the cascade, its report, and the data that the page draws."""
+
     cascade: Cascade
     report: dict[str, Any]
     history: list[dict[str, Any]]
-    outcomes: pd.DataFrame  # a row for each test sample
+    outcomes: pd.DataFrame  # what happened to each test row; see `outcomes_on_test`
     splits: Splits
-    keeps_rows: bool  # whether its files may hold inputs
-    rivals: dict[str, Cascade] | None = None  # those that were certified, by name
+    keeps_rows: bool  # whether the run's files may contain the user's inputs
+    rivals: dict[str, Cascade] | None = None  # the certified rivals, by name
 
 
 class ControlResult(NamedTuple):
+    """A finished run of `task=gym`: the policy, its report, and the data that the page draws."""
+
     policy: Policy
     report: dict[str, Any]
     history: list[dict[str, Any]]
     episodes: dict[str, list[float]]  # the test episodes' seeds, returns and steps
-    sample: np.ndarray  # of scaled inputs
+    sample: np.ndarray  # [N, inputs]: scaled observations, for drawing the network

@@ -1,4 +1,4 @@
-"""The closing summary of a run, and the other tables of the terminal."""
+"""The summary that a run prints at its end, and the other tables for the terminal."""
 
 from collections.abc import Sequence
 
@@ -17,6 +17,7 @@ COUNTS = ("correct", "wrong", "deferred")
 
 @escaping_output()
 def show(report: Figures, console: Console) -> None:
+    """Print the summary of a finished run: the verdict, the tables, and the remarks on them."""
     if control.is_control(report):
         console.print(Text(f"\n{control.sentence(report)}\n", style="bold"))
         console.print(Text("\n".join(control.lines(report))))
@@ -27,12 +28,10 @@ def show(report: Figures, console: Console) -> None:
     table.title = Text(f"{report['task']['name']}: {where}, {count(test['samples'])} rows")
     console.print(Text(f"\n{verdict.sentence(report)}\n", style="bold"))
     if test["stages"] or test["fallback"]:
-        timed = (
-            verdict.time_line(report["latency"]),
-            comparisons.copies_line(report),
-            verdict.modelled_line(report),
-        )
-        console.print(Text("\n".join(filter(None, timed)) + "\n"))
+        console.print(Text(verdict.time_line(report["latency"])))
+        for line in filter(None, (comparisons.conversions_line(report), verdict.modelled_line(report))):
+            console.print(Text(line))
+        console.print()
     console.print(table)
     lines += verdict.remarks(report)
     lines += [f"Formula of {name}: {formula}" for name, formula in reading.formulas(test).items()]
@@ -44,30 +43,41 @@ def show(report: Figures, console: Console) -> None:
 
 
 def _cascade(report: Figures) -> tuple[Table, list[str]]:
-    test, search, promise = report["test"], report["search"], ": ".join(verdict.promise(report))
-    if not test["stages"]:
+    """Return the table, and the lines below it, for a run with a fallback."""
+    promise = ": ".join(verdict.promise(report))
+    if not report["test"]["stages"]:
         return _stages_table(report), [promise]
-    payback, shared = search["payback"], f" in {search['processes']} processes" * (search["processes"] > 1)
-    in_macs = f"; in MACs: {verdict.repaid(payback['by_macs'])} (modelled)" * (not reading.has_copies(report))
     return _stages_table(report), [
         verdict.compute_line(report),
         verdict.energy_line(report["energy"]),
-        f"The search took {duration(search['seconds'])}{shared}. Repaid in time at batch "
-        f"{payback['batch_size']}: {verdict.repaid(payback['by_time'])} (measured){in_macs}.",
+        _search_line(report),
         *verdict.outcome_lines(report),
         promise,
     ]
 
 
+def _search_line(report: Figures) -> str:
+    search = report["search"]
+    payback = search["payback"]
+    shared = f" in {search['processes']} processes" if search["processes"] > 1 else ""
+    line = (
+        f"The search took {duration(search['seconds'])}{shared}. At batch {payback['batch_size']}, "
+        f"that time is {verdict.repaid(payback['by_time'])} (measured)."
+    )
+    if reading.has_compressed_stages(report):
+        return line
+    return f"{line} Its MACs are {verdict.repaid(payback['by_macs'])} (modelled)."
+
+
 def _stages_table(report: Figures) -> Table:
-    budget, operations = reading.budget_of(report), reading.counted_operations(report)
-    counts, labelled = (*budget.counts, "deferred"), not budget.is_disagreement
-    table = _table(
-        "", *["Error"] * labelled, *map(str.capitalize, counts), "MACs", *["Operations"] * bool(operations)
-    )
-    table.caption = (
-        f"MACs {'and all operations ' * bool(operations)}are counted, for each row that gets there."
-    )
+    """Return a table with a line for each stage and the fallback, and then the totals."""
+    budget = reading.budget_of(report)
+    operations = reading.counted_operations(report)
+    counts = (*budget.counts, "deferred")
+    labelled = not budget.is_disagreement
+    headings = ["Error"] * labelled + [*map(str.capitalize, counts), "MACs"]
+    table = _table("", *headings, *["Operations"] * bool(operations))
+    table.caption = f"MACs {'and operations ' * bool(operations)}are counted per row that reaches the step."
 
     def add(name: str, error: str, figures: Figures, macs: float, paid: float) -> None:
         rows = (count(figures[key]) if figures else "" for key in counts)
@@ -75,39 +85,42 @@ def _stages_table(report: Figures) -> Table:
 
     paid = operations or {"stages": [0] * len(report["test"]["stages"]), "fallback": 0, "per_sample": 0}
     if operations:
-        add("  guard", "", {}, 0, operations["guard"])
-    for step, own in zip(
-        reading.stages_and_fallback(report), (*paid["stages"], paid["fallback"]), strict=True
-    ):
-        add(f"  {step['name']}", "", step, step["macs"], own)
+        add("  range check", "", {}, 0, operations["guard"])
+    steps = reading.stages_and_fallback(report)
+    for step, step_operations in zip(steps, (*paid["stages"], paid["fallback"]), strict=True):
+        add(f"  {step['name']}", "", step, step["macs"], step_operations)
     table.add_section()
-    for (name, arm), key in zip(reading.totals(report).items(), ("per_sample", "fallback"), strict=True):
-        add(name, percent(arm["error"]), arm, arm["macs_per_sample"], paid[key])
+    for (name, total), key in zip(reading.totals(report).items(), ("per_sample", "fallback"), strict=True):
+        add(name, percent(total["error"]), total, total["macs_per_sample"], paid[key])
     return table
 
 
 def _alone(report: Figures) -> tuple[Table, list[str]]:
-    test, own, classes = report["test"], report["test"]["cascade"], report["task"]["classes"]
+    """Return the table, and the lines below it, for a model that has no fallback."""
+    test = report["test"]
+    classes = report["task"]["classes"]
     rest = map(str.capitalize, COUNTS) if classes else ["MAE"]
     table = _table("", "Error" if classes else "RMSE", "95% interval", *rest)
-    for name, arm in reading.compared_models(test).items():
-        error, low, high = (verdict.score(report, one) for one in (arm["error"], *arm["error_interval"]))
-        cells = [count(arm[key]) for key in COUNTS] if classes else [number(arm["mae"])]
+    for name, model in reading.compared_models(test).items():
+        error, low, high = (verdict.score(report, end) for end in (model["error"], *model["error_interval"]))
+        cells = [count(model[key]) for key in COUNTS] if classes else [number(model["mae"])]
         table.add_row(name, error, f"{low} to {high}", *cells)
 
     lines = [f"Cost of the saved model: {count(test['stages'][0]['macs'])} MACs per sample (counted)."]
     if classes:
-        lines.append(f"Accuracy {percent(own['accuracy'])}, completeness {percent(own['completeness'])}.")
+        answered, not_wrong = (percent(test["cascade"][key]) for key in ("completeness", "accuracy"))
+        lines.append(f"It answers {answered} of the rows (completeness), and its accuracy is {not_wrong}.")
     return table, lines
 
 
 def rivals_table(report: Figures) -> Table:
+    """Return a table of each rival's speed, MACs and error, with the cascade in the last line."""
     test, latency = report["test"], report["latency"]
     budget = reading.budget_of(report)
     title, meaning, write = (
         ("Differs", "rows on which it and the fallback differ", percent)
         if budget.is_disagreement
-        else ("Added", "error over the fallback's, in points", points)
+        else ("Added", "error above the fallback's, in percentage points", points)
     )
     table = _table("", *(f"Batch\n{row['batch_size']}" for row in latency), "MAC\nratio", title, "Certified")
     table.title = "Simpler models, on the test set"
@@ -123,14 +136,21 @@ def rivals_table(report: Figures) -> Table:
 
 
 def latency_table(latency: Sequence[Figures]) -> Table:
+    """Return a table of the times at each batch size, from the result of `measure_latency`."""
     table = _table("", "Batch", "Median", "10% to 90%", "Rows/s", "")
     for row in latency:
-        both = row["fallback_seconds"] is not None
-        arms = {"cascade": reading.speed(row), "fallback": row["fallback_form"]} if both else {"cascade": ""}
-        for arm, remark in arms.items():
-            spread = " to ".join(metric(seconds, "s") for seconds in row[f"{arm}_spread"])
-            median, rate = metric(row[f"{arm}_seconds"], "s"), count(row[f"{arm}_rows_per_second"])
-            table.add_row(arm if both else "model", str(row["batch_size"]), median, spread, rate, remark)
+        has_fallback = row["fallback_seconds"] is not None
+        remarks = (
+            {"cascade": reading.speed(row), "fallback": row["fallback_form"]}
+            if has_fallback
+            else {"cascade": ""}
+        )
+        for model, remark in remarks.items():
+            spread = " to ".join(metric(seconds, "s") for seconds in row[f"{model}_spread"])
+            median, rate = metric(row[f"{model}_seconds"], "s"), count(row[f"{model}_rows_per_second"])
+            table.add_row(
+                model if has_fallback else "model", str(row["batch_size"]), median, spread, rate, remark
+            )
     return table
 
 

@@ -16,7 +16,7 @@ from rich.text import Text
 from neuroevo.core.files import as_text, write_whole
 from neuroevo.report.control import is_control
 from neuroevo.report.formats import count, number, percent, times
-from neuroevo.report.reading import has_copies, served
+from neuroevo.report.reading import has_compressed_stages, served
 from neuroevo.runs.storage import REPORT
 from neuroevo.runs.sweep_folder import TABLE, SweepJob, printable
 
@@ -72,7 +72,7 @@ def _figures(report: dict[str, Any]) -> Row:
     test = report["test"]
     guarantee = report["guarantee"] or {}
     own = test["cascade"]
-    timing = served(report) if has_copies(report) else None
+    timing = served(report) if has_compressed_stages(report) else None
     return {
         "certified": guarantee.get("certified"),
         "added_error": test["added_error"],

@@ -1,8 +1,9 @@
-"""What a run came to, in the sentences and figures that the summary, the page and `measure` all show."""
+"""The sentences that describe a run's result, for the summary, the page and `neuroevo measure`."""
 
 from collections.abc import Sequence
 
 from neuroevo.data.tables.names import listing
+from neuroevo.measure.scores import verdict_lines
 from neuroevo.report import comparisons
 from neuroevo.report.formats import against, count, counted, metric, number, percent, points
 from neuroevo.report.reading import (
@@ -10,37 +11,39 @@ from neuroevo.report.reading import (
     Figures,
     budget_of,
     counted_operations,
-    has_copies,
-    is_copy,
+    has_compressed_stages,
+    is_compressed,
     served,
     speed,
 )
 
-MAX_RARE = 3  # rare classes that get a line each
+MAX_RARE = 3  # the most rare classes that get a line of their own
 
 
 def sentence(report: Figures) -> str:
-    """The whole verdict in one sentence, with whatever speaks against the model."""
+    """Return the run's result in one sentence, including anything that speaks against the model."""
     return _cascade_sentence(report) if report["test"]["fallback"] else _model_sentence(report)
 
 
 def _cascade_sentence(report: Figures) -> str:
-    test, timing, drawbacks = report["test"], served(report), []
+    test = report["test"]
+    timing = served(report)
+    drawbacks = []
     if not test["stages"]:
-        cause = "was certified" if report["guarantee"].get("test") else "paid for itself"
+        cause = "was certified" if report["guarantee"].get("test") else "saved more than it cost"
         claim = f"No stage {cause}, so the saved model is the fallback alone and saves nothing"
         if timing["cascade_seconds"] > 1.1 * timing["fallback_seconds"]:
             drawbacks.append(f"its checks make it {speed(timing)} than calling the fallback yourself")
     else:
         claim = f"At batch {timing['batch_size']} the cascade runs {speed(timing)} than the fallback"
-        if not has_copies(report):
+        if not has_compressed_stages(report):
             claim += f" and needs {against(test['mac_ratio'], 'fewer', 'more')} MACs"
         if (budget := budget_of(report)).is_disagreement:
             claim += f", differing from it on {percent(test['disagreement'])} of the test rows"
         if (error := test["cascade"]["error"]) is not None:
             claim += f", with {percent(error)} test error against its {percent(test['fallback']['error'])}"
         if not report["guarantee"]["certified"]:
-            drawbacks.append(f"nothing bounds the {budget.name}")
+            drawbacks.append(f"there is no guarantee on the {budget.name}")
         if _over_budget(report):
             drawbacks.append(f"on these rows the {budget.name} is over the budget")
         others = [row for row in report["latency"] if row is not timing]
@@ -72,22 +75,25 @@ def _model_sentence(report: Figures) -> str:
         return f"{claim}; {label} does as well."
     if own["deferred"]:
         return f"{claim}; {label}, which answers every row, has {score(report, least)}."
-    doubt = ", a lead within the noise" if key == "error" and least <= own["error_interval"][1] else ""
+    doubt = (
+        ", a difference that may be chance" if key == "error" and least <= own["error_interval"][1] else ""
+    )
     return f"{claim}, against {score(report, least)} for {label}{doubt}."
 
 
 def score(report: Figures, error: float | None) -> str:
-    """A share of wrong answers, or an RMSE."""
+    """Write an error: a share of wrong answers for classification, or an RMSE for regression."""
     return percent(error) if report["task"]["classes"] else number(error)
 
 
 def promise(report: Figures) -> tuple[str, str]:
-    """Of a run with a fallback: "Certified" and what that promises, or "Uncertified" and why."""
+    """Return "Certified" and what is guaranteed, or "Uncertified" and the reason. It needs a fallback."""
     guarantee = report["guarantee"]
     if not guarantee["certified"]:
         return "Uncertified", f"{guarantee['reason']}."
     rows, samples = report["rows"]["calibration"], guarantee["calibration_samples"]
-    budget, rare = budget_of(report), guarantee["rare_classes"]
+    budget = budget_of(report)
+    rare = guarantee["rare_classes"]
     text = f"with {100 * guarantee['confidence']:.8g}% confidence, " + (
         f"the cascade differs from the fallback on at most {100 * budget.limit:g}% of inputs drawn like the "
         f"log, of which {count(rows)} rows were kept for calibration."
@@ -96,38 +102,38 @@ def promise(report: Figures) -> tuple[str, str]:
         f"drawn like the {count(rows)} calibration rows."
     )
     if samples < rows:
-        text += (
-            f" Duplicates, near-duplicates and rows of one group counted once, which left {count(samples)}."
-        )
+        text += f" They count as {count(samples)}, as duplicates, near-duplicates and groups count once."
     if rare and budget.is_disagreement:
-        text += (
-            f" Of the fallback's answers in {'each of ' * (len(rare) > 1)}{count(len(rare))} rare "
-            f"class{'es' * (len(rare) > 1)}, it changes at most {100 * guarantee['max_class_loss']:g}%."
-        )
+        where = f"each of the {count(len(rare))} rare classes" if len(rare) > 1 else "the rare class"
+        loss = 100 * guarantee["max_class_loss"]
+        text += f" In {where}, the cascade changes at most {loss:g}% of the fallback's answers."
     elif rare:
         text += f" No rare class loses more than {100 * guarantee['max_class_loss']:g} points of recall."
     if uncovered := guarantee.get("uncovered_classes"):
         text += (
-            f" Single classes are not covered where the log has too few rows of them: {count(uncovered)} of "
-            f"the {count(len(report['task']['classes']))} classes."
+            f" For {count(uncovered)} of the {count(len(report['task']['classes']))} classes, the log has "
+            "too few rows for a guarantee on that class alone."
         )
     if thin := guarantee.get("thin_classes"):
         verb = "is" if len(thin) == 1 else "are"
         text += f" As {listing(thin, 3)} {verb} also rare, no learned stage was allowed."
-    return "Certified", f"{text} Only the top class is kept, not the fallback's scores."
+    return "Certified", f"{text} This covers only the predicted class, not the fallback's scores."
 
 
 def remarks(report: Figures) -> list[str]:
-    """What else a reader must know to judge the figures."""
-    test, guarantee, lines = report["test"], report["guarantee"], []
-    own, classes = test["cascade"], report["task"]["classes"]
-    evolved = [model for model in report["models"] if model["kind"] == "graph" and not is_copy(model)]
-    if guarantee and test["stages"] and not evolved:
-        whose = ": the stages are copies of the fallback" if all(map(is_copy, report["models"])) else ""
-        lines.append(f"No evolved net became a stage{whose}.")
+    """Return the other sentences that a reader needs in order to judge the figures."""
+    test, guarantee = report["test"], report["guarantee"]
+    own = test["cascade"]
+    lines = []
+    independent = [model["kind"] for model in report["models"] if not is_compressed(model)]
+    if guarantee and test["stages"] and "graph" not in independent:
+        instead = "" if independent else ": every stage is a compressed version of the fallback"
+        lines.append(f"No evolved net became a stage{instead}.")
     if guarantee and guarantee["dropped"]:
         names = ", ".join(guarantee["dropped"])
-        lines.append(f"Dropped before calibration, as they did not pay as stages of their own: {names}.")
+        lines.append(
+            f"Dropped before calibration, because they saved too little as separate stages: {names}."
+        )
     if guarantee and _over_budget(report):
         budget = budget_of(report)
         lines.append(
@@ -139,21 +145,21 @@ def remarks(report: Figures) -> list[str]:
         lines += _rare_lines(report)
     if own["deferred"] and not test["fallback"]:
         lines.append(
-            "The simpler models answer every row, so their errors are of a harder job."
-            if classes
-            else f"Far outside the training range, {counted(own['deferred'], 'row')} got no answer. "
+            "The simpler models answer every row, including the hard ones that this model leaves out."
+            if report["task"]["classes"]
+            else f"{counted(own['deferred'], 'row')} lay far outside the training range and got no answer. "
             "Every model's score leaves them out."
         )
     if rates := own.get("rates"):
         shares = ", ".join(f"{key.upper()} {percent(rates[key], 1)}" for key in ("tpr", "tnr", "ppv", "npv"))
         lines.append(f"For {rates['positive']!r}, among the rows answered: {shares}.")
     if test["folds"]:
-        lines.append("The folds' models gave the scores. The saved one was fitted afresh on all the rows.")
+        lines.append("The scores come from one model for each fold. The saved model was fitted on all rows.")
     return lines
 
 
 def _rare_lines(report: Figures) -> list[str]:
-    """For the rare classes that fare worst on the test rows."""
+    """Return a sentence for each of the rare classes that do worst on the test rows."""
     test, names = report["test"], report["guarantee"]["rare_classes"]
     if budget_of(report).is_disagreement:
         loss = test["disagreement_by_class"]
@@ -169,7 +175,7 @@ def _rare_lines(report: Figures) -> list[str]:
             for name in names
         }
     worst = [lines[name] for name in sorted(names, key=lambda name: -loss.get(name, 0))[:MAX_RARE]]
-    return worst + ["The other rare classes fare no worse."] * (len(names) > MAX_RARE)
+    return worst + ["The other rare classes do no worse."] * (len(names) > MAX_RARE)
 
 
 def _over_budget(report: Figures) -> bool:
@@ -178,27 +184,23 @@ def _over_budget(report: Figures) -> bool:
 
 
 def outcome_lines(report: Figures) -> list[str]:
-    """How far a cascade with stages strays from its fallback, and from the labels if there are any."""
+    """Say how much of the test set the stages answer, and how far they differ from the fallback."""
     test = report["test"]
-    stages, budget, lines = test["stages"], budget_of(report), []
-    completeness = 1 - stages[-1]["deferred"] / test["samples"]
-    if budget.is_disagreement:
-        low, high = map(percent, test["disagreement_interval"])
-        lines += [
-            f"The stages answer {percent(completeness)} of the test rows.",
-            f"Disagreement on the test set: {budget.written(test)} (95% interval {low} to {high}).",
-        ]
+    answered = percent(1 - test["stages"][-1]["deferred"] / test["samples"])
+    lines = [f"The stages answer {answered} of the test rows."]
+    if budget_of(report).is_disagreement:
+        share, low, high = map(percent, (test["disagreement"], *test["disagreement_interval"]))
+        lines.append(f"Disagreement on the test set: {share} (95% interval {low} to {high}).")
     else:
-        accuracy = percent(1 - sum(stage["wrong"] for stage in stages) / test["samples"])
-        lines.append(
-            f"Stages before the fallback: accuracy {accuracy}, completeness {percent(completeness)}."
-        )
+        wrong = percent(sum(stage["wrong"] for stage in test["stages"]) / test["samples"])
+        lines.append(f"They give a wrong answer for {wrong} of the test rows.")
     if test["added_error"] is not None:
         lines.append(f"Added error on the test set: {points(test['added_error'])} points.")
     return lines
 
 
 def time_line(latency: Sequence[Figures]) -> str:
+    """Give the speed-up at each batch size or, for a model with no fallback, its time."""
     figures = (
         f"{speed(row) if row['fallback_seconds'] else metric(row['cascade_seconds'], 's')} "
         f"at batch {row['batch_size']}"
@@ -208,29 +210,32 @@ def time_line(latency: Sequence[Figures]) -> str:
 
 
 def modelled_line(report: Figures) -> str | None:
-    """The cost model's time beside the clock's."""
+    """Compare the measured time with the cost model's estimate. Return None if there is none."""
     if not (cost := report.get("cost")) or not cost["modelled_seconds"]:
         return None
-    own, alone, timing = cost["modelled_seconds"], cost["modelled_fallback_seconds"], served(report)
+    own, alone = cost["modelled_seconds"], cost["modelled_fallback_seconds"]
+    timing = served(report)
     return (
         f"A batch of {timing['batch_size']} takes {metric(timing['cascade_seconds'], 's')} against the "
-        f"fallback's {metric(timing['fallback_seconds'], 's')} (measured); the cost model, of one CPU core, "
-        f"gives {metric(own, 's')} against {metric(alone, 's')} (modelled)."
+        f"fallback's {metric(timing['fallback_seconds'], 's')} (measured). The estimate for one CPU core "
+        f"is {metric(own, 's')} against {metric(alone, 's')} (modelled)."
     )
 
 
 def compute_line(report: Figures) -> str:
+    """Say how many times fewer MACs and operations the cascade needs than the fallback."""
     line = f"Compute: {against(report['test']['mac_ratio'], 'fewer', 'more')} MACs"
     if operations := counted_operations(report):
         line += (
-            f"; {against(operations['ratio'], 'fewer', 'more')} operations, which add biases, activations, "
-            "margins and the guard's comparisons"
+            f"; {against(operations['ratio'], 'fewer', 'more')} operations, which also include biases, "
+            "activations, margins and the range check"
         )
-    copies = " A copy of the fallback can save time without saving MACs, so go by the time."
-    return f"{line} (counted).{copies * has_copies(report)}"
+    advice = " A compressed model can save time without saving MACs, so judge it by the time."
+    return f"{line} (counted).{advice if has_compressed_stages(report) else ''}"
 
 
 def energy_line(energy: Figures) -> str:
+    """Give the energy per sample, and how it was found, from the result of `measure_energy`."""
     own, alone = energy["cascade_joules"], energy["fallback_joules"]
     figure = f"{metric(own, 'J')} per sample"
     if alone:
@@ -242,16 +247,17 @@ def energy_line(energy: Figures) -> str:
         )
     return (
         f"Energy: {figure} (measured by {energy['source'].upper()} at batch {energy['batch_size']}, "
-        f"for {energy['covers']}, whose idle {energy['idle_watts']:.0f} W are included)."
+        f"for {energy['covers']}, including {energy['idle_watts']:.0f} W of idle power)."
     )
 
 
 def repaid(predictions: int | None) -> str:
-    return "never" if predictions is None else f"after {counted(predictions, 'prediction')}"
+    """Say when the saving equals the cost of the search, from a figure of `payback`."""
+    return "never repaid" if predictions is None else f"repaid after {counted(predictions, 'prediction')}"
 
 
 def score_lines(scores: Figures) -> list[str]:
-    """The verdict of `neuroevo measure` on new labelled rows."""
+    """Describe the result of `new_rows.scored`: the error, the added error, and then the verdict."""
     own, alone, budget = scores["cascade"], scores["fallback"], scores["budget"]
     line = f"On {count(scores['samples'])} labelled rows: error {percent(own['error'])}"
     line += f", against the fallback's {percent(alone['error'])}" if alone else ""
@@ -263,14 +269,6 @@ def score_lines(scores: Figures) -> list[str]:
         f"Added error: {points(budget['added_error'])} points; at least {points(low)} and at most "
         f"{points(high)}, each with {100 * budget['confidence']:.8g}% confidence."
     )
-    endings = {
-        "holds": "holds on these rows.",
-        "broken": "is broken on these rows. Run again on data like them.",
-        "undecided": "lies between those bounds: more rows are needed to tell.",
-    }
-    losing = budget["rare_classes_over_budget"]
-    if not losing or low > budget["max_added_error"]:
-        lines.append(f"The budget of {100 * budget['max_added_error']:g} points {endings[budget['verdict']]}")
-    return lines + [
-        f"The guarantee is broken for the rare class {name!r}: it loses too much recall." for name in losing
-    ]
+    subject = f"The budget of {100 * budget['max_added_error']:g} points"
+    fix = "Run again on data like them."
+    return lines + verdict_lines(budget, "added_error", subject, fix, "it loses too much recall")

@@ -1,4 +1,7 @@
-"""The run folder. One process writes it, each file appears whole, and report.json comes last."""
+"""Claiming a run folder, and checking that an unfinished run in it may be continued.
+
+Only one process writes to the folder. Each file appears whole or not at all, and report.json comes last.
+"""
 
 import secrets
 import shutil
@@ -17,18 +20,19 @@ from neuroevo.core.files import PARTIAL, write_whole
 from neuroevo.runs.storage import REPORT
 from neuroevo.runs.unfinished import earlier_config
 
-CONFIG, UNFINISHED = "config.yaml", "unfinished"
-# They change no result, and the data itself is compared.
+CONFIG = "config.yaml"
+UNFINISHED = "unfinished"  # the subfolder with the checkpoints and the lock
+# These may differ when a run is continued. They change no result, and the data is compared by its digest.
 FREE_TO_CHANGE = ("run_dir", "data_dir", "task.data_dir", "task.download", "task.workers")
 
 
 def new_folder(name: str, parent: Path = Path("outputs")) -> Path:
-    """A path that is unique even among runs started in the same second."""
+    """Return a path for a new run, which is unique even among runs that start in the same second."""
     return parent / f"{datetime.now():%Y%m%d-%H%M%S}-{name[:40]}-{secrets.token_hex(3)}"
 
 
 def differences(folder: Path, config: Mapping[str, Any]) -> list[str]:
-    """Each setting in which `config` departs from the one that `folder` records."""
+    """Describe each setting in which `config` differs from the one that `folder` records."""
     try:
         before, now = flattened(yaml.safe_load((folder / CONFIG).read_bytes())), flattened(config)
     except (yaml.YAMLError, AttributeError):
@@ -42,18 +46,23 @@ def differences(folder: Path, config: Mapping[str, Any]) -> list[str]:
 
 
 def flattened(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turn nested settings into one dict with dotted keys, such as "search.generations"."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        flat |= (
-            flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
-        )
+        name = f"{prefix}{key}"
+        flat |= flattened(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
     return flat
 
 
 @contextmanager
 def claimed(folder: Path, config: Mapping[str, Any]) -> Iterator[Checkpoints]:
-    """Hold `folder` for one run. It must be new, empty, or an unfinished run with the same settings."""
-    progress, is_new = folder / UNFINISHED, not folder.exists()
+    """Lock `folder` for one run, write its config.yaml, and yield the store for its checkpoints.
+
+    The folder must be new, empty, or an unfinished run with the same settings. On leaving, the checkpoints
+    are deleted if the run finished. A run that saved no progress leaves nothing behind.
+    """
+    progress = folder / UNFINISHED
+    is_new = not folder.exists()
     try:
         _check_open(folder)
         progress.mkdir(parents=True, exist_ok=True)
@@ -72,9 +81,8 @@ def claimed(folder: Path, config: Mapping[str, Any]) -> Iterator[Checkpoints]:
             )
         for leftover in folder.rglob(PARTIAL):
             leftover.unlink()
-        write_whole(
-            folder / CONFIG, yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True).encode()
-        )
+        text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
+        write_whole(folder / CONFIG, text.encode())
         yield Checkpoints(progress)
     finally:
         finished = (folder / REPORT).exists()
@@ -89,6 +97,7 @@ def claimed(folder: Path, config: Mapping[str, Any]) -> Iterator[Checkpoints]:
 
 
 def _check_open(folder: Path) -> None:
+    """Raise an InputError if `folder` holds a finished run, or files that belong to no run."""
     if (folder / REPORT).exists():
         raise InputError(f"{folder} holds a finished run, which is never overwritten. Set another run_dir.")
     ours = (folder / UNFINISHED / "lock").exists() or _has_progress(folder)

@@ -1,4 +1,7 @@
-"""Checking that a run's files belong together, and bringing those of an older format up to date."""
+"""The checksums that tie a run's files together, and the reading of older formats.
+
+A `structure` is the content of model.json, and `numbers` are the bytes of model.safetensors.
+"""
 
 import hashlib
 import json
@@ -15,11 +18,11 @@ from neuroevo.cascade.stage import Origin
 from neuroevo.nets.activations import NAMES
 
 FORMAT = 3
-FORMAT_1_MAX_INPUTS = 20_000  # of the evolved networks
+FORMAT_1_MAX_INPUTS = 20_000  # the most inputs that an evolved network could have in format 1
 
 
 def sealed(structure: dict[str, Any], numbers: bytes, report: dict[str, Any] | None) -> dict[str, Any]:
-    """With checksums of the numbers, of what the report claims for this model, and of itself."""
+    """Return `structure` with checksums of the numbers, of the report's claims, and of itself."""
     structure = structure | {
         "numbers_sha256": hashlib.sha256(numbers).hexdigest(),
         "report_sha256": report and _checksum(_claims(report)),
@@ -28,6 +31,7 @@ def sealed(structure: dict[str, Any], numbers: bytes, report: dict[str, Any] | N
 
 
 def check_seals(structure: dict[str, Any], numbers: bytes, report: dict[str, Any]) -> None:
+    """Raise a ValueError unless the files match their checksums. Format 1 may lack some of them."""
     if structure["format"] != 1 or "sha256" in structure:
         if structure["sha256"] != _checksum({key: structure[key] for key in structure if key != "sha256"}):
             raise ValueError("model.json does not match its checksum")
@@ -38,7 +42,10 @@ def check_seals(structure: dict[str, Any], numbers: bytes, report: dict[str, Any
 
 
 def _claims(report: dict[str, Any]) -> list[Any]:
-    """Without the timings, so that one seed still gives one model.json."""
+    """Return the parts of the report that the checksum covers.
+
+    The timings are left out, so that one seed always gives the same model.json.
+    """
     return [report["task"]["classes"], report["guarantee"], report["test"]]
 
 
@@ -48,7 +55,10 @@ def _checksum(content: Any) -> str:
 
 
 def from_format_1(structure: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    """Its structure has no checksum, so the sizes are checked before anything is built from them."""
+    """Convert the structure and the tensors of format 1 in place.
+
+    That structure has no checksum, so its sizes are checked before anything is built from them.
+    """
     n_classes, shape, pooling = len(structure["classes"]), structure["input_shape"], structure["pooling"]
     n_values = math.prod(shape)
     n_pooled = shape[0] * pooling["height"] * pooling["width"] if pooling else n_values
@@ -66,17 +76,19 @@ def from_format_1(structure: dict[str, Any], tensors: dict[str, Tensor]) -> None
         raise ValueError(f"{wrong[0]} in model.json does not fit the rest")
     structure["target_offset"] = 0.0
     for stage in structure["stages"]:
-        stage["blend"] = stage["name"].endswith("+")  # in format 1, every name was ours
-    if rows is not None:  # real rows: ranges of no width around each
+        stage["blend"] = stage["name"].endswith("+")  # in format 1, users could not name a stage
+    if rows is not None:  # format 1 stores real rows, which become ranges of zero width
         zero = rows.new_zeros(())
         tensors |= {"probe.centre": rows, "probe.reach": zero, "probe.whole": zero.to(torch.bool)}
     if structure["fallback"] and structure["fallback"]["kind"] == "custom":
-        own = {name: tensors.pop(name) for name in list(tensors) if name.startswith(("probe.", "fallback."))}
-        tensors |= {f"fallback.{re.sub('^fallback', 'weights', name)}": one for name, one in own.items()}
+        moved = {
+            name: tensors.pop(name) for name in list(tensors) if name.startswith(("probe.", "fallback."))
+        }
+        tensors |= {f"fallback.{re.sub('^fallback', 'weights', name)}": moved[name] for name in moved}
 
 
 def spell_out_layers(structure: dict[str, Any]) -> None:
-    """A built-in fallback used to be known by its kind alone."""
+    """Add the layers to the entry of a built-in fallback, if the run records only its kind."""
     if (entry := structure.get("fallback")) and entry["kind"] != "custom" and "layers" not in entry:
         entry["shape"] = structure["input_shape"]
         entry["layers"] = built_in_layers(entry["kind"], entry["shape"], len(structure["classes"]))
@@ -93,23 +105,23 @@ def origin_by_name(name: str) -> Origin:
 
 
 def check_format_1_report(cascade: Cascade, structure: dict[str, Any], report: dict[str, Any]) -> None:
-    """The report repeats much of the structure. It then gets the fields that format 1 lacks."""
+    """Check that a report of format 1 matches the model, and add the fields that it lacks.
+
+    That format has no checksum of the report, but the report repeats much of the structure.
+    """
     if "test" not in report:
         return
     test, fallback = report["test"], structure["fallback"]
     stages = [
-        [one.name, one.threshold if math.isfinite(one.threshold) else None, one.macs]
-        for one in cascade.stages
+        [stage.name, stage.threshold if math.isfinite(stage.threshold) else None, stage.macs]
+        for stage in cascade.stages
     ]
     pairs = {
         "classes": (list(cascade.classes), report["task"]["classes"]),
-        "stages": (
-            stages,
-            [[one[key] for key in ("name", "threshold", "macs")] for one in test["stages"]],
-        ),
+        "stages": (stages, [[stage["name"], stage["threshold"], stage["macs"]] for stage in test["stages"]]),
         "networks": (
             [member.model.n_hidden for member in cascade.members if member.is_graph],
-            [one["hidden"] for one in report["models"] if one["kind"] == "graph"],
+            [model["hidden"] for model in report["models"] if model["kind"] == "graph"],
         ),
         "fallback": (fallback and fallback["macs"], test["fallback"] and test["fallback"]["macs_per_sample"]),
     }

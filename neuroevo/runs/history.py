@@ -1,4 +1,8 @@
-"""history.csv and the TensorBoard events, which grow as the run goes and are written whole at its end."""
+"""Writing a run's history to history.csv and to TensorBoard.
+
+The files grow while the run goes on, and are written again as a whole at its end. A record is a dict of
+figures with a `step` and a `part`, which names the search or the training that it belongs to.
+"""
 
 import csv
 import io
@@ -12,36 +16,44 @@ from typing import Any
 from neuroevo.core.errors import InputError, check_choice
 from neuroevo.core.files import write_whole
 
-CSV, EVENTS = "history.csv", "tensorboard/events.out.tfevents.neuroevo"
+CSV = "history.csv"
+EVENTS = "tensorboard/events.out.tfevents.neuroevo"
 Records = Sequence[Mapping[str, Any]]
 
 
 def check_logger(logger: str) -> None:
+    """Raise an InputError if the setting `logger` is unknown, or its package is not installed."""
     check_choice("logger", logger, ("csv", "tensorboard"))
     if logger == "tensorboard" and not (find_spec("tensorboard") or find_spec("tensorboardX")):
         raise InputError("logger=tensorboard needs TensorBoard. Install it: pip install tensorboard.")
 
 
 def history_files(history: Records, logger: str) -> dict[str, bytes]:
-    """The CSV is always among them, as TensorBoard holds only the numbers."""
+    """Return the history's files by name. The CSV is always written, as TensorBoard drops text."""
     files = {CSV: _csv(history, _columns(history), first=True)}
     return files | ({EVENTS: _events(history, first=True)} if logger == "tensorboard" else {})
 
 
 class HistoryLog:
-    """It begins its files anew, from the rows that a continued run has restored, so none is doubled."""
+    """Appends new records to the history's files during a run.
+
+    Its first write replaces the files. A continued run passes its restored records again, so none appears
+    twice.
+    """
 
     def __init__(self, folder: Path, logger: str) -> None:
-        self._folder, self._logger = folder, logger
+        self._folder = folder
+        self._logger = logger
         self._rows: list[Mapping[str, Any]] = []
         self._columns: list[str] = []
         self._written = Counter[str]()
 
     def __call__(self, rows: Records) -> None:
-        """`rows` are all that one part has so far."""
+        """Write the records that are new among `rows`, which are all records of one part so far."""
         if not rows or not (new := rows[self._written[part := rows[0]["part"]] :]):
             return
-        first, columns = not self._rows, _columns([dict.fromkeys(self._columns), *new])
+        first = not self._rows
+        columns = _columns([dict.fromkeys(self._columns), *new])
         self._rows += new
         self._written[part] = len(rows)
         if columns == self._columns:
@@ -52,7 +64,7 @@ class HistoryLog:
             self._columns = columns
         if self._logger == "tensorboard":
             (self._folder / EVENTS).parent.mkdir(exist_ok=True)
-            # In place, as TensorBoard keeps the file open.
+            # The file is not replaced by a new one, because TensorBoard keeps it open.
             with (self._folder / EVENTS).open("wb" if first else "ab") as file:
                 file.write(_events(new, first))
 
@@ -70,12 +82,13 @@ def _csv(rows: Records, columns: list[str], first: bool) -> bytes:
 
 
 def _events(rows: Records, first: bool) -> bytes:
-    # They need the extra.
+    # Imported here, because TensorBoard is optional.
     from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
     from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
     from torch.utils.tensorboard.summary import scalar
 
-    writer, now = RecordWriter(content := io.BytesIO()), time.time()
+    writer = RecordWriter(content := io.BytesIO())
+    now = time.time()
     if first:
         writer.write(Event(wall_time=now, file_version="brain.Event:2").SerializeToString())
     for row in rows:

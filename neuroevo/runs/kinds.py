@@ -1,4 +1,4 @@
-"""The one table of the kinds of model: how each is saved, loaded and described."""
+"""The table of all kinds of model, which says how each is saved, loaded and described in the report."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,22 +17,25 @@ from neuroevo.runtimes.onnx.model import OnnxModel
 
 
 class Loading(NamedTuple):
-    """What a saved model may need beside its own entry."""
+    """What may be needed to load a model, apart from its own saved data."""
 
     signature: Signature
-    activations: Sequence[str]  # the names behind a graph's codes
-    role: Role
-    given: Any  # what the caller passed for it, if it is the user's own
+    activations: Sequence[str]  # the name of each activation code in a saved graph
+    role: Role  # whether it is the fallback or a candidate, for error messages
+    given: Any  # the module that the caller passed, if the model is the user's own
     trust_code: bool
 
 
 class Kind(NamedTuple):
+    """The functions that load, save and describe one kind of model."""
+
     load: Callable[[Saved, Loading], Model]
     save: Callable[[Any], Saved] = lambda model: model.saved()
     figures: Callable[[Any], dict[str, int]] = lambda model: {}  # for report.json
 
 
 def save_graph(graph: Graph) -> Saved:
+    """Return a graph's edges, biases and activations as tensors."""
     arrays = {name: getattr(graph, name) for name in ("weight", "bias", "activation")}
     arrays |= {name: getattr(graph, name).astype(np.int32) for name in ("source", "target")}
     arrays |= {"delayed": graph.delayed} if graph.recurrent else {}
@@ -40,6 +43,7 @@ def save_graph(graph: Graph) -> Saved:
 
 
 def restore_graph(saved: Saved, n_inputs: int, n_outputs: int, activations: Sequence[str]) -> Graph:
+    """Rebuild a graph from the result of `save_graph`. `activations` names its activation codes."""
     arrays = {name: tensor.numpy() for name, tensor in saved.tensors.items()}
     hidden = [activations[code] for code in arrays.pop("activation")[n_outputs:]]
     return Graph.from_edges(n_inputs, n_outputs, activation=hidden, **arrays)

@@ -1,4 +1,4 @@
-"""The rows on which a saved run is timed again: the few that its folder may keep, or made-up ones."""
+"""The rows on which a saved run can be timed again: a sample kept in its folder, or synthetic rows."""
 
 import math
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from neuroevo.core.batches import ONLY, n_rows, take, tensors_of
 from neuroevo.core.errors import InputError
 from neuroevo.core.seeds import generator
 from neuroevo.data.layout import Layout
-from neuroevo.data.log import Inputs, Log, collated, layout_of
+from neuroevo.data.log import Inputs, Log, as_log, collated
 from neuroevo.measure.workload import Workload, sample_size
 from neuroevo.runtimes.model import run_batched
 
@@ -26,18 +26,19 @@ SAMPLE = "sample.safetensors"
 
 
 def sample_file(rows: Workload) -> bytes | None:
-    """Each stage answers the same share of it as of `rows`.
+    """Return a safetensors file with a sample of `rows`, in which each stage has its usual share.
 
-    None for rows of many lengths: padded to the longest, they would take another time than they do.
+    Return None if the rows differ in length, because padding them to the longest would change their time.
     """
-    if (layout := layout_of(rows.x)) and layout.is_ragged:
+    if as_log(rows.x).layout.is_ragged:
         return None
     count = min(len(rows.x), sample_size(rows.x.shape[1:]))
     tensors = tensors_of(collated(rows.draw(count, generator(0, "sample")).x))
-    return save({name: one.cpu().contiguous().clone() for name, one in tensors.items()})
+    return save({name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()})
 
 
 def read_sample(folder: Path, signature: Signature) -> Inputs:
+    """Read the rows that `sample_file` wrote. Raise an InputError if they do not fit the model."""
     try:
         tensors = load((folder / SAMPLE).read_bytes())
         if signature.layout:
@@ -56,20 +57,22 @@ def _log_of(tensors: Mapping[str, Tensor], layout: Layout) -> Log:
 
 @torch.no_grad()
 def stand_in(cascade: Cascade, test: Mapping[str, Any]) -> tuple[Cascade, Workload]:
-    """Made-up rows, and a copy of `cascade` whose stages answer them in the test rows' shares.
+    """Return synthetic rows, and a duplicate of `cascade` that routes them like the test rows.
 
-    Time depends on where rows are answered, and not on what they hold.
+    The duplicate's thresholds are set so that each stage answers the same share as in `test`, the report's
+    test figures. That is enough for timing, which depends on where rows are answered and not on their values.
     """
-    signature, n = cascade.signature, sample_size(cascade.signature.shape)
+    signature = cascade.signature
+    n = sample_size(signature.shape)
     x = _made_up(cascade, n).to(cascade.guard.low.device)
-    specs, left = [], x
+    specs = []
+    left = x  # the rows that no stage has answered yet
     for stage, figures in zip(cascade.stages, test["stages"], strict=True):
         threshold = -math.inf
         if cascade.classes and (deferred := min(round(n * figures["deferred"] / test["samples"]), len(left))):
             margins, order = signature.output.confidence(run_batched(stage, left)).sort()
-            threshold = (
-                float(margins[deferred - 1 : deferred + 1].mean()) if deferred < len(left) else math.inf
-            )
+            between = float(margins[deferred - 1 : deferred + 1].mean())
+            threshold = between if deferred < len(left) else math.inf
             left = left[order[:deferred]]
         specs.append(stage.plan._replace(threshold=threshold, min_margin=0.0))
     twin = Cascade(signature, cascade.guard, cascade.members, specs, cascade.fallback, cascade.fallback_macs)
@@ -77,6 +80,7 @@ def stand_in(cascade: Cascade, test: Mapping[str, Any]) -> tuple[Cascade, Worklo
 
 
 def _made_up(cascade: Cascade, n: int) -> Inputs:
+    """Return `n` synthetic rows that pass the range check."""
     signature, guard = cascade.signature, cascade.guard
     guards = {
         name: Guard(*torch.tensor(bounds))
@@ -86,7 +90,7 @@ def _made_up(cascade: Cascade, n: int) -> Inputs:
         if layout.is_ragged or not all(field.is_float for field in layout.fields):
             raise InputError(
                 "This run keeps no rows, and tokens, whole numbers and rows of many lengths cannot be made "
-                "up so that they take their true time. Name real ones in input=PATH."
+                "up with realistic timing. Name real rows in input=PATH."
             )
         fields: Any = layout.fields
         tensors = {
@@ -95,9 +99,11 @@ def _made_up(cascade: Cascade, n: int) -> Inputs:
         }
         return _log_of(tensors, layout)
     # A user's models know which inputs must be whole numbers.
-    ranges = next((one.probe for one in cascade.modules() if isinstance(one, Frozen)), {})
+    ranges = next((module.probe for module in cascade.modules() if isinstance(module, Frozen)), {})
     if not ranges.get("reach", torch.zeros(())).any():
         guard = guards.get(ONLY, guard)
         shape = signature.shape if guard.low.numel() > 1 else ()
-        ranges = {name: one.reshape(shape) if one.ndim else one for name, one in guard.ranges().items()}
+        ranges = {
+            name: value.reshape(shape) if value.ndim else value for name, value in guard.ranges().items()
+        }
     return made_up(ranges, (n, *signature.shape))

@@ -1,4 +1,7 @@
-"""The saved model: its structure as JSON and its numbers as safetensors. Loading executes nothing."""
+"""Saving and loading a model: its structure as JSON, and its numbers as safetensors.
+
+Nothing is pickled, and loading runs no code from the folder unless the caller sets `trust_code`.
+"""
 
 import json
 import math
@@ -38,11 +41,19 @@ from neuroevo.runs.kinds import KINDS, Loading
 from neuroevo.runtimes.chains import link
 from neuroevo.runtimes.model import Saved, is_external, under
 
-STRUCTURE, NUMBERS, REPORT, RIVALS = "model.json", "model.safetensors", "report.json", "rivals"
+STRUCTURE = "model.json"
+NUMBERS = "model.safetensors"
+REPORT = "report.json"
+RIVALS = "rivals"
+# What building a model from damaged files can raise.
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError)
 
 
 def model_files(cascade: Cascade, rivals: Mapping[str, Cascade] | None = None) -> dict[str, bytes]:
-    """Each of the `rivals` gets a folder like the run's own, but for the fallback, which they share."""
+    """Return the contents of a cascade's files, by their paths within the run folder.
+
+    Each of the `rivals` gets a subfolder with the same files. The fallback is stored only once, with the run.
+    """
     files = _files(cascade, cascade.fallback, None)
     run = json.loads(files[STRUCTURE])["sha256"]
     for name, rival in (rivals or {}).items():
@@ -56,7 +67,9 @@ def _folder_name(rival: str) -> str:
 
 
 def _files(cascade: Cascade, fallback: Any, rival_of: str | None) -> dict[str, bytes]:
-    signature, tensors = cascade.signature, cascade.guard.state_dict(prefix="guard.")
+    """Return model.json and model.safetensors. For a rival, `rival_of` is the checksum of its run."""
+    signature = cascade.signature
+    tensors = cascade.guard.state_dict(prefix="guard.")
     if signature.featurizer:
         tensors |= signature.featurizer.state_dict(prefix="featurizer.")
 
@@ -92,6 +105,7 @@ def _files(cascade: Cascade, fallback: Any, rival_of: str | None) -> dict[str, b
 
 
 def policy_files(policy: Policy) -> dict[str, bytes]:
+    """Return the contents of a policy's model.json and model.safetensors, by name."""
     structure, tensors = policies.saved(policy)
     return _sealed_files({"format": formats.FORMAT, **structure}, tensors, policy.report)
 
@@ -113,14 +127,20 @@ def load(
     stages_only: bool = False,
     audit: float = 0,
 ) -> Cascade | Policy:
-    """The model of a finished run, in eval mode, on the CPU or on the device of `fallback`.
+    """Load the model of a finished run, in eval mode, on the CPU or on the device of `fallback`.
 
-    Your own models are not built from the folder unless `trust_code` allows it, since that imports and calls
-    whatever the folder names. Else pass the `fallback`, and those `candidates` that became stages.
-    `stages_only` leaves out the fallback. `rival` names a certified rival, whose cascade is loaded instead.
-    `audit` is the share of the stages' answers that the fallback checks, as in `Cascade.audit`.
+    Args:
+        run_dir: The folder of the run.
+        fallback: Your own model, if the run was certified against one.
+        trust_code: Build your own models from the folder, so that you need not pass them. This imports and
+            calls whatever the folder names, so use it only on folders that you trust.
+        candidates: Your own candidates that became stages, by name.
+        rival: The name of a certified rival, whose cascade is loaded instead.
+        stages_only: Leave out the fallback. Rows that no stage answers then get no answer.
+        audit: The share of the stages' answers that the fallback checks, as in `Cascade.audit`.
 
-    A run of `task=gym` gives a `Policy`, for which none of these apply.
+    Returns:
+        A `Cascade`. A run of `task=gym` gives a `Policy`, to which none of the options apply.
     """
     folder = Path(run_dir).expanduser()
     if policies.POLICY in (run := _read(folder)).structure:
@@ -137,12 +157,13 @@ def load(
         return KINDS[entry["kind"]].load(Saved(entry, tensors), loading)
 
     with _reading(folder):
-        signature, members = _signature(structure, tensors), []
+        signature = _signature(structure, tensors)
+        members = []
         for index, entry in enumerate(structure["models"]):
-            name, own = entry["name"], under(f"models.{index}", tensors)
-            members.append(
-                Member(name, model(entry, own, Role.candidate(name), (candidates or {}).get(name)))
-            )
+            name = entry["name"]
+            own = under(f"models.{index}", tensors)
+            given = (candidates or {}).get(name)
+            members.append(Member(name, model(entry, own, Role.candidate(name), given)))
         link(model for _, model in members)
         entry = None if stages_only else run.structure["fallback"]
         last = entry and model(entry, under("fallback", run.tensors), FALLBACK, fallback)
@@ -160,14 +181,17 @@ def load(
 
 
 def load_cascade(run_dir: str | Path, **options: Any) -> Cascade:
-    """As `load`, for what works only on rows."""
+    """Call `load`, and raise an InputError if the run holds a policy instead of a cascade."""
     if isinstance(model := load(run_dir, **options), Policy):
         raise policies.PolicyError(run_dir)
     return model
 
 
 def built_in_fallback(run_dir: str) -> DenseNetwork | None:
-    """Without the stages, which may need the user's own models."""
+    """Return a run's built-in fallback, or None if it has none or the user's own.
+
+    The stages are not loaded, as they may need the user's own models.
+    """
     structure, tensors, _ = _read(folder := Path(run_dir).expanduser())
     if "layers" not in (entry := structure.get("fallback") or {}):
         return None
@@ -176,13 +200,13 @@ def built_in_fallback(run_dir: str) -> DenseNetwork | None:
 
 
 def split_format(run_dir: str) -> int | None:
-    """Return the older format whose split gave this run's training rows; None if today's split did."""
+    """Return the older format whose split gave this run's training rows; None for the current split."""
     structure, _, report = _read(Path(run_dir).expanduser())
     return report.get("split_as_in_format") if structure["format"] > 2 else 2
 
 
 def saved_fallback(run_dir: str | Path) -> Saved | None:
-    """Its entry and its tensors, from which no model is built."""
+    """Return the stored data and tensors of a run's fallback, without building a model."""
     structure, tensors, _ = _read(Path(run_dir).expanduser())
     return structure["fallback"] and Saved(structure["fallback"], under("fallback", tensors))
 
@@ -194,6 +218,7 @@ class _Files(NamedTuple):
 
 
 def _read(folder: Path) -> _Files:
+    """Read a run's files, check their checksums, and convert them to the current format."""
     if not (folder / REPORT).is_file():
         raise InputError(f"{folder} has no {REPORT}, so it is not the folder of a finished run.")
     with _reading(folder):
@@ -223,20 +248,12 @@ def _rival_folder(folder: Path, rival: str) -> Path:
 
 @contextmanager
 def _reading(folder: Path) -> Iterator[None]:
+    """Turn any error from reading the files in `folder` into an InputError that calls them damaged."""
     try:
         yield
     except OwnModelError:
         raise
-    except (
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        ArithmeticError,
-        RuntimeError,
-        OSError,
-        SafetensorError,
-    ) as error:
+    except (*MALFORMED, OSError, SafetensorError) as error:
         raise_if_transient(error)
         raise InputError(
             f"The model in {folder} is damaged ({error!s:.200}). Restore it, or run again."
@@ -244,8 +261,9 @@ def _reading(folder: Path) -> Iterator[None]:
 
 
 def _signature(structure: dict[str, Any], tensors: dict[str, Tensor]) -> Signature:
-    encoding, layout, featurizer = None, structure.get("layout"), structure.get("featurizer")
+    layout, featurizer = structure.get("layout"), structure.get("featurizer")
     preprocessor: Any = structure.get("preprocessor")
+    encoding = None
     if structure["encoding"]:
         from neuroevo.data.tables.encoding import TableEncoding  # pandas is slow to import
 
@@ -267,11 +285,10 @@ def _signature(structure: dict[str, Any], tensors: dict[str, Tensor]) -> Signatu
 def _stage_to_json(spec: StageSpec) -> dict[str, Any]:
     # JSON has no infinity, which stands for "never answers" and "always answers".
     threshold = spec.threshold if math.isfinite(spec.threshold) else str(spec.threshold)
-    formula, reads = tree.to_json(spec.combination.formula), spec.combination.reads
     return {
         "name": spec.name,
-        "reads": reads,
-        "formula": formula,
+        "reads": spec.combination.reads,
+        "formula": tree.to_json(spec.combination.formula),
         "threshold": threshold,
         "min_margin": spec.min_margin,
         "blend": spec.blend,

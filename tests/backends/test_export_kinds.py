@@ -152,5 +152,5 @@ def test_c_holds_the_leading_graphs_unless_that_voids_the_guarantee(tmp_path, ca
     with pytest.raises(InputError, match=r"first stage uses 'model 0' \(onnx\).*\.onnx.*cost=macs"):
         to_c(cascade_of([copy, net], signature, x, None))
     cascade.report["guarantee"]["test"] = "net"
-    with pytest.raises(InputError, match="counts on mistakes that the later stages put right"):
+    with pytest.raises(InputError, match="relies on fallback errors that the later stages fix"):
         to_c(cascade)

@@ -154,7 +154,7 @@ def test_labels_add_the_error_against_the_true_classes(labelled):
         assert f"{errors[0]:.2%} test error against its {errors[1]:.2%}" in text and "at most 8% of" in text
 
 
-def test_copies_are_judged_by_time_beside_the_runtimes_own_gain(unlabelled):
+def test_compressed_models_are_judged_by_time_beside_the_runtimes_own_gain(unlabelled):
     report = copy.deepcopy(unlabelled.report)
     report["models"] = [{"name": "int8 copy", "kind": "onnx", "macs": 1_800_000_000}]
     for stage in report["test"]["stages"]:
@@ -166,10 +166,12 @@ def test_copies_are_judged_by_time_beside_the_runtimes_own_gain(unlabelled):
     old = unlabelled.cascade
     bare = Cascade(old.signature, old.guard, [], [], old.fallback)
     for text in said(unlabelled._replace(report=report, history=[], cascade=bare)):
-        assert "runs 2.2x faster than the fallback, differing" in text and "in MACs" not in text
-        assert "the same model in onnxruntime alone: 1.5x faster; its int8 copy alone: 3.0x faster, " in text
-        assert "int8 copy is faster (1.3x faster than this model, differing on 1.90% of the test rows" in text
-        assert "onnxruntime alone is faster" not in text and "No evolved net became a stage" in text
+        assert "runs 2.2x faster than the fallback, differing" in text and "Its MACs" not in text
+        assert (
+            "the fallback in onnxruntime runs 1.5x faster; the fallback in int8 runs 3.0x faster (it " in text
+        )
+        assert "in int8 is 1.3x faster than this model (it differs on 1.90% of the test rows, with no" in text
+        assert "in onnxruntime is" not in text and "No evolved net became a stage" in text
         assert "formula" not in text.lower()
     speedups = {point["chosen"]: _speedup(report, point) for point in reversed(report["curve"])}
     assert speedups[True] == 9 / 4 > speedups[False]  # the strictest thresholds defer more

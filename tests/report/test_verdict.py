@@ -69,7 +69,7 @@ def test_the_served_batch_size_leads_with_the_modelled_time_beside_it():
     ]
 
 
-@pytest.mark.parametrize(("test", "cause"), [(None, "paid for itself"), ("net", "was certified")])
+@pytest.mark.parametrize(("test", "cause"), [(None, "saved more than it cost"), ("net", "was certified")])
 def test_the_fallback_alone_is_called_that(test, cause):
     report = cascade()
     report["test"]["stages"], report["guarantee"]["test"] = [], test
@@ -82,7 +82,7 @@ def test_the_fallback_alone_is_called_that(test, cause):
         ({"linear": 1.5}, 0, "an RMSE of 2 on the test rows; a linear model does better, with 1.5."),
         ({"linear": 3, "last_value": 1}, 0, "; repeating the last value does better, with 1."),
         ({"linear": 2}, 0, "; a linear model does as well."),
-        ({"linear": 2.1}, 0, ", against 2.1 for a linear model, a lead within the noise."),
+        ({"linear": 2.1}, 0, ", against 2.1 for a linear model, a difference that may be chance."),
         ({"linear": 3}, 0, ", against 3 for a linear model."),
         ({"linear": 3}, 5, "leaves 50.00% unanswered; a linear model, which answers every row, has 3."),
         ({"linear": 3}, 10, "answered none of the test rows."),
@@ -111,10 +111,10 @@ def test_a_formula_keeps_three_digits_and_its_names():
     ("samples", "ending"),
     [
         (2000, "rows."),
-        (1200, "rows. Duplicates, near-duplicates and rows of one group counted once, which left 1,200."),
+        (1200, "rows. They count as 1,200, as duplicates, near-duplicates and groups count once."),
     ],
 )
 def test_the_promise_says_when_rows_counted_once(samples, ending):
     report = cascade() | {"rows": {"calibration": 2000}}
     report["guarantee"] |= {"confidence": 0.95, "calibration_samples": samples, "rare_classes": []}
-    assert f"like the 2,000 calibration {ending} Only the top class" in promise(report)[1]
+    assert f"like the 2,000 calibration {ending} This covers only the predicted class" in promise(report)[1]

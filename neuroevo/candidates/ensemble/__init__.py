@@ -1,1 +1,1 @@
-"""Diverse member selection and the GP combiner."""
+"""Ensembles: choosing diverse members, and evolving the formula that combines their outputs."""

@@ -1,4 +1,4 @@
-"""From a pool of models to an ensemble of strong, diverse members, or to a blend of a cascade's stages."""
+"""Building an ensemble from a pool of models, and blending a stage with the stages before it."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,10 +11,12 @@ from neuroevo.candidates.ensemble.combiner import EnsembleSettings, fit_combiner
 from neuroevo.cascade.combination import Combination
 from neuroevo.evolve.objectives import Objective
 
-WEAKNESS = 0.3  # a candidate whose loss is this share above the best one's, beyond doubt, stays out
+WEAKNESS = 0.3  # a model is left out if its loss is clearly more than this share above the best one's
 
 
 class Ensembles(NamedTuple):
+    """Each way to combine the chosen members, and the history of the search for the formula."""
+
     combinations: dict[str, Combination]  # by combiner; settings.combiner names the one to use
     history: list[dict[str, Any]]
 
@@ -27,7 +29,11 @@ def build_ensemble(
     settings: EnsembleSettings,
     rng: np.random.Generator,
 ) -> Ensembles:
-    """`outputs` are the pool's on the validation rows, `[models, N, outputs]`."""
+    """Choose strong and diverse members from a pool of models, and fit the ways to combine them.
+
+    `outputs` is `[models, N, outputs]` on the validation rows, and `targets` is what `objective` compares
+    them with.
+    """
     candidates = strong(objective.surrogate(outputs, targets).cpu().numpy())
     errors = objective.errors(outputs[candidates], targets).cpu().numpy()
     members = candidates[diverse(errors, settings.members, settings.min_distance)].tolist()
@@ -38,17 +44,21 @@ def build_ensemble(
 
 
 def strong(losses: np.ndarray) -> np.ndarray:
-    """The candidates worth considering, from per-row `losses` `[P, N]`. Weak ones are always far away."""
+    """Return the indices of the models that are not clearly weak, from their `[models, N]` losses.
+
+    Weak models differ most from all others, so `diverse` would choose them first.
+    """
     best = losses[losses.mean(axis=1).argmin()]
     doubt = (losses - best).std(axis=1) / np.sqrt(len(best))
     return np.flatnonzero(losses.mean(axis=1) - doubt <= best.mean() * (1 + WEAKNESS))
 
 
 def diverse(errors: np.ndarray, count: int, min_distance: float = 0.0) -> list[int]:
-    """Max-min selection on per-row `errors` `[P, N]`: 0 or 1 for classes, else residuals.
+    """Return the indices of up to `count` models whose `[models, N]` errors differ most from each other.
 
-    First the least total error, then again and again the one farthest from its nearest chosen member.
-    The mean squared difference of 0s and 1s is their Hamming distance, per row.
+    An error is 0 or 1 for a class, and the residual for a regression. The model with the least total error
+    comes first. Each next one is the farthest from its nearest chosen model, by mean squared difference,
+    until none is farther than `min_distance`.
     """
     chosen = [int(np.abs(errors).sum(axis=1).argmin())]
     nearest = np.full(len(errors), np.inf)
@@ -69,12 +79,13 @@ def blend(
     settings: EnsembleSettings,
     rng: np.random.Generator,
 ) -> Combination:
-    """The last of `members` joined with those before it or, unless that is clearly better, alone.
+    """Combine the last of `members` with those before it, if that is clearly better than using it alone.
 
-    A later stage has the outputs of the earlier ones for nothing.
-    `members` are positions in the pool's `outputs`, `[models, N, outputs]`.
+    This is nearly free, because the earlier stages have already run on the rows that reach a later one.
+    `members` are indices into `outputs`, which is `[models, N, outputs]`.
     """
-    alone, members = Combination((members[-1],)), list(members[-settings.members :])
+    alone = Combination((members[-1],))
+    members = list(members[-settings.members :])
     if len(members) == 1:
         return alone
     formulas, _ = fit_combiners(outputs[members], targets, objective, settings, rng)

@@ -1,4 +1,7 @@
-"""The GP formula that joins the members' outputs. For classes it is applied to each class's score."""
+"""Evolving the formula that combines the members' outputs, by genetic programming (GP).
+
+For classification, the same formula is applied to the scores of each class.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -25,6 +28,8 @@ PROOF = 2.0  # standard errors by which a fitted formula must beat a plain one
 
 @dataclass(kw_only=True)
 class EnsembleSettings:
+    """How the members of an ensemble are chosen and combined."""
+
     members: int = 8  # the most members; 1 means no ensemble
     min_distance: float = 0.0  # a net this close to a chosen member, by its errors on each row, stays out
     # Other models that may become members: linear, neighbours, boosting, forest.
@@ -43,7 +48,7 @@ class EnsembleSettings:
 
 
 def plain_formulas(losses: np.ndarray) -> dict[str, Tree]:
-    """The best member, the mean, and a vote weighted by the inverse square of each member's loss."""
+    """Return the best member, the mean, and a vote weighted by each member's inverse squared loss."""
     members = [formula.variable(index) for index in range(len(losses))]
     weights = np.maximum(losses, 1e-12) ** -2.0
     return {
@@ -61,7 +66,11 @@ def fit_combiners(
     settings: EnsembleSettings,
     rng: np.random.Generator,
 ) -> tuple[dict[str, Tree], list[dict[str, Any]]]:
-    """Formulas by combiner, and a history. The members must not have trained on the rows of `outputs`."""
+    """Return the formula of each combiner by name, and the history of the GP search.
+
+    `outputs` is `[members, N, outputs]`, on rows that the members were not trained on. The "gp" formula is
+    the mean, unless the search finds one that is clearly better.
+    """
 
     def smooth(combined: Tensor, targets: Tensor) -> Tensor:
         return objective.surrogate(combined, targets).mean(1)
@@ -79,7 +88,7 @@ def fit_combiners(
     if settings.combiner != "gp":
         return formulas, []
 
-    # A node must earn about what one fitted number gains by chance on this many rows.
+    # Each node must lower the loss by about as much as one fitted number does by chance on this many rows.
     penalty = float(losses(run([formulas["mean"]]))[0]) / len(targets)
     seeds = [*formulas.values(), tuned(formulas["vote"])]
     primitives = formula.formula_primitives(len(outputs), FUNCTIONS)
@@ -100,6 +109,9 @@ def fit_combiners(
 
 
 def leads(fitted: Tensor, plain: Tensor) -> bool:
-    """From `[N]` losses. One model was fitted on these very rows, so a small lead proves nothing."""
+    """Return whether the `[N]` losses `fitted` are clearly lower than `plain`.
+
+    The first model was fitted on these same rows, so a small lead proves nothing.
+    """
     lead = (plain - fitted).cpu().numpy()
     return bool(lead.mean() > PROOF * lead.std() / math.sqrt(len(lead)))

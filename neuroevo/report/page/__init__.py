@@ -1,1 +1,1 @@
-"""report.html: one offline page about a run."""
+"""report.html: a single page about a run, which needs no other file and no network."""

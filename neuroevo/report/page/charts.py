@@ -1,7 +1,8 @@
-"""Charts, as inline SVG from matplotlib whose text stays text, and arrays as PNG images inside the page."""
+"""Drawing for the page: matplotlib charts as inline SVG, and arrays as embedded PNG images."""
 
 import base64
 import io
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -17,10 +18,11 @@ from PIL import Image
 
 from neuroevo.report.formats import number
 
-INK, MUTED, LINE = "#1c2430", "#5b6675", "#e3e7ec"
-# After Okabe and Ito, so that they differ for colour-blind readers too.
+INK = "#1c2430"
+MUTED = "#5b6675"
+# Based on the palette of Okabe and Ito, so that colour-blind readers can tell them apart.
 COLOURS = ("#1769aa", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7a68a6", "#8a939f")
-LEFT, RIGHT, TOP, BOTTOM = 74, 14, 8, 42  # fixed margins, since fitting them draws each chart twice
+LEFT, RIGHT, TOP, BOTTOM = 74, 14, 8, 42  # margins in pixels; fitting them would draw each chart twice
 STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "text.parse_math": False,
@@ -32,23 +34,28 @@ STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
     "axes.grid": True,
     "axes.axisbelow": True,
-    "grid.color": LINE,
+    "grid.color": "#e3e7ec",
     "xtick.labelcolor": MUTED,
     "ytick.labelcolor": MUTED,
     "xtick.bottom": False,
     "ytick.left": False,
     "lines.linewidth": 2,
 }
-THUMBNAIL = 96
+THUMBNAIL = 96  # pixels along the longer side
+# The colours of a heat map, in RGB.
 UNREAD, FAINT, STRONG = np.array([[236, 238, 241], [178, 214, 240], [8, 48, 107]])
 
 
 def colour(index: int) -> str:
+    """Return the colour for the series with this index. The colours repeat."""
     return COLOURS[index % len(COLOURS)]
 
 
 def chart(title: str, draw: Callable[[Axes], object], width: int = 500, height: int = 300) -> Markup:
-    """`title` is for screen readers, and keeps the chart's ids apart from the others'. Sizes are pixels."""
+    """Return an SVG element with the chart that `draw` puts on the axes. The sizes are in pixels.
+
+    Screen readers read the `title`. It also keeps the ids in this chart apart from those in the others.
+    """
     with style.context(["default", {**STYLE, "svg.hashsalt": title}]):  # whatever the user's own style is
         figure = Figure(figsize=(width / 72, height / 72), frameon=False)
         inner = 1 - (LEFT + RIGHT) / width, 1 - (TOP + BOTTOM) / height
@@ -65,6 +72,11 @@ def chart(title: str, draw: Callable[[Axes], object], width: int = 500, height: 
     return opening.format(title, width, height) + Markup(body)
 
 
+def thinned(rows: Any, limit: int) -> Any:
+    """Return at most `limit` evenly spaced rows, starting with the first."""
+    return rows[:: math.ceil(len(rows) / limit)]
+
+
 def _tick(value: float) -> str:
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if abs(value) >= max(size, 1e4):
@@ -73,20 +85,26 @@ def _tick(value: float) -> str:
 
 
 def thumbnail(image: np.ndarray) -> str:
-    """`[channels, height, width]` in 0..1. Three channels are colours, and any other number is averaged."""
+    """Return the data URL of a small PNG, from a `[channels, height, width]` image in 0..1.
+
+    Three channels are taken as RGB. Any other number of channels is averaged to grey.
+    """
     pixels = image.transpose(1, 2, 0) if len(image) == 3 else image.mean(0)
     picture = Image.fromarray((255 * pixels.clip(0, 1)).round().astype(np.uint8))
     picture.thumbnail((THUMBNAIL, THUMBNAIL))
-    return _address(picture)
+    return _data_url(picture)
 
 
 def heat_map(values: np.ndarray, read: np.ndarray) -> str:
-    """`[height, width]`: grey where not `read`, else darker for a larger value, and clear for NaN."""
+    """Return the data URL of a PNG that is darker where the `[height, width]` values are larger.
+
+    Cells are grey where `read` is false, and transparent where the value is NaN.
+    """
     level = np.nan_to_num(values / (np.nanmax(values) or 1))[..., None]
     colours = np.where(read[..., None], FAINT + level * (STRONG - FAINT), UNREAD)
-    return _address(Image.fromarray(np.dstack([colours, 255 * np.isfinite(values)]).astype(np.uint8)))
+    return _data_url(Image.fromarray(np.dstack([colours, 255 * np.isfinite(values)]).astype(np.uint8)))
 
 
-def _address(picture: Image.Image) -> str:
+def _data_url(picture: Image.Image) -> str:
     picture.save(content := io.BytesIO(), "PNG")
     return f"data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}"

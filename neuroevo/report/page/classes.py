@@ -1,4 +1,4 @@
-"""The test rows class by class: deferral, disagreement, error, and which classes are taken for which."""
+"""The page's tables of the test rows by class: deferral, error, disagreement and confusion."""
 
 from typing import Any
 
@@ -9,52 +9,54 @@ from neuroevo.report.outcomes import differing
 from neuroevo.report.reading import budget_of
 from neuroevo.report.result import Result
 
-MAX_LISTED, MAX_CONFUSED = 30, 12
+MAX_LISTED = 30  # the most classes in a table
+MAX_CONFUSED = 12  # the most classes in a confusion matrix
 
 
 def by_class(result: Result) -> dict[str, Any] | None:
-    """Beyond `MAX_LISTED` classes, those that the model gets wrong most often."""
-    outcomes, cascade = result.outcomes, result.cascade
-    if not cascade.classes or "target" not in outcomes:
+    """Return the deferral and the error of each true class, with the fallback's or a linear model's error."""
+    outcomes = result.outcomes
+    if not result.cascade.classes or "target" not in outcomes:
         return None
-    target, other = outcomes["target"], "fallback" if "fallback" in outcomes else "linear"
+    target = outcomes["target"]
+    other = "fallback" if "fallback" in outcomes else "linear"
     flags = {
-        "deferred": outcomes["stage"] == len(cascade.stages),
+        "deferred": outcomes["stage"] == len(result.cascade.stages),
         "error": (outcomes["prediction"] != target) & (outcomes["prediction"] >= 0),
         "other": outcomes[other] != target,
     }
     table = pd.DataFrame(flags).groupby(target).mean().assign(rows=target.value_counts())
-    listed = table.nlargest(MAX_LISTED, "error") if len(table) > MAX_LISTED else table
-    return {
-        "rows": [{"name": cascade.classes[label], **row} for label, row in listed.to_dict("index").items()],
-        "left_out": len(table) - len(listed),
-        "has_fallback": other == "fallback",
-        "most_deferred": listed["deferred"].max(),
-        "worst": max(listed["error"].max(), listed["other"].max()),
-        "rare": ()
-        if _bounds_disagreement(result)
-        else (result.report["guarantee"] or {}).get("rare_classes", ()),
-    }
+    # Under a budget of disagreement, the rare classes are among the fallback's answers, not the labels.
+    guarantee = None if _bounds_disagreement(result) else result.report["guarantee"]
+    values = _listed(table, result.cascade.classes, worst_by=["error"], bars=["error", "other"])
+    return values | {"has_fallback": other == "fallback", "rare": (guarantee or {}).get("rare_classes", ())}
 
 
 def disagreement(result: Result) -> dict[str, Any] | None:
-    """By the fallback's answer. Beyond `MAX_LISTED` classes, those with the most rows that differ."""
+    """Return the deferral and the disagreement for each class that the fallback answered."""
     if not _bounds_disagreement(result):
         return None
-    outcomes, classes, n_stages = result.outcomes, result.cascade.classes, len(result.cascade.stages)
-    flags = pd.DataFrame(
-        {"deferred": outcomes["stage"] == n_stages, "differing": differing(outcomes, n_stages)}
-    )
-    groups = flags.groupby(outcomes["fallback"])
+    outcomes = result.outcomes
+    classes = result.cascade.classes
+    n_stages = len(result.cascade.stages)
+    flags = {"deferred": outcomes["stage"] == n_stages, "differing": differing(outcomes, n_stages)}
+    groups = pd.DataFrame(flags).groupby(outcomes["fallback"])
     table = groups.mean().assign(rows=groups.size(), differed=groups["differing"].sum())
-    listed = table.nlargest(MAX_LISTED, ["differed", "rows"]) if len(table) > MAX_LISTED else table
+    values = _listed(table, classes, worst_by=["differed", "rows"], bars=["differing"])
+    return values | {"unseen": len(classes) - len(table), "rare": result.report["guarantee"]["rare_classes"]}
+
+
+def _listed(table: Any, classes: tuple[str, ...], worst_by: list[str], bars: list[str]) -> dict[str, Any]:
+    """Return the lines to show from a table with a line for each class, and the scales of their bars.
+
+    If there are too many classes, those with the largest `worst_by` columns are shown.
+    """
+    listed = table.nlargest(MAX_LISTED, worst_by) if len(table) > MAX_LISTED else table
     return {
         "rows": [{"name": classes[label], **row} for label, row in listed.to_dict("index").items()],
         "left_out": len(table) - len(listed),
-        "unseen": len(classes) - len(table),
         "most_deferred": listed["deferred"].max(),
-        "worst": listed["differing"].max(),
-        "rare": result.report["guarantee"]["rare_classes"],
+        "worst": listed[bars].max(axis=None),
     }
 
 
@@ -63,7 +65,7 @@ def _bounds_disagreement(result: Result) -> bool:
 
 
 def confusion(result: Result) -> dict[str, Any] | None:
-    """Predicted against actual: a matrix or, for many classes, its largest mistakes."""
+    """Return the confusion matrix of a model with no fallback, or its most frequent mistakes."""
     outcomes, names = result.outcomes, result.cascade.classes
     if not names or "fallback" in outcomes:
         return None

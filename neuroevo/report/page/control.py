@@ -10,14 +10,15 @@ from matplotlib.ticker import MaxNLocator
 from neuroevo.report import control
 from neuroevo.report.formats import count, counted, duration, number
 from neuroevo.report.page import history, networks
-from neuroevo.report.page.charts import MUTED, chart, colour
+from neuroevo.report.page.charts import MUTED, chart, colour, thinned
 from neuroevo.report.page.headline import Tile
 from neuroevo.report.result import ControlResult
 
-MAX_POINTS = 600  # of a curve
+MAX_POINTS = 600  # the most generations in a chart
 
 
 def tiles(result: ControlResult) -> dict[str, Any]:
+    """Return the large figures at the top of the page."""
     report = result.report
     test, net, search = report["test"], report["net"], report["search"]
     steps = f"environment steps in {counted(search['generations'], 'generation')}"
@@ -32,10 +33,13 @@ def tiles(result: ControlResult) -> dict[str, Any]:
 
 
 def returns(result: ControlResult) -> dict[str, Any]:
-    run, target = _generations(result), result.report["test"]["target_return"]
+    """Return the charts of the returns during the search, and in the test episodes."""
+    run = _generations(result)
+    target = result.report["test"]["target_return"]
 
     def learning(axes: Axes) -> None:
-        marker, steps = "o" if len(run) == 1 else "", run["environment_steps"]
+        marker = "o" if len(run) == 1 else ""
+        steps = run["environment_steps"]
         for column, shade, width in (("median", -1, 1), ("best", 1, 1), ("champion", 0, 2)):
             style = "steps-post" if column == "champion" else "default"
             axes.plot(steps, run[f"{column}_return"], color=colour(shade), lw=width, marker=marker, ds=style)
@@ -54,6 +58,7 @@ def returns(result: ControlResult) -> dict[str, Any]:
 
 
 def net(result: ControlResult) -> dict[str, Any]:
+    """Return the drawing of the policy's network."""
     policy = result.policy
     names = [*policy.observations.names("observation"), *policy.actions.names("action")]
     drawings = networks.drawings({"policy": policy.net.graph}, torch.tensor(result.sample), names, None)
@@ -61,12 +66,13 @@ def net(result: ControlResult) -> dict[str, Any]:
 
 
 def generations(result: ControlResult) -> dict[str, Any]:
-    run, name = _generations(result), result.report["search"]["designers"][0]
+    """Return the charts of the population over the generations."""
+    run = _generations(result)
+    name = result.report["search"]["designers"][0]
     episodes = history.panel("Episodes", "Played by each net of a generation.", [run], ["episodes"], True)
     return history.drawn({name: run}, [*history.population_panels([run]), episodes])
 
 
 def _generations(result: ControlResult) -> pd.DataFrame:
-    """Evenly spaced, up to the last."""
-    stride = -(-len(result.history) // MAX_POINTS)
-    return pd.DataFrame(result.history[::-stride][::-1])
+    """Return the history of evenly spaced generations, ending with the last."""
+    return pd.DataFrame(thinned(result.history[::-1], MAX_POINTS)[::-1])

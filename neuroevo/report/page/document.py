@@ -1,4 +1,7 @@
-"""The page as a list of parts. Each is a template, which sees the report and the values of its function."""
+"""Putting the page together from its parts.
+
+Each part is a template in templates/, which gets the report and the values from the part's function.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -15,7 +18,7 @@ from neuroevo.report.page import classes, examples, fit, headline, history, netw
 from neuroevo.report.page import control as policy
 from neuroevo.report.result import ControlResult, Result
 
-# A function gives None where its part does not apply.
+# In the order of the page. A function returns None if its part does not apply to the run.
 PARTS: dict[str, Callable[[Result], dict[str, Any] | None]] = {
     "verdict": headline.tiles,
     "cost": lambda result: {},
@@ -41,6 +44,7 @@ POLICY_PARTS: dict[str, Callable[[ControlResult], dict[str, Any]]] = {
 
 
 def document(result: Result | ControlResult, logger: Logger) -> str:
+    """Return the page as HTML. A part that fails is logged, and replaced by its error message."""
     report = result.report
     known = {**report, "report": report, "budget": report["guarantee"] and reading.budget_of(report)}
     known |= {"verdict": verdict, "reading": reading, "comparisons": comparisons, "control": control}
@@ -48,7 +52,8 @@ def document(result: Result | ControlResult, logger: Logger) -> str:
     def drawn(template: str, **values: Any) -> Markup:
         return Markup(_environment().get_template(f"{template}.html").render(known | values))
 
-    parts, wanted = [], cast(dict[str, Any], PARTS if isinstance(result, Result) else POLICY_PARTS)
+    parts = []
+    wanted = cast(dict[str, Any], PARTS if isinstance(result, Result) else POLICY_PARTS)
     for name, values_of in wanted.items():
         try:
             if (values := values_of(result)) is not None:
@@ -60,7 +65,10 @@ def document(result: Result | ControlResult, logger: Logger) -> str:
 
 
 def short(name: object, room: int) -> str:
-    """To about the width of `room` small letters. Both ends stay, as names tend to differ at the end."""
+    """Shorten a name to about the width of `room` lower-case letters.
+
+    The middle is cut out, because names often differ only at the end.
+    """
     text = str(name)
     width = sum(2 if east_asian_width(letter) in "WF" else 1.45 if letter.isupper() else 1 for letter in text)
     if width <= room:

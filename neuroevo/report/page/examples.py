@@ -1,4 +1,4 @@
-"""Test rows to look at: some that each stage answered, some mistakes, and some that were deferred."""
+"""Example test rows for the page: some that each stage answered, some mistakes, and some deferred ones."""
 
 from typing import Any
 
@@ -11,14 +11,19 @@ from neuroevo.report.page.charts import thumbnail
 from neuroevo.report.page.networks import input_names, most_read
 from neuroevo.report.result import Result
 
-IMAGES, ROWS, COLUMNS = 12, 4, 4  # for each group
+IMAGES = 12  # the most images in a group
+ROWS = 4  # the most rows in a group of a table
+COLUMNS = 4  # the most inputs that are shown for a row
 
 
 def examples(result: Result) -> dict[str, Any] | None:
+    """Return the groups of example rows, or None if the run may not keep its inputs."""
     if not result.keeps_rows:
         return None
-    outcomes, classes = result.outcomes.reset_index(drop=True), result.cascade.classes
-    x, stages = result.splits.test.x, [stage["name"] for stage in result.report["test"]["stages"]]
+    outcomes = result.outcomes.reset_index(drop=True)
+    classes = result.cascade.classes
+    x = result.splits.test.x
+    stages = [stage["name"] for stage in result.report["test"]["stages"]]
     has_inputs = "fold" not in outcomes  # the rows of the folds are not kept
     pictured = has_inputs and x.ndim == 4
     # A featuriser's numbers would mean nothing to a reader.
@@ -32,9 +37,7 @@ def examples(result: Result) -> dict[str, Any] | None:
             actual, answer = classes[row.target], classes[row.prediction] if row.prediction >= 0 else NOTHING
         else:
             actual, answer = number(row.target), number(row.prediction)
-        values = (
-            collated(x[row.Index : row.Index + 1])[0].cpu().numpy() if pictured or listed else np.empty(0)
-        )
+        values = collated(x[[row.Index]])[0].cpu().numpy() if pictured or listed else np.empty(0)
         if pictured and not result.cascade.signature.plain_images:
             values = (values - values.min()) / (np.ptp(values) or 1)
         return {
@@ -47,12 +50,9 @@ def examples(result: Result) -> dict[str, Any] | None:
             "inputs": values.flatten()[columns].tolist(),
         }
 
+    limit = IMAGES if pictured else ROWS
     shown = [
-        {
-            "title": title,
-            "size": len(rows),
-            "rows": list(map(described, rows.head(IMAGES if pictured else ROWS).itertuples())),
-        }
+        {"title": title, "size": len(rows), "rows": list(map(described, rows.head(limit).itertuples()))}
         for title, rows in groups(outcomes, stages, bool(classes), against_fallback).items()
         if len(rows)
     ]
@@ -68,7 +68,7 @@ def examples(result: Result) -> dict[str, Any] | None:
 def groups(
     outcomes: pd.DataFrame, stages: list[str], has_classes: bool, against_fallback: bool = False
 ) -> dict[str, pd.DataFrame]:
-    """Each group's rows in the order to show them: the classes take turns, each with its first rows."""
+    """Split the outcomes into titled groups, each in the order in which its rows should be shown."""
     deferred = outcomes["stage"] == len(stages)
     if not has_classes:
         miss = (outcomes["prediction"] - outcomes["target"]).abs()[~deferred].sort_values()
@@ -91,4 +91,5 @@ def groups(
 
 
 def _in_turns(rows: pd.DataFrame) -> pd.DataFrame:
+    """Order the rows so that the classes take turns, and the first few rows show many classes."""
     return rows.iloc[np.lexsort((rows["target"], rows.groupby("target").cumcount()))]

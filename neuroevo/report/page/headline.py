@@ -8,6 +8,8 @@ from neuroevo.report.result import Result
 
 
 class Tile(NamedTuple):
+    """One large figure, with its title above it and a detail below."""
+
     title: str
     basis: str  # counted, measured or modelled
     value: str
@@ -15,26 +17,24 @@ class Tile(NamedTuple):
 
 
 def tiles(result: Result) -> dict[str, Any]:
+    """Return the tiles for time, error, compute and energy. They compare with the fallback if they can."""
     report = result.report
-    test, timing, energy = report["test"], reading.served(report), report["energy"]
-    own, guarantee = test["cascade"], report["guarantee"]
+    test, energy = report["test"], report["energy"]
+    timing = reading.served(report)
+    own = test["cascade"]
     seconds, joules = metric(timing["cascade_seconds"], "s"), metric(energy["cascade_joules"], "J")
-    # The folds' models are not the one that is saved.
+    # After cross-validation, the test figures describe the folds' models and not the saved one.
     macs = f"{count(test['stages'][0]['macs'] if test['folds'] else own['macs_per_sample'])} MACs"
     if test["fallback"] and test["stages"]:
         budget = reading.budget_of(report)
         limit = f"the budget is {100 * budget.limit:g}{'%' * budget.is_disagreement}"
-        bound = limit if guarantee["certified"] else "with no bound"
+        bound = limit if report["guarantee"]["certified"] else "with no guarantee"
         error = Tile(budget.name.capitalize(), "measured", budget.written(test), bound)
-        compute = (
-            against(test["mac_ratio"], "less", "more"),
-            f"{macs} against {count(test['fallback']['macs_per_sample'])}",
-        )
-        if reading.has_copies(report):
-            compute = (
-                f"{count(own['macs_per_sample'] / test['fallback']['macs_per_sample'] * 100)}% of the MACs",
-                "with copies as stages, go by the time",
-            )
+        fallback_macs = test["fallback"]["macs_per_sample"]
+        compute = against(test["mac_ratio"], "less", "more"), f"{macs} against {count(fallback_macs)}"
+        if reading.has_compressed_stages(report):
+            share = count(own["macs_per_sample"] / fallback_macs * 100)
+            compute = f"{share}% of the MACs", "judge compressed models by their time"
         time = reading.speed(timing), f"{seconds} against {metric(timing['fallback_seconds'], 's')}"
         saved = against(energy["fallback_joules"] / energy["cascade_joules"], "less", "more")
         used = saved, f"{joules} against {metric(energy['fallback_joules'], 'J')}"
@@ -45,7 +45,8 @@ def tiles(result: Result) -> dict[str, Any]:
         error = Tile(title, "measured", verdict.score(report, own["error"]), detail)
         if test["fallback"] and own["error"] is None:
             error = Tile("Disagreement", "measured", "none", "the fallback answers every row")
-        compute, used = (macs, "per sample"), (joules, "per sample")
+        compute = macs, "per sample"
+        used = joules, "per sample"
         time = seconds, f"per batch, on {report['device']}"
     return {
         "tiles": [

@@ -1,4 +1,7 @@
-"""The searches over time: fitness, size, species, phases and the probabilities of the operators."""
+"""The page's charts of the searches over time: fitness, size, species, phases and operator probabilities.
+
+A `run` is the history of one search, as a table with a line for each step.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,28 +12,33 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from neuroevo.report.page.charts import chart, colour
+from neuroevo.report.page.charts import chart, colour, thinned
 from neuroevo.report.result import Result
 
-FRONT = "front "  # and a share of disagreement: the columns of the cheapest cascades' costs
-MAX_STEPS = 200  # of an operator's probability
+FRONT = "front "  # a column such as "front 0.01" holds the lowest cost at that share of disagreement
+MAX_STEPS = 200  # the most steps in a chart of operator probabilities
 NEAT_PHASES = {"grow": "growing", "prune": "pruning"}
 CONV_PHASES = {"train": "training one network", "evolve": "evolving cascades", "prune": "pruning"}
 
 
 class Panel(NamedTuple):
+    """A small chart with its title, and a note that explains it."""
+
     title: str
     note: str
     chart: Markup
 
 
 class Area(NamedTuple):
+    """One band of a stacked chart: the probability of one operator over time."""
+
     name: str
     colour: str
-    outline: str  # points, with steps along x and shares from 0 to 1 along y
+    outline: str  # the points of an SVG polygon, with time along x and probability along y, both from 0 to 1
 
 
 def history(result: Result) -> dict[str, Any] | None:
+    """Return the charts of all searches, or None if the run had no search."""
     parts: dict[str, list[dict[str, Any]]] = {}
     for row in result.history:
         parts.setdefault(row["part"], []).append(row)
@@ -40,35 +48,26 @@ def history(result: Result) -> dict[str, Any] | None:
         return None
     runs = list(searches.values())
     designs = {name: run["architecture"].iloc[0] for name, run in searches.items() if "architecture" in run}
-    panels = [
-        *_fitness(runs, result.report),
-        panel(
-            "Validation loss",
-            "The best net's." if designs else "The lowest so far.",
-            runs,
-            ["validation_loss"],
-        ),
-        *population_panels(runs),
-    ]
+    note = "The loss of the best net." if designs else "The lowest loss so far."
+    loss = panel("Validation loss", note, runs, ["validation_loss"])
+    panels = [*_fitness(runs, result.report), loss, *population_panels(runs)]
     if "fallback" in tables:
         errors = tables["fallback"].assign(error=100 * tables["fallback"]["validation_error"])
         panels.append(panel("Fallback", "Validation error in percent.", [errors], ["error"], step="Epoch"))
     has_ensemble = any(stage["kind"] == "ensemble" for stage in result.report["test"]["stages"])
-    if has_ensemble and "combiner" in tables:
-        note = "The best formula's validation loss."
-        panels.append(
-            panel("Ensemble formula", note, [tables["combiner"]], ["best_loss"], step="GP generation")
-        )
-
-    combiner = {name: tables[name] for name in tables if name == "combiner" and has_ensemble}
-    return drawn(searches, panels, designs, combiner)
+    if not has_ensemble or (combiner := tables.get("combiner")) is None:
+        return drawn(searches, panels, designs)
+    note = "The validation loss of the best formula."
+    panels.append(panel("Ensemble formula", note, [combiner], ["best_loss"], step="GP generation"))
+    return drawn(searches, panels, designs, {"combiner": combiner})
 
 
 def population_panels(runs: Sequence[pd.DataFrame]) -> list[Panel]:
-    note = "The best net's, and dashed the mean."
+    """Return the chart of the nets' sizes, and those of species and population that apply."""
+    note = "Solid: the best net. Dashed: the mean."
     panels = [panel("Size in MACs", note, runs, ["best_macs", "mean_macs"], True)]
     if any("species" in run for run in runs):
-        panels.append(panel("Species", "Groups of like topologies.", runs, ["species"], True))
+        panels.append(panel("Species", "Groups of similar networks.", runs, ["species"], True))
     if any(run["population_size"].nunique() > 1 for run in runs):
         panels.append(panel("Population", "Networks in each generation.", runs, ["population_size"], True))
     return panels
@@ -80,7 +79,14 @@ def drawn(
     designs: dict[str, str] | None = None,
     others: dict[str, pd.DataFrame] | None = None,
 ) -> dict[str, Any]:
-    """The template's values. `others` are not searches, but also adapt their operators."""
+    """Return the values for the template.
+
+    Args:
+        searches: The history of each search, by name.
+        panels: The charts to show.
+        designs: The architecture that each convolutional search pruned, by the search's name.
+        others: Histories of which only the operator probabilities are added.
+    """
     adapting = searches | (others or {})
     return {
         "searches": {name: colour(index) for index, name in enumerate(searches)},
@@ -93,7 +99,7 @@ def drawn(
 
 
 def _fitness(runs: Sequence[pd.DataFrame], report: dict[str, Any]) -> list[Panel]:
-    """Where whole cascades evolved, with their front."""
+    """Return the chart of fitness. If whole cascades evolved, also chart cost against disagreement."""
     if not (runs := [run.dropna(subset="fitness") for run in runs if "fitness" in run]):
         return []
     if not (levels := [key for key in runs[0] if key.startswith(FRONT)]):
@@ -104,14 +110,13 @@ def _fitness(runs: Sequence[pd.DataFrame], report: dict[str, Any]) -> list[Panel
         shares = [100 * float(key.removeprefix(FRONT)) for key in levels]
         for index, run in enumerate(runs):
             for row, dashes in ((0, "--"), (-1, "-")):
-                axes.plot(
-                    shares, factor * run[levels].iloc[row], color=colour(index), ls=dashes, marker="o", ms=4
-                )
+                front = factor * run[levels].iloc[row]
+                axes.plot(shares, front, color=colour(index), ls=dashes, marker="o", ms=4)
         axes.set_xlabel("Disagreement, in percent")
 
-    cost = f"Modelled {unit} a row of the cheapest trial"
+    cost = f"Modelled {unit} per row of the cheapest cascade"
     costs = [run.assign(fitness=factor * run["fitness"]) for run in runs]
-    note = f"{cost} at each share, on the validation rows; dashed, in the first generation."
+    note = f"{cost} at each disagreement on the validation rows. Dashed: the first generation."
     return [
         panel("Fitness", f"{cost} so far.", costs, ["fitness"]),
         Panel("Front", note, chart("Front", draw, 340, 190)),
@@ -119,12 +124,15 @@ def _fitness(runs: Sequence[pd.DataFrame], report: dict[str, Any]) -> list[Panel
 
 
 def phases(column: pd.Series) -> list[tuple[str, int]]:
-    """Each unbroken stretch of one phase, with its length."""
+    """Return the name and the length of each unbroken stretch of one phase."""
     return [(run.iloc[0], len(run)) for _, run in column.groupby((column != column.shift()).cumsum())]
 
 
 def operators(run: pd.DataFrame) -> dict[str, list[Area]]:
-    """By group, such as crossover, the stacked probabilities of its variants."""
+    """Return the stacked probabilities of the operators in each group, such as crossover.
+
+    They come from the columns that are named "group/operator".
+    """
     groups: dict[str, list[str]] = {}
     for key in run:
         if "/" in key:
@@ -132,7 +140,7 @@ def operators(run: pd.DataFrame) -> dict[str, list[Area]]:
     if not groups:
         return {}
     run = run.dropna(subset=next(iter(groups.values())))  # training and pruning have no operators
-    sampled = run.iloc[:: -(-len(run) // MAX_STEPS)]
+    sampled = thinned(run, MAX_STEPS)
     x = np.linspace(0, 1, len(sampled) + 1).repeat(2)[1:-1]
     stacks = {}
     for group, keys in groups.items():
@@ -156,6 +164,17 @@ def panel(
     counts: bool = False,
     step: str = "Generation",
 ) -> Panel:
+    """Return a line chart over the steps, with one colour for each run.
+
+    Args:
+        title: The heading.
+        note: A sentence below the heading.
+        runs: The histories to draw.
+        columns: One or two columns. The second is dashed.
+        counts: Whether the values are counts, whose axis starts at 0 and has whole numbers.
+        step: The label of the x axis.
+    """
+
     def draw(axes: Axes) -> None:
         for index, run in enumerate(runs):
             shade = colour(index if step == "Generation" else -1)

@@ -1,4 +1,4 @@
-"""The small networks on the page: a drawing of each, the inputs that it reads, and what each edge carries."""
+"""The page's drawings of the evolved networks, and its maps of the inputs that they read."""
 
 import math
 from collections import Counter
@@ -11,28 +11,28 @@ import torch
 from torch import Tensor
 
 from neuroevo.cascade.signature import Signature
-from neuroevo.data.featurizer import Spectrum
 from neuroevo.nets.activations import NAMES
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.modules import SparseNet
 from neuroevo.nets.wiring import layers, wiring
-from neuroevo.report.page.charts import COLOURS, heat_map
+from neuroevo.report.page.charts import COLOURS, heat_map, thinned
 from neuroevo.report.result import Result
 from neuroevo.runtimes.model import run_batched
 
 SAMPLE_ROWS = 256
-# One for each activation. The first two colours are kept for the signs of weights.
+# Each activation gets a shape and a colour. The first two colours are reserved for the signs of weights.
 MARKS = list(product(("dot", "square", "diamond"), COLOURS[2:7]))
 MAX_BARS = 12
 
 
 def networks(result: Result) -> dict[str, Any] | None:
-    signature, validation = result.cascade.signature, result.splits.validation.x
+    """Return the drawings of the cascade's sparse networks, or None if it has none."""
+    signature = result.cascade.signature
     graphs = {name: model.pruned() for name, model in result.cascade.members if isinstance(model, Graph)}
     if not graphs:
         return None
-    x = run_batched(signature.pooled, validation[:: -(-len(validation) // SAMPLE_ROWS)])
-    if signature.featurizer:  # it marks the rows that no net gets with huge features
+    x = run_batched(signature.pooled, thinned(result.splits.validation.x, SAMPLE_ROWS))
+    if signature.featurizer:  # it gives huge features to the rows that fail the range check
         x = x[result.cascade.guard(x)]
     outputs = [*signature.classes, "don't know"][: signature.n_outputs] if signature.classes else ["value"]
     drawn = drawings(graphs, x, [*input_names(result), *outputs], image_shape(signature))
@@ -42,7 +42,14 @@ def networks(result: Result) -> dict[str, Any] | None:
 def drawings(
     graphs: dict[str, Graph], x: Tensor, names: list[str], shape: tuple[int, ...] | None
 ) -> dict[str, Any]:
-    """`graphs` are pruned, `x` is a sample of their inputs, and `names` are of the inputs and the outputs."""
+    """Return the values for the template.
+
+    Args:
+        graphs: The networks by name, without unused nodes.
+        x: A sample of their inputs, `[N, ...]`.
+        names: The names of the inputs, and then of the outputs.
+        shape: The channels, height and width of the input, or None for a vector.
+    """
     drawn = []
     for name, graph in graphs.items():
         strength = strengths(graph, x)
@@ -64,7 +71,7 @@ def drawings(
 
 
 def _pictured(signature: Signature) -> str:
-    """What a map of the inputs shows, where those have a height and a width."""
+    """Return the caption for the map of an input that has a height and a width."""
     if _is_spectrum(signature):
         return "The signal's spectrum, with time from left to right and the lowest band on top."
     shape = signature.pooled_shape
@@ -74,9 +81,7 @@ def _pictured(signature: Signature) -> str:
 
 
 def _is_spectrum(signature: Signature) -> bool:
-    return signature.featurizer is not None and [type(part) for part in signature.featurizer.parts] == [
-        Spectrum
-    ]
+    return signature.featurizer is not None and signature.featurizer.frames is not None
 
 
 def _activations(graph: Graph) -> Counter[str]:
@@ -84,11 +89,12 @@ def _activations(graph: Graph) -> Counter[str]:
 
 
 def image_shape(signature: Signature) -> tuple[int, ...] | None:
-    """Channels, height and width, as the small networks see them."""
+    """Return the channels, height and width that the evolved networks see, or None for a vector."""
     return signature.pooled_shape if len(signature.pooled_shape) == 3 else None
 
 
 def input_names(result: Result) -> list[str]:
+    """Return a name for each input of the evolved networks."""
     signature = result.cascade.signature
     if shape := image_shape(signature):
         down, across = ("band", "frame") if _is_spectrum(signature) else ("row", "col")
@@ -105,7 +111,7 @@ def input_names(result: Result) -> list[str]:
 
 
 def most_read(result: Result) -> np.ndarray:
-    """The inputs that a net reads, those with the most edges first."""
+    """Return the indices of the inputs that any network reads, those with the most edges first."""
     n_inputs = result.cascade.signature.n_inputs
     edges = np.zeros(n_inputs)
     for _, model in result.cascade.members:
@@ -116,9 +122,10 @@ def most_read(result: Result) -> np.ndarray:
 
 @torch.no_grad()
 def strengths(graph: Graph, x: Tensor) -> np.ndarray:
-    """`[edges]`: the size of each weight times its source's standard deviation over the rows `x`.
+    """Return `[edges]` strengths: each absolute weight, times the standard deviation of its source.
 
-    Weights alone would mislead, as they take in the units of their inputs.
+    The deviation is taken over the rows `x`. Weights alone would mislead, as they depend on the units of the
+    inputs.
     """
     x = x.flatten(1).cpu()
     nodes = SparseNet(replace(graph, n_outputs=len(graph.bias)))(x)
@@ -129,9 +136,14 @@ def strengths(graph: Graph, x: Tensor) -> np.ndarray:
 def input_map(
     graph: Graph, strength: np.ndarray, shape: tuple[int, ...] | None, names: list[str]
 ) -> dict[str, Any]:
-    """A picture of an image's pixels. For a vector, its strongest inputs and, if long, a picture too."""
+    """Return what the page shows of the inputs that a network reads.
+
+    An image gets a heat map of its pixels. A vector gets bars for its strongest inputs and, if it is long, a
+    heat map too.
+    """
     n = graph.n_inputs
-    carried, read = np.bincount(graph.source, strength, n)[:n], np.isin(np.arange(n), graph.source)
+    carried = np.bincount(graph.source, strength, n)[:n]
+    read = np.isin(np.arange(n), graph.source)
     shares = carried / (carried.sum() or 1)
     if shape:
         picture = heat_map(shares.reshape(shape).sum(0), read.reshape(shape).max(0))

@@ -1,30 +1,32 @@
-"""The saving: against what the budget bounds, beside the rivals, and stage by stage."""
+"""The page's parts on the saving: its trade-off against error, and the flow of rows through the stages."""
 
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
+from neuroevo.report.outcomes import workload_of
 from neuroevo.report.page.charts import INK, MUTED, chart, colour
-from neuroevo.report.reading import Figures, budget_of, has_copies, served, stages_and_fallback
+from neuroevo.report.reading import Figures, budget_of, has_compressed_stages, served, stages_and_fallback
 from neuroevo.report.result import Result
 
 REACH = 4  # the chart ends at this many budgets, or loose thresholds would squeeze the rest into a corner
 
 
 def trade_off(result: Result) -> dict[str, Any] | None:
+    """Return the chart of saving against error for the cascade, its other thresholds and the rivals."""
     report = result.report
     test, curve = report["test"], report["curve"] or []
     rivals = [rival for rival in report["rivals"] or [] if rival["certified"] or rival["alone"]]
     if not test["fallback"] or not (test["stages"] or rivals):
         return None
-    budget, by_macs = budget_of(report), not has_copies(report)
+    budget = budget_of(report)
+    by_macs = not has_compressed_stages(report)
     limit = 1.05 * max(REACH * budget.limit, test[budget.key])
     beyond = [rival for rival in rivals if rival[budget.key] > limit]
     rivals = [rival for rival in rivals if rival not in beyond]
-    families = {
-        name: colour(index) for index, name in enumerate(dict.fromkeys(r["family"] for r in rivals), 1)
-    }
+    names = dict.fromkeys(rival["family"] for rival in rivals)
+    families = {name: colour(index) for index, name in enumerate(names, 1)}
     visible = [test, *rivals, *(point for point in curve if point[budget.key] <= limit)]
 
     def coordinates(*points: Figures) -> tuple[list[float], list[float]]:
@@ -48,9 +50,8 @@ def trade_off(result: Result) -> dict[str, Any] | None:
             axes.plot(*coordinates(test), "o", color=colour(0), ms=16, mec="white", mew=2)
         unit = "percent" if budget.is_disagreement else "points"
         axes.set_xlabel(f"{budget.name.capitalize()} on the test rows, in {unit}")
-        axes.set_ylabel(
-            "Times fewer MACs" if by_macs else f"Times faster at batch {served(report)['batch_size']}"
-        )
+        batch_size = served(report)["batch_size"]
+        axes.set_ylabel("Times fewer MACs" if by_macs else f"Times faster at batch {batch_size}")
 
     return {
         "chart": chart(f"Saving against {budget.name}", draw, height=320),
@@ -61,11 +62,14 @@ def trade_off(result: Result) -> dict[str, Any] | None:
 
 
 def _speedup(report: Figures, point: Figures) -> float:
-    """The cascade and the rivals were timed. The curve is modelled, and scaled to meet the cascade."""
+    """Return the speed-up over the fallback of the cascade, of a rival, or of a point of the curve.
+
+    The curve was not timed. Its modelled times are scaled so that its chosen point matches the cascade.
+    """
     timing = served(report)
     seconds = timing["rival_seconds"][point["name"]] if "name" in point else timing["cascade_seconds"]
     if "chosen" in point:
-        chosen = next(one for one in report["curve"] if one["chosen"])
+        chosen = next(other for other in report["curve"] if other["chosen"])
         seconds *= point["modelled_seconds"] / chosen["modelled_seconds"]
     return timing["fallback_seconds"] / seconds
 
@@ -79,15 +83,10 @@ def _ratio_axis(axes: Axes, ratios: list[float]) -> None:
 
 
 def stages(result: Result) -> dict[str, Any] | None:
-    """A step's `spent` is its share of all the cascade's MACs."""
-    test, outcomes = result.report["test"], result.outcomes
-    if not test["fallback"]:
+    """Return the figures of each stage and the fallback, with `spent`: its share of the cascade's MACs."""
+    if not result.report["test"]["fallback"]:
         return None
-    steps, fell_back = stages_and_fallback(result.report), outcomes["stage"] == len(test["stages"])
-    # A row far outside the training range goes straight to the fallback.
-    entered = outcomes["stage"][outcomes["macs"] > steps[-1]["macs"] * fell_back]
-    reached = [*((entered >= number).sum() for number in range(len(steps) - 1)), fell_back.sum()]
-    total = outcomes["macs"].sum()
-    return {
-        "steps": [{**step, "spent": step["macs"] * n / total} for step, n in zip(steps, reached, strict=True)]
-    }
+    steps = stages_and_fallback(result.report)
+    rows = workload_of(result.cascade, result.splits, result.outcomes)
+    spent = rows.reaching(result.cascade) * [step["macs"] for step in steps] / rows.macs.mean()
+    return {"steps": [{**step, "spent": share} for step, share in zip(steps, spent, strict=True)]}

@@ -1,23 +1,30 @@
-"""In ONNX, whether a stage may answer a row: the guard, the margin and the threshold."""
+"""The ONNX operators that decide whether a stage may answer a row: range check, margin and threshold.
+
+Results are floats, in which 0 means "passes". Booleans are avoided, because onnxruntime is slow on them.
+"""
 
 import math
 
 import numpy as np
 
+from neuroevo.backends.c_text import LARGEST
 from neuroevo.backends.onnx_builder import Builder
-from neuroevo.backends.onnx_operations import LARGEST
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import StageSpec
 
-MANY_VALUES = 256  # from this size of input on, passes over it take longer than starting operators
+MANY_VALUES = 256  # from this row size on, reading the values takes longer than starting more operators
 
 
 def veto(op: Builder, x: str, guard: Guard, n_values: int) -> str:
-    """`[N, 1]`: 0 inside the guard, and outside it NaN, as the root of a negative number."""
+    """Return `[N, 1]`: 0 for the rows of `[N, n_values]` that pass the range check, and NaN for the others.
+
+    The NaN is the square root of a negative number. Added to a stage's outputs, it stops the stage from
+    answering.
+    """
     low, high = guard.low.cpu().numpy(), guard.high.cpu().numpy()
     if len(low) == 1 and n_values >= MANY_VALUES and max(-low[0], high[0]) < LARGEST / 2 / n_values:
-        # These three passes write nothing. A runtime's extremes may skip NaN, which the sum keeps.
+        # Reductions make no large tensor. A runtime's Min and Max may skip NaN, so the sum is added too.
         least, most, total = (op(f"Reduce{kind}", x, [1]) for kind in ("Min", "Max", "Sum"))
         x = op("Add", op("Concat", least, most, axis=1), op("Sub", total, total))
     nearest = op("Min", op("Max", x, low), high) if len(low) > 1 else op("Clip", x, low[0], high[0])
@@ -26,12 +33,15 @@ def veto(op: Builder, x: str, guard: Guard, n_values: int) -> str:
 
 
 def scores_and_margin(op: Builder, outputs: str, n_outputs: int, n_classes: int) -> tuple[str, str]:
-    """The scores without "don't know", and the `[N, 1]` margins."""
+    """Return the `[N, classes]` scores without the "don't know" output, and `[N, 1]` margins.
+
+    The margin is NaN for a regression, and for a row whose outputs are not finite.
+    """
     if not n_classes:
         return outputs, op("Add", outputs, math.nan)
     scores, *unknown = op.split(outputs, [n_classes, 1]) if n_outputs > n_classes else [outputs]
     top, _ = op.several(2, "TopK", scores, [2])
-    if unknown:  # a rival, but never the best
+    if unknown:  # "don't know" can be the runner-up, but never the best class
         best, second = op.split(top, [1, 1])
         top = op("Concat", best, op("Max", second, *unknown), axis=1)
     # A runtime's TopK may skip NaN.
@@ -39,7 +49,7 @@ def scores_and_margin(op: Builder, outputs: str, n_outputs: int, n_classes: int)
 
 
 def doubt(op: Builder, spec: StageSpec, outputs: str, margin: str, signature: Signature) -> str:
-    """`[N, 1]`: zero where the stage answers."""
+    """Return `[N, 1]`: 0 for the rows that the stage answers, and anything else for those that it defers."""
     if not signature.classes:
         return nan_unless_finite(op, outputs, 1)
     short = _shortfall(op, margin, spec.threshold)
@@ -50,12 +60,12 @@ def doubt(op: Builder, spec: StageSpec, outputs: str, margin: str, signature: Si
 
 
 def _shortfall(op: Builder, value: str, least: float) -> str:
-    """Zero only where `value` is finite and at least `least`."""
+    """Return 0 where `value` is finite and at least `least`, and something else elsewhere."""
     if least > LARGEST:
         return op("Add", value, math.nan)
     return op("Sub", op("Clip", value, max(float(least), -LARGEST), LARGEST), value)
 
 
 def nan_unless_finite(op: Builder, matrix: str, width: int) -> str:
-    """`[N, 1]`: 0 for a finite row, since only a finite number times 0 is 0."""
+    """Return `[N, 1]`: 0 for a finite row and NaN otherwise, by multiplying the row with zeros."""
     return op("MatMul", matrix, np.zeros((width, 1)))

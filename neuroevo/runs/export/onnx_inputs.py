@@ -1,4 +1,4 @@
-"""A cascade's inputs in ONNX: one for each tensor of its batches."""
+"""The inputs of an exported cascade: one ONNX input for each tensor of a batch."""
 
 import numpy as np
 import torch
@@ -9,15 +9,16 @@ from neuroevo.core.batches import ONLY, Batch
 from neuroevo.data.layout import Field, Layout
 from neuroevo.data.log import values_in
 
-ROWS = 2  # of an example; the exporter takes a size of 1 for a constant
+ROWS = 2  # the rows of an example batch; with one row, the exporter would fix the batch size
 
 
 def layout_for(signature: Signature) -> Layout:
+    """Return the layout of the model's batches, also if they are one plain float32 tensor."""
     return signature.layout or Layout("tensor", (Field(ONLY, "float32", signature.shape),))
 
 
 def declared(signature: Signature) -> list[ValueInfoProto]:
-    """Each ragged axis has a name of its own, as nothing says that two of them are equally long."""
+    """Return the declarations of the inputs. Ragged axes get separate names, as they may differ in size."""
     return [
         helper.make_tensor_value_info(
             name,
@@ -29,7 +30,7 @@ def declared(signature: Signature) -> list[ValueInfoProto]:
 
 
 def example_for(signature: Signature, device: torch.device) -> Batch:
-    """A batch to trace. Ragged rows are about as long as the log's, a length that the models must take."""
+    """Return a batch to trace. Ragged rows get about the log's mean length, which the models accept."""
     layout = layout_for(signature)
 
     def of_length(length: int) -> Batch:

@@ -1,4 +1,4 @@
-"""In ONNX, what `Featurizer.for_stages` does: a stage's model gets only widths that it was checked on."""
+"""`Featurizer.for_stages` in ONNX: a stage's model gets only the widths on which it was checked."""
 
 from collections.abc import Mapping
 

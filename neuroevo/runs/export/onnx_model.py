@@ -1,7 +1,8 @@
-"""The whole cascade as one ONNX model.
+"""Exporting a whole cascade as one ONNX model.
 
-Each later model stands inside an `If` of the one before. It gets only the deferred rows, and a batch with
-none of them never enters it. A small batch's time goes mostly into starting operators, so they are few.
+Each later model is placed inside an `If` that follows the model before it. It gets only the deferred rows,
+and does not run if there are none. For a small batch, most of the time goes into starting operators, so the
+graph uses few of them.
 """
 
 import json
@@ -15,7 +16,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 from torch import nn
 
-from neuroevo.backends.onnx_builder import IR_VERSION, OPSET, Builder
+from neuroevo.backends.onnx_builder import Builder, model_of
 from neuroevo.backends.onnx_modules import exported_module, run_module
 from neuroevo.backends.onnx_networks import pooled, run_graphs
 from neuroevo.backends.onnx_operations import run_formula
@@ -34,78 +35,77 @@ from neuroevo.runtimes.onnx.tracing import MAX_BYTES
 
 PRODUCER = "neuroevo"
 FLOAT, DOUBLE, INTEGER = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT64
-Take = Callable[[str], str]  # from a value to its chosen rows
+Take = Callable[[str], str]  # selects the deferred rows of a value
 
 
 class Arriving(NamedTuple):
-    """What the rows that reach a stage bring along."""
+    """The ONNX values for the rows that reach a stage."""
 
-    raw: dict[str, str]  # the inputs by name, flat unless they have a layout; none if only graphs follow
-    features: str  # flat; a plain input itself, without pooling
-    veto: str  # the guard's verdict, which is added to the outputs
-    known: dict[int, str]  # the outputs of the members that have run
-    state: dict[str, str]  # the hidden state that the last model to have one handed on
+    raw: dict[str, str]  # the inputs by name, flattened unless they have a layout; empty if none is needed
+    features: str  # [N, inputs]: what the evolved networks read
+    veto: str  # [N, 1]: NaN for the rows that fail the range check, and otherwise 0
+    known: dict[int, str]  # the outputs of the models that have already run, by their index
+    state: dict[str, str]  # the hidden state from the last early exit, by name
 
 
 def to_onnx(cascade: Cascade) -> ModelProto:
-    """A model from float32 `x` `[N, *shape]`, or the tensors of a layout, to the fields of `predict`.
+    """Return an ONNX model that does what `cascade.predict` does.
 
-    They are `label`, `stage`, `margin` and `scores`; in regression, `value` and `stage`.
+    Its input is a float32 `x` of shape `[N, *shape]`, or the tensors of the signature's layout. Its outputs
+    are `label`, `stage`, `margin` and `scores` or, for a regression, `value` and `stage`.
     """
     if cascade.is_outdated():
         raise InputError("The fallback has changed since this cascade was certified. Recalibrate it first.")
-    router, signature = _Router(cascade), cascade.signature
+    router = _Router(cascade)
     graph = router.graph()
-    opsets = {"": OPSET} | {one.domain: one.version for part in router.exported for one in part.opset_import}
-    functions = {(one.domain, one.name): one for part in router.exported for one in part.functions}
-    model = helper.make_model(
-        graph,
-        ir_version=IR_VERSION,
-        opset_imports=[helper.make_opsetid(domain, number) for domain, number in opsets.items()],
-        functions=list(functions.values()),
-        producer_name=PRODUCER,
-        producer_version=version("neuroevo"),
-    )
+    model = model_of(graph, router.exported, producer_name=PRODUCER, producer_version=version("neuroevo"))
+    encoding = cascade.signature.encoding
     names = {
         "classes": cascade.classes,
         "stages": [stage.name for stage in cascade.stages],
-        "features": signature.encoding.features if signature.encoding else (),
+        "features": encoding.features if encoding else (),
     }
     helper.set_model_props(model, {key: json.dumps(value) for key, value in names.items() if value})
     return model
 
 
 class _Router:
-    """A row's result is its scores, its margin and its stage, in one matrix that is merged in one step.
+    """Builds the graph that routes rows through the stages and the fallback.
 
-    The stage is one more than the fallback's where no model answers.
+    The results are one `[N, width + 2]` matrix of the scores, the margin and the stage, so that one operator
+    can merge those of a later stage into it. For a row that no model answers, the stage is one more than the
+    fallback's.
     """
 
     def __init__(self, cascade: Cascade) -> None:
-        self.cascade, self.signature, self.n_classes = cascade, cascade.signature, len(cascade.classes)
-        self.width, self.last = max(self.n_classes, 1), len(cascade.stages)
-        self.exported: list[ModelProto] = []  # the modules that PyTorch's exporter has given
+        self.cascade = cascade
+        self.signature = cascade.signature
+        self.n_classes = len(cascade.classes)
+        self.width = max(self.n_classes, 1)
+        self.last = len(cascade.stages)  # the stage number of the fallback
+        self.exported: list[ModelProto] = []  # the modules that have been exported so far
         self.example = example_for(self.signature, cascade.guard.low.device)
-        # The raw rows go along for as long as a model may still read them.
+        # The raw inputs are passed from stage to stage only if some model reads them.
         self.keeps_raw = cascade.fallback is not None or any(map(is_external, cascade.modules()))
 
     def graph(self) -> GraphProto:
-        op, inputs = Builder(), declared(self.signature)
+        """Build and return the whole graph."""
+        op = Builder()
+        inputs = declared(self.signature)
         # An empty batch enters no model, as TopK on zero rows kills the process in onnxruntime 1.30.
         some, none = op.branch(), op.branch()
         nothing = none.constant(np.zeros((0, self.width + 2)))
-        results = self._if_any(
-            op, inputs[0].name, (some, self._from_start(some)), (none, none("Identity", nothing))
-        )
+        branches = (some, self._from_start(some)), (none, none("Identity", nothing))
+        results = self._if_any(op, inputs[0].name, *branches)
         outputs = []
         for name, (value, kind, shape) in self._fields(op, results).items():
-            if any(one.name == name for one in inputs):
+            if any(declaration.name == name for declaration in inputs):
                 raise InputError(f"An input is called {name!r}, like an output of the ONNX file. Rename it.")
-            op.nodes.append(helper.make_node("Identity", [value], [name]))
-            outputs.append(helper.make_tensor_value_info(name, kind, ["N", *shape]))
+            outputs.append(op.output(name, value, shape, kind))
         return op.graph("cascade", inputs, outputs)
 
     def _from_start(self, op: Builder) -> str:
+        """Add the features, the range check and all the models, and return the results."""
         signature = self.signature
         raw = {field.name: field.name for field in layout_for(signature).fields}
         if not signature.layout:
@@ -119,12 +119,12 @@ class _Router:
         raw = raw if self.keeps_raw else {}
         if not self.cascade.stages:
             return self._from_fallback(op, raw, guarded, op.filled(np.full(self.width + 1, np.nan), guarded))
-        # The guard only vetoes answers. Taking out the rare rows outside it would copy the rest.
+        # The stages also run on the rare rows that fail the check, as removing those would copy the rest.
         outside = veto(op, guarded, self.cascade.guard, math.prod(signature.guarded_shape))
         return self._from_stage(op, 0, Arriving(raw, features, outside, {}, {}))
 
     def _fields(self, op: Builder, results: str) -> dict[str, tuple[str, int, list[int]]]:
-        """Each output's value, its type and its shape for one row."""
+        """Return each output by name: its value, its type, and its shape for one row."""
         code = op("Cast", op("Gather", results, self.width + 1, axis=1), to=INTEGER)
         stage, unanswered = op("Min", code, self.last), op("Greater", code, self.last)
         if not self.n_classes:
@@ -142,16 +142,16 @@ class _Router:
         }
 
     def _from_stage(self, op: Builder, number: int, rows: Arriving) -> str:
-        stages, known, state = self.cascade.stages, dict(rows.known), rows.state
+        """Add this stage and everything after it, and return the results for `rows`."""
+        stages = self.cascade.stages
+        known, state = dict(rows.known), rows.state
         if group := stages[number].group:
             first = sum(len(stage.group.names) for stage in stages[:number] if stage.group)
             found, state = self._group(op, group, rows)
             known |= enumerate(found, first)
         spec = stages[number].plan
-        outputs = run_formula(
-            op, spec.combination.formula, [known[model] for model in spec.combination.reads]
-        )
-        outputs = op("Add", outputs, rows.veto)
+        variables = [known[model] for model in spec.combination.reads]
+        outputs = op("Add", run_formula(op, spec.combination.formula, variables), rows.veto)
         scores, margin = scores_and_margin(op, outputs, self.signature.n_outputs, self.n_classes)
         seen = op("Concat", scores, margin, axis=1)
 
@@ -165,19 +165,20 @@ class _Router:
             later = [model for stage in stages[number + 1 :] if stage.group for model in stage.group.others]
             resumed = any(model.reads_state for model in later)
             handed = {name: take(value) for name, value in state.items() if resumed}
-            return self._from_stage(
-                op, number + 1, Arriving(raw, take(rows.features), take(rows.veto), kept, handed)
-            )
+            deferred = Arriving(raw, take(rows.features), take(rows.veto), kept, handed)
+            return self._from_stage(op, number + 1, deferred)
 
         unsure = doubt(op, spec, outputs, margin, self.signature)
-        return self._routed(op, unsure, _stamped(op, seen, number), onward)
+        return self._routed(op, unsure, _with_stage(op, seen, number), onward)
 
     def _group(self, op: Builder, group: ModelGroup, rows: Arriving) -> tuple[list[str], dict[str, str]]:
-        """Each member's `[N, outputs]`, and the hidden state after them."""
-        signature, members, outputs, state = self.signature, group.members, [], rows.state
-        if graphs := [member.model for member in members if member.is_graph]:
+        """Add the models of a group. Return the `[N, outputs]` of each, and the latest hidden state."""
+        signature = self.signature
+        state = rows.state
+        outputs = []
+        if graphs := [member.model for member in group.members if member.is_graph]:
             outputs = op.split(run_graphs(op, graphs, rows.features), [signature.n_outputs] * len(graphs))
-        for place, member in enumerate(members):
+        for place, member in enumerate(group.members):
             if member.is_graph:
                 continue
             if is_external(member.model):
@@ -185,7 +186,7 @@ class _Router:
                 scores, handed = self._module(op, member.model, values, member.name)
             else:
                 scores, handed = self._module(op, member.model, {ONLY: rows.features}, member.name, raw=False)
-            if signature.n_outputs > self.width:  # as in `ModelGroup`
+            if signature.n_outputs > self.width:  # "don't know" gets the lowest score, as in `ModelGroup`
                 scores = op("Concat", scores, op("ReduceMin", scores, [1]), axis=1)
             outputs.insert(place, scores)
             state = handed or state
@@ -199,7 +200,10 @@ class _Router:
         name: str | None = None,
         raw: bool = True,
     ) -> tuple[str, dict[str, str]]:
-        """Its float32 output, and any hidden state. Unless the `values` are `raw`, they are the features."""
+        """Export a module into the graph, and return its float32 output and its hidden state.
+
+        The `values` are its inputs: the raw inputs if `raw`, and otherwise the features.
+        """
         signature, example = self.signature, self.example
         layout = signature.layout if raw else None
         if not raw:
@@ -210,15 +214,16 @@ class _Router:
         if layout and layout.is_ragged and isinstance(module, Frozen):
             check_trace(self.exported[-1], module, example, layout)
         if sum(model.ByteSize() for model in self.exported) > MAX_BYTES:
-            raise InputError(
-                "Together, the models pass 2 GB, the limit of one ONNX file. Use neuroevo predict."
-            )
+            raise InputError("Together, the models exceed ONNX's limit of 2 GB. Use neuroevo predict.")
         (_, output), *rest = run_module(op, self.exported[-1], values).items()
         return op("Cast", output, to=FLOAT), {key: value for key, value in rest if key.startswith(STATE)}
 
     def _from_fallback(self, op: Builder, raw: dict[str, str], guarded: str, seen: str) -> str:
-        """`seen`, the scores and margins so far, stands for the rows that the fallback does not get."""
-        unanswered, signature = _stamped(op, seen, self.last + 1), self.signature
+        """Add the fallback, which runs on the rows whose `guarded` values are finite.
+
+        The other rows get no answer, and keep `seen`: the scores and the margin from the last stage.
+        """
+        unanswered = _with_stage(op, seen, self.last + 1)
         if (fallback := self.cascade.fallback) is None:
             return unanswered
 
@@ -228,30 +233,28 @@ class _Router:
             stage = op("Where", broken, self.last + 1.0, float(self.last))
             return op("Concat", *scores_and_margin(op, outputs, self.width, self.n_classes), stage, axis=1)
 
-        finite = op("Equal", nan_unless_finite(op, guarded, math.prod(signature.guarded_shape)), 0.0)
+        finite = op("Equal", nan_unless_finite(op, guarded, math.prod(self.signature.guarded_shape)), 0.0)
         return self._routed(op, finite, unanswered, onward)
 
     def _routed(self, op: Builder, chosen: str, results: str, onward: Callable[[Builder, Take], str]) -> str:
-        """`results`, with those of `onward` in the rows where `chosen`, `[N, 1]`, is not zero."""
-        found, some, none = op("NonZero", chosen), op.branch(), op.branch()
+        """Run `onward` on the rows where `[N, 1]` `chosen` is not 0, and replace their `results`."""
+        found = op("NonZero", chosen)
+        some, none = op.branch(), op.branch()
         positions = some("Gather", found, 0, axis=0)
         later = onward(some, cache(lambda value: some("Gather", value, positions, axis=0)))
         merged = some("ScatterND", results, some("Unsqueeze", positions, [1]), later)
         return self._if_any(op, found, (some, merged), (none, none("Identity", results)))
 
     def _if_any(self, op: Builder, value: str, some: tuple[Builder, str], none: tuple[Builder, str]) -> str:
-        """The results of the branch `some`, or of `none` if `value` is empty."""
-        return op(
-            "If",
-            op("Cast", op("Size", value), to=TensorProto.BOOL),
-            then_branch=self._branch(*some),
-            else_branch=self._branch(*none),
-        )
+        """Return the results of the branch `some`, or those of `none` if `value` has no elements."""
+        has_elements = op("Cast", op("Size", value), to=TensorProto.BOOL)
+        return op("If", has_elements, then_branch=self._branch(*some), else_branch=self._branch(*none))
 
     def _branch(self, op: Builder, results: str) -> GraphProto:
         output = helper.make_tensor_value_info(results, FLOAT, [None, self.width + 2])
         return op.graph(f"branch_{results}", [], [output])
 
 
-def _stamped(op: Builder, matrix: str, stage: int) -> str:
+def _with_stage(op: Builder, matrix: str, stage: int) -> str:
+    """Append a column that holds the number of the stage."""
     return op("Pad", matrix, [0, 0, 0, 1], float(stage))

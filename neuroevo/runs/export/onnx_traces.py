@@ -1,7 +1,7 @@
-"""Checking that a user's model, as an export has traced it, is right at other lengths too.
+"""Checking that the ONNX trace of a user's model is also right at other input lengths.
 
-A run keeps no rows, so the inputs are made up. They are tried on each side of the bounds that the exporter
-found in the model's code.
+A run need not keep any rows, so the inputs are synthetic. Their lengths lie on both sides of each bound that
+the exporter found in the model's code.
 """
 
 from collections.abc import Callable
@@ -19,9 +19,9 @@ from neuroevo.runtimes.onnx.fidelity import differing_shape, longest_axis
 from neuroevo.runtimes.onnx.graph import OnnxGraph
 from neuroevo.runtimes.onnx.tracing import size_bounds
 
-LONGEST = 4096  # of a bound that is tried
-TOKENS = 8  # made-up tokens are below it
-LEEWAY = 3  # times the error that is allowed at the traced length
+LONGEST = 4096  # larger bounds are not tried
+TOKENS = 8  # synthetic token ids are smaller than this
+LEEWAY = 3  # other lengths may have this many times the error that the traced length may have
 
 
 @torch.no_grad()
@@ -36,9 +36,10 @@ def check_trace(trace: ModelProto, model: nn.Module, example: Batch, layout: Lay
             varied.append(field)
     if scores is None:
         return
-    run, spread = _runner(trace, scores), scores.std().item()
+    run = _runner(trace, scores)
+    spread = scores.std().item()
     if differing_shape(run, model, [_made_up(layout, traced, varied)], spread):
-        return  # it rounds too coarsely, so other lengths could show nothing
+        return  # the trace is inexact even at its own length, so other lengths would prove nothing
     bounds = [bound for bound in size_bounds(trace) if bound <= LONGEST]
     lengths = {traced + 1, *(length for bound in bounds for length in (bound - 1, bound + 1, 2 * bound))}
     batches = (_made_up(layout, length, varied) for length in sorted(lengths))
@@ -51,8 +52,9 @@ def check_trace(trace: ModelProto, model: nn.Module, example: Batch, layout: Lay
 
 
 def _made_up(layout: Layout, length: int, varied: list[Field]) -> Batch:
-    """Two rows of this `length`. Their tensors hold ones, unless they are among the `varied`."""
-    generator, tensors = torch.Generator().manual_seed(0), {}
+    """Return a batch of two rows of this `length`. The `varied` tensors are random, and the others 1."""
+    generator = torch.Generator().manual_seed(0)
+    tensors = {}
     for field in layout.fields:
         shape = (2, *(size or length for size in field.shape))
         if field not in varied:
@@ -69,7 +71,7 @@ def _made_up(layout: Layout, length: int, varied: list[Field]) -> Batch:
 
 
 def _runner(trace: ModelProto, like: Tensor) -> Callable[[Batch], Tensor]:
-    """It gives NaN where onnxruntime fails."""
+    """Return a function that runs `trace` on a batch. If that fails, it gives NaN in the shape of `like`."""
     graph = OnnxGraph(trace)
     prefix = graph.output.partition(SEPARATOR)[0]
     values_of = graph.evaluator([graph.output])

@@ -1,4 +1,4 @@
-"""A policy as one net from raw observations to actions, which exports like any other."""
+"""Turning a policy into one network from raw observations to actions, which can then be exported."""
 
 import numpy as np
 
@@ -10,16 +10,18 @@ from neuroevo.nets.graph import Graph
 
 
 def whole_graph(policy: Policy) -> tuple[Graph, str]:
-    """And what its outputs mean.
+    """Return a graph that includes the policy's scaling, and a phrase for what its outputs mean.
 
-    The scaling gets nodes of its own. Folded into the weights, it would change what a delayed edge reads
-    in the first step. The centre is subtracted before the division, as float32 would otherwise lose the
-    small changes of a large value.
+    The scaling gets nodes of its own. Folded into the weights, it would change what a delayed edge reads in
+    the first step. The centre is subtracted before the division, as float32 would otherwise lose the small
+    changes of a large value.
     """
-    graph, actions, (centre, scale) = policy.net.graph, policy.actions, policy.scaling
+    graph, actions = policy.net.graph, policy.actions
+    centre, scale = policy.scaling
     n_inputs, n_outputs = graph.n_inputs, graph.n_outputs
     if isinstance(actions, BoxCodec) and actions.only_squashes:
-        squash, middle, reach, meaning = "tanh", actions.middle, actions.reach, "the action"
+        squash, middle, reach = "tanh", actions.middle, actions.reach
+        meaning = "the action"
     elif isinstance(actions, DiscreteCodec):
         squash, middle, reach = "identity", np.zeros(n_outputs), np.ones(n_outputs)
         meaning = "a score for each action, of which the first largest is taken"
@@ -30,7 +32,8 @@ def whole_graph(policy: Policy) -> tuple[Graph, str]:
         )
     # The hidden nodes are all of the net's own nodes, its inputs included, then the squashing ones, and
     # then those that centre the inputs.
-    inputs, outputs, shift = np.arange(n_inputs), n_inputs + np.arange(n_outputs), n_inputs + n_outputs
+    inputs, outputs = np.arange(n_inputs), n_inputs + np.arange(n_outputs)
+    shift = n_inputs + n_outputs
     squashing = shift + len(graph.bias) + outputs
     centring = squashing[-1] + 1 + inputs
     whole = Graph.from_edges(

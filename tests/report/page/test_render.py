@@ -27,11 +27,11 @@ ALONE = {"comparison", "networks"}
     ("kind", "expected", "words"),
     [
         ("images", CASCADE, "Certified"),
-        ("uncertified", CASCADE, "nothing bounds the added error"),
+        ("uncertified", CASCADE, "no guarantee on the added error"),
         ("fallback only", {"flow", "classes"}, "the saved model is the fallback alone"),
         ("folds", ALONE | {"confusion", "classes"}, "2-fold cross-validation"),
         ("regression", ALONE | {"predicted"}, "RMSE"),
-        ("forecast", ALONE | {"predicted", "forecast"}, "operator probabilities"),
+        ("forecast", ALONE | {"predicted", "forecast"}, "how likely each operator was"),
     ],
 )
 def test_each_kind_of_run_gets_the_parts_that_apply(results, pages, kind, expected, words):
