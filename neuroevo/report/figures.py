@@ -25,12 +25,11 @@ from neuroevo.measure.scores import class_scores, share_interval, value_scores
 from neuroevo.measure.search_cost import SearchCost, payback
 from neuroevo.measure.workload import SHORT
 from neuroevo.report.outcomes import differing, scored_test, workload_of
+from neuroevo.report.reading import LABELS
 from neuroevo.runs.formats import FORMAT
 from neuroevo.runs.kinds import KINDS
 from neuroevo.runtimes.model import run_batched
 
-# The columns of the outcomes that hold the answers of simpler models.
-COMPARED = ("linear", "last_value", "combiner_best", "combiner_mean", "combiner_vote", "combiner_gp")
 CURVE_POINTS = 60
 NEED_LABELS = ("error", "error_interval", "correct", "wrong", "accuracy", "recall")
 
@@ -155,7 +154,7 @@ def _test_figures(cascade: Cascade, task: Task, outcomes: pd.DataFrame) -> dict[
         "cascade": own,
         "fallback": fallback,
         "stages": _stages(cascade, outcomes),
-        "compared": {column: scores(column) for column in COMPARED if column in outcomes},
+        "compared": {column: scores(column) for column in LABELS if column in outcomes},
     }
 
 
@@ -175,29 +174,26 @@ def _disagreement(cascade: Cascade, outcomes: pd.DataFrame) -> dict[str, Any]:
 def _stages(cascade: Cascade, outcomes: pd.DataFrame) -> list[dict[str, Any]]:
     """Describe each stage, and count what it did with the test rows."""
 
-    def tally(rows: pd.DataFrame, column: str, same: str, other: str) -> dict[str, int | None]:
-        if not cascade.classes or column not in rows:
+    def tally(number: int, column: str, same: str, other: str) -> dict[str, int | None]:
+        if not cascade.classes or column not in outcomes:
             return {same: None, other: None}
-        alike = int((rows["prediction"] == rows[column]).sum())
-        return {same: alike, other: len(rows) - alike}
+        alike = (outcomes["prediction"] == outcomes[column])[outcomes["stage"] == number]
+        return {same: int(alike.sum()), other: int((~alike).sum())}
 
-    stages = []
-    for number, stage in enumerate(cascade.stages):
-        here = outcomes[outcomes["stage"] == number]
-        stages.append(
-            {
-                "name": stage.name,
-                "kind": stage.kind,
-                "models": stage.model_names,
-                "formula": stage.formula,
-                "threshold": stage.threshold if np.isfinite(stage.threshold) else None,
-                "macs": stage.macs,
-                **tally(here, "target", "correct", "wrong"),
-                **tally(here, "fallback", "agreed", "differed"),
-                "deferred": int((outcomes["stage"] > number).sum()),
-            }
-        )
-    return stages
+    return [
+        {
+            "name": stage.name,
+            "kind": stage.kind,
+            "models": stage.model_names,
+            "formula": stage.formula,
+            "threshold": stage.threshold if np.isfinite(stage.threshold) else None,
+            "macs": stage.macs,
+            **tally(number, "target", "correct", "wrong"),
+            **tally(number, "fallback", "agreed", "differed"),
+            "deferred": int((outcomes["stage"] > number).sum()),
+        }
+        for number, stage in enumerate(cascade.stages)
+    ]
 
 
 def curve(assembly: Assembly, test: ScoredRows, batch_size: int) -> list[dict[str, Any]]:

@@ -10,6 +10,7 @@ from neuroevo.runs.formats import origin_by_name
 Figures = Mapping[str, Any]  # report.json, or a part of it
 
 SIMPLER = {"linear": "a linear model", "last_value": "repeating the last value"}
+# The columns of the outcomes that hold the answers of simpler models, each with the label that is shown.
 LABELS = {
     "linear": "linear model",
     "last_value": "last value",
@@ -49,6 +50,11 @@ def budget_of(report: Figures) -> BudgetTerms:
     if limit := guarantee.get("max_disagreement"):
         return BudgetTerms("disagreement", limit, ("agreed", "differed"))
     return BudgetTerms("added_error", guarantee["max_added_error"], ("correct", "wrong"))
+
+
+def bounds_disagreement(report: Figures) -> bool:
+    """Return whether the run has a fallback, and a budget on how often the cascade may differ from it."""
+    return bool(report["guarantee"]) and budget_of(report).is_disagreement
 
 
 def is_compressed(model: Figures) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from neuroevo.report.outcomes import differing
-from neuroevo.report.reading import budget_of
+from neuroevo.report.reading import bounds_disagreement
 from neuroevo.report.result import Result
 
 MAX_LISTED = 30  # the most classes in a table
@@ -27,14 +27,14 @@ def by_class(result: Result) -> dict[str, Any] | None:
     }
     table = pd.DataFrame(flags).groupby(target).mean().assign(rows=target.value_counts())
     # Under a budget of disagreement, the rare classes are among the fallback's answers, not the labels.
-    guarantee = None if _bounds_disagreement(result) else result.report["guarantee"]
+    guarantee = None if bounds_disagreement(result.report) else result.report["guarantee"]
     values = _listed(table, result.cascade.classes, worst_by=["error"], bars=["error", "other"])
     return values | {"has_fallback": other == "fallback", "rare": (guarantee or {}).get("rare_classes", ())}
 
 
 def disagreement(result: Result) -> dict[str, Any] | None:
     """Return the deferral and the disagreement for each class that the fallback answered."""
-    if not _bounds_disagreement(result):
+    if not bounds_disagreement(result.report):
         return None
     outcomes = result.outcomes
     classes = result.cascade.classes
@@ -58,10 +58,6 @@ def _listed(table: Any, classes: tuple[str, ...], worst_by: list[str], bars: lis
         "most_deferred": listed["deferred"].max(),
         "worst": listed[bars].max(axis=None),
     }
-
-
-def _bounds_disagreement(result: Result) -> bool:
-    return bool(result.report["guarantee"]) and budget_of(result.report).is_disagreement
 
 
 def confusion(result: Result) -> dict[str, Any] | None:

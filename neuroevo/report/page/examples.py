@@ -9,6 +9,7 @@ from neuroevo.data.log import collated
 from neuroevo.report.formats import NOTHING, number
 from neuroevo.report.page.charts import thumbnail
 from neuroevo.report.page.networks import input_names, most_read
+from neuroevo.report.reading import bounds_disagreement
 from neuroevo.report.result import Result
 
 IMAGES = 12  # the most images in a group
@@ -29,7 +30,7 @@ def examples(result: Result) -> dict[str, Any] | None:
     # A featuriser's numbers would mean nothing to a reader.
     listed = has_inputs and not pictured and not result.cascade.signature.featurizer
     columns = most_read(result)[:COLUMNS] if listed else np.arange(0)
-    if against_fallback := bool((result.report["guarantee"] or {}).get("max_disagreement")):
+    if against_fallback := bounds_disagreement(result.report):
         outcomes = outcomes.assign(target=outcomes["fallback"])
 
     def described(row: Any) -> dict[str, Any]:

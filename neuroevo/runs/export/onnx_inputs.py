@@ -1,20 +1,19 @@
 """The inputs of an exported cascade: one ONNX input for each tensor of a batch."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from onnx import ValueInfoProto, helper
 
 from neuroevo.cascade.signature import Signature
-from neuroevo.core.batches import ONLY, Batch
+from neuroevo.core.batches import Batch, mapped
 from neuroevo.data.layout import Field, Layout
 from neuroevo.data.log import values_in
+from neuroevo.serve.arrays import layout_for
 
 ROWS = 2  # the rows of an example batch; with one row, the exporter would fix the batch size
-
-
-def layout_for(signature: Signature) -> Layout:
-    """Return the layout of the model's batches, also if they are one plain float32 tensor."""
-    return signature.layout or Layout("tensor", (Field(ONLY, "float32", signature.shape),))
+TOKENS = 8  # synthetic token ids are smaller than this
 
 
 def declared(signature: Signature) -> list[ValueInfoProto]:
@@ -32,16 +31,26 @@ def declared(signature: Signature) -> list[ValueInfoProto]:
 def example_for(signature: Signature, device: torch.device) -> Batch:
     """Return a batch to trace. Ragged rows get about the log's mean length, which the models accept."""
     layout = layout_for(signature)
+    batch = synthetic(layout, 1)
+    if free := max(field.shape.count(None) for field in layout.fields):
+        batch = synthetic(layout, max(round((signature.shape[0] / values_in(batch)) ** (1 / free)), ROWS + 1))
+    return mapped(batch, lambda tensor: tensor.to(device))
 
-    def of_length(length: int) -> Batch:
-        tensors = {
-            name: torch.ones(
-                ROWS, *(size or length for size in shape), dtype=getattr(torch, dtype), device=device
-            )
-            for name, dtype, shape in layout.fields
-        }
-        return layout.packed(tensors)
 
-    if not (free := max(field.shape.count(None) for field in layout.fields)):
-        return of_length(1)
-    return of_length(max(round((signature.shape[0] / values_in(of_length(1))) ** (1 / free)), ROWS + 1))
+def synthetic(layout: Layout, length: int, varied: Sequence[Field] = ()) -> Batch:
+    """Return a batch of `ROWS` rows of this `length`. The `varied` tensors are random, and the others 1."""
+    generator = torch.Generator().manual_seed(0)
+    tensors = {}
+    for field in layout.fields:
+        shape = (ROWS, *(size or length for size in field.shape))
+        if field not in varied:
+            values = torch.ones(shape)
+        elif field.is_float:
+            values = torch.rand(shape, generator=generator)
+        elif field.shape:
+            values = torch.randint(1, TOKENS, shape, generator=generator)
+            values[:, values.shape[1] // 2 :] = values[:, -1:]  # so that the end is unlike the beginning
+        else:
+            values = torch.full(shape, length)
+        tensors[field.name] = values.to(getattr(torch, field.dtype))
+    return layout.packed(tensors)

@@ -26,12 +26,13 @@ from neuroevo.cascade.module import Cascade
 from neuroevo.core.batches import ONLY
 from neuroevo.core.errors import InputError
 from neuroevo.runs.export.onnx_checks import doubt, nan_unless_finite, scores_and_margin, veto
-from neuroevo.runs.export.onnx_inputs import ROWS, declared, example_for, layout_for
+from neuroevo.runs.export.onnx_inputs import ROWS, declared, example_for
 from neuroevo.runs.export.onnx_lengths import for_stages
 from neuroevo.runs.export.onnx_traces import check_trace
 from neuroevo.runtimes.model import is_external
 from neuroevo.runtimes.onnx.model import STATE
 from neuroevo.runtimes.onnx.tracing import MAX_BYTES
+from neuroevo.serve.arrays import layout_for
 
 PRODUCER = "neuroevo"
 FLOAT, DOUBLE, INTEGER = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT64

@@ -15,12 +15,12 @@ from neuroevo.core.batches import Batch, tensors_of
 from neuroevo.core.errors import InputError
 from neuroevo.core.failures import tolerating_errors
 from neuroevo.data.layout import Field, Layout
+from neuroevo.runs.export.onnx_inputs import synthetic
 from neuroevo.runtimes.onnx.fidelity import differing_shape, longest_axis
 from neuroevo.runtimes.onnx.graph import OnnxGraph
 from neuroevo.runtimes.onnx.tracing import size_bounds
 
 LONGEST = 4096  # larger bounds are not tried
-TOKENS = 8  # synthetic token ids are smaller than this
 LEEWAY = 3  # other lengths may have this many times the error that the traced length may have
 
 
@@ -32,42 +32,23 @@ def check_trace(trace: ModelProto, model: nn.Module, example: Batch, layout: Lay
     scores = None
     for field in layout.fields:  # the model may refuse anything but ones in some of its tensors
         with tolerating_errors():
-            scores = model(_made_up(layout, traced, [*varied, field]))
+            scores = model(synthetic(layout, traced, [*varied, field]))
             varied.append(field)
     if scores is None:
         return
     run = _runner(trace, scores)
     spread = scores.std().item()
-    if differing_shape(run, model, [_made_up(layout, traced, varied)], spread):
+    if differing_shape(run, model, [synthetic(layout, traced, varied)], spread):
         return  # the trace is inexact even at its own length, so other lengths would prove nothing
     bounds = [bound for bound in size_bounds(trace) if bound <= LONGEST]
     lengths = {traced + 1, *(length for bound in bounds for length in (bound - 1, bound + 1, 2 * bound))}
-    batches = (_made_up(layout, length, varied) for length in sorted(lengths))
+    batches = (synthetic(layout, length, varied) for length in sorted(lengths))
     if shape := differing_shape(run, model, batches, LEEWAY * spread):
         raise InputError(
             "The model's code branches on the length of its input. An ONNX file holds only one branch, so it "
             f"would be wrong on inputs of shape {shape}. Write the model without the branch, as in x[:, :64] "
             "with no `if`, or use neuroevo predict."
         )
-
-
-def _made_up(layout: Layout, length: int, varied: list[Field]) -> Batch:
-    """Return a batch of two rows of this `length`. The `varied` tensors are random, and the others 1."""
-    generator = torch.Generator().manual_seed(0)
-    tensors = {}
-    for field in layout.fields:
-        shape = (2, *(size or length for size in field.shape))
-        if field not in varied:
-            values = torch.ones(shape)
-        elif field.is_float:
-            values = torch.rand(shape, generator=generator)
-        elif field.shape:
-            values = torch.randint(1, TOKENS, shape, generator=generator)
-            values[:, values.shape[1] // 2 :] = values[:, -1:]  # so that the end is unlike the beginning
-        else:
-            values = torch.full(shape, length)
-        tensors[field.name] = values.to(getattr(torch, field.dtype))
-    return layout.packed(tensors)
 
 
 def _runner(trace: ModelProto, like: Tensor) -> Callable[[Batch], Tensor]:
