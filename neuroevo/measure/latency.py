@@ -16,7 +16,7 @@ from torch import nn
 from neuroevo.cascade.module import Cascade
 from neuroevo.core.batches import Batch, first_of
 from neuroevo.core.seeds import generator
-from neuroevo.data.log import Inputs, collated
+from neuroevo.data.log import Inputs, as_log, collated
 from neuroevo.measure.forms import Form, forms_of, serving, without_gradients
 from neuroevo.measure.workload import Effort, Workload
 
@@ -64,29 +64,24 @@ def measure_latency(
         rivals: Other cascades to time, by name. Their times go under `rival_seconds`.
         copies: Conversions of the whole fallback to time, by name. Their times go under `copy_seconds`.
     """
-    rows = rows.without_rare_long_rows().in_memory(MAX_VALUES)
+    rows = rows.without_rare_long_rows()
+    rows = rows._replace(x=as_log(rows.x).prefetched(MAX_VALUES))  # each row is drawn many times
     with without_gradients(cascade):
         forms = {} if cascade.fallback is None else forms_of(cascade.fallback, collated(rows.x[:2]))
         others = {name: Arm.of(rival, Workload.of(rival, rows.x)) for name, rival in (rivals or {}).items()}
         others |= {name: Arm(Form(model), rows, 0) for name, model in (copies or {}).items()}
-        latency = compare(serving(cascade), forms, rows, rows.deferred_share(cascade), effort, others)
+        latency = compare(Arm.of(cascade, rows), forms, others, effort)
     for row in latency if copies else ():
         row["copy_seconds"] = {name: row["rival_seconds"].pop(name) for name in copies or ()}
     return latency
 
 
 def compare(
-    cascade: Form,
-    forms: Mapping[str, Form],
-    rows: Workload,
-    deferred_share: float,
-    effort: Effort,
-    rivals: Mapping[str, Arm] | None = None,
+    own: Arm, forms: Mapping[str, Form], rivals: Mapping[str, Arm], effort: Effort
 ) -> list[dict[str, Any]]:
-    """Time `cascade`, the `rivals`, and whichever of the fallback's `forms` is fastest at each size."""
-    own = Arm(cascade, rows, deferred_share)
+    """Time the cascade `own`, the `rivals`, and the fastest of the fallback's `forms` at each batch size."""
     results: list[dict[str, Any]] = []
-    for arm in (own, *(rivals or {}).values()):  # running the row that goes furthest compiles all the code
+    for arm in (own, *rivals.values()):  # running the row that goes furthest compiles all the code
         _seconds(arm.form, arm.form.batches(arm.rows.x[[int(arm.rows.stage.argmax())]], 1))
     for size in sorted({*effort.batch_sizes, effort.served or effort.batch_sizes[0]}):
         if results and size != effort.served:
@@ -94,7 +89,7 @@ def compare(
             slower = max(last["cascade_seconds"], last["fallback_seconds"] or 0)
             if slower * size / last["batch_size"] > effort.longest_turn:
                 continue
-        results.append(_at_size(own, forms, rivals or {}, size, effort))
+        results.append(_at_size(own, forms, rivals, size, effort))
     return results
 
 

@@ -142,10 +142,8 @@ def check_budget(
     harms, rescues, n = int(harmed.sum()), int(rescued.sum()), len(right)
     budget = guarantee["max_added_error"]
     once = np.arange(n) if cluster is None else np.unique(cluster, return_index=True)[1]
-    bounds = [
-        *added_error_bounds(harms, rescues, n, delta),
-        *added_error_bounds(int(harmed[once].sum()), int(rescued[once].sum()), len(once), delta),
-    ]
+    bounds = added_error_bounds(harms, rescues, n, delta)
+    bounds += added_error_bounds(int(harmed[once].sum()), int(rescued[once].sum()), len(once), delta)
     low, high = min(bounds), max(bounds)
 
     losing = []

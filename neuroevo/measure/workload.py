@@ -49,10 +49,6 @@ class Workload(NamedTuple):
         predicted = predict_batched(cascade, x)
         return cls(x, predicted.stage.numpy(), predicted.macs.numpy())
 
-    def in_memory(self, most_values: int) -> "Workload":
-        """Fetch a log's rows once, if they fit in `most_values`, as they are drawn many times."""
-        return self._replace(x=as_log(self.x).prefetched(most_values))
-
     def without_rare_long_rows(self) -> "Workload":
         """Leave out rare, very long rows. The model that drew one would seem the slowest."""
         sizes = as_log(self.x).sizes

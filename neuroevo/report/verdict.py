@@ -161,20 +161,17 @@ def remarks(report: Figures) -> list[str]:
 def _rare_lines(report: Figures) -> list[str]:
     """Return a sentence for each of the rare classes that do worst on the test rows."""
     test, names = report["test"], report["guarantee"]["rare_classes"]
-    if budget_of(report).is_disagreement:
-        loss = test["disagreement_by_class"]
-        lines = {
-            name: f"Disagreement on the rare class {name!r}: {percent(loss.get(name), 1)}." for name in names
-        }
-    else:
-        own, alone = test["cascade"]["recall"], test["fallback"]["recall"]
-        loss = {name: (alone[name] or 0) - (own[name] or 0) for name in names}
-        lines = {
-            name: f"Recall of the rare class {name!r}: {percent(own[name], 1)}, "
-            f"against the fallback's {percent(alone[name], 1)}."
-            for name in names
-        }
-    worst = [lines[name] for name in sorted(names, key=lambda name: -loss.get(name, 0))[:MAX_RARE]]
+    loss, lines = {}, {}
+    for name in names:
+        if budget_of(report).is_disagreement:
+            loss[name] = test["disagreement_by_class"].get(name)
+            lines[name] = f"Disagreement on the rare class {name!r}: {percent(loss[name], 1)}."
+        else:
+            own, alone = test["cascade"]["recall"][name], test["fallback"]["recall"][name]
+            loss[name] = (alone or 0) - (own or 0)
+            figures = f"{percent(own, 1)}, against the fallback's {percent(alone, 1)}"
+            lines[name] = f"Recall of the rare class {name!r}: {figures}."
+    worst = [lines[name] for name in sorted(names, key=lambda name: -(loss[name] or 0))[:MAX_RARE]]
     return worst + ["The other rare classes do no worse."] * (len(names) > MAX_RARE)
 
 
@@ -201,11 +198,10 @@ def outcome_lines(report: Figures) -> list[str]:
 
 def time_line(latency: Sequence[Figures]) -> str:
     """Give the speed-up at each batch size or, for a model with no fallback, its time."""
-    figures = (
-        f"{speed(row) if row['fallback_seconds'] else metric(row['cascade_seconds'], 's')} "
-        f"at batch {row['batch_size']}"
-        for row in latency
-    )
+    figures = []
+    for row in latency:
+        figure = speed(row) if row["fallback_seconds"] else metric(row["cascade_seconds"], "s")
+        figures.append(f"{figure} at batch {row['batch_size']}")
     return f"Time: {', '.join(figures)} (measured)."
 
 

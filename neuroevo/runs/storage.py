@@ -192,11 +192,9 @@ def built_in_fallback(run_dir: str) -> DenseNetwork | None:
 
     The stages are not loaded, as they may need the user's own models.
     """
-    structure, tensors, _ = _read(folder := Path(run_dir).expanduser())
-    if "layers" not in (entry := structure.get("fallback") or {}):
-        return None
-    with _reading(folder):
-        return DenseNetwork.restored(Saved(entry, under("fallback", tensors)))
+    saved = saved_fallback(run_dir)
+    with _reading(Path(run_dir)):
+        return DenseNetwork.restored(saved) if saved and "layers" in saved.data else None
 
 
 def split_format(run_dir: str) -> int | None:
@@ -208,7 +206,8 @@ def split_format(run_dir: str) -> int | None:
 def saved_fallback(run_dir: str | Path) -> Saved | None:
     """Return the stored data and tensors of a run's fallback, without building a model."""
     structure, tensors, _ = _read(Path(run_dir).expanduser())
-    return structure["fallback"] and Saved(structure["fallback"], under("fallback", tensors))
+    entry = structure.get("fallback")  # a policy has no such key
+    return Saved(entry, under("fallback", tensors)) if entry else None
 
 
 class _Files(NamedTuple):

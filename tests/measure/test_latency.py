@@ -52,7 +52,7 @@ def test_a_rival_is_timed_at_its_own_share_of_deferred_rows(bench):
         bench.now += 2e-6 * len(x) + 1e-4 * int((x[:, 0] == 0).sum())
 
     forms, rivals = {"as_is": Form(bench.cascade.fallback)}, {"rival": Arm(Form(rival), bench.rows, 0.02)}
-    for row in compare(forms["as_is"], forms, bench.rows, 0, SHORT, rivals):
+    for row in compare(Arm(forms["as_is"], bench.rows, 0), forms, rivals, SHORT):
         assert row["rival_seconds"] == {"rival": pytest.approx(4e-6 * row["batch_size"], rel=0.07)}
 
 
@@ -82,7 +82,8 @@ def test_arms_take_turns_after_a_warm_up_and_the_fastest_form_is_chosen_at_each_
         return Form(run)
 
     forms = {"light": form("light", 0, 1e-3), "wide": form("wide", 1e-2, 0)}
-    one, many = compare(form("cascade", 5e-3, 0), forms, bench.rows, 0, SHORT._replace(batch_sizes=(32, 1)))
+    cascade = Arm(form("cascade", 5e-3, 0), bench.rows, 0)
+    one, many = compare(cascade, forms, {}, SHORT._replace(batch_sizes=(32, 1)))
     assert (one["fallback_form"], many["fallback_form"]) == ("light", "wide")
     assert one["fallback_spread"] + many["fallback_spread"] == pytest.approx([1e-3, 1e-3, 1e-2, 1e-2])
     assert order[-8:] == ["cascade", "wide", "wide", "cascade"] * 2
