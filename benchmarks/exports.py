@@ -20,6 +20,7 @@ from common import main, mnist_test_images, seconds_per_batch, show, take_turns
 from serving import BATCH_SIZES, onnx_runner
 
 import neuroevo
+from neuroevo.backends.c_source import held_stages
 from neuroevo.backends.onnx_modules import exported_module
 from neuroevo.cascade.module import predict_batched
 from neuroevo.cli import export
@@ -62,11 +63,13 @@ def show_agreement(cascade: neuroevo.Cascade, x: torch.Tensor, runners: dict[str
     for number, model in enumerate(cascade.stages):
         gap = margin(model(x), len(cascade.classes)) - max(model.threshold, 0)
         tied |= (expected.stage >= number) & (gap.abs() < ROUNDING)
-    labels = {"ONNX": expected.label, "C": expected.label.masked_fill(deferred, -1)}  # C has no fallback
+    n_held = held_stages(cascade)  # the C file defers the rows of all later models
+    labels = {"ONNX": expected.label, "C": expected.label.masked_fill(expected.stage >= n_held, -1)}
+    stages = {"ONNX": expected.stage, "C": expected.stage.clamp(max=n_held)}
     table = {}
     for name, size in [*(("ONNX", size) for size in BATCH_SIZES), ("C", 1)]:
         label, stage = torch.tensor(np.hstack([runners[name](batch.numpy())[:2] for batch in x.split(size)]))
-        differs = (label != labels[name]) | (stage != expected.stage)
+        differs = (label != labels[name]) | (stage != stages[name])
         table[name, size] = {"ties": int(sum(differs & tied)), "others": int(sum(differs & ~tied))}
     show(f"Disagreements on {len(x):,} images, of which {deferred.sum():,} go to the fallback", table)
     return sum(row["others"] for row in table.values())

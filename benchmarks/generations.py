@@ -140,13 +140,15 @@ def peer_arm(evolution: GraphSearch, seed: int, cpu_time: bool) -> list[float]:
             first, second = np.array([net.activate(row) for row in rows]).T
             loss = (np.logaddexp(first, second) - np.where(labels, second, first)).mean()
             edges = sum(len(step[-1]) for step in net.node_evals)
-            genome.fitness = -(loss + evaluator.fitness.mac_price * edges)
+            genome.fitness = -(loss + evaluator.fitness.mac_penalty * edges)
             fitness.append(-genome.fitness)
             sizes.append((edges, len(genome.nodes) - 2, len(population.species.species)))
 
     seconds = stopwatch(lambda: population.run(score, PEER_TIMED), cpu_time) / PEER_TIMED
     # A median, as neat-python leaves out the rare node that has lost all its sources.
-    gap = np.median(np.abs(fitness[:POPULATION] - evaluator.priced_losses(evolution.population.ask(), batch)))
+    gap = np.median(
+        np.abs(fitness[:POPULATION] - evaluator.penalized_losses(evolution.population.ask(), batch))
+    )
     assert gap < 1e-5, f"The arms' fitness of the same genomes differs by {gap}."
     return [1e3 * seconds, *np.mean(sizes, axis=0)]
 

@@ -44,9 +44,9 @@ def _export_policy(run_dir: Path, output: Path, loading: dict[str, Any]) -> str:
 
 
 def _export_onnx(run_dir: Path, output: Path, loading: dict[str, Any]) -> str:
-    from neuroevo.runs.export.onnx_inputs import layout_for
     from neuroevo.runs.export.onnx_model import PRODUCER, to_onnx
     from neuroevo.runs.storage import load_cascade
+    from neuroevo.serve.arrays import layout_for
 
     target = destination(output, PRODUCER.encode())  # our own ONNX files begin with the producer's name
     cascade = load_cascade(run_dir, **loading)

@@ -39,7 +39,13 @@ def main(arguments: list[str]) -> None:
     # Imported here, so that a mistyped command does not wait for torch.
     from neuroevo.runs.storage import load_cascade
     from neuroevo.serve.inputs import batches_of
-    from neuroevo.serve.predictions import COLUMNS, audit_line, drift_warning, write_predictions
+    from neuroevo.serve.predictions import (
+        COLUMNS,
+        audit_line,
+        drift_warning,
+        range_warnings,
+        write_predictions,
+    )
 
     output = destination(settings["output"], f"{','.join(COLUMNS)}\n".encode(), settings["input"])
     cascade = load_cascade(settings["run_dir"], **given(settings, LOADING))
@@ -57,11 +63,7 @@ def main(arguments: list[str]) -> None:
     print(f"Wrote {rows} to {settings['output']}: {', '.join(counts)}.")
     if cascade.auditor:
         print(audit_line(cascade.auditor.counters()))
-    if tally.outside:
-        warnings.append(
-            f"{tally.outside:,} of the rows held values far outside the training range, "
-            "or not finite, so no stage answered them. Check their units and scaling."
-        )
+    warnings += range_warnings(tally)
     if cascade.auditor and tally.broken_at is not None:
         warnings.append(
             f"The audit found more disagreement than the budget of {100 * cascade.auditor.budget.rate:.3g}%, "

@@ -1,4 +1,19 @@
-"""The plans that a run tries for its fallback. Their names are the released names of the stages."""
+"""The plans that a run tries for its fallback. Their names are the released names of the stages.
+
+The int8 model keeps its last layer and its recurrent layers in float32. If it is so noisy that deferring its
+doubtful rows would be expensive, its layers are tried one by one, and those whose rounding costs more time
+than it saves stay in float32 too. Padding on the right of tokens is not computed. With AVX-512 VNNI, a
+network of plain convolutions runs in neuroevo's own kernel if PyTorch has one thread or many layers are
+narrow.
+
+The early exits lie at about a third, a half, two thirds and five sixths of the model's time. Exits that are
+not chosen as stages are removed.
+
+The slim model first gets a lower resolution. Then the blocks that change its scores least for their MACs are
+dropped, until an eighth of the MACs is left. If over 30% must stay, there is no slim model. The rest is
+distilled for up to 12 passes or 8 trillion MACs, also on augmented samples: images are shifted and mirrored,
+and signals are shifted, stretched, scaled and mixed. The `augment` settings replace those samples.
+"""
 
 from neuroevo.compress.plan import GraphTransform, Plan, Transform
 from neuroevo.compress.transforms.blocks import DropBlocks

@@ -1,4 +1,18 @@
-"""The plans of the rivals: simple networks that an evolved first stage must beat to be worth its search."""
+"""The plans of the rivals: simple networks that an evolved first stage must beat to be worth its search.
+
+Rivals get the same rows, pooling, distillation and certification as the evolved nets. Their `family` is one
+of:
+
+- `linear`, and `mlp` with 16, 32 or 64 hidden units.
+- `pruned_mlp`: 192 and 64 hidden units, pruned to 40, 20, 10 and 5 edges for each input. Only these can be
+  exported to C.
+- `cnn` and `pruned_cnn`, for images. The second loses whole channels. A CNN is also tested `alone`, with no
+  fallback.
+- `int8`: the fallback in 8-bit integers.
+- `sequence`: the best cascade of several rivals.
+
+Each rival's certificate stands alone, and none covers picking the best of them.
+"""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,9 @@
-"""Finding a large constant to subtract from float64 numbers, so that float32 keeps their differences."""
+"""Finding a large constant to subtract from float64 numbers, so that float32 keeps their differences.
+
+This applies to a column that lies over 10,000 standard deviations from zero. The name of a table's feature
+shows the number that was subtracted, as in `demand[t] - 1700000000.0`. Predicted values of such a target are
+float64, also in the exports.
+"""
 
 import math
 

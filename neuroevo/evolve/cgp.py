@@ -1,5 +1,10 @@
 """Cartesian genetic programming (Miller) with weighted nodes. A generation is one parent and its mutated
 offspring.
+
+The nodes stand on a grid. A node's genes are its activation, its bias, and a source, a weight and a switch
+for each input. Nodes on which no output depends are inactive, and are left out of the net. The best offspring
+replaces the parent even if it is only as good, so inactive genes drift until a mutation puts them to use. A
+single parent can get stuck; if the loss stalls, try another seed.
 """
 
 from dataclasses import dataclass, field

@@ -109,11 +109,11 @@ class RowEvaluator:
     def validation_losses(self, graphs: GraphBatch) -> np.ndarray:
         return self.losses(graphs, self.validation, self.fitness.judge)
 
-    def priced_losses(self, graphs: GraphBatch, rows: Minibatch) -> np.ndarray:
+    def penalized_losses(self, graphs: GraphBatch, rows: Minibatch) -> np.ndarray:
         """Return what selection minimises: the `[P]` losses plus the penalties for edges and inputs."""
         fitness = self.fitness
-        losses = self.losses(graphs, rows, fitness.objective) + fitness.mac_price * graphs.macs
-        return losses + fitness.input_price * graphs.n_inputs_read if fitness.input_price else losses
+        losses = self.losses(graphs, rows, fitness.objective) + fitness.mac_penalty * graphs.macs
+        return losses + fitness.input_penalty * graphs.n_inputs_read if fitness.input_penalty else losses
 
     @torch.no_grad()
     def losses(self, graphs: GraphBatch, rows: Minibatch, objective: Objective) -> np.ndarray:

@@ -21,8 +21,8 @@ class Fitness:
 
     objective: Objective
     judge: Objective  # the objective that chooses the champions, on validation rows
-    mac_price: float = 0.0  # the penalty for each multiply-accumulate, that is, each edge
-    input_price: float = 0.0  # the penalty for each input that a net reads
+    mac_penalty: float = 0.0  # the penalty for each multiply-accumulate, that is, each edge
+    input_penalty: float = 0.0  # the penalty for each input that a net reads
 
 
 def objectives_for(

@@ -100,7 +100,7 @@ class GraphSearch(RowSearch):
             sampler.rows = self.ranks.first(lambda: selection.rows)
         graphs = self._core.ask(rng)
         (rows,) = sampler.draws(1, self.settings.fitness_rows, rng, graphs)
-        fitness = self.evaluator.priced_losses(graphs, rows)
+        fitness = self.evaluator.penalized_losses(graphs, rows)
         if self.settings.selection == "random":
             self._core.tell(generator(self.seed, "lots", self.steps).permutation(fitness))
         else:
@@ -136,7 +136,7 @@ class GraphSearch(RowSearch):
         outputs = evaluator.counter.run(PopulationNet(best, evaluator.device), x)
         selection.update(evaluator.fitness.objective.right(outputs, y)[0].cpu().numpy())
         everything = sampler.plain(subsample(len(sampler.train), MAX_JUDGED_ROWS))
-        fitness = float(evaluator.priced_losses(best, everything)[0])
+        fitness = float(evaluator.penalized_losses(best, everything)[0])
         if improved := fitness < self._kept_fitness or self._kept is None:
             self._kept = best[0].pruned()
             self._kept_fitness = fitness

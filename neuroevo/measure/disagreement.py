@@ -1,4 +1,10 @@
-"""Checking that a cascade still agrees with its fallback on new rows. This needs no labels."""
+"""Checking that a cascade still agrees with its fallback on new rows. This needs no labels.
+
+The bounds on the disagreement are exact (Clopper-Pearson), and one-sided at the run's confidence. With
+labels, the bounds on the added error come from Tango's paired score test, and are asymptotic. The verdict is
+about the disagreement if the run or the command has a `max_disagreement`. Otherwise it is about the added
+error or, without labels, about the budget that an audit would use.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

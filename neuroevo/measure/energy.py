@@ -1,4 +1,11 @@
-"""Energy per sample: read from a hardware counter (RAPL or NVML), or else estimated from the time."""
+"""Energy per sample: read from a hardware counter (RAPL or NVML), or else estimated from the time.
+
+`energy.source` names the origin. `nvml` covers the GPU and not the host. `rapl` covers the CPU packages and
+their memory; it needs Linux and usually root, and has been tested only against fake counters. `model`
+multiplies the time by `energy.assumed_watts`, which is 10 W for each CPU thread or 150 W for a GPU, and
+`energy.reason` says why no counter was read. Idle power is not subtracted and other programs are included, so
+measure on a quiet machine.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager

@@ -2,6 +2,15 @@
 
 The models that are compared take turns, so that a busy moment of the machine affects them alike. A *turn*
 times several batches of one model, and in a *round* each model has one turn.
+
+The fallback is timed in its fastest eager form, which `fallback_form` names. For a CNN, the channels-last
+layout and running without oneDNN are tried too. After a warm-up the models take turns, each time on new rows
+of which every stage answers its true share. The report has the median over the turns, and the 10th and 90th
+percentiles. Loading data and copying it to a GPU are not timed.
+
+A run takes 5 rounds of at least 4 ms, and `neuroevo measure` takes 21 rounds of 0.2 s. A batch size that
+would take too long is left out. If a run keeps no rows, it is timed on made-up rows, with the thresholds
+moved until each stage answers the same share as of the test rows.
 """
 
 import math

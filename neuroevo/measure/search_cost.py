@@ -1,4 +1,10 @@
-"""What the search cost, and after how many predictions the saving repays it."""
+"""What the search cost, and after how many predictions the saving repays it.
+
+`search` in the report covers the teacher's logits, evolution, the ensemble and certification, but not the
+fallback's training, the rivals or the test. It has the `designers`, the `processes` and the wall time in
+`seconds`. `row_evaluations` counts pairs of a net and a row, and `macs` is modelled from them.
+`payback.by_macs` and `payback.by_time` are the numbers of predictions that repay the search.
+"""
 
 import math
 import time

@@ -136,9 +136,9 @@ def fitness_for(context: Context, fallback: Fallback, scale: TargetScale | None 
     n = len(context.splits.train)
     if (input_cost := settings.search.input_cost) is None:
         input_cost = SELECTING_COST * (settings.designer.selects_inputs and not settings.has_fallback)
-    mac_price = 1 / _in_edges(context, fallback) if settings.has_fallback else settings.search.edge_cost / n
+    mac_penalty = 1 / _in_edges(context, fallback) if settings.has_fallback else settings.search.edge_cost / n
     if settings.certified and settings.max_stages > 1:
-        mac_price *= LAST_STAGE_SHARE
+        mac_penalty *= LAST_STAGE_SHARE
     # A stage's mistake does no harm if the fallback is wrong too, which holds for about half of its errors.
     allowed = settings.budget + fallback.validation_error / 2 if settings.certified else None
     objective, judge = objectives_for(context.classes, settings.objective, allowed)
@@ -147,7 +147,7 @@ def fitness_for(context: Context, fallback: Fallback, scale: TargetScale | None 
         y = scale.scaled(context.pooled(context.splits.train)).y
         centre = scale.centre + context.splits.target_offset
         objective = judge = objective.unscaling(centre, scale.scale, y)
-    return Fitness(objective, judge, mac_price, input_cost / n)
+    return Fitness(objective, judge, mac_penalty, input_cost / n)
 
 
 def _in_edges(context: Context, fallback: Fallback) -> int:

@@ -1,4 +1,25 @@
-"""Writing the files of a finished run. report.json is written last, and marks the run as finished."""
+"""Writing the files of a finished run. report.json is written last, and marks the run as finished.
+
+The main fields of report.json are:
+
+- `guarantee`: the budget, `confidence`, `calibration_samples`, `certified` or else the `reason`, the `test`
+  that was used, the stages that were `dropped`, the `uncovered_classes` that have too few rows for a bound of
+  their own, and the `runtimes` that scored the calibration rows.
+- `test`: `samples`, `added_error`, `mac_ratio` and `disagreement`, with `disagreement_interval` and
+  `disagreement_by_class`. Its `cascade` and `fallback` each have an `error` and `macs_per_sample`. Without
+  labels, the figures that need them are null.
+- `test.stages`: each stage's `name`, `formula`, `threshold` and `macs`, and its rows that were `correct`,
+  `wrong` or `deferred`, and that `agreed` or `differed`. Accuracy counts a deferred row as not wrong, so it
+  is always shown with completeness, the share of the rows that were answered.
+- `latency`, `operations`, `energy`, `search` and `rivals`: the measurements. `copies`, and `copy_seconds` in
+  `latency`, describe the float and int8 models with no cascade. `rival_seconds` is the time of each rival.
+- `curve`: the same stages under about 60 other thresholds, which have no guarantee.
+- `fitted_on`: the number of rows and a Bloom filter of them, by which `recalibrate` recognises them.
+
+Without a fallback, its fields and `guarantee` are null. With `split.folds`, the scores come from the folds'
+models, while the nets and the history are those of the saved model. In test_results.csv, `row` replaces the
+identifier unless the run keeps rows.
+"""
 
 import html
 import json

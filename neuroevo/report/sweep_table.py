@@ -1,4 +1,10 @@
-"""The table of all jobs of a sweep, for the terminal and as a CSV file."""
+"""The table of all jobs of a sweep, for the terminal and as a CSV file.
+
+A job's row has its swept settings, its folder and its `status`: `finished`, `unfinished`, or `failed` with a
+`cause`. A cascade has `certified`, `added_error` or `disagreement`, `mac_ratio`, `validation_macs` and, if it
+has compressed models, the measured `speedup`. A model on its own has `error`, `deferred_share` or `rmse`. A
+policy has `mean_return`, `solved`, `environment_steps` and `edges`.
+"""
 
 import csv
 import io

@@ -34,7 +34,7 @@ def new_search(blobs):
             train=train,
             validation=validation,
             profile=profile_inputs(train.x),
-            fitness=Fitness(*objectives, mac_price=1e-4),
+            fitness=Fitness(*objectives, mac_penalty=1e-4),
             tuner=tuner,
             settings=SearchSettings(
                 population=population,

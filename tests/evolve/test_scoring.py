@@ -120,7 +120,7 @@ def test_the_backward_pass_stays_on_a_gpu():
 
 def evaluator_for(objective, device):
     rows = Rows(*rows_for(objective, 50), np.arange(50))
-    fitness = Fitness(objective=objective, judge=objective, mac_price=1e-4)
+    fitness = Fitness(objective=objective, judge=objective, mac_penalty=1e-4)
     return RowEvaluator(Sampler(rows.to(device), profile_inputs(rows.x), Augment()), rows.to(device), fitness)
 
 
@@ -131,7 +131,7 @@ def test_fitness_reads_from_the_device_no_more_often_for_more_genomes(scoring, d
     for copies in (1, 100):
         graphs = GraphBatch.of(population(2, evaluator.fitness.objective.n_outputs) * copies)
         with HostReads() as reads:
-            evaluator.priced_losses(graphs, evaluator.validation)
+            evaluator.penalized_losses(graphs, evaluator.validation)
         counts.append(reads.count)
     assert counts[0] == counts[1] > 0
 

@@ -49,10 +49,10 @@ def test_only_the_best_of_a_species_breed(new_search):
 
 
 def test_fitness_is_the_loss_plus_the_price_of_edges_and_of_inputs(evaluator):
-    evaluator.fitness = replace(evaluator.fitness, mac_price=0.01, input_price=0.5)
+    evaluator.fitness = replace(evaluator.fitness, mac_penalty=0.01, input_penalty=0.5)
     x, y = evaluator.validation
     loss = F.cross_entropy(SparseNet(net(3))(x), y).item()
-    found = evaluator.priced_losses(GraphBatch.of([net(3), net(3, idle=5)]), evaluator.validation)
+    found = evaluator.penalized_losses(GraphBatch.of([net(3), net(3, idle=5)]), evaluator.validation)
     assert found == pytest.approx([loss + 0.03 + 1.5, loss + 0.13 + 2], abs=1e-4)
 
 
@@ -65,7 +65,7 @@ def test_the_front_keeps_the_best_of_each_size_if_it_beats_all_smaller_ones(eval
     ):
         graphs = GraphBatch.of(offered)
         front.offer(
-            graphs, evaluator.priced_losses(graphs, evaluator.sampler.plain(np.arange(99))), evaluator
+            graphs, evaluator.penalized_losses(graphs, evaluator.sampler.plain(np.arange(99))), evaluator
         )
     assert [(graph.macs, graph.weight.max()) for graph in front.champions()] == [(3, 1), (9, 2)]
 

@@ -27,7 +27,7 @@ def test_instance_selection_keeps_the_best_on_all_rows_and_scores_fewer(new_sear
         plain.step(), selecting.step()
         if generation % 2:
             graph = Graph(**selecting.state_dict()["kept"])
-            kept.append(evaluator.priced_losses(GraphBatch.of([graph]), everything)[0])
+            kept.append(evaluator.penalized_losses(GraphBatch.of([graph]), everything)[0])
     assert kept == sorted(kept, reverse=True)
     assert evaluator.counter.count < 0.7 * plain.evaluator.counter.count
 

@@ -212,7 +212,7 @@ def evolving(rank, pairs, population=3):
                 train=splits.train,
                 validation=splits.validation,
                 profile=profile_inputs(splits.train.x),
-                fitness=Fitness(*objectives_for(splits.task.classes, ObjectiveSettings()), mac_price=1e-4),
+                fitness=Fitness(*objectives_for(splits.task.classes, ObjectiveSettings()), mac_penalty=1e-4),
                 tuner=TUNERS[tuner](**TUNER_SETTINGS[tuner]),
                 settings=SearchSettings(population=population, generations=3, restarts=1),
             )

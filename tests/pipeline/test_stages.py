@@ -103,7 +103,9 @@ def test_the_nets_see_moved_images_unless_the_search_is_told_not_to(splits, augm
 def test_an_edge_costs_its_share_of_the_fallback_or_else_edge_cost(splits, changes):
     alone = "fallback" in changes
     evaluator = searches_for(splits, Fallback() if alone else adding(), **changes).problem.evaluator()
-    small, large = evaluator.priced_losses(GraphBatch.of([reading(0), reading(0, 50)]), evaluator.validation)
+    small, large = evaluator.penalized_losses(
+        GraphBatch.of([reading(0), reading(0, 50)]), evaluator.validation
+    )
     assert large - small == pytest.approx(100 * (0.02 / len(splits.train) if alone else 1e-4), rel=0.01)
 
 
@@ -111,7 +113,7 @@ def test_by_time_an_edge_weighs_less_beside_a_fallback_whose_calls_are_shared_by
     prices = [
         searches_for(
             splits, adding(), cost="time", serve=ServeSettings(batch_size=size)
-        ).problem.fitness.mac_price
+        ).problem.fitness.mac_penalty
         for size in (4, 4096)
     ]
     assert 0 < 3 * prices[0] < prices[1]

@@ -1,6 +1,15 @@
 """Finding when the rows of a series were observed, and how many steps lie between them.
 
 A *slot* is one step of the calendar. A slot is *closed* if the series never has a row there, as on weekends.
+
+Without a date column, the time comes from `year` with `month`, `day`, `hour` or `minute`, or from a `date`,
+`time` or `timestamp` that holds Unix time or `20240301`. Without those, each row is one step. Missing or
+repeated times are refused.
+
+The step is the usual distance between rows, give or take a quarter. If the times are uneven, each row is one
+step. Learning the closed slots takes three weeks of rows, or three days for nights alone. A holiday is a gap.
+In local time, the hour that occurs twice in autumn is taken in the file's order, and the hour that spring
+skips is a gap.
 """
 
 import re

@@ -1,4 +1,10 @@
-"""Parsing each column of a table as float64 numbers, datetime64 dates, or categories held as text."""
+"""Parsing each column of a table as float64 numbers, datetime64 dates, or categories held as text.
+
+Among numbers and dates, `-`, `.`, `none`, `missing`, `unknown` and spreadsheet errors are missing values too.
+An ambiguous value such as `1,234` or `01/02/2024` is read as the rest of its column requires, or else as the
+other columns do. `1.234` is a decimal unless the file has semicolons or decimal commas. New files get the
+training file's types, decimal mark and order of day and month.
+"""
 
 import math
 import re

@@ -2,6 +2,11 @@
 
 pandas' parser is not used. It chooses the order of day and month cell by cell, and it fills the missing parts
 of a date from the current time.
+
+Dates with a time zone become UTC. The common European, US, Japanese and east Australian zone names are known.
+A column in one unknown zone keeps its local times, and one that mixes an unknown zone with another is
+refused; write offsets such as `+05:30`. Two-digit years run from 1969 to 2068, and month names are English.
+Spreadsheet serial numbers, Unix times and `20240301` are read as numbers.
 """
 
 import re

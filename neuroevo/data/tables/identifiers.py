@@ -1,6 +1,16 @@
 """Finding the columns that identify rows or their subjects, such as `id` and `patient`.
 
 As features they would leak the target. Where they repeat, their rows must stay in one part of the split.
+
+Identifiers are columns with names such as `id`, `user_id` or `patient`, row numbers, text that differs in
+nearly every row, and a first column of long distinct numbers in a file with no header. So is any column of
+text or whole numbers with 20 values or more, if the rows that share a value are much alike. If those numbers
+could be measurements, the column groups the rows and also stays a feature.
+
+An identifier with fewer than 10 values (5 for people) is a category instead. So is one that does not name
+people, if its rows are not alike and each value has many rows. A row with a missing identifier is a group of
+its own. With several identifiers, rows that share any of them stay together, unless that leaves too few
+groups. Held-out rows whose subject is also in training are left out. Forecasts have no groups.
 """
 
 import re

@@ -1,4 +1,12 @@
-"""Turning a series into rows of lagged values. Each row holds only what was known at its time."""
+"""Turning a series into rows of lagged values. Each row holds only what was known at its time.
+
+An absent row and an empty cell are the same gap. A row gets no forecast if the target is missing at its time,
+or in half of its earlier lags. Nor does it if a lag would be filled from further back than both a quarter of
+its column's lags and 3 steps, if the lags reach across rows that are not a whole number of steps apart, or if
+the series skips its time. Training and testing leave out the same rows. Another column that often has long
+gaps, such as a daily reading among hourly ones, is filled forward without limit. The parts of the data are
+`task.horizon - 1` rows apart.
+"""
 
 from dataclasses import dataclass, field, replace
 from typing import Any

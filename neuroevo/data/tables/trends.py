@@ -1,4 +1,14 @@
-"""Detecting a target that rises or falls with time, and so will leave its training range."""
+"""Detecting a target that rises or falls with time, and so will leave its training range.
+
+A calendar cycle is a feature only if the training rows span all of it, and features that tell the time are
+held within their training range. If the target of a regression moves the same way in both halves of a date,
+that straight line becomes the feature `trend`, which is not held, and the nets learn what to add to it.
+
+A forecast's target has a trend if the means of the first and last third of its training rows differ by more
+than its standard deviation. The nets then read changes and predict the next change, and an ensemble takes
+their mean. This needs two lags. It is not done if the levels cut a linear model's error by 15%, as when one
+price follows another; such a model answers only near its training range.
+"""
 
 import numpy as np
 import pandas as pd

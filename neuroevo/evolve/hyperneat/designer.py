@@ -1,4 +1,10 @@
-"""The HyperNEAT designer (Stanley, D'Ambrosio and Gauci)."""
+"""The HyperNEAT designer (Stanley, D'Ambrosio and Gauci).
+
+NEAT evolves the CPPN, which gives the weights and the biases. The inputs feed the hidden nodes and the
+outputs, and the hidden nodes feed the outputs. In a recurrent net the hidden nodes read each other, or the
+outputs do if there are no hidden nodes. Redrawing shrinks the weights from a layer as that layer grows, so
+that the same picture gives about the same outputs.
+"""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar

@@ -1,4 +1,10 @@
-"""The NEAT designer, and its classic population with species and crossover."""
+"""The NEAT designer, and its classic population with species and crossover.
+
+The nets grow until their mean complexity is well above its last low point, and are then pruned until it stops
+falling. With `tuner=mutation`, one gene changes at a time. With a tuner that fits the weights, mutations come
+in batches that grow with the genome, and a new node reads a patch of correlated inputs. With the hybrid
+tuner, new edges go where gradients are steep, and deletions take small weights.
+"""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar

@@ -3,6 +3,12 @@
 A search starts from small nets. A species keeps its share of the population for as long as it improves, which
 gives a new structure time to be tuned. It is then replaced, in turns by a mutated offspring of the best
 species so far and by a new small net.
+
+There is one species for each hundred nets, and at most ten, with no crossover. The first net joins every
+input to every output, directly and through two hidden nodes. Biases start with small steps, because most
+controllers are nearly symmetric. A recurrent net also reads each input with a delay, which gives it the
+input's rate of change. Steps grow beyond three times their first size only where the loss is nearly linear,
+because the weights would otherwise run off to controllers that are all or nothing.
 """
 
 import math

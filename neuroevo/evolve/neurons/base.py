@@ -1,5 +1,10 @@
 """Evolving neurons: they are drawn into nets of one hidden layer, rated by the losses of those nets, and
 bred.
+
+A neuron's fitness is the mean credit of its nets, which falls with the logarithm of a net's rank. Each of the
+best quarter is crossed with a better neuron, and the offspring, with Cauchy noise, replace the worse half.
+SANE has one population, and any neuron may take any position. ESP has a population for each position, so a
+weight from another position keeps its meaning. That is why only ESP can be recurrent.
 """
 
 import math

@@ -32,7 +32,7 @@ def tiles(result: Result) -> dict[str, Any]:
         error = Tile(budget.name.capitalize(), "measured", budget.written(test), bound)
         fallback_macs = test["fallback"]["macs_per_sample"]
         compute = against(test["mac_ratio"], "less", "more"), f"{macs} against {count(fallback_macs)}"
-        if reading.has_compressed_stages(report):
+        if reading.has_compressed_stages(report) and test["mac_ratio"] < 10:  # or it would round to 0%
             share = count(own["macs_per_sample"] / fallback_macs * 100)
             compute = f"{share}% of the MACs", "judge compressed models by their time"
         time = reading.speed(timing), f"{seconds} against {metric(timing['fallback_seconds'], 's')}"
