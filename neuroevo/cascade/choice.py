@@ -10,7 +10,8 @@ The aim is the lowest expected cost per row at a given rate of harms. The steps 
 4. For that sequence, lower the penalty step by step to get a list of threshold sets from strict to loose.
    `certify.py` tests them in that order on the calibration rows.
 
-Shapes: `N` is the number of validation rows.
+A *harm* is a row that a stage gets wrong and the fallback right, and a *margin* is the lead of the best score
+over the second. `N` is the number of validation rows.
 """
 
 from collections.abc import Sequence
@@ -232,7 +233,8 @@ def choose_stages(
         max_stages: the most stages to choose.
     """
     solver = _ThresholdSolver(options, fallback, cost_model.batch_size)
-    # Stages in the compiled program must come first. Within each kind, cheap comes before expensive.
+    # One numba or Triton call runs the leading sparse stages, so those come before the `eager` ones, which
+    # need a call of their own. Within each kind, cheap comes before expensive.
     order = sorted(range(len(options)), key=lambda n: (options[n].cost.eager, sum(solver.costs((n,))[0])))
     best: Stages = ()
     best_thresholds = np.zeros(0)
@@ -263,8 +265,8 @@ def _exact_stand_in(solver: _ThresholdSolver, order: Sequence[int], chosen: Stag
     """Return an option that equals the fallback and is cheaper, to add as the last stage, or None.
 
     The search misses two cases. If few validation rows get past the chosen stages, such a stage seems to save
-    too little, but inside the compiled program it never costs anything. And if no stage beats the fallback on
-    its own, such a stage may still beat a cascade that passes every row to the fallback.
+    too little, but as a sparse stage it costs nothing unless a row reaches it. And if no stage beats the
+    fallback on its own, such a stage may still beat a cascade that passes every row to the fallback.
     """
     fallback_cost = solver.fallback.mean(1, solver.batch_size)
     for number in order:

@@ -6,6 +6,7 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from neuroevo.cascade.group import Member
 from neuroevo.cascade.stage import Origin
@@ -93,7 +94,18 @@ class PlanBuilder:
         stream = (step.stream or type(step).__name__) + (f" {repeats}" if repeats else "")
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(job.seed)
-            return step.apply(model, job, generator(job.seed, stream))
+            result = step.apply(model, job, generator(job.seed, stream))
+        if not step.is_built_in and isinstance(result, nn.Module):
+            self._check_scores(step, result)
+        return result
+
+    @torch.no_grad()
+    def _check_scores(self, transform: Transform, model: nn.Module) -> None:
+        found = list(model.eval()(self.job.sample).shape)
+        expected = list(self.job.model(self.job.sample).shape)
+        if found != expected:
+            name = type(transform).__name__
+            raise ValueError(f"the model from {name}.apply gives scores of shape {found}, not {expected}")
 
 
 def _steps_of(plan: Plan) -> Steps:

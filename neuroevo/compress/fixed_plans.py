@@ -15,7 +15,9 @@ distilled for up to 12 passes or 8 trillion MACs, also on augmented samples: ima
 and signals are shifted, stretched, scaled and mixed. The `augment` settings replace those samples.
 """
 
-from neuroevo.compress.plan import GraphTransform, Plan, Transform
+from collections.abc import Sequence
+
+from neuroevo.compress.plan import GraphTransform, Plan, Transform, name_of
 from neuroevo.compress.transforms.blocks import DropBlocks
 from neuroevo.compress.transforms.distil import Distil
 from neuroevo.compress.transforms.exits import EarlyExits
@@ -33,8 +35,12 @@ INT8_WITH_EXITS = Plan(INT8.name, (*INT8.transforms, EarlyExits()), exit_name="e
 SLIM = Plan("slim copy", (LowerResolution(), DropBlocks(), *RECOVER))
 
 
-def plan_for(item: Transform | Plan) -> Plan:
-    """Return the plan for an item of the setting `compression`. `RECOVER` follows a bare transform."""
-    if isinstance(item, Plan):
-        return item
-    return Plan(type(item).__name__, (item,) if isinstance(item, GraphTransform) else (item, *RECOVER))
+def own_plans(items: Sequence[Transform | Plan]) -> list[Plan]:
+    """Return a plan for each item of the setting `compression`. `RECOVER` follows a bare transform."""
+    plans = []
+    for position, item in enumerate(items):
+        if isinstance(item, Transform):
+            transforms = (item,) if isinstance(item, GraphTransform) else (item, *RECOVER)
+            item = Plan(name_of(item, items[:position]), transforms)
+        plans.append(item)
+    return plans

@@ -36,6 +36,11 @@ class Transform(ABC):
     precision: str | None = None
     stream: str | None = None
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it is part of neuroevo. The results of others are checked, and their failures explained."""
+        return type(self).__module__.startswith("neuroevo.")
+
     @abstractmethod
     def apply(self, model: Any, job: CompressionJob, rng: np.random.Generator) -> Any:
         """Return the changed model.
@@ -47,7 +52,7 @@ class Transform(ABC):
             rng: the source of random numbers. PyTorch's own CPU generator is seeded too.
 
         Raises:
-            NotApplicable: if the transform does not suit this model. The plan is then skipped silently.
+            NotApplicable: if the transform does not suit this model. The plan is then skipped, with a note.
         """
 
 
@@ -76,6 +81,8 @@ class Plan:
     exit_name: str = "{name} exit {number}"
 
     def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not isinstance(self.transforms, Sequence):
+            raise InputError('A plan takes a name and a list, as in Plan("thin", [LowRank(rank=4)]).')
         check_choice("The runtime of a plan", self.runtime, RUNTIMES)
         for transform in self.transforms:
             if not isinstance(transform, Transform):
@@ -97,6 +104,14 @@ class Plan:
         return next((step.precision for step in reversed(self.transforms) if step.precision), "float")
 
 
+def name_of(item: Transform | Plan, earlier: Sequence[Transform | Plan]) -> str:
+    """Return the name of a plan, or that of a transform's class, numbered if the class is among `earlier`."""
+    if isinstance(item, Plan):
+        return item.name
+    n_earlier = sum(type(other) is type(item) for other in earlier)
+    return type(item).__name__ + (str(n_earlier + 1) if n_earlier else "")
+
+
 def own_compression(setting: Any, taken_names: Collection[str] = ()) -> list[Transform | Plan]:
     """Check the setting `compression`, and return its transforms and plans, with each `_target_` built.
 
@@ -104,11 +119,11 @@ def own_compression(setting: Any, taken_names: Collection[str] = ()) -> list[Tra
     """
     built = build(list(setting) if isinstance(setting, list | tuple) else [setting], "compression")
     names = list(taken_names)
-    for item in built:
+    for position, item in enumerate(built):
         if not isinstance(item, Transform | Plan):
             found = f"the class {item.__name__} itself" if isinstance(item, type) else type(item).__name__
             raise InputError(f"compression takes a neuroevo.Transform or a neuroevo.Plan, not {found}.")
-        name = item.name if isinstance(item, Plan) else type(item).__name__
+        name = name_of(item, built[:position])
         if name in names or not OWN_NAME.fullmatch(name):
             raise InputError(
                 f"The compressed model {name!r} needs a name of its own, of letters, digits, _ and -, and "

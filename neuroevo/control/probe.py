@@ -16,7 +16,8 @@ from neuroevo.core.errors import InputError
 from neuroevo.core.seeds import generator
 
 EPISODES = 16
-TWINS = 2  # this many members take the same actions, to show whether they get the same episodes
+# The probe has no nets yet, so its members are players that act at random.
+TWINS = 2  # this many of them take the same actions, to show whether they get the same episodes
 SAMPLE_ROWS = 256  # the observations that are kept as examples
 HOLD = 0.8  # the chance that an action is repeated; actions that change at every step cancel out
 NEAR_ZERO = 0.1  # a range counts as including 0 if it misses 0 by less than this share of its width

@@ -136,6 +136,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
 
 
 def _steps(builder: ir.IRBuilder, code: int, a: ir.Value, b: ir.Value) -> ir.Value:
+    """Emit the operation `code`, by evaluating its source text from `OPERATIONS` on vectors."""
     for step in OPERATIONS[code]:
         a = eval(step, PRIMITIVES | {"a": _Vector(builder, a), "b": _Vector(builder, b)}).value
     return a

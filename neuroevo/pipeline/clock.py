@@ -31,7 +31,9 @@ MAX_BATCH_SECONDS = 0.05  # as estimated; a heavy model is timed on a smaller ba
 CALL_SHARES = np.array([0.01, 0.25, 0.5, 0.75, 0.95])  # a call's share of a batch's time is rounded to these
 
 
-def check_costs(context: Context, fallback: Any, members: Sequence[Member], name: str = "clock") -> None:
+def correct_costs_by_timing(
+    context: Context, fallback: Any, members: Sequence[Member], name: str = "clock"
+) -> None:
     """Time the fallback and the external `members`, and set `seconds` on any whose estimate is far off.
 
     The result is saved in the checkpoint `name`, so that a resumed run continues with the same costs.

@@ -9,7 +9,7 @@ from torch import nn
 
 from neuroevo.cascade.stage import Origin
 from neuroevo.compress.build import Compressed, PlanBuilder, named_parts
-from neuroevo.compress.fixed_plans import COMPILED, FLOAT, INT8, INT8_WITH_EXITS, SLIM, plan_for
+from neuroevo.compress.fixed_plans import COMPILED, FLOAT, INT8, INT8_WITH_EXITS, SLIM, own_plans
 from neuroevo.compress.job import CompressionJob
 from neuroevo.compress.plan import Plan
 from neuroevo.compress.precision import in_float32_on_cpu, is_on_gpu
@@ -17,10 +17,11 @@ from neuroevo.core.errors import one_line
 from neuroevo.core.failures import raise_if_transient
 from neuroevo.core.ranks import Ranks
 from neuroevo.core.seeds import generator
+from neuroevo.core.targets import said
 from neuroevo.data.layout import holds_tokens
 from neuroevo.data.log import as_log, layout_of
 from neuroevo.data.rows import Rows
-from neuroevo.pipeline.clock import check_costs
+from neuroevo.pipeline.clock import correct_costs_by_timing
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
 from neuroevo.pipeline.searches import fitness_for
@@ -67,10 +68,14 @@ def whole_models(context: Context, fallback: Fallback) -> list[Compressed]:
 def trained_models(
     context: Context, fallback: Fallback, whole: list[Compressed], samples: Rows | None
 ) -> list[Compressed]:
-    """Build the slim model, and those of the setting `compression`, from the samples or the training rows."""
+    """Build the models that must be distilled, from the augmented `samples` or else the training rows.
+
+    They are those of the setting `compression`, and the slim model, which is the fallback at a lower
+    resolution and with fewer blocks.
+    """
     module = fallback.module
     train = context.splits.train
-    plans = [plan_for(item) for item in context.settings.compression or ()]
+    plans = own_plans(context.settings.compression or ())
     if module is None or (plans and _refuses_gpu(context, module)):
         return []
     # A token model gets no slim model. Exits share its work, and do better than a brief distillation.
@@ -80,13 +85,13 @@ def trained_models(
     runner = PlanRunner(context, plans, lambda: job_for(context, module, samples or train))
     models = [part for plan in plans for part in runner.run(plan)]
     if models:
-        check_costs(context, module, [part.member for part in models], "slim_clock")
+        correct_costs_by_timing(context, module, [part.member for part in models], "slim_clock")
     return models
 
 
 def baselines(compressed: Sequence[Compressed]) -> dict[str, Compressed]:
     """Return the whole fallback in each precision, as a user could run it without a cascade."""
-    whole = (part for part in compressed if part.origin == Origin.ROUNDED)
+    whole = (part for part in compressed if part.origin == Origin.ROUNDED)  # this includes float32
     return {part.plan.precision: part for part in whole if isinstance(part.model, StageModel)}
 
 
@@ -141,14 +146,18 @@ class PlanRunner:
             models = list(map(from_checkpoint, state["models"]))
             link(models)
             return models
+        is_own = not all(transform.is_built_in for transform in plan.transforms)
         try:
             models = self._builder().build(plan)
-        except NotApplicable:
+        except NotApplicable as reason:
             models = []
+            if is_own:
+                self._context.note(f"{plan.name} does not suit the fallback ({one_line(reason)}).")
         except Exception as error:  # the user's code, the exporter and the runtime may raise anything
             raise_if_transient(error)
+            cause = said(error) if is_own else f"{one_line(error):.200}"
             self._context.note(
-                f"The fallback gets no {description or plan.name} ({one_line(error):.200}). "
+                f"The fallback gets no {description or plan.name} ({cause}). "
                 "The other stages are still tried."
             )
             return []  # with no checkpoint, a resumed run tries again
@@ -175,6 +184,7 @@ def augmented_rows(context: Context, fallback: Fallback, whole: list[Compressed]
     count = min(affordable, MAX_SAMPLES_PER_ROW * len(train), MAX_SAMPLES)
     if count < MIN_SAMPLES_PER_ROW * len(train):
         return None
+    # Seeds and checkpoints know augmented samples by the name "views".
     samples = with_default_augmentation(train.x, count, generator(settings.seed, "views"))
 
     def new_scores() -> np.ndarray:

@@ -36,7 +36,7 @@ from neuroevo.measure.new_rows import class_indices
 from neuroevo.measure.search_cost import SearchCost
 from neuroevo.pipeline.answers import with_scores
 from neuroevo.pipeline.checks import check_thin_classes
-from neuroevo.pipeline.clock import check_costs
+from neuroevo.pipeline.clock import correct_costs_by_timing
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.retrained import fallback_for
 from neuroevo.pipeline.settings import Settings
@@ -326,7 +326,7 @@ class Recalibration:
         context = _choosing(replace(context, splits=splits))
         check_thin_classes(context, [stage.plan.origin for stage in old.stages])
         splits = replace(splits, task=replace(splits.task, notes=(*self._notes, *context.notes)))
-        check_costs(context, fallback, old.members)
+        correct_costs_by_timing(context, fallback, old.members)
         specs = [stage.plan._replace(threshold=-math.inf) for stage in old.stages]
         assembly = Assembly(*certifier_of(context, parts).certify(specs))
         cascade = assembly.cascade

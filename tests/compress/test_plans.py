@@ -35,6 +35,16 @@ class Forgetful(Transform):
         pass
 
 
+class Widen(Transform):
+    def apply(self, model, job, rng):
+        return nn.Linear(4, 7)
+
+
+class Unsuited(Transform):
+    def apply(self, model, job, rng):
+        raise neuroevo.NotApplicable("it has no attention")
+
+
 def test_plans_share_their_common_beginning_and_change_neither_each_other_nor_the_fallback():
     model, shared = nn.Linear(3, 2), AddNoise()
     plans = [Plan("twice", (shared, AddNoise()), "torch"), Plan("once", (shared,), "torch")]
@@ -65,7 +75,13 @@ def test_a_users_transform_becomes_a_stage_that_loads_without_it_and_a_faulty_on
         search=SearchSettings(generations=1, population=2, restarts=1, halvings=0),
         tuner=HybridTuner(steps=1, polish=0, cma_evaluations=0),
         copies=False,
-        compression=[Plan("thin", [LowRank(rank=4)]), Forgetful()],
+        compression=[
+            Plan("thin", [LowRank(rank=4)]),
+            Forgetful(),
+            Forgetful(),
+            Plan("wide", [Widen()]),
+            Unsuited(),
+        ],
         max_class_loss=1,
     )
     fitted = neuroevo.fit_cascade(
@@ -78,7 +94,9 @@ def test_a_users_transform_becomes_a_stage_that_loads_without_it_and_a_faulty_on
     assert (found.stage < len(cascade.stages)).float().mean() > 0.95
     assert (found.label != model(new).argmax(1)).float().mean() < 0.03
     assert isinstance(model[2], nn.Linear)
-    assert any("Forgetful.apply returned None" in note for note in fitted.report["task"]["notes"])
+    notes = " ".join(fitted.report["task"]["notes"])
+    assert "no Forgetful2 (TypeError: Forgetful.apply returned None" in notes
+    assert ", 7], not [" in notes and "Unsuited does not suit the fallback (it has no attention)." in notes
     runtimes = cascade.report["guarantee"]["runtimes"]
     assert runtimes["thin"].startswith("onnxruntime 1.") and runtimes["fallback"].startswith("torch 2.")
     assert recorded(settings)["compression"][0]["transforms"] == [
@@ -98,7 +116,9 @@ def test_a_transform_runs_by_target_on_a_built_in_fallback(quick, tmp_path):
     ("make", "message"),
     [
         (lambda: Settings(compression=LowRank), "the class LowRank itself"),
-        (lambda: Settings(compression=[LowRank(2), LowRank(4)]), "a name of its own"),
+        (lambda: Settings(compression=[LowRank(2), Plan("LowRank")]), "a name of its own"),
+        (lambda: Plan("mine", LowRank()), "a name and a list"),
+        (lambda: Plan([LowRank()]), "a name and a list"),
         (lambda: Settings(compression=Plan("net1")), "a name of its own"),
         (lambda: Settings(compression=Plan("../mine")), "a name of its own"),
         (lambda: Settings(compression=Plan("mine", runtime="torch")), "cannot be saved"),

@@ -1,10 +1,10 @@
 import pytest
 import torch
+from neuroevo.tasks import image_folder
 from PIL import Image
 
 from neuroevo import InputError
 from neuroevo.data.images import read_image
-from neuroevo.tasks import image_folder
 
 
 @pytest.fixture

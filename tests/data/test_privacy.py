@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from neuroevo.tasks import table
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
@@ -32,7 +33,6 @@ from neuroevo.evolve.search import SearchSettings
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.flow import fit
 from neuroevo.pipeline.splitting import contexts
-from neuroevo.tasks import table
 from neuroevo.train.distillation import distil
 from neuroevo.train.featurizers import fit_featurizer
 

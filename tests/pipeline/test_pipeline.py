@@ -84,7 +84,7 @@ def test_if_no_threshold_passes_the_model_is_the_fallback_alone(blobs, settings,
     assert (result.report["test"]["mac_ratio"], result.report["test"]["added_error"]) == (1, 0)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 def test_a_whole_run_on_cuda(blobs, settings):
     result = flow.run(blobs(), replace(settings, device="cuda"))
     on_cpu = result.cascade.cpu().predict(result.splits.test.x.cpu()).label

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import pandas as pd
+from neuroevo.tasks.table import load
 
 from neuroevo.data.tables.encoding import TableEncoding
 from neuroevo.data.tables.source import Source
-from neuroevo.tasks.table import load
 
 
 def test_a_row_without_a_forecast_gets_its_cause(save_run, predict, written, capsys):

@@ -44,8 +44,8 @@ class EarlyExits(GraphTransform):
     """
 
     depths: tuple[float, ...] = (0.33, 0.5, 0.67, 0.83)
-    only_rounds = True  # this describes the last part; the exits are always counted as trained
-    stream = "exits"
+    only_rounds = True  # the last part still computes the whole model, and learns nothing
+    stream = "exits"  # the name of its random stream
 
     def apply(self, model: Trace, job: CompressionJob, rng: np.random.Generator) -> Trace:
         work = model.work(model.graph)
@@ -72,8 +72,8 @@ class Cut(NamedTuple):
 def _cuts_near(depths: Sequence[float], graph: OnnxGraph, seconds: Mapping[str, float]) -> list[Cut]:
     """Return the cut that is nearest to each depth. `seconds` is the time of each node, by its output.
 
-    Values that pass through no product, such as an attention mask, do not prevent a cut. They are cheap, so
-    each part computes them again from the inputs.
+    Values that pass through no convolution or matrix product, such as an attention mask, do not prevent a
+    cut. They are cheap, so each part computes them again from the inputs.
     """
     nodes = graph.needed_for([graph.output])
     last_read = {name: place for place, node in enumerate(nodes) for name in reads(node)}
@@ -138,7 +138,7 @@ class _GraphWithExits:
 
         A transformer collects its answer in its first token.
         """
-        op = self._graph
+        op = self._graph  # calling it appends a node, and returns the name of its output
         n_axes = len(self.states[state]) + 1
         x = op("Cast", state, to=TensorProto.FLOAT)
         if n_axes == 2:

@@ -149,7 +149,7 @@ class ColumnParser:
         fitting -= {key for key in failed if failed[key].any()}
         readings = _Readings(column, kind, codes, texts, {key: parsed[key] for key in sorted(fitting)})
         if not fitting:
-            key = min(failed, key=lambda key: failed[key].sum())
+            key: Any = min(failed, key=lambda key: failed[key].sum())
             wrong = np.isnan([parse_number(text, key) for text in texts]) if kind == "number" else failed[key]
             raise InputError(
                 f"{readings.quote(wrong.argmax())} is not a {kind} like the others. Correct it, list it in "

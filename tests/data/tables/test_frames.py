@@ -2,10 +2,10 @@
 
 import pandas as pd
 import pytest
+from neuroevo.tasks.table import load
 
 from neuroevo.core.errors import InputError
 from neuroevo.data.tables.encoding import TableEncoding
-from neuroevo.tasks.table import load
 
 TEXT = """code,version,flag,size,day,moment,colour,y
 007,1.0,true,1.234,2024-01-31,2024-01-31T01:00:00+02:00,red,p

@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+from neuroevo.tasks import table
 from sklearn import datasets
 
 from neuroevo.data.splits import SplitSettings
 from neuroevo.data.splitter import Splitter
-from neuroevo.tasks import table
 
 PATIENT = np.arange(240) // 4
 

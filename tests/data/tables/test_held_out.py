@@ -1,9 +1,9 @@
 import pytest
+from neuroevo.tasks import table
 
 from neuroevo import InputError
 from neuroevo.data.splits import SplitSettings
 from neuroevo.data.splitter import Splitter
-from neuroevo.tasks import table
 
 TRAIN = "id,size,ward,y\nr1,1,n,a\nr2,2,n,b\nr3,9,s,c\nr4,,s,c\n"
 

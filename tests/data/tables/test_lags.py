@@ -1,12 +1,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+from neuroevo.tasks.table import load
 from sklearn.linear_model import LinearRegression
 
 from neuroevo.core.errors import InputError
 from neuroevo.data.tables.encoding import TableEncoding
 from neuroevo.data.tables.lags import NO_FORECAST
-from neuroevo.tasks.table import load
 
 VALUES = ["NA", 10, 20, 30, 40, "NA", 60, 70, 80]
 ROWS = [f"2024-01-0{day},{day / 2},{value}\n" for day, value in enumerate(VALUES, start=1)]

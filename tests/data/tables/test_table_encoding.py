@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from neuroevo.tasks.table import load
 
 from neuroevo.core.errors import InputError
 from neuroevo.data.tables.encoding import TableEncoding
-from neuroevo.tasks.table import load
 
 TRAIN = pd.DataFrame({"size": [1, np.nan, 2, 9], "colour": ["red", "blue", "red", "blue"], "same": 7})
 # Encodings saved in this form must open for ever.

@@ -1,10 +1,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+from neuroevo.tasks import table, wbc, wdbc
 
 from neuroevo.core.errors import InputError
 from neuroevo.data.tables.encoding import TableEncoding
-from neuroevo.tasks import table, wbc, wdbc
 
 SHOP = "id,size,shop,sold\n007,1.5,a,Yes\n008,2,b,no\n009,3,a,\n010,4,b,yes\n011,8,b,Yes\n"
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+from neuroevo.tasks import table
 
 from neuroevo import InputError
 from neuroevo.data.tables.encoding import TableEncoding
 from neuroevo.data.task import Purpose
-from neuroevo.tasks import table
 
 TIMES = pd.date_range("2024-03-01", periods=120, freq="h")
 LOAD = np.sin(np.arange(120)).round(3)
