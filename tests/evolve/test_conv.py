@@ -110,7 +110,7 @@ def test_a_run_trains_evolves_and_halves_and_is_saved(result, tmp_path):
         rows[0]["architecture"] in page and 'aria-label="Front"' in page and "could not be drawn" not in page
     )
     assert (
-        "operator probabilities" in page
+        "how likely each operator was" in page
         and "nan" not in page.partition('id="history"')[2].partition("<script")[0].split()
     )
 

@@ -271,7 +271,7 @@ def test_a_stage_that_torch_runs_runs_no_earlier_net_again():
 
 def test_lent_weights_and_a_lazy_sign_are_heeded():
     cascade, x = random_cascade(), rows(50)
-    lent = {name: 2 * one for name, one in cascade.named_parameters()}
+    lent = {name: 2 * weight for name, weight in cascade.named_parameters() if name.startswith("stages.")}
     doubled = torch.func.functional_call(cascade, lent, (x,))
     assert not torch.equal(doubled.nan_to_num(), cascade(x).nan_to_num())
     same_bits(cascade.predict(torch._neg_view(-x)), random_cascade().predict(x))
