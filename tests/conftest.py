@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -9,7 +10,14 @@ from torch.utils.data import TensorDataset
 from neuroevo.data.task import Task
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import onnxruntime themselves
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # for the test workers and the processes that they start
 torch.set_num_threads(1)  # the tensors here are small, and threads only get in each other's way
+gc.set_threshold(50_000)  # or the collector would keep walking the many objects of the libraries
+
+
+def pytest_collection_finish():
+    """Hide all that the imports made from the collector, which the code under test also calls."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
