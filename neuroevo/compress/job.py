@@ -16,6 +16,7 @@ from neuroevo.data.inputs import subsample
 from neuroevo.data.log import Inputs, batch_size_for, collated, without_long_rows
 from neuroevo.nets.macs import counted
 from neuroevo.runtimes.cost import Cost
+from neuroevo.runtimes.latency import LatencyTable
 from neuroevo.runtimes.model import TorchModel, run_batched
 from neuroevo.train.featurizers import padding_of
 from neuroevo.train.trainer import Trainer
@@ -41,6 +42,7 @@ class CompressionJob:
         external: whether `x` is the task's raw input, and not its pooled features.
         trainer: the trainer of the sparse nets, on the same samples. Only the rivals' transforms need it.
         progress: where a slow transform shows how far it is.
+        latency: the measured times from which every cost and every time limit is computed.
     """
 
     model: nn.Module
@@ -54,6 +56,7 @@ class CompressionJob:
     external: bool = True
     trainer: Trainer | None = None
     progress: Progress = field(default_factory=Progress)
+    latency: LatencyTable = field(default_factory=LatencyTable)
 
     @cached_property
     def scores(self) -> Tensor:

@@ -24,16 +24,18 @@ from neuroevo.nets.graph import Graph
 from neuroevo.pipeline.answers import with_scores
 from neuroevo.pipeline.checks import check, check_thin_classes
 from neuroevo.pipeline.clock import correct_costs_by_timing
-from neuroevo.pipeline.compression import augmented_rows, standalone, trained_models, whole_models
+from neuroevo.pipeline.compression import trained_models
 from neuroevo.pipeline.context import Context, History
 from neuroevo.pipeline.fallback import Fallback, get_candidates, get_fallback, with_own_classes
 from neuroevo.pipeline.features import with_features
 from neuroevo.pipeline.pool import Pool, combine, fill_pool, refit_families
 from neuroevo.pipeline.rivals import get_rivals
+from neuroevo.pipeline.samples import augmented_rows
 from neuroevo.pipeline.searches import get_teacher, search_cost, start_searches
 from neuroevo.pipeline.settings import Settings
 from neuroevo.pipeline.splitting import contexts
 from neuroevo.pipeline.stages import assemble, cost_figures
+from neuroevo.pipeline.whole_models import standalone, whole_models
 from neuroevo.report.figures import build_report
 from neuroevo.report.outcomes import outcomes_on_test
 from neuroevo.report.result import Result

@@ -18,9 +18,9 @@ from neuroevo.compress.rivals import BATCH_SIZE, INT8_RIVAL, RivalPlans
 from neuroevo.core.seeds import generator
 from neuroevo.data.augment import Augment
 from neuroevo.evolve.objectives import CrossEntropy
-from neuroevo.pipeline.compression import PlanRunner, job_for
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
+from neuroevo.pipeline.plan_runner import PlanRunner, job_for
 from neuroevo.pipeline.pool import components
 from neuroevo.pipeline.stages import certifier_of
 from neuroevo.report.figures import RivalCascade

@@ -21,9 +21,9 @@ from neuroevo.compress.precision import is_half_precision
 from neuroevo.core.seeds import generator
 from neuroevo.data.log import typical
 from neuroevo.evolve.evaluator import score
-from neuroevo.pipeline.compression import baselines
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.pool import Pool
+from neuroevo.pipeline.whole_models import baselines
 
 MAX_CANDIDATES = 10  # evolved and compressed models together; the sequences to try grow as a power of this
 MIN_EVOLVED_CANDIDATES = 2

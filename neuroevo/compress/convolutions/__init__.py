@@ -1,0 +1,1 @@
+"""Compressing convolutional networks and perceptrons."""

@@ -1,0 +1,1 @@
+"""Compressing transformer encoders, of text or of images."""

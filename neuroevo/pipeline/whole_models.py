@@ -1,0 +1,52 @@
+"""Building the compressed models that keep all of the fallback's layers. They compete as stages later."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from neuroevo.cascade.stage import Origin
+from neuroevo.compress.build import Compressed
+from neuroevo.compress.fixed_plans import COMPILED, FLOAT, INT8, INT8_WITH_EXITS
+from neuroevo.compress.job import CompressionJob
+from neuroevo.data.log import as_log
+from neuroevo.pipeline.context import Context
+from neuroevo.pipeline.fallback import Fallback
+from neuroevo.pipeline.plan_runner import HEAVY_MACS, PlanRunner, is_worth_training, job_for, refuses_gpu
+from neuroevo.pipeline.searches import fitness_for
+from neuroevo.runtimes.model import StageModel, is_external
+from neuroevo.runtimes.sparse import MAX_MACS
+
+
+def whole_models(context: Context, fallback: Fallback) -> list[Compressed]:
+    """Build the models that keep all of the fallback's layers.
+
+    A small network is compiled to a graph. Any other model of the user's, and a heavy built-in one, is traced
+    for onnxruntime in float32 and in int8, the latter with early exits if they can be trained.
+    """
+    module = fallback.module
+    train = context.splits.train
+    if module is None or not context.wants_compression:
+        return []
+    reads_same_inputs = as_log(train.x).in_memory and not (context.pooling or context.featurized)
+    if fallback.macs <= MAX_MACS and reads_same_inputs:
+        job = CompressionJob(module, train.x, n_outputs=fitness_for(context, fallback).objective.n_outputs)
+        if compiled := PlanRunner(context, [COMPILED], lambda: job).run(COMPILED):
+            return compiled
+    if (not is_external(module) and fallback.macs < HEAVY_MACS) or refuses_gpu(context, module):
+        return []
+    int8_plan = INT8_WITH_EXITS if is_worth_training(context, fallback) else INT8
+    runner = PlanRunner(context, [FLOAT, int8_plan], lambda: job_for(context, module, train))
+    in_float = runner.run(FLOAT, "compressed model in onnxruntime, as it cannot be traced")
+    return in_float + runner.run(int8_plan) if in_float else []
+
+
+def baselines(compressed: Sequence[Compressed]) -> dict[str, Compressed]:
+    """Return the whole fallback in each precision, as a user could run it without a cascade."""
+    whole = (part for part in compressed if part.origin == Origin.ROUNDED)  # this includes float32
+    return {part.plan.precision: part for part in whole if isinstance(part.model, StageModel)}
+
+
+def standalone(compressed: Sequence[Compressed]) -> dict[str, nn.Module]:
+    """Return the models of `baselines`, each joined into one if it was cut at early exits."""
+    models = {precision: part.model for precision, part in baselines(compressed).items()}
+    return {key: model.joined_with(model.before) if model.before else model for key, model in models.items()}
