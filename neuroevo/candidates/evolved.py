@@ -37,6 +37,9 @@ class Searches:
             message = f"Another designer began this run, so its search begins again with {search.name}."
             self._progress.say(message)
             state = None
+        if state and any("stages" in row for row in state["history"]):  # of a GA over whole cascades
+            self._progress.say("An earlier neuroevo began this run, so its search begins again.")
+            state = None
         if state and "evolution" in state:
             search.load_state_dict(state["evolution"])
         return state or {"history": []}
@@ -108,6 +111,4 @@ def _pruning_steps(search: RowSearch) -> range:
 
 def _status(row: dict[str, Any]) -> str:
     phase = f"{row['phase']}: " if "phase" in row else ""
-    if "stages" in row:
-        return f"{phase}the best cascade has stages of {row['stages']} edges"
     return f"{phase}best {row['best_macs']:,} edges, validation loss {row['validation_loss']:.4f}"

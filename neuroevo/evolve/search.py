@@ -45,8 +45,8 @@ class SearchSettings:
     data.
     """
 
-    population: int | None = None  # nets in each generation; with designer=conv, whole cascades
-    generations: int | None = None  # generations of each search; designer=conv has none unless you ask
+    population: int | None = None  # nets in each generation, and plans in the search over plans
+    generations: int | None = None  # generations of each search, including the search over plans
     # fitness, or random as a baseline: it tries as many nets without selection, and keeps the best.
     selection: str = "fitness"
     restarts: int | None = None  # independent searches for each designer; all their champions compete
@@ -91,14 +91,13 @@ class Problem:
     teacher: TeacherLogits | None = None
     fallback_edges: int = 0  # a net with this many edges would cost as much as the fallback
     least_edges: int = 0  # pruning a net below this size would save almost nothing
-    serving: Serving | None = None  # the costs of serving, if the cascade is certified
+    certified: bool = False  # whether the nets are meant as stages of a certified cascade
+    serving: Serving | None = None
     seed: int = 0
     ranks: Ranks = field(default_factory=Ranks)
 
-    @property
-    def certified(self) -> bool:
-        """Whether the nets are meant as stages of a certified cascade."""
-        return self.serving is not None
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "certified", self.certified or self.serving is not None)
 
     @property
     def large(self) -> bool:

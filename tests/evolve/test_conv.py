@@ -19,8 +19,6 @@ from neuroevo.data.rows import Rows
 from neuroevo.data.task import Task
 from neuroevo.evolve.components import AutoDesigner
 from neuroevo.evolve.conv.architecture import widest
-from neuroevo.evolve.conv.cascades import CascadeEvolution
-from neuroevo.evolve.conv.ladder import Recipe, Rung
 from neuroevo.evolve.conv.network import ConvNet
 from neuroevo.evolve.conv.search import ConvDesigner, ConvSearch
 from neuroevo.evolve.fitness import Fitness, objectives_for
@@ -96,37 +94,19 @@ def result(bars):
     return flow.run(bars, quick())
 
 
-def test_a_run_trains_evolves_and_halves_and_is_saved(result, tmp_path):
+def test_a_run_trains_and_halves_and_is_saved(result, tmp_path):
     rows = [row for row in result.history if row["part"] == "conv 1"]
-    assert [row["phase"] for row in rows] == ["train", "evolve", "evolve", "prune", "prune"]
-    assert 12_000 >= rows[0]["best_macs"] >= rows[-2]["best_macs"] > rows[-1]["best_macs"]
-    assert result.report["guarantee"]["certified"] and result.report["test"]["mac_ratio"] > 2
+    assert [row["phase"] for row in rows] == ["train", "prune", "prune"]
+    first, *sizes = (row["best_macs"] for row in rows)
+    assert first <= 12_000 and first / 3 < sizes[0] <= first / 2 and first / 6 < sizes[1] <= first / 4
+    assert result.report["guarantee"]["certified"] and result.report["test"]["mac_ratio"] > 1.5
     assert result.report["test"]["cascade"]["error"] < 0.2  # chance is 0.67
     write_run(tmp_path, result, "csv")
     x = result.splits.test.x
     assert torch.equal(load(tmp_path)(x), result.cascade(x))
     page = (tmp_path / "report.html").read_text()
-    assert (
-        rows[0]["architecture"] in page and 'aria-label="Front"' in page and "could not be drawn" not in page
-    )
-    assert (
-        "how likely each operator was" in page
-        and "nan" not in page.partition('id="history"')[2].partition("<script")[0].split()
-    )
-
-
-def test_by_default_nothing_evolves_and_each_rung_is_half_the_last(bars):
-    rows = flow.fit(context_of(bars, search=SearchSettings(halvings=2), tuner=TINY["tuner"])).history
-    rows = [row for row in rows if row["part"] == "conv 1"]
-    assert [row["phase"] for row in rows] == ["train", "prune", "prune"]
-    first, *sizes = (row["best_macs"] for row in rows)
-    assert first / 3 < sizes[0] <= first / 2 and first / 6 < sizes[1] <= first / 4
-
-
-def test_the_winner_gives_a_rung_its_size(bars, monkeypatch):
-    monkeypatch.setattr(CascadeEvolution, "winner", Recipe((Rung(2_000),)))
-    rows = flow.fit(context_of(bars, tuner=TINY["tuner"])).history
-    assert 1_900 < [row["best_macs"] for row in rows if row["part"] == "conv 1"][-1] <= 2_000
+    assert rows[0]["architecture"] in page and "could not be drawn" not in page
+    assert "nan" not in page.partition('id="history"')[2].partition("<script")[0].split()
 
 
 def conv_search(bars, **tuner):
@@ -168,7 +148,7 @@ def interrupted(task, settings, folder, monkeypatch, at):
 
 
 def test_a_search_stopped_in_any_phase_ends_as_an_unbroken_one(bars, result, tmp_path, monkeypatch):
-    for at in (1, 2, 3, 4):
+    for at in (1, 2):
         interrupted(bars, quick(), tmp_path, monkeypatch, at)
     again, x = flow.run(bars, quick(), checkpoints=Checkpoints(tmp_path)), result.splits.test.x
     assert torch.equal(again.cascade(x), result.cascade(x)) and again.history == result.history
@@ -216,6 +196,14 @@ def test_a_search_that_another_designer_began_begins_again(bars, tmp_path):
         assert {row["part"] for row in result.history} - {"fallback", "combiner"} == {f"{name} 1"}
 
 
+def test_a_search_that_evolved_whole_cascades_begins_again(bars, tmp_path):
+    checkpoints = Checkpoints(tmp_path)
+    history = [{"part": "conv 1", "phase": "evolve", "stages": "500, 4000"}]
+    checkpoints.save("search1", {"history": history, "evolution": {"generation": 2}})
+    result = flow.run(bars, quick(**TINY), checkpoints=checkpoints)
+    assert [row["phase"] for row in result.history if row["part"] == "conv 1"] == ["train"]
+
+
 def test_conv_also_fits_a_model_on_its_own_within_a_limit_that_one_filter_exceeds(bars):
     x, y = bars.train[:200]
     task = Task(name="height", train=TensorDataset(x.repeat(1, 3, 2, 2), y.float()), kind="regression")
@@ -224,7 +212,6 @@ def test_conv_also_fits_a_model_on_its_own_within_a_limit_that_one_filter_exceed
     )
     result = flow.run(task, settings)
     assert 0 < result.cascade.members[0].model.macs <= 1_000
-    assert any("Nothing evolves" in note for note in result.splits.task.notes)
 
 
 def test_the_candidates_of_several_searches_still_span_all_sizes():

@@ -48,9 +48,4 @@ def test_an_unfinished_search_of_blueprints_begins_again_behind_its_fallback(tmp
     brief = "device=cpu tuner.steps=2 tuner.polish=1 fallback.epochs=1"
     assert main(["run", *search.split(), *brief.split(), f"run_dir={folder}"]) == 0
     assert "so its search begins again" in capsys.readouterr().err
-    assert pd.read_csv(folder / "history.csv")["phase"].dropna().tolist() == [
-        "train",
-        "evolve",
-        "evolve",
-        "prune",
-    ]
+    assert pd.read_csv(folder / "history.csv")["phase"].dropna().tolist() == ["train", "prune"]

@@ -1,8 +1,6 @@
-"""The search of `designer=conv`, in three phases.
+"""The search of `designer=conv`, in two phases. Nothing evolves in it.
 
 - Train: one CNN learns the task, and is unrolled into a graph.
-- Evolve, if there are generations: whole cascades are pruned from it on trial, and the cheapest gives the
-  recipe.
 - Prune: the graph is halved again and again. The results are the champions.
 """
 
@@ -18,8 +16,6 @@ from neuroevo.cascade.compiled import cpu_kernels
 from neuroevo.core.errors import InputError, check_range
 from neuroevo.core.seeds import generator
 from neuroevo.evolve.conv.architecture import widest
-from neuroevo.evolve.conv.cascades import CascadeEvolution
-from neuroevo.evolve.conv.ladder import FOCUS, Recipe, Rung
 from neuroevo.evolve.conv.network import ConvNet
 from neuroevo.evolve.objectives import TEMPERATURE
 from neuroevo.evolve.search import Designer, Problem, RowSearch, SearchSettings
@@ -28,6 +24,7 @@ from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.train.compiled import CompiledAdamW, Tiles
+from neuroevo.train.pruning import can_halve, prune_with_adamw
 from neuroevo.train.trainer import AdamW
 
 # The unrolled net has this many edges for each pixel, up to FIRST_EDGES in all.
@@ -41,16 +38,14 @@ MIN_STEPS = 120
 MAX_STEPS = 540
 LEARNING_RATE = 0.01
 DECAY = 0.04
+FOCUS = 0.5  # the share of a batch that is drawn from the hardest augmented samples
 # The training steps of each kind of work, as shares of `tuner.steps * tuner.polish`.
 TRAINING = 0.2  # the CNN
-PRUNING = 0.33  # a rung of the final ladder
-QUICK = 0.04  # a rung of the ladder that trials start from
-TRIAL = 0.008  # a stage in a short trial
+PRUNING = 0.33  # one halving
 FULL_STEPS_EDGES = 25_000  # a net of this size gets those steps; other sizes scale them by 1 / sqrt(size)
 # A small net gets at most this many times those steps. Without the compiled kernel it gets no extra steps,
 # because its steps in PyTorch are no faster than those of a large net.
 MOST_STEPS = 3
-SIZE = SearchSize(population=12, generations=8)
 
 
 @dataclass(kw_only=True)
@@ -76,23 +71,22 @@ class ConvDesigner(Designer):
             raise InputError("designer=conv is for images, and these inputs are vectors. Use designer=neat.")
 
     def search_size(self, problem: Problem) -> SearchSize:
-        """Return no generations unless a setting asks for them. Evolution has not beaten the fixed recipe."""
-        asked = problem.settings.population or problem.settings.selection == "random"
-        return SIZE if asked else SIZE._replace(generations=0)
+        return SearchSize(population=1, generations=1)
 
     def search(self, problem: Problem, size: SearchSize, index: int) -> RowSearch:
-        return ConvSearch(self, problem, size, index)
+        return ConvSearch(self, problem, index)
 
 
 class ConvSearch(RowSearch):
-    """The search of a `ConvDesigner`. Its first generation is the training of the CNN."""
+    """The search of a `ConvDesigner`. Its only generation is the training of the CNN."""
 
     tuner: HybridTuner
+    generations = 1
+    only_trains = True
 
-    def __init__(self, designer: ConvDesigner, problem: Problem, size: SearchSize, index: int) -> None:
+    def __init__(self, designer: ConvDesigner, problem: Problem, index: int) -> None:
         super().__init__(designer.name, problem, index)
         self._problem = problem
-        self._size = size
         tuner = self.tuner
         self._shape = shape = tuple(problem.train.x.shape[1:])
         self._n_outputs = n_outputs = problem.fitness.objective.n_outputs
@@ -102,22 +96,12 @@ class ConvSearch(RowSearch):
         last = max(last, problem.least_edges)
         rounds = self.settings.halvings
         self.pruning_rounds = max(0, int(math.log2(self._max_edges / last))) if rounds is None else rounds
-        # The cost of a cascade can be estimated only for nets that were distilled from its fallback.
-        evolves = problem.certified and problem.teacher is not None and self.pruning_rounds > 0
-        self.generations = 1 + size.generations * evolves
-        self.only_trains = self.generations == 1
-        if self.generations <= size.generations:
-            self.remark = (
-                "Nothing evolves: designer=conv does that only in a certified cascade, with distillation "
-                "and pruning."
-            )
         steps = math.ceil(1.5 * len(problem.train) / tuner.batch_size)
         self._unit = tuner.steps or min(max(steps, MIN_STEPS), MAX_STEPS)
         rate = tuner.learning_rate or LEARNING_RATE
         batch_size = max(tuner.batch_size, 2)  # BatchNorm needs two rows
         self._adamw = AdamW(self.evaluator.trainer, rate, DECAY * tuner.weight_decay, batch_size)
         self.graphs: list[Graph] = []  # largest first
-        self._quick: list[Graph] = []  # the quickly trained ladder that the trials start from
 
     @cached_property
     def _training(self) -> AdamW:
@@ -137,31 +121,8 @@ class ConvSearch(RowSearch):
         distils = teacher is not None and teacher.scores.shape[2] == self._n_outputs
         return bool(self._problem.certified and distils and cpu_kernels())
 
-    @cached_property
-    def evolution(self) -> CascadeEvolution:
-        """The search for the recipe. It exists only once the quick ladder has been built."""
-        serving = self._problem.serving
-        assert serving is not None
-        return CascadeEvolution(
-            self._quick,
-            self._training,
-            lambda edges: self._steps(TRIAL, edges),
-            self.evaluator,
-            serving,
-            self._size.population,
-            self._size.generations,
-            self.settings.selection == "fitness",
-            self.seed,
-            self.settings.fitness_rows,
-        )
-
     def _evolve(self, rng: np.random.Generator) -> dict[str, Any]:
-        if self.steps:
-            return {"phase": "evolve", **self.evolution.step(rng)}
-        row = self._add("train", lambda: self.unrolled(rng)) | {"architecture": str(self.architecture)}
-        if self.generations > 1:
-            self._quick = self.ranks.first(lambda: self._quick_ladder(rng))
-        return row
+        return self._add("train", lambda: self.unrolled(rng)) | {"architecture": str(self.architecture)}
 
     def unrolled(self, rng: np.random.Generator) -> Graph:
         """Train the CNN, and return it as a graph within the limit on edges."""
@@ -170,21 +131,18 @@ class ConvSearch(RowSearch):
         self._adamw.focused(FOCUS).fit(net.to(sampler.device), max(self._steps(TRAINING), self._unit), rng)
         graph = net.eval().unrolled()
         limit = self._max_edges  # even a single filter can exceed it
-        return graph if graph.macs <= limit else self._cut(Recipe(), graph, Rung(limit), PRUNING, rng)
-
-    def _quick_ladder(self, rng: np.random.Generator) -> list[Graph]:
-        ladder = self.graphs[:1]
-        for rung in Recipe().rungs(ladder[0].macs, self.pruning_rounds):
-            ladder.append(self._cut(Recipe(), ladder[-1], rung, QUICK, rng))
-        return ladder
+        return graph if graph.macs <= limit else self._cut(graph, limit, rng)
 
     def _prune(self, rng: np.random.Generator) -> dict[str, Any]:
-        recipe = self.evolution.winner if self.generations > 1 else Recipe()
-        rung = recipe.rungs(self.graphs[0].macs, self.pruning_rounds)[self.steps - self.generations]
-        return self._add("prune", lambda: self._cut(recipe, self.graphs[-1], rung, PRUNING, rng))
+        edges = self.graphs[0].macs >> self.steps
+        return self._add("prune", lambda: self._cut(self.graphs[-1], edges, rng))
 
-    def _cut(self, recipe: Recipe, graph: Graph, rung: Rung, share: float, rng: np.random.Generator) -> Graph:
-        return recipe.cut(graph, rung, self._training, self._steps(share, max(rung.edges, 1)), rng)
+    def _cut(self, graph: Graph, edges: int, rng: np.random.Generator) -> Graph:
+        """Prune the graph to this many edges and retrain it, unless it is too small for that."""
+        if not can_halve(graph):
+            return graph
+        steps = self._steps(PRUNING, max(edges, 1))
+        return prune_with_adamw(graph, min(edges, graph.macs), self._training.focused(FOCUS), steps, rng)
 
     def _steps(self, share: float, edges: int = FULL_STEPS_EDGES) -> int:
         factor = min(math.sqrt(FULL_STEPS_EDGES / edges), MOST_STEPS if self._compiles else 1)
@@ -208,12 +166,8 @@ class ConvSearch(RowSearch):
         }
 
     def champions(self) -> list[Graph]:
-        """Return the rungs of the ladder. Of two rungs of the same size, the later one is kept.
-
-        If the recipe reads only some frames, the unpruned net is left out, because it would need all of them.
-        """
-        narrowed = self.generations > 1 and self.evolution.winner.inputs is not None
-        graphs = list({graph.macs: graph for graph in self.graphs[bool(narrowed) :]}.values())[::-1]
+        """Return the nets of every size. Of two nets of the same size, the later one is kept."""
+        graphs = list({graph.macs: graph for graph in self.graphs}.values())[::-1]
         if not self.tuner.cma_evaluations:
             return graphs
         tuner = replace(self.tuner, polish=0)
@@ -221,14 +175,8 @@ class ConvSearch(RowSearch):
         return list(tuner.finish(GraphBatch.of(graphs), self.evaluator, rng))
 
     def state_dict(self) -> dict[str, Any]:
-        graphs = [graph.state_dict() for graph in self.graphs]
-        quick = [graph.state_dict() for graph in self._quick]
-        cascades = self.evolution.state_dict() if min(self.steps, self.generations) > 1 else None
-        return super().state_dict() | {"champions": graphs, "quick": quick, "cascades": cascades}
+        return super().state_dict() | {"champions": [graph.state_dict() for graph in self.graphs]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.graphs = [Graph(**graph) for graph in state["champions"]]
-        self._quick = [Graph(**graph) for graph in state["quick"]]
-        if state["cascades"]:
-            self.evolution.load_state_dict(state["cascades"])
         super().load_state_dict(state)
