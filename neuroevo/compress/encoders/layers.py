@@ -1,0 +1,167 @@
+"""The layers of a transformer encoder, in the one form that pruning, training and serving work on.
+
+Shapes: `N` rows, `T` tokens, and `W` features of a token. A *mask* is `[N, T]`, and True at the real tokens.
+It is None if no row has padding.
+"""
+
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+KEEP_STEPS = 64  # a share of tokens is a multiple of 1 / 64, so that every runtime rounds the count alike
+
+Count = TypeVar("Count", int, Tensor)
+
+
+def linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
+    """Return a frozen dense layer with this `[outputs, inputs]` weight. It may share the tensors' memory."""
+    layer = nn.Linear(1, 1, device="meta")
+    layer.out_features, layer.in_features = weight.shape
+    bias = weight.new_zeros(len(weight)) if bias is None else bias
+    layer.weight = nn.Parameter(weight.detach().contiguous(), requires_grad=False)
+    layer.bias = nn.Parameter(bias.detach().contiguous(), requires_grad=False)
+    return layer
+
+
+class Attention(nn.Module):
+    """The weights of self-attention. With no heads, its result is the bias of `output`.
+
+    Attributes:
+        query, key, value: map `W` to `n_heads * head_size` features, one head after the other.
+        output: maps those back to `W`.
+    """
+
+    def __init__(
+        self, query: nn.Linear, key: nn.Linear, value: nn.Linear, output: nn.Linear, head_size: int
+    ) -> None:
+        super().__init__()
+        self.query = query
+        self.key = key
+        self.value = value
+        self.output = output
+        self.head_size = head_size
+        self.n_heads = query.out_features // head_size
+
+    def by_head(self, x: Tensor) -> Tensor:
+        """Turn `[N, T, n_heads * head_size]` into `[N, n_heads, T, head_size]`."""
+        return x.unflatten(2, (self.n_heads, self.head_size)).transpose(1, 2)
+
+    def importance(self, x: Tensor, keys: Tensor, mask: Tensor | None) -> Tensor:
+        """Return the `[N, T]` attention that the first token of `x` pays to each token, over all heads."""
+        logits = self.by_head(self.query(x[:, :1])) @ keys.transpose(2, 3) * self.head_size**-0.5
+        if mask is not None:
+            logits = logits.masked_fill(~mask[:, None, None], -torch.inf)
+        return logits.float().softmax(3).sum((1, 2))
+
+    def forward(self, x: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+        """Return the `[N, K, W]` result for the `[N, K, W]` tokens `x`. `mask` belongs to the keys."""
+        allowed = None if mask is None else mask[:, None, None]
+        mixed = F.scaled_dot_product_attention(self.by_head(self.query(x)), keys, values, allowed)
+        return self.output(mixed.transpose(1, 2).flatten(2))
+
+
+class FeedForward(nn.Module):
+    """Two dense layers with an activation between them. With no neurons, its result is the second bias."""
+
+    def __init__(self, up: nn.Linear, activation: nn.Module, down: nn.Linear) -> None:
+        super().__init__()
+        self.up = up
+        self.activation = activation
+        self.down = down
+        self.n_neurons = up.out_features
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(self.activation(self.up(x))) if self.n_neurons else self.down.bias
+
+
+class EncoderLayer(nn.Module):
+    """Attention and then a feed-forward network, each with a residual connection and a layer norm.
+
+    A layer may drop tokens. All of them still give keys and values, but only the kept ones get a query and go
+    on. The number that a row keeps depends on its own length, and never on its batch or its padding.
+
+    Attributes:
+        pre_norm: whether each norm comes before its sublayer, as in a ViT, or after the sum, as in BERT.
+        n_leading: the tokens at the start of a row that the head reads. They are always kept.
+        keep: the share of the other tokens that are kept: those that the first token attends to most. A
+            share of 0 in the last layer skips only work that is never read. A layer without heads cannot
+            rank tokens, so its share is 0 or 1.
+    """
+
+    def __init__(
+        self,
+        attention: Attention,
+        attention_norm: nn.LayerNorm,
+        feed_forward: FeedForward,
+        feed_forward_norm: nn.LayerNorm,
+        pre_norm: bool,
+        n_leading: int = 1,
+        keep: float = 1.0,
+    ) -> None:
+        super().__init__()
+        self.attention = attention
+        self.attention_norm = attention_norm
+        self.feed_forward = feed_forward
+        self.feed_forward_norm = feed_forward_norm
+        self.pre_norm = pre_norm
+        self.n_leading = n_leading
+        self.keep = keep
+
+    def n_kept(self, n_tokens: Count) -> Count:
+        """Return how many of a row's `n_tokens` real tokens are kept. The share is rounded up."""
+        steps = round(self.keep * KEEP_STEPS)
+        return self.n_leading + ((n_tokens - self.n_leading) * steps + KEEP_STEPS - 1) // KEEP_STEPS
+
+    def forward(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Return the `[N, K, W]` states of the kept tokens and their mask, from `[N, T, W]` states."""
+        x, mask, _ = self.with_positions(x, mask)
+        return x, mask
+
+    def with_positions(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Like `forward`, but also return the `[N, K]` positions of the kept tokens, if they were ranked."""
+        attention = self.attention
+        kept_mask = mask
+        positions = None
+        if attention.n_heads:
+            inputs = self.attention_norm(x) if self.pre_norm else x
+            keys = attention.by_head(attention.key(inputs))
+            values = attention.by_head(attention.value(inputs))
+            if 0 < self.keep < 1:
+                positions, kept_mask = self._most_important(attention.importance(inputs, keys, mask), mask)
+            if self.keep < 1:
+                x = self._kept(x, positions)
+                inputs = self._kept(inputs, positions) if self.pre_norm else x
+            x = x + attention(inputs, keys, values, mask)
+        else:
+            x = (x if self.keep else self._kept(x, None)) + attention.output.bias
+
+        if not self.pre_norm:
+            x = self.attention_norm(x)
+            x = self.feed_forward_norm(x + self.feed_forward(x))
+        else:
+            x = x + self.feed_forward(self.feed_forward_norm(x))
+        return x, kept_mask if self.keep else None, positions
+
+    def _kept(self, x: Tensor, positions: Tensor | None) -> Tensor:
+        return x[:, : self.n_leading] if positions is None else at_positions(x, positions)
+
+    def _most_important(self, importance: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Return the `[N, K]` positions to keep, the leading ones first, and the mask of those that count."""
+        n_tokens = importance.shape[1]
+        places = torch.arange(n_tokens, device=importance.device)
+        if mask is not None:
+            importance = importance.masked_fill(~mask, -1.0)
+        above_all = (self.attention.n_heads + 1 + self.n_leading - places).to(importance.dtype)
+        importance = torch.where(places < self.n_leading, above_all, importance)
+        positions = importance.topk(self.n_kept(n_tokens), dim=1).indices
+        if mask is None:
+            return positions, None
+        return positions, places[: positions.shape[1]] < self.n_kept(mask.sum(1, keepdim=True))
+
+
+def at_positions(x: Tensor, positions: Tensor) -> Tensor:
+    """Return the `[N, K, W]` tokens of `[N, T, W]` states that are at the `[N, K]` positions."""
+    starts = torch.arange(x.shape[0], device=x.device)[:, None] * x.shape[1]
+    return F.embedding(positions + starts, x.flatten(0, 1))  # copies whole tokens, unlike `gather`
