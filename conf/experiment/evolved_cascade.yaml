@@ -1,6 +1,3 @@
 # @package _global_
-# The adaptive GA chooses the stages' count, sizes and shaping, in place of the fixed recipe.
-defaults:
-  - override /designer: conv
-search:
-  generations: 8
+# The adaptive GA searches the plans of the compressed models, even where the default takes uniform plans.
+plan_seconds: 240

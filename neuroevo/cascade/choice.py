@@ -6,7 +6,8 @@ The aim is the lowest expected cost per row at a given rate of harms. The steps 
 2. Replace the limit on harms by a *penalty*: the cost that one harm counts as. For a fixed sequence of stages
    and a fixed penalty, the best thresholds follow from one pass from the last stage to the first. A higher
    penalty gives stricter thresholds, so bisection finds the penalty that meets the rate of harms.
-3. Do that for every sequence of candidates, ordered from cheap to expensive, and keep the cheapest.
+3. Do that for sequences of candidates, ordered from cheap to expensive, and keep the cheapest. The best
+   sequences of each length are extended by one stage, in a beam search.
 4. For that sequence, lower the penalty step by step to get a list of threshold sets from strict to loose.
    `certify.py` tests them in that order on the calibration rows.
 
@@ -15,7 +16,6 @@ over the second. `N` is the number of validation rows.
 """
 
 from collections.abc import Sequence
-from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +28,7 @@ from neuroevo.runtimes.cost import Cost
 
 N_PENALTIES = 600  # in the list of threshold sets, before duplicates are removed
 N_CAUTIOUS_SETS = 12  # the even stricter sets at the start of that list
+BEAM_WIDTH = 24  # the sequences of each length that are extended
 BISECTION_STEPS = 14
 ROUGH_BISECTION_STEPS = 6
 LOG_PENALTY_RANGE = np.array([-1.0, 16.0])  # that bisection searches, relative to the fallback's cost
@@ -233,20 +234,25 @@ def choose_stages(
         max_stages: the most stages to choose.
     """
     solver = _ThresholdSolver(options, fallback, cost_model.batch_size)
-    # One numba or Triton call runs the leading sparse stages, so those come before the `eager` ones, which
-    # need a call of their own. Within each kind, cheap comes before expensive.
-    order = sorted(range(len(options)), key=lambda n: (options[n].cost.eager, sum(solver.costs((n,))[0])))
+    order = _running_order(solver)
     best: Stages = ()
     best_thresholds = np.zeros(0)
     best_score = cost_to_beat
+    beam: list[Stages] = [()]
     for length in range(1, max_stages + 1):
-        for stages in combinations(order, length):
+        extended = {
+            tuple(sorted((*places, new))) for places in beam for new in range(len(order)) if new not in places
+        }
+        scores = {}
+        for places in sorted(extended):
+            stages = tuple(order[place] for place in places)
             thresholds = solver.thresholds_for(stages, harm_rate)
-            score = solver.mean_cost(stages, thresholds) * (1 + cost_model.stage_gain) ** length
-            if score < best_score:
+            scores[places] = solver.mean_cost(stages, thresholds) * (1 + cost_model.stage_gain) ** length
+            if scores[places] < best_score:
                 best = stages
                 best_thresholds = thresholds
-                best_score = score
+                best_score = scores[places]
+        beam = sorted(scores, key=scores.__getitem__)[:BEAM_WIDTH]
 
     if len(best) < max_stages and (stand_in := _exact_stand_in(solver, order, best)) is not None:
         if not best:
@@ -259,6 +265,27 @@ def choose_stages(
     sets = solver.threshold_sets(best, harm_rate)
     saves = np.array([solver.mean_cost(best, thresholds) < cost_to_beat for thresholds in sets])
     return Choice(best, sets, saves, solver.answering_stage(best, best_thresholds))
+
+
+def _running_order(solver: _ThresholdSolver) -> list[int]:
+    """Return the positions of the options, in the order in which they would run.
+
+    One numba or Triton call runs the leading sparse stages, so those come before the `eager` ones, which need
+    a call of their own. Within each kind, cheap comes before expensive. The parts of a chain with early exits
+    stay together, in the place of the whole chain, because only one hidden state is carried along.
+    """
+    costs = [option.cost for option in solver.options]
+    alone = [solver.costs((number,))[0].mean(1, solver.batch_size) for number in range(len(costs))]
+
+    def key(number: int) -> tuple[bool, float, int, float]:
+        whole = number
+        if costs[number].eager:
+            needed = costs[number].rows.models.keys()
+            continuing = [other for other, cost in enumerate(costs) if cost.rows.models.keys() >= needed]
+            whole = max(continuing, key=alone.__getitem__)
+        return costs[number].eager, alone[whole], whole, alone[number]
+
+    return sorted(range(len(costs)), key=key)
 
 
 def _exact_stand_in(solver: _ThresholdSolver, order: Sequence[int], chosen: Stages) -> int | None:

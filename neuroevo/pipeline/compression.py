@@ -1,7 +1,19 @@
 """Building the compressed models that must be trained. They compete as stages later."""
 
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
 from neuroevo.compress.build import Compressed
 from neuroevo.compress.fixed_plans import SLIM, own_plans
+from neuroevo.compress.job import CompressionJob
+from neuroevo.compress.plan import Plan
+from neuroevo.compress.search import Effort, search_plans
+from neuroevo.compress.space import PlanSpace
+from neuroevo.core.errors import one_line
+from neuroevo.core.failures import raise_if_transient
 from neuroevo.data.layout import holds_tokens
 from neuroevo.data.log import as_log
 from neuroevo.data.rows import Rows
@@ -9,28 +21,86 @@ from neuroevo.pipeline.clock import correct_costs_by_timing
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
 from neuroevo.pipeline.plan_runner import PlanRunner, is_worth_training, job_for, refuses_gpu
-from neuroevo.pipeline.whole_models import baselines
+from neuroevo.pipeline.settings import Settings
+from neuroevo.runtimes.runtime import NotApplicable
+
+SPACES: tuple[Callable[[CompressionJob], PlanSpace], ...] = ()  # the first that suits the fallback is used
+
+
+class Trained(NamedTuple):
+    """The trained compressed models, and what the report shows of the plans that were searched for."""
+
+    models: list[Compressed]
+    records: list[dict[str, Any]]
 
 
 def trained_models(
     context: Context, fallback: Fallback, whole: list[Compressed], samples: Rows | None
-) -> list[Compressed]:
+) -> Trained:
     """Build the models that must be distilled, from the augmented `samples` or else the training rows.
 
-    They are those of the setting `compression`, and the slim model, which is the fallback at a lower
-    resolution and with fewer blocks.
+    They are those of the setting `compression`, and the winners of the search over plans.
     """
     module = fallback.module
-    train = context.splits.train
-    plans = own_plans(context.settings.compression or ())
+    settings = context.settings
+    plans = own_plans(settings.compression or ())
     if module is None or (plans and refuses_gpu(context, module)):
-        return []
-    # A token model gets no slim model. Exits share its work, and do better than a brief distillation.
-    reads_tokens = any(map(holds_tokens, as_log(train.x).layout.fields))
-    if "int8" in baselines(whole) and is_worth_training(context, fallback) and not reads_tokens:
-        plans.append(SLIM)
-    runner = PlanRunner(context, plans, lambda: job_for(context, module, samples or train))
+        return Trained([], [])
+    job = cache(lambda: job_for(context, module, samples or context.splits.train))
+    records: list[dict[str, Any]] = []
+    is_requested = settings.plan_seconds or (
+        effort_of(settings).is_requested and settings.designer.name == "conv"
+    )
+    if whole and (is_worth_training(context, fallback) or (is_requested and context.has_rows_to_learn)):
+        searched, records = _searched_plans(context, job)
+        plans += searched
+        reads_tokens = any(map(holds_tokens, as_log(context.splits.train.x).layout.fields))
+        if not searched and not reads_tokens and is_worth_training(context, fallback):
+            plans.append(SLIM)
+    if is_requested and not records:
+        context.note("No plans evolve. That needs cost=time, and a fallback with layers that can be pruned.")
+    runner = PlanRunner(context, plans, job)
     models = [part for plan in plans for part in runner.run(plan)]
     if models:
         correct_costs_by_timing(context, module, [part.member for part in models], "slim_clock")
-    return models
+    return Trained(models, records)
+
+
+def effort_of(settings: Settings) -> Effort:
+    """Return how the settings ask for plans to be searched."""
+    search = settings.search
+    return Effort(
+        seconds=settings.plan_seconds,
+        population=search.population,
+        generations=search.generations,
+        selects=search.selection == "fitness",
+    )
+
+
+def _searched_plans(
+    context: Context, job: Callable[[], CompressionJob]
+) -> tuple[list[Plan], list[dict[str, Any]]]:
+    """Return the plans of the first space that suits the fallback, and the record of each size's search."""
+    for make_space in SPACES:
+        try:
+            space = make_space(job())
+            if (state := context.checkpoints.load("plans")) is None:
+                found = search_plans(space, effort_of(context.settings))
+                state = {
+                    "genomes": [size.genome for size in found],
+                    "records": [size.record for size in found],
+                }
+                context.checkpoints.save("plans", state)
+            plans = space.plans(list(map(np.asarray, state["genomes"])))
+        except NotApplicable:
+            continue
+        except Exception as error:  # the user's model may raise anything once it is changed
+            raise_if_transient(error)
+            context.note(
+                f"The fallback cannot be pruned ({one_line(error):.200}). The other stages are still tried."
+            )
+            break
+        return plans, [
+            record | {"name": plan.name} for plan, record in zip(plans, state["records"], strict=False)
+        ]
+    return [], []

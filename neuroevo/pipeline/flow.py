@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -49,6 +49,7 @@ class Fitted(NamedTuple):
     assembly: Assembly
     fallback: Fallback
     compressed: list[Compressed]
+    plans: list[dict[str, Any]]  # the report's record of each plan that was searched for
     pool: Pool
     ensembles: Ensembles | None
     history: History
@@ -87,7 +88,8 @@ def fit(context: Context) -> Fitted:
     """Do everything that learns or chooses. No test row has any influence on it."""
     context, own, fallback, whole, samples, stopwatch, searches, champions = _search(context)
     context = replace(context, ranks=Ranks())  # rank 0 does the rest alone
-    compressed = [*trained_models(context, fallback, whole, samples), *whole]
+    trained = trained_models(context, fallback, whole, samples)
+    compressed = [*trained.models, *whole]
     pool = fill_pool(context, fallback, searches.problem, champions)
     ensembles = combine(context, pool)
     pool = refit_families(context, pool)
@@ -95,7 +97,10 @@ def fit(context: Context) -> Fitted:
         assembly = assemble(context, pool, ensembles, own, compressed)
     history = [*fallback.history, *searches.history, *(ensembles.history if ensembles else [])]
     cost = search_cost(context, fallback.macs, searches, champions, stopwatch)
-    return Fitted(context, assembly, fallback, compressed, pool, ensembles, history, cost)
+    members = {name for name, _ in assembly.cascade.members}
+    serving = {part.plan.name for part in compressed if part.name in members}
+    plans = [record | {"serves": record["name"] in serving} for record in trained.records]
+    return Fitted(context, assembly, fallback, compressed, plans, pool, ensembles, history, cost)
 
 
 def _search(context: Context) -> Searched:
@@ -153,6 +158,7 @@ def run(
         batch_size = settings.serve.batch_size
         report = build_report(fitted.assembly, splits, outcomes, fitted.cost, rivals, batch_size, baselines)
     report["cost"] = cost_figures(context, fitted.cascade, outcomes)
+    report["plans"] = fitted.plans
     if settings.certified:
         report["fitted_on"] = fingerprint_of(*(rows.x for rows in splits.named().values()))
     if splits.as_in_format:  # a later run that reuses this fallback must split in the same way

@@ -2,29 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 from statistics import fmean
 
-import numpy as np
-
 from neuroevo.candidates.evolved import Searches
-from neuroevo.cascade.answers import ScoredRows
 from neuroevo.cascade.group import Member
-from neuroevo.cascade.risk import harms_allowed
 from neuroevo.core.seeds import generator
 from neuroevo.data.augment import Augment
 from neuroevo.evolve.fitness import Fitness, objectives_for
 from neuroevo.evolve.objectives import OwnObjective
 from neuroevo.evolve.search import Problem
-from neuroevo.evolve.serving import Serving
 from neuroevo.evolve.targets import TargetScale
 from neuroevo.measure.search_cost import SearchCost, Stopwatch
 from neuroevo.nets.graph import Graph
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
 from neuroevo.runtimes.chains import whole_chains
-from neuroevo.runtimes.cost import Cost
-from neuroevo.runtimes.model import StageModel
 from neuroevo.train.distillation import TeacherLogits, teacher_logits
 
 SELECTING_COST = 2.0  # the GA and GP designers' penalty for an input; a column of noise gains about 0.5
@@ -84,7 +76,7 @@ def start_searches(
         teacher=teacher,
         fallback_edges=_in_edges(context, fallback),
         least_edges=int(NEGLIGIBLE * edges) * settings.fallback.is_own,
-        serving=_serving(context, fallback, chains) if settings.certified else None,
+        certified=settings.certified,
         seed=settings.seed,
         ranks=context.ranks,
     )
@@ -96,38 +88,7 @@ def start_searches(
                 "are tried."
             )
         return Searches([], problem, context.progress, context.checkpoints)
-    searches = settings.designer.searches(problem)
-    for remark in {search.remark for search in searches if search.remark}:
-        context.note(remark)
-    return Searches(searches, problem, context.progress, context.checkpoints)
-
-
-def _serving(context: Context, fallback: Fallback, chains: Sequence[Sequence[StageModel]]) -> Serving:
-    """Describe what serving a cascade costs. Each of the `chains` holds the parts of one compressed model."""
-    cost = context.cost
-    featurizer = context.featurizer
-    pooling = context.pooling
-    costs = [Cost(*np.sum([cost.of_model(part, part.macs) for part in chain], 0)) for chain in chains]
-    costs.append(cost.of_model(fallback.module, fallback.macs))
-
-    n = len(context.splits.calibration)
-    settings = context.settings
-    harms = (harms_allowed(n, settings.budget, 1 - settings.confidence) + 1) / n
-
-    def features(inputs: np.ndarray) -> Cost:
-        made = featurizer and featurizer.making(inputs)
-        return cost.of_features(made, made.macs if made else pooling.macs(context.shape) if pooling else 0)
-
-    return Serving(
-        cost=cost,
-        last_resort=min(costs, key=lambda option: option.mean(1, cost.batch_size)),
-        # Where the fallback is wrong, a changed answer may do no harm.
-        disagreement=harms + fallback.validation_error / 4,
-        max_stages=settings.max_stages,
-        teacher=cache(lambda: ScoredRows.by(fallback.module, context.splits.validation).scores),
-        features=features,
-        frames=featurizer.frames if featurizer else None,
-    )
+    return Searches(settings.designer.searches(problem), problem, context.progress, context.checkpoints)
 
 
 def fitness_for(context: Context, fallback: Fallback, scale: TargetScale | None = None) -> Fitness:

@@ -45,6 +45,9 @@ class Settings:
     copies: bool = True
     # Your own ways to compress the fallback: a Transform, a Plan, {_target_, arguments}, or a list of those.
     compression: Any = None
+    # The time for evolving the plans of the pruned models, in seconds of one thread. 0 takes the best uniform
+    # plans. None: 80, but 0 for a kind of model on which evolution gains nothing.
+    plan_seconds: float | None = None
 
     rivals: bool = False  # also train and certify simpler first stages, and show them beside the evolved ones
     rival_steps: int | None = None  # their training steps; None: 20 epochs, within 1,500 to 8,000 steps
@@ -92,6 +95,7 @@ class Settings:
         check_range("max_stages", self.max_stages, 1, 6)
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise InputError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}.")
+        check_range("plan_seconds", self.plan_seconds, 0)
         check_range("rival_steps", self.rival_steps, 1)
         if self.rival_steps and not self.rivals:
             raise InputError("rival_steps needs rivals=true.")

@@ -14,7 +14,7 @@ import jinja2
 from markupsafe import Markup
 
 from neuroevo.report import comparisons, control, formats, reading, verdict
-from neuroevo.report.page import classes, examples, fit, headline, history, networks, saving
+from neuroevo.report.page import classes, examples, fit, headline, history, networks, plans, saving
 from neuroevo.report.page import control as policy
 from neuroevo.report.result import ControlResult, Result
 
@@ -32,6 +32,7 @@ PARTS: dict[str, Callable[[Result], dict[str, Any] | None]] = {
     "classes": classes.by_class,
     "formula": lambda result: {} if reading.formulas(result.report["test"]) else None,
     "examples": examples.examples,
+    "plans": plans.plans,
     "networks": networks.networks,
     "history": history.history,
 }
