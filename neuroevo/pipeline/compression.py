@@ -35,7 +35,7 @@ class Trained(NamedTuple):
 
 
 def trained_models(
-    context: Context, fallback: Fallback, whole: list[Compressed], samples: Rows | None
+    context: Context, fallback: Fallback, whole: list[Compressed], samples: Rows | None, nets_evolve: bool
 ) -> Trained:
     """Build the models that must be distilled, from the augmented `samples` or else the training rows.
 
@@ -48,9 +48,8 @@ def trained_models(
         return Trained([], [])
     job = cache(lambda: job_for(context, module, samples or context.splits.train))
     records: list[dict[str, Any]] = []
-    is_requested = settings.plan_seconds or (
-        effort_of(settings).is_requested and settings.designer.name == "conv"
-    )
+    # If no nets evolve, the settings of `search` can only be meant for the plans.
+    is_requested = settings.plan_seconds or (effort_of(settings).is_requested and not nets_evolve)
     if whole and (is_worth_training(context, fallback) or (is_requested and context.has_rows_to_learn)):
         searched, records = _searched_plans(context, job)
         plans += searched

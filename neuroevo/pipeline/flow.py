@@ -88,7 +88,8 @@ def fit(context: Context) -> Fitted:
     """Do everything that learns or chooses. No test row has any influence on it."""
     context, own, fallback, whole, samples, stopwatch, searches, champions = _search(context)
     context = replace(context, ranks=Ranks())  # rank 0 does the rest alone
-    trained = trained_models(context, fallback, whole, samples)
+    nets_evolve = not (searches.searches and all(search.only_trains for search in searches.searches))
+    trained = trained_models(context, fallback, whole, samples, nets_evolve)
     compressed = [*trained.models, *whole]
     pool = fill_pool(context, fallback, searches.problem, champions)
     ensembles = combine(context, pool)

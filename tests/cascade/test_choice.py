@@ -101,3 +101,18 @@ def test_the_list_begins_with_a_net_that_answers_nothing_in_front_of_a_copy_that
     answered = (margin >= choice.thresholds[:, :1]).mean(1)
     assert choice.stages == (0, 1) and choice.saves.all()
     assert answered[0] == 0 and np.diff(answered).max() < 0.1 and answered[-1] > 0.9
+
+
+def test_the_parts_of_two_chains_are_never_interleaved():
+    first = [option({0: 100}, 8, call=1), option({0: 100, 1: 2900}, 60, call=1)]
+    second = [option({2: 900}, 25, call=1), option({2: 900, 3: 29_000}, 600, call=1)]
+    chain_of = [0, 0, 1, 1]
+    stages = by_macs([*first, *second], 10**6, 4).stages
+    assert len(stages) >= 3 and [chain_of[stage] for stage in stages] == sorted(chain_of[s] for s in stages)
+
+
+def test_the_beam_finds_what_trying_every_sequence_finds(monkeypatch):
+    options = [option({number: 40 * 2**number}, 5 * 1.6**number) for number in range(10)]
+    found = by_macs(options, 10**5, 3).stages
+    monkeypatch.setattr("neuroevo.cascade.choice.BEAM_WIDTH", 10**6)
+    assert len(found) == 3 and found == by_macs(options, 10**5, 3).stages

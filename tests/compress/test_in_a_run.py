@@ -15,7 +15,7 @@ from neuroevo.compress.transforms import distil
 from neuroevo.evolve.search import SearchSettings
 from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.measure import latency
-from neuroevo.pipeline import api, compression, flow
+from neuroevo.pipeline import api, flow, plan_runner, samples
 
 BUDGET = 0.1
 
@@ -36,11 +36,11 @@ def offered(cascade):
 def test_a_run_builds_each_plan_once_and_serves_what_it_certified(pictures, tmp_path, monkeypatch):
     model, x, _ = pictures
     monkeypatch.setattr(distil, "MAX_TRAINING_MACS", 2e9)
-    monkeypatch.setattr(compression, "MAX_SAMPLES_PER_ROW", 2)
+    monkeypatch.setattr(samples, "MAX_SAMPLES_PER_ROW", 2)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(flow, "assemble", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         fit(x, model, tmp_path / "run")
-    monkeypatch.setattr(compression, "PlanBuilder", None)
+    monkeypatch.setattr(plan_runner, "PlanBuilder", None)
     cascade = fit(x, model, tmp_path / "run")
 
     assert {"slim copy", "exit 1", "int8 copy", "float copy", "net1"} <= offered(cascade)

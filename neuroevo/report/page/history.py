@@ -15,10 +15,9 @@ from matplotlib.ticker import MaxNLocator
 from neuroevo.report.page.charts import chart, colour, thinned
 from neuroevo.report.result import Result
 
-FRONT = "front "  # a column such as "front 0.01" holds the lowest cost at that share of disagreement
 MAX_STEPS = 200  # the most steps in a chart of operator probabilities
 NEAT_PHASES = {"grow": "growing", "prune": "pruning"}
-CONV_PHASES = {"train": "training one network", "evolve": "evolving cascades", "prune": "pruning"}
+CONV_PHASES = {"train": "training one network", "prune": "pruning"}
 
 
 class Panel(NamedTuple):
@@ -50,7 +49,7 @@ def history(result: Result) -> dict[str, Any] | None:
     designs = {name: run["architecture"].iloc[0] for name, run in searches.items() if "architecture" in run}
     note = "The loss of the best net." if designs else "The lowest loss so far."
     loss = panel("Validation loss", note, runs, ["validation_loss"])
-    panels = [*_fitness(runs, result.report), loss, *population_panels(runs)]
+    panels = [*_fitness(runs), loss, *population_panels(runs)]
     if "fallback" in tables:
         errors = tables["fallback"].assign(error=100 * tables["fallback"]["validation_error"])
         panels.append(panel("Fallback", "Validation error in percent.", [errors], ["error"], step="Epoch"))
@@ -98,29 +97,12 @@ def drawn(
     }
 
 
-def _fitness(runs: Sequence[pd.DataFrame], report: dict[str, Any]) -> list[Panel]:
-    """Return the chart of fitness. If whole cascades evolved, also chart cost against disagreement."""
-    if not (runs := [run.dropna(subset="fitness") for run in runs if "fitness" in run]):
-        return []
-    if not (levels := [key for key in runs[0] if key.startswith(FRONT)]):
-        return [panel("Fitness", "The best of each generation; lower is better.", runs, ["fitness"])]
-    unit, factor = ("microseconds", 1e6) if report["cost"]["kind"] == "time" else ("MACs", 1)
-
-    def draw(axes: Axes) -> None:
-        shares = [100 * float(key.removeprefix(FRONT)) for key in levels]
-        for index, run in enumerate(runs):
-            for row, dashes in ((0, "--"), (-1, "-")):
-                front = factor * run[levels].iloc[row]
-                axes.plot(shares, front, color=colour(index), ls=dashes, marker="o", ms=4)
-        axes.set_xlabel("Disagreement, in percent")
-
-    cost = f"Modelled {unit} per row of the cheapest cascade"
-    costs = [run.assign(fitness=factor * run["fitness"]) for run in runs]
-    note = f"{cost} at each disagreement on the validation rows. Dashed: the first generation."
-    return [
-        panel("Fitness", f"{cost} so far.", costs, ["fitness"]),
-        Panel("Front", note, chart("Front", draw, 340, 190)),
-    ]
+def _fitness(runs: Sequence[pd.DataFrame]) -> list[Panel]:
+    """Return the chart of fitness, unless no search has any."""
+    runs = [run.dropna(subset="fitness") for run in runs if "fitness" in run]
+    return (
+        [panel("Fitness", "The best of each generation; lower is better.", runs, ["fitness"])] if runs else []
+    )
 
 
 def phases(column: pd.Series) -> list[tuple[str, int]]:
