@@ -104,11 +104,15 @@ def test_the_list_begins_with_a_net_that_answers_nothing_in_front_of_a_copy_that
 
 
 def test_the_parts_of_two_chains_are_never_interleaved():
-    first = [option({0: 100}, 8, call=1), option({0: 100, 1: 2900}, 60, call=1)]
-    second = [option({2: 900}, 25, call=1), option({2: 900, 3: 29_000}, 600, call=1)]
-    chain_of = [0, 0, 1, 1]
-    stages = by_macs([*first, *second], 10**6, 4).stages
-    assert len(stages) >= 3 and [chain_of[stage] for stage in stages] == sorted(chain_of[s] for s in stages)
+    def part(reads, answerable):
+        margin = np.where(answerable > EASE, 20 - EASE, -np.inf)
+        return Option(StageCost(Work(reads), eager=True), margin, np.zeros(len(EASE)))
+
+    # By their own costs, the exit of the second chain would lie between the parts of the first.
+    first = [part({0: 100}, 0.3), part({0: 100, 1: 2900}, 0.8)]
+    second = [part({2: 900}, 0.6), part({2: 900, 3: 9000}, 0.999)]
+    stages = by_macs([*second, *first], 10**6, 4).stages
+    assert len(stages) > 1 and list(stages) == [stage for stage in (2, 3, 0, 1) if stage in stages]
 
 
 def test_the_beam_finds_what_trying_every_sequence_finds(monkeypatch):
