@@ -1,5 +1,7 @@
 import gc
 import os
+import sys
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,12 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import onnxruntime thems
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # for the test workers and the processes that they start
 torch.set_num_threads(1)  # the tensors here are small, and threads only get in each other's way
 gc.set_threshold(50_000)  # or the collector would keep walking the many objects of the libraries
+
+# The latency table counts work instead of timing it, here and in the processes that tests start.
+COUNTED = str(Path(__file__).parent / "counted")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [COUNTED, os.environ.get("PYTHONPATH")]))
+sys.path.append(COUNTED)
+import_module("counted_clock").install()
 
 
 def pytest_collection_finish():

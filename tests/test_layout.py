@@ -67,10 +67,11 @@ def test_a_package_imports_only_those_before_it_and_only_the_cli_knows_hydra():
 
 
 def test_the_cascade_imports_no_particular_runtime():
+    general = {"model", "registry", "cost", "chains", "latency", "model_timer"}
     for name, tree in MODULES.items():
         if name.startswith("neuroevo.cascade"):
             own = [one for one in imports_of(tree) if one.startswith("neuroevo.runtimes.")]
-            assert {one.split(".")[2] for one in own} <= {"model", "registry", "cost", "chains"}, name
+            assert {one.split(".")[2] for one in own} <= general, name
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -1,7 +1,7 @@
 """The two cost models by which stages are chosen: expected latency in seconds, or MACs.
 
-No clock is read here, so that one seed gives one cascade. The runtimes estimate the latency of each model,
-and this module adds that of routing. `benchmarks/serving.py` compares the result with measured times.
+Every time comes from the latency table, so that one seed and one table give one cascade.
+`benchmarks/serving.py` compares the result with the time of whole cascades.
 """
 
 import math
@@ -10,14 +10,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.routing import POOLING, Work, stage_macs
 from neuroevo.cascade.signature import Signature
-from neuroevo.core.batches import Batch, tensors_of
+from neuroevo.core.batches import take, tensors_of
 from neuroevo.core.errors import check_range
 from neuroevo.data.featurizer import Featurizer
+from neuroevo.data.log import Inputs, Log, typical
 from neuroevo.runtimes.cost import (
     EDGE,
     EXPONENTIAL,
@@ -27,9 +29,11 @@ from neuroevo.runtimes.cost import (
     TILE_ROWS,
     UNUSED_TILE_SHARE,
     Cost,
-    module_cost,
+    graph_cost,
 )
-from neuroevo.runtimes.model import StageModel, bare, is_external
+from neuroevo.runtimes.latency import LatencyTable
+from neuroevo.runtimes.model import is_external
+from neuroevo.runtimes.model_timer import ModelTimer, Reader
 from neuroevo.runtimes.registry import runtime_of
 
 KINDS = ("time", "macs")
@@ -46,6 +50,9 @@ class ServeSettings:
     """How the cascade will be used."""
 
     batch_size: int = 32  # the rows that you will pass in one call; cost=time chooses the stages for it
+    # The folder or the latency.json of an earlier run, whose times replace those of this machine. With the
+    # same seed and data, they give the same cascade.
+    latency_table: str | None = None
 
     def __post_init__(self) -> None:
         check_range("serve.batch_size", self.batch_size, 1, 65_536)
@@ -116,36 +123,41 @@ class MacCost:
 
 
 class TimeCost(MacCost):
-    """The cost model that estimates seconds. `example` is a batch with one typical row of the task."""
+    """The cost model in seconds.
+
+    Args:
+        batch_size: the rows in one call.
+        x: the training rows, on the device of serving. Models are timed on typical ones.
+        latency: the table that holds all the times.
+    """
 
     stage_gain = 0.03
     unit = "time"
 
-    def __init__(self, batch_size: int, example: Batch) -> None:
+    def __init__(self, batch_size: int, x: Inputs, latency: LatencyTable | None = None) -> None:
+        if not isinstance(x, Tensor | Log):
+            x = Log.read(lambda rows, batch=x: take(batch, [0] * len(rows)), 1)
         self.batch_size = batch_size
-        self._example = example
-        # An estimate may run the model. Each entry also holds its model, so that the id is not reused.
-        self._estimates: dict[int, tuple[Any, Cost]] = {}
+        self._timer = ModelTimer(latency or LatencyTable(), x, batch_size)
+        self._row_values = sum(tensor.numel() for tensor in tensors_of(typical(x)).values())
+        self._fewest_and_most_frames: list[Featurizer] = []
 
-    def of_model(self, model: Any, macs: int, example: Batch = None) -> Cost:
-        runtime = runtime_of(model)
-        example = self._example if example is None else example
-        if runtime.fuses_stages or _has_known_seconds(model):  # a search asks about thousands of graphs
-            return runtime.cost(model, macs, example)
-        if id(model) not in self._estimates:
-            self._estimates[id(model)] = (model, runtime.cost(model, macs, example))
-        return self._estimates[id(model)][1]
+    def of_model(self, model: Any, macs: int, reader: Reader | None = None) -> Cost:
+        """Return the cost of a model. `reader` turns a batch into its input, if that is not the raw batch."""
+        if runtime_of(model).fuses_stages:  # a search asks about thousands of graphs, so none is timed
+            return graph_cost(model)
+        cost = self._timer.cost(model, reader)
+        return Cost(cost.row, cost.call + HAND_ON)
 
     def of_stage(self, combination: Combination, models: Sequence[Any], signature: Signature) -> StageCost:
         work = Work.of(combination, models, signature)
-        pooled = signature.pooled(self._example)
         costs = {}
         for number, macs in work.models.items():
             if number == POOLING:
                 costs[number] = self.of_features(signature.featurizer, macs)
             else:
                 costs[number] = self.of_model(
-                    models[number], macs, None if is_external(models[number]) else pooled
+                    models[number], macs, None if is_external(models[number]) else signature.pooled
                 )
         formula_tile = (EDGE + NODE + EXPONENTIAL / 2) * work.combiner
         formula_row = formula_tile / TILE_ROWS + SCORE * signature.n_outputs
@@ -158,7 +170,17 @@ class TimeCost(MacCost):
         )
 
     def of_features(self, featurizer: Featurizer | None, macs: int) -> Cost:
-        return self.of_model(featurizer, 0) if featurizer else Cost(POOLED_PIXEL * macs)
+        if featurizer is None:
+            return Cost(POOLED_PIXEL * macs)
+        if featurizer.frames is None or featurizer.parts[0].kept is None:
+            return self._timer.cost(featurizer)
+        # A search tries many choices of a spectrum's frames. Their costs lie between those of two.
+        if not self._fewest_and_most_frames:
+            counts = (1, featurizer.shape[-1] - 1)
+            self._fewest_and_most_frames = [featurizer.making(np.arange(count)) for count in counts]
+        sizes = [form.macs for form in self._fewest_and_most_frames]
+        costs = np.array([self._timer.cost(form) for form in self._fewest_and_most_frames])
+        return Cost(*(float(np.interp(featurizer.macs, sizes, column)) for column in costs.T))
 
     def in_edges(self, fallback: Any, macs: int) -> int:
         edge = Cost(EDGE / TILE_ROWS, EDGE * UNUSED_TILE_SHARE).mean(1, self.batch_size)
@@ -166,7 +188,7 @@ class TimeCost(MacCost):
 
     def seconds(self, cascade: Cascade, stage: np.ndarray) -> tuple[float, float]:
         """Return the expected latency of one batch in the cascade, and in its fallback alone."""
-        return self.through(cascade, stage), self._without_cascade(cascade.fallback, cascade.fallback_macs)
+        return self.through(cascade, stage), self._timer.bare_seconds(cascade.fallback)
 
     def through(self, cascade: Cascade, stage: np.ndarray) -> float:
         """Return the expected latency of one batch, given the `[N]` stage that answers each of some rows."""
@@ -177,25 +199,11 @@ class TimeCost(MacCost):
         return self._overhead() + self.batch_size * mean_cost(costs, stage, self.batch_size)
 
     def to_beat(self, fallback: Any, macs: int) -> float:
-        return (self._without_cascade(fallback, macs) - self._overhead()) / self.batch_size
+        return (self._timer.bare_seconds(fallback) - self._overhead()) / self.batch_size
 
     def per_row(self) -> float:
         return self._overhead() / self.batch_size
 
     def _overhead(self) -> float:
         """Return the latency of one batch before any model runs."""
-        values = sum(tensor.numel() for tensor in tensors_of(self._example).values())
-        return CALL + self.batch_size * (ROW + CHECKED_VALUE * values)
-
-    def _without_cascade(self, fallback: Any, macs: int) -> float:
-        """Return the latency of one batch if the user calls the fallback directly."""
-        if _has_known_seconds(fallback):
-            return self.of_model(fallback, macs).mean(1, self.batch_size) * self.batch_size
-        run, mode = bare(fallback, self._example)
-        with mode():
-            cost = module_cost(run, macs, self._example)
-        return self.batch_size * cost.row + cost.call - HAND_ON
-
-
-def _has_known_seconds(model: Any) -> bool:
-    return isinstance(model, StageModel) and bool(model.seconds)
+        return CALL + self.batch_size * (ROW + CHECKED_VALUE * self._row_values)

@@ -3,7 +3,6 @@
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -18,6 +17,7 @@ from neuroevo.nets.macs import counted
 from neuroevo.runtimes.cost import Cost
 from neuroevo.runtimes.latency import LatencyTable
 from neuroevo.runtimes.model import TorchModel, run_batched
+from neuroevo.runtimes.model_timer import ModelTimer
 from neuroevo.train.featurizers import padding_of
 from neuroevo.train.trainer import Trainer
 
@@ -43,6 +43,7 @@ class CompressionJob:
         trainer: the trainer of the sparse nets, on the same samples. Only the rivals' transforms need it.
         progress: where a slow transform shows how far it is.
         latency: the measured times from which every cost and every time limit is computed.
+        runtime: the setting `serve.runtime`: "auto", or the runtime in which traced models must run.
     """
 
     model: nn.Module
@@ -57,6 +58,7 @@ class CompressionJob:
     trainer: Trainer | None = None
     progress: Progress = field(default_factory=Progress)
     latency: LatencyTable = field(default_factory=LatencyTable)
+    runtime: str = "auto"
 
     @cached_property
     def scores(self) -> Tensor:
@@ -95,13 +97,22 @@ class CompressionJob:
             return counted(model, self.sample, 2).macs // 2
         return float("inf")
 
-    def row_seconds(self, model: Any) -> float:
-        """Return the expected latency per row of a compiled model, at the batch size of serving."""
-        return Cost(*model.seconds).mean(1, self.batch_size)
+    @cached_property
+    def timer(self) -> ModelTimer:
+        """Times models on typical rows of `x`, at the batch size of serving."""
+        return ModelTimer(self.latency, self.x, self.batch_size)
 
-    def affordable_rows(self, model: Any, limit: "SampleBudget") -> np.ndarray:
-        """Return the positions of as many rows of `x` as a compiled model can run within the limit."""
-        count = np.clip(limit.seconds / Cost(*model.seconds).row, limit.min_rows, limit.max_rows)
+    def cost(self, model: nn.Module) -> Cost:
+        """Return the measured seconds of a finished model or part of a chain, which reads batches of `x`."""
+        return self.timer.cost(model)
+
+    def row_seconds(self, model: nn.Module) -> float:
+        """Return the measured seconds per row of such a model, at the batch size of serving."""
+        return self.cost(model).mean(1, self.batch_size)
+
+    def affordable_rows(self, model: nn.Module, limit: "SampleBudget") -> np.ndarray:
+        """Return the positions of as many rows of `x` as a model can run within the limit."""
+        count = np.clip(limit.seconds / self.cost(model).row, limit.min_rows, limit.max_rows)
         return subsample(len(self.x), int(count))
 
     def editable_model(self) -> nn.Module:
@@ -115,7 +126,7 @@ class CompressionJob:
 
 @dataclass(frozen=True)
 class SampleBudget:
-    """How many rows one pass may use: those that fit into the estimated seconds, within the two limits."""
+    """How many rows one pass may use: those that fit into the seconds, within the two limits."""
 
     seconds: float
     min_rows: int

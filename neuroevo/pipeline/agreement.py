@@ -13,7 +13,9 @@ from neuroevo.pipeline.settings import Settings, recorded
 from neuroevo.runs.folder import flattened
 
 # Paths and devices may differ between machines. What is loaded from the paths is compared instead.
-LOCAL_KEYS = re.compile(r"device|fallback\.(weights|reuse|name)|candidates\.[^.]+\.weights")
+LOCAL_KEYS = re.compile(
+    r"device|serve\.latency_table|fallback\.(weights|reuse|name)|candidates\.[^.]+\.weights"
+)
 
 
 def check_agreement(splits: Splits, settings: Settings, ranks: Ranks) -> None:

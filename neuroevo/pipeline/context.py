@@ -14,13 +14,14 @@ from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
 from neuroevo.data.featurizer import Featurizer
 from neuroevo.data.inputs import InputProfile, profile_inputs
-from neuroevo.data.log import as_log, layout_of, typical
+from neuroevo.data.log import as_log, layout_of
 from neuroevo.data.pooling import Pooling
 from neuroevo.data.ranges import without_outliers
 from neuroevo.data.rows import Rows
 from neuroevo.data.splits import Splits
 from neuroevo.evolve.targets import TargetScale
 from neuroevo.pipeline.settings import Settings
+from neuroevo.runtimes.latency import LatencyTable
 from neuroevo.runtimes.model import run_batched
 from neuroevo.train.featurizers import is_signal
 
@@ -41,6 +42,7 @@ class Context:
     own: Frozen | None = None  # the user's fallback, if it was loaded early because it defines the classes
     featurizer: Featurizer | None = None
     features: Rows | None = None  # what the evolved nets train on, unless that is the pooled training rows
+    latency: LatencyTable = field(default_factory=LatencyTable)  # all versions of a context share it
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -127,11 +129,14 @@ class Context:
         return None if self.classes else TargetScale.fit(self.pooled(self.splits.train), self.level)
 
     @cached_property
+    def time_cost(self) -> TimeCost:
+        """The expected latency of models and cascades, on typical training rows."""
+        return TimeCost(self.settings.serve.batch_size, self.splits.train.x, self.latency)
+
+    @property
     def cost(self) -> MacCost:
         """The cost model by which stages are chosen."""
-        if self.settings.cost == "macs":
-            return MacCost()
-        return TimeCost(self.settings.serve.batch_size, typical(self.splits.train.x))
+        return MacCost() if self.settings.cost == "macs" else self.time_cost
 
     @property
     def budget(self) -> Budget:

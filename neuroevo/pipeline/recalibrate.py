@@ -36,7 +36,7 @@ from neuroevo.measure.new_rows import class_indices
 from neuroevo.measure.search_cost import SearchCost
 from neuroevo.pipeline.answers import with_scores
 from neuroevo.pipeline.checks import check_thin_classes
-from neuroevo.pipeline.clock import correct_costs_by_timing
+from neuroevo.pipeline.clock import table_for
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.retrained import fallback_for
 from neuroevo.pipeline.settings import Settings
@@ -227,7 +227,9 @@ class Recalibration:
         chosen |= {"serve.batch_size": context.settings.serve.batch_size, **(grouping or {})}
         record = {"recalibrated_from": self._source, context.budget.key: context.settings.budget, **chosen}
         with claimed(self._folder, record) if self._folder else nullcontext() as kept, sharing_cores():
-            context = replace(context, checkpoints=kept or Checkpoints())
+            checkpoints = kept or Checkpoints()
+            latency = table_for(context.settings, checkpoints, context.ranks)
+            context = replace(context, checkpoints=checkpoints, latency=latency)
             if message := pin(context.checkpoints, digest_of(x) + digest_of(*fallback.weights()), False):
                 say(message)
             against = "a retrained fallback" if changed else "its fallback"
@@ -326,7 +328,6 @@ class Recalibration:
         context = _choosing(replace(context, splits=splits))
         check_thin_classes(context, [stage.plan.origin for stage in old.stages])
         splits = replace(splits, task=replace(splits.task, notes=(*self._notes, *context.notes)))
-        correct_costs_by_timing(context, fallback, old.members)
         specs = [stage.plan._replace(threshold=-math.inf) for stage in old.stages]
         assembly = Assembly(*certifier_of(context, parts).certify(specs))
         cascade = assembly.cascade

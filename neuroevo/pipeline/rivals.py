@@ -8,7 +8,7 @@ import numpy as np
 
 from neuroevo.cascade.assemble import Certifier
 from neuroevo.cascade.combination import Combination
-from neuroevo.cascade.cost import MacCost, StageCost, TimeCost, mean_cost
+from neuroevo.cascade.cost import MacCost, StageCost, mean_cost
 from neuroevo.cascade.routing import Work
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import ANSWERS_ALL, Origin, StageSpec
@@ -119,6 +119,7 @@ def _student_job(context: Context, fallback: Fallback, teacher: TeacherLogits | 
         external=False,
         trainer=Trainer(Sampler(train, context.profile, Augment(), teacher), loss),
         progress=context.progress,
+        latency=context.latency,
     )
 
 
@@ -131,12 +132,10 @@ def _offering(certifier: Certifier, models: Sequence[Compressed]) -> tuple[Certi
 def _cascade_seconds(context: Context, certifier: Certifier, rival: Compressed) -> float:
     """Return the expected latency per validation row with this rival as the only stage."""
     parts = certifier.parts
-    time = TimeCost(context.settings.serve.batch_size, context.splits.train.x[:1])
+    time = context.time_cost
     alone, specs = _offering(replace(certifier, cost=_FreeStages()), [rival])
     choice, _ = alone.choose(specs)
-    stage_cost = time.of_model(
-        rival.model, rival.model.macs, parts.signature.pooled(context.splits.train.x[:1])
-    )
+    stage_cost = time.of_model(rival.model, rival.model.macs, parts.signature.pooled)
     costs = [stage_cost, time.of_model(parts.fallback, parts.fallback_macs)]
     # If the rival is not chosen, it runs and every row goes on to the fallback.
     answering_stage = choice.answering_stage if choice.stages else np.ones_like(choice.answering_stage)

@@ -12,6 +12,7 @@ from neuroevo.data.splitter import Splitter
 from neuroevo.data.task import Task
 from neuroevo.evolve.fitness import MADE_FOR_DONT_KNOW
 from neuroevo.pipeline.agreement import check_agreement
+from neuroevo.pipeline.clock import table_for
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.settings import Settings
 from neuroevo.runs.storage import split_format
@@ -19,6 +20,7 @@ from neuroevo.runs.unfinished import format_of_fallback
 
 WANTED_DISAGREEMENTS = 12  # the budget should allow so many among the calibration rows
 MAX_CALIBRATION_SHARE = 0.35
+CERTIFYING_KEYS = "cost serve.batch_size serve.latency_table split.near_duplicates"
 TRAINING_KEYS = "fallback.epochs fallback.batch_size fallback.learning_rate fallback.weight_decay"
 
 
@@ -27,11 +29,13 @@ def contexts(
 ) -> tuple[Context, Iterator[Context]]:
     """Return the context of the fit on all the rows, and one for each fold of a cross-validation."""
     device = settings.torch_device(ranks.local_rank)
+    latency = table_for(settings, checkpoints, ranks)
     splitter = splitter_for(task, settings, ranks.first(lambda: _format_of_fallback(settings, checkpoints)))
     folds = list(splitter.folds()) if settings.split.folds else []
     splits = splitter.whole(settings.certified).to(device)
     check_agreement(splits, settings, ranks)
-    context = Context(with_notes(splits, settings, progress), settings, progress, checkpoints, ranks)
+    splits = with_notes(splits, settings, progress)
+    context = Context(splits, settings, progress, checkpoints, ranks, latency=latency)
 
     def by_fold() -> Iterator[Context]:
         for number, parts in enumerate(folds, 1):
@@ -96,7 +100,7 @@ def idle_settings(settings: Settings, splits: Splits) -> Iterator[str]:
             'without a "don\'t know" output',
         ),
         (not settings.has_fallback, "search.edge_cost", "where the fallback's cost sets the cost of an edge"),
-        (settings.certified, "cost serve.batch_size split.near_duplicates", "without a certified cascade"),
+        (settings.certified, CERTIFYING_KEYS, "without a certified cascade"),
         (settings.has_fallback, TRAINING_KEYS, "without a fallback"),
         (not settings.fallback.reuse, TRAINING_KEYS, "as the fallback is reused"),
         (splits.train.x.ndim == 4, "pooling.size pooling.kind", "on vectors"),

@@ -60,6 +60,7 @@ class StageModel(nn.Module):
         macs: the multiply-accumulate operations for one row, without those of earlier parts.
         runtime: the key in `registry.RUNTIMES` of the runtime that runs the model.
         seconds: the latency per row and per call, if it was measured or is known from compilation.
+        structure: all that its time depends on, without weights. With None, its attributes describe that.
         external: whether the model reads the task's raw input and stays on its own device. Other models
             read the pooled features, like the evolved nets, and move with the cascade.
         before: the earlier parts of its chain, in the order in which they run.
@@ -71,6 +72,7 @@ class StageModel(nn.Module):
     macs: int
     runtime: str
     seconds: Sequence[float] | None = None
+    structure: str | None = None
     external = False
     before: "tuple[StageModel, ...]" = ()
     reads_state = False
@@ -107,6 +109,10 @@ class StageModel(nn.Module):
     def joined_with(self, earlier: "Sequence[StageModel]") -> "StageModel":
         """Return one model that runs these `earlier` parts of its chain and then itself."""
         raise NotImplementedError
+
+    def portable(self) -> "StageModel":
+        """Return the form of this model whose scores hardly depend on the processor. Most models are that."""
+        return self
 
     def serve_in_stage(self, n_scores: int) -> None:
         """Tell the model that a stage holds it, so that a row whose `n_scores` scores are NaN is deferred."""

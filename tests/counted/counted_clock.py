@@ -1,0 +1,73 @@
+"""A stand-in for the clock of the latency table. It counts the work of a call, so no test depends on speed.
+
+The rates are roughly those of one core with 512-bit vectors.
+"""
+
+import sys
+
+import torch
+
+from neuroevo.nets.macs import counted
+from neuroevo.runtimes import latency, timing
+from neuroevo.runtimes.model import StageModel
+from neuroevo.runtimes.timing import Timing
+
+NS = 1e-9
+real_time_of = timing.time_of
+real_cache = latency.MachineCache
+
+
+class NoCache:
+    """Counted times cost little, and tests must not affect each other."""
+
+    def get(self, key):
+        return None
+
+    def add(self, key, timing, replace=False):
+        return timing.seconds
+
+
+def compiled_seconds(model, n_rows):
+    """Return the seconds of a stage model whose work PyTorch cannot see."""
+    precision = str(getattr(model, "precision", ""))
+    content = getattr(model, "content", b"")
+    is_int8 = precision == "int8" or b"QuantizeLinear" in content
+    mac = 0.0025 if is_int8 else 0.005 if precision == "bfloat16" else 0.009
+    return NS * (5000 + mac * model.macs * (n_rows + 1))
+
+
+def counted_time_of(work, between=None, device=None):
+    compiled = []
+    running = []
+
+    def watch(frame, event, _):
+        if event == "return" and running and running[-1] is frame:
+            running.pop()
+        elif event == "call" and frame.f_code.co_name == "run" and not running:
+            model = frame.f_locals.get("self")
+            if isinstance(model, StageModel) and model.runtime != "torch":
+                running.append(frame)
+                compiled.append(compiled_seconds(model, len(frame.f_locals["rows"])))
+
+    def watched(_):
+        before = sys.getprofile()
+        sys.setprofile(watch)
+        try:
+            with torch.set_grad_enabled(wants_gradients):
+                work()
+        finally:
+            sys.setprofile(before)
+
+    wants_gradients = torch.is_grad_enabled()
+    if between:
+        between()
+    found = counted(watched, torch.zeros(1))
+    if compiled:
+        return Timing(sum(compiled))
+    per_call = 1000 + 2700 * found.calls + 6200 * found.convolutions + 0.038 * found.weights
+    return Timing(NS * (per_call + 0.014 * found.macs + 0.47 * found.values))
+
+
+def install():
+    timing.time_of = counted_time_of
+    latency.MachineCache = NoCache
