@@ -37,7 +37,10 @@ def augmented_rows(context: Context, fallback: Fallback, whole: list[Compressed]
         return None
     assert fallback.module is not None
     teachers = [fallback.module, *standalone(whole).values()]
-    row_seconds = [context.cost.of_model(teacher, fallback.macs).row for teacher in teachers]
+    # Measured times differ between the ranks, which must all make the same samples.
+    row_seconds = context.ranks.first(
+        lambda: [context.cost.of_model(teacher, fallback.macs).row for teacher in teachers]
+    )
     affordable = len(train) + int(SCORING_SECONDS / min(row_seconds))
     count = min(affordable, MAX_SAMPLES_PER_ROW * len(train), MAX_SAMPLES)
     if count < MIN_SAMPLES_PER_ROW * len(train):

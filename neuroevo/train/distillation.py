@@ -80,6 +80,11 @@ def divergence(scores: Tensor, teacher: Tensor) -> Tensor:
     return TEMPERATURE**2 * F.kl_div(student_log, teacher_log, reduction="batchmean", log_target=True)
 
 
+def rate_factor(step: int, steps: int) -> float:
+    """Return the factor on the learning rate at this step: a short warm-up, a plateau and a linear decay."""
+    return min((step + 1) / WARM_UP_STEPS, 1, (1 - step / steps) / DECAYING_SHARE)
+
+
 @torch.enable_grad()
 def distil(
     model: nn.Module,
@@ -98,8 +103,7 @@ def distil(
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimiser = torch.optim.AdamW(weights, betas=(0.9, 0.99), weight_decay=weight_decay, fused=True)
     for step, (x, teacher) in enumerate(batches):
-        schedule = min((step + 1) / WARM_UP_STEPS, 1, (1 - step / steps) / DECAYING_SHARE)
-        optimiser.param_groups[0]["lr"] = rate * schedule
+        optimiser.param_groups[0]["lr"] = rate * rate_factor(step, steps)
         optimiser.zero_grad()
         divergence(model(x), teacher).backward()
         optimiser.step()

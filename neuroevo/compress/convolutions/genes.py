@@ -1,0 +1,152 @@
+"""The genes of a convolutional network, and what a genome means: its architecture, and the work of its layers."""
+
+from itertools import product
+
+import numpy as np
+from torch import nn
+
+from neuroevo.compress.convolutions.network import is_depthwise, name_of
+from neuroevo.compress.convolutions.pruning import Architecture
+from neuroevo.compress.convolutions.structure import Structure
+from neuroevo.compress.space import Gene
+
+CHANNEL_STEP = 16  # the int8 sums in one 512-bit register; fewer channels take as long
+WIDTH_SHARES = (1 / 16, 1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 5 / 8, 3 / 4, 7 / 8)
+INPUT_SCALES = (1 / 4, 1 / 3, 3 / 7, 1 / 2, 4 / 7, 5 / 7, 6 / 7)
+MIN_INPUT_SIDE = 64  # pixels, after scaling; a smaller image loses too much, so only its feature maps shrink
+STEM_STRIDES = (4, 2)
+MIN_POOLED_SIDE = 4  # pixels or samples, after an added pool
+FREE_STEPS = ("relu", "relu6", "hardtanh", "add", "flatten", "unflatten")  # runtimes fuse or skip these
+
+
+class Genes:
+    """The choices that a network offers. Genomes are `[P, genes]`, in the order of `genes`.
+
+    Attributes:
+        genes: the input's scale, the stem's stride, the added pools, the blocks, and then the channels.
+        highest: the `[genes]` genome of the whole network.
+    """
+
+    def __init__(self, structure: Structure) -> None:
+        self._structure = structure
+        shapes = structure.shapes
+        stem = structure.network.steps[structure.stem]
+        sides = shapes[structure.network.inputs[structure.stem][0]][1:]
+        scales = [scale for scale in INPUT_SCALES if len(sides) == 2 and scale * min(sides) >= MIN_INPUT_SIDE]
+        strides = [] if isinstance(stem, nn.Linear) else list(filter(self._suits_stem, STEM_STRIDES))
+        # A pool pays most where the work is about to grow: after the stem, and before a change of shape.
+        self._pools = [
+            block.start
+            for block in structure.blocks[1:]
+            if block == structure.blocks[1] or shapes[block.start][0] < shapes[block.end][0]
+            if min(shapes[block.end][1:], default=0) >= 2 * MIN_POOLED_SIDE
+        ]
+        starts = {block.start: block for block in structure.blocks}
+        self.genes = [
+            Gene("input", "resolution", (*scales, 1)),
+            Gene(structure.label([structure.stem]), "stride", (*(1 / stride for stride in strides), 1)),
+            *(Gene(structure.label(starts[step].steps), "resolution", (1 / 2, 1)) for step in self._pools),
+            *(Gene(structure.label(block.steps), "block", (0, 1)) for block in structure.removable),
+            *(
+                Gene(structure.label([n]), "channels", _shares(width))
+                for n, width in structure.widths.items()
+            ),
+        ]
+        self.highest = np.array([len(gene.levels) - 1 for gene in self.genes])
+        self._levels = np.array(
+            [np.resize(gene.levels, self.highest.max() + 1) for gene in self.genes], float
+        )
+        self._ends = np.cumsum([1, 1, len(self._pools), len(structure.removable)])
+
+    def _suits_stem(self, stride: int) -> bool:
+        """Return whether the stem still reads every input with this factor on its stride."""
+        structure = self._structure
+        stem = structure.network.steps[structure.stem]
+        overlaps = all(
+            stride * step <= size for step, size in zip(stem.stride, stem.kernel_size, strict=True)
+        )
+        return overlaps and (structure.stem_pool == 1 or structure.stem_pool % stride == 0)
+
+    def _shares(self, genomes: np.ndarray) -> list[np.ndarray]:
+        """Return the shares that are kept, for each of the five kinds of genes."""
+        return np.split(self._levels[np.arange(len(self.genes)), genomes], self._ends, axis=-1)
+
+    def architecture(self, genome: np.ndarray) -> Architecture:
+        """Return the architecture of one genome."""
+        structure = self._structure
+        (scale,), (stride_share,), pools, blocks, channels = self._shares(genome)
+        widths = zip(structure.widths.items(), channels, strict=True)
+        return Architecture(
+            widths={group: round(width * share) for (group, width), share in widths if share < 1},
+            removed=frozenset(
+                block for block, kept in zip(structure.removable, blocks, strict=True) if not kept
+            ),
+            input_scale=float(scale),
+            stem_stride=round(1 / stride_share),
+            pools={
+                step: round(1 / share) for step, share in zip(self._pools, pools, strict=True) if share < 1
+            },
+        )
+
+    def work(self, genomes: np.ndarray) -> np.ndarray:
+        """Return `[P, 4]` for one row: the plain MACs, the depthwise MACs, the values that are written, and 1."""
+        structure = self._structure
+        network = structure.network
+        scale, stride_share, pools, blocks, channels = self._shares(genomes)
+        # These three are [P, steps], and hold shares of the whole network's.
+        side, runs, width = np.ones((3, len(genomes), len(network.inputs)))
+        group_of = np.array(structure.group_of)
+        for group, shares in zip(structure.widths, channels.T, strict=True):
+            width[:, group_of == group] = shares[:, None]
+        for block, kept in zip(structure.removable, blocks.T, strict=True):
+            runs[:, block.steps] = kept[:, None]
+            width[np.ix_(kept == 0, group_of == group_of[block.end])] = width[kept == 0, block.start, None]
+        side[:, structure.stem :] = scale
+        side[:, structure.stem : structure.blocks[0].end + 1 if structure.stem_pool > 1 else None] *= (
+            stride_share
+        )
+        for step, shares in zip(self._pools, pools.T, strict=True):
+            side[:, step + 1 :] *= shares[:, None]
+
+        sizes = np.array([(shape[0], shape[1:].numel(), len(shape) - 1) for shape in structure.shapes]).T
+        pixels = np.maximum(sizes[1] * side ** sizes[2], 1)
+        values = runs * sizes[0] * width * pixels
+        work = np.zeros((len(genomes), 4))
+        for number, layer in network.layers().items():
+            macs = values[:, number] * layer.weight[0].numel()
+            if is_depthwise(layer):
+                work[:, 1] += macs
+            else:
+                work[:, 0] += macs * width[:, network.inputs[number][0]]
+        is_written = [name_of(step) not in FREE_STEPS for step in network.steps]
+        work[:, 2] = values[:, structure.stem :] @ is_written[structure.stem :]
+        work[:, 3] = 1
+        return work
+
+    def uniform(self) -> np.ndarray:
+        """Return `[resolutions, depths, widths, genes]` genomes that treat all blocks and all channels alike.
+
+        Each axis runs from the cheapest to the whole network. At most one pool is added.
+        """
+        first_pool, first_block, first_channel = self._ends[1:]
+        resolutions = []
+        for gene in range(first_block):
+            for level in range(self.highest[gene]):
+                resolutions.append(self.highest[:first_block].copy())
+                resolutions[-1][gene] = level
+        resolutions.append(self.highest[:first_block])
+        # Blocks go from the end of each sequence, where they refine least.
+        removable = self._structure.removable
+        shapes = [self._structure.shapes[block.end] for block in removable]
+        place = np.array([shapes[:n].count(shape) / shapes.count(shape) for n, shape in enumerate(shapes)])
+        depths = [place < limit for limit in (*np.unique(place), 1)]
+        levels = self._levels[first_channel:]
+        widths = [(levels >= share).argmax(1) for share in (*WIDTH_SHARES, 1)]
+        genomes = [np.concatenate(parts) for parts in product(resolutions, depths, widths)]
+        return np.reshape(genomes, (len(resolutions), len(depths), len(widths), -1))
+
+
+def _shares(width: int) -> tuple[float, ...]:
+    """Return the shares of the channels that a group may keep."""
+    counts = {CHANNEL_STEP * max(round(share * width / CHANNEL_STEP), 1) for share in WIDTH_SHARES}
+    return (*(count / width for count in sorted(counts) if count < width), 1)

@@ -1,0 +1,221 @@
+"""Training a pruned network on the fallback's scores and on its last hidden state."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from copy import deepcopy
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from neuroevo.compress.convolutions.network import Network, by_channel, layer_with, moments, rescale
+from neuroevo.compress.convolutions.refit import refit
+from neuroevo.compress.job import CompressionJob
+from neuroevo.data.log import collated, map_batches
+from neuroevo.runtimes.timing import Work
+from neuroevo.train.distillation import divergence, rate_factor
+from neuroevo.train.muon import Muon
+
+MAX_EPOCHS = 24
+BATCH_ROWS = (16, 128)  # the fewest and the most
+BATCH_VALUES = 2**21  # in the inputs of one batch
+MUON_RATE = 0.012
+MUON_DECAY = 0.02
+ADAM_RATE = 0.005  # for the batch norms and the biases, relative to the size of the layer's outputs
+HIDDEN_WEIGHT = 80.0  # on the share of the hidden state's variance that the student does not explain
+MAX_HIDDEN_POSITIONS = 16  # the hidden state is averaged down to so many pixels
+MAX_HIDDEN_VALUES = 2**27  # for all the samples together
+
+
+class Teacher:
+    """The whole network, and what students learn from it."""
+
+    def __init__(self, network: Network, job: CompressionJob) -> None:
+        self.job = job
+        self._network = network
+
+    @cached_property
+    @torch.no_grad()
+    def hidden(self) -> Tensor:
+        """The last hidden state of every sample, as `[N, channels, ...]` in bfloat16."""
+        job = self.job
+        network = self._network
+        values = network.values(job.sample)
+        step = _hidden_step(network, values)
+        n_channels, *sides = values[step].shape[1:]
+        positions = np.clip(MAX_HIDDEN_VALUES // (len(job.x) * n_channels), 1, MAX_HIDDEN_POSITIONS)
+        size = [min(side, int(positions ** (1 / len(sides)))) for side in sides]
+
+        def hidden_of(x: Tensor, in_bfloat16: bool) -> Tensor:
+            with _precision(x, in_bfloat16):
+                return _pooled(network.values(_channels_last(x))[step], size).bfloat16()
+
+        key = f"running {network.signature(job.sample)}"
+        in_bfloat16, _ = _faster_precision(job, key, lambda option: partial(hidden_of, job.sample, option))
+        with job.progress.waiting("Hidden states"):
+            return map_batches(partial(hidden_of, in_bfloat16=in_bfloat16), job.x)
+
+    def train(self, network: Network, seconds: float, rng: np.random.Generator) -> Network:
+        """Return a trained duplicate of a pruned network. The `seconds` are those of one core."""
+        job = self.job
+        count = len(job.x)
+        batch_size = min(int(np.clip(BATCH_VALUES // job.x.shape[1:].numel(), *BATCH_ROWS)), count)
+        first = self._batch(rng.permutation(count)[:batch_size])
+
+        def prepare(in_bfloat16: bool) -> Work:
+            return partial(
+                _Student(network, *first, in_bfloat16, rng=np.random.default_rng(0)).learn, *first, 0
+            )
+
+        key = f"training {network.signature(first[0])} on {len(first[0])} rows"
+        in_bfloat16, step_seconds = _faster_precision(job, key, prepare)
+        steps_per_epoch = count // batch_size
+        steps = int(np.clip(seconds / step_seconds, 1, MAX_EPOCHS * steps_per_epoch))
+        student = _Student(network, *first, in_bfloat16, rng)
+        with job.progress.phase("Distilling", steps) as advance:
+            for step in range(steps):
+                if step % steps_per_epoch == 0:
+                    order = rng.permutation(count)
+                start = step % steps_per_epoch * batch_size
+                student.learn(*self._batch(order[start : start + batch_size]), rate_factor(step, steps))
+                advance("learning the fallback's scores")
+        return student.finished()
+
+    def _batch(self, rows: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
+        return _channels_last(collated(self.job.x[rows])), self.job.scores[rows], self.hidden[rows].float()
+
+
+class _Student:
+    """A network in training. Each hidden layer has a batch norm, which at first changes nothing.
+
+    Its hidden state may have fewer channels than the teacher's, so a linear map leads from one to the other.
+    The arguments `x`, `scores` and `hidden` are one batch, with the teacher's results for it.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        network: Network,
+        x: Tensor,
+        scores: Tensor,
+        hidden: Tensor,
+        in_bfloat16: bool,
+        rng: np.random.Generator,
+    ) -> None:
+        self._network = network = deepcopy(network).requires_grad_(True)
+        self._in_bfloat16 = in_bfloat16
+        values = network.values(x)
+        self._hidden_step = _hidden_step(network, values)
+        own, wanted = _aligned(values[self._hidden_step], hidden)
+        self._hidden_variance = moments(wanted)[0].mean()
+        weight = own.new_tensor(rng.standard_normal((wanted.shape[1], own.shape[1])))
+        self._projection = layer_with(weight, wanted.mean(0))
+        refit(self._projection, own, wanted, rng)
+
+        layers = network.layers()
+        *hidden_layers, last = layers
+        groups = [
+            _relative([layers[last].bias], scores),
+            _relative([self._projection.bias], wanted),
+        ]
+        for number in hidden_layers:
+            norm = _normalised(layers[number], values[number])
+            network.steps[number] = nn.Sequential(layers[number], norm)
+            groups.append(_relative(list(norm.parameters()), norm.weight))
+        self._adam = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
+        if x.ndim == 4:
+            network.to(memory_format=torch.channels_last)
+        self._muon = Muon([layer.weight for layer in (*layers.values(), self._projection)], MUON_DECAY)
+
+    @torch.enable_grad()
+    def learn(self, x: Tensor, scores: Tensor, hidden: Tensor, rate_factor: float) -> None:
+        """Take one training step, with this factor on the learning rates."""
+        self._network.zero_grad()
+        self._projection.zero_grad()
+        with _precision(x, self._in_bfloat16):
+            values = self._network.values(x)
+        own, wanted = _aligned(values[self._hidden_step].float(), hidden)
+        unexplained = F.mse_loss(self._projection(own), wanted) / self._hidden_variance
+        (divergence(values[-1].float(), scores) + HIDDEN_WEIGHT * unexplained).backward()
+        for group in self._adam.param_groups:
+            group["lr"] = rate_factor * group["peak_rate"]
+        self._adam.step()
+        with _precision(x, self._in_bfloat16):
+            self._muon.step(rate_factor * MUON_RATE)
+
+    @torch.no_grad()
+    def finished(self) -> Network:
+        """Return the network, with the batch norms folded into their layers."""
+        network = self._network
+        for number, step in enumerate(network.steps):
+            if isinstance(step, nn.Sequential):
+                layer, norm = step
+                gain = norm.weight * (norm.running_var + norm.eps).rsqrt()
+                layer.bias = nn.Parameter(torch.zeros_like(gain))
+                rescale(layer, gain, norm.bias - gain * norm.running_mean)
+                network.steps[number] = layer
+        network.zero_grad()
+        return network.to(memory_format=torch.contiguous_format).eval()
+
+
+def _normalised(layer: nn.Module, outputs: Tensor) -> nn.Module:
+    """Give all rows of the layer's weights one size, and return a batch norm that restores its `outputs`."""
+    variance, mean = moments(by_channel(outputs))
+    sizes = layer.weight.flatten(1).square().mean(1).sqrt()
+    rescale(layer, 1 / (sizes + 1e-3 * sizes.mean() + 1e-30), torch.zeros_like(mean))
+    layer.bias = None
+    norm = (nn.BatchNorm2d if outputs.ndim == 4 else nn.BatchNorm1d)(len(mean), device=mean.device)
+    norm.weight.copy_(variance.sqrt())
+    norm.bias.copy_(mean)
+    return norm
+
+
+def _relative(parameters: list, like: Tensor) -> dict:
+    """Return a parameter group for Adam whose learning rate suits values of the size of `like`."""
+    return {"params": parameters, "peak_rate": ADAM_RATE * like.square().mean().sqrt().item()}
+
+
+def _hidden_step(network: Network, values: list[Tensor]) -> int:
+    """Return the last feature map or, in a perceptron, the input of the last layer."""
+    layers = network.layers()
+    last_input = network.inputs[max(layers)][0]
+    maps = [step for step in range(min(layers), last_input + 1) if values[step].shape[2:].numel() > 1]
+    return max(maps, default=last_input)
+
+
+def _aligned(own: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """Average two hidden states down to the same pixels, and return both as `[N * pixels, channels]`."""
+    size = list(map(min, own.shape[2:], wanted.shape[2:])) if own.ndim == wanted.ndim else []
+    return by_channel(_pooled(own, size)), by_channel(_pooled(wanted, size))
+
+
+def _pooled(values: Tensor, size: list[int]) -> Tensor:
+    if list(values.shape[2:]) == size:
+        return values
+    return F.interpolate(values, size, mode="area") if size else values.flatten(2).mean(2)
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+
+
+def _precision(x: Tensor, in_bfloat16: bool) -> AbstractContextManager:
+    return torch.autocast(x.device.type, torch.bfloat16, enabled=in_bfloat16)
+
+
+def _faster_precision(job: CompressionJob, key: str, prepare: Callable[[bool], Work]) -> tuple[bool, float]:
+    """Return whether some work is faster in bfloat16 than in float32, and its seconds in the faster one."""
+    device = job.x.device
+    # Without the instructions for it, bfloat16 is so slow that even timing it would take long.
+    has_bfloat16 = (
+        torch.cuda.is_bf16_supported()
+        if device.type == "cuda"
+        else torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+    seconds = {
+        option: job.latency.seconds(f"{key}, bfloat16={option}", partial(prepare, option), device=device)
+        for option in sorted({False, has_bfloat16})
+    }
+    return min(seconds.items(), key=lambda item: item[1])
