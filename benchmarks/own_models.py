@@ -1,199 +1,308 @@
-"""Cascades in front of four trained models, with no labels, beside the plain ways to speed those up.
+"""Cascades in front of six trained models, with no labels, beside OpenVINO with the same guarantee.
 
-python benchmarks/own_models.py DATA_DIR RUNS_DIR [--models NAME...] [--seeds 0 1 2] [--fit-only]
+The headline is "x OpenVINO": the speed of the cascade over that of the fastest arm in openvino_rival.py. The
+arms take turns on the same rows, and the best round of each counts. Each arm gives labels, and for text it
+also tokenises. One thread is timed in CPU time, and several in wall time.
 
-A run that RUNS_DIR lacks is fitted with the default settings. Then the arms take turns on its test rows, on
-one thread. Each arm gives labels, and for text it also tokenises. The plain int8 model is made by
-onnxruntime's own quantiser. With deferral, its threshold is set on the rows that it is timed on, so that it
-just keeps the budget there. That favours it, because a certified threshold must leave room for chance.
-`--batch-size` is used for timing, in place of each model's own.
+The rival does not depend on the seed, so it is kept in RUNS_DIR/rivals. Its files named groups-*.json hold
+timings, so delete those that were written on a busy machine.
 """
 
 import json
 import os
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import onnx
 import pandas as pd
 import torch
-from common import Overrides, Seeds, main, run_command, seconds_per_batch, show
+from common import Overrides, Seeds, main, run_command, seconds_per_batch, show, splits_of, take_turns
+from openvino_rival import Rival, arrays_of, calibrate, convert, margins_of
 
 import neuroevo
-from neuroevo.core.batches import Batch, take, tensors_of
+from neuroevo.cascade.models import custom
 from neuroevo.data.images import read_image
+from neuroevo.data.log import collated
+from neuroevo.data.splits import Splits
 from neuroevo.measure.forms import forms_of
-from neuroevo.nets.margin import margin
-from neuroevo.runtimes.model import exported
-from neuroevo.runtimes.onnx.sessions import imported, session_of
 
-ROUNDS = 3
-RANGE_ROWS = 128  # the rows from which static quantisation takes its ranges
+ROUNDS = 4  # the first also warms up
+TIMED_ARMS = 2  # of the rival's arms, those that are expected to be the fastest
+PLAIN_SHARE = 6  # a model without deferral is timed on one row in this many, as its time hardly varies
 EXAMPLES = Path(__file__).parents[1] / "examples"
+COLD_START = """
+import json, sys, time
+start = time.perf_counter()
+import neuroevo, torch
+torch.set_num_threads(int(sys.argv[3]))
+cascade = neuroevo.load(sys.argv[1], trust_code=True)
+loaded = time.perf_counter()
+x = torch.load(sys.argv[2])
+cascade.predict(x if isinstance(x, torch.Tensor) else cascade.encode(x)).label
+first = time.perf_counter() - loaded
+peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM")).split()[1]
+print(json.dumps({"load, s": loaded - start, "first call, s": first, "serving, GB": int(peak) * 1024 / 1e9}))
+"""
 
 
 class Job(NamedTuple):
+    model: str  # jobs with the same model share a rival
     overrides: str
-    batch_size: int
-    rows: int  # to time a cascade on. A plain model gets fewer, as its time hardly depends on them
+    rows: int  # the most rows to time
     read: Callable[[Path, list[Any], neuroevo.Cascade], Any]  # reads the rows that have these ids
+    is_transformer: bool = False
+    batch_size: int = 32
+
+    def settings(self, data: Path) -> list[str]:
+        words = [word.format(data=data) for word in self.overrides.split()]
+        return [*words, f"serve.batch_size={self.batch_size}"]
 
 
+def read_sentences(data: Path, line_numbers: list[int], _: neuroevo.Cascade) -> list[str]:
+    lines = (data / "sentences.txt").read_text().split("\n")
+    return [lines[number - 1] for number in line_numbers]
+
+
+def photo_job(model: str, name: str, is_transformer: bool = False) -> Job:
+    return Job(
+        model,
+        f"task=image_folder task.path={{data}}/photos fallback=hub fallback.name={name} max_disagreement=0.02",
+        384,
+        lambda data, ids, cascade: cascade.encode([data / "photos" / file for file in ids]),
+        is_transformer,
+    )
+
+
+DISTILBERT = Job(
+    "distilbert",
+    "task=text task.path={data}/sentences.txt fallback=hub max_disagreement=0.01 "
+    "fallback.name=distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    800,
+    read_sentences,
+    is_transformer=True,
+)
 JOBS = {
-    "distilbert": Job(
-        "task=text task.path={data}/sentences.txt fallback=hub max_disagreement=0.01 "
-        "fallback.name=distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-        1,
-        800,
-        lambda data, ids, _: np.array(["", *(data / "sentences.txt").read_text().split("\n")], object)[ids],
-    ),
+    "distilbert": DISTILBERT,
+    "distilbert_single": DISTILBERT._replace(batch_size=1),
     "resnet20": Job(
+        "resnet20",
         "task=image_folder task.path={data}/cifar10-jpeg/train task.held_out={data}/cifar10-jpeg/test "
         "fallback=custom max_disagreement=0.01 "
         "fallback.model._target_=resnet20.ResNet20 fallback.transform._target_=resnet20.normalise "
         "fallback.weights={data}/resnet20-12fca82f.th",
-        32,
         3616,
         lambda data, ids, _: torch.stack(
             [read_image(data / "cifar10-jpeg/test" / i, (3, 32, 32)) for i in ids]
         ),
     ),
-    "resnet18": Job(
-        "task=image_folder task.path={data}/photos fallback=hub fallback.name=timm/resnet18.a1_in1k "
-        "max_disagreement=0.02",
-        32,
-        384,
-        lambda data, ids, cascade: cascade.encode([data / "photos" / name for name in ids]),
-    ),
     "spoken_digits": Job(
+        "spoken_digits",
         "task=torch task.dataset._target_=spoken_digits.clips task.dataset.path={data}/spoken-digits.npz "
         "fallback=custom fallback.model._target_=spoken_digits.network max_disagreement=0.01 "
         "fallback.weights={data}/spoken-digits-cnn.safetensors",
-        32,
         576,
         lambda data, ids, _: torch.from_numpy(np.load(data / "spoken-digits.npz")["x"][ids]) / 127,
     ),
+    "resnet18": photo_job("resnet18", "timm/resnet18.a1_in1k"),
+    "vit_tiny": photo_job("vit_tiny", "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", is_transformer=True),
+    "mobilenet": photo_job("mobilenet", "timm/mobilenetv3_large_100.ra_in1k"),
 }
+JobName = Literal[*JOBS]
 
 
-def in_onnxruntime(model: onnx.ModelProto) -> Callable[[Batch], torch.Tensor]:
-    session = session_of(model.SerializeToString())
-    names = [argument.name for argument in session.get_inputs()]
-
-    def run(x: Batch) -> torch.Tensor:
-        return torch.from_numpy(session.run(None, {name: tensors_of(x)[name].numpy() for name in names})[0])
-
-    return run
-
-
-def plain_int8(model: onnx.ModelProto, batches: list[Batch]) -> onnx.ModelProto:
-    """Quantise convolutions statically and a transformer dynamically, as onnxruntime's manual advises."""
-    quantisation = imported("onnxruntime.quantization")
-    del model.graph.value_info[:]
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "int8.onnx")
-        if any(node.op_type == "Conv" for node in model.graph.node):
-            feeds = ({"x": part.numpy()} for part in torch.cat(batches)[:RANGE_ROWS].split(8))
-            reader = SimpleNamespace(get_next=lambda: next(feeds, None))
-            unsigned = quantisation.QuantType.QUInt8
-            quantisation.quantize_static(model, path, reader, per_channel=True, activation_type=unsigned)
-        else:
-            quantisation.quantize_dynamic(model, path, ["MatMul"], per_channel=True)
-        return onnx.load(path)
+def make_rival(job: Job, data: Path, folder: Path) -> Splits:
+    """Fill the rival's folder if it is not complete, and return the split that the job's runs use."""
+    splits, settings = splits_of(job.settings(data))
+    if not (folder / "arms.json").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        ids = {part: splits.named()[part].ids.tolist() for part in ("validation", "test")}
+        (folder / "ids.json").write_text(json.dumps(ids))
+        fallback = custom.prepare(settings.fallback, (), splits.validation.x)
+        if not (folder / "int8.xml").exists():
+            convert(folder, fallback.model, fallback.transform, splits.train.x, job.is_transformer)
+        calibrate(folder, fallback, splits, settings.budget, settings.confidence)
+    return splits
 
 
-def seconds(run: Callable[[Any], Any], batches: list[Any]) -> float:
-    run(batches[0])
-    return seconds_per_batch(run, batches)
+def some_of(count: int, limit: int, batch_size: int) -> np.ndarray:
+    """Return up to `limit` random positions, in a number that fills whole batches."""
+    return np.random.default_rng(0).permutation(count)[: min(count, limit) // batch_size * batch_size]
+
+
+def few_of(batches: list[Any]) -> list[Any]:
+    return batches[: max(len(batches) // PLAIN_SHARE, 1)]
+
+
+def timer(run: Callable[[Any], Any], batches: list[Any]) -> Callable[[], float]:
+    return partial(seconds_per_batch, run, batches, cpu_time=torch.get_num_threads() == 1)
+
+
+def best_seconds(timers: dict[str, Callable[[], float]]) -> pd.Series:
+    return take_turns(timers, lambda measure: measure(), ROUNDS).min()
+
+
+def pytorch_timers(cascade: neuroevo.Cascade, encode: Any, batches: list[Any]) -> dict[str, Any]:
+    """Return a timer for each of the ways to run the fallback in eager PyTorch."""
+
+    def seconds(form: Any) -> float:
+        def labels(x: Any) -> torch.Tensor:
+            outputs = form.run(encode(x))
+            return getattr(outputs, "logits", outputs).argmax(1)
+
+        own = [x if isinstance(x, list) else form.batches(x, len(x))[0] for x in batches]
+        with form.in_force():
+            return timer(labels, own)()
+
+    forms = forms_of(cascade.fallback, encode(batches[0][:2]))
+    return {f"PyTorch {name}": partial(seconds, form) for name, form in forms.items()}
+
+
+def cold_start(folder: Path, batch: Any) -> dict[str, float]:
+    """Return the wall time of `load` with its imports, and of the first call, in a new process."""
+    with tempfile.NamedTemporaryFile() as file:
+        torch.save(batch if isinstance(batch, list) else batch.clone(), file.name)
+        command = [sys.executable, "-c", COLD_START, folder, file.name, str(torch.get_num_threads())]
+        return json.loads(subprocess.check_output(command).splitlines()[-1])
 
 
 @torch.no_grad()
-def timed(job: Job, data: Path, folder: Path) -> dict[str, float]:
-    """Time one run's cascade, and the plain ways to speed up its model."""
-    cascade = neuroevo.load(folder, trust_code=True)
-    table = pd.read_csv(folder / "test_results.csv").sample(job.rows, random_state=0)
-    rows = job.read(data, table["id"].tolist(), cascade)
+def timed(job: Job, data: Path, folder: Path, rivals: Path, part: str, in_full: bool) -> dict[str, float]:
+    """Time one run's cascade beside the rival. With `in_full`, also time PyTorch and a cold start."""
+    rival_folder = rivals / job.model
+    if not (rival_folder / "arms.json").exists():
+        make_rival(job, data, rival_folder)
     size = job.batch_size
-    report = cascade.report
-    model = cascade.fallback
-    given = [rows[start : start + size] for start in range(0, len(rows), size)]
-    encode = (lambda x: x) if isinstance(rows, torch.Tensor) else lambda texts: cascade.encode(list(texts))
-    batches = list(map(encode, given))
-    few = given[: max(len(given) // 6, 2)]
+    cascade = neuroevo.load(folder, trust_code=True)
+    all_ids = json.loads((rival_folder / "ids.json").read_text())[part]
+    ids = [all_ids[position] for position in some_of(len(all_ids), job.rows, size)]
+    rows = job.read(data, ids, cascade)
+    batches = [rows[start : start + size] for start in range(0, len(rows), size)]
+    encode = cascade.encode if isinstance(rows, list) else lambda x: x
+    rival = Rival(rival_folder, list(map(encode, few_of(batches))), torch.get_num_threads())
 
-    traced = exported(model, encode(rows[:2]), cascade.signature.layout)
-    floats = in_onnxruntime(traced)
-    int8 = in_onnxruntime(plain_int8(traced, batches))
-    scores = torch.cat([int8(batch) for batch in batches])
-    differs = np.array(cascade.classes)[scores.argmax(1)] != table["fallback"].astype(str).to_numpy()
-    margins, order = margin(scores, scores.shape[1]).sort(descending=True)
-    kept = int((differs[order].cumsum() <= report["guarantee"]["max_disagreement"] * len(rows)).sum())
-    threshold = margins[kept] if kept < len(rows) else -1
+    def rival_labels(arm: str, x: Any) -> np.ndarray:
+        return rival.arms[arm](arrays_of(encode(x))).argmax(1)
 
-    def deferring(x: Batch) -> torch.Tensor:
-        logits = int8(x)
-        unsure = (margin(logits, logits.shape[1]) <= threshold).nonzero()[:, 0]
-        if len(unsure):
-            logits[unsure] = model(take(x, unsure))
-        return logits
-
-    def labels(run: Callable[[Batch], Any]) -> Callable[[Any], Any]:
-        return lambda x: getattr(output := run(encode(x)), "logits", output).argmax(1)
-
-    times = []
-    for _ in range(ROUNDS):
-        taken = {"cascade": seconds(lambda x: cascade.predict(encode(x)).label, given)}
-        for name, form in forms_of(model, encode(rows[:2])).items():
-            own = [form.batches(batch, size)[0] for batch in few] if isinstance(rows, torch.Tensor) else few
-            with form.in_force():
-                taken[f"PyTorch {name}"] = seconds(labels(form.run), own)
-        plain = {"onnxruntime": (floats, few), "plain int8": (int8, few), "with deferral": (deferring, given)}
-        times.append(taken | {name: seconds(labels(run), own) for name, (run, own) in plain.items()})
-    median = pd.DataFrame(times).median()
-    base = median.filter(like="PyTorch").min()
-    modelled = report["cost"]["modelled_seconds"] if size == report["cost"]["batch_size"] else np.nan
-    print(folder, ", ".join(stage.name for stage in cascade.stages), flush=True)
-    return {
-        "PyTorch, ms": 1e3 * base,
-        **{f"x {name}": base / median[name] for name in ("cascade", *plain)},
-        "cascade differs, %": 100 * report["test"]["disagreement"],
-        "plain int8 differs, %": 100 * differs.mean(),
-        "modelled / measured": modelled / median["cascade"],
+    arms = list(rival.arms)[:TIMED_ARMS]
+    timers = {arm: timer(partial(rival_labels, arm), batches) for arm in arms}
+    timers["cascade"] = timer(lambda x: cascade.predict(encode(x)).label, batches)
+    seconds = best_seconds(timers | (pytorch_timers(cascade, encode, few_of(batches)) if in_full else {}))
+    best_arm = seconds[arms].idxmin()
+    print(f"{folder}: {', '.join(stage.name for stage in cascade.stages)}. OpenVINO: {best_arm}.", flush=True)
+    figures = {
+        "x OpenVINO": seconds[best_arm] / seconds["cascade"],
+        "cascade, ms a row": 1e3 * seconds["cascade"] / size,
+        "OpenVINO, ms a row": 1e3 * seconds[best_arm] / size,
+    }
+    cost = cascade.report["cost"]
+    if size == cost["batch_size"] and torch.get_num_threads() == 1:
+        figures["modelled / measured"] = cost["modelled_seconds"] / seconds["cascade"]
+    if not in_full:
+        return figures
+    pytorch = seconds.filter(like="PyTorch").min()
+    labels = np.concatenate([rival_labels(best_arm, x) for x in batches])
+    expected = pd.read_csv(folder / "test_results.csv", index_col="id")["fallback"].astype(str)[ids]
+    return figures | {
+        "PyTorch, ms a row": 1e3 * pytorch / size,
+        "x PyTorch": pytorch / seconds["cascade"],
+        "cascade differs, %": 100 * cascade.report["test"]["disagreement"],
+        "OpenVINO differs, %": 100 * (np.array(cascade.classes)[labels] != expected).mean(),
         **json.loads(folder.with_suffix(".json").read_text()),
+        **cold_start(folder, batches[0]),
     }
 
 
-def own_models(
+def compare(
     data_dir: Path,
     runs_dir: Path,
     *,
-    models: Sequence[Literal[*JOBS]] = tuple(JOBS),
+    models: Sequence[JobName] = tuple(JOBS),
     seeds: Seeds = range(3),
     fit_only: bool = False,
     batch_size: int | None = None,
+    threads: int = 1,
     overrides: Overrides = (),
 ) -> None:
-    os.environ["PYTHONPATH"] = str(EXAMPLES)
-    sys.path.append(str(EXAMPLES))
+    """Fit the runs that RUNS_DIR lacks with the default settings, and time each on its test rows.
+
+    `--batch-size` and `--threads` are for the timing, and not for the fit.
+    """
+    torch.set_num_threads(threads)
     for name in models:
-        job = JOBS[name]._replace(batch_size=batch_size or JOBS[name].batch_size)
+        job = JOBS[name]
         folders = {seed: runs_dir / f"{name}{seed}" for seed in seeds}
         for seed, folder in folders.items():
             if not (folder / "report.json").exists():
-                settings = [word.format(data=data_dir) for word in job.overrides.split()]
-                settings += ["keep_rows=true", f"seed={seed}"]  # the first keeps the ids of the test rows
-                _, wall, memory = run_command([*settings, *overrides], folder)
+                # `keep_rows` keeps the ids of the test rows.
+                settings = [*job.settings(data_dir), "keep_rows=true", f"seed={seed}", *overrides]
+                _, wall, memory = run_command(settings, folder)
                 folder.with_suffix(".json").write_text(json.dumps({"fit, min": wall / 60, "fit, GB": memory}))
-        if not fit_only:
-            table = pd.DataFrame({seed: timed(job, data_dir, folder) for seed, folder in folders.items()})
-            show(f"{name}, batch {job.batch_size}", table.assign(median=table.median(axis=1)))
+        if fit_only:
+            continue
+        job = job._replace(batch_size=batch_size or job.batch_size)
+        figures = partial(timed, job, data_dir, rivals=runs_dir / "rivals", part="test", in_full=True)
+        table = pd.DataFrame({seed: figures(folder) for seed, folder in folders.items()})
+        title = f"{name}, batch {job.batch_size}, threads {threads}"
+        show(title, table.assign(median=table.median(axis=1)), decimals=3)
+
+
+def one_run(
+    data_dir: Path,
+    rivals_dir: Path,
+    model: JobName,
+    run_dir: Path,
+    *,
+    rows: int = 256,
+    batch_size: int | None = None,
+    threads: int = 1,
+) -> None:
+    """Time one run beside the rival on a few validation rows, which is the check to use while tuning."""
+    torch.set_num_threads(threads)
+    job = JOBS[model]._replace(rows=rows, batch_size=batch_size or JOBS[model].batch_size)
+    figures = timed(job, data_dir, run_dir, rivals_dir, "validation", in_full=False)
+    show(f"batch {job.batch_size}, threads {threads}", {model: figures}, decimals=3)
+
+
+def rival_alone(
+    data_dir: Path,
+    rivals_dir: Path,
+    *,
+    models: Sequence[JobName] = tuple(JOBS),
+    rows: int = 256,
+    batch_size: int | None = None,
+    threads: int = 1,
+) -> None:
+    """Time each precision and the best arms of the rival on validation rows, without tokenising."""
+    torch.set_num_threads(threads)
+    for name in models:
+        job = JOBS[name]
+        size = batch_size or job.batch_size
+        x = make_rival(job, data_dir, rivals_dir / job.model).validation.x
+        batches = [collated(x[part]) for part in some_of(len(x), rows, size).reshape(-1, size)]
+        rival = Rival(rivals_dir / job.model, few_of(batches), threads)
+        arrays = list(map(arrays_of, batches))
+        scores = {name: np.concatenate(list(map(form, arrays))) for name, form in rival.forms.items()}
+        labels = scores["float32"].argmax(1)
+        table = {
+            name: {"rows a call": form.group, "differs, %": 100 * (scores[name].argmax(1) != labels).mean()}
+            for name, form in rival.forms.items()
+        }
+        timers = {name: timer(form, few_of(arrays)) for name, form in rival.forms.items()}
+        for arm_name, arm in list(rival.arms.items())[:TIMED_ARMS]:
+            margins = margins_of(scores[arm_name.partition(",")[0]])
+            table[arm_name] = {"deferred, %": 100 * (margins <= arm.threshold).mean()}
+            timers[arm_name] = timer(arm, arrays)
+        milliseconds = 1e3 * best_seconds(timers) / size
+        table = {row: {"ms a row": milliseconds[row], **figures} for row, figures in table.items()}
+        show(f"{name}, batch {size}, threads {threads}", table, decimals=3)
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    main(own_models)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(EXAMPLES), os.environ.get("PYTHONPATH")]))
+    sys.path.append(str(EXAMPLES))
+    main(compare, one_run, rival_alone)
