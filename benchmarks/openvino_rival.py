@@ -222,7 +222,9 @@ class Rival:
         path = folder / f"groups-batch{n_rows(batches[0])}-threads{threads}.json"
         if not path.exists():
             arrays = [arrays_of(batch) for batch in batches]
-            tuned = {name: _fastest_group(Form(folder, name, threads), arrays, threads) for name in form_names()}
+            tuned = {
+                name: _fastest_group(Form(folder, name, threads), arrays, threads) for name in form_names()
+            }
             path.write_text(json.dumps(tuned))
         tuned = json.loads(path.read_text())
         self.forms = {name: Form(folder, name, threads, group) for name, (group, _) in tuned.items()}

@@ -71,7 +71,8 @@ def read_sentences(data: Path, line_numbers: list[int], _: neuroevo.Cascade) -> 
 def photo_job(model: str, name: str, is_transformer: bool = False) -> Job:
     return Job(
         model,
-        f"task=image_folder task.path={{data}}/photos fallback=hub fallback.name={name} max_disagreement=0.02",
+        f"task=image_folder task.path={{data}}/photos max_disagreement=0.02 "
+        f"fallback=hub fallback.name={name}",
         384,
         lambda data, ids, cascade: cascade.encode([data / "photos" / file for file in ids]),
         is_transformer,

@@ -36,6 +36,7 @@ def job_for(context: Context, module: nn.Module, rows: Rows) -> CompressionJob:
         budget=settings.budget,
         seed=settings.seed,
         progress=context.progress,
+        latency=context.latency,
     )
 
 
