@@ -10,10 +10,12 @@ from torch import nn
 
 from neuroevo.cascade.group import Member
 from neuroevo.cascade.stage import Origin
+from neuroevo.compress.forms import fastest_form
 from neuroevo.compress.job import CompressionJob
-from neuroevo.compress.plan import GraphTransform, Plan, Transform
+from neuroevo.compress.plan import AUTO, TRACED, GraphTransform, Plan, Transform
 from neuroevo.core.seeds import generator
 from neuroevo.runtimes.model import Model
+from neuroevo.runtimes.onnx.options import ONNXRUNTIME, PRECISIONS
 from neuroevo.runtimes.registry import RUNTIMES
 from neuroevo.runtimes.runtime import Runtime
 
@@ -64,7 +66,13 @@ class PlanBuilder:
             NotApplicable: if the plan does not suit the job's model. The user's code and the exporter may
                 raise any other error.
         """
-        return self._result(_steps_of(plan)).models
+        result = self._result(_steps_of(plan))
+        if plan.runtime in TRACED:
+            runtime = self.job.runtime if plan.runtime == AUTO else plan.runtime
+            precisions = PRECISIONS if plan.float_precision == AUTO else (plan.float_precision,)
+            with self.job.progress.waiting("Choosing a runtime"):
+                result = fastest_form(result, self.job, runtime, precisions)
+        return result.models
 
     def _result(self, steps: Steps) -> Any:
         key = _key(steps)
@@ -111,7 +119,8 @@ class PlanBuilder:
 def _steps_of(plan: Plan) -> Steps:
     """Return the plan's transforms, with its runtime between those of the module and those of the graph."""
     on_module = [transform for transform in plan.transforms if not isinstance(transform, GraphTransform)]
-    return *on_module, RUNTIMES[plan.runtime], *plan.transforms[len(on_module) :]
+    runtime = RUNTIMES[ONNXRUNTIME if plan.runtime in TRACED else plan.runtime]  # so that they share a trace
+    return *on_module, runtime, *plan.transforms[len(on_module) :]
 
 
 def _key(steps: Steps) -> tuple[int, ...]:

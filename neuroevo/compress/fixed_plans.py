@@ -29,7 +29,8 @@ from neuroevo.runtimes.sparse import SparseRuntime
 RECOVER = (Distil(), Quantise(required=False))
 
 COMPILED = Plan("compiled copy", runtime=SparseRuntime.name)
-FLOAT = Plan("float copy")
+FLOAT = Plan("float copy", float_precision="float32")
+BFLOAT16 = Plan("bfloat16 copy", float_precision="bfloat16")
 INT8 = Plan("int8 copy", (Quantise(float_layers=None),))
 INT8_WITH_EXITS = Plan(INT8.name, (*INT8.transforms, EarlyExits()), exit_name="exit {number}")
 SLIM = Plan("slim copy", (LowerResolution(), DropBlocks(), *RECOVER))

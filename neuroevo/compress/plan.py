@@ -11,13 +11,15 @@ import numpy as np
 from neuroevo.compress.job import CompressionJob
 from neuroevo.core.errors import InputError, check_choice
 from neuroevo.core.targets import build
-from neuroevo.runtimes.onnx.runtime import OnnxRuntime
+from neuroevo.runtimes.onnx.options import ONNXRUNTIME, OPENVINO, PRECISIONS
 from neuroevo.runtimes.registry import RUNTIMES
 
 if TYPE_CHECKING:
     from neuroevo.runtimes.onnx.trace import Trace
 
 OWN_NAME = re.compile(r"(?!(net\d+|ensemble|fallback)$)[A-Za-z][\w-]*")
+AUTO = "auto"
+TRACED = (AUTO, ONNXRUNTIME, OPENVINO)  # the values of `Plan.runtime` with which a model is traced to ONNX
 
 
 class Transform(ABC):
@@ -71,19 +73,24 @@ class Plan:
     Attributes:
         name: the name of the model in reports.
         transforms: the transforms in the order in which they are applied. Graph transforms come last.
-        runtime: the key in `RUNTIMES` of the runtime that will run the model.
+        runtime: the key in `RUNTIMES` of the runtime that will run the model. With "auto", it is traced, and
+            the faster of OpenVINO and onnxruntime runs it, unless `serve.runtime` names one.
         exit_name: the pattern for the names of its early exits.
+        float_precision: "float32" or "bfloat16", for the layers of a traced model that are not in int8. With
+            "auto", bfloat16 is used if it saves more time than its rounding costs.
     """
 
     name: str
     transforms: Sequence[Transform] = ()
-    runtime: str = OnnxRuntime.name
+    runtime: str = AUTO
     exit_name: str = "{name} exit {number}"
+    float_precision: str = AUTO
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not isinstance(self.transforms, Sequence):
             raise InputError('A plan takes a name and a list, as in Plan("thin", [LowRank(rank=4)]).')
-        check_choice("The runtime of a plan", self.runtime, RUNTIMES)
+        check_choice("The runtime of a plan", self.runtime, (AUTO, *RUNTIMES))
+        check_choice("The float_precision of a plan", self.float_precision, (AUTO, *PRECISIONS))
         for transform in self.transforms:
             if not isinstance(transform, Transform):
                 raise InputError(
@@ -100,8 +107,9 @@ class Plan:
 
     @property
     def precision(self) -> str:
-        """The number format of the result: "float" or "int8"."""
-        return next((step.precision for step in reversed(self.transforms) if step.precision), "float")
+        """The number format of the result: "float", "bfloat16" or "int8"."""
+        floats = "bfloat16" if self.float_precision == "bfloat16" else "float"
+        return next((step.precision for step in reversed(self.transforms) if step.precision), floats)
 
 
 def name_of(item: Transform | Plan, earlier: Sequence[Transform | Plan]) -> str:
@@ -129,9 +137,9 @@ def own_compression(setting: Any, taken_names: Collection[str] = ()) -> list[Tra
                 f"The compressed model {name!r} needs a name of its own, of letters, digits, _ and -, and "
                 "not like net1, ensemble or fallback. Give it one with neuroevo.Plan(name, transforms)."
             )
-        if isinstance(item, Plan) and item.runtime != OnnxRuntime.name:
+        if isinstance(item, Plan) and item.runtime not in TRACED:
             raise InputError(
-                f"The plan {name!r} must use the runtime {OnnxRuntime.name}, or it cannot be saved."
+                f"The plan {name!r} must use one of the runtimes {', '.join(TRACED)}, or it cannot be saved."
             )
         names.append(name)
     return built

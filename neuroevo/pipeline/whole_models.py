@@ -6,7 +6,7 @@ from torch import nn
 
 from neuroevo.cascade.stage import Origin
 from neuroevo.compress.build import Compressed
-from neuroevo.compress.fixed_plans import COMPILED, FLOAT, INT8, INT8_WITH_EXITS
+from neuroevo.compress.fixed_plans import BFLOAT16, COMPILED, FLOAT, INT8, INT8_WITH_EXITS
 from neuroevo.compress.job import CompressionJob
 from neuroevo.data.log import as_log
 from neuroevo.pipeline.context import Context
@@ -21,7 +21,8 @@ def whole_models(context: Context, fallback: Fallback) -> list[Compressed]:
     """Build the models that keep all of the fallback's layers.
 
     A small network is compiled to a graph. Any other model of the user's, and a heavy built-in one, is traced
-    for onnxruntime in float32 and in int8, the latter with early exits if they can be trained.
+    to ONNX. It runs in float32, in bfloat16 if that is faster, and in int8, the last with early exits if they
+    can be trained.
     """
     module = fallback.module
     train = context.splits.train
@@ -35,9 +36,21 @@ def whole_models(context: Context, fallback: Fallback) -> list[Compressed]:
     if (not is_external(module) and fallback.macs < HEAVY_MACS) or refuses_gpu(context, module):
         return []
     int8_plan = INT8_WITH_EXITS if is_worth_training(context, fallback) else INT8
-    runner = PlanRunner(context, [FLOAT, int8_plan], lambda: job_for(context, module, train))
-    in_float = runner.run(FLOAT, "compressed model in onnxruntime, as it cannot be traced")
-    return in_float + runner.run(int8_plan) if in_float else []
+    runner = PlanRunner(context, [FLOAT, BFLOAT16, int8_plan], lambda: job_for(context, module, train))
+    in_float = runner.run(FLOAT, "compressed model in OpenVINO or onnxruntime, as it cannot be traced")
+    if not in_float:
+        return []
+    in_bfloat16 = [part for part in runner.run(BFLOAT16) if _is_faster(context, part, in_float[0])]
+    return in_float + in_bfloat16 + runner.run(int8_plan)
+
+
+def _is_faster(context: Context, part: Compressed, other: Compressed) -> bool:
+    def compare() -> bool:
+        costs = (context.cost.of_model(model, model.macs) for model in (part.model, other.model))
+        seconds, other_seconds = (cost.mean(1, context.settings.serve.batch_size) for cost in costs)
+        return seconds < other_seconds
+
+    return context.ranks.first(compare)
 
 
 def baselines(compressed: Sequence[Compressed]) -> dict[str, Compressed]:

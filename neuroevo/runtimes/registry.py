@@ -5,10 +5,11 @@ from typing import Any
 from neuroevo.nets.graph import Graph
 from neuroevo.runtimes.model import StageModel
 from neuroevo.runtimes.onnx.runtime import OnnxRuntime
+from neuroevo.runtimes.openvino.runtime import OpenVinoRuntime
 from neuroevo.runtimes.runtime import Runtime, TorchRuntime
 from neuroevo.runtimes.sparse import SparseRuntime
 
-RUNTIMES = {runtime.name: runtime for runtime in (TorchRuntime(), SparseRuntime(), OnnxRuntime())}
+RUNTIMES = {runtime.name: runtime for runtime in (TorchRuntime(), SparseRuntime(), OnnxRuntime(), OpenVinoRuntime())}
 
 
 def runtime_of(model: Any, compiled: bool = True) -> Runtime:

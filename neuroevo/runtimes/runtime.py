@@ -84,6 +84,14 @@ class Runtime(ABC):
             return model.cost(macs, example)
         return module_cost(model, macs, example)
 
+    def is_available(self) -> bool:
+        """Return whether the runtime is installed, and works on this machine."""
+        return True
+
+    def precisions(self) -> tuple[str, ...]:
+        """Return the floating-point formats in which it runs a stored graph on this machine."""
+        return ("float32",)
+
     def for_timing(self, model: Any) -> Any:
         """Return a model that can be timed on one thread, and that leaves nothing behind in `model`."""
         return model

@@ -1,7 +1,9 @@
-"""A stage model that onnxruntime runs on the CPU."""
+"""A stage model that is stored as an ONNX graph, and that onnxruntime or OpenVINO runs on the CPU."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +16,10 @@ from neuroevo.core.failures import raise_if_transient
 from neuroevo.data.layout import Layout
 from neuroevo.runtimes.chains import Relay
 from neuroevo.runtimes.model import Saved, Scores, StageModel, State
+from neuroevo.runtimes.onnx.options import ONNXRUNTIME, OPENVINO, PRECISIONS, RunOptions
 from neuroevo.runtimes.onnx.sessions import run_and_release, session_of
 from neuroevo.runtimes.onnx.unpadding import Padding, in_groups
+from neuroevo.runtimes.openvino.session import OpenVinoSession
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -32,13 +36,13 @@ class OnnxModel(StageModel):
         content: the serialised graph. Its first output is the scores, and any others are a hidden state.
         macs, external, seconds: as in `StageModel`.
         padding: the fields of a `Padding`, if the model may skip padded tokens.
+        options: the runtime and the precision. If that runtime is missing, calls raise an ImportError.
 
     Raises:
-        ValueError: if onnxruntime cannot run the graph, or if the graph refers to other files or libraries.
+        ValueError: if the runtime cannot read the graph, or if the graph refers to other files or libraries.
     """
 
     kind = "onnx"
-    runtime = "onnxruntime"
     _n_scores: int | None = None  # known once a stage holds the model
 
     def __init__(
@@ -48,24 +52,36 @@ class OnnxModel(StageModel):
         external: bool = False,
         seconds: Sequence[float] | None = None,
         padding: Sequence[Any] | None = None,
+        options: RunOptions | None = None,
     ) -> None:
         super().__init__()
         self.macs = macs
         self.external = external
         self.seconds = seconds and tuple(seconds)
         self.padding = Padding(*padding) if padding else None
+        self._set_options(options or RunOptions())
         self._open(content)
+
+    def _set_options(self, options: RunOptions) -> None:
+        runtime, precision, call_rows = options
+        is_count = call_rows is None or (isinstance(call_rows, int) and call_rows > 0)
+        if runtime not in (ONNXRUNTIME, OPENVINO) or precision not in PRECISIONS or not is_count:
+            raise ValueError(f"it has unknown options, {list(options)}")
+        self.options = options
+        self.runtime = runtime
+        self._sessions: dict[int, Any] = {}  # by the number of threads
 
     def _open(self, content: bytes) -> None:
         try:
             self._read_graph(content)
-            self._sessions: dict[int, Any] = {}  # by the number of threads
+            self._sessions = {}
             self._session()
         except ImportError:
-            raise
-        except Exception as error:  # the errors of protobuf and onnxruntime share no other base class
+            if self.runtime == ONNXRUNTIME:  # otherwise the portable form can still serve
+                raise
+        except Exception as error:  # the errors of protobuf and of the runtimes share no other base class
             raise_if_transient(error)
-            raise ValueError(f"onnxruntime cannot run it: {error}") from error
+            raise ValueError(f"{self.runtime} cannot run it: {error}") from error
 
     def _read_graph(self, content: bytes) -> None:
         import onnx  # it is slow to import, and many cascades do not need it
@@ -84,13 +100,38 @@ class OnnxModel(StageModel):
         self.writes_state = len(self.outputs) > 1
         self._has_convolution = any(node.op_type == "Conv" for node in model.graph.node)
         self._has_attention = bool(self.ragged) and _has_attention(model.graph)
+        self._digest = _digest_without_weights(model.graph)
+
+    @property
+    def structure(self) -> str:
+        """Everything that decides the time for a batch of a given shape: the graph, and how it runs."""
+        runtime, precision, call_rows = self.options
+        words = [f"graph {self._digest} in {runtime} {precision}"]
+        words += [f"{call_rows} rows a call"] if call_rows else []
+        return ", ".join(words + (["unpadded"] if self.padding else []))
+
+    def with_options(self, options: RunOptions) -> "OnnxModel":
+        """Return the same graph with other options. It keeps `before`, so link the parts of a chain again."""
+        if options == self.options:
+            return self
+        changed = copy(self)
+        changed._set_options(options)
+        return changed
+
+    def portable(self) -> "OnnxModel":
+        return self.with_options(RunOptions())
 
     def _session(self) -> Any:
         threads = torch.get_num_threads()
         if threads not in self._sessions:
-            faster = _vnni_session(self.content) if self._has_convolution else None
-            self._sessions[threads] = faster or session_of(self.content)
+            self._sessions[threads] = self._new_session(threads)
         return self._sessions[threads]
+
+    def _new_session(self, threads: int) -> Any:
+        if self.runtime == OPENVINO:
+            return OpenVinoSession(self.content, self.options.precision, threads)
+        faster = _vnni_session(self.content) if self._has_convolution else None
+        return faster or session_of(self.content)
 
     def forward(self, x: Batch) -> Tensor:
         """Return the `[N, classes]` scores. The earlier parts of its chain are run first."""
@@ -108,9 +149,9 @@ class OnnxModel(StageModel):
     def run(self, batch: Batch, rows: np.ndarray, state: State | None = None) -> tuple[Scores, State | None]:
         try:
             scores, *hidden = self._outputs_for(batch, rows, state or {})
-        except Exception as error:  # onnxruntime's errors share no other base class
+        except Exception as error:  # the runtimes' errors share no other base class
             raise_if_transient(error)
-            if self._n_scores is None:
+            if self._n_scores is None or isinstance(error, ImportError):
                 raise
             # In a stage, NaN defers the rows. The empty state makes the later parts of the chain fail too.
             return np.full((len(rows), self._n_scores), np.nan, np.float32), {} if self.writes_state else None
@@ -132,10 +173,12 @@ class OnnxModel(StageModel):
         session = self._session()
         largest = max(feeds.values(), key=lambda array: array.nbytes)
         pairs = feeds[self.ragged[0]].shape[1] ** 2 if self._has_attention else 0
-        if largest.nbytes <= MAX_CALL_BYTES and pairs * len(largest) <= MAX_CALL_PAIRS:
-            return session.run(self.outputs, feeds)
-        size = max(min(MAX_CALL_BYTES * len(largest) // largest.nbytes, MAX_CALL_PAIRS // max(pairs, 1)), 1)
-        run = partial(run_and_release, session) if pairs > MAX_CALL_PAIRS else session.run
+        size = self.options.call_rows or MAX_CALL_BYTES * len(largest) // max(largest.nbytes, 1)
+        size = max(min(size, MAX_CALL_PAIRS // max(pairs, 1)), 1)
+        is_huge = pairs > MAX_CALL_PAIRS and self.runtime == ONNXRUNTIME
+        run = partial(run_and_release, session) if is_huge else session.run
+        if len(largest) <= size:
+            return run(self.outputs, feeds)
         parts = (
             run(self.outputs, {name: array[start : start + size] for name, array in feeds.items()})
             for start in range(0, len(largest), size)
@@ -159,7 +202,7 @@ class OnnxModel(StageModel):
             whole.inputs |= {name: info for name, info in graph.inputs.items() if name not in computed}
         seconds = [sum(column) for column in zip(*(part.seconds or (0, 0) for part in chain), strict=True)]
         macs = sum(part.macs for part in chain)
-        return OnnxModel(whole.model(self.outputs), macs, self.external, seconds, self.padding)
+        return OnnxModel(whole.model(self.outputs), macs, self.external, seconds, self.padding, self.options)
 
     def exported(self, example: Batch, layout: Layout | None = None) -> "ModelProto":
         import onnx
@@ -168,6 +211,7 @@ class OnnxModel(StageModel):
 
     def saved(self) -> Saved:
         data = {"external": self.external, "seconds": self.seconds, "padding": self.padding}
+        data |= {} if self.options == RunOptions() else {"options": self.options._asdict()}
         return Saved(data, {"onnx": self.get_extra_state()})
 
     @classmethod
@@ -175,9 +219,9 @@ class OnnxModel(StageModel):
         """Rebuild a model from the result of `saved`, to which the run folder has added its MACs."""
         data, tensors = saved
         content = tensors["onnx"].numpy().tobytes()
-        return cls(
-            content, int(data["macs"]), bool(data["external"]), data.get("seconds"), data.get("padding")
-        )
+        options = RunOptions(**data.get("options", {}))
+        macs = int(data["macs"])
+        return cls(content, macs, bool(data["external"]), data.get("seconds"), data.get("padding"), options)
 
     def get_extra_state(self) -> Tensor:
         return torch.frombuffer(bytearray(self.content), dtype=torch.uint8)
@@ -197,6 +241,18 @@ def _has_attention(graph: Any) -> bool:
     """Return whether the graph multiplies two matrices of which neither is a weight."""
     weights = {tensor.name for tensor in graph.initializer}
     return any(node.op_type == "MatMul" and weights.isdisjoint(node.input) for node in graph.node)
+
+
+def _digest_without_weights(graph: Any) -> str:
+    """Return a digest of the operators, their connections, and the types and shapes of what they read."""
+    described: dict[str, object] = {value.name: str(value.type) for value in graph.input}
+    described |= {tensor.name: (tensor.data_type, list(tensor.dims)) for tensor in graph.initializer}
+    digest = hashlib.sha256()
+    for number, node in enumerate(graph.node):
+        attributes = [(item.name, item.i, list(item.ints), item.s) for item in node.attribute]
+        digest.update(repr((node.op_type, attributes, [described.get(name) for name in node.input])).encode())
+        described |= {name: (number, place) for place, name in enumerate(node.output)}
+    return digest.hexdigest()[:12]
 
 
 def _vnni_session(content: bytes) -> Any:

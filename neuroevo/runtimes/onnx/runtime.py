@@ -3,13 +3,14 @@
 from copy import deepcopy
 from typing import Any
 
+from neuroevo.runtimes.onnx.options import ONNXRUNTIME
 from neuroevo.runtimes.runtime import Compilation, Runtime, Samples
 
 
 class OnnxRuntime(Runtime):
     """onnxruntime on a CPU. Narrow int8 convolutions run in the VNNI kernel, which gives the same bits."""
 
-    name = "onnxruntime"
+    name = ONNXRUNTIME
     differentiable = False
 
     def compile(self, model: Any, samples: Samples) -> Compilation:

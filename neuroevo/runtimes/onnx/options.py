@@ -1,0 +1,21 @@
+"""The ways to run one stored ONNX graph."""
+
+from typing import NamedTuple
+
+ONNXRUNTIME = "onnxruntime"
+OPENVINO = "openvino"
+PRECISIONS = ("float32", "bfloat16")
+
+
+class RunOptions(NamedTuple):
+    """How a graph runs. The defaults give the *portable* form, whose scores are alike on any processor.
+
+    Attributes:
+        runtime: `ONNXRUNTIME` or `OPENVINO`.
+        precision: one of `PRECISIONS`, for the layers that the graph itself does not round to int8.
+        call_rows: the most rows in one call. None allows as many as keep the input small.
+    """
+
+    runtime: str = ONNXRUNTIME
+    precision: str = "float32"
+    call_rows: int | None = None

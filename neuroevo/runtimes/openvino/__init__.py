@@ -1,0 +1,1 @@
+"""Running traced ONNX graphs in OpenVINO."""
