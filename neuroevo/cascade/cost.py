@@ -17,7 +17,7 @@ from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.routing import POOLING, Work, stage_macs
 from neuroevo.cascade.signature import Signature
 from neuroevo.core.batches import take, tensors_of
-from neuroevo.core.errors import check_range
+from neuroevo.core.errors import check_choice, check_range
 from neuroevo.data.featurizer import Featurizer
 from neuroevo.data.log import Inputs, Log, typical
 from neuroevo.runtimes.cost import (
@@ -53,9 +53,12 @@ class ServeSettings:
     # The folder or the latency.json of an earlier run, whose times replace those of this machine. With the
     # same seed and data, they give the same cascade.
     latency_table: str | None = None
+    # Where compressed models run: openvino, onnxruntime or torch. With auto, each runs where it is fastest.
+    runtime: str = "auto"
 
     def __post_init__(self) -> None:
         check_range("serve.batch_size", self.batch_size, 1, 65_536)
+        check_choice("serve.runtime", self.runtime, ("auto", "openvino", "onnxruntime", "torch"))
 
 
 class StageCost(NamedTuple):

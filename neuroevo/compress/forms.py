@@ -2,13 +2,15 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from neuroevo.cascade.harm import flip_chance
 from neuroevo.compress.job import CompressionJob, SampleBudget
-from neuroevo.compress.trials import expected_deferral, margin_error
+from neuroevo.compress.trials import BUDGET_SHARE, margin_error
 from neuroevo.core.batches import take
 from neuroevo.core.failures import tolerating_errors
 from neuroevo.data.log import collated, without_long_rows
@@ -71,6 +73,11 @@ def _options(runtime: str, precisions: Collection[str]) -> Iterator[RunOptions]:
             yield from (RunOptions(name, precision) for precision in available if precision in precisions)
 
 
+def expected_deferral(job: CompressionJob, error: float) -> float:
+    margins = job.output.confidence(job.scores).sort(descending=True).values.numpy()
+    return float(np.mean(flip_chance(margins, error).cumsum() > BUDGET_SHARE * job.budget * len(margins)))
+
+
 class _Judge:
     """Times the forms of one trace, and compares their scores with those of its portable form."""
 
@@ -95,8 +102,9 @@ class _Judge:
         tolerance = (ROUNDING_TOLERANCE if rounds else TOLERANCE) * self._job.scores.std()
         # Two runtimes round a few int8 values differently, and that grows to as much as int8's own error.
         tolerance += self._has_int8 * (self._expected[-1][0] - self._teacher).abs().nanmean()
-        for scores, expected in zip(found, self._expected, strict=True):
-            if not all((a - b).abs()[b.isfinite()].mean() <= tolerance for a, b in zip(scores, expected)):
+        for scores, expected in zip(chain(*found), chain(*self._expected), strict=True):
+            errors = (scores - expected)[expected.isfinite()].abs()
+            if len(errors) and not errors.mean() <= tolerance:
                 return np.inf
         final = (self._expected if options.precision == "float32" else found)[-1][0]
         share = expected_deferral(self._job, margin_error(final, self._teacher))

@@ -30,7 +30,8 @@ def whole_models(context: Context, fallback: Fallback) -> list[Compressed]:
         return []
     reads_same_inputs = as_log(train.x).in_memory and not (context.pooling or context.featurized)
     if fallback.macs <= MAX_MACS and reads_same_inputs:
-        job = CompressionJob(module, train.x, n_outputs=fitness_for(context, fallback).objective.n_outputs)
+        n_outputs = fitness_for(context, fallback).objective.n_outputs
+        job = CompressionJob(module, train.x, n_outputs=n_outputs, latency=context.latency)
         if compiled := PlanRunner(context, [COMPILED], lambda: job).run(COMPILED):
             return compiled
     if (not is_external(module) and fallback.macs < HEAVY_MACS) or refuses_gpu(context, module):

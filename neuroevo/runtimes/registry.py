@@ -9,7 +9,9 @@ from neuroevo.runtimes.openvino.runtime import OpenVinoRuntime
 from neuroevo.runtimes.runtime import Runtime, TorchRuntime
 from neuroevo.runtimes.sparse import SparseRuntime
 
-RUNTIMES = {runtime.name: runtime for runtime in (TorchRuntime(), SparseRuntime(), OnnxRuntime(), OpenVinoRuntime())}
+RUNTIMES = {
+    runtime.name: runtime for runtime in (TorchRuntime(), SparseRuntime(), OnnxRuntime(), OpenVinoRuntime())
+}
 
 
 def runtime_of(model: Any, compiled: bool = True) -> Runtime:

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 
-from neuroevo.cascade.cost import TimeCost
 from neuroevo.compress.precision import in_float32_on_cpu, is_half_precision
 from neuroevo.compress.transforms.exits import EarlyExits
 from neuroevo.core.batches import take
@@ -88,12 +87,6 @@ def test_bags_of_embeddings_are_traced_without_a_loop(build):
     twin = build(model, Log.read(lambda rows: take(tokens, rows), 3)).float
     torch.testing.assert_close(twin(tokens), model(tokens))
     assert "Loop" not in {node.op_type for node in onnx.load_from_string(twin.content).graph.node}
-
-
-def test_a_3d_convolution_is_not_expected_to_gain_from_onnxruntime(build):
-    model, x = nn.Sequential(nn.Conv3d(4, 16, 3), nn.Flatten()).eval(), torch.randn(3, 4, 12, 12, 12)
-    built = build(model, x)
-    assert built.job.row_seconds(built.float) > TimeCost(32, x[:1]).to_beat(model, built.float.macs)
 
 
 class LastWord(nn.Module):

@@ -1,8 +1,11 @@
 """onnxruntime as a `Runtime`."""
 
-from copy import deepcopy
+from copy import copy
 from typing import Any
 
+import torch
+
+from neuroevo.runtimes.chains import link
 from neuroevo.runtimes.onnx.options import ONNXRUNTIME
 from neuroevo.runtimes.runtime import Compilation, Runtime, Samples
 
@@ -22,7 +25,12 @@ class OnnxRuntime(Runtime):
         return trace
 
     def for_timing(self, model: Any) -> Any:
-        return deepcopy(model)  # otherwise the model would keep a one-thread session, and its memory
+        if torch.get_num_threads() == 1:
+            return model
+        # Otherwise the model would keep a one-thread session, and its memory. A copy has its own sessions.
+        parts = list(map(copy, (*model.before, model)))
+        link(parts)
+        return parts[-1]
 
     def label(self) -> str:
         from neuroevo.runtimes.onnx.sessions import imported
