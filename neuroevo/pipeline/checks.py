@@ -14,6 +14,7 @@ from neuroevo.data.log import as_log
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
 from neuroevo.pipeline.searches import fitness_for
+from neuroevo.runtimes.registry import RUNTIMES
 
 MAX_INPUTS = 20_000  # of the evolved nets; finding each input's neighbours takes quadratic time
 
@@ -23,6 +24,9 @@ def check(context: Context) -> None:
     settings = context.settings
     task = context.splits.task
     _check_fallback(context)
+    if (runtime := RUNTIMES.get(settings.serve.runtime)) and not runtime.is_available():
+        fix = f"Run `pip install {runtime.name}`, or use serve.runtime=auto"
+        raise InputError(f"serve.runtime={runtime.name} is not installed, or does not work here. {fix}.")
     settings.augment.check(context.shape)
     settings.designer.check(settings.tuner, settings.search, None if context.featurized else context.shape)
     if settings.has_fallback:

@@ -7,7 +7,7 @@ from neuroevo.core.errors import InputError
 from neuroevo.runs.formats import FORMAT
 
 TRAINING_DIGEST = slice(64)  # a digest begins with that of the training rows
-ADDED_IN_FORMAT_3 = ("split.near_duplicates",)  # settings that an older config.yaml lacks
+ADDED_LATER = ("split.near_duplicates", "serve.runtime")  # settings that an older config.yaml lacks
 
 
 def format_of_fallback(checkpoints: Checkpoints) -> int | None:
@@ -59,7 +59,7 @@ def earlier_config(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any
     """Return the flat settings of an unfinished run, with those filled in that its release did not have."""
     if "designer.name" not in before:
         before = _config_from_format_1(before, now)
-    return {key: now[key] for key in ADDED_IN_FORMAT_3 if key in now} | before
+    return {key: now[key] for key in ADDED_LATER if key in now} | before
 
 
 def _config_from_format_1(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:

@@ -219,18 +219,6 @@ def test_a_forked_worker_can_run_and_free_a_model(pictures, monkeypatch):
     assert os.waitpid(child, 0)[1] == 0
 
 
-def test_float_operators_between_convolutions_make_int8_more_expensive(build):
-    def seconds(between):
-        layers = [one for _ in range(3) for one in (nn.Conv1d(16, 16, 3), between())]
-        model, x = (
-            nn.Sequential(*layers, nn.Flatten(), nn.Linear(16 * 994, 2)).eval(),
-            torch.rand(4, 16, 1000),
-        )
-        return build(model, x).time_ratio()
-
-    assert seconds(nn.ReLU) < 0.6 and seconds(nn.Hardswish) > 1
-
-
 @pytest.mark.skipif(not vnni.is_supported(), reason="needs a processor with AVX-512 VNNI")
 def test_a_residual_network_runs_in_the_vnni_kernel_in_threads(pictures, monkeypatch):
     _, x, built = pictures

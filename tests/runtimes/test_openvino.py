@@ -34,7 +34,8 @@ def parsed(text, **constants):
 def perceptron(options=OPENVINO, slope=1 / 6, first=FIRST):
     """Return a model with a hard swish between two layers, and its scores for `X`."""
     text = f"""g (float[N, 64] x) => (float[N, 3] y) {{
-        a = MatMul(x, first) gate = HardSigmoid<alpha={slope}, beta=0.5>(a) b = Mul(a, gate) y = MatMul(b, last)
+        a = MatMul(x, first) gate = HardSigmoid<alpha={slope}, beta=0.5>(a)
+        b = Mul(a, gate) y = MatMul(b, last)
     }}"""
     hidden = X @ first
     expected = (hidden * (hidden * slope + 0.5).clip(0, 1)) @ LAST
