@@ -181,7 +181,8 @@ def _structure_of(model: nn.Module) -> Iterator[object]:
         kind = type(module)
         tensors = chain(module.parameters(recurse=False), module.buffers(recurse=False))
         yield kind.__qualname__, _outline(list(tensors))
-        if kind.__module__.startswith("neuroevo."):  # the attributes of others may change with every call
+        # The attributes of a user's module may change with every call.
+        if isinstance(module, StageModel) or kind.__module__.startswith("neuroevo."):
             public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
             yield _outline(public | {"training": None})
 
