@@ -63,6 +63,7 @@ class StageModel(nn.Module):
         structure: all that its time depends on, without weights. With None, its attributes describe that.
         external: whether the model reads the task's raw input and stays on its own device. Other models
             read the pooled features, like the evolved nets, and move with the cascade.
+        differentiable: False if it gives no gradients although its runtime could.
         before: the earlier parts of its chain, in the order in which they run.
         reads_state: whether it continues from the hidden state of the part before it.
         writes_state: whether it produces a hidden state for a later part.
@@ -74,6 +75,7 @@ class StageModel(nn.Module):
     seconds: Sequence[float] | None = None
     structure: str | None = None
     external = False
+    differentiable = True
     before: "tuple[StageModel, ...]" = ()
     reads_state = False
     writes_state = False
@@ -109,6 +111,10 @@ class StageModel(nn.Module):
     def joined_with(self, earlier: "Sequence[StageModel]") -> "StageModel":
         """Return one model that runs these `earlier` parts of its chain and then itself."""
         raise NotImplementedError
+
+    def beside(self, fallback: nn.Module) -> "StageModel":
+        """Return the model to use in a cascade with this fallback. It differs if the two share weights."""
+        return self
 
     def portable(self) -> "StageModel":
         """Return the form of this model whose scores hardly depend on the processor. Most models are that."""
