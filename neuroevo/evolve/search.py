@@ -14,7 +14,6 @@ from neuroevo.data.inputs import InputProfile
 from neuroevo.data.rows import Rows
 from neuroevo.evolve.evaluator import RowEvaluator
 from neuroevo.evolve.fitness import Fitness
-from neuroevo.evolve.serving import Serving
 from neuroevo.evolve.tuners.base import SearchSize, Tuner
 from neuroevo.nets.graph import Graph
 from neuroevo.optim.state import Stateful
@@ -47,7 +46,7 @@ class SearchSettings:
 
     population: int | None = None  # nets in each generation, and plans in the search over plans
     generations: int | None = None  # generations of each search, including the search over plans
-    # fitness, or random as a baseline: it tries as many nets without selection, and keeps the best.
+    # fitness, or random as a baseline: it tries as many nets or plans without selection, and keeps the best.
     selection: str = "fitness"
     restarts: int | None = None  # independent searches for each designer; all their champions compete
     # Rounds of pruning, each of which halves the best net. None: with designer=conv, down to 100 edges for
@@ -92,12 +91,8 @@ class Problem:
     fallback_edges: int = 0  # a net with this many edges would cost as much as the fallback
     least_edges: int = 0  # pruning a net below this size would save almost nothing
     certified: bool = False  # whether the nets are meant as stages of a certified cascade
-    serving: Serving | None = None
     seed: int = 0
     ranks: Ranks = field(default_factory=Ranks)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "certified", self.certified or self.serving is not None)
 
     @property
     def large(self) -> bool:
@@ -153,7 +148,6 @@ class RowSearch(Search):
     generations: int
     pruning_rounds: int
     only_trains = False  # whether nothing in it evolves
-    remark: str | None = None  # a note that is shown to the user before it starts
 
     def __init__(self, name: str, problem: Problem, index: int) -> None:
         """`index` tells this search apart from the other searches of the same fit."""
