@@ -2,15 +2,16 @@
 
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
+from itertools import cycle, pairwise, product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from common import Overrides, main, medians, seconds_per_batch, show, splits_of, stopwatch, take_turns
+from common import Overrides, main, medians, seconds_per_batch, show, splits_of, take_turns
 from sklearn.datasets import make_classification
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
@@ -18,17 +19,34 @@ from torchvision import models
 
 import neuroevo
 from neuroevo.backends.onnx_modules import exported_module
+from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.cost import TimeCost
+from neuroevo.cascade.group import Member
+from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.models.dense import DenseNetwork
+from neuroevo.cascade.module import Cascade
+from neuroevo.cascade.signature import Signature
+from neuroevo.cascade.stage import ANSWERS_ALL, StageSpec
 from neuroevo.evolve.search import SearchSettings
 from neuroevo.measure.forms import Form, forms_of, serving
-from neuroevo.nets.macs import count_macs
-from neuroevo.runtimes.cost import HAND_ON
+from neuroevo.runtimes.latency import LatencyTable
+from neuroevo.runtimes.model_timer import ModelTimer
 from neuroevo.runtimes.onnx.sessions import session_of
+from neuroevo.runtimes.sparse import graph_of_layers
 
 BATCH_SIZES = (1, 32, 256)
 PLAIN_ROWS = 512  # a plain model's latency does not depend on the rows, so it is timed on fewer
 BUILT_IN = {"MNIST's CNN": (1, 28, 28), "digits' CNN": (1, 8, 8), "32x32 CNN": (3, 32, 32), "MLP": (16,)}
+# The sizes of the layers, the share of the edges that exist, and the activation.
+SPARSE_NETS = {
+    "16-8-3": ((16, 8, 3), 0.5, "tanh"),
+    "64-32-10": ((64, 32, 10), 0.3, "relu"),
+    "784-48-10": ((784, 48, 10), 0.05, "relu"),
+    "784-256-64-10": ((784, 256, 64, 10), 0.1, "relu"),
+    "100-128-128-26": ((100, 128, 128, 26), 0.2, "sigmoid"),
+}
+TIMED_ROWS = 1024
+ROUND_SECONDS = 0.03
 
 
 def seconds(arm: tuple[Form, Sequence[Tensor]]) -> float:
@@ -69,7 +87,7 @@ def latency_of(run_dir: Path, x: Tensor, batch_sizes: Sequence[int]) -> pd.DataF
     for size in batch_sizes:
         arms = {name: (form, form.batches(x[: n - n % size], size)) for name, (form, n) in forms.items()}
         times = take_turns(arms, seconds, rounds=5).median()
-        modelled, _ = TimeCost(size, x[:1]).seconds(cascade, cascade.predict(x).stage.numpy())
+        modelled, _ = TimeCost(size, x, LatencyTable()).seconds(cascade, cascade.predict(x).stage.numpy())
         ours = times["ours"]
         table[size] = {"µs a row": 1e6 * ours / size, "modelled / measured": modelled / ours}
         for baseline in ("PyTorch", "onnxruntime", "rival"):
@@ -126,35 +144,65 @@ def small_models() -> None:
     show("How many times faster the cascade is than the model in PyTorch", table)
 
 
-def cost_model() -> None:
-    """Compare the cost model's latency for a fallback alone with the measured latency.
+def cost_model(*, rounds: int = 5) -> None:
+    """Compare the cost model with the clock, for 8 fallbacks and 5 sparse nets at 3 batch sizes.
 
-    Its constants were fitted to the built-in networks and five others, and never to those marked unseen.
+    Each is timed on changing rows, and the median counts. The table holds minima on one batch, and the
+    formula for sparse nets is fitted to other nets. Set NEUROEVO_CACHE_DIR to a new folder to measure anew.
     """
+    torch.manual_seed(0)
     networks = {
         name: (DenseNetwork.built_in("cnn" if len(shape) == 3 else "mlp", shape, 10), shape)
         for name, shape in BUILT_IN.items()
     }
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(128, 4, 512, batch_first=True), 2)
     wide = nn.Sequential(nn.Linear(300, 512), nn.GELU(), nn.Linear(512, 256), nn.GELU(), nn.Linear(256, 7))
-    networks["unseen: wide MLP"] = wide, (300,)
-    networks["unseen: SqueezeNet"] = models.squeezenet1_1(), (3, 48, 48)
-    networks["unseen: MobileNetV3"] = models.mobilenet_v3_small(), (3, 48, 48)
-    networks["unseen: transformer"] = encoder, (16, 128)
+    networks["wide MLP"] = wide, (300,)
+    networks["SqueezeNet"] = models.squeezenet1_1(), (3, 48, 48)
+    networks["MobileNetV3"] = models.mobilenet_v3_small(), (3, 48, 48)
+    networks["transformer"] = encoder, (16, 128)
 
     @torch.inference_mode()
-    def measured(network: nn.Module, x: Tensor) -> float:
-        times, start = [], time.perf_counter()
-        while len(times) < 4 or time.perf_counter() - start < 0.2:
-            times.append(stopwatch(partial(network, x)))
+    def measured(run: Callable[[Tensor], object], x: Tensor, size: int) -> float:
+        batches = cycle(x.split(size))
+        times = []
+        for _ in range(rounds + 1):
+            calls = 0
+            start = time.process_time()
+            while (spent := time.process_time() - start) < ROUND_SECONDS:
+                for _ in range(calls // 8 + 1):  # reading the clock takes as long as a small net
+                    run(next(batches))
+                    calls += 1
+            times.append(spent / calls)
         return statistics.median(times[1:])
 
-    table = {}
-    for name, (network, shape) in networks.items():
-        x = torch.randn(max(BATCH_SIZES), *shape)
-        row, call = TimeCost(1, x[:1]).of_model(network.eval(), count_macs(network, x))
-        table[name] = {n: (call - HAND_ON + n * row) / measured(network, x[:n]) for n in BATCH_SIZES}
-    show("Modelled over measured latency, by batch size", table)
+    latency = LatencyTable()
+    fallbacks: dict[str, dict[int, float]] = defaultdict(dict)
+    for (name, (network, shape)), size in product(networks.items(), BATCH_SIZES):
+        x = torch.randn(TIMED_ROWS, *shape)
+        modelled = ModelTimer(latency, x, size).bare_seconds(network.eval())
+        fallbacks[name][size] = modelled / measured(network, x, size)
+    nets: dict[str, dict[int, float]] = defaultdict(dict)
+    for (name, layers), size in product(SPARSE_NETS.items(), BATCH_SIZES):
+        cascade = random_cascade(*layers)
+        x = torch.rand(TIMED_ROWS, *cascade.signature.shape)
+        modelled = TimeCost(size, x, latency).through(cascade, np.zeros(1, int))
+        nets[name][size] = modelled / measured(cascade.predict, x, size)
+    for title, table in {"Fallbacks": fallbacks, "Sparse nets": nets}.items():
+        errors = np.abs(pd.DataFrame(table).to_numpy() - 1)
+        close = f"{(errors <= 0.3).sum()} of {errors.size} are within 30%"
+        show(f"{title}: modelled over measured latency, by batch size; {close}", table)
+
+
+def random_cascade(sizes: Sequence[int], density: float, activation: str) -> Cascade:
+    """Return a cascade whose one stage, a sparse perceptron with layers of these sizes, answers every row."""
+    layers = [torch.randn(1 + inputs, outputs) for inputs, outputs in pairwise(sizes)]
+    layers = [layer * (torch.rand_like(layer) < density) for layer in layers]
+    graph = graph_of_layers(layers, [activation] * (len(layers) - 1), sizes[-1])
+    signature = Signature(shape=(sizes[0],), classes=tuple(map(str, range(sizes[-1]))), n_outputs=sizes[-1])
+    guard = Guard(torch.zeros(1), torch.ones(1))
+    spec = StageSpec("net", Combination((0,)), ANSWERS_ALL)
+    return Cascade(signature, guard, [Member("net", graph)], [spec], nn.Identity())
 
 
 if __name__ == "__main__":

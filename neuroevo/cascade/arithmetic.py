@@ -6,13 +6,14 @@ from enum import StrEnum
 from typing import Any, Protocol, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from neuroevo.cascade.audit import BudgetWarning
 from neuroevo.cascade.fingerprint import (
     Fingerprint,
     SyntheticBatch,
     are_same,
+    difference,
     is_compressed,
     portable_forms,
     scores_on,
@@ -21,16 +22,20 @@ from neuroevo.cascade.fingerprint import (
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import Stage
+from neuroevo.core.failures import tolerating_errors
 from neuroevo.core.torch_state import torch_defaults
 from neuroevo.data.rows import Rows
 from neuroevo.runtimes.model import StageModel
 from neuroevo.runtimes.registry import runtime_of
+from neuroevo.runtimes.timing import one_thread
 
-# How far scores may differ from the fingerprint, as a share of their spread.
-FAST_TOLERANCE = 1e-4  # as in float32 sums in another order. A false alarm only costs some speed.
-# Such a sum can also tip the rounding of an int8 value. That moves the scores by part of the error that they
-# already have, and leaves the size of that error as it was.
-PORTABLE_TOLERANCE = 0.01
+# The fast form must repeat its fingerprint within this share of the scores' spread, which allows for float32
+# sums in another order. A false alarm only costs some speed.
+FLOAT_ROUNDING = 1e-4
+# Such a sum can also tip the rounding of an int8 value. That redraws the error which a model already has, and
+# does not enlarge it. So a portable form may differ by a multiple of its error, up to a share of the spread.
+ERROR_FACTOR = 2
+MAX_REDRAWN = 0.05
 
 
 class Serves(StrEnum):
@@ -51,6 +56,7 @@ class Staged(Protocol):
     signature: Signature
     guard: Guard
     stages: Sequence[Stage]
+    fallback: nn.Module | None
 
 
 class ArithmeticCheck:
@@ -85,8 +91,14 @@ class ArithmeticCheck:
         if fast is None or portable is None:
             put_in_stages(cascade, forms)
             return None
-        spread = float((fast if fallback_scores is None else fallback_scores).float().std())
-        check = cls(Fingerprint(inputs, fast, portable, spread, device.type), cascade)
+        # Synthetic inputs may give far larger scores than real ones, and then their rounding is larger too.
+        real_spread = 0.0 if fallback_scores is None else float(fallback_scores.float().std())
+        scale = portable.std((1, 2)).clamp(min=real_spread)
+        error = torch.full_like(scale, torch.inf)
+        assert cascade.fallback is not None
+        with tolerating_errors(), torch.no_grad(), one_thread():  # the user's code may check its inputs
+            error = difference(portable, cascade.fallback(batch).cpu().float()).nan_to_num(torch.inf)
+        check = cls(Fingerprint(inputs, fast, portable, scale, error, device.type), cascade)
         check._checked_on = device
         return check
 
@@ -107,21 +119,23 @@ class ArithmeticCheck:
         fingerprint = self.fingerprint
         batch = fingerprint.inputs.batch(device)
 
-        def matches(models: Sequence[StageModel], expected: Tensor, tolerance: float) -> bool:
+        def matches(models: Sequence[StageModel], expected: Tensor, tolerance: Tensor) -> bool:
             for score in (scores_on, scores_on_one_thread):
                 scores = score(batch, models, cascade.signature)
-                if scores is not None and fingerprint.difference(scores, expected) <= tolerance:
+                if scores is not None and (difference(scores, expected) <= tolerance).all():
                     return True
             return False
 
+        strict = FLOAT_ROUNDING * fingerprint.scale
+        loose = (ERROR_FACTOR * fingerprint.error).clamp(strict, MAX_REDRAWN * fingerprint.scale)
         fast = self.fast_models
         if not are_same(fast, compressed_models(cascade)):  # then they have not moved with the cascade
             fast = [model.to(device) for model in fast]
         portable = portable_forms(fast)
         missing = sorted({model.runtime for model in fast if not runtime_of(model).is_available()})
-        if not missing and not are_same(fast, portable) and matches(fast, fingerprint.fast, FAST_TOLERANCE):
+        if not missing and not are_same(fast, portable) and matches(fast, fingerprint.fast, strict):
             self.serves = Serves.FAST
-        elif matches(portable, fingerprint.portable, PORTABLE_TOLERANCE):
+        elif matches(portable, fingerprint.portable, loose):
             self.serves = Serves.FAST if are_same(fast, portable) else Serves.PORTABLE
         else:
             self.serves = Serves.FALLBACK
@@ -132,11 +146,14 @@ class ArithmeticCheck:
 
     def forms(self, cascade: Staged) -> list[list[StageModel]]:
         """Return the `compressed_models` in each form that is worth certifying on this machine."""
-        self._choose_form(cascade, cascade.guard.low.device)
+        device = cascade.guard.low.device
+        self._choose_form(cascade, device)
         serving = compressed_models(cascade)
         fast = self.fast_models
-        can_run = all(runtime_of(model).is_available() for model in fast)
-        return [fast, serving] if can_run and not are_same(fast, serving) else [serving]
+        batch = self.fingerprint.inputs.batch(device)
+        if are_same(fast, serving) or scores_on(batch, fast, cascade.signature) is None:
+            return [serving]
+        return [fast, serving]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_checked_on": None}  # it may be unpickled on another machine

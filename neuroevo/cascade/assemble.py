@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from neuroevo.cascade.answers import ScoredRows, answers_of
-from neuroevo.cascade.certify import Budget, certify, choose_test, effective_rows
+from neuroevo.cascade.arithmetic import ArithmeticCheck
+from neuroevo.cascade.certify import Budget, Certificate, certify, choose_test, effective_rows
 from neuroevo.cascade.choice import Choice, Option, choose_stages
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.cost import MacCost
+from neuroevo.cascade.fingerprint import are_same, portable_forms
 from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.module import Cascade
@@ -151,10 +153,7 @@ class Certifier:
         if not choice.stages:
             return cascade, refusal, None
 
-        strictest = choice.thresholds[0].tolist()
-        answers = answers_of(cascade, self.calibration, strictest)
-        repeats = self.repeats and answers_of(cascade, self.repeats, strictest)
-        passed, harms, rescues, losing_class = certify(answers, choice.thresholds, test, self.budget, repeats)
+        answers, (passed, harms, rescues, losing_class) = self._tested(cascade, choice.thresholds, test)
         if passed is None or not choice.saves[passed]:
             limit = "the budget"
             if losing_class is not None:
@@ -165,9 +164,40 @@ class Certifier:
         thresholds = choice.thresholds[passed]
         for stage, threshold in zip(cascade.stages, thresholds, strict=True):
             stage.plan = stage.plan._replace(threshold=float(threshold))
+        cascade.arithmetic = ArithmeticCheck.recorded(cascade, self.validation.rows, self.validation.scores)
         guarantee = replace(refusal, certified=True, reason=None, test=test, harms=harms, rescues=rescues)
         guarantee = replace(guarantee, deferred_share=answers.deferred_share(thresholds))
         return cascade, replace(guarantee, runtimes=cascade.runtimes()), choice.thresholds
+
+    def _tested(self, cascade: Cascade, sets: np.ndarray, test: str) -> tuple[Answers, Certificate]:
+        """Return the answers on the calibration rows, and the last of the `sets` that passes in both forms.
+
+        Only one form serves on a machine, and its own test covers every set up to the last that it passed.
+        So the stricter of the two results needs no correction.
+        """
+
+        def answers_in(form: Cascade) -> tuple[Answers, Answers | None]:
+            strictest = sets[0].tolist()
+            repeats = self.repeats and answers_of(form, self.repeats, strictest)
+            return answers_of(form, self.calibration, strictest), repeats
+
+        answers, repeats = answers_in(cascade)
+        found = certify(answers, sets, test, self.budget, repeats)
+        models = [model for _, model in cascade.members]
+        forms = portable_forms(models)
+        if found.setting is None or are_same(forms, models):
+            return answers, found
+
+        pool = [member._replace(model=form) for member, form in zip(cascade.members, forms, strict=True)]
+        specs = [stage.plan for stage in cascade.stages]
+        other_answers, other_repeats = answers_in(Cascade(cascade.signature, cascade.guard, pool, specs))
+        other = certify(other_answers, sets[: found.setting + 1], test, self.budget, other_repeats)
+        if other.setting is None:
+            return answers, other
+        if other.setting < found.setting:
+            found = certify(answers, sets[: other.setting + 1], test, self.budget, repeats)
+            found = found._replace(stopped_by=other.stopped_by)
+        return answers, found
 
     def _refusal(self, candidates: Sequence[StageSpec], choice: Choice, cascade: Cascade) -> Guarantee:
         """Return what is known before the calibration rows are read, as a guarantee that is not certified."""

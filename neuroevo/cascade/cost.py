@@ -7,6 +7,7 @@ Every time comes from the latency table, so that one seed and one table give one
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,35 +15,20 @@ from torch import Tensor
 
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.module import Cascade
+from neuroevo.cascade.rates import Units, cost_of
 from neuroevo.cascade.routing import POOLING, Work, stage_macs
 from neuroevo.cascade.signature import Signature
 from neuroevo.core.batches import take, tensors_of
 from neuroevo.core.errors import check_choice, check_range
 from neuroevo.data.featurizer import Featurizer
 from neuroevo.data.log import Inputs, Log, typical
-from neuroevo.runtimes.cost import (
-    EDGE,
-    EXPONENTIAL,
-    HAND_ON,
-    NODE,
-    NS,
-    TILE_ROWS,
-    UNUSED_TILE_SHARE,
-    Cost,
-    graph_cost,
-)
+from neuroevo.runtimes.cost import Cost
 from neuroevo.runtimes.latency import LatencyTable
 from neuroevo.runtimes.model import is_external
 from neuroevo.runtimes.model_timer import ModelTimer, Reader
 from neuroevo.runtimes.registry import runtime_of
 
 KINDS = ("time", "macs")
-CALL = 4000 * NS  # one call of `predict`, whatever the stages are
-# Per row.
-ROW = 10 * NS
-CHECKED_VALUE = 0.09 * NS  # one value in the range check
-POOLED_PIXEL = 0.2 * NS
-SCORE = 3 * NS  # one output of a stage, for finding the margin
 
 
 @dataclass(kw_only=True)
@@ -142,15 +128,17 @@ class TimeCost(MacCost):
             x = Log.read(lambda rows, batch=x: take(batch, [0] * len(rows)), 1)
         self.batch_size = batch_size
         self._timer = ModelTimer(latency or LatencyTable(), x, batch_size)
+        self._of_units = partial(cost_of, table=self._timer.table, device=x.device)
         self._row_values = sum(tensor.numel() for tensor in tensors_of(typical(x)).values())
         self._fewest_and_most_frames: list[Featurizer] = []
 
     def of_model(self, model: Any, macs: int, reader: Reader | None = None) -> Cost:
         """Return the cost of a model. `reader` turns a batch into its input, if that is not the raw batch."""
         if runtime_of(model).fuses_stages:  # a search asks about thousands of graphs, so none is timed
-            return graph_cost(model)
+            return self._of_units(Units.of(model))
         cost = self._timer.cost(model, reader)
-        return Cost(cost.row, cost.call + HAND_ON)
+        routing = self._of_units(Units(hand_ons=1))
+        return Cost(cost.row + routing.row, cost.call + routing.call)
 
     def of_stage(self, combination: Combination, models: Sequence[Any], signature: Signature) -> StageCost:
         work = Work.of(combination, models, signature)
@@ -162,19 +150,18 @@ class TimeCost(MacCost):
                 costs[number] = self.of_model(
                     models[number], macs, None if is_external(models[number]) else signature.pooled
                 )
-        formula_tile = (EDGE + NODE + EXPONENTIAL / 2) * work.combiner
-        formula_row = formula_tile / TILE_ROWS + SCORE * signature.n_outputs
+        steps = work.combiner  # each is a node with one edge, and about half of them need exp
+        own = Units(edges=steps, nodes=steps, exponentials=steps / 2, scores=signature.n_outputs)
+        formula = self._of_units(own)
         return StageCost(
-            rows=Work({number: cost.row for number, cost in costs.items()}, formula_row),
-            calls=Work(
-                {number: cost.call for number, cost in costs.items()}, formula_tile * UNUSED_TILE_SHARE
-            ),
+            rows=Work({number: cost.row for number, cost in costs.items()}, formula.row),
+            calls=Work({number: cost.call for number, cost in costs.items()}, formula.call),
             eager=not all(runtime_of(models[number]).fuses_stages for number in combination.reads),
         )
 
     def of_features(self, featurizer: Featurizer | None, macs: int) -> Cost:
         if featurizer is None:
-            return Cost(POOLED_PIXEL * macs)
+            return self._of_units(Units(pixels=macs))
         if featurizer.frames is None or featurizer.parts[0].kept is None:
             return self._timer.cost(featurizer)
         # A search tries many choices of a spectrum's frames. Their costs lie between those of two.
@@ -186,7 +173,7 @@ class TimeCost(MacCost):
         return Cost(*(float(np.interp(featurizer.macs, sizes, column)) for column in costs.T))
 
     def in_edges(self, fallback: Any, macs: int) -> int:
-        edge = Cost(EDGE / TILE_ROWS, EDGE * UNUSED_TILE_SHARE).mean(1, self.batch_size)
+        edge = self._of_units(Units(edges=1)).mean(1, self.batch_size)
         return math.ceil(self.of_model(fallback, macs).mean(1, self.batch_size) / edge)
 
     def seconds(self, cascade: Cascade, stage: np.ndarray) -> tuple[float, float]:
@@ -209,4 +196,6 @@ class TimeCost(MacCost):
 
     def _overhead(self) -> float:
         """Return the latency of one batch before any model runs."""
-        return CALL + self.batch_size * (ROW + CHECKED_VALUE * self._row_values)
+        return self.batch_size * self._of_units(Units(predictions=1, values=self._row_values)).mean(
+            1, self.batch_size
+        )

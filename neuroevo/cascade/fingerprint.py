@@ -28,6 +28,7 @@ from neuroevo.runtimes.registry import runtime_of
 from neuroevo.runtimes.timing import one_thread
 
 N_ROWS = 4
+TENSORS = ("fast", "portable", "scale", "error")  # of a fingerprint
 SAMPLED_ROWS = 512  # the inputs lie within the range that many of these rows reach
 
 
@@ -85,34 +86,35 @@ class Fingerprint(NamedTuple):
         inputs: the recipe of the inputs.
         fast: the `[models, rows, classes]` scores of the forms that were chosen.
         portable: those of the portable forms.
-        spread: the standard deviation of the fallback's scores on real rows.
+        scale: the `[models]` spread of the scores, against which differences are measured.
+        error: the `[models]` mean difference of each portable form from the fallback; infinite if unknown.
         device: the type of the cascade's device, such as "cpu".
     """
 
     inputs: SyntheticBatch
     fast: Tensor
     portable: Tensor
-    spread: float
+    scale: Tensor
+    error: Tensor
     device: str
 
     def saved(self) -> Saved:
         """Return what a run folder stores of it."""
-        data = {"layout": self.inputs.layout.to_json(), "spread": self.spread, "device": self.device}
+        data = {"layout": self.inputs.layout.to_json(), "device": self.device}
         ranges = {f"ranges.{name}": tensor for name, tensor in self.inputs.ranges.items()}
-        return Saved(data, {"fast": self.fast, "portable": self.portable, **ranges})
+        return Saved(data, {name: getattr(self, name) for name in TENSORS} | ranges)
 
     @classmethod
     def restored(cls, saved: Saved) -> Self:
         """Rebuild a fingerprint from the result of `saved`."""
         data, tensors = saved
         inputs = SyntheticBatch(Layout.from_json(data["layout"]), under("ranges", tensors))
-        return cls(inputs, tensors["fast"], tensors["portable"], float(data["spread"]), str(data["device"]))
+        return cls(inputs, device=str(data["device"]), **{name: tensors[name] for name in TENSORS})
 
-    def difference(self, scores: Tensor, expected: Tensor) -> float:
-        """Return the mean difference of the model that differs most, as a share of the scores' spread."""
-        # Synthetic inputs may give far larger scores than real ones, and then their rounding is larger too.
-        scale = expected.flatten(1).std(1).clamp(min=self.spread)
-        return float(((scores - expected).abs().flatten(1).mean(1) / scale).max())
+
+def difference(scores: Tensor, expected: Tensor) -> Tensor:
+    """Return the `[models]` mean difference of `[models, rows, classes]` scores."""
+    return (scores - expected).abs().mean((1, 2))
 
 
 def is_compressed(model: object) -> bool:
@@ -148,7 +150,7 @@ def scores_on(batch: Batch, models: Sequence[StageModel], signature: Signature) 
         pooled = Relay(None if all(model.external for model in models) else signature.pooled(batch))
         found = ((raw if model.external else pooled).scores(model, rows) for model in models)
         scores = torch.stack([torch.as_tensor(own).cpu()[:, : signature.output.n_scores] for own in found])
-        if scores.isfinite().all():
+        if scores.shape[1] == N_ROWS and scores.isfinite().all():
             return scores.float()
     return None
 

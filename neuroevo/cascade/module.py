@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self, cast
 import torch
 from torch import Tensor, nn
 
+from neuroevo.cascade.arithmetic import ArithmeticCheck
 from neuroevo.cascade.audit import Auditor, DisagreementBudget
 from neuroevo.cascade.compiled import Compiled, compiled_for
 from neuroevo.cascade.group import Member, ModelGroup
@@ -53,11 +54,13 @@ class Cascade(Structured):
 
     Attributes:
         compiled: set it to False to route in plain PyTorch even where no gradient is needed.
+        arithmetic: checks that this machine computes the compressed stages as the certifying one did.
         auditor: the running audit, after a call of `audit`.
         report: the guarantee and the test figures of the run that made the cascade.
     """
 
     compiled = True
+    arithmetic: ArithmeticCheck | None = None
     auditor: Auditor | None = None
     _compiled: Compiled | None = None
     _watch: WeightWatch | None = None
@@ -100,7 +103,9 @@ class Cascade(Structured):
         return self._watch.new_stamp(self, own_tables) if self._watch else Stamp([], own_tables)
 
     def is_outdated(self) -> bool:
-        """Return whether the fallback, or a user's model in a stage, has changed since it was certified."""
+        """Return whether a model, or the arithmetic that runs it, has changed since it was certified."""
+        if self.arithmetic and not self.arithmetic.holds(self):
+            return True
         return self._watch is not None and self.fallback is not None and self._watch.has_changed(self)
 
     def runtimes(self) -> dict[str, str]:

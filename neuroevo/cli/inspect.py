@@ -7,7 +7,10 @@ from rich.cells import cell_len, set_cell_size
 
 from neuroevo.cascade.risk import least_budget
 from neuroevo.cli import control
+from neuroevo.cli.arguments import parse, path
 from neuroevo.cli.config import composed, is_gym, settings_of, task_of
+from neuroevo.cli.forms import form_lines
+from neuroevo.cli.predict import LOADING, given
 from neuroevo.core.errors import InputError
 from neuroevo.data.log import as_log
 from neuroevo.data.splits import Parts, Splits
@@ -19,12 +22,29 @@ from neuroevo.pipeline.checks import check
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import with_own_classes
 from neuroevo.pipeline.splitting import splitter_for
+from neuroevo.runs.storage import REPORT, load_cascade
 
 
 def main(arguments: list[str]) -> None:
-    """Print the inputs, the columns and the split of a task, and whether its budget can be certified."""
+    """Describe a task or, given only the folder of a finished run, the form in which its models run here."""
     if flags := [argument for argument in arguments if argument.startswith("-")]:
         raise InputError(f"inspect takes only KEY=VALUE settings, for one task; {flags[0]} belongs to run.")
+    if _names_finished_run(arguments):
+        settings = parse(arguments, {"run_dir": path}, LOADING, "neuroevo inspect run_dir=DIR")
+        cascade = load_cascade(settings["run_dir"], stages_only=True, **given(settings, LOADING))
+        print(*form_lines(cascade), sep="\n")
+        return
+    _inspect_task(arguments)
+
+
+def _names_finished_run(arguments: list[str]) -> bool:
+    values = dict(argument.partition("=")[::2] for argument in arguments)
+    is_only_a_run = "run_dir" in values and values.keys() <= {"run_dir", *LOADING}
+    return is_only_a_run and (path(values["run_dir"]) / REPORT).is_file()
+
+
+def _inspect_task(arguments: list[str]) -> None:
+    """Print the inputs, the columns and the split of a task, and whether its budget can be certified."""
     config = composed(arguments)
     if is_gym(config):
         print(*control.overview(*control.prepared(config, arguments)), sep="\n")

@@ -26,6 +26,7 @@ Build a cascade: cheap stages answer the easy inputs, and pass the rest to a lar
   neuroevo run -m task=wbc,wdbc seed=0,1,2      run every combination, each in its own subfolder
   neuroevo run --cfg job [KEY=VALUE ...]        print every setting, and stop
   neuroevo inspect task=...                     show how the data is read and split, without training
+  neuroevo inspect run_dir=DIR                  show in which form the stages run on this machine
   neuroevo predict run_dir=DIR input=PATH output=FILE.csv [audit=0.02]
   neuroevo measure run_dir=DIR [input=PATH]     measure time and energy; with new rows, check the budget
   neuroevo recalibrate run_dir=DIR input=PATH output=NEW_DIR [fallback.weights=FILE]

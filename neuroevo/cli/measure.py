@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from neuroevo.cli.arguments import Reader, destination, fraction, parse, path, texts
+from neuroevo.cli.forms import form_lines
 from neuroevo.cli.predict import LOADING, READING, given
 from neuroevo.core.errors import InputError
 
@@ -86,6 +87,7 @@ def _measured(settings: dict[str, Any]) -> dict[str, Any]:
     """Measure on the new rows, or else on the run's saved sample, or else on synthetic rows."""
     import torch
 
+    from neuroevo.cascade.arithmetic import Serves
     from neuroevo.measure.energy import measure_energy
     from neuroevo.measure.latency import measure_latency
     from neuroevo.measure.workload import THOROUGH, Workload
@@ -95,6 +97,10 @@ def _measured(settings: dict[str, Any]) -> dict[str, Any]:
 
     device = Settings(device=settings.get("device", Settings.device)).torch_device()
     cascade = load_cascade(settings["run_dir"], **given(settings, LOADING)).to(device)
+    forms = form_lines(cascade)
+    serves = cascade.arithmetic.serves if cascade.arithmetic else None
+    if serves == Serves.FALLBACK and "input" not in settings:
+        raise InputError(f"{forms[-1]} Certify the stages for it with `neuroevo recalibrate`.")
     scoring: dict[str, Any] = dict.fromkeys(("verdict", "disagreement", "scores", "not_scored"))
     made_up = "input" not in settings and not (settings["run_dir"] / SAMPLE).exists()
     if made_up:
@@ -120,6 +126,8 @@ def _measured(settings: dict[str, Any]) -> dict[str, Any]:
         "rival": settings.get("rival"),
         "device": str(device),
         "threads": torch.get_num_threads(),
+        "serves": serves and serves.name.lower(),
+        "forms": forms,
         "rows": len(rows.x),
         "made_up_rows": made_up,
         "macs_per_sample": float(rows.macs.mean()),
@@ -203,6 +211,7 @@ def _show(figures: dict[str, Any]) -> None:
             f"Compute: {formats.against(figures['fallback_macs'] / macs, 'fewer', 'more')} MACs; "
             f"{figures['deferred_share']:.2%} of the rows reach the fallback (counted)."
         )
+    lines += figures["forms"] if figures["serves"] else []
     lines.append(verdict.energy_line(figures["energy"]))
     if figures["not_scored"]:
         lines.append(f"The error is not scored: {figures['not_scored']}.")

@@ -149,6 +149,7 @@ def _assist(task: Task, settings: Settings, ranks: Ranks) -> Cascade:
     specs = [stage.plan for stage in sent.stages]
     cascade = Cascade(sent.signature, guard, pool, specs, fallback.module, fallback.macs)
     cascade.report = sent.report
+    cascade.arithmetic = sent.arithmetic
     return cascade
 
 

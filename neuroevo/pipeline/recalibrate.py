@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -14,7 +15,9 @@ import torch
 from rich.console import Console
 from torch import Tensor
 
-from neuroevo.cascade.assemble import Assembly, Components
+from neuroevo.cascade.arithmetic import ArithmeticWarning
+from neuroevo.cascade.assemble import Assembly
+from neuroevo.cascade.audit import BudgetWarning
 from neuroevo.cascade.certify import check_feasible
 from neuroevo.cascade.cost import ServeSettings
 from neuroevo.cascade.models.vetting import digest_of
@@ -38,9 +41,10 @@ from neuroevo.pipeline.answers import with_scores
 from neuroevo.pipeline.checks import check_thin_classes
 from neuroevo.pipeline.clock import table_for
 from neuroevo.pipeline.context import Context
+from neuroevo.pipeline.forms import fastest_certifier
 from neuroevo.pipeline.retrained import fallback_for
 from neuroevo.pipeline.settings import Settings
-from neuroevo.pipeline.stages import certifier_of, cost_figures
+from neuroevo.pipeline.stages import cost_figures
 from neuroevo.report import summary
 from neuroevo.report.figures import build_report
 from neuroevo.report.files import write_run
@@ -171,9 +175,12 @@ class Recalibration:
             if folder and folder.resolve().is_relative_to(Path(run).expanduser().resolve()):
                 raise InputError(f"The run in {run} is left as it is. Name a new folder outside it.")
             replaced = "model" in fallback or "name" in fallback
-            self.cascade = load_cascade(
-                run, trust_code=trust_code, candidates=candidates, stages_only=replaced
-            )
+            with warnings.catch_warnings():  # they would advise a recalibration
+                warnings.simplefilter("ignore", ArithmeticWarning)
+                warnings.simplefilter("ignore", BudgetWarning)
+                self.cascade = load_cascade(
+                    run, trust_code=trust_code, candidates=candidates, stages_only=replaced
+                )
             self._source = str(run)
             self._saved = saved_fallback(run)
         if not self._saved or not self.cascade.report:
@@ -323,15 +330,15 @@ class Recalibration:
         if featurizer and not featurizer.lengths:  # a run of format 2 has no checked lengths
             featurizer.lengths = fit_lengths(context.splits.validation.x, context.splits.validation.cluster)
         macs = int(fallback.macs)
-        parts = Components(old.signature, old.guard, old.members, fallback, macs)
         splits = with_scores(context, fallback, macs).splits
         context = _choosing(replace(context, splits=splits))
         check_thin_classes(context, [stage.plan.origin for stage in old.stages])
         splits = replace(splits, task=replace(splits.task, notes=(*self._notes, *context.notes)))
         specs = [stage.plan._replace(threshold=-math.inf) for stage in old.stages]
-        assembly = Assembly(*certifier_of(context, parts).certify(specs))
+        certifier = fastest_certifier(context, old, fallback, specs)
+        assembly = Assembly(*certifier.certify(specs))
         cascade = assembly.cascade
-        outcomes = outcomes_on_test(cascade, splits, parts, None)
+        outcomes = outcomes_on_test(cascade, splits, certifier.parts, None)
         search = SearchCost(
             **{key: value for key, value in self._report["search"].items() if key in SearchCost._fields}
         )

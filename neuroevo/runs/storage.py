@@ -16,7 +16,9 @@ from safetensors.torch import load as load_bytes
 from safetensors.torch import save
 from torch import Tensor, nn
 
+from neuroevo.cascade.arithmetic import ArithmeticCheck
 from neuroevo.cascade.combination import Combination
+from neuroevo.cascade.fingerprint import Fingerprint
 from neuroevo.cascade.group import Member
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.models.custom import OwnModelError
@@ -45,6 +47,7 @@ STRUCTURE = "model.json"
 NUMBERS = "model.safetensors"
 REPORT = "report.json"
 RIVALS = "rivals"
+FINGERPRINT = "fingerprint"
 # What building a model from damaged files can raise.
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError)
 
@@ -101,6 +104,9 @@ def _files(cascade: Cascade, fallback: Any, rival_of: str | None) -> dict[str, b
         "fallback": None if fallback is None else entry(fallback, cascade.fallback_macs, "fallback"),
         "rival_of": rival_of,
     }
+    if cascade.arithmetic:
+        structure[FINGERPRINT], own = cascade.arithmetic.fingerprint.saved()
+        tensors |= {f"{FINGERPRINT}.{name}": tensor for name, tensor in own.items()}
     return _sealed_files(structure, tensors, cascade.report)
 
 
@@ -128,6 +134,9 @@ def load(
     audit: float = 0,
 ) -> Cascade | Policy:
     """Load the model of a finished run, in eval mode, on the CPU or on the device of `fallback`.
+
+    If this machine computes the compressed stages otherwise than the one that certified them, there is one
+    warning, which says what serves in their place.
 
     Args:
         run_dir: The folder of the run.
@@ -173,10 +182,16 @@ def load(
         specs = [_stage_from_json(stage) for stage in structure["stages"]]
         cascade = Cascade(signature, guard, members, specs, last, int(entry["macs"]) if entry else 0)
         cascade.report = report
+        if FINGERPRINT in structure:
+            saved = Saved(structure[FINGERPRINT], under(FINGERPRINT, tensors))
+            cascade.arithmetic = ArithmeticCheck(Fingerprint.restored(saved), cascade)
         if structure["format"] == 1:
             formats.check_format_1_report(cascade, structure, report)
     if fallback is not None and not is_external(last):
         raise InputError(f"The run in {folder} was not certified against a custom fallback; do not pass one.")
+    # A run from a GPU is checked at its first call, because it may be moved to a GPU before that.
+    if cascade.arithmetic and cascade.arithmetic.fingerprint.device == guard.low.device.type:
+        cascade.arithmetic.holds(cascade)
     return cascade.audit(audit)
 
 

@@ -26,7 +26,7 @@ LOCK_SECONDS = 10
 LIBRARIES = ("neuroevo", "torch", "numpy", "numba", "onnxruntime", "openvino", "transformers", "timm")
 # These variables restrict the instructions that a library uses.
 INSTRUCTION_VARIABLES = re.compile(
-    r"\w+_MAX_CPU_ISA|ATEN_CPU_CAPABILITY|MKL_ENABLE_INSTRUCTIONS|NUMBA_CPU_\w+"
+    r"\w+_MAX_CPU_ISA|ATEN_CPU_CAPABILITY|MKL_ENABLE_INSTRUCTIONS|NUMBA_(CPU_\w+|DISABLE_JIT)"
 )
 
 

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from neuroevo.core.batches import Batch, first_of, n_rows, take
 from neuroevo.data.layout import Layout
 from neuroevo.data.log import Inputs, batch_size_for, map_batches
-from neuroevo.runtimes.cost import Cost, module_cost
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -50,7 +49,7 @@ class Bare(NamedTuple):
 
 
 class StageModel(nn.Module):
-    """A model that can run on a batch, give its cost, and save and export itself.
+    """A model that can run on a batch, and save and export itself.
 
     Calling it maps a batch to `[N, outputs]` scores. A model that was cut at early exits is a *chain* of
     stage models. Each part passes a hidden state to the next one, so that no layer runs twice.
@@ -59,7 +58,6 @@ class StageModel(nn.Module):
         kind: the key in `runs.kinds.KINDS` under which the model is saved and loaded.
         macs: the multiply-accumulate operations for one row, without those of earlier parts.
         runtime: the key in `registry.RUNTIMES` of the runtime that runs the model.
-        seconds: the latency per row and per call, if it was measured or is known from compilation.
         structure: all that its time depends on, without weights. With None, its attributes describe that.
         external: whether the model reads the task's raw input and stays on its own device. Other models
             read the pooled features, like the evolved nets, and move with the cascade.
@@ -72,7 +70,6 @@ class StageModel(nn.Module):
     kind: str
     macs: int
     runtime: str
-    seconds: Sequence[float] | None = None
     structure: str | None = None
     external = False
     differentiable = True
@@ -92,10 +89,6 @@ class StageModel(nn.Module):
             The `[len(rows), outputs]` scores, and the hidden state of these rows if it `writes_state`.
         """
         raise NotImplementedError
-
-    def cost(self, macs: int, example: Batch) -> Cost:
-        """Return the expected latency on rows like `example`. `macs` may be the count that a user stated."""
-        return Cost(*self.seconds) if self.seconds else module_cost(self, macs, example)
 
     def saved(self) -> Saved:
         """Return what a run folder stores of this model."""

@@ -15,13 +15,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from neuroevo.core.batches import Batch
 from neuroevo.core.failures import tolerating_errors
 from neuroevo.data.inputs import subsample
 from neuroevo.data.log import collated
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.modules import PopulationNet
-from neuroevo.runtimes.cost import Cost, graph_cost
 from neuroevo.runtimes.runtime import Compilation, NotApplicable, Runtime, Samples
 
 MAX_MACS = 200_000  # above this, PyTorch's dense matrix products are faster than the kernels
@@ -46,9 +44,6 @@ class SparseRuntime(Runtime):
         if graph is None:
             raise NotApplicable
         return Compilation([graph])
-
-    def cost(self, model: Any, macs: int, example: Batch) -> Cost:
-        return graph_cost(model)
 
 
 class _LayerFinished(Exception):

@@ -13,6 +13,7 @@ from neuroevo import Cascade, Graph, InputError
 from neuroevo.backends.c_source import to_c
 from neuroevo.candidates.families import FOREST, fit_family
 from neuroevo.cascade.combination import Combination
+from neuroevo.cascade.cost import TimeCost
 from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.models.custom import prepare
@@ -29,7 +30,6 @@ from neuroevo.runs.kinds import KINDS
 from neuroevo.runs.storage import model_files
 from neuroevo.runtimes.model import is_external
 from neuroevo.runtimes.onnx.model import OnnxModel
-from neuroevo.runtimes.registry import runtime_of
 
 X = torch.rand(60, 1, 4, 4, generator=torch.Generator().manual_seed(0))
 POOLING = Pooling(kind="mean", height=2, width=2)
@@ -104,7 +104,7 @@ def test_it_answers_where_it_is_sure_and_each_row_pays_for_what_ran(case):
 def test_it_scores_chosen_rows_and_gives_its_cost(case):
     model, scores, _ = case
     x, rows = X if is_external(model) else POOLED, np.array([1, 4, 5])
-    assert min(runtime_of(model).cost(model, model.macs, x[:1])) > 0
+    assert TimeCost(8, x).of_model(model, model.macs).mean(1, 8) > 0
     if model.kind != "graph":
         found, state = model.run(x, rows)
         torch.testing.assert_close(torch.as_tensor(found), scores[rows])

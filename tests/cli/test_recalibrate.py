@@ -169,7 +169,7 @@ def test_an_interruption_loses_no_score(run, monkeypatch):
 
     def scored_rows():
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr("neuroevo.pipeline.recalibrate.certifier_of", stop)
+            patch.setattr("neuroevo.pipeline.recalibrate.fastest_certifier", stop)
             Model.rows = 0
             neuroevo.recalibrate(run, rows(1000, 6), Model(), run_dir="new", verbose=False)
         return Model.rows

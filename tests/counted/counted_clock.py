@@ -3,6 +3,7 @@
 The rates are roughly those of one core with 512-bit vectors.
 """
 
+import re
 import sys
 
 import torch
@@ -17,11 +18,32 @@ real_time_of = timing.time_of
 real_cache = latency.MachineCache
 
 
-class NoCache:
-    """Counted times cost little, and tests must not affect each other."""
+# The nanoseconds for each row and for each call, of one unit of each kind of work in the kernels.
+KERNEL_RATES = {
+    "predictions": (10, 4000),
+    "values": (0.09, 0),
+    "pixels": (0.2, 0),
+    "reads": (0.12, 0),
+    "edges": (0.0225, 0.216),
+    "nodes": (0.0625, 0.6),
+    "exponentials": (0.25, 2.4),
+    "sines": (4.4, 42),
+    "scores": (3, 0),
+    "hand_ons": (0, 9000),
+}
+
+
+class CountedCache:
+    """It knows the kernels' times from the work that their keys name, and keeps nothing."""
 
     def get(self, key):
-        return None
+        if not key.startswith("kernels: "):
+            return None
+        amounts = {name: int(amount) for amount, name in re.findall(r"(\d+) (\w+)", key)}
+        rows = amounts.pop("rows")
+        return NS * sum(
+            n * (rows * KERNEL_RATES[name][0] + KERNEL_RATES[name][1]) for name, n in amounts.items()
+        )
 
     def add(self, key, timing, replace=False):
         return timing.seconds
@@ -70,4 +92,4 @@ def counted_time_of(work, between=None, device=None):
 
 def install():
     timing.time_of = counted_time_of
-    latency.MachineCache = NoCache
+    latency.MachineCache = CountedCache
