@@ -6,6 +6,7 @@ from torch import nn
 
 from neuroevo.cascade.stage import Origin
 from neuroevo.compress.build import Compressed
+from neuroevo.compress.encoders.serving import WHOLE_ENCODER
 from neuroevo.compress.fixed_plans import BFLOAT16, COMPILED, FLOAT, INT8, INT8_WITH_EXITS
 from neuroevo.compress.job import CompressionJob
 from neuroevo.data.log import as_log
@@ -42,7 +43,15 @@ def whole_models(context: Context, fallback: Fallback) -> list[Compressed]:
     if not in_float:
         return []
     in_bfloat16 = [part for part in runner.run(BFLOAT16) if _is_faster(context, part, in_float[0])]
-    return in_float + in_bfloat16 + runner.run(int8_plan)
+    return in_float + in_bfloat16 + (_whole_encoder(context, module) or runner.run(int8_plan))
+
+
+def _whole_encoder(context: Context, module: nn.Module) -> list[Compressed]:
+    """Build the int8 model in the fused kernel, if the fallback is a transformer encoder that suits it."""
+    runner = PlanRunner(
+        context, [WHOLE_ENCODER], lambda: job_for(context, module, context.splits.train), "fused"
+    )
+    return runner.run(WHOLE_ENCODER, "fused kernel for its transformer layers")
 
 
 def _is_faster(context: Context, part: Compressed, other: Compressed) -> bool:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from neuroevo.nets.graph import Graph
+from neuroevo.runtimes.encoder.runtime import EncoderRuntime
 from neuroevo.runtimes.model import StageModel
 from neuroevo.runtimes.onnx.runtime import OnnxRuntime
 from neuroevo.runtimes.openvino.runtime import OpenVinoRuntime
@@ -10,7 +11,8 @@ from neuroevo.runtimes.runtime import Runtime, TorchRuntime
 from neuroevo.runtimes.sparse import SparseRuntime
 
 RUNTIMES = {
-    runtime.name: runtime for runtime in (TorchRuntime(), SparseRuntime(), OnnxRuntime(), OpenVinoRuntime())
+    runtime.name: runtime
+    for runtime in (TorchRuntime(), SparseRuntime(), OnnxRuntime(), OpenVinoRuntime(), EncoderRuntime())
 }
 
 

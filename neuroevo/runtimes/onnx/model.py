@@ -16,7 +16,7 @@ from neuroevo.core.failures import raise_if_transient
 from neuroevo.data.layout import Layout
 from neuroevo.runtimes.chains import Relay
 from neuroevo.runtimes.model import Saved, Scores, StageModel, State
-from neuroevo.runtimes.onnx.options import ONNXRUNTIME, OPENVINO, PRECISIONS, RunOptions
+from neuroevo.runtimes.onnx.options import ENCODER_KERNEL, ONNXRUNTIME, OPENVINO, PRECISIONS, RunOptions
 from neuroevo.runtimes.onnx.sessions import run_and_release, session_of
 from neuroevo.runtimes.onnx.unpadding import Padding, in_groups
 from neuroevo.runtimes.openvino.session import OpenVinoSession
@@ -65,7 +65,11 @@ class OnnxModel(StageModel):
     def _set_options(self, options: RunOptions) -> None:
         runtime, precision, call_rows = options
         is_count = call_rows is None or (isinstance(call_rows, int) and call_rows > 0)
-        if runtime not in (ONNXRUNTIME, OPENVINO) or precision not in PRECISIONS or not is_count:
+        if (
+            runtime not in (ONNXRUNTIME, OPENVINO, ENCODER_KERNEL)
+            or precision not in PRECISIONS
+            or not is_count
+        ):
             raise ValueError(f"it has unknown options, {list(options)}")
         self.options = options
         self.runtime = runtime
@@ -130,6 +134,10 @@ class OnnxModel(StageModel):
     def _new_session(self, threads: int) -> Any:
         if self.runtime == OPENVINO:
             return OpenVinoSession(self.content, self.options.precision, threads)
+        if self.runtime == ENCODER_KERNEL:
+            from neuroevo.runtimes.encoder.session import EncoderSession
+
+            return EncoderSession(self.content, threads)
         faster = _vnni_session(self.content) if self._has_convolution else None
         return faster or session_of(self.content)
 
@@ -163,7 +171,7 @@ class OnnxModel(StageModel):
         for name, dtype in self.inputs.items():
             array = state[name] if name.startswith(STATE) else arrays[name if name in arrays else ONLY]
             feeds[name] = np.ascontiguousarray(array if len(array) == len(rows) else array[rows], dtype)
-        if self.padding:
+        if self.padding and self.runtime != ENCODER_KERNEL:  # the kernel skips padding by itself
             lengths = self.padding.lengths(arrays)[rows]
             return in_groups(self.on_arrays, feeds, self.ragged, lengths, self.padding)
         return self.on_arrays(feeds)
@@ -250,7 +258,8 @@ def _digest_without_weights(graph: Any) -> str:
     digest = hashlib.sha256()
     for number, node in enumerate(graph.node):
         attributes = [(item.name, item.i, list(item.ints), item.s) for item in node.attribute]
-        digest.update(repr((node.op_type, attributes, [described.get(name) for name in node.input])).encode())
+        inputs = [described.get(name) for name in node.input]
+        digest.update(repr((node.op_type, attributes, inputs, node.doc_string)).encode())
         described |= {name: (number, place) for place, name in enumerate(node.output)}
     return digest.hexdigest()[:12]
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 ONNXRUNTIME = "onnxruntime"
 OPENVINO = "openvino"
+ENCODER_KERNEL = "neuroevo-encoder"  # it runs only the graphs that `runtimes.encoder` has written
 PRECISIONS = ("float32", "bfloat16")
 
 
@@ -11,7 +12,7 @@ class RunOptions(NamedTuple):
     """How a graph runs. The defaults give the *portable* form, whose scores are alike on any processor.
 
     Attributes:
-        runtime: `ONNXRUNTIME` or `OPENVINO`.
+        runtime: `ONNXRUNTIME`, `OPENVINO` or `ENCODER_KERNEL`.
         precision: one of `PRECISIONS`, for the layers that the graph itself does not round to int8.
         call_rows: the most rows in one call. None allows as many as keep the input small.
     """

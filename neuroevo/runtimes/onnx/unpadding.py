@@ -65,8 +65,7 @@ def in_groups(
         length = lengths[rows[0]]
         cut = {name: array[rows, :length] if name in ragged else array[rows] for name, array in feeds.items()}
         for number, part in enumerate(run(cut)):
-            by_token = part.ndim == 3 and part.shape[1] == length
             if number == len(outputs):  # the first group is the longest
                 outputs.append(np.zeros((len(lengths), *part.shape[1:]), part.dtype))
-            outputs[number][(rows, slice(length)) if by_token else rows] = part
+            outputs[number][(rows, slice(part.shape[1])) if part.ndim == 3 else rows] = part
     return outputs

@@ -1,0 +1,133 @@
+"""Turning an `Encoder` into int8 ONNX graphs for the fused kernel: one for each part of its chain."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import TensorProto
+from torch import Tensor, nn
+
+from neuroevo.compress.encoders.embeddings import embedding_graph
+from neuroevo.compress.encoders.model import Encoder, Head
+from neuroevo.compress.encoders.rounding import (
+    Statistics,
+    activation_name,
+    head_after,
+    observe,
+    plain_norm,
+    rounded_dense,
+    rounded_layer,
+)
+from neuroevo.compress.job import CompressionJob
+from neuroevo.data.inputs import subsample
+from neuroevo.data.log import collated, typical, without_long_rows
+from neuroevo.runtimes.chains import link
+from neuroevo.runtimes.encoder.graph import (
+    ACTIVATIONS,
+    LayerWriter,
+    Tokens,
+    between,
+    with_names,
+    write_dense,
+    write_norm,
+)
+from neuroevo.runtimes.onnx.graph import OnnxGraph
+from neuroevo.runtimes.onnx.model import STATE, OnnxModel
+from neuroevo.runtimes.onnx.options import ENCODER_KERNEL, RunOptions
+from neuroevo.runtimes.onnx.tracing import traced
+from neuroevo.runtimes.runtime import NotApplicable
+
+CALIBRATION_MACS = 6e10  # of the fallback, for the statistics of the activations
+MIN_CALIBRATION_ROWS = 24
+MAX_CALIBRATION_ROWS = 256
+CALIBRATION_BATCH = 8
+MIN_INT8_WEIGHTS = 2**17  # a smaller dense layer of a head is as fast in float32
+CALL_ROWS = 64  # their states are in memory at once
+ROUNDING_TOLERANCE = 0.25  # the mean error that int8 explains, as a share of the spread of the scores
+
+
+@torch.no_grad()
+def quantised_parts(encoder: Encoder, job: CompressionJob) -> list[OnnxModel]:
+    """Return a model for each exit of the encoder and one for its head, linked into a chain.
+
+    Raises:
+        NotApplicable: if the kernel cannot run its layers, or if int8 changes its scores too much.
+    """
+    count = np.clip(CALIBRATION_MACS / job.macs, MIN_CALIBRATION_ROWS, MAX_CALIBRATION_ROWS)
+    rows = without_long_rows(job.x[subsample(len(job.x), int(count))])
+    statistics = observe(encoder, rows.split(CALIBRATION_BATCH))
+    parts = list(_parts(encoder, statistics, job))
+    link(parts)
+    batch = collated(rows[:CALIBRATION_BATCH])
+    if not (parts[-1](batch) - encoder(batch)).abs().mean() <= ROUNDING_TOLERANCE * job.scores.std():
+        raise NotApplicable("int8 changes its scores too much")
+    return parts
+
+
+def _parts(encoder: Encoder, statistics: Statistics, job: CompressionJob) -> Iterator[OnnxModel]:
+    op, tokens, padding = embedding_graph(encoder.embeddings, job)
+    row = typical(job.x)
+    x, mask = encoder.embeddings(row)
+    n_tokens = x.shape[1] if mask is None else int(mask.sum())
+    macs = job.count_macs(encoder.embeddings)
+    given: dict[str, Any] = {}
+    for number, layer in enumerate(encoder.layers, 1):
+        rounded = rounded_layer(layer, statistics)
+        tokens = LayerWriter(op, rounded).write(tokens, f"{STATE}{number}")
+        macs += rounded.macs(n_tokens, layer.n_kept(n_tokens))
+        n_tokens = layer.n_kept(n_tokens)
+        if head := head_after(encoder, number):
+            scores = _write_head(op, head, tokens, statistics, x)
+            macs += sum(dense.weight.numel() for dense in head.modules() if isinstance(dense, nn.Linear))
+            state = {} if head is encoder.head else tokens.declared(rounded.width)
+            options = RunOptions(ENCODER_KERNEL, call_rows=CALL_ROWS)
+            yield OnnxModel(
+                op.model([scores, *state], given), int(macs), job.external, padding=padding, options=options
+            )
+            given = state
+            macs = 0
+
+
+def _write_head(op: OnnxGraph, head: Head, tokens: Tokens, statistics: Statistics, example: Tensor) -> str:
+    """Add the nodes of a head, and return the name of its scores. `example` is a batch of states."""
+    x, mask = tokens
+    start, stop = (0, head.n_leading) if head.n_leading else (head.n_skipped, np.iinfo(np.int32).max)
+    x = between(op, x, start, stop)
+    for norm in head.per_token:
+        x = write_norm(op, plain_norm(norm), x)
+    if head.n_leading:
+        x = op("Flatten", x)
+    elif mask:
+        is_real = op("Cast", between(op, mask, start, stop), to=TensorProto.FLOAT)
+        count = op("Max", op("ReduceSum", is_real, np.array([1]), keepdims=0), 1.0)
+        x = op("Div", op("ReduceSum", op("Mul", x, is_real), np.array([1]), keepdims=0), count)
+    else:
+        x = op("ReduceMean", x, np.array([1]), keepdims=0)
+
+    pooled = torch.zeros(2, example.shape[2] * max(head.n_leading, 1))
+    # The last dense layer stays in float32, because rounding it would blur the margins.
+    inner_layers = [module for module in head.pooled if isinstance(module, nn.Linear)][:-1]
+    for module in head.pooled:
+        if module in inner_layers and module.weight.numel() >= MIN_INT8_WEIGHTS:
+            (x,) = write_dense(op, x, with_names(op, rounded_dense([module], statistics[module])))
+        elif isinstance(module, nn.Linear):
+            x = op("Gemm", x, module.weight.numpy(force=True), module.bias.numpy(force=True), transB=1)
+        elif isinstance(module, nn.LayerNorm):
+            x = write_norm(op, plain_norm(module), x)
+        elif activation := activation_name(module):
+            x = ACTIVATIONS[activation](op, x)
+        else:
+            x = _write_traced(op, module, x, pooled)
+        pooled = module(pooled)
+    return op("Identity", x)
+
+
+def _write_traced(op: OnnxGraph, module: nn.Module, x: str, example: Tensor) -> str:
+    """Add the nodes of any module that maps `[N, features]` to one tensor."""
+    graph = OnnxGraph(onnx.compose.add_prefix(traced(module, example), f"after {x}/"))
+    op("Identity", x, output=next(iter(graph.inputs)))
+    op.nodes += graph.nodes
+    op.constants |= graph.constants
+    return graph.output

@@ -1,0 +1,74 @@
+"""A session that runs the encoder layers of a graph in the fused kernel, and the rest in onnxruntime."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import ValueInfoProto
+
+from neuroevo.runtimes.encoder.graph import Tokens, stored_layers
+from neuroevo.runtimes.encoder.lookups import LookupKernel, Lookups
+from neuroevo.runtimes.encoder.support import has_instructions
+from neuroevo.runtimes.onnx.graph import OnnxGraph
+from neuroevo.runtimes.onnx.sessions import session_of
+
+Arrays = dict[Any, np.ndarray]
+
+
+class EncoderSession:
+    """Runs a graph from `graph.LayerWriter` like an onnxruntime session. Threads may call it at once.
+
+    Raises:
+        ImportError: if the kernel cannot run on this machine.
+        ValueError: if the graph has no single stack of such layers.
+    """
+
+    def __init__(self, content: bytes, threads: int) -> None:
+        if not has_instructions():
+            raise ImportError("The kernel for encoders needs numba, and a processor with AVX-512 VNNI.")
+        from neuroevo.kernels.encoder_stack import Stack  # it imports numba
+
+        graph = OnnxGraph(onnx.load_from_string(content))
+        stored = stored_layers(graph)
+        if not stored or any(first.outputs != second.inputs for first, second in pairwise(stored)):
+            raise ValueError("it has no stack of encoder layers")
+        self._stack = Stack([found.layer for found in stored], threads)
+        self._last = stored[-1].outputs
+        lookups = Lookups.stored_in(graph)
+        self._embeddings = LookupKernel(lookups) if lookups else _GraphStart(graph, stored[0].inputs)
+        self._head = _Piece(graph, [graph.output], self._last.declared(stored[-1].layer.width))
+
+    def run(self, outputs: Sequence[str], feeds: Arrays) -> list[np.ndarray]:
+        """Return the scores, and any hidden state. A row that the kernel refuses gets NaN scores."""
+        x, mask, refused = self._stack.run(*self._embeddings.run(feeds))
+        state = {self._last.x: x, self._last.mask: mask}
+        (scores,) = self._head.run(state)
+        if refused is not None:
+            scores[refused] = np.nan
+        return [scores, *(state[name] for name in outputs[1:])]
+
+
+class _Piece:
+    """The part of a graph that computes some values from its inputs, or from `given` inner values."""
+
+    def __init__(self, graph: OnnxGraph, outputs: list[str], given: dict[str, ValueInfoProto]) -> None:
+        self._session = session_of(graph.model(outputs, given))
+        self._inputs = [value.name for value in self._session.get_inputs()]
+        self._outputs = outputs
+
+    def run(self, values: Arrays) -> list[np.ndarray]:
+        return self._session.run(self._outputs, {name: values[name] for name in self._inputs})
+
+
+class _GraphStart:
+    """Gives the tokens that enter the first layer. In a later part of a chain, they are its inputs."""
+
+    def __init__(self, graph: OnnxGraph, tokens: Tokens) -> None:
+        self._names = [name for name in tokens if name]
+        self._piece = None if tokens.x in graph.inputs else _Piece(graph, self._names, {})
+
+    def run(self, feeds: Arrays) -> tuple[np.ndarray, np.ndarray | None]:
+        x, *mask = self._piece.run(feeds) if self._piece else (feeds[name] for name in self._names)
+        return x, mask[0] if mask else None
