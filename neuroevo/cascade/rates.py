@@ -58,7 +58,7 @@ class Units(NamedTuple):
         )
 
 
-class Probe(NamedTuple):
+class KernelProbe(NamedTuple):
     """A cascade with one net of one hidden layer. Each hidden node has an edge to one output."""
 
     values: int = 256
@@ -111,16 +111,16 @@ class Probe(NamedTuple):
 
 # Each probe has much more of one kind of work than the first.
 PROBES = (
-    Probe(values=4),
-    Probe(values=4096),
-    Probe(values=1024, pools=True),
-    Probe(reads=256, hidden=16, fan_in=16),
-    Probe(reads=64, hidden=128, fan_in=48),
-    Probe(hidden=512, fan_in=1),
-    Probe(hidden=512, fan_in=1, activation="tanh"),
-    Probe(hidden=64, fan_in=1, activation="sine"),
-    Probe(outputs=64),
-    Probe(values=4, defers=True),
+    KernelProbe(values=4),
+    KernelProbe(values=4096),
+    KernelProbe(values=1024, pools=True),
+    KernelProbe(reads=256, hidden=16, fan_in=16),
+    KernelProbe(reads=64, hidden=128, fan_in=48),
+    KernelProbe(hidden=512, fan_in=1),
+    KernelProbe(hidden=512, fan_in=1, activation="tanh"),
+    KernelProbe(hidden=64, fan_in=1, activation="sine"),
+    KernelProbe(outputs=64),
+    KernelProbe(values=4, defers=True),
 )
 _AMOUNTS = np.array([probe.units for probe in PROBES], float)  # [probes, kinds of work]
 _ENTRIES = [

@@ -1,10 +1,12 @@
 """`neuroevo inspect`: shows the data as a run would read and split it, without any training."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import pandas as pd
 from rich.cells import cell_len, set_cell_size
 
+from neuroevo.cascade.models.custom import OwnModelError
 from neuroevo.cascade.risk import least_budget
 from neuroevo.cli import control
 from neuroevo.cli.arguments import parse, path
@@ -31,7 +33,11 @@ def main(arguments: list[str]) -> None:
         raise InputError(f"inspect takes only KEY=VALUE settings, for one task; {flags[0]} belongs to run.")
     if _names_finished_run(arguments):
         settings = parse(arguments, {"run_dir": path}, LOADING, "neuroevo inspect run_dir=DIR")
-        cascade = load_cascade(settings["run_dir"], stages_only=True, **given(settings, LOADING))
+        load = partial(load_cascade, settings["run_dir"], **given(settings, LOADING))
+        try:
+            cascade = load()
+        except OwnModelError:  # most stages run without the user's fallback
+            cascade = load(stages_only=True)
         print(*form_lines(cascade), sep="\n")
         return
     _inspect_task(arguments)

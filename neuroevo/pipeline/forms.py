@@ -22,7 +22,7 @@ def fastest_certifier(context: Context, old: Cascade, fallback: Any, specs: Sequ
     def certifier_with(compressed: Sequence[Any]) -> Certifier:
         forms = iter(compressed)
         pool = [
-            member._replace(model=next(forms)) if is_compressed(member.model) else member
+            member._replace(model=next(forms).beside(fallback)) if is_compressed(member.model) else member
             for member in old.members
         ]
         return certifier_of(context, Components(old.signature, old.guard, pool, fallback, int(fallback.macs)))

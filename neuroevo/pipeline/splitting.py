@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from neuroevo.core.checkpoints import Checkpoints
@@ -20,6 +21,10 @@ from neuroevo.runs.unfinished import format_of_fallback
 
 WANTED_DISAGREEMENTS = 12  # the budget should allow so many among the calibration rows
 MAX_CALIBRATION_SHARE = 0.35
+INCOMPLETE_TABLE = (
+    "serve.latency_table lacks some of the times that this run needs, so those are measured on this machine. "
+    "The result may differ from that of the table's run."
+)
 CERTIFYING_KEYS = "cost serve.batch_size serve.latency_table split.near_duplicates"
 TRAINING_KEYS = "fallback.epochs fallback.batch_size fallback.learning_rate fallback.weight_decay"
 
@@ -36,6 +41,8 @@ def contexts(
     check_agreement(splits, settings, ranks)
     splits = with_notes(splits, settings, progress)
     context = Context(splits, settings, progress, checkpoints, ranks, latency=latency)
+    if settings.serve.latency_table:
+        latency.when_incomplete = partial(context.note, INCOMPLETE_TABLE)
 
     def by_fold() -> Iterator[Context]:
         for number, parts in enumerate(folds, 1):

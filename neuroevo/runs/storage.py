@@ -189,9 +189,10 @@ def load(
             formats.check_format_1_report(cascade, structure, report)
     if fallback is not None and not is_external(last):
         raise InputError(f"The run in {folder} was not certified against a custom fallback; do not pass one.")
-    # A run from a GPU is checked at its first call, because it may be moved to a GPU before that.
-    if cascade.arithmetic and cascade.arithmetic.fingerprint.device == guard.low.device.type:
-        cascade.arithmetic.holds(cascade)
+    # A cascade that may still be moved to its GPU, or be given a fallback, is checked at its first call.
+    check = cascade.arithmetic
+    if check and check.fingerprint.device == guard.low.device.type and not stages_only:
+        check.holds(cascade)
     return cascade.audit(audit)
 
 

@@ -33,11 +33,13 @@ class LatencyTable:
 
     Attributes:
         entries: the seconds by key that this run has used.
+        when_incomplete: called once, when `replayed` first lacks a time.
     """
 
     def __init__(self, replayed: Mapping[str, float] | None = None, checkpoint: Path | None = None) -> None:
         self.replayed = dict(replayed or {})
         self.entries = read_table(checkpoint) if checkpoint and checkpoint.exists() else {}
+        self.when_incomplete: Callable[[], object] | None = None
         self._checkpoint = checkpoint
         self._cache = MachineCache()
 
@@ -66,6 +68,9 @@ class LatencyTable:
         if key in self.entries:
             return self.entries[key]
         if (seconds := self.replayed.get(key)) is None:
+            if self.when_incomplete:
+                self.when_incomplete()
+                self.when_incomplete = None
             cache_key = f"{key} {torch.cuda.get_device_name(device)}" if device.type == "cuda" else key
             seconds = self._cache.get(cache_key)
             if seconds is None or check:

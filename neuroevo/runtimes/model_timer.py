@@ -1,7 +1,7 @@
 """Measuring the `Cost` of a model on typical rows, through the latency table."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import cache, cached_property, partial
 from itertools import chain
@@ -145,15 +145,10 @@ class ModelTimer:
     def _key(self, model: nn.Module, batch: Batch) -> str:
         """Describe the structure of a model and the shape of its input."""
         if model not in self._keys:
-            runtime = runtime_of(model)
-            structure = list(_structure_of(model))
-            if not runtime.sees_all_work and not earlier_parts(model):
-                with tolerating_errors():  # the user's code may refuse to be counted
-                    work = counted(model, batch, 2)
-                    structure.append((work.macs, work.calls, work.values))
             mean_size = round(STEPS_PER_DOUBLING * math.log2(as_log(self._rows).sizes.mean()))
             inputs = _outline(tensors_of(batch)), mean_size
-            self._keys[model] = f"{type(model).__name__} in {runtime.name} {digest([structure, inputs])}"
+            name = f"{type(model).__name__} in {runtime_of(model).name}"
+            self._keys[model] = f"{name} {digest([_structure_of(model, batch), inputs])}"
         return self._keys[model]
 
 
@@ -172,19 +167,20 @@ def _device_of(model: nn.Module, batch: Batch) -> torch.device:
     return next((x for x in chain(model.parameters(), model.buffers()) if x.is_cuda), first).device
 
 
-def _structure_of(model: nn.Module) -> Iterator[object]:
-    """Yield the kind, the tensors' shapes and, for neuroevo's own, the settings of each module of a model."""
+def _structure_of(model: nn.Module, batch: Batch) -> object:
+    """Describe all that is known to decide the time of a model, without its weights."""
     if isinstance(model, StageModel) and model.structure:
-        yield model.structure
-        return
-    for module in model.modules():
-        kind = type(module)
-        tensors = chain(module.parameters(recurse=False), module.buffers(recurse=False))
-        yield kind.__qualname__, _outline(list(tensors))
-        # The attributes of a user's module may change with every call.
-        if isinstance(module, StageModel) or kind.__module__.startswith("neuroevo."):
-            public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
-            yield _outline(public | {"training": None})
+        return model.structure
+    described: list[object] = [type(module).__qualname__ for module in model.modules()]
+    described.append(_outline([*model.parameters(), *model.buffers()]))
+    if runtime_of(model).sees_all_work or earlier_parts(model):  # its operators cannot be counted
+        settings = {name: value for name, value in vars(model).items() if not name.startswith("_")}
+        return described, _outline(settings | {"training": None})
+    # The attributes of a PyTorch module may be counters or caches, so its operators describe it instead.
+    with tolerating_errors():  # the user's code may refuse to be counted
+        work = counted(model, batch, 2)
+        described.append((work.macs, work.calls, work.values))
+    return described
 
 
 def _outline(value: Any) -> object:

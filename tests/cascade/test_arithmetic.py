@@ -156,9 +156,9 @@ ROWS = torch.randn(1400, 64, generator=torch.Generator().manual_seed(0))
 SERVING = """
 import sys, warnings, torch, neuroevo
 with warnings.catch_warnings(record=True) as caught:
-    cascade = neuroevo.load(sys.argv[1], stages_only=True)
-x = torch.randn(1400, 64, generator=torch.Generator().manual_seed(0))
-print([[w.category.__name__ for w in caught], cascade.predict(x).label.tolist()])
+    x = torch.randn(1400, 64, generator=torch.Generator().manual_seed(0))
+    labels = neuroevo.load(sys.argv[1], stages_only=True).predict(x).label
+print([[w.category.__name__ for w in caught], labels.tolist()])
 """
 
 

@@ -90,6 +90,12 @@ def counted_time_of(work, between=None, device=None):
     return Timing(NS * (per_call + 0.014 * found.macs + 0.47 * found.values))
 
 
+def scale_rates(patch, factor):
+    """Make the kernels so many times slower, as on another machine. `patch` is a MonkeyPatch."""
+    for name, (row, call) in KERNEL_RATES.items():
+        patch.setitem(KERNEL_RATES, name, (factor * row, factor * call))
+
+
 def install():
     timing.time_of = counted_time_of
     latency.MachineCache = CountedCache

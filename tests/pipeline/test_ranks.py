@@ -12,6 +12,7 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
+import counted_clock
 import numpy as np
 import pytest
 import torch
@@ -39,7 +40,9 @@ from neuroevo.evolve.fitness import Fitness, objectives_for
 from neuroevo.evolve.objectives import ObjectiveSettings
 from neuroevo.evolve.search import Problem, SearchSettings
 from neuroevo.nets.batch import GraphBatch
+from neuroevo.pipeline import flow
 from neuroevo.pipeline.settings import Settings
+from neuroevo.pipeline.splitting import contexts
 from neuroevo.train.distillation import teacher_logits
 from neuroevo.train.sampler import Sampler
 
@@ -362,6 +365,23 @@ def scripted(rank):
 
 def test_fit_cascade_gives_every_rank_the_cascade_and_refuses_other_data(launch):
     passes(launch(scripted))
+
+
+def on_unlike_machines(rank):
+    counted_clock.scale_rates(pytest.MonkeyPatch(), 1 + 99 * rank)
+    task = Task(name="blobs", train=dataset(900), classes=tuple("abc"))
+    settings = Settings(device="cpu", max_added_error=0.05, fallback=FallbackSettings(epochs=1))
+    settings.search = SearchSettings(population=2, generations=1, restarts=1, halvings=0)
+    settings.tuner = TUNERS["hybrid"](**TUNER_SETTINGS["hybrid"])
+    with joined() as ranks:
+        searched = flow._search(contexts(task, settings, Progress(), Checkpoints(), ranks)[0])
+        problem = searched.searches.problem
+        own = (searched.context.latency.entries, problem.fallback_edges, problem.fitness.mac_penalty)
+        assert own[0] and ranks.gather(lambda: own) == [own, own]
+
+
+def test_all_ranks_search_with_the_times_of_rank_0(launch):
+    passes(launch(on_unlike_machines))
 
 
 def test_only_torchrun_joins_and_each_process_takes_the_next_gpu(monkeypatch):
