@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from neuroevo.kernels import encoder_weights
+from neuroevo.kernels.encoder_attention import add_attention_paid, attend
 from neuroevo.kernels.encoder_steps import (
+    ADDS,
+    REPLACES,
     activate,
-    add_attention_paid,
-    attend,
     copy,
     multiply,
     normalise,
@@ -33,8 +34,6 @@ from neuroevo.nets.lanes import inlined, inner
 
 GROUP_TOKENS = 96  # rows join a group until it has so many tokens
 BLOCK_TOKENS = 4 * TILE_TOKENS  # in one pass through a feed-forward network, so that it stays in the cache
-ADDS = np.True_  # numba would compile a function again for each of Python's own two values
-REPLACES = np.False_
 
 # The addresses of the working matrices, and their strides.
 BUFFERS = ("x", "normed", "heads", "mixed", "neurons", "levels", "grids", "importance", "work")

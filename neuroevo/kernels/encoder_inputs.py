@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from neuroevo.kernels.encoder_vectors import fma, load, plus, spread, total_of
-from neuroevo.kernels.encoder_weights import LANES
+from neuroevo.kernels.encoder_steps import ADDS, multiply, quantise
+from neuroevo.kernels.encoder_vectors import fma, load, minus, plus, spread, store, total_of
+from neuroevo.kernels.encoder_weights import LANES, TILE_TOKENS
 from neuroevo.nets.caching import cached
 
 
@@ -57,3 +58,42 @@ def look_up(
             for at in range(width):
                 state[at] = (state[at] - mean) * factor * by_feature[1, at] + by_feature[2, at]
     return True
+
+
+@cached
+def embed_patches(images: np.ndarray, size: int, dense: np.ndarray, x: np.ndarray, work: np.ndarray) -> None:
+    """Add a dense layer of each square patch of `[N, channels, H, W]` images to the last tokens of `x`.
+
+    `dense` is from `packed_dense`, and `work` has room for two tiles of patches.
+    An image that is not finite gets a NaN in its first token.
+    """
+    _, channels, height, width = images.shape
+    across = width // size
+    n_patches = height // size * across
+    span = channels * size * size
+    n_features = x.shape[2]
+    pixels = np.int64(work.ctypes.data) // 4
+    levels = pixels + TILE_TOKENS * span
+    grids = levels + TILE_TOKENS * span // 4
+    weights = np.int64(dense.ctypes.data) // 4
+    for row in range(len(images)):
+        image = np.int64(images[row].ctypes.data) // 4
+        target = np.int64(x[row].ctypes.data) // 4 + (x.shape[1] - n_patches) * n_features
+        zeros = spread(0)
+        for first in range(0, n_patches, TILE_TOKENS):
+            count = min(TILE_TOKENS, n_patches - first)
+            place = pixels
+            for patch in range(first, first + count):
+                corner = image + (patch // across * width + patch % across) * size
+                for plane in range(corner, corner + channels * height * width, height * width):
+                    for column in range(0, size, LANES):
+                        for line in range(size):
+                            vector = load(plane + line * width + column)
+                            zeros = plus(zeros, minus(vector, vector))
+                            store(place + line * size + column, vector)
+                    place += size * size
+            quantise(pixels, span, count, span, weights, levels, grids)
+            multiply(
+                levels, grids, count, weights, span, n_features, target + first * n_features, n_features, ADDS
+            )
+        x[row, 0, 0] += total_of(zeros)

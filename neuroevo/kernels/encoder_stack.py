@@ -7,11 +7,11 @@ import numpy as np
 
 from neuroevo.kernels import encoder
 from neuroevo.kernels.encoder import BLOCK_TOKENS, BUFFERS, GROUP_TOKENS, PLACES
+from neuroevo.kernels.encoder_attention import working_words
 from neuroevo.kernels.encoder_vectors import ATTENTION_ROWS
 from neuroevo.kernels.encoder_weights import (
     KEEP_STEPS,
     LANES,
-    PANEL,
     TILE_TOKENS,
     Int8Layer,
     PackedLayers,
@@ -49,7 +49,7 @@ class Workspace:
             "levels": max(rows * max(stride, head_stride), BLOCK_TOKENS * neuron_stride) // 4,
             "grids": 2 * rows,
             "importance": n_tokens + LANES,
-            "work": (n_tokens + PANEL) * (head_span + PANEL) + head_span * PANEL,
+            "work": working_words(n_tokens, head_span),
         }
         starts = np.cumsum([0, *(-(-sizes[name] // LANES) * LANES for name in BUFFERS)])
         self._words = aligned_words(starts[-1])

@@ -1,7 +1,7 @@
 """The AVX-512 instructions that the encoder kernel is written in, as functions for numba.
 
 Memory is a row of 4-byte *words*, and an *address* is the number of a word. A vector holds `LANES` words.
-Each is one float32, two int16 or four int8. In arithmetic, a number stands for a vector of that number.
+Each is one float32 or four bytes. In arithmetic, a number stands for a vector of that number.
 """
 
 import inspect
@@ -28,7 +28,7 @@ ADDRESS = COUNT = types.int64
 BYTE_WORDS = LANES // 4  # the words that a vector takes once it is rounded to bytes
 ATTENTION_ROWS = 8  # the rows in a tile of either product of attention
 HALVES = range(0, PANEL, LANES)  # where each vector of a panel begins
-POWER_OF_TWO = (0.0780245, 0.2260672, 0.6958335, 0.9999252)  # a cubic for 2 ** x between 0 and 1
+POWER_OF_TWO = (0.33718944, 0.65763628, 1.00172476)  # a parabola for 2 ** x between 0 and 1
 FEATURES = ("+avx512vnni", "+avx512dq", "+avx512bw")
 binding.initialize_native_asmparser()
 
@@ -118,10 +118,10 @@ number_at = _function(NUMBER, ADDRESS)(lambda code, address: code.read(address, 
 put = _function(types.void, ADDRESS, NUMBER)(lambda code, address, number: code.write(address, number))
 spread = _function(VECTOR, VECTOR)(lambda code, number: number)
 plus = _function(VECTOR, VECTOR, VECTOR)(lambda code, a, b: code.fadd(a, b))
+minus = _function(VECTOR, VECTOR, VECTOR)(lambda code, a, b: code.fsub(a, b))
 times = _function(VECTOR, VECTOR, VECTOR)(lambda code, a, b: code.fmul(a, b))
 over = _function(VECTOR, VECTOR, VECTOR)(lambda code, a, b: code.fdiv(a, b))
 fma = _function(VECTOR, VECTOR, VECTOR, VECTOR)(lambda code, a, b, c: call_llvm(code, "fma", a, b, c))
-absolute = _function(VECTOR, VECTOR)(lambda code, a: call_llvm(code, "fabs", a))
 larger = _function(VECTOR, VECTOR, VECTOR)(lambda code, a, b: code.larger(a, b))
 smaller = _function(VECTOR, VECTOR, VECTOR)(lambda code, a, b: code.smaller(a, b))
 total_of = _function(NUMBER, VECTOR)(lambda code, vector: code.across(vector, code.fadd))
@@ -136,15 +136,24 @@ def store_bytes(code: _Code, address: Any, vector: Any) -> None:
 
 
 @_function(VECTOR, VECTOR, VECTOR)
-def paired(code: _Code, first: Any, second: Any) -> Any:
-    """Return words of two int16, from two vectors to which `ROUNDER` was added."""
-    low = code.and_(code.bitcast(first, INTS), INTS(0xFFFF))
-    return code.bitcast(code.or_(low, code.shl(code.bitcast(second, INTS), INTS(16))), FLOATS)
+def integer_minus(code: _Code, first: Any, second: Any) -> Any:
+    """Return the difference as an integer, of two vectors to which `ROUNDER` was added."""
+    return code.bitcast(code.sub(code.bitcast(first, INTS), code.bitcast(second, INTS)), FLOATS)
+
+
+@_function(VECTOR, VECTOR, VECTOR, VECTOR, VECTOR)
+def in_fours(code: _Code, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """Return words of four bytes: the lowest byte of each of these vectors."""
+    words = INTS(None)
+    for place, vector in enumerate((a, b, c, d)):
+        shifted = code.shl(code.bitcast(vector, INTS), INTS(8 * place))
+        words = code.or_(shifted, code.and_(words, INTS(2 ** (8 * place) - 1)))
+    return code.bitcast(words, FLOATS)
 
 
 @_function(VECTOR, VECTOR)
 def power_of_two(code: _Code, x: Any) -> Any:
-    """Return `2 ** x`, with a relative error of about 1e-4."""
+    """Return `2 ** x`, with a relative error of at most 0.2%."""
     fraction = code.instruction("vreduceps $$9, $1, $0", x)  # x - floor(x)
     power = FLOATS([POWER_OF_TWO[0]] * LANES)
     for coefficient in POWER_OF_TWO[1:]:
@@ -158,8 +167,8 @@ def looked_up(code: _Code, places: Any, first: Any, second: Any) -> Any:
     return code.instruction("vpermi2ps $3, $2, $0", places, first, second, in_place=True)
 
 
-def _tile_sums(code: _Code, dot: str, starts: list[list[Any]], left: Any, right: Any, loop: _Loop) -> Any:
-    """Emit a product of integers, and return its sums as floats: a panel of vectors for each row.
+def _tile_sums(code: _Code, starts: list[list[Any]], left: Any, right: Any, loop: _Loop) -> Any:
+    """Emit a product of unsigned and signed bytes, and return its sums as floats: a panel for each row.
 
     At each step, one word of each row at `left` meets the next `PANEL` words at `right`.
     """
@@ -175,7 +184,7 @@ def _tile_sums(code: _Code, dot: str, starts: list[list[Any]], left: Any, right:
                 word = code.spread(rows, INT, number * loop.steps + step)
                 for total, column in zip(row, panel, strict=True):
                     operands = code.load(total), word, column
-                    code.store(code.instruction(f"{dot} $3, $2, $0", *operands, in_place=True), total)
+                    code.store(code.instruction("vpdpbusd $3, $2, $0", *operands, in_place=True), total)
     return [[code.sitofp(code.load(total), FLOATS) for total in row] for row in sums]
 
 
@@ -222,7 +231,7 @@ def dense_tile(
         weight_sums = [code.read(panel, INTS, lane) for lane in HALVES]
         zeros = (code.fptosi(code.spread(grids, FLOAT, 2 * token + 1), INTS) for token in range(count))
         starts = [[code.mul(zero, total) for total in weight_sums] for zero in zeros]
-        sums = _tile_sums(code, "vpdpbusd", starts, levels, code.moved(panel, 3 * PANEL), loop)
+        sums = _tile_sums(code, starts, levels, code.moved(panel, 3 * PANEL), loop)
         scales = [code.read(panel, FLOATS, PANEL + lane) for lane in HALVES]
         biases = [code.read(panel, FLOATS, 2 * PANEL + lane) for lane in HALVES]
         for token, row in enumerate(sums):
@@ -239,29 +248,35 @@ def dense_tile(
 
 
 @_function(types.void, ADDRESS, COUNT, COUNT, ADDRESS, ADDRESS)
-def score_tile(code: _Code, keys: Any, n_chunks: Any, chunk_stride: Any, queries: Any, target: Any) -> None:
-    """Write the `[ATTENTION_ROWS, PANEL]` products of keys and queries, which are pairs of int16.
+def score_tile(code: _Code, keys: Any, n_panels: Any, panel_stride: Any, queries: Any, target: Any) -> None:
+    """Write the `[ATTENTION_ROWS, PANEL]` products of keys and queries.
 
-    `keys` is `[n_chunks, keys, LANES]` words, and `queries` is `[n_chunks * LANES, PANEL]`.
+    `keys` is `[n_panels, keys, PANEL]` unsigned bytes, and `queries` is `[features / 4, PANEL, 4]` bytes.
     """
     starts = [[INTS(None)] * len(HALVES)] * ATTENTION_ROWS
-    sums = _tile_sums(code, "vpdpwssd", starts, keys, queries, _Loop(n_chunks, chunk_stride, LANES))
+    sums = _tile_sums(code, starts, keys, queries, _Loop(n_panels, panel_stride, PANEL // 4))
     for key, row in enumerate(sums):
         for lane, total in zip(HALVES, row, strict=True):
             code.write(target, total, key * PANEL + lane)
 
 
-@_function(types.void, ADDRESS, COUNT, ADDRESS, ADDRESS, ADDRESS, COUNT)
+@_function(types.void, ADDRESS, ADDRESS, COUNT, ADDRESS, ADDRESS, ADDRESS, COUNT)
 def mixing_tile(
-    code: _Code, weights: Any, n_pairs: Any, values: Any, scales: Any, target: Any, stride: Any
+    code: _Code, weights: Any, shares: Any, n_fours: Any, values: Any, grid: Any, target: Any, stride: Any
 ) -> None:
-    """Write `PANEL` features of the weighted sums of values, for `ATTENTION_ROWS` queries with these scales.
+    """Write `PANEL` features of the weighted mean of the values, for `ATTENTION_ROWS` queries.
 
-    `weights` is `[n_pairs, PANEL queries]` and `values` is `[n_pairs, PANEL]`. A word holds a pair of keys.
+    Args:
+        weights: `[n_fours, PANEL queries, 4 keys]` unsigned bytes.
+        shares: for each query, 1 divided by the sum of its weights.
+        values: `[n_fours, PANEL features, 4 keys]` bytes.
+        grid: the `[2, PANEL]` steps and middles of their features.
     """
     starts = [[INTS(None)] * len(HALVES)] * ATTENTION_ROWS
-    sums = _tile_sums(code, "vpdpwssd", starts, weights, values, _Loop(n_pairs, LONG(PANEL), 1))
+    sums = _tile_sums(code, starts, weights, values, _Loop(n_fours, LONG(PANEL), 1))
+    grids = [(code.read(grid, FLOATS, lane), code.read(grid, FLOATS, PANEL + lane)) for lane in HALVES]
     for query, row in enumerate(sums):
         place = code.moved(target, code.mul(stride, LONG(query)))
-        for lane, total in zip(HALVES, row, strict=True):
-            code.write(place, code.fmul(total, code.spread(scales, FLOAT, query)), lane)
+        share = code.spread(shares, FLOAT, query)
+        for lane, total, step_and_middle in zip(HALVES, row, grids, strict=True):
+            code.write(place, call_llvm(code, "fma", code.fmul(total, share), *step_and_middle), lane)

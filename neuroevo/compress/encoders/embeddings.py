@@ -4,17 +4,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from onnx import TensorProto, helper
 from torch import Tensor, nn
 
+from neuroevo.compress.encoders.layers import linear
 from neuroevo.compress.encoders.model import Embeddings
-from neuroevo.compress.encoders.rounding import LARGEST_LEVEL, plain_norm
+from neuroevo.compress.encoders.rounding import LARGEST_LEVEL, Moments, plain_norm, rounded_dense
 from neuroevo.compress.job import CompressionJob
-from neuroevo.core.batches import Batch, tensors_of
+from neuroevo.core.batches import ONLY, Batch, tensors_of
 from neuroevo.core.failures import tolerating_errors
-from neuroevo.data.log import as_log, collated, shortest_and_longest
+from neuroevo.data.log import Inputs, as_log, collated, shortest_and_longest
 from neuroevo.runtimes.encoder.graph import Tokens
 from neuroevo.runtimes.encoder.lookups import Lookups, Tables
+from neuroevo.runtimes.encoder.patches import Patches
 from neuroevo.runtimes.onnx.graph import OnnxGraph
 from neuroevo.runtimes.onnx.runtime import OnnxRuntime
 from neuroevo.runtimes.onnx.tracing import OPSET
@@ -33,16 +36,19 @@ class EmbeddingGraph(NamedTuple):
     padding: Padding | None = None
 
 
-def embedding_graph(embeddings: Embeddings, job: CompressionJob) -> EmbeddingGraph:
-    """Return the embeddings as table lookups if they behave like those, and otherwise traced."""
+def embedding_graph(embeddings: Embeddings, rows: Inputs, job: CompressionJob) -> EmbeddingGraph:
+    """Return the embeddings as table lookups or patches if they behave like those, and otherwise traced.
+
+    The `rows` give the statistics for rounding.
+    """
     with tolerating_errors():  # a wrong guess may fail in any way
-        if lookups := _as_lookups(embeddings, job):
+        lookups = _as_lookups(embeddings, job)
+        if guess := lookups or _as_patches(embeddings, rows, job):
             graph = _graph_of_inputs(job)
-            tokens = lookups.write(graph)
+            tokens = guess.write(graph)
             if _agrees(graph, tokens, embeddings, job):
-                return EmbeddingGraph(
-                    graph, tokens, Padding(lookups.mask, lookups.pad, call_tokens=CALL_TOKENS)
-                )
+                padding = lookups and Padding(lookups.mask, lookups.pad, call_tokens=CALL_TOKENS)
+                return EmbeddingGraph(graph, tokens, padding or None)
     return _traced(embeddings, job)
 
 
@@ -128,12 +134,38 @@ def _as_lookups(embeddings: Embeddings, job: CompressionJob) -> Lookups | None:
     return Lookups(job.tokens[0], type_ids, rule.name, rule.value, tables, plain_norm(norm))
 
 
+def _as_patches(embeddings: Embeddings, rows: Inputs, job: CompressionJob) -> Patches | None:
+    """Guess that one convolution reads the patches, perhaps after a normalisation of each channel."""
+    sample = job.sample
+    if (
+        embeddings.mask_rule
+        or not isinstance(sample, Tensor)
+        or sample.ndim != 4
+        or not sample.is_floating_point()
+    ):
+        return None
+    black = torch.zeros_like(sample[:1])
+    ((convolution, at_zero),) = _calls(embeddings, black, nn.Conv2d)
+    ((_, at_one),) = _calls(embeddings, black + 1, nn.Conv2d)
+    weights = convolution.weight * (at_one - at_zero)[0, :, :1, :1]
+    size = weights.shape[2]
+    moments = Moments()
+    for batch in rows.split(1):
+        moments.add(F.unfold(batch, size, stride=size)[0].T)
+    dense = rounded_dense([linear(weights.flatten(1), None)], moments)
+    patches = Patches(ONLY, list(sample.shape[1:]), size, dense, embeddings(black)[0][0].numpy(force=True))
+    return patches if patches.suits_kernel else None
+
+
 def _agrees(graph: OnnxGraph, tokens: Tokens, embeddings: Embeddings, job: CompressionJob) -> bool:
     """Return whether the graph gives the embeddings of each real token, also beside the longest row."""
     batches = [job.sample, collated(job.x[shortest_and_longest(job.x)])]
     for batch, (found,) in zip(batches, graph.values([tokens.x], batches), strict=True):
         expected, mask = embeddings(batch)
-        is_close = (torch.from_numpy(found) - expected).norm(dim=2) <= TOLERANCE * expected.norm(dim=2)
+        lengths = expected.norm(dim=2)
+        is_close = (torch.from_numpy(found) - expected).norm(dim=2) <= TOLERANCE * lengths.maximum(
+            lengths.mean()
+        )
         if not (is_close if mask is None else is_close[mask]).all():
             return False
     return True

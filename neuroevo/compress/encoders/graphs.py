@@ -9,7 +9,7 @@ import torch
 from onnx import TensorProto
 from torch import Tensor, nn
 
-from neuroevo.compress.encoders.embeddings import embedding_graph
+from neuroevo.compress.encoders.embeddings import EmbeddingGraph, embedding_graph
 from neuroevo.compress.encoders.model import Encoder, Head
 from neuroevo.compress.encoders.rounding import (
     Statistics,
@@ -58,7 +58,7 @@ def quantised_parts(encoder: Encoder, job: CompressionJob) -> list[OnnxModel]:
     count = np.clip(CALIBRATION_MACS / job.macs, MIN_CALIBRATION_ROWS, MAX_CALIBRATION_ROWS)
     rows = without_long_rows(job.x[subsample(len(job.x), int(count))])
     statistics = observe(encoder, rows.split(CALIBRATION_BATCH))
-    parts = list(_parts(encoder, statistics, job))
+    parts = list(_parts(encoder, statistics, embedding_graph(encoder.embeddings, rows, job), job))
     link(parts)
     batch = collated(rows[:CALIBRATION_BATCH])
     if not (parts[-1](batch) - encoder(batch)).abs().mean() <= ROUNDING_TOLERANCE * job.scores.std():
@@ -66,8 +66,10 @@ def quantised_parts(encoder: Encoder, job: CompressionJob) -> list[OnnxModel]:
     return parts
 
 
-def _parts(encoder: Encoder, statistics: Statistics, job: CompressionJob) -> Iterator[OnnxModel]:
-    op, tokens, padding = embedding_graph(encoder.embeddings, job)
+def _parts(
+    encoder: Encoder, statistics: Statistics, start: EmbeddingGraph, job: CompressionJob
+) -> Iterator[OnnxModel]:
+    op, tokens, padding = start
     row = typical(job.x)
     x, mask = encoder.embeddings(row)
     n_tokens = x.shape[1] if mask is None else int(mask.sum())

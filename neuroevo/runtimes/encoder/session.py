@@ -10,6 +10,7 @@ from onnx import ValueInfoProto
 
 from neuroevo.runtimes.encoder.graph import Tokens, stored_layers
 from neuroevo.runtimes.encoder.lookups import LookupKernel, Lookups
+from neuroevo.runtimes.encoder.patches import Patches, PatchKernel
 from neuroevo.runtimes.encoder.support import has_instructions
 from neuroevo.runtimes.onnx.graph import OnnxGraph
 from neuroevo.runtimes.onnx.sessions import session_of
@@ -36,8 +37,7 @@ class EncoderSession:
             raise ValueError("it has no stack of encoder layers")
         self._stack = Stack([found.layer for found in stored], threads)
         self._last = stored[-1].outputs
-        lookups = Lookups.stored_in(graph)
-        self._embeddings = LookupKernel(lookups) if lookups else _GraphStart(graph, stored[0].inputs)
+        self._embeddings = _embeddings_of(graph, stored[0].inputs)
         self._head = _Piece(graph, [graph.output], self._last.declared(stored[-1].layer.width))
 
     def run(self, outputs: Sequence[str], feeds: Arrays) -> list[np.ndarray]:
@@ -48,6 +48,15 @@ class EncoderSession:
         if refused is not None:
             scores[refused] = np.nan
         return [scores, *(state[name] for name in outputs[1:])]
+
+
+def _embeddings_of(graph: OnnxGraph, tokens: Tokens) -> "LookupKernel | PatchKernel | _GraphStart":
+    """Return what computes the `tokens` that enter the first layer."""
+    if lookups := Lookups.stored_in(graph):
+        return LookupKernel(lookups)
+    if patches := Patches.stored_in(graph):
+        return PatchKernel(patches)
+    return _GraphStart(graph, tokens)
 
 
 class _Piece:
