@@ -7,7 +7,7 @@ range check. Rows that they defer go to the later stages and the fallback, which
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib import import_module
@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from neuroevo.cascade.guard import Guard
+from neuroevo.cascade.models.dense import DenseNetwork
 from neuroevo.cascade.prediction import PackedPrediction, Prediction
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import Stage
@@ -31,6 +32,7 @@ from neuroevo.kernels.program import Program, Routing, lower
 from neuroevo.kernels.results import DEFERRED, field, row_bytes
 from neuroevo.runtimes.chains import Relay
 from neuroevo.runtimes.model import Scores, is_external, run_on_rows
+from neuroevo.runtimes.replay import replayed
 
 WANTS_GRADIENT = attrgetter("requires_grad")
 THREAD_WORK = 2**23  # the edges that make a thread worth starting; reading an input counts as four edges
@@ -86,7 +88,7 @@ class Compiled(ABC):
 
     def __init__(self, cascade: Servable, width: int) -> None:
         self.signature = cascade.signature
-        self.fallback = cascade.fallback
+        self.fallback: Callable[[Batch], Tensor] | None = cascade.fallback
         self._stages = list(cascade.stages)
         self.program, self.routing = lowered(cascade, width)
         later = list(enumerate(self._stages))[self.routing.n_stages :]
@@ -229,6 +231,8 @@ class OnCuda(Compiled):
     def __init__(self, cascade: Servable, kernels: Any) -> None:
         super().__init__(cascade, kernels.width)
         self._kernels = kernels
+        if isinstance(self.fallback, DenseNetwork):  # a graph would skip the side effects of a user's model
+            self.fallback = replayed(self.fallback)
         self._n_slots = self.program.n_slots
         self._table, self._arrays = kernels.table_of(self.program, self.routing)
         self._row_bytes = row_bytes(self.routing.n_classes)
@@ -256,5 +260,5 @@ class OnCuda(Compiled):
 
     def _record(self, number: int, outputs: Any, rows: np.ndarray, results: Tensor, n: int) -> None:
         scores = torch.as_tensor(outputs, device=self._device)
-        places = torch.as_tensor(rows, device=self._device)
+        places = torch.from_numpy(rows).to(self._device, non_blocking=True)  # do not wait for the model
         self._kernels.record(self._table, number, scores.contiguous(), places, results, n)

@@ -49,6 +49,11 @@ class ModelGroup(nn.Module):
         models = self._in_order(self.nets.graphs if self.nets else [], list(self.others))
         return list(map(Member, self.names, models))
 
+    def place_beside(self, fallback: nn.Module) -> None:
+        """Replace each model with its form for a cascade with this fallback. See `StageModel.beside`."""
+        others: list[Any] = list(self.others)
+        self.others = nn.ModuleList(model.beside(fallback) for model in others)
+
     def forward(self, features: Tensor, raw: Batch = None) -> Tensor:
         """Return `[members, N, n_outputs]`. External models read the `raw` rows, others the `features`."""
         if (nets := self.nets) and self._only_nets:

@@ -104,8 +104,13 @@ class Cascade(Structured):
 
     def is_outdated(self) -> bool:
         """Return whether a model, or the arithmetic that runs it, has changed since it was certified."""
-        if self.arithmetic and not self.arithmetic.holds(self):
-            return True
+        if check := self.arithmetic:
+            if self.fallback is None and any(model.kind == "rounded" for model in check.fast_models):
+                raise InputError(
+                    "A stage of this run uses the fallback's weights. Load it without stages_only."
+                )
+            if not check.holds(self):
+                return True
         return self._watch is not None and self.fallback is not None and self._watch.has_changed(self)
 
     def runtimes(self) -> dict[str, str]:
@@ -141,6 +146,8 @@ class Cascade(Structured):
         if name == "fallback" and self._watch:
             self._watch.forget_stamp()
         super().__setattr__(name, value)
+        if name in ("fallback", "arithmetic"):
+            self._share_fallback()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._compiled = None
@@ -152,6 +159,20 @@ class Cascade(Structured):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_compiled": None}  # it holds addresses
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._share_fallback()
+
+    def _share_fallback(self) -> None:
+        """Give the fallback to the stages that run its weights in another precision."""
+        if (fallback := self.fallback) is None:
+            return
+        for stage in self._stages:
+            if stage.group:
+                stage.group.place_beside(fallback)
+        if check := self.arithmetic:
+            check.fast_models = [model.beside(fallback) for model in check.fast_models]
 
     def structure(self) -> list[Any]:
         """Return what a state dict must match. That includes the thresholds, which fit only these weights."""

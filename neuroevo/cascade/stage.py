@@ -97,7 +97,9 @@ class Stage(nn.Module):
         self.reads_raw = self._pools_first or (owns_last and any(external[-1]))
 
         models: list[Any] = list(self.group.others) if self.group else []
-        self.differentiable = all(runtime_of(model).differentiable for model in models)
+        self.differentiable = all(
+            model.differentiable and runtime_of(model).differentiable for model in models
+        )
         for model in models:
             for part in (*model.before, model):
                 part.serve_in_stage(signature.output.n_scores)

@@ -1,6 +1,6 @@
-"""Bringing a model into the form that is compressed: float32, on the CPU.
+"""Bringing a model into the form that is compressed, which is float32.
 
-onnxruntime has few operators for any other floating-point type.
+Transforms train in it, and onnxruntime has few operators for any other floating-point type.
 """
 
 from copy import deepcopy
@@ -26,8 +26,11 @@ def is_on_gpu(model: nn.Module) -> bool:
     return any(weight.is_cuda for weight in model.parameters())
 
 
+def in_float32(model: nn.Module) -> nn.Module:
+    """Return the model itself if it is in float32, and otherwise a converted duplicate on the same device."""
+    return deepcopy(model).float() if _float_dtypes(model) - {torch.float32} else model
+
+
 def in_float32_on_cpu(model: nn.Module) -> nn.Module:
     """Return the model itself if it already has that form, and otherwise a converted duplicate."""
-    if _float_dtypes(model) - {torch.float32} or is_on_gpu(model):
-        return deepcopy(model).float().cpu()
-    return model
+    return deepcopy(model).float().cpu() if is_on_gpu(model) else in_float32(model)

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 from torch import nn
 
 from neuroevo.compress.build import Compressed, PlanBuilder, named_parts
 from neuroevo.compress.job import CompressionJob
-from neuroevo.compress.plan import Plan
-from neuroevo.compress.precision import in_float32_on_cpu, is_on_gpu
+from neuroevo.compress.plan import AUTO, Plan
+from neuroevo.compress.precision import in_float32, in_float32_on_cpu, is_on_gpu
+from neuroevo.compress.transforms.in_torch import CLEAR_GAIN, in_torch, whole_plans
 from neuroevo.core.errors import one_line
 from neuroevo.core.failures import raise_if_transient
 from neuroevo.core.targets import said
@@ -19,17 +21,18 @@ from neuroevo.pipeline.fallback import Fallback
 from neuroevo.runs.kinds import from_checkpoint, to_checkpoint
 from neuroevo.runtimes.chains import link
 from neuroevo.runtimes.model import Model
-from neuroevo.runtimes.runtime import NotApplicable
+from neuroevo.runtimes.runtime import NotApplicable, TorchRuntime
 
 HEAVY_MACS = 10**6  # a lighter fallback gains little from exits, a slim model or augmented samples
 
 
 def job_for(context: Context, module: nn.Module, rows: Rows) -> CompressionJob:
-    """Return the job of compressing `module` for onnxruntime, with these rows as its samples."""
+    """Return the job of compressing `module`, with these rows as its samples."""
     settings = context.settings
+    on_gpu = _compresses_on_gpu(context, module)
     return CompressionJob(
-        model=in_float32_on_cpu(module),
-        x=as_log(rows.x.to("cpu")).in_float32(),
+        model=in_float32(module) if on_gpu else in_float32_on_cpu(module),
+        x=as_log(rows.x if on_gpu else rows.x.to("cpu")).in_float32(),
         known_scores=rows.scores,
         cluster=rows.cluster,
         batch_size=settings.serve.batch_size,
@@ -37,7 +40,46 @@ def job_for(context: Context, module: nn.Module, rows: Rows) -> CompressionJob:
         seed=settings.seed,
         progress=context.progress,
         latency=context.latency,
+        runtime=TorchRuntime.name if on_gpu else settings.serve.runtime,
     )
+
+
+def _compresses_on_gpu(context: Context, module: nn.Module) -> bool:
+    """Return whether the rows and the fallback are on a GPU, and no runtime for the CPU was asked for."""
+    may_use_torch = context.settings.serve.runtime in (AUTO, TorchRuntime.name)
+    return may_use_torch and is_on_gpu(module) and not context.splits.train.x.is_cpu
+
+
+def serves_in_torch(context: Context, module: nn.Module) -> bool:
+    """Return whether PyTorch runs all the compressed models of this fallback."""
+    return context.settings.serve.runtime == TorchRuntime.name or _compresses_on_gpu(context, module)
+
+
+def as_served(context: Context, module: nn.Module, plans: Sequence[Plan]) -> list[Plan]:
+    """Return the plans, changed to end in PyTorch if that runs the compressed models of this fallback."""
+    if not serves_in_torch(context, module):
+        return list(plans)
+    return [in_torch(plan, _compresses_on_gpu(context, module)) for plan in plans]
+
+
+def whole_in_torch(context: Context, module: nn.Module) -> list[Compressed]:
+    """Build the whole fallback in each low precision of PyTorch's, and return the fastest one, or none."""
+    # Where ONNX was tried first, its trace has failed, and an export would most likely fail too.
+    is_last_resort = not serves_in_torch(context, module)
+    plans = whole_plans(_compresses_on_gpu(context, module), exports=not is_last_resort)
+    runner = PlanRunner(context, plans, lambda: job_for(context, module, context.splits.train), "torch")
+    parts = [part._replace(model=part.model.beside(module)) for plan in plans for part in runner.run(plan)]
+
+    def fastest() -> str | None:
+        """Return the name of the first model that no other clearly beats. None stands for the fallback."""
+        models: dict[str | None, Any] = {None: module} if is_last_resort else {}
+        models |= {part.name: part.model for part in parts}
+        costs = {name: context.time_cost.of_model(model, model.macs) for name, model in models.items()}
+        seconds = {name: cost.mean(1, context.settings.serve.batch_size) for name, cost in costs.items()}
+        return next(name for name, own in seconds.items() if CLEAR_GAIN * own <= min(seconds.values()))
+
+    chosen = context.ranks.first(fastest) if parts else None
+    return [part for part in parts if part.name == chosen]
 
 
 class PlanRunner:

@@ -12,7 +12,14 @@ from neuroevo.compress.job import CompressionJob
 from neuroevo.data.log import as_log
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
-from neuroevo.pipeline.plan_runner import HEAVY_MACS, PlanRunner, is_worth_training, job_for, refuses_gpu
+from neuroevo.pipeline.plan_runner import (
+    HEAVY_MACS,
+    PlanRunner,
+    is_worth_training,
+    job_for,
+    serves_in_torch,
+    whole_in_torch,
+)
 from neuroevo.pipeline.searches import fitness_for
 from neuroevo.runtimes.model import StageModel, is_external
 from neuroevo.runtimes.sparse import MAX_MACS
@@ -23,7 +30,7 @@ def whole_models(context: Context, fallback: Fallback) -> list[Compressed]:
 
     A small network is compiled to a graph. Any other model of the user's, and a heavy built-in one, is traced
     to ONNX. It runs in float32, in bfloat16 if that is faster, and in int8, the last with early exits if they
-    can be trained.
+    can be trained. On a GPU, or if it cannot be traced, PyTorch runs it in a low precision instead.
     """
     module = fallback.module
     train = context.splits.train
@@ -35,13 +42,15 @@ def whole_models(context: Context, fallback: Fallback) -> list[Compressed]:
         job = CompressionJob(module, train.x, n_outputs=n_outputs, latency=context.latency)
         if compiled := PlanRunner(context, [COMPILED], lambda: job).run(COMPILED):
             return compiled
-    if (not is_external(module) and fallback.macs < HEAVY_MACS) or refuses_gpu(context, module):
+    if not is_external(module) and fallback.macs < HEAVY_MACS:
         return []
+    if serves_in_torch(context, module):
+        return whole_in_torch(context, module)
     int8_plan = INT8_WITH_EXITS if is_worth_training(context, fallback) else INT8
     runner = PlanRunner(context, [FLOAT, BFLOAT16, int8_plan], lambda: job_for(context, module, train))
     in_float = runner.run(FLOAT, "compressed model in OpenVINO or onnxruntime, as it cannot be traced")
     if not in_float:
-        return []
+        return whole_in_torch(context, module)
     in_bfloat16 = [part for part in runner.run(BFLOAT16) if _is_faster(context, part, in_float[0])]
     return in_float + in_bfloat16 + (_whole_encoder(context, module) or runner.run(int8_plan))
 

@@ -14,6 +14,7 @@ from neuroevo.cascade.signature import Signature
 from neuroevo.nets.graph import Graph
 from neuroevo.runtimes.model import Model, Saved
 from neuroevo.runtimes.onnx.model import OnnxModel
+from neuroevo.runtimes.torch.model import ProgramModel, RoundedFallback
 
 
 class Loading(NamedTuple):
@@ -65,6 +66,8 @@ KINDS = {
     "boosting": Kind(lambda saved, _: Boosting(**saved.tensors)),
     "forest": Kind(lambda saved, _: Forest(**saved.tensors)),
     "onnx": Kind(lambda saved, _: OnnxModel.restored(saved)),
+    "program": Kind(lambda saved, _: ProgramModel.restored(saved)),
+    "rounded": Kind(lambda saved, _: RoundedFallback.restored(saved)),
     "custom": Kind(
         lambda saved, at: custom.restore(saved, at.given, at.trust_code, at.signature.shape, at.role)
     ),

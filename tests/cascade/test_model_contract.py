@@ -21,6 +21,7 @@ from neuroevo.cascade.models.dense import DenseNetwork, convolution, perceptron
 from neuroevo.cascade.models.settings import ModelSettings
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import ANSWERS_ALL, StageSpec
+from neuroevo.data.layout import Layout
 from neuroevo.data.pooling import Pooling
 from neuroevo.measure.latency import measure_latency
 from neuroevo.measure.workload import SHORT, Workload
@@ -30,6 +31,9 @@ from neuroevo.runs.kinds import KINDS
 from neuroevo.runs.storage import model_files
 from neuroevo.runtimes.model import is_external
 from neuroevo.runtimes.onnx.model import OnnxModel
+from neuroevo.runtimes.torch.model import ProgramModel
+from neuroevo.runtimes.torch.precision import TorchOptions
+from neuroevo.runtimes.torch.tracing import program_of
 
 X = torch.rand(60, 1, 4, 4, generator=torch.Generator().manual_seed(0))
 POOLING = Pooling(kind="mean", height=2, width=2)
@@ -57,11 +61,14 @@ MAKERS = {
     "forest": lambda: family("forest"),
     "onnx": lambda: OnnxModel(dense(*perceptron(4, 5, 3)).exported(POOLED[:2]).SerializeToString(), 35),
     "custom": lambda: prepare(ModelSettings(model=nn.Sequential(nn.Flatten(), nn.Linear(16, 3))), "abc", X),
+    "program": lambda: ProgramModel(
+        [program_of(MAKERS["custom"]().model, X, Layout.of(X), ["scores"])], 48, TorchOptions()
+    ),
 }
 
 
 def test_every_kind_is_here():
-    assert set(MAKERS) == set(KINDS)
+    assert set(MAKERS) == set(KINDS) - {"rounded"}  # that needs a fallback; see compress/test_in_torch.py
 
 
 def halfway(margins):
@@ -96,7 +103,7 @@ def test_it_answers_where_it_is_sure_and_each_row_pays_for_what_ran(case):
     torch.testing.assert_close(out.scores[sure], scores[sure])
     torch.testing.assert_close(out.scores[~sure, :2], POOLED.flatten(1)[~sure, :2])
     pooling = cascade.signature.pooling_macs
-    assert (out.macs[sure] == model.macs + pooling * (model.kind != "custom")).all()
+    assert (out.macs[sure] == model.macs + pooling * (not is_external(model))).all()
     assert (out.macs[~sure] == model.macs + pooling + 2).all()
     assert torch.equal(torch.cat([cascade.predict(row).label for row in X.split(1)]), out.label)
 

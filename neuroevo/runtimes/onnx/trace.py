@@ -26,7 +26,7 @@ from neuroevo.runtimes.onnx.cost import CALL, NodeWork, work_of
 from neuroevo.runtimes.onnx.fidelity import batches_to_check, differing_shape
 from neuroevo.runtimes.onnx.graph import OnnxGraph
 from neuroevo.runtimes.onnx.model import OnnxModel
-from neuroevo.runtimes.onnx.unpadding import Padding, marked
+from neuroevo.runtimes.onnx.unpadding import Padding, padding_in
 from neuroevo.runtimes.runtime import Compilation, Samples
 
 SAMPLED_ROWS = 4096  # the longest and the shortest of so many rows are traced
@@ -116,23 +116,10 @@ class Trace(Compilation):
 
     def _removable_padding(self) -> Padding | None:
         """Describe the padding, if only the token axis is ragged and cutting the padding changes no score."""
-        if not (self._samples.tokens and self._layout):
+        if not (padding := padding_in(self.example, self._layout, self._samples.tokens)):
             return None
-        name, padding_id = self._samples.tokens
-        tensors = tensors_of(self.example)
-        ragged = [field for field in self._layout.fields if None in field.shape]
-        follow_tokens = all(tensors[field.name].shape[:2] == tensors[name].shape for field in ragged)
-        if not follow_tokens or any(None in field.shape[1:] or field.shape[0] for field in ragged):
-            return None
-        is_real = (tensors[name] != padding_id).numpy()
-        masks = [
-            field.name
-            for field in self._layout.fields
-            if field.name != name and field.shape in ((), (None,))
-            if marked(tensors[field.name].numpy(), is_real.shape[1])[is_real].all()
-        ]
         expected = self.model(self.example)
-        self.model.padding = Padding(name, padding_id, tuple(masks))
+        self.model.padding = padding
         with tolerating_errors():  # onnxruntime's errors share no base class but Exception
             if torch.allclose(self.model(self.example), expected, atol=1e-3 * self._score_spread):
                 return self.model.padding

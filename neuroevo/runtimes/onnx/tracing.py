@@ -3,8 +3,6 @@
 import contextlib
 import io
 import json
-import logging
-import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,7 +14,8 @@ from torch import Tensor, nn
 from neuroevo.core.batches import Batch, first_of, tensors_of
 from neuroevo.core.torch_state import overridden
 from neuroevo.data.layout import Layout
-from neuroevo.nets.side_effects import EvalMode, side_effects_undone
+from neuroevo.nets.side_effects import side_effects_undone
+from neuroevo.runtimes.exporting import SeparateTensors, exporting
 from neuroevo.runtimes.onnx.graph import subgraphs_of
 from neuroevo.runtimes.onnx.packed_sequences import traceable_packing
 
@@ -51,8 +50,8 @@ def traced(module: nn.Module, example: Batch, layout: Layout | None = None) -> M
     }
     inputs = tuple(tensors_of(example)[name] for name in free)
     if layout:
-        module = _SeparateTensors(module, layout)
-    with EvalMode(module), quiet(), _traceable_normalize(), _readable_tf32(), torch.no_grad(), unchanged:
+        module = SeparateTensors(module, layout)
+    with exporting(module), unchanged:
         model = (_from_torchscript if is_scripted else _from_python)(module, inputs, free)
     if any(value.type.tensor_type.elem_type == TensorProto.BFLOAT16 for value in model.graph.value_info):
         raise ValueError("its code casts to bfloat16, which onnxruntime cannot run")
@@ -67,20 +66,6 @@ def traced(module: nn.Module, example: Batch, layout: Layout | None = None) -> M
 def size_bounds(model: ModelProto) -> list[int]:
     """Return the sizes of a traced model's inputs at which its code may have taken another branch."""
     return next((json.loads(entry.value) for entry in model.metadata_props if entry.key == BOUNDS), [])
-
-
-class _SeparateTensors(nn.Module):
-    """Wraps a module so that it takes the tensors of a batch as separate arguments."""
-
-    def __init__(self, module: nn.Module, layout: Layout) -> None:
-        super().__init__()
-        self.module = module
-        self.layout = layout
-        self.training = False
-
-    def forward(self, *tensors: Tensor) -> Tensor:
-        names = (field.name for field in self.layout.fields)
-        return self.module(self.layout.packed(dict(zip(names, tensors, strict=True))))
 
 
 def _from_torchscript(module: nn.Module, inputs: tuple[Tensor, ...], free: FreeAxes) -> ModelProto:
@@ -112,7 +97,7 @@ def _from_python(module: nn.Module, inputs: tuple[Tensor, ...], free: FreeAxes) 
                 dynamo=True,
                 input_names=[INPUT + name for name in free],
                 # If an axis cannot stay dynamic, the exporter tries a slower tracer that can follow len(x).
-                dynamic_shapes=(shapes,) if isinstance(module, _SeparateTensors) else shapes,
+                dynamic_shapes=(shapes,) if isinstance(module, SeparateTensors) else shapes,
                 opset_version=OPSET,
                 verbose=False,
             )
@@ -149,17 +134,6 @@ def _rename(graph: GraphProto, names: Mapping[str, str]) -> None:
             _rename(subgraph, names)
 
 
-def _traceable_normalize() -> contextlib.AbstractContextManager:
-    """Replace torchvision's `normalize`. It tests a tensor for zeros, which the exporter cannot follow."""
-
-    def normalize(tensor: Tensor, mean: Any, std: Any, inplace: bool = False) -> Tensor:
-        mean, std = (torch.as_tensor(values, dtype=tensor.dtype).view(-1, 1, 1) for values in (mean, std))
-        return tensor.sub_(mean).div_(std) if inplace else (tensor - mean) / std
-
-    functional = sys.modules.get("torchvision.transforms._functional_tensor")
-    return overridden(functional, normalize=normalize) if functional else contextlib.nullcontext()
-
-
 def _bags_without_loops() -> contextlib.AbstractContextManager:
     """Replace `EmbeddingBag.forward`. The exporter makes a loop over the rows, which is 100 times slower."""
     original = nn.EmbeddingBag.forward
@@ -175,19 +149,6 @@ def _bags_without_loops() -> contextlib.AbstractContextManager:
     return overridden(nn.EmbeddingBag, forward=forward)
 
 
-@contextlib.contextmanager
-def _readable_tf32() -> Iterator[None]:
-    """Let the exporter read cuDNN's `allow_tf32`, which raises once the user has set an `fp32_precision`."""
-    cudnn: Any = torch.backends.cudnn
-    with contextlib.ExitStack() as stack:
-        try:
-            bool(cudnn.allow_tf32)
-        except RuntimeError:
-            for operators in (cudnn.conv, cudnn.rnn):
-                stack.enter_context(overridden(operators, fp32_precision="tf32"))
-        yield
-
-
 def _keep_batch_axis(graph: GraphProto) -> None:
     """Give each `squeeze()` explicit axes. Otherwise it would also drop the batch axis of a single row."""
     shapes = {value.name: value.type.tensor_type.shape.dim for value in (*graph.input, *graph.value_info)}
@@ -199,15 +160,3 @@ def _keep_batch_axis(graph: GraphProto) -> None:
                 graph.initializer.append(helper.make_tensor(name, TensorProto.INT64, [len(axes)], axes))
             else:
                 node.op_type = "Identity"
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Silence the exporter, which logs its own internals and prints whole graphs when it fails."""
-    previous_level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(previous_level)

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from neuroevo.core.batches import Batch, tensors_of
+from neuroevo.data.layout import Layout
+
 Arrays = dict[str, np.ndarray]
 
 
@@ -42,6 +45,29 @@ class Padding(NamedTuple):
             waste = (lengths[order[0]] - lengths[order]).cumsum()
             group, order = np.split(order, [max(waste.searchsorted(self.call_tokens, "right"), 1)])
             yield group
+
+
+def padding_in(example: Batch, layout: Layout | None, tokens: tuple[str, int] | None) -> Padding | None:
+    """Describe the padding of a batch, if only its token axis is ragged.
+
+    `tokens` is the name of the input that holds them, and the id of the padding.
+    """
+    if not (tokens and layout):
+        return None
+    name, padding_id = tokens
+    tensors = tensors_of(example)
+    ragged = [field for field in layout.fields if None in field.shape]
+    follow_tokens = all(tensors[field.name].shape[:2] == tensors[name].shape for field in ragged)
+    if not follow_tokens or any(None in field.shape[1:] or field.shape[0] for field in ragged):
+        return None
+    is_real = (tensors[name] != padding_id).numpy(force=True)
+    masks = [
+        field.name
+        for field in layout.fields
+        if field.name != name and field.shape in ((), (None,))
+        if marked(tensors[field.name].numpy(force=True), is_real.shape[1])[is_real].all()
+    ]
+    return Padding(name, padding_id, tuple(masks))
 
 
 def in_groups(
