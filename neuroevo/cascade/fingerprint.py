@@ -157,7 +157,6 @@ def scores_on(batch: Batch, models: Sequence[StageModel], signature: Signature) 
 
 def scores_on_one_thread(batch: Batch, models: Sequence[StageModel], signature: Signature) -> Tensor | None:
     """Return `scores_on` with one thread. The number of threads can change the order of sums."""
-    if torch.get_num_threads() == 1:
-        return scores_on(batch, models, signature)
+    models = [runtime_of(model).for_timing(model) for model in models]
     with one_thread():
-        return scores_on(batch, [runtime_of(model).for_timing(model) for model in models], signature)
+        return scores_on(batch, models, signature)

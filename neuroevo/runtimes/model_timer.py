@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -58,11 +58,14 @@ class ModelTimer:
         """
         batch = reader(self.batch) if reader else self.batch
         runtime = runtime_of(model)
-        timed = cache(lambda: runtime.for_timing(model))
-        seconds = partial(self._seconds, model, timed, batch)
-        one_row = seconds(self._key(model, batch), self._spread(1), check=not runtime.sees_all_work)
-        key, count = self._batch_entry(model, batch, one_row)
-        all_rows = seconds(key, self._spread(count))
+        seconds = partial(self._seconds, runtime.for_timing(model), batch)
+        key = self._key(model, batch)
+        one_row = seconds(key, self._spread(1), check=not runtime.sees_all_work)
+        count = n_rows(batch)
+        while count >= 4 and count * one_row > MAX_BATCH_SECONDS and one_row > HEAVY_SECONDS:
+            count //= 2
+        # The time of one row also tells apart models whose work outside PyTorch differs.
+        all_rows = seconds(f"{key}, {_magnitude(one_row)}", self._spread(count))
         row = max((all_rows - one_row) / (count - 1), MIN_ROW_SHARE * one_row / count)
         if row > one_row:  # a batch can overflow the caches, and then it costs more than its rows alone
             return Cost(one_row if self._batch_size == 1 else all_rows / count)
@@ -107,34 +110,20 @@ class ModelTimer:
         """Return the positions of `count` rows of the batch, which together have about its mean length."""
         return _midpoints(len(self._rows), count)
 
-    def _batch_entry(self, model: nn.Module, batch: Batch, one_row: float) -> tuple[str, int]:
-        """Return the key and the number of rows with which to time a batch, given the seconds of one row."""
-        count = n_rows(batch)
-        while count >= 4 and count * one_row > MAX_BATCH_SECONDS and one_row > HEAVY_SECONDS:
-            count //= 2
-        # The time of one row also tells apart models whose work outside PyTorch differs.
-        return f"{self._key(model, batch)}, {_magnitude(one_row)}", count
-
     def _seconds(
-        self,
-        model: nn.Module,
-        timed: Callable[[], Any],
-        batch: Batch,
-        key: str,
-        rows: np.ndarray,
-        check: bool = False,
+        self, model: nn.Module, batch: Batch, key: str, rows: np.ndarray, check: bool = False
     ) -> float:
-        """Return the seconds for these rows of the batch. `timed` returns the form of `model` to call."""
+        """Return the seconds for these rows of the batch."""
         relay = Relay(batch)
 
         def prepare() -> Work:
             if isinstance(model, StageModel):
-                return partial(relay.scores, timed(), rows)
-            return partial(run_on_rows, timed(), batch, rows)
+                return partial(relay.scores, model, rows)
+            return partial(run_on_rows, model, batch, rows)
 
         def run_earlier_parts() -> None:
             """Compute the hidden state, which also leaves the caches as they are in serving."""
-            for part in earlier_parts(timed()):
+            for part in earlier_parts(model):
                 relay.scores(part, rows)
 
         between = run_earlier_parts if earlier_parts(model) else None
