@@ -130,7 +130,6 @@ class TimeCost(MacCost):
         self._timer = ModelTimer(latency or LatencyTable(), x, batch_size)
         self._of_units = partial(cost_of, table=self._timer.table, device=x.device)
         self._row_values = sum(tensor.numel() for tensor in tensors_of(typical(x)).values())
-        self._fewest_and_most_frames: list[Featurizer] = []
 
     def of_model(self, model: Any, macs: int, reader: Reader | None = None) -> Cost:
         """Return the cost of a model. `reader` turns a batch into its input, if that is not the raw batch."""
@@ -160,17 +159,7 @@ class TimeCost(MacCost):
         )
 
     def of_features(self, featurizer: Featurizer | None, macs: int) -> Cost:
-        if featurizer is None:
-            return self._of_units(Units(pixels=macs))
-        if featurizer.frames is None or featurizer.parts[0].kept is None:
-            return self._timer.cost(featurizer)
-        # A search tries many choices of a spectrum's frames. Their costs lie between those of two.
-        if not self._fewest_and_most_frames:
-            counts = (1, featurizer.shape[-1] - 1)
-            self._fewest_and_most_frames = [featurizer.making(np.arange(count)) for count in counts]
-        sizes = [form.macs for form in self._fewest_and_most_frames]
-        costs = np.array([self._timer.cost(form) for form in self._fewest_and_most_frames])
-        return Cost(*(float(np.interp(featurizer.macs, sizes, column)) for column in costs.T))
+        return self._timer.cost(featurizer) if featurizer else self._of_units(Units(pixels=macs))
 
     def in_edges(self, fallback: Any, macs: int) -> int:
         edge = self._of_units(Units(edges=1)).mean(1, self.batch_size)
@@ -178,6 +167,7 @@ class TimeCost(MacCost):
 
     def seconds(self, cascade: Cascade, stage: np.ndarray) -> tuple[float, float]:
         """Return the expected latency of one batch in the cascade, and in its fallback alone."""
+        assert cascade.fallback is not None
         return self.through(cascade, stage), self._timer.bare_seconds(cascade.fallback)
 
     def through(self, cascade: Cascade, stage: np.ndarray) -> float:

@@ -53,7 +53,7 @@ class SyntheticBatch(NamedTuple):
         common = common_ranges(x, cluster, axes=int(is_table), strict=True)
         example = typical(x)
         sizes = {size for tensor in tensors_of(example).values() for size in tensor.shape[1:]}
-        ranges = {}
+        ranges: dict[str, Tensor] = {}
         for name, tensor in tensors_of(example).items():
             low, high = common[name]
             if not tensor.is_floating_point():

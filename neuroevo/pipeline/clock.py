@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from neuroevo.cascade.group import Member
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.ranks import Ranks
@@ -28,9 +26,6 @@ def share_costs(context: Context, fallback: Any, members: Sequence[Member]) -> N
     def measured() -> dict[str, float]:
         for model in (fallback, *(model for _, model in members)):
             context.cost.in_edges(model, model.macs)
-        if featurizer := context.featurizer:
-            for form in (featurizer, featurizer.making(np.arange(1))):
-                context.cost.of_features(form, form.macs)
         return context.latency.entries
 
     with context.progress.waiting("Timing"):

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import UninitializedTensorMixin
 
 from neuroevo.core.batches import Batch, first_of, n_rows, take, tensors_of
 from neuroevo.core.failures import tolerating_errors
@@ -110,9 +111,7 @@ class ModelTimer:
         """Return the positions of `count` rows of the batch, which together have about its mean length."""
         return _midpoints(len(self._rows), count)
 
-    def _seconds(
-        self, model: nn.Module, batch: Batch, key: str, rows: np.ndarray, check: bool = False
-    ) -> float:
+    def _seconds(self, model: Any, batch: Batch, key: str, rows: np.ndarray, check: bool = False) -> float:
         """Return the seconds for these rows of the batch."""
         relay = Relay(batch)
 
@@ -156,7 +155,7 @@ def _device_of(model: nn.Module, batch: Batch) -> torch.device:
     return next((x for x in chain(model.parameters(), model.buffers()) if x.is_cuda), first).device
 
 
-def _structure_of(model: nn.Module, batch: Batch) -> object:
+def _structure_of(model: Any, batch: Batch) -> object:
     """Describe all that is known to decide the time of a model, without its weights."""
     if isinstance(model, StageModel) and model.structure:
         return model.structure
@@ -175,7 +174,7 @@ def _structure_of(model: nn.Module, batch: Batch) -> object:
 def _outline(value: Any) -> object:
     """Return what a value says about the work of a model, which leaves out all weights."""
     if isinstance(value, Tensor | np.ndarray):
-        return str(value.dtype), None if nn.parameter.is_lazy(value) else tuple(value.shape)
+        return str(value.dtype), None if isinstance(value, UninitializedTensorMixin) else tuple(value.shape)
     if isinstance(value, Mapping):
         return sorted((str(name), repr(_outline(item))) for name, item in value.items())
     if isinstance(value, list | tuple):
