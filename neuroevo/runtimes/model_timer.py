@@ -27,7 +27,7 @@ from neuroevo.runtimes.timing import Work
 
 # A model is timed on one row, and on a batch. The batch has the size of serving, within these limits.
 MIN_ROWS = 8
-MAX_ROWS = 1024
+MAX_ROWS = 256
 MAX_VALUES = 2**24
 MAX_BATCH_SECONDS = 0.4  # as far as the time of one row tells
 MIN_ROW_SHARE = 0.001  # of the time of a call, each row costs at least this, whatever the noise says
