@@ -180,7 +180,7 @@ def cost_model(*, rounds: int = 5) -> None:
     fallbacks: dict[str, dict[int, float]] = defaultdict(dict)
     for (name, (network, shape)), size in product(networks.items(), BATCH_SIZES):
         x = torch.randn(TIMED_ROWS, *shape)
-        modelled = ModelTimer(latency, x, size).bare_seconds(network.eval())
+        modelled = size * ModelTimer(latency, x, size).cost(network.eval()).mean(1, size)
         fallbacks[name][size] = modelled / measured(network, x, size)
     nets: dict[str, dict[int, float]] = defaultdict(dict)
     for (name, layers), size in product(SPARSE_NETS.items(), BATCH_SIZES):

@@ -19,6 +19,7 @@ gc.set_threshold(50_000)  # or the collector would keep walking the many objects
 # The latency table counts work instead of timing it, here and in the processes that tests start.
 COUNTED = str(Path(__file__).parent / "counted")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [COUNTED, os.environ.get("PYTHONPATH")]))
+os.environ["NEUROEVO_CACHE_DIR"] = os.devnull  # so that not even a process without it uses the user's cache
 sys.path.append(COUNTED)
 import_module("counted_clock").install()
 

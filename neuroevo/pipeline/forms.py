@@ -32,6 +32,8 @@ def fastest_certifier(context: Context, old: Cascade, fallback: Any, specs: Sequ
         cascade = certifier.parts.cascade([specs[index] for index in choice.stages])
         return context.time_cost.through(cascade, choice.answering_stage)
 
+    if old.fallback is None:  # it was left out, and a stage may share its weights
+        old.fallback = fallback
     forms = old.arithmetic.forms(old) if old.arithmetic else [compressed_models(old)]
     certifiers = list(map(certifier_with, forms))
     return min(certifiers, key=seconds) if len(certifiers) > 1 else certifiers[0]
