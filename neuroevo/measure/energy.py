@@ -163,10 +163,10 @@ def _counted(
     for number in range(effort.energy_rounds):
         for name in list(forms)[:: -1 if number % 2 else 1]:
             with forms[name].in_force():
-                joules, calls, _ = _window(counter, runners[name], effort.window)
+                joules, calls, _ = energy_window(counter, runners[name], effort.window)
             samples[name].append(joules / (calls * size))
     sleep(effort.window)  # clocks and fans take a while to come down
-    joules, _, seconds = _window(counter, lambda: sleep(0.005), effort.window)
+    joules, _, seconds = energy_window(counter, lambda: sleep(0.005), effort.window)
 
     result = {"source": counter.source, "covers": counter.covers, "batch_size": size}
     for name, taken in samples.items():
@@ -175,7 +175,7 @@ def _counted(
     return result | {"idle_watts": joules / seconds}
 
 
-def _window(counter: Counter, work: Callable[[], None], seconds: float) -> tuple[float, int, float]:
+def energy_window(counter: Counter, work: Callable[[], None], seconds: float) -> tuple[float, int, float]:
     """Repeat `work` for about `seconds`, and return the joules, the number of calls and the exact time.
 
     The window starts and ends at an update of the counter, because its value is stale between updates.

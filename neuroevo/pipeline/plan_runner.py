@@ -7,10 +7,11 @@ from typing import Any
 from torch import nn
 
 from neuroevo.compress.build import Compressed, PlanBuilder, named_parts
+from neuroevo.compress.encoders.recognise import SkipUnreadWork
 from neuroevo.compress.job import CompressionJob
-from neuroevo.compress.plan import AUTO, Plan
+from neuroevo.compress.plan import AUTO, Plan, Transform
 from neuroevo.compress.precision import in_float32, in_float32_on_cpu, is_on_gpu
-from neuroevo.compress.transforms.in_torch import CLEAR_GAIN, in_torch, whole_plans
+from neuroevo.compress.transforms.in_torch import CLEAR_GAIN, Export, in_torch, whole_plans
 from neuroevo.core.errors import one_line
 from neuroevo.core.failures import raise_if_transient
 from neuroevo.core.targets import said
@@ -64,11 +65,18 @@ def as_served(context: Context, module: nn.Module, plans: Sequence[Plan]) -> lis
 
 def whole_in_torch(context: Context, module: nn.Module) -> list[Compressed]:
     """Build the whole fallback in each low precision of PyTorch's, and return the fastest one, or none."""
-    # Where ONNX was tried first, its trace has failed, and an export would most likely fail too.
     is_last_resort = not serves_in_torch(context, module)
-    plans = whole_plans(_compresses_on_gpu(context, module), exports=not is_last_resort)
-    runner = PlanRunner(context, plans, lambda: job_for(context, module, context.splits.train), "torch")
-    parts = [part._replace(model=part.model.beside(module)) for plan in plans for part in runner.run(plan)]
+    job = cache(lambda: job_for(context, module, context.splits.train))
+
+    def built(folder: str, *first: Transform) -> list[Compressed]:
+        plans = whole_plans(_compresses_on_gpu(context, module), *first)
+        runner = PlanRunner(context, plans, job, folder)
+        return [part._replace(model=part.model.beside(module)) for plan in plans for part in runner.run(plan)]
+
+    if is_last_resort:  # the trace to ONNX has failed, so an export would most likely fail too
+        parts = built("torch", Export(tries_fallback=False))
+    else:
+        parts = built("torch encoder", SkipUnreadWork(), Export()) or built("torch", Export())
 
     def fastest() -> str | None:
         """Return the name of the first model that no other clearly beats. None stands for the fallback."""

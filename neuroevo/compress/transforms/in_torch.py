@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from neuroevo.compress.encoders.model import Encoder
 from neuroevo.compress.job import CompressionJob
-from neuroevo.compress.plan import AUTO, TRACED, GraphTransform, Plan
+from neuroevo.compress.plan import AUTO, TRACED, GraphTransform, Plan, Transform
 from neuroevo.core.batches import Batch, tensors_of
 from neuroevo.core.failures import tolerating_errors
 from neuroevo.data.layout import Layout
@@ -101,11 +101,10 @@ def in_torch(plan: Plan, on_gpu: bool) -> Plan:
     return replace(plan, transforms=(*on_module, Export(), Round(precisions)), runtime=TorchRuntime.name)
 
 
-def whole_plans(on_gpu: bool, exports: bool) -> list[Plan]:
-    """Return a plan for the whole fallback in each low precision of the device, the most exact first."""
-    export = Export(tries_fallback=exports)
+def whole_plans(on_gpu: bool, *first: Transform) -> list[Plan]:
+    """Return a plan for each low precision of the device, the most exact first. `first` ends in `Export`."""
     precisions = HALF if on_gpu else ("bfloat16", "int8")
-    return [Plan(f"{name} copy", (export, Round((name,))), TorchRuntime.name) for name in precisions]
+    return [Plan(f"{name} copy", (*first, Round((name,))), TorchRuntime.name) for name in precisions]
 
 
 class _EncoderPart(nn.Module):
