@@ -16,9 +16,9 @@ import pandas as pd
 import torch
 from torchvision.datasets import MNIST
 
-from neuroevo.cli.config import RunConfig, composed, settings_of, task_of
 from neuroevo.data.splits import Splits
 from neuroevo.data.task import Task
+from neuroevo.pipeline.settings import Settings
 from neuroevo.pipeline.splitting import splitter_for
 
 Seeds = Sequence[int]
@@ -81,13 +81,15 @@ def run_command(overrides: Overrides, folder: Path | None = None) -> tuple[dict[
     return json.loads((folder / "report.json").read_text()), seconds, usage.ru_maxrss * 1024 / 1e9
 
 
-def configured(overrides: Overrides) -> tuple[Task, RunConfig]:
+def configured(overrides: Overrides) -> tuple[Task, Settings]:
     """Return the task and the settings that `neuroevo run` would use with these overrides."""
+    from neuroevo.cli.config import composed, settings_of, task_of  # the other benchmarks need no Hydra
+
     config = composed(list(overrides))
     return task_of(config), settings_of(config)
 
 
-def splits_of(overrides: Overrides) -> tuple[Splits, RunConfig]:
+def splits_of(overrides: Overrides) -> tuple[Splits, Settings]:
     """Return the four parts of the data, and the settings, of a cascade run with these overrides."""
     task, settings = configured(overrides)
     return splitter_for(task, settings).whole(calibrate=True), settings

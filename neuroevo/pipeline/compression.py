@@ -20,7 +20,7 @@ from neuroevo.data.rows import Rows
 from neuroevo.pipeline.clock import correct_costs_by_timing
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
-from neuroevo.pipeline.plan_runner import PlanRunner, is_worth_training, job_for, refuses_gpu
+from neuroevo.pipeline.plan_runner import PlanRunner, as_served, is_worth_training, job_for
 from neuroevo.pipeline.settings import Settings
 from neuroevo.runtimes.runtime import NotApplicable
 
@@ -44,7 +44,7 @@ def trained_models(
     module = fallback.module
     settings = context.settings
     plans = own_plans(settings.compression or ())
-    if module is None or (plans and refuses_gpu(context, module)):
+    if module is None:
         return Trained([], [])
     job = cache(lambda: job_for(context, module, samples or context.splits.train))
     records: list[dict[str, Any]] = []
@@ -58,6 +58,7 @@ def trained_models(
             plans.append(SLIM)
     if is_requested and not records:
         context.note("No plans evolve. That needs cost=time, and a fallback with layers that can be pruned.")
+    plans = as_served(context, module, plans)
     runner = PlanRunner(context, plans, job)
     models = [part for plan in plans for part in runner.run(plan)]
     if models:
