@@ -1,6 +1,7 @@
 """Scoring every row with the fallback, once. Under `max_disagreement` its answers become the labels."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -18,11 +19,13 @@ from neuroevo.data.tables.names import listing, match_names
 from neuroevo.data.task import Task
 from neuroevo.pipeline.context import Context
 from neuroevo.runtimes.model import run_batched
+from neuroevo.runtimes.onednn import fastest_linear
 
 # The scores are saved in chunks, whose size limits the work that an interruption loses.
 MAX_CHUNK_MACS = 10**12
 MAX_CHUNK_ROWS = 16_384
 MIN_CHUNK_ROWS = 64
+TUNED_MACS = 10**8  # from this size, a model is scored with the faster library for its dense layers
 
 
 def with_classes_of(model: Frozen, context: Context) -> Context:
@@ -80,6 +83,13 @@ def with_scores(context: Context, fallback: nn.Module, macs: int) -> Context:
     parts: dict[str, Any] = {name: rows for name, rows in splits.named().items() if len(rows)}
     numbers = count(1)
     total = sum(math.ceil(len(rows) / step) for rows in parts.values())
+    is_tuned = macs >= TUNED_MACS and splits.train.x.is_cpu
+    dense_layers = context.ranks.first(lambda: fastest_linear(context.latency)) if is_tuned else nullcontext
+
+    def run(x: Inputs) -> Tensor:
+        with dense_layers():
+            return run_batched(fallback, x).cpu()
+
     with context.progress.phase("Scoring", total) as advance:
 
         def scores_of(x: Inputs) -> Tensor:
@@ -87,7 +97,7 @@ def with_scores(context: Context, fallback: nn.Module, macs: int) -> Context:
             saved = context.ranks.first(lambda: context.checkpoints.load(name))
             if not saved:
                 shares = [x[rows] for rows in _shares(len(x), context.ranks.size)]
-                found = context.ranks.map(lambda share: run_batched(fallback, share).cpu(), shares)
+                found = context.ranks.map(run, shares)
                 saved = {"scores": torch.cat(found).numpy()}
                 context.checkpoints.save(name, saved)
             advance("the fallback scores each row once")
