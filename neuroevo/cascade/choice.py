@@ -29,6 +29,7 @@ from neuroevo.runtimes.cost import Cost
 N_PENALTIES = 600  # in the list of threshold sets, before duplicates are removed
 N_CAUTIOUS_SETS = 12  # the even stricter sets at the start of that list
 BEAM_WIDTH = 24  # the sequences of each length that are extended
+PATIENCE = 2  # longer sequences are not tried once so many lengths in a row have gained nothing
 BISECTION_STEPS = 14
 ROUGH_BISECTION_STEPS = 6
 LOG_PENALTY_RANGE = np.array([-1.0, 16.0])  # that bisection searches, relative to the fallback's cost
@@ -206,15 +207,6 @@ class _ThresholdSolver:
         return np.where(thresholds < np.inf, in_gap[np.searchsorted(-margins[wide], -thresholds)], np.inf)
 
 
-def expected_costs(
-    options: Sequence[Option], fallback: Cost, cost_model: MacCost, harm_rates: Sequence[float]
-) -> list[float]:
-    """Return the cost per row of a cascade of all the options, in their order, at each rate of harms."""
-    solver = _ThresholdSolver(options, fallback, cost_model.batch_size)
-    stages = tuple(range(len(options)))
-    return [solver.mean_cost(stages, solver.thresholds_for(stages, rate)) for rate in harm_rates]
-
-
 def choose_stages(
     options: Sequence[Option],
     fallback: Cost,
@@ -252,6 +244,8 @@ def choose_stages(
                 best = stages
                 best_thresholds = thresholds
                 best_score = scores[places]
+        if length - len(best) >= PATIENCE:
+            break
         beam = sorted(scores, key=scores.__getitem__)[:BEAM_WIDTH]
 
     if len(best) < max_stages and (stand_in := _exact_stand_in(solver, order, best)) is not None:

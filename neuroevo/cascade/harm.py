@@ -8,17 +8,13 @@ Shapes: `P` is the number of nets, and `N` is the number of rows.
 
 import numpy as np
 import torch
-from scipy import special
 from torch import Tensor
 
-from neuroevo.cascade.outputs import Classification
 from neuroevo.nets.activations import sigmoid
 
 BINS = 96
 BINNED_RANGE = 3.0  # the bins cover margins from 0 to so many times their mean
 NEWTON_STEPS = 14
-CLOSE_SHARE = 0.2  # of the rows, those with the smallest margins show how a net scatters around its teacher
-MIN_CLOSE_ROWS = 100
 
 
 def fit_logistic(margins: Tensor, hits: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,24 +61,6 @@ def harm_chance(margins: Tensor, harmed: Tensor) -> Tensor:
     answerable = margins > 0
     intercept, slope = fit_logistic(scaled, harmed * answerable, answerable)
     return sigmoid(intercept + slope * scaled)
-
-
-def disagreement_chance(scores: Tensor, teacher: Tensor) -> np.ndarray:
-    """Return the `[N]` probability that a distilled net disagrees with its teacher. Both are `[N, classes]`.
-
-    The teacher's *lead* is its score for the net's answer minus its best other score, so they disagree where
-    the lead is negative. The leads scatter around a line in the net's margin. Every row with a small margin
-    shows the size of that scatter, while only a few rows show a disagreement.
-    """
-    output = Classification(scores.shape[1])
-    answer = output.decode(scores)[:, None]
-    margins = output.confidence(scores).numpy()
-    leads = (teacher.gather(1, answer)[:, 0] - teacher.scatter(1, answer, -torch.inf).amax(1)).numpy()
-    close = margins.argsort(kind="stable")[: max(round(CLOSE_SHARE * len(margins)), MIN_CLOSE_ROWS)]
-    terms = np.column_stack([margins, np.ones(len(margins))])
-    line = terms @ np.linalg.lstsq(terms[close], leads[close])[0]
-    scale = np.abs(leads - line)[close].mean() / np.log(4)  # that of a logistic distribution
-    return special.expit(-line / max(scale, 1e-30))
 
 
 def flip_chance(margins: np.ndarray, noise: float) -> np.ndarray:

@@ -108,8 +108,6 @@ class SizeSearch:
         self.start = uniform[self.race(uniform, size).argmin()] if len(uniform) > 1 else uniform[0]
         self.size = size and float(space.seconds(self.start[None])[0])
         self.coding = PlanCoding(self.trials, self.start, self.size)
-        # The population must leave time for several generations.
-        self._population = min(self._population, max(WANTED_TRIALS // 4, POPULATION))
 
     @property
     def has_time(self) -> bool:

@@ -30,7 +30,3 @@ def share_costs(context: Context, fallback: Any, members: Sequence[Member]) -> N
 
     with context.progress.waiting("Timing"):
         context.latency.entries |= context.ranks.first(measured)
-
-
-def correct_costs_by_timing(context: Context, fallback: Any, members: Sequence[Member], _: str = "") -> None:
-    share_costs(context, fallback, members)

@@ -17,7 +17,6 @@ from neuroevo.core.failures import raise_if_transient
 from neuroevo.data.layout import holds_tokens
 from neuroevo.data.log import as_log
 from neuroevo.data.rows import Rows
-from neuroevo.pipeline.clock import correct_costs_by_timing
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
 from neuroevo.pipeline.plan_runner import PlanRunner, as_served, is_worth_training, job_for
@@ -61,8 +60,6 @@ def trained_models(
     plans = as_served(context, module, plans)
     runner = PlanRunner(context, plans, job)
     models = [part for plan in plans for part in runner.run(plan)]
-    if models:
-        correct_costs_by_timing(context, module, [part.member for part in models], "slim_clock")
     return Trained(models, records)
 
 

@@ -23,7 +23,7 @@ from neuroevo.measure.search_cost import SearchCost, Stopwatch
 from neuroevo.nets.graph import Graph
 from neuroevo.pipeline.answers import with_scores
 from neuroevo.pipeline.checks import check, check_thin_classes
-from neuroevo.pipeline.clock import correct_costs_by_timing
+from neuroevo.pipeline.clock import share_costs
 from neuroevo.pipeline.compression import trained_models
 from neuroevo.pipeline.context import Context, History
 from neuroevo.pipeline.fallback import Fallback, get_candidates, get_fallback, with_own_classes
@@ -117,7 +117,7 @@ def _search(context: Context) -> Searched:
     whole = whole_models(context, fallback)
     members = [part.member for part in whole]
     check_thin_classes(context, [part.origin for part in whole])
-    correct_costs_by_timing(context, fallback.module, [*own, *members])
+    share_costs(context, fallback.module, [*own, *members])
 
     samples = augmented_rows(context, fallback, whole)
     context = with_features(context, samples)
