@@ -7,10 +7,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from neuroevo.core.batches import Batch
 from neuroevo.data.log import Inputs
-from neuroevo.runtimes.cost import Cost, module_cost
-from neuroevo.runtimes.model import Model, StageModel
+from neuroevo.runtimes.model import Model
 
 
 class NotApplicable(Exception):
@@ -53,14 +51,14 @@ class Compilation:
 
 
 class Runtime(ABC):
-    """A library that runs models. It compiles a model, and estimates the latency of the result.
+    """A library that compiles and runs models.
 
     Attributes:
         name: the key in `registry.RUNTIMES`. It is also the name of the package that does the work.
         differentiable: whether gradients flow from a model's scores to its inputs.
         fuses_stages: whether consecutive stages run in one call, with no Python between them.
-        sees_all_work: whether the cost estimate covers all that a model can do. A PyTorch module may call
-            NumPy, for example, and then its cost has to be measured.
+        sees_all_work: whether a model's structure decides its time. A PyTorch module may call NumPy, for
+            example, so its time in the machine's cache is checked against the clock.
     """
 
     name: str
@@ -77,12 +75,6 @@ class Runtime(ABC):
         Raises:
             NotApplicable: if the runtime is not meant for this kind of model.
         """
-
-    def cost(self, model: Any, macs: int, example: Batch) -> Cost:
-        """Return the expected latency of `model`, which takes `macs` per row, on rows like `example`."""
-        if isinstance(model, StageModel):
-            return model.cost(macs, example)
-        return module_cost(model, macs, example)
 
     def is_available(self) -> bool:
         """Return whether the runtime is installed, and works on this machine."""
