@@ -5,6 +5,7 @@ mistakes, but each of them shows the error of the scores. That error, and the fa
 training rows, give the share of the rows that the stage would have to defer.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from neuroevo.cascade.harm import flip_chance
+from neuroevo.compress.job import CompressionJob
 from neuroevo.compress.space import PlanSpace
 from neuroevo.data.inputs import subsample
 
@@ -46,8 +48,7 @@ class Trials:
         self.results: list[dict[tuple[int, ...], Trial]] = [{} for _ in ROUND_ROWS]
         self.highest = np.array([len(gene.levels) - 1 for gene in space.genes])
         self._whole_seconds = float(space.seconds(self.highest[None])[0])
-        margins = job.output.confidence(job.scores[subsample(len(job.scores), MAX_MARGINS)])
-        self._margins = margins.sort(descending=True).values.double().cpu().numpy()
+        self._deferred_share = deferred_shares(job)
 
         _, second, last = (first_rows * multiple for multiple in ROUND_ROWS)
         drawn = rng.permutation(len(job.x))[: second + last]
@@ -80,11 +81,21 @@ class Trials:
         """Return the expected seconds per row that the whole model spends on the rows that a plan defers."""
         if not np.isfinite(error):
             return np.inf
-        count = len(self._margins)
-        flips = flip_chance(self._margins, error * self.space.error_after_recovery).cumsum()
-        allowed = BUDGET_SHARE * self.space.job.budget * count
-        answered = np.interp(allowed, np.append(0, flips), np.arange(count + 1))
-        return float(1 - answered / count) * self._whole_seconds
+        return self._deferred_share(error * self.space.error_after_recovery) * self._whole_seconds
+
+
+def deferred_shares(job: CompressionJob) -> Callable[[float], float]:
+    """Return the function that gives the share of the rows that a stage defers, from its `margin_error`."""
+    confidences = job.output.confidence(job.scores[subsample(len(job.scores), MAX_MARGINS)])
+    margins = confidences.sort(descending=True).values.double().cpu().numpy()
+    count = len(margins)
+
+    def deferred_share(error: float) -> float:
+        flips = flip_chance(margins, error).cumsum()
+        answered = np.interp(BUDGET_SHARE * job.budget * count, np.append(0, flips), np.arange(count + 1))
+        return float(1 - answered / count)
+
+    return deferred_share
 
 
 def margin_error(scores: Tensor, teacher: Tensor) -> float:

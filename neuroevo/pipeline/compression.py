@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuroevo.compress.build import Compressed
+from neuroevo.compress.encoders.space import EncoderSpace
 from neuroevo.compress.fixed_plans import SLIM, own_plans
 from neuroevo.compress.job import CompressionJob
 from neuroevo.compress.plan import Plan
@@ -23,7 +24,9 @@ from neuroevo.pipeline.plan_runner import PlanRunner, as_served, is_worth_traini
 from neuroevo.pipeline.settings import Settings
 from neuroevo.runtimes.runtime import NotApplicable
 
-SPACES: tuple[Callable[[CompressionJob], PlanSpace], ...] = ()  # the first that suits the fallback is used
+SPACES: tuple[Callable[[CompressionJob], PlanSpace], ...] = (
+    EncoderSpace,
+)  # the first that suits the fallback is used
 
 
 class Trained(NamedTuple):

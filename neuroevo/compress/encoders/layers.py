@@ -58,7 +58,12 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
         """Return the `[N, K, W]` result for the `[N, K, W]` tokens `x`. `mask` belongs to the keys."""
         allowed = None if mask is None else mask[:, None, None]
-        mixed = F.scaled_dot_product_attention(self.by_head(self.query(x)), keys, values, allowed)
+        queries = self.by_head(self.query(x))
+        if queries.requires_grad and queries.is_cpu:
+            with torch.autocast("cpu", enabled=False):  # its backward pass is many times slower in bfloat16
+                mixed = F.scaled_dot_product_attention(queries.float(), keys.float(), values.float(), allowed)
+        else:
+            mixed = F.scaled_dot_product_attention(queries, keys, values, allowed)
         return self.output(mixed.transpose(1, 2).flatten(2))
 
 
@@ -108,6 +113,12 @@ class EncoderLayer(nn.Module):
         self.pre_norm = pre_norm
         self.n_leading = n_leading
         self.keep = keep
+
+    @property
+    def shape(self) -> str:
+        """All that its time depends on, in words."""
+        sizes = f"{self.attention.n_heads} heads of {self.attention.head_size}, {self.feed_forward.n_neurons} neurons"
+        return f"({sizes}, {self.feed_forward.activation}, keeps {self.keep})"
 
     def n_kept(self, n_tokens: Count) -> Count:
         """Return how many of a row's `n_tokens` real tokens are kept. The share is rounded up."""

@@ -54,7 +54,7 @@ def text_log(names, count=200):
 
 def from_transformers(family, **options):
     transformers = pytest.importorskip("transformers")
-    config = transformers.AutoConfig.for_model(family, num_labels=3, initializer_range=0.2, **options)
+    config = transformers.AutoConfig.for_model(family, num_labels=3, **{"initializer_range": 0.2} | options)
     is_image = "image_size" in options
     auto = "AutoModelForImageClassification" if is_image else "AutoModelForSequenceClassification"
     return Logits(getattr(transformers, auto).from_config(config))
@@ -71,6 +71,11 @@ def model_and_rows(family):
         )
     if family in ("bert", "roberta", "electra", "roformer"):
         return from_transformers(family, **SIZES, **words), text_log(names)
+    if family == "wide bert":  # heads and layers that are large enough to prune
+        sizes = SIZES | {"hidden_size": 128, "num_attention_heads": 2, "initializer_range": 0.08}
+        model = from_transformers("bert", **sizes, **words)
+        model.model.bert.encoder.layer[1].output.dense.weight.data *= 0.01  # a sublayer that hardly matters
+        return model, text_log(names, 400)
     images = torch.randn(60, 3, 16, 16)
     if family == "vit":
         return from_transformers(family, **SIZES, image_size=16, patch_size=4), images
