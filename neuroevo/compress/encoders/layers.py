@@ -1,7 +1,8 @@
 """The layers of a transformer encoder, in the one form that pruning, training and serving work on.
 
 Shapes: `N` rows, `T` tokens, and `W` features of a token. A *mask* is `[N, T]`, and True at the real tokens.
-It is None if no row has padding.
+It is None if no row has padding. Once tokens have been merged, it is in float32 and holds their *sizes*: how
+many tokens each stands for, and 0 for padding. Attention counts a token so many times.
 """
 
 from typing import TypeVar
@@ -11,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 KEEP_STEPS = 64  # a share of tokens is a multiple of 1 / 64, so that every runtime rounds the count alike
+LEAST_IMPORTANCE = 1e-12
+NEVER = 1e30  # the cost of a merge that is not allowed
 
 Count = TypeVar("Count", int, Tensor)
 
@@ -52,19 +55,24 @@ class Attention(nn.Module):
         """Return the `[N, T]` attention that the first token of `x` pays to each token, over all heads."""
         logits = self.by_head(self.query(x[:, :1])) @ keys.transpose(2, 3) * self.head_size**-0.5
         if mask is not None:
-            logits = logits.masked_fill(~mask[:, None, None], -torch.inf)
+            logits = logits + mask[:, None, None].float().log()
         return logits.float().softmax(3).sum((1, 2))
 
     def forward(self, x: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
         """Return the `[N, K, W]` result for the `[N, K, W]` tokens `x`. `mask` belongs to the keys."""
-        allowed = None if mask is None else mask[:, None, None]
         queries = self.by_head(self.query(x))
         if queries.requires_grad and queries.is_cpu:
             with torch.autocast("cpu", enabled=False):  # its backward pass is many times slower in bfloat16
-                mixed = F.scaled_dot_product_attention(queries.float(), keys.float(), values.float(), allowed)
+                mixed = _attended(queries.float(), keys.float(), values.float(), mask)
         else:
-            mixed = F.scaled_dot_product_attention(queries, keys, values, allowed)
+            mixed = _attended(queries, keys, values, mask)
         return self.output(mixed.transpose(1, 2).flatten(2))
+
+
+def _attended(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is not None:
+        mask = (mask.log().to(queries.dtype) if mask.is_floating_point() else mask)[:, None, None]
+    return F.scaled_dot_product_attention(queries, keys, values, mask)
 
 
 class FeedForward(nn.Module):
@@ -84,14 +92,14 @@ class FeedForward(nn.Module):
 class EncoderLayer(nn.Module):
     """Attention and then a feed-forward network, each with a residual connection and a layer norm.
 
-    A layer may drop tokens. All of them still give keys and values, but only the kept ones get a query and go
-    on. The number that a row keeps depends on its own length, and never on its batch or its padding.
+    A layer may merge tokens. All of them still give keys and values, but only the merged ones get a query and
+    go on. The number that a row keeps depends on its own length, and never on its batch or its padding.
 
     Attributes:
         pre_norm: whether each norm comes before its sublayer, as in a ViT, or after the sum, as in BERT.
         n_leading: the tokens at the start of a row that the head reads. They are always kept.
-        keep: the share of the other tokens that are kept: those that the first token attends to most. A
-            share of 0 in the last layer skips only work that is never read. A layer without heads cannot
+        keep: the share of the other tokens that are kept. The rest are merged into them. With 0, the rest are
+            dropped, which in the last layer skips only work that is never read. A layer without heads cannot
             rank tokens, so its share is 0 or 1.
     """
 
@@ -117,8 +125,9 @@ class EncoderLayer(nn.Module):
     @property
     def shape(self) -> str:
         """All that its time depends on, in words."""
-        sizes = f"{self.attention.n_heads} heads of {self.attention.head_size}, {self.feed_forward.n_neurons} neurons"
-        return f"({sizes}, {self.feed_forward.activation}, keeps {self.keep})"
+        heads = f"{self.attention.n_heads} heads of {self.attention.head_size}"
+        neurons = f"{self.feed_forward.n_neurons} {self.feed_forward.activation}"
+        return f"({heads}, {neurons}, keeps {self.keep})"
 
     def n_kept(self, n_tokens: Count) -> Count:
         """Return how many of a row's `n_tokens` real tokens are kept. The share is rounded up."""
@@ -131,45 +140,70 @@ class EncoderLayer(nn.Module):
         return x, mask
 
     def with_positions(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """Like `forward`, but also return the `[N, K]` positions of the kept tokens, if they were ranked."""
+        """Like `forward`, but also return the `[N, K]` positions of the kept tokens, if any were merged."""
         attention = self.attention
-        kept_mask = mask
+        kept_mask = mask if self.keep else None
         positions = None
         if attention.n_heads:
-            inputs = self.attention_norm(x) if self.pre_norm else x
+            inputs = self._normed(x)
             keys = attention.by_head(attention.key(inputs))
             values = attention.by_head(attention.value(inputs))
             if 0 < self.keep < 1:
-                positions, kept_mask = self._most_important(attention.importance(inputs, keys, mask), mask)
-            if self.keep < 1:
-                x = self._kept(x, positions)
-                inputs = self._kept(inputs, positions) if self.pre_norm else x
-            x = x + attention(inputs, keys, values, mask)
+                importance = attention.importance(inputs, keys, mask)
+                x, kept_mask, positions = self._merged(x, mask, inputs, importance)
+            elif not self.keep:
+                x = x[:, : self.n_leading]
+            x = x + attention(inputs if self.keep == 1 else self._normed(x), keys, values, mask)
         else:
-            x = (x if self.keep else self._kept(x, None)) + attention.output.bias
+            x = (x if self.keep else x[:, : self.n_leading]) + attention.output.bias
 
-        if not self.pre_norm:
+        if self.pre_norm:
+            x = x + self.feed_forward(self.feed_forward_norm(x))
+        else:
             x = self.attention_norm(x)
             x = self.feed_forward_norm(x + self.feed_forward(x))
-        else:
-            x = x + self.feed_forward(self.feed_forward_norm(x))
-        return x, kept_mask if self.keep else None, positions
+        return x, kept_mask, positions
 
-    def _kept(self, x: Tensor, positions: Tensor | None) -> Tensor:
-        return x[:, : self.n_leading] if positions is None else at_positions(x, positions)
+    def _normed(self, x: Tensor) -> Tensor:
+        return self.attention_norm(x) if self.pre_norm else x
 
-    def _most_important(self, importance: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Return the `[N, K]` positions to keep, the leading ones first, and the mask of those that count."""
-        n_tokens = importance.shape[1]
-        places = torch.arange(n_tokens, device=importance.device)
-        if mask is not None:
-            importance = importance.masked_fill(~mask, -1.0)
-        above_all = (self.attention.n_heads + 1 + self.n_leading - places).to(importance.dtype)
-        importance = torch.where(places < self.n_leading, above_all, importance)
-        positions = importance.topk(self.n_kept(n_tokens), dim=1).indices
-        if mask is None:
-            return positions, None
-        return positions, places[: positions.shape[1]] < self.n_kept(mask.sum(1, keepdim=True))
+    def _merged(
+        self, x: Tensor, mask: Tensor | None, inputs: Tensor, importance: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the `[N, K, W]` merged tokens, their sizes, and the positions of those that were kept.
+
+        Merging two tokens costs their squared distance in `inputs`, times half the harmonic mean of their
+        weights. A token is kept if merging it into any heavier one would cost much. Each of the others joins
+        the kept token that costs least, and the group becomes its mean, weighted by `importance`.
+        """
+        n_tokens = x.shape[1]
+        places = torch.arange(n_tokens, device=x.device)
+        sizes = torch.ones_like(importance) if mask is None else mask.float()
+        can_merge = (sizes > 0) & (places >= self.n_leading)
+        importance = importance + LEAST_IMPORTANCE
+        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+            weights = (importance * sizes.clamp(min=1)).sqrt()
+            products = inputs.float() @ inputs.float().transpose(1, 2)
+            squares = inputs.float().square().sum(2)
+            distances = (squares[:, :, None] + squares[:, None] - 2 * products).clamp(min=0)
+            costs = distances / (1 / weights[:, :, None] + 1 / weights[:, None])
+            costs = costs.masked_fill(~can_merge[:, None], NEVER)  # [N, from, into]
+            least_costs = costs.masked_fill(weights[:, None] <= weights[:, :, None], NEVER).amin(2)
+
+            above_all = NEVER * (2 + self.n_leading - places)  # so the leading tokens stay in their order
+            ranks = torch.where(places < self.n_leading, above_all, least_costs.masked_fill(~can_merge, -1))
+            positions = ranks.topk(self.n_kept(n_tokens), dim=1).indices
+            slots = places[: positions.shape[1]]
+            is_used = slots < self.n_kept((sizes > 0).sum(1, keepdim=True))
+
+            to_kept = at_positions(costs.transpose(1, 2), positions)  # [N, K, T]
+            to_kept = to_kept.masked_fill(positions[:, :, None] == places, -1)  # a kept token joins itself
+            to_kept = to_kept.masked_fill(~is_used[:, :, None], 2 * NEVER)
+            joins = (to_kept.argmin(1, keepdim=True) == slots[:, None]) & (sizes > 0)[:, None]
+        shares = joins * importance[:, None]
+        shares = shares / shares.sum(2, keepdim=True).clamp(min=LEAST_IMPORTANCE)
+        with torch.autocast(x.device.type, enabled=False):
+            return shares.to(x.dtype) @ x, (joins * sizes[:, None]).sum(2), positions
 
 
 def at_positions(x: Tensor, positions: Tensor) -> Tensor:

@@ -127,6 +127,23 @@ class Head(nn.Module):
         return self.pooled((x * (is_real / is_real.sum(1, keepdim=True).clamp(min=1))).sum(1))
 
 
+class Shortcut(nn.Module):
+    """An exit that finishes the model in a cheaper way: with its remaining `layers`, which merge tokens.
+
+    The rows that it defers go on from the state at which it began, so the earlier layers run only once.
+    """
+
+    def __init__(self, layers: Iterable[EncoderLayer], head: Head) -> None:
+        super().__init__()
+        self.layers: Any = nn.ModuleList(layers)
+        self.head = head
+
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        for layer in self.layers:
+            x, mask = layer(x, mask)
+        return self.head(x, mask)
+
+
 class Logits(nn.Module):
     """Converts a model's outputs to the logits of the task's classes."""
 
@@ -142,8 +159,9 @@ class Encoder(nn.Module):
     """A transformer encoder that maps a batch to `[N, classes]` scores. `recognise.py` makes one.
 
     Attributes:
-        exits: heads that answer early, by the number of layers that have run, as a text. `forward` ignores
-            them. A runtime that can cut the model into a chain makes a part for each.
+        exits: each `Head` or `Shortcut` that answers early, by the number of layers that have run, as a text.
+            `forward` ignores them. A runtime that can cut the model into a chain makes a part for each. No
+            layer before an exit merges tokens.
     """
 
     def __init__(self, embeddings: Embeddings, layers: Iterable[EncoderLayer], head: Head) -> None:

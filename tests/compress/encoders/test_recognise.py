@@ -38,7 +38,7 @@ def test_a_convolutional_network_is_turned_down(pictures):
         encoder_of(pictures[2].job)
 
 
-def test_dropped_tokens_do_not_depend_on_the_batch_or_on_the_runtime(job_of):
+def test_merged_tokens_do_not_depend_on_the_batch_or_on_the_runtime(job_of):
     job = job_of("bert")
     encoder = encoder_of(job)
     encoder.layers[0].keep = 0.75
