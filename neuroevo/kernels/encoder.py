@@ -10,6 +10,7 @@ import numpy as np
 
 from neuroevo.kernels import encoder_weights
 from neuroevo.kernels.encoder_attention import add_attention_paid, attend
+from neuroevo.kernels.encoder_merging import assign_slots, merge
 from neuroevo.kernels.encoder_steps import (
     ADDS,
     REPLACES,
@@ -28,7 +29,7 @@ from neuroevo.kernels.encoder_vectors import (
     store,
     total_of,
 )
-from neuroevo.kernels.encoder_weights import KEEP_STEPS, LANES, PANEL, TILE_TOKENS
+from neuroevo.kernels.encoder_weights import KEEP_STEPS, LANES, LEAST_IMPORTANCE, PANEL, TILE_TOKENS
 from neuroevo.nets.caching import cached
 from neuroevo.nets.lanes import inlined, inner
 
@@ -36,7 +37,20 @@ GROUP_TOKENS = 96  # rows join a group until it has so many tokens
 BLOCK_TOKENS = 4 * TILE_TOKENS  # in one pass through a feed-forward network, so that it stays in the cache
 
 # The addresses of the working matrices, and their strides.
-BUFFERS = ("x", "normed", "heads", "mixed", "neurons", "levels", "grids", "importance", "work")
+BUFFERS = (
+    "x",
+    "normed",
+    "heads",
+    "mixed",
+    "neurons",
+    "levels",
+    "grids",
+    "sizes",
+    "log_sizes",
+    "new_sizes",
+    "importance",
+    "work",
+)
 PLACES = np.dtype([(name, np.int64) for name in (*BUFFERS, "stride", "head_stride", "neuron_stride")])
 
 
@@ -63,74 +77,75 @@ def _round_input(layer: Any, at: Any, x: int, n_tokens: int, norm: int, dense: i
 
 
 @inner
-def _drop_tokens(layer: Any, at: Any, lengths: np.ndarray) -> None:
-    """Move the kept tokens of each row to the front of `at.x`. The keys must have been computed."""
-    inner_span = layer.n_heads * layer.head_span
-    if layer.keep_steps:
-        firsts = at.normed + TILE_TOKENS * at.stride
-        start = 0
-        for row in range(len(lengths)):
-            copy(at.x + start * at.stride, firsts + row * at.stride, layer.span)
-            start += lengths[row]
-        _round_input(layer, at, firsts, len(lengths), layer.attention_norm, layer.query)
-        multiply(
-            at.levels,
-            at.grids,
-            len(lengths),
-            layer.query,
-            layer.span,
-            inner_span,
-            at.heads,
-            at.head_stride,
-            REPLACES,
-        )
+def _keep_leading(layer: Any, at: Any, lengths: np.ndarray) -> None:
+    """Move the leading tokens of each row to the front of `at.x`, and write their `new_sizes`."""
     start = 0
-    target = at.x
     for row in range(len(lengths)):
-        length = lengths[row]
-        for token in range(0, length, LANES):
-            store(at.importance + token, spread(0))
-        for head in range(0, inner_span if layer.keep_steps else 0, layer.head_span):
+        for token in range(layer.n_leading):
+            place = row * layer.n_leading + token
+            copy(at.x + (start + token) * at.stride, at.x + place * at.stride, layer.span)
+            put(at.new_sizes + place, 1)
+        start += lengths[row]
+
+
+@inner
+def _merge_tokens(layer: Any, at: Any, lengths: np.ndarray) -> None:
+    """Merge the tokens of each row at the front of `at.x`, and write their `new_sizes`. It needs the keys."""
+    inner_span = layer.n_heads * layer.head_span
+    firsts = at.normed + TILE_TOKENS * at.stride
+    start = np.int64(0)
+    for row in range(len(lengths)):
+        copy(at.x + start * at.stride, firsts + row * at.stride, layer.span)
+        start += lengths[row]
+    _round_input(layer, at, firsts, len(lengths), layer.attention_norm, layer.query)
+    multiply(
+        at.levels,
+        at.grids,
+        len(lengths),
+        layer.query,
+        layer.span,
+        inner_span,
+        at.heads,
+        at.head_stride,
+        REPLACES,
+    )
+
+    start = new_start = np.int64(0)
+    for row, length in enumerate(lengths):
+        _fill(at.importance, length + LANES, LEAST_IMPORTANCE)
+        for head in range(0, inner_span, layer.head_span):
             query = at.heads + row * at.head_stride + head
             keys = at.heads + start * at.head_stride + inner_span + head
-            add_attention_paid(query, keys, length, at.head_stride, layer.head_span, at.importance, at.work)
-        for token in range(layer.n_leading):
-            put(at.importance + token, np.inf)
+            log_sizes = at.log_sizes + start
+            add_attention_paid(
+                query, keys, log_sizes, length, at.head_stride, layer.head_span, at.importance, at.work
+            )
+        x = inputs = at.x + start * at.stride
+        if layer.pre_norm:
+            inputs = at.normed
+            normalise(x, inputs, at.stride, length, layer.attention_norm, layer.width, layer.span)
         count = n_kept(layer, length)
-        threshold = _threshold(at.importance, length, count)
-        n_ties = count - _n_above(at.importance, length, threshold)
+        sizes = at.sizes + start
+        slots = assign_slots(
+            inputs, at.stride, length, layer.span, layer.n_leading, count, at.importance, sizes, at.work
+        )
+        merge(
+            x,
+            at.stride,
+            length,
+            layer.span,
+            slots,
+            count,
+            at.importance,
+            at.normed,
+            at.x + new_start * at.stride,
+        )
+        _fill(at.new_sizes + new_start, count, 0.0)
         for token in range(length):
-            importance = number_at(at.importance + token)
-            is_tied = not importance > threshold and not importance < threshold
-            if count and (importance > threshold or (is_tied and n_ties > 0) or length - token == count):
-                n_ties -= is_tied
-                count -= 1
-                copy(at.x + (start + token) * at.stride, target, layer.span)
-                target += at.stride
+            place = at.new_sizes + new_start + int(number_at(slots + token))
+            put(place, number_at(place) + number_at(sizes + token))
         start += length
-
-
-@inner
-def _n_above(values: int, length: int, threshold: float) -> int:
-    count = 0
-    for at in range(values, values + length):
-        count += number_at(at) > threshold
-    return count
-
-
-@inner
-def _threshold(values: int, length: int, rank: int) -> float:
-    """Return the value that has this rank, where the largest has rank 1."""
-    low = np.float32(-np.inf)
-    high = np.float32(np.inf)
-    for at in range(values, values + length):
-        value = number_at(at)
-        if low < value < high:
-            if _n_above(values, length, value) < rank:
-                high = value
-            else:
-                low = value
-    return high
+        new_start += count
 
 
 @inner
@@ -152,8 +167,11 @@ def _attention(layer: Any, at: Any, lengths: np.ndarray, n_tokens: int) -> int:
             REPLACES,
         )
     if layer.keep_steps < KEEP_STEPS:
-        _drop_tokens(layer, at, lengths)
-        n_tokens = 0
+        if layer.keep_steps:
+            _merge_tokens(layer, at, lengths)
+        else:
+            _keep_leading(layer, at, lengths)
+        n_tokens = np.int64(0)
         for length in lengths:
             n_tokens += n_kept(layer, length)
         _round_input(layer, at, at.x, n_tokens, layer.attention_norm, layer.query)
@@ -161,27 +179,28 @@ def _attention(layer: Any, at: Any, lengths: np.ndarray, n_tokens: int) -> int:
         at.levels, at.grids, n_tokens, layer.query, layer.span, inner_span, at.heads, at.head_stride, REPLACES
     )
     first_key = first_query = 0
-    for row in range(len(lengths)):
-        n_keys = lengths[row]
-        lengths[row] = n_kept(layer, n_keys)
+    for row, n_keys in enumerate(lengths):
+        n_queries = lengths[row] = n_kept(layer, n_keys)
         for head in range(0, inner_span, layer.head_span):
-            queries = at.heads + first_query + head
-            head_keys = keys + first_key + head
-            values = head_keys + inner_span
-            target = at.mixed + first_query + head
+            query = first_query * at.head_stride + head
+            key = keys + first_key * at.head_stride + head
             attend(
-                queries,
-                lengths[row],
-                head_keys,
-                values,
+                at.heads + query,
+                n_queries,
+                key,
+                key + inner_span,
+                at.log_sizes + first_key,
                 n_keys,
                 at.head_stride,
                 layer.head_span,
-                target,
+                at.mixed + query,
                 at.work,
             )
-        first_key += n_keys * at.head_stride
-        first_query += lengths[row] * at.head_stride
+        first_key += n_keys
+        first_query += n_queries
+    for token in range(n_tokens if layer.keep_steps < KEEP_STEPS else 0):
+        put(at.sizes + token, number_at(at.new_sizes + token))
+        put(at.log_sizes + token, np.log2(number_at(at.new_sizes + token)))
     quantise(at.mixed, at.head_stride, n_tokens, inner_span, layer.output, at.levels, at.grids)
     multiply(at.levels, at.grids, n_tokens, layer.output, inner_span, layer.span, at.x, at.stride, ADDS)
     return n_tokens
@@ -286,6 +305,8 @@ def run(
             n_refused += 1
             row += 1
             continue
+        _fill(at.sizes, n_tokens, 1.0)
+        _fill(at.log_sizes, n_tokens, 0.0)
         for layer in layers:
             n_tokens = _attention(layer, at, lengths[first:row], n_tokens)
             for start in range(0, n_tokens, BLOCK_TOKENS):

@@ -48,7 +48,7 @@ def working_words(n_keys: int, span: int) -> int:
 
 
 @inlined
-def _bounds(x: int, stride: int, n_tokens: int) -> tuple[Any, Any]:
+def bounds(x: int, stride: int, n_tokens: int) -> tuple[Any, Any]:
     """Return the lowest and the highest value in each lane of a column of vectors."""
     low = high = load(x + (n_tokens - 1) * stride)
     for at in range(x, x + (n_tokens - 1) * stride, 2 * stride):
@@ -61,7 +61,7 @@ def _bounds(x: int, stride: int, n_tokens: int) -> tuple[Any, Any]:
 def _round_keys(keys: int, stride: int, n_keys: int, span: int, target: int, n_rows: int, steps: int) -> None:
     """Write the keys as `[span / PANEL, n_rows, PANEL]` unsigned bytes, and their `[span]` steps."""
     for feature in range(0, span, LANES):
-        low, high = _bounds(keys + feature, stride, n_keys)
+        low, high = bounds(keys + feature, stride, n_keys)
         step = fma(minus(high, low), 1 / N_STEPS, SMALLEST_RANGE)
         store(steps + feature, step)
         inverse = over(1, step)
@@ -78,7 +78,7 @@ def _round_values(values: int, stride: int, n_keys: int, span: int, target: int,
     for feature in range(0, span, LANES):
         first = values + feature
         last = first + (n_keys - 1) * stride
-        low, high = _bounds(first, stride, n_keys)
+        low, high = bounds(first, stride, n_keys)
         step = fma(minus(high, low), 1 / N_STEPS, SMALLEST_RANGE)
         grid = grids + feature // PANEL * 2 * PANEL + feature % PANEL
         store(grid, step)
@@ -102,7 +102,7 @@ def _round_queries(
     """Write up to `PANEL` queries, times the keys' steps, as `[span / 4, PANEL, 4]`. Return their step."""
     largest = spread(SMALLEST_RANGE)
     for feature in range(0, span, LANES):
-        low, high = _bounds(queries + feature, stride, count)
+        low, high = bounds(queries + feature, stride, count)
         largest = larger(largest, times(larger(high, minus(0, low)), load(steps + feature)))
     step = largest_of(largest) / (N_STEPS // 2)
     for feature in range(0, span, LANES):
@@ -121,7 +121,7 @@ def _round_queries(
 
 
 @inlined
-def _softmax(scores: int, n_keys: int, step: float) -> Any:
+def _softmax(scores: int, n_keys: int) -> Any:
     """Replace a column of `[keys, PANEL]` scores by `[keys / 4, PANEL, 4]` weights. Return their sum.
 
     Many small weights would all round to zero. So their running total is rounded instead, and a key gets the
@@ -134,15 +134,15 @@ def _softmax(scores: int, n_keys: int, step: float) -> Any:
     for at in range(scores, end, 4 * PANEL):
         pair = larger(load(at), load(at + PANEL))
         highest = larger(highest, larger(pair, larger(load(at + 2 * PANEL), load(at + 3 * PANEL))))
-    to_exponent = spread(step * LOG2_E)
+    shift = minus(LOG2_STEPS, highest)
     total = spread(0)
     before = spread(ROUNDER)
     place = scores
     for at in range(scores, end, 4 * PANEL):
-        first = plus(total, _weight(at, highest, to_exponent))
-        second = plus(first, _weight(at + PANEL, highest, to_exponent))
-        third = plus(second, _weight(at + 2 * PANEL, highest, to_exponent))
-        total = plus(third, _weight(at + 3 * PANEL, highest, to_exponent))
+        first = plus(total, power_of_two(plus(load(at), shift)))
+        second = plus(first, power_of_two(plus(load(at + PANEL), shift)))
+        third = plus(second, power_of_two(plus(load(at + 2 * PANEL), shift)))
+        total = plus(third, power_of_two(plus(load(at + 3 * PANEL), shift)))
         a = plus(first, ROUNDER)
         b = plus(second, ROUNDER)
         c = plus(third, ROUNDER)
@@ -156,17 +156,13 @@ def _softmax(scores: int, n_keys: int, step: float) -> Any:
     return minus(before, ROUNDER)
 
 
-@inlined
-def _weight(score: int, highest: Any, to_exponent: Any) -> Any:
-    return power_of_two(fma(minus(load(score), highest), to_exponent, LOG2_STEPS))
-
-
 @inner
 def attend(
     queries: int,
     n_queries: int,
     keys: int,
     values: int,
+    log_sizes: int,
     n_keys: int,
     stride: int,
     span: int,
@@ -175,7 +171,8 @@ def attend(
 ) -> None:
     """Compute one head of one row. It may overwrite `ATTENTION_ROWS` further rows of `target`.
 
-    The scores are computed with a query in each lane, so that the softmax never combines lanes.
+    The scores are computed with a query in each lane, so that the softmax never combines lanes. They are
+    logarithms to base 2, like the `log_sizes` of the keys that are added to them.
     """
     n_panels = span // PANEL
     n_fours = (n_keys + 3) // 4
@@ -195,9 +192,17 @@ def attend(
         step = _round_queries(queries + first * stride, stride, count, span, key_steps, query_bytes, scores)
         for key in range(0, n_keys, ATTENTION_ROWS):
             tile = key_bytes + key * PANEL_WORDS
-            score_tile(tile, n_panels, key_rows * PANEL_WORDS, query_bytes, scores + key * PANEL)
+            score_tile(
+                tile,
+                n_panels,
+                key_rows * PANEL_WORDS,
+                query_bytes,
+                step * LOG2_E,
+                log_sizes + key,
+                scores + key * PANEL,
+            )
         for lane in range(0, count, LANES):
-            store(shares + lane, over(1, _softmax(scores + lane, n_keys, step)))
+            store(shares + lane, over(1, _softmax(scores + lane, n_keys)))
         for panel in range(n_panels):
             levels = value_bytes + panel * n_fours * PANEL
             grid = value_grids + 2 * panel * PANEL
@@ -208,7 +213,7 @@ def attend(
 
 @inner
 def add_attention_paid(
-    query: int, keys: int, n_keys: int, stride: int, span: int, importance: int, work: int
+    query: int, keys: int, log_sizes: int, n_keys: int, stride: int, span: int, importance: int, work: int
 ) -> None:
     """Add the attention that one query pays to each key in one head to the `[n_keys]` importance."""
     highest = np.float32(-np.inf)
@@ -216,13 +221,13 @@ def add_attention_paid(
         products = spread(0)
         for at in range(0, span, LANES):
             products = fma(load(query + at), load(keys + key * stride + at), products)
-        score = total_of(products)
+        score = total_of(products) * np.float32(LOG2_E) + number_at(log_sizes + key)
         highest = max(highest, score)
         put(work + key, score)
     store(work + n_keys, spread(NO_KEY))
     totals = spread(0)
     for at in range(work, work + n_keys, LANES):
-        store(at, power_of_two(times(plus(load(at), -highest), LOG2_E)))
+        store(at, power_of_two(minus(load(at), highest)))
         totals = plus(totals, load(at))
     share = 1 / total_of(totals)
     for at in range(0, n_keys, LANES):

@@ -8,6 +8,7 @@ import numpy as np
 from neuroevo.kernels import encoder
 from neuroevo.kernels.encoder import BLOCK_TOKENS, BUFFERS, GROUP_TOKENS, PLACES
 from neuroevo.kernels.encoder_attention import working_words
+from neuroevo.kernels.encoder_merging import merging_words
 from neuroevo.kernels.encoder_vectors import ATTENTION_ROWS
 from neuroevo.kernels.encoder_weights import (
     KEEP_STEPS,
@@ -40,6 +41,7 @@ class Workspace:
         stride = layers["span"].max() + LANES
         head_stride = 3 * (layers["n_heads"] * layers["head_span"]).max() + LANES
         neuron_stride = layers["n_neurons"].max() + LANES
+        merges = (layers["keep_steps"] % KEEP_STEPS).any()
         sizes = {
             "x": rows * stride,
             "normed": rows * stride,
@@ -48,8 +50,11 @@ class Workspace:
             "neurons": BLOCK_TOKENS * neuron_stride,
             "levels": max(rows * max(stride, head_stride), BLOCK_TOKENS * neuron_stride) // 4,
             "grids": 2 * rows,
-            "importance": n_tokens + LANES,
-            "work": working_words(n_tokens, head_span),
+            "sizes": rows,
+            "log_sizes": rows,
+            "new_sizes": rows,
+            "importance": n_tokens + 2 * LANES,
+            "work": max(working_words(n_tokens, head_span), merging_words(n_tokens, stride) if merges else 0),
         }
         starts = np.cumsum([0, *(-(-sizes[name] // LANES) * LANES for name in BUFFERS)])
         self._words = aligned_words(starts[-1])

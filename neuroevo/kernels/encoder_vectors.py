@@ -129,6 +129,12 @@ largest_of = _function(NUMBER, VECTOR)(lambda code, vector: code.across(vector, 
 smallest_of = _function(NUMBER, VECTOR)(lambda code, vector: code.across(vector, code.smaller))
 
 
+@_function(VECTOR, VECTOR, VECTOR, VECTOR, VECTOR)
+def if_less(code: _Code, a: Any, b: Any, yes: Any, no: Any) -> Any:
+    """Return `yes` in the lanes where `a` is less than `b`, and `no` in the others."""
+    return code.select(code.fcmp_ordered("<", a, b), yes, no)
+
+
 @_function(types.void, ADDRESS, VECTOR)
 def store_bytes(code: _Code, address: Any, vector: Any) -> None:
     """Write the lowest byte of each lane. After `ROUNDER` was added, that is the rounded value."""
@@ -247,17 +253,27 @@ def dense_tile(
     code.position_at_end(end)
 
 
-@_function(types.void, ADDRESS, COUNT, COUNT, ADDRESS, ADDRESS)
-def score_tile(code: _Code, keys: Any, n_panels: Any, panel_stride: Any, queries: Any, target: Any) -> None:
-    """Write the `[ATTENTION_ROWS, PANEL]` products of keys and queries.
+@_function(types.void, ADDRESS, COUNT, COUNT, ADDRESS, VECTOR, ADDRESS, ADDRESS)
+def score_tile(
+    code: _Code,
+    keys: Any,
+    n_panels: Any,
+    panel_stride: Any,
+    queries: Any,
+    scale: Any,
+    biases: Any,
+    target: Any,
+) -> None:
+    """Write the `[ATTENTION_ROWS, PANEL]` products of keys and queries, scaled, plus each key's bias.
 
     `keys` is `[n_panels, keys, PANEL]` unsigned bytes, and `queries` is `[features / 4, PANEL, 4]` bytes.
     """
     starts = [[INTS(None)] * len(HALVES)] * ATTENTION_ROWS
     sums = _tile_sums(code, starts, keys, queries, _Loop(n_panels, panel_stride, PANEL // 4))
     for key, row in enumerate(sums):
+        bias = code.spread(biases, FLOAT, key)
         for lane, total in zip(HALVES, row, strict=True):
-            code.write(target, total, key * PANEL + lane)
+            code.write(target, call_llvm(code, "fma", total, scale, bias), key * PANEL + lane)
 
 
 @_function(types.void, ADDRESS, ADDRESS, COUNT, ADDRESS, ADDRESS, ADDRESS, COUNT)

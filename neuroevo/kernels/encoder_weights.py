@@ -15,6 +15,8 @@ TILE_TOKENS = 12  # the tokens that are computed together
 N_STEPS = 254  # between a token's smallest and largest level. The rounded zero point may take one more
 SMALLEST_RANGE = 1e-20
 KEEP_STEPS = 64  # a share of tokens is a multiple of 1 / 64, so that every runtime rounds the count alike
+LEAST_IMPORTANCE = 1e-12  # is added to that of each token, so that every group has a mean
+NEVER = 1e30  # the cost of a merge that is not allowed
 N_PIECES = 2 * LANES  # an activation is computed as a parabola on each of so many intervals
 FAR = 128.0  # from zero, where every activation is exactly straight
 
@@ -87,7 +89,8 @@ class Int8Layer(NamedTuple):
     def macs(self, n_tokens: int, n_kept: int) -> int:
         """Return the multiply-accumulate operations for a row of `n_tokens`, of which `n_kept` go on."""
         inner = self.n_heads * self.head_size
-        return (
+        merging = self.width * n_tokens**2 if 0 < self.keep_steps < KEEP_STEPS else 0
+        return merging + (
             2 * self.width * (inner * (n_tokens + n_kept) + self.n_neurons * n_kept)
             + 2 * inner * n_tokens * n_kept
         )

@@ -1,7 +1,7 @@
 """Turning an `Encoder` into int8 ONNX graphs for the fused kernel: one for each part of its chain."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -10,11 +10,12 @@ from onnx import TensorProto
 from torch import Tensor, nn
 
 from neuroevo.compress.encoders.embeddings import EmbeddingGraph, embedding_graph
+from neuroevo.compress.encoders.layers import EncoderLayer
 from neuroevo.compress.encoders.model import Encoder, Head
 from neuroevo.compress.encoders.rounding import (
     Statistics,
     activation_name,
-    head_after,
+    ending_after,
     observe,
     plain_norm,
     rounded_dense,
@@ -44,8 +45,16 @@ MIN_CALIBRATION_ROWS = 24
 MAX_CALIBRATION_ROWS = 256
 CALIBRATION_BATCH = 8
 MIN_INT8_WEIGHTS = 2**17  # a smaller dense layer of a head is as fast in float32
-CALL_ROWS = 64  # their states are in memory at once
+OPTIONS = RunOptions(ENCODER_KERNEL, call_rows=64)  # the states of so many rows are in memory at once
 ROUNDING_TOLERANCE = 0.25  # the mean error that int8 explains, as a share of the spread of the scores
+
+
+class _Progress(NamedTuple):
+    """The tokens after some layers, their number in a typical row, and the MACs of the part so far."""
+
+    tokens: Tokens
+    n_tokens: int
+    macs: int
 
 
 @torch.no_grad()
@@ -73,28 +82,38 @@ def _parts(
     row = typical(job.x)
     x, mask = encoder.embeddings(row)
     n_tokens = x.shape[1] if mask is None else int(mask.sum())
-    macs = job.count_macs(encoder.embeddings)
     given: dict[str, Any] = {}
-    for number, layer in enumerate(encoder.layers, 1):
+
+    def write(layer: EncoderLayer, before: _Progress, name: str) -> _Progress:
         rounded = rounded_layer(layer, statistics)
-        tokens = LayerWriter(op, rounded).write(tokens, f"{STATE}{number}")
-        macs += rounded.macs(n_tokens, layer.n_kept(n_tokens))
-        n_tokens = layer.n_kept(n_tokens)
-        if head := head_after(encoder, number):
-            scores = _write_head(op, head, tokens, statistics, x)
-            macs += sum(dense.weight.numel() for dense in head.modules() if isinstance(dense, nn.Linear))
-            state = {} if head is encoder.head else tokens.declared(rounded.width)
-            options = RunOptions(ENCODER_KERNEL, call_rows=CALL_ROWS)
+        n_kept = layer.n_kept(before.n_tokens)
+        macs = before.macs + rounded.macs(before.n_tokens, n_kept)
+        return _Progress(LayerWriter(op, rounded).write(before.tokens, name), n_kept, macs)
+
+    trunk = _Progress(tokens, n_tokens, int(job.count_macs(encoder.embeddings)))
+    for number, layer in enumerate(encoder.layers, 1):
+        end = trunk = write(layer, trunk, f"{STATE}{number}")
+        if ending := ending_after(encoder, number):
+            is_exit = number < len(encoder.layers)
+            if is_exit and trunk.tokens.sizes:
+                raise NotApplicable("a layer before an exit merges tokens")
+            for place, extra in enumerate(ending.layers, number + 1):
+                end = write(extra, end, f"shortcut {number}/{place}")
+            scores = _write_head(op, ending.head, end.tokens, statistics, x)
+            macs = end.macs + sum(
+                dense.weight.numel() for dense in ending.head.pooled if isinstance(dense, nn.Linear)
+            )
+            state = trunk.tokens.declared(x.shape[2]) if is_exit else {}
             yield OnnxModel(
-                op.model([scores, *state], given), int(macs), job.external, padding=padding, options=options
+                op.model([scores, *state], given), macs, job.external, padding=padding, options=OPTIONS
             )
             given = state
-            macs = 0
+            trunk = trunk._replace(macs=0)
 
 
 def _write_head(op: OnnxGraph, head: Head, tokens: Tokens, statistics: Statistics, example: Tensor) -> str:
     """Add the nodes of a head, and return the name of its scores. `example` is a batch of states."""
-    x, mask = tokens
+    x, mask, _ = tokens
     start, stop = (0, head.n_leading) if head.n_leading else (head.n_skipped, np.iinfo(np.int32).max)
     x = between(op, x, start, stop)
     for norm in head.per_token:

@@ -11,9 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-KEEP_STEPS = 64  # a share of tokens is a multiple of 1 / 64, so that every runtime rounds the count alike
-LEAST_IMPORTANCE = 1e-12
-NEVER = 1e30  # the cost of a merge that is not allowed
+from neuroevo.kernels.encoder_weights import KEEP_STEPS, LEAST_IMPORTANCE, NEVER
 
 Count = TypeVar("Count", int, Tensor)
 

@@ -7,17 +7,18 @@ difference between their sizes moves into the weights.
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
 
 from neuroevo.compress.encoders.layers import EncoderLayer
-from neuroevo.compress.encoders.model import Encoder, Head
+from neuroevo.compress.encoders.model import Encoder, Head, Shortcut
 from neuroevo.core.batches import Batch
 from neuroevo.kernels.encoder_weights import KEEP_STEPS, Dense, Int8Layer, Norm
 from neuroevo.runtimes.runtime import NotApplicable
 
-SMOOTHING = 0.4  # the exponent of the ratio of sizes that moves into the weights
+SMOOTHING = 0.3  # the exponent of the ratio of sizes that moves into the weights
 SIZE_FLOOR = 0.05  # of the mean size, so that a feature that was never active gets no huge factor
 LARGEST_LEVEL = 127
 ACTIVATIONS = {nn.Identity: "identity", nn.ReLU: "relu", nn.GELU: "gelu", nn.SiLU: "silu", nn.Tanh: "tanh"}
@@ -66,30 +67,34 @@ def observe(encoder: Encoder, batches: Iterable[Batch]) -> Statistics:
         for module in modules:
             if module in seen:
                 x = seen[module]
-                statistics[module].add(x.flatten(0, -2) if mask is None else x[mask])
+                statistics[module].add(x.flatten(0, -2) if mask is None else x[mask > 0])
                 del seen[module]
+
+    def run(layer: EncoderLayer, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        x, kept = layer(x, mask)
+        add([layer.attention.key], mask)
+        add([layer.attention.output, layer.feed_forward.up, layer.feed_forward.down], kept)
+        seen.clear()
+        return x, kept
 
     try:
         for batch in batches:
-            x, mask = encoder.embeddings(batch)
+            tokens = encoder.embeddings(batch)
             for number, layer in enumerate(encoder.layers, 1):
-                x, kept = layer(x, mask)
-                add([layer.attention.key], mask)
-                add([layer.attention.output, layer.feed_forward.up, layer.feed_forward.down], kept)
-                seen.clear()
-                mask = kept
-                if head := head_after(encoder, number):
-                    head(x, mask)
-                    add(head.pooled, None)
+                tokens = run(layer, *tokens)
+                if ending := ending_after(encoder, number):
+                    ending.head(*reduce(lambda before, layer: run(layer, *before), ending.layers, tokens))
+                    add(ending.head.pooled, None)
     finally:
         for hook in hooks:
             hook.remove()
     return statistics
 
 
-def head_after(encoder: Encoder, n_layers: int) -> Head | None:
-    """Return the head or the exit that answers after this many layers, if there is one."""
-    return encoder.head if n_layers == len(encoder.layers) else dict(encoder.exits).get(str(n_layers))
+def ending_after(encoder: Encoder, n_layers: int) -> Shortcut | None:
+    """Return the head or the exit that answers after this many layers, if there is one, as a `Shortcut`."""
+    ending = encoder.head if n_layers == len(encoder.layers) else dict(encoder.exits).get(str(n_layers))
+    return Shortcut([], ending) if isinstance(ending, Head) else ending
 
 
 def activation_name(module: nn.Module) -> str | None:

@@ -31,7 +31,9 @@ LOW_PRECISION_GAIN = (
 )
 MIN_TOKENS = 6  # in a call. With fewer, the time goes to reading the weights
 TOKEN_MACS = 48  # a layer's norms and rounding take as long as so many MACs for each feature of a token
-ATTENTION_SLOWNESS = 3  # a MAC of attention, with its softmax, takes as long as so many of a dense layer
+ATTENTION_SLOWNESS = 1.6  # a MAC of attention, with its softmax, takes as long as so many of a dense layer
+MERGING_SLOWNESS = 2  # the same for the distances between the tokens
+MAX_LEADING = 2  # a layer that keeps no more tokens drops the others, which needs no distances
 
 LayerSeconds = Callable[[Any, Any, Any, Any], Any]
 
@@ -99,6 +101,8 @@ def layer_seconds(job: CompressionJob, layer: EncoderLayer, n_tokens: int) -> La
         inner = n_heads * head_size
         keys_and_values = 2 * inner * width * np.maximum(n_entering, fewest)
         rest = (2 * (inner + n_neurons) + TOKEN_MACS) * width * np.maximum(n_kept, fewest)
+        merges = (n_kept < n_entering) & (n_kept > MAX_LEADING)
+        rest = rest + merges * width * n_entering * (MERGING_SLOWNESS * n_entering + TOKEN_MACS)
         return keys_and_values + rest + ATTENTION_SLOWNESS * 2 * inner * n_entering * n_kept
 
     sizes = layer.attention.n_heads, layer.feed_forward.n_neurons

@@ -13,7 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper
 
-from neuroevo.kernels.encoder_weights import KEEP_STEPS, N_STEPS, SMALLEST_RANGE, Dense, Int8Layer, Norm
+from neuroevo.kernels.encoder_weights import (
+    KEEP_STEPS,
+    LEAST_IMPORTANCE,
+    N_STEPS,
+    NEVER,
+    SMALLEST_RANGE,
+    Dense,
+    Int8Layer,
+    Norm,
+)
 from neuroevo.runtimes.onnx.graph import OnnxGraph
 
 MARK = "neuroevo encoder: "  # begins each description
@@ -22,10 +31,11 @@ LAST = np.array([-1])
 
 
 class Tokens(NamedTuple):
-    """The names of the `[N, T, W]` states, and of their `[N, T, 1]` boolean mask if rows may be padded."""
+    """The names of the values that describe the tokens between two layers."""
 
-    x: str
-    mask: str | None
+    x: str  # the [N, T, W] states
+    mask: str | None = None  # [N, T, 1], True at the real tokens, if rows may be padded
+    sizes: str | None = None  # [N, T, 1], in place of the mask once tokens were merged. Padding has size 0
 
     def declared(self, width: int) -> dict[str, ValueInfoProto]:
         """Return them by name, as inputs of a graph."""
@@ -118,7 +128,9 @@ def stored_layers(graph: OnnxGraph) -> list[StoredLayer]:
         layer = Int8Layer(
             *(with_arrays(graph, kind, x) if kind in (Dense, Norm) else x for kind, x in fields)
         )
-        found.append(StoredLayer(layer, Tokens(*description["inputs"]), Tokens(output, description["mask"])))
+        found.append(
+            StoredLayer(layer, Tokens(*description["inputs"]), Tokens(output, *description["others"]))
+        )
     return found
 
 
@@ -127,7 +139,7 @@ class LayerWriter:
 
     def __init__(self, op: OnnxGraph, layer: Int8Layer) -> None:
         self._op = op
-        self._sizes = layer
+        self._shape = layer
         layer = with_names(op, layer)
         shared = {"factors": layer.key_value.factors, "shifts": layer.key_value.shifts}
         self._layer: Int8Layer = layer._replace(query=layer.query._replace(**shared))
@@ -136,10 +148,10 @@ class LayerWriter:
         """Return the layer's outputs, whose names begin with `name`."""
         op = self._op
         layer = self._layer
-        if self._sizes.n_heads:
-            x, mask = self._attention(inputs)
+        if self._shape.n_heads:
+            x, mask, sizes = self._attention(inputs)
         else:
-            x, mask = inputs if layer.keep_steps else Tokens(self._leading(inputs.x), None)
+            x, mask, sizes = inputs if layer.keep_steps else Tokens(self._leading(inputs.x))
             x = op("Add", x, layer.output.biases)
         if layer.pre_norm:
             x = op("Add", x, self._feed_forward(write_norm(op, layer.feed_forward_norm, x)))
@@ -147,11 +159,13 @@ class LayerWriter:
             x = write_norm(op, layer.attention_norm, x)
             x = write_norm(op, layer.feed_forward_norm, op("Add", x, self._feed_forward(x)))
         mask = mask and op("Identity", mask, output=f"{name} mask")
-        return Tokens(described(op, x, {"layer": layer, "inputs": inputs, "mask": mask}, name), mask)
+        return Tokens(
+            described(op, x, {"layer": layer, "inputs": inputs, "others": [mask, sizes]}, name), mask, sizes
+        )
 
     def _feed_forward(self, x: str) -> Any:
         layer = self._layer
-        if not self._sizes.n_neurons:
+        if not self._shape.n_neurons:
             return layer.down.biases
         neurons = ACTIVATIONS[layer.activation](self._op, *write_dense(self._op, x, layer.up))
         return write_dense(self._op, neurons, layer.down)[0]
@@ -159,23 +173,24 @@ class LayerWriter:
     def _attention(self, inputs: Tokens) -> Tokens:
         op = self._op
         layer = self._layer
-        x, mask = inputs
-        normed = self._normed(x)
+        kept = inputs
+        normed = self._normed(inputs.x)
         projections = [layer.key_value, layer.query] if layer.keep_steps == KEEP_STEPS else [layer.key_value]
         both, *queries = write_dense(op, normed, *projections)
-        inner = self._sizes.n_heads * layer.head_size
+        inner = self._shape.n_heads * layer.head_size
         keys = self._by_head(between(op, both, 0, inner, axis=2), [0, 2, 3, 1])
         values = self._by_head(between(op, both, inner, 2 * inner, axis=2))
         if not queries:
             if layer.keep_steps:
                 (first,) = write_dense(op, between(op, normed, 0, 1), layer.query)
-                x, mask = self._most_important(inputs, self._weights(first, keys, inputs.mask))
+                attention = op("ReduceSum", self._weights(first, keys, inputs), np.array([1, 2]), keepdims=0)
+                kept = self._merged(inputs, normed, op("Unsqueeze", attention, LAST))
             else:
-                x, mask = self._leading(x), None
-            queries = write_dense(op, self._normed(x), layer.query)
-        mixed = op("MatMul", self._weights(queries[0], keys, inputs.mask), values)
+                kept = Tokens(self._leading(inputs.x))
+            queries = write_dense(op, self._normed(kept.x), layer.query)
+        mixed = op("MatMul", self._weights(queries[0], keys, inputs), values)
         mixed = op("Reshape", op("Transpose", mixed, perm=[0, 2, 1, 3]), np.array([0, 0, inner]))
-        return Tokens(op("Add", x, *write_dense(op, mixed, layer.output)), mask)
+        return kept._replace(x=op("Add", kept.x, *write_dense(op, mixed, layer.output)))
 
     def _normed(self, x: str) -> str:
         return write_norm(self._op, self._layer.attention_norm, x) if self._layer.pre_norm else x
@@ -185,35 +200,65 @@ class LayerWriter:
 
     def _by_head(self, x: str, order: list[int] | None = None) -> str:
         """Turn `[N, T, heads * size]` into `[N, heads, T, size]`, or into another order of those axes."""
-        shape = np.array([0, 0, self._sizes.n_heads, self._layer.head_size])
+        shape = np.array([0, 0, self._shape.n_heads, self._layer.head_size])
         return self._op("Transpose", self._op("Reshape", x, shape), perm=order or [0, 2, 1, 3])
 
-    def _weights(self, queries: str, keys: str, mask: str | None) -> str:
+    def _weights(self, queries: str, keys: str, tokens: Tokens) -> str:
         """Return the `[N, heads, queries, T]` weights of attention."""
         op = self._op
         scores = op("MatMul", self._by_head(queries), keys)
-        if mask:
-            scores = op("Add", scores, op("Reshape", op("Where", mask, 0.0, MASKED), np.array([0, 1, 1, -1])))
+        if tokens.sizes or tokens.mask:
+            biases = op("Log", tokens.sizes) if tokens.sizes else op("Where", tokens.mask, 0.0, MASKED)
+            scores = op("Add", scores, op("Reshape", biases, np.array([0, 1, 1, -1])))
         return op("Softmax", scores, axis=-1)
 
-    def _most_important(self, tokens: Tokens, weights: str) -> Tokens:
-        """Return the tokens that get most of the first token's `[N, heads, 1, T]` attention."""
+    def _merged(self, tokens: Tokens, inputs: str, attention: str) -> Tokens:
+        """Merge tokens as `EncoderLayer` does. `attention` is what the first token pays them, as `[N, T, 1]`."""
         op = self._op
-        x, mask = tokens
-        importance = op("Unsqueeze", op("ReduceSum", weights, np.array([1, 2]), keepdims=0), LAST)
-        importance = op("Where", mask, importance, -1.0) if mask else importance
-        n_tokens = op("Shape", x, start=1, end=2)
-        places = op("Unsqueeze", op("Range", 0, op("Squeeze", n_tokens), 1), LAST)
-        above_all = op("Sub", self._sizes.n_heads + 1 + self._layer.n_leading, places)
-        is_leading = op("Less", places, self._layer.n_leading)
-        importance = op("Where", is_leading, op("Cast", above_all, to=TensorProto.FLOAT), importance)
+        n_leading = self._layer.n_leading
+        importance = op("Add", attention, LEAST_IMPORTANCE)
+        sizes = tokens.sizes or self._floats(tokens.mask or op("Greater", importance, 0.0))
+        is_real = op("Greater", sizes, 0.0)
+        n_tokens = op("Shape", inputs, start=1, end=2)
+        places = op("Unsqueeze", op("Range", 0, op("Squeeze", n_tokens), 1), np.array([0, 2]))
+        is_leading = op("Less", places, n_leading)
+        can_merge = op("And", is_real, op("Not", is_leading))
+        weights = op("Sqrt", op("Mul", importance, op("Max", sizes, 1.0)))
+        costs = op("Where", can_merge, self._merging_costs(inputs, weights), NEVER)  # [N, into, from]
+
+        into_heavier = op("Where", op("Greater", weights, self._flipped(weights)), costs, NEVER)
+        ranks = op("Where", can_merge, self._flipped(op("ReduceMin", into_heavier, np.array([1]))), -1.0)
+        above_all = op("Mul", self._floats(op("Sub", 2 + n_leading, places)), NEVER)
         count = self._n_kept(n_tokens)
-        positions = op("TopK", importance, count, axis=1) + " positions"
+        positions = op("TopK", op("Where", is_leading, above_all, ranks), count, axis=1) + " positions"
         op.nodes[-1].output.append(positions)
-        if mask:
-            lengths = op("ReduceSum", op("Cast", mask, to=TensorProto.INT64), np.array([1]))
-            mask = op("Less", op("Slice", places, np.array([0]), count), self._n_kept(lengths))
-        return Tokens(op("GatherND", x, positions, batch_dims=1), mask)
+        slots = op("Slice", places, np.array([0]), count, np.array([1]))
+        lengths = op("ReduceSum", op("Cast", is_real, to=TensorProto.INT64), np.array([1]))
+
+        to_kept = op("GatherND", costs, positions, batch_dims=1)
+        to_kept = op("Where", op("Equal", positions, self._flipped(places)), -1.0, to_kept)
+        to_kept = op("Where", op("Less", slots, self._n_kept(lengths)), to_kept, 2 * NEVER)
+        joins = self._floats(
+            op("And", op("Equal", op("ArgMin", to_kept, axis=1), slots), self._flipped(is_real))
+        )
+        totals = op("Max", op("MatMul", joins, importance), LEAST_IMPORTANCE)
+        merged = op("Div", op("MatMul", joins, op("Mul", tokens.x, importance)), totals)
+        return Tokens(merged, sizes=op("MatMul", joins, sizes))
+
+    def _merging_costs(self, inputs: str, weights: str) -> str:
+        """Return the `[N, T, T]` squared distances, divided by the sums of the inverse weights."""
+        op = self._op
+        squares = op("ReduceSumSquare", inputs, LAST)
+        products = op("MatMul", inputs, self._flipped(inputs))
+        distances = op("Sub", op("Add", squares, self._flipped(squares)), op("Add", products, products))
+        lightness = op("Reciprocal", weights)
+        return op("Div", op("Relu", distances), op("Add", lightness, self._flipped(lightness)))
+
+    def _flipped(self, x: str) -> str:
+        return self._op("Transpose", x, perm=[0, 2, 1])
+
+    def _floats(self, x: str) -> str:
+        return self._op("Cast", x, to=TensorProto.FLOAT)
 
     def _n_kept(self, n_tokens: str) -> str:
         op = self._op

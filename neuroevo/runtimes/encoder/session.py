@@ -31,23 +31,31 @@ class EncoderSession:
             raise ImportError("The kernel for encoders needs numba, and a processor with AVX-512 VNNI.")
         from neuroevo.kernels.encoder_stack import Stack  # it imports numba
 
-        graph = OnnxGraph(onnx.load_from_string(content))
+        model = onnx.load_from_string(content)
+        graph = OnnxGraph(model)
         stored = stored_layers(graph)
         if not stored or any(first.outputs != second.inputs for first, second in pairwise(stored)):
             raise ValueError("it has no stack of encoder layers")
-        self._stack = Stack([found.layer for found in stored], threads)
-        self._last = stored[-1].outputs
+        # If there is a hidden state, the layers after it only serve this part's own exit.
+        outputs = [value.name for value in model.graph.output]
+        n_shared = next((n for n, found in enumerate(stored, 1) if found.outputs.x in outputs), len(stored))
+        layers = [found.layer for found in stored]
         self._embeddings = _embeddings_of(graph, stored[0].inputs)
-        self._head = _Piece(graph, [graph.output], self._last.declared(stored[-1].layer.width))
+        self._stacks = [Stack(part, threads) for part in (layers[:n_shared], layers[n_shared:]) if part]
+        self._results = [stored[n_shared - 1].outputs, stored[-1].outputs]
+        self._head = _Piece(graph, [graph.output], stored[-1].outputs.declared(layers[-1].width))
 
     def run(self, outputs: Sequence[str], feeds: Arrays) -> list[np.ndarray]:
         """Return the scores, and any hidden state. A row that the kernel refuses gets NaN scores."""
-        x, mask, refused = self._stack.run(*self._embeddings.run(feeds))
-        state = {self._last.x: x, self._last.mask: mask}
-        (scores,) = self._head.run(state)
+        x, mask = self._embeddings.run(feeds)
+        values: Arrays = {}
+        for stack, names in zip(self._stacks, self._results, strict=False):
+            x, mask, refused = stack.run(x, mask)
+            values |= {names.x: x, names.mask: mask}
+        (scores,) = self._head.run(values)
         if refused is not None:
             scores[refused] = np.nan
-        return [scores, *(state[name] for name in outputs[1:])]
+        return [scores, *(values[name] for name in outputs[1:])]
 
 
 def _embeddings_of(graph: OnnxGraph, tokens: Tokens) -> "LookupKernel | PatchKernel | _GraphStart":

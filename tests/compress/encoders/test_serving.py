@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import replace
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ from neuroevo.compress.build import PlanBuilder
 from neuroevo.compress.encoders import serving
 from neuroevo.compress.encoders.graphs import quantised_parts
 from neuroevo.compress.encoders.layers import Attention, EncoderLayer, FeedForward, linear
-from neuroevo.compress.encoders.model import Head
+from neuroevo.compress.encoders.model import Head, Shortcut
 from neuroevo.compress.encoders.recognise import SkipUnreadWork, recognised
 from neuroevo.compress.encoders.rounding import Moments, rounded_dense, rounded_layer
 from neuroevo.data.log import collated
@@ -90,14 +90,16 @@ def test_the_kernel_computes_a_layer(options):
     assert np.abs(found - expected.numpy())[kept].mean() < 0.012
 
 
-def test_the_kernel_keeps_the_tokens_that_get_most_attention():
-    x, mask = padded_states([1, 2, 9, 20, 41])
-    layer = random_layer(keep=0.25, pre_norm=True)
-    expected, kept = layer(x, mask)
-    found, found_kept, _ = run(stack_of(layer), x, mask)
-    assert found_kept.sum((1, 2)).tolist() == [1, 2, 3, 6, 11]
-    distances = torch.cdist(torch.from_numpy(found), expected, torch.inf)  # the order of tokens is free
-    assert (distances.amin(2)[kept] < 0.1).float().mean() > 0.9  # rounding may swap two at the cut
+@pytest.mark.parametrize("pre_norm", [False, True])
+def test_the_kernel_merges_tokens_and_counts_their_sizes(pre_norm):
+    x, mask = padded_states([1, 2, 9, 20, 41, *[33] * 20])
+    layers = [random_layer(keep=keep, pre_norm=pre_norm) for keep in (0.5, 0.5, 1.0)]
+    expected, sizes = reduce(lambda tokens, layer: layer(*tokens), layers, (x, mask))
+    found, kept, _ = run(stack_of(*layers), x, mask)
+    assert kept.sum((1, 2)).tolist()[:5] == [1, 2, 3, 6, 11]
+    distances = torch.cdist(torch.from_numpy(found), expected, torch.inf).amin(2)  # their order is free
+    is_same = (distances * (sizes > 0)).amax(1) < 0.15
+    assert is_same.float().mean() >= 0.5  # in the other rows, rounding has decided a close choice
 
 
 def test_a_row_does_not_depend_on_its_batch_its_padding_or_the_threads(monkeypatch):
@@ -143,15 +145,17 @@ def test_smoothing_keeps_a_huge_feature_from_blurring_the_others():
 
 @pytest.fixture(scope="module")
 def built(job_of):
-    """Return a job, its encoder with an exit and with token dropping if it may have that, and its parts."""
+    """Return a job, its encoder with an exit, which merges tokens if it may do that, and its parts."""
 
     @cache
     def build(family):
         job = job_of(family)
         encoder = recognised(job.editable_model(), job)
-        encoder.layers[0].keep = 0.75 if encoder.head.n_leading else 1.0
         torch.manual_seed(0)
         encoder.exits["1"] = Head([], 0, [nn.Linear(32, 8), nn.ReLU(), nn.Linear(8, 3)])
+        if encoder.head.n_leading:
+            encoder.exits["1"] = Shortcut(deepcopy(encoder.layers[1:]), encoder.head)
+            encoder.exits["1"].layers[0].keep = 0.5
         return job, encoder, quantised_parts(encoder, job)
 
     return build
