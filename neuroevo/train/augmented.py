@@ -23,6 +23,10 @@ SIGNAL_STRETCH = 0.15
 MAX_LOG_GAIN = 0.3  # a signal is multiplied by a factor between exp(-0.3) and exp(0.3)
 MIXED_SHARE = 0.5  # of a signal's samples, this share is mixed with another row
 MAX_MIX = 0.5  # the largest weight of that other row
+# Of the samples that are made while a student trains, these shares hold a part of another sample.
+BLENDED_SHARE = 0.25
+PATCHED_SHARE = 0.4
+PATCH_RADIUS = (0.15, 0.45)  # as a share of each side
 
 BATCHES_PER_ROUND = 16  # that each rank scores between two exchanges
 
@@ -48,9 +52,7 @@ def with_default_augmentation(x: Inputs, count: int, rng: np.random.Generator) -
     """Return `count` samples: the images or signals `x` themselves, and then augmented samples of them."""
     example = typical(x)
     is_signal = example.ndim == 3
-    shift = SHIFT * min(example.shape[2:])
-    augment = Augment(shift=shift, stretch=SIGNAL_STRETCH * is_signal, flip=not is_signal)
-    shifted = augmented(x, augment.maps(count, example[:, :, None] if is_signal else example, rng))
+    shifted = augmented(x, _default_maps(count, example, rng))
     mixed_rows = rng.integers(len(x), size=count)
     mix = rng.uniform(0, MAX_MIX, count) * (rng.random(count) < MIXED_SHARE)
     gain = np.exp(rng.uniform(-MAX_LOG_GAIN, MAX_LOG_GAIN, count))
@@ -66,6 +68,39 @@ def with_default_augmentation(x: Inputs, count: int, rng: np.random.Generator) -
         return samples
 
     return replace(shifted, fetch=fetch)
+
+
+def new_samples(x: Inputs, count: int, rng: np.random.Generator) -> Tensor:
+    """Return a batch of `count` new augmented samples of random rows, which are float tensors of one shape.
+
+    Images and signals get the default augmentation. Some samples of any kind are then mixed with another, and
+    some get a patch of another, so that a student sees much more than the rows themselves.
+    """
+    samples = collated(x[rng.integers(len(x), size=count)])
+
+    def for_each(values: np.ndarray) -> Tensor:
+        return samples.new_tensor(values).view(count, *[1] * (samples.ndim - 1))
+
+    if samples.ndim in (3, 4):
+        samples = collated(augmented(samples, _default_maps(count, samples, rng)))
+    if samples.ndim == 3:
+        samples = samples * for_each(np.exp(rng.uniform(-MAX_LOG_GAIN, MAX_LOG_GAIN, count)))
+    kind = rng.random(count)
+    patch = for_each(kind < PATCHED_SHARE)
+    for axis in range(min(2, samples.ndim - 1), samples.ndim):
+        places = torch.linspace(0, 1, samples.shape[axis], device=samples.device)
+        distances = (places.view(-1, *[1] * (samples.ndim - 1 - axis)) - for_each(rng.random(count))).abs()
+        patch = patch * (distances < for_each(rng.uniform(*PATCH_RADIUS, count)))
+    mix = for_each(rng.uniform(0, MAX_MIX, count) * (kind > 1 - BLENDED_SHARE))
+    return samples.lerp(samples.roll(1, 0), patch + mix)
+
+
+def _default_maps(count: int, like: Tensor, rng: np.random.Generator) -> Tensor:
+    """Return `[count, 2, 3]` affine maps that shift and mirror images, or shift and stretch signals."""
+    is_signal = like.ndim == 3
+    shift = SHIFT * min(like.shape[2:])
+    augment = Augment(shift=shift, stretch=SIGNAL_STRETCH * is_signal, flip=not is_signal)
+    return augment.maps(count, like[:, :, None] if is_signal else like, rng)
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""The genes of a convolutional network, and what a genome means: its architecture, and the work of its layers."""
+"""The genes of a convolutional network, and the architecture and the work that a genome stands for."""
 
 from itertools import product
 
@@ -88,8 +88,11 @@ class Genes:
             },
         )
 
-    def work(self, genomes: np.ndarray) -> np.ndarray:
-        """Return `[P, 4]` for one row: the plain MACs, the depthwise MACs, the values that are written, and 1."""
+    def work(self, genomes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the `[P, 4]` work for one row, and the `[P]` numbers of weights.
+
+        The kinds of work are plain MACs, depthwise MACs, values that are written, and a constant 1.
+        """
         structure = self._structure
         network = structure.network
         scale, stride_share, pools, blocks, channels = self._shares(genomes)
@@ -112,38 +115,34 @@ class Genes:
         pixels = np.maximum(sizes[1] * side ** sizes[2], 1)
         values = runs * sizes[0] * width * pixels
         work = np.zeros((len(genomes), 4))
+        weights = np.zeros(len(genomes))
         for number, layer in network.layers().items():
-            macs = values[:, number] * layer.weight[0].numel()
-            if is_depthwise(layer):
-                work[:, 1] += macs
-            else:
-                work[:, 0] += macs * width[:, network.inputs[number][0]]
+            inputs = 1 if is_depthwise(layer) else width[:, network.inputs[number][0]]
+            macs = values[:, number] * layer.weight[0].numel() * inputs
+            work[:, int(is_depthwise(layer))] += macs
+            weights += macs / pixels[:, number]
         is_written = [name_of(step) not in FREE_STEPS for step in network.steps]
         work[:, 2] = values[:, structure.stem :] @ is_written[structure.stem :]
         work[:, 3] = 1
-        return work
+        return work, weights
 
     def uniform(self) -> np.ndarray:
-        """Return `[resolutions, depths, widths, genes]` genomes that treat all blocks and all channels alike.
-
-        Each axis runs from the cheapest to the whole network. At most one pool is added.
-        """
-        first_pool, first_block, first_channel = self._ends[1:]
-        resolutions = []
-        for gene in range(first_block):
-            for level in range(self.highest[gene]):
-                resolutions.append(self.highest[:first_block].copy())
-                resolutions[-1][gene] = level
-        resolutions.append(self.highest[:first_block])
-        # Blocks go from the end of each sequence, where they refine least.
-        removable = self._structure.removable
-        shapes = [self._structure.shapes[block.end] for block in removable]
+        """Return the `[K, genes]` genomes that keep one share of all channels, and lower the resolution once."""
+        first_block, first_channel = self._ends[2:]
+        whole = self.highest[:first_block]
+        resolutions = [whole] + [
+            np.where(np.arange(first_block) == gene, level, whole)
+            for gene in range(first_block)
+            for level in range(whole[gene])
+        ]
+        # Blocks go either from the end of every sequence of like blocks, or a sequence at a time.
+        shapes = [self._structure.shapes[block.end] for block in self._structure.removable]
         place = np.array([shapes[:n].count(shape) / shapes.count(shape) for n, shape in enumerate(shapes)])
+        sequence = np.array([shapes.index(shape) for shape in shapes])
         depths = [place < limit for limit in (*np.unique(place), 1)]
-        levels = self._levels[first_channel:]
-        widths = [(levels >= share).argmax(1) for share in (*WIDTH_SHARES, 1)]
-        genomes = [np.concatenate(parts) for parts in product(resolutions, depths, widths)]
-        return np.reshape(genomes, (len(resolutions), len(depths), len(widths), -1))
+        depths += [sequence > limit for limit in np.unique(sequence)]
+        widths = [(self._levels[first_channel:] >= share).argmax(1) for share in (*WIDTH_SHARES, 1)]
+        return np.unique([np.concatenate(parts) for parts in product(resolutions, depths, widths)], axis=0)
 
 
 def _shares(width: int) -> tuple[float, ...]:

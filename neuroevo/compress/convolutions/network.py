@@ -154,3 +154,8 @@ def moments(values: Tensor) -> tuple[Tensor, Tensor]:
     """Return the variance and the mean of each column. `var_mean` is many times slower along this axis."""
     mean = values.mean(0)
     return (values - mean).square().mean(0), mean
+
+
+def channels_last(x: Tensor) -> Tensor:
+    """Return a batch of images in the memory format in which convolutions are fastest, and others unchanged."""
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x

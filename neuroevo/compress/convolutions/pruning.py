@@ -10,13 +10,16 @@ import torch.nn.functional as F
 from scipy.linalg.lapack import dpstrf
 from torch import Tensor, nn
 
-from neuroevo.compress.convolutions.network import Call, Layer, Network, by_channel, layer_with, name_of
+from neuroevo.compress.convolutions.network import Call, Layer, Network, by_channel, channels_last, layer_with, name_of
 from neuroevo.compress.convolutions.refit import refit
 from neuroevo.compress.convolutions.structure import Block, Structure, channels_of
 from neuroevo.core.seeds import generator
 from neuroevo.train.distillation import TEMPERATURE
 
 MAX_RANKING_SAMPLES = 8192  # positions, for the covariance of one step's channels
+# At a lower resolution, layers can be fitted to averaged feature maps. But that changes what the maps mean,
+# and with fewer rows than this the late layers could not adapt.
+MIN_ROWS_TO_AVERAGE = 128
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Pruner:
     def __init__(self, structure: Structure, x: Tensor, seed: int) -> None:
         self.structure = structure
         self._network = structure.network
-        self._x = x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+        self._x = channels_last(x)
         self._seed = seed
 
     @cached_property
@@ -173,20 +176,21 @@ class Pruner:
     def _target(
         self, number: int, kept: dict[int, Tensor], known: dict[int, Tensor], size: torch.Size
     ) -> Tensor:
-        """Return what a layer should give. If that is added to a `known` result, it should correct the sum."""
+        """Return what a layer should give. If that is added to a `known` result, it corrects the whole sum."""
+        target = self._targets[number]
+        if target.shape[2:] != size and len(self._x) < MIN_ROWS_TO_AVERAGE:
+            return self._selected(target, number, kept)
         readers = self._network.readers(number)
         reader = self._network.steps[readers[0]] if len(readers) == 1 else None
-        addend = None
+        addend: Tensor | float = 0
         if isinstance(reader, Call) and reader.name == "add" and not reader.options:
             others = [known.get(source) for source in self._network.inputs[readers[0]] if source != number]
-            if others and others[0] is not None and others[0].shape[2:] == size:
+            if others and others[0] is not None and self._targets[readers[0]].shape == target.shape:
                 addend = others[0]
-                number = readers[0]
-        target = self._targets[number]
+                target = self._targets[readers[0]]
         if target.shape[2:] != size:
             target = F.interpolate(target, size, mode="area")
-        target = self._selected(target, number, kept)
-        return target if addend is None else target - addend
+        return self._selected(target, number, kept) - addend
 
 
 def _pivots(covariance: np.ndarray) -> Tensor:

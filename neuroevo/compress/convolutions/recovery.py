@@ -1,109 +1,110 @@
 """Training a pruned network on the fallback's scores and on its last hidden state."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from copy import deepcopy
-from functools import cached_property, partial
+from functools import partial
+from itertools import cycle, islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from neuroevo.compress.convolutions.network import Network, by_channel, layer_with, moments, rescale
+from neuroevo.compress.convolutions.network import Network, by_channel, channels_last, layer_with, moments, rescale
 from neuroevo.compress.convolutions.refit import refit
 from neuroevo.compress.job import CompressionJob
-from neuroevo.data.log import collated, map_batches
 from neuroevo.runtimes.timing import Work
+from neuroevo.train.augmented import new_samples
 from neuroevo.train.distillation import divergence, rate_factor
 from neuroevo.train.muon import Muon
 
-MAX_EPOCHS = 24
-BATCH_ROWS = (16, 128)  # the fewest and the most
+MAX_EPOCHS = 400  # each of which sees other augmented samples
+BATCH_ROWS = (16, 96)  # the fewest and the most
 BATCH_VALUES = 2**21  # in the inputs of one batch
+POOL_VALUES = 2**24  # in the inputs of the samples that are kept for another pass
+TEACHER_SHARE = 0.6  # samples are used again until scoring them takes at most this share of the steps' time
+MAX_PASSES = 6
 MUON_RATE = 0.012
 MUON_DECAY = 0.02
 ADAM_RATE = 0.005  # for the batch norms and the biases, relative to the size of the layer's outputs
-HIDDEN_WEIGHT = 80.0  # on the share of the hidden state's variance that the student does not explain
-MAX_HIDDEN_POSITIONS = 16  # the hidden state is averaged down to so many pixels
-MAX_HIDDEN_VALUES = 2**27  # for all the samples together
+HIDDEN_WEIGHT = 120.0  # on the share of the hidden state's variance that the student does not explain
+ANNEAL = 0
+HIDDEN_POSITIONS = 16  # the hidden state is averaged down to so many pixels
+
+
+class Lesson(NamedTuple):
+    """A batch `x`, with the teacher's `[N, classes]` scores and its `[N, channels, ...]` hidden state."""
+
+    x: Tensor
+    scores: Tensor
+    hidden: Tensor
 
 
 class Teacher:
-    """The whole network, and what students learn from it."""
+    """Trains pruned networks on the whole network's results for ever new augmented samples.
+
+    A student soon memorises a fixed set of samples, so scoring new ones is worth a part of the time.
+    """
 
     def __init__(self, network: Network, job: CompressionJob) -> None:
-        self.job = job
+        self._job = job
         self._network = network
-
-    @cached_property
-    @torch.no_grad()
-    def hidden(self) -> Tensor:
-        """The last hidden state of every sample, as `[N, channels, ...]` in bfloat16."""
-        job = self.job
-        network = self._network
-        values = network.values(job.sample)
-        step = _hidden_step(network, values)
-        n_channels, *sides = values[step].shape[1:]
-        positions = np.clip(MAX_HIDDEN_VALUES // (len(job.x) * n_channels), 1, MAX_HIDDEN_POSITIONS)
-        size = [min(side, int(positions ** (1 / len(sides)))) for side in sides]
-
-        def hidden_of(x: Tensor, in_bfloat16: bool) -> Tensor:
-            with _precision(x, in_bfloat16):
-                return _pooled(network.values(_channels_last(x))[step], size).bfloat16()
-
-        key = f"running {network.signature(job.sample)}"
-        in_bfloat16, _ = _faster_precision(job, key, lambda option: partial(hidden_of, job.sample, option))
-        with job.progress.waiting("Hidden states"):
-            return map_batches(partial(hidden_of, in_bfloat16=in_bfloat16), job.x)
+        self._batch_size = int(np.clip(BATCH_VALUES // job.x.shape[1:].numel(), *BATCH_ROWS))
 
     def train(self, network: Network, seconds: float, rng: np.random.Generator) -> Network:
         """Return a trained duplicate of a pruned network. The `seconds` are those of one core."""
-        job = self.job
-        count = len(job.x)
-        batch_size = min(int(np.clip(BATCH_VALUES // job.x.shape[1:].numel(), *BATCH_ROWS)), count)
-        first = self._batch(rng.permutation(count)[:batch_size])
+        job = self._job
+        first = self._lesson(False, rng)
+        sizes = f"on {self._batch_size} rows"
 
-        def prepare(in_bfloat16: bool) -> Work:
-            return partial(
-                _Student(network, *first, in_bfloat16, rng=np.random.default_rng(0)).learn, *first, 0
-            )
+        def scoring(in_bfloat16: bool) -> Work:
+            return partial(self._lesson, in_bfloat16, np.random.default_rng(0))
 
-        key = f"training {network.signature(first[0])} on {len(first[0])} rows"
-        in_bfloat16, step_seconds = _faster_precision(job, key, prepare)
-        steps_per_epoch = count // batch_size
-        steps = int(np.clip(seconds / step_seconds, 1, MAX_EPOCHS * steps_per_epoch))
-        student = _Student(network, *first, in_bfloat16, rng)
+        def learning(in_bfloat16: bool) -> Work:
+            return partial(_Student(network, first, in_bfloat16, np.random.default_rng(0)).learn, first, 0)
+
+        teacher = _faster_precision(job, f"scoring with {self._network.signature(first.x)} {sizes}", scoring)
+        learner = _faster_precision(job, f"training {network.signature(first.x)} {sizes}", learning)
+        passes = min(math.ceil(teacher.seconds / (TEACHER_SHARE * learner.seconds)), MAX_PASSES)
+        affordable = seconds / (learner.seconds + teacher.seconds / passes)
+        steps = math.ceil(min(affordable, MAX_EPOCHS * len(job.x) / self._batch_size))
+        student = _Student(network, first, learner.in_bfloat16, rng)
         with job.progress.phase("Distilling", steps) as advance:
-            for step in range(steps):
-                if step % steps_per_epoch == 0:
-                    order = rng.permutation(count)
-                start = step % steps_per_epoch * batch_size
-                student.learn(*self._batch(order[start : start + batch_size]), rate_factor(step, steps))
+            for step, lesson in enumerate(self._lessons(steps, passes, teacher.in_bfloat16, rng)):
+                student.learn(lesson, rate_factor(step, steps))
                 advance("learning the fallback's scores")
         return student.finished()
 
-    def _batch(self, rows: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
-        return _channels_last(collated(self.job.x[rows])), self.job.scores[rows], self.hidden[rows].float()
+    def _lessons(self, steps: int, passes: int, in_bfloat16: bool, rng: np.random.Generator) -> Iterator[Lesson]:
+        """Yield a lesson for each step. Each comes `passes` times, with many others between."""
+        pool_size = max(POOL_VALUES // (self._batch_size * self._job.x.shape[1:].numel()), 1)
+        for start in range(0, steps, pool_size * passes):
+            count = min(pool_size * passes, steps - start)
+            pool = [self._lesson(in_bfloat16, rng) for _ in range(math.ceil(count / passes))]
+            yield from islice(cycle(pool), count)
+
+    @torch.no_grad()
+    def _lesson(self, in_bfloat16: bool, rng: np.random.Generator) -> Lesson:
+        x = channels_last(new_samples(self._job.x, self._batch_size, rng))
+        with _precision(x, in_bfloat16):
+            values = self._network.values(x)
+        hidden = values[_hidden_step(self._network, values)]
+        size = [min(side, int(HIDDEN_POSITIONS ** (1 / (hidden.ndim - 2)))) for side in hidden.shape[2:]]
+        return Lesson(x, values[-1].float(), _pooled(hidden, size).float())
 
 
 class _Student:
     """A network in training. Each hidden layer has a batch norm, which at first changes nothing.
 
     Its hidden state may have fewer channels than the teacher's, so a linear map leads from one to the other.
-    The arguments `x`, `scores` and `hidden` are one batch, with the teacher's results for it.
     """
 
     @torch.no_grad()
-    def __init__(
-        self,
-        network: Network,
-        x: Tensor,
-        scores: Tensor,
-        hidden: Tensor,
-        in_bfloat16: bool,
-        rng: np.random.Generator,
-    ) -> None:
+    def __init__(self, network: Network, first: Lesson, in_bfloat16: bool, rng: np.random.Generator) -> None:
+        x, scores, hidden = first
         self._network = network = deepcopy(network).requires_grad_(True)
         self._in_bfloat16 = in_bfloat16
         values = network.values(x)
@@ -130,15 +131,16 @@ class _Student:
         self._muon = Muon([layer.weight for layer in (*layers.values(), self._projection)], MUON_DECAY)
 
     @torch.enable_grad()
-    def learn(self, x: Tensor, scores: Tensor, hidden: Tensor, rate_factor: float) -> None:
+    def learn(self, lesson: Lesson, rate_factor: float) -> None:
         """Take one training step, with this factor on the learning rates."""
+        x, scores, hidden = lesson
         self._network.zero_grad()
         self._projection.zero_grad()
         with _precision(x, self._in_bfloat16):
             values = self._network.values(x)
         own, wanted = _aligned(values[self._hidden_step].float(), hidden)
         unexplained = F.mse_loss(self._projection(own), wanted) / self._hidden_variance
-        (divergence(values[-1].float(), scores) + HIDDEN_WEIGHT * unexplained).backward()
+        (divergence(values[-1].float(), scores) + HIDDEN_WEIGHT * rate_factor**ANNEAL * unexplained).backward()
         for group in self._adam.param_groups:
             group["lr"] = rate_factor * group["peak_rate"]
         self._adam.step()
@@ -197,15 +199,16 @@ def _pooled(values: Tensor, size: list[int]) -> Tensor:
     return F.interpolate(values, size, mode="area") if size else values.flatten(2).mean(2)
 
 
-def _channels_last(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
-
-
 def _precision(x: Tensor, in_bfloat16: bool) -> AbstractContextManager:
     return torch.autocast(x.device.type, torch.bfloat16, enabled=in_bfloat16)
 
 
-def _faster_precision(job: CompressionJob, key: str, prepare: Callable[[bool], Work]) -> tuple[bool, float]:
+class _Speed(NamedTuple):
+    in_bfloat16: bool
+    seconds: float
+
+
+def _faster_precision(job: CompressionJob, key: str, prepare: Callable[[bool], Work]) -> _Speed:
     """Return whether some work is faster in bfloat16 than in float32, and its seconds in the faster one."""
     device = job.x.device
     # Without the instructions for it, bfloat16 is so slow that even timing it would take long.
@@ -218,4 +221,4 @@ def _faster_precision(job: CompressionJob, key: str, prepare: Callable[[bool], W
         option: job.latency.seconds(f"{key}, bfloat16={option}", partial(prepare, option), device=device)
         for option in sorted({False, has_bfloat16})
     }
-    return min(seconds.items(), key=lambda item: item[1])
+    return _Speed(*min(seconds.items(), key=lambda item: item[1]))

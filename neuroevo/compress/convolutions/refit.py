@@ -11,27 +11,33 @@ MAX_FEATURES = 1200  # the most weights of one output that least squares refits;
 SAMPLES_PER_FEATURE = (2, 12)  # the fewest that it needs, and the most that it uses
 MIN_SAMPLES = 2048  # it uses so many in any case, if there are enough
 RIDGE = 0.3  # the inherited weights count as this many samples for each feature
+MIN_MOMENT_SAMPLES = 64  # the mean and the spread of fewer are too noisy to help
+MAX_GAIN = 4.0  # an output that has almost died must not be blown up
 TINY = 1e-12
 
 
 @torch.no_grad()
 def refit(layer: Layer, x: Tensor, target: Tensor, rng: np.random.Generator) -> None:
-    """Change the layer so that `layer(x)` comes close to `target`, which has the same shape.
+    """Change the layer so that `layer(x)` comes close to `target`.
 
-    Each output first gets the target's mean and spread, as refitted batch norm would give it. If the layer is
-    small enough for its samples, ridge regression then corrects all its weights.
+    Each output first gets the target's mean and spread, as refitted batch norm would give it. If the target
+    has the same pixels, and the layer is small enough for its samples, ridge regression then corrects all the
+    weights.
     """
     outputs = by_channel(layer(x))
     wanted = by_channel(target)
+    if len(outputs) < MIN_MOMENT_SAMPLES:
+        return
     variance, mean = moments(outputs)
     wanted_variance, wanted_mean = moments(wanted)
-    gain = torch.where(variance > TINY, wanted_variance / variance, 1).sqrt()
+    gain = torch.where(variance > TINY, wanted_variance / variance, 1).sqrt().clamp(max=MAX_GAIN)
     shift = wanted_mean - gain * mean
     rescale(layer, gain, shift)
 
     n_features = layer.weight[0].numel()
     fewest, most = (n_features * factor for factor in SAMPLES_PER_FEATURE)
-    if n_features > MAX_FEATURES or len(outputs) < fewest or getattr(layer, "groups", 1) > 1:
+    is_plain = getattr(layer, "groups", 1) == 1
+    if not (is_plain and n_features <= MAX_FEATURES and len(wanted) == len(outputs) >= fewest):
         return
     count = min(max(most, MIN_SAMPLES), len(outputs))
     chosen = torch.from_numpy(rng.choice(len(outputs), count, replace=False)).to(x.device)

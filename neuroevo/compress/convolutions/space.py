@@ -1,16 +1,19 @@
 """Slim models: a convolutional network or a perceptron with fewer channels, blocks and pixels."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
+from scipy.linalg import qr
 from scipy.optimize import nnls
 from torch import Tensor, nn
 
 from neuroevo.compress.build import PlanBuilder
 from neuroevo.compress.convolutions.genes import Genes
+from neuroevo.compress.convolutions.network import Network, channels_last
 from neuroevo.compress.convolutions.pruning import Architecture, Pruner
 from neuroevo.compress.convolutions.recognise import recognised
 from neuroevo.compress.convolutions.recovery import Teacher
@@ -19,20 +22,36 @@ from neuroevo.compress.job import CompressionJob
 from neuroevo.compress.plan import Plan, Transform
 from neuroevo.compress.space import PlanSpace
 from neuroevo.compress.transforms.quantise import Quantise
+from neuroevo.compress.trials import Trials
+from neuroevo.core.failures import raise_if_transient
+from neuroevo.core.progress import Progress
 from neuroevo.core.seeds import generator
 from neuroevo.data.inputs import subsample
 from neuroevo.data.log import collated
 from neuroevo.runtimes.model import run_batched
-from neuroevo.runtimes.runtime import NotApplicable
+from neuroevo.runtimes.runtime import NotApplicable, TorchRuntime
 from neuroevo.runtimes.timing import Work
 
-SIZE = 0.2  # as a share of the whole network's time
-TRAINING_SECONDS = 700.0  # of one core
+MAX_TRAINING_SECONDS = 700.0  # of one core
+TRAINING_IN_ROWS = 7e6  # a fast model trains for less: as long as it would take to serve so many rows
 # The rows to which the layers are refitted.
 FIT_ROWS = (16, 4096)
 FIT_VALUES = 2**25  # in the results of all the layers
-TIMED_SHARES = (0.05, 0.12, 0.25, 0.5, 1)  # of the whole network's MACs, in the variants that are timed
+TIMED_SHARES = (0.1, 0.3, 1)  # of the whole network's MACs, in some of the variants that are timed
 TIMED_ROWS = 32
+SIZES = (0.05, 0.1, 0.15, 0.22, 0.32, 0.45, 0.65)  # shares of the whole time, between which uniform plans lie
+UNIFORM_SECONDS = 8.0  # for the trials of the uniform plans
+UNIFORM_PER_SIZE = (1, 6)
+# The times of some work for one row, as multiples of the time that it takes to serve it.
+REFIT_FACTOR = 50
+TRIAL_FACTOR = 8
+TRAINING_FACTOR = 5  # relative to the whole network, and with the teacher's share
+TYPICAL_TRIAL_ROWS = 64
+KEPT_TRIALS = 8  # networks, because the best plans of a generation run again on more rows
+# After training on n samples, about (n / FIRST_USEFUL_SAMPLES) ** -RECOVERY_POWER of a trial's error is left.
+FIRST_USEFUL_SAMPLES = 20_000
+RECOVERY_POWER = 0.2
+CLEAR_GAIN = 0.9  # a plan is trained only if its cascade is expected to take at most this share of the time
 QUANTISE = Quantise(required=False)
 
 
@@ -42,11 +61,10 @@ class Prune(Transform):
 
     pruner: Pruner
     architecture: Architecture
-    fitted: bool = True
     edits_model = False
 
     def apply(self, model: nn.Module, job: CompressionJob, rng: np.random.Generator) -> nn.Module:
-        return self.pruner.built(self.architecture, self.fitted)
+        return self.pruner.built(self.architecture)
 
 
 @dataclass(frozen=True)
@@ -65,7 +83,7 @@ class ConvolutionSpace(PlanSpace):
     """The slim models of a network that is made of convolutions and dense layers."""
 
     name = "slim copy"
-    error_after_recovery = 0.5
+    sizes = (None,)  # a second size would save less than its share of the training time loses
     gains_from_search = False
 
     def __init__(self, job: CompressionJob) -> None:
@@ -74,64 +92,90 @@ class ConvolutionSpace(PlanSpace):
         structure = Structure(network, job.sample[:2])
         self._genes = Genes(structure)
         self.genes = self._genes.genes
-        if not self._genes.highest.any():
+        self._uniform = self._genes.uniform()
+        if len(self._uniform) == 1:
             raise NotApplicable
         row_values = sum(structure.shapes[number].numel() for number in network.layers())
-        rows = generator(job.seed, "refit rows").permutation(len(job.x))[
-            : np.clip(FIT_VALUES // row_values, *FIT_ROWS)
-        ]
-        self._pruner = Pruner(structure, collated(job.x[np.sort(rows)]), job.seed)
+        rows = generator(job.seed, "refit rows").permutation(len(job.x))
+        self._fit_rows = np.sort(rows[: np.clip(FIT_VALUES // row_values, *FIT_ROWS)])
+        self._pruner = Pruner(structure, collated(job.x[self._fit_rows]), job.seed)
         self._teacher = Teacher(network, job)
-        self.sizes = [SIZE * float(self.seconds(self._genes.highest[None])[0])]
+        self._trial_network = lru_cache(KEPT_TRIALS)(self._built)
+        self._rates = self._fitted_rates()
+
+        self._whole_seconds = float(self.seconds(self._genes.highest[None])[0])
+        self._training_seconds = min(TRAINING_IN_ROWS * self._whole_seconds, MAX_TRAINING_SECONDS)
+        samples = self._training_seconds / (TRAINING_FACTOR * self._whole_seconds)
+        self.error_after_recovery = min((samples / FIRST_USEFUL_SAMPLES) ** -RECOVERY_POWER, 1)
 
     def seconds(self, genomes: np.ndarray) -> np.ndarray:
-        return self._genes.work(genomes) @ self._rates
+        return self._genes.work(genomes)[0] @ self._rates
 
-    @cached_property
-    def _rates(self) -> np.ndarray:
-        """The seconds for each kind of work, fitted to the times of a few variants."""
-        variants = self._uniform_genomes
-        work = self._genes.work(variants)
-        macs = work[:, :2].sum(1)
-        chosen = np.unique([np.abs(np.log(macs / macs.max() / share)).argmin() for share in TIMED_SHARES])
-        seconds = np.array([self._measured_seconds(variants[number]) for number in chosen])
-        relative = work[chosen] / seconds[:, None]
-        units = relative.max(0).clip(min=1e-30)
-        return nnls(relative / units, np.ones(len(chosen)))[0] / units
+    def scores(self, genome: np.ndarray, rows: np.ndarray) -> Tensor:
+        try:
+            network = self._trial_network(tuple(genome))
+        except RuntimeError as error:  # too few pixels are left for some step
+            raise_if_transient(error)
+            return torch.full_like(self.job.scores[rows], torch.nan)
+        return run_batched(network, self.job.x[rows])
 
-    @cached_property
-    def _uniform_genomes(self) -> np.ndarray:
-        return np.unique(self._genes.uniform().reshape(-1, len(self.genes)), axis=0)
+    def trial_seconds(self, genome: np.ndarray) -> float:
+        factor = TRIAL_FACTOR + REFIT_FACTOR * len(self._fit_rows) / TYPICAL_TRIAL_ROWS
+        return factor * float(self.seconds(genome[None])[0])
+
+    def uniform(self, size: float | None) -> np.ndarray:
+        """Return a few uniform plans for each size. Those that keep most weights learn best."""
+        seconds = self.seconds(self._uniform)
+        _, weights = self._genes.work(self._uniform)
+        order = np.lexsort((-seconds, -weights.round()))
+        if size is not None:
+            within = order[seconds[order] <= max(size, seconds.min())]
+            return self._uniform[within[: UNIFORM_PER_SIZE[1]]]
+        trial = SIZES[3] * self.trial_seconds(self._genes.highest) * TYPICAL_TRIAL_ROWS
+        count = int(np.clip(UNIFORM_SECONDS / (len(SIZES) * trial), *UNIFORM_PER_SIZE))
+        bands = np.searchsorted(SIZES, seconds[order] / self._whole_seconds)
+        chosen = [number for band in range(len(SIZES)) for number in order[bands == band][:count]]
+        return self._uniform[chosen or [seconds.argmin()]]
+
+    def plans(self, genomes: Sequence[np.ndarray]) -> list[Plan]:
+        """Return the plan of the genome, unless it is not expected to be worth its training."""
+        (genome,) = genomes
+        trials = Trials(self, TYPICAL_TRIAL_ROWS, generator(self.job.seed, "worth training"))
+        if trials.losses(genome[None], 0, None)[0] > CLEAR_GAIN * self._whole_seconds:
+            return []
+        prune = Prune(self._pruner, self._genes.architecture(genome))
+        return [Plan(self.name, (prune, Recover(self._teacher, self._training_seconds), QUANTISE))]
+
+    def _built(self, genome: tuple[int, ...], fitted: bool = True) -> Network:
+        return self._pruner.built(self._genes.architecture(np.array(genome)), fitted)
+
+    def _fitted_rates(self) -> np.ndarray:
+        """Time a few variants, and return the seconds for each kind of work that explain their times best."""
+        work, _ = self._genes.work(self._uniform)
+        work = work / (units := work.max(0).clip(min=1))
+        macs = work[:, :2] @ units[:2]
+        by_size = [np.abs(np.log(macs / macs.max() / share)).argmin() for share in TIMED_SHARES]
+        # The pivots are the variants whose kinds of work differ most, which lets the fit tell those apart.
+        pivots = qr((work / np.linalg.norm(work, axis=1, keepdims=True)).T, pivoting=True, mode="r")[1]
+        relative = []
+        for number in np.unique([*by_size, *pivots[: np.linalg.matrix_rank(work)]]):
+            with suppress(RuntimeError):  # too few pixels are left for some step
+                relative.append(work[number] / self._measured_seconds(self._uniform[number]))
+        return nnls(np.array(relative), np.ones(len(relative)))[0] / units
 
     def _measured_seconds(self, genome: np.ndarray) -> float:
+        """Return the seconds per row of a genome's network, in the form in which it would serve."""
         job = self.job
-        prune = Prune(self._pruner, self._genes.architecture(genome), fitted=False)
-        network = self._pruner.built(prune.architecture, fitted=False)
+        network = self._built(tuple(genome), fitted=False)
         rows = subsample(len(job.x), TIMED_ROWS)
         batch = collated(job.x[rows[: job.batch_size]])
 
         def prepare() -> Work:
-            few = replace(job, x=job.x[rows], known_scores=job.scores[rows], cluster=None)
-            plan = Plan(self.name, (prune, QUANTISE))
+            if job.runtime == TorchRuntime.name:
+                return partial(network.requires_grad_(False), channels_last(batch))
+            few = replace(job, model=network, x=job.x[rows], known_scores=None, cluster=None, progress=Progress())
+            plan = Plan(self.name, (QUANTISE,))
             return partial(PlanBuilder(few, [plan]).build(plan)[-1], batch)
 
-        key = f"serving {network.signature(batch)} on {len(batch)} rows"
+        key = f"serving {network.signature(batch)} on {len(batch)} rows, runtime={job.runtime}"
         return job.latency.seconds(key, prepare, device=job.x.device) / len(batch)
-
-    def scores(self, genome: np.ndarray, rows: np.ndarray) -> Tensor:
-        try:
-            network = self._pruner.built(self._genes.architecture(genome))
-        except RuntimeError:  # too few pixels are left for some step
-            return torch.full_like(self.job.scores[rows], torch.nan)
-        return run_batched(network, self.job.x[rows])
-
-    def uniform(self, size: float | None) -> np.ndarray:
-        genomes = self._uniform_genomes
-        if size is None:
-            return genomes
-        return genomes[np.abs(np.log(self.seconds(genomes) / size)).argsort(kind="stable")[:8]]
-
-    def plans(self, genomes: Sequence[np.ndarray]) -> list[Plan]:
-        (genome,) = genomes
-        prune = Prune(self._pruner, self._genes.architecture(genome))
-        return [Plan(self.name, (prune, Recover(self._teacher, TRAINING_SECONDS), QUANTISE))]

@@ -37,7 +37,7 @@ class Structure:
         blocks: the layers with their activations, and the residual blocks, in order.
         removable: the blocks whose result can be replaced by their input.
         stem: the number of the first layer.
-        stem_pool: the size of the max pool after the stem's block, if its windows do not overlap. Otherwise 1.
+        stem_pool: the size of a max pool after the stem whose windows do not overlap, or else 1.
     """
 
     @torch.no_grad()
