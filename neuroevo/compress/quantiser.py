@@ -1,15 +1,25 @@
-"""Rewriting an ONNX graph in int8, in the patterns that onnxruntime fuses into integer kernels.
+"""Rewriting an ONNX graph in int8, in the patterns that the runtimes fuse into integer kernels.
 
-Convolutions read and write fixed grids, so a whole sequence of them stays in int8. A dense layer scales each
-input vector by its own largest value. Neither lets a row's scores depend on the other rows of its batch.
+Convolutions read fixed grids. No pattern lets a row's scores depend on the other rows of its batch. The
+runtimes differ in what they can fuse, so there are two styles:
+
+- For onnxruntime, every convolution also writes a fixed grid, and a dense layer scales each input vector by
+  its own largest value.
+- For OpenVINO, a layer's output is not rounded before its activation, and dense layers read fixed grids.
+
+Either runtime can run both styles.
 """
 
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 import numpy as np
 from onnx import NodeProto, TensorProto
+from scipy.cluster.hierarchy import DisjointSet
 
-from neuroevo.compress.calibration import Grid, observe, rounded_weights
+from neuroevo.compress.calibration import Grid, Windows, observe
+from neuroevo.compress.equalisation import Reader, channel_factors
+from neuroevo.compress.rounding import rounded_weights
 from neuroevo.core.batches import Batch
 from neuroevo.runtimes.onnx.graph import OnnxGraph, Shapes, attributes_of
 
@@ -18,6 +28,14 @@ MIN_EMBEDDING_WEIGHTS = 2**20
 MAX_SEPARATE_CHANNELS = 12  # up to so many, each channel of a convolution's float input gets its own grid
 JOINS = ("Add", "Concat")
 SELECTIONS = ("MaxPool", "Slice", "Pad")  # these only pick or place values, so they can work on levels
+
+
+class Rounded(NamedTuple):
+    """A tensor in int8. Its channels were divided by their factors before they were rounded."""
+
+    levels: str
+    divided: str  # the float value of the levels
+    grid: Grid
 
 
 class Quantiser:
@@ -44,8 +62,53 @@ class Quantiser:
         joins = [node for node in self._source.nodes if self._joins_feature_maps(node, convolutions)]
         channel_axes = {node.input[0]: 1 if node.op_type == "Conv" else -1 for node in self.layers}
         channel_axes |= {self._result(node): 1 for node in (*convolutions, *joins)}
-        self._observed = observe(self._source, channel_axes, batches)
-        self._grids = {name: self._observed[name].grid() for name, axis in channel_axes.items() if axis == 1}
+        self._axes = channel_axes
+        self._joins = joins
+        windows = {node.output[0]: self._windows(node) for node in self.layers}
+        self._observed, covariances = observe(self._source, channel_axes, windows.values(), batches)
+        self._covariances = {layer: covariances[window] for layer, window in windows.items()}
+        self._factors = self._channel_factors(joins)
+        self._grids = {name: seen.grid(self._factors[name]) for name, seen in self._observed.items()}
+        self._rounded_weights: dict[tuple[str, bytes], tuple[np.ndarray, np.ndarray]] = {}
+
+    def _windows(self, node: NodeProto) -> Windows:
+        options = attributes_of(node)
+        kernel = self._weights(node).shape[2:]
+        return Windows(node.input[0], kernel, tuple(options.get("dilations", ())), options.get("group", 1))
+
+    def _weights(self, node: NodeProto) -> np.ndarray:
+        """Return a layer's weights as `[outputs, inputs, ...]`."""
+        weights = self._source.constants[node.input[1]]
+        return weights if node.op_type == "Conv" or attributes_of(node).get("transB") else weights.T
+
+    def _channel_factors(self, joins: list[NodeProto]) -> dict[str, np.ndarray]:
+        """Return the factors of each tensor that may be in int8. Those that meet in int8 share theirs."""
+        tensors = DisjointSet(self._observed)
+        unequal = set()  # where channels change places, the factors stay 1
+        selections = [node for node in self._source.nodes if node.op_type in SELECTIONS]
+        for node in (*joins, *selections):
+            inputs = node.input if node.op_type in JOINS else node.input[:1]
+            names = [*inputs, self._result(node) if node.op_type in JOINS else node.output[0]]
+            for name in names:
+                tensors.add(name)
+                tensors.merge(name, names[0])
+            if len({self._shapes.get(name, ())[1:2] for name in names}) > 1:
+                unequal.add(names[0])
+        factors = {}
+        for names in tensors.subsets():
+            layers = [node for node in self.layers if node.input[0] in names]
+            axes = {self._axes[name] for name in names if name in self._axes}
+            shared = np.ones(1, np.float32)
+            if layers and unequal.isdisjoint(names) and (len(names) == 1 or axes == {1}):
+                unread = names - {node.input[0] for node in layers}
+                others = [self._observed[name] for name in sorted(unread) if name in self._observed]
+                shared = channel_factors(list(map(self._reader, layers)), others)
+            factors |= dict.fromkeys(names, shared)
+        return factors
+
+    def _reader(self, node: NodeProto) -> Reader:
+        weights = self._weights(node)
+        return Reader(self._observed[node.input[0]], weights.reshape(*weights.shape[:2], -1))
 
     def _has_weights(self, node: NodeProto) -> bool:
         """Return whether the node is a plain convolution or dense layer with constant float32 weights."""
@@ -79,69 +142,133 @@ class Quantiser:
         is_relu6 = reader.op_type == "Clip" and len(bounds) == 2 and bounds[0] == 0 and bounds[1] is not None
         return reader.output[0] if is_relu6 or reader.op_type == "Relu" else name
 
-    def graph(self, layers: Collection[str] | None = None) -> OnnxGraph:
+    def graph(self, layers: Collection[str] | None = None, for_openvino: bool = False) -> OnnxGraph:
         """Return the graph with the layers that have these outputs in int8.
 
         By default those are all the `layers`, and large embedding tables are then stored in int8 too.
         """
-        chosen = {node.output[0] for node in self.layers} if layers is None else layers
+        self._chosen = {node.output[0] for node in self.layers} if layers is None else layers
+        self._for_openvino = for_openvino
         self._op = self._source.emptied()
-        self._levels: dict[str, tuple[str, Grid]] = {}  # for each value that is in int8: its levels and grid
+        self._rounded: dict[str, Rounded] = {}  # by the name of the float value in the source
         self._dense_inputs: dict[str, tuple[str, str, np.ndarray]] = {}
         for node in self._source.nodes:
-            if node.output[0] in self._levels:  # a ReLU that the node before it has absorbed
+            if node.output[0] in self._rounded:  # a ReLU that the node before it has absorbed
                 continue
-            if node.output[0] in chosen:
-                (self._convolution if node.op_type == "Conv" else self._dense)(node)
+            if node.output[0] in self._chosen:
+                (self._layer if node.op_type == "Conv" or for_openvino else self._dynamic_dense)(node)
             elif not (
                 self._join(node) or self._selection(node) or (layers is None and self._embedding(node))
             ):
                 self._op.nodes.append(node)
         return self._op
 
-    def _quantised(self, value: str, grid: Grid, name: str | None = None) -> str:
-        """Round a float value to the grid, and return the name of the rounded float value."""
-        return self._dequantised(self._op("QuantizeLinear", value, *grid), grid, name)
+    def _scaled(self, value: str, factors: np.ndarray, like: str, output: str | None = None) -> str:
+        """Multiply each channel by its factor. The value has the axes of the one named `like`."""
+        n_later_axes = len(self._shapes[like]) - 2 if self._axes.get(like, 1) == 1 else 0
+        return self._op("Mul", value, factors.reshape(-1, *[1] * n_later_axes), output=output)
 
-    def _dequantised(self, levels: str, grid: Grid, name: str | None = None) -> str:
-        name = self._op("DequantizeLinear", levels, *grid, output=name)
-        self._levels[name] = (levels, grid)
-        return name
+    def _quantised(self, divided: str, grid: Grid) -> Rounded:
+        levels = self._op("QuantizeLinear", divided, *grid)
+        return Rounded(levels, self._op("DequantizeLinear", levels, *grid), grid)
 
-    def _convolution(self, node: NodeProto) -> None:
+    def _define(self, name: str, levels: str, grid: Grid) -> None:
+        """Let these levels stand for a value of the source. Float operators read it under its old name."""
+        factors = self._factors[name]
+        is_equalised = (factors != 1).any()
+        divided = self._op("DequantizeLinear", levels, *grid, output=None if is_equalised else name)
+        if is_equalised:
+            self._scaled(divided, factors, name, output=name)
+        self._rounded[name] = Rounded(levels, divided, grid)
+
+    def _write(self, name: str, divided: str) -> None:
+        """Round the result of a layer or a join, whose channels are already divided by their factors."""
+        self._define(name, self._op("QuantizeLinear", divided, *self._grids[name]), self._grids[name])
+
+    def _read(self, name: str) -> Rounded:
+        """Return a layer's input in int8, and round it first if it is not."""
+        if name not in self._rounded:
+            factors = self._factors[name]
+            divided = self._scaled(name, 1 / factors, name) if (factors != 1).any() else name
+            self._rounded[name] = self._quantised(divided, self._grids[name])
+        return self._rounded[name]
+
+    def _levels(self, node: NodeProto, factors: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Round the weights of a layer whose input was divided by `[channels]` factors.
+
+        Returns:
+            The levels, their `[outputs]` scales, and the exact weights for the divided input.
+        """
+        weights = self._weights(node)
+        covariance = self._covariances[node.output[0]]
+
+        def by_output(values: np.ndarray) -> np.ndarray:
+            rows = np.repeat(values.reshape(covariance.groups, -1), len(weights) // covariance.groups, 0)
+            return rows.reshape(*weights.shape[:2], *[1] * (weights.ndim - 2))
+
+        weights = weights * by_output(factors)
+        key = node.output[0], factors.tobytes()
+        if key not in self._rounded_weights:
+            self._rounded_weights[key] = rounded_weights(weights, covariance, factors)
+        return *self._rounded_weights[key], weights
+
+    def _layer(self, node: NodeProto) -> None:
+        """Write a convolution or a dense layer that reads a fixed grid."""
         op = self._op
-        x, weight_name, *bias_name = node.input
+        name, _, *bias_name = node.input
+        is_convolution = node.op_type == "Conv"
         options = attributes_of(node)
         groups = options.get("group", 1)
-        weights = op.constants[weight_name]
+        observed = self._observed[name]
         biases = op.constants[bias_name[0]] if bias_name else np.float32(0)
-        mean = self._observed[x].mean
-        is_plain = groups == 1 and options.get("auto_pad", b"NOTSET") == b"NOTSET"
-        if x not in self._levels and is_plain and len(mean) <= MAX_SEPARATE_CHANNELS:
-            # The input becomes (x - low) / step. Undo that in the weights and the biases.
-            low, step = self._observed[x].channel_grids()
-            x = self._quantised_by_channel(x, low, step, options.pop("pads", None))
-            mean = (mean - low) / step
-            by_channel = weights.reshape(*weights.shape[:2], -1)
-            biases = biases + by_channel.sum(2) @ low
-            weights = (by_channel * step[:, None]).reshape(weights.shape)
-        elif x not in self._levels:
-            x = self._quantised(x, self._grids[x])
+        is_plain = is_convolution and groups == 1 and options.get("auto_pad", b"NOTSET") == b"NOTSET"
+        if name not in self._rounded and is_plain and len(observed.mean) <= MAX_SEPARATE_CHANNELS:
+            low, factors = observed.channel_grids()
+            x = self._quantised_by_channel(name, low, factors, options.pop("pads", None))
+        else:
+            low, factors = np.zeros_like(observed.mean), self._factors[name] * np.ones_like(observed.mean)
+            x = self._read(name)
 
-        levels, scales = rounded_weights(weights)
-        # Bias correction: add back what the rounding of the weights takes from each output on average.
-        lost = weights - levels * scales.reshape(-1, *[1] * (weights.ndim - 1))
-        input_means = np.repeat(mean.reshape(groups, -1), len(weights) // groups, 0)
-        biases = biases + (lost.reshape(*weights.shape[:2], -1).sum(2) * input_means).sum(1)
-        bias_scales = scales * self._levels[x][1].scale
+        # The input is (x - low) / factors. The biases undo that, and the mean error of the rounded weights.
+        levels, scales, weights = self._levels(node, factors)
+
+        def product(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
+            by_group = weights.reshape(groups, len(weights) // groups, weights.shape[1], -1).sum(3)
+            return (by_group * values.reshape(groups, 1, -1)).sum(2).ravel()
+
+        biases = biases + product(weights, observed.mean / factors)
+        biases = biases - scales * product(levels, (observed.mean - low) / factors)
+
+        result = self._result(node)
+        rounds = is_convolution and (not self._for_openvino or self._is_read_in_int8(result))
+        if rounds:
+            scales, biases = scales / self._factors[result], biases / self._factors[result]
+        zeros = np.zeros(len(scales), np.int8)
+        if not is_convolution:
+            weight = op("DequantizeLinear", np.ascontiguousarray(levels.T), scales, zeros, axis=1)
+            op("Add", op("MatMul", x.divided, weight), biases, output=node.output[0])
+            return
+        bias_scales = scales * x.grid.scale
         bias_levels = np.round(biases / bias_scales.astype(np.float64)).clip(-(2**30), 2**30).astype(np.int32)
+        weight = op("DequantizeLinear", levels, scales, zeros, axis=0)
+        bias = op("DequantizeLinear", bias_levels, bias_scales, zeros.astype(np.int32), axis=0)
+        output = op("Conv", x.divided, weight, bias, output=None if rounds else node.output[0], **options)
+        if rounds and self._for_openvino and self._is_only_added(node.output[0]):
+            self._scaled(output, self._factors[result], result, output=result)
+            self._rounded[result] = Rounded("", output, self._grids[result])
+        elif rounds:
+            self._write(result, output)
 
-        weight = op("DequantizeLinear", levels, scales, np.zeros(len(scales), np.int8), axis=0)
-        bias = op("DequantizeLinear", bias_levels, bias_scales, np.zeros(len(scales), np.int32), axis=0)
-        name = self._result(node)
-        self._quantised(op("Conv", x, weight, bias, **options), self._grids[name], name)
+    def _is_only_added(self, name: str) -> bool:
+        return [node.op_type for node in self._readers[name]] == ["Add"]
 
-    def _quantised_by_channel(self, x: str, low: np.ndarray, step: np.ndarray, pads: list[int] | None) -> str:
+    def _is_read_in_int8(self, name: str) -> bool:
+        return any(
+            node.output[0] in self._chosen or node.op_type in (*JOINS, *SELECTIONS)
+            for node in self._readers[name]
+        )
+
+    def _quantised_by_channel(self, x: str, low: np.ndarray, step: np.ndarray, pads: list[int] | None) -> Rounded:
         """Give each channel its own grid. Zero then has a different level in each, so pad first."""
         op = self._op
         shape = (-1, *[1] * (len(self._shapes[x]) - 2))
@@ -152,28 +279,29 @@ class Quantiser:
 
     def _join(self, node: NodeProto) -> bool:
         """Keep a sum or a concatenation of int8 values in int8. Return whether the node was such a one."""
-        if node.op_type not in JOINS or not all(name in self._levels for name in node.input):
+        if node.op_type not in JOINS or not all(name in self._rounded for name in node.input):
             return False
         name = self._result(node)
-        if name not in self._grids:
+        if name not in self._grids or node not in self._joins:
+            return False
+        if self._for_openvino and not self._is_read_in_int8(name):
             return False
         inputs = list(node.input)
-        if (
-            node.op_type == "Add"
-        ):  # the order affects rounding, and the VNNI kernel puts the convolution first
+        if node.op_type == "Add":  # the order affects rounding, and the VNNI kernel has the convolution first
             read_once = {
                 result for result in map(self._result, self.layers) if len(self._readers[result]) == 1
             }
             inputs.sort(key=lambda value: value not in read_once)
-        self._quantised(self._op(node.op_type, *inputs, **attributes_of(node)), self._grids[name], name)
+        inputs = [self._rounded[value].divided for value in inputs]
+        self._write(name, self._op(node.op_type, *inputs, **attributes_of(node)))
         return True
 
     def _selection(self, node: NodeProto) -> bool:
         """Run one of the `SELECTIONS` on the levels of its input. Return whether that was possible."""
-        if node.op_type not in SELECTIONS or node.input[0] not in self._levels or len(node.output) > 1:
+        if node.op_type not in SELECTIONS or node.input[0] not in self._rounded or len(node.output) > 1:
             return False
         op = self._op
-        levels, grid = self._levels[node.input[0]]
+        levels, _, grid = self._rounded[node.input[0]]
         arguments = list(node.input[1:])
         if node.op_type == "Pad":
             if arguments[1:2] and arguments[1] and op.constants.get(arguments[1]) != 0:
@@ -183,7 +311,7 @@ class Quantiser:
             result = op("MaxPool", levels, kernel_shape=[1] * len(strides), strides=strides)
         else:
             result = op(node.op_type, levels, *arguments, **attributes_of(node))
-        self._dequantised(result, grid, node.output[0])
+        self._define(node.output[0], result, grid)
         return True
 
     def _strides(self, node: NodeProto) -> list[int] | None:
@@ -199,16 +327,14 @@ class Quantiser:
         is_spatial = (axes % len(shape) > 1).all()
         return strides[2:].tolist() if covers_all and is_spatial and (steps > 0).all() else None
 
-    def _dense(self, node: NodeProto) -> None:
+    def _dynamic_dense(self, node: NodeProto) -> None:
+        """Write a dense layer that rounds each input vector by its own range."""
         op = self._op
-        x, weight_name, *bias = node.input
+        x, _, *bias = node.input
         if x not in self._dense_inputs:  # the query, key and value layers share theirs
             self._dense_inputs[x] = self._dense_input(x)
         input_levels, input_scale, smoothing = self._dense_inputs[x]
-        weights = (
-            op.constants[weight_name] if attributes_of(node).get("transB") else op.constants[weight_name].T
-        )
-        levels, scales = rounded_weights(weights * smoothing)
+        levels, scales, _ = self._levels(node, smoothing)
         sums = op("MatMulInteger", input_levels, np.ascontiguousarray(levels.T), np.uint8(128), np.int8(0))
         scaled = op("Mul", op("Cast", sums, to=TensorProto.FLOAT), scales)
         result = op("Mul", scaled, input_scale, output=None if bias else node.output[0])
@@ -221,7 +347,7 @@ class Quantiser:
         Transformers have a few huge channels. As in SmoothQuant, half of their excess moves into the weights.
         """
         op = self._op
-        size = np.maximum(self._observed[x].high, -self._observed[x].low)
+        size = self._observed[x].size
         smoothing = np.sqrt(np.maximum(size / max(np.median(size), 1e-6 * size.max(), 1e-30), 1))
         smooth = op("Mul", x, 1 / smoothing)
         scale = op("Mul", op("ReduceMax", op("Abs", smooth), np.array([-1])), np.float32(1 / 127))
