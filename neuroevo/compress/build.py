@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +11,12 @@ from torch import nn
 
 from neuroevo.cascade.group import Member
 from neuroevo.cascade.stage import Origin
-from neuroevo.compress.forms import fastest_form
+from neuroevo.compress.forms import in_best_form
 from neuroevo.compress.job import CompressionJob
 from neuroevo.compress.plan import AUTO, TRACED, GraphTransform, Plan, Transform
 from neuroevo.core.seeds import generator
 from neuroevo.runtimes.model import Model
-from neuroevo.runtimes.onnx.options import ONNXRUNTIME, PRECISIONS
+from neuroevo.runtimes.onnx.options import ONNXRUNTIME, OPENVINO, PRECISIONS
 from neuroevo.runtimes.registry import RUNTIMES
 from neuroevo.runtimes.runtime import Runtime
 
@@ -55,9 +56,11 @@ class PlanBuilder:
 
     def __init__(self, job: CompressionJob, plans: Iterable[Plan]) -> None:
         self.job = job
-        all_steps = list(map(_steps_of, plans))
+        self._plans = list(plans)
+        all_steps = list(map(_steps_of, self._plans))
         self._uses = Counter(_key(steps[: end + 1]) for steps in all_steps for end in range(len(steps)))
         self._shared: dict[tuple[int, ...], Any] = {}
+        self._by_runtime: dict[str, PlanBuilder] = {}
 
     def build(self, plan: Plan) -> list[Model]:
         """Return the plan's model or, if it has early exits, its parts in the order in which they run.
@@ -66,13 +69,22 @@ class PlanBuilder:
             NotApplicable: if the plan does not suit the job's model. The user's code and the exporter may
                 raise any other error.
         """
+        if plan.runtime in (ONNXRUNTIME, OPENVINO) and plan.runtime != self.job.runtime:
+            return self._restricted_to(plan.runtime).build(plan)
         result = self._result(_steps_of(plan))
-        if plan.runtime in TRACED:
-            runtime = self.job.runtime if plan.runtime == AUTO else plan.runtime
-            precisions = PRECISIONS if plan.float_precision == AUTO else (plan.float_precision,)
-            with self.job.progress.waiting("Choosing a runtime"):
-                result = fastest_form(result, self.job, runtime, precisions)
-        return result.models
+        if plan.runtime not in TRACED:
+            return result.models
+        precisions = PRECISIONS if plan.float_precision == AUTO else (plan.float_precision,)
+        with self.job.progress.waiting("Choosing a runtime"):
+            return list(in_best_form(result, self.job, precisions))
+
+    def _restricted_to(self, runtime: str) -> "PlanBuilder":
+        """Return the builder of the plans that name this runtime. Their transforms find it in their job."""
+        if runtime not in self._by_runtime:
+            job = replace(self.job, runtime=runtime, known_scores=self.job.scores)
+            plans = [plan for plan in self._plans if plan.runtime == runtime]
+            self._by_runtime[runtime] = PlanBuilder(job, plans)
+        return self._by_runtime[runtime]
 
     def _result(self, steps: Steps) -> Any:
         key = _key(steps)

@@ -17,6 +17,8 @@ from neuroevo.runtimes.onnx.graph import OnnxGraph
 
 SAMPLED_VALUES = 8192  # of each tensor, from each batch
 WINDOWS_PER_ROW = 16
+MIN_PLACES_TO_CLIP = 256
+MAX_ROOM = 1.5  # the range of a grid, as a multiple of the range that was seen
 CLIPPING_SHARES = np.linspace(0.4, 1, 13)  # the shares of a tensor's range that are tried as its grid's range
 CLIPPING_WEIGHT = 4  # large values matter more than their squared error suggests
 
@@ -42,12 +44,18 @@ class Observed:
     high: np.ndarray  # [channels]
     mean: np.ndarray  # [channels]
     sample: np.ndarray  # [values, channels]
-    early_size: np.ndarray  # [channels]: the largest magnitudes in the first half of the batches
+    sizes: np.ndarray  # [batches, channels]: the largest magnitudes in each batch
+    places: int  # the pixels or tokens of a row
 
     @property
     def size(self) -> np.ndarray:
         """The `[channels]` largest magnitudes."""
-        return np.maximum(self.high, -self.low)
+        return self.sizes.max(0)
+
+    @property
+    def early_size(self) -> np.ndarray:
+        """The `[channels]` largest magnitudes in the first half of the batches."""
+        return self.sizes[: (len(self.sizes) + 1) // 2].max(0)
 
     @cached_property
     def variance(self) -> np.ndarray:
@@ -71,9 +79,17 @@ class Observed:
         return low, (span / np.where((n_steps > 127) & (n_steps < 256), n_steps, 255)).astype(np.float32)
 
     def grid(self, factors: np.ndarray) -> Grid:
-        """Return the grid with the least rounding and clipping, for the channels divided by their factors."""
+        """Return the grid for all the channels, once they are divided by their factors.
+
+        A large feature map gets the grid with the lowest sum of rounding and clipping errors. In a small one,
+        a single peak can decide the answer, so its grid has room for peaks beyond those that were seen.
+        """
         low = float((self.low / factors).min(initial=0))
         high = float((self.high / factors).max(initial=0))
+        if self.places < MIN_PLACES_TO_CLIP:
+            peaks = (self.sizes / factors).max(1) + 1e-30
+            room = min(math.sqrt(peaks.max() / np.median(peaks)), MAX_ROOM)
+            return Grid.between(low if -low < high / MAX_ROOM else room * low, room * high)
         sizes = np.abs(self.sample / factors)
         large = sizes[sizes > max(-low, high) * CLIPPING_SHARES[0]]
 
@@ -120,22 +136,22 @@ def observe(
     covariances = {window: Covariance(window.groups) for window in windows}
     rng = np.random.default_rng(0)
     by_batch: dict[str, list[tuple[np.ndarray, ...]]] = {name: [] for name in axes}
+    places = {}
     for tensors in graph.values(list(axes), batches) if axes else ():
         for (name, axis), tensor in zip(axes.items(), tensors, strict=True):
             channels = tensor.shape[axis]
             flat = tensor.reshape(-1, channels, int(np.prod(tensor.shape[axis:][1:])))
+            places[name] = tensor[0].size // channels
             count = -(-SAMPLED_VALUES // channels)
             sample = flat[rng.integers(flat.shape[0], size=count), :, rng.integers(flat.shape[2], size=count)]
             by_batch[name].append((flat.min((0, 2)), flat.max((0, 2)), flat.mean((0, 2)), sample))
         by_name = dict(zip(axes, tensors, strict=True))
         for window, covariance in covariances.items():
             covariance.add(window.sample(by_name[window.name], rng))
-    return {name: _merged(parts) for name, parts in by_batch.items()}, covariances
+    return {name: _merged(parts, places[name]) for name, parts in by_batch.items()}, covariances
 
 
-def _merged(parts: list[tuple[np.ndarray, ...]]) -> Observed:
+def _merged(parts: list[tuple[np.ndarray, ...]], places: int) -> Observed:
     low, high, mean, sample = zip(*parts, strict=True)
-    early_size = np.abs([low, high])[:, : (len(parts) + 1) // 2].max((0, 1))
-    return Observed(np.min(low, 0), np.max(high, 0), np.mean(mean, 0), np.concatenate(sample), early_size)
-
-
+    sizes = np.abs([low, high]).max(0)
+    return Observed(np.min(low, 0), np.max(high, 0), np.mean(mean, 0), np.concatenate(sample), sizes, places)

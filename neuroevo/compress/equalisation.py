@@ -13,7 +13,7 @@ from neuroevo.compress.calibration import Observed
 
 STRENGTHS = np.linspace(0, 1, 5)  # the factors are the channels' ranges to one of these powers
 MIN_EFFECT = 0.25  # a channel that hardly varied may do so later, so it keeps this share of a typical range
-WEIGHT_ERROR_SHARE = 4
+WEIGHT_ERROR_FACTOR = 4  # the error of a weight is the same at every pixel, so pooling does not reduce it
 MIN_RANGE = 1e-4
 MAX_OUTPUTS = 256  # of a layer, so many outputs are enough to judge the error
 
@@ -76,6 +76,6 @@ def _error(reader: Reader, factors: np.ndarray, inherited_step: float) -> float:
     variances = observed.variance.reshape(groups, 1, channels) / factors**2
     from_inputs = input_noise * squares.sum(2)
     weight_steps = (np.abs(weights).max(3) * factors).max(2) / 127
-    from_weights = WEIGHT_ERROR_SHARE * weight_steps**2 * taps * variances.sum(2)
+    from_weights = WEIGHT_ERROR_FACTOR * weight_steps**2 * taps * variances.sum(2)
     signal = (squares * variances).sum(2)
     return float(((from_inputs + from_weights) / (signal + 0.01 * np.median(signal) + 1e-30)).mean())

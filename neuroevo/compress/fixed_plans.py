@@ -26,7 +26,7 @@ from neuroevo.compress.transforms.resolution import LowerResolution
 from neuroevo.runtimes.sparse import SparseRuntime
 
 # After a transform of the module: recover the accuracy, and then use int8 wherever that is possible.
-RECOVER = (Distil(), Quantise(required=False))
+RECOVER = (Distil(), Quantise(float_layers=None, required=False))
 
 COMPILED = Plan("compiled copy", runtime=SparseRuntime.name)
 FLOAT = Plan("float copy", float_precision="float32")

@@ -22,8 +22,10 @@ from neuroevo.compress.equalisation import Reader, channel_factors
 from neuroevo.compress.rounding import rounded_weights
 from neuroevo.core.batches import Batch
 from neuroevo.runtimes.onnx.graph import OnnxGraph, Shapes, attributes_of
+from neuroevo.runtimes.onnx.options import ONNXRUNTIME, OPENVINO
 
 MIN_DENSE_WEIGHTS = 4096  # a smaller dense layer gains nothing
+MIN_LAST_WEIGHTS = 2**19  # the error of the last layer goes straight into the margins
 MIN_EMBEDDING_WEIGHTS = 2**20
 MAX_SEPARATE_CHANNELS = 12  # up to so many, each channel of a convolution's float input gets its own grid
 JOINS = ("Add", "Concat")
@@ -56,8 +58,7 @@ class Quantiser:
         self._fixed = fixed
         self._readers = self._source.readers()
         products = [node for node in self._source.nodes if self._has_weights(node)]
-        # The last layer stays in float32, because rounded scores would tie and blur the margins.
-        self.layers = [node for node in products[:-1] if node.op_type == "Conv" or self._is_large(node)]
+        self.layers = [node for node in products if self._gains(node, is_last=node is products[-1])]
         convolutions = [node for node in self.layers if node.op_type == "Conv"]
         joins = [node for node in self._source.nodes if self._joins_feature_maps(node, convolutions)]
         channel_axes = {node.input[0]: 1 if node.op_type == "Conv" else -1 for node in self.layers}
@@ -122,8 +123,12 @@ class Quantiser:
         )
         return is_plain and is_constant and (node.op_type == "Conv" or len(self._shapes[node.input[1]]) == 2)
 
-    def _is_large(self, node: NodeProto) -> bool:
-        return self._source.constants[node.input[1]].size >= MIN_DENSE_WEIGHTS
+    def _gains(self, node: NodeProto, is_last: bool) -> bool:
+        """Return whether a layer is worth running in int8."""
+        n_weights = self._source.constants[node.input[1]].size
+        if node.op_type == "Conv":
+            return not is_last  # its result would be rounded, and rounded scores tie
+        return n_weights >= (MIN_LAST_WEIGHTS if is_last else MIN_DENSE_WEIGHTS)
 
     def _joins_feature_maps(self, node: NodeProto, convolutions: list[NodeProto]) -> bool:
         """Return whether the node adds or concatenates tensors with the size of a convolution's output."""
@@ -142,13 +147,13 @@ class Quantiser:
         is_relu6 = reader.op_type == "Clip" and len(bounds) == 2 and bounds[0] == 0 and bounds[1] is not None
         return reader.output[0] if is_relu6 or reader.op_type == "Relu" else name
 
-    def graph(self, layers: Collection[str] | None = None, for_openvino: bool = False) -> OnnxGraph:
-        """Return the graph with the layers that have these outputs in int8.
+    def graph(self, runtime: str = ONNXRUNTIME, layers: Collection[str] | None = None) -> OnnxGraph:
+        """Return the graph in the style of a runtime, with the layers that have these outputs in int8.
 
         By default those are all the `layers`, and large embedding tables are then stored in int8 too.
         """
         self._chosen = {node.output[0] for node in self.layers} if layers is None else layers
-        self._for_openvino = for_openvino
+        self._for_openvino = runtime == OPENVINO
         self._op = self._source.emptied()
         self._rounded: dict[str, Rounded] = {}  # by the name of the float value in the source
         self._dense_inputs: dict[str, tuple[str, str, np.ndarray]] = {}
@@ -156,7 +161,7 @@ class Quantiser:
             if node.output[0] in self._rounded:  # a ReLU that the node before it has absorbed
                 continue
             if node.output[0] in self._chosen:
-                (self._layer if node.op_type == "Conv" or for_openvino else self._dynamic_dense)(node)
+                (self._layer if node.op_type == "Conv" or self._for_openvino else self._dynamic_dense)(node)
             elif not (
                 self._join(node) or self._selection(node) or (layers is None and self._embedding(node))
             ):
@@ -268,7 +273,9 @@ class Quantiser:
             for node in self._readers[name]
         )
 
-    def _quantised_by_channel(self, x: str, low: np.ndarray, step: np.ndarray, pads: list[int] | None) -> Rounded:
+    def _quantised_by_channel(
+        self, x: str, low: np.ndarray, step: np.ndarray, pads: list[int] | None
+    ) -> Rounded:
         """Give each channel its own grid. Zero then has a different level in each, so pad first."""
         op = self._op
         shape = (-1, *[1] * (len(self._shapes[x]) - 2))

@@ -13,8 +13,8 @@ from torch import Tensor
 MAX_BLOCK = 600  # errors are only passed on within blocks of so many inputs, to limit time and memory
 LAZY_COLUMNS = 32  # the errors of so many inputs are passed on to the later ones in one matrix product
 BUFFERED_WINDOWS = 512
-MIN_DAMPING = 0.003  # added to each input's variance, as a share of it
-SAMPLING_DAMPING = 0.1  # and this much more, times the inputs of a block for each window that was seen
+MIN_DAMPING = 0.0003  # added to each input's variance, as a share of it
+SAMPLING_DAMPING = 0.02  # and this much more, times the inputs of a block for each window that was seen
 
 
 class Covariance:

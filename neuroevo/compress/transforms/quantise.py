@@ -1,38 +1,42 @@
-"""Running layers in int8, and choosing the layers that are better left in float32."""
+"""Running layers in int8, and choosing the layers that are better left in floating point."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from neuroevo.cascade.harm import flip_chance
+from neuroevo.compress.forms import CLEAR_GAIN, Form, best_form, runtimes_for
 from neuroevo.compress.job import CompressionJob, SampleBudget
 from neuroevo.compress.plan import GraphTransform
+from neuroevo.compress.precisions import PrecisionSpace
 from neuroevo.compress.quantiser import Quantiser
+from neuroevo.compress.search import Effort, search_plans
 from neuroevo.core.batches import Batch
 from neuroevo.data.log import as_log, without_long_rows
 from neuroevo.data.ranges import without_extremes
-from neuroevo.runtimes.model import run_batched
+from neuroevo.runtimes.onnx.options import ONNXRUNTIME
 from neuroevo.runtimes.onnx.trace import Trace
 from neuroevo.runtimes.runtime import NotApplicable
 
 CALIBRATION = SampleBudget(seconds=2, min_rows=32, max_rows=256)  # for the ranges of the activations
-TRIAL = SampleBudget(seconds=0.4, min_rows=8, max_rows=128)  # for the error of one choice of layers
 MAX_CALIBRATION_VALUES = 2**18  # in the input of one batch, because all its inner values are kept
 MAX_CALIBRATION_BATCH = 16
-MIN_DEFERRAL_TO_SEARCH = 0.3  # the time for deferred rows, as a share of the int8 model's own time
-MAX_LAYER_GROUPS = 24
-CLEAR_GAIN = 0.9  # the layers are judged on few rows, so a smaller gain than this may be luck
+MIN_DEFERRAL_TO_SEARCH = 0.1  # the time that int8's rounding loses to deferred rows, as a share of its own
+SEARCH = Effort(seconds=1.5)
 
 
 @dataclass(frozen=True)
 class Quantise(GraphTransform):
-    """Runs the convolutions and the large dense layers in int8. The last layer always stays in float32.
+    """Runs the convolutions and the large dense layers in int8. The last layer is left out unless it is huge.
+
+    The graph is written for the runtime in which it is fastest.
 
     Attributes:
-        float_layers: the numbers of the layers that stay in float32 too, counted from 0 among those that
-            could be in int8. With None, a layer stays if its rounding error costs more time than it saves.
-        required: whether the plan is skipped if no layer can be in int8.
+        float_layers: the numbers of the layers that stay in floating point too, counted from 0 among those
+            that could be in int8. With None, a layer stays if its rounding error costs more time than it saves.
+        required: whether the plan is skipped if no layer can be in int8. Without this, the whole model may
+            stay in floating point if that is faster.
     """
 
     float_layers: tuple[int, ...] | None = ()
@@ -43,17 +47,22 @@ class Quantise(GraphTransform):
     def apply(self, model: Trace, job: CompressionJob, rng: np.random.Generator) -> Trace:
         with job.progress.phase("Quantising", 1) as advance:
             quantiser = _calibrated(model, job)
-            layers = [node.output[0] for node in quantiser.layers]
-            if not layers and self.required:
+            advance(f"{len(quantiser.layers)} layers can run in int8")
+        if not quantiser.layers:
+            if self.required:
                 raise NotApplicable
-            if self.float_layers:
-                model = model.with_graph(quantiser.graph(set(np.delete(layers, self.float_layers))))
-            elif layers and self.float_layers is None:
-                model = _LayerSearch(model, job).fastest(quantiser, layers)
-            elif layers:
-                model = model.with_graph(quantiser.graph())
-            advance(f"{len(layers)} layers can run in int8")
-        return model
+            return model
+
+        with job.progress.waiting("Choosing a runtime"):
+            in_float = best_form(model, job)
+            versions = _Versions(model, job, quantiser, in_float)
+            best = versions.fastest(runtimes_for(job), self.float_layers or ())
+        if not (in_float and best.form):
+            return best.trace
+        if self.float_layers is None:
+            best = _with_searched_precisions(best, versions)
+        stays_float = not self.required and in_float.expected_seconds < best.expected_seconds
+        return model if stays_float else best.trace
 
 
 def _calibrated(trace: Trace, job: CompressionJob) -> Quantiser:
@@ -66,49 +75,55 @@ def _calibrated(trace: Trace, job: CompressionJob) -> Quantiser:
     return Quantiser(trace.graph, trace.graph.shapes([trace.typical])[0], batches, not trace.ragged)
 
 
-class _LayerSearch:
-    """Trades the time that int8 layers save against the rows that their rounding error forces to defer."""
+class _Version(NamedTuple):
+    """An int8 version of a trace, and its best form. That is None if its runtime cannot run it."""
 
-    def __init__(self, float_trace: Trace, job: CompressionJob) -> None:
-        self._float = float_trace
-        self._job = job
-        self._rows = job.affordable_rows(float_trace.model, TRIAL)
-        self._margins = job.output.confidence(job.scores).sort(descending=True).values.numpy()
+    trace: Trace
+    form: Form | None
 
-    def fastest(self, quantiser: Quantiser, layers: list[str]) -> Trace:
-        """Start with all layers in int8, and return groups to float32, the noisiest per second first."""
-        best = self._float.with_graph(quantiser.graph())
-        seconds = self._job.row_seconds(best.model)
-        deferral_seconds = self._deferral_seconds(best)
-        if deferral_seconds < MIN_DEFERRAL_TO_SEARCH * seconds:
-            return best
+    @property
+    def expected_seconds(self) -> float:
+        return self.form.expected_seconds if self.form else np.inf
 
-        groups = [set(group) for group in np.array_split(layers, min(len(layers), MAX_LAYER_GROUPS))]
-        work = self._float.work(self._float.graph)
-        each_alone = (self._float.with_graph(quantiser.graph(group)) for group in groups)
-        variances = np.array([self._noise(trace) ** 2 for trace in each_alone])
-        float_seconds = [sum(work[layer][1] for layer in group) for group in groups]
-        seconds_to_beat = CLEAR_GAIN * (seconds + deferral_seconds)
-        in_int8 = set(layers)
-        for number in np.argsort(-variances / float_seconds)[:-1]:
-            in_int8 -= groups[number]
-            trial = self._float.with_graph(quantiser.graph(in_int8))
-            seconds = self._job.row_seconds(trial.model)
-            if seconds >= seconds_to_beat:
-                break
-            seconds += self._deferral_seconds(trial)
-            if seconds < seconds_to_beat:
-                best = trial
-                seconds_to_beat = seconds
-        return best
 
-    def _noise(self, trace: Trace) -> float:
-        """Return the mean error of the model's margin."""
-        scores = run_batched(trace.model, self._job.x[self._rows])
-        return self._job.output.confidence_error(scores, self._job.scores[self._rows]).abs().mean().item()
+class _Versions(NamedTuple):
+    """Writes and measures the int8 versions of a float trace."""
 
-    def _deferral_seconds(self, trace: Trace) -> float:
-        """Return the expected time per row in the float model, if this one may use half of the budget."""
-        expected_flips = flip_chance(self._margins, self._noise(trace)).cumsum()
-        deferred_share = np.mean(expected_flips > self._job.budget / 2 * len(self._margins))
-        return float(deferred_share) * self._job.row_seconds(self._float.model)
+    trace: Trace
+    job: CompressionJob
+    quantiser: Quantiser
+    in_float: Form | None
+
+    def fastest(self, runtimes: list[str], float_layers: tuple[int, ...]) -> _Version:
+        """Return the best version for any of the runtimes, or the one for onnxruntime if they all fail."""
+        best = None
+        for runtime in runtimes:
+            trace = self._written(runtime, float_layers)
+            version = _Version(trace, best_form(trace, self.job))
+            if version.expected_seconds < (CLEAR_GAIN * best.expected_seconds if best else np.inf):
+                best = version
+        return best or _Version(self._written(ONNXRUNTIME, float_layers), None)
+
+    def _written(self, runtime: str, float_layers: tuple[int, ...]) -> Trace:
+        names = [layer.output[0] for layer in self.quantiser.layers]
+        chosen = set(np.delete(names, float_layers)) if float_layers else None
+        trace = self.trace.with_graph(self.quantiser.graph(runtime, chosen))
+        trace.runtime = runtime
+        trace.float_seconds = self.in_float.seconds if self.in_float else None
+        return trace
+
+
+def _with_searched_precisions(all_int8: _Version, versions: _Versions) -> _Version:
+    """Return the version that a search of the layers' precisions finds, if it measures better."""
+    trace, job, quantiser, in_float = versions
+    in_int8 = all_int8.form
+    assert in_float and in_int8
+    lost = (in_int8.expected_seconds - in_int8.seconds) - (in_float.expected_seconds - in_float.seconds)
+    if lost < MIN_DEFERRAL_TO_SEARCH * in_int8.seconds or in_int8.seconds > in_float.seconds:
+        return all_int8
+    space = PrecisionSpace(job, trace, quantiser, in_float, in_int8, Quantise)
+    (found,) = search_plans(space, SEARCH)
+    if found.genome.all() or not found.genome.any():
+        return all_int8
+    mixed = versions.fastest([in_int8.options.runtime], space.float_layers(found.genome))
+    return min(all_int8, mixed, key=lambda version: version.expected_seconds)

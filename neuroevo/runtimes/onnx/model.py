@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -133,7 +134,7 @@ class OnnxModel(StageModel):
 
     def _new_session(self, threads: int) -> Any:
         if self.runtime == OPENVINO:
-            return OpenVinoSession(self.content, self.options.precision, threads)
+            return OpenVinoSession(self.content, self.options.precision, threads, self.options.call_rows)
         if self.runtime == ENCODER_KERNEL:
             from neuroevo.runtimes.encoder.session import EncoderSession
 
@@ -185,11 +186,15 @@ class OnnxModel(StageModel):
         size = max(min(size, MAX_CALL_PAIRS // max(pairs, 1)), 1)
         is_huge = pairs > MAX_CALL_PAIRS and self.runtime == ONNXRUNTIME
         run = partial(run_and_release, session) if is_huge else session.run
-        if len(largest) <= size:
+        count = len(largest)
+        # With `call_rows`, the rest runs row by row, so that only two shapes are ever compiled.
+        in_full_calls = count - count % size if self.options.call_rows else count
+        starts = [*range(0, in_full_calls, size), *range(in_full_calls, count)]
+        if len(starts) <= 1:
             return run(self.outputs, feeds)
         parts = (
-            run(self.outputs, {name: array[start : start + size] for name, array in feeds.items()})
-            for start in range(0, len(largest), size)
+            run(self.outputs, {name: array[start:end] for name, array in feeds.items()})
+            for start, end in pairwise([*starts, count])
         )
         return list(map(np.concatenate, zip(*parts, strict=True)))
 

@@ -41,7 +41,12 @@ class Trace(Compilation):
         example: the batch of two rows that was traced. They differ in length if any rows do.
         typical: a batch of rows of the mean size.
         ragged: whether the rows differ in length.
+        runtime: the runtime whose int8 patterns the graph has, if it has any.
+        float_seconds: the seconds per row of the graph before it was quantised.
     """
+
+    runtime: str | None = None
+    float_seconds: float | None = None
 
     def __init__(self, module: nn.Module, samples: Samples) -> None:
         self._samples = samples

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -27,6 +28,16 @@ def openvino() -> Any:
             del modules[CONVERTER]
         module.__getattr__ = _converter_on_demand
         return module
+
+
+@cache
+def precisions() -> tuple[str, ...]:
+    """Return the floating-point formats that OpenVINO has on this processor, or none if it does not work."""
+    try:
+        capabilities = openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    except (ImportError, RuntimeError):  # the latter if it has no plugin for this processor
+        return ()
+    return ("float32", "bfloat16") if "BF16" in capabilities else ("float32",)
 
 
 def _converter_on_demand(name: str) -> Any:
