@@ -29,12 +29,13 @@ from neuroevo.core.batches import Batch
 from neuroevo.core.errors import InputError
 from neuroevo.core.jit import compiled_module
 from neuroevo.kernels.program import Program, Routing, lower
-from neuroevo.kernels.results import DEFERRED, field, row_bytes
+from neuroevo.kernels.results import DEFERRED, field, row_bytes, row_words
 from neuroevo.runtimes.chains import Relay
 from neuroevo.runtimes.model import Scores, is_external, run_on_rows
 from neuroevo.runtimes.replay import replayed
 
 WANTS_GRADIENT = attrgetter("requires_grad")
+INT64 = np.dtype(np.int64)
 THREAD_WORK = 2**23  # the edges that make a thread worth starting; reading an input counts as four edges
 
 
@@ -180,14 +181,14 @@ class OnCpu(Compiled):
         kernels = cpu_kernels()
         super().__init__(cascade, kernels.WIDTH)
         self._table = kernels.table_of(self.program, self.routing)
-        self._run = kernels.run
-        self._row_bytes = row_bytes(self.routing.n_classes)
+        self._run = kernels.entry_of_run()
+        self._row_words = row_words(self.routing.n_classes)
         first_edges = int(self.program.first_edge[self.program.first_group[:2][-1]])
         self._thread_rows = max(THREAD_WORK // (4 * self.routing.n_values + first_edges), 1)
 
     def predict(self, x: Tensor, raw: Batch) -> Prediction:
         n = x.shape[0]
-        results = np.empty(n * self._row_bytes, np.uint8)
+        results = np.empty(n * self._row_words, INT64)
         if n >= 2 * self._thread_rows and torch.get_num_threads() > 1:
             any_deferred = self._run_in_threads(x, results, n)
         else:

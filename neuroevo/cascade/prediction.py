@@ -53,13 +53,24 @@ class _Unpacked:
         return tensor
 
 
+class _UnpackedLabel(_Unpacked):
+    """The field that nearly every caller reads. It begins the CPU's buffer, which allows a short cut."""
+
+    def __get__(self, packed: Any, owner: type) -> Any:
+        if packed is None or type(packed._results) is not np.ndarray:
+            return super().__get__(packed, owner)
+        packed.label = label = torch.from_numpy(packed._results[: packed._n])
+        return label
+
+
 class PackedPrediction(Prediction):
     """A prediction that is stored in the byte buffer which the kernels wrote.
 
     Creating seven tensors takes longer than running a small net, so each is created only when it is read.
     """
 
-    label, stage, margin, answered, value, scores, macs = (_Unpacked() for _ in range(7))
+    label: Any = _UnpackedLabel()
+    stage, margin, answered, value, scores, macs = (_Unpacked() for _ in range(6))
 
     def __init__(self, results: np.ndarray | Tensor, n: int, signature: Signature) -> None:
         self._results = results

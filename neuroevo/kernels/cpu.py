@@ -1,8 +1,9 @@
 """Serving a batch on the CPU in one compiled call: the range check, pooling, the stages and the routing.
 
-Rows go through a stage sixteen at a time, each in its own SIMD lane. A single last row runs alone.
+Rows go through a stage sixteen at a time, each in its own SIMD lane. The last few rows take fewer lanes.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,11 @@ from neuroevo.kernels.cpu_rows import admit, columns_of, pool, settle
 from neuroevo.kernels.program import TYPES, Program, Routing
 from neuroevo.kernels.results import DEFERRED, OUTSIDE
 from neuroevo.nets.caching import cached
-from neuroevo.nets.lanes import TILE, inlined, instruction, pointer, zeros
+from neuroevo.nets.lanes import LINE_BYTES, TILE, inlined, instruction, pointer, prefetch, zeros
+
+# Reading a batch from memory takes about as long as a small first stage. So the two overlap: rows are
+# prefetched up to this many bytes ahead of the range check.
+PREFETCHED_BYTES = 2**17
 
 
 def table_of(program: Program, routing: Routing) -> np.ndarray:
@@ -53,7 +58,7 @@ def run(table: np.ndarray, address: int, results: np.ndarray, start: int, stop: 
     Args:
         table: the result of `table_of`.
         address: where the contiguous float32 batch begins.
-        results: the buffer for the whole batch, laid out as the module `results` describes.
+        results: the int64 buffer for the whole batch, laid out as the module `results` describes.
         start: the first row.
         stop: the row after the last.
 
@@ -64,6 +69,7 @@ def run(table: np.ndarray, address: int, results: np.ndarray, start: int, stop: 
     out = columns_of(routing, results)
     n_rows = stop - start
     n_stages = routing.n_stages
+    row_bytes = 4 * routing.n_values
     n_pooled = program.n_inputs if routing.height else 0
     n_carried = program.first_carried[n_stages]
     n_values = (TILE if n_rows > 1 else 1) * (program.first_node + WIDTH * program.first_group[n_stages])
@@ -78,18 +84,22 @@ def run(table: np.ndarray, address: int, results: np.ndarray, start: int, stop: 
     # These two are offset by `start`, so that a row's number in the batch can index them.
     carried = pointer(free - 4 * start * n_carried, np.float32)
     pooled = free + 4 * (n_rows * n_carried - start * n_pooled)
-    features, stride = (pooled, 4 * n_pooled) if n_pooled else (address, 4 * routing.n_values)
+    features, stride = (pooled, 4 * n_pooled) if n_pooled else (address, row_bytes)
 
     left = 0  # the rows that this stage has deferred so far, which move to the front of the queue
     outside = False
     row = start
+    ahead = end = 0  # the next address to prefetch, and the one at which to stop
     for number in range(max(n_stages, 1)):
         waiting = left
         left = done = 0
         while True:
             # The first stage follows the range check tile by tile, while the rows are in the cache.
             while row < stop and waiting < done + TILE:
-                x = pointer(address + 4 * row * routing.n_values, np.float32)
+                x = pointer(address + row * row_bytes, np.float32)
+                ahead = max(ahead, address + (row + 1) * row_bytes)
+                end = address + min(row * row_bytes + PREFETCHED_BYTES, stop * row_bytes)
+                ahead = _prefetched(ahead, min(ahead + row_bytes // 2, end))  # the stage does the rest
                 fate = admit(routing, out, row, x)
                 outside |= fate == OUTSIDE
                 if fate == DEFERRED:
@@ -106,17 +116,21 @@ def run(table: np.ndarray, address: int, results: np.ndarray, start: int, stop: 
                 left += count
                 done += count
                 continue
-            lanes = 1 if count == 1 else TILE
+            lanes = 1 if count == 1 else 4 if count <= 4 else 8 if count <= 8 else TILE
             for lane in range(lanes):
                 # A spare lane repeats a row, as leftover bits could be subnormal numbers, which are slow.
                 queued = queue[done + min(lane, count - 1)]
                 rows[lane] = features + queued * stride
                 for column in range(program.first_carried[number]):
                     values[program.carried[column] * lanes + lane] = carried[queued * n_carried + column]
-            if lanes == 1:
-                run_stage(program, number, rows, values, zeros(1))
+            if lanes == 1:  # each number of lanes has its own compiled code
+                run_stage(program, number, rows, values, ahead, end, zeros(1))
+            elif lanes == 4:
+                run_stage(program, number, rows, values, ahead, end, zeros(4))
+            elif lanes == 8:
+                run_stage(program, number, rows, values, ahead, end, zeros(8))
             else:
-                run_stage(program, number, rows, values, zeros(TILE))
+                ahead = run_stage(program, number, rows, values, ahead, end, zeros(TILE))
             for lane in range(count):
                 queued = queue[done + lane]
                 if not _answers(program, routing, out, number, queued, values, lanes, lane):
@@ -127,6 +141,20 @@ def run(table: np.ndarray, address: int, results: np.ndarray, start: int, stop: 
             done += count
     memory[0] = 0  # keeps the array alive, because numba frees it after its last use
     return outside or left > 0
+
+
+def entry_of_run() -> Callable[..., bool]:
+    """Return `run` without numba's dispatch on the types of the arguments, which takes as long as a tiny net."""
+    return run.compile((types.int64[::1], types.int64, types.int64[::1], types.int64, types.int64))
+
+
+@inlined
+def _prefetched(start: int, stop: int) -> int:
+    """Prefetch the memory between two addresses, and return the address after it."""
+    while start < stop:
+        prefetch(start)
+        start += LINE_BYTES
+    return start
 
 
 @inlined

@@ -1,87 +1,94 @@
-"""Computing the nodes of one stage on the CPU, with one row in each SIMD lane. See `neuroevo.nets.lanes`."""
+"""Computing the nodes of one stage on the CPU, with one row in each SIMD lane. See `neuroevo.nets.lanes`.
+
+The sums of a group's nodes lie side by side in one long vector, which the compiler splits among registers.
+So the fewer rows there are, the more nodes share a register.
+"""
 
 from typing import Any
 
 import numpy as np
 
+from neuroevo.kernels.program import BLOCK
 from neuroevo.nets.activations import IDENTITY, code_of
 from neuroevo.nets.lanes import (
+    LINE_BYTES,
+    TILE,
+    gathered,
     inlined,
     inner,
     load,
     multiply_add,
     operate,
     pointer,
-    spread,
+    prefetch,
+    repeated,
     store,
     transpose,
     width_of,
 )
 
-WIDTH = 4  # the nodes in a group. Four independent sums hide the latency of each addition.
+WIDTH = 8  # the nodes in a group. Eight independent sums hide the latency of each addition.
 RELU = code_of("relu")
 
 
 @inner
-def run_stage(program: Any, number: int, rows: Any, values: Any, like: Any) -> None:
-    """Compute stage `number` into `values`, `[slots, lanes]`. `rows` points to each lane's inputs."""
+def run_stage(program: Any, number: int, rows: Any, values: Any, ahead: int, end: int, like: Any) -> int:
+    """Compute stage `number` into `values`, `[slots, lanes]`. `rows` points to each lane's inputs.
+
+    Meanwhile a full tile prefetches the memory from the address `ahead` towards `end`. The result is the
+    address that it reached.
+    """
     _read_inputs(program, number, rows, values, like)
     store(values, 0, like)
     source = program.source
     weight = program.weight
-    bias = program.bias
     lanes = width_of(like)
     for group in range(program.first_group[number], program.first_group[number + 1]):
         node = WIDTH * group
-        a = spread(bias[node], like)
-        b = spread(bias[node + 1], like)
-        c, d = spread(bias[node + 2], like), spread(bias[node + 3], like)
+        sums = repeated(program.bias, node, WIDTH, like)
         edge = np.int64(program.first_edge[group])
-        end = program.first_edge[group + 1]
-        while edge < end:
-            a = multiply_add(spread(weight[edge], like), load(values, lanes * source[edge], like), a)
-            b = multiply_add(spread(weight[edge + 1], like), load(values, lanes * source[edge + 1], like), b)
-            c = multiply_add(spread(weight[edge + 2], like), load(values, lanes * source[edge + 2], like), c)
-            d = multiply_add(spread(weight[edge + 3], like), load(values, lanes * source[edge + 3], like), d)
+        last = program.first_edge[group + 1]
+        while edge < last:
+            sources = gathered(values, source, edge, WIDTH, like)
+            sums = multiply_add(repeated(weight, edge, WIDTH, like), sources, sums)
             edge += WIDTH
-        _finish(program, values, node, a)
-        _finish(program, values, node + 1, b)
-        _finish(program, values, node + 2, c)
-        _finish(program, values, node + 3, d)
+            if lanes == TILE and ahead < end:
+                prefetch(ahead)
+                ahead += LINE_BYTES
+        code = program.group_operation[group]
+        store(
+            values, lanes * (program.first_node + node), operate(RELU, sums, sums) if code == RELU else sums
+        )
+        if code != RELU and code != IDENTITY:
+            _apply_operations(program, values, node, like)
+    return ahead
 
 
 @inlined
 def _read_inputs(program: Any, number: int, rows: Any, values: Any, like: Any) -> None:
     """Copy the inputs that this stage reads into their slots."""
-    entry = np.int64(program.first_read[number])
-    end = program.first_read[number + 1]
     lanes = width_of(like)
-    if 1 < lanes <= program.n_inputs:
-        while entry < end:  # square blocks are transposed, and unread columns land in slot 0
-            start = min(program.read[entry], program.n_inputs - lanes)
-            transpose(rows, start, values, program.slot, like)
-            while entry < end and program.read[entry] < start + lanes:
-                entry += 1
+    if lanes > 1 and program.n_inputs >= BLOCK:
+        for block in range(program.first_block[number], program.first_block[number + 1]):
+            for offset in range(0, BLOCK, lanes):
+                start = program.block_start[block] + offset
+                transpose(rows, start, values, program.block_slot, BLOCK * block + offset, like)
         return
+    read = program.read
+    slot = program.slot
     for lane in range(lanes):
         x = pointer(rows[lane], np.float32)
-        for i in range(entry, end):
-            values[program.slot[program.read[i]] * lanes + lane] = x[program.read[i]]
-
-
-@inlined
-def _finish(program: Any, values: Any, node: int, total: Any) -> None:
-    """Apply a node's operation to its sum, and store the result in its slot."""
-    code = program.operation[node]
-    lanes = width_of(total)
-    if code == RELU:
-        total = operate(RELU, total, total)
-    elif code != IDENTITY:
-        total = _operate_not_inlined(code, total, load(values, lanes * program.second[node], total))
-    store(values, lanes * (program.first_node + node), total)
+        for entry in range(program.first_read[number], program.first_read[number + 1]):
+            values[slot[read[entry]] * lanes + lane] = x[read[entry]]
 
 
 @inner
-def _operate_not_inlined(code: int, a: Any, b: Any) -> Any:
-    """Apply any operation. Its code is long, so the four callers share this one function."""
-    return operate(code, a, b)
+def _apply_operations(program: Any, values: Any, first: int, like: Any) -> None:
+    """Replace the sums of the group that begins at node `first` by the results of the nodes' operations."""
+    lanes = width_of(like)
+    for node in range(first, first + WIDTH):
+        code = program.operation[node]
+        if code != IDENTITY:
+            place = lanes * (program.first_node + node)
+            second = load(values, lanes * program.second[node], like)
+            store(values, place, operate(code, load(values, place, like), second))

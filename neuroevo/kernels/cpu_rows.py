@@ -14,7 +14,7 @@ def columns_of(routing: Any, results: np.ndarray) -> Columns:
     """Return a pointer to each field of the results buffer."""
     address = np.int64(results.ctypes.data)
     scores = 4 * max(routing.n_classes, 1)
-    n = len(results) // (fields.FATE + 1 + scores)
+    n = len(results) // -(-(fields.FATE + 1 + scores) // 8)  # see `row_words`
     return Columns(
         pointer(address + n * fields.LABEL, np.int64),
         pointer(address + n * fields.STAGE, np.int64),

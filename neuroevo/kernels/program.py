@@ -19,6 +19,7 @@ from neuroevo.nets.operations import FUNCTION_CODES
 from neuroevo.nets.topology import depths, starts_of
 
 NONE = -1
+BLOCK = 16  # the adjacent inputs that the CPU copies into their slots at once
 
 
 class Program(NamedTuple):
@@ -34,6 +35,9 @@ class Program(NamedTuple):
     first_read: np.ndarray  # [stages + 1]
     read: np.ndarray  # the inputs that each stage reads, in order
     slot: np.ndarray  # [inputs]; 0 for one that no stage reads
+    first_block: np.ndarray  # [stages + 1]
+    block_start: np.ndarray  # the first input of each block. A stage's blocks cover the inputs that it reads.
+    block_slot: np.ndarray  # [blocks x BLOCK]; 0 for an input that the stage does not read
     first_carried: np.ndarray  # [stages + 1]
     carried: np.ndarray  # the slots that a stage computes, and a later one reads
     output: np.ndarray  # [stages, outputs]: the slots of the scores
@@ -42,6 +46,7 @@ class Program(NamedTuple):
     weight: np.ndarray
     bias: np.ndarray  # [groups x width]
     operation: np.ndarray  # [groups x width]: a position in OPERATIONS
+    group_operation: np.ndarray  # [groups]: the operation of all its nodes, or NONE if they differ
     second: np.ndarray  # [groups x width]: the slot of that operation's second argument
 
     @property
@@ -169,6 +174,7 @@ def lower(graphs: Sequence[Graph], stages: Sequence[tuple[Sequence[int], Tree]],
         "first_read": np.searchsorted(reading, np.arange(len(stages) + 1)),
         "read": read,
         "slot": slot[:n_inputs],
+        **_blocks([read[reading == number] for number in range(len(stages))], slot[:n_inputs]),
         "first_carried": np.searchsorted(carried, ends),
         "carried": slot[carried],
         "output": slot[np.array(scores, np.int64)],
@@ -177,6 +183,7 @@ def lower(graphs: Sequence[Graph], stages: Sequence[tuple[Sequence[int], Tree]],
         "weight": _scattered(weight[order], entry, first_edge[-1]),
         "bias": _scattered(bias, place, n_places),
         "operation": _scattered(operation, place, n_places),
+        "group_operation": _common_values(operation, place // width, first_group[-1]),
         "second": _scattered(slot[second], place, n_places),
     }
     typed = {name: table.astype(TYPES.get(name, "int32")) for name, table in tables.items()}
@@ -197,6 +204,33 @@ def _places(
     place = np.empty(len(order), np.int64)
     place[order] = np.arange(len(order)) + np.repeat(width * first_group[:-1] - first, sizes)
     return place, first_group[np.searchsorted(layers // n_depths, np.arange(n_stages + 1))]
+
+
+def _blocks(reads: Sequence[np.ndarray], slot: np.ndarray) -> dict[str, np.ndarray]:
+    """Cover the sorted inputs that each stage reads with as few blocks as possible. Return their tables."""
+    first_block = [0]
+    starts: list[int] = []
+    slots = [slot[:0]]
+    for read in reads:
+        own_slot = _scattered(slot[read], read, len(slot))
+        while len(read) and len(slot) >= BLOCK:
+            start = min(read[0], len(slot) - BLOCK)
+            starts.append(start)
+            slots.append(own_slot[start : start + BLOCK])
+            read = read[np.searchsorted(read, start + BLOCK) :]
+        first_block.append(len(starts))
+    return {
+        "first_block": np.array(first_block),
+        "block_start": np.array(starts),
+        "block_slot": np.concatenate(slots),
+    }
+
+
+def _common_values(values: np.ndarray, group: np.ndarray, n_groups: int) -> np.ndarray:
+    """Return for each group the value that all its members have, or NONE."""
+    common = _scattered(values.astype(np.int64), group, n_groups)
+    common[group[values != common[group]]] = NONE
+    return common
 
 
 def _scattered(values: np.ndarray, places: np.ndarray, size: int) -> np.ndarray:

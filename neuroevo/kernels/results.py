@@ -46,6 +46,11 @@ def row_bytes(n_classes: int) -> int:
     return FATE + 1 + 4 * (n_classes or 1)
 
 
+def row_words(n_classes: int) -> int:
+    """Return `row_bytes` in whole int64 values. The CPU's buffer has that type, so its labels are a slice."""
+    return -(-row_bytes(n_classes) // 8)
+
+
 def field(results: np.ndarray, n: int, n_classes: int, name: str) -> np.ndarray:
     """Return a view of one field, for a batch of `n` rows. Scores are `[n, classes]`, and the rest `[n]`."""
     (kind, before) = FIELDS[name]

@@ -27,6 +27,7 @@ inner: Any = numba.njit(**_INNER)
 inlined: Any = numba.njit(forceinline=True, **_INNER)
 
 TILE = 16  # this many lanes fill a cache line, and the widest register
+LINE_BYTES = 64
 FLOAT = ir.FloatType()
 INT = ir.IntType(32)
 ROUNDER = 1.5 * 2**23  # adding it rounds a float to an integer, which the lowest bits then hold
@@ -150,6 +151,16 @@ def _at(builder: ir.IRBuilder, values: ir.Value, start: ir.Value, like: ir.Value
     return builder.bitcast(builder.gep(values, [start]), like.type.as_pointer())
 
 
+def _slot(
+    builder: ir.IRBuilder, values: ir.Value, slots: ir.Value, start: ir.Value, offset: int, like: ir.Value
+) -> ir.Value:
+    """Point to the vector in slot `slots[start + offset]` of `values`, `[slots, lanes]`."""
+    slot = builder.load(builder.gep(builder.gep(slots, [start]), [INT(offset)]))
+    return _at(
+        builder, values, builder.mul(builder.zext(slot, start.type), start.type(like.type.count)), like
+    )
+
+
 # Each function below gets numba's types, and returns its signature and a function that writes its LLVM code.
 # Compiled code calls it without the first argument.
 instruction: Any = intrinsic(prefer_literal=True)
@@ -196,6 +207,52 @@ def load(_: Any, values: Any, start: Any, like: Any) -> Any:
 
 
 @instruction
+def repeated(_: Any, values: Any, start: Any, count: Any, like: Any) -> Any:
+    """Read `count` numbers from `values[start]` on, and return `spread` of each, joined into one vector."""
+    n = count.literal_value
+
+    def write(_: Any, builder: ir.IRBuilder, __: Any, given: Any) -> ir.Value:
+        numbers = builder.load(_at(builder, *given[:2], ir.VectorType(FLOAT, n)(None)), align=4)
+        # Without the fence, LLVM loads each number on its own, and loads are what limits a sparse product.
+        numbers = call_llvm(builder, "arithmetic.fence", numbers)
+        return _shuffled(builder, numbers, numbers, [place // like.width for place in range(n * like.width)])
+
+    return Lanes(n * like.width)(values, types.int64, count, like), write
+
+
+@instruction
+def gathered(_: Any, values: Any, slots: Any, start: Any, count: Any, like: Any) -> Any:
+    """Read the vectors in `count` slots of `values`, `[slots, lanes]`, and join them into one vector.
+
+    The slots are listed from `slots[start]` on. `count` is a constant power of two.
+    """
+    n = count.literal_value
+
+    def write(_: Any, builder: ir.IRBuilder, __: Any, given: Any) -> ir.Value:
+        values, slots, start, _, lanes = given
+        parts = [builder.load(_slot(builder, values, slots, start, k, lanes), align=4) for k in range(n)]
+        while len(parts) > 1:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [_shuffled(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+        return parts[0]
+
+    return Lanes(n * like.width)(values, slots, types.int64, count, like), write
+
+
+@instruction
+def prefetch(_: Any, address: Any) -> Any:
+    """Start to bring the line at this address into the second-level cache. Any address is safe."""
+
+    def write(_: Any, builder: ir.IRBuilder, __: Any, given: Any) -> None:
+        line = builder.inttoptr(given[0], cgutils.voidptr_t)
+        signature = ir.FunctionType(ir.VoidType(), [line.type, INT, INT, INT])
+        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        builder.call(function, [line, INT(0), INT(2), INT(1)])  # to read, with some locality, as data
+
+    return types.void(types.int64), write
+
+
+@instruction
 def store(_: Any, values: Any, start: Any, lanes: Any) -> Any:
     """Write a vector that begins at `values[start]`."""
 
@@ -238,17 +295,17 @@ def total_of(_: Any, lanes: Any) -> Any:
 
 
 @instruction
-def transpose(_: Any, rows: Any, start: Any, values: Any, slots: Any, like: Any) -> Any:
+def transpose(_: Any, rows: Any, start: Any, values: Any, slots: Any, first: Any, like: Any) -> Any:
     """Copy a square block of inputs, so that each row's values land in that row's lane.
 
-    `rows` holds the rows' addresses, and the block begins at column `start`. Column c is written to slot
-    `slots[c]` of `values`.
+    `rows` holds the rows' addresses, and the block begins at column `start`. Its columns are written to
+    the slots of `values` that are listed from `slots[first]` on.
     """
     width = like.width
     zipped = [[at + place // 2 + width * (place % 2) for place in range(width)] for at in (0, width // 2)]
 
     def write(_: Any, builder: ir.IRBuilder, __: Any, given: Any) -> None:
-        rows, start, values, slots, like = given
+        rows, start, values, slots, first, like = given
         addresses = (builder.load(builder.gep(rows, [INT(row)])) for row in range(width))
         starts = (_at(builder, builder.inttoptr(row, values.type), start, like) for row in addresses)
         square = [builder.load(address, align=4) for address in starts]
@@ -256,10 +313,9 @@ def transpose(_: Any, rows: Any, start: Any, values: Any, slots: Any, like: Any)
             pairs = zip(square[: width // 2], square[width // 2 :], strict=True)
             square = [_shuffled(builder, *pair, order) for pair in pairs for order in zipped]
         for column, lanes in enumerate(square):
-            slot = builder.load(builder.gep(slots, [builder.add(start, start.type(column))]))
-            builder.store(lanes, _at(builder, values, builder.mul(slot, INT(width)), like), align=4)
+            builder.store(lanes, _slot(builder, values, slots, first, column, like), align=4)
 
-    return types.void(rows, types.int64, values, slots, like), write
+    return types.void(rows, types.int64, values, slots, types.int64, like), write
 
 
 @instruction

@@ -165,6 +165,24 @@ def test_a_few_rows_of_a_regression_that_overflows(device):
     assert_as_eager(cascade.to(device), torch.tensor([[0.25], [3e38], [torch.nan]]), 0, 0)
 
 
+@pytest.mark.parametrize("count", [1, 3, 7, 20])
+def test_stages_that_read_scattered_inputs_through_wide_layers(device, count):
+    rng = np.random.default_rng(0)
+    pool = []
+    for number, read in enumerate(([0, 15, 16, 40, 69], [3, 15, 50, 60, 66, 68])):
+        hidden = 73 + np.arange(21)
+        source = np.r_[np.tile(read, 21), hidden.repeat(3)]
+        target = np.r_[hidden.repeat(len(read)), np.tile([70, 71, 72], 21)]
+        graph = Graph.from_edges(
+            70, 3, source, target, rng.normal(0, 0.3, len(source)), ["relu", "tanh"][number]
+        )
+        pool.append(Member(f"net{number}", graph))
+    plans = [StageSpec("one", Combination((0,)), 0.5), StageSpec("two", Combination((1,)), 0.1)]
+    signature = Signature(shape=(70,), classes=tuple("abc"), n_outputs=3)
+    cascade = Cascade(signature, Guard(torch.tensor([-9.0]), torch.tensor([9.0])), pool, plans)
+    assert_as_eager(cascade.to(device), rows(count, (70,)))
+
+
 @pytest.mark.parametrize("kind", ["mean", "max"])
 def test_large_images(device, kind):
     shape = (3, 100, 224)
@@ -199,7 +217,8 @@ def test_a_row_has_the_same_bits_alone_in_a_batch_and_in_threads(device, monkeyp
     cascade, x = random_cascade(fallback=False).to(device), rows(300).to(device)
     whole = cascade.predict(x)
     assert set(whole.stage.tolist()) == {0, 1, 2, 3, 4}
-    same_bits(whole, map(torch.cat, zip(*map(cascade.predict, x.split(1)), strict=True)))
+    for size in (1, 3, 7):  # the CPU has other code for each
+        same_bits(whole, map(torch.cat, zip(*map(cascade.predict, x.split(size)), strict=True)))
     same_bits(whole, cascade.predict(x.T.contiguous().T.double()))
     same_bits((torch.cat([one] * 20) for one in whole), cascade.predict(torch.cat([x] * 20)))
     with ThreadPoolExecutor(4) as pool:

@@ -24,7 +24,7 @@ from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.train.compiled import CompiledAdamW, Tiles
-from neuroevo.train.pruning import can_halve, prune_with_adamw
+from neuroevo.train.pruning import can_halve, prune_and_grow, prune_with_adamw
 from neuroevo.train.trainer import AdamW
 
 # The unrolled net has this many edges for each pixel, up to FIRST_EDGES in all.
@@ -42,10 +42,16 @@ FOCUS = 0.5  # the share of a batch that is drawn from the hardest augmented sam
 # The training steps of each kind of work, as shares of `tuner.steps * tuner.polish`.
 TRAINING = 0.2  # the CNN
 PRUNING = 0.33  # one halving
+GROWING = 0.8  # one halving in which new edges grow
 FULL_STEPS_EDGES = 25_000  # a net of this size gets those steps; other sizes scale them by 1 / sqrt(size)
 # A small net gets at most this many times those steps. Without the compiled kernel it gets no extra steps,
 # because its steps in PyTorch are no faster than those of a large net.
 MOST_STEPS = 3
+# New edges grow in nets of up to this size. Larger ones have edges to spare, and gain nothing.
+GROWING_EDGES = 25_000
+ROUND_STEPS = 600  # new edges need about so many steps to show their worth
+MIN_ROUNDS = 12
+MAX_ROUNDS = 64
 
 
 @dataclass(kw_only=True)
@@ -141,8 +147,13 @@ class ConvSearch(RowSearch):
         """Prune the graph to this many edges and retrain it, unless it is too small for that."""
         if not can_halve(graph):
             return graph
-        steps = self._steps(PRUNING, max(edges, 1))
-        return prune_with_adamw(graph, min(edges, graph.macs), self._training.focused(FOCUS), steps, rng)
+        edges = min(max(edges, 1), graph.macs)
+        training = self._training.focused(FOCUS)
+        steps = self._steps(GROWING, edges)
+        rounds = min(steps // ROUND_STEPS, MAX_ROUNDS)
+        if self._compiles and edges <= GROWING_EDGES and rounds >= MIN_ROUNDS:
+            return prune_and_grow(graph, edges, training, steps, rounds, rng)
+        return prune_with_adamw(graph, edges, training, self._steps(PRUNING, edges), rng)
 
     def _steps(self, share: float, edges: int = FULL_STEPS_EDGES) -> int:
         factor = min(math.sqrt(FULL_STEPS_EDGES / edges), MOST_STEPS if self._compiles else 1)
