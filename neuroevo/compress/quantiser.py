@@ -19,7 +19,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from neuroevo.compress.calibration import Grid, Windows, observe
 from neuroevo.compress.equalisation import Reader, channel_factors
-from neuroevo.compress.rounding import rounded_weights
+from neuroevo.compress.rounding import rounded_table, rounded_weights
 from neuroevo.core.batches import Batch
 from neuroevo.runtimes.onnx.graph import OnnxGraph, Shapes, attributes_of
 from neuroevo.runtimes.onnx.options import ONNXRUNTIME, OPENVINO
@@ -369,7 +369,7 @@ class Quantiser:
         if table.size < MIN_EMBEDDING_WEIGHTS:
             return False
         op = self._op
-        levels, scales = rounded_weights(table)
+        levels, scales = rounded_table(table)
         rows = op("Cast", op("Gather", levels, node.input[1]), to=TensorProto.FLOAT)
         op("Mul", rows, op("Gather", scales[:, None], node.input[1]), output=node.output[0])
         return True

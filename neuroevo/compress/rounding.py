@@ -2,6 +2,9 @@
 
 The weights of one output are rounded one after another. Each error is passed on to the weights whose inputs
 are correlated with its own, such as those of neighbouring pixels.
+
+Neighbouring weights are kept small enough that their products cannot saturate on any processor. That costs
+less than the whole bit which 7-bit weights give up, because two neighbours are seldom both large.
 """
 
 import math
@@ -10,6 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from neuroevo.runtimes.onnx.saturation import MAX_PAIR, in_product_order
+
+MAX_LEVEL = 127
 MAX_BLOCK = 600  # errors are only passed on within blocks of so many inputs, to limit time and memory
 LAZY_COLUMNS = 32  # the errors of so many inputs are passed on to the later ones in one matrix product
 BUFFERED_WINDOWS = 512
@@ -56,28 +62,49 @@ class Covariance:
         return covariance
 
 
+def rounded_table(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return `[rows, columns]` values as their nearest int8 levels, and the `[rows]` scales of those."""
+    scales = _positive(np.abs(table).max(1) / MAX_LEVEL)
+    return (table / scales[:, None]).round().astype(np.int8), scales
+
+
 def rounded_weights(
-    weights: np.ndarray, covariance: Covariance | None = None, factors: np.ndarray | None = None
+    weights: np.ndarray, covariance: Covariance, factors: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return `[outputs, inputs, ...]` weights as int8 levels, and the `[outputs]` scales of those levels.
 
     Args:
         weights: those of a dense layer or a convolution.
-        covariance: that of the layer's inputs. Without it, each weight goes to the nearest level.
+        covariance: that of the layer's inputs.
         factors: for each channel of the input, a number by which it is divided before these weights read it.
     """
-    flat = weights.reshape(len(weights), -1)
-    scales = np.abs(flat).max(1) / np.float32(127)
-    scales = np.maximum(scales, max(1e-6 * scales.max(), 1e-20)).astype(np.float32)
-    levels = (flat / scales[:, None]).astype(np.float32)
-    if covariance:
-        groups = covariance.groups
-        factors = np.ones(groups * weights.shape[1]) if factors is None else factors
-        blocks = _in_blocks(torch.from_numpy(levels).view(groups, -1, flat.shape[1]))
-        blocks = _compensated(blocks, covariance.damped(factors.repeat(math.prod(weights.shape[2:]))))
-        by_output = blocks.view(groups, -1, *blocks.shape[1:]).transpose(1, 2).reshape(len(flat), -1)
-        levels = by_output[:, : flat.shape[1]].numpy()
-    return levels.round().clip(-127, 127).astype(np.int8).reshape(weights.shape), scales
+    groups = covariance.groups
+    ordered = in_product_order(weights, groups)
+    largest_pairs = np.abs(ordered[..., 1:] + ordered[..., :-1]).max((1, 2), initial=0)
+    scales = _positive(np.maximum(np.abs(ordered).max((1, 2)) / MAX_LEVEL, largest_pairs / MAX_PAIR))
+    exact = (ordered / scales[:, None, None]).astype(np.float32)
+
+    def in_blocks(values: np.ndarray) -> Tensor:
+        channels_first = values.reshape(len(weights), -1, weights.shape[1]).transpose(0, 2, 1)
+        return _in_blocks(torch.from_numpy(channels_first.reshape(groups, len(weights) // groups, -1)))
+
+    damped = covariance.damped(factors.repeat(math.prod(weights.shape[2:])))
+    blocks = _compensated(*map(in_blocks, (exact, -_highest(-exact), _highest(exact))), damped)
+    by_output = blocks.view(groups, -1, *blocks.shape[1:]).transpose(1, 2).reshape(len(weights), -1)
+    return by_output[:, : weights[0].size].numpy().astype(np.int8).reshape(weights.shape), scales
+
+
+def _positive(scales: np.ndarray) -> np.ndarray:
+    return np.maximum(scales, max(1e-6 * scales.max(), 1e-20)).astype(np.float32)
+
+
+def _highest(exact: np.ndarray) -> np.ndarray:
+    """Return the highest level that each weight may get. Two neighbours share the room that they leave."""
+    half_steps = np.diff(exact.clip(min=0)) / 2
+    highest = np.full_like(exact, MAX_LEVEL)
+    highest[..., 1:] = np.minimum(highest[..., 1:], MAX_PAIR / 2 + half_steps)
+    highest[..., :-1] = np.minimum(highest[..., :-1], MAX_PAIR / 2 - half_steps)
+    return np.floor(highest)
 
 
 def _in_blocks(values: Tensor) -> Tensor:
@@ -87,8 +114,8 @@ def _in_blocks(values: Tensor) -> Tensor:
     return padded.unflatten(2, (n_blocks, -1)).transpose(1, 2).flatten(0, 1).contiguous()
 
 
-def _compensated(exact: Tensor, covariance: Tensor) -> Tensor:
-    """Return the levels for `[blocks, outputs, size]` weights, given the covariance of each block."""
+def _compensated(exact: Tensor, lowest: Tensor, highest: Tensor, covariance: Tensor) -> Tensor:
+    """Return the levels for `[blocks, outputs, size]` weights within their bounds, given each covariance."""
     order = covariance.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
     block = torch.arange(len(order))[:, None]
     backwards = order.flip(1)
@@ -98,12 +125,12 @@ def _compensated(exact: Tensor, covariance: Tensor) -> Tensor:
     factor[(failed > 0) | ~factor.isfinite().all((1, 2))] = torch.eye(order.shape[1])
     # Row i of this strictly lower triangle says how much of each earlier error weight i should make up for.
     shares = (factor / factor.diagonal(dim1=1, dim2=2)[:, None]).flip(1, 2).mT.tril(-1).contiguous()
-    weights = exact.mT[block, order]  # [blocks, size, outputs]
-    errors = torch.zeros_like(weights)
+    weights, lowest, highest = (values.mT[block, order] for values in (exact, lowest, highest))
+    errors = torch.zeros_like(weights)  # [blocks, size, outputs]
     for start in range(0, order.shape[1], LAZY_COLUMNS):
         span = slice(start, start + LAZY_COLUMNS)
         wanted = weights[:, span] + shares[:, span, :start] @ errors[:, :start]
         for row, target in enumerate(wanted.unbind(1), start):
             target = target + (shares[:, row : row + 1, start:row] @ errors[:, start:row])[:, 0]
-            errors[:, row] = weights[:, row] - target.round().clamp(-127, 127)
-    return (weights - errors)[block, order.argsort(1)].mT.contiguous()
+            errors[:, row] = weights[:, row] - target.round().clamp(lowest[:, row], highest[:, row])
+    return (weights - errors).round()[block, order.argsort(1)].mT.contiguous()

@@ -91,7 +91,7 @@ class OnnxModel(StageModel):
     def _read_graph(self, content: bytes) -> None:
         import onnx  # it is slow to import, and many cascades do not need it
 
-        from neuroevo.runtimes.onnx.saturation import add_zero_points
+        from neuroevo.runtimes.onnx.saturation import add_zero_points, can_saturate
 
         model = onnx.load_from_string(content)
         _check_self_contained(model)
@@ -104,6 +104,7 @@ class OnnxModel(StageModel):
         self.reads_state = any(name.startswith(STATE) for name in self.inputs)
         self.writes_state = len(self.outputs) > 1
         self._has_convolution = any(node.op_type == "Conv" for node in model.graph.node)
+        self._can_saturate = can_saturate(model.graph)
         self._has_attention = bool(self.ragged) and _has_attention(model.graph)
         self._digest = _digest_without_weights(model.graph)
 
@@ -140,7 +141,7 @@ class OnnxModel(StageModel):
 
             return EncoderSession(self.content, threads)
         faster = _vnni_session(self.content) if self._has_convolution else None
-        return faster or session_of(self.content)
+        return faster or session_of(self.content, self._can_saturate)
 
     def forward(self, x: Batch) -> Tensor:
         """Return the `[N, classes]` scores. The earlier parts of its chain are run first."""

@@ -1,7 +1,8 @@
 """Keeping int8 products exact on x86 processors without VNNI.
 
-There onnxruntime adds pairs of uint8 x int8 products in 16 bits, which can saturate and change the answers.
-With uint8 weights it is exact but slower, so they are used only where a small trial product comes out wrong.
+There the runtimes add the uint8 x int8 products of two neighbouring weights in 16 bits, which can saturate and
+change the answers. The quantiser keeps its weights small enough. For other graphs, such as those of older runs,
+onnxruntime is exact with uint8 weights. That is slower, so it is done only if a trial product comes out wrong.
 """
 
 from collections.abc import Iterator
@@ -9,11 +10,39 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
+MAX_PAIR = 128  # 255 times the sum of two levels must fit in an int16
 TRIAL_SIZE = 64
 SIGNED_INPUTS = {
     "MatMulInteger": (1, 3),
     "DequantizeLinear": (0, 2),
 }  # the positions of weights and zero point
+
+
+def in_product_order(weights: np.ndarray, groups: int = 1) -> np.ndarray:
+    """Return `[outputs, inputs, ...]` weights as `[outputs, runs, length]`, with their channels last.
+
+    A kernel may pair any two neighbours in a run. That of a depthwise convolution pairs none.
+    """
+    flat = np.moveaxis(weights, 1, -1).reshape(len(weights), 1, -1)
+    is_depthwise = 1 < groups == len(weights) and weights.shape[1] == 1
+    return flat.transpose(0, 2, 1) if is_depthwise else flat
+
+
+def can_saturate(graph: GraphProto) -> bool:
+    """Return whether any layer of the graph has two neighbouring int8 weights whose products can saturate."""
+    signed = {tensor.name: tensor for tensor in graph.initializer if tensor.data_type == TensorProto.INT8}
+    levels_of = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+    for node in graph.node:
+        if node.op_type not in ("Conv", "Gemm", "MatMul", "MatMulInteger"):
+            continue
+        if tensor := signed.get(levels_of.get(node.input[1], node.input[1])):
+            options = {attribute.name: attribute.i for attribute in node.attribute}
+            weights = numpy_helper.to_array(tensor).astype(np.int16)
+            weights = weights if node.op_type == "Conv" or options.get("transB") else weights.T
+            ordered = in_product_order(weights, options.get("group", 1))
+            if np.abs(ordered[..., 1:] + ordered[..., :-1]).max(initial=0) > MAX_PAIR:
+                return True
+    return False
 
 
 def _constant(name: str, value: np.ndarray | np.generic) -> NodeProto:
@@ -58,6 +87,8 @@ def exact_everywhere(model: ModelProto) -> None:
     The condition is constant, so onnxruntime keeps one branch as it loads the model, and no call pays for it.
     """
     graph = model.graph
+    if not can_saturate(graph):
+        return
     nodes = []
     is_exact = f"{graph.output[0].name}/products_are_exact"
     signed = {tensor.name for tensor in graph.initializer if tensor.data_type == TensorProto.INT8}

@@ -18,8 +18,11 @@ def imported(name: str) -> Any:
     return import_module(name)
 
 
-def session_of(content: bytes) -> Any:
-    """Return a CPU session for a serialised model, with as many threads as PyTorch currently uses."""
+def session_of(content: bytes, can_saturate: bool = True) -> Any:
+    """Return a CPU session for a serialised model, with as many threads as PyTorch currently uses.
+
+    `can_saturate` is False if the model's weights are known to be safe in the fastest int8 products.
+    """
     onnxruntime = imported("onnxruntime")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
@@ -27,7 +30,8 @@ def session_of(content: bytes) -> Any:
     options.add_session_config_entry("session.load_model_format", "ONNX")
     # Threads that keep spinning after a call would take the cores from the fallback.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.add_session_config_entry("session.x64quantprecision", str(int(_products_saturate())))
+    if can_saturate and _products_saturate():
+        options.add_session_config_entry("session.x64quantprecision", "1")
     session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
     keep_in_children(session)
     return session
