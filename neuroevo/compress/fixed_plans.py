@@ -8,21 +8,14 @@ narrow.
 
 The early exits lie at about a third, a half, two thirds and five sixths of the model's time. Exits that are
 not chosen as stages are removed.
-
-The slim model first gets a lower resolution. Then the blocks that change its scores least for their MACs are
-dropped, until an eighth of the MACs is left. If over 30% must stay, there is no slim model. The rest is
-distilled for up to 12 passes or 8 trillion MACs, also on augmented samples: images are shifted and mirrored,
-and signals are shifted, stretched, scaled and mixed. The `augment` settings replace those samples.
 """
 
 from collections.abc import Sequence
 
 from neuroevo.compress.plan import GraphTransform, Plan, Transform, name_of
-from neuroevo.compress.transforms.blocks import DropBlocks
 from neuroevo.compress.transforms.distil import Distil
 from neuroevo.compress.transforms.exits import EarlyExits
 from neuroevo.compress.transforms.quantise import Quantise
-from neuroevo.compress.transforms.resolution import LowerResolution
 from neuroevo.runtimes.sparse import SparseRuntime
 
 # After a transform of the module: recover the accuracy, and then use int8 wherever that is possible.
@@ -33,7 +26,6 @@ FLOAT = Plan("float copy", float_precision="float32")
 BFLOAT16 = Plan("bfloat16 copy", float_precision="bfloat16")
 INT8 = Plan("int8 copy", (Quantise(float_layers=None),))
 INT8_WITH_EXITS = Plan(INT8.name, (*INT8.transforms, EarlyExits()), exit_name="exit {number}")
-SLIM = Plan("slim copy", (LowerResolution(), DropBlocks(), *RECOVER))
 
 
 def own_plans(items: Sequence[Transform | Plan]) -> list[Plan]:

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuroevo.cascade.harm import flip_chance
 from neuroevo.compress.job import CompressionJob, SampleBudget
-from neuroevo.compress.trials import BUDGET_SHARE, margin_error
+from neuroevo.compress.trials import deferred_shares, margin_error
 from neuroevo.core.batches import Batch, take
 from neuroevo.core.failures import tolerating_errors
 from neuroevo.data.log import collated, without_long_rows
@@ -87,11 +86,6 @@ def _with_options(parts: Sequence[OnnxModel], options: RunOptions) -> list[OnnxM
     return parts
 
 
-def expected_deferral(job: CompressionJob, error: float) -> float:
-    margins = job.output.confidence(job.scores).sort(descending=True).values.numpy()
-    return float(np.mean(flip_chance(margins, error).cumsum() > BUDGET_SHARE * job.budget * len(margins)))
-
-
 class _Judge:
     """Times the forms of one trace, and compares their scores with those of its portable form."""
 
@@ -128,7 +122,7 @@ class _Judge:
             if len(errors) and not errors.mean() <= tolerance:
                 return np.inf
         final = (self._portable if options.precision == "float32" else found)[-1][0]
-        share = expected_deferral(self._job, margin_error(final, self._teacher))
+        share = deferred_shares(self._job)(margin_error(final, self._teacher))
         assert self._first is not None
         return share * (self._trace.float_seconds or self._job.row_seconds(self._first))
 

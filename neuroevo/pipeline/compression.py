@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuroevo.compress.build import Compressed
+from neuroevo.compress.convolutions.space import ConvolutionSpace
 from neuroevo.compress.encoders.space import EncoderSpace
-from neuroevo.compress.fixed_plans import SLIM, own_plans
+from neuroevo.compress.fixed_plans import own_plans
 from neuroevo.compress.job import CompressionJob
 from neuroevo.compress.plan import Plan
 from neuroevo.compress.search import Effort, search_plans
 from neuroevo.compress.space import PlanSpace
 from neuroevo.core.errors import one_line
 from neuroevo.core.failures import raise_if_transient
-from neuroevo.data.layout import holds_tokens
-from neuroevo.data.log import as_log
 from neuroevo.data.rows import Rows
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
@@ -24,9 +23,8 @@ from neuroevo.pipeline.plan_runner import PlanRunner, as_served, is_worth_traini
 from neuroevo.pipeline.settings import Settings
 from neuroevo.runtimes.runtime import NotApplicable
 
-SPACES: tuple[Callable[[CompressionJob], PlanSpace], ...] = (
-    EncoderSpace,
-)  # the first that suits the fallback is used
+# The first of these that suits the fallback is used.
+SPACES: tuple[Callable[[CompressionJob], PlanSpace], ...] = (EncoderSpace, ConvolutionSpace)
 
 
 class Trained(NamedTuple):
@@ -55,9 +53,6 @@ def trained_models(
     if whole and (is_worth_training(context, fallback) or (is_requested and context.has_rows_to_learn)):
         searched, records = _searched_plans(context, job)
         plans += searched
-        reads_tokens = any(map(holds_tokens, as_log(context.splits.train.x).layout.fields))
-        if not searched and not reads_tokens and is_worth_training(context, fallback):
-            plans.append(SLIM)
     if is_requested and not records:
         context.note("No plans evolve. That needs cost=time, and a fallback with layers that can be pruned.")
     plans = as_served(context, module, plans)

@@ -13,7 +13,7 @@ from neuroevo import CompressionJob, InputError, Plan, Settings, Transform
 from neuroevo.cascade.stage import Origin
 from neuroevo.cli.main import main
 from neuroevo.compress.build import PlanBuilder, named_parts
-from neuroevo.compress.fixed_plans import INT8_WITH_EXITS, SLIM
+from neuroevo.compress.fixed_plans import INT8_WITH_EXITS
 from neuroevo.compress.transforms.quantise import Quantise
 from neuroevo.evolve.search import SearchSettings
 from neuroevo.evolve.tuners.hybrid import HybridTuner
@@ -61,7 +61,6 @@ def test_only_the_last_part_of_a_model_that_was_merely_rounded_counts_as_unlearn
         return [(part.name, part.origin) for part in named_parts(plan, [None, None])]
 
     assert described(INT8_WITH_EXITS) == [("exit 1", Origin.DISTILLED), ("int8 copy", Origin.ROUNDED)]
-    assert described(SLIM)[-1] == ("slim copy", Origin.DISTILLED)
     assert described(Plan("int8 copy", [LowRank()]))[-1] == ("int8 copy", Origin.DISTILLED)
 
 

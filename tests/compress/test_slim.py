@@ -59,7 +59,12 @@ class Branches(nn.Module):
 
 def mobile():
     return nn.Sequential(
-        nn.Conv2d(3, 16, 3, padding=1), Inverted(), Inverted(), nn.AvgPool2d(16), nn.Flatten(), nn.Linear(16, 3)
+        nn.Conv2d(3, 16, 3, padding=1),
+        Inverted(),
+        Inverted(),
+        nn.AvgPool2d(16),
+        nn.Flatten(),
+        nn.Linear(16, 3),
     )
 
 
@@ -107,7 +112,9 @@ def test_the_structure_is_found_and_every_uniform_plan_has_the_work_that_is_coun
     assert [structure.label(block.steps) for block in structure.removable] == removable
     pruner, genes = Pruner(structure, x, seed=0), Genes(structure)
     assert unexplained(pruner.built(genes.architecture(genes.highest))(x), model(x)) < 1e-4
-    genomes = np.concatenate([genes.uniform()[::7], rng().integers(genes.highest + 1, size=(3, len(genes.genes)))])
+    genomes = np.concatenate(
+        [genes.uniform()[::7], rng().integers(genes.highest + 1, size=(3, len(genes.genes)))]
+    )
     for genome, work, weights in zip(genomes, *genes.work(genomes), strict=True):
         small = pruner.built(genes.architecture(genome), fitted=False)
         assert counted(small, x, 2).macs / 2 == pytest.approx(work[0] + work[1])
@@ -117,7 +124,11 @@ def test_the_structure_is_found_and_every_uniform_plan_has_the_work_that_is_coun
 def test_a_shortcut_that_pads_channels_becomes_a_layer(pictures):
     model, x, _ = pictures
     structure = Structure(recognised(model, x[:8]), x[:2])
-    assert [structure.label(block.steps) for block in structure.removable] == ["2.0.body", "2.1.body", "2.3.body"]
+    assert [structure.label(block.steps) for block in structure.removable] == [
+        "2.0.body",
+        "2.1.body",
+        "2.3.body",
+    ]
     without = Architecture(removed=frozenset(structure.removable[1:]))
     expected = nn.Sequential(*model[:2], model[2][0], model[2][2], *model[3:])(x[:4])
     small = Pruner(structure, x[:8], seed=0).built(without, fitted=False)
@@ -131,7 +142,12 @@ class Branching(nn.Linear):
 
 
 @pytest.mark.parametrize(
-    "model", [nn.Sequential(nn.Linear(8, 64), Branching(64, 3)), nn.Linear(8, 3), nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 3))]
+    "model",
+    [
+        nn.Sequential(nn.Linear(8, 64), Branching(64, 3)),
+        nn.Linear(8, 3),
+        nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 3)),
+    ],
 )
 def test_a_model_that_cannot_be_recorded_or_made_smaller_is_skipped(model):
     with pytest.raises(NotApplicable):

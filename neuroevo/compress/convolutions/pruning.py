@@ -10,7 +10,15 @@ import torch.nn.functional as F
 from scipy.linalg.lapack import dpstrf
 from torch import Tensor, nn
 
-from neuroevo.compress.convolutions.network import Call, Layer, Network, by_channel, channels_last, layer_with, name_of
+from neuroevo.compress.convolutions.network import (
+    Call,
+    Layer,
+    Network,
+    by_channel,
+    channels_last,
+    layer_with,
+    name_of,
+)
 from neuroevo.compress.convolutions.refit import refit
 from neuroevo.compress.convolutions.structure import Block, Structure, channels_of
 from neuroevo.core.seeds import generator

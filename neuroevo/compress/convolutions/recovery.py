@@ -1,8 +1,7 @@
 """Training a pruned network on the fallback's scores and on its last hidden state."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from copy import deepcopy
 from functools import partial
 from itertools import cycle, islice
@@ -13,9 +12,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from neuroevo.compress.convolutions.network import Network, by_channel, channels_last, layer_with, moments, rescale
+from neuroevo.compress.convolutions.network import (
+    Network,
+    by_channel,
+    channels_last,
+    layer_with,
+    moments,
+    rescale,
+)
 from neuroevo.compress.convolutions.refit import refit
 from neuroevo.compress.job import CompressionJob
+from neuroevo.compress.speed import faster_precision, products_in
 from neuroevo.runtimes.timing import Work
 from neuroevo.train.augmented import new_samples
 from neuroevo.train.distillation import divergence, rate_factor
@@ -31,7 +38,6 @@ MUON_RATE = 0.012
 MUON_DECAY = 0.02
 ADAM_RATE = 0.005  # for the batch norms and the biases, relative to the size of the layer's outputs
 HIDDEN_WEIGHT = 120.0  # on the share of the hidden state's variance that the student does not explain
-ANNEAL = 0
 HIDDEN_POSITIONS = 16  # the hidden state is averaged down to so many pixels
 
 
@@ -66,8 +72,8 @@ class Teacher:
         def learning(in_bfloat16: bool) -> Work:
             return partial(_Student(network, first, in_bfloat16, np.random.default_rng(0)).learn, first, 0)
 
-        teacher = _faster_precision(job, f"scoring with {self._network.signature(first.x)} {sizes}", scoring)
-        learner = _faster_precision(job, f"training {network.signature(first.x)} {sizes}", learning)
+        teacher = faster_precision(job, f"scoring with {self._network.signature(first.x)} {sizes}", scoring)
+        learner = faster_precision(job, f"training {network.signature(first.x)} {sizes}", learning)
         passes = min(math.ceil(teacher.seconds / (TEACHER_SHARE * learner.seconds)), MAX_PASSES)
         affordable = seconds / (learner.seconds + teacher.seconds / passes)
         steps = math.ceil(min(affordable, MAX_EPOCHS * len(job.x) / self._batch_size))
@@ -78,7 +84,9 @@ class Teacher:
                 advance("learning the fallback's scores")
         return student.finished()
 
-    def _lessons(self, steps: int, passes: int, in_bfloat16: bool, rng: np.random.Generator) -> Iterator[Lesson]:
+    def _lessons(
+        self, steps: int, passes: int, in_bfloat16: bool, rng: np.random.Generator
+    ) -> Iterator[Lesson]:
         """Yield a lesson for each step. Each comes `passes` times, with many others between."""
         pool_size = max(POOL_VALUES // (self._batch_size * self._job.x.shape[1:].numel()), 1)
         for start in range(0, steps, pool_size * passes):
@@ -89,7 +97,7 @@ class Teacher:
     @torch.no_grad()
     def _lesson(self, in_bfloat16: bool, rng: np.random.Generator) -> Lesson:
         x = channels_last(new_samples(self._job.x, self._batch_size, rng))
-        with _precision(x, in_bfloat16):
+        with products_in(x.device, in_bfloat16):
             values = self._network.values(x)
         hidden = values[_hidden_step(self._network, values)]
         size = [min(side, int(HIDDEN_POSITIONS ** (1 / (hidden.ndim - 2)))) for side in hidden.shape[2:]]
@@ -136,15 +144,15 @@ class _Student:
         x, scores, hidden = lesson
         self._network.zero_grad()
         self._projection.zero_grad()
-        with _precision(x, self._in_bfloat16):
+        with products_in(x.device, self._in_bfloat16):
             values = self._network.values(x)
         own, wanted = _aligned(values[self._hidden_step].float(), hidden)
         unexplained = F.mse_loss(self._projection(own), wanted) / self._hidden_variance
-        (divergence(values[-1].float(), scores) + HIDDEN_WEIGHT * rate_factor**ANNEAL * unexplained).backward()
+        (divergence(values[-1].float(), scores) + HIDDEN_WEIGHT * unexplained).backward()
         for group in self._adam.param_groups:
             group["lr"] = rate_factor * group["peak_rate"]
         self._adam.step()
-        with _precision(x, self._in_bfloat16):
+        with products_in(x.device, self._in_bfloat16):
             self._muon.step(rate_factor * MUON_RATE)
 
     @torch.no_grad()
@@ -197,28 +205,3 @@ def _pooled(values: Tensor, size: list[int]) -> Tensor:
     if list(values.shape[2:]) == size:
         return values
     return F.interpolate(values, size, mode="area") if size else values.flatten(2).mean(2)
-
-
-def _precision(x: Tensor, in_bfloat16: bool) -> AbstractContextManager:
-    return torch.autocast(x.device.type, torch.bfloat16, enabled=in_bfloat16)
-
-
-class _Speed(NamedTuple):
-    in_bfloat16: bool
-    seconds: float
-
-
-def _faster_precision(job: CompressionJob, key: str, prepare: Callable[[bool], Work]) -> _Speed:
-    """Return whether some work is faster in bfloat16 than in float32, and its seconds in the faster one."""
-    device = job.x.device
-    # Without the instructions for it, bfloat16 is so slow that even timing it would take long.
-    has_bfloat16 = (
-        torch.cuda.is_bf16_supported()
-        if device.type == "cuda"
-        else torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
-    seconds = {
-        option: job.latency.seconds(f"{key}, bfloat16={option}", partial(prepare, option), device=device)
-        for option in sorted({False, has_bfloat16})
-    }
-    return _Speed(*min(seconds.items(), key=lambda item: item[1]))

@@ -173,7 +173,9 @@ class ConvolutionSpace(PlanSpace):
         def prepare() -> Work:
             if job.runtime == TorchRuntime.name:
                 return partial(network.requires_grad_(False), channels_last(batch))
-            few = replace(job, model=network, x=job.x[rows], known_scores=None, cluster=None, progress=Progress())
+            few = replace(
+                job, model=network, x=job.x[rows], known_scores=None, cluster=None, progress=Progress()
+            )
             plan = Plan(self.name, (QUANTISE,))
             return partial(PlanBuilder(few, [plan]).build(plan)[-1], batch)
 
