@@ -62,9 +62,9 @@ def best_form(trace: Trace, job: CompressionJob, precisions: Collection[str] = P
     best = None
     for options in _options(trace, job, precisions):
         best = judge.better(options, best)
-    if best and best.options.runtime == OPENVINO and not trace.ragged:
-        if job.batch_size >= FEW_ROWS and best.seconds > FEW_ROWS_SECONDS:
-            best = judge.better(best.options._replace(call_rows=FEW_ROWS), best)
+    can_split = job.batch_size >= FEW_ROWS and not trace.ragged
+    if can_split and best and best.options.runtime == OPENVINO and best.seconds > FEW_ROWS_SECONDS:
+        best = judge.better(best.options._replace(call_rows=FEW_ROWS), best)
     return best
 
 

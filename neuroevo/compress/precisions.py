@@ -81,7 +81,7 @@ class PrecisionSpace(PlanSpace):
         return TRIAL_SECONDS
 
     def scores(self, genome: np.ndarray, rows: np.ndarray) -> Tensor:
-        """Return the fallback's scores, each with the error that another row has for the class of its rank."""
+        """Return the fallback's scores, each with the error that another row has at the same rank."""
         own, by_group = self._errors
         errors = own + by_group[genome == 0].sum(0)
         scores = self.job.scores[rows]
@@ -90,7 +90,7 @@ class PrecisionSpace(PlanSpace):
 
     @cached_property
     def _errors(self) -> tuple[Tensor, Tensor]:
-        """The float model's `[rows, ranks]` errors, and the `[groups, rows, ranks]` that int8 adds to them."""
+        """The float model's `[rows, ranks]` errors, and the `[groups, rows, ranks]` that int8 adds."""
         job = self.job
         rows = job.affordable_rows(self._trace.model, GROUP_TRIAL)
         ranked = job.scores[rows].topk(min(job.scores.shape[1], CLOSE_CLASSES)).indices

@@ -144,7 +144,7 @@ def run(table: np.ndarray, address: int, results: np.ndarray, start: int, stop: 
 
 
 def entry_of_run() -> Callable[..., bool]:
-    """Return `run` without numba's dispatch on the types of the arguments, which takes as long as a tiny net."""
+    """Return `run` without numba's dispatch on the arguments' types, which takes as long as a tiny net."""
     return run.compile((types.int64[::1], types.int64, types.int64[::1], types.int64, types.int64))
 
 

@@ -175,7 +175,7 @@ def merge(
     sums: int,
     target: int,
 ) -> None:
-    """Write each group's mean, weighted by importance, to `target`. It may overlap `x`, but `sums` may not."""
+    """Write each group's mean, weighted by importance, to `target`. Only `target` may overlap `x`."""
     for row in range(sums, sums + n_kept * stride, stride):
         for at in range(row, row + span + LANES, LANES):  # the vector after a row holds its total weight
             store(at, spread(0))

@@ -33,6 +33,7 @@ from neuroevo.pipeline.rivals import get_rivals
 from neuroevo.pipeline.samples import augmented_rows
 from neuroevo.pipeline.searches import get_teacher, search_cost, start_searches
 from neuroevo.pipeline.settings import Settings
+from neuroevo.pipeline.speed_check import unless_slower
 from neuroevo.pipeline.splitting import contexts
 from neuroevo.pipeline.stages import assemble, cost_figures
 from neuroevo.pipeline.whole_models import standalone, whole_models
@@ -95,7 +96,7 @@ def fit(context: Context) -> Fitted:
     ensembles = combine(context, pool)
     pool = refit_families(context, pool)
     with context.progress.waiting("Certifying"):
-        assembly = assemble(context, pool, ensembles, own, compressed)
+        assembly = unless_slower(context, assemble(context, pool, ensembles, own, compressed))
     history = [*fallback.history, *searches.history, *(ensembles.history if ensembles else [])]
     cost = search_cost(context, fallback.macs, searches, champions, stopwatch)
     members = {name for name, _ in assembly.cascade.members}

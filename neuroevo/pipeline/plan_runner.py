@@ -142,10 +142,3 @@ class PlanRunner:
 def is_worth_training(context: Context, fallback: Fallback) -> bool:
     """Return whether to train exits and a slim model, and to train the evolved nets on augmented samples."""
     return context.settings.fallback.is_own and fallback.macs >= HEAVY_MACS and context.has_rows_to_learn
-
-
-def refuses_gpu(context: Context, module: nn.Module) -> bool:
-    note = "Compressed models run on a CPU, so a fallback on a GPU gets none. Use device=cpu to get them."
-    if is_on_gpu(module) and note not in context.notes:
-        context.note(note)
-    return is_on_gpu(module)

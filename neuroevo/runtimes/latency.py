@@ -58,8 +58,7 @@ class LatencyTable:
             key: describes everything that the time depends on, such as shapes and precision, but no weights.
                 The run folder stores it, so it must hold no value of a row.
             prepare: returns the work. It is called only if the table does not have the key.
-            between: runs before each call, and is not timed. With `timing.cache_eviction()`, one layer is
-                timed as it runs inside a model that is too large for the caches.
+            between: runs before each call, and is not timed. It can leave the caches as serving would.
             device: where the work runs.
             check: time the work even if the machine's cache has it, and replace a time that is far off.
                 This is for work that the key may not describe fully.

@@ -9,7 +9,6 @@ from functools import partial
 from time import perf_counter, process_time
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 Work = Callable[[], object]
@@ -20,7 +19,6 @@ MIN_ROUNDS = 3
 MAX_ROUNDS = 25
 WAITING = 20  # if wall time is this many times CPU time, the call waits for something, such as a server
 DISTURBED = 1.3  # the machine was busy if the median round's wall time is this many times the result
-EVICTED_BYTES = 2**26  # more than the share of the last cache level that one core gets
 
 
 class Timing(NamedTuple):
@@ -42,11 +40,6 @@ def one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
-
-
-def cache_eviction() -> Work:
-    """Return a function that pushes everything else out of the processor's caches."""
-    return np.ones(EVICTED_BYTES // 8, np.int64).max
 
 
 def time_of(work: Work, between: Work | None = None, device: torch.device | None = None) -> Timing:

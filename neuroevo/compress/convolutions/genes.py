@@ -127,7 +127,7 @@ class Genes:
         return work, weights
 
     def uniform(self) -> np.ndarray:
-        """Return the `[K, genes]` genomes that keep one share of all channels, and lower the resolution once."""
+        """Return the `[K, genes]` genomes with one share of all channels and at most one lower resolution."""
         first_block, first_channel = self._ends[2:]
         whole = self.highest[:first_block]
         resolutions = [whole] + [

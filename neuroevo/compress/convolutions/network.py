@@ -157,5 +157,5 @@ def moments(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def channels_last(x: Tensor) -> Tensor:
-    """Return a batch of images in the memory format in which convolutions are fastest, and others unchanged."""
+    """Return images in the memory format in which convolutions are fastest, and other batches unchanged."""
     return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x

@@ -184,7 +184,7 @@ class Pruner:
     def _target(
         self, number: int, kept: dict[int, Tensor], known: dict[int, Tensor], size: torch.Size
     ) -> Tensor:
-        """Return what a layer should give. If that is added to a `known` result, it corrects the whole sum."""
+        """Return what a layer should give. If that is added to a `known` result, it corrects the sum."""
         target = self._targets[number]
         if target.shape[2:] != size and len(self._x) < MIN_ROWS_TO_AVERAGE:
             return self._selected(target, number, kept)

@@ -1,10 +1,8 @@
 """The expected time of an encoder's layers, for any widths and any shares of tokens."""
 
-from collections.abc import Sequence
 
 import numpy as np
 
-from neuroevo.compress.encoders.layers import EncoderLayer
 from neuroevo.compress.encoders.model import Encoder
 from neuroevo.compress.encoders.serving import layer_seconds
 from neuroevo.compress.job import CompressionJob
@@ -26,10 +24,3 @@ class LayerCosts:
         n_kept += 0.5 * ((keep > 0) & (keep < 1))  # the count is rounded up
         n_entering = np.concatenate([np.full_like(n_kept[..., :1], self._n_tokens), n_kept[..., :-1]], -1)
         return self._seconds(inner / self._head_size, n_neurons, n_entering, n_kept)
-
-    def of_layers(self, layers: Sequence[EncoderLayer]) -> np.ndarray:
-        """Return the `[layers]` seconds of a whole stack."""
-        sizes = [
-            (layer.attention.query.out_features, layer.feed_forward.n_neurons, layer.keep) for layer in layers
-        ]
-        return self.of_sizes(*np.array(sizes, float).T)

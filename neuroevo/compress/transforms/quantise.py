@@ -34,7 +34,7 @@ class Quantise(GraphTransform):
 
     Attributes:
         float_layers: the numbers of the layers that stay in floating point too, counted from 0 among those
-            that could be in int8. With None, a layer stays if its rounding error costs more time than it saves.
+            that could be in int8. With None, a layer stays if its rounding costs more time than it saves.
         required: whether the plan is skipped if no layer can be in int8. Without this, the whole model may
             stay in floating point if that is faster.
     """

@@ -213,7 +213,7 @@ class LayerWriter:
         return op("Softmax", scores, axis=-1)
 
     def _merged(self, tokens: Tokens, inputs: str, attention: str) -> Tokens:
-        """Merge tokens as `EncoderLayer` does. `attention` is what the first token pays them, as `[N, T, 1]`."""
+        """Merge tokens as `EncoderLayer` does. `attention` is the first token's, as `[N, T, 1]`."""
         op = self._op
         n_leading = self._layer.n_leading
         importance = op("Add", attention, LEAST_IMPORTANCE)

@@ -1,8 +1,8 @@
 """Keeping int8 products exact on x86 processors without VNNI.
 
-There the runtimes add the uint8 x int8 products of two neighbouring weights in 16 bits, which can saturate and
-change the answers. The quantiser keeps its weights small enough. For other graphs, such as those of older runs,
-onnxruntime is exact with uint8 weights. That is slower, so it is done only if a trial product comes out wrong.
+There the runtimes add the uint8 x int8 products of two neighbouring weights in 16 bits, which can saturate
+and change the answers. The quantiser keeps its weights small enough. For other graphs, such as those of older
+runs, onnxruntime is exact with uint8 weights. That is slower, so it is done only if a trial product is wrong.
 """
 
 from collections.abc import Iterator

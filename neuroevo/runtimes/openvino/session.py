@@ -17,7 +17,8 @@ class OpenVinoSession:
     """Runs a model like an onnxruntime session. Calls from several threads take turns.
 
     The model is compiled on first use: with fixed shapes, which is fastest, for a single row and for
-    `call_rows` rows, and otherwise for batches of any shape. In bfloat16 the last layer still adds and writes in float32, so scores do not tie.
+    `call_rows` rows, and otherwise for batches of any shape. In bfloat16 the last layer still adds and
+    writes in float32, so scores do not tie.
 
     Args:
         content: the serialised ONNX graph.
