@@ -1,10 +1,10 @@
 """The plans that a run tries for its fallback. Their names are the released names of the stages.
 
-The int8 model keeps its last layer and its recurrent layers in float32. If it is so noisy that deferring its
-doubtful rows would be expensive, its layers are tried one by one, and those whose rounding costs more time
-than it saves stay in float32 too. Padding on the right of tokens is not computed. With AVX-512 VNNI, a
-network of plain convolutions runs in neuroevo's own kernel if PyTorch has one thread or many layers are
-narrow.
+The int8 model keeps a small last layer and its recurrent layers in floating point. If it is so noisy that
+deferring its doubtful rows would be expensive, the GA searches the precision of its layers, and those whose
+rounding costs more time than it saves stay in floating point too. Padding on the right of tokens is not
+computed. With AVX-512 VNNI, the kernel in `kernels/vnni.py` competes for a network of plain convolutions, if
+PyTorch has one thread or many layers are narrow.
 
 The early exits lie at about a third, a half, two thirds and five sixths of the model's time. Exits that are
 not chosen as stages are removed.

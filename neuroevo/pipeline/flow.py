@@ -168,7 +168,9 @@ def run(
     fitted.cascade.report = report
     keeps_rows = task.public if settings.keep_rows is None else settings.keep_rows
     certified = {rival.name: rival.cascade for rival in rivals or () if rival.guarantee.certified}
-    return Result(fitted.cascade, report, fitted.history, outcomes, splits, keeps_rows, certified)
+    return Result(
+        fitted.cascade, report, fitted.history, outcomes, splits, keeps_rows, certified, context.latency
+    )
 
 
 def assist(task: Task, settings: Settings, ranks: Ranks) -> tuple[list[Member], Fallback]:

@@ -345,7 +345,9 @@ class Recalibration:
         cascade.report = build_report(assembly, splits, outcomes, search, None, settings.serve.batch_size)
         cascade.report["cost"] = cost_figures(context, cascade, outcomes)
         cascade.report |= {key: self._report.get(key) for key in ("fitted_on", "plans")}
-        return Result(cascade, cascade.report, [], outcomes, splits, bool(settings.keep_rows))
+        return Result(
+            cascade, cascade.report, [], outcomes, splits, bool(settings.keep_rows), latency=context.latency
+        )
 
 
 def _labelled(splits: Splits, settings: Settings) -> Splits:

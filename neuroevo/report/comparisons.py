@@ -1,8 +1,8 @@
 """Comparing the cascade with what a user could run in its place.
 
 There are two kinds of alternative. A *rival* is a conventional small model, used as a first stage or alone. A
-*conversion* is the whole fallback in onnxruntime, in float32 or int8, with no cascade. The report stores the
-conversions under `copies` and `copy_seconds`.
+*conversion* is the whole fallback in its fastest runtime, in float32 or int8, with no cascade. The report
+stores the conversions under `copies` and `copy_seconds`.
 
 A `timing` is one row of the report's `latency`.
 """
@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from neuroevo.report.formats import NOTHING, against, percent, times
 from neuroevo.report.reading import Figures, budget_of, has_compressed_stages, served
 
-CONVERSIONS = {"float": "the fallback in onnxruntime", "int8": "the fallback in int8"}
+CONVERSIONS = {"float": "the fallback converted in float32", "int8": "the fallback in int8"}
 
 
 def drawbacks(report: Figures) -> Iterator[str]:

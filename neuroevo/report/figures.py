@@ -62,7 +62,7 @@ def build_report(
         search: What the search cost.
         rivals: The rivals to compare with, or None if the user asked for none.
         batch_size: The batch size at which the cascade will be served.
-        copies: The whole fallback in onnxruntime, under the names "float" and "int8".
+        copies: The whole fallback in its fastest runtime, under the names "float" and "int8".
     """
     cascade = assembly.cascade
     task = splits.task

@@ -13,6 +13,7 @@ The main fields of report.json are:
   is always shown with completeness, the share of the rows that were answered.
 - `latency`, `operations`, `energy`, `search` and `rivals`: the measurements. `copies`, and `copy_seconds` in
   `latency`, describe the float and int8 models with no cascade. `rival_seconds` is the time of each rival.
+- `plans`: for each plan that was searched for, its `trials`, what its `layers` kept, and whether it `serves`.
 - `curve`: the same stages under about 60 other thresholds, which have no guarantee.
 - `fitted_on`: the number of rows and a Bloom filter of them, by which `recalibrate` recognises them.
 
@@ -34,6 +35,7 @@ from neuroevo.report.result import ControlResult, Result
 from neuroevo.runs.history import history_files
 from neuroevo.runs.sample import SAMPLE, sample_file
 from neuroevo.runs.storage import REPORT, model_files, policy_files
+from neuroevo.runtimes.latency import LATENCY
 
 LOGGER = logging.getLogger("neuroevo.runs.page")  # users configure it by this name
 TEST_RESULTS = "test_results.csv"
@@ -57,6 +59,8 @@ def write_run(folder: Path, result: Result | ControlResult, logger: str) -> None
 
 def _cascade_files(result: Result) -> dict[str, bytes]:
     files = model_files(result.cascade, result.rivals)
+    if result.latency and result.latency.entries:
+        files[LATENCY] = result.latency.content()
     outcomes = result.outcomes
     if not result.keeps_rows:
         outcomes = anonymous(outcomes, result.splits)

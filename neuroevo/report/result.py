@@ -8,6 +8,7 @@ import pandas as pd
 from neuroevo.cascade.module import Cascade
 from neuroevo.control.policy import Policy
 from neuroevo.data.splits import Splits
+from neuroevo.runtimes.latency import LatencyTable
 
 
 class Result(NamedTuple):
@@ -20,6 +21,7 @@ class Result(NamedTuple):
     splits: Splits
     keeps_rows: bool  # whether the run's files may contain the user's inputs
     rivals: dict[str, Cascade] | None = None  # the certified rivals, by name
+    latency: LatencyTable | None = None  # the times from which the stages were chosen
 
 
 class ControlResult(NamedTuple):

@@ -1,6 +1,5 @@
 """The expected time of an encoder's layers, for any widths and any shares of tokens."""
 
-
 import numpy as np
 
 from neuroevo.compress.encoders.model import Encoder
