@@ -148,6 +148,23 @@ OTHERS = LayerTable._fields.index("others")
 
 
 @cached
+def quantise(x: np.ndarray, low: np.ndarray, factor: np.ndarray, levels: np.ndarray, corner: tuple) -> None:
+    """Write `(x - low) * factor` as uint8 into the padded `levels`, from the pixel at `corner`.
+
+    `x` and `levels` are `[N, channels, height, width]`, and `low` and `factor` are `[channels]`.
+    """
+    top, left = corner
+    for row, channel, line in np.ndindex(x.shape[:3]):
+        source = x[row, channel, line]
+        target = pointer(np.int64(levels[row, channel, top + line].ctypes.data) + left, np.uint8)
+        own_low, own_factor = low[channel], factor[channel]
+        for pixel in range(len(source)):
+            value = (source[pixel] - own_low) * own_factor
+            value = value if value > np.float32(0) else np.float32(0)
+            target[pixel] = np.int32(np.rint(value if value < np.float32(255) else np.float32(255)))
+
+
+@cached
 def run(layers: np.ndarray, arena: np.ndarray, x: np.ndarray, ends: tuple, y: np.ndarray) -> None:
     """Run all layers on the images `x`, and write to `y`. Both are uint8 and `[N, channels, pixels]`.
 
@@ -156,10 +173,16 @@ def run(layers: np.ndarray, arena: np.ndarray, x: np.ndarray, ends: tuple, y: np
     base = np.int64(arena.ctypes.data)
     first, last = ends
     memory = pointer(base, np.uint8)
+    is_one_run = first[x.shape[2] - 1] - first[0] == x.shape[2] - 1 and x.shape[1] == 1
     for row in range(len(x)):
-        for channel in range(x.shape[1]):
-            for pixel in range(x.shape[2]):
-                memory[first[pixel] + channel] = x[row, channel, pixel]
+        if is_one_run:  # this loop is vectorised
+            source, target = x[row, 0], pointer(base + first[0], np.uint8)
+            for pixel in range(len(source)):
+                target[pixel] = source[pixel]
+        else:
+            for channel in range(x.shape[1]):
+                for pixel in range(x.shape[2]):
+                    memory[first[pixel] + channel] = x[row, channel, pixel]
         for layer in layers:
             address = np.int64(layer.ctypes.data)
             blocks = layer[BLOCKS]

@@ -167,9 +167,7 @@ def test_compressed_models_are_judged_by_time_beside_the_runtimes_own_gain(unlab
     bare = Cascade(old.signature, old.guard, [], [], old.fallback)
     for text in said(unlabelled._replace(report=report, history=[], cascade=bare)):
         assert "runs 2.2x faster than the fallback, differing" in text and "Its MACs" not in text
-        assert (
-            "converted in float32 runs 1.5x faster; the fallback in int8 runs 3.0x faster (it " in text
-        )
+        assert "converted in float32 runs 1.5x faster; the fallback in int8 runs 3.0x faster (it " in text
         assert "in int8 is 1.3x faster than this model (it differs on 1.90% of the test rows, with no" in text
         assert "in float32 is" not in text and "No evolved net became a stage" in text
         assert "formula" not in text.lower()

@@ -1,8 +1,8 @@
 """Running the int8 convolutions of an ONNX model in neuroevo's VNNI kernel.
 
 onnxruntime's kernel is made for 64 channels and more, and takes up to twice as long on narrower layers. So
-the model is cut into three: a *head* before the convolutions and a *tail* after them, which onnxruntime runs,
-and the int8 *trunk* between them. The results are the same as onnxruntime's, bit for bit.
+the model is cut into three: a *head* before the convolutions, the int8 *trunk*, and a *tail* after it, which
+onnxruntime runs. The results are the same as onnxruntime's, bit for bit.
 
 A *level* is the uint8 that stands for a value: `value = scale * (level - zero)`.
 """
@@ -21,6 +21,7 @@ from neuroevo.kernels import layers
 from neuroevo.kernels.layers import BLOCK, Arena, LayerTable, Plane, Window, aligned, blocks_of
 from neuroevo.runtimes.onnx.graph import OnnxGraph, attributes_of
 from neuroevo.runtimes.onnx.sessions import session_of
+from neuroevo.runtimes.onnx.vnni_head import Head
 
 WIDE_CHANNELS = 64  # a layer with fewer outputs is narrow
 MIN_NARROW_SHARE = 0.2  # with several threads, the kernel wins only if this share of the MACs is narrow
@@ -257,7 +258,7 @@ def _number_or_address(entry: Any) -> int:
 def _kernel() -> Any:
     module = compiled_module("neuroevo.kernels.vnni")
     if module and module.is_supported():
-        return module.run
+        return module
     raise Unsuited
 
 
@@ -285,9 +286,10 @@ class VnniSession:
 
         self._kernel = _kernel()
         self._per_thread = threading.local()  # each thread has its own memory for the feature maps
-        self._head = None if first == self._input else session_of(graph.model([first]))
         dtype = helper.tensor_dtype_to_np_dtype(declared.type.tensor_type.elem_type)
-        levels = self._run_head(np.zeros((1, *self._shape), dtype))
+        example = np.zeros((1, *self._shape), dtype)
+        self._run_head = Head(graph, first, example, self._kernel.quantise)
+        levels = self._run_head(example)
         self._tables = _Tables(trunk, first, self._last, levels.shape[1:])
         # onnxruntime shares even one row among its threads, which wins where the layers are wide.
         is_wide = self._tables.narrow_macs < MIN_NARROW_SHARE * self._tables.macs
@@ -321,13 +323,10 @@ class VnniSession:
         by_name = dict(zip(self._tail_outputs, values, strict=True))
         return [by_name.get(name, result) for name in outputs]
 
-    def _run_head(self, x: np.ndarray) -> np.ndarray:
-        return self._head.run(None, {self._input: x})[0] if self._head else x
-
     def _run_trunk(self, levels: np.ndarray, result: np.ndarray) -> None:
         tables = self._tables
         if not hasattr(self._per_thread, "arena"):
             self._per_thread.arena = aligned(tables.arena)
         source = levels.reshape(*levels.shape[:2], -1)
         target = result.reshape(*result.shape[:2], -1)
-        self._kernel(tables.layers, self._per_thread.arena, source, tables.ends, target)
+        self._kernel.run(tables.layers, self._per_thread.arena, source, tables.ends, target)
