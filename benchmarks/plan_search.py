@@ -3,9 +3,10 @@
 python benchmarks/plan_search.py DATA_DIR WORK_DIR --models distilbert resnet20 [--seeds 0 1 2] [--train]
 
 uniform   the best plan that treats all layers alike, from which the other methods start
+predicted spends the size where the statistics of the layers promise most; only encoders have such plans
 greedy    tries each gene a level lower and higher, and trades the cheapest losses for the best gains
 random    draws every gene at random, and brings the plan to the same size
-evolved   the adaptive GA
+evolved   the adaptive GA, which also starts from the predicted plan
 
 The winners of each size are judged on training rows that are drawn anew: by the error of their margins before
 any training, and by the cascade's time that the search expects from that error. With `--train`, they are also
@@ -69,6 +70,7 @@ def greedy(search: SizeSearch) -> None:
 
 METHODS = {
     "uniform": None,
+    "predicted": SizeSearch.try_predicted,
     "greedy": greedy,
     "random": SizeSearch.draw_at_random,
     "evolved": SizeSearch.evolve,

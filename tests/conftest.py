@@ -22,6 +22,9 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [COUNTED, os.environ.get
 os.environ["NEUROEVO_CACHE_DIR"] = os.devnull  # so that not even a process without it uses the user's cache
 sys.path.append(COUNTED)
 import_module("counted_clock").install()
+# By that clock, a pruned model would train for minutes.
+import_module("neuroevo.compress.convolutions.space").MAX_TRAINING_SECONDS = 1.0
+import_module("neuroevo.compress.encoders.space").TRAINING_SECONDS = 2.0
 
 
 def pytest_collection_finish():

@@ -24,8 +24,11 @@ class PlanCoding:
 
     Args:
         trials: the trials of the space, from which variants are judged.
-        start: the genome from which the first population is made.
+        start: the first of `starts`.
         size: the most seconds per row of a genome, or None for no limit.
+
+    Attributes:
+        starts: the genomes from which the first population is made.
     """
 
     crossovers: tuple[str, ...] = MIXING_CROSSOVERS
@@ -34,7 +37,7 @@ class PlanCoding:
     def __init__(self, trials: Trials, start: np.ndarray, size: float | None) -> None:
         self.length = len(start)
         self._trials = trials
-        self._start = start
+        self.starts = [start]
         self._size = size
         self._highest = trials.highest
         kinds = np.array([gene.kind for gene in trials.space.genes])
@@ -42,9 +45,10 @@ class PlanCoding:
         self._kind_means = in_kind / in_kind.sum(0)
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Return the starting genome, followed by mutants of it."""
-        starts = np.tile(self._start, (count - 1, 1))
-        return np.concatenate([self._start[None], self.mutate("strong", starts, 1 / self.length, rng)])
+        """Return the starting genomes, followed by mutants of each in turn."""
+        genomes = np.resize(self.starts, (count, self.length))
+        mutants = self.mutate("strong", genomes, 1 / self.length, rng)
+        return np.concatenate([genomes[: len(self.starts)], mutants[len(self.starts) :]])
 
     def random(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Return genomes of the right size whose genes are drawn independently."""

@@ -1,7 +1,8 @@
 """Searching a plan space with the adaptive genetic algorithm.
 
-For each size, the search starts from the best uniform plan. Every offspring gets a short trial, and the best
-quarter a longer one. In the end the leaders meet the uniform plan on rows that have selected none of them.
+For each size, the search starts from the best uniform plan, and from the best plan that the statistics of the
+layers predict. Every offspring gets a short trial, and the best quarter a longer one. In the end the leaders
+meet the uniform plan on rows that have selected none of them.
 """
 
 from collections.abc import Callable
@@ -114,8 +115,14 @@ class SizeSearch:
         """Whether the trials are still within their time."""
         return self.trials.spent < self._seconds
 
+    def try_predicted(self) -> None:
+        """Try the plans that the space predicts, and let the best join the first population."""
+        if len(predicted := self.trials.space.predicted(self.size)):
+            self.coding.starts.append(predicted[self.race(predicted, self.size).argmin()])
+
     def evolve(self) -> None:
         """Run the genetic algorithm."""
+        self.try_predicted()
         ga = GA(self.coding, GAConfig(population_size=self._population), self._generations, self.rng)
         while self.has_time and ga.generation < self._generations:
             ga.tell(self.race(ga.ask(), self.size))

@@ -83,3 +83,7 @@ class PlanSpace(ABC):
         if size is None:
             return genomes
         return genomes[[np.abs(np.log(self.seconds(genomes) / size)).argmin()]]
+
+    def predicted(self, size: float | None) -> np.ndarray:
+        """Return `[K, genes]` plans within this size that the layers' statistics favour, if any."""
+        return np.empty((0, len(self.genes)), np.int64)

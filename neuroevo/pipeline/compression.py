@@ -19,7 +19,7 @@ from neuroevo.core.failures import raise_if_transient
 from neuroevo.data.rows import Rows
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
-from neuroevo.pipeline.plan_runner import PlanRunner, as_served, is_worth_training, job_for
+from neuroevo.pipeline.plan_runner import PlanRunner, as_served, is_own_and_heavy, job_for
 from neuroevo.pipeline.settings import Settings
 from neuroevo.runtimes.runtime import NotApplicable
 
@@ -50,7 +50,8 @@ def trained_models(
     records: list[dict[str, Any]] = []
     # If no nets evolve, the settings of `search` can only be meant for the plans.
     is_requested = settings.plan_seconds or (effort_of(settings).is_requested and not nets_evolve)
-    if whole and (is_worth_training(context, fallback) or (is_requested and context.has_rows_to_learn)):
+    # A pruned model inherits its weights, so it needs no rows of each class.
+    if whole and (is_own_and_heavy(context, fallback) or is_requested) and not context.budget.thin_classes:
         searched, records = _searched_plans(context, job)
         plans += searched
     if is_requested and not records:

@@ -139,6 +139,11 @@ class PlanRunner:
         return models
 
 
+def is_own_and_heavy(context: Context, fallback: Fallback) -> bool:
+    """Return whether the fallback is a user's, and slow enough to repay the training of pruned models."""
+    return context.settings.fallback.is_own and fallback.macs >= HEAVY_MACS
+
+
 def is_worth_training(context: Context, fallback: Fallback) -> bool:
-    """Return whether to train exits and a slim model, and to train the evolved nets on augmented samples."""
-    return context.settings.fallback.is_own and fallback.macs >= HEAVY_MACS and context.has_rows_to_learn
+    """Return whether to train exits, and to train the evolved nets on augmented samples."""
+    return is_own_and_heavy(context, fallback) and context.has_rows_to_learn

@@ -67,6 +67,14 @@ def test_evolution_comes_close_to_the_best_plan_of_the_size_and_beats_its_contro
     ]
 
 
+def test_evolution_builds_on_a_predicted_plan():
+    space = NoisyLayers()
+    predicted = np.array([[4, 0, 3, 0, 0, 3, 0]])
+    space.predicted = lambda size: predicted
+    (found,) = search_plans(space, Effort(generations=1, population=2))
+    assert space.variances(found.genome).sum() <= space.variances(predicted).sum()
+
+
 def test_a_search_with_no_size_keeps_the_layers_that_matter_and_thins_the_others():
     (found,) = search_plans(NoisyLayers(sizes=(None,)), Effort(generations=10))
     assert found.genome[NEEDS >= 1].min() >= 3 and found.genome[NEEDS < 1].max() <= 2

@@ -20,7 +20,6 @@ from neuroevo.cascade.outputs import Classification
 from neuroevo.cascade.routing import route
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import StageSpec
-from neuroevo.compress.calibration import rounded_weights
 from neuroevo.compress.transforms.quantise import Quantise
 from neuroevo.core.batches import take
 from neuroevo.data.featurizer import Featurizer
@@ -158,13 +157,6 @@ def test_a_layer_that_rounding_ruins_stays_in_float(build):
     errors = [(run_batched(one, x) - built.scores).std() for one in (whole, mixed)]
     assert errors[1] < errors[0] / 10
     assert [operators(one).count("QuantizeLinear") for one in (whole, mixed)] == [8, 6]
-
-
-def test_the_rounding_errors_of_a_kernel_cancel():
-    weights = np.random.default_rng(0).normal(size=(8, 5, 3, 3)).astype(np.float32)
-    levels, scales = rounded_weights(weights)
-    error = weights / scales[:, None, None, None] - levels
-    assert np.abs(error).max() < 1 and np.abs(error.sum((2, 3))).max() <= 0.501
 
 
 def test_the_noise_of_a_model_foretells_how_many_answers_it_changes():

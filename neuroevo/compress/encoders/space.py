@@ -27,7 +27,7 @@ from neuroevo.core.seeds import generator
 from neuroevo.runtimes.runtime import NotApplicable
 
 SIZES = (0.03, 0.05, 0.08, 0.12, 0.18, 0.27, 0.4, 0.6)  # to choose from, as shares of the whole model's time
-MAX_SIZES = 3
+MAX_SIZES = 2  # a third would save less than its share of the training time loses
 MIN_GAIN = 0.03  # the share of the time that one more size must save
 TRAINING_SECONDS = 600.0  # of one core, for all the sizes
 STATISTICS_TOKENS = 24_000
@@ -74,7 +74,9 @@ class EncoderSpace(PlanSpace):
     """The pruned forms of a transformer encoder, of text or of images."""
 
     name = "pruned copy"
-    error_after_recovery = 0.6
+    error_after_recovery = (
+        0.8  # training leaves less, but its errors have a longer tail than the model of flips
+    )
 
     @torch.no_grad()
     def __init__(self, job: CompressionJob) -> None:
@@ -170,11 +172,13 @@ class EncoderSpace(PlanSpace):
             return genomes
         return genomes[np.abs(np.log(self.seconds(genomes) / size)).argsort(kind="stable")[:N_UNIFORM]]
 
-    def predicted(self, size: float) -> np.ndarray:
+    def predicted(self, size: float | None) -> np.ndarray:
         """Return the plan of this size with the least predicted error, for several shares of tokens."""
-        return np.unique(
-            [self._best_widths(genome, size) for genome in self._genes.with_late_drops()], axis=0
+        assert size is not None
+        genomes = np.unique(
+            [self._best_widths(start, size) for start in self._genes.with_late_drops()], axis=0
         )
+        return genomes[self.seconds(genomes) <= size]
 
     def _best_widths(self, genome: np.ndarray, size: float) -> np.ndarray:
         """Return the genome with its tokens as they are, and the heads and neurons that suit this size."""
