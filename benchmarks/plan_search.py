@@ -86,9 +86,8 @@ class Study:
         self.fallback = fallback = flow.get_fallback(context)
         context = flow.with_scores(context, fallback.module, fallback.macs)
         self.whole = flow.whole_models(context, fallback)
-        samples = flow.augmented_rows(context, fallback, self.whole)
         self.context = replace(flow.with_features(context, None), checkpoints=Checkpoints())
-        self.job = job_for(self.context, fallback.module, samples or context.splits.train)
+        self.job = job_for(self.context, fallback.module, context.splits.train)
         self.space = self._space()
         self._judge = Trials(self.space, JUDGING_ROWS, np.random.default_rng(0))
 

@@ -1,10 +1,10 @@
 """Building the compressed models that must be trained. They compete as stages later."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import nn
 
 from neuroevo.compress.build import Compressed
 from neuroevo.compress.convolutions.space import ConvolutionSpace
@@ -46,18 +46,17 @@ def trained_models(
     plans = own_plans(settings.compression or ())
     if module is None:
         return Trained([], [])
-    job = cache(lambda: job_for(context, module, samples or context.splits.train))
     records: list[dict[str, Any]] = []
     # If no nets evolve, the settings of `search` can only be meant for the plans.
     is_requested = settings.plan_seconds or (effort_of(settings).is_requested and not nets_evolve)
     # A pruned model inherits its weights, so it needs no rows of each class.
     if whole and (is_own_and_heavy(context, fallback) or is_requested) and not context.budget.thin_classes:
-        searched, records = _searched_plans(context, job)
+        searched, records = _searched_plans(context, module)
         plans += searched
     if is_requested and not records:
         context.note("No plans evolve. That needs cost=time, and a fallback with layers that can be pruned.")
     plans = as_served(context, module, plans)
-    runner = PlanRunner(context, plans, job)
+    runner = PlanRunner(context, plans, lambda: job_for(context, module, samples or context.splits.train))
     models = [part for plan in plans for part in runner.run(plan)]
     return Trained(models, records)
 
@@ -73,13 +72,12 @@ def effort_of(settings: Settings) -> Effort:
     )
 
 
-def _searched_plans(
-    context: Context, job: Callable[[], CompressionJob]
-) -> tuple[list[Plan], list[dict[str, Any]]]:
+def _searched_plans(context: Context, module: nn.Module) -> tuple[list[Plan], list[dict[str, Any]]]:
     """Return the plans of the first space that suits the fallback, and the record of each size's search."""
+    job = job_for(context, module, context.splits.train)  # a space makes its own augmented samples
     for make_space in SPACES:
         try:
-            space = make_space(job())
+            space = make_space(job)
             if (state := context.checkpoints.load("plans")) is None:
                 found = search_plans(space, effort_of(context.settings))
                 state = {

@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import pandas as pd
+from torch import nn
 
 from neuroevo.candidates.ensemble.build import Ensembles
 from neuroevo.candidates.evolved import Searches
@@ -37,6 +38,7 @@ from neuroevo.pipeline.speed_check import unless_slower
 from neuroevo.pipeline.splitting import contexts
 from neuroevo.pipeline.stages import assemble, cost_figures
 from neuroevo.pipeline.whole_models import standalone, whole_models
+from neuroevo.report.comparisons import CONVERSIONS
 from neuroevo.report.figures import build_report
 from neuroevo.report.outcomes import outcomes_on_test
 from neuroevo.report.result import Result
@@ -49,7 +51,7 @@ class Fitted(NamedTuple):
     context: Context  # its rows have the fallback's scores, and perhaps its answers as labels
     assembly: Assembly
     fallback: Fallback
-    compressed: list[Compressed]
+    conversions: dict[str, nn.Module]  # the whole fallback in float32 and in int8
     plans: list[dict[str, Any]]  # the report's record of each plan that was searched for
     pool: Pool
     ensembles: Ensembles | None
@@ -102,7 +104,8 @@ def fit(context: Context) -> Fitted:
     members = {name for name, _ in assembly.cascade.members}
     serving = {part.plan.name for part in compressed if part.name in members}
     plans = [record | {"serves": record["name"] in serving} for record in trained.records]
-    return Fitted(context, assembly, fallback, compressed, plans, pool, ensembles, history, cost)
+    conversions = {name: model for name, model in standalone(whole).items() if name in CONVERSIONS}
+    return Fitted(context, assembly, fallback, conversions, plans, pool, ensembles, history, cost)
 
 
 def _search(context: Context) -> Searched:
@@ -156,9 +159,10 @@ def run(
 
     with context.progress.waiting("Testing and timing"):
         outcomes = pd.concat(by_fold, ignore_index=True) if by_fold else fitted.tested()
-        baselines = standalone(fitted.compressed)
         batch_size = settings.serve.batch_size
-        report = build_report(fitted.assembly, splits, outcomes, fitted.cost, rivals, batch_size, baselines)
+        report = build_report(
+            fitted.assembly, splits, outcomes, fitted.cost, rivals, batch_size, fitted.conversions
+        )
     report["cost"] = cost_figures(context, fitted.cascade, outcomes)
     report["plans"] = fitted.plans
     if settings.certified:
