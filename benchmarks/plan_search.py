@@ -3,7 +3,7 @@
 python benchmarks/plan_search.py DATA_DIR WORK_DIR --models distilbert resnet20 [--seeds 0 1 2] [--train]
 
 uniform   the best plan that treats all layers alike, from which the other methods start
-predicted spends the size where the statistics of the layers promise most; only encoders have such plans
+predicted spends the size where the statistics of the layers promise most; only encoders have one
 greedy    tries each gene a level lower and higher, and trades the cheapest losses for the best gains
 random    draws every gene at random, and brings the plan to the same size
 evolved   the adaptive GA, which also starts from the predicted plan
@@ -27,7 +27,7 @@ from own_models import EXAMPLES, JOBS
 
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.stage import StageSpec
-from neuroevo.compress.search import SECONDS, Effort, SizeSearch, search_plans
+from neuroevo.compress.search import SECONDS, PlanEffort, SizeSearch, search_plans
 from neuroevo.compress.space import PlanSpace
 from neuroevo.compress.trials import Trials
 from neuroevo.core.checkpoints import Checkpoints
@@ -35,7 +35,6 @@ from neuroevo.pipeline import compression, flow, stages
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.plan_runner import PlanRunner, job_for
 from neuroevo.pipeline.pool import components
-from neuroevo.runtimes.runtime import NotApplicable
 
 JUDGING_ROWS = 64  # times the multiple of the last round
 TRADES = (1, 2, 3, 5, 8)  # the numbers of genes that greedy search tries to raise in one step
@@ -92,21 +91,21 @@ class Study:
         self._judge = Trials(self.space, JUDGING_ROWS, np.random.default_rng(0))
 
     def _space(self) -> PlanSpace:
-        for make_space in compression.SPACES:
-            try:
-                return make_space(self.job)
-            except NotApplicable:
-                continue
+        for space in compression.spaces_for(self.job):
+            if space.sizes:
+                return space
         sys.exit("No plan space suits this model.")
 
     def figures(self, method: str, seed: int, seconds: float, train: bool) -> dict[str, Any]:
         """Search with one method, and judge its winners."""
         self.space.job = replace(self.job, seed=seed)
-        found = search_plans(self.space, Effort(seconds=seconds if METHODS[method] else 0), METHODS[method])
+        found = search_plans(
+            self.space, PlanEffort(seconds=seconds if METHODS[method] else 0), METHODS[method]
+        )
         figures = {"trials": sum(size.record["trials"] for size in found)}
         for number, (genome, record) in enumerate(found, 1):
             trial = self._judge.run(genome, 2)
-            expected = trial.seconds + self._judge.deferred_seconds(trial.error)
+            expected = trial.seconds + self._judge.deferred_seconds(genome[None], np.array([trial.error]))[0]
             figures[f"size {number}"] = trial.seconds / record["whole_seconds"]
             figures[f"error {number}"] = trial.error
             figures[f"expected {number}, µs"] = 1e6 * expected

@@ -114,7 +114,7 @@ class PlanCoding:
         deviations = np.sqrt(((new @ covariance) * new).sum(1).clip(min=0))
         losses = log_errors.mean() + new @ weights - DARING * deviations
         if self._size is None:  # at a fixed size, the lowest error is the lowest loss
-            deferred = [self._trials.deferred_seconds(error) for error in np.exp(losses)]
+            deferred = self._trials.deferred_seconds(genomes, np.exp(losses))
             losses = self._trials.space.seconds(genomes) + deferred
         return np.where([tuple(genome) in known for genome in genomes.tolist()], np.inf, losses)
 

@@ -29,7 +29,7 @@ FEW_ROWS = 4  # in one call, they share the reading of the weights, and their fe
 FEW_ROWS_SECONDS = 200e-6  # for a row; a faster model would lose more in the extra calls
 
 
-class Form(NamedTuple):
+class TraceForm(NamedTuple):
     """One way to run a trace, with its seconds per row: alone, and with the rows that it must defer."""
 
     options: RunOptions
@@ -50,7 +50,9 @@ def in_best_form(trace: Trace, job: CompressionJob, precisions: Collection[str])
     return _with_options(trace.models, form.options if form else RunOptions())
 
 
-def best_form(trace: Trace, job: CompressionJob, precisions: Collection[str] = PRECISIONS) -> Form | None:
+def best_form(
+    trace: Trace, job: CompressionJob, precisions: Collection[str] = PRECISIONS
+) -> TraceForm | None:
     """Return the form with the lowest expected time, of those that give the right scores.
 
     Args:
@@ -96,7 +98,7 @@ class _Judge:
         self._has_int8 = any(array.dtype == np.int8 for array in trace.graph.constants.values())
         self._first: OnnxModel | None = None  # the first form that ran
 
-    def better(self, options: RunOptions, best: Form | None) -> Form | None:
+    def better(self, options: RunOptions, best: TraceForm | None) -> TraceForm | None:
         """Return the form with these options if it is right and clearly beats `best`, and else `best`."""
         seconds_to_beat = CLEAR_GAIN * best.expected_seconds if best else np.inf
         with tolerating_errors():  # OpenVINO may lack an operator
@@ -106,7 +108,7 @@ class _Judge:
             if seconds < seconds_to_beat:
                 parts = _with_options(self._trace.models, options) if self._trace.model.before else [whole]
                 expected = seconds + self._deferred_seconds(parts)
-                return Form(options, seconds, expected) if expected < seconds_to_beat else best
+                return TraceForm(options, seconds, expected) if expected < seconds_to_beat else best
         return best
 
     def _deferred_seconds(self, parts: list[OnnxModel]) -> float:

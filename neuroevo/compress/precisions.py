@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuroevo.compress.forms import Form
+from neuroevo.compress.forms import TraceForm
 from neuroevo.compress.job import CompressionJob, SampleBudget
 from neuroevo.compress.plan import Plan, Transform
 from neuroevo.compress.quantiser import Quantiser
@@ -45,8 +45,8 @@ class PrecisionSpace(PlanSpace):
         job: CompressionJob,
         trace: Trace,
         quantiser: Quantiser,
-        in_float: Form,
-        in_int8: Form,
+        in_float: TraceForm,
+        in_int8: TraceForm,
         transform: Callable[[tuple[int, ...]], Transform],
     ) -> None:
         super().__init__(job)

@@ -95,7 +95,7 @@ class Quantiser:
                 tensors.merge(name, names[0])
             if len({self._shapes.get(name, ())[1:2] for name in names}) > 1:
                 unequal.add(names[0])
-        factors = {}
+        factors: dict[str, np.ndarray] = {}
         for names in tensors.subsets():
             layers = [node for node in self.layers if node.input[0] in names]
             axes = {self._axes[name] for name in names if name in self._axes}

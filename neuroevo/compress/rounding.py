@@ -89,7 +89,7 @@ def rounded_weights(
         return _in_blocks(torch.from_numpy(channels_first.reshape(groups, len(weights) // groups, -1)))
 
     damped = covariance.damped(factors.repeat(math.prod(weights.shape[2:])))
-    blocks = _compensated(*map(in_blocks, (exact, -_highest(-exact), _highest(exact))), damped)
+    blocks = _compensated(in_blocks(exact), in_blocks(-_highest(-exact)), in_blocks(_highest(exact)), damped)
     by_output = blocks.view(groups, -1, *blocks.shape[1:]).transpose(1, 2).reshape(len(weights), -1)
     return by_output[:, : weights[0].size].numpy().astype(np.int8).reshape(weights.shape), scales
 

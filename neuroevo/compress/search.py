@@ -28,7 +28,7 @@ FINALISTS = 2
 
 
 @dataclass(frozen=True, kw_only=True)
-class Effort:
+class PlanEffort:
     """How to search. None means a default.
 
     Attributes:
@@ -48,7 +48,7 @@ class Effort:
     @property
     def is_requested(self) -> bool:
         """Whether a search was asked for, even where it would be skipped by default."""
-        return self != Effort() and self.seconds != 0
+        return self != PlanEffort() and self.seconds != 0
 
 
 class Found(NamedTuple):
@@ -66,9 +66,11 @@ class Found(NamedTuple):
 Method = Callable[["SizeSearch"], None]
 
 
-def search_plans(space: PlanSpace, effort: Effort | None = None, method: Method | None = None) -> list[Found]:
+def search_plans(
+    space: PlanSpace, effort: PlanEffort | None = None, method: Method | None = None
+) -> list[Found]:
     """Return the best genome for each of `space.sizes`. A `method` takes the place of evolution."""
-    effort = effort or Effort()
+    effort = effort or PlanEffort()
     seconds = effort.seconds
     if seconds is None:
         seconds = SECONDS if space.gains_from_search or effort.is_requested else 0
@@ -96,7 +98,12 @@ class SizeSearch:
     """
 
     def __init__(
-        self, space: PlanSpace, size: float | None, seconds: float, effort: Effort, rng: np.random.Generator
+        self,
+        space: PlanSpace,
+        size: float | None,
+        seconds: float,
+        effort: PlanEffort,
+        rng: np.random.Generator,
     ) -> None:
         self.rng = rng
         self._seconds = seconds

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from neuroevo.compress.job import CompressionJob
-from neuroevo.compress.plan import Plan
+from neuroevo.compress.plan import Plan, Transform
 
 
 class Gene(NamedTuple):
@@ -24,6 +25,18 @@ class Gene(NamedTuple):
     layer: str
     kind: str
     levels: tuple[float, ...] | tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Replace(Transform):
+    """Replaces the model with the module of a genome, which has inherited its weights."""
+
+    module: nn.Module
+    only_rounds: bool = False
+    edits_model = False
+
+    def apply(self, model: nn.Module, job: CompressionJob, rng: np.random.Generator) -> nn.Module:
+        return self.module
 
 
 class PlanSpace(ABC):
@@ -51,6 +64,11 @@ class PlanSpace(ABC):
     def __init__(self, job: CompressionJob) -> None:
         self.job = job
 
+    @property
+    def highest(self) -> np.ndarray:
+        """The genome of the whole model."""
+        return np.array([len(gene.levels) - 1 for gene in self.genes])
+
     @abstractmethod
     def seconds(self, genomes: np.ndarray) -> np.ndarray:
         """Return the `[P]` expected seconds per row of `[P, genes]` genomes, from the latency table.
@@ -69,6 +87,10 @@ class PlanSpace(ABC):
     def plans(self, genomes: Sequence[np.ndarray]) -> list[Plan]:
         """Return the plans that build and train these genomes, of which there is one for each of `sizes`."""
 
+    def deferral_seconds(self, genomes: np.ndarray) -> np.ndarray:
+        """Return the `[P]` seconds of a row that each genome defers. By default the whole model runs it."""
+        return self.seconds(self.highest[None]).repeat(len(genomes))
+
     def trial_seconds(self, genome: np.ndarray) -> float:
         """Return the expected seconds that `scores` takes per row. The search divides its time by this."""
         return 3 * float(self.seconds(genome[None])[0])
@@ -78,8 +100,7 @@ class PlanSpace(ABC):
 
         By default, every gene keeps the same share of its levels.
         """
-        highest = np.array([len(gene.levels) - 1 for gene in self.genes])
-        genomes = np.unique(np.round(np.linspace(0, 1, 65)[:, None] * highest).astype(np.int64), axis=0)
+        genomes = np.unique(np.round(np.linspace(0, 1, 65)[:, None] * self.highest).astype(np.int64), axis=0)
         if size is None:
             return genomes
         return genomes[[np.abs(np.log(self.seconds(genomes) / size)).argmin()]]

@@ -46,8 +46,7 @@ class Trials:
         self.space = space
         self.spent = 0.0
         self.results: list[dict[tuple[int, ...], Trial]] = [{} for _ in ROUND_ROWS]
-        self.highest = np.array([len(gene.levels) - 1 for gene in space.genes])
-        self._whole_seconds = float(space.seconds(self.highest[None])[0])
+        self.highest = space.highest
         self._deferred_share = deferred_shares(job)
 
         _, second, last = (first_rows * multiple for multiple in ROUND_ROWS)
@@ -74,14 +73,14 @@ class Trials:
         A plan counts as taking at least `size` seconds. An untrained plan may defer nearly every row, and the
         search would otherwise shrink it to nothing.
         """
-        trials = (self.run(genome, round_number) for genome in genomes)
-        return np.array([max(seconds, size or 0) + self.deferred_seconds(error) for seconds, error in trials])
+        seconds, errors = np.array([self.run(genome, round_number) for genome in genomes]).T
+        return seconds.clip(min=size or 0) + self.deferred_seconds(genomes, errors)
 
-    def deferred_seconds(self, error: float) -> float:
-        """Return the expected seconds per row that the whole model spends on the rows that a plan defers."""
-        if not np.isfinite(error):
-            return np.inf
-        return self._deferred_share(error * self.space.error_after_recovery) * self._whole_seconds
+    def deferred_seconds(self, genomes: np.ndarray, errors: np.ndarray) -> np.ndarray:
+        """Return the `[P]` expected seconds per row that go to the rows which each genome defers."""
+        left = errors * self.space.error_after_recovery
+        shares = [self._deferred_share(error) if np.isfinite(error) else np.inf for error in left]
+        return np.array(shares) * self.space.deferral_seconds(genomes)
 
 
 def deferred_shares(job: CompressionJob) -> Callable[[float], float]:

@@ -171,7 +171,7 @@ def _attention(layer: Any, at: Any, lengths: np.ndarray, n_tokens: int) -> int:
             _merge_tokens(layer, at, lengths)
         else:
             _keep_leading(layer, at, lengths)
-        n_tokens = np.int64(0)
+        n_tokens = np.int64(0)  # type: ignore[assignment]
         for length in lengths:
             n_tokens += n_kept(layer, length)
         _round_input(layer, at, at.x, n_tokens, layer.attention_norm, layer.query)

@@ -212,7 +212,7 @@ def repeated(_: Any, values: Any, start: Any, count: Any, like: Any) -> Any:
     n = count.literal_value
 
     def write(_: Any, builder: ir.IRBuilder, __: Any, given: Any) -> ir.Value:
-        numbers = builder.load(_at(builder, *given[:2], ir.VectorType(FLOAT, n)(None)), align=4)
+        numbers = builder.load(_at(builder, given[0], given[1], ir.VectorType(FLOAT, n)(None)), align=4)
         # Without the fence, LLVM loads each number on its own, and loads are what limits a sparse product.
         numbers = call_llvm(builder, "arithmetic.fence", numbers)
         return _shuffled(builder, numbers, numbers, [place // like.width for place in range(n * like.width)])

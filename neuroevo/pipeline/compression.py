@@ -1,6 +1,7 @@
 """Building the compressed models that must be trained. They compete as stages later."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,11 +9,12 @@ from torch import nn
 
 from neuroevo.compress.build import Compressed
 from neuroevo.compress.convolutions.space import ConvolutionSpace
+from neuroevo.compress.encoders.shortcuts import ShortcutSpace
 from neuroevo.compress.encoders.space import EncoderSpace
 from neuroevo.compress.fixed_plans import own_plans
 from neuroevo.compress.job import CompressionJob
 from neuroevo.compress.plan import Plan
-from neuroevo.compress.search import Effort, search_plans
+from neuroevo.compress.search import PlanEffort, search_plans
 from neuroevo.compress.space import PlanSpace
 from neuroevo.core.errors import one_line
 from neuroevo.core.failures import raise_if_transient
@@ -23,8 +25,7 @@ from neuroevo.pipeline.plan_runner import PlanRunner, as_served, is_own_and_heav
 from neuroevo.pipeline.settings import Settings
 from neuroevo.runtimes.runtime import NotApplicable
 
-# The first of these that suits the fallback is used.
-SPACES: tuple[Callable[[CompressionJob], PlanSpace], ...] = (EncoderSpace, ConvolutionSpace)
+SPACES = ((EncoderSpace, ShortcutSpace), (ConvolutionSpace,))  # by the kind of model
 
 
 class Trained(NamedTuple):
@@ -51,20 +52,21 @@ def trained_models(
     is_requested = settings.plan_seconds or (effort_of(settings).is_requested and not nets_evolve)
     # A pruned model inherits its weights, so it needs no rows of each class.
     if whole and (is_own_and_heavy(context, fallback) or is_requested) and not context.budget.thin_classes:
-        searched, records = _searched_plans(context, module)
-        plans += searched
+        for plan, record in _searched_plans(context, module):
+            plans.append(plan)
+            records.append(record)
     if is_requested and not records:
-        context.note("No plans evolve. That needs cost=time, and a fallback with layers that can be pruned.")
+        context.note("No plans evolve. That needs cost=time, and a fallback whose layers are worth pruning.")
     plans = as_served(context, module, plans)
     runner = PlanRunner(context, plans, lambda: job_for(context, module, samples or context.splits.train))
     models = [part for plan in plans for part in runner.run(plan)]
     return Trained(models, records)
 
 
-def effort_of(settings: Settings) -> Effort:
+def effort_of(settings: Settings) -> PlanEffort:
     """Return how the settings ask for plans to be searched."""
     search = settings.search
-    return Effort(
+    return PlanEffort(
         seconds=settings.plan_seconds,
         population=search.population,
         generations=search.generations,
@@ -72,29 +74,37 @@ def effort_of(settings: Settings) -> Effort:
     )
 
 
-def _searched_plans(context: Context, module: nn.Module) -> tuple[list[Plan], list[dict[str, Any]]]:
-    """Return the plans of the first space that suits the fallback, and the record of each size's search."""
+def spaces_for(job: CompressionJob) -> Iterator[PlanSpace]:
+    """Yield the spaces of the first kind of model that the job's is."""
+    for kind in SPACES:
+        suits = False
+        for make_space in kind:
+            with suppress(NotApplicable):
+                yield make_space(job)
+                suits = True
+        if suits:
+            return
+
+
+def _searched_plans(context: Context, module: nn.Module) -> list[tuple[Plan, dict[str, Any]]]:
+    """Return the plans of the spaces that suit the fallback, each with the record of its search."""
     job = job_for(context, module, context.splits.train)  # a space makes its own augmented samples
-    for make_space in SPACES:
-        try:
-            space = make_space(job)
-            if (state := context.checkpoints.load("plans")) is None:
+    searched = []
+    try:
+        for space in spaces_for(job):
+            if (state := context.checkpoints.load(name := f"plans of {space.name}")) is None:
                 found = search_plans(space, effort_of(context.settings))
                 state = {
                     "genomes": [size.genome for size in found],
                     "records": [size.record for size in found],
                 }
-                context.checkpoints.save("plans", state)
+                context.checkpoints.save(name, state)
             plans = space.plans(list(map(np.asarray, state["genomes"])))
-        except NotApplicable:
-            continue
-        except Exception as error:  # the user's model may raise anything once it is changed
-            raise_if_transient(error)
-            context.note(
-                f"The fallback cannot be pruned ({one_line(error):.200}). The other stages are still tried."
-            )
-            break
-        return plans, [
-            record | {"name": plan.name} for plan, record in zip(plans, state["records"], strict=False)
-        ]
-    return [], []
+            for plan, record in zip(plans, state["records"], strict=False):
+                searched.append((plan, record | {"name": plan.name}))
+    except Exception as error:  # the user's model may raise anything once it is changed
+        raise_if_transient(error)
+        context.note(
+            f"The fallback cannot be pruned ({one_line(error):.200}). The other stages are still tried."
+        )
+    return searched

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import is_lazy
 
 from neuroevo.core.batches import Batch, first_of, n_rows, take, tensors_of
 from neuroevo.core.failures import tolerating_errors
@@ -174,7 +174,7 @@ def _structure_of(model: Any, batch: Batch) -> object:
 def _outline(value: Any) -> object:
     """Return what a value says about the work of a model, which leaves out all weights."""
     if isinstance(value, Tensor | np.ndarray):
-        return str(value.dtype), None if isinstance(value, UninitializedTensorMixin) else tuple(value.shape)
+        return str(value.dtype), None if isinstance(value, Tensor) and is_lazy(value) else tuple(value.shape)
     if isinstance(value, Mapping):
         return sorted((str(name), repr(_outline(item))) for name, item in value.items())
     if isinstance(value, list | tuple):

@@ -47,7 +47,7 @@ class Compilation:
     """
 
     def __init__(self, models: Sequence[Model]) -> None:
-        self.models = list(models)
+        self.models: list[Any] = list(models)
 
 
 class Runtime(ABC):

@@ -3,6 +3,7 @@
 import pickle
 from functools import partial
 
+import counted_clock
 import numpy as np
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 import neuroevo
-from neuroevo.compress.transforms import distil
+from neuroevo.cascade.cost import ServeSettings
 from neuroevo.evolve.search import SearchSettings
 from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.measure import latency
@@ -35,7 +36,7 @@ def offered(cascade):
 
 def test_a_run_builds_each_plan_once_and_serves_what_it_certified(pictures, tmp_path, monkeypatch):
     model, x, _ = pictures
-    monkeypatch.setattr(distil, "MAX_TRAINING_MACS", 2e9)
+    monkeypatch.setattr("neuroevo.compress.convolutions.space.CLEAR_GAIN", 2)
     monkeypatch.setattr(samples, "MAX_SAMPLES_PER_ROW", 2)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(flow, "assemble", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
@@ -47,6 +48,10 @@ def test_a_run_builds_each_plan_once_and_serves_what_it_certified(pictures, tmp_
     assert cascade.report["guarantee"]["certified"] and any(stage.model for stage in cascade.stages)
     assert cascade.report["copies"]["int8"]["disagreement"] < BUDGET
     assert set(cascade.report["latency"][0]["copy_seconds"]) == {"float", "int8"}
+    (slim,) = cascade.report["plans"]
+    assert slim["name"] == "slim copy" and slim["seconds"] < slim["whole_seconds"]
+    page = (tmp_path / "run" / "report.html").read_text()
+    assert all(f">{gene['layer']}<" in page for gene in slim["layers"])
     new = x.flip(3)
     found = neuroevo.load(tmp_path / "run", model).predict(new)
     assert torch.equal(found.scores, cascade.predict(new).scores)
@@ -87,6 +92,16 @@ def test_a_small_perceptron_is_compiled_unless_that_is_turned_off():
     assert torch.equal(found.label, model(x).argmax(1))
     assert offered(fit(x, model, copies=False, max_class_loss=1)) == {"net1"}
     assert offered(fit(x, model, cost="macs", max_class_loss=1)) == {"net1"}
+
+
+def test_a_saved_latency_table_repeats_the_run_on_a_machine_with_other_speeds(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    x, model = torch.randn(600, 16), nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 26))
+    first = fit(x, model, tmp_path / "first")
+    counted_clock.scale_rates(monkeypatch, 1000)
+    assert not fit(x, model).stages
+    again = fit(x, model, serve=ServeSettings(latency_table=str(tmp_path / "first")))
+    assert first.stages and [stage.plan for stage in again.stages] == [stage.plan for stage in first.stages]
 
 
 class ByLength(nn.Module):

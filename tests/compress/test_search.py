@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from neuroevo.compress.job import CompressionJob
-from neuroevo.compress.search import Effort, search_plans
+from neuroevo.compress.search import PlanEffort, search_plans
 from neuroevo.compress.space import Gene, PlanSpace
 from neuroevo.compress.trials import Trials, margin_error
 
@@ -51,13 +51,13 @@ class NoisyLayers(PlanSpace):
 def test_evolution_comes_close_to_the_best_plan_of_the_size_and_beats_its_controls():
     space = NoisyLayers()
     every = np.array(list(product(range(len(LEVELS)), repeat=len(NEEDS))))
-    (uniform,) = search_plans(space, Effort(seconds=0))
+    (uniform,) = search_plans(space, PlanEffort(seconds=0))
     assert len(set(uniform.genome)) == 1 and not space.rows_scored
     size = space.seconds(uniform.genome[None])[0]
     least = space.variances(every[space.seconds(every) <= size]).sum(1).min()
 
-    (evolved,) = search_plans(space, Effort(seconds=20, generations=8))
-    (random,) = search_plans(space, Effort(seconds=20, generations=8, selects=False))
+    (evolved,) = search_plans(space, PlanEffort(seconds=20, generations=8))
+    (random,) = search_plans(space, PlanEffort(seconds=20, generations=8, selects=False))
     assert space.seconds(evolved.genome[None])[0] <= size
     variance = space.variances(evolved.genome).sum()
     assert variance < 1.25 * least and variance < space.variances(random.genome).sum()
@@ -71,19 +71,19 @@ def test_evolution_builds_on_a_predicted_plan():
     space = NoisyLayers()
     predicted = np.array([[4, 0, 3, 0, 0, 3, 0]])
     space.predicted = lambda size: predicted
-    (found,) = search_plans(space, Effort(generations=1, population=2))
+    (found,) = search_plans(space, PlanEffort(generations=1, population=2))
     assert space.variances(found.genome).sum() <= space.variances(predicted).sum()
 
 
 def test_a_search_with_no_size_keeps_the_layers_that_matter_and_thins_the_others():
-    (found,) = search_plans(NoisyLayers(sizes=(None,)), Effort(generations=10))
+    (found,) = search_plans(NoisyLayers(sizes=(None,)), PlanEffort(generations=10))
     assert found.genome[NEEDS >= 1].min() >= 3 and found.genome[NEEDS < 1].max() <= 2
 
 
 def test_a_search_keeps_its_time_and_one_seed_gives_one_result():
     def searched(seed):
         space = NoisyLayers(sizes=(2.8e-4, 1.4e-4), seed=seed)
-        return [found.record for found in search_plans(space, Effort(seconds=3))], space.rows_scored
+        return [found.record for found in search_plans(space, PlanEffort(seconds=3))], space.rows_scored
 
     records, rows = searched(0)
     assert 3000 < rows < 5000  # the last generation and the final round come on top
@@ -95,7 +95,7 @@ def test_a_space_that_gains_nothing_is_searched_only_on_request():
     space = NoisyLayers()
     space.gains_from_search = False
     assert search_plans(space)[0].record["trials"] == 0
-    assert search_plans(space, Effort(generations=2))[0].record["trials"] > 8
+    assert search_plans(space, PlanEffort(generations=2))[0].record["trials"] > 8
 
 
 def test_the_error_ignores_scale_and_offset_and_predicts_the_rows_to_defer():
@@ -110,7 +110,9 @@ def test_the_error_ignores_scale_and_offset_and_predicts_the_rows_to_defer():
     wrong = (scores.argmax(1) != teacher.argmax(1))[by_margin]
     must_defer = (wrong.cumsum(0) > 0.005 * len(wrong)).float().mean().item()
     trials = Trials(space, 16, np.random.default_rng(0))
-    predicted = trials.deferred_seconds(margin_error(scores, teacher)) / 7e-4
+    predicted = (
+        trials.deferred_seconds(space.highest[None], np.array([margin_error(scores, teacher)]))[0] / 7e-4
+    )
     assert predicted == pytest.approx(must_defer, abs=0.12)
 
 
@@ -119,5 +121,5 @@ def test_a_plan_whose_scores_are_not_finite_never_wins():
         def scores(self, genome, rows):
             return super().scores(genome, rows) * (1 if genome[1] >= 2 else torch.nan)
 
-    (found,) = search_plans(Breaking(), Effort(generations=4))
+    (found,) = search_plans(Breaking(), PlanEffort(generations=4))
     assert found.genome[1] >= 2

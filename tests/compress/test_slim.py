@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from neuroevo.compress.convolutions.genes import Genes
-from neuroevo.compress.convolutions.pruning import Architecture, Pruner
+from neuroevo.compress.convolutions.genes import SlimGenes
+from neuroevo.compress.convolutions.pruning import Pruner, SlimShape
 from neuroevo.compress.convolutions.recognise import recognised
-from neuroevo.compress.convolutions.recovery import Teacher
+from neuroevo.compress.convolutions.recovery import SlimTeacher
 from neuroevo.compress.convolutions.refit import refit
 from neuroevo.compress.convolutions.space import ConvolutionSpace
 from neuroevo.compress.convolutions.structure import Structure
@@ -110,7 +110,7 @@ def test_the_structure_is_found_and_every_uniform_plan_has_the_work_that_is_coun
     model, x, structure = made(make)
     assert list(structure.widths.values()) == widths
     assert [structure.label(block.steps) for block in structure.removable] == removable
-    pruner, genes = Pruner(structure, x, seed=0), Genes(structure)
+    pruner, genes = Pruner(structure, x, seed=0), SlimGenes(structure)
     assert unexplained(pruner.built(genes.architecture(genes.highest))(x), model(x)) < 1e-4
     genomes = np.concatenate(
         [genes.uniform()[::7], rng().integers(genes.highest + 1, size=(3, len(genes.genes)))]
@@ -129,7 +129,7 @@ def test_a_shortcut_that_pads_channels_becomes_a_layer(pictures):
         "2.1.body",
         "2.3.body",
     ]
-    without = Architecture(removed=frozenset(structure.removable[1:]))
+    without = SlimShape(removed=frozenset(structure.removable[1:]))
     expected = nn.Sequential(*model[:2], model[2][0], model[2][2], *model[3:])(x[:4])
     small = Pruner(structure, x[:8], seed=0).built(without, fitted=False)
     torch.testing.assert_close(small(x[:4]), expected, atol=1e-3, rtol=1e-3)
@@ -162,7 +162,7 @@ def test_pruning_loses_nothing_if_the_lost_channels_are_unused_or_duplicates():
     last.weight[:, :16] = 0
     model, x = nn.Sequential(first, nn.ReLU(), last), torch.randn(2000, 20)
     structure = Structure(recognised(model, x[:8]), x[:2])
-    small = Pruner(structure, x, seed=0).built(Architecture(dict.fromkeys(structure.widths, 16)))
+    small = Pruner(structure, x, seed=0).built(SlimShape(dict.fromkeys(structure.widths, 16)))
     assert small.steps[1].out_features == 16 and unexplained(small(x), model(x)) < 1e-3
 
 
@@ -178,10 +178,10 @@ def test_a_refit_finds_the_weights_of_a_convolution(kind):
 @pytest.mark.parametrize("make", [signal, perceptron])
 def test_training_lowers_the_error_of_a_pruned_network_and_repeats_itself(make, monkeypatch):
     model, x, structure = made(make, rows=400)
-    job, genes = CompressionJob(model, x), Genes(structure)
+    job, genes = CompressionJob(model, x), SlimGenes(structure)
     small = Pruner(structure, x, seed=0).built(genes.architecture(0 * genes.highest), fitted=False)
     monkeypatch.setattr("neuroevo.compress.convolutions.recovery.MAX_EPOCHS", 15)
-    trained, again = (Teacher(structure.network, job).train(small, 1e9, rng()) for _ in range(2))
+    trained, again = (SlimTeacher(structure.network, job).train(small, 1e9, rng()) for _ in range(2))
     assert unexplained(trained(x), job.scores) < 0.6 * unexplained(small(x), job.scores)
     assert torch.equal(trained(x), again(x))
     assert list(map(type, trained.steps)) == list(map(type, small.steps))

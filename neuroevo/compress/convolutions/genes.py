@@ -6,7 +6,7 @@ import numpy as np
 from torch import nn
 
 from neuroevo.compress.convolutions.network import is_depthwise, name_of
-from neuroevo.compress.convolutions.pruning import Architecture
+from neuroevo.compress.convolutions.pruning import SlimShape
 from neuroevo.compress.convolutions.structure import Structure
 from neuroevo.compress.space import Gene
 
@@ -19,7 +19,7 @@ MIN_POOLED_SIDE = 4  # pixels or samples, after an added pool
 FREE_STEPS = ("relu", "relu6", "hardtanh", "add", "flatten", "unflatten")  # runtimes fuse or skip these
 
 
-class Genes:
+class SlimGenes:
     """The choices that a network offers. Genomes are `[P, genes]`, in the order of `genes`.
 
     Attributes:
@@ -71,12 +71,12 @@ class Genes:
         """Return the shares that are kept, for each of the five kinds of genes."""
         return np.split(self._levels[np.arange(len(self.genes)), genomes], self._ends, axis=-1)
 
-    def architecture(self, genome: np.ndarray) -> Architecture:
+    def architecture(self, genome: np.ndarray) -> SlimShape:
         """Return the architecture of one genome."""
         structure = self._structure
         (scale,), (stride_share,), pools, blocks, channels = self._shares(genome)
         widths = zip(structure.widths.items(), channels, strict=True)
-        return Architecture(
+        return SlimShape(
             widths={group: round(width * share) for (group, width), share in widths if share < 1},
             removed=frozenset(
                 block for block, kept in zip(structure.removable, blocks, strict=True) if not kept
@@ -113,6 +113,10 @@ class Genes:
 
         sizes = np.array([(shape[0], shape[1:].numel(), len(shape) - 1) for shape in structure.shapes]).T
         pixels = np.maximum(sizes[1] * side ** sizes[2], 1)
+        for step, (source, *_) in enumerate(network.inputs[1:], 1):
+            if sizes[2, step] < sizes[2, source] and sizes[0, step] == sizes[:2, source].prod():
+                flattened = (group_of == group_of[step]) & (np.arange(len(group_of)) >= step)
+                width[:, flattened] *= pixels[:, source, None] / sizes[1, source]
         values = runs * sizes[0] * width * pixels
         work = np.zeros((len(genomes), 4))
         weights = np.zeros(len(genomes))

@@ -23,7 +23,7 @@ class Network(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.steps = nn.ModuleList([nn.Identity()])
+        self.steps: Any = nn.ModuleList([nn.Identity()])
         self.inputs: list[tuple[int, ...]] = [()]
         self.labels: dict[int, str] = {}
 
@@ -76,7 +76,7 @@ class Call(nn.Module):
         super().__init__()
         self.operator = operator
         self.options = options
-        self.arguments = [None if isinstance(argument, Tensor) else argument for argument in arguments]
+        self.arguments: list[Any] = [None if isinstance(given, Tensor) else given for given in arguments]
         for position, argument in enumerate(arguments):
             if isinstance(argument, Tensor):  # as a buffer, it moves with the module
                 self.register_buffer(str(position), argument.detach().clone())

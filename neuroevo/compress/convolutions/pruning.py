@@ -31,7 +31,7 @@ MIN_ROWS_TO_AVERAGE = 128
 
 
 @dataclass(frozen=True)
-class Architecture:
+class SlimShape:
     """The shape of a smaller network. The default is the whole network.
 
     Attributes:
@@ -80,8 +80,8 @@ class Pruner:
         structure = self.structure
         rng = generator(self._seed, "channel ranking")
         layers = self._network.layers()
-        read = {self._network.inputs[number][0] for number in layers}
-        read = [number for number in sorted(read) if structure.group_of[number] in structure.widths]
+        sources = {self._network.inputs[number][0] for number in layers}
+        read = [number for number in sorted(sources) if structure.group_of[number] in structure.widths]
         if not read:
             return {}
         values = self._network.values(self._x.clone().requires_grad_())
@@ -102,7 +102,7 @@ class Pruner:
         return {group: _pivots(covariance).to(self._x.device) for group, covariance in covariances.items()}
 
     @torch.no_grad()
-    def built(self, architecture: Architecture, fitted: bool = True) -> Network:
+    def built(self, architecture: SlimShape, fitted: bool = True) -> Network:
         """Return the smaller network. Unless it is `fitted`, it has the right shape but poor scores.
 
         Raises:

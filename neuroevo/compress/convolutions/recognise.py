@@ -75,7 +75,8 @@ class _Recorder(fx.Interpreter):
         if call.name in COPIES + RESHAPES and (x.shape, x.dtype) == (result.shape, result.dtype):
             return inputs[0]
         if call.name == "batch_norm" and len(first.users) == 1 and self._ends_with_layer(first):
-            _fold(self.network.steps[inputs[0]], *arguments[1:5], epsilon=arguments[7])
+            scale, shift, mean, variance = arguments[1:5]
+            _fold(self.network.steps[inputs[0]], scale, shift, mean, variance, epsilon=arguments[7])
             return inputs[0]
         step = _layer(call, arguments, x) if len(inputs) == 1 else None
         number = self.network.add(step or _for_any_size(call, x, result), inputs)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from copy import deepcopy
 from functools import partial
 from itertools import cycle, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from neuroevo.compress.convolutions.network import (
+    Layer,
     Network,
     by_channel,
     channels_last,
@@ -41,7 +42,7 @@ HIDDEN_WEIGHT = 120.0  # on the share of the hidden state's variance that the st
 HIDDEN_POSITIONS = 16  # the hidden state is averaged down to so many pixels
 
 
-class Lesson(NamedTuple):
+class SlimLesson(NamedTuple):
     """A batch `x`, with the teacher's `[N, classes]` scores and its `[N, channels, ...]` hidden state."""
 
     x: Tensor
@@ -49,7 +50,7 @@ class Lesson(NamedTuple):
     hidden: Tensor
 
 
-class Teacher:
+class SlimTeacher:
     """Trains pruned networks on the whole network's results for ever new augmented samples.
 
     A student soon memorises a fixed set of samples, so scoring new ones is worth a part of the time.
@@ -70,14 +71,16 @@ class Teacher:
             return partial(self._lesson, in_bfloat16, np.random.default_rng(0))
 
         def learning(in_bfloat16: bool) -> Work:
-            return partial(_Student(network, first, in_bfloat16, np.random.default_rng(0)).learn, first, 0)
+            return partial(
+                _SlimStudent(network, first, in_bfloat16, np.random.default_rng(0)).learn, first, 0
+            )
 
         teacher = faster_precision(job, f"scoring with {self._network.signature(first.x)} {sizes}", scoring)
         learner = faster_precision(job, f"training {network.signature(first.x)} {sizes}", learning)
         passes = min(math.ceil(teacher.seconds / (TEACHER_SHARE * learner.seconds)), MAX_PASSES)
         affordable = seconds / (learner.seconds + teacher.seconds / passes)
         steps = math.ceil(min(affordable, MAX_EPOCHS * len(job.x) / self._batch_size))
-        student = _Student(network, first, learner.in_bfloat16, rng)
+        student = _SlimStudent(network, first, learner.in_bfloat16, rng)
         with job.progress.phase("Distilling", steps) as advance:
             for step, lesson in enumerate(self._lessons(steps, passes, teacher.in_bfloat16, rng)):
                 student.learn(lesson, rate_factor(step, steps))
@@ -86,7 +89,7 @@ class Teacher:
 
     def _lessons(
         self, steps: int, passes: int, in_bfloat16: bool, rng: np.random.Generator
-    ) -> Iterator[Lesson]:
+    ) -> Iterator[SlimLesson]:
         """Yield a lesson for each step. Each comes `passes` times, with many others between."""
         pool_size = max(POOL_VALUES // (self._batch_size * self._job.x.shape[1:].numel()), 1)
         for start in range(0, steps, pool_size * passes):
@@ -95,23 +98,25 @@ class Teacher:
             yield from islice(cycle(pool), count)
 
     @torch.no_grad()
-    def _lesson(self, in_bfloat16: bool, rng: np.random.Generator) -> Lesson:
+    def _lesson(self, in_bfloat16: bool, rng: np.random.Generator) -> SlimLesson:
         x = channels_last(new_samples(self._job.x, self._batch_size, rng))
         with products_in(x.device, in_bfloat16):
             values = self._network.values(x)
         hidden = values[_hidden_step(self._network, values)]
         size = [min(side, int(HIDDEN_POSITIONS ** (1 / (hidden.ndim - 2)))) for side in hidden.shape[2:]]
-        return Lesson(x, values[-1].float(), _pooled(hidden, size).float())
+        return SlimLesson(x, values[-1].float(), _pooled(hidden, size).float())
 
 
-class _Student:
+class _SlimStudent:
     """A network in training. Each hidden layer has a batch norm, which at first changes nothing.
 
     Its hidden state may have fewer channels than the teacher's, so a linear map leads from one to the other.
     """
 
     @torch.no_grad()
-    def __init__(self, network: Network, first: Lesson, in_bfloat16: bool, rng: np.random.Generator) -> None:
+    def __init__(
+        self, network: Network, first: SlimLesson, in_bfloat16: bool, rng: np.random.Generator
+    ) -> None:
         x, scores, hidden = first
         self._network = network = deepcopy(network).requires_grad_(True)
         self._in_bfloat16 = in_bfloat16
@@ -139,7 +144,7 @@ class _Student:
         self._muon = Muon([layer.weight for layer in (*layers.values(), self._projection)], MUON_DECAY)
 
     @torch.enable_grad()
-    def learn(self, lesson: Lesson, rate_factor: float) -> None:
+    def learn(self, lesson: SlimLesson, rate_factor: float) -> None:
         """Take one training step, with this factor on the learning rates."""
         x, scores, hidden = lesson
         self._network.zero_grad()
@@ -161,7 +166,8 @@ class _Student:
         network = self._network
         for number, step in enumerate(network.steps):
             if isinstance(step, nn.Sequential):
-                layer, norm = step
+                layer: Any = step[0]
+                norm: Any = step[1]
                 gain = norm.weight * (norm.running_var + norm.eps).rsqrt()
                 layer.bias = nn.Parameter(torch.zeros_like(gain))
                 rescale(layer, gain, norm.bias - gain * norm.running_mean)
@@ -170,7 +176,7 @@ class _Student:
         return network.to(memory_format=torch.contiguous_format).eval()
 
 
-def _normalised(layer: nn.Module, outputs: Tensor) -> nn.Module:
+def _normalised(layer: Layer, outputs: Tensor) -> nn.BatchNorm1d | nn.BatchNorm2d:
     """Give all rows of the layer's weights one size, and return a batch norm that restores its `outputs`."""
     variance, mean = moments(by_channel(outputs))
     sizes = layer.weight.flatten(1).square().mean(1).sqrt()

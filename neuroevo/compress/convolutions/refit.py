@@ -51,6 +51,7 @@ def refit(layer: Layer, x: Tensor, target: Tensor, rng: np.random.Generator) -> 
     if not failed:
         change = torch.cholesky_solve(features.T @ errors, factor).T
         layer.weight += change.reshape(layer.weight.shape)
+        assert layer.bias is not None
         layer.bias += errors.mean(0) - change @ centre
 
 

@@ -4,23 +4,24 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 import torch
 from scipy.linalg import qr
 from scipy.optimize import nnls
-from torch import Tensor, nn
+from torch import Tensor
 
 from neuroevo.compress.build import PlanBuilder
-from neuroevo.compress.convolutions.genes import Genes
+from neuroevo.compress.convolutions.genes import SlimGenes
 from neuroevo.compress.convolutions.network import Network, channels_last
-from neuroevo.compress.convolutions.pruning import Architecture, Pruner
+from neuroevo.compress.convolutions.pruning import Pruner
 from neuroevo.compress.convolutions.recognise import recognised
-from neuroevo.compress.convolutions.recovery import Teacher
+from neuroevo.compress.convolutions.recovery import SlimTeacher
 from neuroevo.compress.convolutions.structure import Structure
 from neuroevo.compress.job import CompressionJob
 from neuroevo.compress.plan import Plan, Transform
-from neuroevo.compress.space import PlanSpace
+from neuroevo.compress.space import PlanSpace, Replace
 from neuroevo.compress.transforms.quantise import Quantise
 from neuroevo.compress.trials import Trials
 from neuroevo.core.failures import raise_if_transient
@@ -56,26 +57,14 @@ QUANTISE = Quantise(required=False)
 
 
 @dataclass(frozen=True)
-class Prune(Transform):
-    """Replaces the model with a smaller network that inherits its weights."""
-
-    pruner: Pruner
-    architecture: Architecture
-    edits_model = False
-
-    def apply(self, model: nn.Module, job: CompressionJob, rng: np.random.Generator) -> nn.Module:
-        return self.pruner.built(self.architecture)
-
-
-@dataclass(frozen=True)
-class Recover(Transform):
+class RecoverSlim(Transform):
     """Trains a pruned network for at most so many `seconds` of one core."""
 
-    teacher: Teacher
+    teacher: SlimTeacher
     seconds: float
     edits_model = False
 
-    def apply(self, model: nn.Module, job: CompressionJob, rng: np.random.Generator) -> nn.Module:
+    def apply(self, model: Network, job: CompressionJob, rng: np.random.Generator) -> Network:
         return self.teacher.train(model, self.seconds, rng)
 
 
@@ -90,7 +79,7 @@ class ConvolutionSpace(PlanSpace):
         super().__init__(job)
         network = recognised(job.editable_model(), job.sample)
         structure = Structure(network, job.sample[:2])
-        self._genes = Genes(structure)
+        self._genes = SlimGenes(structure)
         self.genes = self._genes.genes
         self._uniform = self._genes.uniform()
         if len(self._uniform) == 1:
@@ -99,7 +88,7 @@ class ConvolutionSpace(PlanSpace):
         rows = generator(job.seed, "refit rows").permutation(len(job.x))
         self._fit_rows = np.sort(rows[: np.clip(FIT_VALUES // row_values, *FIT_ROWS)])
         self._pruner = Pruner(structure, collated(job.x[self._fit_rows]), job.seed)
-        self._teacher = Teacher(network, job)
+        self._teacher = SlimTeacher(network, job)
         self._trial_network = lru_cache(KEPT_TRIALS)(self._built)
         self._rates = self._fitted_rates()
 
@@ -143,8 +132,8 @@ class ConvolutionSpace(PlanSpace):
         trials = Trials(self, TYPICAL_TRIAL_ROWS, generator(self.job.seed, "worth training"))
         if trials.losses(genome[None], 0, None)[0] > CLEAR_GAIN * self._whole_seconds:
             return []
-        prune = Prune(self._pruner, self._genes.architecture(genome))
-        return [Plan(self.name, (prune, Recover(self._teacher, self._training_seconds), QUANTISE))]
+        prune = Replace(self._trial_network(tuple(genome)))
+        return [Plan(self.name, (prune, RecoverSlim(self._teacher, self._training_seconds), QUANTISE))]
 
     def _built(self, genome: tuple[int, ...], fitted: bool = True) -> Network:
         return self._pruner.built(self._genes.architecture(np.array(genome)), fitted)
@@ -177,7 +166,8 @@ class ConvolutionSpace(PlanSpace):
                 job, model=network, x=job.x[rows], known_scores=None, cluster=None, progress=Progress()
             )
             plan = Plan(self.name, (QUANTISE,))
-            return partial(PlanBuilder(few, [plan]).build(plan)[-1], batch)
+            served: Any = PlanBuilder(few, [plan]).build(plan)[-1]
+            return partial(served, batch)
 
         key = f"serving {network.signature(batch)} on {len(batch)} rows, runtime={job.runtime}"
         return job.latency.seconds(key, prepare, device=job.x.device) / len(batch)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from neuroevo.compress.encoders.layers import linear
 from neuroevo.compress.encoders.model import Embeddings
-from neuroevo.compress.encoders.rounding import LARGEST_LEVEL, Moments, plain_norm, rounded_dense
+from neuroevo.compress.encoders.rounding import LARGEST_LEVEL, InputMoments, plain_norm, rounded_dense
 from neuroevo.compress.job import CompressionJob
 from neuroevo.core.batches import ONLY, Batch, tensors_of
 from neuroevo.core.failures import tolerating_errors
@@ -149,7 +149,7 @@ def _as_patches(embeddings: Embeddings, rows: Inputs, job: CompressionJob) -> Pa
     ((_, at_one),) = _calls(embeddings, black + 1, nn.Conv2d)
     weights = convolution.weight * (at_one - at_zero)[0, :, :1, :1]
     size = weights.shape[2]
-    moments = Moments()
+    moments = InputMoments()
     for batch in rows.split(1):
         moments.add(F.unfold(batch, size, stride=size)[0].T)
     dense = rounded_dense([linear(weights.flatten(1), None)], moments)

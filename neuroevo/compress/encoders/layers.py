@@ -5,6 +5,7 @@ It is None if no row has padding. Once tokens have been merged, it is in float32
 many tokens each stands for, and 0 for padding. Attention counts a token so many times.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 import torch
@@ -179,7 +180,7 @@ class EncoderLayer(nn.Module):
         sizes = torch.ones_like(importance) if mask is None else mask.float()
         can_merge = (sizes > 0) & (places >= self.n_leading)
         importance = importance + LEAST_IMPORTANCE
-        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+        with torch.no_grad(), _without_autocast(x):
             weights = (importance * sizes.clamp(min=1)).sqrt()
             products = inputs.float() @ inputs.float().transpose(1, 2)
             squares = inputs.float().square().sum(2)
@@ -200,8 +201,14 @@ class EncoderLayer(nn.Module):
             joins = (to_kept.argmin(1, keepdim=True) == slots[:, None]) & (sizes > 0)[:, None]
         shares = joins * importance[:, None]
         shares = shares / shares.sum(2, keepdim=True).clamp(min=LEAST_IMPORTANCE)
-        with torch.autocast(x.device.type, enabled=False):
+        with _without_autocast(x):
             return shares.to(x.dtype) @ x, (joins * sizes[:, None]).sum(2), positions
+
+
+def _without_autocast(x: Tensor) -> AbstractContextManager:
+    """Return a context without autocast. An exported program could not hold one that changes nothing."""
+    is_on = torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
+    return torch.autocast(x.device.type, enabled=False) if is_on else nullcontext()
 
 
 def at_positions(x: Tensor, positions: Tensor) -> Tensor:

@@ -108,7 +108,7 @@ class Head(nn.Module):
         n_skipped: int = 0,
     ) -> None:
         super().__init__()
-        self.per_token = nn.Sequential(*per_token)
+        self.per_token: Any = nn.Sequential(*per_token)
         self.n_leading = n_leading
         self.n_skipped = n_skipped
         self.pooled = nn.Sequential(*pooled)
@@ -169,7 +169,7 @@ class Encoder(nn.Module):
         self.embeddings = embeddings
         self.layers: Any = nn.ModuleList(layers)
         self.head = head
-        self.exits = nn.ModuleDict()
+        self.exits: Any = nn.ModuleDict()
         self.eval()
 
     def scores_from(self, x: Tensor, mask: Tensor | None) -> Tensor:

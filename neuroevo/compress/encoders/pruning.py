@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from neuroevo.compress.encoders.layers import Attention, FeedForward, linear
-from neuroevo.compress.encoders.statistics import LayerMoments, Moments, metric_root
+from neuroevo.compress.encoders.statistics import LayerMoments, WeightedMoments, metric_root
 from neuroevo.runtimes.runtime import NotApplicable
 
 RIDGE = 0.01  # added to each variance, as a share of it. It pulls a refit towards the model's own weights
@@ -114,7 +114,7 @@ def _whole_effect(dense: nn.Linear, cross: Tensor, metric: Tensor) -> float:
 class NeuronLevels:
     """The feed-forward network of one layer: whole, or with any number of neurons up to `most`."""
 
-    def __init__(self, whole: FeedForward, moments: Moments, most: int) -> None:
+    def __init__(self, whole: FeedForward, moments: WeightedMoments, most: int) -> None:
         self._whole = whole
         covariance = _with_ridge(moments.covariance)
         cross = covariance @ whole.down.weight.T

@@ -25,7 +25,7 @@ from neuroevo.compress.encoders.model import (
     stop_after,
     stop_before,
 )
-from neuroevo.compress.encoders.recording import Call, Recording, Visit
+from neuroevo.compress.encoders.recording import ModuleVisit, RecordedCall, Recording
 from neuroevo.compress.job import CompressionJob
 from neuroevo.compress.plan import Transform
 from neuroevo.core.batches import Batch, n_rows, tensors_of
@@ -117,9 +117,9 @@ def _activations() -> list[nn.Module]:
     return [nn.Identity(), nn.ReLU(), nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Tanh()]
 
 
-def _blocks(recording: Recording) -> list[Visit]:
+def _blocks(recording: Recording) -> list[ModuleVisit]:
     """Return the innermost modules that make the calls of one encoder layer. They must follow one another."""
-    blocks: list[Visit] = []
+    blocks: list[ModuleVisit] = []
     for visit in recording.visits:
         calls = recording.calls[visit.start : visit.stop]
         n_norms = sum(call.is_norm for call in calls)
@@ -146,7 +146,9 @@ class _Guess(NamedTuple):
         return x, self.mask_rule.mask(batch, x.shape[1]) if self.mask_rule else None
 
 
-def _best_guess(block: Visit, calls: Sequence[Call], batch: Batch, job: CompressionJob) -> _Guess:
+def _best_guess(
+    block: ModuleVisit, calls: Sequence[RecordedCall], batch: Batch, job: CompressionJob
+) -> _Guess:
     """Find the heads on the first row, which has no padding, and then the mask on all the rows."""
 
     def error(guess: _Guess, rows: slice) -> float:
@@ -184,7 +186,7 @@ def _mask_rules(batch: Batch, job: CompressionJob, n_tokens: int) -> Iterator[Ma
     yield None
 
 
-def _layer(calls: Sequence[Call], guess: _Guess) -> EncoderLayer:
+def _layer(calls: Sequence[RecordedCall], guess: _Guess) -> EncoderLayer:
     """Return the layer that makes these calls."""
     attention_norm, feed_forward_norm = (call.layer for call in calls if call.is_norm)
     *projections, output, up, down = (call for call in calls if not call.is_norm)
@@ -207,7 +209,9 @@ def _layer(calls: Sequence[Call], guess: _Guess) -> EncoderLayer:
     return EncoderLayer(attention, attention_norm, feed_forward, feed_forward_norm, calls[0].is_norm)
 
 
-def _head(model: nn.Module, calls: Sequence[Call], x: Tensor, mask: Tensor | None, scores: Tensor) -> Head:
+def _head(
+    model: nn.Module, calls: Sequence[RecordedCall], x: Tensor, mask: Tensor | None, scores: Tensor
+) -> Head:
     """Return the head that makes the `scores` from the last states `x`. It may leave out unused calls."""
     per_token = [call.layer for call in calls[:1] if call.is_norm and call.input.ndim == 3]
     heads = [Head(per_token, 1), *(Head(per_token, 0, n_skipped=count) for count in range(3))]
@@ -238,7 +242,7 @@ def _with(head: Head, function: nn.Module) -> Head:
     return head if isinstance(function, nn.Identity) else head.followed_by(function)
 
 
-def _cut_after_embeddings(recording: Recording, blocks: Sequence[Visit]) -> None:
+def _cut_after_embeddings(recording: Recording, blocks: Sequence[ModuleVisit]) -> None:
     """Make the model stop as soon as it has its embeddings, and free the weights of its blocks.
 
     Stopping early skips the model's own work on the mask, which would wait for a GPU.

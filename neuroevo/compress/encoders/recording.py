@@ -15,7 +15,7 @@ from neuroevo.compress.encoders.model import first_tensor
 from neuroevo.core.batches import Batch
 
 
-class Call(NamedTuple):
+class RecordedCall(NamedTuple):
     """A call of a dense layer or a layer norm: a new module that does the same, and its input if known."""
 
     layer: Any
@@ -26,8 +26,8 @@ class Call(NamedTuple):
         return isinstance(self.layer, nn.LayerNorm)
 
 
-class Visit(NamedTuple):
-    """A call of a module: the positions of the `Call`s inside it, and its first input and output."""
+class ModuleVisit(NamedTuple):
+    """A call of a module: the positions of the `RecordedCall`s inside it, and its first input and output."""
 
     module: nn.Module
     start: int
@@ -47,8 +47,8 @@ class Recording(TorchFunctionMode):
 
     def __init__(self, model: nn.Module, batch: Batch) -> None:
         super().__init__()
-        self.calls: list[Call] = []
-        self.visits: list[Visit] = []
+        self.calls: list[RecordedCall] = []
+        self.visits: list[ModuleVisit] = []
         self._open: list[tuple[int, Tensor | None]] = []
         with ExitStack() as stack, torch.no_grad():
             for module in model.modules():
@@ -65,7 +65,7 @@ class Recording(TorchFunctionMode):
     def _leave(self, module: nn.Module, args: tuple, output: Any) -> None:
         start, states = self._open.pop()
         if (output := _states(output)) is not None:
-            self.visits.append(Visit(module, start, len(self.calls), states, output))
+            self.visits.append(ModuleVisit(module, start, len(self.calls), states, output))
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -76,13 +76,15 @@ class Recording(TorchFunctionMode):
         elif func is F.multi_head_attention_forward:  # the calls inside it cannot be seen
             given = signature(func).bind(*args, **kwargs).arguments
             if given["in_proj_weight"] is not None:
-                self.calls.append(Call(linear(given["in_proj_weight"], given["in_proj_bias"]), None))
-                self.calls.append(Call(linear(given["out_proj_weight"], given["out_proj_bias"]), None))
+                self.calls.append(RecordedCall(linear(given["in_proj_weight"], given["in_proj_bias"]), None))
+                self.calls.append(
+                    RecordedCall(linear(given["out_proj_weight"], given["out_proj_bias"]), None)
+                )
         return func(*args, **kwargs)
 
     def _add_linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
         if weight.ndim == 2:
-            self.calls.append(Call(linear(weight, bias), input))
+            self.calls.append(RecordedCall(linear(weight, bias), input))
 
     def _add_norm(
         self, input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
@@ -92,7 +94,7 @@ class Recording(TorchFunctionMode):
             norm.weight.copy_(weight)
         if bias is not None:
             norm.bias.copy_(bias)
-        self.calls.append(Call(norm, input))
+        self.calls.append(RecordedCall(norm, input))
 
 
 def _states(value: Any) -> Tensor | None:

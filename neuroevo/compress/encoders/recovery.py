@@ -106,7 +106,7 @@ class Teacher:
             for batch in batches:
                 x, mask = rows.embedded(batch)
                 is_real = _real_tokens(x, mask)
-                by_layer = []
+                by_layer: list[Tensor] = []
                 with rows.fast():
                     for number, layer in enumerate(self._encoder.layers[: self._layers[-1] + 1]):
                         x, mask = layer(x, mask)

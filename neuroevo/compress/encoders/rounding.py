@@ -24,7 +24,7 @@ LARGEST_LEVEL = 127
 ACTIVATIONS = {nn.Identity: "identity", nn.ReLU: "relu", nn.GELU: "gelu", nn.SiLU: "silu", nn.Tanh: "tanh"}
 
 
-class Moments:
+class InputMoments:
     """The moments of each feature that a dense layer has read. Without any, all features count alike."""
 
     def __init__(self) -> None:
@@ -48,13 +48,13 @@ class Moments:
         return (self._fourth_powers / max(self._count, 1)) ** 0.25
 
 
-Statistics = dict[nn.Module, Moments]
+Statistics = dict[nn.Module, InputMoments]
 
 
 @torch.no_grad()
 def observe(encoder: Encoder, batches: Iterable[Batch]) -> Statistics:
     """Return what each dense layer of the encoder and of its heads reads, at the real tokens."""
-    statistics: Statistics = defaultdict(Moments)
+    statistics: Statistics = defaultdict(InputMoments)
     seen: dict[nn.Module, Tensor] = {}
     modules = [module for part in (encoder.layers, encoder.head, encoder.exits) for module in part.modules()]
     hooks = [
@@ -110,7 +110,7 @@ def plain_norm(norm: nn.LayerNorm) -> Norm:
 
 
 @torch.no_grad()
-def rounded_dense(layers: Sequence[nn.Linear], inputs: Moments) -> Dense:
+def rounded_dense(layers: Sequence[nn.Linear], inputs: InputMoments) -> Dense:
     """Round dense layers that read the same `inputs`, as one layer with all their outputs."""
     weights = torch.cat([layer.weight for layer in layers])
     biases = torch.cat([layer.bias for layer in layers])

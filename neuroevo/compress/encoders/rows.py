@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from neuroevo.compress.encoders.model import Encoder
 from neuroevo.compress.job import CompressionJob
 from neuroevo.compress.speed import faster_precision, products_in
+from neuroevo.compress.trials import ROUND_ROWS
 from neuroevo.data.log import as_log, collated
 from neuroevo.runtimes.timing import Work
 
@@ -52,6 +53,7 @@ class TrainingRows:
         speed = faster_precision(job, f"encoder layer {layer.shape} on {list(x.shape)}", prepare)
         self._in_bfloat16 = speed.in_bfloat16
         self.whole_seconds = speed.seconds * len(encoder.layers) / len(x)
+        self._trial_batches = lru_cache(len(ROUND_ROWS))(self._embedded_batches)
 
     def fast(self) -> AbstractContextManager:
         """Return the context in which products are fastest."""
@@ -69,3 +71,16 @@ class TrainingRows:
         """Return the embeddings of these rows, in the precision of `fast`."""
         x, mask = self._encoder.embeddings(collated(self._job.x[rows]))
         return x.bfloat16() if self._in_bfloat16 else x, mask
+
+    def _embedded_batches(self, rows: tuple[int, ...]) -> list[tuple[np.ndarray, Embedded]]:
+        positions = np.array(rows)
+        return [(batch, self.embedded(positions[batch])) for batch in self.batches(positions)]
+
+    @torch.no_grad()
+    def scores(self, variant: Encoder, rows: np.ndarray) -> Tensor:
+        """Return the scores of a variant of the encoder. The embeddings of the latest `rows` are kept."""
+        scores = torch.empty_like(self._job.scores[rows])
+        for batch, embedded in self._trial_batches(tuple(rows.tolist())):
+            with self.fast():
+                scores[batch] = variant.scores_from(*embedded).to(scores.dtype)
+        return scores

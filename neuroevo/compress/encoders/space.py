@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import combinations, product
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,19 +17,19 @@ from neuroevo.compress.encoders.model import Encoder
 from neuroevo.compress.encoders.pruning import HeadLevels, NeuronLevels
 from neuroevo.compress.encoders.recognise import recognised
 from neuroevo.compress.encoders.recovery import Teacher
-from neuroevo.compress.encoders.rows import Embedded, TrainingRows
+from neuroevo.compress.encoders.rows import TrainingRows
 from neuroevo.compress.encoders.serving import served
 from neuroevo.compress.encoders.statistics import layer_moments, metric_root
 from neuroevo.compress.job import CompressionJob
 from neuroevo.compress.plan import Plan, Transform
-from neuroevo.compress.space import PlanSpace
-from neuroevo.compress.trials import ROUND_ROWS, deferred_shares, margin_error
+from neuroevo.compress.space import PlanSpace, Replace
+from neuroevo.compress.trials import deferred_shares, margin_error
 from neuroevo.core.seeds import generator
 from neuroevo.runtimes.runtime import NotApplicable
 
 SIZES = (0.03, 0.05, 0.08, 0.12, 0.18, 0.27, 0.4, 0.6)  # to choose from, as shares of the whole model's time
 MAX_SIZES = 2  # a third would save less than its share of the training time loses
-MIN_GAIN = 0.03  # the share of the time that one more size must save
+MIN_GAIN = 0.08  # the share of the time that each size must save, to be worth its training
 TRAINING_SECONDS = 600.0  # of one core, for all the sizes
 STATISTICS_TOKENS = 24_000
 STATISTICS_SECONDS = 12.0  # for the forward pass
@@ -37,17 +38,6 @@ SIZE_TRIAL_SHARE = 0.3  # of those rows, so many others judge each size
 KEPT_SUBLAYERS = 6  # for each layer, so that most trials build no weights
 N_UNIFORM = 6
 TRIAL_OVERHEAD = 1.3  # a pruned model's products are less efficient than the whole model's
-
-
-@dataclass(frozen=True)
-class Prune(Transform):
-    """Replaces the model with a pruned encoder, which has inherited its weights."""
-
-    encoder: Encoder
-    edits_model = False
-
-    def apply(self, model: nn.Module, job: CompressionJob, rng: np.random.Generator) -> Encoder:
-        return self.encoder
 
 
 @dataclass(frozen=True)
@@ -108,7 +98,6 @@ class EncoderSpace(PlanSpace):
                 metrics.append(metric_root(sums.outputs.gradients))
         self._teacher = Teacher(self._whole, metrics, self._rows, job)
         self._sublayer = lru_cache(KEPT_SUBLAYERS * len(layers))(_called)
-        self._embedded = lru_cache(len(ROUND_ROWS))(self._embedded_batches)
         n_trial_rows = max(int(SIZE_TRIAL_SHARE * count), MIN_STATISTICS_ROWS)
         self.sizes = self._best_sizes(order[-n_trial_rows:])
 
@@ -149,22 +138,13 @@ class EncoderSpace(PlanSpace):
             layers.append(EncoderLayer(*sublayers, whole.pre_norm, whole.n_leading, float(keep)))
         return Encoder(self._whole.embeddings, layers, self._whole.head)
 
-    def _embedded_batches(self, rows: tuple[int, ...]) -> list[tuple[np.ndarray, Embedded]]:
-        positions = np.array(rows)
-        return [(batch, self._rows.embedded(positions[batch])) for batch in self._rows.batches(positions)]
-
     @torch.no_grad()
     def scores(self, genome: np.ndarray, rows: np.ndarray) -> Tensor:
-        encoder = self.pruned(genome)
-        scores = torch.empty_like(self.job.scores[rows])
-        for batch, embedded in self._embedded(tuple(rows.tolist())):
-            with self._rows.fast():
-                scores[batch] = encoder.scores_from(*embedded).to(scores.dtype)
-        return scores
+        return self._rows.scores(self.pruned(genome), rows)
 
     def uniform(self, size: float | None) -> np.ndarray:
         """Return the plans nearest to this size, for several ways to divide it between heads and neurons."""
-        heads, head_sizes, neurons, _ = (gene.levels for gene in self.genes[: len(KINDS)])
+        heads, head_sizes, neurons, _ = (np.array(gene.levels) for gene in self.genes[: len(KINDS)])
         genomes = np.array(
             [self._genes.nearest([*shares, 1]) for shares in product(heads[1:], head_sizes, neurons[1:])]
         )
@@ -199,7 +179,7 @@ class EncoderSpace(PlanSpace):
             )
             layers.append(np.full(len(choices), number))
             levels.append(choices)
-        chosen = _knapsack(*map(np.concatenate, (layers, errors, seconds)), size)
+        chosen = _knapsack(np.concatenate(layers), np.concatenate(errors), np.concatenate(seconds), size)
         by_layer = genome.reshape(-1, len(KINDS)).copy()
         by_layer[:, :-1] = np.concatenate(levels)[chosen]
         return by_layer.flatten()
@@ -208,12 +188,12 @@ class EncoderSpace(PlanSpace):
         plans = []
         for number, genome in enumerate(genomes, 1):
             recover = Recover(self._teacher, TRAINING_SECONDS / len(genomes), number == len(genomes))
-            transforms = Prune(self.pruned(genome)), recover
+            transforms = Replace(self.pruned(genome)), recover
             plans.append(served(f"{self.name} {number}", transforms, self.job))
         return plans
 
 
-def _called(function: Callable[..., nn.Module], *arguments: int) -> nn.Module:
+def _called(function: Callable[..., nn.Module], *arguments: int) -> Any:
     return function(*arguments)
 
 

@@ -21,7 +21,7 @@ MIN_FAST_TOKENS = 256
 GRADIENT_FLOOR = 0.02  # every direction counts at least this share of the mean, as the sample is small
 
 
-class Moments:
+class WeightedMoments:
     """Sums over tokens of some values, and of the gradient at the output that they lead to.
 
     A token counts with the length of its gradient. With the square, a few tokens would decide everything.
@@ -85,7 +85,7 @@ def _plus_products(total: Tensor | int, values: Tensor) -> Tensor:
 def metric_root(gradients: Tensor) -> Tensor:
     """Return `R`, for which `|error @ R|` is an error's effect on the scores. Its first columns matter most.
 
-    `gradients` is `Moments.gradients`, or several blocks of it, and `R` has the same shape.
+    `gradients` is `WeightedMoments.gradients`, or several blocks of it, and `R` has the same shape.
     """
     scale = gradients.diagonal(0, -2, -1).mean(-1)[..., None, None].clamp(min=1e-30)
     values, vectors = torch.linalg.eigh(gradients / scale)
@@ -102,18 +102,23 @@ class LayerMoments(NamedTuple):
         outputs: of the gradient at the layer's output, with no values.
     """
 
-    queries: Moments
-    heads: Moments
-    neurons: Moments
-    outputs: Moments
+    queries: WeightedMoments
+    heads: WeightedMoments
+    neurons: WeightedMoments
+    outputs: WeightedMoments
 
 
 def layer_moments(encoder: Encoder, rows: TrainingRows, sample: np.ndarray) -> list[LayerMoments]:
     """Return the statistics of each layer, on the rows at the positions in `sample`."""
-    moments = [LayerMoments(Moments(), Moments(), Moments(), Moments()) for _ in encoder.layers]
-    watched: list[tuple[Moments, Tensor, Tensor]] = []
+    moments = [
+        LayerMoments(WeightedMoments(), WeightedMoments(), WeightedMoments(), WeightedMoments())
+        for _ in encoder.layers
+    ]
+    watched: list[tuple[WeightedMoments, Tensor, Tensor]] = []
 
-    def watch(into: Moments, values_of: Callable, module: nn.Module, inputs: tuple, output: Any) -> None:
+    def watch(
+        into: WeightedMoments, values_of: Callable, module: nn.Module, inputs: tuple, output: Any
+    ) -> None:
         output = first_tensor(output)
         watched.append((into, values_of(inputs[0], output).detach(), output))
 

@@ -46,7 +46,8 @@ class Export(GraphTransform):
 
     def apply(self, model: Any, job: CompressionJob, rng: np.random.Generator) -> Any:
         (module,) = model.models
-        if module is not job.model:
+        is_fallback = module is job.model
+        if not is_fallback:
             return Compilation(_exported(module, job))
         if self.tries_fallback:
             with tolerating_errors():

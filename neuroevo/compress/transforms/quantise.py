@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neuroevo.compress.forms import CLEAR_GAIN, Form, best_form, runtimes_for
+from neuroevo.compress.forms import CLEAR_GAIN, TraceForm, best_form, runtimes_for
 from neuroevo.compress.job import CompressionJob, SampleBudget
 from neuroevo.compress.plan import GraphTransform
 from neuroevo.compress.precisions import PrecisionSpace
 from neuroevo.compress.quantiser import Quantiser
-from neuroevo.compress.search import Effort, search_plans
+from neuroevo.compress.search import PlanEffort, search_plans
 from neuroevo.core.batches import Batch
 from neuroevo.data.log import as_log, without_long_rows
 from neuroevo.data.ranges import without_extremes
@@ -23,7 +23,7 @@ CALIBRATION = SampleBudget(seconds=2, min_rows=32, max_rows=256)  # for the rang
 MAX_CALIBRATION_VALUES = 2**18  # in the input of one batch, because all its inner values are kept
 MAX_CALIBRATION_BATCH = 16
 MIN_DEFERRAL_TO_SEARCH = 0.1  # the time that int8's rounding loses to deferred rows, as a share of its own
-SEARCH = Effort(seconds=1.5)
+SEARCH = PlanEffort(seconds=1.5)
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class _Version(NamedTuple):
     """An int8 version of a trace, and its best form. That is None if its runtime cannot run it."""
 
     trace: Trace
-    form: Form | None
+    form: TraceForm | None
 
     @property
     def expected_seconds(self) -> float:
@@ -92,7 +92,7 @@ class _Versions(NamedTuple):
     trace: Trace
     job: CompressionJob
     quantiser: Quantiser
-    in_float: Form | None
+    in_float: TraceForm | None
 
     def fastest(self, runtimes: list[str], float_layers: tuple[int, ...]) -> _Version:
         """Return the best version for any of the runtimes, or the one for onnxruntime if they all fail."""

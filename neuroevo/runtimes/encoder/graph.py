@@ -71,10 +71,10 @@ ACTIVATIONS: dict[str, Callable[[OnnxGraph, str], str]] = {
 
 
 def with_names(op: OnnxGraph, part: Any) -> Any:
-    """Add the arrays of a `Int8Layer` or of a part of one to the graph, and return it with their names."""
+    """Add the arrays of an `Int8Layer` or of a part of one to the graph, and return it with their names."""
     if isinstance(part, np.ndarray):
         return op.constant(part)
-    return part._make(with_names(op, field) for field in part) if isinstance(part, tuple) else part
+    return part._make(with_names(op, field) for field in part) if hasattr(part, "_make") else part
 
 
 def write_norm(op: OnnxGraph, norm: Norm, x: str) -> str:

@@ -85,7 +85,7 @@ class PatchKernel:
 
     def run(self, feeds: dict[str, np.ndarray]) -> tuple[np.ndarray, None]:
         """Return the `[N, T, W]` states. They need no mask."""
-        images = np.require(feeds[self._name], np.float32, "CW")
+        images = np.require(feeds[self._name], np.float32, ["C", "W"])
         if list(images.shape[1:]) != self._shape:
             raise ValueError(f"This model reads images of shape {self._shape}, not {list(images.shape[1:])}.")
         x = np.repeat(self._constants[None], len(images), 0)

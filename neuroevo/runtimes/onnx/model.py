@@ -109,7 +109,7 @@ class OnnxModel(StageModel):
         self._digest = _digest_without_weights(model.graph)
 
     @property
-    def structure(self) -> str:
+    def structure(self) -> str:  # type: ignore[override]
         """Everything that decides the time for a batch of a given shape: the graph, and how it runs."""
         runtime, precision, call_rows = self.options
         words = [f"graph {self._digest} in {runtime} {precision}"]
@@ -224,7 +224,7 @@ class OnnxModel(StageModel):
         return onnx.load_from_string(self.content)
 
     def saved(self) -> Saved:
-        data = {"external": self.external, "seconds": self.seconds, "padding": self.padding}
+        data: dict[str, Any] = {"external": self.external, "seconds": self.seconds, "padding": self.padding}
         data |= {} if self.options == RunOptions() else {"options": self.options._asdict()}
         return Saved(data, {"onnx": self.get_extra_state()})
 

@@ -21,7 +21,7 @@ from neuroevo.kernels import layers
 from neuroevo.kernels.layers import BLOCK, Arena, LayerTable, Plane, Window, aligned, blocks_of
 from neuroevo.runtimes.onnx.graph import OnnxGraph, attributes_of
 from neuroevo.runtimes.onnx.sessions import session_of
-from neuroevo.runtimes.onnx.vnni_head import Head
+from neuroevo.runtimes.onnx.vnni_head import LevelsOfInput
 
 WIDE_CHANNELS = 64  # a layer with fewer outputs is narrow
 MIN_NARROW_SHARE = 0.2  # with several threads, the kernel wins only if this share of the MACs is narrow
@@ -288,7 +288,7 @@ class VnniSession:
         self._per_thread = threading.local()  # each thread has its own memory for the feature maps
         dtype = helper.tensor_dtype_to_np_dtype(declared.type.tensor_type.elem_type)
         example = np.zeros((1, *self._shape), dtype)
-        self._run_head = Head(graph, first, example, self._kernel.quantise)
+        self._run_head = LevelsOfInput(graph, first, example, self._kernel.quantise)
         levels = self._run_head(example)
         self._tables = _Tables(trunk, first, self._last, levels.shape[1:])
         # onnxruntime shares even one row among its threads, which wins where the layers are wide.

@@ -9,7 +9,7 @@ from neuroevo.runtimes.onnx.graph import OnnxGraph, attributes_of
 from neuroevo.runtimes.onnx.sessions import session_of
 
 
-class Head:
+class LevelsOfInput:
     """The nodes of a graph that lead to the value named `levels`.
 
     The quantiser ends them with Pad, Sub, Mul and QuantizeLinear, each of which is a pass over the batch in

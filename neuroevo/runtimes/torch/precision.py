@@ -78,6 +78,7 @@ class RoundedLinear(nn.Module):
         self.weight = layer.weight  # some models read it, for example to learn its dtype
         self.bias = layer.bias
         weight = layer.weight.detach()
+        self._scales: Tensor | None
         self._matrix, self._scales = (
             (weight.to(HALF[precision]), None) if precision in HALF else _rounded(weight)
         )

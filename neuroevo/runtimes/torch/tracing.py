@@ -100,9 +100,10 @@ def _folded(norm: Any, constants: dict[fx.Node, Tensor]) -> bool:
     nodes = (weight, bias, mean, variance, scale, shift)
     if not all(node is None or node in constants for node in nodes):
         return False
-    tensors: list[Any] = list(map(constants.get, nodes))
+    tensors: list[Any] = [node and constants[node] for node in nodes]
+    tensors.insert(4, epsilon)
     fused = {}
-    for tensor in fuse_conv_bn_weights(*tensors[:4], epsilon, *tensors[4:]):
+    for tensor in fuse_conv_bn_weights(*tensors):
         with norm.graph.inserting_before(convolution):
             fused[norm.graph.placeholder("folded")] = tensor.detach()
     constants |= fused

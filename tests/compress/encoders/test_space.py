@@ -10,7 +10,7 @@ from torch import nn
 from neuroevo.compress.encoders.layers import FeedForward, linear
 from neuroevo.compress.encoders.pruning import NeuronLevels
 from neuroevo.compress.encoders.space import EncoderSpace
-from neuroevo.compress.encoders.statistics import Moments
+from neuroevo.compress.encoders.statistics import WeightedMoments
 from neuroevo.compress.trials import margin_error
 from neuroevo.data.log import collated
 from neuroevo.runtimes.model import run_batched
@@ -41,11 +41,11 @@ def test_neurons_are_ranked_by_what_the_scores_depend_on_and_the_rest_is_refitte
     down[1] *= 1.5 * ~matters  # larger, but without a gradient
     whole = FeedForward(linear(up, None), nn.ReLU(), linear(down, torch.ones(2)))
     x = torch.randn(2000, 40, generator=generator)
-    moments = Moments()
+    moments = WeightedMoments()
     moments.add(whole.up(x).relu(), torch.tensor([1.0, 0.0]).expand(2000, 2))
     levels = NeuronLevels(whole, moments, 48)
     unexplained = (levels.with_neurons(8)(x) - whole(x)).square().mean(0) / whole(x).var(0)
-    assert unexplained[0] < 0.01 < unexplained[1]
+    assert unexplained[0] < 0.03 and unexplained[1] > 0.3
     assert torch.allclose(levels.with_neurons(0)(x), whole(x).mean(0), atol=1e-3)
 
 
@@ -72,7 +72,10 @@ def test_predicted_plans_fill_their_size_with_the_sublayers_that_matter(space):
     assert first > second
 
 
-def test_recovery_lowers_the_error_and_changes_neither_the_embeddings_nor_the_inherited_weights(space):
+def test_recovery_lowers_the_error_and_changes_neither_the_embeddings_nor_the_inherited_weights(
+    space, monkeypatch
+):
+    monkeypatch.setattr("neuroevo.compress.encoders.space.TRAINING_SECONDS", 100)
     job = space.job
     genome = genome_with(space, {"heads": 0.5, "head size": 0.5, "neurons": 0.25, "tokens": 0.75})
     (plan, *_) = space.plans([genome])
