@@ -85,12 +85,15 @@ class Trials:
 
 def deferred_shares(job: CompressionJob) -> Callable[[float], float]:
     """Return the function that gives the share of the rows that a stage defers, from its `margin_error`."""
-    confidences = job.output.confidence(job.scores[subsample(len(job.scores), MAX_MARGINS)])
-    margins = confidences.sort(descending=True).values.double().cpu().numpy()
+    scores = job.scores[subsample(len(job.scores), MAX_MARGINS)].float().cpu()
+    margins = job.output.confidence(scores).sort(descending=True).values.double().numpy()
+    spread = margin_error(torch.zeros_like(scores), scores)
     count = len(margins)
 
     def deferred_share(error: float) -> float:
-        flips = flip_chance(margins, error).cumsum()
+        # A stage's own margins hold only the part of the fallback's that it explains.
+        explained = max(1 - (error / max(spread, 1e-30)) ** 2, 0) ** 0.5
+        flips = flip_chance(explained * margins, error).cumsum()
         answered = np.interp(BUDGET_SHARE * job.budget * count, np.append(0, flips), np.arange(count + 1))
         return float(1 - answered / count)
 

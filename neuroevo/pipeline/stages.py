@@ -12,14 +12,12 @@ from neuroevo.candidates.ensemble.build import Ensembles, blend
 from neuroevo.cascade.answers import ScoredRows
 from neuroevo.cascade.assemble import Assembly, Certifier, Components, Guarantee
 from neuroevo.cascade.combination import Combination
-from neuroevo.cascade.cost import TimeCost
 from neuroevo.cascade.group import Member
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.stage import LARGEST_DECIDES, Origin, StageSpec
 from neuroevo.compress.build import Compressed
 from neuroevo.compress.precision import is_half_precision
 from neuroevo.core.seeds import generator
-from neuroevo.data.log import typical
 from neuroevo.evolve.evaluator import score
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.pool import Pool
@@ -86,7 +84,7 @@ def cost_figures(context: Context, cascade: Cascade, outcomes: pd.DataFrame) -> 
     settings = context.settings
     if not settings.certified:
         return None
-    cost_model = TimeCost(settings.serve.batch_size, typical(context.splits.train.x))
+    cost_model = context.time_cost
     cascade_seconds, fallback_seconds = cost_model.seconds(cascade, outcomes["stage"].to_numpy())
     return {
         "kind": settings.cost,

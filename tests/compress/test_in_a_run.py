@@ -99,8 +99,9 @@ def test_a_saved_latency_table_repeats_the_run_on_a_machine_with_other_speeds(tm
     x, model = torch.randn(600, 16), nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 26))
     first = fit(x, model, tmp_path / "first")
     counted_clock.scale_rates(monkeypatch, 1000)
-    assert not fit(x, model).stages
+    assert fit(x, model).report["cost"] != first.report["cost"]
     again = fit(x, model, serve=ServeSettings(latency_table=str(tmp_path / "first")))
+    assert again.report["cost"] == first.report["cost"]
     assert first.stages and [stage.plan for stage in again.stages] == [stage.plan for stage in first.stages]
 
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import neuroevo
 from neuroevo.cascade.cost import ServeSettings
-from neuroevo.compress.encoders.model import Head
+from neuroevo.compress.encoders.model import Head, Shortcut
 from neuroevo.compress.encoders.recognise import recognised
 from neuroevo.compress.job import CompressionJob
 from neuroevo.compress.transforms.in_torch import Export, Round, with_graphs_that_pay
@@ -93,9 +93,10 @@ def convolutional():
 
 @pytest.fixture(scope="module")
 def chain():
-    """An encoder that drops tokens and has two exits, and its exported parts."""
+    """An encoder with two exits, the first of which merges tokens, and its exported parts."""
     rng = np.random.default_rng(0)
-    rows = [torch.tensor(rng.integers(1, 30, rng.integers(2, 20))) for _ in range(40)]
+    # No token repeats, because without positions two equal ones would tie when they are merged.
+    rows = [torch.tensor(1 + rng.permutation(29)[: rng.integers(2, 20)]) for _ in range(40)]
 
     def fetch(positions):
         tokens = nn.utils.rnn.pad_sequence([rows[row] for row in positions], batch_first=True)
@@ -105,8 +106,9 @@ def chain():
         torch.manual_seed(0)
         job = CompressionJob(Reader().eval(), Log.read(fetch, len(rows)), batch_size=32)
         encoder = recognised(job.editable_model(), job)
-        encoder.exits.update({str(done): Head([], 1, [nn.Linear(64, 3)]) for done in (1, 2)})
-    encoder.layers[1].keep = 0.5
+        encoder.exits["1"] = Shortcut(copy.deepcopy(encoder.layers[1:]), encoder.head)
+        encoder.exits["2"] = Head([], 1, [nn.Linear(64, 3)])
+    encoder.exits["1"].layers[0].keep = 0.5
     return job, encoder.requires_grad_(False), exported(encoder, job)
 
 

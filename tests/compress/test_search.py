@@ -10,7 +10,7 @@ from torch import nn
 from neuroevo.compress.job import CompressionJob
 from neuroevo.compress.search import PlanEffort, search_plans
 from neuroevo.compress.space import Gene, PlanSpace
-from neuroevo.compress.trials import Trials, margin_error
+from neuroevo.compress.trials import Trials, deferred_shares, margin_error
 
 LEVELS = (0.1, 0.2, 0.4, 0.7, 1.0)
 NEEDS = np.array([3.0, 0.02, 1.0, 0.02, 0.02, 2.0, 0.02])  # the variance that each layer adds when it is thin
@@ -113,7 +113,12 @@ def test_the_error_ignores_scale_and_offset_and_predicts_the_rows_to_defer():
     predicted = (
         trials.deferred_seconds(space.highest[None], np.array([margin_error(scores, teacher)]))[0] / 7e-4
     )
-    assert predicted == pytest.approx(must_defer, abs=0.12)
+    assert must_defer < predicted < 1.5 * must_defer  # it allows for longer tails than this noise has
+
+
+def test_a_plan_that_explains_nothing_is_expected_to_defer_almost_every_row():
+    job = NoisyLayers().job
+    assert deferred_shares(job)(margin_error(torch.zeros_like(job.x), job.x)) > 0.98
 
 
 def test_a_plan_whose_scores_are_not_finite_never_wins():

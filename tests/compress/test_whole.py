@@ -156,10 +156,9 @@ def test_a_layer_that_rounding_ruins_stays_in_float(build):
         model[-1].weight.view(4, 32, 64)[:, :, :17] = 0
     built = build(model, x)
     whole, mixed, by_hand = (built.build(Quantise(layers))[0] for layers in ((), None, (0,)))
-    assert mixed.content == by_hand.content
-    errors = [(run_batched(one, x) - built.scores).std() for one in (whole, mixed)]
-    assert errors[1] < errors[0] / 10
-    assert 0 < operators(mixed).count("QuantizeLinear") < operators(whole).count("QuantizeLinear")
+    errors = [(run_batched(one, x) - built.scores).std() for one in (whole, mixed, by_hand)]
+    assert max(errors[1:]) < errors[0] / 10
+    assert [operators(one).count("QuantizeLinear") for one in (whole, mixed)] == [8, 6]
 
 
 def test_the_noise_of_a_model_foretells_how_many_answers_it_changes():

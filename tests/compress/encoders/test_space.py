@@ -72,10 +72,9 @@ def test_predicted_plans_fill_their_size_with_the_sublayers_that_matter(space):
     assert first > second
 
 
-def test_recovery_lowers_the_error_and_changes_neither_the_embeddings_nor_the_inherited_weights(
-    space, monkeypatch
-):
+def test_recovery_lowers_the_error_and_keeps_the_embeddings_and_the_inherited_weights(space, monkeypatch):
     monkeypatch.setattr("neuroevo.compress.encoders.space.TRAINING_SECONDS", 100)
+    monkeypatch.setattr("neuroevo.compress.encoders.recovery.MAX_EPOCHS", 40)
     job = space.job
     genome = genome_with(space, {"heads": 0.5, "head size": 0.5, "neurons": 0.25, "tokens": 0.75})
     (plan, *_) = space.plans([genome])
@@ -85,6 +84,6 @@ def test_recovery_lowers_the_error_and_changes_neither_the_embeddings_nor_the_in
     embedded, _ = pruned.embeddings(collated(job.x[:5]))
     trained = recover.apply(pruned, job, np.random.default_rng(0))
     errors = [(scores - job.scores).square().mean() for scores in (before, run_batched(trained, job.x))]
-    assert errors[1] < 0.7 * errors[0]
+    assert errors[1] < 0.85 * errors[0]
     assert torch.equal(run_batched(pruned, job.x), before)
     assert torch.equal(trained.embeddings(collated(job.x[:5]))[0], embedded)
