@@ -51,7 +51,7 @@ print(json.dumps({"load, s": loaded - start, "first call, s": first, "serving, G
 
 
 class Job(NamedTuple):
-    model: str  # jobs with the same model share a rival
+    model: str  # the name of its rival's folder
     overrides: str
     rows: int  # the most rows to time
     read: Callable[[Path, list[Any], neuroevo.Cascade], Any]  # reads the rows that have these ids
@@ -79,17 +79,15 @@ def photo_job(model: str, name: str, is_transformer: bool = False) -> Job:
     )
 
 
-DISTILBERT = Job(
-    "distilbert",
-    "task=text task.path={data}/sentences.txt fallback=hub max_disagreement=0.01 "
-    "fallback.name=distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-    800,
-    read_sentences,
-    is_transformer=True,
-)
 JOBS = {
-    "distilbert": DISTILBERT,
-    "distilbert_single": DISTILBERT._replace(batch_size=1),
+    "distilbert": Job(
+        "distilbert",
+        "task=text task.path={data}/sentences.txt fallback=hub max_disagreement=0.01 "
+        "fallback.name=distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        800,
+        read_sentences,
+        is_transformer=True,
+    ),
     "resnet20": Job(
         "resnet20",
         "task=image_folder task.path={data}/cifar10-jpeg/train task.held_out={data}/cifar10-jpeg/test "
@@ -227,11 +225,13 @@ def compare(
     fit_only: bool = False,
     batch_size: int | None = None,
     threads: int = 1,
+    rival_only: bool = False,
     overrides: Overrides = (),
 ) -> None:
     """Fit the runs that RUNS_DIR lacks with the default settings, and time each on its test rows.
 
-    `--batch-size` and `--threads` are for the timing, and not for the fit.
+    `--batch-size` and `--threads` are for the timing, and not for the fit. `--rival-only` leaves out
+    PyTorch and the cold start.
     """
     torch.set_num_threads(threads)
     for name in models:
@@ -246,7 +246,9 @@ def compare(
         if fit_only:
             continue
         job = job._replace(batch_size=batch_size or job.batch_size)
-        figures = partial(timed, job, data_dir, rivals=runs_dir / "rivals", part="test", in_full=True)
+        figures = partial(
+            timed, job, data_dir, rivals=runs_dir / "rivals", part="test", in_full=not rival_only
+        )
         table = pd.DataFrame({seed: figures(folder) for seed, folder in folders.items()})
         title = f"{name}, batch {job.batch_size}, threads {threads}"
         show(title, table.assign(median=table.median(axis=1)), decimals=3)

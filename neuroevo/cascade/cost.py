@@ -11,17 +11,16 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.rates import Units, cost_of
 from neuroevo.cascade.routing import POOLING, Work, stage_macs
 from neuroevo.cascade.signature import Signature
-from neuroevo.core.batches import take, tensors_of
+from neuroevo.core.batches import tensors_of
 from neuroevo.core.errors import check_choice, check_range
 from neuroevo.data.featurizer import Featurizer
-from neuroevo.data.log import Inputs, Log, typical
+from neuroevo.data.log import Inputs, typical
 from neuroevo.runtimes.cost import Cost
 from neuroevo.runtimes.latency import LatencyTable
 from neuroevo.runtimes.model import is_external
@@ -124,8 +123,6 @@ class TimeCost(MacCost):
     unit = "time"
 
     def __init__(self, batch_size: int, x: Inputs, latency: LatencyTable | None = None) -> None:
-        if not isinstance(x, Tensor | Log):
-            x = Log.read(lambda rows, batch=x: take(batch, [0] * len(rows)), 1)
         self.batch_size = batch_size
         self._timer = ModelTimer(latency or LatencyTable(), x, batch_size)
         self._of_units = partial(cost_of, table=self._timer.table, device=x.device)

@@ -159,9 +159,8 @@ def run(
 
     with context.progress.waiting("Testing and timing"):
         outcomes = pd.concat(by_fold, ignore_index=True) if by_fold else fitted.tested()
-        batch_size = settings.serve.batch_size
         report = build_report(
-            fitted.assembly, splits, outcomes, fitted.cost, rivals, batch_size, fitted.conversions
+            fitted.assembly, splits, outcomes, fitted.cost, rivals, context.time_cost, fitted.conversions
         )
     report["cost"] = cost_figures(context, fitted.cascade, outcomes)
     report["plans"] = fitted.plans

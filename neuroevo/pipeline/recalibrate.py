@@ -342,7 +342,7 @@ class Recalibration:
         search = SearchCost(
             **{key: value for key, value in self._report["search"].items() if key in SearchCost._fields}
         )
-        cascade.report = build_report(assembly, splits, outcomes, search, None, settings.serve.batch_size)
+        cascade.report = build_report(assembly, splits, outcomes, search, None, context.time_cost)
         cascade.report["cost"] = cost_figures(context, cascade, outcomes)
         cascade.report |= {key: self._report.get(key) for key in ("fitted_on", "plans")}
         return Result(

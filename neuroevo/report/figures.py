@@ -15,7 +15,6 @@ from neuroevo.cascade.assemble import Assembly, Guarantee
 from neuroevo.cascade.cost import TimeCost
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.routing import Answers, mean_macs, route
-from neuroevo.data.log import typical
 from neuroevo.data.splits import Splits
 from neuroevo.data.task import Task
 from neuroevo.measure.energy import measure_energy
@@ -50,7 +49,7 @@ def build_report(
     outcomes: pd.DataFrame,
     search: SearchCost,
     rivals: Sequence[RivalCascade] | None,
-    batch_size: int,
+    cost: TimeCost,
     copies: Mapping[str, nn.Module] | None = None,
 ) -> dict[str, Any]:
     """Time the cascade, and return the contents of report.json.
@@ -61,11 +60,12 @@ def build_report(
         outcomes: The result of `outcomes_on_test`.
         search: What the search cost.
         rivals: The rivals to compare with, or None if the user asked for none.
-        batch_size: The batch size at which the cascade will be served.
+        cost: The run's cost model, which has the batch size at which the cascade will be served.
         copies: The whole fallback in its fastest runtime, under the names "float" and "int8".
     """
     cascade = assembly.cascade
     task = splits.task
+    batch_size = cost.batch_size
     rows = workload_of(cascade, splits, outcomes)
     test = _test_figures(cascade, task, outcomes)
     # Any other rival would be served as the fallback alone, so it is not worth timing.
@@ -88,7 +88,7 @@ def build_report(
         "guarantee": asdict(assembly.guarantee) if assembly.guarantee else None,
         "test": test,
         "operations": count_operations(cascade, rows) if test["fallback"] else None,
-        "curve": curve(assembly, scored_test(splits, outcomes), batch_size) if is_certified else None,
+        "curve": curve(assembly, scored_test(splits, outcomes), cost) if is_certified else None,
         "rivals": rivals and [rival_figures(rival, scored_test(splits, outcomes)) for rival in rivals],
         "copies": _conversion_figures(cascade, copies, splits, outcomes) if copies else None,
         "models": [
@@ -196,7 +196,7 @@ def _stages(cascade: Cascade, outcomes: pd.DataFrame) -> list[dict[str, Any]]:
     ]
 
 
-def curve(assembly: Assembly, test: ScoredRows, batch_size: int) -> list[dict[str, Any]]:
+def curve(assembly: Assembly, test: ScoredRows, cost: TimeCost) -> list[dict[str, Any]]:
     """Return the saving and the error on the test rows for each set of thresholds, from strict to loose.
 
     Only the point that is marked `chosen` has a guarantee.
@@ -209,7 +209,6 @@ def curve(assembly: Assembly, test: ScoredRows, batch_size: int) -> list[dict[st
     shown = np.union1d(
         np.linspace(0, len(threshold_sets) - 1, CURVE_POINTS).round().astype(int), [chosen]
     ).tolist()
-    cost = TimeCost(batch_size, typical(test.rows.x))
     return [
         _in_budget_terms(point(cascade, answers, inside, threshold_sets[index]), guarantee)
         | {"modelled_seconds": cost.through(cascade, route(answers.margin, threshold_sets[index]))}
