@@ -12,6 +12,7 @@ from neuroevo.core.failures import raise_if_transient
 from neuroevo.data.layout import Layout
 from neuroevo.runtimes.model import exported
 from neuroevo.runtimes.onnx.saturation import exact_everywhere
+from neuroevo.runtimes.torch.model import RoundedFallback
 
 SEPARATOR = "/"  # between the name of a model and the names within it
 
@@ -33,9 +34,10 @@ def exported_module(
     except (ValueError, RuntimeError) as error:
         raise_if_transient(error)
         cause = str(error).strip().partition("\n")[0][:200]
-        what = f"the model {candidate!r}" if candidate else "the fallback"
+        what = f"the model {candidate!r}"
         fix = "Use neuroevo predict, or run again without it"
-        if not candidate:
+        if not candidate or isinstance(module, RoundedFallback):
+            what = "the fallback"
             fix = "Serve it from Python, or export any evolved stages to a .c file"
         raise InputError(f"PyTorch cannot export {what} to ONNX ({cause}). {fix}.") from error
     model = compose.add_prefix(model, f"{candidate or 'fallback'}{SEPARATOR}")

@@ -22,6 +22,16 @@ def overridden(backend: Any, **flags: Any) -> Iterator[None]:
 
 
 @contextmanager
+def without_tf32() -> Iterator[None]:
+    """Make a GPU compute in full float32. Its TF32 would hide whether two forms of a model are equal."""
+    with (
+        overridden(torch.backends.cudnn.conv, fp32_precision="ieee"),  # type: ignore[attr-defined]
+        overridden(torch.backends.cuda.matmul, fp32_precision="ieee"),
+    ):
+        yield
+
+
+@contextmanager
 def default_tensors(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
     """Make `dtype` and `device` PyTorch's defaults inside the block."""
     with ExitStack() as stack:

@@ -48,28 +48,31 @@ def trained_models(
     if module is None:
         return Trained([], [])
     records: list[dict[str, Any]] = []
-    # If no nets evolve, the settings of `search` can only be meant for the plans.
-    is_requested = settings.plan_seconds or (effort_of(settings).is_requested and not nets_evolve)
+    effort = effort_of(settings, nets_evolve)
+    is_requested = settings.plan_seconds or (effort.is_requested and not nets_evolve)
     # A pruned model inherits its weights, so it needs no rows of each class.
     if whole and (is_own_and_heavy(context, fallback) or is_requested) and not context.budget.thin_classes:
-        for plan, record in _searched_plans(context, module):
+        for plan, record in _searched_plans(context, module, effort):
             plans.append(plan)
             records.append(record)
     if is_requested and not records:
-        context.note("No plans evolve. That needs cost=time, and a fallback whose layers are worth pruning.")
+        context.note(
+            "No evolved plan competes as a stage. That needs cost=time, copies=true, enough rows of each "
+            "rare class, and a fallback that gains from pruning."
+        )
     plans = as_served(context, module, plans)
     runner = PlanRunner(context, plans, lambda: job_for(context, module, samples or context.splits.train))
     models = [part for plan in plans for part in runner.run(plan)]
     return Trained(models, records)
 
 
-def effort_of(settings: Settings) -> PlanEffort:
-    """Return how the settings ask for plans to be searched."""
+def effort_of(settings: Settings, nets_evolve: bool) -> PlanEffort:
+    """Return how to search for plans. The sizes in `search` are meant for any nets that evolve."""
     search = settings.search
     return PlanEffort(
         seconds=settings.plan_seconds,
-        population=search.population,
-        generations=search.generations,
+        population=None if nets_evolve else search.population,
+        generations=None if nets_evolve else search.generations,
         selects=search.selection == "fitness",
     )
 
@@ -86,14 +89,16 @@ def spaces_for(job: CompressionJob) -> Iterator[PlanSpace]:
             return
 
 
-def _searched_plans(context: Context, module: nn.Module) -> list[tuple[Plan, dict[str, Any]]]:
+def _searched_plans(
+    context: Context, module: nn.Module, effort: PlanEffort
+) -> list[tuple[Plan, dict[str, Any]]]:
     """Return the plans of the spaces that suit the fallback, each with the record of its search."""
     job = job_for(context, module, context.splits.train)  # a space makes its own augmented samples
     searched = []
     try:
         for space in spaces_for(job):
             if (state := context.checkpoints.load(name := f"plans of {space.name}")) is None:
-                found = search_plans(space, effort_of(context.settings))
+                found = search_plans(space, effort)
                 state = {
                     "genomes": [size.genome for size in found],
                     "records": [size.record for size in found],

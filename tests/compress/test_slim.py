@@ -187,6 +187,22 @@ def test_training_lowers_the_error_of_a_pruned_network_and_repeats_itself(make, 
     assert list(map(type, trained.steps)) == list(map(type, small.steps))
 
 
+def test_a_perceptrons_weights_do_not_show_which_features_only_one_row_has(monkeypatch):
+    monkeypatch.setattr("neuroevo.compress.convolutions.recovery.MAX_EPOCHS", 2)
+    monkeypatch.setattr("neuroevo.compress.convolutions.space.CLEAR_GAIN", np.inf)
+    model, x, _ = made(perceptron)
+    x[:, 6:] = 0
+    other = x.clone()
+    x[5, 6] = other[5, 7] = 1
+
+    def trained(rows):
+        space = ConvolutionSpace(CompressionJob(model, rows, runtime="torch"))
+        pruned, recover, _ = space.plans([0 * space.highest])[0].transforms
+        return recover.apply(pruned.module, space.job, rng()).state_dict()
+
+    torch.testing.assert_close(trained(x), trained(other), rtol=0, atol=0)
+
+
 def test_distil_trains_a_users_model_and_leaves_the_fallback_alone(pictures):
     model, x, built = pictures
     before = copy.deepcopy(model.state_dict())

@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from neuroevo.compress.convolutions.network import Call, Layer, Network, Slot, layer_with, rescale
 from neuroevo.core.batches import Batch
 from neuroevo.core.failures import tolerating_errors
+from neuroevo.core.torch_state import without_tf32
 from neuroevo.runtimes.runtime import NotApplicable
 
 aten = torch.ops.aten
@@ -30,8 +31,9 @@ def recognised(model: nn.Module, sample: Batch) -> Network:
     if isinstance(sample, Tensor) and sample.dtype == torch.float32 and len(sample) > RECORDED_ROWS:
         with tolerating_errors():  # the model may branch on its data, or call code that cannot be recorded
             network = _Recorder(model, sample[:RECORDED_ROWS]).network.eval()
-            expected = model(sample)
-            errors = [network(sample) - expected, network(sample[-1:]) - expected[-1:]]
+            with without_tf32():
+                expected = model(sample)
+                errors = [network(sample) - expected, network(sample[-1:]) - expected[-1:]]
             if torch.cat(errors).abs().max() <= TOLERANCE * expected.std():
                 return network
     raise NotApplicable

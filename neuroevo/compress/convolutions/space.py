@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from scipy.linalg import qr
 from scipy.optimize import nnls
-from torch import Tensor
+from torch import Tensor, nn
 
 from neuroevo.compress.build import PlanBuilder
 from neuroevo.compress.convolutions.genes import SlimGenes
@@ -29,6 +29,7 @@ from neuroevo.core.progress import Progress
 from neuroevo.core.seeds import generator
 from neuroevo.data.inputs import subsample
 from neuroevo.data.log import collated
+from neuroevo.data.ranges import without_rare_features
 from neuroevo.runtimes.model import run_batched
 from neuroevo.runtimes.runtime import NotApplicable, TorchRuntime
 from neuroevo.runtimes.timing import Work
@@ -38,6 +39,7 @@ TRAINING_IN_ROWS = 7e6  # a fast model trains for less: as long as it would take
 # The rows to which the layers are refitted.
 FIT_ROWS = (16, 4096)
 FIT_VALUES = 2**25  # in the results of all the layers
+MAX_DENSE_VALUES = 2**27  # in the rows from which a perceptron learns
 TIMED_SHARES = (0.1, 0.3, 1)  # of the whole network's MACs, in some of the variants that are timed
 TIMED_ROWS = 32
 SIZES = (0.05, 0.1, 0.15, 0.22, 0.32, 0.45, 0.65)  # shares of the whole time, between which uniform plans lie
@@ -76,9 +78,11 @@ class ConvolutionSpace(PlanSpace):
     gains_from_search = False
 
     def __init__(self, job: CompressionJob) -> None:
-        super().__init__(job)
         network = recognised(job.editable_model(), job.sample)
         structure = Structure(network, job.sample[:2])
+        if isinstance(network.steps[structure.stem], nn.Linear):
+            job = _without_rare_features(job)
+        super().__init__(job)
         self._genes = SlimGenes(structure)
         self.genes = self._genes.genes
         self._uniform = self._genes.uniform()
@@ -117,9 +121,6 @@ class ConvolutionSpace(PlanSpace):
         seconds = self.seconds(self._uniform)
         _, weights = self._genes.work(self._uniform)
         order = np.lexsort((-seconds, -weights.round()))
-        if size is not None:
-            within = order[seconds[order] <= max(size, seconds.min())]
-            return self._uniform[within[: UNIFORM_PER_SIZE[1]]]
         trial = SIZES[3] * self.trial_seconds(self._genes.highest) * TYPICAL_TRIAL_ROWS
         count = int(np.clip(UNIFORM_SECONDS / (len(SIZES) * trial), *UNIFORM_PER_SIZE))
         bands = np.searchsorted(SIZES, seconds[order] / self._whole_seconds)
@@ -156,12 +157,13 @@ class ConvolutionSpace(PlanSpace):
         """Return the seconds per row of a genome's network, in the form in which it would serve."""
         job = self.job
         network = self._built(tuple(genome), fitted=False)
-        rows = subsample(len(job.x), TIMED_ROWS)
+        rows = subsample(len(job.x), TIMED_ROWS if job.x.is_cpu else job.batch_size)
         batch = collated(job.x[rows[: job.batch_size]])
 
         def prepare() -> Work:
             if job.runtime == TorchRuntime.name:
-                return partial(network.requires_grad_(False), channels_last(batch))
+                dtype = torch.float32 if job.x.is_cpu else torch.float16
+                return partial(network.requires_grad_(False).to(dtype), channels_last(batch).to(dtype))
             few = replace(
                 job, model=network, x=job.x[rows], known_scores=None, cluster=None, progress=Progress()
             )
@@ -171,3 +173,16 @@ class ConvolutionSpace(PlanSpace):
 
         key = f"serving {network.signature(batch)} on {len(batch)} rows, runtime={job.runtime}"
         return job.latency.seconds(key, prepare, device=job.x.device) / len(batch)
+
+
+def _without_rare_features(job: CompressionJob) -> CompressionJob:
+    """Return the job without the features that only a few rows set.
+
+    A dense first layer has weights for each feature. Those that training changed would show which occurred.
+    """
+    rows = subsample(len(job.x), MAX_DENSE_VALUES // job.x.shape[1:].numel())
+    x = collated(job.x[rows])
+    cluster = None if job.cluster is None else job.cluster[rows]
+    return replace(
+        job, x=without_rare_features(x, x, cluster), known_scores=job.scores[rows], cluster=cluster
+    )

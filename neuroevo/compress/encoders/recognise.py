@@ -30,6 +30,7 @@ from neuroevo.compress.job import CompressionJob
 from neuroevo.compress.plan import Transform
 from neuroevo.core.batches import Batch, n_rows, tensors_of
 from neuroevo.core.failures import tolerating_errors
+from neuroevo.core.torch_state import without_tf32
 from neuroevo.data.inputs import subsample
 from neuroevo.data.log import as_log, collated
 from neuroevo.runtimes.runtime import NotApplicable
@@ -57,6 +58,7 @@ class SkipUnreadWork(Transform):
 
 
 @torch.no_grad()
+@without_tf32()
 def recognised(model: nn.Module, job: CompressionJob) -> Encoder:
     """Return an `Encoder` with the scores of `model`, which must be a duplicate: it is taken apart.
 

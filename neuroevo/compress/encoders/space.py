@@ -148,8 +148,7 @@ class EncoderSpace(PlanSpace):
         genomes = np.array(
             [self._genes.nearest([*shares, 1]) for shares in product(heads[1:], head_sizes, neurons[1:])]
         )
-        if size is None:
-            return genomes
+        assert size is not None
         return genomes[np.abs(np.log(self.seconds(genomes) / size)).argsort(kind="stable")[:N_UNIFORM]]
 
     def predicted(self, size: float | None) -> np.ndarray:

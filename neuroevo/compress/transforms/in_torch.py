@@ -13,6 +13,7 @@ from neuroevo.compress.job import CompressionJob
 from neuroevo.compress.plan import AUTO, TRACED, GraphTransform, Plan, Transform
 from neuroevo.core.batches import Batch, tensors_of
 from neuroevo.core.failures import tolerating_errors
+from neuroevo.core.torch_state import without_tf32
 from neuroevo.data.layout import Layout
 from neuroevo.data.log import as_log, collated, spread_sample, typical
 from neuroevo.nets.macs import counted
@@ -157,7 +158,8 @@ def _exported(module: nn.Module, job: CompressionJob) -> list[ProgramModel]:
 
     def failing_shape() -> list[int] | None:
         batches = batches_to_check(job.x, job.cost(job.model))
-        return differing_shape(parts[-1], module, batches, job.scores.std().item())
+        with without_tf32():
+            return differing_shape(parts[-1], module, batches, job.scores.std().item())
 
     shape = failing_shape()
     if shape and parts[0].padding:  # the module may depend on the padded length

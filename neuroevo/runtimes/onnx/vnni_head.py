@@ -27,7 +27,8 @@ class LevelsOfInput:
         self._rounding = None
         self._session = self._session_for(graph, levels)
         expected = self(example)
-        if expected.ndim in (3, 4) and (found := _rounding_of(graph, levels, expected.shape[1])):
+        is_one_image = len(expected) == 1 and expected.ndim in (3, 4)
+        if is_one_image and (found := _rounding_of(graph, levels, expected.shape[1])):
             source, low, factor, corner = found
             session = self._session_for(graph, source)
             values = session.run(None, {self._input: example})[0] if session else example
