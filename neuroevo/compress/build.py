@@ -24,12 +24,16 @@ Steps = tuple[Transform | Runtime, ...]
 
 
 class Compressed(NamedTuple):
-    """A model that a plan has produced: the whole result, or one part of a chain with early exits."""
+    """A model that a plan has produced: the whole result, or one part of a chain with early exits.
+
+    It does not keep its plan, whose transforms may hold large weights.
+    """
 
     name: str
     model: Any
     origin: Origin
-    plan: Plan
+    plan_name: str
+    precision: str
 
     @property
     def member(self) -> Member:
@@ -39,12 +43,13 @@ class Compressed(NamedTuple):
 
 def named_parts(plan: Plan, models: list[Model]) -> list[Compressed]:
     """Give names and origins to the models that a plan has produced. All but the last are early exits."""
+    origin = Origin.ROUNDED if plan.only_rounds else Origin.DISTILLED
+    described = plan.name, plan.precision
     parts = [
-        Compressed(plan.exit_name.format(name=plan.name, number=number), model, Origin.DISTILLED, plan)
+        Compressed(plan.exit_name.format(name=plan.name, number=number), model, Origin.DISTILLED, *described)
         for number, model in enumerate(models[:-1], 1)
     ]
-    origin = Origin.ROUNDED if plan.only_rounds else Origin.DISTILLED
-    return parts + [Compressed(plan.name, model, origin, plan) for model in models[-1:]]
+    return parts + [Compressed(plan.name, model, origin, *described) for model in models[-1:]]
 
 
 class PlanBuilder:

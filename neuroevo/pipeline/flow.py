@@ -102,7 +102,7 @@ def fit(context: Context) -> Fitted:
     history = [*fallback.history, *searches.history, *(ensembles.history if ensembles else [])]
     cost = search_cost(context, fallback.macs, searches, champions, stopwatch)
     members = {name for name, _ in assembly.cascade.members}
-    serving = {part.plan.name for part in compressed if part.name in members}
+    serving = {part.plan_name for part in compressed if part.name in members}
     plans = [record | {"serves": record["name"] in serving} for record in trained.records]
     conversions = {name: model for name, model in standalone(whole).items() if name in CONVERSIONS}
     return Fitted(context, assembly, fallback, conversions, plans, pool, ensembles, history, cost)

@@ -75,7 +75,7 @@ def _is_faster(context: Context, part: Compressed, other: Compressed) -> bool:
 def baselines(compressed: Sequence[Compressed]) -> dict[str, Compressed]:
     """Return the whole fallback in each precision, as a user could run it without a cascade."""
     whole = (part for part in compressed if part.origin == Origin.ROUNDED)  # this includes float32
-    return {part.plan.precision: part for part in whole if isinstance(part.model, StageModel)}
+    return {part.precision: part for part in whole if isinstance(part.model, StageModel)}
 
 
 def standalone(compressed: Sequence[Compressed]) -> dict[str, nn.Module]:

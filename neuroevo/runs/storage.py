@@ -6,6 +6,7 @@ Nothing is pickled, and loading runs no code from the folder unless the caller s
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -117,7 +118,12 @@ def policy_files(policy: Policy) -> dict[str, bytes]:
 
 
 def _sealed_files(structure: dict[str, Any], tensors: dict[str, Tensor], report: Any) -> dict[str, bytes]:
-    numbers = save({name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()})
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
+    for name, tensor in tensors.items():
+        if users[tensor.untyped_storage().data_ptr()] > 1:  # safetensors refuses tensors that share memory
+            tensors[name] = tensor.clone()
+    numbers = save(tensors)
     structure = formats.sealed(structure, numbers, report)
     return {NUMBERS: numbers, STRUCTURE: json.dumps(structure, indent=1).encode()}
 
