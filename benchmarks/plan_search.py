@@ -4,7 +4,7 @@ python benchmarks/plan_search.py DATA_DIR WORK_DIR --models distilbert resnet20 
 
 uniform   the best plan that treats all layers alike, from which the other methods start
 predicted spends the size where the statistics of the layers promise most; only encoders have one
-greedy    tries each gene a level lower and higher, and trades the cheapest losses for the best gains
+greedy    tries each gene a level lower and higher, and makes the best moves that the size allows
 random    draws every gene at random, and brings the plan to the same size
 evolved   the adaptive GA, which also starts from the predicted plan
 
@@ -41,6 +41,23 @@ TRADES = (1, 2, 3, 5, 8)  # the numbers of genes that greedy search tries to rai
 
 
 def greedy(search: SizeSearch) -> None:
+    (trade_levels if search.size else climb)(search)
+
+
+def climb(search: SizeSearch) -> None:
+    """Move to the best plan that is one level away, while there is time. The size is free."""
+    genome = search.start
+    steps = np.eye(len(genome), dtype=genome.dtype)
+    while search.has_time:
+        near = np.vstack([genome, genome + steps, genome - steps])
+        near = np.unique(near.clip(0, search.trials.highest), axis=0)
+        best = near[search.race(near, None).argmin()]
+        if (best == genome).all():
+            return
+        genome = best
+
+
+def trade_levels(search: SizeSearch) -> None:
     """Measure the slope of the error along each gene, and move down it at equal size, while there is time."""
     trials = search.trials
     seconds = trials.space.seconds
