@@ -1,10 +1,10 @@
 """Calling the encoder kernel: its working memory, and the threads that share a batch."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from neuroevo.core.threaded_calls import in_threads
 from neuroevo.kernels import encoder
 from neuroevo.kernels.encoder import BLOCK_TOKENS, BUFFERS, GROUP_TOKENS, PLACES
 from neuroevo.kernels.encoder_attention import working_words
@@ -119,9 +119,4 @@ class Stack:
         if n_parts < 2:
             return self._run_rows(x, mask, y, kept)
         cuts = (lengths.cumsum() - lengths / 2).searchsorted(np.arange(1, n_parts) * total / n_parts)
-        own, *others = zip(*(np.split(array, cuts) for array in (x, mask, y, kept)), strict=True)
-        with ThreadPoolExecutor(
-            len(others)
-        ) as pool:  # a pool that was kept would be dead in a forked process
-            results = [pool.submit(self._run_rows, *part) for part in others]
-            return self._run_rows(*own) + sum(result.result() for result in results)
+        return sum(in_threads(self._run_rows, *(np.split(array, cuts) for array in (x, mask, y, kept))))

@@ -71,7 +71,7 @@ class _Piece:
     """The part of a graph that computes some values from its inputs, or from `given` inner values."""
 
     def __init__(self, graph: OnnxGraph, outputs: list[str], given: dict[str, ValueInfoProto]) -> None:
-        self._session = session_of(graph.model(outputs, given))
+        self._session = session_of(graph.model(outputs, given), is_small=True)
         self._inputs = [value.name for value in self._session.get_inputs()]
         self._outputs = outputs
 

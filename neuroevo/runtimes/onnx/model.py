@@ -188,8 +188,9 @@ class OnnxModel(StageModel):
         is_huge = pairs > MAX_CALL_PAIRS and self.runtime == ONNXRUNTIME
         run = partial(run_and_release, session) if is_huge else session.run
         count = len(largest)
-        # With `call_rows`, the rest runs row by row, so that only two shapes are ever compiled.
-        in_full_calls = count - count % size if self.options.call_rows else count
+        # OpenVINO compiles for each shape. With `call_rows`, it runs the rest row by row, and needs only two.
+        has_fixed_shapes = self.options.call_rows and self.runtime == OPENVINO
+        in_full_calls = count - count % size if has_fixed_shapes else count
         starts = [*range(0, in_full_calls, size), *range(in_full_calls, count)]
         if len(starts) <= 1:
             return run(self.outputs, feeds)

@@ -14,7 +14,7 @@ class RunOptions(NamedTuple):
     Attributes:
         runtime: `ONNXRUNTIME`, `OPENVINO` or `ENCODER_KERNEL`.
         precision: one of `PRECISIONS`, for the layers that the graph itself does not round to int8.
-        call_rows: the rows in one call; any rest runs row by row. With None, the size of the input decides.
+        call_rows: the most rows in one call. With None, the size of the input decides.
     """
 
     runtime: str = ONNXRUNTIME

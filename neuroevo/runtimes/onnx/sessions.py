@@ -18,14 +18,15 @@ def imported(name: str) -> Any:
     return import_module(name)
 
 
-def session_of(content: bytes, can_saturate: bool = True) -> Any:
+def session_of(content: bytes, can_saturate: bool = True, is_small: bool = False) -> Any:
     """Return a CPU session for a serialised model, with as many threads as PyTorch currently uses.
 
     `can_saturate` is False if the model's weights are known to be safe in the fastest int8 products.
+    A model that `is_small` gets one thread, as waking another would take longer than its work.
     """
     onnxruntime = imported("onnxruntime")
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
+    options.intra_op_num_threads = 1 if is_small else torch.get_num_threads()
     options.log_severity_level = FATAL_ONLY
     options.add_session_config_entry("session.load_model_format", "ONNX")
     # Threads that keep spinning after a call would take the cores from the fallback.

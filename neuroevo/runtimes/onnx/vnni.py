@@ -9,7 +9,6 @@ A *level* is the uint8 that stands for a value: `value = scale * (level - zero)`
 
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ import torch
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from neuroevo.core.jit import compiled_module
+from neuroevo.core.threaded_calls import in_threads
 from neuroevo.kernels import layers
 from neuroevo.kernels.layers import BLOCK, Arena, LayerTable, Plane, Window, aligned, blocks_of
 from neuroevo.runtimes.onnx.graph import OnnxGraph, attributes_of
@@ -298,7 +298,7 @@ class VnniSession:
         shape = [None, *map(int, self._tables.output_shape)]
         tail_input = helper.make_tensor_value_info(self._last, TensorProto.UINT8, shape)
         self._tail_outputs = [name for name in outputs if name != self._last]
-        self._tail = session_of(graph.model(self._tail_outputs, {self._last: tail_input}))
+        self._tail = session_of(graph.model(self._tail_outputs, {self._last: tail_input}), is_small=True)
 
     def run(self, outputs: Sequence[str], feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
         """Return the values of these outputs, for the inputs by name."""
@@ -311,12 +311,7 @@ class VnniSession:
         result = np.empty((n, *tables.output_shape), np.uint8)
         threads = min(torch.get_num_threads(), n, n * tables.macs // THREAD_MACS)
         if threads > 1:
-            with ThreadPoolExecutor(threads) as pool:
-                list(
-                    pool.map(
-                        self._run_trunk, np.array_split(levels, threads), np.array_split(result, threads)
-                    )
-                )
+            in_threads(self._run_trunk, np.array_split(levels, threads), np.array_split(result, threads))
         else:
             self._run_trunk(levels, result)
         values = self._tail.run(self._tail_outputs, {self._last: result})

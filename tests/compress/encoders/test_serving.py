@@ -190,6 +190,21 @@ def test_a_saved_part_holds_each_weight_once_and_runs_again(built):
         assert torch.equal(again(batch), whole(batch))
 
 
+def test_the_kernel_gets_whole_batches_so_that_threads_can_share_them(built, monkeypatch):
+    job, _, (first, _) = built("roberta")
+    model = first.with_options(first.options._replace(call_rows=16))
+    session = model._session()
+    run, counts = session.run, []
+
+    def counted(outputs, feeds):
+        counts.append(len(feeds["input_ids"]))
+        return run(outputs, feeds)
+
+    monkeypatch.setattr(session, "run", counted)
+    model(collated(job.x[:41]))
+    assert counts == [16, 16, 9]
+
+
 def test_an_unknown_token_is_deferred_and_not_read_from_beyond_its_table(built):
     job, _, (first, _) = built("roberta")
     batch = collated(job.x[:2])
