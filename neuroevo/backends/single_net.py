@@ -13,6 +13,7 @@ from neuroevo.core.errors import InputError
 from neuroevo.core.files import with_folder, write_whole
 from neuroevo.gp.formula import variable
 from neuroevo.kernels.program import lower
+from neuroevo.nets.activations import require_built_in
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.modules import SparseNet
@@ -73,6 +74,7 @@ def export(net: SparseNet, path: str | Path) -> None:
         raise InputError(f"The file's name must end in .onnx or .c, unlike {path}.")
     if not np.isfinite(net.graph.vector).all():
         raise InputError("The net has weights that are not finite.")
+    require_built_in(net.graph.activation, "export")
     content = in_c(net.graph, path.stem).encode() if path.suffix.lower() == ".c" else in_onnx(net.graph)
     write_whole(with_folder(path), content)
 

@@ -72,7 +72,7 @@ class PolicySearch(Search):
         target: float,
     ) -> None:
         self.evolution = start(seed)
-        super().__init__(self.evolution.designer.name, seed)
+        super().__init__("neat", seed)
         self._start = start
         self._player = player
         self._task = task

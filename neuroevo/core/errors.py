@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from numbers import Integral
 
 
 class InputError(ValueError):
@@ -16,6 +17,14 @@ def check_range(name: str, value: float | None, low: float, high: float = math.i
     if value is not None and not (low <= value <= high and math.isfinite(value)):
         wanted = f"at least {low}" if high == math.inf else f"between {low} and {high}"
         raise InputError(f"{name} must be {wanted}, not {value}.")
+
+
+def whole_number(name: str, value: object, low: int, high: float = math.inf) -> int:
+    """Return `value` as an int, or raise an InputError unless it is a whole number in this range."""
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise InputError(f"{name} must be a whole number, not {value!r}.")
+    check_range(name, int(value), low, high)
+    return int(value)
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -8,13 +8,12 @@ count.
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
+from neuroevo.evolve.encoding import Member, Members
 from neuroevo.evolve.estimate import LossEstimate
-from neuroevo.nets.batch import GraphBatch
-from neuroevo.nets.graph import Graph
 from neuroevo.optim.losses import is_better, is_same
 from neuroevo.optim.race import Race
 from neuroevo.optim.state import Stateful
@@ -29,20 +28,24 @@ MAX_TRIALS = 6  # the most generations that a challenger has to stay ahead
 class Contest(Stateful):
     """The best net so far, and the net that currently challenges it."""
 
-    best: Graph | None = None
+    member_type: Any  # the class of one net
+    best: Member | None = None
     loss: float = math.nan  # the best net's loss, or under noise its running mean
     last_loss: float = math.nan
     rescored: int = 0  # how often the best net has been scored again
     doubt: int = 0  # how many more times its loss must repeat to count as free of noise
-    challenger: Graph | None = None
+    challenger: Member | None = None
     race: Race | None = None  # the challenger's results, once it has any
     challenges: int = 0
     estimate: LossEstimate = field(default_factory=LossEstimate)
 
     saved = ("best", "loss", "last_loss", "rescored", "doubt", "challenger", "race", "challenges", "estimate")
-    rebuilt: ClassVar = {"best": Graph, "challenger": Graph, "race": Race, "estimate": LossEstimate}
 
-    def entries(self, members: GraphBatch, favourite: Graph | None) -> GraphBatch:
+    def __post_init__(self) -> None:
+        nets = dict.fromkeys(("best", "challenger"), self.member_type)
+        self.rebuilt = nets | {"race": Race, "estimate": LossEstimate}  # type: ignore[misc]
+
+    def entries(self, members: Members, favourite: Member | None) -> Members:
         """Return the best net and the challenger, to be scored after the population's `members`.
 
         Under noise, the population's `favourite` and the winner of the last generation challenge in turns.
@@ -50,10 +53,10 @@ class Contest(Stateful):
         if favourite and not self.race and (not self.doubt or self.challenges % 2 == 0):
             self.challenger = favourite
         self.challenger = self.challenger or members[-1]
-        return GraphBatch.of([self.best or members[0], self.challenger])
+        return members.of([self.best or members[0], self.challenger])
 
-    def update(self, graphs: GraphBatch, losses: np.ndarray) -> None:
-        """Take the `[P]` losses of a generation, whose last two graphs are the `entries`."""
+    def update(self, members: Members, losses: np.ndarray) -> None:
+        """Take the `[P]` losses of a generation, whose last two members are the `entries`."""
         best_loss = float(losses[-ENTRIES])
         winner = int(losses.argsort(kind="stable")[0])
         untried = not (self.doubt or self.rescored)
@@ -61,17 +64,17 @@ class Contest(Stateful):
             self.estimate.observe(self.last_loss, best_loss, losses[:-ENTRIES])
             self._rescore(best_loss)
         if self.doubt and not untried:
-            self._race(graphs[-1], float(losses[-1]), best_loss)
+            self._race(members[-1], float(losses[-1]), best_loss)
         else:
             self.race = None
             if self.best is None or is_better(losses[winner], self.loss):
-                self._replace_best(graphs[winner], float(losses[winner]), rescored=0)
+                self._replace_best(members[winner], float(losses[winner]), rescored=0)
         if not self.race:
-            self.challenger = graphs[winner]
+            self.challenger = members[winner]
             self.challenges += 1
         self.estimate.update(self.loss, self.doubt > 0)
 
-    def _race(self, challenger: Graph, loss: float, best_loss: float) -> None:
+    def _race(self, challenger: Member, loss: float, best_loss: float) -> None:
         """Add a trial to the challenger's race, and end the race if it is decided."""
         race = self.race or Race.of(1)
         race.tell(np.array([[loss]]), best_loss)
@@ -93,8 +96,8 @@ class Contest(Stateful):
         averages = self.doubt and self.rescored > 1 and math.isfinite(self.loss)
         self.loss = self.loss + (loss - self.loss) / min(self.rescored, MEMORY) if averages else loss
 
-    def _replace_best(self, graph: Graph, loss: float, rescored: int) -> None:
-        self.best = graph
+    def _replace_best(self, member: Member, loss: float, rescored: int) -> None:
+        self.best = member
         self.loss = self.last_loss = loss
         self.rescored = rescored
         self.estimate.losses = [loss] * rescored

@@ -1,7 +1,7 @@
-"""The ask-and-tell core of every search over graphs.
+"""The ask-and-tell core of every search over nets.
 
 Searches on rows, `Evolution` and the search for a policy all use it. They differ only in where their losses
-come from.
+come from. For a user's module, vectors of weights take the place of the graphs.
 """
 
 import operator
@@ -15,7 +15,7 @@ from neuroevo.core.checkpoints import copied
 from neuroevo.core.ranks import Ranks
 from neuroevo.core.seeds import generator
 from neuroevo.evolve.evaluator import Evaluator
-from neuroevo.evolve.population import Population, SearchSpace
+from neuroevo.evolve.population import Population
 from neuroevo.evolve.tuners.base import Generation, Tuned, Tuner
 from neuroevo.nets.batch import GraphBatch
 
@@ -25,7 +25,16 @@ class PopulationFactory(Protocol):
 
     name: ClassVar[str]
 
-    def population(self, space: SearchSpace, rng: np.random.Generator) -> Population: ...
+    def population(self, space: Any, rng: np.random.Generator) -> Population: ...
+
+
+class Space(Protocol):
+    """The part of a `SearchSpace` that the core needs."""
+
+    @property
+    def generations(self) -> int: ...
+
+    def checked(self, asked: Any, designer: str) -> Any: ...
 
 
 class SearchCore:
@@ -48,7 +57,7 @@ class SearchCore:
     def __init__(
         self,
         designer: PopulationFactory,
-        space: SearchSpace,
+        space: Space,
         tuner: Tuner | None,
         seed: int,
         evaluator: Evaluator | None = None,

@@ -1,32 +1,36 @@
 """Evolving nets for any fitness, in a loop that the user writes."""
 
 import math
-from dataclasses import is_dataclass
-from numbers import Integral
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from torch import nn
 
 from neuroevo.core.checkpoints import copied, read_state, write_state
-from neuroevo.core.errors import InputError, check_range
+from neuroevo.core.errors import InputError, whole_number
 from neuroevo.core.files import with_folder
-from neuroevo.data.inputs import InputProfile
-from neuroevo.evolve.components import component, name_of
+from neuroevo.core.process_group import joined
+from neuroevo.core.seeds import generator
 from neuroevo.evolve.contest import ENTRIES, Contest
-from neuroevo.evolve.core import SearchCore
+from neuroevo.evolve.elites.collection import EliteCollection
+from neuroevo.evolve.elites.view import Elites
+from neuroevo.evolve.encoding import Encoding, Member, Members
+from neuroevo.evolve.graph_encoding import GraphEncoding
 from neuroevo.evolve.loop import GraphDesigner
-from neuroevo.evolve.population import Population, SearchSpace
+from neuroevo.evolve.module_encoding import ModuleEncoding
+from neuroevo.evolve.population import Population
 from neuroevo.evolve.tuners.base import Tuner
-from neuroevo.nets.batch import GraphBatch
+from neuroevo.evolve.workers import FitnessWorkers, NetFitness, joined_scores
 from neuroevo.nets.graph import Graph
-from neuroevo.nets.modules import PopulationNet, SparseNet
-from neuroevo.optim.losses import as_losses
+from neuroevo.nets.modules import SparseNet
+from neuroevo.optim.losses import as_columns
 
-HORIZON = 100  # a search has no fixed end, so designers and tuners plan for this many rounds
 FORMAT = "neuroevo.Evolution 1"
+MAX_WORKERS = 1024
 
 
 class Evolution:
@@ -70,98 +74,157 @@ class Evolution:
         start: SparseNet | Graph | None = None,
         device: torch.device | str = "cpu",
     ) -> None:
-        n_inputs = _whole_number("n_inputs", n_inputs, 1)
-        n_outputs = _whole_number("n_outputs", n_outputs, 1)
-        self.seed = _whole_number("seed", seed, 0)
-        self.device = torch.device(device)
-        if recurrent not in (True, False):
-            raise InputError(f"recurrent must be True or False, not {recurrent!r}.")
-        self.designer, self.tuner = _components(designer, tuner)
-        fitted = bool(self.tuner and self.tuner.fits_weights)
-        if population is None:
-            tuners_default = self.tuner and self.tuner.search_size(False, False).population
-            population = tuners_default or self.designer.untuned_population
-        population = _whole_number("population", population, 2 if fitted else 2 + ENTRIES, 1_000_000)
-        self.space = SearchSpace(
-            profile=InputProfile.unknown(n_inputs),
-            n_outputs=n_outputs,
-            population=population if fitted else population - ENTRIES,
-            generations=HORIZON,
-            fitted=fitted,
-            recurrent=bool(recurrent),
-            tuned=self.tuner is not None,
-        )
-        self._settings = {
-            "n_inputs": n_inputs,
-            "n_outputs": n_outputs,
-            "designer": _described(self.designer),
-            "recurrent": bool(recurrent),
-            "seed": self.seed,
-            "population": population,
-            "tuner": self.tuner and _described(self.tuner),
-        }
+        self._begin(GraphEncoding(n_inputs, n_outputs, designer, recurrent, population, tuner, start, device), seed)
+
+    @classmethod
+    def from_module(
+        cls,
+        module: nn.Module,
+        population: int = 64,
+        seed: int = 0,
+        *,
+        optimizer: str = "auto",
+        step: float | None = None,
+        device: torch.device | str | None = None,
+    ) -> Self:
+        """Create a search over the weights of your own module, which starts from the weights that it has.
+
+        `ask` then gives a `ModulePopulation`, and `best` is a copy of the module. Your module is not changed.
+
+        Args:
+            module: Any module. Its frozen parameters and its buffers keep their values.
+            population: The number of nets in each `ask`.
+            seed: The random seed.
+            optimizer: "cma", "pgpe" or "ga". "auto" takes CMA-ES for up to 200 parameters, and PGPE for more.
+            step: The first deviation of a weight, as a share of the root mean square of its tensor. The
+                default is 1 for CMA-ES with up to 200 parameters, and otherwise 0.2.
+            device: Where the nets run. By default it is where the module is.
+        """
+        search = cls.__new__(cls)
+        search._begin(ModuleEncoding(module, population, optimizer, step, device), seed)
+        return search
+
+    def _begin(self, encoding: Encoding, seed: int) -> None:
+        self.seed = whole_number("seed", seed, 0)
+        self.encoding = encoding
+        self.device = encoding.device
         self.generation = self.evaluations = 0
-        self._core = SearchCore(self.designer, self.space, self.tuner, self.seed)
-        self._contest = Contest()
-        if start is not None:
-            self._contest.best = graph = self._checked_start(start)
-            self.population.start_from(graph)
-        self._nets: PopulationNet | None = None
-        self._asked: GraphBatch | None = None
-        self._best: tuple[Graph, SparseNet] | None = None
-        self._last: tuple[GraphBatch, np.ndarray] | None = None
+        self._core = encoding.core(self.seed)
+        self._contest = Contest(encoding.member_type, encoding.start)
+        self._elites = EliteCollection(encoding)
+        self._nets: Any = None
+        self._asked: Members | None = None
+        self._best: tuple[Member, nn.Module] | None = None
+        self._last: tuple[Members, np.ndarray] | None = None
+        self._nets_are_current = False
 
-    def _checked_start(self, start: Any) -> Graph:
-        graph = start.graph if isinstance(start, SparseNet) else start
-        space = self.space
-        if not isinstance(graph, Graph):
-            raise InputError(f"start must be a SparseNet, such as search.best, not {type(start).__name__}.")
-        if (graph.n_inputs, graph.n_outputs) != (space.n_inputs, space.n_outputs):
-            raise InputError(
-                f"start has {graph.n_inputs} inputs and {graph.n_outputs} outputs, "
-                f"but this search has {space.n_inputs} and {space.n_outputs}."
-            )
-        if graph.recurrent and not space.recurrent:
-            raise InputError("start has delayed edges, so this search needs recurrent=True.")
-        if not np.isfinite(graph.vector).all():
-            raise InputError("start has weights that are not finite.")
-        return graph.pruned()
-
-    def ask(self) -> PopulationNet:
-        """Return the nets to score, as one module. Asking again before `tell` returns the same nets."""
-        if self._asked is None or self._nets is None:
-            members = self._core.ask()
-            graphs = members.followed_by(self._contest.entries(members, self.population.favourite()))
-            if self._nets is None:
-                self._nets = PopulationNet(graphs, self.device).requires_grad_(False)
+    def members(self) -> Members:
+        """Return the nets of `ask` as plain data: a `GraphBatch`, or the weights of a module."""
+        if self._asked is None:
+            if self._elites.breeds(self.generation):
+                rng = generator(self.seed, "breeding", self.generation)
+                members = self._elites.offspring(self.generation, rng)
             else:
-                self._nets = self._nets.with_graphs(graphs)
-            self._asked = graphs
+                members = self._core.ask()
+            self._asked = members.followed_by(self._contest.entries(members, self.population.favourite()))
+            self._nets_are_current = False
+        return self._asked
+
+    def ask(self) -> Any:
+        """Return the nets to score, as one module. Asking again before `tell` returns the same nets.
+
+        It is a `PopulationNet`, or a `ModulePopulation` in a search from `from_module`.
+        """
+        members = self.members()
+        if not self._nets_are_current:
+            self._nets = self.encoding.batched(members, self._nets)
+            self._nets_are_current = True
         return self._nets
 
-    def tell(self, losses: ArrayLike) -> None:
-        """Take one loss for each net of the last `ask`. NaN ranks last."""
-        if self._asked is None:
+    def tell(self, losses: ArrayLike, measures: ArrayLike | None = None) -> None:
+        """Take the scores of the nets of the last `ask`. NaN ranks last.
+
+        Args:
+            losses: `[P]`, or `[P, K]` for several objectives, which makes the search keep a `front`. `best`
+                and `best_loss` then go by the first objective.
+            measures: `[P, D]` numbers that describe how each net behaved, which makes it keep an `archive`.
+        """
+        if (members := self._asked) is None:
             raise InputError("Call ask() before each tell().")
-        graphs = self._asked
-        values = as_losses(losses, len(self._asked))
-        self._contest.update(graphs, values)
+        table = as_columns(losses, len(members), "losses")
+        behaviours = table[:, :0] if measures is None else as_columns(measures, len(members), "measures")
+        bred = self._elites.breeds(self.generation)
+        self._elites.offer(members, table, behaviours)
+        values = table[:, 0]
+        self._contest.update(members, values)
         self._asked = None
-        self._last = (graphs, values)
+        self._last = (members, values)
         self.generation += 1
         self.evaluations += len(values)
-        self.population.noisy = self._contest.doubt > 0
-        self._core.tell(np.fmin(values[:-ENTRIES], np.inf))  # NaN becomes infinity
+        if not bred:
+            self.population.noisy = self._contest.doubt > 0
+            self._core.tell(np.fmin(values[:-ENTRIES], np.inf))  # NaN becomes infinity
+
+    def run(
+        self, fitness: NetFitness, evaluations: int = 10_000, workers: int = 1, target: float = -math.inf
+    ) -> Any:
+        """Run the search with a function that scores one net at a time, and return `best`.
+
+        Under torchrun, every rank must make this call. The ranks share the nets, and end with the same search.
+
+        Args:
+            fitness: Takes a net, and returns its loss, a list of losses, or a dict with "loss" and "measures".
+            evaluations: How many more nets to score. The last generation is always finished.
+            workers: The processes that call `fitness`, on each rank.
+            target: The search stops early once `best_loss` is this low.
+        """
+        if not callable(fitness):
+            raise InputError(f"fitness must be a function that takes a net, not {fitness!r:.60}.")
+        end = self.evaluations + whole_number("evaluations", evaluations, 1)
+        workers = whole_number("workers", workers, 1, MAX_WORKERS)
+        with joined() as ranks, closing(FitnessWorkers(fitness, self.encoding, workers)) as pool:
+
+            def score(members: Members, seeds: np.ndarray) -> list[Any]:
+                return ranks.map_shares(
+                    lambda share: pool.scores([members[i] for i in share], seeds[share].tolist()),
+                    [1] * len(members),
+                )
+
+            def lead(score_on_all_ranks: Any) -> None:
+                while self.evaluations < end and self.best_loss > target:
+                    members = self.members()
+                    seeds = generator(self.seed, "fitness", self.generation).integers(2**32, size=len(members))
+                    self.tell(*joined_scores(score_on_all_ranks(members, seeds)))
+
+            ranks.lead(lead, score)
+            if ranks.size > 1:
+                self.load_state_dict(ranks.first(self.state_dict))
+        return self.best
 
     @property
-    def best(self) -> SparseNet:
-        """The best net so far. Training it does not change the search."""
-        if (graph := self._contest.best) is None:
+    def best_member(self) -> Member:
+        """The best net as plain data, like one of `members`."""
+        if self._contest.best is None:
             raise InputError("There is no best net yet. Call ask() and tell() first.")
-        if self._best is None or self._best[0] is not graph:
-            with torch.inference_mode(False):  # a module that is built in inference mode cannot be trained
-                self._best = graph, SparseNet(graph.pruned(), self.device)
+        return self._contest.best
+
+    @property
+    def best(self) -> Any:
+        """The best net so far: a `SparseNet`, or a copy of your module. Training it changes no search."""
+        member = self.best_member
+        if self._best is None or self._best[0] is not member:
+            self._best = member, self.encoding.single(member)
         return self._best[1]
+
+    @property
+    def front(self) -> Elites:
+        """The nets that no other net beats in all objectives, once `tell` has taken `[P, K]` losses."""
+        return self._elites.view("front")
+
+    @property
+    def archive(self) -> Elites:
+        """The best net of each kind of behaviour, once `tell` has taken `measures`."""
+        return self._elites.view("archive")
 
     @property
     def best_loss(self) -> float:
@@ -180,51 +243,55 @@ class Evolution:
         """Return a row for a history that describes the last generation."""
         row: dict[str, Any] = {"generation": self.generation, "evaluations": self.evaluations}
         if self._last and self._contest.best:
-            graphs = self._last[0]
+            members = self._last[0]
             ordered = np.sort(self._last[1])
             row |= {
-                "population_size": len(graphs),
+                "population_size": len(members),
                 "best_loss": self.best_loss,
                 "lowest_loss": float(ordered[0]),
                 "median_loss": float(ordered[len(ordered) // 2]),
-                "best_macs": self._contest.best.macs,
-                "mean_macs": float(graphs.macs.mean()),
+                **self.encoding.record(members, self._contest.best),
             }
-        return self.population.record() | row
+        return self.population.record() | self._elites.record() | row
 
     def state_dict(self) -> dict[str, Any]:
         """Return NumPy arrays and JSON values from which the search continues exactly."""
         return copied(
             {
                 "format": FORMAT,
-                "settings": self._settings,
+                "settings": self.encoding.settings | {"seed": self.seed},
+                "encoding": self.encoding.state_dict(),
                 "counts": [self.generation, self.evaluations, self._core.rounds],
                 **self._core.state_dict(),
                 "asked": self._asked is not None,
                 "contest": self._contest.state_dict(),
+                "elites": self._elites.state_dict(),
             }
         )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from the `state_dict` of a search that was created with the same arguments."""
+        own = self.encoding.settings | {"seed": self.seed}
         for name, saved in _saved_settings(state).items():
-            if saved != (own := self._settings[name]):
-                raise InputError(f"The saved search has {name}={saved}, but this one has {name}={own}.")
+            if saved != own.get(name):
+                raise InputError(f"The saved search has {name}={saved}, but this one has {name}={own.get(name)}.")
         state = copied(state)
+        # The files of earlier releases have no entries for the encoding and the elites.
+        self.encoding.load_state_dict(state.get("encoding", {}))
         self.generation, self.evaluations, rounds = state["counts"]
         self._core.restore(state, rounds)
         self._contest.load_state_dict(state["contest"])
+        self._elites.load_state_dict(state.get("elites", {}))
         self._asked = self._last = None
         if state["asked"]:
-            self.ask()
+            self.members()
 
     def __getstate__(self) -> dict[str, Any]:
         """Support `copy` and `pickle`, which cannot handle the generator of a round in progress."""
-        parts = {"designer": self.designer, "tuner": self.tuner, "device": self.device}
-        return {"arguments": self._settings | parts, "state": self.state_dict()}
+        return {"encoding": self.encoding, "seed": self.seed, "state": self.state_dict()}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        Evolution.__init__(self, **saved["arguments"])
+        self._begin(saved["encoding"], saved["seed"])
         self.load_state_dict(saved["state"])
 
     def save(self, path: str | Path) -> None:
@@ -238,52 +305,32 @@ class Evolution:
         *,
         designer: GraphDesigner | None = None,
         tuner: Tuner | None = None,
-        device: torch.device | str = "cpu",
+        module: nn.Module | None = None,
+        device: torch.device | str | None = None,
     ) -> Self:
-        """Load a saved search. Pass the designer or tuner again if it is your own or has custom settings."""
+        """Load a saved search. The file holds no code, so pass again whatever was your own.
+
+        That is the `module` of `from_module`, whose weights do not matter, or a designer or tuner of your own
+        or with custom settings.
+        """
         try:
             state = read_state(Path(path))
         except (OSError, ValueError) as error:
             raise InputError(f"{path} is not a saved search ({error}).") from None
         settings = dict(_saved_settings(state))
-        for role, given in {"designer": designer, "tuner": tuner}.items():
-            if given is None and not (settings[role] or "none").isidentifier():
-                raise InputError(f"This search was made with {settings[role]}. Pass that as {role}= again.")
-            settings[role] = given or settings[role]
-        search = cls(**settings, device=device)
+        if (settings.pop("parameters", None) is None) != (module is None):
+            fix = "Pass its module as module= again." if module is None else "Leave module= out."
+            raise InputError(f"This search {'evolves' if module is None else 'does not evolve'} a module. {fix}")
+        if module is not None:
+            search = cls.from_module(module, **settings, device=device)
+        else:
+            for role, given in {"designer": designer, "tuner": tuner}.items():
+                if given is None and not (settings[role] or "none").isidentifier():
+                    raise InputError(f"This search was made with {settings[role]}. Pass that as {role}= again.")
+                settings[role] = given or settings[role]
+            search = cls(**settings, device=device or "cpu")
         search.load_state_dict(state)
         return search
-
-
-def _whole_number(name: str, value: Any, low: int, high: float = math.inf) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool):
-        raise InputError(f"{name} must be a whole number, not {value!r}.")
-    check_range(name, int(value), low, high)
-    return int(value)
-
-
-def _components(designer: Any, tuner: Any) -> tuple[GraphDesigner, Tuner | None]:
-    """Build the designer and the tuner, and refuse those that need rows of data."""
-    designer = component("designer", "neat" if designer == "auto" else designer)
-    if not isinstance(designer, GraphDesigner):
-        raise InputError(f"designer={name_of(type(designer))} works only on rows. Use neat, for instance.")
-    if tuner is None and designer.evolves_weights:
-        return designer, None
-    tuner = component("tuner", "mutation" if tuner is None else tuner)
-    if tuner.uses_gradients:
-        raise InputError(
-            f"tuner={name_of(type(tuner))} needs gradients, and a fitness has none. "
-            "Leave tuner out, or use cma, ga or mutation."
-        )
-    return designer, tuner
-
-
-def _described(part: Any) -> str:
-    """Return the name of a designer or tuner if that is enough to build it again, or else its repr."""
-    name = name_of(type(part))
-    if name.isidentifier() and part == type(part)():
-        return name
-    return repr(part) if is_dataclass(part) else f"{type(part).__qualname__}()"
 
 
 def _saved_settings(state: Any) -> dict[str, Any]:

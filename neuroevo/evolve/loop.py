@@ -41,6 +41,13 @@ class GraphDesigner(Designer):
     def population(self, space: SearchSpace, rng: np.random.Generator) -> Population:
         """Create the population of one search. The search saves and restores the state of `rng`."""
 
+    def restructured(self, graph: Graph, space: SearchSpace, rng: np.random.Generator) -> Graph:
+        """Return a graph with a slightly different topology, as the child of a net in a front or an archive.
+
+        By default the graph is unchanged, and new topologies come only from the population.
+        """
+        return graph
+
     def search(self, problem: Problem, size: SearchSize, index: int) -> RowSearch:
         return GraphSearch(self, problem, size, index)
 

@@ -9,8 +9,11 @@ import numpy as np
 from neuroevo.core.errors import InputError
 from neuroevo.data.inputs import InputProfile
 from neuroevo.evolve.tuners.base import EdgeGradients
+from neuroevo.nets.activations import require_built_in
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
+
+MAX_POPULATION = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +28,7 @@ class SearchSpace:
     large: bool = False  # whether there are gradients and enough rows to train a large net from the start
     recurrent: bool = False  # whether edges may be delayed
     tuned: bool = True  # whether there is any tuner; without one, the designer must change the weights
+    own_activations: bool = False  # whether nodes may have activations that the user has added
 
     @property
     def n_inputs(self) -> int:
@@ -41,6 +45,8 @@ class SearchSpace:
             )
         if not self.recurrent and graphs.delayed.any():
             raise InputError(f"The designer {designer} gave delayed edges, though space.recurrent is false.")
+        if not self.own_activations:
+            require_built_in([graphs.activation.max()], "A search on rows")
         return graphs
 
 

@@ -1,12 +1,12 @@
 """The activation functions in PyTorch. A graph stores each as a code: its position in `ACTIVATIONS`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from neuroevo.core.errors import check_choice
+from neuroevo.core.errors import InputError, one_line
 
 Chain = Callable[[Tensor, Tensor, Tensor, Tensor], object]
 ONE = torch.ones((), device="cpu")  # quicker to add than a Python number
@@ -87,11 +87,63 @@ NAMES = tuple(activation.name for activation in ACTIVATIONS)
 IDENTITY = NAMES.index("identity")
 SIGMOID = NAMES.index("sigmoid")
 # A net that runs alone uses `torch.sigmoid`. It is one call in place of four, which matters on a single row.
-KERNELS = (*ACTIVATIONS, ACTIVATIONS[SIGMOID]._replace(apply=lambda z, out: torch.sigmoid(z, out=out)))
 LONE_SIGMOID = len(ACTIVATIONS)
+KERNELS = dict(enumerate(ACTIVATIONS))
+KERNELS[LONE_SIGMOID] = ACTIVATIONS[SIGMOID]._replace(apply=lambda z, out: torch.sigmoid(z, out=out))
+
+N_CODES = 256  # a code is one byte
+FIRST_OWN = 128  # the codes of users' activations begin here, in the order in which they were added
+OWN: dict[str, Callable[[Tensor], Tensor]] = {}
+
+
+def add_activation(name: str, function: Callable[[Tensor], Tensor]) -> None:
+    """Make `function` an activation that `NeatDesigner(activations=[name])` and `Graph.from_edges` accept.
+
+    It must map a tensor to one of the same shape, value by value. Nets that use it run, train and are saved
+    like others, but they cannot be exported or passed to `step_one`. Add it again before you load them.
+    """
+    if not isinstance(name, str) or not name.isidentifier() or name in NAMES:
+        raise InputError(f"An activation needs a name of one word that is not built in, unlike {name!r}.")
+    if name not in OWN and len(OWN) == N_CODES - FIRST_OWN:
+        raise InputError(f"At most {len(OWN)} activations can be added.")
+    z = torch.linspace(-2, 2, 12, device="cpu").view(3, 4)
+    try:
+        alone = torch.stack([function(value.view(1, 1).clone()) for value in z.flatten()]).view(3, 4)
+        torch.testing.assert_close(function(z.clone()), alone, equal_nan=True)
+    except Exception as error:  # the user's function may raise anything
+        raise InputError(
+            f"The activation {name} must map a tensor to one of the same shape, value by value "
+            f"({one_line(error)})."
+        ) from None
+
+    def on_copy(z: Tensor) -> Tensor:  # the backward pass still needs `z`, so `function` must not change it
+        return function(z.clone())
+
+    def chain(gradient: Tensor, z: Tensor, a: Tensor, out: Tensor) -> Tensor:
+        return out.copy_(torch.autograd.functional.vjp(on_copy, z, gradient)[1])
+
+    OWN[name] = function
+    KERNELS[code_of(name)] = Activation(name, lambda z, out: out.copy_(on_copy(z)), chain)
 
 
 def code_of(name: str) -> int:
     """Return the code of the activation with this name, or raise `InputError`."""
-    check_choice("An activation", name, NAMES)
+    if name in OWN:
+        return FIRST_OWN + list(OWN).index(name)
+    if name not in NAMES:
+        raise InputError(
+            f"There is no activation {name!r}. Choose from {', '.join([*NAMES, *OWN])}, or add your own with "
+            "neuroevo.add_activation."
+        )
     return NAMES.index(name)
+
+
+def name_of_code(code: int) -> str:
+    """Return the name of the activation with this code."""
+    return KERNELS[code].name
+
+
+def require_built_in(codes: Iterable[int], user: str) -> None:
+    """Raise an `InputError` if one of the codes is that of a user's activation. `user` is what needs this."""
+    if (code := max(codes, default=0)) >= FIRST_OWN:
+        raise InputError(f"{user} supports only the built-in activations, and not {name_of_code(code)}.")

@@ -1,7 +1,7 @@
 """The PyTorch modules that run graphs: `PopulationNet` for many at once, and `SparseNet` for one."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, cast
@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 from neuroevo.core.checkpoints import read_state, write_state
 from neuroevo.core.errors import InputError
 from neuroevo.core.files import with_folder, write_whole
-from neuroevo.nets.activations import NAMES, code_of
+from neuroevo.nets.activations import code_of, name_of_code
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.drawing import drawing
 from neuroevo.nets.graph import Graph
@@ -63,6 +63,8 @@ class PopulationNet(Structured):
     """Runs P nets with different topologies in one pass, from `[N, inputs]` to `[P, N, outputs]`.
 
     Inputs may be tensors or NumPy arrays, and the outputs are of the same kind. Images need not be flattened.
+    `nets[i]` is one member, and iterating gives all of them.
+
     For recurrent nets, a call computes only the first step: use `step` to carry a state. On a CPU, a member's
     outputs do not depend on the other members, to the last bit.
 
@@ -151,6 +153,16 @@ class PopulationNet(Structured):
 
     def __len__(self) -> int:
         return len(self._structure)
+
+    def __getitem__(self, member: int) -> "SparseNet":
+        """Return one member as a module of its own, with a copy of its weights."""
+        return self._member(self.graphs[member])
+
+    def __iter__(self) -> Iterator["SparseNet"]:
+        return map(self._member, self.graphs)
+
+    def _member(self, graph: Graph) -> "SparseNet":
+        return SparseNet(graph, self.numbers.device).requires_grad_(self.numbers.requires_grad)
 
     def step(self, x: Array, state: Array | None = None) -> tuple[Array, Array]:
         """Take one step of each net, on its own rows.
@@ -241,7 +253,7 @@ class SparseNet(PopulationNet):
     def save(self, path: str | Path) -> None:
         """Write the topology and the weights to one safetensors file."""
         graph = self.graph
-        names = [NAMES[code] for code in graph.activation]
+        names = [name_of_code(code) for code in graph.activation]
         sizes = {"n_inputs": int(graph.n_inputs), "n_outputs": int(graph.n_outputs)}
         write_state(with_folder(path), {"net": graph.state_dict() | sizes | {"activation": names}})
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuroevo.nets.activations import ACTIVATIONS, IDENTITY, KERNELS, LONE_SIGMOID, SIGMOID
+from neuroevo.nets.activations import IDENTITY, KERNELS, LONE_SIGMOID, N_CODES, SIGMOID
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.cuda_product import cuda_product
 from neuroevo.nets.topology import depths, stable_order, starts_of
@@ -63,7 +63,7 @@ class Level(NamedTuple):
     rows: slice
     bags: Bags
     sizes: list[int]
-    codes: list[int]  # positions in KERNELS
+    codes: list[int]  # keys of KERNELS
 
     def runs(self, block: Tensor) -> Sequence[Tensor]:
         """Split this level's rows into its runs."""
@@ -125,7 +125,7 @@ class Schedule:
         source, target = graphs.joint_edges
         depth = depths(source, target, graphs.n_inputs + n_nodes)[graphs.n_inputs :]
         stage = part * (depth.max() + 2) + depth
-        by_stage = stable_order(stage * len(ACTIVATIONS) + graphs.activation)
+        by_stage = stable_order(stage * N_CODES + graphs.activation)
         self.row_of = np.arange(graphs.n_inputs + n_nodes)
         self.row_of[graphs.n_inputs + by_stage] = first + np.arange(n_nodes)
 

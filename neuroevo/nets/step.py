@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 from neuroevo.core.errors import InputError
 from neuroevo.core.jit import compiled_module
 from neuroevo.core.torch_state import is_traced
+from neuroevo.nets.activations import FIRST_OWN, require_built_in
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.recurrence import StepTables, StepValues, step_tables
@@ -70,6 +71,11 @@ class Stepper:
         n_state = StepValues.of(graphs).width - graphs.n_inputs if graphs.delayed.any() else 0
         return len(graphs), graphs.n_inputs, graphs.n_outputs, n_state
 
+    @cached_property
+    def _compilable(self) -> bool:
+        """Whether the compiled kernels know all the activations."""
+        return bool(self.graphs.activation.max() < FIRST_OWN)
+
     def __call__(self, numbers: Any, x: Any, state: Any, alone: bool) -> tuple[Any, Any]:
         """Do what `PopulationNet.step` describes. If `alone`, arguments and results have no P axis."""
         y: Any
@@ -78,7 +84,7 @@ class Stepper:
         if not isinstance(x, Tensor):
             x = as_array("The inputs", x)
             state = None if state is None else as_array("state", state)
-            if numbers.is_cpu and numbers.dtype is torch.float32 and _cpu_kernel():
+            if numbers.is_cpu and numbers.dtype is torch.float32 and self._compilable and _cpu_kernel():
                 y, state = self._on_cpu(numbers.detach().numpy(), *self._checked(x, state, alone))
                 return (y[0], state[0]) if alone else (y, state)
             with torch.no_grad():
@@ -120,7 +126,7 @@ class Stepper:
 
     def run(self, numbers: Tensor, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """Take a step without gradients, on the fastest back end that is available."""
-        if numbers.dtype is torch.float32:
+        if numbers.dtype is torch.float32 and self._compilable:
             if x.is_cpu and _cpu_kernel():
                 arrays = numbers.numpy(force=True), x.numpy(force=True), state.numpy(force=True)
                 y, after = self._on_cpu(*arrays)
@@ -149,6 +155,8 @@ class Stepper:
 
     def compiled(self, numbers: Tensor) -> Any:
         """Return the `CompiledNets` that `step_one` takes."""
+        if not self._compilable:
+            require_built_in(self.graphs.activation, "step_one")
         kernel = import_module("neuroevo.nets.cpu_step")
         (tables, n_slots) = self._tables_per_net
         values = np.zeros((len(self.graphs), n_slots + kernel.TILE), np.float32)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuroevo.nets.activations import SIGMOID
+from neuroevo.nets.activations import FIRST_OWN, N_CODES, OWN, SIGMOID, name_of_code
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.operations import OPERATIONS
 from neuroevo.nets.recurrence import NONE, STATE_LIMIT, StepValues
@@ -29,7 +29,7 @@ class TorchStep:
         n_read = len(graphs) * step.width
         self.n_outputs = graphs.n_outputs
         depth = depths(step.source, step.target, n_read + len(graphs.bias))[n_read:]
-        run = 256 * depth + graphs.activation
+        run = N_CODES * depth + graphs.activation
         by_run = np.argsort(run, kind="stable")
         row = np.append(np.arange(n_read), n_read + np.argsort(by_run))
         self.runs: list[tuple[Any, ...]] = []
@@ -38,7 +38,7 @@ class TorchStep:
             edges = np.flatnonzero(run[step.target - n_read] == key)
             targets = np.searchsorted(nodes, step.target[edges] - n_read)
             indices = places[len(graphs.weight) + nodes], places[edges], row[step.source[edges]], targets
-            self.runs.append((key % 256, *(torch.as_tensor(index, device=device) for index in indices)))
+            self.runs.append((key % N_CODES, *(torch.as_tensor(index, device=device) for index in indices)))
         results = np.where(step.results == NONE, len(row), row[step.results])  # the last row holds zeros
         self.results = torch.as_tensor(results, device=device)
 
@@ -50,8 +50,11 @@ class TorchStep:
             if sources.numel():
                 products = numbers[weights, None] * values[sources]
                 total = total.scatter_add(0, targets[:, None].expand_as(products), products)
-            for operation in STEPS[code]:
-                total = operation(total)
+            if code >= FIRST_OWN:
+                total = OWN[name_of_code(code)](total.clone())
+            else:
+                for operation in STEPS[code]:
+                    total = operation(total)
             values = torch.cat([values, total])
         results = torch.cat([values, torch.zeros_like(values[:1])])[self.results].transpose(1, 2)
         y, after = results[..., : self.n_outputs], results[..., self.n_outputs :]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neuroevo.nets.activations import NAMES
+from neuroevo.nets.activations import name_of_code
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.topology import depths
 
@@ -98,7 +98,7 @@ def wiring(graph: Graph, strength: np.ndarray, names: list[str]) -> Wiring:
         x = round(LEFT + (WIDTH - LEFT - RIGHT) * column[number] / column.max(), 1)
         y = round(TOP + height * place[number], 1)
         if number >= len(names):
-            return Dot("hidden", NAMES[graph.activation[number - graph.n_inputs]], x, y)
+            return Dot("hidden", name_of_code(graph.activation[number - graph.n_inputs]), x, y)
         return Dot("input" if number < graph.n_inputs else "output", names[number], x, y)
 
     drawn = {number: node(number) for number in nodes.tolist()}

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from neuroevo.core.errors import InputError
 
 SURE = 2  # a noisy loss has reached a goal once it passes it by this many standard errors
+MAX_COLUMNS = 10  # the most objectives, and the most measures of behaviour
 
 
 def as_losses(values: ArrayLike, count: int) -> np.ndarray:
@@ -25,6 +26,21 @@ def as_losses(values: ArrayLike, count: int) -> np.ndarray:
     if losses.shape != (count,):
         raise InputError(f"{wanted}, but got shape {losses.shape}.")
     return losses
+
+
+def as_columns(values: ArrayLike, count: int, name: str) -> np.ndarray:
+    """Convert `[count]` or `[count, K]` values to a new `[count, K]` array, as `as_losses` does.
+
+    `name` says what the values are, for the error message.
+    """
+    wanted = f"Expected {name} for each of the {count} nets, of shape ({count},) or ({count}, K)"
+    try:
+        table = _numbers(values)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"{wanted}, but got something that is not an array of numbers: {error}.") from error
+    if table.ndim not in (1, 2) or len(table) != count or not 0 < table.size <= count * MAX_COLUMNS:
+        raise InputError(f"{wanted} with K up to {MAX_COLUMNS}, but got shape {table.shape}.")
+    return table.reshape(count, -1)
 
 
 def _numbers(values: Any) -> np.ndarray:

@@ -38,12 +38,12 @@ class _Rates(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def _rates(n: int, samples: int, full: bool) -> _Rates:
+def _rates(n: int, samples: int, full: bool, speedup: float) -> _Rates:
     weights = np.log((samples + 1) / 2) - np.log(np.arange(1, samples + 1))
     positive = np.maximum(weights, 0)
     positive /= positive.sum()
     mu = 1 / (positive**2).sum()
-    speedup = SPEEDUP if full else (n + 2) / 3
+    speedup = speedup if full else (n + 2) / 3
     rank_one = speedup * 2 / ((n + 1.3) ** 2 + mu)
     rank_mu = min(1 - rank_one, speedup * 2 * (mu - 1.75 + 1 / mu) / ((n + 2) ** 2 + mu))
     negative = np.minimum(weights, 0)
@@ -76,6 +76,7 @@ class Strategy(Optimizer):
         path: The `[D]` evolution path.
         limit: The largest norm that `shape` may reach.
         population_size: The number of candidates in the next `ask`. It may be changed between generations.
+        speedup: How much faster than usual a full covariance is learnt. It may be changed likewise.
     """
 
     saved = (*Optimizer.saved, *DISTRIBUTION, "population_size")
@@ -86,6 +87,7 @@ class Strategy(Optimizer):
         self.path = np.zeros(len(mean))
         self.limit = WIDENING * float(np.linalg.norm(steps))
         self.population_size = default_population_size(len(mean))
+        self.speedup = SPEEDUP
         super().__init__(self.mean, rng)
 
     def oppose(self, first: np.ndarray, second: np.ndarray, gain: float) -> None:
@@ -131,7 +133,7 @@ class Strategy(Optimizer):
     def _update(self, asked: Asked, losses: np.ndarray) -> None:
         n = len(self.mean)
         full = self.shape.ndim == 2
-        rates = _rates(n, len(losses), full)
+        rates = _rates(n, len(losses), full, self.speedup)
         order = losses.argsort(kind="stable")
         z = asked["z"][order]
         ordered = losses[order]

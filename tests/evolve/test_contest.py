@@ -14,12 +14,12 @@ def play(contest, qualities, luck=lambda count: 0):
 
 
 def test_without_noise_the_lowest_loss_wins_at_once():
-    contest = Contest()
+    contest = Contest(Graph)
     assert [play(contest, quality) for quality in ([5, 4], [6, 7], [9, 3], [3.5, 8])] == [4, 4, 3, 3]
 
 
 def test_one_stroke_of_luck_does_not_unseat_a_proven_net_but_a_better_net_does():
-    rng, contest = np.random.default_rng(0), Contest()
+    rng, contest = np.random.default_rng(0), Contest(Graph)
 
     def noise(count):
         return rng.normal(0, 0.1, count)

@@ -300,8 +300,8 @@ def test_misuse_is_named(tmp_path):
     with pytest.raises(InputError, match="no best net"):
         _ = search.best
     nets = search.ask()
-    with pytest.raises(InputError, match=r"shape \(10,\), but got shape \(10, 1\)"):
-        search.tell(torch.zeros(10, 1))
+    with pytest.raises(InputError, match=r"shape \(10,\) or .* but got shape \(1, 10\)"):
+        search.tell(torch.zeros(1, 10))
     assert search.ask() is nets and search.evaluations == 0
     for settings, cause in [
         ({"tuner": "hybrid"}, "gradients"),

@@ -13,6 +13,7 @@ import numpy as np
 
 from neuroevo.evolve.loop import GraphDesigner
 from neuroevo.evolve.neat import variation
+from neuroevo.evolve.neat.founding import STEP
 from neuroevo.evolve.neat.genomes import Genomes
 from neuroevo.evolve.neat.growth import Growth, Registry
 from neuroevo.evolve.neat.settings import NeatSettings
@@ -78,6 +79,22 @@ class NeatDesigner(NeatSettings, GraphDesigner):
 
     def population(self, space: SearchSpace, rng: np.random.Generator) -> Population:
         return (NeatPopulation if space.tuned else StrategyPopulation)(self, space, rng)
+
+    def restructured(self, graph: Graph, space: SearchSpace, rng: np.random.Generator) -> Graph:
+        settings = self.resolved(space)
+        code = code_of(settings.activations[rng.integers(len(settings.activations))])
+        growth = Growth(space, Registry(space.n_inputs, space.n_outputs, 0, settings.max_depth), code, rng)
+        genome = growth.adopted(graph)
+        one = np.ones(1, np.int64)
+        chances = np.array([settings.add_node, settings.add_edge, settings.delete_edge, settings.delete_edge])
+        change = rng.choice(len(chances), p=chances / chances.sum()) if chances.any() else None
+        if change == 0 and graph.n_hidden < settings.max_hidden:
+            genome = growth.wire_node(genome, code, STEP, 1.0)
+        elif change == 1:
+            genome = growth.add_edges(genome, one, None)
+        elif change in (2, 3):
+            genome = variation.drop_dead_ends(variation.delete_edges(genome, one, change == 2, rng))
+        return genome.graphs()[0] if genome.n_edges[0] <= settings.max_edges else graph
 
 
 class NeatPopulation(Stateful, Population):

@@ -155,17 +155,19 @@ class Growth:
         nodes = nodes_of(0 * number[first:], number[first:], graph.activation)._replace(bias=graph.bias)
         return Genomes(graph.n_inputs, graph.n_outputs, 1, edges, nodes)
 
-    def wire_node(self, genome: Genomes, activation: int, spread: float, bias_share: float) -> Genomes:
+    def wire_node(
+        self, genome: Genomes, activation: int, spread: float, bias_share: float, first_layer: bool = False
+    ) -> Genomes:
         """Add a node to a single genome. It reads many earlier nodes, and feeds later ones with weight 0.
 
         For sources of size 1, its sum has the standard deviation `spread`. Its bias is on the scale of the
-        share `bias_share` of that.
+        share `bias_share` of that. With `first_layer`, it reads only inputs.
         """
         rng = self.rng
         layer = self.registry.layer
         others = np.append(np.arange(genome.n_inputs), genome.nodes.key)
         hidden = layer[genome.nodes.key[genome.hidden]]
-        deepest = min(hidden.max(initial=0) + 1, layer[others].max() - 1)
+        deepest = 1 if first_layer else min(hidden.max(initial=0) + 1, layer[others].max() - 1)
         own = 1 + rng.integers(max(deepest, 1), size=2).min(keepdims=True)  # early layers are more likely
         node = self.registry.new(own)
         sources = rng.permutation(others[layer[others] < own])[:FAN_IN]

@@ -67,6 +67,8 @@ class Line:
     genome: Genomes
     strategy: Strategy
     progress: LossRecord
+    shrinking: bool = False  # whether it has ended, and its next generation tries smaller versions of it
+    shrunk: bool = False  # whether it began as such a version
 
     def __post_init__(self) -> None:
         # The graph holds the best weights so far or, under noise, the mean of the strategy.
@@ -83,6 +85,7 @@ class Line:
             "numbers": self.graph.vector,
             "strategy": {name: getattr(self.strategy, name) for name in DISTRIBUTION},
             "progress": dict(vars(self.progress)),
+            "flags": [self.shrinking, self.shrunk],
         }
 
     @classmethod
@@ -90,6 +93,7 @@ class Line:
         """Restore a species from `state_dict`. Its strategy draws from `rng`."""
         strategy = Strategy(state["numbers"], np.ones(len(state["numbers"])), rng)
         strategy.load_state_dict(strategy.state_dict() | state["strategy"])
-        line = cls(Genomes.from_state(state["genome"]), strategy, LossRecord(**state["progress"]))
+        flags = state.get("flags", [])  # the files of earlier releases have none
+        line = cls(Genomes.from_state(state["genome"]), strategy, LossRecord(**state["progress"]), *flags)
         line.graph = line.graph.with_vector(state["numbers"])
         return line

@@ -1,8 +1,13 @@
 """NEAT without a tuner: each species has one topology, and an evolution strategy evolves its weights.
 
-A search starts from small nets. A species keeps its share of the population for as long as it improves, which
-gives a new structure time to be tuned. It is then replaced, in turns by a mutated offspring of the best
+A search starts from a small net. A species keeps its share of the population for as long as it improves,
+which gives a new structure time to be tuned. It is then replaced, in turns by a mutated offspring of the best
 species so far and by a new small net.
+
+Without noise, a species that ends first tries smaller versions of itself for one generation, and lives on as
+the best of them if that has a lower loss. Unless the nets are recurrent, every third new species is then one
+wide layer, of sine nodes at first, because some functions give a small net nothing to follow. If the best
+species has shrunk, every third is a narrower net on the inputs that it kept.
 
 There is one species for each hundred nets, and at most ten, with no crossover. The first net joins every
 input to every output, directly and through two hidden nodes. Biases start with small steps, because most
@@ -13,32 +18,30 @@ because the weights would otherwise run off to controllers that are all or nothi
 
 import math
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from neuroevo.evolve.neat import variation
-from neuroevo.evolve.neat.genomes import DELAYED, Genomes, find
-from neuroevo.evolve.neat.growth import Growth, Registry
-from neuroevo.evolve.neat.lines import Line, LossRecord
+from neuroevo.evolve.neat.founding import Founder
+from neuroevo.evolve.neat.lines import Line
 from neuroevo.evolve.neat.settings import NeatSettings
+from neuroevo.evolve.neat.shrinking import smaller_nets
 from neuroevo.evolve.population import Population, SearchSpace
 from neuroevo.evolve.tuners.base import EdgeGradients
-from neuroevo.nets.activations import code_of
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
-from neuroevo.optim.strategy import Strategy
+from neuroevo.optim.losses import is_same
+from neuroevo.optim.strategy import SPEEDUP
 
-STEP = 2.0  # the first standard deviation of the sum into a node, for inputs of size 1
-# The share of STEP that biases get at first. Most controllers are nearly symmetric, and a bias breaks that.
+# The share of the usual step that biases get at first. Most controllers are nearly symmetric, and a bias
+# breaks that.
 BIAS_STEP = 0.03
 NOISY_BIAS_STEP = 0.3  # the same share once the losses are known to be noisy
-HIDDEN_STEP = 0.5  # the share for edges from hidden nodes at first, so that direct edges are tried first
-FEEDBACK_STEP = 0.5  # the step of feedback edges; feedback above 1 saturates or explodes
-CHANGE_GAIN = 15.0  # an input changes little from one time step to the next, so its change needs more weight
 START_STEP = 0.03  # the share of the usual steps with which the search around a given net starts
-LEAST_RENEWAL = 0.03  # an offspring adds between this share and all of the usual steps to those of its parent
 NOISE_PATIENCE = 2  # noise hides progress, so a species may then stall for this many times as long
+SHRINKING_GAIN = 0.05  # unless the loss counts a net's size, a smaller net must be better by this share
+WEIGHTS_PER_SPEEDUP = 40  # without noise, a larger net learns its covariance faster in proportion
 
 
 class StrategyPopulation(Population):
@@ -51,110 +54,69 @@ class StrategyPopulation(Population):
         self.settings = resolved = settings.resolved(space)
         self.space = space
         self.rng = rng
-        self.codes = [code_of(name) for name in resolved.activations]
-        self.registry = Registry(space.n_inputs, space.n_outputs, 0, resolved.max_depth)
-        self.growth = Growth(replace(space, fitted=True), self.registry, self.codes[0], rng)
+        self.founder = Founder(resolved, space, rng)
         count = min(resolved.species or 1, space.population // 2)
         self.shares = [len(part) for part in np.array_split(np.arange(space.population), count)]
         self.parent: Line | None = None  # the best species that has ended
         self.may_widen = True
         self.failures = 0  # the species that have ended since that one
         self.ended = 0  # all the species that have ended
-        self.lines = [self._founded(resolved.initial_hidden + place, BIAS_STEP) for place in range(count)]
+        self.lines = [self.founder.small(resolved.initial_hidden + more, BIAS_STEP) for more in range(count)]
         self._topologies: GraphBatch | None = None
 
-    def _founded(self, n_hidden: int, bias_step: float) -> Line:
-        """Create a species whose inputs feed the outputs directly, and through `n_hidden` hidden nodes."""
-        direct = self.growth.direct_genome(math.ceil(self.settings.max_edges / 2))  # this leaves room to grow
-        genome = self._with_nodes(direct, n_hidden, bias_step)
-        return Line(genome, self._strategy(genome, bias_step), LossRecord())
-
-    def _with_nodes(self, genome: Genomes, count: int, bias_step: float) -> Genomes:
-        """Add up to `count` hidden nodes to a genome.
-
-        The first species alternate between two activations. Later ones draw any activation, and those early
-        in the list more often.
-        """
-        for number in range(min(count, self.settings.max_hidden - int(genome.n_hidden[0]))):
-            place = self.rng.integers(len(self.codes), size=2).min() if self.ended else number % 2
-            grown = self.growth.wire_node(genome, self.codes[place % len(self.codes)], STEP, bias_step)
-            genome = grown if grown.n_edges[0] <= self.settings.max_edges else genome
-        return genome
-
-    def _strategy(self, genome: Genomes, bias_step: float) -> Strategy:
-        """Create a strategy around the weights of a genome, with steps that suit the role of each weight."""
-        graph = genome.graphs()[0]
-        keys = genome.edges.key
-        fan_in = np.bincount(graph.target[~graph.delayed], minlength=graph.n_inputs + len(graph.bias))
-        steps = STEP / np.sqrt(np.maximum(fan_in[graph.target], 1))
-        inner = graph.source >= graph.n_inputs
-        steps[inner] *= 1 if self.ended or self.noisy else HIDDEN_STEP
-        steps[inner & graph.delayed] = FEEDBACK_STEP
-        bias_steps = np.full(len(graph.bias), STEP * bias_step)
-        strategy = Strategy(graph.vector, np.append(steps, bias_steps), self.rng)
-        # With opposite weights, an edge from an input and its delayed twin measure how the input changes.
-        twin, paired = find(keys, keys & ~DELAYED)
-        late = np.flatnonzero(paired & graph.delayed & ~inner)
-        strategy.oppose(twin[late], late, CHANGE_GAIN)
-        return strategy
-
-    def _offspring(self, parent: Line, bias_step: float) -> Line:
-        """Create a mutated species. Unless it has lost edges, it computes the same function as its parent."""
-        settings = self.settings
-        rng = self.rng
-        genome = parent.tuned_genome()
-
-        def count(chance: float, genes: np.ndarray) -> np.ndarray:
-            batch = np.ceil(2 * rng.random() * settings.batch_share * genes).astype(int)
-            return batch * (rng.random() < chance)
-
-        genome = variation.delete_edges(genome, count(settings.delete_edge, genome.n_edges // 2), True, rng)
-        genome = variation.drop_dead_ends(genome)
-        room = np.maximum(settings.max_edges - genome.n_edges, 0)
-        new_edges = np.minimum(count(settings.add_edge, genome.n_edges), room)
-        genome = self.growth.add_edges(genome, new_edges, None)
-        if rng.random() < settings.add_node:
-            genome = self._with_nodes(genome, 1 + int(count(1, genome.n_hidden + 1)[0]), bias_step)
-        return self._heir(parent, genome, bias_step, LEAST_RENEWAL ** rng.random())
-
-    def _heir(self, parent: Line, genome: Genomes, bias_step: float, renewal: float) -> Line:
-        """Create a species with the covariance that its parent learnt, plus the share `renewal` of the usual
-        steps.
-        """
-        strategy = self._strategy(genome, bias_step)
-        keys = [np.append(genes.edges.key, ~genes.nodes.key) for genes in (parent.genome, genome)]
-        _, before, after = np.intersect1d(keys[0], keys[1], return_indices=True)
-        strategy.inherit(parent.strategy, before, after, renewal)
-        return Line(genome, strategy, LossRecord())
+    @property
+    def _fits_function(self) -> bool:
+        """Whether the search is like fitting a fixed function, for which large nets can be tuned quickly."""
+        return not self.noisy and not self.space.recurrent
 
     def _successor(self, line: Line) -> Line:
         """Return the species that replaces one which has converged or stalled."""
         self.ended += 1
         self.failures += 1
+        self.founder.is_first = False
         noisy = self.noisy
         loss = line.progress.loss(noisy)
         if self.parent is None or loss < self.parent.progress.loss(noisy) - line.progress.least_gain(noisy):
             self.parent = line
             self.failures = 0
+        if self._fits_function:
+            cycle, turn = divmod(self.ended, 3)
+            if turn == 1:
+                return self.founder.wide(cycle)
+            if turn == 2 and self.parent.shrunk and self.parent.graph.macs:
+                return self.founder.narrow(self.parent.graph)
         bias_step = BIAS_STEP ** self.rng.random() ** 2
         if self.failures % 2:
             more = int(self.rng.integers(3 + math.isqrt(4 * self.ended)))
-            return self._founded(self.settings.initial_hidden + more, bias_step)
-        return self._offspring(self.parent, bias_step)
+            return self.founder.small(self.settings.initial_hidden + more, bias_step)
+        return self.founder.offspring(self.parent, bias_step)
+
+    def _after_shrinking(self, line: Line, losses: np.ndarray) -> Line:
+        """Continue with the best of a species' smaller versions, or end the species if none is better."""
+        line.shrinking = False
+        best = 1 + int(losses[1:].argmin())
+        size_counts = losses[1] < losses[0] and not is_same(losses[1], losses[0])
+        margin = 0 if size_counts else SHRINKING_GAIN * abs(line.progress.lowest)
+        if self.noisy or not losses[best] < line.progress.lowest - margin:
+            return self._successor(line)
+        graph, kept = smaller_nets(line.graph, line.strategy.shape, len(losses))[best]
+        return self.founder.shrunk(line, graph, kept, float(losses[best]))
 
     def _widened(self, line: Line) -> Line:
         """Add hidden nodes to a first species at once, because under noise a stall takes long to detect."""
-        genome = self._with_nodes(line.tuned_genome(), self.settings.initial_hidden, NOISY_BIAS_STEP)
-        return self._heir(line, genome, NOISY_BIAS_STEP, 0.5)
+        genome = self.founder.with_nodes(line.tuned_genome(), self.settings.initial_hidden, NOISY_BIAS_STEP)
+        return self.founder.heir(line, genome, NOISY_BIAS_STEP, 0.5)
 
     def start_from(self, graph: Graph) -> None:
         self.may_widen = False
-        genome = self.growth.adopted(graph)
-        self.lines = [Line(genome, self._strategy(genome, 1.0), LossRecord()) for _ in self.lines]
+        genome = self.founder.growth.adopted(graph)
+        self.lines = [self.founder.around(genome, 1.0) for _ in self.lines]
         for place, line in enumerate(self.lines):
             line.strategy.shape *= min(START_STEP * 2**place, 1)
 
     def ask(self) -> GraphBatch:
+        if any(line.shrinking for line in self.lines):
+            return GraphBatch.of(chain.from_iterable(map(self._members_of, self.lines, self.shares)))
         if self._topologies is None:
             lines = GraphBatch.of([line.graph for line in self.lines])
             self._topologies = lines.take(np.repeat(np.arange(len(lines)), self.shares))
@@ -170,26 +132,46 @@ class StrategyPopulation(Population):
         bias = np.concatenate(biases, dtype=np.float32)
         return replace(self._topologies, weight=weight, bias=bias)
 
+    def _members_of(self, line: Line, share: int) -> list[Graph]:
+        if line.shrinking:
+            return [graph for graph, _ in smaller_nets(line.graph, line.strategy.shape, share)]
+        line.strategy.population_size = share
+        return [line.graph.with_vector(sample) for sample in line.strategy.ask()]
+
     def tell(self, graphs: GraphBatch, losses: np.ndarray, gradients: EdgeGradients | None = None) -> None:
+        self.founder.noisy = self.noisy
         first = 0
         for place, (line, share) in enumerate(zip(self.lines, self.shares, strict=True)):
             own = losses[first : first + share]
-            line.strategy.tell(own)
-            if self.noisy:
-                line.graph = line.graph.with_vector(line.strategy.mean)
-            elif own.min() < line.progress.lowest:
-                line.graph = graphs[first + int(own.argmin())]
-            ordered = np.sort(own).tolist()
-            converged = line.progress.update(ordered[0], ordered[share // 2], self.noisy)
-            patience = self.settings.stagnation * max(1, math.sqrt(2 * len(line.strategy.mean) / share))
-            if converged or line.progress.idle >= patience * (NOISE_PATIENCE if self.noisy else 1):
-                self.lines[place] = self._successor(line)
+            if line.shrinking:
+                self.lines[place] = self._after_shrinking(line, own)
+            elif self._has_ended(line, own, graphs, first):
+                line.shrinking = not self.noisy and len(line.graph.weight) > 0
+                self.lines[place] = line if line.shrinking else self._successor(line)
+            if self.lines[place] is not line:
                 self._topologies = None
             first += share
         if self.noisy and self.may_widen and not self.ended:
             self.may_widen = False
             self._topologies = None
             self.lines = [self._widened(line) for line in self.lines]
+
+    def _has_ended(self, line: Line, losses: np.ndarray, graphs: GraphBatch, first: int) -> bool:
+        """Update a species, and return whether it has converged or stalled.
+
+        `losses` are those of its members, which begin at the position `first` of `graphs`.
+        """
+        size = len(line.strategy.mean)
+        line.strategy.speedup = max(SPEEDUP, size / WEIGHTS_PER_SPEEDUP * self._fits_function)
+        line.strategy.tell(losses)
+        if self.noisy:
+            line.graph = line.graph.with_vector(line.strategy.mean)
+        elif losses.min() < line.progress.lowest:
+            line.graph = graphs[first + int(losses.argmin())]
+        ordered = np.sort(losses).tolist()
+        converged = line.progress.update(ordered[0], ordered[len(losses) // 2], self.noisy)
+        patience = self.settings.stagnation * max(1, math.sqrt(2 * size / len(losses)))
+        return converged or line.progress.idle >= patience * (NOISE_PATIENCE if self.noisy else 1)
 
     def favourite(self) -> Graph:
         line = min(self.lines, key=lambda line: line.progress.median)
@@ -204,7 +186,7 @@ class StrategyPopulation(Population):
             "lines": [line.state_dict() for line in self.lines],
             "parent": self.parent and self.parent.state_dict(),
             "counts": [self.failures, self.ended, self.may_widen],
-            "registry": self.registry.state_dict(),
+            "registry": self.founder.registry.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -212,4 +194,5 @@ class StrategyPopulation(Population):
         self._topologies = None
         self.parent = state["parent"] and Line.from_state(state["parent"], self.rng)
         self.failures, self.ended, self.may_widen = state["counts"]
-        self.registry.load_state_dict(state["registry"])
+        self.founder.is_first = not self.ended
+        self.founder.registry.load_state_dict(state["registry"])

@@ -1,0 +1,88 @@
+"""Parity, the multiplexer and a sparse XOR: what the search over topologies earns over a fixed layer.
+
+The controls are one layer of 12 nodes, whose weights `Evolution.from_module` evolves with CMA-ES, from
+PyTorch's initial weights. The loss is the mean squared error, and a task is solved when every output is
+within 0.5 of its target. A run that reaches `--cap` counts with what it has spent.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Literal
+
+import pandas as pd
+import torch
+from common import Seeds, main, show
+from torch import nn
+
+from neuroevo import Evolution
+
+WIDTH = 12
+EDGE_PENALTY = 0.002
+XOR_EVALUATIONS = 10_000
+
+
+class Sine(nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x.sin()
+
+
+def truth_table(task: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return all rows of bits, and the target of each."""
+    width = {"parity": 6, "multiplexer": 11, "xor": 8}[task]
+    bits = torch.tensor(list(itertools.product([0, 1], repeat=width)))
+    if task == "multiplexer":
+        address = bits[:, :3] @ torch.tensor([4, 2, 1])
+        return bits.float(), bits[torch.arange(len(bits)), 3 + address].float()
+    return bits.float(), (bits if task == "parity" else bits[:, [2, 5]]).sum(1) % 2.0
+
+
+def searches(n_inputs: int, seed: int) -> dict[str, Evolution]:
+    def fixed(activation: nn.Module) -> Evolution:
+        torch.manual_seed(seed)
+        layer = nn.Sequential(nn.Linear(n_inputs, WIDTH), activation, nn.Linear(WIDTH, 1))
+        return Evolution.from_module(layer, population=32, seed=seed, optimizer="cma")
+
+    return {"default": Evolution(n_inputs, 1, seed=seed), "fixed tanh": fixed(nn.Tanh()), "fixed sine": fixed(Sine())}
+
+
+def solve(search: Evolution, x: torch.Tensor, y: torch.Tensor, cap: int) -> dict[str, float]:
+    solved = False
+    while not solved and search.evaluations < cap:
+        errors = search.ask()(x)[..., 0] - y
+        search.tell(errors.square().mean(1))
+        solved = bool(errors.abs().amax(1).min() < 0.5)
+    return {"solved": solved, "evaluations": search.evaluations}
+
+
+def shrink(search: Evolution, x: torch.Tensor, y: torch.Tensor) -> dict[str, float]:
+    """Search with a penalty for each edge, which is a constant for a fixed layer."""
+    fixed_edges = WIDTH * (x.shape[1] + 1)
+    while search.evaluations < XOR_EVALUATIONS:
+        nets = search.ask()
+        edges = nets.graphs.macs if hasattr(nets, "graphs") else fixed_edges
+        search.tell((nets(x)[..., 0] - y).square().mean(1).numpy() + EDGE_PENALTY * edges)
+    best = search.best
+    return {"solved": bool((best(x)[:, 0] - y).abs().max() < 0.5), "edges": getattr(best, "macs", fixed_edges)}
+
+
+def compare(
+    *,
+    tasks: Sequence[Literal["parity", "multiplexer", "xor"]] = ("parity", "multiplexer", "xor"),
+    seeds: Seeds = range(9),
+    cap: int = 40_000,
+) -> None:
+    for task, low in itertools.product(tasks, (-1, 0)):
+        bits, y = truth_table(task)
+        x = low + (1 - low) * bits
+        table = pd.DataFrame(
+            {"method": name} | (shrink(search, x, y) if task == "xor" else solve(search, x, y, cap))
+            for seed in seeds
+            for name, search in searches(x.shape[1], seed).items()
+        )
+        figures = {"solved": "sum", table.columns[-1]: ["median", "max"]}
+        show(f"{task}, inputs of {low} and 1, {len(seeds)} seeds", table.groupby("method", sort=False).agg(figures))
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    main(compare)

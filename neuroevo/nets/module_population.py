@@ -1,0 +1,147 @@
+"""Running one module with many sets of weights in one batched call."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from neuroevo.core.errors import InputError
+from neuroevo.nets.recurrent_layers import BatchableRecurrence
+from neuroevo.nets.weights import ModuleTemplate, WeightBatch
+
+# The members run in groups whose largest layer output has about this many values. On a CPU, it then stays in
+# the cache.
+GROUP_VALUES = {"cpu": 2**19}
+GPU_GROUP_VALUES = 2**27
+MIN_GROUP = 4  # fewer members than this are quicker one by one
+
+
+class ModuleRunner:
+    """Calls a module for each row of a matrix of weights, and remembers how that is best done."""
+
+    def __init__(self, template: ModuleTemplate) -> None:
+        self.template = template
+        layers = template.module.modules()
+        self._recurrent = any(isinstance(layer, nn.RNNBase | nn.RNNCellBase) for layer in layers)
+        self._groups: dict[Any, int] = {}  # the members to run at once, by the shapes of the arguments
+
+    @torch.no_grad()
+    def __call__(self, matrix: Tensor, own: tuple[Any, ...], *shared: Any, **named: Any) -> Any:
+        """Call each member with its row of each argument in `own`, and then the other arguments."""
+
+        def call(parameters: dict[str, Tensor], arguments: tuple[Any, ...]) -> Any:
+            return functional_call(self.template.module, parameters, (*arguments, *shared), named)
+
+        def call_member(member: int) -> Any:
+            return call(*tree_map(lambda rows: rows[member], (parameters, own)))
+
+        parameters = self.template.parameters_of(matrix)
+        shapes = tuple(getattr(leaf, "shape", None) for leaf in tree_leaves((own, shared, named)))
+        if shapes not in self._groups:
+            limit = GROUP_VALUES.get(matrix.device.type, GPU_GROUP_VALUES)
+            self._groups[shapes] = limit // self._largest_output(lambda: call_member(0))
+        if (group := self._groups[shapes]) >= MIN_GROUP:
+            batched = torch.vmap(call, randomness="different", chunk_size=min(group, len(matrix)))
+            try:
+                with BatchableRecurrence() if self._recurrent else nullcontext():
+                    return batched(parameters, own)
+            except (RuntimeError, TypeError, ValueError):  # vmap refuses, for instance, an `if` on a tensor
+                self._groups[shapes] = 0
+        return tree_map(_stacked, *map(call_member, range(len(matrix))))
+
+    def _largest_output(self, call: Any) -> int:
+        """Make the call, and return the most values that one of the module's layers gave."""
+        sizes = [1]
+
+        def note(layer: nn.Module, inputs: Any, outputs: Any) -> None:
+            sizes.extend(leaf.numel() for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor))
+
+        with ExitStack() as hooks:
+            for layer in self.template.module.modules():
+                if not isinstance(layer, torch.jit.ScriptModule):  # those take no hooks
+                    hooks.enter_context(layer.register_forward_hook(note))
+            note(self.template.module, None, call())
+        return max(sizes)
+
+
+def _stacked(*values: Any) -> Any:
+    return torch.stack(values) if isinstance(values[0], Tensor) else values[0]
+
+
+class ModulePopulation(nn.Module):
+    """P versions of one module, which differ in their weights. `Evolution.from_module` gives these.
+
+    A call takes the module's own arguments, and each tensor that it returns gains a first axis of length P.
+    The members run in eval mode and without gradients. `nets[i]` is a copy of the module with the weights of
+    member i.
+
+    Attributes:
+        weights: The members' evolved parameters. `weights.matrix` is a `[P, D]` NumPy array.
+    """
+
+    def __init__(self, runner: ModuleRunner, weights: WeightBatch) -> None:
+        super().__init__()
+        self.weights = weights
+        self._runner = runner
+        self._matrix = torch.from_numpy(weights.matrix).to(runner.template.device)
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    def __getitem__(self, member: int) -> nn.Module:
+        return self._runner.template.with_weights(self.weights[member])
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return (self[member] for member in range(len(self)))
+
+    def forward(self, *arguments: Any, **named: Any) -> Any:
+        """Run all members on the same arguments."""
+        return self._runner(self._matrix, (), *arguments, **named)
+
+    def step(self, x: Any, state: Any = None) -> tuple[Any, Any]:
+        """Run each member on its own rows.
+
+        A module with memory takes its state as the second argument, and returns its outputs and the next
+        state as a pair, as `nn.LSTM` does.
+
+        Args:
+            x: `[P, N, ...]`. If it is a NumPy array, so are the outputs.
+            state: The state from the step before, or None at the start.
+
+        Returns:
+            The `[P, N, ...]` outputs, and the next state, which is None for a module without memory.
+        """
+        rows = tree_map_only(np.ndarray, self._as_tensor, x)
+        for leaf in tree_leaves(rows):
+            if not isinstance(leaf, Tensor) or leaf.shape[:1] != (len(self),):
+                given = list(leaf.shape) if isinstance(leaf, Tensor) else f"a {type(x).__name__}"
+                raise InputError(f"step needs inputs of shape [{len(self)} nets, N, ...], not {given}.")
+        if state is None:
+            result = self._runner(self._matrix, (rows,), *first_state(self._runner.template.module))
+        else:
+            result = self._runner(self._matrix, (rows, state))
+        outputs, state = outputs_and_state(result)
+        return outputs.numpy(force=True) if isinstance(x, np.ndarray) else outputs, state
+
+    def _as_tensor(self, array: np.ndarray) -> Tensor:
+        dtype = next(self._runner.template.module.parameters()).dtype if array.dtype.kind == "f" else None
+        return torch.tensor(np.ascontiguousarray(array), dtype=dtype, device=self._matrix.device)
+
+
+def first_state(module: nn.Module) -> tuple[None, ...]:
+    """Return what to pass after the inputs in a first step: None, if the module insists on a state."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return ()
+    arguments = list(inspect.signature(module.forward).parameters.values())[1:2]
+    return tuple(None for one in arguments if one.default is one.empty and one.kind <= one.POSITIONAL_OR_KEYWORD)
+
+
+def outputs_and_state(result: Any) -> tuple[Any, Any]:
+    """Split a module's result into its outputs and its state, which is None unless the result is a pair."""
+    return result if type(result) is tuple and len(result) == 2 else (result, None)
