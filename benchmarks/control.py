@@ -1,10 +1,12 @@
 """Policies for Gymnasium environments. Each run is made in this process, with no run folder."""
 
+import itertools
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
+import ars
 import gymnasium
 import numpy as np
 import pandas as pd
@@ -12,6 +14,7 @@ from common import Overrides, Seeds, main, show
 
 from neuroevo.cli.config import composed
 from neuroevo.cli.control import prepared
+from neuroevo.control.probe import episode_seeds
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
@@ -21,6 +24,7 @@ CARTPOLE = "CartPole-v1"
 TARGET = 475
 EPISODE_LIMIT = 500
 VALIDATION_EPISODES = 100
+TESTS = 20
 
 
 def timed_run(env: str, seed: int, overrides: Overrides) -> dict[str, Any]:
@@ -28,7 +32,7 @@ def timed_run(env: str, seed: int, overrides: Overrides) -> dict[str, Any]:
     overrides = ["task=gym", f"task.env={env}", f"seed={seed}", *overrides]
     job = prepared(composed(overrides), overrides)
     cpu, wall = time.process_time(), time.perf_counter()
-    report = control.run(*job, Progress(), Checkpoints(), Ranks()).report
+    report = control.run(job, Progress(), Checkpoints(), Ranks()).report
     return {
         "return": report["test"]["mean_return"],
         "target": report["test"]["target_return"],
@@ -49,6 +53,30 @@ def returns(
     """
     for env in envs:
         show(env, {seed: timed_run(env, seed, [f"task.workers={workers}", *overrides]) for seed in seeds})
+
+
+def locomotion(
+    *,
+    envs: Sequence[str] = tuple(ars.TUNED),
+    methods: Sequence[Literal["neuroevo", "ars"]] = ("neuroevo", "ars"),
+    seeds: Seeds = range(5),
+    steps: int = 1_000_000,
+    overrides: Overrides = (),
+) -> None:
+    """Compare the default with ARS after the same number of steps, on the same 20 test episodes.
+
+    The steps of neuroevo's probe count too, and so do those of validation. Its search does not stop at the
+    environment's target.
+    """
+    fixed = [f"task.steps={steps}", "task.target_return=inf", "task.workers=1", f"task.test_episodes={TESTS}"]
+    arms = {
+        "neuroevo": lambda env, seed: timed_run(env, seed, [*fixed, *overrides]),
+        "ars": lambda env, seed: ars.run(env, seed, steps, episode_seeds(seed, "test", TESTS)),
+    }
+    for env, method in itertools.product(envs, methods):
+        table = pd.DataFrame([arms[method](env, seed) for seed in seeds], list(seeds))
+        table.loc["median"] = table.median(numeric_only=True)
+        show(f"{env}, {method}", table)
 
 
 class SolvedError(Exception):
@@ -118,4 +146,4 @@ def cartpole(*, seeds: Seeds = range(20), generations: int = 20, overrides: Over
 
 
 if __name__ == "__main__":
-    main(returns, cartpole)
+    main(returns, locomotion, cartpole)

@@ -42,7 +42,11 @@ def searches(n_inputs: int, seed: int) -> dict[str, Evolution]:
         layer = nn.Sequential(nn.Linear(n_inputs, WIDTH), activation, nn.Linear(WIDTH, 1))
         return Evolution.from_module(layer, population=32, seed=seed, optimizer="cma")
 
-    return {"default": Evolution(n_inputs, 1, seed=seed), "fixed tanh": fixed(nn.Tanh()), "fixed sine": fixed(Sine())}
+    return {
+        "default": Evolution(n_inputs, 1, seed=seed),
+        "fixed tanh": fixed(nn.Tanh()),
+        "fixed sine": fixed(Sine()),
+    }
 
 
 def solve(search: Evolution, x: torch.Tensor, y: torch.Tensor, cap: int) -> dict[str, float]:
@@ -62,7 +66,10 @@ def shrink(search: Evolution, x: torch.Tensor, y: torch.Tensor) -> dict[str, flo
         edges = nets.graphs.macs if hasattr(nets, "graphs") else fixed_edges
         search.tell((nets(x)[..., 0] - y).square().mean(1).numpy() + EDGE_PENALTY * edges)
     best = search.best
-    return {"solved": bool((best(x)[:, 0] - y).abs().max() < 0.5), "edges": getattr(best, "macs", fixed_edges)}
+    return {
+        "solved": bool((best(x)[:, 0] - y).abs().max() < 0.5),
+        "edges": getattr(best, "macs", fixed_edges),
+    }
 
 
 def compare(
@@ -80,7 +87,10 @@ def compare(
             for name, search in searches(x.shape[1], seed).items()
         )
         figures = {"solved": "sum", table.columns[-1]: ["median", "max"]}
-        show(f"{task}, inputs of {low} and 1, {len(seeds)} seeds", table.groupby("method", sort=False).agg(figures))
+        show(
+            f"{task}, inputs of {low} and 1, {len(seeds)} seeds",
+            table.groupby("method", sort=False).agg(figures),
+        )
 
 
 if __name__ == "__main__":

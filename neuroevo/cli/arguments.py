@@ -89,12 +89,12 @@ def texts(text: str) -> list[str]:
     return [_unquoted(item.strip()) for item in next(rows)]
 
 
-def destination(output: Path, mark: bytes, source: Path | None = None) -> Path:
+def destination(output: Path, mark: bytes, source: Path | None = None, within: int = 8) -> Path:
     """Return the resolved path of `output`, after checking that writing there destroys nothing.
 
-    The file must be new, empty, or an earlier result of the same command, which has `mark` in its first
-    bytes. It must not be the input file `source`. So a typing error cannot overwrite a run's own files, a
-    training table or source code.
+    The file must be new, empty, or an earlier result of the same command, in which `mark` begins `within`
+    this many bytes. It must not be the input file `source`. So a typing error cannot overwrite a run's own
+    files, a training table or source code.
     """
     target = output.resolve()
     if not target.exists():
@@ -107,7 +107,7 @@ def destination(output: Path, mark: bytes, source: Path | None = None) -> Path:
     if source is not None and source.exists() and target.samefile(source):
         raise InputError(f"output={output} is the input. Choose another name.")
     with target.open("rb") as file:
-        start = file.read(len(mark) + 8)
+        start = file.read(len(mark) + within)
     if start and mark not in start:
         raise InputError(
             f"output={output} exists, and this command did not write it. Choose another name, or remove it."

@@ -53,7 +53,7 @@ def _inspect_task(arguments: list[str]) -> None:
     """Print the inputs, the columns and the split of a task, and whether its budget can be certified."""
     config = composed(arguments)
     if is_gym(config):
-        print(*control.overview(*control.prepared(config, arguments)), sep="\n")
+        print(*control.overview(control.prepared(config, arguments)), sep="\n")
         return
     settings = settings_of(config)
     task = task_of(config)

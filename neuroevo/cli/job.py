@@ -44,13 +44,13 @@ def run(config: DictConfig, overrides: list[str], arguments: list[str]) -> None:
 
 def _control(config: DictConfig, overrides: list[str], arguments: list[str], ranks: Ranks) -> None:
     """Evolve a policy for `task=gym`."""
-    environment, settings = prepared(config, overrides)
-    work = partial(control.run, environment, settings, ranks=ranks)
+    setup = prepared(config, overrides)
+    work = partial(control.run, setup, ranks=ranks)
     if not ranks.leads:
         work(Progress(), Checkpoints())
         return
-    with _folder(settings.run_dir, settings.task.name, arguments) as folder:
-        lead_run(work, settings.logger, folder, record_of(config))
+    with _folder(config.run_dir, setup.task.name, arguments) as folder:
+        lead_run(work, config.logger, folder, record_of(config))
 
 
 def _task(config: DictConfig, ranks: Ranks) -> Task:

@@ -12,9 +12,9 @@ from neuroevo.core import torchrun
 from neuroevo.core.errors import InputError
 from neuroevo.core.progress import escaping_output
 
-COMMANDS = ("run", "inspect", "predict", "measure", "recalibrate", "export")
+COMMANDS = ("run", "inspect", "predict", "measure", "recalibrate", "export", "play")
 HELP = """\
-Usage: neuroevo run|inspect|predict|measure|recalibrate|export [KEY=VALUE ...]
+Usage: neuroevo run|inspect|predict|measure|recalibrate|export|play [KEY=VALUE ...]
 
 Build a cascade: cheap stages answer the easy inputs, and pass the rest to a larger model, the fallback.
 
@@ -32,6 +32,7 @@ Build a cascade: cheap stages answer the easy inputs, and pass the rest to a lar
   neuroevo recalibrate run_dir=DIR input=PATH output=NEW_DIR [fallback.weights=FILE]
                                                 certify the stages on new rows, without a new search
   neuroevo export run_dir=DIR output=FILE.onnx|FILE.c
+  neuroevo play run_dir=DIR output=FILE.gif     film an episode of a policy; also .png and .mp4
 
   task        digits, mnist, fashion_mnist, cifar10, wbc, wdbc, table, image_folder, text, torch, gym
   designer    auto, neat, conv, ga, gp, ga_gp, hyperneat, cgp, sane, esp

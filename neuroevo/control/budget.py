@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 VALIDATION_SHARE = 0.2  # the share of the budget that validation may use
-MIN_VALIDATIONS = 5  # a small budget gets fewer validation episodes, so that this many nets can play them
 HEADROOM = 2  # episodes are planned to last up to this many times as long as those seen so far
 
 
@@ -20,10 +19,13 @@ class StepBudget:
         """The steps to set aside for one episode."""
         return min(HEADROOM * self.longest_episode, self.time_limit)
 
-    def validation_episodes(self, wanted: int, limit_is_known: bool) -> int:
-        """Return the number of validation episodes. Those of a good net may be far longer than any so far."""
+    def validation_episodes(self, wanted: int, limit_is_known: bool, validations: int) -> int:
+        """Return the number of validation episodes, so that at least `validations` nets can play them.
+
+        Those of a good net may be far longer than any so far.
+        """
         steps = self.time_limit if limit_is_known else self.episode_steps
-        return max(min(wanted, int(VALIDATION_SHARE * self.total / MIN_VALIDATIONS / steps)), 2)
+        return max(min(wanted, int(VALIDATION_SHARE * self.total / validations / steps)), 2)
 
     def episodes_left(self, spent: int) -> int:
         """Return the number of episodes that fit into the budget after `spent` steps."""

@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from neuroevo.control.checks import check_environment, layers_of, shown, single_numbers
-from neuroevo.control.spaces import codec_of, describe
+from neuroevo.control.spaces import MAX_MODULE_INPUTS, MAX_VALUES, codec_of, describe
 from neuroevo.control.task import LONGEST_EPISODE, TIME_LIMIT, GymTask
 from neuroevo.core.errors import InputError, one_line
 from neuroevo.core.targets import said
@@ -33,6 +33,7 @@ class Environment:
     actions: dict[str, Any]
     own_limit: int | None  # the lowest limit of its TimeLimit wrappers, at any depth
     wrappers: tuple[str, ...]  # the names of the wrappers that the user added
+    render_modes: tuple[str, ...]
 
     @classmethod
     def of(cls, task: GymTask) -> "Environment":
@@ -54,6 +55,7 @@ class Environment:
             ) from None
         except Exception as error:  # the user's module or constructor may raise anything
             raise InputError(f"Cannot make task.env={task.env}: {said(error)}.") from error
+        max_inputs = MAX_MODULE_INPUTS if task.module else MAX_VALUES
         with made:
             spec = gymnasium.spec(made.unwrapped.spec.id)
             limit = task.max_episode_steps or spec.max_episode_steps
@@ -63,13 +65,19 @@ class Environment:
             limits = [layer._max_episode_steps for layer in wrappers if isinstance(layer, builtin.TimeLimit)]
             environment = cls(
                 replace(spec, kwargs=spec.kwargs | task.kwargs, max_episode_steps=limit),
-                describe(made.observation_space, f"The observation space of {spec.id}"),
+                describe(made.observation_space, f"The observation space of {spec.id}", max_inputs),
                 describe(made.action_space, f"The action space of {spec.id}"),
                 min(limits, default=None),
                 tuple(type(layer).__name__ for layer in wrappers if not isinstance(layer, standard)),
+                tuple(made.metadata.get("render_modes", ())),
             )
             check_environment(made, spec.id)
         return environment
+
+    @property
+    def spaces(self) -> dict[str, Any]:
+        """The descriptions of both spaces, as a `Policy` has them."""
+        return {"observations": self.observations, "actions": self.actions}
 
     @property
     def time_limit(self) -> int:
@@ -92,6 +100,15 @@ class Environment:
             raise InputError(f"The environment {self.spec.id} failed with {said(error)}.") from error
 
 
+class StepResult(NamedTuple):
+    """The results of one step of many episodes. Only the entries of live episodes are meaningful."""
+
+    inputs: np.ndarray
+    rewards: np.ndarray
+    terminated: np.ndarray  # whether the task itself ended the episode, so that no reward could follow
+    truncated: np.ndarray
+
+
 class Episodes(ABC):
     """Many episodes that are stepped together. With E seeds, there are `members * E` of them."""
 
@@ -106,13 +123,8 @@ class Episodes(ABC):
         """Start the episodes, and return their first `[members * E, inputs]` inputs, not yet scaled."""
 
     @abstractmethod
-    def step(self, outputs: np.ndarray, live: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Act on the nets' `[members * E, outputs]` outputs in the episodes that are `live`.
-
-        Returns:
-            The next inputs, the rewards, and a mask of the episodes that have ended. Only the entries of live
-                episodes are meaningful.
-        """
+    def step(self, outputs: np.ndarray, live: np.ndarray) -> StepResult:
+        """Act on the nets' `[members * E, outputs]` outputs in the episodes that are `live`."""
 
     def close(self) -> None:
         """Close the environments. The next `reset` creates new ones."""
@@ -136,12 +148,12 @@ class EnvironmentInstances(Episodes):
             self._inputs = self._encoded(observations, "reset").astype(np.float32)
         return self._inputs
 
-    def step(self, outputs: np.ndarray, live: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def step(self, outputs: np.ndarray, live: np.ndarray) -> StepResult:
         playing = live.nonzero()[0]
         instances = self._instances
         actions = self._actions.unstack(self._actions.decode(outputs[playing]))
         rewards = np.zeros(len(live))
-        ended = ~live
+        flags = np.zeros((2, len(live)), bool)
         with self.environment.reporting_errors():
             results = [
                 instances[index].step(action) for index, action in zip(playing.tolist(), actions, strict=True)
@@ -149,8 +161,8 @@ class EnvironmentInstances(Episodes):
             observations, step_rewards, terminated, truncated, _ = zip(*results, strict=True)
             self._inputs[playing] = self._encoded(observations, "step")
             rewards[playing] = single_numbers(step_rewards, "the reward")
-            ended[playing] = _ended(terminated, truncated)
-        return self._inputs, rewards, ended
+            flags[:, playing] = _flags(terminated, truncated)
+        return StepResult(self._inputs, rewards, flags[0], flags[1])
 
     def _encoded(self, observations: Sequence[Any], method: str) -> np.ndarray:
         try:
@@ -178,19 +190,23 @@ class VectorEnvironment(Episodes):
             vector.np_random = _SharedGenerator(members, seeds)
             return self._observations.encode(vector.reset()[0])
 
-    def step(self, outputs: np.ndarray, live: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def step(self, outputs: np.ndarray, live: np.ndarray) -> StepResult:
         actions = self._actions.decode(outputs)
         with self.environment.reporting_errors():
             observations, rewards, terminated, truncated, _ = self._instances[0].step(actions)
             rewards = single_numbers(rewards, "the reward")
-            return self._observations.encode(observations), rewards, _ended(terminated, truncated)
+            return StepResult(
+                self._observations.encode(observations), rewards, *_flags(terminated, truncated)
+            )
 
 
-def _ended(terminated: Any, truncated: Any) -> np.ndarray:
+def _flags(terminated: Any, truncated: Any) -> np.ndarray:
     try:
-        return np.logical_or(terminated, truncated).astype(bool, copy=False).reshape(len(terminated))
+        return np.array((terminated, truncated), bool).reshape(2, len(terminated))
     except ValueError:  # some flags are arrays
-        return np.logical_or(single_numbers(terminated, "terminated"), single_numbers(truncated, "truncated"))
+        return np.array(
+            [single_numbers(terminated, "terminated"), single_numbers(truncated, "truncated")], bool
+        )
 
 
 class _SharedGenerator:

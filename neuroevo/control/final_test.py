@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from neuroevo.control.environments import Environment, EnvironmentInstances
+from neuroevo.control.module_policy import PolicyModule
+from neuroevo.control.playing import Played, play_nets
 from neuroevo.control.probe import Probe, cut_off_note, full_length, unrepeatable_note
-from neuroevo.control.rollouts import Played, play_nets
 from neuroevo.core.errors import InputError
-from neuroevo.nets.batch import GraphBatch
-from neuroevo.nets.graph import Graph
+from neuroevo.evolve.encoding import Members
 
 REPLAYED = 2  # this many test episodes are played again, to check that a new environment agrees
 
@@ -28,23 +28,29 @@ def final_test(
     environment: Environment,
     on_instances: Callable[..., Played],
     probe: Probe,
-    graph: Graph,
+    net: Members,
     seeds: list[int],
+    module: PolicyModule | None = None,
 ) -> Tested:
     """Play the test episodes so that one new environment, reset with each seed in turn, gives their returns.
 
     They are played side by side with `on_instances`, which is faster, unless that would give other returns.
+    `net` is a batch of one member.
     """
-    net = GraphBatch.of([graph])
     limit = probe.time_limit
     notes = list(probe.notes)
 
-    side_by_side = probe.repeatable and len(seeds) > REPLAYED
+    side_by_side = (
+        probe.repeatable and len(seeds) > REPLAYED and module is None
+    )  # it may round otherwise in a batch
 
     def in_new_environment(own_seeds: list[int], own_limit: int) -> Played:
         with closing(EnvironmentInstances(environment)) as instance:
-            episodes = [play_nets(instance, probe.scaling, net, [seed], own_limit) for seed in own_seeds]
-        return Played(*map(np.hstack, zip(*episodes, strict=True)))
+            episodes = [
+                play_nets(instance, probe.scaling, net, [seed], own_limit, None, module) for seed in own_seeds
+            ]
+        returns, lengths, _ = zip(*episodes, strict=True)
+        return Played(np.hstack(returns), np.hstack(lengths))
 
     def play_all() -> Played:
         if side_by_side:

@@ -1,8 +1,10 @@
 """A net that acts in an environment."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import nn
 
 from neuroevo.control.spaces import codec_of
 from neuroevo.core.errors import InputError, one_line
@@ -26,23 +28,39 @@ class Policy:
     It keeps no state of its own, so it can play several episodes at once.
 
     Args:
-        graph: The net, which reads scaled inputs.
+        net: The net, which reads scaled inputs.
         scaling: The scaling of those inputs.
         observations: The observation space, as `spaces.describe` gives it.
         actions: The action space, in the same form.
+        smaller_nets: Pruned versions of the net.
     """
 
     def __init__(
-        self, graph: Graph, scaling: InputScaling, observations: dict[str, Any], actions: dict[str, Any]
+        self,
+        net: Graph | nn.Module,
+        scaling: InputScaling,
+        observations: dict[str, Any],
+        actions: dict[str, Any],
+        smaller_nets: Sequence[Graph] = (),
     ) -> None:
-        self.net = SparseNet(graph)
+        self.net: Any = SparseNet(net) if isinstance(net, Graph) else net
+        self.smaller_nets = list(smaller_nets)
         self.scaling = scaling
         self.spaces = {"observations": observations, "actions": actions}
         self.observations = codec_of(observations)
         self.actions = codec_of(actions)
         self.report: dict[str, Any] | None = None
 
-    def act(self, observation: Any, state: np.ndarray | None = None) -> tuple[Any, np.ndarray]:
+    @property
+    def front(self) -> list["Policy"]:
+        """The policies on the run's front of return against size, from the smallest to this one."""
+        observations, actions = self.spaces.values()
+        return [*(Policy(net, self.scaling, observations, actions) for net in self.smaller_nets), self]
+
+    def _step(self, inputs: np.ndarray, state: Any) -> tuple[np.ndarray, Any]:
+        return self.net.step(inputs, state)
+
+    def act(self, observation: Any, state: Any = None) -> tuple[Any, Any]:
         """Choose an action.
 
         Args:
@@ -60,5 +78,5 @@ class Policy:
             raise InputError(f"act takes one observation of the policy's environment, but {cause}.") from None
         if not np.isfinite(inputs).all():
             raise InputError("The observation holds a value that is not finite.")
-        outputs, state = self.net.step(self.scaling(inputs), state)
+        outputs, state = self._step(self.scaling(inputs), state)
         return self.actions.unstack(self.actions.decode(outputs))[0], state

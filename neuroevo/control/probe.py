@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuroevo.control.environments import Environment, Episodes
+from neuroevo.control.playing import Played, play
 from neuroevo.control.policy import InputScaling
-from neuroevo.control.rollouts import Played, Rollouts, play
-from neuroevo.control.spaces import codec_of
+from neuroevo.control.rollouts import Rollouts
+from neuroevo.control.spaces import MAX_VALUES, codec_of
 from neuroevo.core.errors import InputError
 from neuroevo.core.seeds import generator
 
@@ -19,6 +20,7 @@ EPISODES = 16
 # The probe has no nets yet, so its members are players that act at random.
 TWINS = 2  # this many of them take the same actions, to show whether they get the same episodes
 SAMPLE_ROWS = 256  # the observations that are kept as examples
+IMAGE_SAMPLE = 256  # of a large image, only about this many values are compared
 HOLD = 0.8  # the chance that an action is repeated; actions that change at every step cancel out
 NEAR_ZERO = 0.1  # a range counts as including 0 if it misses 0 by less than this share of its width
 REACH = 5  # after scaling, no value that was seen is further than this from the centre
@@ -36,6 +38,7 @@ class Probe(NamedTuple):
     time_limit: int
     has_own_limit: bool  # whether a TimeLimit wrapper sets `time_limit`
     longest_episode: int
+    mean_length: float
     repeatable: bool  # whether the seed alone fixes an episode
 
 
@@ -101,8 +104,12 @@ def probe(rollouts: Rollouts, seed: int) -> Probe:
         if fault:
             notes.append(f"The vector environment is not used. {fault}")
     seen = played.inputs
-    scaling = _scaling(seen, codec_of(environment.observations).continuous)
-    sample = scaling(seen[:: math.ceil(len(seen) / SAMPLE_ROWS)])
+    if rollouts.module:
+        scaling = rollouts.module.scaling
+        sample = seen[:0]  # it serves to draw a graph
+    else:
+        scaling = _scaling(seen, codec_of(environment.observations).continuous)
+        sample = scaling(seen[:: math.ceil(len(seen) / SAMPLE_ROWS)])
     return Probe(
         scaling=scaling,
         vectorised=vectorised,
@@ -112,6 +119,7 @@ def probe(rollouts: Rollouts, seed: int) -> Probe:
         time_limit=limit,
         has_own_limit=environment.own_limit is not None,
         longest_episode=int(played.lengths.max()),
+        mean_length=float(played.lengths.mean()),
         repeatable=repeatable,
     )
 
@@ -172,18 +180,20 @@ def play_randomly(episodes: Episodes, members: int, seeds: list[int], limit: int
     """Play the episode of each seed with random actions. All members take the same actions."""
     rng = np.random.default_rng(seeds)
     shape = (len(seeds), codec_of(episodes.environment.actions).size)
+    n_inputs = codec_of(episodes.environment.observations).size
+    stride = 1 if n_inputs <= MAX_VALUES else n_inputs // IMAGE_SAMPLE
     seen = []
 
-    def actor(inputs: np.ndarray, held: Any) -> tuple[np.ndarray, np.ndarray]:
-        seen.append(inputs.copy())
+    def controller(inputs: np.ndarray, held: Any) -> tuple[np.ndarray, np.ndarray]:
+        seen.append(inputs[..., ::stride].copy())
         drawn = rng.standard_normal(shape, np.float32)
         held = drawn if held is None else np.where(rng.random((len(seeds), 1)) < HOLD, held, drawn)
         return np.tile(held, (members, 1, 1)), held
 
-    played = play(episodes, actor, members, seeds, limit)
+    played = play(episodes, controller, members, seeds, limit)
     steps, owners = (np.arange(len(seen))[:, None] < played.lengths[0]).nonzero()
     inputs = np.stack(seen, axis=1)[:, steps, owners]
-    alike = all((part == part[0]).all() for part in (inputs, *played))
+    alike = all((part == part[0]).all() for part in (inputs, played.returns, played.lengths))
     return RandomPlay(played.returns[0], played.lengths[0], inputs[0], owners, alike)
 
 

@@ -1,77 +1,27 @@
-"""Playing episodes with a whole population, in this process or shared among workers and ranks."""
+"""Sharing the episodes of a population among worker processes and ranks."""
 
 import math
 import signal
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor
 
-from neuroevo.control.environments import Environment, EnvironmentInstances, Episodes, VectorEnvironment
+from neuroevo.control.environments import Environment, EnvironmentInstances, VectorEnvironment
+from neuroevo.control.module_policy import PolicyModule
+from neuroevo.control.playing import Played, play_nets
 from neuroevo.control.policy import InputScaling
 from neuroevo.core.errors import InputError
 from neuroevo.core.ranks import Ranks
-from neuroevo.nets.batch import GraphBatch
-from neuroevo.nets.modules import PopulationNet
 
 MAX_INSTANCES = 64  # the most environment instances in one process; more would only take memory
 SECONDS_BEFORE_WORKERS = 3  # workers take this long to start, so a shorter search does not use them
 IDLE_SECONDS = 60  # an idle worker ends after this time, so that none outlives a run that was killed
+MODULE_JOB = 8  # the most members, and the most seeds, in one job of a user's module
 
-# Maps unscaled [members, episodes, inputs] inputs and a state to the outputs and the next state.
-Actor = Callable[[np.ndarray, Any], tuple[np.ndarray, Any]]
-Job = tuple[InputScaling, GraphBatch, Sequence[int], int | None]
-
-
-class Played(NamedTuple):
-    """The results of the episodes of a population."""
-
-    returns: np.ndarray  # [members, episodes]
-    lengths: np.ndarray  # [members, episodes]
-
-    @property
-    def steps(self) -> int:
-        """The total number of environment steps."""
-        return int(self.lengths.sum())
-
-
-def play(
-    episodes: Episodes, actor: Actor, members: int, seeds: Sequence[int], limit: int | None = None
-) -> Played:
-    """Let each member play the episode of each seed, for at most `limit` steps."""
-    inputs = episodes.reset(members, seeds)
-    state = None
-    size = members * len(seeds)
-    live = np.ones(size, bool)
-    returns = np.zeros(size)
-    lengths = np.zeros(size, np.int64)
-    for _ in range(limit or episodes.environment.time_limit):
-        outputs, state = actor(inputs.reshape(members, len(seeds), -1), state)
-        inputs, rewards, ended = episodes.step(outputs.reshape(size, -1), live)
-        returns += np.where(live, rewards, 0)
-        lengths += live
-        live &= ~ended
-        if not np.isfinite(inputs).all():  # `Policy.act` would refuse it, so the episode has no return
-            broken = live & ~np.isfinite(inputs).all(1)
-            returns[broken] = np.nan
-            live &= ~broken
-        if not live.any():
-            break
-    return Played(returns.reshape(members, -1), lengths.reshape(members, -1))
-
-
-def play_nets(
-    episodes: Episodes,
-    scaling: InputScaling,
-    graphs: GraphBatch,
-    seeds: Sequence[int],
-    limit: int | None = None,
-) -> Played:
-    """Let each graph play the episode of each seed, for at most `limit` steps."""
-    nets = PopulationNet(graphs)
-    return play(episodes, lambda inputs, state: nets.step(scaling(inputs), state), len(graphs), seeds, limit)
+Job = tuple[InputScaling, Any, Sequence[int], int | None, np.ndarray | None]
 
 
 class Rollouts:
@@ -80,8 +30,11 @@ class Rollouts:
     A return depends only on its net and its seed, and not on the process that plays it.
     """
 
-    def __init__(self, environment: Environment, ranks: Ranks, workers: int) -> None:
+    def __init__(
+        self, environment: Environment, ranks: Ranks, workers: int, module: PolicyModule | None = None
+    ) -> None:
         self.environment = environment
+        self.module = module
         self._ranks = ranks
         self._workers = workers
         self.instances = EnvironmentInstances(environment)
@@ -90,36 +43,63 @@ class Rollouts:
         self._pool = None
 
     def on_instances(
-        self, scaling: InputScaling, graphs: GraphBatch, seeds: Sequence[int], limit: int | None = None
+        self,
+        scaling: InputScaling,
+        members: Any,
+        seeds: Sequence[int],
+        limit: int | None = None,
+        noise: np.ndarray | None = None,
     ) -> Played:
-        """Let each graph play the episode of each seed, on separate environment instances.
+        """Do what `play_nets` does, on separate environment instances.
 
-        All ranks must call it together. The work is split into jobs, each with some of the graphs and some of
+        All ranks must call it together. The work is split into jobs, each with some of the nets and some of
         the seeds.
         """
         start = time.perf_counter()
-        shares = self._ranks.size * self._ranks.first(self._busy_workers)
-        count = shares * math.ceil(len(graphs) * len(seeds) / (shares * MAX_INSTANCES))
-        rows = np.array_split(np.arange(len(graphs)), min(count, len(graphs)))
-        columns = np.array_split(np.array(seeds), min(math.ceil(count / len(rows)), len(seeds)))
-        jobs = [(scaling, graphs.take(row), column.tolist(), limit) for row in rows for column in columns]
+        n_rows, n_columns = self._grid(len(members), len(seeds))
+        rows = np.array_split(np.arange(len(members)), n_rows)
+        columns = np.array_split(np.array(seeds), n_columns)
+        jobs = [
+            (scaling, members.take(row), column.tolist(), limit, None if noise is None else noise[row])
+            for row in rows
+            for column in columns
+        ]
         parts = self._ranks.map_shares(lambda share: self._run([jobs[i] for i in share]), [1] * len(jobs))
-        grid = [parts[first : first + len(columns)] for first in range(0, len(parts), len(columns))]
+        grid = [parts[first : first + n_columns] for first in range(0, len(parts), n_columns)]
         self._seconds += time.perf_counter() - start
         returns = np.block([[part.returns for part in row] for row in grid])
-        return Played(returns, np.block([[part.lengths for part in row] for row in grid]))
+        lengths = np.block([[part.lengths for part in row] for row in grid])
+        trajectories = [
+            trajectory
+            for row, members_of_row in zip(grid, rows, strict=True)
+            for member in range(len(members_of_row))
+            for part, column in zip(row, columns, strict=True)
+            for trajectory in part.trajectories[member * len(column) : (member + 1) * len(column)]
+        ]
+        return Played(returns, lengths, trajectories)
+
+    def _grid(self, members: int, episodes: int) -> tuple[int, int]:
+        """Return into how many parts the nets and the seeds are split."""
+        if (
+            self.module
+        ):  # its rounding may depend on the size of its batch, so the workers must not decide that
+            return math.ceil(members / MODULE_JOB), math.ceil(episodes / MODULE_JOB)
+        shares = self._ranks.size * self._ranks.first(self._busy_workers)
+        count = shares * math.ceil(members * episodes / (shares * MAX_INSTANCES))
+        rows = min(count, members)
+        return rows, min(math.ceil(count / rows), episodes)
 
     def _busy_workers(self) -> int:
         return self._workers if self._seconds >= SECONDS_BEFORE_WORKERS else 1
 
     def _run(self, jobs: list[Job]) -> list[Played]:
         if self._busy_workers() == 1:
-            return [play_nets(self.instances, *job) for job in jobs]
+            return [play_nets(self.instances, *job, self.module) for job in jobs]
         pool = self._pool = self._pool or ProcessPoolExecutor(
             self._workers,
             timeout=IDLE_SECONDS,
             initializer=_start_worker,
-            initargs=(self.environment,),
+            initargs=(self.environment, self.module),
             env={"OMP_NUM_THREADS": "1"},
         )
         try:
@@ -137,13 +117,13 @@ class Rollouts:
         self.vector.close()
 
 
-_instances: list[EnvironmentInstances] = []  # a worker process keeps its environments here
+_kept: list[Any] = []  # a worker process keeps its environments and the user's module here
 
 
-def _start_worker(environment: Environment) -> None:
+def _start_worker(environment: Environment, module: PolicyModule | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C goes to the run, which then ends its workers
-    _instances.append(EnvironmentInstances(environment))
+    _kept.extend([EnvironmentInstances(environment), module])
 
 
 def _play_in_worker(job: Job) -> Played:
-    return play_nets(_instances[0], *job)
+    return play_nets(_kept[0], *job, _kept[1])

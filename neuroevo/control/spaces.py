@@ -15,6 +15,7 @@ import numpy as np
 from neuroevo.core.errors import InputError
 
 MAX_VALUES = 4096  # the most inputs, and the most outputs
+MAX_MODULE_INPUTS = 200_000  # a user's module may read images of this many values
 SUPPORTED = "Box, Discrete, MultiDiscrete, MultiBinary, and a Tuple or Dict of those"
 
 
@@ -205,8 +206,11 @@ def codec_of(described: dict[str, Any]) -> Codec:
     return CODECS[described["kind"]](**{key: value for key, value in described.items() if key != "kind"})
 
 
-def describe(space: Any, role: str) -> dict[str, Any]:
-    """Describe a Gymnasium space as JSON values, for `codec_of`. `role` names the space in error messages."""
+def describe(space: Any, role: str, limit: int = MAX_VALUES) -> dict[str, Any]:
+    """Describe a Gymnasium space as JSON values, for `codec_of`, if it needs at most `limit` numbers.
+
+    `role` names the space in error messages.
+    """
     from gymnasium import spaces
 
     def described(part: Any) -> dict[str, Any]:
@@ -220,7 +224,7 @@ def describe(space: Any, role: str) -> dict[str, Any]:
                 f"{role} {verb} a {type(part).__name__} space, which is not supported. Register the "
                 f"environment with a wrapper that gives one of these: {SUPPORTED}."
             )
-        _check_size(spaces.flatdim(part), part, role)
+        _check_size(spaces.flatdim(part), part, role, limit)
         array = {"shape": list(map(int, part.shape or ())), "dtype": str(part.dtype)}
         if isinstance(part, spaces.Discrete | spaces.MultiDiscrete):
             count = part.n if isinstance(part, spaces.Discrete) else part.nvec
@@ -232,14 +236,17 @@ def describe(space: Any, role: str) -> dict[str, Any]:
         return {"kind": "box", **array, "low": low, "high": high}
 
     whole = described(space)
-    _check_size(codec_of(whole).size, space, role)
+    _check_size(codec_of(whole).size, space, role, limit)
     return whole
 
 
-def _check_size(size: int, space: Any, role: str) -> None:
-    if not 0 < size <= MAX_VALUES:
+def _check_size(size: int, space: Any, role: str, limit: int) -> None:
+    if not 0 < size <= limit:
         shape = f" of shape {space.shape}" * bool(space.shape)
+        module = ", or read images with task.module" * (
+            limit < size <= MAX_MODULE_INPUTS and "observation" in role
+        )
         raise InputError(
             f"{role}, a {type(space).__name__}{shape}, needs {size:,} numbers, and a net may have 1 to "
-            f"{MAX_VALUES:,}. Register the environment with a wrapper that reduces it to a few features."
+            f"{limit:,}. Register the environment with a wrapper that reduces it to a few features{module}."
         )

@@ -25,6 +25,12 @@ class GymTask:
     # episodes never end.
     max_episode_steps: int | None = None
     recurrent: bool = False  # give the nets memory, for observations that hide a part of the state
+    # Evolve the weights of your own module in place of a sparse net. Give it as {_target_, arguments}.
+    module: Any = None
+    # Let a learnt critic propose mutations too. None: wherever it can, which needs continuous bounded
+    # actions, the default designer with no tuner, and no memory, module or vector environment.
+    critic: bool | None = None
+    start: str | None = None  # the folder of a finished run, whose policy the search continues from
     # The budget in environment steps, of which validation takes at most a fifth. None: 10 million, or 100
     # million with a vector environment.
     steps: float | None = None
@@ -33,7 +39,7 @@ class GymTask:
     target_return: float | None = None
     # Episodes for each net in a generation. None: as many as it takes to tell the nets apart.
     episodes: int | None = None
-    # The episodes on which the champion is chosen; fewer if task.steps has no room to validate five nets.
+    # The episodes on which the champion is chosen; fewer if task.steps has no room to validate enough nets.
     validation_episodes: int = 100
     test_episodes: int = 100  # the new episodes on which the champion is scored at the end
     # Processes that play episodes; their number changes no result. None: as many as PyTorch has threads, up

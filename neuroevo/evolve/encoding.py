@@ -15,7 +15,7 @@ Members = Any
 
 # A mutation's steps are between these powers of ten, times the usual steps. Small ones refine a net, and
 # large ones find a new kind.
-STEP_POWERS = (-2.0, 0.0)
+STEP_POWERS = (-1.7, 0.2)
 LINE_STEP = 0.4  # the deviation of an offspring along the line to its mate, as a share of their distance
 
 

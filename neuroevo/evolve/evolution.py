@@ -74,7 +74,9 @@ class Evolution:
         start: SparseNet | Graph | None = None,
         device: torch.device | str = "cpu",
     ) -> None:
-        self._begin(GraphEncoding(n_inputs, n_outputs, designer, recurrent, population, tuner, start, device), seed)
+        self._begin(
+            GraphEncoding(n_inputs, n_outputs, designer, recurrent, population, tuner, start, device), seed
+        )
 
     @classmethod
     def from_module(
@@ -97,7 +99,7 @@ class Evolution:
             seed: The random seed.
             optimizer: "cma", "pgpe" or "ga". "auto" takes CMA-ES for up to 200 parameters, and PGPE for more.
             step: The first deviation of a weight, as a share of the root mean square of its tensor. The
-                default is 1 for CMA-ES with up to 200 parameters, and otherwise 0.2.
+                default is 1 for CMA-ES with up to 200 parameters, and otherwise 0.3.
             device: Where the nets run. By default it is where the module is.
         """
         search = cls.__new__(cls)
@@ -170,10 +172,10 @@ class Evolution:
     ) -> Any:
         """Run the search with a function that scores one net at a time, and return `best`.
 
-        Under torchrun, every rank must make this call. The ranks share the nets, and end with the same search.
+        Under torchrun, all ranks must make this call. They share the nets, and end with the same search.
 
         Args:
-            fitness: Takes a net, and returns its loss, a list of losses, or a dict with "loss" and "measures".
+            fitness: Takes a net, and returns its loss, a list of losses, or a dict of "loss" and "measures".
             evaluations: How many more nets to score. The last generation is always finished.
             workers: The processes that call `fitness`, on each rank.
             target: The search stops early once `best_loss` is this low.
@@ -193,7 +195,9 @@ class Evolution:
             def lead(score_on_all_ranks: Any) -> None:
                 while self.evaluations < end and self.best_loss > target:
                     members = self.members()
-                    seeds = generator(self.seed, "fitness", self.generation).integers(2**32, size=len(members))
+                    seeds = generator(self.seed, "fitness", self.generation).integers(
+                        2**32, size=len(members)
+                    )
                     self.tell(*joined_scores(score_on_all_ranks(members, seeds)))
 
             ranks.lead(lead, score)
@@ -274,7 +278,9 @@ class Evolution:
         own = self.encoding.settings | {"seed": self.seed}
         for name, saved in _saved_settings(state).items():
             if saved != own.get(name):
-                raise InputError(f"The saved search has {name}={saved}, but this one has {name}={own.get(name)}.")
+                raise InputError(
+                    f"The saved search has {name}={saved}, but this one has {name}={own.get(name)}."
+                )
         state = copied(state)
         # The files of earlier releases have no entries for the encoding and the elites.
         self.encoding.load_state_dict(state.get("encoding", {}))
@@ -320,13 +326,17 @@ class Evolution:
         settings = dict(_saved_settings(state))
         if (settings.pop("parameters", None) is None) != (module is None):
             fix = "Pass its module as module= again." if module is None else "Leave module= out."
-            raise InputError(f"This search {'evolves' if module is None else 'does not evolve'} a module. {fix}")
+            raise InputError(
+                f"This search {'evolves' if module is None else 'does not evolve'} a module. {fix}"
+            )
         if module is not None:
             search = cls.from_module(module, **settings, device=device)
         else:
             for role, given in {"designer": designer, "tuner": tuner}.items():
                 if given is None and not (settings[role] or "none").isidentifier():
-                    raise InputError(f"This search was made with {settings[role]}. Pass that as {role}= again.")
+                    raise InputError(
+                        f"This search was made with {settings[role]}. Pass that as {role}= again."
+                    )
                 settings[role] = given or settings[role]
             search = cls(**settings, device=device or "cpu")
         search.load_state_dict(state)

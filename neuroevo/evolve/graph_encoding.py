@@ -106,7 +106,9 @@ class GraphEncoding(Encoding):
             return SparseNet(member.pruned(), self.device)
 
     def topology(self, member: Graph) -> int:
-        return zlib.crc32(np.concatenate([member.source, member.target, member.activation, member.delayed]))
+        return zlib.crc32(
+            np.concatenate([member.source, member.target, member.activation, member.delayed]).data
+        )
 
     def offspring(self, parents: list[Graph], mates: list[Graph], rng: np.random.Generator) -> GraphBatch:
         children = []

@@ -21,7 +21,7 @@ from neuroevo.optim.strategy import Strategy
 
 OPTIMIZERS = ("auto", "cma", "pgpe", "ga")
 # The first steps, as a share of the size of each parameter's values. CMA-ES soon finds its own.
-STEPS = {"cma": 1.0, "pgpe": 0.2, "ga": 0.2}
+STEPS = {"cma": 1.0, "pgpe": 0.3, "ga": 0.3}
 ZERO_SIZE = 0.1  # the size that is assumed for a parameter which holds only zeros
 GA_HORIZON = 100  # the generations that the GA's adaptations plan for
 MAX_VALUES = 10**9  # the most weights in a whole population, which then takes 4 GB several times over
@@ -32,6 +32,8 @@ class ModuleEncoding(Encoding):
 
     member_type = Weights
     start: Weights
+    steps: np.ndarray  # [D]: the first deviation of each weight
+    _runner: ModuleRunner
 
     def __init__(
         self,
@@ -42,7 +44,7 @@ class ModuleEncoding(Encoding):
         device: torch.device | str | None,
     ) -> None:
         check_choice("optimizer", optimizer, OPTIMIZERS)
-        self.population = whole_number("population", population, 2 + ENTRIES, MAX_POPULATION)
+        self.population = whole_number("population", population, 4 + ENTRIES, MAX_POPULATION)
         self.template = ModuleTemplate(module, device)
         self.device = self.template.device
         size = sum(self.template.sizes)
@@ -83,7 +85,9 @@ class ModuleEncoding(Encoding):
     def topology(self, member: Weights) -> int:
         return 0
 
-    def offspring(self, parents: list[Weights], mates: list[Weights], rng: np.random.Generator) -> WeightBatch:
+    def offspring(
+        self, parents: list[Weights], mates: list[Weights], rng: np.random.Generator
+    ) -> WeightBatch:
         pairs = zip(parents, mates, strict=True)
         vectors = [mutated_vector(parent.vector, mate.vector, self.steps, rng) for parent, mate in pairs]
         return WeightBatch(np.stack(vectors, dtype=np.float32))

@@ -138,9 +138,14 @@ class Graph:
         return reaches(self.source, self.target, outputs)
 
     @property
+    def live_edges(self) -> np.ndarray:
+        """A mask of the edges on a path to an output."""
+        return self._live_nodes[self.target]
+
+    @property
     def macs(self) -> int:
         """The multiply-accumulates per sample: one for each edge on a path to an output."""
-        return int(self._live_nodes[self.target].sum())
+        return int(self.live_edges.sum())
 
     @property
     def inputs_read(self) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from neuroevo.core.errors import InputError
@@ -28,7 +29,9 @@ class ModuleRunner:
     def __init__(self, template: ModuleTemplate) -> None:
         self.template = template
         layers = template.module.modules()
-        self._recurrent = any(isinstance(layer, nn.RNNBase | nn.RNNCellBase) for layer in layers)
+        # Attention, too, has a fused form that vmap cannot batch, which PyTorch skips inside such a mode.
+        fused = nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention
+        self._has_fused_layers = any(isinstance(layer, fused) for layer in layers)
         self._groups: dict[Any, int] = {}  # the members to run at once, by the shapes of the arguments
 
     @torch.no_grad()
@@ -46,10 +49,11 @@ class ModuleRunner:
         if shapes not in self._groups:
             limit = GROUP_VALUES.get(matrix.device.type, GPU_GROUP_VALUES)
             self._groups[shapes] = limit // self._largest_output(lambda: call_member(0))
-        if (group := self._groups[shapes]) >= MIN_GROUP:
-            batched = torch.vmap(call, randomness="different", chunk_size=min(group, len(matrix)))
+        if (group := min(self._groups[shapes], len(matrix))) >= MIN_GROUP:
+            batched = torch.vmap(call, randomness="different", chunk_size=group)
             try:
-                with BatchableRecurrence() if self._recurrent else nullcontext():
+                recurrence = BatchableRecurrence() if self._has_fused_layers else nullcontext()
+                with recurrence, sdpa_kernel(SDPBackend.MATH):
                     return batched(parameters, own)
             except (RuntimeError, TypeError, ValueError):  # vmap refuses, for instance, an `if` on a tensor
                 self._groups[shapes] = 0
@@ -139,7 +143,9 @@ def first_state(module: nn.Module) -> tuple[None, ...]:
     if isinstance(module, torch.jit.ScriptModule):
         return ()
     arguments = list(inspect.signature(module.forward).parameters.values())[1:2]
-    return tuple(None for one in arguments if one.default is one.empty and one.kind <= one.POSITIONAL_OR_KEYWORD)
+    return tuple(
+        None for one in arguments if one.default is one.empty and one.kind <= one.POSITIONAL_OR_KEYWORD
+    )
 
 
 def outputs_and_state(result: Any) -> tuple[Any, Any]:

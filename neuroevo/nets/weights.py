@@ -1,4 +1,4 @@
-"""The weights of a user's module as flat vectors. They stand where graphs stand in a search over topologies."""
+"""The weights of a user's module as flat vectors. In a search, they take the place of graphs."""
 
 import copy
 from collections.abc import Iterable, Iterator

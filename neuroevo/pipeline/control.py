@@ -2,73 +2,44 @@
 
 import hashlib
 import json
-import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
-from neuroevo.control.environments import Environment
 from neuroevo.control.final_test import final_test, not_finite
+from neuroevo.control.front import EPISODES, return_front
+from neuroevo.control.module_policy import ModulePolicy
+from neuroevo.control.playing import Played, play_nets
 from neuroevo.control.policy import InputScaling, Policy
 from neuroevo.control.probe import Probe, episode_seeds, probe
-from neuroevo.control.rollouts import Played, Rollouts, play_nets
+from neuroevo.control.rollouts import Rollouts
 from neuroevo.control.search import PolicySearch
-from neuroevo.control.spaces import codec_of
-from neuroevo.control.task import MAX_WORKERS, GymTask
+from neuroevo.control.setup import SearchSetup
+from neuroevo.control.task import MAX_WORKERS
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
-from neuroevo.evolve.evolution import Evolution
+from neuroevo.evolve.encoding import Members
 from neuroevo.measure.search_cost import Stopwatch
+from neuroevo.nets.batch import GraphBatch
+from neuroevo.nets.weights import WeightBatch
 from neuroevo.report.control import control_report
 from neuroevo.report.formats import count, number
 from neuroevo.report.result import ControlResult
-from neuroevo.runs.history import check_logger
 from neuroevo.runs.unfinished import pin
 
 PERCENT = 100  # the progress bar counts percent of the budget
 SAVE_SECONDS = 1.0  # the least time between checkpoints, because a generation may be quicker than saving
-
-
-@dataclass(kw_only=True)
-class ControlSettings:
-    """The settings of a run that apply to the search for a policy."""
-
-    task: GymTask
-    designer: Any
-    tuner: Any
-    population: int | None
-    generations: int | None
-    seed: int
-    logger: str
-    run_dir: str | None
-
-    def __post_init__(self) -> None:
-        check_logger(self.logger)
-
-    def target(self, environment: Environment) -> float:
-        """Return the mean return at which the search stops: the user's, the environment's, or infinity."""
-        given = (self.task.target_return, environment.spec.reward_threshold, math.inf)
-        return next(value for value in given if value is not None)
-
-    def evolution(self, environment: Environment, seed: int) -> Evolution:
-        """Create an `Evolution` that fits the environment. It refuses a designer or tuner that needs rows."""
-        sizes = codec_of(environment.observations).size, codec_of(environment.actions).size
-        options = {"population": self.population, "tuner": self.tuner}
-        return Evolution(*sizes, self.designer, self.task.recurrent, seed, **options)
+QUICK_SAVE = 0.02  # if saving takes longer, as with a critic's stored steps, that time grows in proportion
 
 
 def run(
-    environment: Environment,
-    settings: ControlSettings,
-    progress: Progress,
-    checkpoints: Checkpoints,
-    ranks: Ranks,
+    setup: SearchSetup, progress: Progress, checkpoints: Checkpoints, ranks: Ranks
 ) -> ControlResult | None:
     """Search for a policy and test it.
 
@@ -76,13 +47,11 @@ def run(
     episodes, and get None.
     """
     results = []
-    workers = settings.task.workers or min(torch.get_num_threads(), MAX_WORKERS)
-    with closing(Rollouts(environment, ranks, workers)) as rollouts:
+    workers = setup.task.workers or min(torch.get_num_threads(), MAX_WORKERS)
+    with closing(Rollouts(setup.environment, ranks, workers, setup.module)) as rollouts:
 
         def lead(on_instances: Callable[..., Played]) -> None:
-            results.append(
-                _search_and_test(rollouts, on_instances, settings, progress, checkpoints, ranks.size)
-            )
+            results.append(_search_and_test(rollouts, on_instances, setup, progress, checkpoints, ranks.size))
 
         ranks.lead(lead, rollouts.on_instances)
     return results[0] if results else None
@@ -91,38 +60,56 @@ def run(
 def _search_and_test(
     rollouts: Rollouts,
     on_instances: Callable[..., Played],
-    settings: ControlSettings,
+    setup: SearchSetup,
     progress: Progress,
     checkpoints: Checkpoints,
     n_ranks: int,
 ) -> ControlResult:
-    environment = rollouts.environment
-    task = settings.task
+    environment = setup.environment
     stopwatch = Stopwatch(checkpoints, n_ranks)
-    found = _probed(rollouts, settings.seed, progress, checkpoints)
-    player = partial(play_nets, rollouts.vector) if found.vectorised else on_instances
-    search = PolicySearch(
-        partial(settings.evolution, environment),
-        lambda graphs, seeds: player(found.scaling, graphs, seeds, found.time_limit),
-        task,
-        found,
-        seed=settings.seed,
-        generations=settings.generations,
-        target=settings.target(environment),
-    )
+    found = _probed(rollouts, setup.seed, progress, checkpoints)
+    if setup.earlier and not setup.module:  # its net expects the inputs as it has always had them
+        observed = found.sample * found.scaling.scale + found.scaling.centre
+        found = found._replace(scaling=setup.earlier.scaling, sample=setup.earlier.scaling(observed))
+    play_on = partial(play_nets, rollouts.vector, module=setup.module) if found.vectorised else on_instances
+
+    def player(members: Members, seeds: Sequence[int], noise: np.ndarray | None = None) -> Played:
+        return play_on(found.scaling, members, seeds, found.time_limit, noise)
+
+    search = PolicySearch(setup, player, found)
     history = _evolve(search, progress, stopwatch.checkpoints)
     seconds = stopwatch.stop()
     if not search.champions():
         raise not_finite(environment)
-    (graph,) = search.champions()
+    (champion,) = search.champions()
 
-    seeds = episode_seeds(settings.seed, "test", task.test_episodes)
+    seeds = episode_seeds(setup.seed, "test", setup.task.test_episodes)
+    front = None
+    policy: Policy
     with progress.waiting("Testing"):
-        tested = final_test(environment, on_instances, found, graph, seeds)
-    policy = Policy(graph, found.scaling, environment.observations, environment.actions)
-    policy.report = control_report(environment, found, search, graph, tested, seconds, stopwatch.processes)
-    returns, lengths = tested.played
-    episodes = {"seed": seeds, "return": returns[0].tolist(), "steps": lengths[0].tolist()}
+        if setup.module:
+            tested = final_test(
+                environment, on_instances, found, WeightBatch.of([champion]), seeds, setup.module
+            )
+            policy = ModulePolicy(
+                setup.module.template.with_weights(champion), found.scaling, **environment.spaces
+            )
+            policy.spec = setup.task.module
+        else:
+            graph = champion.pruned()
+            tested = final_test(environment, on_instances, found, GraphBatch.of([graph]), seeds)
+            # Like the probe's, these episodes are no part of the search or of the test.
+            front = return_front(
+                graph, player, episode_seeds(setup.seed, "probe", min(EPISODES, len(seeds)), 1)
+            )
+            smaller = [point.graph for point in front.points if point.graph is not graph]
+            policy = Policy(graph, found.scaling, environment.observations, environment.actions, smaller)
+    policy.report = control_report(setup, found, search, policy, tested, front, seconds, stopwatch.processes)
+    episodes = {
+        "seed": seeds,
+        "return": tested.played.returns[0].tolist(),
+        "steps": tested.played.lengths[0].tolist(),
+    }
     return ControlResult(policy, policy.report, history, episodes, found.sample)
 
 
@@ -157,14 +144,15 @@ def _evolve(search: PolicySearch, progress: Progress, checkpoints: Checkpoints) 
         history = state["history"]
         progress.log(history)
     done = int(PERCENT * search.progress)
-    saved = time.monotonic()
+    next_save = time.monotonic() + SAVE_SECONDS
     with progress.phase(f"Evolution ({search.name})", PERCENT, done) as advance:
         while search.progress < 1:
             row = {"part": search.name, **(search.step() or {})}
             history.append(row)
-            if search.progress == 1 or time.monotonic() - saved >= SAVE_SECONDS:
+            if search.progress == 1 or time.monotonic() >= next_save:
+                start = time.monotonic()
                 checkpoints.save("search", {"search": search.state_dict(), "history": history})
-                saved = time.monotonic()
+                next_save = time.monotonic() + SAVE_SECONDS * max((time.monotonic() - start) / QUICK_SAVE, 1)
             progress.log(history)
             status = f"return {number(row['champion_return'])}, {count(search.environment_steps)} steps"
             gained = int(PERCENT * search.progress) - done

@@ -62,9 +62,10 @@ def claimed(folder: Path, config: Mapping[str, Any]) -> Iterator[Checkpoints]:
     are deleted if the run finished. A run that saved no progress leaves nothing behind.
     """
     progress = folder / UNFINISHED
+    is_gym = "task.env" in flattened(config)
     is_new = not folder.exists()
     try:
-        _check_open(folder)
+        _check_open(folder, is_gym)
         progress.mkdir(parents=True, exist_ok=True)
         lock = FileLock(progress / "lock")
         lock.acquire(blocking=False)
@@ -73,7 +74,7 @@ def claimed(folder: Path, config: Mapping[str, Any]) -> Iterator[Checkpoints]:
     except OSError as error:
         raise InputError(f"Cannot write to run_dir={folder}: {error.strerror}.") from None
     try:
-        _check_open(folder)  # again, as the run that held the lock may just have finished
+        _check_open(folder, is_gym)  # again, as the run that held the lock may just have finished
         if _has_progress(folder) and (changed := differences(folder, config)):
             raise InputError(
                 f"{folder} holds an unfinished run with other settings: {'; '.join(changed[:4])}. "
@@ -96,10 +97,13 @@ def claimed(folder: Path, config: Mapping[str, Any]) -> Iterator[Checkpoints]:
         lock.release()
 
 
-def _check_open(folder: Path) -> None:
+def _check_open(folder: Path, is_gym: bool) -> None:
     """Raise an InputError if `folder` holds a finished run, or files that belong to no run."""
     if (folder / REPORT).exists():
-        raise InputError(f"{folder} holds a finished run, which is never overwritten. Set another run_dir.")
+        extend = f" To search on from its policy, add task.start={folder}." * is_gym
+        raise InputError(
+            f"{folder} holds a finished run, which is never overwritten. Set another run_dir.{extend}"
+        )
     ours = (folder / UNFINISHED / "lock").exists() or _has_progress(folder)
     if not ours and any(path.is_file() for path in folder.rglob("*")):
         raise InputError(f"{folder} holds other files. Set run_dir to a new or empty folder.")

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from safetensors import SafetensorError
 from safetensors.torch import load as load_bytes
@@ -138,6 +138,7 @@ def load(
     rival: str | None = None,
     stages_only: bool = False,
     audit: float = 0,
+    module: nn.Module | None = None,
 ) -> Cascade | Policy:
     """Load the model of a finished run, in eval mode, on the CPU or on the device of `fallback`.
 
@@ -153,16 +154,19 @@ def load(
         rival: The name of a certified rival, whose cascade is loaded instead.
         stages_only: Leave out the fallback. Rows that no stage answers then get no answer.
         audit: The share of the stages' answers that the fallback checks, as in `Cascade.audit`.
+        module: For a run with `task.module`, a module of that kind. A copy of it gets the evolved weights.
 
     Returns:
-        A `Cascade`. A run of `task=gym` gives a `Policy`, to which none of the options apply.
+        A `Cascade`. A run of `task=gym` gives a `Policy`, to which only `trust_code` and `module` apply.
     """
     folder = Path(run_dir).expanduser()
     if policies.POLICY in (run := _read(folder)).structure:
         if fallback is not None or candidates or rival or stages_only or audit:
             raise policies.PolicyError(folder)
         with _reading(folder):
-            return policies.restored(*run)
+            return policies.restored(*run, module, trust_code)
+    if module is not None:
+        raise InputError("module is for the policy of a run with task.module. Pass a model as fallback.")
     structure, tensors, report = run if rival is None else _read(_rival_folder(folder, rival))
     if structure.get("rival_of") != (None if rival is None else run.structure.get("sha256")):
         raise InputError(f"{folder} holds a rival without its run. Load that run's folder, with rival=NAME.")
@@ -204,9 +208,20 @@ def load(
 
 def load_cascade(run_dir: str | Path, **options: Any) -> Cascade:
     """Call `load`, and raise an InputError if the run holds a policy instead of a cascade."""
-    if isinstance(model := load(run_dir, **options), Policy):
+    if _holds_policy(run_dir):  # it is refused before it can ask for the user's module
         raise policies.PolicyError(run_dir)
-    return model
+    return cast(Cascade, load(run_dir, **options))
+
+
+def _holds_policy(run_dir: str | Path) -> bool:
+    return policies.POLICY in _read_structure(Path(run_dir).expanduser())
+
+
+def load_policy(run_dir: str | Path, module: nn.Module | None = None, trust_code: bool = False) -> Policy:
+    """Call `load`, and raise an InputError if the run holds a cascade instead of a policy."""
+    if not _holds_policy(run_dir):
+        raise InputError(f"{run_dir} holds a model of rows, and not a policy from task=gym.")
+    return cast(Policy, load(run_dir, trust_code=trust_code, module=module))
 
 
 def built_in_fallback(run_dir: str) -> DenseNetwork | None:
@@ -238,8 +253,8 @@ class _Files(NamedTuple):
     report: dict[str, Any]
 
 
-def _read(folder: Path) -> _Files:
-    """Read a run's files, check their checksums, and convert them to the current format."""
+def _read_structure(folder: Path) -> dict[str, Any]:
+    """Read the model.json of a finished run whose format this release knows."""
     if not (folder / REPORT).is_file():
         raise InputError(f"{folder} has no {REPORT}, so it is not the folder of a finished run.")
     with _reading(folder):
@@ -249,11 +264,17 @@ def _read(folder: Path) -> _Files:
         raise InputError(
             f"{folder} has format {written}, and this neuroevo reads up to {formats.FORMAT}. Upgrade it."
         )
+    return structure
+
+
+def _read(folder: Path) -> _Files:
+    """Read a run's files, check their checksums, and convert them to the current format."""
+    structure = _read_structure(folder)
     with _reading(folder):
         numbers, report = (folder / NUMBERS).read_bytes(), json.loads((folder / REPORT).read_bytes())
         formats.check_seals(structure, numbers, report)
         tensors = load_bytes(numbers)
-        if written == 1:
+        if int(structure["format"]) == 1:
             formats.from_format_1(structure, tensors)
         formats.spell_out_layers(structure)
     return _Files(structure, tensors, report)

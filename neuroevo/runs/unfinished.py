@@ -7,7 +7,8 @@ from neuroevo.core.errors import InputError
 from neuroevo.runs.formats import FORMAT
 
 TRAINING_DIGEST = slice(64)  # a digest begins with that of the training rows
-ADDED_LATER = ("split.near_duplicates", "serve.runtime")  # settings that an older config.yaml lacks
+# The settings that an older config.yaml lacks.
+ADDED_LATER = ("split.near_duplicates", "serve.runtime", "task.module", "task.critic", "task.start")
 
 
 def format_of_fallback(checkpoints: Checkpoints) -> int | None:

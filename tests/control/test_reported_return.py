@@ -6,9 +6,10 @@ import pytest
 from gymnasium import spaces, wrappers
 from gymnasium.envs.classic_control.cartpole import CartPoleEnv, CartPoleVectorEnv
 
-from neuroevo import Graph, InputError, SparseNet
+from neuroevo import Graph, InputError, NeatDesigner, SparseNet
 from neuroevo.control.environments import Environment, VectorEnvironment
 from neuroevo.control.policy import InputScaling, Policy
+from neuroevo.control.setup import SearchSetup
 from neuroevo.control.task import GymTask
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.progress import Progress
@@ -53,17 +54,16 @@ def changed(change, **arguments):
 
 def run(name, generations=2, checkpoints=None, population=6, **task):
     task = GymTask(**{"env": name, "validation_episodes": 4, "test_episodes": 6, "workers": 1} | task)
-    settings = control.ControlSettings(
+    setup = SearchSetup(
+        environment=Environment.of(task),
         task=task,
-        designer="neat",
+        designer=NeatDesigner(),
         tuner=None,
         population=population,
         generations=generations,
         seed=0,
-        logger="csv",
-        run_dir=None,
     )
-    return control.run(Environment.of(task), settings, Progress(), checkpoints or Checkpoints(), Ranks())
+    return control.run(setup, Progress(), checkpoints or Checkpoints(), Ranks())
 
 
 def assert_replays(result, name):

@@ -9,9 +9,10 @@ from gymnasium.envs.classic_control.cartpole import CartPoleEnv, CartPoleVectorE
 from neuroevo.control import rollouts
 from neuroevo.control.champion import PolicyChampion
 from neuroevo.control.environments import Environment
+from neuroevo.control.playing import Played, play_nets
 from neuroevo.control.policy import InputScaling
 from neuroevo.control.probe import episode_seeds, probe
-from neuroevo.control.rollouts import Played, Rollouts, play_nets
+from neuroevo.control.rollouts import Rollouts
 from neuroevo.control.task import GymTask
 from neuroevo.core.ranks import Ranks
 from neuroevo.nets.batch import GraphBatch
@@ -107,7 +108,7 @@ def challenged(levels, target, returns_of):
 def test_the_champion_has_the_best_mean_and_a_poor_net_drops_out_early():
     rng = np.random.default_rng(0)
     champion = challenged([[3], [0], [1, 5, 4]], 5, lambda level, seeds: rng.normal(level, size=len(seeds)))
-    assert (champion.generation, champion.graph.bias[0], champion.steps) == (2, 5, 100 + 10 + 10 + 2 * 100)
+    assert (champion.generation, champion.member.bias[0], champion.steps) == (2, 5, 100 + 10 + 10 + 2 * 100)
     assert not champion.solved
 
 

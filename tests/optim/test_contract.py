@@ -12,6 +12,7 @@ from neuroevo.optim.adaptation import Adaptations
 from neuroevo.optim.cmaes import CMAES
 from neuroevo.optim.coding import BinaryCoding, BitStrings, RealCoding
 from neuroevo.optim.ga import GA, GAConfig
+from neuroevo.optim.pgpe import PGPE
 from neuroevo.optim.strategy import Strategy
 
 BOX = [(-2.0, 3.0)] * 4
@@ -32,6 +33,7 @@ OPTIMISERS = {
     "cma bounded": lambda rng: CMAES(np.zeros(4), 1.0, rng, bounds=BOX),
     "cma diagonal": lambda rng: CMAES(np.zeros(4), 1.0, rng, diagonal=True),
     "matrix adaptation": lambda rng: Strategy(np.zeros(4), np.ones(4), rng),
+    "pgpe": lambda rng: PGPE(np.zeros(4), np.ones(4), rng, 21),
     "gray": ga(BinaryCoding(BOX)),
     "plain": ga(BinaryCoding(BOX, step=1e-3, gray=False)),
     "real": ga(RealCoding(np.zeros(4), 0.3)),

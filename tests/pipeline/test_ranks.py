@@ -275,6 +275,25 @@ def test_ranks_share_the_episodes_of_a_policy_and_give_the_one_process_result(la
     assert search_in(tmp_path / "rank0/shared")["processes"] == 2 and not any((tmp_path / "rank1").iterdir())
 
 
+def evolved(rank, folder):
+    """Run a search with a fitness of one net, and save it with the number of nets that this rank scored."""
+    scored = []
+
+    def fitness(net):
+        scored.append(net)
+        return (net(torch.eye(2)) - 1).square().sum()
+
+    search = neuroevo.Evolution(2, 1)
+    search.run(fitness, 96)
+    search.save(folder / f"{rank}-{len(scored)}")
+
+
+def test_ranks_share_the_nets_of_a_fitness_and_all_end_with_the_one_process_search(launch, tmp_path):
+    evolved("alone", tmp_path)
+    passes(launch(evolved, tmp_path))
+    assert len({(tmp_path / name).read_bytes() for name in ("alone-96", "0-48", "1-48")}) == 1
+
+
 def test_only_rank_0_writes_and_prints_and_the_model_is_that_of_one_process(launch, unbroken, tmp_path):
     statuses, outputs = launch(command, ALONE)
     assert (statuses, outputs[1]) == ([0, 0], "")

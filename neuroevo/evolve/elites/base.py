@@ -18,12 +18,11 @@ class Keeper(Stateful, ABC):
         members: The N elites.
         losses: Their `[N, K]` losses.
         measures: Their `[N, D]` behaviours. D is 0 in a search without measures.
-        ages: `[N]`: for how many generations each has been kept.
     """
 
     # The designer proposes one generation in this many, and the others are offspring of the elites.
     designer_period: ClassVar[int]
-    saved: ClassVar[tuple[str, ...]] = ("members", "losses", "measures", "ages")
+    saved: ClassVar[tuple[str, ...]] = ("members", "losses", "measures")
 
     def __init__(self, encoding: Encoding, n_losses: int, n_measures: int) -> None:
         self._encoding = encoding
@@ -31,7 +30,6 @@ class Keeper(Stateful, ABC):
         self.members: list[Member] = []
         self.losses = np.empty((0, n_losses))
         self.measures = np.empty((0, n_measures))
-        self.ages = np.empty(0, np.int64)
         self._nets: dict[Member, nn.Module] = {}
         self._topologies: dict[Member, int] = {}
 
@@ -40,7 +38,7 @@ class Keeper(Stateful, ABC):
         """Return the rows to keep, lowest first loss first. Of two equal rows, the earlier one wins."""
 
     @abstractmethod
-    def _appeal(self) -> np.ndarray:
+    def _appeal(self, rng: np.random.Generator) -> np.ndarray:
         """Return `[N]` positive numbers, in proportion to which the elites become parents."""
 
     def offer(self, members: Members, losses: np.ndarray, measures: np.ndarray) -> None:
@@ -55,13 +53,12 @@ class Keeper(Stateful, ABC):
         self.members = [self.members[i] if i < held else members[offered[i - held]] for i in kept.tolist()]
         self.losses = losses[kept]
         self.measures = measures[kept]
-        self.ages = np.append(self.ages + 1, np.zeros_like(offered))[kept]
 
     def offspring(self, count: int, rng: np.random.Generator) -> Members:
         """Return `count` mutated children of the elites."""
         self._topologies = self._for_each(self._topologies, self._encoding.topology)
         topologies = np.array(list(self._topologies.values()))
-        appeal = self._appeal()
+        appeal = self._appeal(rng)
         parents = rng.choice(len(appeal), count, p=appeal / appeal.sum())
         alike = topologies[parents, None] == topologies
         mates = (alike * rng.random(alike.shape, np.float32)).argmax(1)
@@ -69,10 +66,10 @@ class Keeper(Stateful, ABC):
         chosen = [[self.members[index] for index in side] for side in (parents, mates)]
         return self._encoding.offspring(chosen[0], chosen[1], rng)
 
-    def view(self) -> Elites:
+    def view(self, shows_measures: bool) -> Elites:
         """Return the elites as modules. Each module is built only once."""
         self._nets = self._for_each(self._nets, self._encoding.single)
-        return Elites(self._nets.values(), self.losses.copy(), self.measures.copy())
+        return Elites(self._nets.values(), self.losses.copy(), self.measures.copy(), shows_measures)
 
     def _for_each(self, known: dict[Member, Any], compute: Any) -> dict[Member, Any]:
         return {member: known[member] if member in known else compute(member) for member in self.members}

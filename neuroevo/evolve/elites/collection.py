@@ -17,7 +17,7 @@ NEEDS = {"front": "losses of shape [P, K], for K objectives", "archive": "measur
 
 
 class EliteCollection:
-    """Keeps a search's elites, and decides in which generations their offspring replace the designer's nets."""
+    """Keeps a search's elites, and says in which generations their offspring are the nets to score."""
 
     def __init__(self, encoding: Encoding) -> None:
         self._encoding = encoding
@@ -54,7 +54,7 @@ class EliteCollection:
         """Return the "front" or the "archive"."""
         if name not in self._keepers:
             raise InputError(f"There is no {name} until tell() has been given {NEEDS[name]}.")
-        return self._keepers[name].view()
+        return self._keepers[name].view(shows_measures=name == "archive")
 
     def record(self) -> dict[str, int]:
         """Return the size of the front and of the archive, if they exist."""

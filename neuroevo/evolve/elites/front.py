@@ -21,7 +21,7 @@ class ParetoFront(Keeper):
             kept = np.delete(kept, crowded)
         return kept
 
-    def _appeal(self) -> np.ndarray:
+    def _appeal(self, rng: np.random.Generator) -> np.ndarray:
         distances = crowding_distances(self.losses)
         widest = distances[np.isfinite(distances)].max(initial=0) or 1
         return np.minimum(distances, 2 * widest) + widest / len(distances)

@@ -29,7 +29,7 @@ def smaller_nets(graph: Graph, shape: np.ndarray, count: int) -> list[tuple[Grap
     versions = []
 
     # Removing the edge out of a hidden node often removes that node's other edges too, so those come first.
-    cheapest = np.lexsort((_costs(vector, covariance)[:n_edges], graph.source < graph.n_inputs))
+    cheapest = np.lexsort((_costs(vector, covariance)[:n_edges], graph.source < graph.n_inputs)).tolist()
     versions.append((_without(cheapest[0], vector, covariance)[0], np.ones(n_edges, bool)))
     for edge in cheapest[: max(count // 3, 1)]:
         versions.append((_without(edge, vector, covariance)[0], np.arange(n_edges) != edge))
@@ -37,7 +37,7 @@ def smaller_nets(graph: Graph, shape: np.ndarray, count: int) -> list[tuple[Grap
     kept = np.ones(n_edges, bool)
     stops = set(np.linspace(1, n_edges, max(count - len(versions), 0)).round().astype(int).tolist())
     for removed in range(1, n_edges + 1):
-        edge = np.where(kept, _costs(vector, covariance)[:n_edges], np.inf).argmin()
+        edge = int(np.where(kept, _costs(vector, covariance)[:n_edges], np.inf).argmin())
         vector, covariance = _without(edge, vector, covariance)
         kept[edge] = False
         if removed in stops:

@@ -7,6 +7,8 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from neuroevo.control.evolving import EvolvingLineage
+from neuroevo.control.module_policy import ModulePolicy
 from neuroevo.report import control
 from neuroevo.report.formats import count, counted, duration, number
 from neuroevo.report.page import history, networks
@@ -25,7 +27,7 @@ def tiles(result: ControlResult) -> dict[str, Any]:
     return {
         "tiles": [
             Tile("Mean return", "measured", number(test["mean_return"]), control.interval(report)),
-            Tile("Size", "counted", counted(net["edges"], "edge"), counted(net["hidden"], "hidden node")),
+            Tile("Size", "counted", *control.size(net)),
             Tile("Search", "counted", count(search["environment_steps"]), steps),
             Tile("Time", "measured", duration(search["seconds"]), "for the search"),
         ]
@@ -57,9 +59,24 @@ def returns(result: ControlResult) -> dict[str, Any]:
     return {"learning": chart("Learning curve", learning), "tested": chart("Test episodes", tested)}
 
 
-def net(result: ControlResult) -> dict[str, Any]:
-    """Return the drawing of the policy's network."""
+def front(result: ControlResult) -> dict[str, Any] | None:
+    """Return the chart of return against size, or None if the net could not be pruned."""
+    nets = pd.DataFrame((result.report["front"] or {}).get("nets", []))
+    if len(nets) < 2:
+        return None
+
+    def draw(axes: Axes) -> None:
+        axes.plot(nets["edges"], nets["mean_return"], color=colour(0), marker="o")
+        axes.set(xlabel="Edges", ylabel="Mean return", xlim=(0, None))
+
+    return {"drawn": chart("Return against size", draw)}
+
+
+def net(result: ControlResult) -> dict[str, Any] | None:
+    """Return the drawing of the policy's network, or None if it is a user's module."""
     policy = result.policy
+    if isinstance(policy, ModulePolicy):
+        return None
     names = [*policy.observations.names("observation"), *policy.actions.names("action")]
     drawings = networks.drawings({"policy": policy.net.graph}, torch.tensor(result.sample), names, None)
     return drawings | {"varies_over": "episodes of random actions"}
@@ -67,12 +84,13 @@ def net(result: ControlResult) -> dict[str, Any]:
 
 def generations(result: ControlResult) -> dict[str, Any]:
     """Return the charts of the population over the generations."""
-    run = _generations(result)
+    run = _generations(result, EvolvingLineage.name)
     name = result.report["search"]["designers"][0]
     episodes = history.panel("Episodes", "Played by each net of a generation.", [run], ["episodes"], True)
     return history.drawn({name: run}, [*history.population_panels([run]), episodes])
 
 
-def _generations(result: ControlResult) -> pd.DataFrame:
-    """Return the history of evenly spaced generations, ending with the last."""
-    return pd.DataFrame(thinned(result.history[::-1], MAX_POINTS)[::-1])
+def _generations(result: ControlResult, lineage: str | None = None) -> pd.DataFrame:
+    """Return the history of evenly spaced generations, ending with the last, of one lineage or of all."""
+    rows = [row for row in result.history if lineage in (None, row["lineage"])] or result.history
+    return pd.DataFrame(thinned(rows[::-1], MAX_POINTS)[::-1])

@@ -36,9 +36,10 @@ PARTS: dict[str, Callable[[Result], dict[str, Any] | None]] = {
     "networks": networks.networks,
     "history": history.history,
 }
-POLICY_PARTS: dict[str, Callable[[ControlResult], dict[str, Any]]] = {
+POLICY_PARTS: dict[str, Callable[[ControlResult], dict[str, Any] | None]] = {
     "policy": policy.tiles,
     "returns": policy.returns,
+    "front": policy.front,
     "networks": policy.net,
     "history": policy.generations,
 }

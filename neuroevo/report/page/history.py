@@ -64,7 +64,9 @@ def history(result: Result) -> dict[str, Any] | None:
 def population_panels(runs: Sequence[pd.DataFrame]) -> list[Panel]:
     """Return the chart of the nets' sizes, and those of species and population that apply."""
     note = "Solid: the best net. Dashed: the mean."
-    panels = [panel("Size in MACs", note, runs, ["best_macs", "mean_macs"], True)]
+    panels = []
+    if any("best_macs" in run for run in runs):
+        panels.append(panel("Size in MACs", note, runs, ["best_macs", "mean_macs"], True))
     if any("species" in run for run in runs):
         panels.append(panel("Species", "Groups of similar networks.", runs, ["species"], True))
     if any(run["population_size"].nunique() > 1 for run in runs):
