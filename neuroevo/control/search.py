@@ -124,6 +124,9 @@ class PolicySearch(Search):
         self._selections += lineage is self.evolving
         self.lineage_steps[lineage.name] += played.steps
         self._budget.longest_episode = max(self._budget.longest_episode, int(played.lengths.max()))
+        if lineage is self.evolving and self.champion_lineage == lineage.name:
+            # A population that only catches up with its own champion is not making progress.
+            lineage.score = max(lineage.score, float(self.champion.returns.mean()))
         best_lead = max(lineage.score for lineage in self._lineages) - self._random_return
         lineage.count(played.steps, self._weight(lineage), best_lead)
         self._out_of_steps = not self._affordable()

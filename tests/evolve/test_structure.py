@@ -65,6 +65,7 @@ def bump():
     def function(z):
         return 1 / (1 + z.neg_() ** 2)  # it works in place, which must do no harm
 
+    OWN.clear()
     neuroevo.add_activation("bump", function)
     yield lambda z: 1 / (1 + z * z)
     OWN.clear()

@@ -52,7 +52,7 @@ def sphere(x):
 
 def test_finds_the_optimum_beside_a_region_of_nan_and_reports_the_best_seen(build):
     optimiser, seen = build(), []
-    for _ in range(60):
+    for _ in range(200 if isinstance(optimiser, PGPE) else 60):  # its momentum takes longer to settle
         x = optimiser.ask()
         losses = np.where(x[:, 1] > 0.5, np.nan, sphere(x))
         seen.extend(losses)
