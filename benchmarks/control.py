@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, Literal
 
 import ars
@@ -12,9 +12,13 @@ import numpy as np
 import pandas as pd
 from common import Overrides, Seeds, main, show
 
+from neuroevo import GraphBatch
 from neuroevo.cli.config import composed
 from neuroevo.cli.control import prepared
-from neuroevo.control.probe import episode_seeds
+from neuroevo.control.playing import Played
+from neuroevo.control.probe import EPISODES, TWINS, episode_seeds, probe
+from neuroevo.control.rollouts import Rollouts
+from neuroevo.control.search import PolicySearch
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
@@ -55,6 +59,31 @@ def returns(
         show(env, {seed: timed_run(env, seed, [f"task.workers={workers}", *overrides]) for seed in seeds})
 
 
+def within(env: str, seed: int, steps: int, overrides: Overrides) -> dict[str, Any]:
+    """Search within `steps` in all, and test the champion, and the one that it had after half of them."""
+    overrides = ["task=gym", f"task.env={env}", f"seed={seed}", "task.target_return=inf", *overrides]
+    setup = prepared(composed(overrides), overrides)
+    start = time.process_time()
+    with closing(Rollouts(setup.environment, Ranks(), 1)) as rollouts:
+        found = probe(rollouts, seed)
+        probe_steps = round((TWINS + 1) * EPISODES * found.mean_length)
+        setup.task.steps = steps - probe_steps
+
+        def player(members: GraphBatch, seeds: Sequence[int], noise: Any = None) -> Played:
+            return rollouts.on_instances(found.scaling, members, seeds, found.time_limit, noise)
+
+        search = PolicySearch(setup, player, found)
+        while search.progress < 1:
+            search.step()
+            if probe_steps + search.environment_steps <= steps / 2:
+                halfway = search.champion.member
+        champions = GraphBatch.of([search.champion.member, halfway])
+        seconds = time.process_time() - start
+        last, half = player(champions, episode_seeds(seed, "test", TESTS)).returns.mean(1)
+    figures = {"return": last, "at half": half, "steps": probe_steps + search.environment_steps}
+    return figures | {"edges": champions.macs[0], "CPU seconds": seconds, "lineage": search.champion_lineage}
+
+
 def locomotion(
     *,
     envs: Sequence[str] = tuple(ars.TUNED),
@@ -65,12 +94,10 @@ def locomotion(
 ) -> None:
     """Compare the default with ARS after the same number of steps, on the same 20 test episodes.
 
-    The steps of neuroevo's probe count too, and so do those of validation. Its search does not stop at the
-    environment's target.
+    The steps of neuroevo's probe and validation count too. It does not stop at the environment's target.
     """
-    fixed = [f"task.steps={steps}", "task.target_return=inf", "task.workers=1", f"task.test_episodes={TESTS}"]
     arms = {
-        "neuroevo": lambda env, seed: timed_run(env, seed, [*fixed, *overrides]),
+        "neuroevo": lambda env, seed: within(env, seed, steps, overrides),
         "ars": lambda env, seed: ars.run(env, seed, steps, episode_seeds(seed, "test", TESTS)),
     }
     for env, method in itertools.product(envs, methods):

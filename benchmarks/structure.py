@@ -1,11 +1,13 @@
 """Parity, the multiplexer and a sparse XOR: what the search over topologies earns over a fixed layer.
 
-The controls are one layer of 12 nodes, whose weights `Evolution.from_module` evolves with CMA-ES, from
-PyTorch's initial weights. The loss is the mean squared error, and a task is solved when every output is
-within 0.5 of its target. A run that reaches `--cap` counts with what it has spent.
+The controls are one layer of 12 nodes, whose weights `Evolution.from_module` evolves with CMA-ES. They start
+with the weights and steps that suit the default's wide layers. The loss is the mean squared error, and a task
+is solved when every output is within 0.5 of its target. A run that reaches `--cap` counts with what it has
+spent.
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -15,6 +17,7 @@ from common import Seeds, main, show
 from torch import nn
 
 from neuroevo import Evolution
+from neuroevo.evolve.neat.founding import WIDE_OUTPUT_STEP, WIDE_SPREAD
 
 WIDTH = 12
 EDGE_PENALTY = 0.002
@@ -40,6 +43,10 @@ def searches(n_inputs: int, seed: int) -> dict[str, Evolution]:
     def fixed(activation: nn.Module) -> Evolution:
         torch.manual_seed(seed)
         layer = nn.Sequential(nn.Linear(n_inputs, WIDTH), activation, nn.Linear(WIDTH, 1))
+        for parameter in layer[0].parameters():
+            nn.init.normal_(parameter, std=WIDE_SPREAD / math.sqrt(n_inputs + 1))
+        for parameter in layer[2].parameters():
+            nn.init.normal_(parameter, std=WIDE_OUTPUT_STEP / math.sqrt(WIDTH))
         return Evolution.from_module(layer, population=32, seed=seed, optimizer="cma")
 
     return {

@@ -148,6 +148,8 @@ class WeightPopulation(Population):
         return WeightBatch(vectors.astype(np.float32, copy=False))
 
     def tell(self, graphs: Any, losses: np.ndarray, gradients: Any = None) -> None:
+        if isinstance(self._optimizer, Strategy):
+            self._optimizer.hurried = not self.noisy
         self._optimizer.tell(losses)
 
     def favourite(self) -> Any:

@@ -21,6 +21,7 @@ MAX_STEP = 1e6  # keeps float32 weights from overflowing if the losses fall with
 WIDENING = 3.0
 SLOPE_CORRELATION = 0.9  # how closely the ranks of mirrored samples must mirror each other to show a slope
 SPEEDUP = 1.5  # a species lives briefly, so its covariance learns this much faster than usual
+VARIABLES_PER_SPEEDUP = 40  # without noise, a larger covariance can learn faster still, in proportion
 PLATEAU_GROWTH = 1.3  # steps grow by this factor while all losses are equal
 DISTRIBUTION = ("mean", "shape", "path", "limit")  # the attributes that hold what a strategy has learnt
 
@@ -76,7 +77,8 @@ class Strategy(Optimizer):
         path: The `[D]` evolution path.
         limit: The largest norm that `shape` may reach.
         population_size: The number of candidates in the next `ask`. It may be changed between generations.
-        speedup: How much faster than usual a full covariance is learnt. It may be changed likewise.
+        hurried: Whether a large covariance learns faster, which suits losses without noise. It may be changed
+            likewise.
     """
 
     saved = (*Optimizer.saved, *DISTRIBUTION, "population_size")
@@ -87,7 +89,7 @@ class Strategy(Optimizer):
         self.path = np.zeros(len(mean))
         self.limit = WIDENING * float(np.linalg.norm(steps))
         self.population_size = default_population_size(len(mean))
-        self.speedup = SPEEDUP
+        self.hurried = False
         super().__init__(self.mean, rng)
 
     def oppose(self, first: np.ndarray, second: np.ndarray, gain: float) -> None:
@@ -133,7 +135,7 @@ class Strategy(Optimizer):
     def _update(self, asked: Asked, losses: np.ndarray) -> None:
         n = len(self.mean)
         full = self.shape.ndim == 2
-        rates = _rates(n, len(losses), full, self.speedup)
+        rates = _rates(n, len(losses), full, max(SPEEDUP, self.hurried * n / VARIABLES_PER_SPEEDUP))
         order = losses.argsort(kind="stable")
         z = asked["z"][order]
         ordered = losses[order]

@@ -32,7 +32,6 @@ from neuroevo.evolve.tuners.base import EdgeGradients
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.optim.losses import is_same
-from neuroevo.optim.strategy import SPEEDUP
 
 # The share of the usual step that biases get at first. Most controllers are nearly symmetric, and a bias
 # breaks that.
@@ -41,7 +40,6 @@ NOISY_BIAS_STEP = 0.3  # the same share once the losses are known to be noisy
 START_STEP = 0.03  # the share of the usual steps with which the search around a given net starts
 NOISE_PATIENCE = 2  # noise hides progress, so a species may then stall for this many times as long
 SHRINKING_GAIN = 0.05  # unless the loss counts a net's size, a smaller net must be better by this share
-WEIGHTS_PER_SPEEDUP = 40  # without noise, a larger net learns its covariance faster in proportion
 
 
 class StrategyPopulation(Population):
@@ -162,7 +160,7 @@ class StrategyPopulation(Population):
         `losses` are those of its members, which begin at the position `first` of `graphs`.
         """
         size = len(line.strategy.mean)
-        line.strategy.speedup = max(SPEEDUP, size / WEIGHTS_PER_SPEEDUP * self._fits_function)
+        line.strategy.hurried = self._fits_function
         line.strategy.tell(losses)
         if self.noisy:
             line.graph = line.graph.with_vector(line.strategy.mean)
