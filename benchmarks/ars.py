@@ -58,9 +58,10 @@ def run(name: str, seed: int, budget: int, test_seeds: list[int], tuning: Tuning
     while steps < budget:
         directions = rng.standard_normal((tuning.directions, *matrix.shape))
         returns = np.empty((tuning.directions, 2))
+        seeds = rng.integers(2**31, size=tuning.directions)  # both sides of a direction play one episode
         for index, side in np.ndindex(returns.shape):
             trial = matrix + (1 - 2 * side) * tuning.noise * directions[index]
-            total, seen = episode(env, trial / scale, centre, int(rng.integers(2**31)))
+            total, seen = episode(env, trial / scale, centre, int(seeds[index]))
             returns[index, side] = total - tuning.alive_bonus * len(seen)
             sums += np.sum(seen, 0), np.square(seen).sum(0)
             steps += len(seen)

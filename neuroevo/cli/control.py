@@ -7,13 +7,16 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from neuroevo.cascade.models.custom import OwnModelError
 from neuroevo.cli.config import CONTROL_KEYS, RunConfig, plain_errors, refuse_strays
 from neuroevo.control.environments import Environment
 from neuroevo.control.module_policy import built_module
+from neuroevo.control.policy import Policy
 from neuroevo.control.probe import probe
 from neuroevo.control.rollouts import Rollouts
 from neuroevo.control.setup import SearchSetup
 from neuroevo.control.spaces import codec_of
+from neuroevo.control.task import GymTask
 from neuroevo.core.errors import InputError
 from neuroevo.core.ranks import Ranks
 from neuroevo.evolve.components import component
@@ -42,6 +45,7 @@ def prepared(config: DictConfig, overrides: Sequence[str]) -> SearchSetup:
         raise InputError(NO_EFFECT.format("tuner.rows"))
     task = parts["task"]
     return SearchSetup(
+        earlier=_earlier_policy(task),
         environment=Environment.of(task),
         task=task,
         designer=designer,
@@ -49,8 +53,21 @@ def prepared(config: DictConfig, overrides: Sequence[str]) -> SearchSetup:
         population=parts["search"].population,
         generations=parts["search"].generations,
         seed=config.seed,
-        earlier=task.start and load_policy(task.start, task.module and built_module(task.module)),
     )
+
+
+def _earlier_policy(task: GymTask) -> Policy | None:
+    """Load the policy that `task.start` names, if it names one."""
+    if not task.start:
+        return None
+    if task.module:
+        return load_policy(task.start, built_module(task.module))
+    try:
+        return load_policy(task.start)
+    except OwnModelError:
+        raise InputError(
+            "The policy in task.start is a module. Repeat that run's task.module settings."
+        ) from None
 
 
 def _refuse_unused(config: DictConfig, overrides: Sequence[str]) -> None:

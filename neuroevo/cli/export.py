@@ -32,11 +32,17 @@ def main(arguments: list[str]) -> None:
 
 def _export_policy(run_dir: Path, output: Path, loading: dict[str, Any]) -> str:
     from neuroevo.backends.single_net import export
+    from neuroevo.cascade.models.custom import OwnModelError
     from neuroevo.nets.modules import SparseNet
     from neuroevo.runs.export.policy import whole_graph
     from neuroevo.runs.storage import load
 
-    policy: Any = load(run_dir, **loading)
+    try:
+        policy: Any = load(run_dir, rival=loading.get("rival"))
+    except OwnModelError:
+        raise InputError(
+            "This policy is a module of your own. Export neuroevo.load(...).net with torch.onnx."
+        ) from None
     graph, meaning = whole_graph(policy)
     export(SparseNet(graph), output)
     state = " It also takes and gives a state, which starts as zeros." * graph.recurrent

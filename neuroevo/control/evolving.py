@@ -25,9 +25,8 @@ VECTOR_WINNERS = 8  # so it validates this many winners of a generation, and not
 # The share of the variance between the mean returns of nets that is not luck should stay in this range.
 MIN_RELIABILITY = 0.3
 MAX_RELIABILITY = 0.6
-MIN_GENERATIONS = (
-    50  # a net plays several episodes only while the budget leaves room for this many generations
-)
+# A net plays several episodes only while the budget leaves room for this many generations.
+MIN_GENERATIONS = 50
 
 
 class EvolvingLineage(Lineage):

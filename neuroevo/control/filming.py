@@ -4,7 +4,7 @@ import os
 import sys
 from contextlib import closing
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -69,12 +69,17 @@ def film(policy: Policy, task: GymTask, seed: int) -> Film:
             if len(frames) > MAX_FRAMES:
                 frames = frames[::2]
                 stride *= 2
+    size = [side + side % 2 for side in frames[0].size]  # a video needs frames of one size, with even sides
+    frames = [frame.resize((size[0], size[1])) for frame in frames]
     return Film(frames, stride / rate, steps, total)
 
 
-def _frame(env: object, name: str) -> Image.Image:
+def _frame(env: Any, name: str) -> Image.Image:
     try:
-        frame = Image.fromarray(np.asarray(env.render(), np.uint8)).convert("RGB")  # type: ignore[attr-defined]
+        pixels = np.asarray(env.render())
+        if pixels.dtype.kind == "f" and pixels.max() <= 1:
+            pixels = 255 * pixels
+        frame = Image.fromarray(pixels.astype(np.uint8)).convert("RGB")
     except Exception as error:  # the user's environment, or a library that draws for it, may raise anything
         hint = " Without a display, MuJoCo needs the system's EGL library." * ("mujoco" in sys.modules)
         raise InputError(f"{name} could not draw a frame: {said(error)}.{hint}") from error

@@ -40,9 +40,8 @@ def final_test(
     limit = probe.time_limit
     notes = list(probe.notes)
 
-    side_by_side = (
-        probe.repeatable and len(seeds) > REPLAYED and module is None
-    )  # it may round otherwise in a batch
+    # A module may round differently in a batch.
+    side_by_side = probe.repeatable and len(seeds) > REPLAYED and module is None
 
     def in_new_environment(own_seeds: list[int], own_limit: int) -> Played:
         with closing(EnvironmentInstances(environment)) as instance:

@@ -37,7 +37,7 @@ class ReturnFront(NamedTuple):
 
 def return_front(champion: Graph, player: Player, seeds: list[int]) -> ReturnFront:
     """Prune the champion to several sizes, and let each version play the episode of each seed."""
-    own = player(GraphBatch.of([champion]), seeds, np.zeros(1))
+    own = player(GraphBatch.of([champion]), seeds, noise=np.zeros(1))  # given a noise, even of 0, it records
     inputs = np.concatenate([episode.inputs[:-1] for episode in own.trajectories])
     points = [FrontPoint(champion, float(mean_returns(own)[0]))]
     steps = own.steps

@@ -80,9 +80,8 @@ class Rollouts:
 
     def _grid(self, members: int, episodes: int) -> tuple[int, int]:
         """Return into how many parts the nets and the seeds are split."""
-        if (
-            self.module
-        ):  # its rounding may depend on the size of its batch, so the workers must not decide that
+        # The rounding of a module may depend on the size of its batch, so the workers must not decide that.
+        if self.module:
             return math.ceil(members / MODULE_JOB), math.ceil(episodes / MODULE_JOB)
         shares = self._ranks.size * self._ranks.first(self._busy_workers)
         count = shares * math.ceil(members * episodes / (shares * MAX_INSTANCES))

@@ -6,7 +6,7 @@ from typing import Any
 
 from neuroevo.control.environments import Environment
 from neuroevo.control.guided import HIDDEN, NetLimits
-from neuroevo.control.module_policy import PolicyModule, built_module
+from neuroevo.control.module_policy import PolicyModule
 from neuroevo.control.policy import Policy
 from neuroevo.control.spaces import codec_of
 from neuroevo.control.task import GymTask
@@ -14,8 +14,10 @@ from neuroevo.core.errors import InputError
 from neuroevo.evolve.encoding import Member
 from neuroevo.evolve.evolution import Evolution
 from neuroevo.evolve.neat.designer import NeatDesigner
+from neuroevo.nets.graph import Graph
 
 MODULE_POPULATION = 32
+LEAST_GUIDED_STEPS = 15_000  # a critic would learn nothing from fewer
 
 
 @dataclass(kw_only=True)
@@ -46,12 +48,21 @@ class SearchSetup:
                 raise InputError(
                     "With task.module, drop designer, tuner and task.recurrent. They are for sparse nets."
                 )
-            module = self.earlier.net if self.earlier else built_module(self.task.module, self.seed)
-            self.module = PolicyModule(module, **environment.spaces)
-        if self.start and not self.module and self.start.recurrent and not self.task.recurrent:
-            raise InputError("The policy in task.start has memory. Add task.recurrent=true.")
+            weights = self.earlier.net.state_dict() if self.earlier else None
+            self.module = PolicyModule(
+                self.task.module, self.seed, environment.observations, environment.actions, weights
+            )
+        elif self.earlier:
+            self._check_start(self.earlier.net.graph)
         self.evolution(self.seed, self.start)  # this checks the designer and the tuner
-        self.guided_limits(vectorised=False)
+        if self.task.critic and (obstacle := self._obstacle_to_critic()):
+            raise InputError(f"task.critic=true needs {obstacle}.")
+
+    def _check_start(self, graph: Graph) -> None:
+        if graph.recurrent and not self.task.recurrent:
+            raise InputError("The policy in task.start has memory. Add task.recurrent=true.")
+        if graph.macs > getattr(self.designer, "max_edges", math.inf):
+            raise InputError(f"The policy in task.start has {graph.macs:,} edges. Raise designer.max_edges.")
 
     @property
     def name(self) -> str:
@@ -61,7 +72,9 @@ class SearchSetup:
     @property
     def start(self) -> Member | None:
         """The net of the earlier policy, as plain data."""
-        return self.earlier and (self.module.template.weights() if self.module else self.earlier.net.graph)
+        if self.earlier is None:
+            return None
+        return self.module.template.weights() if self.module else self.earlier.net.graph
 
     @property
     def target(self) -> float:
@@ -83,11 +96,7 @@ class SearchSetup:
 
     def guided_limits(self, vectorised: bool) -> NetLimits | None:
         """Return the size of the critic's nets, or None to use no critic."""
-        if self.task.critic is False:
-            return None
-        if obstacle := self._obstacle_to_critic():
-            if self.task.critic:
-                raise InputError(f"task.critic=true needs {obstacle}.")
+        if self.task.critic is False or self._obstacle_to_critic():
             return None
         if vectorised and not self.task.critic:  # its steps are far cheaper than the critic's updates
             return None
@@ -103,4 +112,6 @@ class SearchSetup:
             return "sparse nets without memory"
         if type(self.designer) is not NeatDesigner or self.tuner:
             return "designer=neat with no tuner"
+        if self.task.budget(vectorised=False) < LEAST_GUIDED_STEPS:
+            return f"task.steps of at least {LEAST_GUIDED_STEPS:,}"
         return None

@@ -56,12 +56,11 @@ class Encoding(ABC):
     def offspring(self, parents: list[Member], mates: list[Member], rng: np.random.Generator) -> Members:
         """Return a mutated child of each parent. Each mate has the topology of its parent."""
 
-    @abstractmethod
     def state_dict(self) -> dict[str, Any]:
         """Return what a saved search needs of this encoding, beside its `settings`."""
+        return {}
 
-    @abstractmethod
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
         """Restore a result of `state_dict`, or raise an `InputError` if it does not fit."""
 
     def record(self, members: Members, best: Member) -> dict[str, Any]:

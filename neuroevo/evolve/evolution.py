@@ -1,6 +1,5 @@
 """Evolving nets for any fitness, in a loop that the user writes."""
 
-import math
 from contextlib import closing
 from pathlib import Path
 from typing import Any, Self
@@ -168,7 +167,7 @@ class Evolution:
             self._core.tell(np.fmin(values[:-ENTRIES], np.inf))  # NaN becomes infinity
 
     def run(
-        self, fitness: NetFitness, evaluations: int = 10_000, workers: int = 1, target: float = -math.inf
+        self, fitness: NetFitness, evaluations: int = 10_000, workers: int = 1, target: float | None = None
     ) -> Any:
         """Run the search with a function that scores one net at a time, and return `best`.
 
@@ -193,7 +192,7 @@ class Evolution:
                 )
 
             def lead(score_on_all_ranks: Any) -> None:
-                while self.evaluations < end and self.best_loss > target:
+                while self.evaluations < end and (target is None or self.best_loss > target):
                     members = self.members()
                     seeds = generator(self.seed, "fitness", self.generation).integers(
                         2**32, size=len(members)

@@ -16,7 +16,6 @@ from neuroevo.evolve.encoding import Encoding, mutated_vector
 from neuroevo.evolve.loop import GraphDesigner
 from neuroevo.evolve.population import MAX_POPULATION, SearchSpace
 from neuroevo.evolve.tuners.base import Tuner
-from neuroevo.nets.activations import OWN, code_of
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.modules import PopulationNet, SparseNet
@@ -72,7 +71,6 @@ class GraphEncoding(Encoding):
             "tuner": self.tuner and _described(self.tuner),
         }
         self.start = None if start is None else self._checked_start(start)
-        self._loaded_activations: dict[str, int] = {}
 
     def _checked_start(self, start: Any) -> Graph:
         graph = start.graph if isinstance(start, SparseNet) else start
@@ -117,18 +115,6 @@ class GraphEncoding(Encoding):
                 parent = mate = self.designer.restructured(parent, replace(self.space, fitted=True), rng)
             children.append(parent.with_vector(mutated_vector(parent.vector, mate.vector, WEIGHT_STEP, rng)))
         return GraphBatch.of(children)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Graphs hold only the codes of activations, so the names of the user's own are kept here."""
-        at_start = [] if self.start is None else self.start.activation.tolist()
-        used = [name for name in OWN if repr(name) in repr(self.designer) or code_of(name) in at_start]
-        return {"activations": self._loaded_activations | {name: code_of(name) for name in used}}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        activations = state.get("activations", {})
-        if any(code_of(name) != code for name, code in activations.items()):
-            raise InputError("Add your activations in the same order as when this search was saved.")
-        self._loaded_activations = activations
 
     def record(self, members: GraphBatch, best: Graph) -> dict[str, Any]:
         return {"best_macs": best.macs, "mean_macs": float(members.macs.mean())}

@@ -97,6 +97,7 @@ class ModuleEncoding(Encoding):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.template.load_fixed_values(state["fixed"])
+        self._runner = ModuleRunner(self.template)
         self.start = Weights(state["start"])
         self.steps = state["steps"]
 

@@ -63,7 +63,10 @@ def _score(fitness: NetFitness, encoding: Encoding, member: Member) -> Score:
     net: nn.Module = encoding.single(member).requires_grad_(False)
     result = fitness(net)
     given = result if isinstance(result, Mapping) else {"loss": result}
-    if result is None or set(given) - {"measures"} != {"loss"}:
+    is_pair = (
+        isinstance(result, tuple) and len(result) == 2 and len(np.shape(result[1])) > len(np.shape(result[0]))
+    )
+    if is_pair or result is None or set(given) - {"measures"} != {"loss"}:
         raise InputError(
             "The fitness must return a loss, a list of losses, or a dict with the keys loss and measures, "
             f"not {result!r:.60}."
@@ -73,7 +76,14 @@ def _score(fitness: NetFitness, encoding: Encoding, member: Member) -> Score:
 
 
 def joined_scores(scores: Sequence[Score]) -> tuple[np.ndarray, np.ndarray | None]:
-    """Return the `[P, K]` losses of a generation, and its `[P, D]` measures if it has any."""
+    """Return the `[P, K]` losses of a generation, and its `[P, D]` measures if it has any.
+
+    A fitness may return a single NaN for a net that failed, whatever it returns for the others.
+    """
+    failed = [len(losses) == 1 and not len(measures) and np.isnan(losses[0]) for losses, measures in scores]
+    usual = scores[int(np.argmin(failed))]
+    blank = (usual[0] * np.nan, usual[1] * np.nan)
+    scores = [blank if has_failed else score for score, has_failed in zip(scores, failed, strict=True)]
     if len({(len(losses), len(measures)) for losses, measures in scores}) > 1:
         raise InputError("The fitness must return the same number of losses and measures for every net.")
     losses, measures = map(np.stack, zip(*scores, strict=True))

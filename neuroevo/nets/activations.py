@@ -1,5 +1,6 @@
 """The activation functions in PyTorch. A graph stores each as a code: its position in `ACTIVATIONS`."""
 
+import zlib
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -88,11 +89,19 @@ IDENTITY = NAMES.index("identity")
 SIGMOID = NAMES.index("sigmoid")
 # A net that runs alone uses `torch.sigmoid`. It is one call in place of four, which matters on a single row.
 LONE_SIGMOID = len(ACTIVATIONS)
-KERNELS = dict(enumerate(ACTIVATIONS))
+
+
+class _Kernels(dict[int, Activation]):
+    def __missing__(self, code: int) -> Activation:
+        raise InputError("This net has an activation of your own. Call neuroevo.add_activation for it first.")
+
+
+KERNELS = _Kernels(enumerate(ACTIVATIONS))
 KERNELS[LONE_SIGMOID] = ACTIVATIONS[SIGMOID]._replace(apply=lambda z, out: torch.sigmoid(z, out=out))
 
 N_CODES = 256  # a code is one byte
-FIRST_OWN = 128  # the codes of users' activations begin here, in the order in which they were added
+# The codes of users' activations begin here. Each follows from its name, so it is the same in every process.
+FIRST_OWN = 128
 OWN: dict[str, Callable[[Tensor], Tensor]] = {}
 
 
@@ -104,8 +113,9 @@ def add_activation(name: str, function: Callable[[Tensor], Tensor]) -> None:
     """
     if not isinstance(name, str) or not name.isidentifier() or name in NAMES:
         raise InputError(f"An activation needs a name of one word that is not built in, unlike {name!r}.")
-    if name not in OWN and len(OWN) == N_CODES - FIRST_OWN:
-        raise InputError(f"At most {len(OWN)} activations can be added.")
+    code = _own_code(name)
+    if clash := [other for other in OWN if other != name and _own_code(other) == code]:
+        raise InputError(f"The name {name} would be stored as {clash[0]} is. Choose another.")
     z = torch.linspace(-2, 2, 12, device="cpu").view(3, 4)
     try:
         alone = torch.stack([function(value.view(1, 1).clone()) for value in z.flatten()]).view(3, 4)
@@ -123,13 +133,17 @@ def add_activation(name: str, function: Callable[[Tensor], Tensor]) -> None:
         return out.copy_(torch.autograd.functional.vjp(on_copy, z, gradient)[1])
 
     OWN[name] = function
-    KERNELS[code_of(name)] = Activation(name, lambda z, out: out.copy_(on_copy(z)), chain)
+    KERNELS[code] = Activation(name, lambda z, out: out.copy_(on_copy(z).detach()), chain)
+
+
+def _own_code(name: str) -> int:
+    return FIRST_OWN + zlib.crc32(name.encode()) % (N_CODES - FIRST_OWN)
 
 
 def code_of(name: str) -> int:
     """Return the code of the activation with this name, or raise `InputError`."""
     if name in OWN:
-        return FIRST_OWN + list(OWN).index(name)
+        return _own_code(name)
     if name not in NAMES:
         raise InputError(
             f"There is no activation {name!r}. Choose from {', '.join([*NAMES, *OWN])}, or add your own with "

@@ -1,5 +1,6 @@
 """A population of graphs in one set of arrays, which avoids a Python object for each member."""
 
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -64,7 +65,7 @@ class GraphBatch:
         return len(self.edge_starts) - 1
 
     def __getitem__(self, member: int) -> Graph:
-        member = range(len(self))[member]
+        member = range(len(self))[member_index(member)]
         edges = slice(*self.edge_starts[member : member + 2])
         nodes = slice(*self.node_starts[member : member + 2])
         arrays = {name: array.copy() for name, array in self._indexed(edges, nodes).items()}
@@ -144,6 +145,16 @@ class GraphBatch:
         read = np.zeros((len(self), self.n_inputs), dtype=bool)
         read[self.edge_owner[reads], self.source[reads]] = True
         return read.sum(axis=1)
+
+
+def member_index(member: Any) -> int:
+    """Return the position of one member as an int, or raise a TypeError that says what a position is."""
+    try:
+        return operator.index(member)
+    except TypeError:
+        raise TypeError(
+            f"Take one member by its number, not by {member!r}. To slice, use list(nets)."
+        ) from None
 
 
 def _joined(parts: Sequence[Graph | GraphBatch]) -> dict[str, np.ndarray]:

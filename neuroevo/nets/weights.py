@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from neuroevo.core.errors import InputError
+from neuroevo.nets.batch import member_index
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +48,7 @@ class WeightBatch:
         return len(self.matrix)
 
     def __getitem__(self, member: int) -> Weights:
-        return Weights(self.matrix[member].copy())
+        return Weights(self.matrix[member_index(member)].copy())
 
     def __iter__(self) -> Iterator[Weights]:
         return (self[member] for member in range(len(self)))
@@ -56,7 +57,8 @@ class WeightBatch:
 class ModuleTemplate:
     """A private copy of a module, in eval mode, and the place of each of its parameters in a vector.
 
-    Frozen parameters are left out of the vector, unless all are frozen. Buffers are never part of it.
+    Frozen parameters are left out of the vector, unless all are frozen. Buffers are never part of it. The
+    parameters are sorted by name, so the order in which a class defines its layers does not matter.
 
     Attributes:
         shapes: The shape of each parameter in the vector, by name.
@@ -66,12 +68,16 @@ class ModuleTemplate:
     def __init__(self, module: nn.Module, device: torch.device | str | None = None) -> None:
         if not isinstance(module, nn.Module):
             raise InputError(f"Expected a torch.nn.Module, such as nn.Linear(4, 2), not {module!r:.60}.")
+        if isinstance(module, torch.jit.ScriptModule):
+            raise InputError("A scripted module cannot run with other weights. Pass the plain module.")
         if any(map(is_lazy, module.parameters())):
             raise InputError("The module has lazy layers. Call it once, so that they get their shapes.")
         with torch.inference_mode(False):  # a module that is built in inference mode cannot be trained
-            self.module = copy.deepcopy(module).eval().to(device)
+            self.module = copy_of(module).eval().to(device)
         self.module.zero_grad()
-        real = {name: value for name, value in self.module.named_parameters() if value.is_floating_point()}
+        real = {
+            name: value for name, value in sorted(self.module.named_parameters()) if value.is_floating_point()
+        }
         self._evolved = {name: value for name, value in real.items() if value.requires_grad} or real
         self.shapes = {name: list(value.shape) for name, value in self._evolved.items()}
         self.sizes = [value.numel() for value in self._evolved.values()]
@@ -110,10 +116,19 @@ class ModuleTemplate:
     def with_weights(self, weights: Weights) -> nn.Module:
         """Return a copy of the module that has these weights."""
         with torch.inference_mode(False), torch.no_grad():
-            module = copy.deepcopy(self.module)
+            module = copy_of(self.module)
             for name, value in self.parameters_of(torch.from_numpy(weights.vector)).items():
                 module.get_parameter(name).copy_(value)
         return module
+
+
+def copy_of(module: nn.Module) -> nn.Module:
+    """Return a deep copy, even if the module holds computed tensors, as pruning and weight_norm leave it."""
+    held = (value for layer in module.modules() for value in vars(layer).values())
+    computed = {
+        id(value): value.detach().clone() for value in held if isinstance(value, Tensor) and not value.is_leaf
+    }
+    return copy.deepcopy(module, computed)
 
 
 def _bytes_of(value: Tensor) -> np.ndarray:

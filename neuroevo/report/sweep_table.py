@@ -3,7 +3,7 @@
 A job's row has its swept settings, its folder and its `status`: `finished`, `unfinished`, or `failed` with a
 `cause`. A cascade has `certified`, `added_error` or `disagreement`, `mac_ratio`, `validation_macs` and, if it
 has compressed models, the measured `speedup`. A model on its own has `error`, `deferred_share` or `rmse`. A
-policy has `mean_return`, `solved`, `environment_steps` and `edges`.
+policy has `mean_return`, `solved`, `environment_steps` and `edges`, or for a module `parameters`.
 """
 
 import csv
@@ -39,7 +39,7 @@ FIGURES = (
     "disagreement",
     "speedup",
 )
-CONTROL_FIGURES = ("mean_return", "solved", "environment_steps", "edges")
+CONTROL_FIGURES = ("mean_return", "solved", "environment_steps")
 CAVEAT = (
     "A guarantee holds for each run alone, and does not cover picking the best of them. "
     "Choosing by test figures also makes those figures optimistic."
@@ -74,7 +74,8 @@ def _figures(report: dict[str, Any]) -> Row:
     """Return the figures of one run's report, by their names in the CSV file."""
     if is_control(report):
         figures = report["test"] | report["search"] | report["net"]
-        return {name: figures[name] for name in CONTROL_FIGURES}
+        size = "parameters" if "parameters" in figures else "edges"
+        return {name: figures[name] for name in (*CONTROL_FIGURES, size)}
     test = report["test"]
     guarantee = report["guarantee"] or {}
     own = test["cascade"]
@@ -120,6 +121,7 @@ def _cells(row: Row) -> dict[str, str]:
         "Solved": cell("solved", lambda solved: "yes" if solved else "no"),
         "Steps": cell("environment_steps", count),
         "Edges": cell("edges", count),
+        "Parameters": cell("parameters", count),
     }
 
 

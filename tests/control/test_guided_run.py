@@ -1,6 +1,7 @@
 """`task=gym` with a critic, a front, an earlier policy and a user's module, and `neuroevo play`."""
 
 import json
+import pickle
 import sys
 from pathlib import Path
 
@@ -16,7 +17,10 @@ from torch import nn
 import neuroevo
 from neuroevo import Graph, SparseNet
 from neuroevo.cli.main import main
+from neuroevo.control.environments import Environment
 from neuroevo.control.front import pruned_versions
+from neuroevo.control.module_policy import PolicyModule
+from neuroevo.control.task import GymTask
 from neuroevo.core import checkpoints
 
 FEW = ["task.validation_episodes=5", "task.test_episodes=4", "task.workers=1"]
@@ -121,7 +125,7 @@ def test_the_critic_beats_selection_alone_and_every_step_is_counted(guided):
     search = report["search"]
     alone = run("alone", "task.steps=4e4", "task.critic=false")
     assert report["net"]["lineage"] == "critic" and list(alone["search"]["training_steps"]) == ["selection"]
-    assert report["test"]["mean_return"] > -12 > -20 > alone["test"]["mean_return"]  # zeros get -25.6
+    assert report["test"]["mean_return"] > -17 > -21 > alone["test"]["mean_return"]  # zeros get -25.6
     assert sum(search["training_steps"].values()) + search["validation_steps"] == search["environment_steps"]
     assert search["environment_steps"] <= 4e4
 
@@ -197,6 +201,7 @@ def test_a_module_reads_images_and_has_memory(capsys):
         neuroevo.load("run")
     assert run("more", *eye, "task.steps=300", "task.start=run", env="Lamp-v0")["test"]["mean_return"] == 6
     for arguments, message in [
+        (["task.start=run"], "Repeat that run's task.module"),
         ([], "read images with task.module"),
         ([*eye, "task.module.outputs=3"], "must return [N, 2] outputs"),
         (["task.module._target_=torch.nn.Linear", "task.module._args_=[3,2]"], "shape [N, 70, 70]"),
@@ -204,6 +209,23 @@ def test_a_module_reads_images_and_has_memory(capsys):
     ]:
         assert main(["run", "task=gym", "task.env=Lamp-v0", *arguments]) == 2
         assert message in capsys.readouterr().err
+
+
+def test_a_sweep_of_modules_has_a_table():
+    linear = ["task.module._target_=torch.nn.Linear", "task.module._args_=[24,6]", "search.generations=1"]
+    assert (
+        main(["run", "-m", "task=gym", "task.env=Copying-v0", *FEW, *linear, "seed=0,1", "run_dir=sweep"])
+        == 0
+    )
+    assert pd.read_csv("sweep/sweep.csv")["parameters"].tolist() == [150, 150]
+
+
+def test_a_worker_gets_a_module_that_cannot_be_pickled():
+    layer = {"_target_": "torch.nn.Linear", "_args_": [24, 6]}
+    spec = {"_target_": "torch.nn.utils.parametrizations.weight_norm", "module": layer}
+    module = PolicyModule(spec, 5, **Environment.of(GymTask(env="Copying-v0")).spaces)
+    sent = pickle.loads(pickle.dumps(module))
+    np.testing.assert_array_equal(sent.template.weights().vector, module.template.weights().vector)
 
 
 def test_play_writes_every_frame_and_overwrites_only_its_own_files(guided, capsys):

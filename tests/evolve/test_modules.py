@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from neuroevo import Evolution, InputError
 from neuroevo.nets import module_population
@@ -54,6 +55,8 @@ MODULES = {
     "lstm cell": (lambda: nn.LSTMCell(5, 4), X),
     "gru cell": (lambda: nn.GRUCell(5, 4), X),
     "attention": (lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), X.view(5, 10, 4)),
+    "reused": (lambda: nn.Sequential(*[nn.Linear(5, 5), nn.Tanh()] * 2), X),
+    "pruned": (lambda: prune.l1_unstructured(nn.Linear(5, 2), "weight", 3), X),
     "tied": (tied, torch.arange(7)),
     "branching": (lambda: Branching(5, 2), X),
 }
@@ -160,10 +163,40 @@ def test_misuse_is_named(module, settings, cause):
         Evolution.from_module(module, **settings)
 
 
+class Remembering(nn.Linear):
+    def forward(self, x):
+        self.total = super().forward(x) + getattr(self, "total", 0)
+        return self.total
+
+
+class Choosing(nn.Linear):
+    def forward(self, x, plain=True):
+        scores = super().forward(x)
+        return scores.argmax().item() if plain else torch.distributions.Categorical(logits=scores)
+
+
+def test_results_that_would_mix_up_the_members_are_refused_and_plain_numbers_are_stacked():
+    with pytest.raises(InputError, match="keeps a state"):
+        Evolution.from_module(Remembering(5, 2), 8).ask()(X)
+    nets = Evolution.from_module(Choosing(5, 2), 8).ask()
+    assert nets(X.numpy()).tolist() == [net(X) for net in nets]
+    with pytest.raises(InputError, match="returned a Categorical"):
+        nets(X, plain=False)
+
+
+def test_the_order_in_which_layers_are_defined_does_not_matter_to_a_saved_search(tmp_path):
+    layers = {"b": nn.Linear(5, 5), "a": nn.Linear(5, 5)}
+    search = Evolution.from_module(nn.ModuleDict(layers), 8)
+    search.save(tmp_path / "search")
+    loaded = Evolution.load(tmp_path / "search", module=nn.ModuleDict(sorted(layers.items())))
+    torch.testing.assert_close(dict(loaded.best.state_dict()), dict(search.best.state_dict()))
+
+
 def test_all_tensors_stay_on_the_modules_device():
     assert Evolution.from_module(mlp(), 8).ask()(X).device.type == "cpu"
     search = Evolution.from_module(mlp(), 8)
     search.encoding.template.__init__(mlp(), "meta")
+    search.encoding._runner.__init__(search.encoding.template)
     assert search.ask()(X.to("meta")).shape == (8, 40, 1) and search.best[0].weight.is_meta
 
 

@@ -37,6 +37,12 @@ def test_it_equals_a_loop_of_ask_and_tell_on_any_number_of_workers():
         np.testing.assert_equal(search.state_dict(), looped.state_dict())
 
 
+def test_a_net_that_fails_may_give_one_nan_beside_several_objectives():
+    search = Evolution(2, 1)
+    search.run(lambda net: np.nan if net(X)[1] > 0 else [xor(net), net(X)[1, 0]], 64)
+    assert len(search.front) > 1 and search.front.losses[:, 1].max() <= 0
+
+
 def test_it_stops_at_a_target():
     search = Evolution(2, 1)
     assert xor(search.run(xor, 5000, target=0.1)) <= 0.1 and search.evaluations < 2500

@@ -94,7 +94,7 @@ def test_an_added_activation_runs_steps_trains_and_is_drawn_and_saved(bump, tmp_
         SparseNet.load(tmp_path / "net")
 
 
-def test_a_search_uses_an_added_activation_and_notices_when_its_code_has_changed(bump, tmp_path):
+def test_a_search_uses_an_added_activation_and_goes_on_whatever_else_was_added(bump, tmp_path):
     designer = NeatDesigner(activations=["bump"])
     search = Evolution(2, 1, designer)
     x = bits(2)
@@ -104,8 +104,7 @@ def test_a_search_uses_an_added_activation_and_notices_when_its_code_has_changed
     OWN.clear()
     neuroevo.add_activation("other", torch.cos)
     neuroevo.add_activation("bump", bump)
-    with pytest.raises(InputError, match="same order"):
-        Evolution.load(tmp_path / "search", designer=designer)
+    torch.testing.assert_close(Evolution.load(tmp_path / "search", designer=designer).best(x), best(x))
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ class Elites(list):
     """A list of nets, by rising first loss. `Evolution.front` and `Evolution.archive` are such lists.
 
     Attributes:
-        losses: `[N, K]`: the losses that were told for each net.
+        losses: `[N, K]`: the losses that were told for each net. If those are noisy, these are lucky ones.
         measures: `[N, D]`: their behaviours. D is 0 in a search without measures.
     """
 

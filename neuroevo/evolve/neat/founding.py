@@ -23,6 +23,7 @@ FEEDBACK_STEP = 0.5  # the step of feedback edges; feedback above 1 saturates or
 CHANGE_GAIN = 15.0  # an input changes little from one time step to the next, so its change needs more weight
 LEAST_RENEWAL = 0.03  # an offspring adds between this share and all of the usual steps to those of its parent
 NARROW_BIAS_STEP = 0.5
+FITTING_ACTIVATIONS = ("gaussian", "sine")
 
 WIDTH = 12  # the hidden nodes of the first wide net
 WIDER = 2  # each later one has this many more
@@ -46,11 +47,23 @@ class Founder:
     def __init__(self, settings: NeatSettings, space: SearchSpace, rng: np.random.Generator) -> None:
         self.settings = settings
         self.rng = rng
-        self.codes = [code_of(name) for name in settings.activations]
-        self.registry = Registry(space.n_inputs, space.n_outputs, 0, settings.max_depth or 1)
-        self.growth = Growth(replace(space, fitted=True), self.registry, self.codes[0], rng)
+        self._recurrent = space.recurrent
+        self._has_default_activations = settings.activations == NeatSettings().activations
         self.is_first = True
         self.noisy = False
+        self.registry = Registry(space.n_inputs, space.n_outputs, 0, settings.max_depth or 1)
+        self.growth = Growth(replace(space, fitted=True), self.registry, self.codes[0], rng)
+
+    @property
+    def fits_function(self) -> bool:
+        """Whether the search is like fitting a fixed function, for which large nets can be tuned quickly."""
+        return not self.noisy and not self._recurrent
+
+    @property
+    def codes(self) -> list[int]:
+        """The activations of new nodes."""
+        more = FITTING_ACTIVATIONS if self.fits_function and self._has_default_activations else ()
+        return [code_of(name) for name in (*self.settings.activations, *more)]
 
     def small(self, n_hidden: int, bias_step: float) -> Line:
         """Create a species whose inputs feed the outputs directly, and through `n_hidden` hidden nodes."""

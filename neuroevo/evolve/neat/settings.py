@@ -29,7 +29,6 @@ UNTUNED = {
     "delete_edge": 0.2,
     "batch_share": 0.15,
 }
-UNTUNED_ACTIVATIONS = ("gaussian", "sine")
 # The other settings that have an effect without a tuner.
 ALSO_UNTUNED = ("max_hidden", "max_edges", "activations", "species", "stagnation")
 SPECIES_SIZE = 100  # without a tuner, there is one species for this many members
@@ -46,8 +45,8 @@ class NeatSettings:
     max_hidden: int = 1024  # the most hidden nodes in a genome
     max_edges: int = 60_000  # the most edges in a genome, so that a generation's time is bounded
     max_depth: int | None = None  # the most hidden nodes on one path
-    # New nodes get the first activation; a mutation picks any. For feed-forward nets without a tuner, this
-    # default list also has gaussian and sine.
+    # New nodes get the first activation; a mutation picks any. Without a tuner, noise or memory, this default
+    # list also has gaussian and sine.
     activations: list[str] = field(default_factory=lambda: ["relu", "tanh", "sigmoid", "abs"])
 
     add_edge: float | None = None  # the chance that an offspring gains edges
@@ -103,6 +102,4 @@ class NeatSettings:
             automatic |= UNTUNED | {"species": min(max(space.population // SPECIES_SIZE, 1), 10)}
         automatic["initial_hidden"] = min(automatic["initial_hidden"], self.max_hidden)
         missing = {name: value for name, value in automatic.items() if getattr(self, name) is None}
-        if not (space.tuned or space.recurrent) and self.activations == NeatSettings().activations:
-            missing["activations"] = [*self.activations, *UNTUNED_ACTIVATIONS]
         return replace(self, **missing)

@@ -62,11 +62,6 @@ class StrategyPopulation(Population):
         self.lines = [self.founder.small(resolved.initial_hidden + more, BIAS_STEP) for more in range(count)]
         self._topologies: GraphBatch | None = None
 
-    @property
-    def _fits_function(self) -> bool:
-        """Whether the search is like fitting a fixed function, for which large nets can be tuned quickly."""
-        return not self.noisy and not self.space.recurrent
-
     def _successor(self, line: Line) -> Line:
         """Return the species that replaces one which has converged or stalled."""
         self.ended += 1
@@ -77,7 +72,7 @@ class StrategyPopulation(Population):
         if self.parent is None or loss < self.parent.progress.loss(noisy) - line.progress.least_gain(noisy):
             self.parent = line
             self.failures = 0
-        if self._fits_function:
+        if self.founder.fits_function:
             cycle, turn = divmod(self.ended, 3)
             if turn == 1:
                 return self.founder.wide(cycle)
@@ -160,7 +155,7 @@ class StrategyPopulation(Population):
         `losses` are those of its members, which begin at the position `first` of `graphs`.
         """
         size = len(line.strategy.mean)
-        line.strategy.hurried = self._fits_function
+        line.strategy.hurried = self.founder.fits_function
         line.strategy.tell(losses)
         if self.noisy:
             line.graph = line.graph.with_vector(line.strategy.mean)

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from neuroevo.control.module_policy import ModulePolicy
 from neuroevo.control.policy import Policy
 from neuroevo.control.spaces import BoxCodec, DiscreteCodec
 from neuroevo.core.errors import InputError
@@ -17,10 +16,6 @@ def whole_graph(policy: Policy) -> tuple[Graph, str]:
     the first step. The centre is subtracted before the division, as float32 would otherwise lose the small
     changes of a large value.
     """
-    if isinstance(policy, ModulePolicy):
-        raise InputError(
-            "This policy is a module of your own. Export neuroevo.load(...).net with torch.onnx."
-        )
     graph, actions = policy.net.graph, policy.actions
     centre, scale = policy.scaling
     n_inputs, n_outputs = graph.n_inputs, graph.n_outputs
