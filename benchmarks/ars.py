@@ -2,6 +2,9 @@
 
 It has the settings that its authors tuned for each task, and like them trains without the bonus for staying
 alive. All its steps go to training, and its last policy is tested on the true reward.
+
+The `paired` variant is often stronger within a million steps. Both sides of a direction play the same
+episode, and Walker2d and Ant take Hopper's settings, because their own were tuned for far longer runs.
 """
 
 import time
@@ -43,9 +46,9 @@ def episode(env: gymnasium.Env, matrix: np.ndarray, centre: np.ndarray, seed: in
             return total, seen
 
 
-def run(name: str, seed: int, budget: int, test_seeds: list[int], tuning: Tuning | None = None) -> dict:
+def run(name: str, seed: int, budget: int, test_seeds: list[int], paired: bool) -> dict:
     """Train until `budget` steps are spent, finishing the last iteration, and test the policy."""
-    tuning = tuning or TUNED[name]
+    tuning = TUNED["Hopper-v5" if paired and name in ("Walker2d-v5", "Ant-v5") else name]
     start = time.process_time()
     env = gymnasium.make(name, disable_env_checker=True)
     rng = np.random.default_rng(seed)
@@ -58,10 +61,11 @@ def run(name: str, seed: int, budget: int, test_seeds: list[int], tuning: Tuning
     while steps < budget:
         directions = rng.standard_normal((tuning.directions, *matrix.shape))
         returns = np.empty((tuning.directions, 2))
-        seeds = rng.integers(2**31, size=tuning.directions)  # both sides of a direction play one episode
+        seeds = rng.integers(2**31, size=tuning.directions) if paired else None
         for index, side in np.ndindex(returns.shape):
             trial = matrix + (1 - 2 * side) * tuning.noise * directions[index]
-            total, seen = episode(env, trial / scale, centre, int(seeds[index]))
+            episode_seed = int(seeds[index] if paired else rng.integers(2**31))
+            total, seen = episode(env, trial / scale, centre, episode_seed)
             returns[index, side] = total - tuning.alive_bonus * len(seen)
             sums += np.sum(seen, 0), np.square(seen).sum(0)
             steps += len(seen)

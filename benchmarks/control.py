@@ -87,7 +87,7 @@ def within(env: str, seed: int, steps: int, overrides: Overrides) -> dict[str, A
 def locomotion(
     *,
     envs: Sequence[str] = tuple(ars.TUNED),
-    methods: Sequence[Literal["neuroevo", "ars"]] = ("neuroevo", "ars"),
+    methods: Sequence[Literal["neuroevo", "ars", "ars-paired"]] = ("neuroevo", "ars", "ars-paired"),
     seeds: Seeds = range(5),
     steps: int = 1_000_000,
     overrides: Overrides = (),
@@ -98,7 +98,10 @@ def locomotion(
     """
     arms = {
         "neuroevo": lambda env, seed: within(env, seed, steps, overrides),
-        "ars": lambda env, seed: ars.run(env, seed, steps, episode_seeds(seed, "test", TESTS)),
+        "ars": lambda env, seed: ars.run(env, seed, steps, episode_seeds(seed, "test", TESTS), paired=False),
+        "ars-paired": lambda env, seed: ars.run(
+            env, seed, steps, episode_seeds(seed, "test", TESTS), paired=True
+        ),
     }
     for env, method in itertools.product(envs, methods):
         table = pd.DataFrame([arms[method](env, seed) for seed in seeds], list(seeds))
