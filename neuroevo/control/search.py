@@ -17,7 +17,7 @@ from neuroevo.control.setup import SearchSetup
 from neuroevo.evolve.encoding import Member
 from neuroevo.evolve.search import Search
 
-GENERATIONS = 5000  # the default limit for selection; with short episodes the steps would last for millions
+GENERATIONS = 5000  # the default limit; with short episodes the steps would last for millions
 PATIENCE = (0.2, 40)  # it restarts after this share of the steps and this many generations without progress
 # A small budget gets fewer validation episodes, so that this many nets can play them. The critic's nets
 # change faster, so more of them are worth trying.
@@ -49,7 +49,6 @@ class PolicySearch(Search):
         "evaluations",
         "lineage_steps",
         "champion_lineage",
-        "_selections",
         "_validated",
         "_bar",
         "_since",
@@ -64,7 +63,7 @@ class PolicySearch(Search):
         guided_limits = setup.guided_limits(probe.vectorised)
         self._random_return = probe.mean_return
         self._budget = StepBudget(task.budget(probe.vectorised), probe.time_limit, probe.longest_episode)
-        self._generations = setup.generations
+        self._generations = setup.generations or GENERATIONS
         self._start = start
         self.evolving = EvolvingLineage(
             setup.evolution, start, player, probe, self._budget, task.episodes, seed
@@ -82,7 +81,6 @@ class PolicySearch(Search):
         self.champion_lineage = self.evolving.name
         self.lineage_steps = {lineage.name: 0 for lineage in self._lineages}
         self.evaluations = 0
-        self._selections = 0  # the generations of the lineage that evolves by selection
         self._out_of_steps = False
         self._validated: list[int] = []  # the checksums of the nets that have been validated
         self._bar = -np.inf  # a champion's return above this counts as progress
@@ -99,8 +97,7 @@ class PolicySearch(Search):
         return self._progress_after(self.steps)
 
     def _progress_after(self, generations: int) -> float:
-        counted = generations / self._generations if self._generations else self._selections / GENERATIONS
-        spent = max(self.environment_steps / self._budget.total, counted)
+        spent = max(self.environment_steps / self._budget.total, generations / self._generations)
         return min(max(spent, self.champion.solved, self._out_of_steps), 1)
 
     @property
@@ -121,7 +118,6 @@ class PolicySearch(Search):
         outcome = lineage.generation(self.steps, self._episodes_left(), float(self.champion.returns.mean()))
         played = outcome.played
         self.evaluations += len(outcome.members)
-        self._selections += lineage is self.evolving
         self.lineage_steps[lineage.name] += played.steps
         self._budget.longest_episode = max(self._budget.longest_episode, int(played.lengths.max()))
         if lineage is self.evolving and self.champion_lineage == lineage.name:

@@ -37,7 +37,7 @@ class GymTask:
     # The search stops once the champion's mean return is safely above this; inf: never. None: the
     # environment's reward_threshold, if it has one.
     target_return: float | None = None
-    # Episodes for each net in a generation. None: as many as it takes to tell the nets apart.
+    # Episodes for each net in a generation of selection. None: as many as it takes to tell the nets apart.
     episodes: int | None = None
     # The episodes on which the champion is chosen; fewer if task.steps has no room to validate enough nets.
     validation_episodes: int = 100
