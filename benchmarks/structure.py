@@ -1,14 +1,15 @@
 """Parity, the multiplexer and a sparse XOR: what the search over topologies earns over a fixed layer.
 
-The controls are one layer of 12 nodes, whose weights `Evolution.from_module` evolves with CMA-ES. They start
-with the weights and steps that suit the default's wide layers. The loss is the mean squared error, and a task
-is solved when every output is within 0.5 of its target. A run that reaches `--cap` counts with what it has
-spent.
+The controls are one layer of 12 nodes, whose weights `Evolution.from_module` evolves with CMA-ES. The tanh
+layer has the best of seven settings on parity with other seeds, and the sine layer has those of the default's
+wide layers. The loss is the mean squared error, and a task is solved when every output is within 0.5 of its
+target. A run that reaches `--cap` counts with what it has spent.
 """
 
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 import pandas as pd
@@ -39,21 +40,24 @@ def truth_table(task: str) -> tuple[torch.Tensor, torch.Tensor]:
     return bits.float(), (bits if task == "parity" else bits[:, [2, 5]]).sum(1) % 2.0
 
 
-def searches(n_inputs: int, seed: int) -> dict[str, Evolution]:
-    def fixed(activation: nn.Module) -> Evolution:
-        torch.manual_seed(seed)
-        layer = nn.Sequential(nn.Linear(n_inputs, WIDTH), activation, nn.Linear(WIDTH, 1))
-        for parameter in layer[0].parameters():
-            nn.init.normal_(parameter, std=WIDE_SPREAD / math.sqrt(n_inputs + 1))
-        for parameter in layer[2].parameters():
-            nn.init.normal_(parameter, std=WIDE_OUTPUT_STEP / math.sqrt(WIDTH))
-        return Evolution.from_module(layer, population=32, seed=seed, optimizer="cma")
+def fixed_layer(
+    n_inputs: int, seed: int, activation: nn.Module, spreads: tuple[float, float], step: float
+) -> Evolution:
+    """`spreads` are the first deviations of the sums into the hidden nodes and into the output."""
+    torch.manual_seed(seed)
+    layer = nn.Sequential(nn.Linear(n_inputs, WIDTH), activation, nn.Linear(WIDTH, 1))
+    for parameter in layer[0].parameters():
+        nn.init.normal_(parameter, std=spreads[0] / math.sqrt(n_inputs + 1))
+    for parameter in layer[2].parameters():
+        nn.init.normal_(parameter, std=spreads[1] / math.sqrt(WIDTH))
+    return Evolution.from_module(layer, population=32, seed=seed, optimizer="cma", step=step)
 
-    return {
-        "default": Evolution(n_inputs, 1, seed=seed),
-        "fixed tanh": fixed(nn.Tanh()),
-        "fixed sine": fixed(Sine()),
-    }
+
+METHODS = {
+    "default": lambda n_inputs, seed: Evolution(n_inputs, 1, seed=seed),
+    "tanh": partial(fixed_layer, activation=nn.Tanh(), spreads=(3, 0.6), step=0.3),
+    "sine": partial(fixed_layer, activation=Sine(), spreads=(WIDE_SPREAD, WIDE_OUTPUT_STEP), step=1),
+}
 
 
 def solve(search: Evolution, x: torch.Tensor, y: torch.Tensor, cap: int) -> dict[str, float]:
@@ -82,6 +86,7 @@ def shrink(search: Evolution, x: torch.Tensor, y: torch.Tensor) -> dict[str, flo
 def compare(
     *,
     tasks: Sequence[Literal["parity", "multiplexer", "xor"]] = ("parity", "multiplexer", "xor"),
+    methods: Sequence[Literal[*METHODS]] = tuple(METHODS),
     seeds: Seeds = range(9),
     cap: int = 40_000,
 ) -> None:
@@ -91,7 +96,7 @@ def compare(
         table = pd.DataFrame(
             {"method": name} | (shrink(search, x, y) if task == "xor" else solve(search, x, y, cap))
             for seed in seeds
-            for name, search in searches(x.shape[1], seed).items()
+            for name, search in ((name, METHODS[name](x.shape[1], seed)) for name in methods)
         )
         figures = {"solved": "sum", table.columns[-1]: ["median", "max"]}
         show(

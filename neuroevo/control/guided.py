@@ -93,21 +93,25 @@ class GuidedLineage(Lineage):
 
     def __init__(self, limits: NetLimits, start: Graph | None, player: Player, seed: int) -> None:
         super().__init__()
-        n_inputs, n_hidden, n_outputs, self._max_edges = limits
-        self._boldness = min(math.sqrt(FEW_ACTIONS / n_outputs), 1)
-        self._sparsity = SPARSITY
-        rng = generator(seed, "critic")
-        self._actor = Actor(n_inputs, n_hidden, n_outputs, rng)
-        self._critic = Critic(n_inputs, n_outputs, rng)
-        self._replay = Replay(n_inputs, n_outputs)
+        self._limits = limits
+        self._boldness = min(math.sqrt(FEW_ACTIONS / limits.n_outputs), 1)
         self._start = start  # the net that plays while the actor learns to imitate it
         self._started_at = 0  # the steps in the replay at that time
         self._player = player
         self._seed = seed
+        self._episodes = 1
+        self._forget(generator(seed, "critic"))
+        self._threads = ThreadpoolController()
+
+    def _forget(self, rng: np.random.Generator) -> None:
+        """Begin with a new actor and a new critic, which have seen no steps."""
+        n_inputs, n_hidden, n_outputs, _ = self._limits
+        self._actor = Actor(n_inputs, n_hidden, n_outputs, rng)
+        self._critic = Critic(n_inputs, n_outputs, rng)
+        self._replay = Replay(n_inputs, n_outputs)
+        self._sparsity = SPARSITY
         self._updates = 0
         self._reward_unit = 0.0
-        self._episodes = 1
-        self._threads = ThreadpoolController()
 
     @property
     def least_episodes(self) -> int:
@@ -134,8 +138,11 @@ class GuidedLineage(Lineage):
         return Outcome(members, played, challengers, self._record(members))
 
     def restart(self, around: Graph | None) -> None:
-        """Make the parent imitate another net. The critic and its stored steps stay."""
+        """Make the parent imitate another net, with the same critic, or else begin from nothing."""
         super().restart(around)
+        if around is None:
+            self._forget(generator(self._seed, "critic", self._replay.steps))
+            self.restarts = 0  # a new critic deserves its full share of the steps
         self._start = around
         self._started_at = self._replay.steps
 
@@ -144,7 +151,8 @@ class GuidedLineage(Lineage):
             return GraphBatch.of([self._start] * len(MUTATIONS))
         scaling = self._replay.scaling()
         return GraphBatch.of(
-            self._actor.graph(scaling, self._max_edges, self._boldness * spread, rng) for spread in MUTATIONS
+            self._actor.graph(scaling, self._limits.max_edges, self._boldness * spread, rng)
+            for spread in MUTATIONS
         )
 
     def _record(self, members: GraphBatch) -> dict[str, Any]:
@@ -174,7 +182,7 @@ class GuidedLineage(Lineage):
                     )
             elif self._updates % ACTOR_PERIOD == 0:
                 self._follow_critic(batch.inputs, rate)
-        change = SPARSITY_CHANGE if self._actor.n_edges > self._max_edges else 1 / SPARSITY_CHANGE
+        change = SPARSITY_CHANGE if self._actor.n_edges > self._limits.max_edges else 1 / SPARSITY_CHANGE
         self._sparsity = min(max(self._sparsity * change, SPARSITY), MAX_SPARSITY)
         if recent >= WAITING_STEPS:
             self._start = None

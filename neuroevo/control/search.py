@@ -33,6 +33,8 @@ FAR_BEHIND = 0.35  # the critic starts slowly, so a smaller deficit does not cou
 STALLED_LEADER = 0.3  # the weight of selection if it is ahead, but has stalled
 BEHIND = 0.06  # the weight of selection if it is behind
 AFTER_RESTART = 0.2  # each restart multiplies the critic's weight by this, for as long as it is behind
+# A critic that stalls for this long, less than half-way to the target, is in a trap such as standing still.
+TRAPPED_STEPS = 500_000
 
 
 class PolicySearch(Search):
@@ -172,13 +174,19 @@ class PolicySearch(Search):
         return STALLED_LEADER if lineage.idle_steps >= STALLED_STEPS else 1
 
     def _restart_critic_if_stuck(self) -> None:
-        """Let the critic's parent start again from the champion, if it has stalled far behind that."""
+        """Restart the critic's lineage if it has stalled far behind selection, or far below the target."""
         guided = self._guided
-        has_better_net = self.champion.member and self.champion_lineage == self.evolving.name
-        if guided and guided.idle_steps >= STALLED_STEPS and has_better_net:
-            lead = self.champion.returns.mean() - self._random_return
-            if self.champion.returns.mean() - guided.score > FAR_BEHIND * abs(lead):
-                guided.restart(self.champion.member)
+        if guided is None or self.champion.member is None:
+            return
+        reached = self.champion.returns.mean()
+        lead = reached - self._random_return
+        is_far_behind = self.champion_lineage != guided.name and reached - guided.score > FAR_BEHIND * abs(
+            lead
+        )
+        if is_far_behind and guided.idle_steps >= STALLED_STEPS:
+            guided.restart(self.champion.member)
+        elif lead < self.champion.target - reached < np.inf and guided.idle_steps >= TRAPPED_STEPS:
+            guided.restart(None)
 
     def _validate(self, lineage: Lineage, outcome: Outcome) -> None:
         """Let the most promising new nets of this generation challenge the champion, if the budget allows."""

@@ -19,6 +19,7 @@ from neuroevo import Graph, SparseNet
 from neuroevo.cli.main import main
 from neuroevo.control.environments import Environment
 from neuroevo.control.front import pruned_versions
+from neuroevo.control.guided import GuidedLineage
 from neuroevo.control.module_policy import PolicyModule
 from neuroevo.control.task import GymTask
 from neuroevo.core import checkpoints
@@ -172,6 +173,16 @@ def test_the_critics_search_is_continued_exactly_and_keeps_to_the_limit_on_edges
     run("run", *settings)
     for name in ("model.json", "history.csv"):
         assert Path("run", name).read_bytes() == Path("unbroken", name).read_bytes()
+
+
+@pytest.mark.parametrize(("target", "restarts"), [(100, True), ("inf", False)])
+def test_a_critic_that_stalls_far_below_a_target_starts_from_nothing(target, restarts, monkeypatch):
+    monkeypatch.setattr("neuroevo.control.search.TRAPPED_STEPS", 2000)
+    starts = []
+    forget = GuidedLineage._forget
+    monkeypatch.setattr(GuidedLineage, "_forget", lambda self, rng: (starts.append(1), forget(self, rng)))
+    run("run", "task.steps=1e6", "search.generations=9", f"task.target_return={target}")
+    assert (len(starts) > 1) == restarts
 
 
 def test_a_run_searches_on_from_an_earlier_policy(guided, capsys):
