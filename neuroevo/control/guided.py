@@ -29,6 +29,10 @@ HIDDEN = 16
 MUTATIONS = (0.0, 0.02, 0.1, 0.25)
 ACTION_NOISE = (0.0, 0.1, 0.25, 0.4)
 FIRST_NOISE = (0.0, 0.7, 0.7, 0.7)  # until the critic begins to learn
+# After a trap, the children are bolder for the first steps of the new critic.
+BOLD_MUTATIONS = (0.0, 0.1, 0.3, 0.7)
+BOLD_NOISE = (0.0, 0.2, 0.45, 0.6)
+BOLD_STEPS = 250_000
 FEW_ACTIONS = 3  # with more actions, the change of each is smaller, so that the total stays the same
 FIRST_STEPS = 5000
 LEAST_STEPS = 500  # the nets play as many episodes as it takes for a generation to have about this many steps
@@ -86,6 +90,7 @@ class GuidedLineage(Lineage):
         "_reward_unit",
         "_episodes",
         "_sparsity",
+        "_was_trapped",
         "_start",
         "_started_at",
     )
@@ -100,6 +105,7 @@ class GuidedLineage(Lineage):
         self._player = player
         self._seed = seed
         self._episodes = 1
+        self._was_trapped = False
         self._forget(generator(seed, "critic"))
         self._threads = ThreadpoolController()
 
@@ -119,9 +125,11 @@ class GuidedLineage(Lineage):
 
     def generation(self, number: int, episodes_left: int, champion_return: float) -> Outcome:
         rng = generator(self._seed, "guided", number)
-        members = self._members(rng)
+        is_bold = self._was_trapped and self._replay.steps < BOLD_STEPS
+        mutations, action_noise = (BOLD_MUTATIONS, BOLD_NOISE) if is_bold else (MUTATIONS, ACTION_NOISE)
+        members = self._members(mutations, rng)
         episodes = max(min(self._episodes, episodes_left // len(members)), 1)
-        noise = self._boldness * np.array(ACTION_NOISE if self._updates or self._start else FIRST_NOISE)
+        noise = self._boldness * np.array(action_noise if self._updates or self._start else FIRST_NOISE)
         played = self._player(members, episode_seeds(self._seed, "training", episodes, number), noise)
         self._episodes = min(max(round(LEAST_STEPS * episodes / played.steps), 1), MAX_EPISODES)
         for trajectory in played.trajectories:
@@ -138,21 +146,22 @@ class GuidedLineage(Lineage):
         return Outcome(members, played, challengers, self._record(members))
 
     def restart(self, around: Graph | None) -> None:
-        """Make the parent imitate another net, with the same critic, or else begin from nothing."""
+        """Make the parent imitate another net, with the same critic, or else begin boldly from nothing."""
         super().restart(around)
         if around is None:
             self._forget(generator(self._seed, "critic", self._replay.steps))
+            self._was_trapped = True
             self.restarts = 0  # a new critic deserves its full share of the steps
         self._start = around
         self._started_at = self._replay.steps
 
-    def _members(self, rng: np.random.Generator) -> GraphBatch:
+    def _members(self, mutations: tuple[float, ...], rng: np.random.Generator) -> GraphBatch:
         if self._start:
-            return GraphBatch.of([self._start] * len(MUTATIONS))
+            return GraphBatch.of([self._start] * len(mutations))
         scaling = self._replay.scaling()
         return GraphBatch.of(
             self._actor.graph(scaling, self._limits.max_edges, self._boldness * spread, rng)
-            for spread in MUTATIONS
+            for spread in mutations
         )
 
     def _record(self, members: GraphBatch) -> dict[str, Any]:
