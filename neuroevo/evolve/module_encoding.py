@@ -143,7 +143,7 @@ class WeightPopulation(Population):
             self._optimizer = GA(coding, GAConfig(population_size=size), GA_HORIZON, rng)
 
     def ask(self) -> Any:
-        vectors = self._optimizer.ask()
+        vectors = self._optimizer.genomes()  # a copy would take a quarter of the time
         if isinstance(self._optimizer, GA):
             vectors = self._encoding.start.vector + self._encoding.steps * vectors
         return WeightBatch(vectors.astype(np.float32, copy=False))

@@ -39,9 +39,16 @@ class Optimizer(Stateful, ABC):
 
     def ask(self) -> np.ndarray:
         """Return `[P, D]` candidates. Asking again before `tell` returns the same ones."""
+        return self._decode(self.genomes())
+
+    def genomes(self) -> np.ndarray:
+        """Do what `ask` does, but return the optimiser's own array, which the caller must not change.
+
+        It holds the candidates themselves, unless the optimiser has a coding or bounds.
+        """
         if self._asked is None:
             self._asked = self._sample()
-        return self._decode(self._asked["genomes"])
+        return self._asked["genomes"]
 
     def tell(self, losses: ArrayLike) -> None:
         """Take the `[P]` losses of the candidates from the last `ask`. NaN ranks last."""

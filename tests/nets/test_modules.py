@@ -176,7 +176,7 @@ def test_memory_follows_the_tile_not_the_rows_or_a_dense_matrix(n_inputs, n_rows
         (([0], [2], [1, 2]), "one entry for each edge"),
         (([0.5], [2], [1]), "node numbers"),
         (([0], [2], [np.nan]), "finite"),
-        (([0], [3], [1], "swish"), "one of identity"),
+        (([0], [3], [1], "unheard_of"), "Choose from identity"),
     ],
 )
 def test_bad_edges_are_named(arguments, message):
