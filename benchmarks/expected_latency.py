@@ -68,8 +68,11 @@ def expected(
     budget = certifier.budget
     scored = [ScoredRows.by(parts.fallback, rows) for rows in unseen]
     exact = [number for number, stage in enumerate(cascade.stages) if stage.name == FLOAT.name]
-    by_part = [answers_of(cascade, part, exact=exact)[:4] for part in scored]
-    margins, right, _, labels = (np.concatenate(field, -1) for field in zip(*by_part, strict=True))
+    by_part = [answers_of(cascade, part, exact=exact) for part in scored]
+    margins, right, labels = (
+        np.concatenate([getattr(answers, field) for answers in by_part], -1)
+        for field in ("margin", "right", "label")
+    )
 
     # The first setting is the fallback alone, for a calibration set on which no other passes.
     settings = np.full(len(margins), np.inf), *choice.thresholds

@@ -176,13 +176,11 @@ def convert(folder: Path, model: nn.Module, transform: Any, train: Inputs, is_tr
 
 
 def loosest_margin(
-    first: np.ndarray, second: np.ndarray, labels: np.ndarray, allowed: int
+    margins: np.ndarray, first_differs: np.ndarray, second_differs: np.ndarray, allowed: int
 ) -> tuple[float, float] | None:
-    """Return the lowest threshold with at most `allowed` changed labels, and the share that it defers."""
-    margins = margins_of(first)
+    """Return the lowest threshold with at most `allowed` changed answers, and the share that it defers."""
     order = margins.argsort()
-    first_differs = (first.argmax(1) != labels)[order]
-    second_differs = (second.argmax(1) != labels)[order]
+    first_differs, second_differs = first_differs[order], second_differs[order]
     # Entry k is for deferring the k rows with the lowest margins.
     harms = first_differs.sum() + np.r_[0, np.cumsum(second_differs.astype(int) - first_differs)]
     passing = np.flatnonzero(harms <= allowed)
@@ -202,11 +200,19 @@ def calibrate(folder: Path, model: nn.Module, splits: Splits, budget: float, con
     np.testing.assert_allclose(scores["float32"][:16], model(collated(x[:16])), atol=1e-3)
     labels = scores["float32"].argmax(1)
     allowed = harms_allowed(len(x), budget, 1 - confidence)
-    arms = []
-    for first, second in ARMS:
-        if {first, second} <= scores.keys():
-            found = loosest_margin(scores[first], scores[second], labels, allowed)
-            arms += [[first, second, *found]] if found else []
+    differs = {name: own.argmax(1) != labels for name, own in scores.items()}
+    save_arms(
+        folder,
+        lambda first, second: loosest_margin(
+            margins_of(scores[first]), differs[first], differs[second], allowed
+        ),
+    )
+
+
+def save_arms(folder: Path, loosest: Callable[[str, str], tuple[float, float] | None]) -> None:
+    """Save each arm for whose two forms `loosest` finds a threshold, with the share that it defers."""
+    possible = [arm for arm in ARMS if set(arm) <= set(form_names())]
+    arms = [[*arm, *found] for arm in possible if (found := loosest(*arm))]
     (folder / "arms.json").write_text(json.dumps(arms))
 
 

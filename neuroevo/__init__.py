@@ -22,6 +22,7 @@ _HOMES = {
     "ModulePopulation": "nets.module_population",
     "NeatDesigner": "evolve.neat.designer",
     "NotApplicable": "runtimes.runtime",
+    "OutputSpec": "cascade.outputs",
     "Plan": "compress.plan",
     "Policy": "control.policy",
     "Population": "evolve.population",

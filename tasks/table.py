@@ -17,7 +17,7 @@ from neuroevo.data.tables.files import MAX_CELLS
 from neuroevo.data.tables.lags import NO_FORECAST, Lags, lag_name, longest_fill
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.data.tables.roles import ColumnKey, Table, group_labels, read_roles, with_held_out
-from neuroevo.data.task import TRAINING, UNSUPPORTED_KINDS, Kind, Purpose, Task, check_kind
+from neuroevo.data.task import OTHER_KINDS, TRAINING, Kind, Purpose, Task, check_kind
 
 _FORECAST_DEFAULTS = {"lags": 24, "outside_lags": 1, "horizon": 1}
 _USUALLY_PRESENT = 0.95  # a forecast requires the columns that have a recent value in this share of the rows
@@ -45,7 +45,7 @@ def load(
 
     `reading` holds fields of `ReadOptions`, such as `header`.
     """
-    if kind in UNSUPPORTED_KINDS:
+    if kind in OTHER_KINDS:
         check_kind(kind)
     if kind is not None:
         check_choice("task.kind", kind, ("classification", "binary", "regression", "forecast"))
@@ -57,6 +57,13 @@ def load(
         raise InputError(
             "fallback=hub reads text or images. For a column of texts, use task=text task.column=NAME."
         )
+    if getattr(purpose.spec, "kind", None) in ("tagging", "ranking"):
+        raise InputError(
+            f"A row of a table has no tokens or documents. For the kind {purpose.spec.kind}, use task=text "
+            "or task=torch."
+        )
+    if purpose.spec and held_out is not None:
+        raise InputError("This kind needs no task.held_out. Append its rows to the table.")
     if target is None and not is_log:
         fix = "" if purpose.is_log else f" {WITHOUT_LABELS}."
         raise InputError(f"task.target has no value. Add task.target=... to the command.{fix}")
@@ -88,6 +95,8 @@ def load(
         match_case=match_case,
         is_series=kind == "forecast",
     )
+    if purpose.spec:
+        return replace(_unlabelled_task(Path(path).stem, table), spec=purpose.spec)
     if is_log:
         return _with_stated_kind(_log_task(Path(path).stem, table, positive), stated_kind)
     _check_target(table.target, kind)
@@ -151,7 +160,11 @@ def _log_task(name: str, table: Table, positive: object) -> Task:
         return _plain_task(name, table, "classification", positive)
     if target.name is not None:
         notes += (f"The labels are not used, because {target.name!r} does not hold a class for every row.",)
-    blank = replace(table, target=pd.Series(0, target.index), notes=notes)
+    return _unlabelled_task(name, replace(table, notes=notes))
+
+
+def _unlabelled_task(name: str, table: Table) -> Task:
+    blank = replace(table, target=pd.Series(0, table.target.index))
     return replace(_plain_task(name, blank, "classification", None), classes=(), labelled=False)
 
 

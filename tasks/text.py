@@ -39,15 +39,14 @@ def load(
         raise InputError("This fallback reads images, not text. Use task=image_folder, or another model.")
     if not purpose.is_log:
         raise InputError("task=text reads no labels. Set a budget that needs none: max_disagreement=0.01.")
-    if kind == "regression":
-        raise InputError(
-            "task.kind=regression is not supported for text: a cascade keeps only the top class."
-        )
-    file = TextFile(path, column, group=group, **reading)
+    has_queries = getattr(purpose.spec, "kind", None) == "ranking"
+    file = TextFile(path, column, group=group, has_queries=has_queries, **reading)
     # This first pass over the file also finds any error in it before the slow tokenising starts.
     ids, groups = zip(*((row.id, row.group) for row in file), strict=True)
     items: Any = (row.text for row in file)
-    if len(file.columns) == 2 and not collate_fn:  # so that the second text is never taken for a label
+    if len(file.columns) == 2 and not (
+        collate_fn or has_queries
+    ):  # or the second text may be taken for a label
         items = (dict(zip(PAIR_KEYS, row.text, strict=True)) for row in file)
     task = task_from_datasets(
         items,

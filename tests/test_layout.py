@@ -67,7 +67,17 @@ def test_a_package_imports_only_those_before_it_and_only_the_cli_knows_hydra():
 
 
 def test_the_cascade_imports_no_particular_runtime():
-    general = {"model", "registry", "cost", "chains", "latency", "model_timer", "timing", "replay"}
+    general = {
+        "model",
+        "registry",
+        "cost",
+        "chains",
+        "latency",
+        "model_timer",
+        "timing",
+        "replay",
+        "functions",
+    }
     for name, tree in MODULES.items():
         if name.startswith("neuroevo.cascade"):
             own = [one for one in imports_of(tree) if one.startswith("neuroevo.runtimes.")]

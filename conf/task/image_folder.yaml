@@ -7,9 +7,6 @@ task:
   # A second folder, with a subfolder for each class. It supplies the validation and calibration rows. If there
   # is no test folder, it also supplies the test rows.
   held_out: null
-  # Set binary for a model whose single output means yes or no. Set classification to confirm that the outputs
-  # are class scores.
-  kind: null
   # The image size in pixels: one number for a square, or [height,width]. Images are stretched to it, not
   # cropped. With null, it is the median height and width, scaled down to at most 224.
   size: null
@@ -19,3 +16,8 @@ task:
   # images of 224 x 224. If there are more, a built-in fallback trains on a sample, but your own model gets all.
   max_gigabytes: null
   seed: ${split.seed}
+  # What the outputs of your own model mean, as for task=text.
+  kind: null
+  # With task.kind=regression, how far off a value may be. With embedding, the cosine distance that is allowed,
+  # for which null means 0.01.
+  tolerance: null

@@ -12,7 +12,11 @@ task:
   # The kind of task: classification, regression, forecast, or binary for your own model with a single output.
   # With null, a target of text or of two values means classification, and one of many different numbers means
   # regression. A target that could be either is refused.
+  # Your own model may also be multilabel, embedding, or of your own kind.
   kind: null
+  # With task.kind=regression, how far off a value may be. With embedding, the cosine distance that is allowed,
+  # for which null means 0.01.
+  tolerance: null
   # The positive class of two, for figures such as the true positive rate. With null it is 1, yes or true, or
   # else the rarer class.
   positive: null

@@ -7,9 +7,14 @@ task:
   # The column of texts, by name or by position from 0, or [FIRST,SECOND] for pairs. With null, it is the only
   # column that holds several words, or the pair of text and text_pair.
   column: null
-  # Set binary for a model whose single output means yes or no. Set classification to confirm that the outputs
-  # are class scores.
+  # What the model's outputs mean: classification, binary, multilabel, tagging, regression, embedding, ranking,
+  # or the {_target_, arguments} of your own OutputSpec. With null, it follows from a hub model's config.
   kind: null
+  # With task.kind=regression, how far off a value may be. With embedding, the cosine distance that is allowed,
+  # for which null means 0.01.
+  tolerance: null
+  # With task.kind=ranking, the number of best documents that the cascade must keep.
+  top_k: null
   group: ${split.group}
   # For fallback=custom, the function that tokenises a list of texts. It gets each pair as a list of two texts.
   collate_fn:

@@ -16,9 +16,14 @@ task:
   # A function that turns a list of items into a batch, as in a DataLoader.
   collate_fn:
     _target_: null
-  # The kind of task: classification, regression, or binary for your own model with a single output. With null,
+  # The kind of task: classification or regression, or for your own model any kind of task=text. With null,
   # float labels mean regression.
   kind: null
+  # With task.kind=regression, how far off a value may be. With embedding, the cosine distance that is allowed,
+  # for which null means 0.01.
+  tolerance: null
+  # With task.kind=ranking, the number of best documents that the cascade must keep.
+  top_k: null
   # The size to which PIL images are stretched, as for task=image_folder.
   size: null
   # The number of channels of PIL images, as for task=image_folder.

@@ -122,6 +122,11 @@ def held_stages(cascade: Cascade) -> int:
     Raises an InputError if it can hold none.
     """
     signature = cascade.signature
+    if signature.spec:
+        raise InputError(
+            f"The C file gives only a class or an uncertified value, and this model's kind is "
+            f"{signature.spec.kind}. Export it to .onnx."
+        )
     if signature.featurizer:
         fix = "" if signature.layout else ", or run again with cost=macs, whose nets read the signal itself"
         raise InputError(f"The C file cannot hold this model's featuriser. Export it to .onnx{fix}.")

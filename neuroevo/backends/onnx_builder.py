@@ -56,7 +56,7 @@ class Builder:
         """Return a matrix that repeats `row` once for each row of `like`."""
         return self("Expand", row, self("Concat", self("Shape", like, end=1), [1], axis=0))
 
-    def output(self, name: str, value: str, shape: list[int], kind: int = FLOAT) -> ValueInfoProto:
+    def output(self, name: str, value: str, shape: list[Any], kind: int = FLOAT) -> ValueInfoProto:
         """Give `value` a public name, and return its declaration as an output of shape `[N, *shape]`."""
         self.nodes.append(helper.make_node("Identity", [value], [name]))
         return helper.make_tensor_value_info(name, kind, ["N", *shape])

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from neuroevo.cascade.module import Cascade, predict_batched
-from neuroevo.cascade.outputs import Classification, OutputSpec
 from neuroevo.cascade.routing import Answers
 from neuroevo.cascade.stage import Origin, Stage
 from neuroevo.core.batches import Batch, n_rows
@@ -35,7 +34,9 @@ class ScoredRows(NamedTuple):
         """Run the fallback on the rows, unless they already have its scores."""
         assert fallback is not None
         scores = run_batched(fallback, rows.x) if rows.scores is None else rows.scores
-        return cls(rows, _is_right(Classification(scores.shape[1]), scores, rows.y), scores)
+        if getattr(fallback, "spec", None):  # such a kind is always judged by the fallback's own answers
+            return cls(rows, np.ones(len(rows), bool), scores)
+        return cls(rows, (scores.argmax(1) == rows.y).cpu().numpy(), scores)
 
 
 class _StageResult(NamedTuple):
@@ -61,8 +62,11 @@ def answers_of(
     rows = scored.rows
     stages = list(cascade.stages)
     output = cascade.signature.output
-    labels = rows.y.cpu()
-    fallback_scores = None if scored.scores is None else scored.scores.cpu()
+    labels: Any = rows.y.cpu()
+    fallback_scores: Any = None if scored.scores is None else scored.scores.cpu()
+    if cascade.signature.spec:
+        labels = output.decode(fallback_scores)
+    lost = None if rows.holds is None else np.zeros((len(stages), *rows.holds.shape), bool)
     margins = np.full((len(stages), len(labels)), -np.inf, np.float32)
     right = np.zeros(margins.shape, bool)
     noise: list[float | None] = [None] * len(stages)
@@ -83,18 +87,19 @@ def answers_of(
             else:
                 pending = [_run_alone(cascade, stage, x)]
         scores, margins[number, seen] = pending.pop(0)
-        right[number, seen] = _is_right(output, scores, labels[seen])
-        if fallback_scores is not None:
-            noise[number] = _noise(stage, output, scores, fallback_scores[seen], margins[number, seen])
+        found = output.decode(scores)
+        right[number, seen] = ~output.differ(found, labels[seen]).numpy()
+        if lost is not None and rows.holds is not None and (kept := output.classes_in(found)) is not None:
+            lost[number][:, seen] = rows.holds[:, seen] & ~kept.numpy().T
+        if fallback_scores is not None and output.has_margin:
+            errors = output.confidence_error(scores, fallback_scores[seen]).numpy()
+            noise[number] = noise_of(stage, errors, margins[number, seen])
         if strictest is not None:
             unanswered = unanswered[margins[number, unanswered].astype(np.float64) < strictest[number]]
+    classes = rows.y.cpu().numpy() if rows.holds is None else rows.holds
     return Answers(
-        margins, right, scored.fallback_right, labels.numpy(), rows.independent, noise, rows.evidence
+        margins, right, scored.fallback_right, classes, rows.independent, noise, rows.evidence, lost
     )
-
-
-def _is_right(output: OutputSpec, scores: Tensor, labels: Tensor) -> np.ndarray:
-    return ~output.differ(labels, output.decode(scores)).cpu().numpy()
 
 
 def _run_alone(cascade: Cascade, stage: Stage, x: Inputs) -> _StageResult:
@@ -115,11 +120,12 @@ def _chain_scores(cascade: Cascade, stages: Sequence[Stage], x: Inputs) -> list[
         chain.append(model)
 
     def run(batch: Batch) -> Tensor:
-        relay = Relay(cascade.for_stages(batch))
+        relay = Relay(cascade.signature.for_stages(batch))
         rows = np.arange(n_rows(batch))
-        return torch.stack([torch.as_tensor(relay.scores(model, rows)).cpu() for model in chain], 1)
+        outputs = (torch.as_tensor(relay.scores(model, rows)).cpu() for model in chain)
+        return torch.stack([cascade.signature.output.of_stage(own, batch) for own in outputs], -1)
 
-    return list(run_batched(run, x).unbind(1)[len(first.before) :])
+    return list(run_batched(run, x).unbind(-1)[len(first.before) :])
 
 
 def _with_margins(
@@ -136,9 +142,7 @@ def _with_margins(
     return results
 
 
-def _noise(
-    stage: Stage, output: OutputSpec, scores: Tensor, teacher: Tensor, margins: np.ndarray
-) -> float | None:
+def noise_of(stage: Stage, errors: np.ndarray, margins: np.ndarray) -> float | None:
     """Return the mean error of the stage's margin, or None if the stage is not close to the fallback.
 
     It is measured on the less confident half of the rows, because only there can it change an answer.
@@ -148,6 +152,6 @@ def _noise(
         return None
     median = np.median(margins[answerable])
     close = answerable & (margins <= median)
-    noise = output.confidence_error(scores[close], teacher[close]).abs().mean().item()
+    noise = float(np.abs(errors[close]).mean())
     limit = MAX_INDEPENDENT_NOISE if stage.plan.origin == Origin.INDEPENDENT else MAX_COMPRESSED_NOISE
     return noise if noise <= limit * median else None

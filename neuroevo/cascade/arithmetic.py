@@ -25,7 +25,7 @@ from neuroevo.cascade.stage import Stage
 from neuroevo.core.failures import tolerating_errors
 from neuroevo.core.torch_state import torch_defaults
 from neuroevo.data.rows import Rows
-from neuroevo.runtimes.model import StageModel
+from neuroevo.runtimes.model import StageModel, spread_of
 from neuroevo.runtimes.registry import runtime_of
 from neuroevo.runtimes.timing import one_thread
 
@@ -92,12 +92,14 @@ class ArithmeticCheck:
             put_in_stages(cascade, forms)
             return None
         # Synthetic inputs may give far larger scores than real ones, and then their rounding is larger too.
-        real_spread = 0.0 if fallback_scores is None else float(fallback_scores.float().std())
+        real_spread = 0.0 if fallback_scores is None else spread_of(fallback_scores)
         scale = portable.std((1, 2)).clamp(min=real_spread)
         error = torch.full_like(scale, torch.inf)
         assert cascade.fallback is not None
         with tolerating_errors(), torch.no_grad(), one_thread():  # the user's code may check its inputs
-            error = difference(portable, cascade.fallback(batch).cpu().float()).nan_to_num(torch.inf)
+            error = difference(portable, cascade.fallback(batch).flatten(1).cpu().float()).nan_to_num(
+                torch.inf
+            )
         check = cls(Fingerprint(inputs, fast, portable, scale, error, device.type), cascade)
         check._checked_on = device
         return check

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from neuroevo.cascade.answers import ScoredRows, answers_of
+from neuroevo.cascade.answers import ScoredRows
 from neuroevo.cascade.arithmetic import ArithmeticCheck
 from neuroevo.cascade.certify import Budget, Certificate, certify, choose_test, effective_rows
 from neuroevo.cascade.choice import Choice, Option, choose_stages
@@ -18,6 +18,7 @@ from neuroevo.cascade.fingerprint import are_same, portable_forms
 from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.module import Cascade
+from neuroevo.cascade.query_answers import HARMS_PER_QUERY, answers_for
 from neuroevo.cascade.routing import Answers, mean_macs
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import ANSWERS_ALL, Origin, StageSpec
@@ -49,6 +50,7 @@ class Guarantee:
     uncovered_classes: int = 0  # as in `Budget`
     thin_classes: tuple[str, ...] = ()  # as in `Budget`
     dropped: tuple[str, ...] = ()  # the candidate stages that saved nothing on the validation rows
+    differs_when: str | None = None  # `OutputSpec.describe`, unless the answer is the top class
     validation_macs: float | None = None  # per row, as expected before calibration
 
     @classmethod
@@ -84,7 +86,7 @@ class Components(NamedTuple):
     @torch.no_grad()
     def outputs(self, x: Inputs) -> Tensor:
         """Return the `[models, N, outputs]` outputs of every model in the pool."""
-        group = ModelGroup(self.pool, self.signature.n_outputs, x.device)
+        group = ModelGroup.of(self.pool, self.signature, x.device)
         pooled = self.signature.pooled
         return as_log(x).apply(lambda batch: group(pooled(batch), batch).transpose(0, 1)).transpose(0, 1)
 
@@ -124,11 +126,13 @@ class Certifier:
         models = [model for _, model in parts.pool]
         seen = self._on_validation(candidates)
         lowest = self._lowest_margins(candidates, seen)
-        seen = seen._replace(margin=np.where(seen.margin >= lowest[:, None], seen.margin, -np.inf))
+        seen = replace(seen, margin=np.where(seen.margin >= lowest[:, None], seen.margin, -np.inf))
         costs = [self.cost.of_stage(spec.combination, models, parts.signature) for spec in candidates]
         harmed = seen.fallback_right & ~seen.right
         options = list(map(Option, costs, seen.margin, harmed, seen.noise))
         test, harm_rate = choose_test(self._calibration_sizes(), self.budget, seen)
+        if queries := self.validation.rows.queries:
+            harm_rate *= HARMS_PER_QUERY * len(queries.rows) / len(seen)
         fallback = self.cost.of_model(parts.fallback, parts.fallback_macs)
         cost_to_beat = self.cost.to_beat(parts.fallback, parts.fallback_macs)
         choice = choose_stages(options, fallback, cost_to_beat, self.cost, harm_rate, self.max_stages)
@@ -177,9 +181,8 @@ class Certifier:
         """
 
         def answers_in(form: Cascade) -> tuple[Answers, Answers | None]:
-            strictest = sets[0].tolist()
-            repeats = self.repeats and answers_of(form, self.repeats, strictest)
-            return answers_of(form, self.calibration, strictest), repeats
+            repeats = self.repeats and answers_for(form, self.repeats, sets)
+            return answers_for(form, self.calibration, sets), repeats
 
         answers, repeats = answers_in(cascade)
         found = certify(answers, sets, test, self.budget, repeats)
@@ -205,10 +208,11 @@ class Certifier:
         reason = f"no stage saved {self.cost.unit} on the validation rows"
         return replace(
             Guarantee.none(budget, len(self.calibration.rows.independent), reason),
+            differs_when=spec.describe() if (spec := cascade.signature.spec) else None,
             max_class_loss=budget.max_class_loss if budget.protects_classes else None,
             rare_classes=tuple(cascade.classes[label] for label in budget.rare_classes),
             thin_classes=tuple(cascade.classes[label] for label in budget.thin_classes),
-            dropped=tuple(spec.name for index, spec in enumerate(candidates) if index not in choice.stages),
+            dropped=tuple(own.name for index, own in enumerate(candidates) if index not in choice.stages),
             validation_macs=mean_macs(choice.answering_stage, cascade.macs_by_stage),
         )
 
@@ -216,7 +220,7 @@ class Certifier:
         """Return each count of the calibration rows. Nothing else about them may decide the test."""
         rows = self.calibration.rows
         n_distinct = len(rows.independent)
-        n_repeats = len(self.repeats.rows) if self.repeats else 0
+        n_repeats = len(self.repeats.rows.by_input()) if self.repeats else 0
         return {effective_rows(n_distinct, rows.evidence, self.budget), n_distinct, n_distinct + n_repeats}
 
     def _lowest_margins(self, candidates: Sequence[StageSpec], seen: Answers) -> np.ndarray:
@@ -234,11 +238,14 @@ class Certifier:
         known = self._validation_answers
         if new := [spec for spec in candidates if spec.combination not in known]:
             exact = [index for index, spec in enumerate(new) if spec.combination in self.exact]
-            found = answers_of(self.parts.cascade(new), self.validation, exact=exact)
+            cascade = self.parts.cascade(new)
+            found = answers_for(cascade, self.validation, exact=exact)
+            found = found.by_document(cascade.stages) if self.validation.rows.queries else found
             for spec, margin, right, noise in zip(new, found.margin, found.right, found.noise, strict=True):
-                known[spec.combination] = found._replace(margin=margin, right=right, noise=[noise])
+                known[spec.combination] = replace(found, margin=margin, right=right, noise=[noise], lost=None)
         by_candidate = [known[spec.combination] for spec in candidates]
-        return by_candidate[0]._replace(
+        return replace(
+            by_candidate[0],
             margin=np.stack([answers.margin for answers in by_candidate]),
             right=np.stack([answers.right for answers in by_candidate]),
             noise=[answers.noise[0] for answers in by_candidate],

@@ -198,8 +198,8 @@ class Auditor:
         if drawn and len(rows := np.sort(rows[stage[rows] < self._n_stages])):
             start = time.perf_counter()
             sample = take(x, torch.from_numpy(rows))
-            served = getattr(found, self._output.field).numpy(force=True)[rows]
-            differs = self._output.differ(served, fallback_answers(fallback, sample, self._output).numpy())
+            served = getattr(found, self._output.field).cpu()[rows]
+            differs = self._output.differing(served, fallback_scores(fallback, sample)).numpy()
             differing = [hash_of(take(sample, [row])) for row in np.flatnonzero(differs)]
             seconds = time.perf_counter() - start
         with self._lock:
@@ -229,8 +229,7 @@ class Auditor:
 
 
 @torch.no_grad()
-def fallback_answers(fallback: nn.Module, x: Batch, output: OutputSpec) -> Tensor:
-    """Return the fallback's `[N]` answers, on the CPU. It has none where its scores are not finite."""
+def fallback_scores(fallback: nn.Module, x: Batch) -> Tensor:
+    """Return the fallback's scores as they were certified, on the CPU."""
     with torch.autocast("cuda" if first_of(x).is_cuda else "cpu", enabled=False):
-        scores = fallback(x)
-    return output.decode(scores, scores.isfinite().all(1)).cpu()
+        return fallback(x).cpu()

@@ -75,7 +75,13 @@ class Certificate(NamedTuple):
 def rare_classes(labels: np.ndarray, n_classes: int) -> tuple[int, ...]:
     """Return the classes that occur in `labels`, but far less often than the most frequent one."""
     counts = np.bincount(labels, minlength=n_classes)
-    return tuple(np.flatnonzero((counts > 0) & (counts < RARE * counts.max())).tolist())
+    return tuple(np.flatnonzero((counts > 0) & (counts < RARE * counts.max(initial=0))).tolist())
+
+
+def rarely_held(holds: np.ndarray) -> tuple[int, ...]:
+    """Return the classes that some, but few, of the answers hold. `holds` is `[classes, N]`."""
+    shares = holds.mean(1)
+    return tuple(np.flatnonzero((shares > 0) & (shares < RARE)).tolist())
 
 
 def with_coverage(budget: Budget, fitted: np.ndarray, calibration: np.ndarray) -> Budget:
@@ -154,13 +160,13 @@ def _samples(answers: Answers, repeats: Answers | None, budget: Budget) -> list[
     Duplicates may be real traffic, or may come from an oversampled file. The rows do not show which.
     """
     once = answers.once()
-    n_distinct = len(once.label)
+    n_distinct = len(once)
     # All the rows. This covers long bursts and large groups, which may be harder than the rest.
     samples = [_Sample(answers, effective_rows(n_distinct, answers.evidence, budget))]
-    if n_distinct < len(answers.label):  # each input once, which covers new inputs
+    if n_distinct < len(answers):  # each input once, which covers new inputs
         samples.append(_Sample(once, n_distinct))
     if repeats is not None:  # the traffic row by row, which covers frequent inputs in any part of the split
-        samples.append(_Sample(once.followed_by(repeats), n_distinct + len(repeats.label)))
+        samples.append(_Sample(once.followed_by(repeats), n_distinct + len(repeats)))
     return samples
 
 
@@ -183,7 +189,7 @@ def certify(
         for (rows, n), (harmed, rescued) in zip(samples, changes, strict=True):
             if not _within_budget(harmed, rescued, n, test, budget):
                 return passed
-            if (label := _losing_class(harmed, rows.label, budget)) is not None:
+            if (label := _losing_class(rows, thresholds, harmed, budget)) is not None:
                 return passed._replace(stopped_by=label)
         passed = Certificate(index, int(changes[0][0].sum()), int(changes[0][1].sum()), None)
     return passed
@@ -199,15 +205,15 @@ def _within_budget(harmed: np.ndarray, rescued: np.ndarray, n: int, test: str, b
     )
 
 
-def _losing_class(harmed: np.ndarray, labels: np.ndarray, budget: Budget) -> int | None:
+def _losing_class(rows: Answers, thresholds: np.ndarray, harmed: np.ndarray, budget: Budget) -> int | None:
     """Return a rare class that may lose more than `max_class_loss`, or None."""
     tested = [*((label,) for label in budget.rare_classes), budget.pooled_classes]
     for classes in filter(None, tested):
-        lost = harmed[np.isin(labels, classes)]
+        lost = rows.losses_of(classes, thresholds, harmed)
         if not risk.harm_test(lost.sum(), len(lost), budget.max_class_loss, budget.delta):
             return classes[0]
     for label in budget.thin_classes:  # too few rows for a test, but they must not show a loss either
-        lost = harmed[labels == label]
+        lost = rows.losses_of([label], thresholds, harmed)
         if lost.sum() > budget.max_class_loss * len(lost):
             return label
     return None

@@ -16,6 +16,7 @@ over the second. `N` is the number of validation rows.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ from neuroevo.runtimes.cost import Cost
 
 N_PENALTIES = 600  # in the list of threshold sets, before duplicates are removed
 N_CAUTIOUS_SETS = 12  # the even stricter sets at the start of that list
+ALL_OR_NONE_CAUTION = 2  # in standard deviations of the count of harms
 BEAM_WIDTH = 24  # the sequences of each length that are extended
 PATIENCE = 2  # longer sequences are not tried once so many lengths in a row have gained nothing
 BISECTION_STEPS = 14
@@ -36,6 +38,7 @@ LOG_PENALTY_RANGE = np.array([-1.0, 16.0])  # that bisection searches, relative 
 # The next two are shares of a stage's largest margin.
 ROUNDING = 1e-5  # margins that are closer than this may swap places in another batch or runtime
 NEAR_TIE = 1e-4  # a stage that equals the fallback needs to defer only margins below this
+RARE_TIES = 0.5  # as a share of the rate of harms
 # Where a threshold lies in the gap between two margins. The share is irrational, because for inputs with
 # evenly spaced values, a margin that was not seen often lies exactly half-way.
 GAP_SHARE = (3 - 5**0.5) / 2
@@ -68,6 +71,10 @@ class Option(NamedTuple):
         margin = self.margin.astype(np.float64)
         if self.noise is not None:
             return flip_chance(margin, self.noise)
+        if len(levels := np.unique(margin[margin > 0])) == 1:
+            # It answers all the rows or none. So if it fails its test by chance, no stricter threshold helps.
+            harms = self.harmed[margin == levels[0]]
+            return np.full(len(margin), (harms.sum() + ALL_OR_NONE_CAUTION * harms.sum() ** 0.5) / len(harms))
         return harm_chance(torch.from_numpy(margin[None]), torch.from_numpy(self.harmed[None]))[0].numpy()
 
 
@@ -179,7 +186,7 @@ class _ThresholdSolver:
         sets = np.minimum.accumulate(sets)  # no threshold may rise along the list
         cautious = np.column_stack(list(map(self._cautious_thresholds, stages, sets[0])))
         sets = np.concatenate([cautious, sets])
-        sets = np.column_stack(list(map(self._moved_into_gaps, stages, sets.T)))
+        sets = np.column_stack(list(map(partial(self._moved_into_gaps, harm_rate), stages, sets.T)))
         is_new = np.append(True, (sets[1:] != sets[:-1]).any(axis=1))
         return sets[is_new]
 
@@ -196,14 +203,16 @@ class _ThresholdSolver:
         n_answered = np.arange(N_CAUTIOUS_SETS) * (margins >= threshold).sum() // N_CAUTIOUS_SETS
         return np.append(np.inf, margins)[n_answered]
 
-    def _moved_into_gaps(self, stage: int, thresholds: np.ndarray) -> np.ndarray:
+    def _moved_into_gaps(self, harm_rate: float, stage: int, thresholds: np.ndarray) -> np.ndarray:
         """Lower each threshold into the next wide gap between margins, so that rounding changes no route."""
         margins = np.append(self.margin[stage, self.ranked_rows[stage]], 0)
         gaps = -np.diff(margins)
         wide = np.flatnonzero((gaps > ROUNDING * margins[0]) | (margins[1:] == 0))
         in_gap = np.append(margins[wide] - GAP_SHARE * gaps[wide], np.inf)
         if self.options[stage].is_exact and len(wide):  # it may answer below every margin that was seen
-            in_gap[-2] = min(in_gap[-2], NEAR_TIE * margins[0])
+            # Trees that vote give exact ties. If those are rare, each is not worth a call of the fallback.
+            has_rare_ties = 0 < np.mean(self.margin[stage] == 0) <= RARE_TIES * harm_rate
+            in_gap[-2] = 0 if has_rare_ties else min(in_gap[-2], NEAR_TIE * margins[0])
         return np.where(thresholds < np.inf, in_gap[np.searchsorted(-margins[wide], -thresholds)], np.inf)
 
 

@@ -21,14 +21,14 @@ from torch import Tensor, nn
 
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.models.dense import DenseNetwork
-from neuroevo.cascade.prediction import PackedPrediction, Prediction
+from neuroevo.cascade.prediction import DecodedPrediction, PackedPrediction, Prediction
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import Stage
 from neuroevo.cascade.stamp import Stamp
 from neuroevo.core.batches import Batch
 from neuroevo.core.errors import InputError
 from neuroevo.core.jit import compiled_module
-from neuroevo.kernels.program import Program, Routing, lower
+from neuroevo.kernels.program import Program, Routing, Rule, lower
 from neuroevo.kernels.results import DEFERRED, field, row_bytes, row_words
 from neuroevo.runtimes.chains import Relay
 from neuroevo.runtimes.model import Scores, is_external, run_on_rows
@@ -60,13 +60,17 @@ def lowered(cascade: Servable, width: int) -> tuple[Program, Routing]:
     signature = cascade.signature
     guard = cascade.guard
     stages = list(cascade.stages)
+    rule = signature.output.rule
+    assert rule is not None
     held = list(takewhile(lambda stage: not (stage.group and stage.group.others), stages))
+    held = [] if rule == Rule.GIVEN else held  # the margins of a user's own kind are computed in Python
     graphs = [member.model for stage in held if stage.group for member in stage.group.members]
     pooling = signature.pooling
     routing = Routing(
         n_stages=len(held),
         last=len(stages),
-        n_classes=len(signature.classes),
+        n_classes=signature.n_columns,
+        rule=int(rule),
         n_outputs=signature.n_outputs,
         n_values=math.prod(signature.guarded_shape),
         n_bounds=len(guard.low),
@@ -130,8 +134,7 @@ class Compiled(ABC):
     def _hand_on(self, raw: Batch, results: Any, n: int) -> None:
         """Pass the deferred rows to the stages that are not in the program, and then to the fallback."""
         if self._later:
-            featurizer = self.signature.featurizer
-            relay = Relay(featurizer.for_stages(raw) if featurizer else raw)
+            relay = Relay(self.signature.for_stages(raw))
         for number, model, stage in self._later:
             rows = (self._fates(results, n) == DEFERRED).nonzero()[0]
             if not len(rows):
@@ -159,12 +162,13 @@ class Compiled(ABC):
 
 
 def compiled_for(cascade: Servable) -> Compiled | None:
-    """Compile a cascade for its device. Return None if it is not in float32, or if there is no compiler."""
+    """Compile a cascade for its device. Return None if it is not in float32, or if no kernel suits it."""
     low = cascade.guard.low
-    if low.dtype is not torch.float32:
+    rule = cascade.signature.output.rule
+    if low.dtype is not torch.float32 or rule is None:
         return None
     if low.is_cuda:
-        return OnCuda.of(cascade)
+        return OnCuda.of(cascade) if rule == Rule.TOP_TWO else None
     return OnCpu(cascade) if low.is_cpu and cpu_kernels() else None
 
 
@@ -183,6 +187,8 @@ class OnCpu(Compiled):
         self._table = kernels.table_of(self.program, self.routing)
         self._run = kernels.entry_of_run()
         self._row_words = row_words(self.routing.n_classes)
+        self._packed = DecodedPrediction if self.signature.spec else PackedPrediction
+        self._adds_margin = self.routing.rule == Rule.GIVEN
         first_edges = int(self.program.first_edge[self.program.first_group[:2][-1]])
         self._thread_rows = max(THREAD_WORK // (4 * self.routing.n_values + first_edges), 1)
 
@@ -195,7 +201,7 @@ class OnCpu(Compiled):
             any_deferred = self._run(self._table, x.data_ptr(), results, 0, n)
         if any_deferred:
             self._hand_on(raw, results, n)
-        return PackedPrediction(results, n, self.signature)
+        return self._packed(results, n, self.signature)
 
     def _run_in_threads(self, x: Tensor, results: np.ndarray, n: int) -> bool:
         threads = min(torch.get_num_threads(), n // self._thread_rows)
@@ -209,6 +215,9 @@ class OnCpu(Compiled):
         return field(results, n, self.routing.n_classes, "fate")
 
     def _record(self, number: int, outputs: Any, rows: np.ndarray, results: np.ndarray, n: int) -> None:
+        if self._adds_margin:
+            outputs = torch.as_tensor(outputs)
+            outputs = torch.cat([outputs, self.signature.output.confidence(outputs)[:, None].float()], 1)
         if isinstance(outputs, Tensor):
             outputs = np.ascontiguousarray(outputs.numpy(force=True))
         cpu_kernels().record(self._table, number, outputs, rows, results)

@@ -144,12 +144,13 @@ def scores_on(batch: Batch, models: Sequence[StageModel], signature: Signature) 
 
     The models must be in the order in which they run.
     """
-    raw = Relay(signature.featurizer.for_stages(batch) if signature.featurizer else batch)
+    raw = Relay(signature.for_stages(batch))
     rows = np.arange(N_ROWS)
     with tolerating_errors():
         pooled = Relay(None if all(model.external for model in models) else signature.pooled(batch))
         found = ((raw if model.external else pooled).scores(model, rows) for model in models)
-        scores = torch.stack([torch.as_tensor(own).cpu()[:, : signature.output.n_scores] for own in found])
+        width = signature.output.n_scores
+        scores = torch.stack([torch.as_tensor(own).cpu()[..., :width].flatten(1) for own in found])
         if scores.shape[1] == N_ROWS and scores.isfinite().all():
             return scores.float()
     return None

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from neuroevo.cascade.signature import Signature
 from neuroevo.core.batches import Batch
 from neuroevo.nets.modules import PopulationNet
 from neuroevo.runtimes.model import is_external, run_in_pieces
@@ -32,8 +33,16 @@ class ModelGroup(nn.Module):
         others: the stage models among them.
     """
 
-    def __init__(self, members: Sequence[Member], n_outputs: int, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self,
+        members: Sequence[Member],
+        n_outputs: int,
+        device: torch.device | str = "cpu",
+        predicts_errors: bool = False,
+    ) -> None:
+        """With `predicts_errors`, the output after the scores is a predicted error, and not "don't know"."""
         super().__init__()
+        self._predicts_errors = predicts_errors
         self.names = tuple(member.name for member in members)
         self.n_outputs = n_outputs
         self._is_graph = [member.is_graph for member in members]
@@ -42,6 +51,11 @@ class ModelGroup(nn.Module):
         self.nets = PopulationNet(graphs).requires_grad_(False).to(device) if graphs else None
         self.others = nn.ModuleList(model if is_external(model) else model.to(device) for model in others)
         self._only_nets = not others
+
+    @classmethod
+    def of(cls, members: Sequence[Member], signature: Signature, device: torch.device) -> "ModelGroup":
+        """Return the group of these members in a cascade with this signature."""
+        return cls(members, signature.n_outputs, device, not signature.output.has_margin)
 
     @property
     def members(self) -> list[Member]:
@@ -62,9 +76,12 @@ class ModelGroup(nn.Module):
         return torch.stack(self._in_order(nets(features) if nets else [], others))
 
     def _scores(self, model: nn.Module, x: Any) -> Tensor:
-        """Run a model. If it has no "don't know" output, add its lowest score, which changes no margin."""
+        """Run a model. If it lacks the output after the scores, add one that has no effect on the margin."""
         scores = run_in_pieces(model, x)
-        return scores if scores.shape[1] == self.n_outputs else torch.cat([scores, scores.amin(1, True)], 1)
+        if scores.ndim > 2 or scores.shape[1] >= self.n_outputs:
+            return scores
+        neutral = torch.zeros_like(scores[:, :1]) if self._predicts_errors else scores.amin(1, True)
+        return torch.cat([scores, neutral], 1)
 
     def _in_order(self, of_graphs: Any, of_others: Any) -> list[Any]:
         graphs = iter(of_graphs)

@@ -1,10 +1,11 @@
 """The cascade as a PyTorch module. Each stage sees only the rows that the stage before it deferred."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, Self, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,27 +16,23 @@ from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.models.dense import DenseNetwork
 from neuroevo.cascade.models.frozen import Frozen
+from neuroevo.cascade.outputs import Ranking
 from neuroevo.cascade.prediction import Prediction
+from neuroevo.cascade.query_router import QueryRouter
+from neuroevo.cascade.router import Router
 from neuroevo.cascade.routing import Work, stage_macs
 from neuroevo.cascade.signature import Signature
-from neuroevo.cascade.stage import Computed, Stage, StageSpec
+from neuroevo.cascade.stage import Stage, StageSpec
 from neuroevo.cascade.stamp import Stamp
 from neuroevo.cascade.watch import WeightWatch
-from neuroevo.core.batches import Batch, first_of, mapped, take
+from neuroevo.core.batches import Batch, first_of, mapped
 from neuroevo.core.errors import InputError
 from neuroevo.core.torch_state import is_traced
 from neuroevo.data.log import Inputs, collated, in_order, spans_of
 from neuroevo.nets.structured import Structured
+from neuroevo.runtimes.functions import as_read_by
 from neuroevo.runtimes.model import is_external
 from neuroevo.runtimes.registry import runtime_of
-
-
-class Visit(NamedTuple):
-    """The outputs of one stage, or of the fallback, for the rows that reached it."""
-
-    number: int  # of the stage; `len(stages)` for the fallback
-    rows: Tensor | None  # their positions in the batch; None for all the rows
-    outputs: Tensor
 
 
 class Cascade(Structured):
@@ -121,7 +118,7 @@ class Cascade(Structured):
 
     @property
     def classes(self) -> tuple[str, ...]:
-        """The names of the classes, in the order of the scores. There are none in regression."""
+        """The names of the classes, labels or tags, in the order of the scores. Other kinds have none."""
         return self.signature.classes
 
     @property
@@ -213,20 +210,21 @@ class Cascade(Structured):
         return self
 
     def forward(self, x: Batch) -> Tensor:
-        """Return `[N, classes]` scores, each from the last model that saw the row, or NaN if none did.
+        """Return the scores, each from the last model that saw the row, or NaN if none did.
 
-        Only the top class is certified. The scores of a stage are on its own scale, and not the fallback's.
+        Only the answer is certified. The scores of a stage are on its own scale, and not the fallback's.
         """
+        x = self._as_batch(x)
         rows, raw, compiled = self._prepared(x)
         compiled = None if compiled and compiled.wants_gradient(rows) else compiled
         if not compiled and self.is_outdated():
-            scores = self._scores(self._route(rows, raw, bypass=True)[0], rows)
+            scores = self._router.scores(rows, raw, bypass=True)
         elif self.auditor:
             scores = self._audited(rows, raw, compiled.predict if compiled else self._predicted).scores
         elif compiled:
             scores = compiled.predict(rows, raw).scores
         else:
-            scores = self._scores(self._route(rows, raw)[0], rows)
+            scores = self._router.scores(rows, raw)
         return scores if rows is x else scores.to(first_of(x).device)
 
     def predict(self, x: Batch) -> Prediction:
@@ -235,6 +233,7 @@ class Cascade(Structured):
         is_usual = self.compiled and not (self.auditor or is_traced(x))
         if is_usual and compiled and compiled.takes(x) and compiled.is_current():
             return compiled.predict(x, x)  # a small cascade takes less time than the steps below
+        x = self._as_batch(x)
         rows, raw, compiled = self._prepared(x)
         if not compiled and self.is_outdated():
             found = self._predict_eagerly(rows, raw, bypass=True)
@@ -249,11 +248,16 @@ class Cascade(Structured):
 
     def admits(self, x: Batch) -> Tensor:
         """Return the `[N]` mask of the rows that pass the range check, and so may be answered by a stage."""
-        return self.guard(self.signature.guarded(self._checked(x)))
+        return self._router.admits(self._checked(self._as_batch(x)))
 
-    def for_stages(self, x: Batch) -> Batch:
-        """Return the batch as the stages get it: cut or padded to a length on which they were checked."""
-        return featurizer.for_stages(x) if (featurizer := self.signature.featurizer) else x
+    def _as_batch(self, x: Any) -> Batch:
+        """Convert an array, or a DataFrame of an estimator's columns. Anything else is returned as it is."""
+        if isinstance(x, Tensor):
+            return x
+        if not (self.signature.encoding or self.signature.preprocessor):
+            x = as_read_by(getattr(self.fallback, "model", None), x)
+            x = x.to_numpy() if hasattr(x, "columns") else x
+        return torch.tensor(x, device="cpu") if isinstance(x, np.ndarray) and x.dtype.kind in "biuf" else x
 
     def _prepared(self, x: Batch) -> tuple[Tensor, Batch, Compiled | None]:
         """Return the input of the range check, the input of the models, and the compiled form if usable."""
@@ -265,6 +269,8 @@ class Cascade(Structured):
             if compiled and compiled.takes(x):
                 return x, x, compiled
         raw = self._checked(x)
+        if isinstance(self.signature.spec, Ranking):  # its router checks the range of each document
+            return self.guard.low, raw, None
         if featurizer := self.signature.featurizer:
             with torch.autocast(self.guard.low.device.type, enabled=False):
                 return featurizer(raw), raw, compiled
@@ -281,102 +287,19 @@ class Cascade(Structured):
         return self._predicted(x, raw, bypass)
 
     def _predicted(self, x: Tensor, raw: Batch, bypass: bool = False) -> Prediction:
-        visits, unanswered = self._route(x, raw, bypass)
-        scores = self._scores(visits, x)
-        output = self.signature.output
-        margins = x.new_full((len(x),), torch.nan)
-        stage = torch.full((len(x),), len(self._stages), device=x.device)
-        macs = torch.zeros_like(stage)
-        answered = torch.zeros_like(stage, dtype=torch.bool)
-        costs = self.macs_by_stage
-        for number, rows, outputs in visits:
-            where = slice(None) if rows is None else rows
-            stage[where] = number
-            answered[where] = number < len(self._stages) or outputs.isfinite().all(1)
-            macs[where] += costs[number]
-            margins[where] = output.confidence(outputs).to(margins.dtype)
-        if unanswered is not None:
-            stage[unanswered] = len(self._stages)
-            answered[unanswered] = False
+        return self._router.predict(x, raw, bypass)
 
-        answers = {"label": torch.full_like(stage, -1), "value": scores.new_full((len(x),), torch.nan)}
-        answers[output.field] = output.decode(scores, answered)
-        return Prediction(stage=stage, margin=margins, answered=answered, scores=scores, macs=macs, **answers)
-
-    def _route(self, x: Tensor, raw: Batch, bypass: bool = False) -> tuple[list[Visit], Tensor | None]:
-        """Route a batch in PyTorch. With `bypass`, every row goes straight to the fallback.
-
-        A small net costs less than a dozen tensor operations, so rows are indexed only where they must be.
-
-        Returns:
-            The models that ran, in order, and any rows that were deferred although there is no fallback.
-        """
-        device_type = "cuda" if x.is_cuda else "cpu"
-        if torch.is_autocast_enabled(device_type):
-            with torch.autocast(
-                device_type, enabled=False
-            ):  # it would change the answers that were certified
-                return self._route(x, raw, bypass)
-        if not bypass and self.guard.admits_all(x):
-            visits, left = self._through_stages(raw, x)
-        else:
-            inside = self.guard(x) & (not bypass)
-            rows = inside.nonzero()[:, 0]
-            visits, left = self._through_stages(take(raw, rows), rows)
-            visits = [ran._replace(rows=rows if ran.rows is None else rows[ran.rows]) for ran in visits]
-            onward = ~inside & x.flatten(1).isfinite().all(1)
-            if left is not None:
-                onward[rows[left]] = True
-            left = onward.nonzero()[:, 0] if onward.any() else None
-        if left is None or self.fallback is None:
-            return visits, left
-        return [*visits, Visit(len(self._stages), left, self.fallback(take(raw, left)).to(x.device))], None
-
-    def _through_stages(self, x: Batch, like: Tensor) -> tuple[list[Visit], Tensor | None]:
-        """Return the stages that ran, and any rows that they all deferred.
-
-        `like` is a tensor with as many rows as `x`, on the device where the results are wanted.
-        """
-        n = like.shape[0]
-        if not n:
-            return [], None
-        x = self.for_stages(x)
-        visits = []
-        rows = None
-        computed = Computed()
-        needs_gradient = torch.is_grad_enabled() and first_of(x).requires_grad
-        for number, stage in enumerate(self._stages):
-            if needs_gradient and not stage.differentiable:  # the fallback may be able to give one
-                break
-            raw = x if rows is None else take(x, rows) if stage.reads_raw else None
-            outputs, computed = stage.resume(raw, computed)
-            outputs = outputs.to(like.device)
-            visits.append(Visit(number, rows, outputs))
-            left = stage.deferred(outputs)
-            if left is None:
-                return visits, None
-            if left.shape[0] < outputs.shape[0]:
-                rows = left if rows is None else rows.index_select(0, left)
-                computed = computed.of(left)
-        return visits, torch.arange(n, device=like.device) if rows is None else rows
-
-    def _scores(self, visits: list[Visit], x: Tensor) -> Tensor:
-        """Merge the outputs of the visits into `[N, scores]`. A later model overwrites an earlier one."""
-        width = self.signature.output.n_scores
-        scores = None
-        for _, rows, outputs in visits:
-            own = outputs if outputs.shape[1] == width else outputs[:, :width]
-            if rows is None:
-                scores = own if own.dtype == x.dtype else own.to(x.dtype)
-            else:
-                scores = x.new_full((len(x), width), torch.nan) if scores is None else scores
-                scores = scores.index_copy(0, rows, own.to(scores.dtype))
-        scores = x.new_full((len(x), width), torch.nan) if scores is None else scores.contiguous()
-        return scores.double() + offset if (offset := self.signature.target_offset) else scores
+    @property
+    def _router(self) -> Router:
+        kind = QueryRouter if isinstance(self.signature.spec, Ranking) else Router
+        return kind(self.signature, self.guard, self._stages, self.fallback, self.fallback_macs)
 
     def _checked(self, x: Batch) -> Batch:
         """Refuse a batch of the wrong form, and convert a plain tensor to the cascade's dtype and device."""
         shape = self.signature.shape
+        if isinstance(self.signature.spec, Ranking):
+            self.signature.input_layout.check(x)
+            return x if self.signature.layout else x.to(self.guard.low)
         if layout := self.signature.layout:
             layout.check(x)
             return x
@@ -404,7 +327,7 @@ def _built_stages(
     for spec, macs in zip(specs, costs, strict=True):
         new = [number for number in spec.combination.reads if number not in owned]
         if new:
-            groups.append(ModelGroup([pool[number] for number in new], signature.n_outputs, device))
+            groups.append(ModelGroup.of([pool[number] for number in new], signature, device))
             owned += new
         combination = spec.combination._replace(reads=tuple(map(owned.index, spec.combination.reads)))
         stages.append(Stage(spec._replace(combination=combination), groups, bool(new), signature, macs))
@@ -415,4 +338,6 @@ def predict_batched(cascade: Cascade, x: Inputs) -> Prediction:
     """Predict any number of rows, one batch at a time. The result is on the CPU, in the order of `x`."""
     spans = spans_of(x)
     parts = [cascade.predict(collated(x[span])) for span in spans]
-    return Prediction(*(in_order(list(column), spans).cpu() for column in zip(*parts, strict=True)))
+    blanks = {"label": -1, "scores": cascade.signature.output.blank}
+    columns = {field.name: [getattr(part, field.name) for part in parts] for field in fields(Prediction)}
+    return Prediction(**{name: in_order(columns[name], spans, blanks.get(name, 0)).cpu() for name in columns})

@@ -16,19 +16,29 @@ from neuroevo.kernels.results import field, tensor_field
 class Prediction:
     """A cascade's answers for a batch.
 
-    Every field has the shape `[N]`, except `scores`, which is `[N, classes]`, or `[N, 1]` in regression.
+    The answers are in `label` or in `value`, in the shape that the kind of output gives them. The other of
+    the two is `[N]`, and holds -1 or NaN. `scores` has the shape of the fallback's, and the rest are `[N]`.
     """
 
-    label: Tensor  # an index into `classes`; -1 if unanswered, and in regression
+    label: Tensor  # indices into `classes`, booleans, or positions of documents; -1 or False if unanswered
     stage: Tensor  # the stage that answered; `len(stages)` for the fallback, and also if nothing answered
-    margin: Tensor  # of the last model that saw the row; NaN in regression, or if none did
+    margin: Tensor  # of the last model that saw the row; NaN if none did, or if it has no margin
     answered: Tensor  # False for a row with NaN or infinity, or one that was deferred to no fallback
-    value: Tensor  # the answer in regression; NaN if unanswered, and in classification
+    value: Tensor  # numbers or vectors; NaN if unanswered
     scores: Tensor  # of the last model that saw the row; NaN if none did
     macs: Tensor  # the total cost of the models that ran on the row
 
     def __iter__(self) -> Iterator[Tensor]:
         return (getattr(self, column.name) for column in fields(self))
+
+    @classmethod
+    def of(cls, answers: Tensor, **others: Tensor) -> "Prediction":
+        """Return the prediction with these `answers` in the field that suits their type."""
+        unused = {
+            "label": torch.full_like(others["stage"], -1),
+            "value": torch.full_like(others["margin"], torch.nan),
+        }
+        return cls(**unused | {"value" if answers.is_floating_point() else "label": answers}, **others)
 
 
 class _Unpacked:
@@ -44,9 +54,9 @@ class _Unpacked:
         results = packed._results
         name = self.name
         if isinstance(results, np.ndarray):
-            tensor = torch.from_numpy(field(results, packed._n, len(signature.classes), name))
+            tensor = torch.from_numpy(field(results, packed._n, signature.n_columns, name))
         else:  # cloned, because torch.save refuses views of one buffer that differ in type
-            tensor = tensor_field(results, packed._n, len(signature.classes), name).clone()
+            tensor = tensor_field(results, packed._n, signature.n_columns, name).clone()
         if signature.target_offset and name in ("value", "scores"):
             tensor = tensor.double() + signature.target_offset
         packed.__dict__[name] = tensor
@@ -61,6 +71,23 @@ class _UnpackedLabel(_Unpacked):
             return super().__get__(packed, owner)
         packed.label = label = torch.from_numpy(packed._results[: packed._n])
         return label
+
+
+class _Decoded(_Unpacked):
+    """`label` or `value` of a kind that the kernels route, but do not decode."""
+
+    def __get__(self, packed: Any, _: type) -> Any:
+        if packed is None:
+            return self
+        spec = packed._signature.spec
+        if self.name != spec.field:
+            found = torch.full((packed._n,), -1 if self.name == "label" else torch.nan, device="cpu")
+        elif field(packed._results, packed._n, spec.n_scores, "answered").all():
+            found = spec.decode(packed.scores)
+        else:
+            found = spec.answers(packed.scores, packed.answered)
+        packed.__dict__[self.name] = found
+        return found
 
 
 class PackedPrediction(Prediction):
@@ -79,3 +106,9 @@ class PackedPrediction(Prediction):
 
     def __reduce__(self) -> tuple[type, tuple[Tensor, ...]]:
         return Prediction, tuple(self)
+
+
+class DecodedPrediction(PackedPrediction):
+    """A packed prediction of any kind but classification. Its answers are decoded from its scores."""
+
+    label, value = _Decoded(), _Decoded()

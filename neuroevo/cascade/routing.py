@@ -1,6 +1,7 @@
 """The arithmetic of routing: which stage answers each row, and what that costs."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,29 +64,50 @@ def mean_macs(stage: np.ndarray, macs: Sequence[int], inside: ArrayLike = True) 
     return float(np.where(inside, np.cumsum(macs)[stage], macs[-1]).mean())
 
 
-class Answers(NamedTuple):
+@dataclass(frozen=True)
+class Answers:
     """What each stage would answer for each row, if the row reached it."""
 
     margin: np.ndarray  # [stages, N]; -inf where a stage may not answer
     right: np.ndarray  # [stages, N]: whether its answer is the label
     fallback_right: np.ndarray  # [N]
-    label: np.ndarray  # [N]: the true class
-    independent: np.ndarray | slice = slice(None)  # selects one row of each input, or of each group
-    noise: Sequence[
-        float | None
-    ] = ()  # the mean error of each stage's margin, if it is close to the fallback
+    label: np.ndarray  # [N]: the true class. If an answer has several, `[classes, N]` as in `Rows.holds`
+    independent: Any = field(default_factory=lambda: slice(None))  # selects one row of each input or group
+    noise: Sequence[float | None] = ()  # the mean error of each stage's margin, if close to the fallback
     evidence: float = 1.0  # as in `Rows`
+    lost: np.ndarray | None = None  # [stages, classes, N], if an answer has several: those that it lacks
+
+    def __len__(self) -> int:
+        return len(self.fallback_right)
 
     def once(self) -> "Answers":
         """Return one row of each input, or of each group."""
-        margin, right, fallback_right, label = (array[..., self.independent] for array in self[:4])
-        return Answers(margin, right, fallback_right, label)
+        kept: dict[str, Any] = {name: array[..., self.independent] for name, array in self._by_row().items()}
+        return Answers(**kept)
 
     def followed_by(self, other: "Answers") -> "Answers":
         """Return these rows and then those of `other`."""
-        pairs = zip(self[:4], other[:4], strict=True)
-        margin, right, fallback_right, label = (np.concatenate(pair, -1) for pair in pairs)
-        return Answers(margin, right, fallback_right, label)
+        theirs = other._by_row()
+        joined: dict[str, Any] = {
+            name: np.concatenate([own, theirs[name]], -1) for name, own in self._by_row().items()
+        }
+        return Answers(**joined)
+
+    def _by_row(self) -> dict[str, Any]:
+        names = ("margin", "right", "fallback_right", "label", "lost")
+        return {name: array for name in names if (array := getattr(self, name)) is not None}
+
+    def routed(self, thresholds: ArrayLike) -> np.ndarray:
+        """Return the stage that answers each row with these thresholds."""
+        return route(self.margin, thresholds)
+
+    def losses_of(self, classes: Sequence[int], thresholds: ArrayLike, harmed: np.ndarray) -> np.ndarray:
+        """For each row that has any of these classes, return whether the stages lose it."""
+        if self.lost is None:
+            return harmed[np.isin(self.label, classes)]
+        by_stage: Any = self.lost[:, list(classes)].any(1)
+        lost = np.choose(self.routed(thresholds), [*by_stage, False])
+        return lost[self.label[list(classes)].any(0)]
 
     def changes(self, thresholds: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """Return the `[N]` masks of the rows that the stages harm and rescue with these thresholds."""

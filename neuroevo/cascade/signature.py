@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from neuroevo.cascade.outputs import Classification, OutputSpec, Regression
-from neuroevo.core.batches import Batch
+from neuroevo.cascade.outputs import Classification, Estimate, OutputSpec, Ranking
+from neuroevo.core.batches import ONLY, Batch
 from neuroevo.core.errors import InputError
+from neuroevo.data.documents import layout_of_queries
 from neuroevo.data.featurizer import Featurizer
-from neuroevo.data.layout import Layout
+from neuroevo.data.layout import Field, Layout
 from neuroevo.data.pooling import Pooling
-from neuroevo.data.preprocessors import Preprocessor, Tokenizer
+from neuroevo.data.preprocessors import Preprocessor, QueryTokenizer, Tokenizer
 from neuroevo.data.texts.items import texts_of
+from neuroevo.data.texts.queries import queries_of
 
 if TYPE_CHECKING:
     from neuroevo.data.tables.encoding import TableEncoding
@@ -27,7 +29,7 @@ class Signature:
     """What a cascade takes and gives, and how its input `x` becomes the features that evolved nets read."""
 
     shape: tuple[int, ...]  # of one row of x; with a `layout`, that of a vector with the mean size of a row
-    classes: tuple[str, ...]  # empty for regression
+    classes: tuple[str, ...]  # the names of the classes, labels or tags, if the answers have any
     n_outputs: int  # of the evolved nets; one more than the classes if they may answer "don't know"
     encoding: "TableEncoding | None" = None  # turns the rows of a table into x
     plain_images: bool = False  # whether x is an image file's pixels in 0..1
@@ -36,11 +38,34 @@ class Signature:
     layout: Layout | None = None  # the tensors of a batch, unless it is one float32 `[N, *shape]`
     featurizer: Featurizer | None = None  # takes the place of pooling; there is always one with a `layout`
     target_offset: float = 0.0  # added to a regression's outputs in float64, as float32 would lose digits
+    # The kind of the fallback's outputs, unless its answer is its top class. In a ranking, all the fields
+    # above describe a single document.
+    spec: OutputSpec | None = None
 
     @cached_property
     def output(self) -> OutputSpec:
         """The meaning of the outputs."""
-        return Classification(len(self.classes)) if self.classes else Regression()
+        return self.spec or (Classification(len(self.classes)) if self.classes else Estimate())
+
+    @property
+    def top_classes(self) -> tuple[str, ...]:
+        """The classes if each answer is one of them, and otherwise none."""
+        return () if self.spec else self.classes
+
+    @cached_property
+    def input_layout(self) -> Layout:
+        """The layout of the batches that the cascade takes."""
+        return layout_of_queries(self.row_layout) if isinstance(self.spec, Ranking) else self.row_layout
+
+    @property
+    def row_layout(self) -> Layout:
+        """The layout of the batches that its models take."""
+        return self.layout or Layout("tensor", (Field(ONLY, "float32", self.shape),))
+
+    @cached_property
+    def n_columns(self) -> int:
+        """`Routing.n_classes` of the compiled router."""
+        return self.spec.n_scores if self.spec else len(self.classes)
 
     def encode(self, inputs: Any) -> Batch:
         """Turn the rows of a table, or a list of texts, of pairs of texts or of images, into a batch."""
@@ -51,7 +76,9 @@ class Signature:
                 "This model was not trained on a table or on image files, nor in front of a hub model. "
                 "Pass it tensors, made as in the run."
             )
-        if isinstance(self.preprocessor, Tokenizer):
+        if isinstance(self.preprocessor, QueryTokenizer):
+            inputs = queries_of(inputs, self.preprocessor.columns)
+        elif isinstance(self.preprocessor, Tokenizer):
             inputs = texts_of(inputs, self.preprocessor.columns)
         is_single = isinstance(inputs, str) or not isinstance(inputs, Iterable)
         items = [inputs] if is_single else list(inputs)
@@ -62,6 +89,10 @@ class Signature:
         from neuroevo.data.images import read_image  # only images need Pillow
 
         return torch.stack([read_image(item, self.shape) for item in items])
+
+    def for_stages(self, x: Batch) -> Batch:
+        """Return the batch as the stages get it: cut or padded to a length on which they were checked."""
+        return self.featurizer.for_stages(x) if self.featurizer else x
 
     def pooled(self, x: Batch) -> Tensor:
         """Return the `[N, *pooled_shape]` features that the evolved nets read."""

@@ -118,7 +118,10 @@ def task_of(config: DictConfig) -> Task:
         spec["collate_fn"] = build(spec["collate_fn"], "task.collate_fn", takes_batch=True)
     target = str(spec.get("_target_"))
     if target in OWN_INPUT_TASKS:
-        spec["purpose"] = purpose_of(settings_of(config), spec.get("kind"))
+        limits = [spec.pop(key, None) for key in ("tolerance", "top_k")]
+        spec["purpose"] = purpose = purpose_of(settings_of(config), spec.get("kind"), *limits)
+        if purpose.spec:
+            spec.pop("kind", None)
     elif target.startswith("neuroevo.tasks.") and OmegaConf.select(config, "fallback.kind") == "hub":
         raise InputError("fallback=hub reads text or images. Use task=text, task=image_folder or task=torch.")
     if not isinstance(task := build(spec, "task"), Task):

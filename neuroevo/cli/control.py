@@ -7,7 +7,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from neuroevo.cascade.models.custom import OwnModelError
+from neuroevo.cascade.models.settings import OwnModelError
 from neuroevo.cli.config import CONTROL_KEYS, RunConfig, plain_errors, refuse_strays
 from neuroevo.control.environments import Environment
 from neuroevo.control.module_policy import built_module

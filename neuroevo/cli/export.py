@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> None:
 
 def _export_policy(run_dir: Path, output: Path, loading: dict[str, Any]) -> str:
     from neuroevo.backends.single_net import export
-    from neuroevo.cascade.models.custom import OwnModelError
+    from neuroevo.cascade.models.settings import OwnModelError
     from neuroevo.nets.modules import SparseNet
     from neuroevo.runs.export.policy import whole_graph
     from neuroevo.runs.storage import load
@@ -52,19 +52,18 @@ def _export_policy(run_dir: Path, output: Path, loading: dict[str, Any]) -> str:
 def _export_onnx(run_dir: Path, output: Path, loading: dict[str, Any]) -> str:
     from neuroevo.runs.export.onnx_model import PRODUCER, to_onnx
     from neuroevo.runs.storage import load_cascade
-    from neuroevo.serve.arrays import layout_for
 
     target = destination(output, PRODUCER.encode())  # our own ONNX files begin with the producer's name
     cascade = load_cascade(run_dir, **loading)
     model = to_onnx(cascade)
     _write(target, model.SerializeToString())
-    inputs = ", ".join(f"{field.name} ({field})" for field in layout_for(cascade.signature).fields)
+    inputs = ", ".join(f"{field.name} ({field})" for field in cascade.signature.input_layout.fields)
     return f"Wrote {output}: from {inputs} to {', '.join(value.name for value in model.graph.output)}."
 
 
 def _export_c(run_dir: Path, output: Path, loading: dict[str, Any]) -> str:
     from neuroevo.backends.c_source import OPENING, held_stages, left_out_note, prototype_of, to_c
-    from neuroevo.cascade.models.custom import OwnModelError
+    from neuroevo.cascade.models.settings import OwnModelError
     from neuroevo.runs.storage import load_cascade
 
     target = destination(output, OPENING.encode())

@@ -6,7 +6,7 @@ from functools import partial
 import pandas as pd
 from rich.cells import cell_len, set_cell_size
 
-from neuroevo.cascade.models.custom import OwnModelError
+from neuroevo.cascade.models.settings import OwnModelError
 from neuroevo.cascade.risk import least_budget
 from neuroevo.cli import control
 from neuroevo.cli.arguments import parse, path
@@ -88,7 +88,9 @@ def _overview(splits: Splits) -> Iterator[str]:
             yield f"Target: column {target!r}"
     if task.preprocessor:
         yield f"They are made from {task.preprocessor.reads}, in the hub model's own way"
-    if not task.labelled:
+    if task.spec:
+        yield f"Kind of output: {task.spec.kind}, which needs no labels"
+    elif not task.labelled:
         yield "Labels: none, so the classes will be the fallback's outputs"
     if task.classes:
         yield f"Classes: {len(task.classes):,}" + (f", {task.positive!r} positive" if task.positive else "")

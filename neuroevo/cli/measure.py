@@ -131,13 +131,27 @@ def _measured(settings: dict[str, Any]) -> dict[str, Any]:
         "rows": len(rows.x),
         "made_up_rows": made_up,
         "macs_per_sample": float(rows.macs.mean()),
-        "fallback_macs": cascade.fallback_macs if has_fallback else None,
+        "fallback_macs": _fallback_macs(cascade, rows) if has_fallback else None,
         "deferred_share": rows.deferred_share(cascade),
         "latency": latency,
         "too_slow": list(sizes[len(latency) :]),
         "energy": measure_energy(cascade, rows, latency[-1], effort),
         **scoring,
     }
+
+
+def _fallback_macs(cascade: "Cascade", rows: "Workload") -> int | None:
+    """Return the fallback's MACs for one of these rows, with all its documents, or None if unknown."""
+    from neuroevo.cascade.outputs import Ranking
+    from neuroevo.data.documents import present_in
+    from neuroevo.data.log import map_batches
+
+    if (cascade.report or {}).get("test", {}).get("mac_ratio", 1) is None:
+        return None
+    if not isinstance(spec := cascade.signature.spec, Ranking):
+        return cascade.fallback_macs
+    documents = map_batches(lambda queries: present_in(queries, spec.padded).sum(1), rows.x)
+    return round(cascade.fallback_macs * documents.double().mean().item())
 
 
 def _new_rows(cascade: "Cascade", settings: dict[str, Any], scoring: dict[str, Any]) -> "Workload":
@@ -158,12 +172,12 @@ def _new_rows(cascade: "Cascade", settings: dict[str, Any], scoring: dict[str, A
         raise InputError(
             "max_disagreement needs a fallback to compare with, and this run has none. Remove it."
         )
-    labels = new_rows.read_labels(settings["labels"], cascade.classes) if "labels" in settings else None
+    labels = new_rows.read_labels(settings["labels"], signature.top_classes) if "labels" in settings else None
     # Batches that are not plain tensors cannot be joined, so such rows are fetched again to be timed.
     parts = (
-        [inputs_of(source, signature, reading)]
-        if signature.layout
-        else batches_of(source, signature, reading)
+        batches_of(source, signature, reading)
+        if signature.input_layout.is_plain
+        else [inputs_of(source, signature, reading)]
     )
     with Console(stderr=True).status("Answering the rows") as status:
         seen = new_rows.run_on(cascade, parts, lambda rows: status.update(f"Answered {rows:,} rows"))

@@ -64,7 +64,7 @@ def main(arguments: list[str]) -> None:
     )
     signature = job.cascade.to(device).signature
 
-    labels = new_rows.read_labels(settings["labels"], signature.classes) if "labels" in settings else None
+    labels = new_rows.read_labels(settings["labels"], signature.top_classes) if "labels" in settings else None
     ids, x = inputs_of(source, signature, reading)
     has_target = False
     if labels is None:

@@ -16,6 +16,7 @@ from neuroevo.compress.plan import GraphTransform, Plan, Transform, name_of
 from neuroevo.compress.transforms.distil import Distil
 from neuroevo.compress.transforms.exits import EarlyExits
 from neuroevo.compress.transforms.quantise import Quantise
+from neuroevo.compress.transforms.trees import FirstTrees
 from neuroevo.runtimes.sparse import SparseRuntime
 
 # After a transform of the module: recover the accuracy, and then use int8 wherever that is possible.
@@ -24,6 +25,7 @@ RECOVER = (Distil(), Quantise(float_layers=None, required=False))
 COMPILED = Plan("compiled copy", runtime=SparseRuntime.name)
 FLOAT = Plan("float copy", float_precision="float32")
 BFLOAT16 = Plan("bfloat16 copy", float_precision="bfloat16")
+FIRST_TREES = Plan("first trees", (FirstTrees(1 / 12),), float_precision="float32")
 INT8 = Plan("int8 copy", (Quantise(float_layers=None),))
 INT8_WITH_EXITS = Plan(INT8.name, (*INT8.transforms, EarlyExits()), exit_name="exit {number}")
 

@@ -116,15 +116,15 @@ class _Judge:
         options = parts[-1].options
         found = self._portable if options == RunOptions() else self._scores(parts)
         rounds = self._has_int8 or options.precision != "float32"
-        tolerance = (ROUNDING_TOLERANCE if rounds else TOLERANCE) * self._job.scores.std()
+        tolerance = (ROUNDING_TOLERANCE if rounds else TOLERANCE) * self._job.spread
         # Two runtimes round a few int8 values differently, and that grows to as much as int8's own error.
-        tolerance += self._has_int8 * (self._portable[-1][0] - self._teacher).abs().nanmean()
+        tolerance += self._has_int8 * (self._portable[-1][0] - self._teacher).abs().nanmean().item()
         for scores, expected in zip(chain(*found), chain(*self._portable), strict=True):
             errors = (scores - expected)[expected.isfinite()].abs()
             if len(errors) and not errors.mean() <= tolerance:
                 return np.inf
         final = (self._portable if options.precision == "float32" else found)[-1][0]
-        share = deferred_shares(self._job)(margin_error(final, self._teacher))
+        share = deferred_shares(self._job)(margin_error(final, self._teacher, self._job.spec))
         assert self._first is not None
         return share * (self._trace.float_seconds or self._job.row_seconds(self._first))
 

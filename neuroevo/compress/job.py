@@ -16,13 +16,14 @@ from neuroevo.data.log import Inputs, batch_size_for, collated, without_long_row
 from neuroevo.nets.macs import counted
 from neuroevo.runtimes.cost import Cost
 from neuroevo.runtimes.latency import LatencyTable
-from neuroevo.runtimes.model import TorchModel, run_batched
+from neuroevo.runtimes.model import TorchModel, run_batched, spread_of
 from neuroevo.runtimes.model_timer import ModelTimer
 from neuroevo.train.featurizers import padding_of
 from neuroevo.train.trainer import Trainer
 
 MIN_SAMPLE_ROWS = 16
 MAX_SAMPLE_ROWS = 64
+MAX_AVERAGED_ROWS = 32_768
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class CompressionJob:
         progress: where a slow transform shows how far it is.
         latency: the measured times from which every cost and every time limit is computed.
         runtime: the setting `serve.runtime`: "auto", or the runtime in which traced models must run.
+        spec: the kind of the scores, unless the answer is the top class. Read `output` instead.
+        present: in a ranking, the `[queries, documents]` mask of the documents with which `x` begins.
     """
 
     model: nn.Module
@@ -59,6 +62,8 @@ class CompressionJob:
     progress: Progress = field(default_factory=Progress)
     latency: LatencyTable = field(default_factory=LatencyTable)
     runtime: str = "auto"
+    spec: OutputSpec | None = None
+    present: Tensor | None = None
 
     @cached_property
     def scores(self) -> Tensor:
@@ -69,7 +74,22 @@ class CompressionJob:
     @property
     def output(self) -> OutputSpec:
         """The meaning of the scores."""
-        return Classification(self.scores.shape[1])
+        return self.spec or Classification(self.scores.shape[1])
+
+    @cached_property
+    def spread(self) -> float:
+        """The standard deviation of the scores."""
+        return spread_of(self.scores)
+
+    def loss(self, scores: Tensor, teacher: Tensor) -> Tensor:
+        """Return the mean loss of a student. For any kind, that of always giving the mean is about 1."""
+        return self.output.loss(scores, teacher).mean() / (self.loss_of_mean if self.spec else 1)
+
+    @cached_property
+    def loss_of_mean(self) -> float:
+        """The mean of `OutputSpec.loss` for a student that gives every row the mean scores."""
+        scores = self.scores[subsample(len(self.scores), MAX_AVERAGED_ROWS)]
+        return max(self.output.loss(scores.mean(0).expand_as(scores), scores).mean().item(), 1e-30)
 
     @cached_property
     def tokens(self) -> tuple[str, int] | None:

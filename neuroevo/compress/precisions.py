@@ -93,7 +93,11 @@ class PrecisionSpace(PlanSpace):
         """The float model's `[rows, ranks]` errors, and the `[groups, rows, ranks]` that int8 adds."""
         job = self.job
         rows = job.affordable_rows(self._trace.model, GROUP_TRIAL)
-        ranked = job.scores[rows].topk(min(job.scores.shape[1], CLOSE_CLASSES)).indices
+        ranked = (
+            job.scores[rows]
+            .topk(job.spec.n_scores if job.spec else min(job.scores.shape[1], CLOSE_CLASSES))
+            .indices
+        )
         runtime = self._in_int8.options.runtime
         names = np.array([layer.output[0] for layer in self._quantiser.layers])
 

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from neuroevo.cascade.harm import flip_chance
+from neuroevo.cascade.outputs import OutputSpec, Ranking, Tagging
+from neuroevo.cascade.query_answers import HARMS_PER_QUERY
 from neuroevo.compress.job import CompressionJob
 from neuroevo.compress.space import PlanSpace
 from neuroevo.data.inputs import subsample
@@ -20,6 +22,9 @@ from neuroevo.data.inputs import subsample
 CLOSE_CLASSES = 5  # an answer seldom changes to a class that the fallback ranks lower than this
 BUDGET_SHARE = 0.5  # of the budget, one stage may use about this much; the test and other stages use the rest
 MAX_MARGINS = 4096
+# A stage without a margin answers all the rows or none. The search gets a smooth step in place of that.
+STEEPNESS = 10
+ROW_SPREAD = 0.3  # the standard deviation, over the rows, of the logarithm of such a stage's error
 ROUND_ROWS = (1, 4, 12)  # the rows of each round, as multiples of the first round's
 
 
@@ -62,7 +67,9 @@ class Trials:
             rows = self._rows[round_number]
             with torch.no_grad():
                 scores = self.space.scores(genome, rows)
-            error = margin_error(scores.float().cpu(), self.space.job.scores[rows].float().cpu())
+            error = margin_error(
+                scores.float().cpu(), self.space.job.scores[rows].float().cpu(), self.space.job.spec
+            )
             known[key] = Trial(float(self.space.seconds(genome[None])[0]), error)
             self.spent += self.space.trial_seconds(genome) * len(rows)
         return known[key]
@@ -86,26 +93,63 @@ class Trials:
 def deferred_shares(job: CompressionJob) -> Callable[[float], float]:
     """Return the function that gives the share of the rows that a stage defers, from its `margin_error`."""
     scores = job.scores[subsample(len(job.scores), MAX_MARGINS)].float().cpu()
-    margins = job.output.confidence(scores).sort(descending=True).values.double().numpy()
-    spread = margin_error(torch.zeros_like(scores), scores)
+    spec = job.spec
+    budget = BUDGET_SHARE * job.budget
+    if not job.output.has_margin:
+        limit = _tolerated_error(job.output, scores, budget)
+        return lambda error: 1 / (1 + (limit / max(error, 1e-6 * limit)) ** STEEPNESS)
+    if isinstance(spec, Ranking) and job.present is not None:
+        present = job.present.cpu()
+        by_query = torch.full(present.shape, -torch.inf).masked_scatter_(present, job.scores.float().cpu())
+        found = spec.leads(by_query)[present].abs()
+        found = found[subsample(len(found), MAX_MARGINS)]
+        budget *= HARMS_PER_QUERY * len(present) / int(present.sum())
+    else:
+        found = job.output.confidence(scores)
+    margins = found.sort(descending=True).values.double().numpy()
+    spread = margin_error(torch.zeros_like(scores), scores, spec)
     count = len(margins)
 
     def deferred_share(error: float) -> float:
         # A stage's own margins hold only the part of the fallback's that it explains.
         explained = max(1 - (error / max(spread, 1e-30)) ** 2, 0) ** 0.5
         flips = flip_chance(explained * margins, error).cumsum()
-        answered = np.interp(BUDGET_SHARE * job.budget * count, np.append(0, flips), np.arange(count + 1))
+        answered = np.interp(budget * count, np.append(0, flips), np.arange(count + 1))
         return float(1 - answered / count)
 
     return deferred_share
 
 
-def margin_error(scores: Tensor, teacher: Tensor) -> float:
+def _tolerated_error(spec: OutputSpec, scores: Tensor, budget: float) -> float:
+    """Return the largest `margin_error` with which a stage could answer every row, from made-up errors."""
+    rng = np.random.default_rng(0)
+    noise = scores.new_tensor(
+        rng.standard_normal(scores.shape) * rng.lognormal(0, ROW_SPREAD, (len(scores), 1))
+    )
+    noise *= scores.std(0) / (noise * scores.std(0)).abs().mean().clamp(min=1e-30)
+    errors = margin_error(torch.zeros_like(scores), scores, spec) * np.geomspace(1e-5, 1, 80)
+    answers = spec.decode(scores)
+    passing = [
+        error
+        for error in errors
+        if spec.differ(spec.decode(scores + error * noise), answers).float().mean() <= budget
+    ]
+    return max(passing, default=errors[0]) or 1e-30
+
+
+def margin_error(scores: Tensor, teacher: Tensor, spec: OutputSpec | None = None) -> float:
     """Return the mean error of the lead of one close class over another. Both are `[N, classes]`.
 
     A common scale and a constant for each class are fitted first, as they are the first things that training
     corrects. So scores that say nothing about the teacher's have the error of its whole spread.
+    With a `spec`, this is the mean error of a single score. For a tagger, it is that of each row's least sure
+    token.
     """
+    if isinstance(spec, Tagging):
+        scores, teacher = spec.least_sure(scores, teacher)
+    elif spec:
+        scores, teacher = scores - scores.mean(0), teacher - teacher.mean(0)
+        return (_best_scale(scores, teacher) * scores - teacher).abs().mean().item()
     close = teacher.topk(min(CLOSE_CLASSES, teacher.shape[1])).indices
 
     def centred(values: Tensor) -> Tensor:
@@ -114,6 +158,9 @@ def margin_error(scores: Tensor, teacher: Tensor) -> float:
 
     scores = centred(scores)
     teacher = centred(teacher)
-    scale = ((scores * teacher).sum() / scores.square().sum().clamp(min=1e-30)).clamp(min=0)
-    errors = scale * scores - teacher
+    errors = _best_scale(scores, teacher) * scores - teacher
     return (errors[:, 1:] - errors[:, :1]).abs().mean().item()
+
+
+def _best_scale(scores: Tensor, teacher: Tensor) -> Tensor:
+    return ((scores * teacher).sum() / scores.square().sum().clamp(min=1e-30)).clamp(min=0)

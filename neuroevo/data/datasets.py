@@ -83,6 +83,8 @@ def task_from_datasets(
     parts = {loader.part: loaded for loader, loaded in zip(loaders, read.parts, strict=True)}
     labels = {part: loaded.labels for part, loaded in parts.items()}
     needs_labels = not purpose.is_log or kind == "regression"
+    if purpose.spec:
+        labels = {part: own._replace(values=[None] * len(own.values)) for part, own in labels.items()}
     targets = targets_of(labels, kind) if needs_labels else optional_targets(labels)
     datasets = {part: LogDataset(loaded.x, targets.y[part]) for part, loaded in parts.items()}
     ids = {part: loaded.positions for part, loaded in parts.items()}
@@ -95,6 +97,7 @@ def task_from_datasets(
         preprocessor=read.preprocessor,
         kind=targets.kind,
         stated_kind=stated_kind,
+        spec=purpose.spec,
         classes=targets.classes,
         labelled=bool(targets.classes) or targets.kind != "classification",
         ids=ids[TRAIN],

@@ -21,7 +21,7 @@ Label = int | float | str
 class Labels(NamedTuple):
     """The labels of one dataset, as it yields them."""
 
-    values: list[Label]
+    values: list[Any]  # each is a `Label`, or None in a log
     names: list[tuple[str, ...]]  # for each row, the `classes` list of the dataset that it came from
 
 

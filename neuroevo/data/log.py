@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from neuroevo.core.batches import Batch, mapped, take, tensors_of
@@ -252,15 +253,32 @@ def map_batches(function: Callable[[Batch], Tensor], x: Inputs) -> Tensor:
         part = function(batch)
         if results is None:
             results = part.new_empty(len(x), *part.shape[1:])
+        if part.shape[1:] != results.shape[1:]:  # the scores of a tagger are as long as the batch
+            width = max(part.shape[1], results.shape[1])
+            part = in_width(part, width)
+            results = results if results.shape[1] == width else in_width(results, width)
         results[span] = part
     assert results is not None
     return results
 
 
-def in_order(parts: list[Tensor], spans: list[Span]) -> Tensor:
+def joined(parts: list[Tensor], blank: float = 0) -> Tensor:
+    """Join the results of several batches. If their second axes differ, the shorter ones are padded."""
+    if len({part.shape[1:] for part in parts}) == 1:
+        return torch.cat(parts)
+    width = max(part.shape[1] for part in parts)
+    return torch.cat([in_width(part, width, blank) for part in parts])
+
+
+def in_width(values: Tensor, width: int, blank: float = 0) -> Tensor:
+    """Cut or pad the second axis of `values`, on the right, to this width."""
+    return F.pad(values, (*[0, 0] * (values.ndim - 2), 0, width - values.shape[1]), value=blank)
+
+
+def in_order(parts: list[Tensor], spans: list[Span], blank: float = 0) -> Tensor:
     """Join the results that were computed for each of the `spans`, in the order of the rows."""
-    joined = torch.cat(parts)
-    return joined if isinstance(spans[0], slice) else joined[np.concatenate(spans).argsort()]
+    results = joined(parts, blank)
+    return results if isinstance(spans[0], slice) else results[np.concatenate(spans).argsort()]
 
 
 def short_rows(x: Inputs) -> np.ndarray:

@@ -22,10 +22,11 @@ from neuroevo.data.labels import Labels, class_names
 from neuroevo.data.layout import Layout
 from neuroevo.data.loading import Loaded, LoadedTask, Loader, as_input, evenly_spaced, in_shape
 from neuroevo.data.log import Log, map_batches, shortest_and_longest
-from neuroevo.data.preprocessors import Preprocessor, Tokenizer
+from neuroevo.data.preprocessors import Preprocessor, QueryTokenizer, Tokenizer
 from neuroevo.data.sources import is_in_memory
 from neuroevo.data.store import Store
 from neuroevo.data.texts.items import SAMPLE_ITEMS, form_of
+from neuroevo.data.texts.queries import query_in
 
 TENSOR_SHARE = 1 / 4  # a log above this share of max_gigabytes is not made one tensor, which a run would copy
 TRIED_ROWS = 64  # the rows on which a collate_fn is examined
@@ -103,6 +104,10 @@ def _set_text_form(loaders: Sequence[Loader]) -> tuple[Tokenizer | None, list[st
     tokenizer = purpose.preprocessor
     if not isinstance(tokenizer, Tokenizer):
         return None, []
+    if isinstance(tokenizer, QueryTokenizer):
+        for loader in loaders:
+            loader.split_item = lambda item: (query_in(item, tokenizer.columns), None)
+        return tokenizer, []
     forms = []
     for loader in loaders:
         sample = loader.sample_items(SAMPLE_ITEMS)
@@ -201,7 +206,8 @@ def _in_one_layout(parts: list[Loaded], max_bytes: float, any_length: bool) -> l
     logs: list[Any] = [part.x for part in parts]
     layout = reduce(Layout.joined, (log.layout for log in logs))
     if any_length:  # later texts may have any length, even if all of these have the same
-        layout = layout._replace(fields=tuple(field._replace(shape=(None,)) for field in layout.fields))
+        fields = (field._replace(shape=(None,) * len(field.shape)) for field in layout.fields)
+        layout = layout._replace(fields=tuple(fields))
     logs = [replace(log, layout=layout) for log in logs]
     if layout.is_plain and 4 * sum(log.shape.numel() for log in logs) <= max_bytes:
         logs = [map_batches(lambda batch: batch, log) for log in logs]

@@ -11,11 +11,13 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from neuroevo.core.batches import Batch
 from neuroevo.core.errors import InputError
 
 MAX_CHARACTERS = 1_000_000  # the limit for one text, which is tokenised whole before it is truncated
+MAX_DOCUMENTS = 10_000  # of one query
 TOKEN_TENSORS = ("input_ids", "token_type_ids", "attention_mask")
 
 
@@ -101,6 +103,32 @@ class Tokenizer(Preprocessor):
         arrays = dict(zip(TOKEN_TENSORS, (all_ids, all_types, mask), strict=True))
         return {name: torch.from_numpy(arrays[name]) for name in self.names}
 
+    def size_of(self, row: Any) -> tuple[int, int]:
+        """Return the number of texts in a result of `prepared`, and the tokens of the longest."""
+        return 1, len(row[0])
+
+
+@dataclass(frozen=True)
+class QueryTokenizer(Tokenizer):
+    """The tokenizer of a reranker. Its item is a query and its documents, and it pairs it with each."""
+
+    def prepared(self, item: Any) -> Any:
+        query, documents = item
+        if len(documents) > MAX_DOCUMENTS:
+            raise InputError(f"A query has {len(documents):,} documents, and the limit is {MAX_DOCUMENTS:,}.")
+        return [Tokenizer.prepared(self, (query, document)) for document in documents]
+
+    def collate(self, rows: Sequence[Any]) -> dict[str, Tensor]:
+        """Return `[N, documents, tokens]` tensors. They are all zero where a query has fewer documents."""
+        pairs = super().collate([pair for row in rows for pair in row])
+        counts = list(map(len, rows))
+        return {
+            name: pad_sequence(list(tensor.split(counts)), batch_first=True) for name, tensor in pairs.items()
+        }
+
+    def size_of(self, row: Any) -> tuple[int, int]:
+        return len(row), max(len(ids) for ids, _ in row)
+
 
 def texts_in(item: Any) -> tuple[str, str]:
     """Return both texts of a pair, or a single text and an empty one. Anything else is refused."""
@@ -157,4 +185,4 @@ class ImageTransform(Preprocessor):
         return torch.stack(list(rows))
 
 
-KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Tokenizer, ImageTransform)}
+KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Tokenizer, QueryTokenizer, ImageTransform)}

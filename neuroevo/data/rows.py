@@ -1,7 +1,7 @@
 """The rows of one part of a split, and the conversion of a dataset to inputs and targets."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +11,13 @@ from torch.utils.data import Dataset, TensorDataset
 from neuroevo.core.errors import InputError
 from neuroevo.core.seeds import generator
 from neuroevo.data.log import Inputs
+
+
+class Queries(NamedTuple):
+    """The queries of a ranking, whose documents are the rows that the models score."""
+
+    rows: "Rows"  # one for each query
+    present: Tensor  # [queries, documents]: the documents that are no padding, in the order of their rows
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,8 @@ class Rows:
     )
     # How many independent rows a cluster is worth when all its rows are used: 1, or less if a few are huge.
     evidence: float = 1.0
+    holds: np.ndarray | None = None  # [classes, N], if an answer has several: those in the fallback's answer
+    queries: Queries | None = None  # if each row is a document of a ranking
 
     def __len__(self) -> int:
         return len(self.y)
@@ -41,6 +50,16 @@ class Rows:
             return np.arange(len(self))
         order = generator(0, "independent rows").permutation(len(self))
         return np.sort(order[np.unique(self.cluster[order], return_index=True)[1]])
+
+    def by_input(self) -> "Rows":
+        """Return one row for each of the cascade's inputs. In a ranking, those are the queries."""
+        if self.queries is None:
+            return self
+        rows, present = self.queries
+        if self.scores is None:
+            return rows
+        scores = self.scores.new_full(present.shape, -torch.inf)
+        return replace(rows, scores=scores.masked_scatter_(present.to(scores.device), self.scores))
 
     def to(self, device: torch.device) -> "Rows":
         """Return these rows with the inputs and targets on `device`."""

@@ -73,6 +73,11 @@ class Splits:
         names = Parts._fields if self.repeats is None else (*Parts._fields, "repeats")
         return {name: getattr(self, name) for name in names}
 
+    def by_input(self) -> "Splits":
+        """Return the split with `Rows.by_input` of each part."""
+        parts: dict[str, Any] = {name: rows.by_input() for name, rows in self.named().items()}
+        return replace(self, **parts)
+
     def fitting_rows(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Return `x` and `y` of the training and validation rows, for a model with nothing left to choose."""
         return torch.cat([self.train.x, self.validation.x]), torch.cat([self.train.y, self.validation.y])

@@ -127,7 +127,7 @@ class Splitter:
 
         inputs = self._rows.inputs
         y = self._rows.y
-        targets = None if task.classes else y[parts.train].numpy()
+        targets = None if task.classes or task.spec else y[parts.train].numpy()
         encoding = None
         if self._rows.is_table:
             frame = inputs[0].iloc[parts.train]

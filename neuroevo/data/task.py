@@ -11,18 +11,16 @@ from neuroevo.core.errors import InputError, check_choice
 from neuroevo.data.preprocessors import Preprocessor
 
 Kind = Literal["classification", "regression", "forecast"]
-UNSUPPORTED_KINDS = ("multilabel", "tagging", "embedding", "ranking")
+CLASS_KINDS = ("classification", "binary")
+OTHER_KINDS = ("multilabel", "tagging", "regression", "embedding", "ranking")  # of a user's own fallback
 
 
 def check_kind(kind: str | None) -> None:
-    """Refuse a `task.kind` (`kind=` in Python) that is not None, classification, binary or regression."""
-    if kind in UNSUPPORTED_KINDS:
-        raise InputError(
-            f"The kind {kind!r} is not supported: a cascade keeps only the top class of each input. "
-            "Use a model that gives each input one class."
-        )
+    """Refuse a `task.kind` that rows cannot be read for. Those in `Purpose.spec` are read as a log."""
+    if kind in OTHER_KINDS and kind != "regression":
+        raise InputError(f"The kind {kind} describes a trained model of your own, and none was given.")
     if kind is not None:
-        check_choice("task.kind", kind, ("classification", "binary", "regression"))
+        check_choice("task.kind", kind, (*CLASS_KINDS, *OTHER_KINDS))
 
 
 class Purpose(NamedTuple):
@@ -35,6 +33,9 @@ class Purpose(NamedTuple):
     classes: tuple[str, ...] = ()  # a hub model's classes, which tell a label from the second text of a pair
     # Takes some inputs, and refuses a hub model whose answers to them differ from those of its own library.
     check: Callable[[Sequence[Any]], None] | None = None
+    spec: Any = (
+        None  # the `OutputSpec` of a fallback whose answer is not its top class; labels are then unused
+    )
 
 
 TRAINING = Purpose()
@@ -58,6 +59,7 @@ class Task:
     public: bool = False  # whether anyone may see the rows, so that a run folder can keep some
     kind: Kind = "classification"
     stated_kind: str | None = None  # the user's `task.kind`, which says what a fallback's outputs mean
+    spec: Any = None  # as in `Purpose`
     classes: tuple[str, ...] = ()
     labelled: bool = True  # if False, every y is 0, and there are no classes until the fallback gives them
     positive: str | None = None  # with two classes: the one that precision, recall and the like refer to

@@ -57,7 +57,9 @@ class ObjectiveSettings:
 class Objective(Protocol):
     """Scores the outputs of P nets on N rows."""
 
-    n_outputs: int
+    @property
+    def n_outputs(self) -> int:
+        """The number of outputs that a net needs."""
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Return the `[P]` losses that selection uses. They need not be differentiable."""

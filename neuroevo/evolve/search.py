@@ -91,6 +91,7 @@ class Problem:
     fallback_edges: int = 0  # a net with this many edges would cost as much as the fallback
     least_edges: int = 0  # pruning a net below this size would save almost nothing
     certified: bool = False  # whether the nets are meant as stages of a certified cascade
+    of_classes: bool = True  # whether the teacher's scores are the logits of classes
     seed: int = 0
     ranks: Ranks = field(default_factory=Ranks)
 
@@ -101,7 +102,7 @@ class Problem:
 
     def evaluator(self) -> RowEvaluator:
         """Create the evaluator of one search."""
-        sampler = Sampler(self.train, self.profile, self.augment, self.teacher)
+        sampler = Sampler(self.train, self.profile, self.augment, self.teacher, self.of_classes)
         return RowEvaluator(sampler, self.validation, self.fitness, self.ranks)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from neuroevo.kernels import results as fields
+from neuroevo.kernels.program import Rule
 from neuroevo.kernels.results import Columns
 from neuroevo.nets.lanes import TILE, count_outside, inlined, inner, load, pointer, spread, total_of, zeros
 
@@ -100,6 +101,19 @@ def _joined(routing: Any, a: float, b: float) -> float:
     return (a if a > b else b) if routing.pools_by_max else a + b
 
 
+@inner
+def _other_margin(routing: Any, out: Columns, row: int, extra: Any) -> Any:
+    """Return a row's margin under any rule but `TOP_TWO`. `extra` is the output after the scores."""
+    if routing.rule == Rule.GIVEN:
+        return np.float32(extra)
+    if routing.rule == Rule.PREDICTED_ERROR:
+        return np.float32(1 if extra == -np.inf else np.exp(-extra))
+    nearest = np.float32(np.inf)
+    for column in range(routing.n_classes):
+        nearest = min(nearest, abs(out.scores[row * routing.n_classes + column]))
+    return nearest
+
+
 @inlined
 def settle(routing: Any, out: Columns, number: int, row: int, dont_know: Any) -> bool:
     """Decide whether model `number` answers a row, from the scores that it has written, and record that.
@@ -119,6 +133,8 @@ def settle(routing: Any, out: Columns, number: int, row: int, dont_know: Any) ->
         best = score if score > best else best
     runner_up = runner_up if dont_know <= runner_up else dont_know
     margin = best - runner_up if routing.n_classes else np.float32(np.nan)
+    if routing.rule != Rule.TOP_TWO:
+        margin = _other_margin(routing, out, row, dont_know) + total
     if total:
         for column in range(width):
             margin = np.float32(np.nan) if np.isnan(out.scores[row * width + column]) else margin

@@ -7,6 +7,7 @@ another of its group, so their sums can be computed side by side.
 """
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -55,12 +56,22 @@ class Program(NamedTuple):
         return self.first_node + len(self.bias)
 
 
+class Rule(IntEnum):
+    """How the margin follows from a model's outputs. The GPU's kernels know only the first."""
+
+    TOP_TWO = 0  # the best score less the second, or less "don't know"
+    NEAREST_ZERO = 1  # the smallest size of any score
+    PREDICTED_ERROR = 2  # exp(-x) of the output after the scores, or 1 if there is none
+    GIVEN = 3  # the output after the scores
+
+
 class Routing(NamedTuple):
     """Everything around a program: the range check, the pooling, and the rule by which a stage answers."""
 
     n_stages: int  # the stages that the program holds
     last: int  # the fallback's position, which is also the stage of a row without an answer
-    n_classes: int  # 0 in regression
+    n_classes: int  # the scores of a row; 0 in regression without a fallback
+    rule: int
     n_outputs: int
     n_values: int  # in one row of the batch
     n_bounds: int  # 1, or one for each value

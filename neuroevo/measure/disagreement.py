@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from neuroevo.cascade.audit import DisagreementBudget, rate_bounds
-from neuroevo.cascade.outputs import Classification
 from neuroevo.measure.new_rows import Seen
 from neuroevo.measure.scores import classes_over_budget, judged, verdict_lines
 
@@ -37,7 +36,7 @@ def check_disagreement(
     budget = DisagreementBudget.of(report, stated)
     guarantee = (report or {}).get("guarantee") or {}
     confidence = guarantee.get("confidence", 0.95)
-    differs = Classification(len(classes)).differ(seen.label, seen.fallback_label)
+    differs = seen.differs
     answered = np.flatnonzero(seen.label >= 0)
     independent = np.intersect1d(answered, seen.independent)
 
@@ -47,7 +46,10 @@ def check_disagreement(
     low = min(bounds(rows)[0] for rows in (answered, independent))
     high = max(bounds(rows)[1] for rows in (answered, independent, independent[~seen.fitted[independent]]))
     losing = list[str]()
-    if guarantee.get("max_disagreement"):  # otherwise its rare classes are those of the true labels
+    if seen.holds.size:
+        rows, labels = seen.holds[independent].nonzero()
+        losing = classes_over_budget(seen.lost[independent][rows, labels], labels, classes, guarantee)
+    elif guarantee.get("max_disagreement"):  # otherwise its rare classes are those of the true labels
         losing = classes_over_budget(
             differs[independent], seen.fallback_label[independent], classes, guarantee
         )
@@ -55,6 +57,7 @@ def check_disagreement(
         "verdict": budget and judged(low, high, budget.rate, losing),
         "max_disagreement": budget and budget.rate,
         "basis": budget and budget.basis,
+        "differs_when": guarantee.get("differs_when"),
         "confidence": confidence,
         "samples": len(answered),
         "fitted_samples": int(seen.fitted.sum()),
@@ -73,6 +76,8 @@ def disagreement_lines(found: Mapping[str, Any], with_verdict: bool) -> list[str
         f"{found['samples']:,} rows); at least {low:.2%} and at most {high:.2%}, each with "
         f"{100 * found['confidence']:.8g}% confidence."
     ]
+    if found["differs_when"]:
+        lines.append(f"An answer differs if {found['differs_when']}.")
     if found["fitted_samples"]:
         lines.append(
             f"The run may have been fitted on {found['fitted_samples']:,} of these rows. The upper bound "

@@ -48,7 +48,11 @@ class Form(NamedTuple):
 def serving(cascade: Cascade) -> Form:
     """Return the cascade as a user calls it. It reads the answer, as a prediction's fields are lazy."""
     predict = cascade.predict
-    return Form((lambda x: predict(x).label) if cascade.classes else lambda x: predict(x).value)
+    return Form(
+        (lambda x: predict(x).label)
+        if cascade.signature.output.field == "label"
+        else lambda x: predict(x).value
+    )
 
 
 def forms_of(fallback: nn.Module, x: Batch) -> dict[str, Form]:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from neuroevo.cascade.audit import fallback_answers
+from neuroevo.cascade.audit import fallback_scores
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.signature import Signature
 from neuroevo.core.batches import Batch, mapped, take
@@ -37,12 +37,15 @@ class Seen(NamedTuple):
     """What a cascade and its fallback answered on N new rows, and how those rows are related."""
 
     ids: list[Any]
-    label: np.ndarray  # [N]: the model's answers; -1 for none
+    label: np.ndarray  # [N]: the model's classes, or 0 for an answer of another kind; -1 for none
     fallback_label: np.ndarray | None  # [N]; None without a fallback
     cluster: np.ndarray  # [N]: the same for duplicates and near-duplicates
     independent: np.ndarray  # the positions of rows that are unrelated to each other
     fitted: np.ndarray  # [N]: whether the run may have been fitted on the row
     rows: Workload  # all the rows, or a random sample if there are many
+    differs: np.ndarray  # [N]: whether a stage's answer differs from the fallback's
+    holds: np.ndarray  # [N, classes]: if an answer has several classes, those in the fallback's; else [N, 0]
+    lost: np.ndarray  # the same for those that only the fallback's answer has
 
 
 def run_on(
@@ -61,16 +64,10 @@ def run_on(
     n_done = 0
 
     def answers(x: Batch) -> torch.Tensor:
-        """Return `[N, 4]`: the cascade's label, the fallback's label, the stage and the MACs."""
         nonlocal n_done
-        found = cascade.predict(x)
-        fallback_label = found.label.cpu().clone()
-        by_stages = (found.stage < len(cascade.stages)).nonzero()[:, 0].cpu()
-        if (fallback := cascade.fallback) is not None and len(by_stages):
-            output = cascade.signature.output
-            fallback_label[by_stages] = fallback_answers(fallback, take(x, by_stages), output)
-        advance(n_done := n_done + len(fallback_label))
-        return torch.stack([found.label.cpu(), fallback_label, found.stage.cpu(), found.macs.cpu()], 1)
+        found = _compared(cascade, x)
+        advance(n_done := n_done + len(found))
+        return found
 
     rng = generator(0, "rows to time")
     room = max(1, min(KEPT_ROWS, MAX_VALUES // math.prod(cascade.signature.shape)))
@@ -86,12 +83,32 @@ def run_on(
         if len(keys) > 2 * room:
             kept, keys, places = _sampled(kept, keys, places, room)
     (sample,), _, places = _sampled(kept, keys, places, room)
-    label, fallback_label, stage, macs = torch.cat(results).numpy().T
+    table = torch.cat(results).numpy()
+    label, fallback_label, stage, macs, differs = table.T[:5]
+    holds, lost = np.split(table[:, 5:] > 0, 2, axis=1)
     timed = Workload(sample.to(device), stage[places], macs[places])
     cluster, independent = _related(np.array(hashes), sample, places)
     fitted = possibly_fitted(np.array(hashes), (cascade.report or {}).get("fitted_on"))
     fallback_label = None if cascade.fallback is None else fallback_label
-    return Seen(ids, label, fallback_label, cluster, independent, fitted, timed)
+    return Seen(ids, label, fallback_label, cluster, independent, fitted, timed, differs > 0, holds, lost)
+
+
+def _compared(cascade: Cascade, x: Batch) -> torch.Tensor:
+    """Return a row of integers for each input: both labels, the stage, MACs, `differs`, `holds`, `lost`."""
+    output = cascade.signature.output
+    found = cascade.predict(x)
+    answers = getattr(found, output.field).cpu()
+    reference = answers.clone()
+    differs = torch.zeros(len(answers), dtype=torch.bool)
+    by_stages = (found.stage < len(cascade.stages)).nonzero()[:, 0].cpu()
+    if cascade.fallback is not None and len(by_stages):
+        scores = fallback_scores(cascade.fallback, take(x, by_stages))
+        reference[by_stages] = output.answers(scores, output.is_valid(scores)).to(reference.dtype)
+        differs[by_stages] = output.differing(answers[by_stages], scores)
+    labels = [answers, reference] if cascade.signature.top_classes else [found.answered.cpu().long() - 1] * 2
+    table = torch.stack([*labels, found.stage.cpu(), found.macs.cpu(), differs], 1)
+    holds, kept = map(output.classes_in, (reference, answers))
+    return table if holds is None or kept is None else torch.cat([table, holds, holds & ~kept], 1)
 
 
 def _related(hashes: np.ndarray, sample: Inputs, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -123,8 +140,8 @@ def labels_of(path: Path, ids: Sequence[Any], signature: Signature, reading: Map
     A row without a label gets -1. `reading` holds the options for reading a table. Raises `NoLabels` if the
     input at `path` has no labels.
     """
-    if not signature.classes:
-        raise NoLabels("only a classifier is scored")
+    if not signature.top_classes:
+        raise NoLabels("only a classifier with one label is scored")
     if path.suffix.lower() == ".npy":
         raise NoLabels("an array has no labels. Name a .npy file of them in labels=")
     if signature.encoding is None:
@@ -153,7 +170,7 @@ def labels_of(path: Path, ids: Sequence[Any], signature: Signature, reading: Map
 def read_labels(path: Path, classes: Sequence[str]) -> np.ndarray:
     """Read the `[N]` class indices from a .npy file, whose values are as in `class_indices`."""
     if not classes:
-        raise InputError("Only a classifier is scored. Remove labels=.")
+        raise InputError("Only a classifier with one label is scored. Remove labels=.")
     try:
         array = np.lib.format.open_memmap(path, mode="r")  # unlike np.load, it can never unpickle
     except ValueError:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from neuroevo.cascade.models.frozen import Frozen
 from neuroevo.core.errors import InputError
 from neuroevo.data.labels import MAX_CLASSES
-from neuroevo.data.log import Inputs
+from neuroevo.data.log import Inputs, joined
 from neuroevo.data.rows import Rows
 from neuroevo.data.tables.names import listing, match_names
 from neuroevo.data.task import Task
@@ -36,11 +36,15 @@ def with_classes_of(model: Frozen, context: Context) -> Context:
     splits = context.splits
     task = splits.task
     width = len(model.reading.columns)
+    if model.spec and model.spec.kind not in ("multilabel", "tagging"):
+        return _with_spec(context, model, ())
     if width > MAX_CLASSES:
         raise InputError(f"The fallback has {width:,} outputs, and the limit is {MAX_CLASSES:,} classes.")
     classes = tuple(map(str, context.settings.fallback.classes or model.names)) or _default_names(task, width)
     if len(classes) != width or len(set(classes)) < width:
         raise InputError(f"The fallback has {width} classes. Name each once, in order, in fallback.classes.")
+    if model.spec:
+        return _with_spec(context, model, classes)
     matched = match_names(task.classes, classes)
     places = [
         classes.index(matched[name]) if name in matched else _as_number(name, width) for name in task.classes
@@ -62,6 +66,16 @@ def with_classes_of(model: Frozen, context: Context) -> Context:
     }
     positive = matched.get(task.positive or "")
     task = replace(task, classes=classes, labelled=labelled, positive=positive, notes=(*task.notes, *notes))
+    return replace(context, splits=replace(splits, task=task, **parts), own=model)
+
+
+def _with_spec(context: Context, model: Frozen, classes: tuple[str, ...]) -> Context:
+    """Return the context of a fallback whose answer is not its top class. Any labels are dropped."""
+    splits = context.splits
+    parts: dict[str, Any] = {
+        name: replace(rows, y=torch.zeros_like(rows.y).long()) for name, rows in splits.named().items()
+    }
+    task = replace(splits.task, classes=classes, labelled=False, positive=None, spec=model.spec)
     return replace(context, splits=replace(splits, task=task, **parts), own=model)
 
 
@@ -98,13 +112,13 @@ def with_scores(context: Context, fallback: nn.Module, macs: int) -> Context:
             if not saved:
                 shares = [x[rows] for rows in _shares(len(x), context.ranks.size)]
                 found = context.ranks.map(run, shares)
-                saved = {"scores": torch.cat(found).numpy()}
+                saved = {"scores": joined(found).numpy()}
                 context.checkpoints.save(name, saved)
             advance("the fallback scores each row once")
             return torch.from_numpy(saved["scores"])
 
         for name, rows in parts.items():
-            scores = torch.cat([scores_of(rows.x[at : at + step]) for at in range(0, len(rows), step)])
+            scores = joined([scores_of(rows.x[at : at + step]) for at in range(0, len(rows), step)])
             parts[name] = _scored(rows, scores.to(rows.y.device), context)
     return replace(context, splits=replace(splits, **parts))
 
@@ -117,10 +131,13 @@ def _shares(n: int, ranks: int) -> list[slice]:
 def _scored(rows: Rows, scores: Tensor, context: Context) -> Rows:
     if context.settings.max_disagreement is None:
         return replace(rows, scores=scores)
-    broken = ~scores.isfinite().all(1)
+    broken = ~scores.flatten(1).isfinite().all(1)
     if broken.any():
         raise InputError(
             f"The fallback gives NaN or infinite scores on {int(broken.sum()):,} rows, such as "
             f"{rows.ids[int(broken.int().argmax())]}. Check fallback.weights and fallback.transform."
         )
+    if spec := context.spec:
+        holds = None if rows.queries else spec.classes_in(spec.decode(scores))
+        return replace(rows, scores=scores, holds=None if holds is None else holds.T.numpy(force=True))
     return replace(rows, y=scores.argmax(1), scores=scores, truth=rows.truth if context.own else rows.y)

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import Console
-from torch import Tensor, nn
+from torch import Tensor
 
 from neuroevo.cascade.group import Member
 from neuroevo.cascade.models.frozen import Frozen
 from neuroevo.cascade.models.settings import FallbackSettings, candidate_settings
 from neuroevo.cascade.module import Cascade
+from neuroevo.cascade.outputs import OutputSpec
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.errors import InputError
 from neuroevo.core.process_group import joined
@@ -33,17 +34,20 @@ from neuroevo.report.files import write_run
 from neuroevo.report.result import Result
 from neuroevo.runs.folder import claimed
 from neuroevo.runs.history import HistoryLog
+from neuroevo.runtimes.functions import as_read_by
 
 
 def fit_cascade(
     inputs: Any = None,
     held_out: Any = None,
-    fallback: nn.Module | str | Path | None = None,
+    fallback: Any = None,
     max_added_error: float | None = None,
     *,
     max_disagreement: float | None = None,
     groups: Any = None,
-    kind: str | None = None,
+    kind: str | OutputSpec | None = None,
+    tolerance: float | None = None,
+    top_k: int | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
     train_set: Any = None,
     candidates: Mapping[str, Any] | None = None,
@@ -61,22 +65,27 @@ def fit_cascade(
 ) -> Cascade:
     """Build a cascade of cheap stages in front of a model, and certify how rarely it changes an answer.
 
-    The guarantee is about the model's top class. The cascade does not reproduce its scores.
+    The guarantee is about the model's answer, as its `kind` defines it, and not about its scores.
 
     Args:
         inputs: a Dataset, DataLoader, list, tensor or array, whose items are x, (x,) or (x, y).
         held_out: rows that none of your models trained on. They become the validation, calibration and test
             rows.
-        fallback: a module, or the name or folder of a transformers or timm classifier. A module is only
-            called, and keeps its mode, device, dtype and buffers. By default a built-in network is trained.
+        fallback: a module, a fitted estimator, any function from a batch to scores, or the name or folder of
+            a transformers or timm model. A module is only called, and keeps its mode, device, dtype and
+            buffers. By default a built-in network is trained.
         max_added_error: how far the cascade's error rate may exceed the fallback's. It needs labels. The
             default is 0.005, unless `settings` has another.
         max_disagreement: the share of the answers that may differ from those of `fallback`. It replaces
             `max_added_error`, and with your own `fallback` it needs no labels and no `held_out`.
         groups: for each row of `inputs` and then of `held_out`, what it belongs to, such as a clip or a
             patient. A group stays in one part of the split, and counts once in the guarantee.
-        kind: "binary" if the one output of `fallback` is the logit or probability of a yes or no;
-            "classification" if its top output is the answer, although the outputs look like something else.
+        kind: what the outputs of `fallback` mean: "classification", "binary", "multilabel", "tagging",
+            "regression", "embedding", "ranking", or an `OutputSpec` of your own. A hub model or an estimator
+            usually shows its kind, and otherwise the default is classification.
+        tolerance: how far off a value of a regression may be, or the cosine distance that an embedding may
+            have. For an embedding, the default is 0.01.
+        top_k: the number of best documents that a ranking must keep.
         collate_fn: turns a list of items into a batch for `fallback`, as in a DataLoader.
         train_set: another name for `inputs`.
         candidates: small models of yours that compete as stages, by name. Each is a module, or a dict of
@@ -106,23 +115,25 @@ def fit_cascade(
         )
         if candidates is not None:
             settings = replace(settings, candidates=settings.candidates | candidate_settings(candidates))
-        check_kind(kind)
-        if kind == "regression" and settings.has_fallback:
-            raise InputError(
-                'A cascade keeps a class and not a value, so kind="regression" is not supported.'
-            )
+        purpose = purpose_of(settings, kind, tolerance, top_k)
+        check_kind(purpose.stated_kind)
+        if purpose.stated_kind == "regression" and settings.has_fallback:
+            raise InputError('With kind="regression", pass your trained model as fallback, and a tolerance.')
+        inputs, train_set, test_set, held_out = (
+            as_read_by(settings.fallback.model, rows) for rows in (inputs, train_set, test_set, held_out)
+        )
         with Progress(Console(stderr=True, quiet=not (verbose and ranks.leads))).waiting("Reading"):
             task = task_from_datasets(
                 train_set if inputs is None else inputs,
                 test_set,
                 held_out,
                 # A model with one output is usually trained on float labels.
-                kind="classification" if settings.has_fallback else kind,
+                kind="classification" if settings.has_fallback else purpose.stated_kind,
                 size=size,
                 max_gigabytes=max_gigabytes,
                 seed=settings.split.seed,
                 collate_fn=collate_fn,
-                purpose=purpose_of(settings, kind),
+                purpose=purpose,
             )
         task = with_groups(task, groups)
         if not ranks.leads:
@@ -153,7 +164,7 @@ def _assist(task: Task, settings: Settings, ranks: Ranks) -> Cascade:
     return cascade
 
 
-def _with_fallback(settings: Settings, model: nn.Module | str | Path | None, **reading: Any) -> Settings:
+def _with_fallback(settings: Settings, model: Any, **reading: Any) -> Settings:
     """Return the settings with this fallback, and with the arguments that say how to feed and read it."""
     given = {name: value for name, value in reading.items() if value is not None}
     if model is not None and settings.fallback.kind == "hub":

@@ -12,8 +12,7 @@ from neuroevo.cascade.stage import Origin
 from neuroevo.core.errors import InputError
 from neuroevo.data.log import as_log
 from neuroevo.pipeline.context import Context
-from neuroevo.pipeline.fallback import Fallback
-from neuroevo.pipeline.searches import fitness_for
+from neuroevo.pipeline.searches import n_net_outputs
 from neuroevo.runtimes.registry import RUNTIMES
 
 MAX_INPUTS = 20_000  # of the evolved nets; finding each input's neighbours takes quadratic time
@@ -30,7 +29,7 @@ def check(context: Context) -> None:
     settings.augment.check(context.shape)
     settings.designer.check(settings.tuner, settings.search, None if context.featurized else context.shape)
     if settings.has_fallback:
-        if not context.classes:
+        if not (context.classes or context.spec):
             raise InputError(
                 f"A cascade needs classes, and this task is a {task.kind}. Use fallback=none or, "
                 "if the targets are classes, task.kind=classification."
@@ -38,10 +37,14 @@ def check(context: Context) -> None:
         check_fits(settings.fallback.kind_for(len(context.shape)), context.shape)
     if settings.certified:
         _check_calibration(context)
-    n_outputs = fitness_for(context, Fallback(macs=1)).objective.n_outputs
+    if settings.cost == "macs" and context.own and not context.own.reading.has_macs:
+        raise InputError(
+            "The fallback's MACs cannot be counted. State them in fallback.macs, or use cost=time."
+        )
+    n_outputs = n_net_outputs(context)
     if n_outputs > max(len(context.classes), 1) and settings.ensemble.families:
         raise InputError("ensemble.families needs objective.dont_know=false.")
-    if context.featurized:
+    if context.featurized or context.why_no_nets:
         return
     shape = context.shape
     pooling = context.pooling
@@ -107,7 +110,7 @@ def _check_fallback(context: Context) -> None:
 
 
 def _check_calibration(context: Context) -> None:
-    splits = context.splits
+    splits = context.splits.by_input()
     task = splits.task
     budget = context.budget
     calibration = splits.calibration

@@ -23,6 +23,7 @@ from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.fallback import Fallback
 from neuroevo.pipeline.plan_runner import PlanRunner, as_served, is_own_and_heavy, job_for
 from neuroevo.pipeline.settings import Settings
+from neuroevo.runtimes.functions import Estimator
 from neuroevo.runtimes.runtime import NotApplicable
 
 SPACES = ((EncoderSpace, ShortcutSpace), (ConvolutionSpace,))  # by the kind of model
@@ -51,7 +52,13 @@ def trained_models(
     effort = effort_of(settings, nets_evolve)
     is_requested = settings.plan_seconds or (effort.is_requested and not nets_evolve)
     # A pruned model inherits its weights, so it needs no rows of each class.
-    if whole and (is_own_and_heavy(context, fallback) or is_requested) and not context.budget.thin_classes:
+    has_layers = not isinstance(getattr(module, "model", None), Estimator)
+    if (
+        whole
+        and has_layers
+        and (is_own_and_heavy(context, fallback) or is_requested)
+        and not context.budget.thin_classes
+    ):
         for plan, record in _searched_plans(context, module, effort):
             plans.append(plan)
             records.append(record)

@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from neuroevo.cascade.certify import Budget, rare_classes, with_coverage
+from neuroevo.cascade.certify import Budget, rare_classes, rarely_held, with_coverage
 from neuroevo.cascade.cost import MacCost, TimeCost
 from neuroevo.cascade.models.frozen import Frozen
+from neuroevo.cascade.outputs import OutputSpec, Ranking
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
 from neuroevo.data.featurizer import Featurizer
 from neuroevo.data.inputs import InputProfile, profile_inputs
+from neuroevo.data.layout import holds_tokens
 from neuroevo.data.log import as_log, layout_of
 from neuroevo.data.pooling import Pooling
 from neuroevo.data.ranges import without_outliers
@@ -25,6 +27,7 @@ from neuroevo.runtimes.latency import LatencyTable
 from neuroevo.runtimes.model import run_batched
 from neuroevo.train.featurizers import is_signal
 
+MAX_NET_OUTPUTS = 65  # in front of a model that is no classifier: 64 scores, and a predicted error
 ROWS_PER_CLASS = 10  # with fewer training rows on average, no model is trained to imitate the fallback
 History = list[dict[str, Any]]
 
@@ -47,6 +50,38 @@ class Context:
     @property
     def classes(self) -> tuple[str, ...]:
         return self.splits.task.classes
+
+    @property
+    def spec(self) -> OutputSpec | None:
+        """The kind of the fallback's outputs, unless its answer is its top class."""
+        return self.splits.task.spec
+
+    @property
+    def batch_size(self) -> int:
+        """The rows that the models get in one call of the cascade. In a ranking, those are documents."""
+        rows = self.splits.validation
+        return round(
+            self.settings.serve.batch_size * (len(rows) / len(rows.queries.rows) if rows.queries else 1)
+        )
+
+    @property
+    def why_no_nets(self) -> str | None:
+        """The reason why evolved nets cannot learn this kind of output from these inputs, if there is one."""
+        if (spec := self.spec) and spec.n_net_outputs > MAX_NET_OUTPUTS:
+            return f"An evolved net has at most {MAX_NET_OUTPUTS} outputs"
+        if isinstance(spec, Ranking) and any(map(holds_tokens, as_log(self.splits.train.x).layout.fields)):
+            return (
+                "An evolved net reads a bag of tokens, which does not show how well a document fits its query"
+            )
+        return None
+
+    def for_nets(self, rows: Rows) -> Rows:
+        """Return the rows with the targets of the evolved nets as `y`."""
+        return (
+            rows
+            if self.spec is None or rows.scores is None
+            else replace(rows, y=self.spec.for_nets(rows.scores)[1])
+        )
 
     @property
     def class_weights(self) -> np.ndarray | None:
@@ -126,12 +161,14 @@ class Context:
     @cached_property
     def target_scale(self) -> TargetScale | None:
         """How the targets of a regression are standardised; None in classification."""
-        return None if self.classes else TargetScale.fit(self.pooled(self.splits.train), self.level)
+        return (
+            None if self.classes or self.spec else TargetScale.fit(self.pooled(self.splits.train), self.level)
+        )
 
     @cached_property
     def time_cost(self) -> TimeCost:
         """The expected latency of models and cascades, on typical training rows."""
-        return TimeCost(self.settings.serve.batch_size, self.splits.train.x, self.latency)
+        return TimeCost(self.batch_size, self.splits.train.x, self.latency)
 
     @property
     def cost(self) -> MacCost:
@@ -144,8 +181,12 @@ class Context:
         # Held-out rows may have other class shares than the training rows.
         parts = [self.splits.train, *[self.splits.validation] * (self.splits.task.held_out is not None)]
         # Duplicates can hide how rare a class is, so the distinct rows are counted too.
-        labels = [rows.y.cpu().numpy()[kept] for rows in parts for kept in (slice(None), rows.independent)]
+        labels = [
+            rows.y.long().cpu().numpy()[kept] for rows in parts for kept in (slice(None), rows.independent)
+        ]
         rare = {label for y in labels for label in rare_classes(y, len(self.classes))}
+        if (holds := self.splits.train.holds) is not None:
+            rare = {*rarely_held(holds), *rarely_held(holds[:, self.splits.train.independent])}
         settings = self.settings
         budget = Budget(
             max_added_error=settings.budget,
@@ -153,7 +194,7 @@ class Context:
             confidence=settings.confidence,
             disagreement=bool(settings.max_disagreement),
         )
-        if settings.max_class_loss == 1:  # a class may lose all its rows, so none needs protecting
+        if settings.max_class_loss == 1 or (self.spec and holds is None):  # then no class needs protecting
             return budget
         budget = replace(budget, rare_classes=tuple(sorted(rare)))
         if not budget.disagreement:  # then a run is refused if a rare class has too few rows
@@ -164,4 +205,6 @@ class Context:
 
     def class_counts(self, rows: Rows) -> np.ndarray:
         """Return how many distinct inputs or groups each class has among these rows."""
-        return np.bincount(rows.y.cpu().numpy()[rows.independent], minlength=len(self.classes))
+        if rows.holds is not None:
+            return rows.holds[:, rows.independent].sum(1)
+        return np.bincount(rows.y.long().cpu().numpy()[rows.independent], minlength=len(self.classes))

@@ -1,5 +1,6 @@
 """Getting the fallback (the user's own, an earlier run's, or a new one) and the user's candidate stages."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -8,13 +9,21 @@ from neuroevo.cascade.group import Member
 from neuroevo.cascade.models import custom, vetting
 from neuroevo.cascade.models.dense import DenseNetwork
 from neuroevo.cascade.models.frozen import Frozen
-from neuroevo.cascade.models.output_kinds import check_kind_of_outputs
+from neuroevo.cascade.models.output_kinds import (
+    check_follows_predict,
+    check_kind_of_outputs,
+    check_scores_singly,
+)
 from neuroevo.cascade.models.settings import FALLBACK, ModelSettings, Role
 from neuroevo.cascade.models.vetting import digest_of
+from neuroevo.cascade.outputs import Tagging
+from neuroevo.cascade.outputs.choosing import to_json
 from neuroevo.core.errors import InputError
+from neuroevo.data.log import typical
 from neuroevo.pipeline.agreement import check_same
 from neuroevo.pipeline.answers import with_classes_of
 from neuroevo.pipeline.context import Context
+from neuroevo.pipeline.kinds import for_inputs, for_the_models
 from neuroevo.runs.storage import built_in_fallback
 from neuroevo.runs.unfinished import pin
 from neuroevo.runtimes.model import Model, run_batched
@@ -34,22 +43,36 @@ def with_own_classes(context: Context) -> Context:
     settings = context.settings
     if not (settings.max_disagreement and settings.fallback.is_own):
         return context
-    rows = context.splits.validation
-    model = custom.prepare(settings.fallback, (), rows.x, say=context.progress.say, cluster=rows.cluster)
-    _check_kind(context, model)
-    context.progress.say(
-        f"The fallback: {len(model.reading.columns):,} classes, {model.macs:,} MACs per sample."
+    spec = context.spec and for_inputs(context.spec, context.splits.train)
+    splits = for_the_models(context.splits)
+    rows = splits.validation
+    model = custom.prepare(
+        settings.fallback, (), rows.x, (), context.progress.say, FALLBACK, rows.cluster, spec
     )
-    return with_classes_of(model, context)
+    if rows.queries:
+        check_scores_singly(model, rows.queries.rows.x)
+    if model.spec is None:
+        _check_kind(context, model)
+    elif isinstance(model.spec, Tagging) and not model.spec.padding:
+        n_tokens = model.raw(typical(rows.x)).shape[1]
+        model.spec = replace(model.spec, n_tokens=n_tokens).sized(model.spec.n_scores)
+    width = len(model.reading.columns)
+    outputs = f"output{'s' * (width > 1)} of the kind {spec.kind}" if spec else "classes"
+    context.progress.say(f"The fallback: {width:,} {outputs}{_macs_clause(model)}.")
+    return with_classes_of(model, replace(context, splits=splits))
 
 
 def _check_kind(context: Context, model: Frozen) -> None:
     """Refuse a model whose outputs do not look like the scores of classes."""
+    if context.settings.rivals and not model.reading.has_macs:
+        raise InputError("rivals=true compares MACs, and the fallback's are unknown. Set fallback.macs.")
     task = context.splits.task
     rows = custom.tried_rows(context.splits.validation.x)
     # Where labels set the budget, the model is checked against them, so its top class is the answer.
     stated = task.stated_kind or (None if context.settings.max_disagreement else "classification")
     check_kind_of_outputs(model, rows, context.settings.fallback, stated, len(task.classes))
+    if context.settings.fallback.threshold is None:
+        check_follows_predict(model, context.splits.validation.x)
 
 
 def get_fallback(context: Context) -> Fallback:
@@ -61,7 +84,7 @@ def get_fallback(context: Context) -> Fallback:
     history: list[dict[str, Any]] = []
     module: Any = None
     if own := context.own:  # its answers will be the labels, so there is nothing to check it against
-        _pin(context, trained_on + digest_of(*own.weights()))
+        _pin(context, trained_on + digest_of(*own.identity()) + (str(to_json(own.spec)) if own.spec else ""))
         return Fallback(own, context.ranks.first(lambda: own.macs))
     if settings.is_own:
         module = _prepared(context, settings, FALLBACK)
@@ -88,7 +111,7 @@ def get_fallback(context: Context) -> Fallback:
     error = (scores.argmax(1) != validation.y).double().mean().item()
     if not history:
         _vet(context, module, scores, FALLBACK, guessed_order=module.external and settings.classes is None)
-        _pin(context, trained_on + digest_of(*module.weights()))
+        _pin(context, trained_on + digest_of(*(module.identity() if settings.is_own else module.weights())))
     elif verdict := vetting.chance_verdict(scores, validation.y):
         context.progress.say(f"Note: {verdict} Check the labels, or bring more rows.")
     if context.settings.max_disagreement:
@@ -114,7 +137,14 @@ def _prepared(context: Context, settings: ModelSettings, role: Role) -> Frozen:
     present |= set(range(len(context.classes)) if context.own else ())
     empty = [name for number, name in enumerate(context.classes) if number not in present]
     return custom.prepare(
-        settings, context.classes, validation.x, empty, context.progress.say, role, validation.cluster
+        settings,
+        context.classes,
+        validation.x,
+        empty,
+        context.progress.say,
+        role,
+        validation.cluster,
+        context.spec,
     )
 
 
@@ -125,12 +155,17 @@ def _vet(context: Context, model: Model, scores: Tensor, role: Role, guessed_ord
     if context.own:  # the labels, if there are any, must not influence the run
         return vetting.check_scores(scores, None, role)
     right = (scores.argmax(1) == labels).double().mean()
-    say(f"The {role.noun}: {right:.2%} right on the validation rows, {model.macs:,} MACs per sample.")
+    say(f"The {role.noun}: {right:.2%} right on the validation rows{_macs_clause(model)}.")
     if note := vetting.order_note(scores, labels, context.classes, role):
         if guessed_order:
             raise InputError(f"{vetting.chance_verdict(scores, labels, role) or ''} {note}".lstrip())
         say(f"Note: {note}")
     vetting.check_scores(scores, labels, role)
+
+
+def _macs_clause(model: Model) -> str:
+    is_counted = not isinstance(model, Frozen) or model.reading.has_macs
+    return f", {model.macs:,} MACs per sample" * is_counted
 
 
 def _reused(run_dir: str, kind: str, trained_on: str) -> DenseNetwork:

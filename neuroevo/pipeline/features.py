@@ -1,6 +1,9 @@
 """Computing the features that the evolved nets train on, unless those are simply the pooled rows."""
 
 from dataclasses import replace
+from typing import Any
+
+import torch.nn.functional as F
 
 from neuroevo.data.inputs import subsample
 from neuroevo.data.log import as_log
@@ -21,7 +24,10 @@ def with_features(context: Context, samples: Rows | None = None) -> Context:
     rows = samples or train
     if context.featurized:
         assert train.scores is not None
-        featurizer, features = fit_featurizer(train.x, train.scores, context.settings.pooling, train.cluster)
+        scores: Any = train.scores
+        if context.spec:  # a bag of tokens learns the differences between the columns
+            scores = None if context.why_no_nets else F.pad(context.for_nets(train).y, (0, 1))
+        featurizer, features = fit_featurizer(train.x, scores, context.settings.pooling, train.cluster)
         context = replace(context, featurizer=featurizer)
         if samples is None:
             return replace(context, features=replace(train, x=features))

@@ -29,6 +29,7 @@ from neuroevo.pipeline.compression import trained_models
 from neuroevo.pipeline.context import Context, History
 from neuroevo.pipeline.fallback import Fallback, get_candidates, get_fallback, with_own_classes
 from neuroevo.pipeline.features import with_features
+from neuroevo.pipeline.kinds import with_scores_seen, with_spec
 from neuroevo.pipeline.pool import Pool, combine, fill_pool, refit_families
 from neuroevo.pipeline.rivals import get_rivals
 from neuroevo.pipeline.samples import augmented_rows
@@ -117,6 +118,9 @@ def _search(context: Context) -> Searched:
     stopwatch = Stopwatch(context.checkpoints, context.ranks.size)
     if fallback.module is not None and (context.settings.max_disagreement or is_external(fallback.module)):
         context = with_scores(context, fallback.module, fallback.macs)
+    if context.spec:
+        spec = with_scores_seen(context.spec, context.splits.train)
+        context = replace(context, splits=with_spec(context.splits, spec))
 
     whole = whole_models(context, fallback)
     members = [part.member for part in whole]
@@ -162,10 +166,10 @@ def run(
         report = build_report(
             fitted.assembly, splits, outcomes, fitted.cost, rivals, context.time_cost, fitted.conversions
         )
-    report["cost"] = cost_figures(context, fitted.cascade, outcomes)
+    report["cost"] = cost_figures(context, fitted.cascade, outcomes, report["curve"])
     report["plans"] = fitted.plans
     if settings.certified:
-        report["fitted_on"] = fingerprint_of(*(rows.x for rows in splits.named().values()))
+        report["fitted_on"] = fingerprint_of(*(rows.x for rows in splits.by_input().named().values()))
     if splits.as_in_format:  # a later run that reuses this fallback must split in the same way
         report["split_as_in_format"] = splits.as_in_format
     fitted.cascade.report = report

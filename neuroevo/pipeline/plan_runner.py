@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from neuroevo.cascade.models.frozen import Frozen
 from neuroevo.compress.build import Compressed, PlanBuilder, named_parts
 from neuroevo.compress.encoders.recognise import SkipUnreadWork
 from neuroevo.compress.job import CompressionJob
@@ -36,12 +37,14 @@ def job_for(context: Context, module: nn.Module, rows: Rows) -> CompressionJob:
         x=as_log(rows.x if on_gpu else rows.x.to("cpu")).in_float32(),
         known_scores=rows.scores,
         cluster=rows.cluster,
-        batch_size=settings.serve.batch_size,
+        batch_size=context.batch_size,
         budget=settings.budget,
         seed=settings.seed,
         progress=context.progress,
         latency=context.latency,
         runtime=TorchRuntime.name if on_gpu else settings.serve.runtime,
+        spec=context.spec,
+        present=rows.queries and rows.queries.present,
     )
 
 
@@ -83,7 +86,7 @@ def whole_in_torch(context: Context, module: nn.Module) -> list[Compressed]:
         models: dict[str | None, Any] = {None: module} if is_last_resort else {}
         models |= {part.name: part.model for part in parts}
         costs = {name: context.time_cost.of_model(model, model.macs) for name, model in models.items()}
-        seconds = {name: cost.mean(1, context.settings.serve.batch_size) for name, cost in costs.items()}
+        seconds = {name: cost.mean(1, context.batch_size) for name, cost in costs.items()}
         return next(name for name, own in seconds.items() if CLEAR_GAIN * own <= min(seconds.values()))
 
     chosen = context.ranks.first(fastest) if parts else None
@@ -141,7 +144,8 @@ class PlanRunner:
 
 def is_own_and_heavy(context: Context, fallback: Fallback) -> bool:
     """Return whether the fallback is a user's, and slow enough to repay the training of pruned models."""
-    return context.settings.fallback.is_own and fallback.macs >= HEAVY_MACS
+    is_counted = not isinstance(fallback.module, Frozen) or fallback.module.reading.has_macs
+    return context.settings.fallback.is_own and (fallback.macs >= HEAVY_MACS or not is_counted)
 
 
 def is_worth_training(context: Context, fallback: Fallback) -> bool:

@@ -16,6 +16,7 @@ from neuroevo.core.seeds import generator
 from neuroevo.data.log import layout_of
 from neuroevo.data.ranges import without_rare_features
 from neuroevo.evolve.fitness import Fitness
+from neuroevo.evolve.imitation import Imitation
 from neuroevo.evolve.search import Problem
 from neuroevo.nets.graph import Graph
 from neuroevo.pipeline.context import Context
@@ -37,7 +38,8 @@ class Pool(NamedTuple):
 def fill_pool(context: Context, fallback: Fallback, problem: Problem, graphs: list[Graph]) -> Pool:
     """Return the pool of the searches' best `graphs`, smallest first, followed by any other families."""
     splits = context.splits
-    targets = context.target_scale
+    objective = problem.fitness.objective
+    targets = objective if isinstance(objective, Imitation) else context.target_scale
     graphs = [targets.restored(graph) if targets else graph for graph in graphs]
     pool = [Member(f"net{rank}", graph) for rank, graph in enumerate(sorted(graphs, key=lambda g: g.macs), 1)]
     pool += _other_families(context, splits.train.x, splits.train.y)
@@ -67,6 +69,7 @@ def components(context: Context, fallback: Fallback, pool: list[Member], n_outpu
         layout=layout_of(splits.train.x),
         featurizer=featurizer,
         target_offset=splits.target_offset,
+        spec=context.spec,
     )
     rows = context.readable
     if featurizer:
@@ -80,7 +83,7 @@ def combine(context: Context, pool: Pool) -> Ensembles | None:
     """Build ensembles of the pool's models on the validation rows, unless the settings ask for none."""
     settings = context.settings.ensemble
     validation = context.splits.validation
-    if not pool.parts.pool or (settings.members == 1 and not settings.families):
+    if not pool.parts.pool or context.spec or (settings.members == 1 and not settings.families):
         return None
     rng = generator(context.settings.seed, "ensemble")
     if settings.combiner == "gp" and context.level is not None:

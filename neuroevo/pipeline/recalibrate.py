@@ -22,6 +22,7 @@ from neuroevo.cascade.certify import check_feasible
 from neuroevo.cascade.cost import ServeSettings
 from neuroevo.cascade.models.vetting import digest_of
 from neuroevo.cascade.module import Cascade
+from neuroevo.cascade.outputs import OutputSpec
 from neuroevo.core.checkpoints import Checkpoints
 from neuroevo.core.errors import InputError
 from neuroevo.core.progress import Progress
@@ -42,6 +43,7 @@ from neuroevo.pipeline.checks import check_thin_classes
 from neuroevo.pipeline.clock import table_for
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.forms import fastest_certifier
+from neuroevo.pipeline.kinds import for_the_models
 from neuroevo.pipeline.retrained import fallback_for
 from neuroevo.pipeline.settings import Settings
 from neuroevo.pipeline.stages import cost_figures
@@ -53,6 +55,7 @@ from neuroevo.report.result import Result
 from neuroevo.runs.folder import claimed
 from neuroevo.runs.storage import load_cascade, saved_fallback
 from neuroevo.runs.unfinished import pin
+from neuroevo.runtimes.functions import as_read_by
 from neuroevo.runtimes.model import is_external, run_batched
 from neuroevo.train.lengths import fit_lengths
 
@@ -78,6 +81,7 @@ def recalibrate(
     transform: Any = None,
     candidates: Mapping[str, Any] | None = None,
     trust_code: bool = False,
+    kind: OutputSpec | None = None,
     run_dir: str | Path | None = None,
     verbose: bool = True,
 ) -> Cascade:
@@ -93,7 +97,7 @@ def recalibrate(
         max_disagreement, max_added_error, max_class_loss: by default those of the run. `max_added_error`
             needs rows that the fallback never trained on.
         transform: the fallback's input transform, if the run does not have it.
-        candidates, trust_code: as in `load`.
+        candidates, trust_code, kind: as in `load`.
         run_dir: a new folder, in which the result is saved as a whole run.
         verbose: whether to show the progress and a summary.
 
@@ -111,19 +115,24 @@ def recalibrate(
     }
     folder = None if run_dir is None else Path(run_dir).expanduser()
     with torch_defaults():
-        job = Recalibration(run, given, folder, candidates, trust_code, verbose, near_duplicates)
+        job = Recalibration(run, given, folder, candidates, trust_code, verbose, near_duplicates, kind)
         signature = job.cascade.signature
         if signature.encoding and isinstance(inputs, pd.DataFrame):
             inputs = signature.encode(inputs)
+        inputs = as_read_by(given.get("model", getattr(job.cascade.fallback, "model", None)), inputs)
         purpose = Purpose(
-            own_model=True, is_log=True, preprocessor=signature.preprocessor, classes=signature.classes
+            own_model=True,
+            is_log=True,
+            preprocessor=signature.preprocessor,
+            classes=signature.classes,
+            spec=signature.spec,
         )
         task = task_from_datasets(
             inputs, kind="classification", size=size, collate_fn=collate_fn, purpose=purpose
         )
         task = with_groups(task, groups)
         x, y = stack(task.train)
-        if layout_of(x) and not signature.layout:
+        if layout_of(x) and signature.input_layout.is_plain:
             job.cascade.admits(typical(x))  # this refuses every difference except the dtype
             x = run_batched(Tensor.float, x)
         for note in task.notes:
@@ -156,6 +165,7 @@ class Recalibration:
         trust_code: bool = False,
         verbose: bool = True,
         near_duplicates: bool = True,
+        kind: OutputSpec | None = None,
     ) -> None:
         self._near_duplicates = near_duplicates
         self._given = fallback
@@ -179,7 +189,7 @@ class Recalibration:
                 warnings.simplefilter("ignore", ArithmeticWarning)
                 warnings.simplefilter("ignore", BudgetWarning)
                 self.cascade = load_cascade(
-                    run, trust_code=trust_code, candidates=candidates, stages_only=replaced
+                    run, trust_code=trust_code, candidates=candidates, stages_only=replaced, kind=kind
                 )
             self._source = str(run)
             self._saved = saved_fallback(run)
@@ -221,6 +231,7 @@ class Recalibration:
                 f"{len(x)} rows are too few to certify anything. Bring some hundreds or thousands."
             )
         splits = self._split(x, ids, labels, groups, self._left_out(x)).to(old.guard.low.device)
+        splits = for_the_models(splits)
         fallback, changed = fallback_for(
             old, self._saved, self._given, self._trust_code, splits.validation.x, say
         )
@@ -237,7 +248,11 @@ class Recalibration:
             checkpoints = kept or Checkpoints()
             latency = table_for(context.settings, checkpoints, context.ranks)
             context = replace(context, checkpoints=checkpoints, latency=latency)
-            if message := pin(context.checkpoints, digest_of(x) + digest_of(*fallback.weights()), False):
+            if message := pin(
+                context.checkpoints,
+                digest_of(x) + digest_of(*getattr(fallback, "identity", fallback.weights)()),
+                False,
+            ):
                 say(message)
             against = "a retrained fallback" if changed else "its fallback"
             self.note(f"The stages of {self._source} are certified again, against {against}, with no search.")
@@ -276,6 +291,7 @@ class Recalibration:
             train=LogDataset(x, y),
             plain_images=self.cascade.signature.plain_images,
             classes=self.cascade.classes,
+            spec=self.cascade.signature.spec,
             labelled=labels is not None,
             positive=(self._report["test"]["cascade"].get("rates") or {}).get("positive"),
             ids=ids,
@@ -308,6 +324,10 @@ class Recalibration:
             "serve": ServeSettings(batch_size=cost.get("batch_size", ServeSettings.batch_size)),
         }
         if "max_added_error" in stated:
+            if spec := self.cascade.signature.spec:
+                raise InputError(
+                    f"The kind {spec.kind} is not certified against labels. Set max_disagreement."
+                )
             if "max_disagreement" in stated:
                 raise InputError("Set max_disagreement or max_added_error, not both; the first bounds both.")
             if not labelled:
@@ -343,7 +363,7 @@ class Recalibration:
             **{key: value for key, value in self._report["search"].items() if key in SearchCost._fields}
         )
         cascade.report = build_report(assembly, splits, outcomes, search, None, context.time_cost)
-        cascade.report["cost"] = cost_figures(context, cascade, outcomes)
+        cascade.report["cost"] = cost_figures(context, cascade, outcomes, cascade.report["curve"])
         cascade.report |= {key: self._report.get(key) for key in ("fitted_on", "plans")}
         return Result(
             cascade, cascade.report, [], outcomes, splits, bool(settings.keep_rows), latency=context.latency

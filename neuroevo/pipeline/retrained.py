@@ -13,12 +13,13 @@ from neuroevo.cascade.models import custom, hub
 from neuroevo.cascade.models.dense import DenseNetwork
 from neuroevo.cascade.models.frozen import Frozen
 from neuroevo.cascade.models.reading import Reading
-from neuroevo.cascade.models.settings import FALLBACK, FallbackSettings, model_settings
+from neuroevo.cascade.models.settings import FALLBACK, FallbackSettings, OwnModelError, model_settings
 from neuroevo.cascade.models.weights import load_weights
 from neuroevo.cascade.module import Cascade
 from neuroevo.core.errors import InputError
 from neuroevo.core.targets import build
 from neuroevo.data.log import Inputs
+from neuroevo.pipeline.purpose import preprocessor_for
 from neuroevo.runtimes.model import Saved
 
 Say = Callable[[str], None]
@@ -38,14 +39,15 @@ def fallback_for(
         x: some rows on which to try the model.
         say: shows a note to the user.
     """
+    spec = cascade.signature.spec
     if "name" in given:
         settings = FallbackSettings(kind="hub", **given)
-        if hub.pretrained(str(given["name"])).preprocessor != cascade.signature.preprocessor:
+        if preprocessor_for(hub.pretrained(str(given["name"])), spec) != cascade.signature.preprocessor:
             raise InputError(
                 f"fallback.name={given['name']} has another tokenizer or transform than the one whose output "
                 "the stages read. Fit a new cascade."
             )
-        return custom.prepare(settings, cascade.classes, x, (), say), True
+        return custom.prepare(settings, cascade.classes, x, (), say, spec=spec), True
     if isinstance(cascade.fallback, DenseNetwork) and "model" not in given:
         return _built_in(cascade.fallback, given, say), bool(given)
     if "reading" not in saved.data:
@@ -92,14 +94,19 @@ def _own(
 
     same = None
     if given.keys() <= {"model", "transform", *WEIGHTS}:
-        with suppress(custom.OwnModelError):
-            same = custom.restore(saved, parts, False, cascade.signature.shape)
+        with suppress(OwnModelError):
+            same = custom.restore(saved, parts, False, cascade.signature)
     inherited = _read_as(reading, cascade.classes)
     if "model" not in given:  # the same code, whose cost the user may have stated
         inherited |= {"macs": saved.data["macs"], "probabilities": reading.probabilities}
-    lacking = [name for name, column in zip(cascade.classes, reading.columns, strict=True) if column < 0]
+    lacking = [name for name, column in zip(cascade.classes, reading.columns, strict=False) if column < 0]
     frozen = same or custom.prepare(
-        model_settings(inherited | parts, FALLBACK), cascade.classes, x, lacking, say
+        model_settings(inherited | parts, FALLBACK),
+        cascade.classes,
+        x,
+        lacking,
+        say,
+        spec=cascade.signature.spec,
     )
     named: Any = {name: spec if isinstance(spec, dict) else None for name, spec in specs.items()}
     recipe = None if "model" in given else reading.hub
@@ -109,9 +116,10 @@ def _own(
 
 def _read_as(reading: Reading, classes: tuple[str, ...]) -> dict[str, Any]:
     """Return the settings under which a new model's outputs mean what the old model's did."""
-    names = dict(zip(reading.columns, classes, strict=True))
+    names = dict(zip(reading.columns, classes, strict=False))
+    in_order = [names.get(column, f"unused output {column}") for column in range(max(names, default=0) + 1)]
     return {
-        "classes": [names.get(column, f"unused output {column}") for column in range(max(names) + 1)],
+        "classes": in_order if reading.kind == "classification" else None,
         "output": reading.output,
         "threshold": None if reading.threshold == 0.5 else reading.threshold,
     }

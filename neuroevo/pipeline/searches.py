@@ -9,6 +9,7 @@ from neuroevo.cascade.group import Member
 from neuroevo.core.seeds import generator
 from neuroevo.data.augment import Augment
 from neuroevo.evolve.fitness import Fitness, objectives_for
+from neuroevo.evolve.imitation import Imitation
 from neuroevo.evolve.objectives import OwnObjective
 from neuroevo.evolve.search import Problem
 from neuroevo.evolve.targets import TargetScale
@@ -39,6 +40,12 @@ def get_teacher(context: Context, fallback: Fallback) -> TeacherLogits | None:
         or hasattr(settings.objective.scoring, "surrogate")
     ):
         return None
+    if context.spec:
+        return (
+            None
+            if context.why_no_nets
+            else TeacherLogits(context.for_nets(context.features or context.splits.train).y[None], None)
+        )
     scores = (context.features or context.splits.train).scores
     if scores is not None and not _augment(context).active:
         return TeacherLogits(scores[None], None)
@@ -60,7 +67,7 @@ def start_searches(
     augment = _augment(context)
     targets = context.target_scale
     train, validation = (
-        targets.scaled(rows) if targets else rows
+        targets.scaled(rows) if targets else context.for_nets(rows)
         for rows in map(context.pooled, (context.splits.train, context.splits.validation))
     )
     chains = whole_chains(model for _, model in compressed)
@@ -68,8 +75,8 @@ def start_searches(
     problem = Problem(
         train=train,
         validation=validation,
-        profile=context.ranks.first(lambda: context.profile),
-        fitness=fitness_for(context, fallback, targets),
+        profile=context.ranks.first(lambda: None if context.why_no_nets else context.profile),  # type: ignore[arg-type]
+        fitness=fitness_for(context, fallback, targets, scaled=True),
         tuner=settings.tuner,
         settings=settings.search,
         augment=replace(augment, shift=augment.shift * train.x.shape[-1] / context.shape[-1]),
@@ -77,9 +84,13 @@ def start_searches(
         fallback_edges=_in_edges(context, fallback),
         least_edges=int(NEGLIGIBLE * edges) * settings.fallback.is_own,
         certified=settings.certified,
+        of_classes=context.spec is None,
         seed=settings.seed,
         ranks=context.ranks,
     )
+    if reason := context.why_no_nets:
+        context.note(f"{reason}, so only compressed models are tried.")
+        return Searches([], problem, context.progress, context.checkpoints)
     has_thin_classes = settings.certified and context.budget.thin_classes  # the user has already been told
     if has_thin_classes or (chains and not context.has_rows_to_learn):
         if not has_thin_classes:
@@ -91,8 +102,23 @@ def start_searches(
     return Searches(settings.designer.searches(problem), problem, context.progress, context.checkpoints)
 
 
-def fitness_for(context: Context, fallback: Fallback, scale: TargetScale | None = None) -> Fitness:
-    """Return what the searches minimise. `scale` is the scaling that regression targets have been given."""
+def n_net_outputs(context: Context) -> int:
+    """Return the number of outputs of an evolved net."""
+    return (
+        context.spec.n_net_outputs
+        if context.spec
+        else fitness_for(context, Fallback(macs=1)).objective.n_outputs
+    )
+
+
+def fitness_for(
+    context: Context, fallback: Fallback, scale: TargetScale | None = None, scaled: bool = False
+) -> Fitness:
+    """Return what the searches minimise.
+
+    `scale` is the scaling that regression targets have been given. Nets that are `scaled` learn the scores of
+    any other kind standardised.
+    """
     settings = context.settings
     n = len(context.splits.train)
     if (input_cost := settings.search.input_cost) is None:
@@ -102,6 +128,10 @@ def fitness_for(context: Context, fallback: Fallback, scale: TargetScale | None 
         mac_penalty *= LAST_STAGE_SHARE
     # A stage's mistake does no harm if the fallback is wrong too, which holds for about half of its errors.
     allowed = settings.budget + fallback.validation_error / 2 if settings.certified else None
+    if context.spec:
+        assert context.splits.train.scores is not None and allowed is not None
+        imitation = Imitation.of(*context.spec.for_nets(context.splits.train.scores), allowed, scaled)
+        return Fitness(imitation, imitation, mac_penalty, input_cost / n)
     objective, judge = objectives_for(context.classes, settings.objective, allowed)
     if isinstance(objective, OwnObjective) and not context.classes:
         scale = scale or TargetScale(0.0, 1.0, None)
@@ -119,7 +149,8 @@ def _in_edges(context: Context, fallback: Fallback) -> int:
 
 
 def _augment(context: Context) -> Augment:
-    return context.settings.augment if context.settings.search.augment and not context.features else Augment()
+    is_used = context.settings.search.augment and not (context.features or context.spec)
+    return context.settings.augment if is_used else Augment()
 
 
 def search_cost(

@@ -1,7 +1,7 @@
-"""Timing a finished cascade on a GPU, and removing its stages if the fallback alone is faster.
+"""Timing a finished cascade, and removing its stages if the fallback alone is faster.
 
-There, routing costs launches and waits that no single model's time shows, and a whole batch may take hardly
-longer than one row.
+This is for a GPU, and for the kinds that only PyTorch routes. There, routing costs launches and waits that no
+single model's time shows, and a whole batch may take hardly longer than one row.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,13 +21,15 @@ from neuroevo.runtimes.model import bare
 
 TIMED_BATCHES = 32  # whether a batch reaches the fallback varies, so one batch would not do
 MAX_VALUES = 2**27  # in all those batches
+MAX_MACS = 2e11  # of the fallback in all those batches, on a CPU
 
 
 def unless_slower(context: Context, assembly: Assembly) -> Assembly:
-    """Return the assembly, or its fallback alone if that is faster on validation rows that are on a GPU."""
+    """Return the assembly, or its fallback alone if that is faster on the validation rows."""
     settings = context.settings
     cascade = assembly.cascade
-    if context.splits.validation.x.is_cpu or not (settings.certified and settings.cost == "time"):
+    is_modelled = context.splits.validation.x.is_cpu and cascade.signature.output.rule is not None
+    if is_modelled or not (settings.certified and settings.cost == "time"):
         return assembly
     if not cascade.stages or (ratio := time_ratio(context, cascade)) <= 1:
         return assembly
@@ -42,9 +44,11 @@ def unless_slower(context: Context, assembly: Assembly) -> Assembly:
 @torch.no_grad()
 def time_ratio(context: Context, cascade: Cascade) -> float:
     """Return the time of the cascade over that of its fallback, on batches of validation rows."""
-    x = context.splits.validation.x
+    x = context.splits.validation.by_input().x
     size = context.settings.serve.batch_size
     count = min(TIMED_BATCHES, max(MAX_VALUES // (size * x.shape[1:].numel()), 1))
+    if x.is_cpu:
+        count = max(min(count, int(MAX_MACS / (max(cascade.fallback_macs, 1) * context.batch_size))), 1)
     rows = np.resize(subsample(len(x), count * size), (count, size))  # this repeats them if they are few
     batches = [piece for part in rows for piece in in_pieces(x[part])]
     stages = [(stage.name, stage.macs, stage.threshold) for stage in cascade.stages]

@@ -110,6 +110,16 @@ def idle_settings(settings: Settings, splits: Splits) -> Iterator[str]:
         (settings.certified, CERTIFYING_KEYS, "without a certified cascade"),
         (settings.has_fallback, TRAINING_KEYS, "without a fallback"),
         (not settings.fallback.reuse, TRAINING_KEYS, "as the fallback is reused"),
+        (
+            not splits.task.spec,
+            "ensemble.members ensemble.combiner",
+            "as only classifiers' nets form ensembles",
+        ),
+        (
+            not splits.task.spec or splits.task.spec.kind in ("multilabel", "tagging"),
+            "max_class_loss",
+            "on answers without classes",
+        ),
         (splits.train.x.ndim == 4, "pooling.size pooling.kind", "on vectors"),
         (splits.task.test is None, "split.test", "as the task has its own test set"),
         (splits.task.test is not None or not settings.split.folds, "split.test", "with split.folds"),

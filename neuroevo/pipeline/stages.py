@@ -48,7 +48,7 @@ def assemble(
     parts = pool.parts
     losses = np.zeros(1)
     if parts.pool:
-        losses = score(pool.fitness.judge, parts.outputs(validation.x), validation.y)
+        losses = score(pool.fitness.judge, parts.outputs(validation.x), context.for_nets(validation).y)
     best = Combination((int(losses.argmin()),))
     if ensembles:
         best = ensembles.combinations[settings.ensemble.combiner]
@@ -75,20 +75,27 @@ def assemble(
             exact.append(Combination((index,)))
     if len(best.reads) > 1:
         candidates.append(spec_of(best))
+    if not candidates:
+        reason = "neither an evolved net nor a compressed model could be built for this fallback"
+        return Assembly(parts.cascade([]), Guarantee.none(context.budget, 0, reason))
     certifier = replace(certifier_of(context, parts._replace(pool=members)), exact=exact)
     return _certified(context, pool, certifier, candidates, first_compressed)
 
 
-def cost_figures(context: Context, cascade: Cascade, outcomes: pd.DataFrame) -> dict[str, Any] | None:
+def cost_figures(
+    context: Context, cascade: Cascade, outcomes: pd.DataFrame, curve: Any
+) -> dict[str, Any] | None:
     """Return the report's `cost`: what the stages were chosen to save, and a batch's expected latency."""
     settings = context.settings
     if not settings.certified:
         return None
     cost_model = context.time_cost
     cascade_seconds, fallback_seconds = cost_model.seconds(cascade, outcomes["stage"].to_numpy())
+    if context.splits.test.queries and curve:  # the outcomes do not show how far each document went
+        cascade_seconds = next(point["modelled_seconds"] for point in curve if point["chosen"])
     return {
         "kind": settings.cost,
-        "batch_size": cost_model.batch_size,
+        "batch_size": settings.serve.batch_size,
         "modelled_seconds": cascade_seconds,
         "modelled_fallback_seconds": fallback_seconds,
     }
@@ -134,7 +141,11 @@ def _certified(
     """Choose the stages, let each leading one use the nets before it, and then choose and certify again."""
     dropped = []
     # Only nets that learnt the fallback's scores share one scale, on which a formula can be fitted to them.
-    if pool.teacher is not None and len(stages := certifier.choose(candidates)[0].stages) > 1:
+    if (
+        pool.teacher is not None
+        and not context.spec
+        and len(stages := certifier.choose(candidates)[0].stages) > 1
+    ):
         dropped = [spec.name for index, spec in enumerate(candidates) if index not in stages]
         chosen = [candidates[index] for index in stages]
         leading = list(takewhile(lambda spec: max(spec.combination.reads) < first_compressed, chosen))

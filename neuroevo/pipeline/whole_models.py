@@ -1,13 +1,16 @@
 """Building the compressed models that keep all of the fallback's layers. They compete as stages later."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import nn
 
+from neuroevo.cascade.models.frozen import Frozen
+from neuroevo.cascade.outputs import Tagging
 from neuroevo.cascade.stage import Origin
 from neuroevo.compress.build import Compressed
 from neuroevo.compress.encoders.serving import WHOLE_ENCODER
-from neuroevo.compress.fixed_plans import BFLOAT16, COMPILED, FLOAT, INT8, INT8_WITH_EXITS
+from neuroevo.compress.fixed_plans import BFLOAT16, COMPILED, FIRST_TREES, FLOAT, INT8, INT8_WITH_EXITS
 from neuroevo.compress.job import CompressionJob
 from neuroevo.data.log import as_log
 from neuroevo.pipeline.context import Context
@@ -20,8 +23,10 @@ from neuroevo.pipeline.plan_runner import (
     serves_in_torch,
     whole_in_torch,
 )
-from neuroevo.pipeline.searches import fitness_for
+from neuroevo.pipeline.searches import n_net_outputs
+from neuroevo.runtimes.functions import Estimator, Function
 from neuroevo.runtimes.model import StageModel, is_external
+from neuroevo.runtimes.onnx.options import ONNXRUNTIME
 from neuroevo.runtimes.sparse import MAX_MACS
 
 
@@ -36,10 +41,13 @@ def whole_models(context: Context, fallback: Fallback) -> list[Compressed]:
     train = context.splits.train
     if module is None or not context.wants_compression:
         return []
+    if isinstance(module, Frozen) and not module.reading.has_macs and isinstance(module.model, Function):
+        return _of_function(context, module)
     reads_same_inputs = as_log(train.x).in_memory and not (context.pooling or context.featurized)
-    if fallback.macs <= MAX_MACS and reads_same_inputs:
-        n_outputs = fitness_for(context, fallback).objective.n_outputs
-        job = CompressionJob(module, train.x, n_outputs=n_outputs, latency=context.latency)
+    if fallback.macs <= MAX_MACS and reads_same_inputs and not isinstance(context.spec, Tagging):
+        job = CompressionJob(
+            module, train.x, n_outputs=n_net_outputs(context), latency=context.latency, spec=context.spec
+        )
         if compiled := PlanRunner(context, [COMPILED], lambda: job).run(COMPILED):
             return compiled
     if not is_external(module) and fallback.macs < HEAVY_MACS:
@@ -55,6 +63,18 @@ def whole_models(context: Context, fallback: Fallback) -> list[Compressed]:
     return in_float + in_bfloat16 + (_whole_encoder(context, module) or runner.run(int8_plan))
 
 
+def _of_function(context: Context, module: Frozen) -> list[Compressed]:
+    """Build an estimator in onnxruntime, whole and with only its first trees. A function has no form."""
+    if not isinstance(module.model, Estimator):
+        return []
+    plans = [FLOAT, FIRST_TREES]
+    runner = PlanRunner(
+        context, plans, lambda: replace(job_for(context, module, context.splits.train), runtime=ONNXRUNTIME)
+    )
+    whole = runner.run(FLOAT, "compressed model in onnxruntime")
+    return whole and whole + runner.run(FIRST_TREES)
+
+
 def _whole_encoder(context: Context, module: nn.Module) -> list[Compressed]:
     """Build the int8 model in the fused kernel, if the fallback is a transformer encoder that suits it."""
     runner = PlanRunner(
@@ -66,7 +86,7 @@ def _whole_encoder(context: Context, module: nn.Module) -> list[Compressed]:
 def _is_faster(context: Context, part: Compressed, other: Compressed) -> bool:
     def compare() -> bool:
         costs = (context.cost.of_model(model, model.macs) for model in (part.model, other.model))
-        seconds, other_seconds = (cost.mean(1, context.settings.serve.batch_size) for cost in costs)
+        seconds, other_seconds = (cost.mean(1, context.batch_size) for cost in costs)
         return seconds < other_seconds
 
     return context.ranks.first(compare)

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator
 
 from neuroevo.report.formats import NOTHING, against, percent, times
-from neuroevo.report.reading import Figures, budget_of, has_compressed_stages, served
+from neuroevo.report.reading import Figures, budget_of, is_judged_by_time, served
 
 CONVERSIONS = {"float": "the fallback converted in float32", "int8": "the fallback in int8"}
 
@@ -74,7 +74,7 @@ def faster_rivals(report: Figures) -> list[Figures]:
 
 def smaller_rivals(report: Figures) -> list[Figures]:
     """Return the rivals that need fewer MACs than the cascade: certified ones first, by MACs."""
-    if has_compressed_stages(report):
+    if is_judged_by_time(report):
         return []
     smaller = [rival for rival in _within_budget(report) if rival["mac_ratio"] > report["test"]["mac_ratio"]]
     return sorted(smaller, key=lambda rival: (not rival["certified"], -rival["mac_ratio"]))

@@ -4,10 +4,12 @@ The main fields of report.json are:
 
 - `guarantee`: the budget, `confidence`, `calibration_samples`, `certified` or else the `reason`, the `test`
   that was used, the stages that were `dropped`, the `uncovered_classes` that have too few rows for a bound of
-  their own, and the `runtimes` that scored the calibration rows.
+  their own, the `runtimes` that scored the calibration rows, and for other kinds than classification the
+  clause `differs_when`.
 - `test`: `samples`, `added_error`, `mac_ratio` and `disagreement`, with `disagreement_interval` and
   `disagreement_by_class`. Its `cascade` and `fallback` each have an `error` and `macs_per_sample`. Without
-  labels, the figures that need them are null.
+  labels, the figures that need them are null, and so is `mac_ratio` if the fallback's MACs are unknown. For
+  a regression or an embedding, `distance` has quantiles of how far the answers are off.
 - `test.stages`: each stage's `name`, `formula`, `threshold` and `macs`, and its rows that were `correct`,
   `wrong` or `deferred`, and that `agreed` or `differed`. Accuracy counts a deferred row as not wrong, so it
   is always shown with completeness, the share of the rows that were answered.

@@ -16,6 +16,7 @@ from neuroevo.data.inputs import subsample
 from neuroevo.data.splits import Splits
 from neuroevo.data.tables.dataset import TableDataset
 from neuroevo.measure.workload import Workload
+from neuroevo.report.kinds import kind_outcomes
 from neuroevo.runtimes.model import run_batched
 
 NOT_ANSWERS = ("id", "row", "weight", "stage", "margin", "macs", "fold")  # the other columns hold answers
@@ -44,6 +45,8 @@ def outcomes_on_test(
         weights: A weight for each class, if the classes are weighted.
     """
     test = splits.test
+    if cascade.signature.spec:
+        return kind_outcomes(cascade, test)
     n_classes = len(cascade.classes)
     predicted = predict_batched(cascade, test.x)
     truth = test.y if test.truth is None else test.truth
@@ -91,11 +94,15 @@ def scored_test(splits: Splits, outcomes: pd.DataFrame) -> ScoredRows:
 
     Under a budget of disagreement, the labels are the fallback's own answers.
     """
+    if splits.task.spec:
+        return ScoredRows(splits.test, np.ones(len(splits.test), bool), splits.test.scores)
     return ScoredRows(splits.test, outcomes["fallback"].to_numpy() == splits.test.y.cpu().numpy())
 
 
 def differing(outcomes: pd.DataFrame, n_stages: int) -> pd.Series:
-    """Return, for each row, whether a stage answered it with another class than the fallback's."""
+    """Return, for each row, whether a stage answered it otherwise than the fallback."""
+    if "differs" in outcomes:
+        return (outcomes["stage"] < n_stages) & outcomes["differs"]
     return (outcomes["stage"] < n_stages) & (outcomes["prediction"] != outcomes["fallback"])
 
 
@@ -103,7 +110,7 @@ def workload_of(cascade: Cascade, splits: Splits, outcomes: pd.DataFrame) -> Wor
     """Return the rows to time: the test rows, or the validation rows after cross-validation."""
     if "fold" in outcomes:
         return Workload.of(cascade, splits.validation.x)
-    return Workload(splits.test.x, outcomes["stage"].to_numpy(), outcomes["macs"].to_numpy())
+    return Workload(splits.test.by_input().x, outcomes["stage"].to_numpy(), outcomes["macs"].to_numpy())
 
 
 def anonymous(outcomes: pd.DataFrame, splits: Splits) -> pd.DataFrame:
@@ -136,7 +143,7 @@ def outcomes_csv(outcomes: pd.DataFrame, classes: tuple[str, ...]) -> bytes:
     table = outcomes.drop(columns="cluster")
     if "id" in table:
         table = table.assign(id=table["id"].map(as_text))
-    if classes:
+    if classes and "prediction" in table:
         names = np.array([*map(as_text, classes), ""], dtype=object)
         table = table.assign(**{name: names[table[name]] for name in table if name not in NOT_ANSWERS})
     return table.to_csv(index=False).encode()

@@ -70,6 +70,13 @@ def has_compressed_stages(report: Figures) -> bool:
     return any(map(is_compressed, report.get("models", ())))
 
 
+def is_judged_by_time(report: Figures) -> bool:
+    """Return whether MACs do not show the saving: a stage is compressed, or the fallback's are unknown."""
+    return has_compressed_stages(report) or bool(
+        report["test"]["fallback"] and report["test"]["mac_ratio"] is None
+    )
+
+
 def counted_operations(report: Figures) -> Figures | None:
     """Return the counts of operations, or None if only the MACs of a compressed stage are known."""
     hidden = any(is_compressed(model) and model["kind"] != "graph" for model in report.get("models", ()))

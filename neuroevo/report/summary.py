@@ -64,7 +64,7 @@ def _search_line(report: Figures) -> str:
         f"The search took {duration(search['seconds'])}{shared}. At batch {payback['batch_size']}, "
         f"that time is {verdict.repaid(payback['by_time'])} (measured)."
     )
-    if reading.has_compressed_stages(report):
+    if reading.is_judged_by_time(report):
         return line
     return f"{line} Its MACs are {verdict.repaid(payback['by_macs'])} (modelled)."
 
@@ -75,13 +75,20 @@ def _stages_table(report: Figures) -> Table:
     operations = reading.counted_operations(report)
     counts = (*budget.counts, "deferred")
     labelled = not budget.is_disagreement
-    headings = ["Error"] * labelled + [*map(str.capitalize, counts), "MACs"]
+    has_macs = report["test"]["mac_ratio"] is not None
+    headings = ["Error"] * labelled + [*map(str.capitalize, counts)] + ["MACs"] * has_macs
     table = _table("", *headings, *["Operations"] * bool(operations))
-    table.caption = f"MACs {'and operations ' * bool(operations)}are counted per row that reaches the step."
+    if report["task"]["kind"] == "ranking" and has_macs:
+        table.caption = "A stage's MACs are counted per document, and the others per query."
+    elif has_macs:
+        table.caption = (
+            f"MACs {'and operations ' * bool(operations)}are counted per row that reaches the step."
+        )
 
     def add(name: str, error: str, figures: Figures, macs: float, paid: float) -> None:
         rows = (count(figures[key]) if figures else "" for key in counts)
-        table.add_row(Text(name), *[error] * labelled, *rows, count(macs), *[count(paid)] * bool(operations))
+        work = [count(macs)] * has_macs + [count(paid)] * bool(operations)
+        table.add_row(Text(name), *[error] * labelled, *rows, *work)
 
     paid = operations or {"stages": [0] * len(report["test"]["stages"]), "fallback": 0, "per_sample": 0}
     if operations:

@@ -22,7 +22,7 @@ from rich.text import Text
 from neuroevo.core.files import as_text, write_whole
 from neuroevo.report.control import is_control
 from neuroevo.report.formats import count, number, percent, times
-from neuroevo.report.reading import has_compressed_stages, served
+from neuroevo.report.reading import is_judged_by_time, served
 from neuroevo.runs.storage import REPORT
 from neuroevo.runs.sweep_folder import TABLE, SweepJob, printable
 
@@ -79,7 +79,7 @@ def _figures(report: dict[str, Any]) -> Row:
     test = report["test"]
     guarantee = report["guarantee"] or {}
     own = test["cascade"]
-    timing = served(report) if has_compressed_stages(report) else None
+    timing = served(report) if is_judged_by_time(report) else None
     return {
         "certified": guarantee.get("certified"),
         "added_error": test["added_error"],
@@ -115,7 +115,9 @@ def _cells(row: Row) -> dict[str, str]:
         "Times\nfaster": cell("speedup", times),
         "MAC\nratio": "" if row["speedup"] else cell("mac_ratio", times),
         "Valid.\nMACs": "" if row["speedup"] else cell("validation_macs", count),
-        "Error": "" if row["mac_ratio"] else cell("error", lambda error: percent(error) + unanswered),
+        "Error": ""
+        if row["mac_ratio"] or row["speedup"]
+        else cell("error", lambda error: percent(error) + unanswered),
         "RMSE": cell("rmse", number),
         "Mean\nreturn": cell("mean_return", number),
         "Solved": cell("solved", lambda solved: "yes" if solved else "no"),

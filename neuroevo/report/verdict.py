@@ -13,10 +13,18 @@ from neuroevo.report.reading import (
     counted_operations,
     has_compressed_stages,
     is_compressed,
+    is_judged_by_time,
     served,
     speed,
 )
 
+ONLY_ANSWERS = "This covers only the answers, not the fallback's scores."
+NOT_COVERED = {
+    "classification": "This covers only the predicted class, not the fallback's scores.",
+    "regression": "It does not bound how far off the other answers are.",
+    "embedding": "It bounds neither the vectors' lengths, nor how far off the other answers are.",
+    "ranking": "It covers neither the order of those documents, nor their scores.",
+}
 MAX_RARE = 3  # the most rare classes that get a line of their own
 
 
@@ -36,7 +44,7 @@ def _cascade_sentence(report: Figures) -> str:
             drawbacks.append(f"its checks make it {speed(timing)} than calling the fallback yourself")
     else:
         claim = f"At batch {timing['batch_size']} the cascade runs {speed(timing)} than the fallback"
-        if not has_compressed_stages(report):
+        if not is_judged_by_time(report):
             claim += f" and needs {against(test['mac_ratio'], 'fewer', 'more')} MACs"
         if (budget := budget_of(report)).is_disagreement:
             claim += f", differing from it on {percent(test['disagreement'])} of the test rows"
@@ -103,7 +111,15 @@ def promise(report: Figures) -> tuple[str, str]:
     )
     if samples < rows:
         text += f" They count as {count(samples)}, as duplicates, near-duplicates and groups count once."
-    if rare and budget.is_disagreement:
+    if differs_when := guarantee.get("differs_when"):
+        text += f" An answer differs if {differs_when}."
+    if rare and differs_when:
+        loss = 100 * guarantee["max_class_loss"]
+        text += (
+            f" Of the rows to which the fallback gives a rare class ({listing(rare, 4)}), at most "
+            f"{loss:g}% lose it."
+        )
+    elif rare and budget.is_disagreement:
         where = f"each of the {count(len(rare))} rare classes" if len(rare) > 1 else "the rare class"
         loss = 100 * guarantee["max_class_loss"]
         text += f" In {where}, the cascade changes at most {loss:g}% of the fallback's answers."
@@ -117,7 +133,7 @@ def promise(report: Figures) -> tuple[str, str]:
     if thin := guarantee.get("thin_classes"):
         verb = "is" if len(thin) == 1 else "are"
         text += f" As {listing(thin, 3)} {verb} also rare, no learned stage was allowed."
-    return "Certified", f"{text} This covers only the predicted class, not the fallback's scores."
+    return "Certified", f"{text} {NOT_COVERED.get(report['task']['kind'], ONLY_ANSWERS)}"
 
 
 def remarks(report: Figures) -> list[str]:
@@ -165,7 +181,8 @@ def _rare_lines(report: Figures) -> list[str]:
     for name in names:
         if budget_of(report).is_disagreement:
             loss[name] = test["disagreement_by_class"].get(name)
-            lines[name] = f"Disagreement on the rare class {name!r}: {percent(loss[name], 1)}."
+            figure = "Rows that lose" if report["guarantee"].get("differs_when") else "Disagreement on"
+            lines[name] = f"{figure} the rare class {name!r}: {percent(loss[name], 1)}."
         else:
             own, alone = test["cascade"]["recall"][name], test["fallback"]["recall"][name]
             loss[name] = (alone or 0) - (own or 0)
@@ -191,6 +208,9 @@ def outcome_lines(report: Figures) -> list[str]:
     else:
         wrong = percent(sum(stage["wrong"] for stage in test["stages"]) / test["samples"])
         lines.append(f"They give a wrong answer for {wrong} of the test rows.")
+    if distance := test.get("distance"):
+        figures = ", ".join(f"{name} {value:.3g}" for name, value in distance.items())
+        lines.append(f"Distance from the fallback's answer: {figures}.")
     if test["added_error"] is not None:
         lines.append(f"Added error on the test set: {points(test['added_error'])} points.")
     return lines
@@ -220,6 +240,8 @@ def modelled_line(report: Figures) -> str | None:
 
 def compute_line(report: Figures) -> str:
     """Say how many times fewer MACs and operations the cascade needs than the fallback."""
+    if report["test"]["mac_ratio"] is None:
+        return "Compute: the fallback's operations cannot be counted, so it is judged by its measured time."
     line = f"Compute: {against(report['test']['mac_ratio'], 'fewer', 'more')} MACs"
     if operations := counted_operations(report):
         line += (

@@ -68,9 +68,7 @@ KINDS = {
     "onnx": Kind(lambda saved, _: OnnxModel.restored(saved)),
     "program": Kind(lambda saved, _: ProgramModel.restored(saved)),
     "rounded": Kind(lambda saved, _: RoundedFallback.restored(saved)),
-    "custom": Kind(
-        lambda saved, at: custom.restore(saved, at.given, at.trust_code, at.signature.shape, at.role)
-    ),
+    "custom": Kind(lambda saved, at: custom.restore(saved, at.given, at.trust_code, at.signature, at.role)),
 }
 
 

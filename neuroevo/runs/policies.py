@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from neuroevo.cascade.models.custom import OwnModelError
+from neuroevo.cascade.models.settings import OwnModelError
 from neuroevo.cascade.models.weights import fit_weights
 from neuroevo.control.module_policy import ModulePolicy, built_module
 from neuroevo.control.policy import InputScaling, Policy

@@ -41,8 +41,8 @@ def read_sample(folder: Path, signature: Signature) -> Inputs:
     """Read the rows that `sample_file` wrote. Raise an InputError if they do not fit the model."""
     try:
         tensors = load((folder / SAMPLE).read_bytes())
-        if signature.layout:
-            return _log_of(tensors, signature.layout)
+        if not signature.input_layout.is_plain:
+            return _log_of(tensors, signature.input_layout)
         if (x := tensors[ONLY]).shape[1:] == signature.shape and len(x):
             return x
     except (SafetensorError, KeyError, InputError):
@@ -63,13 +63,20 @@ def stand_in(cascade: Cascade, test: Mapping[str, Any]) -> tuple[Cascade, Worklo
     test figures. That is enough for timing, which depends on where rows are answered and not on their values.
     """
     signature = cascade.signature
+    if signature.output.rule is None:
+        raise InputError(
+            f"This run keeps no rows, and those of the kind {signature.output.kind} cannot be made up. "
+            "Name real rows in input=PATH."
+        )
     n = sample_size(signature.shape)
     x = _made_up(cascade, n).to(cascade.guard.low.device)
     specs = []
     left = x  # the rows that no stage has answered yet
     for stage, figures in zip(cascade.stages, test["stages"], strict=True):
         threshold = -math.inf
-        if cascade.classes and (deferred := min(round(n * figures["deferred"] / test["samples"]), len(left))):
+        if signature.n_columns and (
+            deferred := min(round(n * figures["deferred"] / test["samples"]), len(left))
+        ):
             margins, order = signature.output.confidence(run_batched(stage, left)).sort()
             between = float(margins[deferred - 1 : deferred + 1].mean())
             threshold = between if deferred < len(left) else math.inf

@@ -22,10 +22,10 @@ from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.fingerprint import Fingerprint
 from neuroevo.cascade.group import Member
 from neuroevo.cascade.guard import Guard
-from neuroevo.cascade.models.custom import OwnModelError
 from neuroevo.cascade.models.dense import DenseNetwork
-from neuroevo.cascade.models.settings import FALLBACK, Role
+from neuroevo.cascade.models.settings import FALLBACK, OwnModelError, Role
 from neuroevo.cascade.module import Cascade
+from neuroevo.cascade.outputs import OutputSpec, choosing
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import Origin, StageSpec
 from neuroevo.control.policy import Policy
@@ -96,6 +96,7 @@ def _files(cascade: Cascade, fallback: Any, rival_of: str | None) -> dict[str, b
         "layout": signature.layout and signature.layout.to_json(),
         "featurizer": signature.featurizer and signature.featurizer.to_json(),
         "target_offset": signature.target_offset,
+        **({"output": choosing.to_json(signature.spec)} if signature.spec else {}),
         "activations": NAMES,
         "models": [
             {"name": name, **entry(model, model.macs, f"models.{index}")}
@@ -131,7 +132,7 @@ def _sealed_files(structure: dict[str, Any], tensors: dict[str, Tensor], report:
 @torch_defaults()
 def load(
     run_dir: str | Path,
-    fallback: nn.Module | None = None,
+    fallback: Any = None,
     trust_code: bool = False,
     *,
     candidates: Mapping[str, Any] | None = None,
@@ -139,6 +140,7 @@ def load(
     stages_only: bool = False,
     audit: float = 0,
     module: nn.Module | None = None,
+    kind: OutputSpec | None = None,
 ) -> Cascade | Policy:
     """Load the model of a finished run, in eval mode, on the CPU or on the device of `fallback`.
 
@@ -155,13 +157,14 @@ def load(
         stages_only: Leave out the fallback. Rows that no stage answers then get no answer.
         audit: The share of the stages' answers that the fallback checks, as in `Cascade.audit`.
         module: For a run with `task.module`, a module of that kind. A copy of it gets the evolved weights.
+        kind: Your own `OutputSpec`, if the run was certified for one.
 
     Returns:
         A `Cascade`. A run of `task=gym` gives a `Policy`, to which only `trust_code` and `module` apply.
     """
     folder = Path(run_dir).expanduser()
     if policies.POLICY in (run := _read(folder)).structure:
-        if fallback is not None or candidates or rival or stages_only or audit:
+        if fallback is not None or candidates or rival or stages_only or audit or kind:
             raise policies.PolicyError(folder)
         with _reading(folder):
             return policies.restored(*run, module, trust_code)
@@ -176,7 +179,7 @@ def load(
         return KINDS[entry["kind"]].load(Saved(entry, tensors), loading)
 
     with _reading(folder):
-        signature = _signature(structure, tensors)
+        signature = _signature(structure, tensors, kind, trust_code)
         members = []
         for index, entry in enumerate(structure["models"]):
             name = entry["name"]
@@ -199,6 +202,8 @@ def load(
             formats.check_format_1_report(cascade, structure, report)
     if fallback is not None and not is_external(last):
         raise InputError(f"The run in {folder} was not certified against a custom fallback; do not pass one.")
+    if kind is not None and type(kind) is not type(signature.spec):
+        raise InputError(f"The run in {folder} was not certified for a kind of your own; do not pass one.")
     # A cascade that may still be moved to its GPU, or be given a fallback, is checked at its first call.
     check = cascade.arithmetic
     if check and check.fingerprint.device == guard.low.device.type and not stages_only:
@@ -302,7 +307,9 @@ def _reading(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def _signature(structure: dict[str, Any], tensors: dict[str, Tensor]) -> Signature:
+def _signature(
+    structure: dict[str, Any], tensors: dict[str, Tensor], kind: OutputSpec | None, trust_code: bool
+) -> Signature:
     layout, featurizer = structure.get("layout"), structure.get("featurizer")
     preprocessor: Any = structure.get("preprocessor")
     encoding = None
@@ -321,6 +328,7 @@ def _signature(structure: dict[str, Any], tensors: dict[str, Tensor]) -> Signatu
         layout=layout and Layout.from_json(layout),
         featurizer=featurizer and Featurizer.restored(featurizer, under("featurizer", tensors)),
         target_offset=structure["target_offset"],
+        spec=choosing.from_json(structure["output"], kind, trust_code) if "output" in structure else None,
     )
 
 

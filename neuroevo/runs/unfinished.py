@@ -8,7 +8,15 @@ from neuroevo.runs.formats import FORMAT
 
 TRAINING_DIGEST = slice(64)  # a digest begins with that of the training rows
 # The settings that an older config.yaml lacks.
-ADDED_LATER = ("split.near_duplicates", "serve.runtime", "task.module", "task.critic", "task.start")
+ADDED_LATER = (
+    "split.near_duplicates",
+    "serve.runtime",
+    "task.module",
+    "task.critic",
+    "task.start",
+    "task.tolerance",
+    "task.top_k",
+)
 
 
 def format_of_fallback(checkpoints: Checkpoints) -> int | None:

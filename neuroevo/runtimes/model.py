@@ -162,6 +162,11 @@ def is_external(model: object) -> bool:
     return getattr(model, "external", False)
 
 
+def spread_of(scores: Tensor) -> float:
+    """Return the standard deviation of some scores. A tagger's zeros for padding are left out."""
+    return (scores[scores != 0] if scores.ndim == 3 else scores).float().std().item()
+
+
 def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Return the tensors whose names begin with `prefix` and a dot, with that part of the name removed."""
     start = f"{prefix}."

@@ -31,6 +31,10 @@ class Samples(Protocol):
         """The outputs of an evolved net: the classes, and one more if it may answer "don't know"."""
 
     @property
+    def spec(self) -> Any:
+        """The kind of the scores, unless the answer is the top class."""
+
+    @property
     def external(self) -> bool:
         """Whether the rows are the task's raw input, and not its pooled features."""
 

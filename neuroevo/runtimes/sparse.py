@@ -40,7 +40,7 @@ class SparseRuntime(Runtime):
         if isinstance(model, Graph):
             return Compilation([model])
         rows = collated(samples.x[subsample(len(samples.x), CHECKED_ROWS)])
-        graph = unrolled(model, rows, samples.n_outputs)
+        graph = unrolled(model, rows, samples.n_outputs, samples.spec is None)
         if graph is None:
             raise NotApplicable
         return Compilation([graph])
@@ -77,13 +77,17 @@ class _ActivationRecorder(TorchDispatchMode):
 
 
 @torch.no_grad()
-def unrolled(model: Callable[[Tensor], Tensor], x: Tensor, n_outputs: int) -> Graph | None:
+def unrolled(
+    model: Callable[[Tensor], Tensor], x: Tensor, n_outputs: int, of_classes: bool = True
+) -> Graph | None:
     """Convert a small network that is a plain sequence of layers to a graph.
 
     Args:
         model: a function from `[N, ...]` inputs to `[N, classes]` scores.
         x: the rows on which the graph must give the model's scores.
         n_outputs: the graph's outputs. An extra one stands for "don't know", and never wins.
+        of_classes: whether the answer is the top class. Otherwise every score must be kept as it is, and an
+            extra output is a predicted error, which is always the same.
 
     Returns:
         The graph, or None if the model is too large or is not such a sequence.
@@ -100,11 +104,11 @@ def unrolled(model: Callable[[Tensor], Tensor], x: Tensor, n_outputs: int) -> Gr
         if max(sizes) ** 2 > MAX_PROBE_VALUES:
             return None
         layers = [_probed_layer(model, x, number, size) for number, size in enumerate(sizes)]
-        graph = graph_of_layers(layers, names, n_outputs)
+        graph = graph_of_layers(layers, names, n_outputs, of_classes)
         error = PopulationNet([graph], x.device)(x)[0, :, : scores.shape[1]] - scores
         # Adding a constant to all the scores of a row changes neither its answer nor its margin.
-        centred_error = error - error.mean(1, True)
-        if centred_error.abs().mean() <= TOLERANCE * (scores - scores.mean(1, True)).std():
+        error, scores = (values - values.mean(1, True) * of_classes for values in (error, scores))
+        if error.abs().mean() <= TOLERANCE * scores.std():
             return graph if graph.macs <= MAX_MACS else None
     return None
 
@@ -128,15 +132,17 @@ def _probed_layer(model: Callable[[Tensor], Tensor], x: Tensor, number: int, siz
     return torch.cat([biases[None], weights]).cpu()
 
 
-def graph_of_layers(layers: list[Tensor], activations: list[str], n_outputs: int) -> Graph:
+def graph_of_layers(
+    layers: list[Tensor], activations: list[str], n_outputs: int, of_classes: bool = True
+) -> Graph:
     """Build the graph of a perceptron. A weight of zero gets no edge.
 
     Args:
         layers: for each layer, `[1 + inputs, outputs]` on the CPU: its biases, and then its weights.
         activations: the activation function after each layer but the last.
-        n_outputs: the graph's outputs. Any beyond those of the last layer never win.
+        n_outputs, of_classes: as in `unrolled`.
     """
-    if layers[-1].shape[1] == 1:  # one logit becomes the scores of two classes
+    if of_classes and layers[-1].shape[1] == 1:  # one logit becomes the scores of two classes
         layers[-1] = layers[-1] * torch.tensor([-0.5, 0.5])
     sizes = [len(layer) - 1 for layer in layers]
     # A graph numbers its inputs first, then its outputs, and then its hidden nodes.
@@ -146,7 +152,7 @@ def graph_of_layers(layers: list[Tensor], activations: list[str], n_outputs: int
         weights = layer[1:].numpy()
         source, target = weights.nonzero()
         edges.append((start + source, end + target, weights[source, target]))
-    never_wins = np.full(n_outputs - layers[-1].shape[1], -math.sqrt(np.finfo(np.float32).max))
+    never_wins = np.full(n_outputs - layers[-1].shape[1], -math.sqrt(np.finfo(np.float32).max) * of_classes)
     bias = np.concatenate([layers[-1][0], never_wins, *(layer[0] for layer in layers[:-1])])
     names = np.repeat(activations, sizes[1:]).tolist()
     source, target, weight = map(np.concatenate, zip(*edges, strict=True))

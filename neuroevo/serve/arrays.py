@@ -11,21 +11,16 @@ import torch
 from torch import Tensor
 
 from neuroevo.cascade.signature import Signature
-from neuroevo.core.batches import ONLY, Batch
+from neuroevo.core.batches import Batch
 from neuroevo.core.errors import InputError
 from neuroevo.data.layout import Field, Layout
 
 SUFFIXES = (".npy", ".npz")
 
 
-def layout_for(signature: Signature) -> Layout:
-    """Return the layout of the model's input. Without a saved layout, it is one float32 tensor."""
-    return signature.layout or Layout("tensor", (Field(ONLY, "float32", signature.shape),))
-
-
 def read_arrays(path: Path, signature: Signature) -> tuple[int, Callable[[np.ndarray], Batch]]:
     """Return the number of rows, and a function that loads the rows at some positions as a batch."""
-    layout = layout_for(signature)
+    layout = signature.input_layout
     found = _read_npz(path, layout) if path.suffix.lower() == ".npz" else [_read_npy(path, layout)]
     names = [path.name if len(found) == 1 else f"{field.name} in {path.name}" for field in layout.fields]
     arrays = [_as_rows(*parts) for parts in zip(found, layout.fields, names, strict=True)]

@@ -15,6 +15,7 @@ from neuroevo.cascade.signature import Signature
 from neuroevo.core.batches import Batch
 from neuroevo.core.errors import InputError
 from neuroevo.data.log import BATCH_ROWS, BATCH_VALUES, TOKEN_VALUES, Inputs, Log, batch_size_for
+from neuroevo.data.preprocessors import QueryTokenizer
 from neuroevo.data.tables.options import ReadOptions
 from neuroevo.data.tables.structure import Notes
 from neuroevo.data.texts.file import READING, TextFile
@@ -78,8 +79,8 @@ def inputs_of(
             raise InputError(f"{path.name} has no rows.")
         return [name for batch in batches for name in batch.ids], torch.cat([batch.x for batch in batches])
     ids, fetch = _indexed(kind, path, signature, reading, warn)
-    if signature.layout or len(ids) * math.prod(signature.shape) > TENSOR_VALUES:
-        return list(ids), replace(Log.read(fetch, len(ids)), layout=arrays.layout_for(signature))
+    if not signature.input_layout.is_plain or len(ids) * math.prod(signature.shape) > TENSOR_VALUES:
+        return list(ids), replace(Log.read(fetch, len(ids)), layout=signature.input_layout)
     x = torch.empty(len(ids), *signature.shape)
     for start in range(0, len(ids), size):
         x[start : start + size] = fetch(np.arange(start, min(start + size, len(ids))))
@@ -97,7 +98,7 @@ def _kind_of(path: Path, signature: Signature, reading: Mapping[str, Any]) -> st
     elif signature.preprocessor or signature.plain_images:
         kind = signature.preprocessor.reads if signature.preprocessor else "images"
     else:
-        layout = arrays.layout_for(signature)
+        layout = signature.input_layout
         wanted = f".npy file of shape {layout.fields[0].dimensions}"
         raise InputError(
             "This model was trained on tensors, and does not know how to make them from images, text or "
@@ -125,7 +126,12 @@ def _indexed(kind: str, path: Path, signature: Signature, reading: Mapping[str, 
 def text_groups(path: Path, signature: Signature, reading: Mapping[str, Any], group: str) -> np.ndarray:
     """Return the cell of the column `group` for each row that `inputs_of` reads from a table of texts."""
     tokenizer: Any = signature.preprocessor
-    return np.array([row.group for row in TextFile(path, usual=tokenizer.columns, group=group, **reading)])
+    return np.array([row.group for row in _text_file(path, tokenizer, {**reading, "group": group})])
+
+
+def _text_file(path: Path, tokenizer: Any, reading: Mapping[str, Any]) -> TextFile:
+    has_queries = isinstance(tokenizer, QueryTokenizer)
+    return TextFile(path, usual=tokenizer.columns, has_queries=has_queries, **reading)
 
 
 def _tokenised(
@@ -133,7 +139,7 @@ def _tokenised(
 ) -> Iterator[tuple[Any, Any]]:
     """Yield the id and the tokens of each text."""
     tokenizer: Any = signature.preprocessor
-    file = TextFile(path, usual=tokenizer.columns, **reading)
+    file = _text_file(path, tokenizer, reading)
     for row in file:
         yield row.id, tokenizer.prepared(row.text)
     if file.columns and "column" not in reading and file.columns != list(tokenizer.columns):
@@ -149,13 +155,13 @@ def _text_batches(
     tokenizer: Any = signature.preprocessor
     ids: list[Any] = []
     rows: list[Any] = []
-    longest = 0
+    largest = np.zeros(2, int)  # the most texts in a row, and the most tokens in a text
     for name, row in _tokenised(path, signature, reading, warn):
-        longest = max(longest, len(row[0]))
-        if rows and len(rows) >= min(BATCH_VALUES // (TOKEN_VALUES * longest), BATCH_ROWS):
+        largest = np.maximum(largest, tokenizer.size_of(row))
+        if rows and len(rows) >= min(BATCH_VALUES // (TOKEN_VALUES * largest.prod()), BATCH_ROWS):
             yield InputBatch(ids, tokenizer.collate(rows))
             ids, rows = [], []
-            longest = len(row[0])
+            largest = np.array(tokenizer.size_of(row))
         ids.append(name)
         rows.append(row)
     yield InputBatch(ids, tokenizer.collate(rows))

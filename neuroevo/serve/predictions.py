@@ -13,6 +13,7 @@ from torch import Tensor
 
 from neuroevo.cascade.audit import BudgetWarning
 from neuroevo.cascade.module import Cascade
+from neuroevo.cascade.outputs import Ranking
 from neuroevo.core.batches import Batch, n_rows, take, tensors_of
 from neuroevo.core.files import as_text, replacing
 from neuroevo.serve.inputs import InputBatch
@@ -42,7 +43,8 @@ def write_predictions(cascade: Cascade, batches: Iterable[InputBatch], path: Pat
 
     The rows go to a temporary file, which replaces `path` only after the last one.
     """
-    names = [*map(as_text, cascade.classes), ""]  # the label -1, for no answer, gets the last name
+    output = cascade.signature.output
+    names: Any = list(map(as_text, cascade.signature.top_classes)) or cascade.classes
     last = len(cascade.stages)
     tally = Tally(np.zeros(last + 1, dtype=np.int64))
     # An id may be a file name that is not valid UTF-8, so such characters are escaped.
@@ -57,11 +59,16 @@ def write_predictions(cascade: Cascade, batches: Iterable[InputBatch], path: Pat
             out = cascade.predict(x)
             if cascade.auditor and cascade.auditor.broken and tally.broken_at is None:
                 tally.broken_at = tally.rows
-            answers = [names[label] for label in out.label.tolist()] if cascade.classes else _cells(out.value)
+            cells = output.cells(getattr(out, output.field), names)
+            answers = [
+                cell if answered else "" for cell, answered in zip(cells, out.answered.tolist(), strict=True)
+            ]
             columns = (map(as_text, ids), answers, out.stage.tolist(), _cells(out.margin))
             writer.writerows(zip(*columns, strict=True))
             tally.by_stage += np.bincount(out.stage[out.answered].numpy(), minlength=last + 1)
             tally.unanswered += int((~out.answered).sum())
+            if isinstance(output, Ranking):  # there, single documents fail the range check
+                continue
             deferred = take(x, (out.stage == last).nonzero()[:, 0])
             if (encoding := cascade.signature.encoding) and encoding.source.lags:
                 # These rows are gaps in the series, which get a warning of their own.

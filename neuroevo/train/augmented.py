@@ -16,6 +16,7 @@ from neuroevo.core.ranks import Ranks
 from neuroevo.data.augment import Augment, moved
 from neuroevo.data.layout import Layout
 from neuroevo.data.log import Inputs, Log, collated, spans_of, typical
+from neuroevo.data.ranges import without_outliers
 
 # The default augmentation, for a user's model whose settings name none.
 SHIFT = 1 / 12  # as a share of an image's side, or of a signal's length
@@ -27,6 +28,11 @@ MAX_MIX = 0.5  # the largest weight of that other row
 BLENDED_SHARE = 0.25
 PATCHED_SHARE = 0.4
 PATCH_RADIUS = (0.15, 0.45)  # as a share of each side
+
+# For samples of vectors.
+NEIGHBOURS = 10
+NEIGHBOUR_NOISE = 0.5  # in each feature, as a share of its difference between the two rows
+FEW_VALUES = 8
 
 BATCHES_PER_ROUND = 16  # that each rank scores between two exchanges
 
@@ -68,6 +74,46 @@ def with_default_augmentation(x: Inputs, count: int, rng: np.random.Generator) -
         return samples
 
     return replace(shifted, fetch=fetch)
+
+
+def with_neighbours(x: Inputs, count: int, cluster: np.ndarray | None, rng: np.random.Generator) -> Inputs:
+    """Return `count` samples of the vectors `x`, each of which lies around a row and one of its neighbours.
+
+    The features with few values, such as categories, all come from one of the two rows. What only a few
+    clusters of rows hold is left out, as so many samples would make it look common.
+    """
+    from sklearn.neighbors import NearestNeighbors
+
+    given = collated(x)
+    rows = without_outliers(given, cluster).numpy(force=True)
+    scaled = rows / np.where(rows.std(0) > 0, rows.std(0), 1)
+    near = (
+        NearestNeighbors(n_neighbors=min(NEIGHBOURS, len(rows) - 1))
+        .fit(scaled)
+        .kneighbors(return_distance=False)
+    )
+    own = np.arange(count) % len(rows)
+    first, second = rows[own], rows[near[own, rng.integers(near.shape[1], size=count)]]
+    mixed = first + (second - first) * (
+        rng.random((count, 1)) + NEIGHBOUR_NOISE * rng.standard_normal(first.shape)
+    )
+    mixed = mixed.clip(rows.min(0), rows.max(0))
+    mixed = np.where((rows % 1 == 0).all(0), mixed.round(), mixed)
+    has_few_values = (np.diff(np.sort(rows, 0), axis=0) > 0).sum(0) < FEW_VALUES
+    samples = given.new_tensor(
+        np.where(has_few_values, np.where(rng.random((count, 1)) < 0.5, first, second), mixed)
+    )
+    if isinstance(x, Tensor):
+        return samples
+    numbers = np.arange(count)
+    return Log(
+        lambda positions: samples[positions],
+        x.layout,
+        numbers,
+        np.full(count, rows.shape[1]),
+        numbers,
+        x.device,
+    )
 
 
 def new_samples(x: Inputs, count: int, rng: np.random.Generator) -> Tensor:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from neuroevo.cascade.outputs.labels import divergence
 from neuroevo.core.batches import Batch
 from neuroevo.core.progress import Progress
 from neuroevo.core.ranks import Ranks
@@ -25,7 +25,6 @@ MAX_SAMPLES = 360_000
 MAX_SAMPLES_PER_ROW = 64
 MAX_SCORING_MACS = 10**12
 # For training a dense model.
-TEMPERATURE = 3.0
 WEIGHT_DECAY = 0.02
 WARM_UP_STEPS = 20
 DECAYING_SHARE = 0.7  # the learning rate falls to zero over this last share of the steps
@@ -74,12 +73,6 @@ def teacher_logits(
     return TeacherLogits(scores.view(len(parts), len(x), -1).to(x.device), maps)
 
 
-def divergence(scores: Tensor, teacher: Tensor) -> Tensor:
-    """Return the distillation loss of `[N, classes]` scores: the mean KL divergence at a high temperature."""
-    student_log, teacher_log = (logits.div(TEMPERATURE).log_softmax(1) for logits in (scores, teacher))
-    return TEMPERATURE**2 * F.kl_div(student_log, teacher_log, reduction="batchmean", log_target=True)
-
-
 def rate_factor(step: int, steps: int) -> float:
     """Return the factor on the learning rate at this step: a short warm-up, a plateau and a linear decay."""
     return min((step + 1) / WARM_UP_STEPS, 1, (1 - step / steps) / DECAYING_SHARE)
@@ -92,6 +85,7 @@ def distil(
     steps: int,
     rate: float,
     weight_decay: float = WEIGHT_DECAY,
+    loss: Callable[[Tensor, Tensor], Tensor] = divergence,
 ) -> None:
     """Train a dense model with AdamW on `steps` batches, each of which comes with its teacher's scores.
 
@@ -105,5 +99,5 @@ def distil(
     for step, (x, teacher) in enumerate(batches):
         optimiser.param_groups[0]["lr"] = rate * rate_factor(step, steps)
         optimiser.zero_grad()
-        divergence(model(x), teacher).backward()
+        loss(model(x), teacher).mean().backward()
         optimiser.step()

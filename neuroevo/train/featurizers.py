@@ -33,13 +33,13 @@ def is_signal(shape: tuple[int | None, ...]) -> bool:
 
 @torch.no_grad()
 def fit_featurizer(
-    x: Inputs, scores: Tensor, pooling: PoolingSettings, cluster: np.ndarray | None = None
+    x: Inputs, scores: Tensor | None, pooling: PoolingSettings, cluster: np.ndarray | None = None
 ) -> tuple[Featurizer, Tensor]:
     """Return a featuriser for the training rows `x`, and their features, on which the nets train.
 
     Args:
         x: The N training rows.
-        scores: The fallback's `[N, classes]` logits for them.
+        scores: The fallback's `[N, classes]` logits for them. With None, the featuriser has only its checks.
         pooling: How to shrink large images.
         cluster: `[N]` labels of the rows that count once.
     """
@@ -47,12 +47,16 @@ def fit_featurizer(
     sample = _sample(x, SAMPLE_ROWS)
     parts: dict[str, Features] = {}
     for field in layout.fields:
-        if part := _features_for(field, sample[field.name], x, scores.shape[1], pooling):
+        if scores is not None and (
+            part := _features_for(field, sample[field.name], x, scores.shape[1], pooling)
+        ):
             parts[field.name] = part
     dtypes = {field.name: field.dtype for field in layout.fields if not field.is_float}
     featurizer = Featurizer(parts, _ranges(x, layout, cluster), fit_lengths(x, cluster), dtypes).to(x.device)
     bags = {name: part for name, part in parts.items() if isinstance(part, Bag)}
-    held_out_features = {name: fit_bag(bag, name, x, scores, cluster) for name, bag in bags.items()}
+    held_out_features = {
+        name: fit_bag(bag, name, x, scores, cluster) for name, bag in bags.items() if scores is not None
+    }
     features = map_batches(featurizer.features, x)
     start = 0
     for name, part in parts.items():

@@ -38,12 +38,18 @@ class Sampler:
     """
 
     def __init__(
-        self, train: Rows, profile: InputProfile, augment: Augment, teacher: TeacherLogits | None = None
+        self,
+        train: Rows,
+        profile: InputProfile,
+        augment: Augment,
+        teacher: TeacherLogits | None = None,
+        of_classes: bool = True,
     ) -> None:
         self.train = train
         self.profile = profile
         self.augment = augment
         self.teacher = teacher
+        self._knows_hardness = of_classes and teacher is not None
         self.device = train.x.device
         self.rows = np.arange(len(train))
         self._centre = torch.as_tensor(profile.centre, dtype=torch.float32, device=self.device)
@@ -97,7 +103,7 @@ class Sampler:
 
     def focused(self, share: float) -> "Sampler":
         """Return a sampler that draws this share from the hard samples, which decide a cascade's cost."""
-        if self.teacher is None:
+        if not self._knows_hardness:
             return self
         other = copy(self)
         other.by_hardness = self.by_hardness  # so that it is sorted only once

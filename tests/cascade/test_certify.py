@@ -1,6 +1,7 @@
 import itertools
 import math
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -108,7 +109,7 @@ def test_repeated_rows_must_pass_as_they_come_and_counted_once():
         """Of 300 inputs, the first `harmed` are. A budget of 0.03 allows 3 in 300."""
         row = np.repeat(np.arange(300), copies)
         answers = Answers(np.ones((1, len(row))), row[None] >= harmed, row >= 0, row * 0)
-        answers = answers._replace(independent=np.unique(row, return_index=True)[1])
+        answers = replace(answers, independent=np.unique(row, return_index=True)[1])
         return certify(answers, np.zeros((1, 1)), "harm", Budget(max_added_error=0.03)).setting == 0
 
     assert passes(16, harmed=3) and not passes(16, harmed=4)  # though 64 in 4,800 would

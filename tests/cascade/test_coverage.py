@@ -4,6 +4,8 @@ Calibration rows are drawn from a finite population, so the true added error of 
 budget lies just under that of one setting, which is where a false certificate is likeliest.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -33,7 +35,7 @@ def check_coverage(rows, settings, test, budget):
     """The last of `settings` breaks the budget, and the others keep it."""
     rng, kept = np.random.default_rng(1), []
     for drawn in rng.integers(POPULATION, size=(DRAWS, CALIBRATION)):
-        calibration = Answers(*(array[..., drawn] for array in rows[:4]))
+        calibration = replace(rows, independent=drawn).once()
         kept.append(certify(calibration, settings, test, budget).setting)
     false, allowed = kept.count(len(settings) - 1), 1 - budget.confidence
     assert false <= stats.binom.ppf(0.99, DRAWS, allowed)  # the simulation's own noise

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from neuroevo.cascade.outputs.labels import divergence
 from neuroevo.compress.convolutions.genes import SlimGenes
 from neuroevo.compress.convolutions.pruning import Pruner, SlimShape
 from neuroevo.compress.convolutions.recognise import recognised
@@ -19,7 +20,6 @@ from neuroevo.compress.job import CompressionJob
 from neuroevo.compress.transforms.distil import Distil
 from neuroevo.nets.macs import counted
 from neuroevo.runtimes.runtime import NotApplicable
-from neuroevo.train.distillation import divergence
 
 
 def rng():
@@ -208,8 +208,8 @@ def test_distil_trains_a_users_model_and_leaves_the_fallback_alone(pictures):
     before = copy.deepcopy(model.state_dict())
     twin = built.job.editable_model()
     del twin[2][:2]
-    start = divergence(twin(x), built.scores).item()
+    start = divergence(twin(x), built.scores).mean().item()
     Distil(steps=20, batch_size=32).apply(twin, built.job, rng())
-    assert divergence(twin(x), built.scores) < start / 2
+    assert divergence(twin(x), built.scores).mean() < start / 2
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not model.training and all(weight.grad is None for weight in model.parameters())

@@ -1,4 +1,4 @@
-"""A cascade keeps the top class, so a model whose answer is something else is refused before the fit."""
+"""A model that may not be a classifier is refused before the fit, unless its kind is stated."""
 
 from functools import partial
 
@@ -42,7 +42,7 @@ def fit(function, x=X, **arguments):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: 5.6 + x[:, :1], r'one output.*kind="binary".*regressor'),
+        (lambda x: 5.6 + x[:, :1], "one output.*binary.*regression.*ranking"),
         (lambda x: x[:, 0], "one output"),
         (lambda x: x[:, :4].sigmoid(), "multi-label"),
         (lambda x: F.normalize(x), "embedding"),
@@ -51,7 +51,7 @@ def fit(function, x=X, **arguments):
     ],
     ids=["regressor", "reranker", "multi-label", "embedder", "tagger", "dropout"],
 )
-def test_what_is_not_a_classifier_is_refused_by_name(function, message):
+def test_the_kind_is_asked_for_if_the_outputs_are_no_class_scores(function, message):
     with pytest.raises(InputError, match=message):
         fit(function)
 
@@ -75,7 +75,7 @@ def test_a_stated_kind_is_believed_unless_it_cannot_be_true():
     assert len(fit(lambda x: x[:, :3].sigmoid(), kind="classification").classes) == 3
     with pytest.raises(InputError, match="one output, and the fallback has 6"):
         fit(lambda x: x, kind="binary")
-    with pytest.raises(InputError, match="not supported"):
+    with pytest.raises(InputError, match=r"needs task\.tolerance"):
         fit(lambda x: x[:, :1], kind="regression")
 
 

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 
 from neuroevo.cascade.models import hub
 from neuroevo.cascade.models.frozen import Frozen
-from neuroevo.cascade.models.output_kinds import are_probabilities, check_one_class_each
+from neuroevo.cascade.models.output_kinds import are_probabilities, check_shape_of_outputs, gives_logits
 from neuroevo.cascade.models.probe import check_probe, keep_certified_feed, make_probe
 from neuroevo.cascade.models.reading import Reading
-from neuroevo.cascade.models.settings import FALLBACK, ModelSettings, Role, model_settings
+from neuroevo.cascade.models.settings import FALLBACK, ModelSettings, OwnModelError, Role, model_settings
 from neuroevo.cascade.models.vetting import check_repeatable, check_rows_independent
 from neuroevo.cascade.models.weights import fit_weights, load_weights
+from neuroevo.cascade.outputs import OutputSpec
+from neuroevo.cascade.signature import Signature
 from neuroevo.core.batches import Batch
 from neuroevo.core.errors import InputError, one_line
 from neuroevo.core.failures import raise_if_transient
@@ -24,17 +26,12 @@ from neuroevo.core.targets import build
 from neuroevo.data.log import Inputs, batch_size_for, collated, layout_of, spread_sample, typical
 from neuroevo.data.tables.names import listing, match_names
 from neuroevo.nets.macs import counted
+from neuroevo.runtimes.functions import Estimator, Function, as_module
 from neuroevo.runtimes.model import Saved, under
 
+# The least probability that counts, of trees that vote and of a sigmoid. Both often give exactly 0 or 1.
+LEAST_COUNTED = 1e-5
 TRIED_ROWS = 64  # the most rows on which a model is tried, to see how to call it and read its outputs
-
-
-class OwnModelError(InputError):
-    """A run was loaded without one of the user's own models, or with another in its place."""
-
-    def __init__(self, message: str, role: Role = FALLBACK) -> None:
-        super().__init__(message)
-        self.role = role
 
 
 def built(
@@ -44,9 +41,12 @@ def built(
 
     `role` says what messages call the model, and `say` prints a note for the user.
     """
-    model = build(settings.model, f"{role.key}.model")
+    model = as_module(build(settings.model, f"{role.key}.model"))
     if not isinstance(model, nn.Module):
-        raise InputError(f"{role.key}.model must be a torch.nn.Module, not {_described(model)}.")
+        raise InputError(
+            f"{role.key}.model must be a torch.nn.Module, a fitted estimator or a function, "
+            f"not {_described(model)}."
+        )
     transform = build(settings.transform, f"{role.key}.transform", takes_batch=True)
     if transform is not None and not callable(transform):
         raise InputError(f"{role.key}.transform must be callable on a batch, not {_described(transform)}.")
@@ -68,6 +68,7 @@ def prepare(
     say: Callable[[str], None] = lambda note: None,
     role: Role = FALLBACK,
     cluster: np.ndarray | None = None,
+    spec: OutputSpec | None = None,
 ) -> Frozen:
     """Build a user's model, check it, and find out how to call it, how to read it and what it costs.
 
@@ -79,17 +80,19 @@ def prepare(
         say: Prints a note for the user.
         role: What messages call the model.
         cluster: `[N]` labels of the rows of `x` that count once.
+        spec: The kind of its outputs, unless its answer is the top class. In a ranking, `x` is documents.
     """
     pretrained = hub.pretrained(name) if (name := getattr(settings, "name", None)) else None
     if pretrained:
         settings = ModelSettings(
             model=pretrained.model,
-            classes=settings.classes or _in_terms_of(classes, empty, pretrained.classes),
+            classes=settings.classes,
             threshold=settings.threshold,
             probabilities=False,
             macs=settings.macs,
         )
     model, transform = built(settings, role, say)
+    names = pretrained.classes if pretrained else model.classes if isinstance(model, Estimator) else ()
     # A run can rebuild a model only from a `_target_`, and only if safetensors can hold its weights.
     has_plain_weights = all(isinstance(w, Tensor) and not w.is_quantized for w in model.state_dict().values())
     layout = layout_of(x)
@@ -103,18 +106,34 @@ def prepare(
         transform=settings.transform if isinstance(settings.transform, dict) else None,
         layout=layout.to_json() if layout else None,
         hub=pretrained.recipe if pretrained else None,
+        kind=spec.kind if spec else "classification",
     )
-    frozen = Frozen(model, transform, reading, role)
-    frozen.names = pretrained.classes if pretrained else ()
+    if isinstance(model, Function) or reading.kind == "multilabel":
+        reading = replace(
+            reading, least_probability=min(LEAST_COUNTED, reading.threshold / 2, (1 - reading.threshold) / 2)
+        )
+    frozen = Frozen(model, transform, reading, role, spec)
+    frozen.names = names = ("0", "1") if len(names) == 1 and not spec else names  # a yes or no
     outputs = _first_outputs(frozen, tried_rows(x))
-    n_outputs = outputs.shape[1]
-    check_one_class_each(frozen, x)
-    if settings.threshold is not None and n_outputs > 1:
-        raise InputError(f"{role.key}.threshold is for a model with one output; this one has {n_outputs}.")
-    probabilities = are_probabilities(outputs) if settings.probabilities is None else settings.probabilities
+    n_outputs = outputs.shape[-1]
+    check_shape_of_outputs(frozen, x, n_outputs)
+    if settings.threshold is not None and reading.kind != "multilabel" and (spec or n_outputs > 1):
+        raise InputError(
+            f"{role.key}.threshold is for a yes or no, from a model with one output or with several labels. "
+            f"This one has {n_outputs} outputs of the kind {reading.kind}."
+        )
+    probabilities = settings.probabilities
+    if probabilities is None:
+        probabilities = are_probabilities(outputs, reading.kind) and not gives_logits(model)
+    if spec:
+        frozen.spec = spec.sized(n_outputs)
+        columns = list(range(n_outputs))
+    else:
+        given = settings.classes or (_in_terms_of(classes, empty, names) if names else None)
+        columns = _columns(given, classes, empty, n_outputs, role)
     frozen.reading = replace(
         reading,
-        columns=_columns(settings.classes, classes, empty, n_outputs, role),
+        columns=columns,
         probabilities=probabilities,
         feed=list(frozen.feed),
         side_effects=frozen.has_side_effects,
@@ -123,7 +142,9 @@ def prepare(
     check_rows_independent(frozen, x)
     frozen.probe = make_probe(frozen, x, cluster)
     frozen.macs, note = (settings.macs, None) if settings.macs else cost_of(frozen, typical(x))
-    if note:
+    if note and isinstance(model, Function):  # such a model is judged by its measured time alone
+        frozen.reading = replace(frozen.reading, has_macs=False)
+    elif note:
         say(f"Note: {note}")
     return frozen
 
@@ -182,7 +203,7 @@ def _columns(
 
 
 def restore(
-    saved: Saved, given: Any, trust_code: bool, shape: tuple[int, ...], role: Role = FALLBACK
+    saved: Saved, given: Any, trust_code: bool, signature: Signature, role: Role = FALLBACK
 ) -> Frozen:
     """Restore a user's model from a saved run, and check that it is the one that was certified.
 
@@ -190,7 +211,7 @@ def restore(
         saved: What `Frozen.saved` returned.
         given: The module or its settings, if the caller passed them.
         trust_code: Whether to import and call the `_target_` that the run names, if nothing is given.
-        shape: The shape of one input.
+        signature: That of the run's cascade.
         role: What messages call the model.
     """
     reading = Reading(**saved.data["reading"])
@@ -216,13 +237,13 @@ def restore(
             model = hub.as_in_run(reading.hub, model) if reading.hub else model
         if reading.transformed and transform is None and type(model) is nn.Sequential and len(model) == 2:
             transform, model = model  # they are separated, as each may have its own device and dtype
-        frozen = Frozen(model, transform, reading, role)
+        frozen = Frozen(model, transform, reading, role, signature.spec)
         if given is None and reading.hub and "scores" not in probe:
             # The run's checksums cover these weights. Another transformers release may reorder them.
             frozen.probe = probe
             keep_certified_feed(frozen)
         else:
-            check_probe(frozen, probe, shape)
+            check_probe(frozen, probe, signature.shape)
     except InputError as error:
         raise OwnModelError(str(error), role) from error
     frozen.macs = macs

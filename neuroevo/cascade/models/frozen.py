@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from neuroevo.cascade.guard import made_up
 from neuroevo.cascade.models.reading import Reading, picked
 from neuroevo.cascade.models.settings import FALLBACK, Role
+from neuroevo.cascade.outputs import OutputSpec, Ranking, Tagging
 from neuroevo.core.batches import Batch, first_of, mapped, n_rows, take, tensors_of
 from neuroevo.core.errors import InputError, one_line
 from neuroevo.core.failures import raise_if_transient
@@ -42,6 +43,7 @@ class Feed(NamedTuple):
     most: int | None = None  # the most rows that one call takes; larger batches are split
     writes_weights: bool = False  # whether a call changes its parameters, which must then be restored
     unpacked: bool = False  # whether a dict's or a tuple's tensors are passed as separate arguments
+    as_queries: bool = False  # in a ranking, whether each document is passed as a query with one document
 
     @property
     def is_plain(self) -> bool:
@@ -57,6 +59,7 @@ class Frozen(TorchModel):
     Attributes:
         reading: How the outputs become logits.
         role: What messages call the model.
+        spec: The kind of its outputs, unless its answer is the top class.
         feed: How batches are passed to the model.
         has_side_effects: Whether a call changes the model or draws random numbers, which is then undone.
         probe: The tensors by which `probe.check_probe` recognises this model when a run is loaded.
@@ -72,12 +75,14 @@ class Frozen(TorchModel):
         transform: Callable[[Tensor], Tensor] | None,
         reading: Reading,
         role: Role = FALLBACK,
+        spec: OutputSpec | None = None,
     ) -> None:
         super().__init__()
         self.model = model
         self.transform = transform
         self.reading = reading
         self.role = role
+        self.spec = spec
         self.probe: dict[str, Tensor] = {}
         self.names: Sequence[str] = ()
         self.feed = Feed()
@@ -145,11 +150,16 @@ class Frozen(TorchModel):
             dtypes.append("long")
         limits = _exported_batch_sizes(self.model) or [(1, None), (2, None), (1, 1)]
         unpacking = [False] if isinstance(x, Tensor) else [True, False]
-        for on_cpu, (least, most), dtype, unpacked in product(on_cpu_choices, limits, dtypes, unpacking):
-            yield Feed(on_cpu, dtype, least, most, unpacked=unpacked)
+        nesting = [False, True] if isinstance(self.spec, Ranking) else [False]
+        for as_queries, on_cpu, (least, most), dtype, unpacked in product(
+            nesting, on_cpu_choices, limits, dtypes, unpacking
+        ):
+            yield Feed(on_cpu, dtype, least, most, unpacked=unpacked, as_queries=as_queries)
 
     def call(self, x: Batch) -> Tensor:
         """Call the transform and the model once. They get a copy of `x`, as they may work in place."""
+        if self.feed.as_queries and isinstance(self.spec, Ranking) and not self.spec.holds_queries(x):
+            x = mapped(x, lambda tensor: tensor[:, None])
         if self.transform is None:
             x = self._fed(x, self._model_weight, copy=True)
         else:
@@ -182,7 +192,7 @@ class Frozen(TorchModel):
     def with_draws_of(self, seed_rows: Batch, x: Batch) -> Tensor:
         """Return the logits for `x`, with the random numbers that the batch `seed_rows` would get."""
         with self._untouched(seed_rows):
-            return self.reading.logits(self._in_parts(x))
+            return self._scores(self._in_parts, x)
 
     @contextmanager
     def _untouched(self, x: Batch) -> Iterator[None]:
@@ -209,10 +219,20 @@ class Frozen(TorchModel):
     def _checked(self, x: Batch) -> Tensor:
         outputs = self.call(x)
         n = n_rows(x)
+        if isinstance(self.spec, Tagging):
+            wanted = [*self.spec.real_tokens(x).shape] if self.spec.padding else [n]
+            if outputs.ndim != 3 or list(outputs.shape[: len(wanted)]) != wanted:
+                raise InputError(
+                    f"A tagger must give scores of shape [N, tokens, tags]. For a batch of {wanted}, the "
+                    f"{self.role.noun} gives {list(outputs.shape)}."
+                )
+            return _like(outputs, x)
         # A single row is not checked, as a final squeeze() in the model would drop its batch axis.
         if n > 1 and (outputs.shape[:1] != (n,) or outputs.shape[2:].numel() != 1):
             raise InputError(
-                f"The {self.role.noun} must give scores of shape [N, classes], not {list(outputs.shape)}."
+                f"The {self.role.noun} must give scores of shape [N, outputs], not {list(outputs.shape)}."
+                + ' If it tags tokens, set task.kind=tagging (kind="tagging" in Python).'
+                * (outputs.ndim == 3 and not self.spec)
             )
         return _like(outputs.reshape(n, -1), x)
 
@@ -225,7 +245,16 @@ class Frozen(TorchModel):
             return tuple(self.call(row).shape)
 
     def forward(self, x: Batch) -> Tensor:
-        return self.reading.logits(self.raw(x))
+        return self._scores(self.raw, x)
+
+    def _scores(self, run: Callable[[Batch], Tensor], x: Batch) -> Tensor:
+        if self.spec is None:
+            return self.reading.logits(run(x))
+        return self.spec.scores_of(lambda batch: self.reading.logits(run(batch)), x)
+
+    def identity(self) -> list[Tensor]:
+        """Return tensors that tell this model from others: its weights or, if it shows none, its probe."""
+        return list(self.weights()) or list(self.probe.values())
 
     def saved(self) -> Saved:
         # A model that was passed as an object must be passed again on loading, so its weights are not saved.
@@ -239,6 +268,8 @@ class Frozen(TorchModel):
         model = self.model
         transform = self.transform
         mode = partial(self._untouched, x)
+        if isinstance(self.spec, Ranking):
+            return Bare(partial(self.spec.scores_of, self._in_parts), mode)
         if len(devices) > 1 or (self.feed.on_cpu and not first_of(x).is_cpu) or not self.feed.is_plain:
             return Bare(self._in_parts, mode)
         if self.feed.unpacked:
@@ -261,13 +292,13 @@ class Frozen(TorchModel):
         if "centre" in self.probe:
             x = made_up(self.probe, (COMPARED_ROWS, *example.shape[1:])).to(example.device)
         expected = self(x)
-        in_float32 = self.reading.logits(Frozen.raw(traced.float(), x))
+        in_float32 = self._scores(partial(Frozen.raw, traced.float()), x)
         if not (in_float32 - expected).abs().mean() <= BFLOAT16_TOLERANCE * expected.std():
             raise ValueError("it is in bfloat16, and gives different scores in float32")
         return traced
 
     def _traced(self, model: nn.Module, transform: Callable[[Tensor], Tensor] | None) -> "_Traced":
-        traced = _Traced(model, transform, self.reading, self.role)
+        traced = _Traced(model, transform, self.reading, self.role, self.spec)
         traced.feed = self.feed
         return traced
 
@@ -276,7 +307,8 @@ class _Traced(Frozen):
     """A `Frozen` that does not check the shape of the scores, as that would fix the traced batch size."""
 
     def raw(self, x: Batch) -> Tensor:
-        return _like(self.call(x).reshape(n_rows(x), -1), x)
+        outputs = self.call(x)
+        return _like(outputs if isinstance(self.spec, Tagging) else outputs.reshape(n_rows(x), -1), x)
 
 
 def _is_float(x: Batch) -> bool:

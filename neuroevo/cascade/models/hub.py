@@ -1,4 +1,4 @@
-"""Loading classifiers of transformers and timm, from the Hugging Face hub or from a folder.
+"""Loading models of transformers and timm, from the Hugging Face hub or from a folder.
 
 Code that comes with a model is never run.
 """
@@ -18,12 +18,14 @@ from torch import Tensor, nn
 
 from neuroevo.cascade.models import hub_kinds
 from neuroevo.cascade.models.hub_batching import for_batches
-from neuroevo.cascade.models.hub_kinds import HEADS, no_head
-from neuroevo.cascade.models.hub_text import library_tokenizer, tokenizer_for
+from neuroevo.cascade.models.hub_embedder import Embedder, embedder_settings
+from neuroevo.cascade.models.hub_kinds import EMBEDDER, HEADS, no_head
+from neuroevo.cascade.models.hub_text import library_tokenizer, padding_right, tokenizer_for
 from neuroevo.cascade.models.weights import fit_weights
 from neuroevo.core.errors import InputError, one_line
 from neuroevo.core.failures import raise_if_transient
 from neuroevo.data.preprocessors import ImageTransform, Preprocessor, extra
+from neuroevo.runtimes.model import under
 
 CONFIG = "config.json"
 # Entries of a transformers config that could name code to fetch and run.
@@ -31,15 +33,13 @@ CODE_KEYS = ("auto_map", "custom_pipelines", "_implementation", "_implementation
 
 
 class Pretrained(NamedTuple):
-    """A hub classifier, with all that is needed to run it."""
+    """A hub model, with all that is needed to run it."""
 
     model: nn.Module
     preprocessor: Preprocessor
     classes: tuple[str, ...]
     recipe: dict[str, Any]  # JSON from which `restored` builds the model again
-    single_output_kind: str | None = (
-        None  # if it has one output: what its config says it is, such as a reranker
-    )
+    kind: str | None  # that of its outputs, if its config shows it
 
 
 def source_of(name: str) -> str:
@@ -57,20 +57,18 @@ def pretrained(name: str) -> Pretrained:
     load = _transformers if "model_type" in config else _timm
     try:
         with torch.random.fork_rng(devices=[]):
-            model, preprocessor, names, recipe = load(source, config)
+            model, preprocessor, names, recipe, kind = load(source, config)
     except InputError:
         raise
     except Exception as error:  # both libraries raise many kinds
         raise_if_transient(error)
         raise InputError(f"Cannot load fallback.name={name}: {one_line(error)}.") from error
-    if len(names) > 1:
-        return Pretrained(model.eval(), preprocessor, _unique(names), recipe)
-    return Pretrained(model.eval(), preprocessor, ("0", "1"), recipe, hub_kinds.single_output_kind(config))
+    return Pretrained(model.eval(), preprocessor, _unique(names), recipe, kind)
 
 
 def unmodified(source: str) -> Any:
-    """Load a transformers classifier exactly as its library runs it, without `for_batches`."""
-    return _classifier(source, _config(source))[0]
+    """Load a transformers model exactly as its library runs it, without `for_batches` or any pooling."""
+    return _loaded(source, _config(source))[0]
 
 
 def restored(recipe: dict[str, Any], weights: Mapping[str, Tensor]) -> nn.Module:
@@ -88,7 +86,9 @@ def restored(recipe: dict[str, Any], weights: Mapping[str, Tensor]) -> nn.Module
 def _restored_transformers(recipe: dict[str, Any], weights: Mapping[str, Tensor]) -> nn.Module:
     """Build the model through `from_pretrained`, which translates the weight names of earlier releases."""
     config = _transformers_config(json.loads(recipe["config"]))
-    auto_class = _auto_class(recipe["reads"])
+    usual = next(head for head, reads in HEADS.items() if reads == recipe["reads"])
+    auto_class = _auto_class(recipe.get("head", usual))
+    weights = under("body", dict(weights)) if "embedder" in recipe else weights
     try:
         with quiet("transformers"):
             with torch.device("meta"):  # only to learn its class
@@ -99,7 +99,7 @@ def _restored_transformers(recipe: dict[str, Any], weights: Mapping[str, Tensor]
     except RuntimeError as error:
         raise_if_transient(error)
         raise InputError(f"The weights in the run do not fit the model: {one_line(error)}.") from None
-    if missing := sorted(loading["missing_keys"]):
+    if missing := _missing(loading, recipe.get("head", usual)):
         raise InputError(
             f"The weights in the run lack {missing[0]}. Install the release of transformers that wrote it: "
             f"{config.transformers_version}."
@@ -107,8 +107,13 @@ def _restored_transformers(recipe: dict[str, Any], weights: Mapping[str, Tensor]
     return as_in_run(recipe, model.eval())
 
 
-def _auto_class(reads: str) -> Any:
-    return getattr(extra("transformers"), f"AutoModelFor{HEADS[reads]}")
+def _auto_class(head: str) -> Any:
+    return getattr(extra("transformers"), "AutoModel" if head == EMBEDDER else f"AutoModelFor{head}")
+
+
+def _missing(loading: dict[str, Any], head: str) -> list[str]:
+    """Return the weights that a checkpoint lacks. An embedder does not use its model's pooler."""
+    return sorted(key for key in loading["missing_keys"] if head != EMBEDDER or not key.startswith("pooler."))
 
 
 def as_in_run(recipe: dict[str, Any], model: nn.Module) -> nn.Module:
@@ -118,7 +123,13 @@ def as_in_run(recipe: dict[str, Any], model: nn.Module) -> nn.Module:
     """
     if recipe.get("reads") != "text" or not isinstance(model, extra("transformers").PreTrainedModel):
         return model
-    return for_batches(model, **recipe.get("batching", {}))
+    if "embedder" in recipe:
+        return Embedder(model, **recipe["embedder"])
+    return (
+        model
+        if recipe.get("head") == "TokenClassification"
+        else for_batches(model, **recipe.get("batching", {}))
+    )
 
 
 def _has_file(source: str, name: str) -> bool:
@@ -128,6 +139,18 @@ def _has_file(source: str, name: str) -> bool:
         return bool(extra("huggingface_hub").file_exists(source, name))
     except Exception:  # without the network, the refusal is only less specific
         return False
+
+
+def _read_json(source: str, name: str) -> Any:
+    """Return the contents of one of the model's files, or None if it has no such file."""
+    if not _has_file(source, name):
+        return None
+    is_local = Path(source).is_dir()
+    return json.loads(
+        Path(
+            Path(source, name) if is_local else extra("huggingface_hub").hf_hub_download(source, name)
+        ).read_bytes()
+    )
 
 
 def _config(source: str) -> dict[str, Any]:
@@ -159,12 +182,14 @@ def _config(source: str) -> dict[str, Any]:
 
 
 def _timm(source: str, config: dict[str, Any]) -> tuple[Any, ...]:
-    """Load a timm model. Return it, its preprocessor, its class names and its recipe."""
+    """Load a timm model. Return the fields of `Pretrained`."""
     data = extra("timm.data")
     scheme = "local-dir" if Path(source).is_dir() else "hf-hub"
     model = extra("timm").create_model(f"{scheme}:{source}", pretrained=True)
+    transform = _timm_transform(data.resolve_model_data_config(model))
+    recipe = {"library": "timm", "config": json.dumps(config)}
     if not model.num_classes:
-        raise no_head(source, "it has no classes, and gives embeddings")
+        return model, transform, (), recipe, "embedding"
     names = model.pretrained_cfg.get("label_names")
     if isinstance(names, dict):
         names = [names.get(str(number), number) for number in range(model.num_classes)]
@@ -172,8 +197,7 @@ def _timm(source: str, config: dict[str, Any]) -> tuple[Any, ...]:
         names = data.ImageNetInfo(subset).label_descriptions()
         names = [name.partition(",")[0] for name in names]
     names = names if names and len(names) == model.num_classes else range(model.num_classes)
-    transform = _timm_transform(data.resolve_model_data_config(model))
-    return model, transform, names, {"library": "timm", "config": json.dumps(config)}
+    return model, transform, names, recipe, "classification" if len(names) > 1 else None
 
 
 def _timm_transform(data_config: dict[str, Any]) -> ImageTransform:
@@ -197,33 +221,48 @@ def _transformers_config(config: dict[str, Any]) -> Any:
     return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(without_code(config))
 
 
-def _classifier(source: str, entries: dict[str, Any]) -> tuple[Any, str]:
-    """Load a transformers classifier. Return it, and whether it reads "text" or "images"."""
+def _loaded(source: str, entries: dict[str, Any]) -> tuple[Any, str]:
+    """Load a transformers model. Return it, and its `hub_kinds.head_of`."""
     config = _transformers_config(entries)
-    reads = hub_kinds.what_it_reads(source, config, partial(_has_file, source))
-    model, loading = _auto_class(reads).from_pretrained(
+    head = hub_kinds.head_of(source, config, partial(_has_file, source))
+    model, loading = _auto_class(head).from_pretrained(
         source, config=config, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
     )
-    if missing := sorted(loading["missing_keys"]):
+    if missing := _missing(loading, head):
         raise no_head(source, f"its weights lack {missing[0]}")
-    return model.eval(), reads
+    return model.eval(), head
 
 
 def _transformers(source: str, entries: dict[str, Any]) -> tuple[Any, ...]:
-    """Load a transformers model. Return it, its preprocessor, its class names and its recipe."""
+    """Load a transformers model. Return the fields of `Pretrained`."""
     preprocessor: Preprocessor
     with quiet("transformers"):
-        model, reads = _classifier(source, entries)
+        model, head = _loaded(source, entries)
         config = json.loads(model.config.to_json_string(use_diff=False))
         saved = {key: value for key, value in config.items() if not key.startswith("_")}
-        recipe: dict[str, Any] = {"library": "transformers", "reads": reads, "config": json.dumps(saved)}
-        if reads == "text":
-            preprocessor, recipe["batching"] = tokenizer_for(library_tokenizer(source), model)
-            model = for_batches(model, **recipe["batching"])
-        else:
+        reads = HEADS.get(head, "text")
+        recipe: dict[str, Any] = {
+            "library": "transformers",
+            "reads": reads,
+            "head": head,
+            "config": json.dumps(saved),
+        }
+        names = [
+            model.config.id2label[number] for number in range(model.config.num_labels * (head != EMBEDDER))
+        ]
+        if reads == "images":
             preprocessor = _image_processor(source, model)
-    names = [model.config.id2label[number] for number in range(model.config.num_labels)]
-    return model, preprocessor, names, recipe
+        elif head == "SequenceClassification":
+            preprocessor, recipe["batching"] = tokenizer_for(library_tokenizer(source), model)
+        else:
+            tokenizer = library_tokenizer(source)
+            if head == EMBEDDER:
+                recipe["embedder"], recipe["max_tokens"] = embedder_settings(
+                    source, partial(_read_json, source)
+                )
+                tokenizer.model_max_length = recipe["max_tokens"] or tokenizer.model_max_length
+            preprocessor = padding_right(tokenizer, model)
+    return as_in_run(recipe, model), preprocessor, names, recipe, hub_kinds.kind_of(head, entries, len(names))
 
 
 @contextmanager

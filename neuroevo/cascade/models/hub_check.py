@@ -12,7 +12,7 @@ from neuroevo.cascade.models.reading import picked
 from neuroevo.cascade.models.settings import FALLBACK
 from neuroevo.core.errors import InputError, one_line
 from neuroevo.core.failures import raise_if_transient
-from neuroevo.data.preprocessors import Tokenizer, extra
+from neuroevo.data.preprocessors import Tokenizer, extra, texts_in
 
 # Rounding may change a logit by the sum of these two shares.
 SHARE_OF_SPREAD = 1e-2  # of the logits' spread over the inputs
@@ -29,7 +29,8 @@ def check_against_library(name: str, inputs: Sequence[Any]) -> None:
 
     Args:
         name: As in `fallback.name`.
-        inputs: Some texts, pairs of texts, image paths or PIL images of the log. Texts that are empty or hold
+        inputs: Some texts, pairs of texts, queries with their documents, image paths or PIL images of the
+            log. Texts that are empty or hold
             special tokens are added, as the cascade may meet them later.
     """
     loaded = hub.pretrained(name)
@@ -37,7 +38,7 @@ def check_against_library(name: str, inputs: Sequence[Any]) -> None:
         reference, odd_inputs = _reference(hub.source_of(name), loaded)
         expected = []
         errors = []
-        for item in [*inputs, *odd_inputs]:
+        for item in [*map(_as_pair, inputs), *odd_inputs]:
             try:
                 expected.append((item, reference(item)))
             except Exception as error:  # such as an empty text for GPT-2; the library has no answer to match
@@ -48,9 +49,16 @@ def check_against_library(name: str, inputs: Sequence[Any]) -> None:
         _compare(name, loaded, expected)
 
 
+def _as_pair(item: Any) -> Any:
+    """Return a query with its first document, and any other input as it is."""
+    return (item[0], item[1][0]) if isinstance(item, tuple) and isinstance(item[-1], list) else item
+
+
 def _compare(name: str, loaded: hub.Pretrained, expected: list[tuple[Any, Tensor]]) -> None:
     """Raise an InputError unless batches of the inputs give their `expected` logits."""
-    wanted = torch.stack([logits for _, logits in expected])
+    wanted = torch.cat(
+        [logits.reshape(-1, logits.shape[-1]) for _, logits in expected]
+    )  # a tagger's by token
     tolerance = SHARE_OF_SPREAD * wanted.std(0, correction=0).max() + SHARE_OF_LARGEST * wanted.abs().max()
     rows = [loaded.preprocessor.prepared(item) for item, _ in expected]
 
@@ -63,8 +71,11 @@ def _compare(name: str, loaded: hub.Pretrained, expected: list[tuple[Any, Tensor
             raise InputError(
                 f"{name} fails on a batch of inputs: {one_line(error)}. {OWN_COLLATE}"
             ) from error
-        gaps = (picked(outputs, None, FALLBACK) - wanted[indices]).abs().amax(1)
-        return next((index for index, gap in zip(indices, gaps, strict=True) if gap > tolerance), None)
+        for index, found in zip(indices, picked(outputs, None, FALLBACK), strict=True):
+            own = expected[index][1]
+            if len(found) < len(own) or (found[: len(own)] - own).abs().max() > tolerance:
+                return index
+        return None
 
     for indices in _batches(rows, isinstance(loaded.preprocessor, Tokenizer)):
         if (index := first_difference(indices)) is None:
@@ -104,8 +115,20 @@ def _reference(source: str, loaded: hub.Pretrained) -> tuple[Reference, list[str
         return lambda item: images.forward(images.preprocess(_decoded(item)))["logits"][0], []
 
     tokenizer = library_tokenizer(source)
-    texts = transformers.TextClassificationPipeline(model=model, tokenizer=tokenizer, device="cpu")
+    tokenizer.model_max_length = loaded.recipe.get("max_tokens") or tokenizer.model_max_length
     limit = token_limit(tokenizer, model)
+
+    def of_tokens(item: Any) -> Tensor:
+        first, second = texts_in(item)
+        batch = tokenizer(
+            first, second or None, truncation=bool(limit), max_length=limit, return_tensors="pt"
+        )
+        batch = {name: batch[name] for name in loaded.preprocessor.names}  # type: ignore[attr-defined]
+        return picked(hub.as_in_run(loaded.recipe, model)(**batch), None, FALLBACK)[0]
+
+    if loaded.recipe["head"] != "SequenceClassification":
+        return of_tokens, ["", ODD_WORDS]
+    texts = transformers.TextClassificationPipeline(model=model, tokenizer=tokenizer, device="cpu")
 
     def logits_of(item: Any) -> Tensor:
         text = item if isinstance(item, str) else {"text": item[0], "text_pair": item[1]}

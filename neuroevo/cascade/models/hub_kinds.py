@@ -1,4 +1,4 @@
-"""Refusing the hub models that do not give a text or an image one class, with a message for each kind."""
+"""Finding the kind of a hub model from its config, and refusing the others with a message for each."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -6,19 +6,25 @@ from typing import Any
 from neuroevo.core.errors import InputError
 from neuroevo.data.preprocessors import extra
 
-HEADS = {"text": "SequenceClassification", "images": "ImageClassification"}
+# For each head, the end of the name of its architectures, and what it reads. An embedder has no head.
+HEADS = {"SequenceClassification": "text", "ImageClassification": "images", "TokenClassification": "text"}
+EMBEDDER = ""
+PROBLEM_KINDS = {"regression": "regression", "multi_label_classification": "multilabel"}
 MAIN_INPUTS = {"text": "input_ids", "images": "pixel_values"}
-ONE_CLASS = "A cascade gives each text or image one class."
-FINE_TUNED = "Name a model that was fine-tuned as a classifier."
+KINDS = "A cascade keeps classes, labels, tags, values, embeddings or a ranking of documents."
+FINE_TUNED = "Name a fine-tuned model, or a sentence-transformers one, which says how its vectors are pooled."
+ASK_ONE_OUTPUT = (
+    "What does it mean? Set task.kind (kind= in Python) to binary for the logit or probability of a yes or "
+    "no, to regression for a value, or to ranking for a reranker's score."
+)
 OWN_MODULE = "Load it yourself, and pass the module to fit_cascade with its inputs as tensors."
 # Each entry is a part of an architecture's name, what such a model is, and advice for the user.
 OTHER_HEADS = (
-    ("TokenClassification", "a tagger, which gives each token a class", ONE_CLASS),
-    ("QuestionAnswering", "a question answering model", ONE_CLASS),
-    ("MultipleChoice", "a multiple choice model, which ranks answers", ONE_CLASS),
-    ("Detection", "an object detector", ONE_CLASS),
-    ("Segmentation", "a segmentation model", ONE_CLASS),
-    ("ForCTC", "a speech recogniser", ONE_CLASS),
+    ("QuestionAnswering", "a question answering model", KINDS),
+    ("MultipleChoice", "a multiple choice model, which ranks answers", KINDS),
+    ("Detection", "an object detector", KINDS),
+    ("Segmentation", "a segmentation model", KINDS),
+    ("ForCTC", "a speech recogniser", KINDS),
     ("AudioClassification", "an audio classifier, and fallback=hub reads only text and images", OWN_MODULE),
     ("VideoClassification", "a video classifier, and fallback=hub reads only text and images", OWN_MODULE),
 )
@@ -42,32 +48,23 @@ def check_not_adapter(source: str, has_file: HasFile) -> None:
         )
 
 
-def what_it_reads(source: str, config: Any, has_file: HasFile) -> str:
-    """Return "text" or "images" for the transformers `config` of a classifier, and refuse any other."""
+def head_of(source: str, config: Any, has_file: HasFile) -> str:
+    """Return the key in `HEADS`, or `EMBEDDER`, for a transformers `config`. Refuse any other model."""
     architecture = " ".join(config.architectures or ["model of no stated architecture"])
-    reads = next((kind for kind, head in HEADS.items() if head in architecture), None)
-    if reads is None:
-        raise _not_a_classifier(source, architecture, has_file)
-    _check_main_input(source, architecture, reads)
-    if config.num_labels > 1 and config.problem_type == "regression":
-        raise InputError(f"{source} is a regressor (its problem_type is regression). {ONE_CLASS}")
-    if config.num_labels > 1 and config.problem_type == "multi_label_classification":
-        raise InputError(f"{source} is a multi-label model, which gives several labels at once. {ONE_CLASS}")
-    return reads
-
-
-def _not_a_classifier(source: str, architecture: str, has_file: HasFile) -> InputError:
+    if head := next((head for head in HEADS if head in architecture), None):
+        _check_main_input(source, architecture, HEADS[head])
+        return head
     for part, noun, advice in OTHER_HEADS:
         if part in architecture:
-            return InputError(f"{source} is {noun} ({architecture}). {advice}")
+            raise InputError(f"{source} is {noun} ({architecture}). {advice}")
     if has_file("config_setfit.json") or has_file("model_head.pkl"):
-        return InputError(
+        raise InputError(
             f"{source} is a SetFit model, whose head is a pickle that is never run here. Wrap its body and "
             "head in one nn.Module, and pass that to fit_cascade with a collate_fn."
         )
-    if has_file("modules.json"):
-        return InputError(f"{source} is a sentence-transformers embedder, which gives vectors. {ONE_CLASS}")
-    return no_head(source, f"it is a {architecture}, which gives embeddings or tokens")
+    if not has_file("modules.json"):
+        raise no_head(source, f"it is a {architecture}, which gives a vector for each token")
+    return EMBEDDER
 
 
 def _check_main_input(source: str, architecture: str, reads: str) -> None:
@@ -82,10 +79,10 @@ def _check_main_input(source: str, architecture: str, reads: str) -> None:
         )
 
 
-def single_output_kind(config: Mapping[str, Any]) -> str | None:
-    """Return what kind of model with one output the `config` describes, or None if it does not say."""
-    if any(key.startswith(("sbert_ce_", "sentence_transformers")) for key in config):
-        return "a reranker (a cross-encoder with one score)"
-    if config.get("problem_type") == "regression":
-        return "a regressor (its problem_type is regression)"
-    return None
+def kind_of(head: str, config: Mapping[str, Any], n_outputs: int) -> str | None:
+    """Return the kind of output that the entries of a model's config.json show, or None if they do not."""
+    if head in (EMBEDDER, "TokenClassification"):
+        return "embedding" if head == EMBEDDER else "tagging"
+    if n_outputs == 1 and any(key.startswith(("sbert_ce_", "sentence_transformers")) for key in config):
+        return "ranking"  # it is a cross-encoder
+    return PROBLEM_KINDS.get(config.get("problem_type") or "", "classification" if n_outputs > 1 else None)

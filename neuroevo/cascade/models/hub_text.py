@@ -68,6 +68,11 @@ def tokenizer_for(tokenizer: Any, model: Any) -> tuple[Tokenizer, dict[str, bool
     return replace(saved, names=names), {"one_by_one": True}
 
 
+def padding_right(tokenizer: Any, model: Any) -> Tokenizer:
+    """Return the tokenizer to save for a model that gives a result for each token."""
+    return replace(_saved_form(tokenizer, model), pads_left=False)
+
+
 def _config_padding(model: Any) -> int | None:
     return getattr(model.config.get_text_config(), "pad_token_id", None)
 

@@ -36,7 +36,7 @@ def make_probe(frozen: Frozen, x: Inputs, cluster: np.ndarray | None = None) -> 
         probe = _made_up_batch(x, cluster) | {"weights": _weights_digest(frozen)}
     with tolerating_errors():  # the user's code may check its inputs
         scores = frozen(_inputs(frozen, probe, PROBE_ROWS, tuple(x.shape[1:]))).cpu()
-        if len(scores[scores.isfinite().all(1)].unique(dim=0)) > 1:
+        if len(scores[scores.flatten(1).isfinite().all(1)].unique(dim=0)) > 1:
             return probe | {"scores": scores}
     return probe | {"weights": _weights_digest(frozen)}
 
@@ -52,8 +52,8 @@ def check_probe(frozen: Frozen, probe: dict[str, Tensor], shape: tuple[int, ...]
         same &= (frozen.transform is not None) == frozen.reading.transformed
     elif same:
         inputs = _inputs(frozen, probe, len(expected), shape)
-        width = max(frozen.adapt(inputs).shape[1], 2)
-        same = max(frozen.reading.columns) < width and _alike(frozen(inputs).cpu(), expected)
+        width = max(frozen.adapt(inputs).shape[-1], 2)
+        same = max(frozen.reading.columns) < width and _alike(frozen, inputs, expected)
     if not same:
         raise InputError(
             f"This {frozen.role.noun} does not give the scores of the one that was certified. Pass the "
@@ -67,7 +67,7 @@ def repeats_probe(frozen: Frozen, shape: tuple[int, ...]) -> bool:
     if expected is None:
         return True
     with tolerating_errors(), torch.autocast((frozen.device or CPU).type, enabled=False):
-        return _alike(frozen(_inputs(frozen, frozen.probe, len(expected), shape)).cpu(), expected)
+        return _alike(frozen, _inputs(frozen, frozen.probe, len(expected), shape), expected)
     return False
 
 
@@ -118,9 +118,17 @@ def _inputs(frozen: Frozen, probe: dict[str, Tensor], n_rows: int, shape: tuple[
     return mapped(batch, lambda tensor: tensor.to(frozen.device or "cpu"))
 
 
-def _alike(scores: Tensor, expected: Tensor) -> bool:
+def _alike(frozen: Frozen, inputs: Batch, expected: Tensor) -> bool:
     """Return whether the scores agree, up to what another device or precision may change."""
+    scores = frozen(inputs).cpu()
+    if (
+        frozen.spec and scores.shape == expected.shape
+    ):  # a small change of a value may be a large one to its user
+        centre = expected.nan_to_num().mean(0)
+        scores, expected = scores - centre, expected - centre
     spread = float(expected[expected.isfinite()].std())
+    if scores.shape != expected.shape:
+        return False
     return torch.allclose(scores.to(expected), expected, atol=0.01 * spread, rtol=0.01, equal_nan=True)
 
 

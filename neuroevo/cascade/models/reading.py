@@ -13,6 +13,7 @@ from neuroevo.core.errors import InputError
 from neuroevo.data.tables.names import listing
 
 LEAST_PROBABILITY = 1e-30
+MASKED_LOGIT = -1e4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,16 +32,23 @@ class Reading:
     # How to build the model and its transform, as {_target_, arguments}; None if they came as objects.
     model: dict[str, Any] | None = None
     transform: dict[str, Any] | None = None
+    kind: str = "classification"  # that of its `OutputSpec`; with any other, the outputs keep their order
+    least_probability: float = LEAST_PROBABILITY  # a smaller one counts as this
+    has_macs: bool = True  # False if its MACs could not be counted, and were not stated
 
     def logits(self, scores: Tensor) -> Tensor:
         """Convert the model's `[N, outputs]` to `[N, classes]` logits, in the order of the task's classes."""
+        if self.kind == "multilabel":
+            return self._above_threshold(scores)
+        if self.kind == "tagging":  # a tag may be masked out
+            return self._log(scores) if self.probabilities else scores.clamp(min=MASKED_LOGIT)
+        if self.kind != "classification":
+            return scores
         if scores.shape[1] == 1:
-            if self.probabilities:
-                scores = _log(scores) - _log(1 - scores)
-            half_margin = (scores - math.log(self.threshold / (1 - self.threshold))) / 2
+            half_margin = self._above_threshold(scores) / 2
             scores = torch.cat([-half_margin, half_margin], dim=1)
         elif self.probabilities:
-            scores = _log(scores)
+            scores = self._log(scores)
         # A class that is masked out, or that the model lacks, gets the finite logit of a negligible chance.
         impossible = scores.amax(1, keepdim=True) + math.log(LEAST_PROBABILITY)
         scores = torch.where(scores == -math.inf, impossible, scores)
@@ -51,9 +59,13 @@ class Reading:
             return scores
         return scores[:, [column % width for column in self.columns]]
 
+    def _above_threshold(self, scores: Tensor) -> Tensor:
+        if self.probabilities:
+            scores = self._log(scores) - self._log(1 - scores)
+        return scores - math.log(self.threshold / (1 - self.threshold))
 
-def _log(probabilities: Tensor) -> Tensor:
-    return probabilities.clamp(min=LEAST_PROBABILITY).log()
+    def _log(self, probabilities: Tensor) -> Tensor:
+        return probabilities.clamp(min=self.least_probability).log()
 
 
 def picked(outputs: Any, where: str | None, role: Role) -> Tensor:

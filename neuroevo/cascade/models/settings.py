@@ -28,12 +28,20 @@ class Role(NamedTuple):
 FALLBACK = Role()
 
 
+class OwnModelError(InputError):
+    """A run was loaded without one of the user's own models, or with another in its place."""
+
+    def __init__(self, message: str, role: Role = FALLBACK) -> None:
+        super().__init__(message)
+        self.role = role
+
+
 @dataclass(kw_only=True)
 class ModelSettings:
     """A user's trained network. Its weights are never changed."""
 
     # How to build the model, as {_target_, arguments} with any positional arguments in `_args_`. From Python,
-    # it can also be the module itself.
+    # it can also be the model itself. It is a module, a fitted estimator, or any function of a batch.
     model: Any = None
     # A checkpoint file, in safetensors format or from torch.save. None: the weights that it is built with.
     weights: str | None = None
@@ -48,7 +56,8 @@ class ModelSettings:
     # The class of each output. Outputs of classes that the task lacks are ignored, and classes without rows
     # may be left out. None: the task's order.
     classes: list[Any] | None = None
-    # For a model with one output, the probability from which the second class is chosen. None: 0.5.
+    # For a model with one output, the probability above which the second class is chosen. For one with
+    # several labels, that above which a label is given. None: 0.5.
     threshold: float | None = None
     # Whether the outputs are probabilities rather than logits. None: judged from their values.
     probabilities: bool | None = None
@@ -73,7 +82,7 @@ class FallbackSettings(ModelSettings):
     """
 
     kind: str = "auto"  # auto (a CNN for images, an MLP for vectors), cnn, mlp, custom, hub or none
-    # For kind=hub: a transformers or timm classifier, by its name on the Hugging Face hub or its folder.
+    # For kind=hub: a transformers or timm model, by its name on the Hugging Face hub or its folder.
     name: str | None = None
     # The epochs for which a built-in network trains. None: at least 15 epochs and 1,500 steps, and for an MLP
     # more for as long as it improves.

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from neuroevo.cascade.models.frozen import Frozen
 from neuroevo.cascade.models.settings import FALLBACK, Role
+from neuroevo.cascade.outputs import Ranking
 from neuroevo.core.errors import InputError
-from neuroevo.data.log import Inputs, as_log, batch_size_for, collated, spread_sample
+from neuroevo.data.log import Inputs, as_log, batch_size_for, collated, in_width, joined, spread_sample
 from neuroevo.data.tables.names import listing
 
 FIRST_ROWS = 16  # the rows that are run both alone and in a batch
@@ -25,7 +26,7 @@ def check_repeatable(frozen: Frozen, x: Inputs) -> None:
     """Refuse a model that gives one input different scores from call to call."""
     batch = collated(spread_sample(x, min(FIRST_ROWS, max(batch_size_for(x), 2))))
     first = frozen(batch)
-    allowed = KERNEL_CHANGE * _spread(first)
+    allowed = KERNEL_CHANGE * _spread(frozen, first)
     # `Frozen` seeds random draws by the input, so other seeds are tried. A rare effect may need several.
     for seed in range(REPEATS if frozen.has_side_effects else 1):
         if (frozen.with_draws_of(torch.tensor([seed]), batch) - first).abs().max() > allowed:
@@ -40,14 +41,21 @@ def check_rows_independent(frozen: Frozen, x: Inputs) -> None:
     """Refuse a model whose label for a row depends on the rest of the batch, as routing changes that."""
     for count in (FIRST_ROWS, MORE_ROWS):
         rows = spread_sample(x, count)
-        together = torch.cat([frozen(batch) for batch in rows.split(batch_size_for(rows))])
-        alone = torch.cat([frozen(row) for row in rows.split(1)])
-        spread = _spread(together)
+        together = joined([frozen(batch) for batch in rows.split(batch_size_for(rows))])
+        alone = in_width(joined([frozen(row) for row in rows.split(1)]), together.shape[1])
+        spread = _spread(frozen, together)
         if not spread.isfinite() or (alone - together).abs().max() <= KERNEL_CHANGE * spread:
             return
     change = alone - together
-    is_large = change.amax(1) - change.amin(1) > LARGE_CHANGE * spread
-    relabelled = int((is_large & (alone.argmax(1) != together.argmax(1))).sum())
+    if (spec := frozen.spec) is None:
+        is_large = change.amax(1) - change.amin(1) > LARGE_CHANGE * spread
+        differs = is_large & (alone.argmax(1) != together.argmax(1))
+    elif isinstance(spec, Ranking):
+        differs = change[:, 0].abs() > LARGE_CHANGE * spread
+    else:
+        is_large = change.flatten(1).abs().amax(1) > LARGE_CHANGE * spread * spec.has_margin
+        differs = is_large & spec.differing(spec.decode(alone), together)
+    relabelled = int(differs.sum())
     if relabelled > 1:
         fix = (
             "Make it ignore the padding, by a mask or by the lengths, or pad all inputs to one length."
@@ -61,14 +69,14 @@ def check_rows_independent(frozen: Frozen, x: Inputs) -> None:
         )
 
 
-def _spread(scores: Tensor) -> Tensor:
-    """Return the standard deviation of `[N, classes]` logits, after centring each row."""
-    return (scores - scores.mean(1, keepdim=True)).std(correction=0)
+def _spread(frozen: Frozen, scores: Tensor) -> Tensor:
+    """Return the standard deviation of the scores. Logits are centred by row, and others by column."""
+    return (scores - scores.mean(0 if frozen.spec else 1, keepdim=True)).std(correction=0)
 
 
 def check_scores(scores: Tensor, labels: Tensor | None, role: Role = FALLBACK) -> None:
     """Refuse a model whose validation `scores` are not finite or, given `labels`, no better than chance."""
-    if broken := int((~scores.isfinite().all(1)).sum()):
+    if broken := int((~scores.flatten(1).isfinite().all(1)).sum()):
         raise InputError(
             f"The {role.noun} gives NaN or infinite scores on {broken:,} validation rows. "
             f"Check {role.key}.weights and {role.key}.transform."

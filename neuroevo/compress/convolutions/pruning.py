@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from scipy.linalg.lapack import dpstrf
 from torch import Tensor, nn
 
+from neuroevo.cascade.outputs.labels import TEMPERATURE
 from neuroevo.compress.convolutions.network import (
     Call,
     Layer,
@@ -22,7 +23,6 @@ from neuroevo.compress.convolutions.network import (
 from neuroevo.compress.convolutions.refit import refit
 from neuroevo.compress.convolutions.structure import Block, Structure, channels_of
 from neuroevo.core.seeds import generator
-from neuroevo.train.distillation import TEMPERATURE
 
 MAX_RANKING_SAMPLES = 8192  # positions, for the covariance of one step's channels
 # At a lower resolution, layers can be fitted to averaged feature maps. But that changes what the maps mean,
@@ -56,7 +56,8 @@ class Pruner:
     errors of those before it, whether they come from lost channels, lost blocks or a lower resolution.
     """
 
-    def __init__(self, structure: Structure, x: Tensor, seed: int) -> None:
+    def __init__(self, structure: Structure, x: Tensor, seed: int, of_classes: bool = True) -> None:
+        self._of_classes = of_classes
         self.structure = structure
         self._network = structure.network
         self._x = channels_last(x)
@@ -86,9 +87,11 @@ class Pruner:
             return {}
         values = self._network.values(self._x.clone().requires_grad_())
         # In expectation, this gives the squared gradient of the distillation loss.
-        chances = values[-1].detach().div(TEMPERATURE).softmax(1)
-        noise = chances.sqrt() * chances.new_tensor(rng.standard_normal(chances.shape))
-        direction = noise - chances * noise.sum(1, keepdim=True)
+        direction = values[-1].new_tensor(rng.standard_normal(values[-1].shape))
+        if self._of_classes:
+            chances = values[-1].detach().div(TEMPERATURE).softmax(1)
+            noise = chances.sqrt() * direction
+            direction = noise - chances * noise.sum(1, keepdim=True)
         gradients = torch.autograd.grad(values[-1], [values[number] for number in read], direction)
         covariances = {group: np.zeros((width, width)) for group, width in structure.widths.items()}
         for number, gradient in zip(read, gradients, strict=True):

@@ -26,7 +26,7 @@ from neuroevo.compress.job import CompressionJob
 from neuroevo.compress.speed import faster_precision, products_in
 from neuroevo.runtimes.timing import Work
 from neuroevo.train.augmented import new_samples
-from neuroevo.train.distillation import divergence, rate_factor
+from neuroevo.train.distillation import rate_factor
 from neuroevo.train.muon import Muon
 
 MAX_EPOCHS = 400  # each of which sees other augmented samples
@@ -72,7 +72,7 @@ class SlimTeacher:
 
         def learning(in_bfloat16: bool) -> Work:
             return partial(
-                _SlimStudent(network, first, in_bfloat16, np.random.default_rng(0)).learn, first, 0
+                _SlimStudent(network, job, first, in_bfloat16, np.random.default_rng(0)).learn, first, 0
             )
 
         teacher = faster_precision(job, f"scoring with {self._network.signature(first.x)} {sizes}", scoring)
@@ -80,7 +80,7 @@ class SlimTeacher:
         passes = min(math.ceil(teacher.seconds / (TEACHER_SHARE * learner.seconds)), MAX_PASSES)
         affordable = seconds / (learner.seconds + teacher.seconds / passes)
         steps = math.ceil(min(affordable, MAX_EPOCHS * len(job.x) / self._batch_size))
-        student = _SlimStudent(network, first, learner.in_bfloat16, rng)
+        student = _SlimStudent(network, job, first, learner.in_bfloat16, rng)
         with job.progress.phase("Distilling", steps) as advance:
             for step, lesson in enumerate(self._lessons(steps, passes, teacher.in_bfloat16, rng)):
                 student.learn(lesson, rate_factor(step, steps))
@@ -115,8 +115,14 @@ class _SlimStudent:
 
     @torch.no_grad()
     def __init__(
-        self, network: Network, first: SlimLesson, in_bfloat16: bool, rng: np.random.Generator
+        self,
+        network: Network,
+        job: CompressionJob,
+        first: SlimLesson,
+        in_bfloat16: bool,
+        rng: np.random.Generator,
     ) -> None:
+        self._job = job
         x, scores, hidden = first
         self._network = network = deepcopy(network).requires_grad_(True)
         self._in_bfloat16 = in_bfloat16
@@ -153,7 +159,7 @@ class _SlimStudent:
             values = self._network.values(x)
         own, wanted = _aligned(values[self._hidden_step].float(), hidden)
         unexplained = F.mse_loss(self._projection(own), wanted) / self._hidden_variance
-        (divergence(values[-1].float(), scores) + HIDDEN_WEIGHT * unexplained).backward()
+        (self._job.loss(values[-1].float(), scores) + HIDDEN_WEIGHT * unexplained).backward()
         for group in self._adam.param_groups:
             group["lr"] = rate_factor * group["peak_rate"]
         self._adam.step()

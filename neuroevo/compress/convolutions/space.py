@@ -91,7 +91,7 @@ class ConvolutionSpace(PlanSpace):
         row_values = sum(structure.shapes[number].numel() for number in network.layers())
         rows = generator(job.seed, "refit rows").permutation(len(job.x))
         self._fit_rows = np.sort(rows[: np.clip(FIT_VALUES // row_values, *FIT_ROWS)])
-        self._pruner = Pruner(structure, collated(job.x[self._fit_rows]), job.seed)
+        self._pruner = Pruner(structure, collated(job.x[self._fit_rows]), job.seed, job.spec is None)
         self._teacher = SlimTeacher(network, job)
         self._trial_network = lru_cache(KEPT_TRIALS)(self._built)
         self._rates = self._fitted_rates()
@@ -165,7 +165,13 @@ class ConvolutionSpace(PlanSpace):
                 dtype = torch.float32 if job.x.is_cpu else torch.float16
                 return partial(network.requires_grad_(False).to(dtype), channels_last(batch).to(dtype))
             few = replace(
-                job, model=network, x=job.x[rows], known_scores=None, cluster=None, progress=Progress()
+                job,
+                model=network,
+                x=job.x[rows],
+                known_scores=None,
+                cluster=None,
+                present=None,
+                progress=Progress(),
             )
             plan = Plan(self.name, (QUANTISE,))
             served: Any = PlanBuilder(few, [plan]).build(plan)[-1]

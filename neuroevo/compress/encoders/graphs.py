@@ -9,9 +9,10 @@ import torch
 from onnx import TensorProto
 from torch import Tensor, nn
 
+from neuroevo.cascade.outputs.labels import NOT_ZERO
 from neuroevo.compress.encoders.embeddings import EmbeddingGraph, embedding_graph
 from neuroevo.compress.encoders.layers import EncoderLayer
-from neuroevo.compress.encoders.model import Encoder, Head
+from neuroevo.compress.encoders.model import Encoder, Head, TokenHead
 from neuroevo.compress.encoders.rounding import (
     Statistics,
     activation_name,
@@ -70,7 +71,7 @@ def quantised_parts(encoder: Encoder, job: CompressionJob) -> list[OnnxModel]:
     parts = list(_parts(encoder, statistics, embedding_graph(encoder.embeddings, rows, job), job))
     link(parts)
     batch = collated(rows[:CALIBRATION_BATCH])
-    if not (parts[-1](batch) - encoder(batch)).abs().mean() <= ROUNDING_TOLERANCE * job.scores.std():
+    if not (parts[-1](batch) - encoder(batch)).abs().mean() <= ROUNDING_TOLERANCE * job.spread:
         raise NotApplicable("int8 changes its scores too much")
     return parts
 
@@ -100,7 +101,7 @@ def _parts(
             for place, extra in enumerate(ending.layers, number + 1):
                 end = write(extra, end, f"shortcut {number}/{place}")
             scores = _write_head(op, ending.head, end.tokens, statistics, x)
-            macs = end.macs + sum(
+            macs = end.macs + (end.n_tokens if isinstance(ending.head, TokenHead) else 1) * sum(
                 dense.weight.numel() for dense in ending.head.pooled if isinstance(dense, nn.Linear)
             )
             state = trunk.tokens.declared(x.shape[2]) if is_exit else {}
@@ -118,7 +119,9 @@ def _write_head(op: OnnxGraph, head: Head, tokens: Tokens, statistics: Statistic
     x = between(op, x, start, stop)
     for norm in head.per_token:
         x = write_norm(op, plain_norm(norm), x)
-    if head.n_leading:
+    if isinstance(head, TokenHead):
+        x = op("Flatten", x, axis=2)
+    elif head.n_leading:
         x = op("Flatten", x)
     elif mask:
         is_real = op("Cast", between(op, mask, start, stop), to=TensorProto.FLOAT)
@@ -142,6 +145,9 @@ def _write_head(op: OnnxGraph, head: Head, tokens: Tokens, statistics: Statistic
         else:
             x = _write_traced(op, module, x, pooled)
         pooled = module(pooled)
+    if isinstance(head, TokenHead):  # as `without_padding` does
+        x = op("Reshape", x, op("Concat", op("Shape", tokens.x, end=2), np.array([pooled.shape[1]]), axis=0))
+        x = op("Where", mask, op("Add", x, NOT_ZERO), 0.0) if mask else x
     return op("Identity", x)
 
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from neuroevo.cascade.models.reading import Reading
+from neuroevo.cascade.outputs.labels import without_padding
 from neuroevo.compress.encoders.layers import EncoderLayer
 from neuroevo.core.batches import Batch, mapped, tensors_of
 
@@ -125,6 +126,27 @@ class Head(nn.Module):
             return self.pooled(x.mean(1))
         is_real = mask[:, self.n_skipped :, None].to(x.dtype)
         return self.pooled((x * (is_real / is_real.sum(1, keepdim=True).clamp(min=1))).sum(1))
+
+
+class TokenHead(Head):
+    """The head of a tagger. It pools nothing, so its `pooled` layers read each token."""
+
+    def __init__(self, per_token: Iterable[nn.Module], pooled: Iterable[nn.Module] = ()) -> None:
+        super().__init__(per_token, 0, pooled)
+
+    def followed_by(self, *layers: nn.Module) -> "TokenHead":
+        return TokenHead(self.per_token, [*self.pooled, *layers])
+
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        scores = self.pooled(self.per_token(x))
+        return scores if mask is None else without_padding(scores, mask)
+
+
+class UnitLength(nn.Module):
+    """Scales each row to length 1, as many embedding models do."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.normalize(x.float())
 
 
 class Shortcut(nn.Module):

@@ -22,6 +22,8 @@ from neuroevo.compress.encoders.model import (
     Head,
     Logits,
     MaskRule,
+    TokenHead,
+    UnitLength,
     stop_after,
     stop_before,
 )
@@ -217,10 +219,13 @@ def _head(
     """Return the head that makes the `scores` from the last states `x`. It may leave out unused calls."""
     per_token = [call.layer for call in calls[:1] if call.is_norm and call.input.ndim == 3]
     heads = [Head(per_token, 1), *(Head(per_token, 0, n_skipped=count) for count in range(3))]
-    calls = [call for call in calls if call.input is not None and call.input.ndim == 2]
+    if scores.ndim == 3:
+        heads = [TokenHead(per_token)]
+        calls = calls[len(per_token) :]
+    calls = [call for call in calls if call.input is not None and call.input.ndim == scores.ndim]
     for call in calls:
         guesses = (_with(head, function) for head in heads for function in _activations())
-        nearest = _nearest(guesses, lambda head, call=call: _error(head(x, mask), call.input))  # type: ignore[misc]
+        nearest = _nearest(guesses, lambda head, call=call: _error(_unmasked(head, x, mask), call.input))  # type: ignore[misc]
         heads.append(nearest.followed_by(call.layer))
     if [call.layer.weight.shape[1:] for call in calls] == [x.shape[2:]] * 2:
         # A distilled DeiT takes the mean of two classifiers, each of which reads its own token.
@@ -228,7 +233,13 @@ def _head(
         if first.out_features == second.out_features:
             mean = linear(torch.cat([first.weight, second.weight], 1) / 2, (first.bias + second.bias) / 2)
             heads.append(Head(per_token, 2, [mean]))
-    endings: list[list[nn.Module]] = [[], [nn.LogSoftmax(1)], [nn.Softmax(1)], [nn.Sigmoid()]]
+    endings: list[list[nn.Module]] = [
+        [],
+        [nn.LogSoftmax(-1)],
+        [nn.Softmax(-1)],
+        [nn.Sigmoid()],
+        [UnitLength()],
+    ]
     if isinstance(model, Frozen):
         endings += [[*ending, Logits(model.reading)] for ending in endings]
 
@@ -238,6 +249,11 @@ def _head(
         return np.inf
 
     return _nearest((head.followed_by(*ending) for ending in endings for head in heads), error)
+
+
+def _unmasked(head: Head, x: Tensor, mask: Tensor | None) -> Tensor:
+    """Return the head's result as the model's own layers see it, which includes a tagger's padding."""
+    return head(x, None if isinstance(head, TokenHead) else mask)
 
 
 def _with(head: Head, function: nn.Module) -> Head:

@@ -21,7 +21,7 @@ from neuroevo.compress.job import CompressionJob
 from neuroevo.compress.speed import faster_precision, products_in
 from neuroevo.core.seeds import generator
 from neuroevo.runtimes.timing import Work
-from neuroevo.train.distillation import divergence, rate_factor
+from neuroevo.train.distillation import rate_factor
 
 TEACHER_SECONDS = 150.0  # of one core
 DEPTHS = (1 / 3, 1 / 2, 2 / 3, 5 / 6)  # of the states that are taught; the scores stand for the last
@@ -163,10 +163,9 @@ class Teacher:
         batch_size = min(max(STEP_TOKENS // rows.n_tokens, MIN_STEP_ROWS), len(self.sample))
         nearest = np.abs(rows.lengths[self.sample] - rows.n_tokens).argsort(kind="stable")
         typical = self._lesson(self.sample[nearest[:batch_size]])
-        spread = divergence(job.scores.mean(0).expand_as(job.scores), job.scores).clamp(min=1e-12)
 
         def student_in(in_bfloat16: bool) -> _Student:
-            return _Student(pruned, self._states, spread, in_bfloat16)
+            return _Student(pruned, self._states, job, in_bfloat16)
 
         def prepare(in_bfloat16: bool) -> Work:
             return partial(student_in(in_bfloat16).learn, [typical], 0.0)
@@ -191,17 +190,13 @@ def _real_tokens(x: Tensor, mask: Tensor | None) -> Tensor:
 
 
 class _Student:
-    """A duplicate of a pruned encoder's layers, with its optimiser.
+    """A duplicate of a pruned encoder's layers, with its optimiser."""
 
-    Args:
-        spread: the loss of scores that are always the mean.
-    """
-
-    def __init__(self, pruned: Encoder, states: _States, spread: Tensor, in_bfloat16: bool) -> None:
+    def __init__(self, pruned: Encoder, states: _States, job: CompressionJob, in_bfloat16: bool) -> None:
         self.layers = deepcopy(pruned.layers).requires_grad_(True)
         self._head = pruned.head
         self._states = states
-        self._spread = spread
+        self._job = job
         self._in_bfloat16 = in_bfloat16
         groups = []
         for layer in self.layers:
@@ -240,4 +235,7 @@ class _Student:
                     is_real = _real_tokens(x, mask)
                     losses.append((errors * is_real).sum() / is_real.sum())
             found = self._head(x, mask)
-        return sum(losses) + SCORE_WEIGHT * divergence(found.float(), scores) / self._spread
+        return (
+            sum(losses)
+            + SCORE_WEIGHT * self._job.output.loss(found.float(), scores).mean() / self._job.loss_of_mean
+        )

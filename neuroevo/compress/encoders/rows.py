@@ -12,7 +12,7 @@ from neuroevo.compress.encoders.model import Encoder
 from neuroevo.compress.job import CompressionJob
 from neuroevo.compress.speed import faster_precision, products_in
 from neuroevo.compress.trials import ROUND_ROWS
-from neuroevo.data.log import as_log, collated
+from neuroevo.data.log import as_log, collated, in_width
 from neuroevo.runtimes.timing import Work
 
 BATCH_TOKENS = 1024  # with padding
@@ -82,5 +82,5 @@ class TrainingRows:
         scores = torch.empty_like(self._job.scores[rows])
         for batch, embedded in self._trial_batches(tuple(rows.tolist())):
             with self.fast():
-                scores[batch] = variant.scores_from(*embedded).to(scores.dtype)
+                scores[batch] = in_width(variant.scores_from(*embedded).to(scores.dtype), scores.shape[1])
         return scores

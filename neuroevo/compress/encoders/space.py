@@ -87,7 +87,7 @@ class EncoderSpace(PlanSpace):
         self._neurons: list[NeuronLevels] = []
         metrics = []
         with job.progress.waiting("Ranking neurons"):
-            moments = layer_moments(self._whole, self._rows, sample)
+            moments = layer_moments(self._whole, self._rows, sample, job.spec is None)
             for number, layer in enumerate(layers):
                 sums = moments.pop(0)  # these are large, so each is freed once it has been used
                 if any(part.is_empty for part in sums):
@@ -107,7 +107,9 @@ class EncoderSpace(PlanSpace):
         deferred = {}
         for share in SIZES:
             genome = self._best_widths(self._genes.highest, share * self._whole_seconds)
-            error = margin_error(self.scores(genome, rows).float().cpu(), self.job.scores[rows].float().cpu())
+            error = margin_error(
+                self.scores(genome, rows).float().cpu(), self.job.scores[rows].float().cpu(), self.job.spec
+            )
             deferred[share] = deferred_share(error * self.error_after_recovery)
 
         def cost(shares: tuple[float, ...]) -> float:

@@ -1,7 +1,8 @@
 """Statistics of an encoder's inner values, from which its heads and neurons are ranked.
 
 They come from one forward and one backward pass over a sample. The gradient is that of the lead of the best
-class over a close rival, so it shows which tokens and which directions can change an answer.
+class over a close rival, so it shows which tokens and which directions can change an answer. For
+any other kind of output, it is that of a random sum of the scores.
 """
 
 from collections.abc import Callable
@@ -108,7 +109,9 @@ class LayerMoments(NamedTuple):
     outputs: WeightedMoments
 
 
-def layer_moments(encoder: Encoder, rows: TrainingRows, sample: np.ndarray) -> list[LayerMoments]:
+def layer_moments(
+    encoder: Encoder, rows: TrainingRows, sample: np.ndarray, of_classes: bool = True
+) -> list[LayerMoments]:
     """Return the statistics of each layer, on the rows at the positions in `sample`."""
     moments = [
         LayerMoments(WeightedMoments(), WeightedMoments(), WeightedMoments(), WeightedMoments())
@@ -134,7 +137,8 @@ def layer_moments(encoder: Encoder, rows: TrainingRows, sample: np.ndarray) -> l
         for batch in rows.batches(sample):
             x, mask = rows.embedded(sample[batch])
             with torch.enable_grad(), rows.fast():
-                lead = _leads(encoder.scores_from(x.requires_grad_(), mask), batch).sum()
+                scores = encoder.scores_from(x.requires_grad_(), mask)
+                lead = (_leads if of_classes else _random_sums)(scores, batch).sum()
             gradients = torch.autograd.grad(lead, [output for _, _, output in watched])
             with torch.no_grad(), rows.fast():
                 for (into, values, _), gradient in zip(watched, gradients, strict=True):
@@ -147,3 +151,9 @@ def _leads(scores: Tensor, numbers: np.ndarray) -> Tensor:
     """Return each row's lead over the rival whose turn it is, given the rows' `numbers`."""
     best = scores.float().topk(min(RIVALS + 1, scores.shape[1])).values
     return best[:, 0] - best[np.arange(len(best)), 1 + numbers % (best.shape[1] - 1)]
+
+
+def _random_sums(scores: Tensor, numbers: np.ndarray) -> Tensor:
+    """Return the scores with random signs, which depend only on the rows' `numbers`."""
+    signs = np.random.default_rng(numbers).choice([-1.0, 1.0], scores.shape)
+    return scores.float() * torch.tensor(signs, dtype=torch.float32, device=scores.device)

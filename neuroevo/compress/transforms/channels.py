@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from neuroevo.cascade.models.dense import DenseNetwork, LayerSpec
+from neuroevo.cascade.outputs.labels import divergence
 from neuroevo.compress.job import CompressionJob
 from neuroevo.compress.plan import Transform
 from neuroevo.data.log import collated
-from neuroevo.train.distillation import divergence
 
 PROBE_ROWS = 1024
 
@@ -47,7 +47,7 @@ def _importances(network: DenseNetwork, x: Tensor, teacher: Tensor) -> list[Tens
         outputs = layer(outputs)
         if isinstance(layer, nn.ReLU):
             activations.append(outputs)
-    gradients = torch.autograd.grad(divergence(outputs, teacher) * len(x), activations)
+    gradients = torch.autograd.grad(divergence(outputs, teacher).sum(), activations)
     changes = (values.detach() * gradient for values, gradient in zip(activations, gradients, strict=True))
     return [change.reshape(*change.shape[:2], -1).sum(2).square().mean(0) for change in changes]
 

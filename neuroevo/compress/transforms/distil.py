@@ -48,7 +48,7 @@ class Distil(Transform):
             module.training = isinstance(module, _BatchNorm)
         with job.progress.phase("Distilling", steps) as advance:
             batches = _batches(job, rng.integers(len(job.x), size=(steps, batch_size)), advance)
-            distil(model.requires_grad_(True), batches, steps, rate, self.weight_decay)
+            distil(model.requires_grad_(True), batches, steps, rate, self.weight_decay, job.loss)
         for norm in norms:
             norm.training = False
         return model

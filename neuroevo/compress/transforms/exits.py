@@ -14,6 +14,7 @@ import torch
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 from torch import Tensor, nn
 
+from neuroevo.cascade.outputs import Tagging
 from neuroevo.compress.job import CompressionJob, SampleBudget
 from neuroevo.compress.plan import GraphTransform
 from neuroevo.data.log import collated, spans_of
@@ -48,6 +49,8 @@ class EarlyExits(GraphTransform):
     stream = "exits"  # the name of its random stream
 
     def apply(self, model: Trace, job: CompressionJob, rng: np.random.Generator) -> Trace:
+        if isinstance(job.spec, Tagging) or not job.output.has_margin:  # a head gives one row of scores
+            return model
         work = model.work(model.graph)
         seconds = {name: Cost(row, call).mean(1, job.batch_size) for name, (_, row, call) in work.items()}
         cuts = _cuts_near(self.depths, model.graph, seconds)
@@ -170,7 +173,7 @@ class _GraphWithExits:
             x = torch.from_numpy(np.concatenate(values))
             spread, centre = torch.std_mean(x, 0)
             scale = 1 / (spread + 0.1 * spread.mean() + 1e-20)
-            first, second = _trained_head(x.sub_(centre).mul_(scale), scores, rng)
+            first, second = _trained_head(x.sub_(centre).mul_(scale), scores, job, rng)
             # Fold the standardisation into the first layer.
             weight = first.weight * scale
             bias = first.bias - weight @ centre
@@ -193,7 +196,9 @@ class _GraphWithExits:
         return parts
 
 
-def _trained_head(x: Tensor, scores: Tensor, rng: np.random.Generator) -> tuple[nn.Linear, nn.Linear]:
+def _trained_head(
+    x: Tensor, scores: Tensor, job: CompressionJob, rng: np.random.Generator
+) -> tuple[nn.Linear, nn.Linear]:
     """Return the two layers of a perceptron that imitates the `scores` from `[N, features]` inputs."""
     torch.default_generator.manual_seed(int(rng.integers(2**62)))
     first = nn.Linear(x.shape[1], HEAD_UNITS)
@@ -201,7 +206,7 @@ def _trained_head(x: Tensor, scores: Tensor, rng: np.random.Generator) -> tuple[
     head = nn.Sequential(nn.Dropout(HEAD_DROPOUT), first, nn.ReLU(), second)
     steps = HEAD_EPOCHS * len(x) // HEAD_BATCH_SIZE + HEAD_EXTRA_STEPS
     draws = (rng.integers(len(x), size=HEAD_BATCH_SIZE) for _ in range(steps))
-    distil(head, ((x[rows], scores[rows]) for rows in draws), steps, HEAD_LEARNING_RATE)
+    distil(head, ((x[rows], scores[rows]) for rows in draws), steps, HEAD_LEARNING_RATE, loss=job.loss)
     head.requires_grad_(False)
     return first, second
 

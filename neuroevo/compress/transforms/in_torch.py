@@ -159,7 +159,7 @@ def _exported(module: nn.Module, job: CompressionJob) -> list[ProgramModel]:
     def failing_shape() -> list[int] | None:
         batches = batches_to_check(job.x, job.cost(job.model))
         with without_tf32():
-            return differing_shape(parts[-1], module, batches, job.scores.std().item())
+            return differing_shape(parts[-1], module, batches, job.spread)
 
     shape = failing_shape()
     if shape and parts[0].padding:  # the module may depend on the padded length
@@ -208,7 +208,7 @@ def _accurate_options(
         for options in _options(precision, batch, has_wide_layers):
             with tolerating_errors():  # the user's code may refuse a dtype or a layout
                 error = (_in_form(parts, options)[-1](batch) - expected).abs().mean().item()
-                if error <= MAX_ERROR * job.scores.std():
+                if error <= MAX_ERROR * job.spread:
                     errors[options] = error
         least = min(errors.values(), default=0)
         yield from (options for options, error in errors.items() if error <= ERROR_FACTOR * least)

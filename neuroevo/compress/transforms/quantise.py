@@ -59,7 +59,9 @@ class Quantise(GraphTransform):
             best = versions.fastest(runtimes_for(job), self.float_layers or ())
         if not (in_float and best.form):
             return best.trace
-        if self.float_layers is None:
+        if (
+            self.float_layers is None and job.scores.ndim == 2
+        ):  # its trials need one row of scores for each input
             best = _with_searched_precisions(best, versions)
         stays_float = not self.required and in_float.expected_seconds < best.expected_seconds
         return model if stays_float else best.trace

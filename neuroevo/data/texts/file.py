@@ -9,16 +9,19 @@ import numpy as np
 
 from neuroevo.core.errors import InputError
 from neuroevo.data.tables import files
-from neuroevo.data.tables.names import find_column, fold, listing, unique_names
+from neuroevo.data.tables.names import find_column, fold, listing, match_names, unique_names
 from neuroevo.data.tables.options import ReadOptions, as_list
 from neuroevo.data.tables.structure import FOOTER_NOTE, Notes, TableLayout
 from neuroevo.data.texts.columns import ID_NAMES, column_names, default_columns, text_candidates
 from neuroevo.data.texts.delimited import delimited_rows
 from neuroevo.data.texts.json_records import Record, flattened, json_records, starts_as_json
 from neuroevo.data.texts.lines import lines_of
+from neuroevo.data.texts.queries import QUERY_KEYS, grouped, is_list
 
 USUAL_NAMES = ("text", "texts", "sentence", "sentences", "label", "id")  # a row with one of them is a header
 READING = ("column", "header", "skip_rows", "separator", "encoding", "sheet")  # the settings of `TextFile`
+QUERY_COLUMNS = (QUERY_KEYS, ("query", "document"))  # the names that need no task.column
+NAME_QUERIES = "Name the columns of the queries and of their documents in task.column=[QUERY,DOCUMENT]."
 NO_SEPARATOR = "none"  # with this task.separator, every line is a text, whatever it looks like
 _CHUNK_CHARACTERS = 50_000  # small, so that a look at the first rows reads little of the file
 
@@ -42,6 +45,8 @@ class TextFile:
             column that could hold texts is read.
         usual: the columns that a run was fitted on. They are the default if the file has them.
         group: the column that `split.group` names.
+        has_queries: whether the two columns hold the queries of a ranking and their documents. A row's text
+            is then the query and the list of its documents.
         reading: the other settings in `READING`, which are fields of `ReadOptions`.
 
     Attributes:
@@ -56,19 +61,21 @@ class TextFile:
         *,
         usual: Sequence[str] = (),
         group: str | int | None = None,
+        has_queries: bool = False,
         **reading: Any,
     ) -> None:
         self.path = Path(path).expanduser()
         if not self.path.is_file():
             raise InputError(f"There is no file {self.path}. Name a file of texts, such as a .txt or a .csv.")
         wanted = as_list(column)
+        self._has_queries = has_queries
         if len(wanted) > 2:
             raise InputError("task.column takes one column, or two for pairs, as in [premise,hypothesis].")
         if unknown := [key for key, value in reading.items() if key not in READING and value is not None]:
             raise InputError(f"task.{unknown[0]} does not apply to a file of texts. Remove it.")
         self._only_lines = reading.get("separator") == NO_SEPARATOR
         self._options = ReadOptions(**(reading | {"separator": None} if self._only_lines else reading))
-        known = map(str, (*wanted, *usual, *as_list(group), *USUAL_NAMES))
+        known = map(str, (*wanted, *usual, *as_list(group), *USUAL_NAMES, *["query"] * has_queries))
         self._known = {fold(name) for name in known if not name.isdecimal()}
         self._id: str | None = None
         self._group: str | None = None
@@ -82,6 +89,8 @@ class TextFile:
                 f"{self.path.name} was read as lines of text, and has no column for "
                 f"{'task.column' if wanted else 'split.group'}. If it is a table, set task.separator."
             )
+        if has_queries and len(self.columns) < 2:
+            raise InputError(f"A ranking needs a table. {NAME_QUERIES}")
         if len(usual) == 2 and len(self.columns) < 2 and not wanted:
             raise InputError(
                 f"This run was fitted on pairs of texts, from the columns {listing(usual)}. Give a table "
@@ -94,7 +103,7 @@ class TextFile:
         self.left_out = 0
         if (first := next(rows, None)) is None:
             raise InputError(f"There is no text in {self.path}. Check task.column.")
-        return chain([first], rows)
+        return grouped(chain([first], rows)) if self._has_queries else chain([first], rows)
 
     def columns_note(self) -> str:
         """Return a sentence that says which columns are read."""
@@ -139,7 +148,12 @@ class TextFile:
     ) -> None:
         if not (names := column_names(sample)):
             raise InputError(f"There is no text in {self.path}.")
-        chosen = [find_column(key, names, "task.column") for key in wanted] or default_columns(sample, usual)
+        chosen: Any = [find_column(key, names, "task.column") for key in wanted]
+        if self._has_queries and not chosen:
+            known = (list(match_names(keys, names).values()) for keys in (usual, *QUERY_COLUMNS))
+            if not (chosen := next((found for found in known if len(found) == 2), None)):
+                raise InputError(f"{self.path.name} has the columns {listing(names)}. {NAME_QUERIES}")
+        chosen = chosen or default_columns(sample, usual)
         if not chosen:
             raise InputError(
                 f"Which column of {self.path.name} holds the texts? Set task.column to one of "
@@ -159,8 +173,11 @@ class TextFile:
 
     def _rows_of_records(self, records: Iterator[Record]) -> Iterator[TextRow]:
         for number, record in enumerate(records):
-            texts = [self._cell(record, name, number) for name in self.columns]
-            if not "".join(texts).strip():
+            has_list = self._has_queries and is_list(documents := record.get(self.columns[1]))
+            texts: Any = [self._cell(record, name, number) for name in self.columns[: 1 if has_list else 2]]
+            if has_list:
+                texts.append(list(documents))  # type: ignore[arg-type]
+            if not (texts[1] if has_list else "".join(texts).strip()):
                 self.left_out += 1
                 continue
             group = self._group and self._cell(record, self._group, number).strip()

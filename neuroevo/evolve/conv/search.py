@@ -124,7 +124,9 @@ class ConvSearch(RowSearch):
     @property
     def _compiles(self) -> bool:
         teacher = self._problem.teacher
-        distils = teacher is not None and teacher.scores.shape[2] == self._n_outputs
+        distils = (
+            self._problem.of_classes and teacher is not None and teacher.scores.shape[2] == self._n_outputs
+        )
         return bool(self._problem.certified and distils and cpu_kernels())
 
     def _evolve(self, rng: np.random.Generator) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from neuroevo.report.kinds import by_held_class
 from neuroevo.report.outcomes import differing
 from neuroevo.report.reading import bounds_disagreement
 from neuroevo.report.result import Result
@@ -39,11 +40,17 @@ def disagreement(result: Result) -> dict[str, Any] | None:
     outcomes = result.outcomes
     classes = result.cascade.classes
     n_stages = len(result.cascade.stages)
-    flags = {"deferred": outcomes["stage"] == n_stages, "differing": differing(outcomes, n_stages)}
-    groups = pd.DataFrame(flags).groupby(outcomes["fallback"])
-    table = groups.mean().assign(rows=groups.size(), differed=groups["differing"].sum())
+    if several := bool(result.cascade.signature.spec):
+        table = by_held_class(result.cascade, result.splits.test, outcomes)
+    else:
+        flags = {"deferred": outcomes["stage"] == n_stages, "differing": differing(outcomes, n_stages)}
+        groups = pd.DataFrame(flags).groupby(outcomes["fallback"])
+        table = groups.mean().assign(rows=groups.size(), differed=groups["differing"].sum())
+    if table.empty:
+        return None
     values = _listed(table, classes, worst_by=["differed", "rows"], bars=["differing"])
-    return values | {"unseen": len(classes) - len(table), "rare": result.report["guarantee"]["rare_classes"]}
+    rare = result.report["guarantee"]["rare_classes"]
+    return values | {"unseen": len(classes) - len(table), "rare": rare, "several": several}
 
 
 def _listed(table: Any, classes: tuple[str, ...], worst_by: list[str], bars: list[str]) -> dict[str, Any]:
@@ -63,7 +70,7 @@ def _listed(table: Any, classes: tuple[str, ...], worst_by: list[str], bars: lis
 def confusion(result: Result) -> dict[str, Any] | None:
     """Return the confusion matrix of a model with no fallback, or its most frequent mistakes."""
     outcomes, names = result.outcomes, result.cascade.classes
-    if not names or "fallback" in outcomes:
+    if not names or result.cascade.fallback is not None:
         return None
     target, prediction = outcomes["target"].to_numpy(), outcomes["prediction"].to_numpy()
     if len(names) > MAX_CONFUSED:

@@ -18,8 +18,8 @@ COLUMNS = 4  # the most inputs that are shown for a row
 
 
 def examples(result: Result) -> dict[str, Any] | None:
-    """Return the groups of example rows, or None if the run may not keep its inputs."""
-    if not result.keeps_rows:
+    """Return the groups of example rows, or None if the run may not keep its inputs or answers."""
+    if not result.keeps_rows or result.cascade.signature.spec:
         return None
     outcomes = result.outcomes.reset_index(drop=True)
     classes = result.cascade.classes

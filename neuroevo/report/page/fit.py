@@ -31,6 +31,8 @@ def comparison(result: Result) -> dict[str, Any] | None:
 def predicted(result: Result) -> dict[str, Any] | None:
     """Return a regression's chart of predicted against actual values, and a forecast's over time."""
     outcomes = result.outcomes
+    if result.cascade.signature.spec:
+        return None
     answered = outcomes[np.isfinite(outcomes["prediction"])]
     if result.cascade.classes or answered.empty:
         return None

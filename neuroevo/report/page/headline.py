@@ -31,8 +31,10 @@ def tiles(result: Result) -> dict[str, Any]:
         bound = limit if report["guarantee"]["certified"] else "with no guarantee"
         error = Tile(budget.name.capitalize(), "measured", budget.written(test), bound)
         fallback_macs = test["fallback"]["macs_per_sample"]
-        compute = against(test["mac_ratio"], "less", "more"), f"{macs} against {count(fallback_macs)}"
-        if reading.has_compressed_stages(report) and test["mac_ratio"] < 10:  # or it would round to 0%
+        compute = against(test["mac_ratio"] or 1, "less", "more"), f"{macs} against {count(fallback_macs)}"
+        if test["mac_ratio"] is None:
+            compute = "unknown", "the fallback's operations cannot be counted"
+        elif reading.has_compressed_stages(report) and test["mac_ratio"] < 10:  # or it would round to 0%
             share = count(own["macs_per_sample"] / fallback_macs * 100)
             compute = f"{share}% of the MACs", "judge compressed models by their time"
         time = reading.speed(timing), f"{seconds} against {metric(timing['fallback_seconds'], 's')}"

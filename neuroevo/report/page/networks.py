@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from neuroevo.cascade.outputs import Tagging
 from neuroevo.cascade.signature import Signature
 from neuroevo.nets.activations import NAMES
 from neuroevo.nets.graph import Graph
@@ -35,6 +36,13 @@ def networks(result: Result) -> dict[str, Any] | None:
     if signature.featurizer:  # it gives huge features to the rows that fail the range check
         x = x[result.cascade.guard(x)]
     outputs = [*signature.classes, "don't know"][: signature.n_outputs] if signature.classes else ["value"]
+    if spec := signature.spec:
+        names = signature.classes or [f"output {number}" for number in range(spec.n_scores)]
+        outputs = (
+            [f"all {names[spec.usual]}"]
+            if isinstance(spec, Tagging)
+            else [*names, "log error"][: signature.n_outputs]
+        )
     drawn = drawings(graphs, x, [*input_names(result), *outputs], image_shape(signature))
     return drawn | {"pictured": _pictured(signature), "varies_over": "validation rows"}
 

@@ -7,7 +7,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from neuroevo.report.outcomes import workload_of
 from neuroevo.report.page.charts import INK, MUTED, chart, colour
-from neuroevo.report.reading import Figures, budget_of, has_compressed_stages, served, stages_and_fallback
+from neuroevo.report.reading import Figures, budget_of, is_judged_by_time, served, stages_and_fallback
 from neuroevo.report.result import Result
 
 REACH = 4  # the chart ends at this many budgets, or loose thresholds would squeeze the rest into a corner
@@ -21,7 +21,7 @@ def trade_off(result: Result) -> dict[str, Any] | None:
     if not test["fallback"] or not (test["stages"] or rivals):
         return None
     budget = budget_of(report)
-    by_macs = not has_compressed_stages(report)
+    by_macs = not is_judged_by_time(report)
     limit = 1.05 * max(REACH * budget.limit, test[budget.key])
     beyond = [rival for rival in rivals if rival[budget.key] > limit]
     rivals = [rival for rival in rivals if rival not in beyond]
@@ -89,4 +89,8 @@ def stages(result: Result) -> dict[str, Any] | None:
     steps = stages_and_fallback(result.report)
     rows = workload_of(result.cascade, result.splits, result.outcomes)
     spent = rows.reaching(result.cascade) * [step["macs"] for step in steps] / rows.macs.mean()
-    return {"steps": [{**step, "spent": share} for step, share in zip(steps, spent, strict=True)]}
+    shows_macs = result.report["test"]["mac_ratio"] is not None and not result.splits.test.queries
+    return {
+        "shows_macs": shows_macs,
+        "steps": [{**step, "spent": share} for step, share in zip(steps, spent, strict=True)],
+    }

@@ -52,14 +52,14 @@ def doubt(op: Builder, spec: StageSpec, outputs: str, margin: str, signature: Si
     """Return `[N, 1]`: 0 for the rows that the stage answers, and anything else for those that it defers."""
     if not signature.classes:
         return nan_unless_finite(op, outputs, 1)
-    short = _shortfall(op, margin, spec.threshold)
+    short = shortfall(op, margin, spec.threshold)
     if not spec.min_margin:
         return short
     _, lead = scores_and_margin(op, op("Sigmoid", outputs), signature.n_outputs, len(signature.classes))
-    return op("Add", op("Abs", short), op("Abs", _shortfall(op, lead, spec.min_margin)))
+    return op("Add", op("Abs", short), op("Abs", shortfall(op, lead, spec.min_margin)))
 
 
-def _shortfall(op: Builder, value: str, least: float) -> str:
+def shortfall(op: Builder, value: str, least: float) -> str:
     """Return 0 where `value` is finite and at least `least`, and something else elsewhere."""
     if least > LARGEST:
         return op("Add", value, math.nan)

@@ -10,7 +10,6 @@ from neuroevo.cascade.signature import Signature
 from neuroevo.core.batches import Batch, mapped
 from neuroevo.data.layout import Field, Layout
 from neuroevo.data.log import values_in
-from neuroevo.serve.arrays import layout_for
 
 ROWS = 2  # the rows of an example batch; with one row, the exporter would fix the batch size
 TOKENS = 8  # synthetic token ids are smaller than this
@@ -24,13 +23,13 @@ def declared(signature: Signature) -> list[ValueInfoProto]:
             helper.np_dtype_to_tensor_dtype(np.dtype(dtype)),
             ["N", *(size or f"{name}_{axis}" for axis, size in enumerate(shape, 1))],
         )
-        for name, dtype, shape in layout_for(signature).fields
+        for name, dtype, shape in signature.input_layout.fields
     ]
 
 
 def example_for(signature: Signature, device: torch.device) -> Batch:
     """Return a batch to trace. Ragged rows get about the log's mean length, which the models accept."""
-    layout = layout_for(signature)
+    layout = signature.row_layout
     batch = synthetic(layout, 1)
     if free := max(field.shape.count(None) for field in layout.fields):
         batch = synthetic(layout, max(round((signature.shape[0] / values_in(batch)) ** (1 / free)), ROWS + 1))

@@ -50,7 +50,9 @@ def differing_shape(
         if expected is None:
             continue
         errors = _comparable(traced(batch).cpu(), module) - _comparable(expected, module)
-        if not (errors.abs().mean(1)[expected.isfinite().all(1)] <= TOLERANCE * spread).all():
+        if not (
+            errors.flatten(1).abs().mean(1)[expected.flatten(1).isfinite().all(1)] <= TOLERANCE * spread
+        ).all():
             return list(max(tensors_of(batch).values(), key=Tensor.numel).shape)
     return None
 
@@ -58,9 +60,11 @@ def differing_shape(
 def _comparable(scores: Tensor, module: nn.Module) -> Tensor:
     """Ignore the tiny probabilities of a user's model. Only such a model has a `reading` of its outputs."""
     reading = getattr(module, "reading", None)
-    if getattr(reading, "probabilities", False):
-        return scores.log_softmax(1).clamp(min=MIN_LOG_PROBABILITY)
-    return scores
+    if reading is None or not reading.probabilities:
+        return scores
+    if reading.kind == "multilabel":
+        return scores.clamp(MIN_LOG_PROBABILITY, -MIN_LOG_PROBABILITY)
+    return scores.log_softmax(-1).clamp(min=MIN_LOG_PROBABILITY)
 
 
 def _of_each_size(x: Inputs, row_seconds: float) -> Iterator[Batch]:

@@ -12,6 +12,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, load, numpy_helper
 
 from neuroevo.core.batches import Batch, tensors_of
+from neuroevo.runtimes.onnx.options import DOMAINS
 from neuroevo.runtimes.onnx.sessions import FATAL_ONLY, imported, session_of
 
 Shapes = dict[str, tuple[int, ...]]  # of the values of a graph, by name
@@ -33,7 +34,7 @@ class OnnxGraph:
         self.nodes = [copy(node) for node in graph.node]
         self.output = graph.output[0].name
         self.inputs = {value.name: copy(value) for value in graph.input if value.name not in self.constants}
-        self._opsets = [copy(opset) for opset in model.opset_import if opset.domain in ("", "ai.onnx")]
+        self._opsets = [copy(opset) for opset in model.opset_import if opset.domain in DOMAINS]
         self._ir_version = model.ir_version
         self._n_names = 0
 

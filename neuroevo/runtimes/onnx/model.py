@@ -17,7 +17,14 @@ from neuroevo.core.failures import raise_if_transient
 from neuroevo.data.layout import Layout
 from neuroevo.runtimes.chains import Relay
 from neuroevo.runtimes.model import Saved, Scores, StageModel, State
-from neuroevo.runtimes.onnx.options import ENCODER_KERNEL, ONNXRUNTIME, OPENVINO, PRECISIONS, RunOptions
+from neuroevo.runtimes.onnx.options import (
+    DOMAINS,
+    ENCODER_KERNEL,
+    ONNXRUNTIME,
+    OPENVINO,
+    PRECISIONS,
+    RunOptions,
+)
 from neuroevo.runtimes.onnx.sessions import run_and_release, session_of
 from neuroevo.runtimes.onnx.unpadding import Padding, in_groups
 from neuroevo.runtimes.openvino.session import OpenVinoSession
@@ -285,7 +292,7 @@ def _vnni_session(content: bytes) -> Any:
 def _check_self_contained(model: Any) -> None:
     """Refuse a graph that could read files or load libraries. Loading a run must do neither."""
     for message in _all_messages(model):
-        if message.DESCRIPTOR.name == "NodeProto" and message.domain not in ("", "ai.onnx"):
+        if message.DESCRIPTOR.name == "NodeProto" and message.domain not in DOMAINS:
             raise ValueError(f"{message.domain}.{message.op_type} is not a standard operator")
         if message.DESCRIPTOR.name == "TensorProto" and (message.data_location or message.external_data):
             raise ValueError("it keeps weights in another file")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 ONNXRUNTIME = "onnxruntime"
 OPENVINO = "openvino"
 ENCODER_KERNEL = "neuroevo-encoder"  # it runs only the graphs that `runtimes.encoder` has written
+DOMAINS = ("", "ai.onnx", "ai.onnx.ml")  # of the standard operators, which are all that a graph may hold
 PRECISIONS = ("float32", "bfloat16")
 
 

@@ -21,7 +21,7 @@ from neuroevo.data.log import (
     typical,
     without_long_rows,
 )
-from neuroevo.runtimes.model import exported
+from neuroevo.runtimes.model import exported, spread_of
 from neuroevo.runtimes.onnx.cost import CALL, NodeWork, work_of
 from neuroevo.runtimes.onnx.fidelity import batches_to_check, differing_shape
 from neuroevo.runtimes.onnx.graph import OnnxGraph
@@ -51,7 +51,7 @@ class Trace(Compilation):
     def __init__(self, module: nn.Module, samples: Samples) -> None:
         self._samples = samples
         self._layout = layout_of(samples.x)
-        self._score_spread = samples.scores.std().item()
+        self._score_spread = spread_of(samples.scores)
         self.ragged = as_log(samples.x).layout.is_ragged
         self.example = _example_to_trace(samples.x, self.ragged)
         self.typical = take(typical(samples.x), [0] * TYPICAL_ROWS)

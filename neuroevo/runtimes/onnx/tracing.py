@@ -16,6 +16,8 @@ from neuroevo.core.torch_state import overridden
 from neuroevo.data.layout import Layout
 from neuroevo.nets.side_effects import side_effects_undone
 from neuroevo.runtimes.exporting import SeparateTensors, exporting
+from neuroevo.runtimes.functions import Estimator
+from neuroevo.runtimes.onnx.estimators import fill_in
 from neuroevo.runtimes.onnx.graph import subgraphs_of
 from neuroevo.runtimes.onnx.packed_sequences import traceable_packing
 
@@ -55,6 +57,8 @@ def traced(module: nn.Module, example: Batch, layout: Layout | None = None) -> M
         model = (_from_torchscript if is_scripted else _from_python)(module, inputs, free)
     if any(value.type.tensor_type.elem_type == TensorProto.BFLOAT16 for value in model.graph.value_info):
         raise ValueError("its code casts to bfloat16, which onnxruntime cannot run")
+    for estimator in (part for part in module.modules() if isinstance(part, Estimator)):
+        fill_in(model, estimator, OPSET)
     for node in _all_nodes(model.graph):
         # The exporter attaches a stack trace, which shows paths on the user's machine.
         node.ClearField("metadata_props")

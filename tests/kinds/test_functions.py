@@ -1,0 +1,94 @@
+"""Fallbacks that are no PyTorch modules: estimators, and plain functions."""
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+import torch
+from sklearn.ensemble import GradientBoostingRegressor, RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import FixedThresholdClassifier
+
+import neuroevo
+from neuroevo import InputError
+from neuroevo.cascade.audit import BudgetWarning
+from neuroevo.cascade.models.settings import FallbackSettings
+from neuroevo.evolve.search import SearchSettings
+from neuroevo.runs.export.onnx_model import to_onnx
+
+RNG = np.random.default_rng(0)
+TRAIN, LOG, NEW = (pd.DataFrame(RNG.normal(size=(1000, 3)), columns=list("abc")) for _ in range(3))
+VALUES = TRAIN.a + 0.3 * TRAIN.b * TRAIN.c
+CLASSES = np.where(VALUES > 0, "yes", "no")
+
+
+def fit(model, log=LOG, macs=100_000, **arguments):
+    search = SearchSettings(generations=2, population=3, restarts=1, halvings=0)
+    fallback = FallbackSettings(kind="custom", model=model, macs=macs)
+    cost = "macs" if macs else "time"
+    settings = neuroevo.Settings(device="cpu", cost=cost, fallback=fallback, search=search, copies=not macs)
+    return neuroevo.fit_cascade(log, max_disagreement=0.1, settings=settings, verbose=False, **arguments)
+
+
+def exported(cascade, rows, field, dtype=np.float32):
+    session = onnxruntime.InferenceSession(to_onnx(cascade).SerializeToString())
+    return session.run([field], {"x": rows.to_numpy(dtype)})[0]
+
+
+def test_a_forest_keeps_its_classes_and_columns_and_is_watched(tmp_path):
+    forest = RandomForestClassifier(100, max_depth=3, random_state=0).fit(TRAIN, CLASSES)
+    cascade = fit(forest, LOG[["c", "a", "b"]], macs=None, run_dir=tmp_path)
+    assert cascade.classes == ("no", "yes") and cascade.report["test"]["mac_ratio"] is None
+    found = cascade.predict(NEW[["b", "c", "a"]])
+    assert (found.stage < len(cascade.stages)).double().mean() > 0.8
+    assert np.mean(np.array(cascade.classes)[found.label] != forest.predict(NEW)) < 0.1
+    np.testing.assert_array_equal(exported(cascade, NEW, "label"), found.label)
+    assert torch.equal(neuroevo.load(tmp_path, fallback=forest).predict(NEW).label, found.label)
+
+    forest.fit(TRAIN, np.where(VALUES < 0, "yes", "no"))
+    with pytest.warns(BudgetWarning):
+        assert (np.array(cascade.classes)[cascade.predict(NEW).label] == forest.predict(NEW)).all()
+    with pytest.raises(InputError, match="does not give the scores"):
+        neuroevo.load(tmp_path, fallback=forest)
+
+
+def test_a_regressor_shows_its_kind_and_needs_a_tolerance():
+    model = GradientBoostingRegressor(n_estimators=30).fit(TRAIN, VALUES)
+    with pytest.raises(InputError, match="tolerance"):
+        fit(model)
+    cascade = fit(model, tolerance=0.3)
+    values = cascade.predict(NEW).value.numpy()
+    assert cascade.stages and np.mean(np.abs(values - model.predict(NEW)) > 0.3) < 0.1
+    np.testing.assert_allclose(exported(cascade, NEW, "value"), values, atol=1e-4)
+
+
+def test_an_estimator_with_several_labels_shows_its_kind():
+    model = RandomForestClassifier(20, max_depth=4, random_state=0).fit(TRAIN, TRAIN[["a", "b"]] > 0)
+    cascade = fit(model)
+    labels = cascade.predict(NEW).label.numpy()
+    assert cascade.stages and (labels != model.predict(NEW)).any(1).mean() < 0.1
+    np.testing.assert_array_equal(exported(cascade, NEW, "label"), labels)
+
+
+def test_a_boosted_model_runs_in_onnxruntime_too():
+    model = pytest.importorskip("lightgbm").LGBMClassifier(n_estimators=20, verbose=-1, n_jobs=1)
+    cascade = fit(model.fit(TRAIN, CLASSES))
+    np.testing.assert_array_equal(exported(cascade, 5 * NEW, "label", float), cascade.predict(5 * NEW).label)
+
+
+def test_a_function_of_arrays_gets_arrays():
+    def scores(rows):
+        return np.stack([rows[:, 0].astype(float), np.zeros(len(rows))], 1)
+
+    cascade = fit(scores, LOG.to_numpy())
+    assert np.mean(cascade.predict(NEW.to_numpy()).label.numpy() != (NEW.a < 0)) < 0.1
+
+
+def test_what_would_give_other_answers_than_the_model_is_refused():
+    with pytest.raises(InputError, match="look like labels"):
+        fit(lambda rows: np.asarray(rows).argmax(1))
+    model = FixedThresholdClassifier(LogisticRegression(), threshold=0.9).fit(TRAIN, CLASSES)
+    with pytest.raises(InputError, match="predict differs"):
+        fit(model)
+    with pytest.raises(InputError, match="column 'b'"):
+        fit(LogisticRegression().fit(TRAIN, CLASSES), LOG[["a", "c"]])
