@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 import torch.nn.functional as F
 from queries import queries_from
 from sklearn.ensemble import RandomForestClassifier
 from torch import Tensor, nn
-from torchvision.datasets import FashionMNIST
+from torchvision.datasets import MNIST, FashionMNIST
+from torchvision.transforms.functional import InterpolationMode, rotate
 
 # The classes of Fashion-MNIST that have each label.
 GARMENT_LABELS = {
@@ -21,8 +21,8 @@ GARMENT_LABELS = {
     "footwear": (5, 7, 9),
     "no garment": (5, 7, 8, 9),
 }
-HOURS = 24  # of the window from which the next hour's pollution is forecast
-POLLUTION_TOLERANCE = 10.0  # in micrograms per cubic metre; the model's own error is about twice that
+MAX_DEGREES = 45
+TOLERATED_DEGREES = 5.0  # about half of the model's own error
 
 
 class Job(NamedTuple):
@@ -52,42 +52,34 @@ def trained(model: nn.Module, weights: Path, x: Tensor, y: Tensor, loss: Any, ep
     return model.eval()
 
 
-def garments(data: Path, weights: Path) -> tuple[nn.Module, Tensor]:
-    """The CNN of PyTorch's MNIST example, trained on 30,000 images. The log is the other 30,000."""
+def cnn(n_outputs: int) -> nn.Sequential:
+    """Return a network with the layers of PyTorch's MNIST example."""
     torch.manual_seed(0)
+    convolutions = nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)
+    return nn.Sequential(
+        *convolutions, nn.Flatten(), nn.Linear(9216, 128), nn.ReLU(), nn.Linear(128, n_outputs)
+    )
+
+
+def garments(data: Path, weights: Path) -> tuple[nn.Module, Tensor]:
+    """A CNN that learns five labels from 30,000 images. The log is the other 30,000."""
     images = FashionMNIST(data)
     x = images.data[:, None] / 255
     y = torch.stack([torch.isin(images.targets, torch.tensor(own)) for own in GARMENT_LABELS.values()], 1)
-    convolutions = nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)
-    head = nn.Flatten(), nn.Linear(9216, 128), nn.ReLU(), nn.Linear(128, len(GARMENT_LABELS))
-    model = nn.Sequential(*convolutions, *head)
-    return trained(model, weights, x[::2], y[::2].float(), F.binary_cross_entropy_with_logits, 2), x[1::2]
+    loss = F.binary_cross_entropy_with_logits
+    return trained(cnn(len(GARMENT_LABELS)), weights, x[::2], y[::2].float(), loss, 2), x[1::2]
 
 
-class Forecaster(nn.Module):
-    """A GRU that reads `[N, hours, 7]` standardised readings, and gives the pollution of the next hour."""
-
-    def __init__(self, scale: float, centre: float) -> None:
-        super().__init__()
-        self.recurrent = nn.GRU(7, 64, batch_first=True)
-        self.head = nn.Linear(64, 1)
-        self.scale, self.centre = scale, centre
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.recurrent(x)[0][:, -1]) * self.scale + self.centre
-
-
-def pollution(data: Path, weights: Path) -> tuple[nn.Module, Tensor]:
-    """A forecaster that is trained on the first two years. The log is the other three."""
-    torch.manual_seed(0)
-    table = pd.read_csv(data / "pollution.csv")[["pm2.5", "DEWP", "TEMP", "PRES", "Iws", "Is", "Ir"]]
-    readings = torch.tensor(table.ffill().dropna().to_numpy()).float()
-    n_train = 2 * 365 * 24
-    scale, centre = torch.std_mean(readings[:n_train], 0)
-    x = ((readings - centre) / scale)[:-1].unfold(0, HOURS, 1).mT.contiguous()
-    y = readings[HOURS:, :1]
-    model = Forecaster(scale[0].item(), centre[0].item())
-    return trained(model, weights, x[:n_train], y[:n_train], F.mse_loss, 10), x[n_train:]
+def angles(data: Path, weights: Path) -> tuple[nn.Module, Tensor]:
+    """A CNN that learns by how many degrees 30,000 digits were rotated. The log is the other 30,000."""
+    digits = MNIST(data).data[:, None] / 255
+    degrees = np.random.default_rng(0).uniform(-MAX_DEGREES, MAX_DEGREES, len(digits))
+    x = torch.stack([rotate(*pair, InterpolationMode.BILINEAR) for pair in zip(digits, degrees, strict=True)])
+    y = torch.tensor(degrees).float()[:, None]
+    model = trained(cnn(1), weights, x[::2], y[::2], F.mse_loss, 3)
+    with torch.no_grad():
+        print(f"The model's own RMSE is {F.mse_loss(model(x[1:2000:2]), y[1:2000:2]).sqrt():.1f} degrees.")
+    return model, x[1::2]
 
 
 def forest(data: Path, _: Path) -> tuple[RandomForestClassifier, Tensor]:
@@ -111,7 +103,7 @@ JOBS = {
         1600,
     ),
     "garments": Job(garments, {"kind": "multilabel"}, 3200),
-    "pollution": Job(pollution, {"kind": "regression", "tolerance": POLLUTION_TOLERANCE}, 3200),
+    "angles": Job(angles, {"kind": "regression", "tolerance": TOLERATED_DEGREES}, 3200),
     "forest1": Job(forest, {}, 512, batch_size=1),
     "forest32": Job(forest, {}, 512),
 }

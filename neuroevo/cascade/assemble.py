@@ -28,6 +28,9 @@ from neuroevo.runtimes.chains import without_gaps
 # If a rare class has too few rows for a test, a stage answers only where its margin is at least so many
 # times the mean error of that margin.
 SAFE_MARGIN = 8
+# Where an answer holds several labels or tags, the test of some rare one tends to fail at about this share of
+# the budget. More rows are then deferred, so the stages are chosen for that.
+SHARE_WITH_RARE_LABELS = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +136,8 @@ class Certifier:
         test, harm_rate = choose_test(self._calibration_sizes(), self.budget, seen)
         if queries := self.validation.rows.queries:
             harm_rate *= HARMS_PER_QUERY * len(queries.rows) / len(seen)
+        elif self.budget.rare_classes and self.validation.rows.holds is not None:
+            harm_rate *= SHARE_WITH_RARE_LABELS
         fallback = self.cost.of_model(parts.fallback, parts.fallback_macs)
         cost_to_beat = self.cost.to_beat(parts.fallback, parts.fallback_macs)
         choice = choose_stages(options, fallback, cost_to_beat, self.cost, harm_rate, self.max_stages)

@@ -162,7 +162,7 @@ class _ThresholdSolver:
         self, stages: Stages, marginal_costs: list[float], harm_rate: float, steps: int = BISECTION_STEPS
     ) -> float:
         """Return the lowest penalty whose thresholds keep the expected harms within `harm_rate`."""
-        low, high = np.log(marginal_costs[-1]) + LOG_PENALTY_RANGE
+        low, high = np.log([self._exact_cost(stages, marginal_costs), marginal_costs[-1]]) + LOG_PENALTY_RANGE
         for _ in range(steps):
             middle = (low + high) / 2
             if self.solve(stages, marginal_costs, np.exp(middle)).harm_rate > harm_rate:
@@ -170,6 +170,10 @@ class _ThresholdSolver:
             else:
                 high = middle
         return float(np.exp(high))
+
+    def _exact_cost(self, stages: Stages, marginal_costs: list[float]) -> float:
+        """Return the cost of the fallback's answer. A last stage that equals it may be far cheaper."""
+        return min(marginal_costs[-2:]) if self.options[stages[-1]].is_exact else marginal_costs[-1]
 
     def thresholds_for(self, stages: Stages, harm_rate: float) -> np.ndarray:
         """Return the cheapest thresholds with this expected rate of harms."""
@@ -181,7 +185,7 @@ class _ThresholdSolver:
         """Return `[sets, stages]` thresholds, from far stricter than `harm_rate` needs to far looser."""
         marginal_costs = self.marginal_costs(stages, harm_rate)
         strictest = self.penalty_for(stages, marginal_costs, harm_rate / 100)
-        penalties = np.geomspace(strictest, marginal_costs[-1] / 2, N_PENALTIES)
+        penalties = np.geomspace(strictest, self._exact_cost(stages, marginal_costs) / 2, N_PENALTIES)
         sets = np.array([self.solve(stages, marginal_costs, penalty).thresholds for penalty in penalties])
         sets = np.minimum.accumulate(sets)  # no threshold may rise along the list
         cautious = np.column_stack(list(map(self._cautious_thresholds, stages, sets[0])))

@@ -262,7 +262,7 @@ class Cascade(Structured):
     def _prepared(self, x: Batch) -> tuple[Tensor, Batch, Compiled | None]:
         """Return the input of the range check, the input of the models, and the compiled form if usable."""
         compiled = None
-        if self.compiled and not is_traced(x):
+        if self.compiled and self.signature.output.rule is not None and not is_traced(x):
             compiled = self._compiled
             if compiled is None or not compiled.is_current():
                 self._compiled = compiled = None if self.is_outdated() else compiled_for(self)
