@@ -255,9 +255,10 @@ class Cascade(Structured):
         if isinstance(x, Tensor):
             return x
         if not (self.signature.encoding or self.signature.preprocessor):
-            x = as_read_by(getattr(self.fallback, "model", None), x)
+            x = as_read_by(getattr(self.fallback, "model", None), x, self.signature.columns)
             x = x.to_numpy() if hasattr(x, "columns") else x
-        return torch.tensor(x, device="cpu") if isinstance(x, np.ndarray) and x.dtype.kind in "biuf" else x
+        is_array = isinstance(x, np.ndarray) and x.dtype.kind in "biuf"
+        return torch.from_numpy(x.copy()) if is_array else x
 
     def _prepared(self, x: Batch) -> tuple[Tensor, Batch, Compiled | None]:
         """Return the input of the range check, the input of the models, and the compiled form if usable."""

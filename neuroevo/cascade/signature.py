@@ -32,6 +32,7 @@ class Signature:
     classes: tuple[str, ...]  # the names of the classes, labels or tags, if the answers have any
     n_outputs: int  # of the evolved nets; one more than the classes if they may answer "don't know"
     encoding: "TableEncoding | None" = None  # turns the rows of a table into x
+    columns: tuple[str, ...] = ()  # of the DataFrame that the log was, if its numbers are x as they are
     plain_images: bool = False  # whether x is an image file's pixels in 0..1
     preprocessor: Preprocessor | None = None  # turns a text or an image into x, for a hub model
     pooling: Pooling | None = None  # shrinks an image for the evolved nets

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from neuroevo.runtimes.functions import Function
+from neuroevo.runtimes.functions import ScoringFunction
 
 ADDRESS = Tensor.data_ptr
 VERSION = attrgetter("_version")  # PyTorch's count of the in-place writes to a tensor
@@ -114,7 +114,7 @@ def _attributes(module: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
     """Yield the dict and the name of each of the module's tensors, and of what a user's class has added."""
     for table in _tables([module], ("_parameters", "_buffers")):
         yield from ((table, name) for name, tensor in table.items() if tensor is not None)
-    for estimator in module.watched if isinstance(module, Function) else ():
+    for estimator in module.watched if isinstance(module, ScoringFunction) else ():
         yield from ((vars(estimator), name) for name in vars(estimator))
     if not type(module).__module__.startswith(LIBRARY_MODULES):
         yield from ((vars(module), name) for name in vars(module).keys() - STANDARD_ATTRIBUTES)

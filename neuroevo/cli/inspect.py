@@ -77,7 +77,8 @@ def _inspect_task(arguments: list[str]) -> None:
 def _overview(splits: Splits) -> Iterator[str]:
     task = splits.task
     x = splits.train.x
-    yield f"{task.name}: {task.kind}, {sum(len(getattr(splits, name)) for name in Parts._fields):,} rows"
+    kind = task.spec.kind if task.spec else task.kind
+    yield f"{task.name}: {kind}, {sum(len(getattr(splits, name)) for name in Parts._fields):,} rows"
     if not as_log(x).in_memory:
         yield f"Inputs: {as_log(x).layout}"
     elif splits.encoding is None:

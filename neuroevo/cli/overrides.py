@@ -28,7 +28,7 @@ OWN_CONFIGS = Path("conf")  # the user's own files, in the working folder
 GROUPS = ("task", "designer", "tuner", "fallback", "experiment")
 # No schema lists the keys below these, because they are class names or arguments of the user's code.
 OPEN_KEYS = {"task.dataset", "task.test", "task.held_out", "task.collate_fn", "task.kwargs"}
-OPEN_KEYS |= {"task.module", "fallback.model", "fallback.transform", "objective.class_weights"}
+OPEN_KEYS |= {"task.kind", "task.module", "fallback.model", "fallback.transform", "objective.class_weights"}
 UNSWEPT_KEYS = {"data_dir", "run_dir", "task.separator"}  # a comma in these does not list values to sweep
 PATH_KEYS = {"data_dir", "run_dir", "task.path", "task.held_out", "task.start"}
 PATH_KEYS |= {"fallback.weights", "fallback.reuse", "fallback.name"}

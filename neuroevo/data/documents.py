@@ -104,7 +104,8 @@ def documents_of(queries: Rows) -> Rows:
 
 def _documents(x: Any) -> tuple[Inputs, Tensor]:
     layout = as_log(x).layout
-    if not all(field.shape for field in layout.fields) or not any(field.shape[1:] for field in layout.fields):
+    counts = {field.shape[:1] for field in layout.fields}
+    if len(counts) > 1 or () in counts or not any(field.shape[1:] for field in layout.fields):
         raise InputError(
             "In a ranking each input is a query with its documents, so every tensor of a batch must be "
             f"[N, documents, ...], and these are {layout}."

@@ -70,8 +70,8 @@ class Splits:
 
     def named(self) -> dict[str, Rows]:
         """Return all the rows by the name of their field, for `dataclasses.replace`."""
-        names = Parts._fields if self.repeats is None else (*Parts._fields, "repeats")
-        return {name: getattr(self, name) for name in names}
+        parts = {name: getattr(self, name) for name in (*Parts._fields, "repeats")}
+        return {name: rows for name, rows in parts.items() if rows is not None}
 
     def by_input(self) -> "Splits":
         """Return the split with `Rows.by_input` of each part."""

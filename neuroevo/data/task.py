@@ -54,6 +54,7 @@ class Task:
     train: Dataset
     test: Dataset | None = None  # None: the test rows are split off `train`
     held_out: Dataset | None = None  # if given, validation, calibration and test rows all come from it
+    columns: tuple[str, ...] = ()  # as in `Signature`
     plain_images: bool = False  # whether x is an image file's pixels in 0..1, so a saved model reads files
     preprocessor: Preprocessor | None = None  # what turned each text or image into x
     public: bool = False  # whether anyone may see the rows, so that a run folder can keep some

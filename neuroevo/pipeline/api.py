@@ -119,12 +119,15 @@ def fit_cascade(
         check_kind(purpose.stated_kind)
         if purpose.stated_kind == "regression" and settings.has_fallback:
             raise InputError('With kind="regression", pass your trained model as fallback, and a tolerance.')
-        inputs, train_set, test_set, held_out = (
-            as_read_by(settings.fallback.model, rows) for rows in (inputs, train_set, test_set, held_out)
+        inputs = train_set if inputs is None else inputs
+        is_encoded = purpose.preprocessor or collate_fn or not purpose.own_model
+        columns = () if is_encoded else tuple(map(str, getattr(inputs, "columns", ())))
+        inputs, test_set, held_out = (
+            as_read_by(settings.fallback.model, rows, columns) for rows in (inputs, test_set, held_out)
         )
         with Progress(Console(stderr=True, quiet=not (verbose and ranks.leads))).waiting("Reading"):
             task = task_from_datasets(
-                train_set if inputs is None else inputs,
+                inputs,
                 test_set,
                 held_out,
                 # A model with one output is usually trained on float labels.
@@ -135,7 +138,7 @@ def fit_cascade(
                 collate_fn=collate_fn,
                 purpose=purpose,
             )
-        task = with_groups(task, groups)
+        task = with_groups(replace(task, columns=columns), groups)
         if not ranks.leads:
             return _assist(task, settings, ranks)
         folder = None if run_dir is None else Path(run_dir).expanduser()

@@ -1,5 +1,6 @@
 """Getting the fallback (the user's own, an earlier run's, or a new one) and the user's candidate stages."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -47,13 +48,23 @@ def with_own_classes(context: Context) -> Context:
     splits = for_the_models(context.splits)
     rows = splits.validation
     model = custom.prepare(
-        settings.fallback, (), rows.x, (), context.progress.say, FALLBACK, rows.cluster, spec
+        settings.fallback,
+        (),
+        rows.x,
+        (),
+        context.progress.say,
+        FALLBACK,
+        rows.cluster,
+        spec,
+        _features(context),
     )
     if rows.queries:
         check_scores_singly(model, rows.queries.rows.x)
     if model.spec is None:
         _check_kind(context, model)
-    elif isinstance(model.spec, Tagging) and not model.spec.padding:
+    else:
+        _check_estimator(context, model)
+    if isinstance(model.spec, Tagging) and not model.spec.padding:
         n_tokens = model.raw(typical(rows.x)).shape[1]
         model.spec = replace(model.spec, n_tokens=n_tokens).sized(model.spec.n_scores)
     width = len(model.reading.columns)
@@ -71,8 +82,16 @@ def _check_kind(context: Context, model: Frozen) -> None:
     # Where labels set the budget, the model is checked against them, so its top class is the answer.
     stated = task.stated_kind or (None if context.settings.max_disagreement else "classification")
     check_kind_of_outputs(model, rows, context.settings.fallback, stated, len(task.classes))
+    _check_estimator(context, model)
+
+
+def _check_estimator(context: Context, model: Frozen) -> None:
     if context.settings.fallback.threshold is None:
         check_follows_predict(model, context.splits.validation.x)
+
+
+def _features(context: Context) -> Sequence[str]:
+    return encoding.features if (encoding := context.splits.encoding) else ()
 
 
 def get_fallback(context: Context) -> Fallback:
@@ -145,6 +164,7 @@ def _prepared(context: Context, settings: ModelSettings, role: Role) -> Frozen:
         role,
         validation.cluster,
         context.spec,
+        _features(context),
     )
 
 

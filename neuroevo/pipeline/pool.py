@@ -63,6 +63,7 @@ def components(context: Context, fallback: Fallback, pool: list[Member], n_outpu
         classes=context.classes,
         n_outputs=n_outputs,
         encoding=splits.encoding,
+        columns=splits.task.columns,
         plain_images=splits.task.plain_images,
         preprocessor=splits.task.preprocessor,
         pooling=context.pooling,

@@ -119,7 +119,8 @@ def recalibrate(
         signature = job.cascade.signature
         if signature.encoding and isinstance(inputs, pd.DataFrame):
             inputs = signature.encode(inputs)
-        inputs = as_read_by(given.get("model", getattr(job.cascade.fallback, "model", None)), inputs)
+        model = given.get("model", getattr(job.cascade.fallback, "model", None))
+        inputs = as_read_by(model, inputs, signature.columns)
         purpose = Purpose(
             own_model=True,
             is_log=True,

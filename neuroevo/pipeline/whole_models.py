@@ -24,7 +24,7 @@ from neuroevo.pipeline.plan_runner import (
     whole_in_torch,
 )
 from neuroevo.pipeline.searches import n_net_outputs
-from neuroevo.runtimes.functions import Estimator, Function
+from neuroevo.runtimes.functions import Estimator, ScoringFunction
 from neuroevo.runtimes.model import StageModel, is_external
 from neuroevo.runtimes.onnx.options import ONNXRUNTIME
 from neuroevo.runtimes.sparse import MAX_MACS
@@ -41,7 +41,11 @@ def whole_models(context: Context, fallback: Fallback) -> list[Compressed]:
     train = context.splits.train
     if module is None or not context.wants_compression:
         return []
-    if isinstance(module, Frozen) and not module.reading.has_macs and isinstance(module.model, Function):
+    if (
+        isinstance(module, Frozen)
+        and not module.reading.has_macs
+        and isinstance(module.model, ScoringFunction)
+    ):
         return _of_function(context, module)
     reads_same_inputs = as_log(train.x).in_memory and not (context.pooling or context.featurized)
     if fallback.macs <= MAX_MACS and reads_same_inputs and not isinstance(context.spec, Tagging):
@@ -66,6 +70,12 @@ def whole_models(context: Context, fallback: Fallback) -> list[Compressed]:
 def _of_function(context: Context, module: Frozen) -> list[Compressed]:
     """Build an estimator in onnxruntime, whole and with only its first trees. A function has no form."""
     if not isinstance(module.model, Estimator):
+        return []
+    if module.model.may_hold_rows and not context.settings.keep_rows:
+        context.note(
+            "The estimator is not converted to onnxruntime, as the run folder would then hold its weights, "
+            "which may include training rows. Set keep_rows=true to allow that."
+        )
         return []
     plans = [FLOAT, FIRST_TREES]
     runner = PlanRunner(

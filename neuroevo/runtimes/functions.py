@@ -1,8 +1,8 @@
 """Fallbacks that are not PyTorch modules: any function of a batch, and estimators such as scikit-learn's."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,12 @@ from neuroevo.core.failures import tolerating_errors
 # The methods that give an estimator's scores, the preferred one first. XGBoost's Booster has the third.
 METHODS = ("predict_proba", "decision_function", "inplace_predict", "predict")
 READING_FLOAT32 = ("sklearn.tree.", "sklearn.ensemble._forest", "sklearn.ensemble._gb", "xgboost.")
+HOLDING_NO_ROWS = (
+    *("xgboost.", "lightgbm.", "sklearn.tree.", "sklearn.ensemble.", "sklearn.linear_model."),
+    *("sklearn.neural_network.", "sklearn.naive_bayes", "sklearn.discriminant_analysis", "sklearn.pipeline"),
+    *("sklearn.multi", "sklearn.model_selection.", "sklearn.calibration", "sklearn.preprocessing._data"),
+)
+NAME_ATTRIBUTES = ("feature_names_in_", "feature_names", "feature_name")  # scikit-learn, XGBoost, LightGBM
 PLACEHOLDER = "neuroevo::Estimator"  # the operator that stands for an estimator while a model is traced
 
 
@@ -28,16 +34,35 @@ def as_module(model: Any) -> Any:
         return Estimator(owner, None if model.__name__ == "predict" else model.__name__)
     if any(hasattr(model, name) for name in METHODS):
         return Estimator(model)
-    return Function(model) if callable(model) else model
+    return ScoringFunction(model) if callable(model) else model
 
 
-def as_read_by(model: Any, rows: Any) -> Any:
-    """Return a DataFrame or an array as the model reads it, if that is an estimator. Others are unchanged."""
-    is_table = hasattr(rows, "columns") or isinstance(rows, np.ndarray)
-    return model.array_of(rows) if is_table and isinstance(model := as_module(model), Estimator) else rows
+def as_read_by(model: Any, rows: Any, columns: Sequence[str] = ()) -> Any:
+    """Return a DataFrame or an array as the model reads it. Anything else is returned as it is.
+
+    A DataFrame gets the columns that an estimator was fitted on or, if it shows none, these `columns`.
+    """
+    is_frame = hasattr(rows, "columns")
+    if not (is_frame or isinstance(rows, np.ndarray)):
+        return rows
+    estimator = model if isinstance(model := as_module(model), Estimator) else None
+    if is_frame and (names := (estimator and estimator.columns) or columns):
+        rows = rows if (places := places_of(names, rows.columns)) is None else rows.iloc[:, places]
+    return estimator.array_of(rows) if estimator else rows
 
 
-class Function(nn.Module):
+def places_of(wanted: Sequence[Any], given: Sequence[Any]) -> list[int] | None:
+    """Return the position of each wanted column among the given ones, or None if they are in order."""
+    if list(given) == list(wanted):
+        return None
+    places = {str(name).replace(" ", "_"): place for place, name in enumerate(given)}  # as LightGBM does
+    for name in map(str, wanted):
+        if name.replace(" ", "_") not in places:
+            raise InputError(f"The model reads a column {name!r}, which these rows lack.")
+    return [places[str(name).replace(" ", "_")] for name in wanted]
+
+
+class ScoringFunction(nn.Module):
     """Calls a function from a batch to scores. It gets tensors if it returns some, and otherwise arrays.
 
     Attributes:
@@ -70,7 +95,7 @@ class Function(nn.Module):
         return _as_scores(self.function(mapped(x, lambda tensor: tensor.numpy(force=True))))  # type: ignore[arg-type,return-value]
 
 
-class Estimator(Function):
+class Estimator(ScoringFunction):
     """A fitted model of scikit-learn, XGBoost or LightGBM, or any other with such methods.
 
     Attributes:
@@ -85,30 +110,34 @@ class Estimator(Function):
         self.estimator = estimator
         self.n_outputs = 0
 
-    @property
+    @cached_property
     def kind(self) -> str | None:
         """The kind of its outputs, if it shows that."""
         classes = getattr(self.estimator, "classes_", None)
-        if classes is None:
-            is_regressor = any(base.__name__ == "RegressorMixin" for base in type(self.estimator).__mro__)
-            last = getattr(self.estimator, "steps", [(None, None)])[-1][1]
-            return "regression" if is_regressor else last and Estimator(last).kind
-        binarizer = getattr(
-            self.estimator, "label_binarizer_", getattr(self.estimator, "_label_binarizer", None)
-        )
-        has_several = isinstance(classes, list) or "multilabel" in getattr(binarizer, "y_type_", "")
-        return "multilabel" if has_several else "classification"
+        with tolerating_errors():  # it may be no scikit-learn estimator, or refuse a made-up row
+            if classes is None and self.estimator.__sklearn_tags__().estimator_type == "regressor":
+                return "regression"
+            if classes is not None and self.predicted(torch.zeros(1, self.estimator.n_features_in_)).size > 1:
+                return "multilabel"
+        return None if classes is None else "multilabel" if isinstance(classes, list) else "classification"
+
+    @property
+    def may_hold_rows(self) -> bool:
+        """Whether its weights may include whole training rows, as support vectors and neighbours do."""
+        return not all(type(part).__module__.startswith(HOLDING_NO_ROWS) for part in self.watched)
 
     @property
     def classes(self) -> tuple[str, ...]:
         """The names of its classes, if it is a classifier with one label."""
         return tuple(map(str, self.estimator.classes_)) if self.kind == "classification" else ()
 
-    @property
-    def columns(self) -> list[Any] | None:
+    @cached_property
+    def columns(self) -> list[str]:
         """The names of the columns of the DataFrame that it was fitted on, if it was fitted on one."""
-        names = getattr(self.estimator, "feature_names_in_", None)
-        return None if names is None else list(names)
+        found = (getattr(self.estimator, attribute, None) for attribute in NAME_ATTRIBUTES)
+        names = next((names for names in found if names is not None), ())
+        names = list(map(str, names() if callable(names) else names))
+        return [] if names[:1] == ["Column_0"] else names  # LightGBM makes those up
 
     @cached_property
     def _reads_float32(self) -> bool:
@@ -116,16 +145,12 @@ class Estimator(Function):
         return type(self.estimator).__module__.startswith(READING_FLOAT32)
 
     def array_of(self, rows: Any) -> np.ndarray:
-        """Return rows as an array of floats. A DataFrame's columns are put in the order of the fit."""
-        columns = self.columns
-        if columns and hasattr(rows, "columns") and list(rows.columns) != columns:
-            missing = [name for name in columns if name not in rows.columns]
-            if not missing:
-                rows = rows[columns]
-            elif not len(missing) == len(columns) == len(rows.columns):  # some libraries make up names
-                raise InputError(
-                    f"The estimator was fitted on a column {missing[0]!r}, which these rows lack."
-                )
+        """Return an array or a DataFrame as an array of floats."""
+        if hasattr(rows, "columns") and "category" in map(str, rows.dtypes):
+            raise InputError(
+                "A cascade reads numbers, and these rows have a column of categories. Replace it by its "
+                "codes (column.cat.codes), both to fit the model and to serve it."
+            )
         values = np.asarray(rows)
         try:
             return values.astype(np.float32 if self._reads_float32 or values.dtype == np.float32 else float)
@@ -145,10 +170,9 @@ class Estimator(Function):
         self.n_outputs = scores.numel() // max(len(x), 1)
         return scores
 
-    def labels(self, x: Tensor) -> np.ndarray:
-        """Return the `[N]` positions in `classes` of what `predict` answers."""
-        found = np.asarray(self.estimator.predict(self._rows(x))).reshape(-1, 1)
-        return (found == self.estimator.classes_).argmax(1)
+    def predicted(self, x: Tensor) -> np.ndarray:
+        """Return the `[N, targets]` answers of its `predict`."""
+        return np.asarray(self.estimator.predict(self._rows(x))).reshape(len(x), -1)
 
     def _rows(self, x: Tensor) -> Any:
         if not isinstance(x, Tensor):
@@ -156,7 +180,7 @@ class Estimator(Function):
                 "An estimator reads one array. Give it a transform that makes one from the batch."
             )
         rows = x.numpy(force=True)
-        if (columns := self.columns) is None:
+        if (columns := getattr(self.estimator, "feature_names_in_", None)) is None:
             return rows
         import pandas as pd  # it is slow to import
 
@@ -177,12 +201,17 @@ def _as_scores(found: Any) -> Tensor:
 
 
 def _used_by(function: Any) -> Iterator[Any]:
-    """Yield the object that a method belongs to, or the objects that a function names."""
+    """Yield the objects that a function names, or a method's or callable's object and its attributes."""
     if inspect.isfunction(function):
         names = inspect.getclosurevars(function)
         yield from (*names.nonlocals.values(), *names.globals.values())
+    elif isinstance(function, partial):
+        yield from (*_used_by(function.func), *function.args, *function.keywords.values())
     else:
-        yield getattr(function, "__self__", function)
+        owner = getattr(function, "__self__", function)
+        yield owner
+        if not (isinstance(owner, nn.Module) or _estimators_in(owner)):
+            yield from getattr(owner, "__dict__", {}).values()
 
 
 def _estimators_in(value: Any) -> list[Any]:

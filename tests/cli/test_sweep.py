@@ -285,7 +285,9 @@ def test_the_widest_table_fits_80_columns_and_users_text_stays_text(capsys):
     def report(classes, error, deferred=0, guarantee=None, added_error=None, mac_ratio=None):
         test = {"samples": 100, "added_error": added_error, "mac_ratio": mac_ratio}
         test["cascade"] = {"error": error, "deferred": deferred}
-        return json.dumps({"task": {"classes": classes}, "guarantee": guarantee, "test": test})
+        return json.dumps(
+            {"task": {"classes": classes}, "guarantee": guarantee, "test": test | {"fallback": None}}
+        )
 
     reports = [
         report(["a"], 0.01, 0, {"certified": True, "validation_macs": 16985.2}, 0.0009, 135),

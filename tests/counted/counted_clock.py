@@ -10,10 +10,12 @@ import torch
 
 from neuroevo.nets.macs import counted
 from neuroevo.runtimes import latency, timing
+from neuroevo.runtimes.functions import Estimator
 from neuroevo.runtimes.model import StageModel
 from neuroevo.runtimes.timing import Timing
 
 NS = 1e-9
+ESTIMATOR_SECONDS = 1e-3
 real_time_of = timing.time_of
 real_cache = latency.MachineCache
 
@@ -70,6 +72,8 @@ def counted_time_of(work, between=None, device=None):
             if isinstance(model, StageModel) and model.runtime != "torch":
                 running.append(frame)
                 compiled.append(compiled_seconds(model, len(frame.f_locals["rows"])))
+        elif event == "call" and frame.f_code is Estimator.forward.__code__:
+            compiled.append(ESTIMATOR_SECONDS)
 
     def watched(_):
         before = sys.getprofile()

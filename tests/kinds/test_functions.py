@@ -1,20 +1,31 @@
 """Fallbacks that are no PyTorch modules: estimators, and plain functions."""
 
+import joblib
 import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
 import torch
-from sklearn.ensemble import GradientBoostingRegressor, RandomForestClassifier
-from sklearn.linear_model import LogisticRegression
+from sklearn.ensemble import GradientBoostingRegressor, RandomForestClassifier, RandomForestRegressor
+from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier
+from sklearn.multioutput import MultiOutputClassifier
+from sklearn.svm import SVC
 
 import neuroevo
 from neuroevo import InputError
 from neuroevo.cascade.audit import BudgetWarning
+from neuroevo.cascade.models.custom import prepare
 from neuroevo.cascade.models.settings import FallbackSettings
+from neuroevo.cascade.outputs import Regression
+from neuroevo.cli.main import main
+from neuroevo.compress.build import PlanBuilder
+from neuroevo.compress.job import CompressionJob
+from neuroevo.compress.plan import Plan
+from neuroevo.compress.transforms.trees import FirstTrees
 from neuroevo.evolve.search import SearchSettings
 from neuroevo.runs.export.onnx_model import to_onnx
+from neuroevo.runtimes.onnx.options import ONNXRUNTIME
 
 RNG = np.random.default_rng(0)
 TRAIN, LOG, NEW = (pd.DataFrame(RNG.normal(size=(1000, 3)), columns=list("abc")) for _ in range(3))
@@ -90,5 +101,52 @@ def test_what_would_give_other_answers_than_the_model_is_refused():
     model = FixedThresholdClassifier(LogisticRegression(), threshold=0.9).fit(TRAIN, CLASSES)
     with pytest.raises(InputError, match="predict differs"):
         fit(model)
+    with pytest.raises(InputError, match="predict differs"):
+        fit(MultiOutputClassifier(model).fit(TRAIN, TRAIN + NEW > 0))
     with pytest.raises(InputError, match="column 'b'"):
         fit(LogisticRegression().fit(TRAIN, CLASSES), LOG[["a", "c"]])
+
+
+def test_columns_are_matched_by_name_for_a_booster_and_for_a_function(tmp_path):
+    lightgbm = pytest.importorskip("lightgbm")
+    train, log, new = (frame.add_prefix("my ") for frame in (TRAIN, LOG, NEW))
+    booster = lightgbm.train({"objective": "binary", "verbose": -1}, lightgbm.Dataset(train, VALUES > 0), 10)
+    for number, model in enumerate([booster, lambda rows: booster.predict(np.asarray(rows))]):
+        fit(model, log, kind="binary", run_dir=tmp_path / str(number))
+        labels = neuroevo.load(tmp_path / str(number), fallback=model).predict(new.iloc[:, ::-1]).label
+        assert np.mean(labels.numpy() != (booster.predict(new) > 0.5)) < 0.1
+    with pytest.raises(InputError, match="categories"):
+        fit(booster, log.assign(**{"my c": pd.Categorical([1, 2] * 500)}), kind="binary")
+
+
+def test_a_table_in_another_order_than_the_estimator_is_refused(tmp_path, capsys):
+    joblib.dump(LogisticRegression().fit(TRAIN, CLASSES), tmp_path / "model.pkl")
+    LOG[["b", "a", "c"]].to_csv(tmp_path / "log.csv", index=False)
+    model = ["fallback.model._target_=joblib.load", f"fallback.model.filename={tmp_path}/model.pkl"]
+    task = ["task=table", f"task.path={tmp_path}/log.csv", "max_disagreement=0.1", f"run_dir={tmp_path}/run"]
+    assert main(["run", *task, "fallback=custom", *model]) == 2
+    assert "was fitted on the columns" in capsys.readouterr().err
+
+
+def test_values_that_move_by_more_than_the_tolerance_are_another_model():
+    model = LinearRegression().fit(TRAIN, 100 * TRAIN.a)
+    cascade = fit(model, tolerance=0.5)
+    model.fit(TRAIN, 100 * TRAIN.a + 0.9)
+    with pytest.warns(BudgetWarning):
+        np.testing.assert_allclose(cascade.predict(NEW).value, model.predict(NEW), atol=1e-3)
+
+
+def test_support_vectors_stay_out_of_the_run_folder():
+    cascade = fit(SVC().fit(LOG[:300], LOG.a[:300] > 0), macs=None)
+    assert "may include training rows" in str(cascade.report["task"]["notes"])
+    assert all(member.is_graph for member in cascade.members)
+
+
+@pytest.mark.parametrize("kind", [RandomForestRegressor, GradientBoostingRegressor])
+def test_the_first_trees_give_what_a_model_with_only_those_gives(kind):
+    whole, first = (kind(n_estimators=n, max_depth=2, random_state=0).fit(TRAIN, VALUES) for n in (16, 8))
+    x = torch.tensor(NEW[:200].to_numpy(np.float32))
+    fallback = prepare(FallbackSettings(kind="custom", model=whole), (), x, spec=Regression(0.1))
+    job = CompressionJob(fallback, x, n_outputs=1, spec=fallback.spec, runtime=ONNXRUNTIME)
+    (built,) = PlanBuilder(job, [plan := Plan("half", (FirstTrees(0.5),))]).build(plan)
+    np.testing.assert_allclose(built(x)[:, 0], first.predict(NEW[:200]), atol=1e-5)

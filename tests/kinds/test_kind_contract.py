@@ -210,3 +210,11 @@ def test_false_certificates_are_as_rare_as_the_confidence_says(fitted):
         certify(replace(answers, independent=own).once(), settings, "harm", budget).setting for own in draws
     ]
     assert kept.count(None) == 0 and 0 < kept.count(1) <= stats.binom.ppf(0.99, DRAWS, 0.05)
+
+
+def test_your_own_kind_is_named_on_the_command_line(capsys):
+    task = ["task=torch", "task.dataset._target_=kind_cases.dataset", "task.dataset.name=own"]
+    kind = ["task.kind._target_=kind_cases.Grade", "task.kind.step=2", "max_disagreement=0.1"]
+    model = ["fallback=custom", "fallback.model._target_=kind_cases.Model", "fallback.model.function=values"]
+    assert main(["inspect", *task, *kind, *model]) == 0
+    assert "Kind of output: custom" in capsys.readouterr().out

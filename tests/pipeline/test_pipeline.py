@@ -74,7 +74,7 @@ def test_if_no_threshold_passes_the_model_is_the_fallback_alone(blobs, settings,
     certify = assemble.certify
 
     def all_harmed(answers, *rest):
-        return certify(answers._replace(margin=answers.margin + 1e6, right=answers.right & False), *rest)
+        return certify(replace(answers, margin=answers.margin + 1e6, right=answers.right & False), *rest)
 
     monkeypatch.setattr(assemble, "certify", all_harmed)
     result = flow.run(blobs(), settings)

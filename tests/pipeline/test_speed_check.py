@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -15,6 +16,7 @@ from neuroevo.cascade.models.dense import DenseNetwork, perceptron
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import StageSpec
+from neuroevo.data.rows import Rows
 from neuroevo.pipeline.settings import Settings
 from neuroevo.pipeline.speed_check import unless_slower
 from neuroevo.runtimes.latency import LatencyTable
@@ -44,7 +46,7 @@ def test_the_stages_stay_only_if_they_save_time(threshold, is_kept):
     )
     budget = Budget(max_added_error=0.01)
     guarantee = Guarantee(max_added_error=0.01, confidence=0.95, calibration_samples=300, certified=True)
-    validation = SimpleNamespace(x=torch.rand(50, 4).as_subclass(AsIfOnGpu))
+    validation = Rows(torch.rand(50, 4).as_subclass(AsIfOnGpu), torch.zeros(50), np.arange(50))
     context = SimpleNamespace(
         settings=Settings(),
         splits=SimpleNamespace(validation=validation),

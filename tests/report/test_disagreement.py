@@ -126,7 +126,7 @@ def test_without_labels_or_stages_the_fallback_alone_is_called_that(unlabelled):
     )
     report = {
         **unlabelled.report,
-        "test": _test_figures(cascade, splits.task, outcomes),
+        "test": _test_figures(cascade, splits, outcomes),
         "curve": None,
         "models": [],
     }

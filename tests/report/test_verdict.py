@@ -115,6 +115,6 @@ def test_a_formula_keeps_three_digits_and_its_names():
     ],
 )
 def test_the_promise_says_when_rows_counted_once(samples, ending):
-    report = cascade() | {"rows": {"calibration": 2000}}
+    report = cascade() | {"rows": {"calibration": 2000}, "task": {"kind": "classification"}}
     report["guarantee"] |= {"confidence": 0.95, "calibration_samples": samples, "rare_classes": []}
     assert f"like the 2,000 calibration {ending} This covers only the predicted class" in promise(report)[1]

@@ -26,7 +26,7 @@ from neuroevo.core.targets import build
 from neuroevo.data.log import Inputs, batch_size_for, collated, layout_of, spread_sample, typical
 from neuroevo.data.tables.names import listing, match_names
 from neuroevo.nets.macs import counted
-from neuroevo.runtimes.functions import Estimator, Function, as_module
+from neuroevo.runtimes.functions import Estimator, ScoringFunction, as_module
 from neuroevo.runtimes.model import Saved, under
 
 # The least probability that counts, of trees that vote and of a sigmoid. Both often give exactly 0 or 1.
@@ -56,6 +56,16 @@ def built(
     return model, transform
 
 
+def _check_features(columns: Sequence[str], features: Sequence[str], role: Role) -> None:
+    """Refuse a table whose encoded features are not the columns that an estimator was fitted on."""
+    if [name.replace(" ", "_") for name in columns] != [name.replace(" ", "_") for name in features]:
+        raise InputError(
+            f"The {role.noun} was fitted on the columns {listing(columns, 8)}, and this table gives the "
+            f"features {listing(features, 8)}. Save the table with those columns in that order, or pass it "
+            "to neuroevo.fit_cascade as a DataFrame, which is not encoded."
+        )
+
+
 def _described(value: Any) -> str:
     return f"the class {value.__name__} itself" if isinstance(value, type) else type(value).__name__
 
@@ -69,6 +79,7 @@ def prepare(
     role: Role = FALLBACK,
     cluster: np.ndarray | None = None,
     spec: OutputSpec | None = None,
+    features: Sequence[str] = (),
 ) -> Frozen:
     """Build a user's model, check it, and find out how to call it, how to read it and what it costs.
 
@@ -81,6 +92,7 @@ def prepare(
         role: What messages call the model.
         cluster: `[N]` labels of the rows of `x` that count once.
         spec: The kind of its outputs, unless its answer is the top class. In a ranking, `x` is documents.
+        features: The names of the columns of `x`, if it was made from a table.
     """
     pretrained = hub.pretrained(name) if (name := getattr(settings, "name", None)) else None
     if pretrained:
@@ -92,6 +104,8 @@ def prepare(
             macs=settings.macs,
         )
     model, transform = built(settings, role, say)
+    if features and isinstance(model, Estimator) and model.columns and transform is None:
+        _check_features(model.columns, features, role)
     names = pretrained.classes if pretrained else model.classes if isinstance(model, Estimator) else ()
     # A run can rebuild a model only from a `_target_`, and only if safetensors can hold its weights.
     has_plain_weights = all(isinstance(w, Tensor) and not w.is_quantized for w in model.state_dict().values())
@@ -108,7 +122,7 @@ def prepare(
         hub=pretrained.recipe if pretrained else None,
         kind=spec.kind if spec else "classification",
     )
-    if isinstance(model, Function) or reading.kind == "multilabel":
+    if isinstance(model, ScoringFunction) or reading.kind == "multilabel":
         reading = replace(
             reading, least_probability=min(LEAST_COUNTED, reading.threshold / 2, (1 - reading.threshold) / 2)
         )
@@ -142,7 +156,7 @@ def prepare(
     check_rows_independent(frozen, x)
     frozen.probe = make_probe(frozen, x, cluster)
     frozen.macs, note = (settings.macs, None) if settings.macs else cost_of(frozen, typical(x))
-    if note and isinstance(model, Function):  # such a model is judged by its measured time alone
+    if note and isinstance(model, ScoringFunction):  # such a model is judged by its measured time alone
         frozen.reading = replace(frozen.reading, has_macs=False)
     elif note:
         say(f"Note: {note}")

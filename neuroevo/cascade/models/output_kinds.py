@@ -83,19 +83,25 @@ def check_scores_singly(frozen: Frozen, queries: Inputs) -> None:
 
 
 def check_follows_predict(frozen: Frozen, x: Inputs) -> None:
-    """Refuse a classifier, such as one with a tuned threshold, whose `predict` is not its top score."""
+    """Refuse a classifier, such as one with a tuned threshold, whose `predict` differs from its scores."""
     model = frozen.model
-    if not (isinstance(model, Estimator) and model.follows_predict and model.classes) or frozen.transform:
+    if not (isinstance(model, Estimator) and model.follows_predict) or frozen.transform:
+        return
+    if not frozen.reading.kind == model.kind in ("classification", "multilabel"):
         return
     batch = collated(spread_sample(x, PREDICTED_ROWS))
-    top = replace(frozen.reading, columns=list(range(len(model.classes)))).logits(frozen.raw(batch))
-    differs = (top.argmax(1).numpy(force=True) != model.labels(batch)) & (
-        margin(top, top.shape[1]) > 0
-    ).numpy(force=True)
+    predicted = model.predicted(batch)
+    if frozen.spec:
+        scores = frozen(batch).numpy(force=True)
+        differs = (((scores > 0) != (predicted > 0)) & (scores != 0)).any(1)
+    else:
+        top = replace(frozen.reading, columns=list(range(len(model.classes)))).logits(frozen.raw(batch)).cpu()
+        is_clear = margin(top, top.shape[1]).numpy() > 0
+        differs = (model.estimator.classes_[top.argmax(1).numpy()] != predicted[:, 0]) & is_clear
     if differs.any():
         raise InputError(
-            f"The {frozen.role.noun}'s predict differs from the top score of its {model.method} on "
-            f"{differs.sum():,} of {len(differs):,} rows. Pass the method whose top score is your answer, as "
+            f"The {frozen.role.noun}'s predict differs from what its {model.method} gives on "
+            f"{differs.sum():,} of {len(differs):,} rows. Pass the method that gives your answer, as "
             "in fallback=model.decision_function, or set its threshold."
         )
 

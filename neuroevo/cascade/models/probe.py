@@ -4,6 +4,8 @@ The run keeps a *probe*: the model's scores on made-up inputs, so that no real r
 fails on such inputs, or gives them all the same scores, is recognised by a digest of its weights.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ from torch import Tensor
 from neuroevo.cascade.guard import made_up
 from neuroevo.cascade.models.frozen import CPU, Feed, Frozen
 from neuroevo.cascade.models.vetting import digest_of
+from neuroevo.cascade.outputs.values import Tolerant
 from neuroevo.core.batches import Batch, mapped, tensors_of
 from neuroevo.core.errors import InputError
 from neuroevo.core.failures import tolerating_errors
@@ -20,6 +23,7 @@ from neuroevo.data.ranges import common_ranges, without_extremes
 from neuroevo.runtimes.model import under
 
 PROBE_ROWS = 32
+TOLERANCE_SHARE = 0.1  # a model whose values have moved by more of their tolerance is another model
 MAX_SAVED_VALUES = 2**18  # the most values of made-up inputs that are saved as tensors
 
 
@@ -121,14 +125,16 @@ def _inputs(frozen: Frozen, probe: dict[str, Tensor], n_rows: int, shape: tuple[
 def _alike(frozen: Frozen, inputs: Batch, expected: Tensor) -> bool:
     """Return whether the scores agree, up to what another device or precision may change."""
     scores = frozen(inputs).cpu()
-    if (
-        frozen.spec and scores.shape == expected.shape
-    ):  # a small change of a value may be a large one to its user
+    if scores.shape != expected.shape:
+        return False
+    if spec := frozen.spec:  # a small change of a value may be a large one to its user
+        if isinstance(spec, Tolerant):
+            spec = replace(spec, tolerance=TOLERANCE_SHARE * spec.tolerance).sized(expected.shape[1])
+        if not spec.has_margin and spec.differing(spec.decode(scores.to(expected)), expected).any():
+            return False
         centre = expected.nan_to_num().mean(0)
         scores, expected = scores - centre, expected - centre
     spread = float(expected[expected.isfinite()].std())
-    if scores.shape != expected.shape:
-        return False
     return torch.allclose(scores.to(expected), expected, atol=0.01 * spread, rtol=0.01, equal_nan=True)
 
 

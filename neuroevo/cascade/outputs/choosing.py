@@ -4,6 +4,7 @@ import json
 import math
 from contextlib import suppress
 from dataclasses import asdict, is_dataclass
+from numbers import Integral
 from typing import Any
 
 from neuroevo.cascade.models.settings import OwnModelError
@@ -22,16 +23,16 @@ def spec_for(kind: Any, tolerance: Any = None, top_k: Any = None) -> OutputSpec 
     `kind` is the name of a kind, an `OutputSpec`, or the `{_target_, arguments}` that make one.
     """
     if tolerance is not None and kind not in ("regression", "embedding"):
-        raise InputError(f"{_setting('tolerance')} is for the kinds regression and embedding. Remove it.")
+        raise InputError(f"{_setting('tolerance')} needs the kind regression or embedding. Set task.kind.")
     if top_k is not None and kind != "ranking":
-        raise InputError(f"{_setting('top_k')} is for the kind ranking. Remove it.")
+        raise InputError(f"{_setting('top_k')} needs the kind ranking. Set task.kind.")
     if kind == "ranking":
-        if type(top_k) is not int or not 1 <= top_k <= MAX_TOP_K:
+        if not isinstance(top_k, Integral) or isinstance(top_k, bool) or not 1 <= int(top_k) <= MAX_TOP_K:
             raise InputError(
                 f"A ranking needs {_setting('top_k')}: how many of the best documents you use, from 1 to "
                 f"{MAX_TOP_K:,}."
             )
-        return Ranking(top_k)
+        return Ranking(int(top_k))
     if kind == "regression":
         return Regression(_checked(tolerance, math.inf, "how far off a value may be, in its own units"))
     if kind == "embedding":

@@ -20,6 +20,7 @@ from neuroevo.backends.onnx_modules import exported_module
 from neuroevo.candidates.ensemble.combiner import EnsembleSettings
 from neuroevo.cascade.models.custom import cost_of, prepare, restore
 from neuroevo.cascade.models.settings import FallbackSettings
+from neuroevo.cascade.signature import Signature
 from neuroevo.core.torch_state import overridden
 from neuroevo.evolve.search import SearchSettings
 from neuroevo.evolve.tuners.hybrid import HybridTuner
@@ -143,7 +144,12 @@ def frozen_of(model, x=X, classes="abc", empty=(), **settings):
 
 def reloaded(frozen, model, shape=(3,)):
     data, tensors = frozen.saved()
-    return restore(Saved(data | {"macs": frozen.macs}, tensors), model, False, shape)
+    return restore(
+        Saved(data | {"macs": frozen.macs}, tensors),
+        model,
+        False,
+        Signature(shape=shape, classes=(), n_outputs=1),
+    )
 
 
 def state_of(model):

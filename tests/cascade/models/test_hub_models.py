@@ -180,10 +180,8 @@ def test_weights_under_the_names_of_an_earlier_release_are_restored(tmp_path):
 @pytest.mark.parametrize(
     ("entries", "file", "message"),
     [
-        ({"problem_type": "regression"}, None, "is a regressor"),
-        ({"problem_type": "multi_label_classification"}, None, "is a multi-label model"),
-        ({"architectures": ["BertForTokenClassification"]}, None, "is a tagger"),
-        ({"architectures": ["BertModel"]}, "modules.json", "embedder"),
+        ({"architectures": ["BertForQuestionAnswering"]}, None, "question answering"),
+        ({"architectures": ["BertModel"]}, None, "no trained head"),
         ({"architectures": ["BertModel"]}, "model_head.pkl", "SetFit"),
         ({"architectures": ["Wav2Vec2ForSequenceClassification"]}, None, "classifies audio"),
         ({}, "adapter_config.json", "LoRA.*merge_and_unload"),
@@ -199,14 +197,14 @@ def test_another_kind_of_model_is_refused_by_name(entries, file, message, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("entries", "noun"),
+    ("entries", "setting"),
     [
-        ({"problem_type": "regression"}, "regressor"),
-        ({"sentence_transformers": {"version": "5"}}, "reranker"),
+        ({"problem_type": "regression"}, "tolerance"),
+        ({"sentence_transformers": {"version": "5"}}, "top_k"),
     ],
 )
-def test_one_output_that_is_a_value_needs_kind_binary(entries, noun, tmp_path):
+def test_the_config_shows_what_one_output_means_unless_a_kind_is_stated(entries, setting, tmp_path):
     folder = saved(tmp_path, "bert", num_labels=1, **entries)
-    with pytest.raises(InputError, match=f"is a {noun}.*kind=binary"):
+    with pytest.raises(InputError, match=f"needs task.{setting}"):
         read(folder, TEXTS)
     assert len(read(folder, TEXTS, "binary")["input_ids"]) == len(TEXTS)
