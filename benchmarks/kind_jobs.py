@@ -21,8 +21,9 @@ GARMENT_LABELS = {
     "footwear": (5, 7, 9),
     "no garment": (5, 7, 8, 9),
 }
+EPOCHS = 6
 MAX_DEGREES = 45
-TOLERATED_DEGREES = 5.0  # about half of the model's own error
+TOLERATED_DEGREES = 5.0
 
 
 class Job(NamedTuple):
@@ -38,18 +39,18 @@ def sentences_in(data: Path) -> list[str]:
     return (data / "sentences.txt").read_text().strip().split("\n")
 
 
-def trained(model: nn.Module, weights: Path, x: Tensor, y: Tensor, loss: Any, epochs: int) -> nn.Module:
+def trained(model: nn.Module, weights: Path, x: Tensor, y: Tensor, loss: Any) -> nn.Module:
     """Train the model with Adam, unless its `weights` have been saved."""
     if not weights.exists():
         optimiser = torch.optim.Adam(model.parameters())
-        for _ in range(epochs):
+        for _ in range(EPOCHS):
             for rows in torch.randperm(len(x)).split(128):
                 optimiser.zero_grad()
                 loss(model(x[rows]), y[rows]).backward()
                 optimiser.step()
         torch.save(model.state_dict(), weights)
     model.load_state_dict(torch.load(weights))
-    return model.eval()
+    return model.eval().requires_grad_(False)
 
 
 def cnn(n_outputs: int) -> nn.Sequential:
@@ -67,7 +68,10 @@ def garments(data: Path, weights: Path) -> tuple[nn.Module, Tensor]:
     x = images.data[:, None] / 255
     y = torch.stack([torch.isin(images.targets, torch.tensor(own)) for own in GARMENT_LABELS.values()], 1)
     loss = F.binary_cross_entropy_with_logits
-    return trained(cnn(len(GARMENT_LABELS)), weights, x[::2], y[::2].float(), loss, 2), x[1::2]
+    model = trained(cnn(len(GARMENT_LABELS)), weights, x[::2], y[::2].float(), loss)
+    is_right = ((model(x[1:4000:2]) > 0) == y[1:4000:2]).all(1)
+    print(f"The model gets all the labels right on {is_right.double().mean():.1%} of new images.")
+    return model, x[1::2]
 
 
 def angles(data: Path, weights: Path) -> tuple[nn.Module, Tensor]:
@@ -76,9 +80,12 @@ def angles(data: Path, weights: Path) -> tuple[nn.Module, Tensor]:
     degrees = np.random.default_rng(0).uniform(-MAX_DEGREES, MAX_DEGREES, len(digits))
     x = torch.stack([rotate(*pair, InterpolationMode.BILINEAR) for pair in zip(digits, degrees, strict=True)])
     y = torch.tensor(degrees).float()[:, None]
-    model = trained(cnn(1), weights, x[::2], y[::2], F.mse_loss, 3)
-    with torch.no_grad():
-        print(f"The model's own RMSE is {F.mse_loss(model(x[1:2000:2]), y[1:2000:2]).sqrt():.1f} degrees.")
+    model = trained(cnn(1), weights, x[::2], y[::2] / MAX_DEGREES, F.mse_loss)
+    for parameter in model[-1].parameters():
+        parameter *= MAX_DEGREES
+    print(
+        f"The model's RMSE is {F.mse_loss(model(x[1:4000:2]), y[1:4000:2]).sqrt():.1f} degrees on new images."
+    )
     return model, x[1::2]
 
 

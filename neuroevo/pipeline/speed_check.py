@@ -1,7 +1,7 @@
 """Timing a finished cascade, and removing its stages if the fallback alone is faster.
 
-This is for a GPU, and for the kinds that only PyTorch routes. There, routing costs launches and waits that no
-single model's time shows, and a whole batch may take hardly longer than one row.
+This is for a GPU, and for kinds whose margins PyTorch computes. There, routing costs launches and waits that
+no single model's time shows, and a whole batch may take hardly longer than one row.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,6 +15,7 @@ from neuroevo.cascade.module import Cascade
 from neuroevo.core.batches import Batch, first_of
 from neuroevo.data.inputs import subsample
 from neuroevo.data.log import in_pieces
+from neuroevo.kernels.program import Rule
 from neuroevo.pipeline.context import Context
 from neuroevo.runtimes.machine_cache import digest
 from neuroevo.runtimes.model import bare
@@ -28,7 +29,10 @@ def unless_slower(context: Context, assembly: Assembly) -> Assembly:
     """Return the assembly, or its fallback alone if that is faster on the validation rows."""
     settings = context.settings
     cascade = assembly.cascade
-    is_modelled = context.splits.validation.x.is_cpu and cascade.signature.output.rule is not None
+    is_modelled = context.splits.validation.x.is_cpu and cascade.signature.output.rule not in (
+        None,
+        Rule.GIVEN,
+    )
     if is_modelled or not (settings.certified and settings.cost == "time"):
         return assembly
     if not cascade.stages or (ratio := time_ratio(context, cascade)) <= 1:

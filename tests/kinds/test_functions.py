@@ -137,7 +137,7 @@ def test_values_that_move_by_more_than_the_tolerance_are_another_model():
 
 
 def test_support_vectors_stay_out_of_the_run_folder():
-    cascade = fit(SVC().fit(LOG[:300], LOG.a[:300] > 0), macs=None)
+    cascade = fit(SVC().fit(LOG[:30], LOG.a[:30] > 0), LOG[:300], macs=None)
     assert "may include training rows" in str(cascade.report["task"]["notes"])
     assert all(member.is_graph for member in cascade.members)
 
