@@ -187,7 +187,7 @@ class OnCpu(Compiled):
         self._table = kernels.table_of(self.program, self.routing)
         self._run = kernels.entry_of_run()
         self._row_words = row_words(self.routing.n_classes)
-        self._packed = DecodedPrediction if self.signature.spec else PackedPrediction
+        self._decodes = self.signature.spec is not None
         self._adds_margin = self.routing.rule == Rule.GIVEN
         first_edges = int(self.program.first_edge[self.program.first_group[:2][-1]])
         self._thread_rows = max(THREAD_WORK // (4 * self.routing.n_values + first_edges), 1)
@@ -201,7 +201,7 @@ class OnCpu(Compiled):
             any_deferred = self._run(self._table, x.data_ptr(), results, 0, n)
         if any_deferred:
             self._hand_on(raw, results, n)
-        return self._packed(results, n, self.signature)
+        return (DecodedPrediction if self._decodes else PackedPrediction)(results, n, self.signature)
 
     def _run_in_threads(self, x: Tensor, results: np.ndarray, n: int) -> bool:
         threads = min(torch.get_num_threads(), n // self._thread_rows)
