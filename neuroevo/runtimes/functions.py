@@ -166,6 +166,10 @@ class Estimator(ScoringFunction):
             return torch.onnx.ops.symbolic(
                 PLACEHOLDER, [x.float()], dtype=torch.float32, shape=shape, version=1
             )
+        return self.scores(x)
+
+    def scores(self, x: Tensor) -> Tensor:
+        """Return what its method gives, even while a trace is being made."""
         scores = _as_scores(self.function(self._rows(x)))
         self.n_outputs = scores.numel() // max(len(x), 1)
         return scores

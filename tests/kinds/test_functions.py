@@ -25,6 +25,8 @@ from neuroevo.compress.plan import Plan
 from neuroevo.compress.transforms.trees import FirstTrees
 from neuroevo.evolve.search import SearchSettings
 from neuroevo.runs.export.onnx_model import to_onnx
+from neuroevo.runtimes.functions import Estimator
+from neuroevo.runtimes.onnx import estimators
 from neuroevo.runtimes.onnx.options import ONNXRUNTIME
 
 RNG = np.random.default_rng(0)
@@ -150,3 +152,11 @@ def test_the_first_trees_give_what_a_model_with_only_those_gives(kind):
     job = CompressionJob(fallback, x, n_outputs=1, spec=fallback.spec, runtime=ONNXRUNTIME)
     (built,) = PlanBuilder(job, [plan := Plan("half", (FirstTrees(0.5),))]).build(plan)
     np.testing.assert_allclose(built(x)[:, 0], first.predict(NEW[:200]), atol=1e-5)
+
+
+def test_a_faulty_conversion_is_not_exported(monkeypatch):
+    model, other = (LinearRegression().fit(TRAIN, sign * VALUES) for sign in (1, -1))
+    cascade, convert = fit(model, tolerance=0.5), estimators._converted
+    monkeypatch.setattr(estimators, "_converted", lambda _, opset: convert(Estimator(other), opset))
+    with pytest.raises(InputError, match="other scores once it is converted"):
+        to_onnx(cascade)

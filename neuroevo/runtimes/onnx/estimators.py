@@ -5,16 +5,20 @@ from copy import copy, deepcopy
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, compose, helper, numpy_helper
+import torch
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, compose, helper, numpy_helper
 
 from neuroevo.core.errors import one_line
-from neuroevo.core.failures import raise_if_transient
+from neuroevo.core.failures import raise_if_transient, tolerating_errors
 from neuroevo.runtimes.functions import PLACEHOLDER, Estimator
+from neuroevo.runtimes.onnx.sessions import session_of
 
 ML = "ai.onnx.ml"  # the domain of ONNX's operators for trees and other classical models
 ML_OPSET = 3
 BOOSTER_OPSET = 15  # the newest that onnxmltools writes
 PREFIX = "estimator/"
+CHECKED_ROWS = 64
+SAME_SHARE = 0.9  # a row that lies on a split of a tree may take the other side in float32
 
 
 def fill_in(model: ModelProto, estimator: Estimator, opset: int) -> None:
@@ -49,6 +53,27 @@ def fill_in(model: ModelProto, estimator: Estimator, opset: int) -> None:
     kept = [copy(entry) for entry in model.opset_import if entry.domain != domain]
     del model.opset_import[:]
     model.opset_import.extend([*kept, helper.make_opsetid(ML, ML_OPSET)])
+    _check_conversion(model, added, estimator, inner.input[0].type.tensor_type.shape.dim[1].dim_value)
+
+
+def _check_conversion(model: ModelProto, nodes: list[NodeProto], estimator: Estimator, width: int) -> None:
+    """Raise a ValueError unless the `nodes` give the estimator's scores. The converters do not check that."""
+    x = np.random.default_rng(0).standard_normal((CHECKED_ROWS, width), np.float32)
+    given = helper.make_tensor_value_info(nodes[0].input[0], TensorProto.FLOAT, [None, width])
+    result = ValueInfoProto(name=nodes[-1].output[0])
+    graph = helper.make_graph(nodes, "estimator", [given], [result], model.graph.initializer)
+    alone = helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
+    found: Any = None
+    expected = None
+    with tolerating_errors():  # the estimator may refuse made-up rows, which then show nothing
+        expected = estimator.scores(torch.from_numpy(x)).reshape(CHECKED_ROWS, -1).numpy()
+    with tolerating_errors():
+        (found,) = session_of(alone.SerializeToString(), is_small=True).run(None, {given.name: x})
+    if expected is None:
+        return
+    is_shaped = found is not None and found.shape == expected.shape
+    if not is_shaped or np.isclose(found, expected, 1e-3, 1e-3 * np.abs(expected).max()).mean() < SAME_SHARE:
+        raise ValueError(f"{type(estimator.estimator).__name__} gives other scores once it is converted")
 
 
 def _converted(wrapper: Estimator, opset: int) -> ModelProto:
