@@ -28,7 +28,7 @@ from neuroevo.evolve.neat.genomes import Genomes, number_of
 from neuroevo.evolve.objectives import ObjectiveSettings
 from neuroevo.evolve.search import Problem, SearchSettings, SelectionSettings
 from neuroevo.evolve.tuners.mutation import MutationTuner
-from neuroevo.nets.activations import NAMES
+from neuroevo.nets.operations import NAMES
 
 POPULATION = 1_000
 SPECIES = 10

@@ -64,7 +64,7 @@ def with_argmax(form: Form) -> Form:
 
 def onnx_runner(content: bytes) -> Callable[[np.ndarray], list[Any]]:
     """Load an ONNX model with all of onnxruntime's optimisations. The function returns every output."""
-    session = session_of(content)
+    session = session_of(content, torch.get_num_threads())
     name = session.get_inputs()[0].name
     outputs = [output.name for output in session.get_outputs()]
     return lambda x: session.run(outputs, {name: x})

@@ -18,6 +18,8 @@ LAYERS = [
     "data",
     "runtimes",
     "cascade",
+    "bundle",
+    "server",
     "train",
     "evolve",
     "control",
@@ -77,6 +79,7 @@ def test_the_cascade_imports_no_particular_runtime():
         "timing",
         "replay",
         "functions",
+        "relay",
     }
     for name, tree in MODULES.items():
         if name.startswith("neuroevo.cascade"):

@@ -7,8 +7,7 @@ import numpy as np
 from neuroevo.backends import c_text
 from neuroevo.cascade.signature import Signature
 from neuroevo.kernels.program import Program
-from neuroevo.nets.activations import NAMES
-from neuroevo.nets.operations import OPERATIONS
+from neuroevo.nets.operations import NAMES, OPERATIONS
 
 WIDTH = 4  # the nodes that are computed together, as one vector
 

@@ -14,8 +14,8 @@ from neuroevo.cascade.stage import Origin, Stage
 from neuroevo.core.batches import Batch, n_rows
 from neuroevo.data.log import Inputs
 from neuroevo.data.rows import Rows
-from neuroevo.runtimes.chains import Relay
 from neuroevo.runtimes.model import StageModel, run_batched
+from neuroevo.runtimes.relay import Relay
 
 # A stage counts as close to the fallback while the error of its margin is below this share of the median.
 MAX_COMPRESSED_NOISE = 0.2

@@ -14,9 +14,10 @@ from neuroevo.cascade.certify import Budget, Certificate, certify, choose_test, 
 from neuroevo.cascade.choice import Choice, Option, choose_stages
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.cost import MacCost
-from neuroevo.cascade.fingerprint import are_same, portable_forms
+from neuroevo.cascade.fingerprint import portable_forms
 from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.guard import Guard
+from neuroevo.cascade.machine_check import are_same
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.query_answers import HARMS_PER_QUERY, answers_for
 from neuroevo.cascade.routing import Answers, mean_macs

@@ -1,26 +1,34 @@
-"""The audit: while a cascade serves, a random share of its answers is checked against the fallback."""
+"""The audit: while a cascade serves, a random share of its answers is checked against the fallback.
+
+`Cascade` and `Predictor` share it, so it imports no torch.
+"""
 
 import copy
 import math
 import threading
 import time
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
-from neuroevo.cascade.outputs import OutputSpec
-from neuroevo.cascade.prediction import Prediction
-from neuroevo.core.batches import Batch, first_of, take
+from neuroevo.core.batches import Array, Batch, as_array, is_tensor, take, tensors_of
 from neuroevo.core.errors import InputError, check_range
 from neuroevo.core.seeds import generator
-from neuroevo.data.log import hash_of
 
 # The alternative hypotheses: the rate exceeds the budget by so many times the budget.
 EXCESS = np.array([0.25, 0.5, 1, 2, 4, 16])
+
+Found = TypeVar("Found", bound=Any)  # a prediction, of tensors or of arrays
+
+
+class Comparing(Protocol):
+    """The part of `OutputSpec` that the audit needs."""
+
+    field: str
+
+    def differing(self, answers: Array, reference_scores: Array) -> Array: ...
 
 
 class BudgetWarning(RuntimeWarning):
@@ -52,6 +60,27 @@ class DisagreementBudget(NamedTuple):
             return None
         count = round(test["disagreement"] * test["samples"])
         return cls(rate_bounds(count, test["samples"], 1 - confidence)[1], confidence, "tested")
+
+
+def audit_of(
+    share: float,
+    seed: int,
+    budget: DisagreementBudget | None,
+    output: Comparing,
+    macs: Sequence[int],
+    has_fallback: bool,
+) -> "Auditor | None":
+    """Return a new audit, or None if `share` is 0. `macs` has the cost of each stage, and of the fallback."""
+    if not share:
+        return None
+    if not has_fallback:
+        raise InputError("An audit compares the stages with the fallback, and this model has none.")
+    if budget is None:
+        raise InputError(
+            "This run neither bounds nor records its disagreement with the fallback. Give the audit a "
+            "max_disagreement; `neuroevo measure input=PATH` shows what is usual."
+        )
+    return Auditor(share, seed, budget, output, len(macs) - 1, macs[-1])
 
 
 def rate_bounds(count: int, rows: int, delta: float) -> tuple[float, float]:
@@ -111,7 +140,7 @@ class Evidence:
 
 
 class Auditor:
-    """The running audit that `Cascade.audit` starts. Threads may share it.
+    """The running audit that `Cascade.audit` or `Predictor.audit` starts. Threads may share it.
 
     Each row is sampled with the probability `share`, whichever model answers it. A row that the fallback
     answered needs no check. So if the rate over all rows is at the budget, each row gives a sampled
@@ -126,7 +155,7 @@ class Auditor:
         share: float,
         seed: int,
         budget: DisagreementBudget,
-        output: OutputSpec,
+        output: Comparing,
         n_stages: int,
         fallback_macs: int,
     ) -> None:
@@ -170,37 +199,46 @@ class Auditor:
             }
 
     def served(
-        self, predict: Callable[[], Prediction], bypass: Callable[[], Prediction], fallback: Any, x: Batch
-    ) -> Prediction:
+        self,
+        predict: Callable[[], Found],
+        bypass: Callable[[], Found],
+        fallback: Callable[[Batch], Array],
+        x: Batch,
+    ) -> Found:
         """Answer the batch `x` with `predict`, and audit the result.
 
         From the call that breaks the budget on, `bypass` answers instead. It must use only the fallback.
+        `fallback` gives the fallback's scores for some rows of `x`, on the CPU.
         """
         if not self.broken:
             found = predict()
-            stage = found.stage.numpy(force=True)
+            stage = as_array(found.stage)
             self._check(found, stage, fallback, x)
         if self.broken:
             found = bypass()
-            stage = found.stage.numpy(force=True)
+            stage = as_array(found.stage)
         counts = np.bincount(stage, minlength=self._n_stages + 1)
         with self._lock:
             self._by_stage += counts
         return found
 
-    def _check(self, found: Prediction, stage: np.ndarray, fallback: nn.Module, x: Batch) -> None:
+    def _check(self, found: Any, stage: np.ndarray, fallback: Callable[[Batch], Array], x: Batch) -> None:
         expected = len(stage) * self.share * self.budget.rate
-        differing: list[int] = []  # the hashes of the inputs
+        differing: list[bytes] = []  # the inputs
         seconds = 0.0
         with self._lock:
             drawn = self._rng.binomial(len(stage), self.share)
             rows = self._rng.choice(len(stage), drawn, replace=False) if drawn else stage[:0]
         if drawn and len(rows := np.sort(rows[stage[rows] < self._n_stages])):
             start = time.perf_counter()
-            sample = take(x, torch.from_numpy(rows))
-            served = getattr(found, self._output.field).cpu()[rows]
-            differs = self._output.differing(served, fallback_scores(fallback, sample)).numpy()
-            differing = [hash_of(take(sample, [row])) for row in np.flatnonzero(differs)]
+            sample = take(x, rows)
+            served = getattr(found, self._output.field)[rows]
+            differs = self._output.differing(served.cpu() if is_tensor(served) else served, fallback(sample))
+            arrays = [as_array(tensor) for tensor in tensors_of(sample).values()]
+            differing = [
+                b"".join(array[row].tobytes() for array in arrays)
+                for row in np.flatnonzero(as_array(differs))
+            ]
             seconds = time.perf_counter() - start
         with self._lock:
             self._tested += len(stage)
@@ -226,10 +264,3 @@ class Auditor:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock())
-
-
-@torch.no_grad()
-def fallback_scores(fallback: nn.Module, x: Batch) -> Tensor:
-    """Return the fallback's scores as they were certified, on the CPU."""
-    with torch.autocast("cuda" if first_of(x).is_cuda else "cpu", enabled=False):
-        return fallback(x).cpu()

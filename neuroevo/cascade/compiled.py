@@ -6,12 +6,11 @@ range check. Rows that they defer go to the later stages and the fallback, which
 
 import logging
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from abc import abstractmethod
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from operator import attrgetter
 from typing import Any, Protocol
 
@@ -19,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from neuroevo.cascade.dispatch import CpuDispatch, Dispatch
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.models.dense import DenseNetwork
 from neuroevo.cascade.prediction import DecodedPrediction, PackedPrediction, Prediction
@@ -26,17 +26,14 @@ from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import Stage
 from neuroevo.cascade.stamp import Stamp
 from neuroevo.core.batches import Batch
-from neuroevo.core.errors import InputError
 from neuroevo.core.jit import compiled_module
 from neuroevo.kernels.program import Program, Routing, Rule, lower
-from neuroevo.kernels.results import DEFERRED, field, row_bytes, row_words
-from neuroevo.runtimes.chains import Relay
-from neuroevo.runtimes.model import Scores, is_external, run_on_rows
+from neuroevo.kernels.results import row_bytes
+from neuroevo.runtimes.model import OnRows, is_external
+from neuroevo.runtimes.relay import Relay
 from neuroevo.runtimes.replay import replayed
 
 WANTS_GRADIENT = attrgetter("requires_grad")
-INT64 = np.dtype(np.int64)
-THREAD_WORK = 2**23  # the edges that make a thread worth starting; reading an input counts as four edges
 
 
 class Servable(Protocol):
@@ -57,19 +54,29 @@ def lowered(cascade: Servable, width: int) -> tuple[Program, Routing]:
     Returns:
         The program, and the thresholds, bounds and sizes that routing needs for all the stages.
     """
+    routing = routing_of(cascade)
+    held = list(cascade.stages)[: routing.n_stages]
+    graphs = [member.model for stage in held if stage.group for member in stage.group.members]
+    return lower(graphs, [stage.plan.combination for stage in held], width), routing
+
+
+def routing_of(cascade: Servable) -> Routing:
+    """Return what a kernel needs to route rows through the cascade.
+
+    If a kind's rows differ in their number of scores, the kernel gets one stand-in score and the margin.
+    """
     signature = cascade.signature
     guard = cascade.guard
     stages = list(cascade.stages)
-    rule = signature.output.rule
-    assert rule is not None
+    is_ragged = signature.output.rule is None
+    rule = Rule.GIVEN if signature.output.rule is None else signature.output.rule
     held = list(takewhile(lambda stage: not (stage.group and stage.group.others), stages))
-    held = [] if rule == Rule.GIVEN else held  # the margins of a user's own kind are computed in Python
-    graphs = [member.model for stage in held if stage.group for member in stage.group.members]
+    held = [] if rule == Rule.GIVEN else held  # such margins are computed outside the kernel
     pooling = signature.pooling
-    routing = Routing(
+    return Routing(
         n_stages=len(held),
         last=len(stages),
-        n_classes=signature.n_columns,
+        n_classes=1 if is_ragged else signature.n_columns,
         rule=int(rule),
         n_outputs=signature.n_outputs,
         n_values=math.prod(signature.guarded_shape),
@@ -85,20 +92,17 @@ def lowered(cascade: Servable, width: int) -> tuple[Program, Routing]:
         min_margin=np.array([stage.plan.min_margin for stage in stages], np.float32),
         macs=np.array([*(stage.macs for stage in stages), cascade.fallback_macs], np.int64),
     )
-    return lower(graphs, [stage.plan.combination for stage in held], width), routing
 
 
-class Compiled(ABC):
+class Compiled(Dispatch):
     """A compiled snapshot of a cascade. A call keeps no state, so threads may share it."""
 
     def __init__(self, cascade: Servable, width: int) -> None:
         self.signature = cascade.signature
-        self.fallback: Callable[[Batch], Tensor] | None = cascade.fallback
+        self.fallback = None if cascade.fallback is None else OnRows(cascade.fallback)
         self._stages = list(cascade.stages)
         self.program, self.routing = lowered(cascade, width)
-        later = list(enumerate(self._stages))[self.routing.n_stages :]
-        self._later = [(number, stage.model, stage) for number, stage in later]
-        self._n_scores = self.signature.output.n_scores
+        self.later = [stage.scorer for stage in self._stages[self.routing.n_stages :]]
         self._device = cascade.guard.low.device
         self._shape = None if self.signature.featurizer else self.signature.shape
         populations = [stage.group.nets for stage in self._stages if stage.group and stage.group.nets]
@@ -131,34 +135,8 @@ class Compiled(ABC):
     def predict(self, x: Tensor, raw: Batch) -> Prediction:
         """Route the `raw` batch. `x` is `Signature.guarded` of it, contiguous and in float32."""
 
-    def _hand_on(self, raw: Batch, results: Any, n: int) -> None:
-        """Pass the deferred rows to the stages that are not in the program, and then to the fallback."""
-        if self._later:
-            relay = Relay(self.signature.for_stages(raw))
-        for number, model, stage in self._later:
-            rows = (self._fates(results, n) == DEFERRED).nonzero()[0]
-            if not len(rows):
-                break
-            scores = run_on_rows(stage, relay.batch, rows) if model is None else relay.scores(model, rows)
-            self._record(number, self._checked(scores, rows), rows, results, n)
-        if self.fallback is not None and len(rows := self._fates(results, n).nonzero()[0]):
-            scores = run_on_rows(self.fallback, raw, rows)
-            self._record(self.routing.last, self._checked(scores, rows), rows, results, n)
-
-    def _checked(self, scores: Scores, rows: np.ndarray) -> Scores:
-        """Check the shape of the scores, because the kernel that records them checks no bounds."""
-        shape = scores.shape
-        if len(shape) != 2 or shape[0] != len(rows) or shape[1] < self._n_scores:
-            raise InputError(f"Expected scores of shape [{len(rows)}, {self._n_scores}], not {list(shape)}.")
-        return scores
-
-    @abstractmethod
-    def _fates(self, results: Any, n: int) -> np.ndarray:
-        """Return the `[N]` routing state: 0 if a row is finished, and DEFERRED if a stage may see it."""
-
-    @abstractmethod
-    def _record(self, number: int, outputs: Any, rows: np.ndarray, results: Any, n: int) -> None:
-        """Write into `results` what stage `number`, or the fallback, decides for these `rows`."""
+    def _relay(self, raw: Batch, for_stages: bool) -> Relay:
+        return Relay(self.signature.for_stages(raw) if for_stages else raw)
 
 
 def compiled_for(cascade: Servable) -> Compiled | None:
@@ -178,49 +156,28 @@ def cpu_kernels() -> Any:
     return compiled_module("neuroevo.kernels.cpu")
 
 
-class OnCpu(Compiled):
-    """A cascade that is compiled for the CPU. A large batch is shared among threads."""
+class OnCpu(Compiled, CpuDispatch):
+    """A cascade that is compiled for the CPU."""
 
     def __init__(self, cascade: Servable) -> None:
         kernels = cpu_kernels()
         super().__init__(cascade, kernels.WIDTH)
-        self._table = kernels.table_of(self.program, self.routing)
-        self._run = kernels.entry_of_run()
-        self._row_words = row_words(self.routing.n_classes)
-        self._decodes = self.signature.spec is not None
+        self._compile(kernels)
+        self._packed = PackedPrediction if self.signature.spec is None else DecodedPrediction
         self._adds_margin = self.routing.rule == Rule.GIVEN
-        first_edges = int(self.program.first_edge[self.program.first_group[:2][-1]])
-        self._thread_rows = max(THREAD_WORK // (4 * self.routing.n_values + first_edges), 1)
 
     def predict(self, x: Tensor, raw: Batch) -> Prediction:
         n = x.shape[0]
-        results = np.empty(n * self._row_words, INT64)
-        if n >= 2 * self._thread_rows and torch.get_num_threads() > 1:
-            any_deferred = self._run_in_threads(x, results, n)
-        else:
-            any_deferred = self._run(self._table, x.data_ptr(), results, 0, n)
-        if any_deferred:
-            self._hand_on(raw, results, n)
-        return (DecodedPrediction if self._decodes else PackedPrediction)(results, n, self.signature)
+        return self._packed(self.route(x.data_ptr(), n, raw), n, self.signature)
 
-    def _run_in_threads(self, x: Tensor, results: np.ndarray, n: int) -> bool:
-        threads = min(torch.get_num_threads(), n // self._thread_rows)
-        spans = pairwise(n * share // threads for share in range(threads + 1))
-        with ThreadPoolExecutor(threads) as pool:  # a pool that was kept would be dead in a forked process
-            return any(
-                list(pool.map(lambda span: self._run(self._table, x.data_ptr(), results, *span), spans))
-            )
-
-    def _fates(self, results: np.ndarray, n: int) -> np.ndarray:
-        return field(results, n, self.routing.n_classes, "fate")
+    def _threads(self) -> int:
+        return torch.get_num_threads()
 
     def _record(self, number: int, outputs: Any, rows: np.ndarray, results: np.ndarray, n: int) -> None:
         if self._adds_margin:
             outputs = torch.as_tensor(outputs)
             outputs = torch.cat([outputs, self.signature.output.confidence(outputs)[:, None].float()], 1)
-        if isinstance(outputs, Tensor):
-            outputs = np.ascontiguousarray(outputs.numpy(force=True))
-        cpu_kernels().record(self._table, number, outputs, rows, results)
+        super()._record(number, outputs, rows, results, n)
 
 
 @cache
@@ -241,8 +198,8 @@ class OnCuda(Compiled):
     def __init__(self, cascade: Servable, kernels: Any) -> None:
         super().__init__(cascade, kernels.width)
         self._kernels = kernels
-        if isinstance(self.fallback, DenseNetwork):  # a graph would skip the side effects of a user's model
-            self.fallback = replayed(self.fallback)
+        if isinstance(cascade.fallback, DenseNetwork):  # a graph would skip a user's side effects
+            self.fallback = OnRows(replayed(cascade.fallback))
         self._n_slots = self.program.n_slots
         self._table, self._arrays = kernels.table_of(self.program, self.routing)
         self._row_bytes = row_bytes(self.routing.n_classes)

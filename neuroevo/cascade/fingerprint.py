@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from copy import copy
 from typing import Any, NamedTuple, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from neuroevo.cascade.guard import made_up
+from neuroevo.cascade.machine_check import N_ROWS, are_same, chained_scores
 from neuroevo.cascade.models.frozen import Frozen
 from neuroevo.cascade.signature import Signature
 from neuroevo.core.batches import Batch, tensors_of
@@ -22,12 +22,11 @@ from neuroevo.data.layout import Layout
 from neuroevo.data.log import layout_of, typical
 from neuroevo.data.ranges import common_ranges
 from neuroevo.data.rows import Rows
-from neuroevo.runtimes.chains import Relay, earlier_parts, link
+from neuroevo.runtimes.chains import earlier_parts, link
 from neuroevo.runtimes.model import Saved, StageModel, under
 from neuroevo.runtimes.registry import runtime_of
 from neuroevo.runtimes.timing import one_thread
 
-N_ROWS = 4
 TENSORS = ("fast", "portable", "scale", "error")  # of a fingerprint
 SAMPLED_ROWS = 512  # the inputs lie within the range that many of these rows reach
 
@@ -112,11 +111,6 @@ class Fingerprint(NamedTuple):
         return cls(inputs, device=str(data["device"]), **{name: tensors[name] for name in TENSORS})
 
 
-def difference(scores: Tensor, expected: Tensor) -> Tensor:
-    """Return the `[models]` mean difference of `[models, rows, classes]` scores."""
-    return (scores - expected).abs().mean((1, 2))
-
-
 def is_compressed(model: object) -> bool:
     """Return whether neuroevo made this model from the fallback, so that its arithmetic must be checked."""
     is_own = isinstance(model, StageModel) and not isinstance(model, Frozen)
@@ -133,26 +127,16 @@ def portable_forms(models: Sequence[Any]) -> list[Any]:
     return forms
 
 
-def are_same(models: Sequence[Any], others: Sequence[Any]) -> bool:
-    """Return whether two lists hold the same objects."""
-    return list(map(id, models)) == list(map(id, others))
-
-
 @torch.no_grad()
 def scores_on(batch: Batch, models: Sequence[StageModel], signature: Signature) -> Tensor | None:
     """Return the `[models, rows, classes]` scores, or None if a model fails or its runtime is missing.
 
     The models must be in the order in which they run.
     """
-    raw = Relay(signature.for_stages(batch))
-    rows = np.arange(N_ROWS)
     with tolerating_errors():
-        pooled = Relay(None if all(model.external for model in models) else signature.pooled(batch))
-        found = ((raw if model.external else pooled).scores(model, rows) for model in models)
-        width = signature.output.n_scores
-        scores = torch.stack([torch.as_tensor(own).cpu()[..., :width].flatten(1) for own in found])
-        if scores.shape[1] == N_ROWS and scores.isfinite().all():
-            return scores.float()
+        pooled = None if all(model.external for model in models) else signature.pooled(batch)
+        scores = chained_scores(models, signature.for_stages(batch), pooled, signature.output.n_scores)
+        return None if scores is None else torch.from_numpy(scores)
     return None
 
 

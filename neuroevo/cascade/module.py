@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from neuroevo.cascade.arithmetic import ArithmeticCheck
-from neuroevo.cascade.audit import Auditor, DisagreementBudget
+from neuroevo.cascade.audit import Auditor, DisagreementBudget, audit_of
 from neuroevo.cascade.compiled import Compiled, compiled_for
 from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.guard import Guard
@@ -19,7 +19,7 @@ from neuroevo.cascade.models.frozen import Frozen
 from neuroevo.cascade.outputs import Ranking
 from neuroevo.cascade.prediction import Prediction
 from neuroevo.cascade.query_router import QueryRouter
-from neuroevo.cascade.router import Router
+from neuroevo.cascade.router import Router, fallback_scores
 from neuroevo.cascade.routing import Work, stage_macs
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import Stage, StageSpec
@@ -194,19 +194,9 @@ class Cascade(Structured):
             seed: the seed for choosing those rows.
             max_disagreement: the budget. The default is that of the run.
         """
-        if not share:
-            self.auditor = None
-        elif self.fallback is None:
-            raise InputError("An audit compares the stages with the fallback, and this model has none.")
-        elif budget := DisagreementBudget.of(self.report, max_disagreement):
-            self.auditor = Auditor(
-                share, seed, budget, self.signature.output, len(self._stages), self.fallback_macs
-            )
-        else:
-            raise InputError(
-                "This run neither bounds nor records its disagreement with the fallback. Give the audit a "
-                "max_disagreement; `neuroevo measure input=PATH` shows what is usual."
-            )
+        budget = DisagreementBudget.of(self.report, max_disagreement) if share else None
+        output = self.signature.output
+        self.auditor = audit_of(share, seed, budget, output, self.macs_by_stage, self.fallback is not None)
         return self
 
     def forward(self, x: Batch) -> Tensor:
@@ -279,9 +269,10 @@ class Cascade(Structured):
         return raw, raw, compiled
 
     def _audited(self, x: Tensor, raw: Batch, predict: Callable[[Tensor, Batch], Prediction]) -> Prediction:
-        assert self.auditor is not None
+        assert self.auditor is not None and self.fallback is not None
         bypass = partial(self._predicted, x, raw, bypass=True)
-        return self.auditor.served(partial(predict, x, raw), bypass, self.fallback, raw)
+        reference = partial(fallback_scores, self.fallback)
+        return self.auditor.served(partial(predict, x, raw), bypass, reference, raw)
 
     @torch.no_grad()
     def _predict_eagerly(self, x: Tensor, raw: Batch, bypass: bool = False) -> Prediction:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from neuroevo.cascade.signature import Signature
-from neuroevo.kernels.results import field, tensor_field
+from neuroevo.kernels.results import AFTER_SCORES, FIELDS, field
 
 
 @dataclass(eq=False)
@@ -56,7 +56,7 @@ class _Unpacked:
         if isinstance(results, np.ndarray):
             tensor = torch.from_numpy(field(results, packed._n, signature.n_columns, name))
         else:  # cloned, because torch.save refuses views of one buffer that differ in type
-            tensor = tensor_field(results, packed._n, signature.n_columns, name).clone()
+            tensor = _tensor_field(results, packed._n, signature.n_columns, name).clone()
         if signature.target_offset and name in ("value", "scores"):
             tensor = tensor.double() + signature.target_offset
         packed.__dict__[name] = tensor
@@ -112,3 +112,14 @@ class DecodedPrediction(PackedPrediction):
     """A packed prediction of any kind but classification. Its answers are decoded from its scores."""
 
     label, value = _Decoded(), _Decoded()
+
+
+def _tensor_field(results: Tensor, n: int, n_classes: int, name: str) -> Tensor:
+    """Do the same as `field` for results in a tensor, such as those on a GPU."""
+    (kind, before) = FIELDS[name]
+    width = n_classes or 1
+    dtype = getattr(torch, kind.__name__)
+    start = n * (before + 4 * width * (name in AFTER_SCORES))
+    if name == "scores":
+        return results[start : start + 4 * n * width].view(dtype).view(n, width)
+    return results[start : start + n * dtype.itemsize].view(dtype)

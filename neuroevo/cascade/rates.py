@@ -19,8 +19,8 @@ from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import ANSWERS_ALL, StageSpec
 from neuroevo.data.pooling import Pooling
-from neuroevo.nets.activations import NAMES
 from neuroevo.nets.graph import Graph
+from neuroevo.nets.operations import NAMES
 from neuroevo.runtimes.cost import Cost
 from neuroevo.runtimes.latency import LatencyTable
 

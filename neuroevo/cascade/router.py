@@ -14,6 +14,13 @@ from neuroevo.cascade.stage import Computed, Stage
 from neuroevo.core.batches import Batch, first_of, take
 
 
+@torch.no_grad()
+def fallback_scores(fallback: nn.Module, x: Batch) -> Tensor:
+    """Return the fallback's scores as they were certified, on the CPU."""
+    with torch.autocast("cuda" if first_of(x).is_cuda else "cpu", enabled=False):
+        return fallback(x).cpu()
+
+
 class Visit(NamedTuple):
     """The outputs of one stage, or of the fallback, for the rows that reached it."""
 

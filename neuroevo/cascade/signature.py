@@ -1,24 +1,23 @@
 """The description of a cascade's inputs and outputs."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from neuroevo.cascade.outputs import Classification, Estimate, OutputSpec, Ranking
-from neuroevo.core.batches import ONLY, Batch
+from neuroevo.core.batches import ONLY, Batch, as_tensors
 from neuroevo.core.errors import InputError
-from neuroevo.data.documents import layout_of_queries
+from neuroevo.data.document_batches import layout_of_queries
 from neuroevo.data.featurizer import Featurizer
 from neuroevo.data.layout import Field, Layout
 from neuroevo.data.pooling import Pooling
-from neuroevo.data.preprocessors import Preprocessor, QueryTokenizer, Tokenizer
-from neuroevo.data.texts.items import texts_of
-from neuroevo.data.texts.queries import queries_of
+from neuroevo.data.preprocessors import Preprocessor
+from neuroevo.data.raw_inputs import encoded
+from neuroevo.data.sources import as_dataset
 
 if TYPE_CHECKING:
     from neuroevo.data.tables.encoding import TableEncoding
@@ -70,26 +69,13 @@ class Signature:
 
     def encode(self, inputs: Any) -> Batch:
         """Turn the rows of a table, or a list of texts, of pairs of texts or of images, into a batch."""
-        if self.encoding:
-            return self.encoding.encode(inputs)
-        if not (self.preprocessor or self.plain_images):
+        if not (self.encoding or self.preprocessor or self.plain_images):
             raise InputError(
                 "This model was not trained on a table or on image files, nor in front of a hub model. "
                 "Pass it tensors, made as in the run."
             )
-        if isinstance(self.preprocessor, QueryTokenizer):
-            inputs = queries_of(inputs, self.preprocessor.columns)
-        elif isinstance(self.preprocessor, Tokenizer):
-            inputs = texts_of(inputs, self.preprocessor.columns)
-        is_single = isinstance(inputs, str) or not isinstance(inputs, Iterable)
-        items = [inputs] if is_single else list(inputs)
-        if not items:
-            raise InputError("There is nothing to encode: the list is empty.")
-        if self.preprocessor:
-            return self.preprocessor.collate([self.preprocessor.prepared(item) for item in items])
-        from neuroevo.data.images import read_image  # only images need Pillow
-
-        return torch.stack([read_image(item, self.shape) for item in items])
+        inputs = as_dataset(inputs)[0] if isinstance(inputs, DataLoader) else inputs
+        return as_tensors(encoded(inputs, self.encoding, self.preprocessor, self.shape))
 
     def for_stages(self, x: Batch) -> Batch:
         """Return the batch as the stages get it: cut or padded to a length on which they were checked."""

@@ -14,8 +14,9 @@ from neuroevo.cascade.signature import Signature
 from neuroevo.core.batches import Batch
 from neuroevo.gp import formula
 from neuroevo.gp.printing import format_formula
-from neuroevo.runtimes.model import StageModel, is_external
+from neuroevo.runtimes.model import OnRows, StageModel, is_external
 from neuroevo.runtimes.registry import runtime_of
+from neuroevo.runtimes.relay import RowScorer
 
 LARGEST_DECIDES = torch.finfo(torch.float32).tiny  # the threshold that defers only ties and "don't know"
 ANSWERS_ALL = torch.finfo(torch.float32).min  # the threshold that defers only rows that fail the range check
@@ -141,6 +142,11 @@ class Stage(nn.Module):
     def model(self) -> StageModel | None:
         """The stage's only model, if that is a `StageModel` which reads the rows with no pooling."""
         return self._groups[-1].others[0] if self._is_direct else None  # type: ignore[return-value]
+
+    @property
+    def scorer(self) -> RowScorer:
+        """What a `Relay` runs for this stage."""
+        return OnRows(self) if self.model is None else self.model
 
     def extra_repr(self) -> str:
         return f"{self.formula}, threshold={self.threshold:.4g}, macs={self.macs}"

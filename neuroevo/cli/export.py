@@ -1,4 +1,4 @@
-"""`neuroevo export`: writes a run's model as an ONNX file or as C source.
+"""`neuroevo export`: writes a run's model as a bundle, as an ONNX file or as C source.
 
 The slow libraries are imported only after the arguments have been checked.
 """
@@ -6,28 +6,56 @@ The slow libraries are imported only after the arguments have been checked.
 from pathlib import Path
 from typing import Any
 
-from neuroevo.cli.arguments import destination, parse, path
+from neuroevo.bundle.folder import checked_destination, listed_files
+from neuroevo.cli.arguments import boolean, destination, parse, path
 from neuroevo.cli.predict import LOADING, given
-from neuroevo.core.errors import InputError
+from neuroevo.core.errors import InputError, check_choice
 
-USAGE = "neuroevo export run_dir=DIR output=FILE.onnx|FILE.c"
+USAGE = "neuroevo export run_dir=DIR output=FILE.onnx|FILE.c, or output=FOLDER format=bundle"
+FORMATS = ("onnx", "c", "bundle")
 
 
 def main(arguments: list[str]) -> None:
-    """Export a cascade or a policy, in the format that the output's suffix names."""
-    settings = parse(arguments, {"run_dir": path, "output": path}, LOADING, USAGE)
+    """Export a cascade or a policy. Unless `format` is given, the output's suffix names it."""
+    optional = {**LOADING, "format": str, "stages_only": boolean}
+    settings = parse(arguments, {"run_dir": path, "output": path}, optional, USAGE)
     run_dir = settings["run_dir"]
     output = settings["output"]
-    write = {".onnx": _export_onnx, ".c": _export_c}.get(output.suffix.lower())
-    if not write:
-        raise InputError(f"output must end in .onnx (the whole cascade) or .c (its stages), unlike {output}.")
+    suffix = output.suffix.lower().removeprefix(".")
+    check_choice("format", chosen := settings.get("format", "onnx" if suffix != "c" else "c"), FORMATS)
+    if chosen == "bundle":
+        print(_export_bundle(run_dir, output, given(settings, LOADING), settings.get("stages_only", False)))
+        return
+    if suffix != chosen:
+        raise InputError(
+            f"output must end in .onnx (the whole cascade) or .c (its stages), and suit any format, unlike "
+            f"{output}. For a folder that needs no PyTorch, add format=bundle."
+        )
+    if "stages_only" in settings:
+        raise InputError("stages_only is a setting of format=bundle.")
 
     from neuroevo.runs.policies import PolicyError
 
     try:
-        print(write(run_dir, output, given(settings, LOADING)))
-    except PolicyError:  # `write` has already checked that `output` may be written
+        print((_export_onnx if chosen == "onnx" else _export_c)(run_dir, output, given(settings, LOADING)))
+    except PolicyError:  # it has already been checked that `output` may be written
         print(_export_policy(run_dir, output, given(settings, LOADING)))
+
+
+def _export_bundle(run_dir: Path, output: Path, loading: dict[str, Any], stages_only: bool) -> str:
+    checked_destination(output)
+
+    from neuroevo.runs.export.bundle import export_bundle
+    from neuroevo.runs.policies import PolicyError
+    from neuroevo.runs.storage import load_cascade
+
+    try:
+        cascade = load_cascade(run_dir, stages_only=stages_only, **loading)
+    except PolicyError:
+        raise InputError("A bundle cannot hold a policy. Export it to .onnx or .c.") from None
+    export_bundle(cascade, output)
+    size = sum((output / name).stat().st_size for name in listed_files(output))
+    return f"Wrote {output} ({size / 1e6:,.1f} MB). Serve it with `neuroevo serve bundle={output}`."
 
 
 def _export_policy(run_dir: Path, output: Path, loading: dict[str, Any]) -> str:

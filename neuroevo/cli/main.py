@@ -7,14 +7,15 @@ import sys
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from importlib import import_module
 from importlib.metadata import version
+from importlib.util import find_spec
 
 from neuroevo.core import torchrun
 from neuroevo.core.errors import InputError
-from neuroevo.core.progress import escaping_output
+from neuroevo.core.escaping import escaping_output
 
-COMMANDS = ("run", "inspect", "predict", "measure", "recalibrate", "export", "play")
+COMMANDS = ("run", "inspect", "predict", "measure", "recalibrate", "export", "serve", "play")
 HELP = """\
-Usage: neuroevo run|inspect|predict|measure|recalibrate|export|play [KEY=VALUE ...]
+Usage: neuroevo run|inspect|predict|measure|recalibrate|export|serve|play [KEY=VALUE ...]
 
 Build a cascade: cheap stages answer the easy inputs, and pass the rest to a larger model, the fallback.
 
@@ -32,6 +33,9 @@ Build a cascade: cheap stages answer the easy inputs, and pass the rest to a lar
   neuroevo recalibrate run_dir=DIR input=PATH output=NEW_DIR [fallback.weights=FILE]
                                                 certify the stages on new rows, without a new search
   neuroevo export run_dir=DIR output=FILE.onnx|FILE.c
+  neuroevo export run_dir=DIR output=BUNDLE format=bundle
+                                                write a folder that is served without PyTorch
+  neuroevo serve bundle=BUNDLE [port=8000]      answer HTTP requests from a bundle
   neuroevo play run_dir=DIR output=FILE.gif     film an episode of a policy; also .png and .mp4
 
   task        digits, mnist, fashion_mnist, cifar10, wbc, wdbc, table, image_folder, text, torch, gym
@@ -89,6 +93,10 @@ def _run_command(arguments: list[str]) -> tuple[int, str]:
                 import_module(f"neuroevo.cli.{arguments[0]}").main(arguments[1:])
     except (InputError, OSError) as error:
         return 2, f"Error: {error}"
+    except ModuleNotFoundError as error:
+        if arguments[0] == "serve" or find_spec("torch"):
+            raise
+        return 2, f"Error: This command needs {error.name}. Install neuroevo with its dependencies."
     except MemoryError as error:
         return (
             2,

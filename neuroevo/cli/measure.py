@@ -87,7 +87,7 @@ def _measured(settings: dict[str, Any]) -> dict[str, Any]:
     """Measure on the new rows, or else on the run's saved sample, or else on synthetic rows."""
     import torch
 
-    from neuroevo.cascade.arithmetic import Serves
+    from neuroevo.cascade.machine_check import Serves
     from neuroevo.measure.energy import measure_energy
     from neuroevo.measure.latency import measure_latency
     from neuroevo.measure.workload import THOROUGH, Workload

@@ -4,7 +4,7 @@ import numpy as np
 
 from neuroevo.control.dense import TrainedArrays
 from neuroevo.control.policy import InputScaling
-from neuroevo.nets.activations import IDENTITY, code_of
+from neuroevo.nets.activation_codes import IDENTITY, code_of
 from neuroevo.nets.graph import Graph
 
 NEGLIGIBLE = 0.005  # a weight on a standardised input

@@ -6,10 +6,9 @@ Importing this module registers the handlers.
 
 import ctypes
 import os
+import sys
 from typing import Any
 from weakref import WeakSet
-
-import torch
 
 OMP_PAUSE_SOFT = 1  # a value of OpenMP's `omp_pause_resource_t`
 _THREAD_OWNERS = WeakSet[Any]()
@@ -26,7 +25,9 @@ def _keep_inherited() -> None:
 
 
 def _stop_openmp_threads() -> None:
-    """Stop OpenMP's threads. The parent and the child each start new ones when they need them."""
+    """Stop PyTorch's OpenMP threads. The parent and the child each start new ones when they need them."""
+    if not (torch := sys.modules.get("torch")):
+        return
     openmp = ctypes.CDLL(torch._C.__file__)  # a library finds the symbols of those that it links to
     if hasattr(openmp, "omp_pause_resource_all"):  # PyTorch can be built without OpenMP
         openmp.omp_pause_resource_all(OMP_PAUSE_SOFT)

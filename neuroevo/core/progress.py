@@ -1,7 +1,5 @@
 """Showing progress: bars on a terminal, and a few plain lines when the output goes to a file."""
 
-import io
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,20 +9,6 @@ from rich.console import Console
 
 Advance = Callable[..., None]  # takes a status text, and the number of steps done if that is not 1
 LogHistory = Callable[[list[dict[str, Any]]], None]  # takes the whole history so far of one step of a run
-
-
-@contextmanager
-def escaping_output() -> Iterator[None]:
-    """Inside the block, print a character that stdout's encoding lacks as an escape, as stderr does."""
-    if not isinstance(stream := sys.stdout, io.TextIOWrapper):
-        yield
-        return
-    before = stream.errors
-    stream.reconfigure(errors="backslashreplace")
-    try:
-        yield
-    finally:
-        stream.reconfigure(errors=before)
 
 
 class Progress:

@@ -1,12 +1,7 @@
-"""Queries and their documents, for a ranking.
+"""Queries and their documents as tensors and as logged rows. `document_batches.py` explains the terms."""
 
-In a batch of queries every tensor is `[N, documents, ...]`. In a batch of documents it is `[M, ...]`, and the
-documents of one query follow each other. `present` is the `[N, documents]` mask of those that are no padding.
-"""
-
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -14,70 +9,31 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from neuroevo.core.batches import Batch, first_of, mapped, n_rows, take, tensors_of
+from neuroevo.core.batches import Batch, as_array, first_of, mapped, n_rows, tensors_of
 from neuroevo.core.errors import InputError
+from neuroevo.data.document_batches import (
+    MASK,
+    by_query,
+    documents_in,
+    in_length_groups,
+    presence,
+    text_lengths,
+)
 from neuroevo.data.layout import Layout
 from neuroevo.data.log import Inputs, Log, as_log, batches_of, hash_of, map_batches, values_in
 from neuroevo.data.rows import Queries, Rows
 
-MASK = "attention_mask"  # the tensor that shows the real tokens of a text
-GROUP_TOKENS = 512  # with padding, in one call of a model. More are no faster, and need more padding
-
 
 def present_in(queries: Batch, padded: bool) -> Tensor:
-    """Return the mask of the documents. If they are `padded`, one whose tensors are all zero is absent."""
-    first = first_of(queries)
-    if not padded:
-        return first.new_ones(first.shape[:2], dtype=torch.bool)
-    tensors = [queries[MASK]] if _has_mask(queries) else tensors_of(queries).values()
-    return reduce(torch.logical_or, ((x != 0)[..., None].flatten(2).any(2) for x in tensors))
+    """Return `presence` as a tensor, on the device of the queries."""
+    return torch.from_numpy(presence(queries, padded)).to(first_of(queries).device)
 
 
-def documents_in(queries: Batch, present: Tensor) -> Batch:
-    """Return the documents that are `present`, as one batch."""
-    return mapped(queries, lambda tensor: tensor[present])
-
-
-def by_query(values: Tensor, present: Tensor, blank: float) -> Tensor:
-    """Put the `[M]` values of the documents into an `[N, documents]` matrix."""
-    return values.new_full(present.shape, blank).masked_scatter_(present.to(values.device), values)
-
-
-def in_length_groups(model: Callable[[Batch], Tensor], documents: Batch) -> Tensor:
-    """Return the model's outputs for the documents. Texts run in groups of like length, to save padding."""
-    if not n_rows(documents):
-        return torch.zeros(0, 1, device=first_of(documents).device)
-    if not _has_mask(documents):
-        return model(documents)
-    lengths, order = _lengths(documents[MASK]).sort(descending=True, stable=True)
-    parts = []
-    start = 0
-    while start < len(order):
-        length = max(int(lengths[start]), 1)
-        rows = order[start : start + max(GROUP_TOKENS // length, 1)]
-        parts.append(model(_cut(take(documents, rows), length)).reshape(len(rows), -1))
-        start += len(rows)
-    return torch.cat(parts)[order.argsort()]
-
-
-def _has_mask(batch: Batch) -> bool:
-    return isinstance(batch, Mapping) and MASK in batch
-
-
-def _lengths(mask: Tensor) -> Tensor:
-    """Return each text's length up to its last real token. Cutting on the left would shift its positions."""
-    return ((mask != 0) * torch.arange(1, mask.shape[1] + 1, device=mask.device)).amax(1)
-
-
-def _cut(texts: Batch, length: int) -> Batch:
-    width = texts[MASK].shape[1]
-    return mapped(texts, lambda x: x[:, :length] if x.shape[1:2] == (width,) else x)
-
-
-def layout_of_queries(documents: Layout) -> Layout:
-    """Return the layout of a batch of queries, each with any number of documents in this layout."""
-    fields = (field._replace(shape=(None, *field.shape)) for field in documents.fields)
-    return documents._replace(fields=tuple(fields))
+def document_scores(model: Callable[[Batch], Tensor], queries: Batch, padded: bool) -> Tensor:
+    """Return the model's `[N, documents]` scores, with minus infinity for the absent ones."""
+    present = presence(queries, padded)
+    scores = in_length_groups(lambda batch: as_array(model(batch)), documents_in(queries, present))
+    return torch.from_numpy(by_query(scores, present, -np.inf)).to(first_of(queries).device)
 
 
 def is_padded(queries: Inputs) -> bool:
@@ -146,7 +102,7 @@ def _taken_apart(x: Log, layout: Layout) -> tuple[list[dict[str, Tensor]], Tenso
         for query, row in zip(np.arange(len(x))[span], range(len(present)), strict=True):
             masks[query] = present[row]
             own = {name: tensor[row][present[row]] for name, tensor in tensors_of(batch).items()}
-            lengths = _lengths(own[MASK]).tolist() if padding else [0] * n_rows(own)
+            lengths = text_lengths(own[MASK]).tolist() if padding else [0] * n_rows(own)
             for number, length in enumerate(lengths):
                 whole = {name: tensor[number] for name, tensor in own.items()}
                 found[query].append(whole | {name: whole[name][:length].clone() for name in padding})

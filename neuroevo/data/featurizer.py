@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from neuroevo.core.batches import Batch, n_rows, tensors_of
 from neuroevo.core.jit import compiled_module
 from neuroevo.core.torch_state import is_traced
-from neuroevo.data.layout import with_tensors
-from neuroevo.data.lengths import Lengths
+from neuroevo.data.lengths import Lengths, at_allowed_width
 
 INSIDE = 1e30  # the cascade's range check passes features up to this size
 OUTSIDE = 3e38  # the features of a row that must fail that check, and so go to the fallback
@@ -267,11 +266,7 @@ class Featurizer(nn.Module):
 
     def for_stages(self, batch: Batch) -> Batch:
         """Return the batch at an allowed width. Rows that pass the checks lose only padding."""
-        tensors = given = tensors_of(batch)
-        for lengths in self.lengths:
-            if not lengths.shortest <= lengths.width(tensors) <= lengths.longest:
-                tensors = lengths.resized(tensors)
-        return batch if tensors is given else with_tensors(batch, tensors)
+        return at_allowed_width(batch, self.lengths)
 
     @property
     def frames(self) -> np.ndarray | None:

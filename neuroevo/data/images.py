@@ -1,5 +1,6 @@
 """Reading image files as tensors. Training and prediction share this code, so they see the same pixels."""
 
+import io
 import math
 import os
 import warnings
@@ -8,15 +9,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
-from torch import Tensor
 
+from neuroevo.core.batches import Array, as_tensors
 from neuroevo.core.errors import InputError
 
 SUFFIXES = frozenset(
     f".{name}" for name in ("avif", "bmp", "gif", "jfif", "jpeg", "jpg", "png", "tif", "tiff", "webp")
 ) | {".pbm", ".pgm", ".pnm", ".ppm"}
+# Bytes may come from strangers, and Pillow hands some other formats to outside programs.
+SENT_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 MAX_AUTOMATIC_SIDE = 224  # unless the user sets a size, larger images are shrunk to this side
 MAX_PIXELS = 80_000_000  # the most pixels in a file, as reading it takes up to 16 bytes for each
 MAX_SIDE = 65_535  # as in JPEG; every line of pixels takes memory, however short it is
@@ -50,7 +52,7 @@ def _raise(error: OSError) -> None:
     raise error
 
 
-def read_image(path: str | Path | Image.Image, shape: Sequence[int]) -> Tensor:
+def read_image(path: str | Path | Image.Image, shape: Sequence[int]) -> Array:
     """Return the image as a viewer shows it, stretched to float32 `[channels, height, width]` in 0..1."""
     with opened(path) as image:
         return to_tensor(image, shape)
@@ -63,19 +65,21 @@ def read_shape(path: str | Path) -> Shape:
 
 
 @contextmanager
-def opened(path: str | Path | Image.Image) -> Iterator[Image.Image]:
-    """Open an image file, or pass a PIL image on. Any failure to read it becomes an InputError."""
+def opened(path: str | Path | bytes | Image.Image) -> Iterator[Image.Image]:
+    """Open an image file or its content, or pass a PIL image on. Any failure becomes an InputError."""
     if isinstance(path, Image.Image):
         yield path
         return
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"An image is a path or a PIL image, not a {type(path).__name__}.")
+    if not isinstance(path, str | os.PathLike | bytes):
+        raise InputError(
+            f"An image is a path, the bytes of a file or a PIL image, not a {type(path).__name__}."
+        )
     try:
         # Given a path, Pillow maps a raw TIFF into memory, and scrambles one that is rotated.
         with (
             warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning),
-            Path(path).expanduser().open("rb") as file,
-            Image.open(file) as image,
+            io.BytesIO(path) if isinstance(path, bytes) else Path(path).expanduser().open("rb") as file,
+            Image.open(file, formats=SENT_FORMATS if isinstance(path, bytes) else None) as image,
         ):
             yield image
         return
@@ -85,7 +89,8 @@ def opened(path: str | Path | Image.Image) -> Iterator[Image.Image]:
         cause = "it is empty, or not an image"
     except (OSError, ValueError, SyntaxError, EOFError) as error:  # Pillow's decoders raise all of these
         cause = str(error).rstrip(".")
-    raise InputError(f"Cannot read the image {path}: {cause}. Replace or remove it.")
+    name = f"of {len(path):,} bytes" if isinstance(path, bytes) else path
+    raise InputError(f"Cannot read the image {name}: {cause}. Replace or remove it.")
 
 
 def _check_pixels(image: Image.Image) -> None:
@@ -139,13 +144,18 @@ def converted(image: Image.Image, channels: int) -> Image.Image:
     return ImageOps.exif_transpose(image).convert("L" if channels == 1 else "RGB")
 
 
-def to_tensor(image: Image.Image, shape: Sequence[int]) -> Tensor:
-    """Return the image as a viewer shows it, stretched to a float32 tensor of `shape` in 0..1."""
+def to_tensor(image: Image.Image, shape: Sequence[int]) -> Array:
+    """Return `pixels_of` the image as a tensor."""
+    return as_tensors(pixels_of(image, shape))
+
+
+def pixels_of(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
+    """Return the image as a viewer shows it, stretched to a float32 array of `shape` in 0..1."""
     channels, height, width = shape
     image, white = _upright(image, channels)
     pixels = np.array(image.resize((width, height), Image.Resampling.BILINEAR), dtype=np.float32)
-    planes = torch.from_numpy(pixels).reshape(height, width, -1).permute(2, 0, 1)
-    return (planes / white).clamp(0, 1).expand(channels, -1, -1).contiguous()
+    planes = pixels.reshape(height, width, -1).transpose(2, 0, 1)
+    return np.broadcast_to((planes / white).clip(0, 1), shape).copy()
 
 
 def common_shape(

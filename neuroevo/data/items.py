@@ -11,8 +11,7 @@ from torch import Tensor
 from neuroevo.core.batches import Batch, tensors_of
 from neuroevo.core.errors import InputError, one_line
 from neuroevo.data.layout import Layout
-
-LABEL_KEYS = ("labels", "label")
+from neuroevo.data.records import LABEL_KEYS
 
 Collate = Callable[[list[Any]], Any]
 

@@ -3,10 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
-from neuroevo.core.batches import Batch, mapped, tensors_of
+from neuroevo.core.batches import Array, Batch, is_tensor, mapped, tensors_of
 from neuroevo.core.errors import InputError
 
 
@@ -19,14 +16,14 @@ class Field(NamedTuple):
 
     @property
     def is_float(self) -> bool:
-        return getattr(torch, self.dtype).is_floating_point
+        return "float" in self.dtype
 
     @property
     def ragged_axes(self) -> list[int]:
         """The axes of the batch's tensor on which rows differ in length. Axis 0 counts the rows."""
         return [axis for axis, size in enumerate(self.shape, 1) if size is None]
 
-    def fits(self, tensor: Tensor) -> bool:
+    def fits(self, tensor: Array) -> bool:
         """Return whether `tensor` has this shape, and holds floats exactly if this field does."""
         sizes = tensor.shape
         if len(sizes) != len(self.shape) + 1 or tensor.is_floating_point() != self.is_float:
@@ -64,7 +61,7 @@ class Layout(NamedTuple):
             raise InputError(f"A batch must be a tensor, or a dict or tuple of them, not {batch!r:.40}.")
         fields = []
         for name, tensor in tensors.items():
-            if not isinstance(tensor, Tensor) or not isinstance(name, str):
+            if not is_tensor(tensor) or not isinstance(name, str):
                 raise InputError(f"A batch holds only tensors, but {name!r} is a {type(tensor).__name__}.")
             if rows is None and tensor.ndim:
                 rows = tensor.shape[0]
@@ -104,12 +101,12 @@ class Layout(NamedTuple):
     def check(self, batch: Batch) -> None:
         """Raise InputError unless `batch` has this layout."""
         tensors = tensors_of(batch) if _container(batch) == self.container else {}
-        fits = (isinstance(x := tensors.get(field.name), Tensor) and field.fits(x) for field in self.fields)
+        fits = (is_tensor(x := tensors.get(field.name)) and field.fits(x) for field in self.fields)
         if len(tensors) != len(self.fields) or not all(fits) or len(set(map(len, tensors.values()))) > 1:
             given = Layout.of(batch) if _container(batch) else type(batch).__name__
             raise InputError(f"Expected {self}, not {given}.")
 
-    def packed(self, tensors: Mapping[str, Tensor]) -> Batch:
+    def packed(self, tensors: Mapping[str, Array]) -> Batch:
         """Put named tensors into this layout's container, and return that batch."""
         ordered = {field.name: tensors[field.name] for field in self.fields}
         if self.container == "dict":
@@ -134,14 +131,14 @@ class Layout(NamedTuple):
         return f"a {self.container} of {', '.join(fields)}"
 
 
-def with_tensors(batch: Batch, tensors: Mapping[str, Tensor]) -> Batch:
+def with_tensors(batch: Batch, tensors: Mapping[str, Array]) -> Batch:
     """Return a batch in the container of `batch`, which holds these tensors of the same names instead."""
     replacements = (tensors[name] for name in tensors_of(batch))
     return mapped(batch, lambda _: next(replacements))
 
 
 def _container(batch: Any) -> str | None:
-    if isinstance(batch, Tensor):
+    if is_tensor(batch):
         return "tensor"
     if isinstance(batch, Mapping):
         return "dict"

@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
+
+from neuroevo.core.batches import Array, Batch, tensors_of
+from neuroevo.data.layout import with_tensors
 
 
 class Lengths(NamedTuple):
@@ -22,35 +24,37 @@ class Lengths(NamedTuple):
     padding: Mapping[str, float]
     pads_left: bool = False
 
-    def width(self, tensors: Mapping[str, Tensor]) -> int:
+    def width(self, tensors: Mapping[str, Array]) -> int:
         """Return the size of these axes in the batch with these `tensors`."""
         name, axis = self.axes[0]
         return tensors[name].shape[axis]
 
-    def real(self, tensors: Mapping[str, Tensor], name: str) -> Tensor:
+    def real(self, tensors: Mapping[str, Array], name: str) -> Array:
         """Return `[N, width]` booleans: where the tensor of this name holds something other than padding."""
         real = tensors[name] != self.padding[name]
         if real.ndim == 2:
             return real
         return real.movedim(dict(self.axes)[name], 1).flatten(2).any(2)
 
-    def pattern(self, lengths: Tensor, width: int) -> Tensor:
+    def pattern(self, lengths: Array, width: int) -> Array:
         """Return what `real` gives for rows of these `[N]` lengths that are padded as in training."""
+        import torch  # a bundle only resizes, and has no PyTorch
+
         positions = torch.arange(width, device=lengths.device)
         return positions >= width - lengths[:, None] if self.pads_left else positions < lengths[:, None]
 
-    def admits(self, tensors: Mapping[str, Tensor]) -> Tensor:
+    def admits(self, tensors: Mapping[str, Array]) -> Array:
         """Return `[N]` booleans: whether each row has an allowed length, and is padded as in training."""
         first = tensors[self.axes[0][0]]
         width = self.width(tensors)
         masks = [self.real(tensors, name) for name in self.padding]
-        lengths = masks[0].sum(1) if masks else torch.full(first.shape[:1], width, device=first.device)
+        lengths = masks[0].sum(1) if masks else first.new_full(first.shape[:1], width, dtype=int)
         admitted = (lengths >= self.shortest) & (lengths <= self.longest)
         for mask in masks:
             admitted = admitted & ((mask != self.pattern(lengths, width)).sum(1) == 0)
         return admitted
 
-    def admits_all(self, tensors: Mapping[str, Tensor]) -> bool:
+    def admits_all(self, tensors: Mapping[str, Array]) -> bool:
         """Return True if a quick test shows that `admits` holds for every row. False proves nothing."""
         if not self.shortest <= self.width(tensors) <= self.longest:
             return False
@@ -68,16 +72,21 @@ class Lengths(NamedTuple):
         real = masks[0][:, ::-1] if self.pads_left else masks[0]
         return bool(real[:, self.shortest - 1].all() and not (real[:, 1:] > real[:, :-1]).any())
 
-    def resized(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def resized(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
         """Cut or pad the tensors to an allowed width. Rows that `admits` accepts lose only padding."""
+        width = self.width(tensors)
+        start = max(width - self.longest, 0) if self.pads_left else 0
+        positions = np.arange(start, start + np.clip(width, self.shortest, self.longest)).clip(max=width - 1)
         resized = dict(tensors)
         for name, axis in self.axes:
-            tensor = resized[name]
-            width = tensor.shape[axis]
-            if width > self.longest:
-                start = width - self.longest if self.pads_left else 0
-                resized[name] = tensor.narrow(axis, start, self.longest).contiguous()
-            elif width < self.shortest:
-                positions = torch.arange(self.shortest, device=tensor.device).clamp(max=width - 1)
-                resized[name] = tensor.index_select(axis, positions)
+            resized[name] = resized[name][(*[slice(None)] * axis, positions)]
         return resized
+
+
+def at_allowed_width(batch: Batch, all_lengths: Sequence[Lengths]) -> Batch:
+    """Return the batch as the stages get it. Rows that pass the checks lose only padding."""
+    tensors = given = tensors_of(batch)
+    for lengths in all_lengths:
+        if not lengths.shortest <= lengths.width(tensors) <= lengths.longest:
+            tensors = lengths.resized(tensors)
+    return batch if tensors is given else with_tensors(batch, tensors)

@@ -9,12 +9,10 @@ from importlib import import_module
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from neuroevo.core.batches import Batch
+from neuroevo.core.batches import Array, Batch, as_array, as_tensors
 from neuroevo.core.errors import InputError
+from neuroevo.data.document_batches import by_query
 
 MAX_CHARACTERS = 1_000_000  # the limit for one text, which is tokenised whole before it is truncated
 MAX_DOCUMENTS = 10_000  # of one query
@@ -44,6 +42,10 @@ class Preprocessor:
 
     def collate(self, rows: Sequence[Any]) -> Batch:
         """Join results of `prepared` into one batch."""
+        return as_tensors(self.stacked(rows))
+
+    def stacked(self, rows: Sequence[Any]) -> Batch:
+        """Return what `collate` does, as NumPy arrays."""
         raise NotImplementedError
 
     def to_json(self) -> dict[str, Any]:
@@ -89,7 +91,7 @@ class Tokenizer(Preprocessor):
             raise InputError(f"The text {item!r:.40} is not valid Unicode.") from None
         return found.ids or [self.padding[0]], found.type_ids or [self.padding[1]]
 
-    def collate(self, rows: Sequence[tuple[list[int], list[int]]]) -> dict[str, Tensor]:
+    def stacked(self, rows: Sequence[tuple[list[int], list[int]]]) -> dict[str, np.ndarray]:
         """Pad the rows to the longest, and return the `[N, tokens]` tensors that the model takes."""
         longest = max(len(ids) for ids, _ in rows)
         all_ids = np.full((len(rows), longest), self.padding[0], np.int64)
@@ -101,7 +103,7 @@ class Tokenizer(Preprocessor):
             all_types[row, real] = types
             mask[row, real] = 1
         arrays = dict(zip(TOKEN_TENSORS, (all_ids, all_types, mask), strict=True))
-        return {name: torch.from_numpy(arrays[name]) for name in self.names}
+        return {name: arrays[name] for name in self.names}
 
     def size_of(self, row: Any) -> tuple[int, int]:
         """Return the number of texts in a result of `prepared`, and the tokens of the longest."""
@@ -118,13 +120,12 @@ class QueryTokenizer(Tokenizer):
             raise InputError(f"A query has {len(documents):,} documents, and the limit is {MAX_DOCUMENTS:,}.")
         return [Tokenizer.prepared(self, (query, document)) for document in documents]
 
-    def collate(self, rows: Sequence[Any]) -> dict[str, Tensor]:
+    def stacked(self, rows: Sequence[Any]) -> dict[str, np.ndarray]:
         """Return `[N, documents, tokens]` tensors. They are all zero where a query has fewer documents."""
-        pairs = super().collate([pair for row in rows for pair in row])
-        counts = list(map(len, rows))
-        return {
-            name: pad_sequence(list(tensor.split(counts)), batch_first=True) for name, tensor in pairs.items()
-        }
+        pairs = super().stacked([pair for row in rows for pair in row])
+        counts = np.array(list(map(len, rows)))
+        present = np.arange(counts.max()) < counts[:, None]
+        return {name: by_query(array, present, 0) for name, array in pairs.items()}
 
     def size_of(self, row: Any) -> tuple[int, int]:
         return len(row), max(len(ids) for ids, _ in row)
@@ -149,13 +150,19 @@ def texts_in(item: Any) -> tuple[str, str]:
 class ImageTransform(Preprocessor):
     """The resizing and normalisation that an image model of timm or transformers expects."""
 
-    library: str  # timm or transformers
-    config: dict[str, Any]  # timm's data config, or the class and settings of a transformers processor
+    library: str  # timm or transformers; in a bundle, pillow
+    config: dict[
+        str, Any
+    ]  # timm's data config, the class and settings of a transformers processor, or an `ImageRecipe`
 
     reads = "images"
 
     @cached_property
-    def _transform(self) -> Callable[[Any], Tensor]:
+    def _transform(self) -> Callable[[Any], Array]:
+        if self.library == "pillow":
+            from neuroevo.data.image_recipe import ImageRecipe
+
+            return ImageRecipe(**self.config).applied_to
         if self.library == "timm":
             keys = ("input_size", "interpolation", "mean", "std", "crop_pct", "crop_mode")
             return extra("timm.data").create_transform(**{key: self.config[key] for key in keys})
@@ -164,25 +171,25 @@ class ImageTransform(Preprocessor):
         if not issubclass(kind, transformers.ImageProcessingMixin):
             raise InputError(f"{self.config['class']} is not an image processor.")
         processor = kind.from_dict(json.loads(self.config["settings"]))
-        return lambda image: processor(image, return_tensors="pt")["pixel_values"][0]
+        return lambda image: processor(image, return_tensors="pt")["pixel_values"][0].float()
 
-    def prepared(self, item: Any) -> Tensor:
-        """Return the `[channels, height, width]` input for a PIL image or the path of an image file."""
+    def prepared(self, item: Any) -> Array:
+        """Return the `[channels, height, width]` input for a PIL image, or a file's path or content."""
         from neuroevo.data.images import SUFFIXES, converted, opened  # only images need Pillow
 
         channels = self.config["input_size"][0]
         if isinstance(item, str) and not item.lower().endswith(tuple(SUFFIXES)):
             raise InputError(f"This model reads images, and {item!r:.40} is not the path of one.")
         with opened(item) as image:
-            return self._transform(converted(image, channels)).float()
+            return self._transform(converted(image, channels))
 
-    def collate(self, rows: Sequence[Tensor]) -> Tensor:
+    def stacked(self, rows: Sequence[Array]) -> np.ndarray:
         if len(shapes := {tuple(row.shape) for row in rows}) > 1:
             raise InputError(
                 f"This model's image processor gives images of several shapes, such as {min(shapes)} and "
                 f"{max(shapes)}, which cannot share a batch. Resize the images to one size first."
             )
-        return torch.stack(list(rows))
+        return np.stack(list(map(as_array, rows)))
 
 
 KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Tokenizer, QueryTokenizer, ImageTransform)}

@@ -9,17 +9,15 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default
 
 from neuroevo.core.errors import InputError
 from neuroevo.data.items import Collate
+from neuroevo.data.records import n_rows_of, records_of
 
 
 class NamedTensors(Dataset):
     """A dataset over named tensors, each with the rows on its first axis. An item is a dict."""
 
     def __init__(self, tensors: Mapping[str, Any]) -> None:
-        lengths = {len(tensor) for tensor in tensors.values()}
-        if len(lengths) > 1:
-            raise InputError(f"The tensors of a dict must have equally many rows, not {sorted(lengths)}.")
         self.tensors = tensors
-        self.length = max(lengths, default=0)
+        self.length = n_rows_of(tensors)
 
     def __len__(self) -> int:
         return self.length
@@ -34,7 +32,7 @@ def as_dataset(data: Any, by_name: bool = False) -> tuple[Any, Collate | None]:
     With `by_name`, the rows of a DataFrame are dicts, and not arrays.
     """
     if by_name and hasattr(data, "iloc") and data.ndim == 2:
-        return data.astype(object).where(data.notna(), None).to_dict("records"), None
+        return records_of(data), None
     if isinstance(data, DataLoader):
         if data.batch_sampler is None:
             raise InputError("This DataLoader's dataset yields whole batches. Give one that yields rows.")

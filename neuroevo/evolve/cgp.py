@@ -16,9 +16,10 @@ from neuroevo.core.errors import InputError, check_choices, check_range
 from neuroevo.evolve.population import Population, SearchSpace
 from neuroevo.evolve.templates import Template, TemplateDesigner, check_edges, usual_width
 from neuroevo.evolve.tuners.base import EdgeGradients
-from neuroevo.nets.activations import IDENTITY, NAMES, code_of
+from neuroevo.nets.activation_codes import IDENTITY, code_of
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
+from neuroevo.nets.operations import NAMES
 from neuroevo.nets.topology import reaches
 from neuroevo.optim.losses import as_losses, ranks
 

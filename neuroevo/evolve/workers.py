@@ -18,7 +18,8 @@ from torch import nn
 import neuroevo.core.forking  # noqa: F401 (it makes PyTorch's threads safe to fork)
 from neuroevo.core.errors import InputError
 from neuroevo.evolve.encoding import Encoding, Member
-from neuroevo.nets.activations import OWN, add_activation
+from neuroevo.nets.activation_codes import OWN
+from neuroevo.nets.activations import add_activation
 from neuroevo.optim.losses import as_columns
 
 NetFitness = Callable[[Any], Any]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from neuroevo.kernels.program import BLOCK
-from neuroevo.nets.activations import IDENTITY, code_of
+from neuroevo.nets.activation_codes import IDENTITY, code_of
 from neuroevo.nets.lanes import (
     LINE_BYTES,
     TILE,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from neuroevo.kernels.cpu_nodes import RELU
-from neuroevo.nets.activations import code_of
+from neuroevo.nets.activation_codes import code_of
 from neuroevo.nets.caching import cached
 from neuroevo.nets.lanes import inner, load, multiply_add, operate, pointer, spread, store, total_of, zeros
 

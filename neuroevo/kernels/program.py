@@ -14,7 +14,7 @@ import numpy as np
 
 from neuroevo.gp.formula import CONSTANT, VARIABLE
 from neuroevo.gp.tree import Node, Tree, fold
-from neuroevo.nets.activations import IDENTITY
+from neuroevo.nets.activation_codes import IDENTITY
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.operations import FUNCTION_CODES
 from neuroevo.nets.topology import depths, starts_of

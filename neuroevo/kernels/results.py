@@ -6,8 +6,6 @@ The buffer holds the first field for all rows, then the second field for all row
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 # Each field's type, and the bytes per row of the fields before it. The scores' bytes are not included.
 FIELDS = {
@@ -58,14 +56,3 @@ def field(results: np.ndarray, n: int, n_classes: int, name: str) -> np.ndarray:
     if name in AFTER_SCORES:
         before += 4 * width
     return np.ndarray((n, width) if name == "scores" else n, kind, results, n * before)
-
-
-def tensor_field(results: Tensor, n: int, n_classes: int, name: str) -> Tensor:
-    """Do the same as `field` for results in a tensor, such as those on a GPU."""
-    (kind, before) = FIELDS[name]
-    width = n_classes or 1
-    dtype = getattr(torch, kind.__name__)
-    start = n * (before + 4 * width * (name in AFTER_SCORES))
-    if name == "scores":
-        return results[start : start + 4 * n * width].view(dtype).view(n, width)
-    return results[start : start + n * dtype.itemsize].view(dtype)

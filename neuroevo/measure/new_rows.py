@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from neuroevo.cascade.audit import fallback_scores
 from neuroevo.cascade.module import Cascade
+from neuroevo.cascade.router import fallback_scores
 from neuroevo.cascade.signature import Signature
 from neuroevo.core.batches import Batch, mapped, take
 from neuroevo.core.errors import InputError

@@ -1,6 +1,5 @@
-"""The activation functions in PyTorch. A graph stores each as a code: its position in `ACTIVATIONS`."""
+"""The activation functions in PyTorch, in the order of their codes."""
 
-import zlib
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -8,6 +7,8 @@ import torch
 from torch import Tensor
 
 from neuroevo.core.errors import InputError, one_line
+from neuroevo.nets.activation_codes import FIRST_OWN, OWN, SIGMOID, own_code
+from neuroevo.nets.operations import NAMES
 
 Chain = Callable[[Tensor, Tensor, Tensor, Tensor], object]
 ONE = torch.ones((), device="cpu")  # quicker to add than a Python number
@@ -84,9 +85,6 @@ ACTIVATIONS = (
     Activation("cube", lambda z, out: _clip(z, out).pow_(3), _chain(lambda z, a: 3 * z * z * (z.abs() < 1))),
     Activation("exp", lambda z, out: torch.clamp(z, max=1, out=out).exp_(), _chain(lambda z, a: a * (z < 1))),
 )
-NAMES = tuple(activation.name for activation in ACTIVATIONS)
-IDENTITY = NAMES.index("identity")
-SIGMOID = NAMES.index("sigmoid")
 # A net that runs alone uses `torch.sigmoid`. It is one call in place of four, which matters on a single row.
 LONE_SIGMOID = len(ACTIVATIONS)
 
@@ -99,11 +97,6 @@ class _Kernels(dict[int, Activation]):
 KERNELS = _Kernels(enumerate(ACTIVATIONS))
 KERNELS[LONE_SIGMOID] = ACTIVATIONS[SIGMOID]._replace(apply=lambda z, out: torch.sigmoid(z, out=out))
 
-N_CODES = 256  # a code is one byte
-# The codes of users' activations begin here. Each follows from its name, so it is the same in every process.
-FIRST_OWN = 128
-OWN: dict[str, Callable[[Tensor], Tensor]] = {}
-
 
 def add_activation(name: str, function: Callable[[Tensor], Tensor]) -> None:
     """Make `function` an activation that `NeatDesigner(activations=[name])` and `Graph.from_edges` accept.
@@ -113,8 +106,8 @@ def add_activation(name: str, function: Callable[[Tensor], Tensor]) -> None:
     """
     if not isinstance(name, str) or not name.isidentifier() or name in NAMES:
         raise InputError(f"An activation needs a name of one word that is not built in, unlike {name!r}.")
-    code = _own_code(name)
-    if clash := [other for other in OWN if other != name and _own_code(other) == code]:
+    code = own_code(name)
+    if clash := [other for other in OWN if other != name and own_code(other) == code]:
         raise InputError(f"The name {name} would be stored as {clash[0]} is. Choose another.")
     z = torch.linspace(-2, 2, 12, device="cpu").view(3, 4)
     try:
@@ -134,22 +127,6 @@ def add_activation(name: str, function: Callable[[Tensor], Tensor]) -> None:
 
     OWN[name] = function
     KERNELS[code] = Activation(name, lambda z, out: out.copy_(on_copy(z).detach()), chain)
-
-
-def _own_code(name: str) -> int:
-    return FIRST_OWN + zlib.crc32(name.encode()) % (N_CODES - FIRST_OWN)
-
-
-def code_of(name: str) -> int:
-    """Return the code of the activation with this name, or raise `InputError`."""
-    if name in OWN:
-        return _own_code(name)
-    if name not in NAMES:
-        raise InputError(
-            f"There is no activation {name!r}. Choose from {', '.join([*NAMES, *OWN])}, or add your own with "
-            "neuroevo.add_activation."
-        )
-    return NAMES.index(name)
 
 
 def name_of_code(code: int) -> str:

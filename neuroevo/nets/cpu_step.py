@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from neuroevo.nets.activations import IDENTITY
+from neuroevo.nets.activation_codes import IDENTITY
 from neuroevo.nets.caching import cached
 from neuroevo.nets.lanes import (
     TILE,

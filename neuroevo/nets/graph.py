@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from neuroevo.core.errors import InputError
-from neuroevo.nets.activations import IDENTITY, code_of
+from neuroevo.nets.activation_codes import IDENTITY, code_of
 from neuroevo.nets.topology import depths, reaches
 
 EDGE_ARRAYS = ("source", "target", "weight", "delayed")
@@ -37,7 +37,7 @@ class Graph:
         target: `[edges]`, the node at which each edge ends.
         weight: `[edges]`, in float32.
         bias: `[outputs + hidden]`, in float32. Inputs have no bias.
-        activation: `[outputs + hidden]`, positions in `neuroevo.nets.activations.NAMES`.
+        activation: `[outputs + hidden]`, positions in `neuroevo.nets.operations.NAMES`.
         delayed: `[edges]` booleans. A delayed edge reads its source's value from the step before, or 0 in the
             first step. The other edges must not form a cycle.
     """

@@ -14,7 +14,8 @@ from torch.autograd.function import once_differentiable
 from neuroevo.core.checkpoints import read_state, write_state
 from neuroevo.core.errors import InputError
 from neuroevo.core.files import with_folder, write_whole
-from neuroevo.nets.activations import code_of, name_of_code
+from neuroevo.nets.activation_codes import code_of
+from neuroevo.nets.activations import name_of_code
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.drawing import drawing
 from neuroevo.nets.graph import Graph

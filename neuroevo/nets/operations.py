@@ -5,8 +5,6 @@ weighted sum, and each expression gives the next `a`. `b` is a function's second
 where, exp, tanh, sin, cos, log and abs. Comparisons replace min and max, because NaN must stay NaN.
 """
 
-from neuroevo.nets.activations import NAMES
-
 UNIT = "where(a < -1, -1, where(a > 1, 1, a))"
 SATURATE = "where(a < -3.4028234e38, -3.4028234e38, where(a > 3.4028234e38, 3.4028234e38, a))"
 
@@ -42,6 +40,7 @@ FUNCTIONS = {
     "max": "where((a > b) | (a != a), a, b)",
 }
 
+NAMES = tuple(ACTIVATIONS)  # a graph stores an activation as its position here
 # Indexed by code: first the activations, with the codes that a graph uses, and then the formulas' functions.
-OPERATIONS = (*(ACTIVATIONS[name] for name in NAMES), *((step, SATURATE) for step in FUNCTIONS.values()))
+OPERATIONS = (*ACTIVATIONS.values(), *((step, SATURATE) for step in FUNCTIONS.values()))
 FUNCTION_CODES = {name: len(NAMES) + number for number, name in enumerate(FUNCTIONS)}

@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuroevo.nets.activations import IDENTITY, KERNELS, LONE_SIGMOID, N_CODES, SIGMOID
+from neuroevo.nets.activation_codes import IDENTITY, N_CODES, SIGMOID
+from neuroevo.nets.activations import KERNELS, LONE_SIGMOID
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.cuda_product import cuda_product
 from neuroevo.nets.topology import depths, stable_order, starts_of

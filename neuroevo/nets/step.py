@@ -12,7 +12,8 @@ from torch.autograd.function import once_differentiable
 from neuroevo.core.errors import InputError
 from neuroevo.core.jit import compiled_module
 from neuroevo.core.torch_state import is_traced
-from neuroevo.nets.activations import FIRST_OWN, require_built_in
+from neuroevo.nets.activation_codes import FIRST_OWN
+from neuroevo.nets.activations import require_built_in
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.recurrence import StepTables, StepValues, step_tables

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuroevo.nets.activations import FIRST_OWN, N_CODES, OWN, SIGMOID, name_of_code
+from neuroevo.nets.activation_codes import FIRST_OWN, N_CODES, OWN, SIGMOID
+from neuroevo.nets.activations import name_of_code
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.operations import OPERATIONS
 from neuroevo.nets.recurrence import NONE, STATE_LIMIT, StepValues

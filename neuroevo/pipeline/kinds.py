@@ -7,7 +7,8 @@ import torch
 
 from neuroevo.cascade.outputs import OutputSpec, Ranking, Regression, Tagging
 from neuroevo.core.errors import InputError
-from neuroevo.data.documents import MASK, documents_of, is_padded
+from neuroevo.data.document_batches import MASK
+from neuroevo.data.documents import documents_of, is_padded
 from neuroevo.data.log import as_log
 from neuroevo.data.rows import Rows
 from neuroevo.data.splits import Splits

@@ -15,11 +15,11 @@ import torch
 from rich.console import Console
 from torch import Tensor
 
-from neuroevo.cascade.arithmetic import ArithmeticWarning
 from neuroevo.cascade.assemble import Assembly
 from neuroevo.cascade.audit import BudgetWarning
 from neuroevo.cascade.certify import check_feasible
 from neuroevo.cascade.cost import ServeSettings
+from neuroevo.cascade.machine_check import ArithmeticWarning
 from neuroevo.cascade.models.vetting import digest_of
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.outputs import OutputSpec

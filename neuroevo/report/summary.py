@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from neuroevo.core.progress import escaping_output
+from neuroevo.core.escaping import escaping_output
 from neuroevo.report import comparisons, control, reading, verdict
 from neuroevo.report.formats import count, duration, metric, number, percent, points, times
 from neuroevo.report.reading import Figures

@@ -15,7 +15,7 @@ from torch import Tensor
 from neuroevo.cascade.models.dense import built_in_layers
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.stage import Origin
-from neuroevo.nets.activations import NAMES
+from neuroevo.nets.operations import NAMES
 
 FORMAT = 3
 FORMAT_1_MAX_INPUTS = 20_000  # the most inputs that an evolved network could have in format 1

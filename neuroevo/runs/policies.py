@@ -13,7 +13,7 @@ from neuroevo.control.module_policy import ModulePolicy, built_module
 from neuroevo.control.policy import InputScaling, Policy
 from neuroevo.control.spaces import codec_of
 from neuroevo.core.errors import InputError
-from neuroevo.nets.activations import NAMES
+from neuroevo.nets.operations import NAMES
 from neuroevo.runs.kinds import restore_graph, save_graph
 from neuroevo.runtimes.model import Saved, under
 

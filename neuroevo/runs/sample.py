@@ -69,7 +69,7 @@ def stand_in(cascade: Cascade, test: Mapping[str, Any]) -> tuple[Cascade, Worklo
             "Name real rows in input=PATH."
         )
     n = sample_size(signature.shape)
-    x = _made_up(cascade, n).to(cascade.guard.low.device)
+    x = made_up_rows(cascade, n).to(cascade.guard.low.device)
     specs = []
     left = x  # the rows that no stage has answered yet
     for stage, figures in zip(cascade.stages, test["stages"], strict=True):
@@ -86,7 +86,7 @@ def stand_in(cascade: Cascade, test: Mapping[str, Any]) -> tuple[Cascade, Worklo
     return twin, Workload.of(twin, x)
 
 
-def _made_up(cascade: Cascade, n: int) -> Inputs:
+def made_up_rows(cascade: Cascade, n: int) -> Inputs:
     """Return `n` synthetic rows that pass the range check."""
     signature, guard = cascade.signature, cascade.guard
     guards = {

@@ -38,7 +38,7 @@ from neuroevo.data.pooling import Pooling
 from neuroevo.data.preprocessors import Preprocessor
 from neuroevo.gp import tree
 from neuroevo.gp.formula import check_formula
-from neuroevo.nets.activations import NAMES
+from neuroevo.nets.operations import NAMES
 from neuroevo.runs import formats, policies
 from neuroevo.runs.kinds import KINDS, Loading
 from neuroevo.runtimes.chains import link

@@ -4,36 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from copy import copy
 from typing import Any
 
-import numpy as np
-
-from neuroevo.core.batches import Batch
-from neuroevo.runtimes.model import Model, Scores, StageModel, State
-
-
-class Relay:
-    """One batch on its way through the stages. It carries the hidden state along a chain.
-
-    A model that reads the state may only get rows that the model which wrote it got too.
-    """
-
-    def __init__(self, batch: Batch) -> None:
-        self.batch = batch
-        self._state: State = {}
-        self._state_rows: Any = None
-
-    def scores(self, model: StageModel, rows: np.ndarray) -> Scores:
-        """Return the model's `[len(rows), outputs]` scores for the rows at these sorted positions."""
-        scores, state = model.run(self.batch, rows, self._state_of(rows) if model.reads_state else None)
-        if state is not None:
-            self._state = state
-            self._state_rows = rows
-        return scores
-
-    def _state_of(self, rows: np.ndarray) -> State:
-        if not self._state or len(rows) == len(self._state_rows):
-            return self._state
-        places = self._state_rows.searchsorted(rows)
-        return {name: values[places] for name, values in self._state.items()}
+from neuroevo.runtimes.model import Model, StageModel
 
 
 def earlier_parts(model: Model) -> tuple[StageModel, ...]:

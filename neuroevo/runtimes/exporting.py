@@ -5,7 +5,7 @@ import io
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -28,6 +28,17 @@ class SeparateTensors(nn.Module):
     def forward(self, *tensors: Tensor) -> Tensor:
         names = (field.name for field in self.layout.fields)
         return self.module(self.layout.packed(dict(zip(names, tensors, strict=True))))
+
+
+class Applied(nn.Module):
+    """Wraps a function of one batch, so that it can be exported."""
+
+    def __init__(self, function: Callable[[Any], Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, batch: Any) -> Tensor:
+        return self.function(batch)
 
 
 @contextlib.contextmanager

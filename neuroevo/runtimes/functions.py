@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from neuroevo.core.batches import Batch, mapped
 from neuroevo.core.errors import InputError, one_line
 from neuroevo.core.failures import tolerating_errors
+from neuroevo.data.records import places_of
 
 # The methods that give an estimator's scores, the preferred one first. XGBoost's Booster has the third.
 METHODS = ("predict_proba", "decision_function", "inplace_predict", "predict")
@@ -51,17 +52,6 @@ def as_read_by(model: Any, rows: Any, columns: Sequence[str] = ()) -> Any:
     return estimator.array_of(rows) if estimator else rows
 
 
-def places_of(wanted: Sequence[Any], given: Sequence[Any]) -> list[int] | None:
-    """Return the position of each wanted column among the given ones, or None if they are in order."""
-    if list(given) == list(wanted):
-        return None
-    places = {str(name).replace(" ", "_"): place for place, name in enumerate(given)}  # as LightGBM does
-    for name in map(str, wanted):
-        if name.replace(" ", "_") not in places:
-            raise InputError(f"The model reads a column {name!r}, which these rows lack.")
-    return [places[str(name).replace(" ", "_")] for name in wanted]
-
-
 class ScoringFunction(nn.Module):
     """Calls a function from a batch to scores. It gets tensors if it returns some, and otherwise arrays.
 
@@ -92,7 +82,7 @@ class ScoringFunction(nn.Module):
     def _on_arrays(self, x: Batch) -> Tensor:
         if torch.compiler.is_exporting():
             raise ValueError("it is a function of arrays; pass the estimator itself, if it calls one")
-        return _as_scores(self.function(mapped(x, lambda tensor: tensor.numpy(force=True))))  # type: ignore[arg-type,return-value]
+        return _as_scores(self.function(mapped(x, lambda tensor: tensor.numpy(force=True))))
 
 
 class Estimator(ScoringFunction):

@@ -11,12 +11,10 @@ from torch import Tensor, nn
 from neuroevo.core.batches import Batch, first_of, n_rows, take
 from neuroevo.data.layout import Layout
 from neuroevo.data.log import Inputs, batch_size_for, map_batches
+from neuroevo.runtimes.relay import Scores, State
 
 if TYPE_CHECKING:
     from onnx import ModelProto
-
-Scores = Tensor | np.ndarray  # [rows, outputs], in the form that the runtime produces
-State = dict[str, Any]  # hidden values by name: tensors or arrays whose first axis is the row
 
 
 class Model(Protocol):
@@ -141,6 +139,18 @@ class TorchModel(StageModel):
     def traceable(self, example: Batch) -> nn.Module:
         """Return the module that PyTorch's exporter should trace. A ValueError says why there is none."""
         return self
+
+
+class OnRows:
+    """Lets a `Relay` run any module, such as a whole stage or a fallback."""
+
+    reads_state = False
+
+    def __init__(self, module: Callable[[Batch], Tensor]) -> None:
+        self.module = module
+
+    def run(self, batch: Batch, rows: np.ndarray, state: State | None = None) -> tuple[Scores, State | None]:
+        return run_on_rows(self.module, batch, rows), None
 
 
 def exported(module: nn.Module, example: Batch, layout: Layout | None = None) -> "ModelProto":

@@ -17,12 +17,13 @@ from neuroevo.core.batches import Batch, first_of, n_rows, take, tensors_of
 from neuroevo.core.failures import tolerating_errors
 from neuroevo.data.log import Inputs, as_log, collated, without_long_rows
 from neuroevo.nets.macs import counted
-from neuroevo.runtimes.chains import Relay, earlier_parts
+from neuroevo.runtimes.chains import earlier_parts
 from neuroevo.runtimes.cost import Cost
 from neuroevo.runtimes.latency import LatencyTable
 from neuroevo.runtimes.machine_cache import digest
 from neuroevo.runtimes.model import StageModel, bare, run_on_rows
 from neuroevo.runtimes.registry import runtime_of
+from neuroevo.runtimes.relay import Relay
 from neuroevo.runtimes.timing import Work
 
 # A model is timed on one row, and on a batch. The batch has the size of serving, within these limits.

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
-from neuroevo.nets.activations import IDENTITY
+from neuroevo.nets.activation_codes import IDENTITY
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.topology import depths, stable_order, starts_of
 from neuroevo.train.sampler import HARD_SHARE, Sampler, hard_or_easy

@@ -27,7 +27,7 @@ from neuroevo.cascade.stage import LARGEST_DECIDES, StageSpec
 from neuroevo.cli.main import main
 from neuroevo.data.pooling import Pooling
 from neuroevo.gp.formula import FUNCTIONS, call, constant, variable
-from neuroevo.nets.activations import NAMES
+from neuroevo.nets.operations import NAMES
 from neuroevo.runs.export.onnx_model import to_onnx
 from neuroevo.runs.storage import model_files
 

@@ -16,7 +16,6 @@ from torch import nn
 
 import neuroevo
 from neuroevo.cascade.answers import ScoredRows
-from neuroevo.cascade.arithmetic import ArithmeticWarning, Serves
 from neuroevo.cascade.assemble import Certifier, Components
 from neuroevo.cascade.audit import BudgetWarning
 from neuroevo.cascade.certify import Budget
@@ -25,6 +24,7 @@ from neuroevo.cascade.cost import MacCost
 from neuroevo.cascade.fingerprint import SyntheticBatch
 from neuroevo.cascade.group import Member
 from neuroevo.cascade.guard import Guard
+from neuroevo.cascade.machine_check import ArithmeticWarning, Serves
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import StageSpec
 from neuroevo.cli.main import main

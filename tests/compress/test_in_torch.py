@@ -23,9 +23,10 @@ from neuroevo.data.log import Log, collated
 from neuroevo.evolve.search import SearchSettings
 from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.runs.kinds import from_checkpoint, to_checkpoint
-from neuroevo.runtimes.chains import Relay, link
+from neuroevo.runtimes.chains import link
 from neuroevo.runtimes.cost import Cost
 from neuroevo.runtimes.model_timer import ModelTimer
+from neuroevo.runtimes.relay import Relay
 from neuroevo.runtimes.runtime import Compilation, NotApplicable
 from neuroevo.runtimes.torch.precision import RoundedLinear, TorchOptions
 from neuroevo.runtimes.torch.program import TorchProgram, from_bytes, to_bytes

@@ -17,8 +17,8 @@ from neuroevo.data.rows import Rows
 from neuroevo.evolve.evaluator import RowEvaluator
 from neuroevo.evolve.fitness import Fitness
 from neuroevo.evolve.objectives import CLASS_OBJECTIVES, CascadeCost, ObjectiveSettings, SquaredError
-from neuroevo.nets.activations import NAMES
 from neuroevo.nets.batch import GraphBatch
+from neuroevo.nets.operations import NAMES
 from neuroevo.train.sampler import Sampler
 
 INPUTS, CLASSES = 6, tuple("abcde")

@@ -9,7 +9,7 @@ import torch
 import neuroevo
 from neuroevo import Evolution, Graph, InputError, NeatDesigner, SparseNet
 from neuroevo.evolve.neat.shrinking import smaller_nets
-from neuroevo.nets.activations import OWN
+from neuroevo.nets.activation_codes import OWN
 
 
 def bits(count):

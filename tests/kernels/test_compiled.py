@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from neuroevo import Cascade, Graph, PopulationNet
-from neuroevo.cascade import compiled
+from neuroevo.cascade import compiled, dispatch
 from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.group import Member
 from neuroevo.cascade.guard import Guard
@@ -25,7 +25,7 @@ from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import StageSpec
 from neuroevo.data.pooling import Pooling
 from neuroevo.gp.formula import FUNCTIONS, call, constant, variable
-from neuroevo.nets.activations import NAMES
+from neuroevo.nets.operations import NAMES
 
 CONTINUOUS = [name for name in NAMES if name != "step"]  # rounding may tip a step either way
 SPECIAL = [0, 1e-30, 1e-4, 0.2, 0.26, 0.9, 1, 3, 17, 87, 89, 104, 1e20, 3e38]
@@ -224,7 +224,7 @@ def test_a_row_has_the_same_bits_alone_in_a_batch_and_in_threads(device, monkeyp
     with ThreadPoolExecutor(4) as pool:
         for found in pool.map(cascade.predict, [x] * 8):
             same_bits(whole, found)
-    monkeypatch.setattr(compiled, "THREAD_WORK", 1)
+    monkeypatch.setattr(dispatch, "THREAD_WORK", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     same_bits(whole, copy.deepcopy(cascade).predict(x))
     assert_as_eager(random_cascade(1, *INPUTS[5]).to(device), rows(100, INPUTS[5][0]))

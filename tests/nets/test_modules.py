@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from neuroevo import Graph, InputError, PopulationNet, SparseNet
-from neuroevo.nets.activations import NAMES
 from neuroevo.nets.batch import GraphBatch
+from neuroevo.nets.operations import NAMES
 from neuroevo.nets.topology import stable_order
 
 FORMULAS = {

@@ -13,7 +13,8 @@ from torch._subclasses import FakeTensorMode
 
 from neuroevo import Graph, GraphBatch, InputError, PopulationNet, SparseNet, export
 from neuroevo.nets import cpu_step, step
-from neuroevo.nets.activations import ACTIVATIONS, NAMES
+from neuroevo.nets.activations import ACTIVATIONS
+from neuroevo.nets.operations import NAMES
 
 SMOOTH = ("tanh", "sigmoid", "gaussian", "sine", "identity")
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from neuroevo.cascade.outputs.spec import OutputSpec
 from neuroevo.cascade.outputs.values import Estimate
 from neuroevo.core.batches import Batch, first_of, tensors_of
-from neuroevo.data.documents import by_query, documents_in, in_length_groups, present_in
+from neuroevo.data.documents import document_scores
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,7 @@ class Ranking(OutputSpec):
     def scores_of(self, model: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
         if not self.holds_queries(batch):
             return model(batch)
-        present = present_in(batch, self.padded)
-        return by_query(in_length_groups(model, documents_in(batch, present)).flatten(), present, -math.inf)
+        return document_scores(model, batch, self.padded)
 
     def shape_for(self, batch: Batch) -> tuple[int, ...]:
         return tuple(first_of(batch).shape[:2])

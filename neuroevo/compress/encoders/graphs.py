@@ -36,9 +36,10 @@ from neuroevo.runtimes.encoder.graph import (
     write_norm,
 )
 from neuroevo.runtimes.onnx.graph import OnnxGraph
-from neuroevo.runtimes.onnx.model import STATE, OnnxModel
+from neuroevo.runtimes.onnx.model import OnnxModel
 from neuroevo.runtimes.onnx.options import ENCODER_KERNEL, RunOptions
 from neuroevo.runtimes.onnx.tracing import traced
+from neuroevo.runtimes.relay import STATE
 from neuroevo.runtimes.runtime import NotApplicable
 
 CALIBRATION_MACS = 6e10  # of the fallback, for the statistics of the activations

@@ -22,8 +22,9 @@ from neuroevo.runtimes.chains import link
 from neuroevo.runtimes.cost import Cost
 from neuroevo.runtimes.onnx.cost import PRODUCTS
 from neuroevo.runtimes.onnx.graph import OnnxGraph, reads
-from neuroevo.runtimes.onnx.model import STATE, OnnxModel
+from neuroevo.runtimes.onnx.model import OnnxModel
 from neuroevo.runtimes.onnx.trace import Trace
+from neuroevo.runtimes.relay import STATE
 from neuroevo.train.distillation import distil
 
 DEPTH_TOLERANCE = 0.09  # how far an exit may lie from the depth that was asked for

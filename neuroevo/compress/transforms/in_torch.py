@@ -20,8 +20,8 @@ from neuroevo.nets.macs import counted
 from neuroevo.runtimes.chains import link
 from neuroevo.runtimes.model import TorchModel
 from neuroevo.runtimes.onnx.fidelity import batches_to_check, differing_shape
-from neuroevo.runtimes.onnx.model import STATE
 from neuroevo.runtimes.onnx.unpadding import Padding, padding_in
+from neuroevo.runtimes.relay import STATE
 from neuroevo.runtimes.replay import bucket_of
 from neuroevo.runtimes.runtime import Compilation, NotApplicable, TorchRuntime
 from neuroevo.runtimes.torch.model import SCORES, ProgramModel, RoundedFallback, TorchStage

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
+from neuroevo.core.batches import Array, as_tensors
 from neuroevo.core.errors import InputError
 from neuroevo.data.tables.clock import calendar_part
 from neuroevo.data.tables.columns import ColumnParser, ColumnType, type_of
@@ -18,9 +19,6 @@ from neuroevo.data.tables.source import Source
 from neuroevo.data.tables.statistics import ExactStatistics, SharedStatistics
 from neuroevo.data.tables.structure import Notes
 from neuroevo.data.tables.trends import fit_slopes, has_trend, levels_help
-
-if TYPE_CHECKING:
-    import torch
 
 FORMAT = 2
 MAX_ENCODED_VALUES = 250_000_000  # 1 GB of float32
@@ -131,9 +129,9 @@ class TableEncoding:
     def chunks(self, path: str | Path, options: ReadOptions, notes: Notes) -> Iterator[pd.DataFrame]:
         """Yield the rows of `read` in chunks. A series has to be sorted, so it is one chunk."""
         if (lags := self.source.lags) is None:
-            yield from self.source.chunks(path, self._raw_types(), options, notes)
+            yield from self.source.chunks(path, self.raw_types(), options, notes)
             return
-        frame = lags.in_order(*self.source.chunks(path, self._raw_types(), options, notes, whole=True))
+        frame = lags.in_order(*self.source.chunks(path, self.raw_types(), options, notes, whole=True))
         if lags.time is not None:
             frame = frame.set_axis(frame[lags.time].astype(str).to_numpy())
         rows = lags.apply(frame)
@@ -141,14 +139,16 @@ class TableEncoding:
             notes.add(f"The first {len(frame) - len(rows):,} rows serve only as history for forecasts.")
         yield self.source.attach(rows)
 
-    def encode(self, frame: pd.DataFrame) -> "torch.Tensor":
+    def encode(self, frame: pd.DataFrame) -> Array:
+        """Return the result of `array` as a tensor."""
+        return as_tensors(self.array(frame))
+
+    def array(self, frame: pd.DataFrame) -> np.ndarray:
         """Return float32 features `[N, features]`. Columns are found by name, and other columns are ignored.
 
         For a forecast, `frame` may also be the series without lags. The result then has a row for each time
         with enough history, oldest first. A row that cannot be forecast is NaN, which no model answers.
         """
-        import torch  # reading and fitting do not need torch
-
         if not isinstance(frame, pd.DataFrame):
             raise InputError(f"A table's rows must be a pandas DataFrame, not {type(frame).__name__}.")
         lags = self.source.lags
@@ -159,7 +159,7 @@ class TableEncoding:
         }
         if lags is not None and self.columns[0].name not in frame.columns:
             raw = {name: known[lag_name(name, 0)] for name in lags.counts if lag_name(name, 0) in known}
-            series = self.source.select(frame, self._raw_types(), raw)
+            series = self.source.select(frame, self.raw_types(), raw)
             frame = self.source.attach(lags.apply(lags.in_order(series)))
         refused = frame[NO_FORECAST].to_numpy() != "" if lags and NO_FORECAST in frame.columns else []
         if len(frame) * len(self.features) > MAX_ENCODED_VALUES:
@@ -175,7 +175,7 @@ class TableEncoding:
         blocks += [block for column in self.columns for block in column.encode(frame)]
         x = np.concatenate(blocks, axis=1, out=np.empty((len(frame), len(self.features)), np.float32))
         x[refused] = np.nan
-        return torch.from_numpy(x)
+        return x
 
     def describe(self, column: Column) -> str:
         """Return a few words on how the column is encoded, for `neuroevo inspect`."""
@@ -207,7 +207,7 @@ class TableEncoding:
         except (AttributeError, KeyError, TypeError) as error:
             raise InputError(f"The saved table encoding is damaged: {error!r}.") from error
 
-    def _raw_types(self) -> dict[str, ColumnType]:
+    def raw_types(self) -> dict[str, ColumnType]:
         """Return the type of each column that a new file must have."""
         if self.source.lags is None:
             return {column.name: column.type for column in self.columns if column.features}

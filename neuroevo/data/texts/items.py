@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuroevo.core.errors import InputError
-from neuroevo.data.items import LABEL_KEYS
-from neuroevo.data.sources import NamedTensors, as_dataset
+from neuroevo.data.records import LABEL_KEYS, records_of
 from neuroevo.data.tables.names import fold, listing
 from neuroevo.data.texts.columns import PAIR_KEYS, column_names, default_columns, text_candidates
 
@@ -59,9 +58,7 @@ def texts_of(inputs: Any, usual: Sequence[str] = ()) -> list[Any]:
 
     An item of two strings is a pair. `usual` holds the columns that a run was fitted on.
     """
-    inputs = as_dataset(inputs, by_name=True)[0]
-    if isinstance(inputs, NamedTensors):  # a dict of lists
-        inputs = [inputs[row] for row in range(len(inputs))]
+    inputs = records_of(inputs)
     single = isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable)
     items = [inputs] if single else list(inputs)
     if all(isinstance(item, str) for item in items) or not (form := form_of(items, usual=usual)):

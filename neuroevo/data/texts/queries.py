@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from neuroevo.core.errors import InputError
-from neuroevo.data.sources import NamedTensors, as_dataset
+from neuroevo.data.records import records_of
 from neuroevo.data.tables.names import fold
 
 QUERY_KEYS = ("query", "documents")
@@ -36,9 +36,7 @@ def queries_of(inputs: Any, usual: Sequence[str] = ()) -> list[Query]:
     """Return the queries in one item, or in a list or a DataFrame of them."""
     if _is_query(inputs) or (isinstance(inputs, Mapping) and not all(map(is_list, inputs.values()))):
         return [query_in(inputs, usual)]
-    items = as_dataset(inputs, by_name=True)[0]
-    if isinstance(items, NamedTensors):  # a dict of lists
-        items = [items[row] for row in range(len(items))]
+    items = records_of(inputs)
     return [query_in(item, usual) for item in (items if isinstance(items, Iterable) else [items])]
 
 

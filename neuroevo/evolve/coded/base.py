@@ -9,7 +9,8 @@ from neuroevo.core.errors import InputError
 from neuroevo.evolve.neat.genomes import find
 from neuroevo.evolve.population import Population, SearchSpace
 from neuroevo.evolve.tuners.base import EdgeGradients
-from neuroevo.nets.activations import ACTIVATIONS, IDENTITY
+from neuroevo.nets.activation_codes import IDENTITY
+from neuroevo.nets.activations import ACTIVATIONS
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.optim.losses import as_losses

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor, nn
 
 from neuroevo.evolve.conv.architecture import Architecture
-from neuroevo.nets.activations import IDENTITY, code_of
+from neuroevo.nets.activation_codes import IDENTITY, code_of
 from neuroevo.nets.graph import Graph
 
 NO_NODE = -1

@@ -22,10 +22,11 @@ from neuroevo.evolve.search import Problem, RowSearch, SearchSettings
 from neuroevo.evolve.templates import TemplateDesigner
 from neuroevo.evolve.tuners.base import EdgeGradients, Generation, SearchSize, Tuner
 from neuroevo.evolve.tuners.mutation import MutationTuner
-from neuroevo.nets.activations import NAMES, code_of
+from neuroevo.nets.activation_codes import code_of
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.modules import SparseNet
+from neuroevo.nets.operations import NAMES
 from neuroevo.optim.state import Stateful
 
 # A pattern needs several nodes with different activations, so CPPNs start larger and grow faster than nets.

@@ -9,7 +9,7 @@ import torch
 from neuroevo.core.errors import InputError
 from neuroevo.evolve.coded.base import fully_connected
 from neuroevo.evolve.templates import Template, check_edges
-from neuroevo.nets.activations import IDENTITY
+from neuroevo.nets.activation_codes import IDENTITY
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.modules import PopulationNet
 

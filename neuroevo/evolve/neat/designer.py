@@ -21,7 +21,7 @@ from neuroevo.evolve.neat.species import Species
 from neuroevo.evolve.neat.strategies import StrategyPopulation
 from neuroevo.evolve.population import Population, SearchSpace
 from neuroevo.evolve.tuners.base import EdgeGradients
-from neuroevo.nets.activations import code_of
+from neuroevo.nets.activation_codes import code_of
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.topology import starts_of

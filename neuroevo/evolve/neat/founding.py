@@ -12,7 +12,7 @@ from neuroevo.evolve.neat.growth import Growth, Registry
 from neuroevo.evolve.neat.lines import Line, LossRecord
 from neuroevo.evolve.neat.settings import NeatSettings
 from neuroevo.evolve.population import SearchSpace
-from neuroevo.nets.activations import code_of
+from neuroevo.nets.activation_codes import code_of
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.optim.strategy import Strategy

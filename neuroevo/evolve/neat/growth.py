@@ -24,7 +24,7 @@ from neuroevo.evolve.neat.genomes import (
 )
 from neuroevo.evolve.population import SearchSpace
 from neuroevo.evolve.tuners.base import EdgeGradients
-from neuroevo.nets.activations import IDENTITY
+from neuroevo.nets.activation_codes import IDENTITY
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.topology import depths
 from neuroevo.optim.state import Stateful

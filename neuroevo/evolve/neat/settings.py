@@ -5,7 +5,7 @@ from typing import Any
 
 from neuroevo.core.errors import InputError, check_range
 from neuroevo.evolve.population import SearchSpace
-from neuroevo.nets.activations import code_of
+from neuroevo.nets.activation_codes import code_of
 
 # The two values that None stands for. The first is for random weight mutation, with the rates of AccNEAT. The
 # second is for a tuner that fits the weights.

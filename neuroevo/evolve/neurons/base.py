@@ -18,7 +18,7 @@ from neuroevo.evolve.coded.base import fully_connected
 from neuroevo.evolve.population import Population, SearchSpace
 from neuroevo.evolve.templates import Template, TemplateDesigner, check_edges, usual_width
 from neuroevo.evolve.tuners.base import EdgeGradients
-from neuroevo.nets.activations import IDENTITY, code_of
+from neuroevo.nets.activation_codes import IDENTITY, code_of
 from neuroevo.nets.batch import GraphBatch
 from neuroevo.nets.graph import Graph
 from neuroevo.optim.losses import as_losses, ranks

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from neuroevo.cascade.outputs import Tagging
 from neuroevo.cascade.signature import Signature
-from neuroevo.nets.activations import NAMES
 from neuroevo.nets.graph import Graph
 from neuroevo.nets.modules import SparseNet
+from neuroevo.nets.operations import NAMES
 from neuroevo.nets.wiring import layers, wiring
 from neuroevo.report.page.charts import COLOURS, heat_map, thinned
 from neuroevo.report.result import Result

@@ -13,7 +13,7 @@ from neuroevo.backends.onnx_builder import Builder
 from neuroevo.backends.onnx_modules import exported_module, run_module
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.outputs import Ranking, Tagging
-from neuroevo.data.documents import MASK
+from neuroevo.data.document_batches import MASK
 from neuroevo.data.layout import Layout
 from neuroevo.runs.export.onnx_checks import shortfall
 from neuroevo.runs.export.onnx_routing import FLOAT, INTEGER, Arriving, Fields, RoutingWriter

@@ -28,8 +28,8 @@ from neuroevo.runs.export.onnx_inputs import ROWS, declared, example_for
 from neuroevo.runs.export.onnx_lengths import for_stages
 from neuroevo.runs.export.onnx_traces import check_trace
 from neuroevo.runtimes.model import is_external
-from neuroevo.runtimes.onnx.model import STATE
 from neuroevo.runtimes.onnx.tracing import MAX_BYTES
+from neuroevo.runtimes.relay import STATE
 
 FLOAT, DOUBLE, INTEGER = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT64
 Fields = dict[str, tuple[str, int, list[Any]]]  # each output's value, its type, and its shape for one row

@@ -5,8 +5,8 @@ import numpy as np
 from neuroevo.control.policy import Policy
 from neuroevo.control.spaces import BoxCodec, DiscreteCodec
 from neuroevo.core.errors import InputError
-from neuroevo.nets.activations import NAMES
 from neuroevo.nets.graph import Graph
+from neuroevo.nets.operations import NAMES
 
 
 def whole_graph(policy: Policy) -> tuple[Graph, str]:

@@ -82,7 +82,7 @@ class LookupKernel:
         by_feature = np.stack([feature_scales, weights, biases])
         rows = [array.reshape(len(array), self._width) for array in (positions, types, by_feature)]
         floats = [np.array(array, np.float32) for array in (scales.reshape(n_words), *rows)]
-        self._tables = np.array(levels, np.int8), *floats, float(epsilon)
+        self._tables = np.require(levels, np.int8, ["C", "W"]), *floats, float(epsilon)
         self._inputs = lookups[:4]
         self._look_up = look_up
 

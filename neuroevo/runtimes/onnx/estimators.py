@@ -68,7 +68,7 @@ def _check_conversion(model: ModelProto, nodes: list[NodeProto], estimator: Esti
     with tolerating_errors():  # the estimator may refuse made-up rows, which then show nothing
         expected = estimator.scores(torch.from_numpy(x)).reshape(CHECKED_ROWS, -1).numpy()
     with tolerating_errors():
-        (found,) = session_of(alone.SerializeToString(), is_small=True).run(None, {given.name: x})
+        (found,) = session_of(alone.SerializeToString()).run(None, {given.name: x})
     if expected is None:
         return
     is_shaped = found is not None and found.shape == expected.shape

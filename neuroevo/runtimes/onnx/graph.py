@@ -14,6 +14,7 @@ from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, load
 from neuroevo.core.batches import Batch, tensors_of
 from neuroevo.runtimes.onnx.options import DOMAINS
 from neuroevo.runtimes.onnx.sessions import FATAL_ONLY, imported, session_of
+from neuroevo.runtimes.onnx.weight_file import WeightFile
 
 Shapes = dict[str, tuple[int, ...]]  # of the values of a graph, by name
 
@@ -28,9 +29,15 @@ class OnnxGraph:
         output: the name of the scores.
     """
 
-    def __init__(self, model: ModelProto) -> None:
+    def __init__(self, model: ModelProto, weights: WeightFile | None = None) -> None:
+        """`weights` holds the tensors that the model keeps in another file, if it has any."""
         graph = model.graph
-        self.constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        self.constants = {
+            tensor.name: weights.array(tensor)
+            if weights and tensor.external_data
+            else numpy_helper.to_array(tensor)
+            for tensor in graph.initializer
+        }
         self.nodes = [copy(node) for node in graph.node]
         self.output = graph.output[0].name
         self.inputs = {value.name: copy(value) for value in graph.input if value.name not in self.constants}
@@ -123,8 +130,10 @@ class OnnxGraph:
 
     def evaluator(self, names: Sequence[str]) -> Callable[[Batch], list[np.ndarray]]:
         """Return a function from a batch to the values of these names."""
+        import torch  # serving a bundle needs neither it nor this method
+
         distinct = list(dict.fromkeys(names))
-        session = session_of(self.model(distinct))
+        session = session_of(self.model(distinct), torch.get_num_threads())
 
         def values_of(batch: Batch) -> list[np.ndarray]:
             tensors = tensors_of(batch)

@@ -3,9 +3,8 @@
 import os
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import Any
-
-import torch
 
 from neuroevo.core.forking import keep_in_children
 
@@ -18,22 +17,30 @@ def imported(name: str) -> Any:
     return import_module(name)
 
 
-def session_of(content: bytes, can_saturate: bool = True, is_small: bool = False) -> Any:
-    """Return a CPU session for a serialised model, with as many threads as PyTorch currently uses.
+def session_of(
+    source: bytes | Path, threads: int = 1, can_saturate: bool = True, saves_memory: bool = False
+) -> Any:
+    """Return a CPU session for a serialised model, or for the model in a file.
 
-    `can_saturate` is False if the model's weights are known to be safe in the fastest int8 products.
-    A model that `is_small` gets one thread, as waking another would take longer than its work.
+    Args:
+        source: the model.
+        threads: the threads for one call. For a small model, waking another takes longer than its work.
+        can_saturate: False if the model's weights are known to be safe in the fastest int8 products.
+        saves_memory: leave a file's matrices mapped, instead of copying them into a faster order, and keep
+            no working memory between calls.
     """
     onnxruntime = imported("onnxruntime")
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1 if is_small else torch.get_num_threads()
+    options.intra_op_num_threads = threads
     options.log_severity_level = FATAL_ONLY
     options.add_session_config_entry("session.load_model_format", "ONNX")
     # Threads that keep spinning after a call would take the cores from the fallback.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if can_saturate and _products_saturate():
+    options.add_session_config_entry("session.disable_prepacking", str(int(saves_memory)))
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = not saves_memory
+    if can_saturate and products_saturate():
         options.add_session_config_entry("session.x64quantprecision", "1")
-    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
     keep_in_children(session)
     return session
 
@@ -46,7 +53,7 @@ def run_and_release(session: Any, outputs: list[str], feeds: dict[str, Any]) -> 
 
 
 @cache
-def _products_saturate() -> bool:
+def products_saturate() -> bool:
     """Return whether int8 products saturate, as they do without VNNI. Avoiding that doubles their time."""
     from onnx import ValueInfoProto, helper
 

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from neuroevo.core.jit import compiled_module
@@ -22,6 +21,7 @@ from neuroevo.kernels.layers import BLOCK, Arena, LayerTable, Plane, Window, ali
 from neuroevo.runtimes.onnx.graph import OnnxGraph, attributes_of
 from neuroevo.runtimes.onnx.sessions import session_of
 from neuroevo.runtimes.onnx.vnni_head import LevelsOfInput
+from neuroevo.runtimes.onnx.weight_file import WeightFile
 
 WIDE_CHANNELS = 64  # a layer with fewer outputs is narrow
 MIN_NARROW_SHARE = 0.2  # with several threads, the kernel wins only if this share of the MACs is narrow
@@ -265,8 +265,9 @@ def _kernel() -> Any:
 class VnniSession:
     """Runs a model like an onnxruntime session. The constructor raises `Unsuited` unless that is faster."""
 
-    def __init__(self, model: ModelProto) -> None:
-        graph = OnnxGraph(model)
+    def __init__(self, model: ModelProto, threads: int = 1, weights: WeightFile | None = None) -> None:
+        self._threads = threads
+        graph = OnnxGraph(model, weights)
         outputs = [value.name for value in model.graph.output]
         trunk = _TrunkGraph(graph)
         steps = list(trunk.steps.values())
@@ -293,12 +294,12 @@ class VnniSession:
         self._tables = _Tables(trunk, first, self._last, levels.shape[1:])
         # onnxruntime shares even one row among its threads, which wins where the layers are wide.
         is_wide = self._tables.narrow_macs < MIN_NARROW_SHARE * self._tables.macs
-        if (is_wide and torch.get_num_threads() > 1) or levels.dtype != np.uint8:
+        if (is_wide and threads > 1) or levels.dtype != np.uint8:
             raise Unsuited
         shape = [None, *map(int, self._tables.output_shape)]
         tail_input = helper.make_tensor_value_info(self._last, TensorProto.UINT8, shape)
         self._tail_outputs = [name for name in outputs if name != self._last]
-        self._tail = session_of(graph.model(self._tail_outputs, {self._last: tail_input}), is_small=True)
+        self._tail = session_of(graph.model(self._tail_outputs, {self._last: tail_input}))
 
     def run(self, outputs: Sequence[str], feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
         """Return the values of these outputs, for the inputs by name."""
@@ -309,7 +310,7 @@ class VnniSession:
             raise ValueError(f"Expected rows of shape {list(self._shape)}, not {list(x.shape[1:])}.")
         n = len(levels)
         result = np.empty((n, *tables.output_shape), np.uint8)
-        threads = min(torch.get_num_threads(), n, n * tables.macs // THREAD_MACS)
+        threads = min(self._threads, n, n * tables.macs // THREAD_MACS)
         if threads > 1:
             in_threads(self._run_trunk, np.array_split(levels, threads), np.array_split(result, threads))
         else:

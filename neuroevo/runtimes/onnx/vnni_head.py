@@ -39,7 +39,7 @@ class LevelsOfInput:
                 self._template = expected  # its padding is the same for every row
 
     def _session_for(self, graph: OnnxGraph, value: str) -> Any:
-        return None if value == self._input else session_of(graph.model([value]), is_small=True)
+        return None if value == self._input else session_of(graph.model([value]))
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         if self._session:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ class OpenVinoSession:
     writes in float32, so scores do not tie.
 
     Args:
-        content: the serialised ONNX graph.
+        source: the serialised ONNX graph, or its file.
         precision: the number format of the graph's float layers, a key of `PRECISION_HINTS`.
         threads: the number of threads for one call.
         call_rows: the rows in most calls, if that is known.
@@ -30,12 +31,14 @@ class OpenVinoSession:
         ImportError: if OpenVINO is not installed.
     """
 
-    def __init__(self, content: bytes, precision: str, threads: int, call_rows: int | None = None) -> None:
+    def __init__(
+        self, source: bytes | Path, precision: str, threads: int, call_rows: int | None = None
+    ) -> None:
         self._library = openvino()
         # A core keeps the threads of freed models for later ones. In a forked process those threads do not
         # exist, and compiling would wait for them forever. So the core is freed together with this model.
         self._core = self._library.Core()
-        self._model = self._core.read_model(content)
+        self._model = self._core.read_model(source)
         fuse_hard_sigmoids(self._model)
         self._checks_indices = add_index_check(self._model)
         self._inputs = [port.get_node().get_friendly_name() for port in self._model.inputs]

@@ -15,11 +15,10 @@ from neuroevo.core.errors import check_choice
 from neuroevo.core.failures import raise_if_transient
 from neuroevo.data.layout import Layout
 from neuroevo.data.log import CPU
-from neuroevo.runtimes.chains import Relay
 from neuroevo.runtimes.machine_cache import digest
-from neuroevo.runtimes.model import Saved, Scores, StageModel, State, exported, run_in_pieces
-from neuroevo.runtimes.onnx.model import STATE
+from neuroevo.runtimes.model import Saved, StageModel, exported, run_in_pieces
 from neuroevo.runtimes.onnx.unpadding import Padding
+from neuroevo.runtimes.relay import STATE, Relay, Scores, State
 from neuroevo.runtimes.replay import Function, Replayed, Tensors
 from neuroevo.runtimes.torch.precision import (
     PRECISIONS,

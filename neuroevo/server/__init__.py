@@ -1,0 +1,1 @@
+"""The HTTP server behind `neuroevo serve`. It needs the extra `serve`, and imports no torch."""
