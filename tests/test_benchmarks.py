@@ -11,7 +11,16 @@ import torch
 
 FOLDER = Path(__file__).parents[1] / "benchmarks"
 SCRIPTS = sorted(path.stem for path in FOLDER.glob("*.py"))
-WITHOUT_COMMAND_LINE = {"ars", "common", "neat_python", "kind_jobs", "openvino_rival", "poles", "queries"}
+WITHOUT_COMMAND_LINE = {
+    "ars",
+    "common",
+    "neat_python",
+    "kind_jobs",
+    "openvino_rival",
+    "plain_server",
+    "poles",
+    "queries",
+}
 # The modules of the `benchmark` extra that the scripts import.
 PEERS = ("gplearn", "gplearn.fitness", "gplearn.genetic", "minionpy", "neat", "neat.activations", "neat.nn")
 

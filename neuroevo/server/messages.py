@@ -94,6 +94,8 @@ def answers_of(found: ArrayPrediction, predictor: Predictor) -> bytes:
     field = predictor.field
     answers = getattr(found, field)
     answered = found.answered.tolist()
+    if answers.dtype.kind == "i":
+        answers = answers.astype(np.int64)  # onnxruntime gives `longlong`, which orjson does not know
     if predictor.kind in ("tagging", "ranking"):
         answers = [row[row >= 0] for row in answers]
     columns = {

@@ -10,10 +10,12 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
+from bundle_cases import assert_independent, assert_same
 from kind_cases import BUDGET, CASES, Model, padded
 from scipy import stats
 
 import neuroevo
+from neuroevo.bundle.predictor import RequestPredictor
 from neuroevo.cascade.answers import ScoredRows
 from neuroevo.cascade.audit import BudgetWarning
 from neuroevo.cascade.certify import Budget, certify
@@ -25,6 +27,7 @@ from neuroevo.data.documents import documents_of
 from neuroevo.data.log import Log
 from neuroevo.data.rows import Rows
 from neuroevo.evolve.search import SearchSettings
+from neuroevo.server.messages import answers_of, batch_in
 
 POPULATION, CALIBRATION, DRAWS = 4000, 500, 400
 
@@ -178,6 +181,25 @@ def test_the_onnx_file_answers_as_predict_does(fitted):
         results = session.run(None, {session.get_inputs()[0].name: batch.numpy()})
         for output, result in zip(session.get_outputs(), results, strict=True):
             np.testing.assert_allclose(result, getattr(found, output.name), rtol=1e-3, atol=1e-4)
+
+
+def test_a_bundle_answers_and_audits_as_the_cascade_does(fitted):
+    assert fitted.command("export", "output=bundle", "format=bundle") == 0
+    served = RequestPredictor("bundle")
+    x = padded(fitted.case.rows(300, 5, spread=0.8))
+    x[7] = torch.nan
+    for batch in (x, x[:1], x[:0], padded(fitted.rows[:1])):
+        assert_same(served.predict(batch.numpy()), fitted.cascade.predict(batch))
+    assert_independent(served, [padded(fitted.rows[start : start + 2]).numpy() for start in range(30)])
+
+    body = json.dumps({"inputs": [row.tolist() for row in fitted.rows[:40]]}).encode()
+    sent = json.loads(answers_of(served.predict(batch_in(body, served, 1000)), served))
+    for answer, expected in zip(sent, fitted.answers(fitted.rows[:40]), strict=True):
+        expected = [number for number in expected if number >= 0] if fitted.case.lengths else expected
+        assert answer[fitted.case.field] == pytest.approx(expected, abs=1e-4)
+
+    served.audit(1.0).predict(padded(fitted.rows).numpy())
+    assert served.auditor.counters()["disagreements"] == round(fitted.disagreement(fitted.rows) * 1500) > 0
 
 
 def with_thresholds(cascade, thresholds):

@@ -19,8 +19,7 @@ TRIED_SIZES = (
     (97, 131),
     (401, 400),
 )  # of the made-up images on which both must agree
-# transformers resizes with PyTorch, which rounds some pixels to another of their 255 levels than Pillow does.
-MAX_MEAN_LEVELS = 0.1
+MAX_LEVELS = 3  # of 255. transformers resizes with PyTorch, which rounds a few pixels otherwise than Pillow
 CONVNEXT_WARPS_FROM = 384  # from this size on, its processor stretches the image and cuts nothing off
 
 
@@ -33,7 +32,7 @@ def in_pillow(transform: ImageTransform) -> ImageTransform:
         rng = np.random.default_rng(0)
         images = (Image.fromarray(rng.integers(0, 256, (*size, 3), np.uint8)) for size in TRIED_SIZES)
         gaps = (rewritten.prepared(image) - as_array(transform.prepared(image)) for image in images)
-        if all(np.abs(gap).mean() <= MAX_MEAN_LEVELS * level for gap in gaps):
+        if all(np.abs(gap).max() <= MAX_LEVELS * level for gap in gaps):
             return rewritten
     name = transform.config.get("class") or f"timm's transform with crop_mode={transform.config['crop_mode']}"
     raise InputError(

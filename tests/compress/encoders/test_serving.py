@@ -7,8 +7,17 @@ from functools import cache, reduce
 import numpy as np
 import pytest
 import torch
+from bundle_cases import assert_independent, assert_same
 from torch import nn
 
+import neuroevo
+from neuroevo.bundle.predictor import RequestPredictor
+from neuroevo.cascade.arithmetic import ArithmeticCheck
+from neuroevo.cascade.combination import Combination
+from neuroevo.cascade.group import Member
+from neuroevo.cascade.guard import Guard
+from neuroevo.cascade.signature import Signature
+from neuroevo.cascade.stage import StageSpec
 from neuroevo.compress.build import PlanBuilder
 from neuroevo.compress.encoders import serving
 from neuroevo.compress.encoders.graphs import quantised_parts
@@ -16,12 +25,16 @@ from neuroevo.compress.encoders.layers import Attention, EncoderLayer, FeedForwa
 from neuroevo.compress.encoders.model import Head, Shortcut
 from neuroevo.compress.encoders.recognise import SkipUnreadWork, recognised
 from neuroevo.compress.encoders.rounding import InputMoments, rounded_dense, rounded_layer
+from neuroevo.data.featurizer import Featurizer
 from neuroevo.data.log import collated
+from neuroevo.data.rows import Rows
+from neuroevo.nets.margin import margin
 from neuroevo.runs.kinds import from_checkpoint, to_checkpoint
 from neuroevo.runtimes.encoder import session
 from neuroevo.runtimes.encoder.support import has_instructions
 from neuroevo.runtimes.onnx.model import OnnxModel
 from neuroevo.runtimes.onnx.options import ENCODER_KERNEL
+from neuroevo.runtimes.onnx.unpadding import Padding
 
 pytestmark = pytest.mark.skipif(not has_instructions(), reason="the kernel needs AVX-512 VNNI")
 
@@ -212,6 +225,32 @@ def test_an_unknown_token_is_deferred_and_not_read_from_beyond_its_table(built):
     stage = deepcopy(first)
     stage.serve_in_stage(3)
     assert stage(batch).isnan().all()
+
+
+@pytest.mark.parametrize("family", ["roberta", "own"])
+def test_in_a_bundle_requests_share_the_calls_of_a_chain_and_keep_their_bits(built, family, tmp_path):
+    job, _, parts = built(family)
+    signature = Signature(
+        shape=(9,), classes=tuple("abc"), n_outputs=3, layout=job.x.layout, featurizer=Featurizer({}, {})
+    )
+    pool = [Member(f"part {number}", part) for number, part in enumerate(deepcopy(parts))]
+    for _, part in pool:
+        part.padding = part.padding or Padding("input_ids", 1)
+    batch = collated(job.x[:40])
+    threshold = float(margin(parts[0](batch), 3).unique()[15:17].mean())
+    plans = [StageSpec("exit", Combination((0,)), threshold), StageSpec("rest", Combination((1,)))]
+    cascade = neuroevo.Cascade(signature, Guard.behind_featurizer("cpu"), pool, plans)
+    cascade.arithmetic = ArithmeticCheck.recorded(
+        cascade, Rows(job.x, torch.zeros(200), np.arange(200)), None
+    )
+    served = RequestPredictor(neuroevo.export_bundle(cascade, tmp_path))
+    assert_same(served.predict(batch), cascade.predict(batch))
+    assert set(served.predict(batch).stage) == {0, 1}
+    assert [model.shares_calls for model in served._router.later] == [True, True]
+    requests = [collated(job.x[start : start + 1 + start % 3]) for start in range(40)]
+    assert_independent(served, requests)
+    requests[3]["input_ids"][0, 1] = 50  # it makes the whole call fail
+    assert_independent(served, requests)
 
 
 def test_a_graph_whose_layers_do_not_fit_their_description_is_refused(built):
