@@ -13,7 +13,7 @@ exclude_docs: |
 nav:
   - Overview: index.md
   - Start: [tutorial.md, supported.md, running.md]
-  - Cascades: [cascade.md, own-data.md, kinds.md, text.md, tables.md, production.md]
+  - Cascades: [cascade.md, own-data.md, kinds.md, text.md, tables.md, production.md, deploy.md]
   - Evolution: [fitness.md, control.md, designers.md, optimisers.md]
   - Develop: [extending.md, architecture.md]
   - Reference: [results.md, glossary.md, settings.md, api.md, methods.md, CHANGELOG.md]
