@@ -117,8 +117,8 @@ def _branch(node: NodeProto, unsigned: tuple[int, ...], name: str) -> GraphProto
 
 
 def _shifted(source: str, result: str) -> Iterator[NodeProto]:
-    offset, wide, total = (f"{result}/{name}" for name in ("offset", "wide", "total"))
-    yield _constant(offset, np.int32(128))
-    yield helper.make_node("Cast", [source], [wide], to=TensorProto.INT32)
-    yield helper.make_node("Add", [wide, offset], [total])
-    yield helper.make_node("Cast", [total], [result], to=TensorProto.UINT8)
+    """Add 128 to int8 values by flipping their top bit. A wider type would stay in memory after loading."""
+    top_bit, bits = f"{result}/top_bit", f"{result}/bits"
+    yield _constant(top_bit, np.uint8(128))
+    yield helper.make_node("Cast", [source], [bits], to=TensorProto.UINT8)
+    yield helper.make_node("BitwiseXor", [bits, top_bit], [result])
