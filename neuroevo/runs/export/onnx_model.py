@@ -11,6 +11,7 @@ from neuroevo.cascade.outputs import Ranking
 from neuroevo.core.errors import InputError
 from neuroevo.runs.export.onnx_kinds import KindWriter, RankingWriter
 from neuroevo.runs.export.onnx_routing import RoutingWriter
+from neuroevo.runs.export.onnx_weights import share_weights
 
 PRODUCER = "neuroevo"
 
@@ -26,6 +27,7 @@ def to_onnx(cascade: Cascade) -> ModelProto:
     spec = cascade.signature.spec
     writer = (RankingWriter if isinstance(spec, Ranking) else KindWriter if spec else RoutingWriter)(cascade)
     graph = writer.graph()
+    share_weights(graph)
     model = model_of(graph, writer.exported, producer_name=PRODUCER, producer_version=version("neuroevo"))
     encoding = cascade.signature.encoding
     names = {

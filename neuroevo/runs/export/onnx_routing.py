@@ -32,6 +32,7 @@ from neuroevo.runtimes.onnx.model import STATE
 from neuroevo.runtimes.onnx.tracing import MAX_BYTES
 
 FLOAT, DOUBLE, INTEGER = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT64
+LARGE_MACS = 10_000_000  # beside a model with this much work for a row, a few more operators do not count
 Fields = dict[str, tuple[str, int, list[Any]]]  # each output's value, its type, and its shape for one row
 Take = Callable[[str], str]  # selects the deferred rows of a value
 
@@ -143,6 +144,9 @@ class RoutingWriter:
         variables = [known[model] for model in spec.combination.reads]
         outputs = run_formula(op, spec.combination.formula, variables)
         seen, unsure, rows = self._decided(op, number, outputs, rows)
+        is_large = group and sum(member.model.macs for member in group.members) >= LARGE_MACS
+        if number + 1 == self.last and is_large and self.cascade.fallback is not None:
+            return self._after_large_stage(op, rows, seen, unsure)
 
         def onward(op: Builder, take: Take) -> str:
             raw = {name: take(value) for name, value in rows.raw.items()}
@@ -229,16 +233,36 @@ class RoutingWriter:
         The other rows get no answer, and keep `seen`: the scores and the margin from the last stage.
         """
         unanswered = with_stage(op, seen, self.last + 1)
-        if (fallback := self.cascade.fallback) is None:
+        if self.cascade.fallback is None:
             return unanswered
+        return self._to_fallback(op, raw, self._is_finite(op, guarded), unanswered)
+
+    def _after_large_stage(self, op: Builder, rows: Arriving, seen: str, unsure: str) -> str:
+        """Add the fallback after the last stage, and return the results of both.
+
+        The finite check runs on all rows of that stage, so one `If` is enough. If the stage is a float
+        version of the fallback, the two are then near enough to share their weights: see `share_weights`.
+        """
+        deferred = op("Cast", unsure, to=TensorProto.BOOL)
+        results = op("Concat", seen, op("Where", deferred, self.last + 1.0, self.last - 1.0), axis=1)
+        guarded = rows.features if self.signature.featurizer else rows.raw[ONLY]
+        return self._to_fallback(op, rows.raw, op("And", deferred, self._is_finite(op, guarded)), results)
+
+    def _is_finite(self, op: Builder, guarded: str) -> str:
+        """Return `[N, 1]` booleans: whether all `guarded` values of a row are finite."""
+        return op("Equal", nan_unless_finite(op, guarded, math.prod(self.signature.guarded_shape)), 0.0)
+
+    def _to_fallback(self, op: Builder, raw: dict[str, str], chosen: str, results: str) -> str:
+        """Run the fallback on the `chosen` rows, and replace their `results`."""
+        fallback = self.cascade.fallback
+        assert fallback is not None
 
         def onward(op: Builder, take: Take) -> str:
             own = {name: take(value) for name, value in raw.items()}
             found, broken = self._of_fallback(op, self._module(op, fallback, own)[0], own)
             return op("Concat", found, op("Where", broken, self.last + 1.0, float(self.last)), axis=1)
 
-        finite = op("Equal", nan_unless_finite(op, guarded, math.prod(self.signature.guarded_shape)), 0.0)
-        return self._routed(op, finite, unanswered, onward)
+        return self._routed(op, chosen, results, onward)
 
     def _routed(self, op: Builder, chosen: str, results: str, onward: Callable[[Builder, Take], str]) -> str:
         """Run `onward` on the rows where `[N, 1]` `chosen` is not 0, and replace their `results`."""
