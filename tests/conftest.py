@@ -1,6 +1,9 @@
 import gc
+import multiprocessing
 import os
 import sys
+from contextlib import suppress
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
@@ -9,6 +12,7 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
+from neuroevo.core.torch_state import overridden
 from neuroevo.data.task import Task
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import onnxruntime themselves
@@ -26,10 +30,48 @@ import_module("counted_clock").install()
 import_module("neuroevo.compress.convolutions.space").MAX_TRAINING_SECONDS = 1.0
 import_module("neuroevo.compress.encoders.space").TRAINING_SECONDS = 2.0
 
+SLOW_IMPORTS = [
+    *("neuroevo.cli.run", "neuroevo.train.fallback", "neuroevo.report.page.document"),
+    *("cma", "numba", "pytest", "sklearn.datasets", "sklearn.linear_model", "torch._dynamo"),
+]
+
+
+def shorten_timing_in_reports():
+    """Time the model of each run only briefly. tests/measure checks the full effort, on a fake clock."""
+    latency = import_module("neuroevo.measure.latency")
+
+    def briefly(cascade, rows, effort, *others):
+        with overridden(latency, MAX_NEEDED_ROWS=32):
+            return latency.measure_latency(cascade, rows, effort._replace(rounds=2, turn=1e-4), *others)
+
+    import_module("neuroevo.report.figures").measure_latency = briefly
+
+
+def reuse_exporter_tables():
+    """Let PyTorch's ONNX exporter list its operators once. That is half of the time of a small trace."""
+    with suppress(ImportError, AttributeError):  # the names are private, and the tests also pass without this
+        registry = import_module("torch.onnx._internal.exporter._registration").ONNXRegistry
+        registry.from_torchlib = staticmethod(cache(registry.from_torchlib))
+        utils = import_module("torch._export.utils")
+        utils._materialize_cpp_cia_ops = cache(utils._materialize_cpp_cia_ops)
+
+
+shorten_timing_in_reports()
+reuse_exporter_tables()
+
 
 def pytest_collection_finish():
     """Hide all that the imports made from the collector, which the code under test also calls."""
     gc.freeze()
+
+
+@pytest.fixture
+def forkserver(monkeypatch):
+    """A multiprocessing context whose processes are forked from one that has made the slow imports."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[1])  # for the processes to import a test module
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(SLOW_IMPORTS)
+    return context
 
 
 @pytest.fixture(scope="session")

@@ -1,13 +1,14 @@
 """An interrupted run goes on, and ends with the model of an unbroken one."""
 
 import errno
+import os
 import signal
-import subprocess
 import sys
 import time
 
 import pandas as pd
 import pytest
+import torch
 
 from neuroevo.cli.main import main
 from neuroevo.core import checkpoints
@@ -15,7 +16,7 @@ from neuroevo.core import checkpoints
 
 @pytest.fixture(scope="module")
 def command(quick):
-    return ["run", *quick, "tuner.polish=2", "tuner.cma_evaluations=32", "tuner.steps=10"]
+    return ["run", *quick, "tuner.polish=2", "tuner.cma_evaluations=32", "tuner.steps=5"]
 
 
 def outcome(folder):
@@ -62,15 +63,22 @@ def test_ctrl_c_and_a_full_disk_lose_at_most_one_step(command, unbroken, tmp_pat
     assert not (tmp_path / "unfinished").exists()
 
 
+def as_a_process(command):
+    torch.set_num_threads(1)
+    sys.exit(main(command))
+
+
 @pytest.mark.parametrize(("stop", "after"), [(signal.SIGKILL, "search1"), (signal.SIGTERM, "fallback")])
-def test_a_killed_process_leaves_a_run_that_continues(command, unbroken, tmp_path, stop, after, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+def test_a_killed_process_leaves_a_run_that_continues(command, unbroken, tmp_path, stop, after, forkserver):
     command = [*command, f"run_dir={tmp_path}"]
-    with subprocess.Popen([sys.executable, "-m", "neuroevo", *command], stderr=subprocess.DEVNULL) as process:
-        while process.poll() is None and not (tmp_path / "unfinished" / f"{after}.safetensors").exists():
-            time.sleep(0.005)
-        process.send_signal(stop)
-    assert process.returncode != 0
+    process = forkserver.Process(target=as_a_process, args=(command,))
+    process.start()
+    while process.is_alive() and not (tmp_path / "unfinished" / f"{after}.safetensors").exists():
+        time.sleep(0.005)
+    assert process.is_alive()
+    os.kill(process.pid, stop)
+    process.join()
+    assert process.exitcode != 0
     assert main(command) == 0
     assert outcome(tmp_path) == outcome(unbroken)
 

@@ -3,7 +3,6 @@
 import errno
 import gc
 import json
-import multiprocessing
 import os
 import signal
 import socket
@@ -46,11 +45,6 @@ from neuroevo.pipeline.splitting import contexts
 from neuroevo.train.distillation import teacher_logits
 from neuroevo.train.sampler import Sampler
 
-# The ranks are forked from one process that has imported these already.
-SLOW_IMPORTS = [
-    *("neuroevo.cli.run", "neuroevo.train.fallback", "neuroevo.report.page.document"),
-    *("cma", "numba", "pytest", "sklearn.datasets", "sklearn.linear_model", "torch._dynamo"),
-]
 SMALL = {"evaluations": 24, "population_size": 6}
 TUNER_SETTINGS = {
     "hybrid": {"steps": 5, "polish": 1, "cma_evaluations": 32},
@@ -95,11 +89,8 @@ def as_rank(work, arguments, rank, size, port, home):
 
 
 @pytest.fixture
-def launch(tmp_path, monkeypatch):
+def launch(tmp_path, forkserver):
     """Gives each rank's status and output. Each has its own working folder, as on a machine of its own."""
-    monkeypatch.syspath_prepend(Path(__file__).parents[2])  # for the ranks to import this module
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(SLOW_IMPORTS)
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
@@ -109,7 +100,8 @@ def launch(tmp_path, monkeypatch):
         processes = []
         for rank, home in enumerate(homes):
             home.mkdir(exist_ok=True)
-            processes.append(context.Process(target=as_rank, args=(work, arguments, rank, size, port, home)))
+            given = (work, arguments, rank, size, port, home)
+            processes.append(forkserver.Process(target=as_rank, args=given))
             processes[-1].start()
         try:
             for process in processes:
