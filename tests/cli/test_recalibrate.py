@@ -21,6 +21,7 @@ from neuroevo.cascade.models.settings import FallbackSettings
 from neuroevo.cascade.stage import StageSpec
 from neuroevo.cli.main import main
 from neuroevo.evolve.search import SearchSettings
+from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.measure.new_rows import run_on
 from neuroevo.runs.sample import read_sample, stand_in
 from neuroevo.runtimes.chains import link
@@ -56,6 +57,7 @@ def fit(inputs, model, folder, **arguments):
         cost="macs",
         fallback=FallbackSettings(kind="custom", model=model, macs=100_000),
         search=SearchSettings(generations=3, population=4, restarts=1, halvings=1),
+        tuner=HybridTuner(polish=15, cma_evaluations=0),
         keep_rows=arguments.pop("keep_rows", None),
     )
     return neuroevo.fit_cascade(

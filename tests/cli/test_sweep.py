@@ -1,6 +1,7 @@
 """Sweeps, through each launcher. Slurm is a few shell scripts that accept jobs and run none."""
 
 import json
+import logging
 import os
 import shutil
 import sys
@@ -61,7 +62,8 @@ fallback: {kind: none}
 
 
 @pytest.fixture(autouse=True)
-def working_folder(tmp_path, monkeypatch):
+def working_folder(tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "hydra")  # for its debug log, it would compose each config five times
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.setattr(submitit.Job, "_results_timeout_s", 0)  # its wait for a slow file system

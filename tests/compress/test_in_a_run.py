@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 import neuroevo
 from neuroevo.cascade.cost import ServeSettings
+from neuroevo.compress.convolutions import space
 from neuroevo.evolve.search import SearchSettings
 from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.measure import latency
@@ -36,7 +37,10 @@ def offered(cascade):
 
 def test_a_run_builds_each_plan_once_and_serves_what_it_certified(pictures, tmp_path, monkeypatch):
     model, x, _ = pictures
-    monkeypatch.setattr("neuroevo.compress.convolutions.space.CLEAR_GAIN", 2)
+    monkeypatch.setattr(space, "CLEAR_GAIN", 2)
+    monkeypatch.setattr(space, "UNIFORM_PER_SIZE", (1, 1))
+    monkeypatch.setattr(space, "FIT_ROWS", (16, 64))
+    monkeypatch.setattr(space, "MAX_TRAINING_SECONDS", 0.2)
     monkeypatch.setattr(samples, "MAX_SAMPLES_PER_ROW", 2)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(flow, "assemble", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))

@@ -30,6 +30,7 @@ from neuroevo.data.ranges import without_extremes, without_outliers
 from neuroevo.data.rows import Rows
 from neuroevo.data.tables.encoding import TableEncoding
 from neuroevo.evolve.search import SearchSettings
+from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.pipeline.context import Context
 from neuroevo.pipeline.flow import fit
 from neuroevo.pipeline.splitting import contexts
@@ -140,12 +141,13 @@ def saved_numbers(folder, word, count):
     senders = np.arange(1500) // 6
     x[senders % 42 == 0, (word + senders[senders % 42 == 0] // 42)] = count
     search = SearchSettings(population=4, generations=1, halvings=0)
+    tuner = HybridTuner(polish=5, cma_evaluations=32)
     neuroevo.fit_cascade(
         x,
         fallback=Counting(),
         max_disagreement=0.2,
         groups=senders,
-        settings=neuroevo.Settings(search=search, cost="macs", max_class_loss=1),
+        settings=neuroevo.Settings(search=search, tuner=tuner, cost="macs", max_class_loss=1),
         run_dir=folder,
         verbose=False,
     )
@@ -161,6 +163,7 @@ def test_no_family_reads_a_feature_of_a_few_rows_and_those_that_hold_rows_say_so
         certify=False,
         fallback=FallbackSettings(kind="none"),
         search=SearchSettings(population=4, generations=1, restarts=1),
+        tuner=HybridTuner(polish=2, cma_evaluations=0),
         ensemble=EnsembleSettings(families=["linear", "neighbours"], combiner="mean"),
     )
     context, _ = contexts(

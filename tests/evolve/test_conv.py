@@ -191,7 +191,8 @@ def test_auto_is_conv_only_for_distilled_images_and_untouched_neat_settings(bars
 
 def test_a_search_that_another_designer_began_begins_again(bars, tmp_path):
     for designer, name in (("neat", "neat"), ("auto", "conv")):
-        result = flow.run(bars, quick(**TINY, designer=designer), checkpoints=Checkpoints(tmp_path))
+        settings = quick(**TINY, designer=designer, copies=False)
+        result = flow.run(bars, settings, checkpoints=Checkpoints(tmp_path))
         assert list(result.report["search"]["designers"]) == [name]
         assert {row["part"] for row in result.history} - {"fallback", "combiner"} == {f"{name} 1"}
 
@@ -200,7 +201,7 @@ def test_a_search_that_evolved_whole_cascades_begins_again(bars, tmp_path):
     checkpoints = Checkpoints(tmp_path)
     history = [{"part": "conv 1", "phase": "evolve", "stages": "500, 4000"}]
     checkpoints.save("search1", {"history": history, "evolution": {"generation": 2}})
-    result = flow.run(bars, quick(**TINY), checkpoints=checkpoints)
+    result = flow.run(bars, quick(**TINY, copies=False), checkpoints=checkpoints)
     assert [row["phase"] for row in result.history if row["part"] == "conv 1"] == ["train"]
 
 

@@ -24,6 +24,7 @@ from neuroevo.compress.job import CompressionJob
 from neuroevo.compress.plan import Plan
 from neuroevo.compress.transforms.trees import FirstTrees
 from neuroevo.evolve.search import SearchSettings
+from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.runs.export.onnx_model import to_onnx
 from neuroevo.runtimes.functions import Estimator
 from neuroevo.runtimes.onnx import estimators
@@ -35,11 +36,14 @@ VALUES = TRAIN.a + 0.3 * TRAIN.b * TRAIN.c
 CLASSES = np.where(VALUES > 0, "yes", "no")
 
 
-def fit(model, log=LOG, macs=100_000, **arguments):
+def fit(model, log=LOG, macs=100_000, polish=8, **arguments):
     search = SearchSettings(generations=2, population=3, restarts=1, halvings=0)
     fallback = FallbackSettings(kind="custom", model=model, macs=macs)
     cost = "macs" if macs else "time"
-    settings = neuroevo.Settings(device="cpu", cost=cost, fallback=fallback, search=search, copies=not macs)
+    tuner = HybridTuner(polish=polish, cma_evaluations=0)
+    settings = neuroevo.Settings(
+        device="cpu", cost=cost, fallback=fallback, search=search, tuner=tuner, copies=not macs
+    )
     return neuroevo.fit_cascade(log, max_disagreement=0.1, settings=settings, verbose=False, **arguments)
 
 
@@ -132,7 +136,7 @@ def test_a_table_in_another_order_than_the_estimator_is_refused(tmp_path, capsys
 
 def test_values_that_move_by_more_than_the_tolerance_are_another_model():
     model = LinearRegression().fit(TRAIN, 100 * TRAIN.a)
-    cascade = fit(model, tolerance=0.5)
+    cascade = fit(model, polish=60, tolerance=0.5)
     model.fit(TRAIN, 100 * TRAIN.a + 0.9)
     with pytest.warns(BudgetWarning):
         np.testing.assert_allclose(cascade.predict(NEW).value, model.predict(NEW), atol=1e-3)

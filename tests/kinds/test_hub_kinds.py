@@ -20,7 +20,13 @@ TEXTS = [" ".join(RNG.choice(WORDS, RNG.integers(3, 12))) for _ in range(150)]
 QUERIES = [(text[:7], RNG.choice(TEXTS, RNG.integers(3, 6), replace=False).tolist()) for text in TEXTS]
 NAMES = ["O", "B-PER", "I-PER"]
 SHORT = ["device=cpu", "cost=macs", "max_disagreement=0.3", "search.generations=1", "search.population=2"]
-SHORT += ["search.restarts=1", "search.halvings=0", "tuner.polish=0", "copies=false"]
+SHORT += [
+    "search.restarts=1",
+    "search.halvings=0",
+    "tuner.polish=0",
+    "tuner.cma_evaluations=0",
+    "copies=false",
+]
 TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
 TOKENIZER = transformers.BertTokenizer(vocab={token: number for number, token in enumerate(TOKENS)})
 

@@ -25,6 +25,7 @@ from neuroevo.data.documents import documents_of
 from neuroevo.data.log import Log
 from neuroevo.data.rows import Rows
 from neuroevo.evolve.search import SearchSettings
+from neuroevo.evolve.tuners.hybrid import HybridTuner
 
 POPULATION, CALIBRATION, DRAWS = 4000, 500, 400
 
@@ -40,6 +41,7 @@ class Fitted:
             cost="macs",
             fallback=FallbackSettings(kind="custom", model=model, macs=100_000),
             search=SearchSettings(generations=2, population=3, restarts=1, halvings=0),
+            tuner=HybridTuner(polish=20, cma_evaluations=0),
             copies=False,
             max_class_loss=1,
         )
@@ -95,10 +97,11 @@ def test_an_answer_does_not_depend_on_the_batch_or_the_router(fitted):
     eager.compiled = False
     for ours, theirs in zip(together, eager.predict(padded(rows)), strict=True):
         torch.testing.assert_close(ours, theirs, equal_nan=True, rtol=1e-4, atol=1e-4)
+    answers = fitted.answers(rows)
     for number, row in enumerate(rows):
         alone = fitted.cascade.predict(row[None])
         answer = getattr(alone, fitted.case.field)[0].tolist()
-        assert not fitted.case.differs(fitted.answers(rows)[number], answer)
+        assert not fitted.case.differs(answers[number], answer)
         assert (alone.stage, alone.macs) == (together.stage[number], together.macs[number])
 
 

@@ -25,7 +25,7 @@ QUICK = Settings(
     device="cpu",
     max_added_error=0.03,
     tuner=HybridTuner(polish=2, cma_evaluations=0),
-    search=SearchSettings(population=4, generations=3),
+    search=SearchSettings(population=4, generations=3, halvings=1),
     ensemble=EnsembleSettings(members=1),
     pooling=PoolingSettings(size=4),
 )

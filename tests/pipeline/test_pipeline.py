@@ -21,11 +21,8 @@ from neuroevo.runs.storage import model_files
 
 @pytest.fixture(scope="module")
 def settings(quick):
-    return settings_of(
-        composed(
-            [*quick, "tuner.polish=2", "tuner.cma_evaluations=32", "augment={shift:0,rotate:0,stretch:0}"]
-        )
-    )
+    brief = ["tuner.steps=10", "tuner.polish=2", "tuner.cma_evaluations=32", "search.halvings=1"]
+    return settings_of(composed([*quick, *brief, "augment={shift:0,rotate:0,stretch:0}"]))
 
 
 @pytest.fixture(scope="module")

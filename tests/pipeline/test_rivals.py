@@ -21,6 +21,7 @@ from neuroevo.report.files import write_run
 from neuroevo.runs.storage import model_files
 
 BRIEF = ["tuner.polish=2", "tuner.cma_evaluations=0", "augment={shift:0,rotate:0,stretch:0}"]
+BRIEF += ["search.halvings=1"]
 
 
 @pytest.fixture(scope="module")

@@ -73,7 +73,13 @@ def unlabelled():
 @pytest.fixture(scope="module")
 def labelled(blobs):
     settings = Settings(
-        max_disagreement=0.08, cost="macs", keep_rows=True, search=SEARCH, rivals=True, rival_steps=30
+        max_disagreement=0.08,
+        cost="macs",
+        keep_rows=True,
+        search=SEARCH,
+        tuner=HybridTuner(polish=5, cma_evaluations=0),
+        rivals=True,
+        rival_steps=30,
     )
     return flow.run(blobs(900, spread=1.0), replace(settings, fallback=FallbackSettings(epochs=6)))
 

@@ -27,6 +27,7 @@ def test_a_run_without_a_fallback_never_imports_lightning(tmp_path):
         "import sys; from neuroevo.cli.main import main; assert not main(sys.argv[1:]); print(*sys.modules)"
     )
     tiny = ["search.generations=1", "search.population=4", "search.restarts=1", "tuner.cma_evaluations=0"]
+    tiny += ["tuner.polish=1"]
     command = [sys.executable, "-c", code, "run", "task=wdbc", "device=cpu", *tiny, "run_dir=run"]
     loaded = subprocess.check_output(command, text=True, cwd=tmp_path).split()
     assert (tmp_path / "run" / CSV).exists() and not {"lightning_fabric", "pytorch_lightning"} & set(loaded)

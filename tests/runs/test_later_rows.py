@@ -21,7 +21,8 @@ def fit(quick, tmp_path):
     def fit(frame, *settings):
         frame.to_csv(path := tmp_path / "table.csv", index=False)
         task = ["task=table", f"task.path={path}", "task.target=y", *settings]
-        assert main(["run", *quick, *task, f"run_dir={tmp_path / 'run'}"]) == 0
+        brief = ["tuner.polish=10", "tuner.cma_evaluations=0"]
+        assert main(["run", *quick, *brief, *task, f"run_dir={tmp_path / 'run'}"]) == 0
         return neuroevo.load(tmp_path / "run")
 
     return fit

@@ -328,7 +328,7 @@ def fit(model, device="cpu", parts=(TRAIN, HELD_OUT), **options):
         cost="macs",  # these models are quicker than any routing
         max_added_error=0.03,
         tuner=HybridTuner(steps=30, polish=2, cma_evaluations=0),
-        search=SearchSettings(population=4, generations=2, restarts=1),
+        search=SearchSettings(population=4, generations=2, restarts=1, halvings=1),
         ensemble=EnsembleSettings(members=1),
         fallback=FallbackSettings(epochs=20) if model is None else FallbackSettings(),
     )
