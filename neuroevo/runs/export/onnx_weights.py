@@ -56,9 +56,9 @@ class _WeightMover:
                 continue
             shared = self._shared(tensor)
             nearest = shared if in_parent is None else in_parent.get(shared)
-            # The `If`s around int8 products are removed during loading, so they add no distance.
-            is_float = tensor.data_type == TensorProto.FLOAT
-            must_be_local = is_float and (len(tensor.dims) != 2 or name in read_within)
+            is_float_kernel = tensor.data_type == TensorProto.FLOAT and len(tensor.dims) != 2
+            # An inner branch is one more level away. The int8 products of `exact_everywhere` are in one.
+            must_be_local = is_float_kernel or name in read_within
             if name not in computed_with:  # an embedding table is never prepacked
                 renamed[name] = shared
             elif shared in folded:
