@@ -14,6 +14,7 @@ from neuroevo.runtimes.model import exported
 from neuroevo.runtimes.onnx.saturation import exact_everywhere
 from neuroevo.runtimes.torch.model import RoundedFallback
 
+FALLBACK = "fallback"  # the name of that model
 SEPARATOR = "/"  # between the name of a model and the names within it
 
 
@@ -40,7 +41,7 @@ def exported_module(
             what = "the fallback"
             fix = "Serve it from Python, or export any evolved stages to a .c file"
         raise InputError(f"PyTorch cannot export {what} to ONNX ({cause}). {fix}.") from error
-    model = compose.add_prefix(model, f"{candidate or 'fallback'}{SEPARATOR}")
+    model = compose.add_prefix(model, f"{candidate or FALLBACK}{SEPARATOR}")
     exact_everywhere(model)
     return model
 

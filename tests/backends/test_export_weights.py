@@ -86,6 +86,18 @@ def test_each_large_weight_is_stored_once_in_the_main_graph(cascade):
     assert sorted(duplicated) == [SHAPES["kernel"]] * 3 + [SHAPES["matrix"]]
 
 
+def test_a_fallback_that_is_seldom_reached_duplicates_no_weight(cascade, monkeypatch):
+    usual = onnx_model.to_onnx(cascade)
+    monkeypatch.setattr(cascade, "report", {"guarantee": {"deferred_share": 0.01}})
+    model = onnx_model.to_onnx(cascade)
+    made = [
+        [node.output[0] for graph in graphs_in(own.graph) for node in graph.node] for own in (usual, model)
+    ]
+    assert set(made[0]) - set(made[1]) == {"fallback/kernel"}
+    for ours, theirs in zip(run(model, X.numpy()), run(usual, X.numpy()), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
 def test_sharing_changes_no_answer_and_no_optimised_operator(cascade, tmp_path, monkeypatch):
     def optimised_layers(model):
         options = onnxruntime.SessionOptions()
@@ -95,7 +107,7 @@ def test_sharing_changes_no_answer_and_no_optimised_operator(cascade, tmp_path, 
         return sorted((node.domain, node.op_type) for graph in graphs for node in graph.node)
 
     shared = onnx_model.to_onnx(cascade)
-    monkeypatch.setattr(onnx_model, "share_weights", lambda _: None)
+    monkeypatch.setattr(onnx_model, "share_weights", lambda *_: None)
     assert optimised_layers(shared) == optimised_layers(onnx_model.to_onnx(cascade))
 
     monkeypatch.setattr(onnx_routing, "LARGE_MACS", np.inf)

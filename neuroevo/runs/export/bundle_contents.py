@@ -31,6 +31,7 @@ from neuroevo.nets.operations import NAMES
 from neuroevo.runs.export.bundle_graphs import function_graphs, model_graph, net_graph
 from neuroevo.runs.export.bundle_images import in_pillow
 from neuroevo.runs.export.onnx_inputs import example_for, synthetic
+from neuroevo.runs.export.onnx_weights import has_rare_fallback
 from neuroevo.runs.sample import made_up_rows
 from neuroevo.runtimes.chains import earlier_parts
 from neuroevo.runtimes.functions import Estimator
@@ -42,7 +43,6 @@ from neuroevo.runtimes.onnx.model import OnnxModel
 TEST_FIGURES = ("samples", "disagreement", "disagreement_interval", "added_error")
 CHECKED_ROWS = 4  # the made-up rows on which a trace is compared with its module
 LEAST_SPREAD = 0.01  # as a share of the scores' size. Made-up rows may all get nearly the same scores
-RARE_SHARE = 0.05  # a fallback that gets fewer of the rows stays mapped, which is slower but saves its memory
 
 
 class BundleWriter:
@@ -136,13 +136,14 @@ class BundleWriter:
     def _fallback_entry(self) -> dict[str, Any] | None:
         if self._fallback is None:
             return None
-        deferred = ((self._cascade.report or {}).get("guarantee") or {}).get("deferred_share")
-        is_rare = bool(self._cascade.stages) and deferred is not None and deferred < RARE_SHARE
         graph = self._trace("fallback", self._fallback, "the fallback", is_raw=True)
         # If a model that was made from the fallback may skip its padding, then so may the fallback.
         made = [model for model in compressed_models(self._cascade) if isinstance(model, OnnxModel)]
         padding = next((model.padding for model in made if model.external and not model.before), None)
-        return {"graph": graph, "settings": {"saves_memory": is_rare, "padding": padding}}
+        return {
+            "graph": graph,
+            "settings": {"saves_memory": has_rare_fallback(self._cascade), "padding": padding},
+        }
 
     def _trace(self, name: str, module: nn.Module, noun: str, is_raw: bool) -> str:
         signature = self._signature

@@ -20,6 +20,7 @@ from neuroevo.core.failures import raise_if_transient
 from neuroevo.data.layout import Layout
 from neuroevo.kernels.program import Rule
 from neuroevo.nets.graph import Graph
+from neuroevo.runs.export.onnx_inputs import LENGTH, OTHER_LENGTH, ROWS, layout_of_arguments
 from neuroevo.runs.export.onnx_traces import check_trace
 from neuroevo.runtimes.exporting import Applied
 from neuroevo.runtimes.functions import Estimator
@@ -27,7 +28,6 @@ from neuroevo.runtimes.model import exported
 from neuroevo.runtimes.onnx.model import OnnxModel
 from neuroevo.runtimes.onnx.options import ONNXRUNTIME
 
-ROWS, LENGTH, OTHER_LENGTH = 2, 5, 7  # of the examples on which functions are traced
 COMPARING_OPERATORS = {"SVMClassifier", "SVMRegressor", "Scan"}  # skl2onnx scans the rows for distances
 
 
@@ -130,20 +130,6 @@ def _methods_of(spec: OutputSpec, is_audited: bool) -> dict[str, tuple[Any, ...]
 
 
 def _traced(spec: OutputSpec, function: Callable[..., Tensor], examples: list[Tensor]) -> ModelProto:
-    """Trace a function of tensors. The number of tokens or documents is left free."""
-    layout = Layout.of(tuple(examples))
-    if isinstance(spec, Tagging | Ranking):
-        fields = (
-            field._replace(shape=(None, *field.shape[1:]))
-            if _varies(spec, field.shape, field.dtype)
-            else field
-            for field in layout.fields
-        )
-        layout = layout._replace(fields=tuple(fields))
+    layout = layout_of_arguments(examples, spec)
     module = Applied(lambda tensors: function(*tensors))
     return model_graph(module, f"the kind of output {type(spec).__name__}", tuple(examples), layout)
-
-
-def _varies(spec: OutputSpec, shape: tuple[int | None, ...], dtype: str) -> bool:
-    is_chosen_documents = isinstance(spec, Ranking) and dtype == "int64"  # there are always `top_k`
-    return shape[:1] in ((LENGTH,), (OTHER_LENGTH,)) and not is_chosen_documents

@@ -6,12 +6,14 @@ import numpy as np
 import torch
 from onnx import ValueInfoProto, helper
 
+from neuroevo.cascade.outputs import OutputSpec, Ranking, Tagging
 from neuroevo.cascade.signature import Signature
 from neuroevo.core.batches import Batch, mapped
 from neuroevo.data.layout import Field, Layout
 from neuroevo.data.log import values_in
 
 ROWS = 2  # the rows of an example batch; with one row, the exporter would fix the batch size
+LENGTH, OTHER_LENGTH = 5, 7  # the tokens or documents in the examples on which a function is traced
 TOKENS = 8  # synthetic token ids are smaller than this
 
 
@@ -34,6 +36,18 @@ def example_for(signature: Signature, device: torch.device) -> Batch:
     if free := max(field.shape.count(None) for field in layout.fields):
         batch = synthetic(layout, max(round((signature.shape[0] / values_in(batch)) ** (1 / free)), ROWS + 1))
     return mapped(batch, lambda tensor: tensor.to(device))
+
+
+def layout_of_arguments(examples: Sequence[torch.Tensor], spec: OutputSpec) -> Layout:
+    """Return the layout in which to trace a function of `spec`, for any number of tokens or documents."""
+
+    def varies(field: Field) -> bool:
+        has_lengths = isinstance(spec, Tagging) or (isinstance(spec, Ranking) and field.is_float)
+        return has_lengths and field.shape[:1] in ((LENGTH,), (OTHER_LENGTH,))
+
+    layout = Layout.of(tuple(examples))
+    fields = (own._replace(shape=(None, *own.shape[1:])) if varies(own) else own for own in layout.fields)
+    return layout._replace(fields=tuple(fields))
 
 
 def synthetic(layout: Layout, length: int, varied: Sequence[Field] = ()) -> Batch:

@@ -7,30 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 from onnx import TensorProto, helper
-from torch import Tensor, nn
+from torch import Tensor
 
 from neuroevo.backends.onnx_builder import Builder
 from neuroevo.backends.onnx_modules import exported_module, run_module
 from neuroevo.cascade.module import Cascade
-from neuroevo.cascade.outputs import Ranking, Tagging
+from neuroevo.cascade.outputs import Tagging
 from neuroevo.data.document_batches import MASK
-from neuroevo.data.layout import Layout
 from neuroevo.runs.export.onnx_checks import shortfall
+from neuroevo.runs.export.onnx_inputs import LENGTH, OTHER_LENGTH, ROWS, layout_of_arguments
 from neuroevo.runs.export.onnx_routing import FLOAT, INTEGER, Arriving, Fields, RoutingWriter
-
-ROWS, LENGTH, OTHER_LENGTH = 2, 5, 7  # of the examples on which functions are traced
-VARYING = ((LENGTH,), (OTHER_LENGTH,))
+from neuroevo.runtimes.exporting import Applied
 
 Argument = tuple[str, Tensor]  # the name of a value, and an example of it
-
-
-class _Applied(nn.Module):
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, tensors: tuple[Tensor, ...]) -> Tensor:
-        return self.function(*tensors)
 
 
 class KindWriter(RoutingWriter):
@@ -40,19 +29,15 @@ class KindWriter(RoutingWriter):
         super().__init__(cascade)
         self.spec: Any = self.signature.spec
         self.is_tagger = isinstance(self.spec, Tagging)
-        self.has_lengths = isinstance(self.spec, Tagging | Ranking)  # whether a row's length varies
 
     def _traced(self, op: Builder, function: Callable[..., Tensor], *arguments: Argument) -> str:
         """Add the operators of a function of some values, and return its result."""
         examples = tuple(example for _, example in arguments)
-        layout = Layout.of(examples)
-        fields = (
-            field._replace(shape=(None, *field.shape[1:])) if field.shape[:1] in VARYING else field
-            for field in layout.fields
-        )
-        layout = layout._replace(fields=tuple(fields)) if self.has_lengths else layout
+        layout = layout_of_arguments(examples, self.spec)
         name = f"{type(self.spec).__name__} {len(self.exported)}"
-        self.exported.append(exported_module(_Applied(function), examples, name, layout))
+        self.exported.append(
+            exported_module(Applied(lambda tensors: function(*tensors)), examples, name, layout)
+        )
         values = {field.name: value for field, (value, _) in zip(layout.fields, arguments, strict=True)}
         return next(iter(run_module(op, self.exported[-1], values).values()))
 

@@ -6,12 +6,13 @@ from importlib.metadata import version
 from onnx import ModelProto, helper
 
 from neuroevo.backends.onnx_builder import model_of
+from neuroevo.backends.onnx_modules import FALLBACK, SEPARATOR
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.outputs import Ranking
 from neuroevo.core.errors import InputError
 from neuroevo.runs.export.onnx_kinds import KindWriter, RankingWriter
 from neuroevo.runs.export.onnx_routing import RoutingWriter
-from neuroevo.runs.export.onnx_weights import share_weights
+from neuroevo.runs.export.onnx_weights import has_rare_fallback, share_weights
 
 PRODUCER = "neuroevo"
 
@@ -27,7 +28,7 @@ def to_onnx(cascade: Cascade) -> ModelProto:
     spec = cascade.signature.spec
     writer = (RankingWriter if isinstance(spec, Ranking) else KindWriter if spec else RoutingWriter)(cascade)
     graph = writer.graph()
-    share_weights(graph)
+    share_weights(graph, (f"{FALLBACK}{SEPARATOR}",) * has_rare_fallback(cascade))
     model = model_of(graph, writer.exported, producer_name=PRODUCER, producer_version=version("neuroevo"))
     encoding = cascade.signature.encoding
     names = {

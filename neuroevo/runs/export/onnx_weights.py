@@ -4,7 +4,8 @@ onnxruntime keeps a duplicate of a branch for each `If` around it, so a weight i
 take several times its size in memory. A branch can read the weights of the main graph instead. But
 onnxruntime prepacks a matrix only if it is in the graph that reads it or in the one around that, and uses its
 fast layout for a convolution only if the weights are in the same graph. A branch that needs a nearer weight
-gets a `Reshape` to the same shape, which is folded into a constant during loading. That costs one duplicate.
+gets a `Reshape` to the same shape, which is folded into a constant during loading. That costs one duplicate,
+which a model that seldom runs does without.
 """
 
 import hashlib
@@ -13,17 +14,28 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from onnx import GraphProto, TensorProto, helper, numpy_helper
 
+from neuroevo.cascade.module import Cascade
 from neuroevo.runtimes.onnx.graph import subgraphs_of
 
 MIN_BYTES = 16_384  # smaller weights stay where they are, as each value that an `If` hands on takes time
+RARE_SHARE = 0.05  # of the calibration rows
 
 Content = tuple[int, tuple[int, ...], bytes]  # the type and shape of a tensor, and a digest of its values
 Names = Mapping[str, str]
 
 
-def share_weights(graph: GraphProto) -> None:
-    """Move the large weights from all branches of `graph` into `graph` itself, and merge equal ones."""
-    mover = _WeightMover(graph)
+def has_rare_fallback(cascade: Cascade) -> bool:
+    """Return whether the fallback gets so few rows that its memory counts for more than its speed."""
+    deferred = ((cascade.report or {}).get("guarantee") or {}).get("deferred_share")
+    return bool(cascade.stages) and deferred is not None and deferred < RARE_SHARE
+
+
+def share_weights(graph: GraphProto, seldom_used: tuple[str, ...] = ()) -> None:
+    """Move the large weights from all branches of `graph` into `graph` itself, and merge equal ones.
+
+    A weight whose name begins with a prefix in `seldom_used` is never duplicated for speed.
+    """
+    mover = _WeightMover(graph, seldom_used)
     for branch in _branches_of(graph):
         mover.move_from(branch, {}, None)
 
@@ -31,7 +43,8 @@ def share_weights(graph: GraphProto) -> None:
 class _WeightMover:
     """Moves weights to the main graph, and remembers those that are there."""
 
-    def __init__(self, main: GraphProto) -> None:
+    def __init__(self, main: GraphProto, seldom_used: tuple[str, ...]) -> None:
+        self._seldom_used = seldom_used
         self._main = main
         self._names: dict[Content, str] = {}
 
@@ -65,6 +78,8 @@ class _WeightMover:
                 renamed[name] = folded[shared]
             elif nearest and not must_be_local:
                 renamed[name] = nearest
+            elif name.startswith(self._seldom_used):
+                renamed[name] = shared
             else:
                 folded[shared] = name
                 _replace_with_reshape(branch, tensor, shared)
