@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -43,6 +44,8 @@ class InputReader:
 
     def batch_of(self, inputs: Any) -> Batch:
         """Return the batch for `inputs`, in the layout's dtypes, or raise an InputError."""
+        if type(inputs) is np.ndarray and (inputs.dtype, inputs.shape[1:]) == self._usual_array:
+            return inputs  # a small cascade takes less time than the steps below
         if not self._is_batch(inputs):
             inputs = self._from_rows(inputs) if self.reads == "arrays" else self._encoded(inputs)
         arrays = tensors_of(inputs)
@@ -53,6 +56,16 @@ class InputReader:
         if len(fields) > 1:
             self._check_sizes(arrays)
         return self.layout.packed(arrays)
+
+    @cached_property
+    def _usual_array(self) -> tuple[np.dtype, tuple[int | None, ...]] | None:
+        """The dtype and the row's shape, if a batch is a single array of vectors or larger rows."""
+        field = self.layout.fields[0]
+        return (
+            (np.dtype(field.dtype), field.shape)
+            if self.layout.container == "tensor" and field.shape
+            else None
+        )
 
     def _is_batch(self, inputs: Any) -> bool:
         if isinstance(inputs, Mapping | tuple):
