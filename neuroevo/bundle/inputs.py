@@ -84,25 +84,35 @@ class InputReader:
         if hasattr(inputs, "iloc"):
             return self._from_frame(inputs)
         rows = records_of(inputs)
+        rows = [rows] if self.columns and isinstance(rows, Mapping) else rows
         if not isinstance(rows, list | tuple) or not rows:
             raise InputError(
                 f"Expected {self.layout}, or a list of one or more of its rows, not {inputs!r:.40}."
             )
         if self.columns and isinstance(rows[0], Mapping):
             rows = [_in_order(row, self.columns) for row in _records(rows)]
-        named = [self._named(row) for row in rows]
+        batches = list(map(self._row_as_batch, rows))
         return {
-            field.name: self._stacked([row[field.name] for row in named], field)
+            field.name: self._stacked([batch[field.name] for batch in batches], field)
             for field in self.layout.fields
         }
+
+    def _row_as_batch(self, row: Any) -> dict[str, np.ndarray]:
+        named = self._named(row)
+        arrays = {
+            field.name: self._conformed(_numbers(named[field.name], field.name)[None], field, is_listed=True)
+            for field in self.layout.fields
+        }
+        if len(arrays) > 1:
+            self._check_sizes(arrays)  # now, as padding would hide a difference
+        return arrays
 
     def _from_frame(self, frame: Any) -> np.ndarray:
         if frame.ndim != 2 or "category" in map(str, frame.dtypes):
             raise InputError("Pass a DataFrame of numbers. Replace a column of categories by its codes.")
         places = places_of(self.columns, frame.columns) if self.columns else None
-        return _numbers(
-            (frame if places is None else frame.iloc[:, places]).to_numpy(na_value=np.nan).tolist(), ONLY
-        )
+        frame = frame if places is None else frame.iloc[:, places]
+        return _numbers(frame.to_numpy(na_value=np.nan).tolist(), ONLY).reshape(frame.shape)
 
     def _named(self, row: Any) -> Mapping[str, Any]:
         names = [field.name for field in self.layout.fields]
@@ -116,9 +126,8 @@ class InputReader:
             f"Each row must be a dict with exactly the keys {', '.join(names)}, not {row!r:.40}."
         )
 
-    def _stacked(self, rows: Sequence[Any], field: Field) -> np.ndarray:
+    def _stacked(self, parts: Sequence[np.ndarray], field: Field) -> np.ndarray:
         """Stack the rows of one array. Ragged ones are padded, if the run has shown how that is done."""
-        parts = [self._conformed(_numbers(row, field.name)[None], field, is_listed=True) for row in rows]
         lengths = next((own for own in self.lengths if own.padding and field.name in dict(own.axes)), None)
         if not (lengths or self.pads_documents) and len({part.shape for part in parts}) > 1:
             raise InputError(
@@ -164,11 +173,14 @@ def _is_numeric_array(x: Any) -> bool:
 def _numbers(values: Any, name: str) -> np.ndarray:
     """Return nested lists as an array. None becomes NaN."""
     try:
-        array = np.asarray(values)
-        if array.dtype.kind in NUMBERS:
-            return array
-        if all(value is None or isinstance(value, int | float) for value in array.flat):
-            return array.astype(float)
+        if _is_numeric_array(values):
+            return np.asarray(values)
+        # The types are checked first, as NumPy would give every cell the size of the longest string.
+        cells = np.array(values, object)
+        kinds = set(map(type, cells.ravel()))
+        if all(issubclass(kind, int | float | np.number | np.bool_ | None) for kind in kinds):
+            array = np.asarray(values)
+            return array if array.dtype.kind in NUMBERS else cells.astype(float)
     except (ValueError, OverflowError):
         pass
     raise InputError(f"{name} must be numbers, in lists of equal length, not {values!r:.40}.")

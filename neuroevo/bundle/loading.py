@@ -30,6 +30,7 @@ class BundleLoader:
     """Reads a bundle whose checksums have been verified. `structure` is the content of `bundle.json`.
 
     Attributes:
+        expected: the fastest form of the compressed models that the bundle holds.
         serves: the form in which the compressed models compute here as they were certified.
         missing: the runtimes of their fast form that cannot run here.
     """
@@ -50,6 +51,7 @@ class BundleLoader:
         for model in self._models.values():
             model.serve_in_stage(structure["output"]["n_scores"])
         self.missing = sorted({model.runtime for model in self._models.values() if not model.is_open})
+        self.expected = Serves.PORTABLE if structure["is_portable"] else Serves.FAST
         self.serves = self._choose_form() if structure["compressed"] else Serves.FAST
 
     def _path(self, graph: str) -> Path:
@@ -101,8 +103,9 @@ class BundleLoader:
 
         fingerprint = SimpleNamespace(**self._under("fingerprint"))
         serves = form_to_serve(fingerprint, None if self.missing else fast, portable, scores_here)
-        if serves != Serves.FAST:
-            self._models |= zip(numbers, portable, strict=True)
+        if serves == Serves.FAST:
+            return self.expected
+        self._models |= zip(numbers, portable, strict=True)
         return serves
 
     def _features(self, batch: Batch) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 
 from neuroevo.core.errors import InputError
 
-MAX_PADDED_VALUES = 2**27  # 1 GB of int64
+MAX_PADDED_VALUES = 2**25  # 270 MB of int64
 
 
 def padded_together(parts: Sequence[np.ndarray], blank: float = 0, pads_left: bool = False) -> np.ndarray:

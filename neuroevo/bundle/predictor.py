@@ -16,7 +16,7 @@ from neuroevo.bundle.loading import BundleLoader
 from neuroevo.bundle.requests import SharedCallError
 from neuroevo.bundle.routers import ArrayPrediction
 from neuroevo.cascade.audit import Auditor, DisagreementBudget, audit_of
-from neuroevo.cascade.machine_check import Serves, warn_of
+from neuroevo.cascade.machine_check import warn_of
 from neuroevo.core.batches import Batch
 from neuroevo.core.errors import InputError, whole_number
 
@@ -69,7 +69,7 @@ class Predictor:
         self.serves = loader.serves
         self.auditor: Auditor | None = None
         self.audit(audit)
-        if self.serves != Serves.FAST:
+        if self.serves != loader.expected:
             warn_of(self.serves, loader.missing)
 
     def _prepare(self, loader: BundleLoader) -> None:

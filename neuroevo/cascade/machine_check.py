@@ -95,7 +95,9 @@ def warn_of(serves: Serves, missing: Sequence[str]) -> None:
     """Warn that the fast form does not serve. `missing` names the runtimes that cannot run here."""
     cause = "This processor, or a library's version, computes the stages otherwise than the certified one"
     if missing:
-        cause = f"The stages were certified in {' and '.join(missing)}, which cannot run here"
+        cause = (
+            f"The stages were certified in {' and '.join(missing)}, which is not installed or cannot run here"
+        )
     if serves == Serves.PORTABLE:
         message = (
             f"{cause}. They run in their portable form, which is certified too, but may be slower. "

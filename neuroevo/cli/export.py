@@ -6,13 +6,17 @@ The slow libraries are imported only after the arguments have been checked.
 from pathlib import Path
 from typing import Any
 
-from neuroevo.bundle.folder import checked_destination, listed_files
+from neuroevo.bundle.folder import checked_destination, listed_files, read_structure
 from neuroevo.cli.arguments import boolean, destination, parse, path
 from neuroevo.cli.predict import LOADING, given
 from neuroevo.core.errors import InputError, check_choice
 
 USAGE = "neuroevo export run_dir=DIR output=FILE.onnx|FILE.c, or output=FOLDER format=bundle"
 FORMATS = ("onnx", "c", "bundle")
+PORTABLE_NOTE = (
+    "\nOnly PyTorch runs the fastest form of these stages, so the bundle holds their portable form. "
+    "That is certified too, but may be slower."
+)
 
 
 def main(arguments: list[str]) -> None:
@@ -45,6 +49,7 @@ def main(arguments: list[str]) -> None:
 def _export_bundle(run_dir: Path, output: Path, loading: dict[str, Any], stages_only: bool) -> str:
     checked_destination(output)
 
+    from neuroevo.cascade.models.settings import FALLBACK, OwnModelError
     from neuroevo.runs.export.bundle import export_bundle
     from neuroevo.runs.policies import PolicyError
     from neuroevo.runs.storage import load_cascade
@@ -53,9 +58,15 @@ def _export_bundle(run_dir: Path, output: Path, loading: dict[str, Any], stages_
         cascade = load_cascade(run_dir, stages_only=stages_only, **loading)
     except PolicyError:
         raise InputError("A bundle cannot hold a policy. Export it to .onnx or .c.") from None
+    except OwnModelError as error:
+        raise InputError(
+            f"{error} In Python, neuroevo.export_bundle takes the loaded cascade."
+            + " To leave the fallback out, add stages_only=true." * (error.role == FALLBACK)
+        ) from None
     export_bundle(cascade, output)
     size = sum((output / name).stat().st_size for name in listed_files(output))
-    return f"Wrote {output} ({size / 1e6:,.1f} MB). Serve it with `neuroevo serve bundle={output}`."
+    note = PORTABLE_NOTE if read_structure(output)["is_portable"] else ""
+    return f"Wrote {output} ({size / 1e6:,.2f} MB). Serve it with `neuroevo serve bundle={output}`.{note}"
 
 
 def _export_policy(run_dir: Path, output: Path, loading: dict[str, Any]) -> str:

@@ -11,7 +11,16 @@ from neuroevo.server.settings import ServerSettings
 USAGE = "neuroevo serve bundle=BUNDLE [port=8000]"
 COUNTS = ("port", "workers", "threads", "max_body_bytes", "max_rows", "max_queue")
 OPTIONAL: dict[str, Reader] = {"host": str, **dict.fromkeys(COUNTS, whole_number), **AUDITING}
-LIBRARIES = ("fastapi", "fastapi_offline", "orjson", "prometheus_client", "uvicorn", "numba", "onnx")
+LIBRARIES = (
+    "fastapi",
+    "fastapi_offline",
+    "httptools",
+    "orjson",
+    "prometheus_client",
+    "uvicorn",
+    "numba",
+    "onnx",
+)
 
 
 def main(arguments: list[str]) -> None:

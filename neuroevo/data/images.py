@@ -13,6 +13,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from neuroevo.core.batches import Array, as_tensors
 from neuroevo.core.errors import InputError
+from neuroevo.core.failures import raise_if_transient
 
 SUFFIXES = frozenset(
     f".{name}" for name in ("avif", "bmp", "gif", "jfif", "jpeg", "jpg", "png", "tif", "tiff", "webp")
@@ -58,7 +59,7 @@ def read_image(path: str | Path | Image.Image, shape: Sequence[int]) -> Array:
         return to_tensor(image, shape)
 
 
-def read_shape(path: str | Path) -> Shape:
+def read_shape(path: str | Path | bytes) -> Shape:
     """Return the channels, height and width of an image file, from its header."""
     with opened(path) as image:
         return shape_of(image)
@@ -87,7 +88,8 @@ def opened(path: str | Path | bytes | Image.Image) -> Iterator[Image.Image]:
         cause = _TOO_LARGE
     except UnidentifiedImageError:
         cause = "it is empty, or not an image"
-    except (OSError, ValueError, SyntaxError, EOFError) as error:  # Pillow's decoders raise all of these
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise_if_transient(error)
         cause = str(error).rstrip(".")
     name = f"of {len(path):,} bytes" if isinstance(path, bytes) else path
     raise InputError(f"Cannot read the image {name}: {cause}. Replace or remove it.")

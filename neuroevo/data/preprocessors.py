@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from importlib import import_module
 from typing import Any, ClassVar
@@ -15,6 +15,7 @@ from neuroevo.core.errors import InputError
 from neuroevo.data.document_batches import by_query
 
 MAX_CHARACTERS = 1_000_000  # the limit for one text, which is tokenised whole before it is truncated
+LONG_PAIR = 10_000  # a pair with more characters is truncated text by text
 MAX_DOCUMENTS = 10_000  # of one query
 TOKEN_TENSORS = ("input_ids", "token_type_ids", "attention_mask")
 
@@ -80,13 +81,33 @@ class Tokenizer(Preprocessor):
         tokenizer.encode_special_tokens = self.splits_special
         return tokenizer
 
+    @cached_property
+    def _untruncated(self) -> Any:
+        tokenizer = replace(self)._tokenizer
+        tokenizer.no_truncation()
+        return tokenizer
+
+    def _encoded(self, first: str, second: str) -> Any:
+        tokenizer = self._tokenizer
+        is_long_pair = second and len(first) + len(second) > LONG_PAIR
+        if not (is_long_pair and (limit := tokenizer.truncation) and tokenizer.post_processor):
+            return tokenizer.encode(first, second or None)  # as transformers, drop an empty second
+        # The library would pair each cut-off window of one text with each of the other, and take gigabytes.
+        parts = [self._untruncated.encode(text, add_special_tokens=False) for text in (first, second)]
+        shorter = min(map(len, parts))
+        for part in parts:
+            kept = limit["max_length"] + (len(part) > shorter)  # the longer text gets any odd token
+            for size in (kept + 1, kept):  # the second cut drops the windows of the first
+                part.truncate(size, direction=limit["direction"])
+        return tokenizer.post_process(*parts)
+
     def prepared(self, item: Any) -> tuple[list[int], list[int]]:
         """Return the token ids and token types of a text, or of a pair of texts."""
         first, second = texts_in(item)
         if (length := len(first) + len(second)) > MAX_CHARACTERS:
             raise InputError(f"A text has {length:,} characters, and the limit is {MAX_CHARACTERS:,}.")
         try:
-            found = self._tokenizer.encode(first, second or None)  # as transformers, drop an empty second
+            found = self._encoded(first, second)
         except TypeError:
             raise InputError(f"The text {item!r:.40} is not valid Unicode.") from None
         return found.ids or [self.padding[0]], found.type_ids or [self.padding[1]]

@@ -130,7 +130,7 @@ class Estimator(ScoringFunction):
         return [] if names[:1] == ["Column_0"] else names  # LightGBM makes those up
 
     @cached_property
-    def _reads_float32(self) -> bool:
+    def reads_float32(self) -> bool:
         """Whether its own code rounds its inputs to float32, which a cascade serves fastest."""
         return type(self.estimator).__module__.startswith(READING_FLOAT32)
 
@@ -143,7 +143,7 @@ class Estimator(ScoringFunction):
             )
         values = np.asarray(rows)
         try:
-            return values.astype(np.float32 if self._reads_float32 or values.dtype == np.float32 else float)
+            return values.astype(np.float32 if self.reads_float32 or values.dtype == np.float32 else float)
         except (TypeError, ValueError) as error:
             raise InputError(
                 f"A cascade reads numbers ({one_line(error)}). Encode the table first, and pass the step "

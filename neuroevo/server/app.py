@@ -15,12 +15,13 @@ from starlette.requests import ClientDisconnect
 
 from neuroevo.bundle.predictor import RequestPredictor
 from neuroevo.bundle.routers import ArrayPrediction
-from neuroevo.server.batching import Batcher
+from neuroevo.server.batching import Batcher, Outcome
 from neuroevo.server.messages import Refusal, description_of
 from neuroevo.server.metrics import ServerMetrics
 from neuroevo.server.settings import ServerSettings
 
 BODY_SECONDS = 30  # a caller that takes longer to send its body loses its place in the queue
+CALLER_CHECK_SECONDS = 1  # how often a waiting request checks that its caller is still there
 JSON = "application/json"
 # FastAPI can report requests and errors through OpenTelemetry, which environment variables switch on.
 NO_TELEMETRY = dict.fromkeys(("tracing", "metrics", "logs", "operation_spans", "auto_configure"), False)
@@ -34,7 +35,7 @@ class Service:
         self._settings = settings
         self._alarm = folder / "budget_broken"
         self._metrics = ServerMetrics(predictor, str(folder))
-        self._batcher = Batcher(predictor, settings.max_rows, self._observe)
+        self._batcher = Batcher(predictor, settings, self._observe)
         self._n_open = 0
 
     def _audit_state(self) -> str:
@@ -60,7 +61,7 @@ class Service:
                 raise Refusal(503, f"The queue is full, with {limit:,} requests (max_queue). Try again soon.")
             body = await self._body_of(request)
             self._audit_state()
-            if isinstance(outcome := await self._batcher.submit(body), Refusal):
+            if isinstance(outcome := await self._outcome_of(request, body), Refusal):
                 response = _response_to(outcome)
             else:
                 response = Response(outcome, media_type=JSON)
@@ -71,7 +72,17 @@ class Service:
         self._metrics.count_request(response.status_code, time.perf_counter() - start)
         return response
 
-    async def _body_of(self, request: Request) -> bytes:
+    async def _outcome_of(self, request: Request, body: bytearray) -> Outcome:
+        """Wait for the answer. If the caller leaves meanwhile, its request is dropped."""
+        outcome = self._batcher.submit(body)
+        while not (await asyncio.wait([outcome], timeout=CALLER_CHECK_SECONDS))[0]:
+            if await request.is_disconnected():
+                outcome.cancel()
+                body.clear()  # which frees its memory, and leaves nothing to answer
+                raise Refusal(408, "The caller has left.")
+        return outcome.result()
+
+    async def _body_of(self, request: Request) -> bytearray:
         """Read the body. One that is too large is refused unread if its size is declared, or else in time."""
         limit = self._settings.max_body_bytes
         body = bytearray()
@@ -86,7 +97,7 @@ class Service:
             raise Refusal(408, f"The body did not arrive within {BODY_SECONDS} seconds.") from None
         if is_too_large:
             raise Refusal(413, f"The body is larger than the limit of {limit:,} bytes (max_body_bytes).")
-        return bytes(body)
+        return body
 
     async def health(self) -> dict[str, Any]:
         """Say that the server is up, and what answers its requests."""

@@ -13,6 +13,7 @@ from neuroevo.bundle.routers import ArrayPrediction
 from neuroevo.core.batches import Batch, n_rows
 from neuroevo.core.errors import InputError
 from neuroevo.server.messages import Refusal, answers_of, batch_in
+from neuroevo.server.settings import ServerSettings
 
 BATCH_ROWS = 64  # no more requests join a batch of this size. Larger ones are no faster, and keep all waiting
 
@@ -20,7 +21,7 @@ Outcome = bytes | Refusal
 
 
 class _Waiting(NamedTuple):
-    body: bytes
+    body: bytes | bytearray
     outcome: "asyncio.Future[Outcome]"
 
 
@@ -31,15 +32,18 @@ class Batcher:
     """
 
     def __init__(
-        self, predictor: RequestPredictor, max_rows: int, observe: Callable[[Sequence[ArrayPrediction]], None]
+        self,
+        predictor: RequestPredictor,
+        limits: ServerSettings,
+        observe: Callable[[Sequence[ArrayPrediction]], None],
     ) -> None:
         self._predictor = predictor
-        self._max_rows = max_rows
+        self._limits = limits
         self._observe = observe
         self._queue = SimpleQueue[_Waiting]()
         threading.Thread(target=self._work, name="neuroevo batcher", daemon=True).start()
 
-    def submit(self, body: bytes) -> "asyncio.Future[Outcome]":
+    def submit(self, body: bytes | bytearray) -> "asyncio.Future[Outcome]":
         """Queue the body of a request, and return the future of its answer."""
         outcome = asyncio.get_running_loop().create_future()
         self._queue.put(_Waiting(body, outcome))
@@ -56,7 +60,7 @@ class Batcher:
         while not taken or (sum(map(n_rows, batches)) < BATCH_ROWS and not self._queue.empty()):
             request = self._queue.get()
             try:
-                batches.append(batch_in(request.body, self._predictor, self._max_rows))
+                batches.append(batch_in(request.body, self._predictor, self._limits))
                 taken.append(request)
             except Exception as error:  # whatever went wrong, only this request may fail
                 _send([request], [_refusal_for(error)])
@@ -82,6 +86,8 @@ def _refusal_for(error: Exception) -> Refusal:
         return Refusal(error.status, str(error))  # without the traceback, which would keep the inputs alive
     if isinstance(error, InputError):
         return Refusal(422, str(error))
+    if isinstance(error, RecursionError):
+        return Refusal(422, "The inputs are nested too deeply.")
     if isinstance(error, MemoryError):
         return Refusal(413, "The server lacks the memory for these inputs. Send fewer or smaller ones.")
     # The error's message may quote an input, so only its type and its place are logged.

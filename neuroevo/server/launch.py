@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+import warnings
 from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,10 +17,20 @@ from uvicorn.supervisors import Multiprocess
 
 from neuroevo.bundle.predictor import RequestPredictor, usual_threads
 from neuroevo.core.errors import InputError
+from neuroevo.server.protocol import BoundedProtocol
 from neuroevo.server.settings import ServerSettings
 
 SETTINGS = "NEUROEVO_SERVER"  # the environment variable that hands the settings to the workers
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
+SHUTDOWN_SECONDS = 60  # a caller that does not read its answer cannot keep the server running for longer
+
+
+class _Workers(Multiprocess):
+    def terminate_all(self) -> None:
+        """Stop listening too. Otherwise new callers would wait, unanswered, until the last worker ends."""
+        super().terminate_all()
+        for listener in self.sockets:
+            listener.close()
 
 
 def serve(settings: ServerSettings) -> None:
@@ -34,7 +45,9 @@ def serve(settings: ServerSettings) -> None:
             workers=settings.workers,
             log_level="warning",
             access_log=False,
+            http=BoundedProtocol,
             ws="none",
+            timeout_graceful_shutdown=SHUTDOWN_SECONDS,
         )
         # uvicorn raises the signal again once it has finished, which would skip the cleaning up.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -52,7 +65,7 @@ def serve(settings: ServerSettings) -> None:
         if settings.workers == 1:
             uvicorn.Server(config).run([listener])
         else:
-            Multiprocess(config, sockets=[listener]).run()
+            _Workers(config, sockets=[listener]).run()
 
 
 def _bound(settings: ServerSettings) -> socket.socket:
@@ -85,5 +98,6 @@ def worker_app() -> Any:
     """Return the application of one worker."""
     from neuroevo.server.app import app_for  # it imports prometheus_client, which needs SHARED_FOLDER set
 
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # those describe a caller's images
     settings = ServerSettings(**json.loads(os.environ[SETTINGS]))
     return app_for(predictor_for(settings), settings, Path(os.environ[SHARED_FOLDER]))

@@ -12,6 +12,7 @@ from neuroevo.bundle.routers import ArrayPrediction
 from neuroevo.core.batches import Batch, first_of, n_rows
 from neuroevo.core.errors import InputError
 from neuroevo.data.texts.queries import query_in
+from neuroevo.server.settings import ServerSettings
 
 FORM = 'Send {"inputs": [...]}, with one item for each input'
 INPUTS = {
@@ -21,13 +22,15 @@ INPUTS = {
     "table": "A row: an object with a value, or null, for each column.",
     "arrays": "One row of numbers in nested lists, or an object of them if the model reads several arrays.",
 }
+ANSWERS = "One answer for each input, in order. A forecast has one for each time with enough history."
 REFUSALS = {
     "400": "The body is not JSON.",
     "408": "The body came too slowly.",
-    "413": "The body or its number of rows is over the limit.",
+    "413": "The body, or its rows, pixels or queries, are over the limit.",
     "422": "The model cannot read the inputs.",
     "503": "The queue is full.",
 }
+PIXELS_PER_BYTE = 20  # of `max_body_bytes`. A photo in JPEG has about 5
 NAMED_KINDS = ("classification", "multilabel", "tagging")  # whose answers refer to the classes
 
 
@@ -39,7 +42,7 @@ class Refusal(Exception):
         self.status = status
 
 
-def batch_in(body: bytes, predictor: Predictor, max_rows: int) -> Batch:
+def batch_in(body: bytes | bytearray, predictor: Predictor, limits: ServerSettings) -> Batch:
     """Return the batch that a request holds, or raise a `Refusal` or an InputError."""
     try:
         message = orjson.loads(body)
@@ -51,12 +54,15 @@ def batch_in(body: bytes, predictor: Predictor, max_rows: int) -> Batch:
     if others := message.keys() - {"inputs"}:
         raise InputError(f"There is no field {min(others)!r:.40}. {FORM}.")
     reads = predictor.reader.reads
+    max_rows = limits.max_rows
     _check_rows(len(items), max_rows)
     if reads == "images":
         items = list(map(_image_file, items))
+        _check_pixels(items, PIXELS_PER_BYTE * limits.max_body_bytes)
     elif reads == "queries":
         items = [query_in(item, getattr(predictor.reader.preprocessor, "columns", ())) for item in items]
         _check_rows(len(items) * max(len(documents) for _, documents in items), max_rows)
+        _check_queries(items, limits.max_body_bytes)
     elif reads == "text":
         _check_texts(items)
     batch = predictor.encode(items)
@@ -68,6 +74,28 @@ def batch_in(body: bytes, predictor: Predictor, max_rows: int) -> Batch:
 def _check_rows(count: int, max_rows: int) -> None:
     if count > max_rows:
         raise Refusal(413, f"The request has {count:,} rows, and the limit is {max_rows:,} (max_rows).")
+
+
+def _check_pixels(files: list[bytes], limit: int) -> None:
+    """Refuse images that are small only while they are compressed. This reads only their headers."""
+    from neuroevo.data.images import read_shape  # only images need Pillow
+
+    if (pixels := sum(height * width for _, height, width in map(read_shape, files))) > limit:
+        raise Refusal(
+            413,
+            f"The images have {pixels:,} pixels, and the limit is {limit:,} "
+            f"({PIXELS_PER_BYTE} times max_body_bytes).",
+        )
+
+
+def _check_queries(items: list[Any], limit: int) -> None:
+    """Refuse long queries with many documents, as the tokenizer reads a query again with each."""
+    if (length := sum(len(query) * len(documents) for query, documents in items)) > limit:
+        raise Refusal(
+            413,
+            f"Counted once for each document, the queries have {length:,} characters, and the limit is "
+            f"{limit:,} (max_body_bytes).",
+        )
 
 
 def _check_texts(items: list[Any]) -> None:
@@ -142,7 +170,7 @@ def description_of(predictor: Predictor) -> dict[str, Any]:
             **_json({"type": "object", "required": ["inputs"], "properties": {"inputs": inputs}}),
         },
         "responses": {
-            "200": {"description": "One answer for each input, in order.", **answers},
+            "200": {"description": ANSWERS, **answers},
             **{status: {"description": cause, **refusal} for status, cause in REFUSALS.items()},
         },
     }

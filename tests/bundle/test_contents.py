@@ -30,6 +30,7 @@ from neuroevo.cli.main import main
 from neuroevo.data.preprocessors import ImageTransform
 from neuroevo.data.rows import Rows
 from neuroevo.nets.activation_codes import OWN
+from neuroevo.runs.export import bundle_contents
 from neuroevo.runs.export.bundle_images import in_pillow
 from neuroevo.runtimes.functions import Estimator, ScoringFunction
 from neuroevo.runtimes.model import exported
@@ -116,6 +117,15 @@ def test_a_missing_runtime_is_named_and_the_portable_form_serves(compressed, mon
     monkeypatch.setattr("neuroevo.runtimes.openvino.session.openvino", missing)
     with pytest.warns(ArithmeticWarning, match="certified in openvino"):
         assert_same(Predictor(compressed[1]).predict(X.numpy()), compressed[0].predict(X))
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_stage_whose_precision_needs_pytorch_is_reported_as_portable(compressed, monkeypatch):
+    monkeypatch.setattr(bundle_contents, "OnnxModel", type("Other", (), {}))
+    predictor = Predictor(export_bundle(compressed[0], "bundle"))
+    assert predictor.serves == Serves.PORTABLE
+    assert "openvino" not in Path("bundle/requirements.txt").read_text()
+    assert_same(predictor.predict(X.numpy()), compressed[0].predict(X))
 
 
 def test_a_run_of_an_earlier_release_gets_a_fingerprint():
@@ -241,6 +251,10 @@ def test_the_command_replaces_only_an_earlier_bundles_own_files(text_bundle, cap
     for arguments, cause in [
         ([*command, "output=notes"], "is not a bundle"),
         ([*command, "output=notes/a.txt"], "is a file"),
+        (
+            [command[0], f"run_dir={RUNS / 'format_2' / 'compressed'}", command[2], "output=new"],
+            "stages_only",
+        ),
         ([*command[:2], "output=new"], "add format=bundle"),
         ([*command[:2], "output=new", "format=zip"], "format must be one of"),
         (
@@ -281,6 +295,13 @@ def test_an_image_transform_is_rewritten_for_pillow(make, limit):
     for size in [(50, 71), (203, 50), (20, 20)]:
         image = Image.fromarray(np.random.default_rng(1).integers(0, 256, (*size, 4), np.uint8))
         np.testing.assert_allclose(rewritten.prepared(image), transform.prepared(image), rtol=0, atol=limit)
+
+
+@pytest.mark.parametrize("name", ["DeiT", "Beit", "Siglip"])
+def test_a_bicubic_processor_is_rewritten_too(name):
+    transform = transformers_transform(f"{name}ImageProcessor")
+    image = Image.radial_gradient("L").resize((150, 90))
+    np.testing.assert_allclose(in_pillow(transform).prepared(image), transform.prepared(image), atol=0.02)
 
 
 def test_an_unusual_transform_and_an_image_that_would_grow_huge_are_refused():

@@ -6,6 +6,8 @@ import pickle
 import runpy
 import subprocess
 import sys
+import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -179,6 +181,8 @@ def test_the_columns_of_numbers_are_found_by_name():
     predictor = served(cascade)
     for form in (frame[["b b", "a"]], frame[["b b", "a"]].to_dict("records"), frame.to_numpy().tolist()):
         assert_same(predictor.predict(form), cascade.predict(frame))
+    assert_same(predictor.predict(frame.iloc[0].to_dict()), cascade.predict(frame[:1]))
+    assert predictor.predict(frame[:0]).label.shape == (0,)
     for rows, cause in [(frame[["a"]], "column 'b b'"), (frame.astype({"a": "category"}), "categories")]:
         with pytest.raises(InputError, match=cause):
             predictor.predict(rows)
@@ -208,6 +212,20 @@ def test_tokens_must_be_whole_numbers_in_arrays_that_fit_together(text_bundle):
     for mask, cause in [(ids / 4, "values of the type int64"), (np.ones((1, 3), int), "do not fit together")]:
         with pytest.raises(InputError, match=cause):
             predictor.predict({"input_ids": ids, "attention_mask": mask})
+    with pytest.raises(InputError, match="do not fit together"):
+        replace(predictor.reader, reads="arrays").batch_of(
+            [{"input_ids": [2] * n, "attention_mask": [1] * (3 - n)} for n in (1, 2)]
+        )
+
+
+def test_a_long_string_among_numbers_is_refused_without_a_copy_for_each_cell():
+    predictor = served(first_input_cascade())
+    tracemalloc.start()
+    with pytest.raises(InputError, match="must be numbers"):
+        predictor.predict([["a" * 10_000, *[0] * 1000]])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1_000_000
 
 
 def test_a_regression_keeps_the_digits_of_its_offset():

@@ -15,20 +15,26 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from bundle_cases import first_input_cascade
+from fastapi import Request
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from neuroevo import InputError, Predictor, export_bundle
 from neuroevo.bundle.predictor import RequestPredictor
 from neuroevo.cli.main import main
+from neuroevo.server import app
 from neuroevo.server.batching import Batcher
 from neuroevo.server.messages import Refusal, batch_in
+from neuroevo.server.protocol import MAX_HEAD_BYTES
+from neuroevo.server.settings import ServerSettings
 
 SECRET = "confidential"
+LIMITS = ServerSettings(bundle="", max_rows=5, max_body_bytes=100)
 
 
 class Server:
@@ -173,7 +179,13 @@ def test_two_workers_share_their_metrics_and_the_audits_alarm(text_bundle):
         assert all(answer[0]["stage"] == 1 for _, answer in answers)
         assert server.metric("rows_total") == 46 and server.metric("audit_disagreements_total") == 6
         assert server.metric("audit_state", state="broken") == 1
-        server.process.terminate()
+        with server.begun(b"{}") as connection:  # it keeps a worker running after SIGTERM
+            server.process.terminate()
+            with pytest.raises(ConnectionError):
+                while True:
+                    server.call("/health")
+            connection.sendall(b"{}")
+            assert b"HTTP/1.1 422" in connection.makefile("rb").read()
         assert server.process.wait(60) == 0
 
 
@@ -188,7 +200,7 @@ def test_waiting_requests_are_one_batch_and_a_fault_spoils_and_reveals_no_other(
             return super().predict_each(batches)
 
     async def outcomes():
-        batcher = Batcher(Faulty(text_bundle), 5, lambda _: None)
+        batcher = Batcher(Faulty(text_bundle), LIMITS, lambda _: None)
         futures = [batcher.submit(b'{"inputs": ["bad"]}')]
         while not sizes:
             await asyncio.sleep(0.001)
@@ -207,11 +219,72 @@ def test_an_image_comes_in_base64_and_no_path_is_opened():
     Image.new("RGB", (4, 4), "red").save("red.png")
     text = base64.b64encode(Path("red.png").read_bytes()).decode()
     for item in (text, f"data:image/png;base64,{text}"):
-        batch = batch_in(json.dumps({"inputs": [item]}).encode(), predictor, 5)
+        batch = batch_in(json.dumps({"inputs": [item]}).encode(), predictor, LIMITS)
         np.testing.assert_array_equal(batch, predictor.encode(["red.png"]))
     for item in ("red.png", str(Path("red.png").resolve()), ["red.png"], {"path": "red.png"}):
         with pytest.raises(InputError, match="opens no path"):
-            batch_in(json.dumps({"inputs": [item]}).encode(), predictor, 5)
+            batch_in(json.dumps({"inputs": [item]}).encode(), predictor, LIMITS)
+
+
+def test_a_small_body_may_not_stand_for_much_work():
+    predictor = Predictor(export_bundle(first_input_cascade((3, 2, 2), plain_images=True), "bundle"))
+    Image.new("1", (40, 25)).save("blank.png")
+    image = base64.b64encode(Path("blank.png").read_bytes()).decode()
+    assert len(batch_in(json.dumps({"inputs": [image] * 2}).encode(), predictor, LIMITS)) == 2
+    with pytest.raises(Refusal, match="3,000 pixels, and the limit is 2,000"):
+        batch_in(json.dumps({"inputs": [image] * 3}).encode(), predictor, LIMITS)
+
+    reranker = SimpleNamespace(reader=SimpleNamespace(reads="queries", preprocessor=None))
+    with pytest.raises(Refusal, match="120 characters, and the limit is 100"):
+        batch_in(json.dumps({"inputs": [["a" * 30, list("abcd")]]}).encode(), reranker, LIMITS)
+
+
+def test_deep_nesting_is_the_callers_fault(text_bundle):
+    async def outcome():
+        batcher = Batcher(RequestPredictor(text_bundle), LIMITS, lambda _: None)
+        return await batcher.submit(b'{"inputs": [%s]}' % (b"[" * 1020 + b"]" * 1020))
+
+    assert asyncio.run(outcome()).status == 422
+
+
+def test_endless_headers_are_refused(server):
+    with socket.create_connection((server.host, server.port), 60) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nLong: ".ljust(MAX_HEAD_BYTES + 1, b"a"))
+        assert b"headers are over the limit" in connection.makefile("rb").read()
+    with closing(HTTPConnection(server.host, server.port, timeout=60)) as connection:
+        for _ in range(3):  # the limit is for each request
+            connection.request("GET", "/health", headers={"Long": "a" * (MAX_HEAD_BYTES // 2)})
+            assert b'"ok"' in connection.getresponse().read()
+
+
+def test_a_request_whose_caller_has_left_is_not_computed(text_bundle, tmp_path, monkeypatch):
+    class Slow(RequestPredictor):
+        def predict_each(self, batches):
+            widths.extend(batch["input_ids"].shape[1] for batch in batches)
+            released.wait(60)
+            return super().predict_each(batches)
+
+    def call(text, has_left=False):
+        messages = [{"type": "http.request", "body": json.dumps({"inputs": [text]}).encode()}]
+        messages += [{"type": "http.disconnect"}] * has_left
+
+        async def receive():
+            return messages.pop(0) if messages else await asyncio.Future()
+
+        return asyncio.create_task(service.predict(Request({"type": "http", "headers": []}, receive)))
+
+    async def statuses():
+        first = call("good")
+        while not widths:
+            await asyncio.sleep(0.001)
+        left = await call("good good", has_left=True)
+        released.set()
+        return [response.status_code for response in (await first, left, await call("good good good"))]
+
+    monkeypatch.setattr(app, "CALLER_CHECK_SECONDS", 0.01)
+    widths, released = [], threading.Event()
+    service = app.Service(Slow(text_bundle), LIMITS, tmp_path)
+    assert asyncio.run(statuses()) == [200, 408, 200] and widths == [1, 3]
 
 
 def test_a_wrong_setting_or_a_taken_port_is_reported(server, text_bundle, capsys):

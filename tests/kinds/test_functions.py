@@ -93,6 +93,20 @@ def test_a_boosted_model_runs_in_onnxruntime_too():
     np.testing.assert_array_equal(exported(cascade, 5 * NEW, "label", float), cascade.predict(5 * NEW).label)
 
 
+@pytest.mark.parametrize("first_day", [0, 20240100])
+def test_an_estimator_that_needs_float64_is_not_exported(first_day, tmp_path):
+    model = pytest.importorskip("lightgbm").LGBMClassifier(n_estimators=20, verbose=-1, n_jobs=1)
+    train, log = (rows.assign(a=first_day + np.arange(1000.0) % 20) for rows in (TRAIN, LOG))
+    cascade = fit(model.fit(train, train.a % 2 + train.b > 0.5), log)
+    if first_day:
+        for export in (to_onnx, lambda cascade: neuroevo.export_bundle(cascade, tmp_path)):
+            with pytest.raises(InputError, match="other answers in float32"):
+                export(cascade)
+    else:
+        served = neuroevo.Predictor(neuroevo.export_bundle(cascade, tmp_path))
+        np.testing.assert_array_equal(served.predict(log).label, cascade.predict(log).label)
+
+
 def test_a_function_of_arrays_gets_arrays():
     def scores(rows):
         return np.stack([rows[:, 0].astype(float), np.zeros(len(rows))], 1)

@@ -29,6 +29,7 @@ from neuroevo.data.rows import Rows
 from neuroevo.evolve.search import SearchSettings
 from neuroevo.evolve.tuners.hybrid import HybridTuner
 from neuroevo.server.messages import answers_of, batch_in
+from neuroevo.server.settings import ServerSettings
 
 POPULATION, CALIBRATION, DRAWS = 4000, 500, 400
 
@@ -196,7 +197,7 @@ def test_a_bundle_answers_and_audits_as_the_cascade_does(fitted):
     assert_independent(served, [padded(fitted.rows[start : start + 2]).numpy() for start in range(30)])
 
     body = json.dumps({"inputs": [row.tolist() for row in fitted.rows[:40]]}).encode()
-    sent = json.loads(answers_of(served.predict(batch_in(body, served, 1000)), served))
+    sent = json.loads(answers_of(served.predict(batch_in(body, served, ServerSettings(bundle=""))), served))
     for answer, expected in zip(sent, fitted.answers(fitted.rows[:40]), strict=True):
         expected = [number for number in expected if number >= 0] if fitted.case.lengths else expected
         assert answer[fitted.case.field] == pytest.approx(expected, abs=1e-4)

@@ -15,7 +15,7 @@ from neuroevo.cascade.models.output_kinds import are_probabilities, check_shape_
 from neuroevo.cascade.models.probe import check_probe, keep_certified_feed, make_probe
 from neuroevo.cascade.models.reading import Reading
 from neuroevo.cascade.models.settings import FALLBACK, ModelSettings, OwnModelError, Role, model_settings
-from neuroevo.cascade.models.vetting import check_repeatable, check_rows_independent
+from neuroevo.cascade.models.vetting import check_repeatable, check_rows_independent, needs_float64
 from neuroevo.cascade.models.weights import fit_weights, load_weights
 from neuroevo.cascade.outputs import OutputSpec
 from neuroevo.cascade.signature import Signature
@@ -154,6 +154,8 @@ def prepare(
     )
     check_repeatable(frozen, x)
     check_rows_independent(frozen, x)
+    if isinstance(model, Estimator) and not model.reads_float32:
+        frozen.reading = replace(frozen.reading, needs_float64=needs_float64(frozen, x))
     frozen.probe = make_probe(frozen, x, cluster)
     frozen.macs, note = (settings.macs, None) if settings.macs else cost_of(frozen, typical(x))
     if note and isinstance(model, ScoringFunction):  # such a model is judged by its measured time alone

@@ -3,10 +3,10 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import chain, product
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,9 @@ from neuroevo.core.torch_state import default_tensors
 from neuroevo.data.layout import Layout
 from neuroevo.nets.side_effects import EvalMode, side_effects_undone
 from neuroevo.runtimes.model import Bare, Saved, TorchModel
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 CPU = torch.device("cpu")
 COMPARED_ROWS = 32  # the made-up rows on which a bfloat16 model is compared with its float32 version
@@ -276,6 +279,11 @@ class Frozen(TorchModel):
             return Bare(self.call, mode)
         return Bare(model if transform is None else lambda x: model(transform(x)), mode)
 
+    def exported(self, example: Batch, layout: Layout | None = None) -> "ModelProto":
+        if self.reading.needs_float64:
+            raise ValueError("it gives other answers in float32; fit it on smaller numbers, such as days")
+        return super().exported(example, layout)
+
     def traceable(self, example: Batch) -> nn.Module:
         """Return a module with the same scores that can be traced for export, or raise a ValueError."""
         if self.feed.least == self.feed.most:
@@ -298,7 +306,8 @@ class Frozen(TorchModel):
         return traced
 
     def _traced(self, model: nn.Module, transform: Callable[[Tensor], Tensor] | None) -> "_Traced":
-        traced = _Traced(model, transform, self.reading, self.role, self.spec)
+        # A stage that is made from it may compute in float32, because it is certified as it runs.
+        traced = _Traced(model, transform, replace(self.reading, needs_float64=False), self.role, self.spec)
         traced.feed = self.feed
         return traced
 

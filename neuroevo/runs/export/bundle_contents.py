@@ -63,6 +63,7 @@ class BundleWriter:
         self._example = example_for(self._signature, cascade.guard.low.device)
         self._arrays: dict[str, np.ndarray] = {}
         self._traces: list[tuple[str, nn.Module, str]] = []  # the graph, module and noun of each to verify
+        self._is_portable = False  # whether the bundle holds only the portable form of the stages
         self.structure: dict[str, Any] = {}
 
     def write(self) -> None:
@@ -177,6 +178,7 @@ class BundleWriter:
             "nets": [self._save_net(number, net) for number, net in enumerate(models[:n_nets])],
             "models": {number: self._model_entry(number, names[number], models) for number in read_later},
             "compressed": compressed,
+            "is_portable": self._is_portable,
             "stages": [
                 {
                     "name": stage.name,
@@ -223,7 +225,8 @@ class BundleWriter:
                 "processor that computes otherwise. Serve the run with neuroevo.load."
             )
         if any(not isinstance(model, OnnxModel) and model.portable() is not model for model in models):
-            models = portable_forms(models)  # only PyTorch has their low precision
+            self._is_portable = True  # only PyTorch has their low precision
+            models = portable_forms(models)
             fingerprint = fingerprint._replace(fast=fingerprint.portable)
         inputs = tensors_of(fingerprint.inputs.batch(torch.device("cpu")))
         self._arrays |= {f"fingerprint.inputs.{name}": as_array(tensor) for name, tensor in inputs.items()}

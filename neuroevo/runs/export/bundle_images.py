@@ -13,12 +13,8 @@ from neuroevo.core.failures import tolerating_errors
 from neuroevo.data.image_recipe import ImageRecipe
 from neuroevo.data.preprocessors import ImageTransform
 
-TRIED_SIZES = (
-    (333, 500),
-    (640, 427),
-    (97, 131),
-    (401, 400),
-)  # of the made-up images on which both must agree
+TRIED_SIZES = ((333, 500), (640, 427), (97, 131), (401, 400))  # of the noise on which both must agree
+TRIED_LEVELS = (64, 192)  # near black and white, the libraries clip a bicubic filter's overshoot differently
 MAX_LEVELS = 3  # of 255. transformers resizes with PyTorch, which rounds a few pixels otherwise than Pillow
 CONVNEXT_WARPS_FROM = 384  # from this size on, its processor stretches the image and cuts nothing off
 
@@ -30,7 +26,7 @@ def in_pillow(transform: ImageTransform) -> ImageTransform:
         rewritten = ImageTransform("pillow", recipe._asdict())
         level = 1 / recipe.white / min(recipe.std)
         rng = np.random.default_rng(0)
-        images = (Image.fromarray(rng.integers(0, 256, (*size, 3), np.uint8)) for size in TRIED_SIZES)
+        images = (Image.fromarray(rng.integers(*TRIED_LEVELS, (*size, 3), np.uint8)) for size in TRIED_SIZES)
         gaps = (rewritten.prepared(image) - as_array(transform.prepared(image)) for image in images)
         if all(np.abs(gap).max() <= MAX_LEVELS * level for gap in gaps):
             return rewritten

@@ -108,6 +108,8 @@ def _of_booster(estimator: Any, library: str) -> ModelProto:
     count = getattr(estimator, "num_features", None) or getattr(estimator, "num_feature", None)
     inputs = [("x", FloatTensorType([None, count() if count else estimator.n_features_in_]))]
     if library == "lightgbm":
+        if hasattr(estimator, "classes_"):  # the converter fails on the classes False and True
+            estimator = estimator.booster_
         return onnxmltools.convert_lightgbm(
             estimator, "estimator", inputs, target_opset=BOOSTER_OPSET, zipmap=False
         )
