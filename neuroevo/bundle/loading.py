@@ -1,6 +1,7 @@
 """Building the objects that serve a bundle from its files."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -44,10 +45,10 @@ class BundleLoader:
         self._row_layout = Layout.from_json(structure["inputs"]["layout"])
         self._lengths = [Lengths(**entry) for entry in structure["inputs"]["lengths"]]
         self.functions = {name: StoredGraph(self._path(name)) for name in structure["functions"]}
-        self._models = {
-            int(number): StoredGraph(self._path(entry["graph"]), threads, **entry["settings"])
-            for number, entry in structure["models"].items()
-        }
+        self._fallback = None
+        if entry := structure["fallback"]:
+            self._fallback = StoredFallback(self._path(entry["graph"]), threads, **entry["settings"])
+        self._models = {int(number): self._model(entry) for number, entry in structure["models"].items()}
         for model in self._models.values():
             model.serve_in_stage(structure["output"]["n_scores"])
         self.missing = sorted({model.runtime for model in self._models.values() if not model.is_open})
@@ -58,6 +59,11 @@ class BundleLoader:
         if graph_file(graph) not in self._structure["files"]:
             raise ValueError(f"it has no graph {graph!r}")
         return self._folder / graph_file(graph)
+
+    def _model(self, entry: dict[str, Any]) -> StoredGraph:
+        if self._fallback and entry["graph"] == self._structure["fallback"]["graph"]:
+            return copy(self._fallback)  # which shares its session
+        return StoredGraph(self._path(entry["graph"]), self._threads, **entry["settings"])
 
     def _under(self, prefix: str) -> dict[str, np.ndarray]:
         found = ((name.removeprefix(f"{prefix}."), name) for name in self._arrays)
@@ -116,13 +122,10 @@ class BundleLoader:
         """Return the router that serves, and one that sends every row to the fallback."""
         structure = self._structure
         program, routing = self._program()
-        fallback = None
-        if entry := structure["fallback"]:
-            fallback = StoredFallback(self._path(entry["graph"]), self._threads, **entry["settings"])
         kind = ROUTERS.get(structure["output"]["kind"], BundleRouter)
         unstaged = routing._replace(n_stages=0)
         settings = self.functions, structure["output"], self._lengths, self._threads
-        bypass = kind(program, unstaged, [], fallback, *settings)
+        bypass = kind(program, unstaged, [], self._fallback, *settings)
         if self.serves == Serves.FALLBACK:
             return bypass, bypass
         later = [self._stage(stage) for stage in structure["stages"][routing.n_stages :]]

@@ -13,14 +13,14 @@ from neuroevo.cascade.arithmetic import ArithmeticCheck
 from neuroevo.cascade.certify import Budget, Certificate, certify, choose_test, effective_rows
 from neuroevo.cascade.choice import Choice, Option, choose_stages
 from neuroevo.cascade.combination import Combination
-from neuroevo.cascade.cost import MacCost
+from neuroevo.cascade.cost import MacCost, reaching
 from neuroevo.cascade.fingerprint import portable_forms
 from neuroevo.cascade.group import Member, ModelGroup
 from neuroevo.cascade.guard import Guard
 from neuroevo.cascade.machine_check import are_same
 from neuroevo.cascade.module import Cascade
 from neuroevo.cascade.query_answers import HARMS_PER_QUERY, answers_for
-from neuroevo.cascade.routing import Answers, mean_macs
+from neuroevo.cascade.routing import Answers, mean_macs, route
 from neuroevo.cascade.signature import Signature
 from neuroevo.cascade.stage import ANSWERS_ALL, Origin, StageSpec
 from neuroevo.data.log import Inputs, as_log
@@ -56,6 +56,7 @@ class Guarantee:
     dropped: tuple[str, ...] = ()  # the candidate stages that saved nothing on the validation rows
     differs_when: str | None = None  # `OutputSpec.describe`, unless the answer is the top class
     validation_macs: float | None = None  # per row, as expected before calibration
+    validation_shares: tuple[float, ...] = ()  # that reach each stage, and then the fallback
 
     @classmethod
     def none(cls, budget: Budget, calibration_samples: int, reason: str) -> "Guarantee":
@@ -176,8 +177,14 @@ class Certifier:
             stage.plan = stage.plan._replace(threshold=float(threshold))
         cascade.arithmetic = ArithmeticCheck.recorded(cascade, self.validation.rows, self.validation.scores)
         guarantee = replace(refusal, certified=True, reason=None, test=test, harms=harms, rescues=rescues)
-        guarantee = replace(guarantee, deferred_share=answers.deferred_share(thresholds))
-        return cascade, replace(guarantee, runtimes=cascade.runtimes()), choice.thresholds
+        routed = route(self._on_validation(candidates).margin[list(choice.stages)], thresholds)
+        guarantee = replace(
+            guarantee,
+            deferred_share=answers.deferred_share(thresholds),
+            validation_shares=tuple(reaching(routed, len(thresholds) + 1)),
+            runtimes=cascade.runtimes(),
+        )
+        return cascade, guarantee, choice.thresholds
 
     def _tested(self, cascade: Cascade, sets: np.ndarray, test: str) -> tuple[Answers, Certificate]:
         """Return the answers on the calibration rows, and the last of the `sets` that passes in both forms.

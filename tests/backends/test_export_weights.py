@@ -88,7 +88,9 @@ def test_each_large_weight_is_stored_once_in_the_main_graph(cascade):
 
 def test_a_fallback_that_is_seldom_reached_duplicates_no_weight(cascade, monkeypatch):
     usual = onnx_model.to_onnx(cascade)
-    monkeypatch.setattr(cascade, "report", {"guarantee": {"deferred_share": 0.01}})
+    monkeypatch.setattr(
+        cascade, "report", {"guarantee": {"validation_shares": [1] * len(cascade.stages) + [0.01]}}
+    )
     model = onnx_model.to_onnx(cascade)
     made = [
         [node.output[0] for graph in graphs_in(own.graph) for node in graph.node] for own in (usual, model)

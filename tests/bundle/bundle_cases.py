@@ -22,7 +22,7 @@ from neuroevo.data.lengths import Lengths
 from neuroevo.data.preprocessors import Tokenizer
 
 WORDS = ["[PAD]", "[UNK]", "good", "bad", "film", "beyond"]  # the fallback's table lacks the last
-REPORT = {"guarantee": {"max_disagreement": 0.01, "confidence": 0.95, "deferred_share": 0.5}}
+REPORT = {"guarantee": {"max_disagreement": 0.01, "confidence": 0.95}}
 
 
 def assert_same(found, expected, atol=1e-4):

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from bundle_cases import assert_same, first_input_cascade, frozen
+from bundle_cases import REPORT, assert_same, first_input_cascade, frozen
 from PIL import Image
 from sklearn.svm import SVC
 from torch import nn
@@ -79,6 +79,45 @@ def test_a_stage_runs_in_its_certified_runtime_and_shares_the_fallbacks_weights(
     listed = [line.partition("==")[0] for line in (bundle / "requirements.txt").read_text().splitlines()[2:]]
     assert listed == ["numba", "numpy", "onnx", "onnxruntime", "openvino"]
     assert "fastapi" in (bundle / "requirements-serve.txt").read_text()
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("share", "precision", "test", "is_left_out"),
+    [
+        (0.005, "float32", "net", True),
+        (0.02, "float32", "harm", False),
+        (0.005, "bfloat16", "harm", True),
+        (0.005, "bfloat16", "net", False),
+    ],
+)
+def test_the_fallback_serves_a_rare_copy_of_itself(compressed, share, precision, test, is_left_out):
+    if precision not in RUNTIMES["openvino"].precisions():
+        pytest.skip(f"needs a processor with {precision}")
+    whole, fallback = compressed[0].members[0].model, compressed[0].fallback
+    torch.manual_seed(0)
+    other = OnnxModel(exported(frozen(nn.Linear(64, 2), X), X[:2]).SerializeToString(), 10, True)
+    members = [Member("small", other), Member("copy", whole.with_options(RunOptions("openvino", precision)))]
+    plans = [StageSpec(member.name, Combination((number,)), 0.2) for number, member in enumerate(members)]
+    cascade = Cascade(compressed[0].signature, compressed[0].guard, members, plans, fallback, 100)
+    cascade.arithmetic = ArithmeticCheck.recorded(cascade, Rows(X, X[:, 0], np.arange(200)), fallback(X))
+    guarantee = REPORT["guarantee"] | {"test": test, "validation_shares": [1, share, 0]}
+    cascade.report = {"guarantee": guarantee}
+
+    found = Predictor(export_bundle(cascade, "bundle")).predict(X.numpy())
+    assert ("openvino" in Path("bundle/requirements.txt").read_text()) != is_left_out
+    assert set(found.stage) == {0, 1, 2}
+    if is_left_out and precision == "bfloat16":
+        np.testing.assert_allclose(found.scores[found.stage > 0], fallback(X)[found.stage > 0], atol=1e-5)
+    else:
+        assert_same(found, cascade.predict(X))
+
+
+def test_a_rare_stage_with_other_scores_than_the_fallbacks_stays(compressed):
+    cascade = with_stage(compressed[0].members[0].model, frozen(nn.Linear(64, 2), X), (64,))
+    cascade.arithmetic = ArithmeticCheck.recorded(cascade, Rows(X, X[:, 0], np.arange(200)), X[:, :2])
+    cascade.report = {"guarantee": REPORT["guarantee"] | {"test": "harm", "validation_shares": [0, 0]}}
+    assert_same(Predictor(export_bundle(cascade, "bundle")).predict(X.numpy()), cascade.predict(X))
 
 
 def test_no_file_holds_a_row_or_a_path_of_this_machine(compressed):

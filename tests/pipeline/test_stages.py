@@ -148,6 +148,8 @@ def test_rows_far_outside_the_training_range_are_certified_as_deferred_as_they_a
     )
     deferred = cascade.predict(x).stage == 1
     assert deferred[::2].all() and guarantee.deferred_share == pytest.approx(deferred.float().mean())
+    in_validation = cascade.predict(splits.validation.x).stage == 1
+    assert guarantee.validation_shares == pytest.approx((1, in_validation.double().mean().item()))
 
 
 def test_the_ensemble_is_fitted_on_rows_that_its_members_did_not_train_on(splits):

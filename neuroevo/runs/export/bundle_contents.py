@@ -31,7 +31,7 @@ from neuroevo.nets.operations import NAMES
 from neuroevo.runs.export.bundle_graphs import function_graphs, model_graph, net_graph
 from neuroevo.runs.export.bundle_images import in_pillow
 from neuroevo.runs.export.onnx_inputs import example_for, synthetic
-from neuroevo.runs.export.onnx_weights import has_rare_fallback
+from neuroevo.runs.export.rare_models import has_rare_copy, has_rare_fallback
 from neuroevo.runs.sample import made_up_rows
 from neuroevo.runtimes.chains import earlier_parts
 from neuroevo.runtimes.functions import Estimator
@@ -72,7 +72,8 @@ class BundleWriter:
         structure |= {"inputs": self._inputs(), "output": self._output()}
         with (self._folder / weight_file.NAME).open("wb") as file:
             self._weights = weight_file.WeightWriter(file)
-            structure |= {"fallback": self._fallback_entry(), **self._stages()}
+            fallback = self._fallback_entry()
+            structure |= {"fallback": fallback, **self._stages(fallback)}
             graphs = function_graphs(self._signature, self._example, self._fallback is not None)
             structure["functions"] = [self._save_graph(name, graph) for name, graph in graphs]
         self._verify_traces()
@@ -155,8 +156,8 @@ class BundleWriter:
             name, model_graph(module, noun, example, signature.layout if is_raw else None)
         )
 
-    def _stages(self) -> dict[str, Any]:
-        """Return the entries for the stages, their models and the routing."""
+    def _stages(self, fallback: dict[str, Any] | None) -> dict[str, Any]:
+        """Return the entries for the stages, their models and the routing, given that of the fallback."""
         cascade = self._cascade
         routing = routing_of(cascade)._asdict()
         tables = {name: value for name, value in routing.items() if isinstance(value, np.ndarray)}
@@ -166,7 +167,10 @@ class BundleWriter:
         names = [name for name, _ in cascade.members]
         models = [model for _, model in cascade.members]
         compressed = [number for number, model in enumerate(models) if is_compressed(model)]
-        for number, form in zip(compressed, self._certified_forms(), strict=True):
+        entries: dict[int, Any] = {}
+        if fallback and self._fallback_serves_last_stage():
+            entries[compressed.pop()] = fallback | {"before": []}
+        for number, form in zip(compressed, self._certified_forms(len(compressed)), strict=True):
             models[number] = form
         for name, model in zip(names, models, strict=True):
             if isinstance(model, Graph):
@@ -176,7 +180,10 @@ class BundleWriter:
         return {
             "routing": {name: int(value) for name, value in routing.items() if name not in tables},
             "nets": [self._save_net(number, net) for number, net in enumerate(models[:n_nets])],
-            "models": {number: self._model_entry(number, names[number], models) for number in read_later},
+            "models": {
+                number: entries.get(number) or self._model_entry(number, names[number], models)
+                for number in read_later
+            },
             "compressed": compressed,
             "is_portable": self._is_portable,
             "stages": [
@@ -190,6 +197,20 @@ class BundleWriter:
                 for stage in stages
             ],
         }
+
+    def _fallback_serves_last_stage(self) -> bool:
+        """Return whether a seldom used copy of the fallback is left out, with its runtime and its memory.
+
+        A copy in a lower precision goes only if the certificate counts harms, which the fallback never does.
+        """
+        cascade = self._cascade
+        if not has_rare_copy(cascade):
+            return False
+        copy = cascade.arithmetic.fast_models[-1]  # type: ignore[union-attr]
+        if isinstance(copy, OnnxModel) and copy.options.precision == "float32":
+            return True
+        counts_harms = cascade.report["guarantee"]["test"] == "harm"  # type: ignore[index]
+        return counts_harms and not isinstance(self._signature.output, Ranking)
 
     def _save_net(self, number: int, net: Graph) -> list[str]:
         """Save the arrays of a net, and return the activations of its hidden nodes."""
@@ -212,11 +233,12 @@ class BundleWriter:
         before = chain[len(chain) - len(earlier_parts(model)) :]
         return {"graph": graph, "settings": settings, "before": before}
 
-    def _certified_forms(self) -> list[Any]:
-        """Save the fingerprint, and return the compressed models in the fastest form that a bundle has."""
-        cascade = self._cascade
-        if not (models := compressed_models(cascade)):
+    def _certified_forms(self, count: int) -> list[Any]:
+        """Save the fingerprint of the first `count` compressed models, and return the forms to store."""
+        if not count:
             return []
+        cascade = self._cascade
+        models = compressed_models(cascade)
         if check := cascade.arithmetic:
             fingerprint, models = check.fingerprint, check.fast_models
         elif not (fingerprint := fingerprint_of(cascade, self._synthetic_batch())):  # type: ignore[assignment]
@@ -224,13 +246,16 @@ class BundleWriter:
                 "The compressed stages of this run refuse made-up inputs, so a bundle could not notice a "
                 "processor that computes otherwise. Serve the run with neuroevo.load."
             )
+        models = models[:count]
         if any(not isinstance(model, OnnxModel) and model.portable() is not model for model in models):
             self._is_portable = True  # only PyTorch has their low precision
             models = portable_forms(models)
             fingerprint = fingerprint._replace(fast=fingerprint.portable)
         inputs = tensors_of(fingerprint.inputs.batch(torch.device("cpu")))
         self._arrays |= {f"fingerprint.inputs.{name}": as_array(tensor) for name, tensor in inputs.items()}
-        self._arrays |= {f"fingerprint.{name}": as_array(getattr(fingerprint, name)) for name in TENSORS}
+        self._arrays |= {
+            f"fingerprint.{name}": as_array(getattr(fingerprint, name)[:count]) for name in TENSORS
+        }
         return models
 
     def _synthetic_batch(self) -> SyntheticBatch:

@@ -12,7 +12,8 @@ from neuroevo.cascade.outputs import Ranking
 from neuroevo.core.errors import InputError
 from neuroevo.runs.export.onnx_kinds import KindWriter, RankingWriter
 from neuroevo.runs.export.onnx_routing import RoutingWriter
-from neuroevo.runs.export.onnx_weights import has_rare_fallback, share_weights
+from neuroevo.runs.export.onnx_weights import share_weights
+from neuroevo.runs.export.rare_models import has_rare_copy, has_rare_fallback
 
 PRODUCER = "neuroevo"
 
@@ -28,7 +29,10 @@ def to_onnx(cascade: Cascade) -> ModelProto:
     spec = cascade.signature.spec
     writer = (RankingWriter if isinstance(spec, Ranking) else KindWriter if spec else RoutingWriter)(cascade)
     graph = writer.graph()
-    share_weights(graph, (f"{FALLBACK}{SEPARATOR}",) * has_rare_fallback(cascade))
+    rare = [FALLBACK] if has_rare_fallback(cascade) else []
+    if has_rare_copy(cascade):
+        rare.append(cascade.members[-1].name)
+    share_weights(graph, tuple(f"{name}{SEPARATOR}" for name in rare))
     model = model_of(graph, writer.exported, producer_name=PRODUCER, producer_version=version("neuroevo"))
     encoding = cascade.signature.encoding
     names = {

@@ -14,20 +14,12 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from onnx import GraphProto, TensorProto, helper, numpy_helper
 
-from neuroevo.cascade.module import Cascade
 from neuroevo.runtimes.onnx.graph import subgraphs_of
 
 MIN_BYTES = 16_384  # smaller weights stay where they are, as each value that an `If` hands on takes time
-RARE_SHARE = 0.05  # of the calibration rows
 
 Content = tuple[int, tuple[int, ...], bytes]  # the type and shape of a tensor, and a digest of its values
 Names = Mapping[str, str]
-
-
-def has_rare_fallback(cascade: Cascade) -> bool:
-    """Return whether the fallback gets so few rows that its memory counts for more than its speed."""
-    deferred = ((cascade.report or {}).get("guarantee") or {}).get("deferred_share")
-    return bool(cascade.stages) and deferred is not None and deferred < RARE_SHARE
 
 
 def share_weights(graph: GraphProto, seldom_used: tuple[str, ...] = ()) -> None:
