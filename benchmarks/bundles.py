@@ -24,21 +24,21 @@ from neuroevo.runs.sample import read_sample
 
 ROOT = Path(__file__).parents[1]
 ROUNDS = 6
-STARTS = 5
+STARTS = 3
 # The long text fails the range check, so the fallback answers it.
 SERVING = """
 import json, sys, neuroevo
-def peak():
-    return int(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1]) * 1024 / 1e6
-texts = open(sys.argv[2], encoding="utf-8").read().splitlines()[:640]
+def size(key="VmHWM"):
+    return int(next(line for line in open("/proc/self/status") if key in line).split()[1]) * 1024 / 1e6
+texts = open(sys.argv[2], encoding="utf-8").read().splitlines()[:6400]
 served = neuroevo.Predictor(sys.argv[1], threads=1)
 print(served.predict(texts[:1]).label, flush=True)
-figures = {"memory at first answer, MB": peak()}
+figures = {"memory at first answer, MB": size()}
 for start in range(0, len(texts), 32):
     served.predict(texts[start : start + 32])
-figures["peak after 640 texts, MB"] = peak()
+figures |= {"peak after 6,400 texts, MB": size(), "not mapped, MB": size("RssAnon")}
 assert served.predict([" ".join(texts[:100])]).stage == len(served.stages)
-print(json.dumps(figures | {"peak after the fallback, MB": peak()}))
+print(json.dumps(figures | {"peak after 512 tokens, MB": size()}))
 """
 
 

@@ -40,7 +40,7 @@ class GraphRunner:
 
     Attributes:
         padding: how its token sequences are padded, if it may skip the padding.
-        saves_memory: as in `session_of`.
+        saves_memory: as in `session_of`. It then also keeps no working memory between calls.
     """
 
     padding: Padding | None = None
@@ -177,8 +177,9 @@ class GraphRunner:
         pairs = feeds[self.ragged[0]].shape[1] ** 2 if self._has_attention else 0
         size = self.options.call_rows or MAX_CALL_BYTES * len(largest) // max(largest.nbytes, 1)
         size = max(min(size, MAX_CALL_PAIRS // max(pairs, 1)), 1)
-        is_huge = pairs > MAX_CALL_PAIRS and self.runtime == ONNXRUNTIME and not self.saves_memory
-        run = partial(run_and_release, session) if is_huge else session.run
+        has_arena = self.runtime == ONNXRUNTIME and not self._has_int8_convolution
+        releases = has_arena and (pairs > MAX_CALL_PAIRS or self.saves_memory)
+        run = partial(run_and_release, session) if releases else session.run
         count = len(largest)
         # OpenVINO compiles for each shape. With `call_rows`, it runs the rest row by row, and needs only two.
         has_fixed_shapes = self.options.call_rows and self.runtime == OPENVINO

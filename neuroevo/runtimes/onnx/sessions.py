@@ -26,8 +26,7 @@ def session_of(
         source: the model.
         threads: the threads for one call. For a small model, waking another takes longer than its work.
         can_saturate: False if the model's weights are known to be safe in the fastest int8 products.
-        saves_memory: leave a file's matrices mapped, instead of copying them into a faster order, and keep
-            no working memory between calls.
+        saves_memory: leave a file's matrices mapped, instead of copying them into a faster order.
     """
     onnxruntime = imported("onnxruntime")
     options = onnxruntime.SessionOptions()
@@ -37,7 +36,7 @@ def session_of(
     # Threads that keep spinning after a call would take the cores from the fallback.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.disable_prepacking", str(int(saves_memory)))
-    options.enable_cpu_mem_arena = options.enable_mem_pattern = not saves_memory
+    options.enable_mem_pattern = not saves_memory
     if can_saturate and products_saturate():
         options.add_session_config_entry("session.x64quantprecision", "1")
     session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
@@ -46,7 +45,7 @@ def session_of(
 
 
 def run_and_release(session: Any, outputs: list[str], feeds: dict[str, Any]) -> list[Any]:
-    """Run `session` on an unusually large input. Then release the memory, which it would otherwise keep."""
+    """Run `session`, and then release the working memory, which it would otherwise keep."""
     options = imported("onnxruntime").RunOptions()
     options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
     return session.run(outputs, feeds, options)
