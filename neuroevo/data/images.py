@@ -59,7 +59,7 @@ def read_image(path: str | Path | Image.Image, shape: Sequence[int]) -> Array:
         return to_tensor(image, shape)
 
 
-def read_shape(path: str | Path | bytes) -> Shape:
+def read_shape(path: str | Path) -> Shape:
     """Return the channels, height and width of an image file, from its header."""
     with opened(path) as image:
         return shape_of(image)

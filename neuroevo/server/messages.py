@@ -78,9 +78,13 @@ def _check_rows(count: int, max_rows: int) -> None:
 
 def _check_pixels(files: list[bytes], limit: int) -> None:
     """Refuse images that are small only while they are compressed. This reads only their headers."""
-    from neuroevo.data.images import read_shape  # only images need Pillow
+    from neuroevo.data.images import opened  # only images need Pillow
 
-    if (pixels := sum(height * width for _, height, width in map(read_shape, files))) > limit:
+    pixels = 0
+    for file in files:
+        with opened(file) as image:
+            pixels += image.width * image.height
+    if pixels > limit:
         raise Refusal(
             413,
             f"The images have {pixels:,} pixels, and the limit is {limit:,} "

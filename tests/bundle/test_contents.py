@@ -25,7 +25,7 @@ from neuroevo.cascade.combination import Combination
 from neuroevo.cascade.group import Member
 from neuroevo.cascade.machine_check import ArithmeticWarning, Serves
 from neuroevo.cascade.models.families import Neighbours
-from neuroevo.cascade.stage import StageSpec
+from neuroevo.cascade.stage import Origin, StageSpec
 from neuroevo.cli.main import main
 from neuroevo.data.preprocessors import ImageTransform
 from neuroevo.data.rows import Rows
@@ -98,7 +98,10 @@ def test_the_fallback_serves_a_rare_copy_of_itself(compressed, share, precision,
     torch.manual_seed(0)
     other = OnnxModel(exported(frozen(nn.Linear(64, 2), X), X[:2]).SerializeToString(), 10, True)
     members = [Member("small", other), Member("copy", whole.with_options(RunOptions("openvino", precision)))]
-    plans = [StageSpec(member.name, Combination((number,)), 0.2) for number, member in enumerate(members)]
+    plans = [
+        StageSpec("small", Combination((0,)), 0.2),
+        StageSpec("copy", Combination((1,)), 0.2, origin=Origin.ROUNDED),
+    ]
     cascade = Cascade(compressed[0].signature, compressed[0].guard, members, plans, fallback, 100)
     cascade.arithmetic = ArithmeticCheck.recorded(cascade, Rows(X, X[:, 0], np.arange(200)), fallback(X))
     guarantee = REPORT["guarantee"] | {"test": test, "validation_shares": [1, share, 0]}
@@ -113,11 +116,14 @@ def test_the_fallback_serves_a_rare_copy_of_itself(compressed, share, precision,
         assert_same(found, cascade.predict(X))
 
 
-def test_a_rare_stage_with_other_scores_than_the_fallbacks_stays(compressed):
-    cascade = with_stage(compressed[0].members[0].model, frozen(nn.Linear(64, 2), X), (64,))
+@pytest.mark.parametrize("origin", [Origin.ROUNDED, Origin.DISTILLED])
+def test_a_rare_stage_stays_if_it_has_other_scores_or_is_no_whole_copy(compressed, origin):
+    fallback = frozen(nn.Linear(64, 2), X) if origin == Origin.ROUNDED else compressed[0].fallback
+    cascade = with_stage(compressed[0].members[0].model, fallback, (64,))
+    cascade.stages[0].plan = cascade.stages[0].plan._replace(origin=origin)
     cascade.arithmetic = ArithmeticCheck.recorded(cascade, Rows(X, X[:, 0], np.arange(200)), X[:, :2])
     cascade.report = {"guarantee": REPORT["guarantee"] | {"test": "harm", "validation_shares": [0, 0]}}
-    assert_same(Predictor(export_bundle(cascade, "bundle")).predict(X.numpy()), cascade.predict(X))
+    assert (export_bundle(cascade, "bundle") / "model0.onnx").exists()
 
 
 def test_no_file_holds_a_row_or_a_path_of_this_machine(compressed):

@@ -6,7 +6,12 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
-from sklearn.ensemble import GradientBoostingRegressor, RandomForestClassifier, RandomForestRegressor
+from sklearn.ensemble import (
+    GradientBoostingRegressor,
+    HistGradientBoostingClassifier,
+    RandomForestClassifier,
+    RandomForestRegressor,
+)
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.multioutput import MultiOutputClassifier
@@ -105,6 +110,12 @@ def test_an_estimator_that_needs_float64_is_not_exported(first_day, tmp_path):
     else:
         served = neuroevo.Predictor(neuroevo.export_bundle(cascade, tmp_path))
         np.testing.assert_array_equal(served.predict(log).label, cascade.predict(log).label)
+
+
+def test_rows_on_a_split_that_float32_keeps_there_do_not_prevent_an_export():
+    model = HistGradientBoostingClassifier(max_iter=30, random_state=0).fit(TRAIN.round(2), NEW.a > 0)
+    settings = FallbackSettings(kind="custom", model=model)
+    assert not prepare(settings, (), torch.tensor(LOG.round(2).to_numpy())).reading.needs_float64
 
 
 def test_a_function_of_arrays_gets_arrays():

@@ -281,7 +281,9 @@ class Frozen(TorchModel):
 
     def exported(self, example: Batch, layout: Layout | None = None) -> "ModelProto":
         if self.reading.needs_float64:
-            raise ValueError("it gives other answers in float32; fit it on smaller numbers, such as days")
+            raise ValueError(
+                "it gives other answers in float32, as with large numbers or a scaler before trees"
+            )
         return super().exported(example, layout)
 
     def traceable(self, example: Batch) -> nn.Module:

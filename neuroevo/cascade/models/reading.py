@@ -35,7 +35,7 @@ class Reading:
     kind: str = "classification"  # that of its `OutputSpec`; with any other, the outputs keep their order
     least_probability: float = LEAST_PROBABILITY  # a smaller one counts as this
     has_macs: bool = True  # False if its MACs could not be counted, and were not stated
-    needs_float64: bool = False  # whether it is an estimator whose answers change if it computes in float32
+    needs_float64: bool = False  # whether it is an estimator whose answers change once it is converted
 
     def logits(self, scores: Tensor) -> Tensor:
         """Convert the model's `[N, outputs]` to `[N, classes]` logits, in the order of the task's classes."""

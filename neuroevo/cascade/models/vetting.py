@@ -13,7 +13,17 @@ from neuroevo.cascade.models.settings import FALLBACK, Role
 from neuroevo.cascade.outputs import Ranking
 from neuroevo.core.batches import mapped
 from neuroevo.core.errors import InputError
-from neuroevo.data.log import Inputs, as_log, batch_size_for, collated, in_width, joined, spread_sample
+from neuroevo.core.failures import tolerating_errors
+from neuroevo.data.log import (
+    Inputs,
+    as_log,
+    batch_size_for,
+    collated,
+    in_width,
+    joined,
+    layout_of,
+    spread_sample,
+)
 from neuroevo.data.tables.names import listing
 
 FIRST_ROWS = 16  # the rows that are run both alone and in a batch
@@ -21,9 +31,9 @@ MORE_ROWS = 512  # the rows that are run in that way if the first ones show a di
 KERNEL_CHANGE = 0.01  # another kernel may change a score by this share of the scores' spread
 LARGE_CHANGE = 0.25  # not even rounding to 8 bits changes a score by this share of the spread
 REPEATS = 16  # the calls in which a model that draws random numbers must give the same scores
-ROUNDED_ROWS = 2000  # the rows on which an estimator is tried in float32
-ROUNDED_SHARE = 0.001  # of those, the share whose answer may change, as a row may lie on a boundary
-EXACT_HALVES = 2**23  # from here on, float32 lacks the splits between whole numbers
+CONVERTED_ROWS = 2000  # the rows on which an estimator is compared with its conversion to ONNX
+CONVERTED_BATCH = 128  # nearest neighbours take memory for each pair of rows
+CONVERTED_SHARE = 0.001  # the share of the answers that may change, as a row may lie on a boundary
 
 
 def check_repeatable(frozen: Frozen, x: Inputs) -> None:
@@ -74,23 +84,22 @@ def check_rows_independent(frozen: Frozen, x: Inputs) -> None:
 
 
 def needs_float64(frozen: Frozen, x: Inputs) -> bool:
-    """Return whether float32 changes the model's answers, as it does if a date is written as 20240105."""
-    rows = spread_sample(x, ROUNDED_ROWS)
-    batches = list(rows.split(batch_size_for(rows)))
-    exact = joined([frozen(batch) for batch in batches])
-    found = joined([frozen(mapped(batch, _rounded)) for batch in batches])
-    if (spec := frozen.spec) is None:
-        differs = found.argmax(1) != exact.argmax(1)
-    elif isinstance(spec, Ranking):
-        differs = (found - exact)[:, 0].abs() > KERNEL_CHANGE * _spread(frozen, exact)
-    else:
-        differs = spec.differing(spec.decode(found), exact)
-    return int(differs.sum()) > ROUNDED_SHARE * len(exact)
+    """Return whether an estimator changes its answers in ONNX, which computes it in float32."""
+    from neuroevo.runtimes.onnx.model import OnnxModel  # onnx is slow to import
 
-
-def _rounded(values: Tensor) -> Tensor:
-    rounded = values.float()
-    return torch.where(rounded.abs() < EXACT_HALVES, rounded, rounded.nextafter(2 * rounded)).to(values.dtype)
+    batches = list(spread_sample(x, CONVERTED_ROWS).split(min(batch_size_for(x), CONVERTED_BATCH)))
+    with tolerating_errors():  # one that cannot be converted is refused at its export
+        example = mapped(collated(spread_sample(x, FIRST_ROWS)), Tensor.cpu)
+        converted = OnnxModel(frozen.exported(example, layout_of(x)).SerializeToString(), 1, True)
+        found, exact = (joined([model(batch).cpu() for batch in batches]) for model in (converted, frozen))
+        if (spec := frozen.spec) is None:
+            differs = found.argmax(1) != exact.argmax(1)
+        elif isinstance(spec, Ranking):
+            differs = (found - exact)[:, 0].abs() > KERNEL_CHANGE * _spread(frozen, exact)
+        else:
+            differs = spec.differing(spec.decode(found), exact)
+        return int(differs.sum()) > max(CONVERTED_SHARE * len(exact), 1)
+    return False
 
 
 def _spread(frozen: Frozen, scores: Tensor) -> Tensor:

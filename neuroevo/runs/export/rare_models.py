@@ -3,6 +3,7 @@
 from neuroevo.cascade.arithmetic import compressed_models
 from neuroevo.cascade.machine_check import FLOAT_ROUNDING
 from neuroevo.cascade.module import Cascade
+from neuroevo.cascade.stage import Origin
 from neuroevo.runtimes.chains import earlier_parts
 
 RARE_FALLBACK = 0.05  # the share of the validation rows that reach it
@@ -24,7 +25,7 @@ def has_rare_copy(cascade: Cascade) -> bool:
     """Return whether few rows reach the last stage, and its portable form gives the fallback's scores."""
     if not (check := cascade.arithmetic) or _shares(cascade)[-2] >= RARE_COPY:
         return False
-    model = cascade.stages[-1].model
+    model = cascade.stages[-1].model if cascade.stages[-1].plan.origin == Origin.ROUNDED else None
     if model is None or model is not compressed_models(cascade)[-1] or earlier_parts(model):
         return False
     is_exact = check.fingerprint.error[-1] <= FLOAT_ROUNDING * check.fingerprint.scale[-1]
