@@ -20,7 +20,7 @@ from common import main, seconds_per_batch, show, take_turns
 import neuroevo
 from neuroevo.core.batches import as_array, mapped, take
 from neuroevo.data.log import collated
-from neuroevo.runs.sample import read_sample
+from neuroevo.runs.sample import SAMPLE, read_sample
 
 ROOT = Path(__file__).parents[1]
 ROUNDS = 6
@@ -85,7 +85,8 @@ def speed(
 ) -> None:
     """Time `Predictor.predict` beside `Cascade.predict`, in turns. The best round of each counts.
 
-    A model of text gets the lines of `--texts`, and both sides tokenise. Others get their run's saved rows.
+    A model of text gets the lines of `--texts`, and both sides tokenise. Others get their run's saved rows,
+    so fit them with `keep_rows=true`.
     """
     torch.set_num_threads(1)
     table = {}
@@ -105,10 +106,14 @@ def _arms(
     cascade: Any, served: Any, run_dir: Path, texts: Path | None, rows: int, size: int
 ) -> dict[str, Any]:
     if served.reader.reads == "text":
+        if texts is None:
+            sys.exit(f"{run_dir} reads texts. Name a file of them in --texts.")
         lines = texts.read_text("utf-8").splitlines()[:rows]
         ours = theirs = [lines[start : start + size] for start in range(0, rows, size)]
         encode = cascade.encode
     else:
+        if not (run_dir / SAMPLE).exists():
+            sys.exit(f"{run_dir} keeps no rows to time. Fit it with keep_rows=true.")
         x = collated(read_sample(run_dir, cascade.signature)[:rows])
         theirs = [take(x, torch.arange(start, start + size) % len(x)) for start in range(0, rows, size)]
         ours = [mapped(batch, as_array) for batch in theirs]

@@ -1,7 +1,8 @@
 """`neuroevo serve` under a bounded load on loopback, beside the plain model behind the same server.
 
-Each caller keeps one connection, sends one text, and sends the next as soon as it has the answer. The load
-generator runs in this process, and so shares the machine with the server. Each worker has one model thread.
+Each caller sends one text, and sends the next as soon as it has the answer. It keeps its connection until the
+server closes it. The load generator runs in this process, and so shares the machine with the server. Each
+worker has one model thread.
 """
 
 import asyncio
@@ -63,15 +64,20 @@ def load(port: int, requests: Sequence[bytes], callers: int = CALLERS) -> dict[s
     latencies = []
 
     async def caller() -> None:
-        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        writer = None
         for request in waiting:
             start = time.perf_counter()
+            if writer is None or writer.is_closing():
+                reader, writer = await asyncio.open_connection("127.0.0.1", port)
             writer.write(request)
             head = await reader.readuntil(b"\r\n\r\n")
             body = await reader.readexactly(int(LENGTH.search(head)[1]))
             assert head.startswith(b"HTTP/1.1 200"), body
             latencies.append(time.perf_counter() - start)
-        writer.close()
+            if b"connection: close" in head:
+                writer.close()
+        if writer:
+            writer.close()
 
     async def all_callers() -> None:
         await asyncio.gather(*(caller() for _ in range(callers)))
