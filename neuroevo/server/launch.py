@@ -23,6 +23,9 @@ from neuroevo.server.settings import ServerSettings
 SETTINGS = "NEUROEVO_SERVER"  # the environment variable that hands the settings to the workers
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 SHUTDOWN_SECONDS = 60  # a caller that does not read its answer cannot keep the server running for longer
+# A connection stays with the worker that accepted it, and one worker often accepts them all. So with several
+# workers, the first answer after this time closes its connection, and the caller's next may reach another.
+CONNECTION_SECONDS = 1
 
 
 class _Workers(Multiprocess):
@@ -47,6 +50,7 @@ def serve(settings: ServerSettings) -> None:
             access_log=False,
             http=BoundedProtocol,
             ws="none",
+            limit_connection_max_age=CONNECTION_SECONDS if settings.workers > 1 else None,
             timeout_graceful_shutdown=SHUTDOWN_SECONDS,
         )
         # uvicorn raises the signal again once it has finished, which would skip the cleaning up.

@@ -29,6 +29,7 @@ from neuroevo.bundle.predictor import RequestPredictor
 from neuroevo.cli.main import main
 from neuroevo.server import app
 from neuroevo.server.batching import Batcher
+from neuroevo.server.launch import CONNECTION_SECONDS
 from neuroevo.server.messages import Refusal, batch_in
 from neuroevo.server.protocol import MAX_HEAD_BYTES
 from neuroevo.server.settings import ServerSettings
@@ -171,7 +172,7 @@ def test_sigterm_finishes_the_open_request_and_no_input_is_logged(text_bundle, t
     assert not list(tmp_path.glob("neuroevo-serve-*"))
 
 
-def test_two_workers_share_their_metrics_and_the_audits_alarm(text_bundle):
+def test_two_workers_share_their_callers_their_metrics_and_the_audits_alarm(text_bundle):
     with running(text_bundle, "workers=2", "audit=1") as server, ThreadPoolExecutor(4) as pool:
         assert server.metric("audit_state", state="watching") == 1
         assert server.predict(["film " * count for count in range(1, 7)])[0] == 200
@@ -179,6 +180,13 @@ def test_two_workers_share_their_metrics_and_the_audits_alarm(text_bundle):
         assert all(answer[0]["stage"] == 1 for _, answer in answers)
         assert server.metric("rows_total") == 46 and server.metric("audit_disagreements_total") == 6
         assert server.metric("audit_state", state="broken") == 1
+        with closing(HTTPConnection(server.host, server.port, timeout=60)) as caller:
+            caller.request("GET", "/health")
+            assert caller.getresponse().read()
+            time.sleep(CONNECTION_SECONDS)
+            caller.request("GET", "/health")
+            response = caller.getresponse()
+            assert response.status == 200 and response.getheader("connection") == "close"
         with server.begun(b"{}") as connection:  # it keeps a worker running after SIGTERM
             server.process.terminate()
             with pytest.raises(ConnectionError):
