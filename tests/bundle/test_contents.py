@@ -76,8 +76,9 @@ def test_a_stage_runs_in_its_certified_runtime_and_shares_the_fallbacks_weights(
     assert predictor.serves == Serves.FAST and set(predictor.predict(X.numpy()).stage) == {0, 1}
     size = sum(weight.nbytes for weight in cascade.fallback.parameters())
     assert 0.9 * size < (bundle / "weights.bin").stat().st_size <= size
-    listed = [line.partition("==")[0] for line in (bundle / "requirements.txt").read_text().splitlines()[2:]]
-    assert listed == ["numba", "numpy", "onnx", "onnxruntime", "openvino"]
+    lines = (bundle / "requirements.txt").read_text().splitlines()
+    listed = [line.partition("==")[0] for line in lines if not line.startswith("#")]
+    assert listed == ["numba", "numpy", "onnx", "onnxruntime", "openvino", "ml-dtypes!=0.7.0"]
     assert "fastapi" in (bundle / "requirements-serve.txt").read_text()
 
 

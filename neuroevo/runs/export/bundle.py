@@ -21,6 +21,10 @@ OPENING = """\
 # What neuroevo.Predictor needs for this bundle, in the versions that it was exported with.
 # Then install neuroevo {version} or later with `pip install --no-deps`, which leaves out PyTorch.
 """
+CLOSING = """\
+# onnx imports this library, and its release 0.7.0 adds up to a second to each start.
+ml-dtypes!=0.7.0
+"""
 
 
 @torch_defaults()
@@ -69,7 +73,8 @@ def _write_requirements(folder: Path, structure: dict[str, Any], report: dict[st
     if library := files.READING_LIBRARIES.get(structure["inputs"]["reads"]):
         names.add(library.distribution)
     lines = "".join(f"{_pinned(name, certified)}\n" for name in sorted(names))
-    (folder / files.REQUIREMENTS).write_text(OPENING.format(version=version("neuroevo")) + lines, "utf-8")
+    opening = OPENING.format(version=version("neuroevo"))
+    (folder / files.REQUIREMENTS).write_text(opening + lines + CLOSING, "utf-8")
 
     extra = 'extra == "serve"'
     server = [
