@@ -58,12 +58,15 @@ def requests_for(texts: Path) -> list[bytes]:
     return [head % len(body) + body for body in bodies]
 
 
-def load(port: int, requests: Sequence[bytes], callers: int = CALLERS) -> dict[str, float]:
-    """Send the requests, and return their rate, their latency and this process's use of a core."""
+def load(ports: Sequence[int], requests: Sequence[bytes], callers: int = CALLERS) -> dict[str, float]:
+    """Send the requests, and return their rate, their latency and this process's use of a core.
+
+    The callers are spread evenly over the ports.
+    """
     waiting = iter(requests)
     latencies = []
 
-    async def caller() -> None:
+    async def caller(port: int) -> None:
         writer = None
         for request in waiting:
             start = time.perf_counter()
@@ -80,7 +83,7 @@ def load(port: int, requests: Sequence[bytes], callers: int = CALLERS) -> dict[s
             writer.close()
 
     async def all_callers() -> None:
-        await asyncio.gather(*(caller() for _ in range(callers)))
+        await asyncio.gather(*map(caller, islice(cycle(ports), callers)))
 
     start, cpu_start = time.perf_counter(), time.process_time()
     uvloop.run(all_callers())
@@ -112,12 +115,15 @@ def throughput(
             "cascade": served(ours),
             "cascade, 2% audit": served(ours, "audit=0.02"),
             "cascade, two workers": served(ours, "workers=2"),
+            "cascade, two servers": served(ours),
             "plain": served(theirs),
             "plain, batched": (script, theirs, "onnxruntime"),
         }
         if "bfloat16" in RUNTIMES["openvino"].precisions():
             commands["plain, batched, OpenVINO bfloat16"] = (script, theirs, "openvino")
-        ports = {name: stack.enter_context(running(*command)).port for name, command in commands.items()}
+        ports = {name: [stack.enter_context(running(*command)).port] for name, command in commands.items()}
+        # The most that two workers could give on this machine at this time.
+        ports["cascade, two servers"] += ports["cascade"]
         results = []
         for number in range(1 + rounds):  # the first warms up
             own = list(islice(cycle(sent), number * requests, (number + 1) * requests))
@@ -136,7 +142,7 @@ def memory(bundle: Path, texts: Path, *, requests: int = 100_000, steps: int = 1
     table = {}
     with running(*served(bundle, "audit=0.02")) as server:
         for step in range(1, 1 + steps):
-            figures = load(server.port, list(islice(sent, requests // steps)))
+            figures = load([server.port], list(islice(sent, requests // steps)))
             status = dict(
                 line.split(":", 1) for line in Path(f"/proc/{server.pid}/status").read_text().splitlines()
             )
