@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from neuroevo.core.batches import Batch
+from neuroevo.data.layout import Layout
 from neuroevo.nets.graph import Graph
 from neuroevo.runtimes.encoder.runtime import EncoderRuntime
 from neuroevo.runtimes.model import StageModel
+from neuroevo.runtimes.onnx.model import OnnxModel
 from neuroevo.runtimes.onnx.runtime import OnnxRuntime
 from neuroevo.runtimes.openvino.runtime import OpenVinoRuntime
 from neuroevo.runtimes.runtime import Runtime, TorchRuntime
@@ -24,3 +27,8 @@ def runtime_of(model: Any, compiled: bool = True) -> Runtime:
     if isinstance(model, StageModel):
         return RUNTIMES[model.runtime]
     return RUNTIMES[SparseRuntime.name if compiled and isinstance(model, Graph) else TorchRuntime.name]
+
+
+def as_exported(model: StageModel, example: Batch, layout: Layout | None) -> StageModel:
+    """Return a model that computes what the export of `model` will, so that the two can be compared."""
+    return OnnxModel(model.exported(example, layout).SerializeToString(), macs=0, external=True)

@@ -5,6 +5,7 @@ import runpy
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -269,12 +270,10 @@ def unbundled(name):
     ],
 )
 def test_what_cannot_go_in_is_refused_by_name_and_nothing_is_written(name, cause):
-    try:
+    with patch.dict(OWN, clear=True):
         cascade = unbundled(name)
         with pytest.raises(InputError, match=cause):
             export_bundle(cascade, "bundle")
-    finally:
-        OWN.pop("doubled", None)
     assert not Path("bundle").exists()
     if name == "function":
         predictor = Predictor(export_bundle(cascade, "bundle", stages_only=True))

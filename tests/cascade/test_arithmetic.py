@@ -212,7 +212,7 @@ def test_a_processor_without_bfloat16_gets_the_portable_form(run):
 
 def test_a_missing_runtime_is_named(run, monkeypatch):
     monkeypatch.setattr(RUNTIMES["openvino"], "is_available", lambda: False)
-    with pytest.warns(ArithmeticWarning, match="certified in openvino, which cannot run here"):
+    with pytest.warns(ArithmeticWarning, match="certified in openvino, which is not installed or cannot"):
         cascade = neuroevo.load(run, perceptron())
     assert cascade.members[0].model.runtime == "onnxruntime" and (cascade.predict(ROWS).stage == 0).any()
 

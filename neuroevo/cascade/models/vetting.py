@@ -25,6 +25,7 @@ from neuroevo.data.log import (
     spread_sample,
 )
 from neuroevo.data.tables.names import listing
+from neuroevo.runtimes.registry import as_exported
 
 FIRST_ROWS = 16  # the rows that are run both alone and in a batch
 MORE_ROWS = 512  # the rows that are run in that way if the first ones show a difference
@@ -85,12 +86,10 @@ def check_rows_independent(frozen: Frozen, x: Inputs) -> None:
 
 def needs_float64(frozen: Frozen, x: Inputs) -> bool:
     """Return whether an estimator changes its answers in ONNX, which computes it in float32."""
-    from neuroevo.runtimes.onnx.model import OnnxModel  # onnx is slow to import
-
     batches = list(spread_sample(x, CONVERTED_ROWS).split(min(batch_size_for(x), CONVERTED_BATCH)))
     with tolerating_errors():  # one that cannot be converted is refused at its export
         example = mapped(collated(spread_sample(x, FIRST_ROWS)), Tensor.cpu)
-        converted = OnnxModel(frozen.exported(example, layout_of(x)).SerializeToString(), 1, True)
+        converted = as_exported(frozen, example, layout_of(x))
         found, exact = (joined([model(batch).cpu() for batch in batches]) for model in (converted, frozen))
         if (spec := frozen.spec) is None:
             differs = found.argmax(1) != exact.argmax(1)

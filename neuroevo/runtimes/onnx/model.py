@@ -11,9 +11,7 @@ from torch import Tensor
 from neuroevo.core.batches import Batch, first_of, n_rows, tensors_of
 from neuroevo.data.layout import Layout
 from neuroevo.runtimes.model import Saved, StageModel
-from neuroevo.runtimes.onnx.options import (
-    RunOptions,
-)
+from neuroevo.runtimes.onnx.options import RunOptions
 from neuroevo.runtimes.onnx.runner import GraphRunner
 from neuroevo.runtimes.onnx.unpadding import Padding
 from neuroevo.runtimes.relay import Relay
